@@ -1,0 +1,1 @@
+"""The planner, the scope and the executor."""

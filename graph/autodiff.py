@@ -1,0 +1,199 @@
+"""Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.graph import builder
+from oarlock.graph.builder import apply, building
+from oarlock.graph.definition import as_list
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.errors import op_error
+from oarlock.graph.program import Block, Operator
+from oarlock.graph.sizes import same_shape
+from oarlock.graph.variable import Variable
+
+
+@dataclass(eq=False)
+class _Version:
+    """What a variable holds between one write and the next."""
+
+    variable: Variable
+    overwritten_by: Operator | None = None
+    depends_on_sources: bool = False
+    gradient: Variable | None = None
+    snapshot: Variable | None = None
+
+
+@dataclass
+class _Record:
+    operator: Operator
+    inputs: dict[str, list[_Version]]
+    outputs: list[_Version]
+
+
+def differentiate(
+    targets: Sequence[Variable],
+    sources: Sequence[Variable],
+    target_gradients: Sequence[Variable | None] | None = None,
+    blocked: Collection[str] = (),
+) -> list[Variable | None]:
+    """Appends to the current block the gradient of the sum of `targets` with respect to each source.
+
+    The result is None for a source that the targets do not depend on. No gradient passes through a
+    variable that has `stop_gradient` set or whose name is in `blocked`. A failure appends nothing.
+    """
+    block = builder.current_block()
+    ops, names = block.ops, set(block.vars)
+    walk = _ReverseWalk(block, {source.name for source in sources}, blocked)
+    results: list[Variable | None] = []
+    try:
+        with building(role="backward"):
+            for target, seed in zip(targets, target_gradients or [None] * len(targets), strict=True):
+                walk.seed(target, seed)
+            walk.run()
+            results = [walk.gradient_of(source) for source in sources]
+    finally:
+        _keep_needed(block, ops, names, walk.snapshots, results)
+    return results
+
+
+class _ReverseWalk:
+    def __init__(self, block: Block, sources: set[str], blocked: Collection[str]) -> None:
+        self._block = block
+        self._sources = sources
+        self._blocked = blocked
+        self._versions: dict[str, list[_Version]] = {}
+        self._records = [self._record(operator) for operator in block.ops]
+        # Copies of overwritten values, each with the op that it has to run before.
+        self.snapshots: dict[Operator, Operator] = {}
+
+    def _new_version(self, variable: Variable, inherits: bool) -> _Version:
+        flows = variable.dtype in FLOATS and not variable.stop_gradient and variable.name not in self._blocked
+        version = _Version(
+            variable, depends_on_sources=flows and (inherits or variable.name in self._sources)
+        )
+        self._versions.setdefault(variable.name, []).append(version)
+        return version
+
+    def _latest(self, variable: Variable) -> _Version:
+        versions = self._versions.get(variable.name)
+        return versions[-1] if versions else self._new_version(variable, inherits=False)
+
+    def _record(self, operator: Operator) -> _Record:
+        inputs = {
+            slot: [self._latest(each) for each in variables] for slot, variables in operator.inputs.items()
+        }
+        # An optimizer's update starts a new parameter: nobody differentiates through it.
+        inherits = operator.role != "optimize" and any(
+            version.depends_on_sources
+            for slot, versions in inputs.items()
+            if operator.definition.slot(slot).use in ("data", "scalar")
+            for version in versions
+        )
+        for output in operator.outputs:
+            if output.name in self._versions:
+                self._versions[output.name][-1].overwritten_by = operator
+        outputs = [self._new_version(output, inherits) for output in operator.outputs]
+        return _Record(operator, inputs if inherits else {}, outputs)
+
+    def _read(self, version: _Version) -> Variable:
+        if version.overwritten_by is None:
+            return version.variable
+        if version.snapshot is None:
+            copy = builder.append_op("assign", [version.variable], {})
+            self.snapshots[copy] = version.overwritten_by
+            (version.snapshot,) = copy.outputs
+        return version.snapshot
+
+    def _accumulate(self, version: _Version, gradient: Variable) -> None:
+        if gradient.dtype != version.variable.dtype:
+            gradient = gradient.astype(version.variable.dtype)
+        version.gradient = gradient if version.gradient is None else version.gradient + gradient
+
+    def seed(self, target: Variable, gradient: Variable | None) -> None:
+        if gradient is None:
+            gradient = builder.full(builder.shape_of(target), 1, target.dtype)
+        elif not same_shape(gradient.meta.shape, target.meta.shape):
+            raise ValueError(f"the gradient given for {target!r} must have its shape, but is {gradient!r}")
+        if (version := self._latest(target)).depends_on_sources:
+            self._accumulate(version, gradient)
+
+    def run(self) -> None:
+        for record in reversed(self._records):
+            if record.inputs and any(output.gradient is not None for output in record.outputs):
+                with building(source=record.operator.source, device=record.operator.device):
+                    self._propagate(record)
+
+    def _propagate(self, record: _Record) -> None:
+        operator, definition = record.operator, record.operator.definition
+        inputs = {slot: [self._read(each) for each in versions] for slot, versions in record.inputs.items()}
+        outputs: Any = [self._read(output) for output in record.outputs]
+        gradients: Any = [output.gradient for output in record.outputs]
+        if len(definition.outputs) == 1 and not definition.outputs[0].many:
+            (outputs,), (gradients,) = outputs, gradients
+        attributes = builder.given_attributes(definition, inputs, operator.attributes)
+        try:
+            results = definition.gradient(gradients, outputs, *definition.arguments(inputs), **attributes)
+        except NotImplementedError as error:
+            raise op_error(
+                error, operator.type, map(repr, operator.input_variables), operator.source
+            ) from None
+        slots = definition.arguments(record.inputs)
+        for versions, results_of_slot in zip(slots, [results] if len(slots) == 1 else results, strict=True):
+            for version, result in zip(as_list(versions), as_list(results_of_slot), strict=True):
+                if version is None or result is None or not version.depends_on_sources:
+                    continue
+                self._accumulate(
+                    version, sum_like(result, self._read(version)) if definition.broadcasts else result
+                )
+
+    def gradient_of(self, source: Variable) -> Variable | None:
+        gradients = (version.gradient for version in self._versions.get(source.name, ()))
+        return next((gradient for gradient in gradients if gradient is not None), None)
+
+
+def sum_like(gradient: Variable, like: Variable) -> Variable:
+    """Undoes a broadcast: sums `gradient` down to the shape of `like`."""
+    return gradient if gradient.meta.shape == like.meta.shape else apply("sum_like", gradient, like)
+
+
+def _keep_needed(
+    block: Block,
+    old_ops: list[Operator],
+    old_names: set[str],
+    snapshots: dict[Operator, Operator],
+    results: Sequence[Variable | None],
+) -> None:
+    """Drops the new ops that no result needs, since a rule makes the gradients of all its inputs."""
+    needed = {result.name for result in results if result is not None}
+    appended: list[Operator] = []
+    before: dict[Operator, list[Operator]] = {}
+    for operator in reversed(block.ops[len(old_ops) :]):
+        if needed.intersection(operator.output_arg_names):
+            needed.update(operator.input_arg_names, operator.output_arg_names)
+            (before.setdefault(snapshots[operator], []) if operator in snapshots else appended).append(
+                operator
+            )
+    block.set_ops(
+        [each for operator in old_ops for each in (*before.get(operator, ()), operator)] + appended[::-1]
+    )
+    for name in block.vars.keys() - old_names - needed:
+        del block.vars[name]
+
+
+def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
+    """Appends an owned block's ops to the current block, reading `arguments`, and returns its results."""
+    current = {old.name: new for old, new in zip(block.arguments, arguments, strict=True)}
+    for operator in block.ops:
+        definition = operator.definition
+        inputs = {
+            slot: [current[each.name] for each in variables] for slot, variables in operator.inputs.items()
+        }
+        attributes = builder.given_attributes(definition, inputs, operator.attributes)
+        with building(source=operator.source, device=operator.device):
+            copy = builder.append_op(operator.type, definition.arguments(inputs), attributes)
+        for old, new in zip(operator.outputs, copy.outputs, strict=True):
+            new.stop_gradient = old.stop_gradient
+            current[old.name] = new
+    return [current[result.name] for result in block.results]

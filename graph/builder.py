@@ -1,0 +1,243 @@
+"""Appending ops to the program that is being built."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph import dtypes
+from oarlock.graph.definition import OpDefinition, find_definition
+from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error, user_line
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.program import Block, Operator, Program, Role
+from oarlock.graph.sizes import is_static, same_shape, unknown_size
+from oarlock.graph.variable import Variable
+
+
+@dataclass(frozen=True)
+class BuildState:
+    """Where new ops go and how they are marked. Each thread has its own once it enters a guard."""
+
+    block: Block
+    startup: Program
+    role: Role = "forward"
+    device: str | None = None
+    # Gradient ops carry the line of the op they differentiate.
+    source: SourceLine | None = None
+
+
+_default = BuildState(Program().global_block(), Program())
+_state: ContextVar[BuildState] = ContextVar("build state", default=_default)
+
+
+@contextmanager
+def building(**changes: Any) -> Iterator[None]:
+    """Changes fields of the `BuildState` inside the `with` block."""
+    token = _state.set(replace(_state.get(), **changes))
+    try:
+        yield
+    finally:
+        _state.reset(token)
+
+
+def current_block() -> Block:
+    return _state.get().block
+
+
+def default_main_program() -> Program:
+    return _state.get().block.program
+
+
+def default_startup_program() -> Program:
+    return _state.get().startup
+
+
+@contextmanager
+def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
+    """Ops go to `main_program` inside the `with` block, and initializers to `startup_program`."""
+    startup = default_startup_program() if startup_program is None else startup_program
+    for program in (main_program, startup):
+        if not isinstance(program, Program):
+            raise TypeError(f"program_guard takes Programs, but got {type(program).__name__}")
+    with building(block=main_program.global_block(), startup=startup, role="forward", source=None):
+        yield
+
+
+def declare_data(name: str, shape: Sequence[int | None], dtype: dtypes.DType) -> Variable:
+    """A variable that each run is fed. Every None becomes a symbol of its own."""
+    block = default_main_program().global_block()
+    sizes = tuple(unknown_size(f"{name}.{axis}") if size is None else size for axis, size in enumerate(shape))
+    variable = Variable(block, name, TensorMeta(sizes, dtype), is_data=True)
+    block.add_variable(variable)
+    return variable
+
+
+def resolve(variable: Variable, block: Block) -> Variable:
+    """`block`'s own variable for one that may come from the program it was cloned from."""
+    found = block.find(variable.name)
+    if found is not None and (
+        found.identity is variable.identity or (found.persistable and variable.persistable)
+    ):
+        return found
+    if variable.persistable and found is None:
+        # Programs share state by name, so a layer can be used in several.
+        return block.program.global_block().adopt(variable)
+    if variable.block.program is block.program:
+        raise ValueError(f"variable {variable.name!r} was made inside a branch; return it to use it outside")
+    raise ValueError(
+        f"variable {variable.name!r} belongs to another program; use it under the program_guard that it "
+        "was made in, or make it again in this program"
+    )
+
+
+def apply(op_type: str, *inputs: Any, **attributes: Any) -> Variable:
+    """Appends an op with one output, and returns that."""
+    (output,) = append_op(op_type, inputs, attributes).outputs
+    return output
+
+
+def append_op(
+    op_type: str,
+    arguments: Sequence[Any],
+    attributes: dict[str, Any],
+    outputs: Sequence[Variable] | None = None,
+) -> Operator:
+    """Appends an op and infers its outputs. It writes `outputs` if given, otherwise new variables.
+
+    An attribute that has a slot of its own may be, or contain, variables. A failure appends nothing.
+    """
+    state, definition = _state.get(), find_definition(op_type)
+    block, source = state.block, state.source or user_line()
+    inputs: dict[str, list[Variable]] = {}
+    try:
+        attributes = _fill_slots(definition, arguments, attributes, inputs)
+        inputs = {slot: [resolve(each, block) for each in variables] for slot, variables in inputs.items()}
+        metas, _ = definition.infer(
+            {slot: [each.meta for each in inputs[slot]] for slot in inputs}, attributes
+        )
+        if outputs is not None:
+            outputs = [_writable(each, meta, block) for each, meta in zip(outputs, metas, strict=True)]
+    except RULE_ERRORS as error:
+        described = (f"{slot} = {each!r}" for slot, variables in inputs.items() for each in variables)
+        raise op_error(error, op_type, described, source) from None
+    if outputs is None:
+        outputs = [Variable(block, block.program.fresh_name(op_type), meta) for meta in metas]
+        for output in outputs:
+            block.add_variable(output)
+    else:
+        for output, meta in zip(outputs, metas, strict=True):
+            if not output.persistable and not output.is_data:
+                output.meta = meta
+    operator = Operator(block, definition, inputs, outputs, attributes, source, state.role, state.device)
+    block.append(operator)
+    for output in outputs:
+        output.op = operator
+    return operator
+
+
+def _writable(output: Variable, meta: TensorMeta, block: Block) -> Variable:
+    output = resolve(output, block)
+    if output.block is not block:
+        raise NotImplementedError(f"a branch cannot write {output.name!r}, which lives outside it")
+    if output.dtype != meta.dtype:
+        raise TypeError(f"cannot write {meta} to {output!r}: the dtypes differ")
+    if not same_shape(output.meta.shape, meta.shape):
+        raise ValueError(f"cannot write {meta} to {output!r}: the shapes differ")
+    return output
+
+
+def _fill_slots(
+    definition: OpDefinition,
+    arguments: Sequence[Any],
+    attributes: dict[str, Any],
+    inputs: dict[str, list[Variable]],
+) -> dict[str, Any]:
+    """Sorts the variables into `inputs` by slot, and returns the attributes that remain."""
+    slots = [slot for slot in definition.inputs if not slot.attribute]
+    if len(arguments) > len(slots):
+        raise TypeError(f"it takes {len(slots)} inputs, but got {len(arguments)}")
+    for index, slot in enumerate(slots):
+        argument = arguments[index] if index < len(arguments) else None
+        if argument is None and slot.optional:
+            continue
+        if slot.many and not isinstance(argument, list | tuple):
+            raise TypeError(f"input {slot.name} must be a list of variables, not {type(argument).__name__}")
+        inputs[slot.name] = [
+            _as_variable(each, slot.name) for each in (argument if slot.many else [argument])
+        ]
+    remaining = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in attributes.items()
+    }
+    for slot in definition.inputs:
+        value = remaining.get(slot.attribute)
+        if isinstance(value, Variable) and not slot.many:
+            inputs[slot.name] = [value]
+            del remaining[slot.attribute]
+        elif slot.many and isinstance(value, tuple) and any(isinstance(each, Variable) for each in value):
+            inputs[slot.name] = [each for each in value if isinstance(each, Variable)]
+            remaining[slot.attribute] = tuple(... if isinstance(each, Variable) else each for each in value)
+    return remaining
+
+
+def given_attributes(definition: OpDefinition, inputs: Any, attributes: Any) -> dict[str, Any]:
+    """The attributes as they were passed to `append_op`, variables included."""
+    given: dict[str, Any] = definition.fill_attributes(inputs, attributes, lambda variable: [variable])
+    for slot in definition.inputs:
+        if slot.use == "sizes" and not slot.many and inputs.get(slot.name):
+            (given[slot.attribute],) = inputs[slot.name]
+    return given
+
+
+def _as_variable(value: Any, slot: str) -> Variable:
+    if isinstance(value, Variable):
+        return value
+    if isinstance(value, np.ndarray):
+        return literal(value)
+    raise TypeError(f"input {slot} must be a variable, not {type(value).__name__}")
+
+
+def literal(array: np.ndarray[Any, Any]) -> Variable:
+    """A constant that holds a copy of `array`."""
+    values = np.array(array, dtypes.as_dtype(array.dtype), order="C")
+    values.flags.writeable = False
+    return apply("assign_value", values=values)
+
+
+def full(shape: Any, value: Any, dtype: dtypes.DType) -> Variable:
+    if isinstance(value, Variable):
+        return apply("fill_constant", value, shape=shape, value=0, dtype=dtype)
+    return apply("fill_constant", shape=shape, value=value, dtype=dtype)
+
+
+def shape_of(variable: Variable) -> Any:
+    """A value for a `shape` attribute: the sizes if they are known, otherwise a tensor of them."""
+    return variable.meta.shape if is_static(variable.meta.shape) else apply("shape", variable)
+
+
+def size_of(variable: Variable, axis: int) -> Any:
+    """One size: an int if it is known, otherwise a 0-d tensor."""
+    size = variable.meta.shape[axis]
+    return size if isinstance(size, int) else apply("select", apply("shape", variable), axis=0, index=axis)
+
+
+def is_operand(value: Any) -> bool:
+    return isinstance(value, Variable | np.ndarray | np.generic | int | float)
+
+
+def elementwise(op_type: str, *operands: Any) -> Variable:
+    """Appends an op whose operands may be numbers too."""
+    return apply(op_type, *as_operands(*operands))
+
+
+def as_operands(*operands: Any) -> list[Any]:
+    """The operands, with each number made a constant of the dtype that it takes beside the tensors."""
+    values = [each.item() if isinstance(each, np.generic) else each for each in operands]
+    tensors = [each.dtype for each in values if isinstance(each, Variable | np.ndarray)]
+    numbers = [each for each in values if isinstance(each, int | float)]
+    dtype = functools.reduce(dtypes.promote, tensors, dtypes.BOOL)
+    dtype = functools.reduce(dtypes.promote_with_number, numbers, dtype)
+    return [full((), each, dtype) if isinstance(each, int | float) else each for each in values]

@@ -1,0 +1,201 @@
+"""What an op is: its slots, shape rule, gradient, transform rule and lowering."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from oarlock.graph.dtypes import DType, names
+from oarlock.graph.errors import suggest
+from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.sizes import Size
+
+Item = TypeVar("Item")
+
+
+class Slot(NamedTuple):
+    """An input or output of an op. `use` says what the op needs of an input:
+
+    - "data": its elements, where the kernel runs.
+    - "metadata": only its shape and dtype.
+    - "scalar": its one element, which is passed by value if it is on the host.
+    - "sizes", "size": its elements (or its one element) on the host, as the attribute `attribute`.
+      Rules and kernels see the attribute, never the slot. With `many`, each tensor replaces one `...`.
+    """
+
+    name: str
+    use: Literal["data", "metadata", "scalar", "sizes", "size"] = "data"
+    many: bool = False
+    optional: bool = False
+    attribute: str = ""
+
+
+def sizes_slots(attribute: str, name: str) -> tuple[Slot, Slot]:
+    """The slots that let a list of integers be one tensor, or a list with tensors in it."""
+    return (
+        Slot(name, "sizes", optional=True, attribute=attribute),
+        Slot(f"{name}List", "sizes", many=True, optional=True, attribute=attribute),
+    )
+
+
+def size_slot(attribute: str, name: str) -> Slot:
+    """The slot that lets an integer be a tensor."""
+    return Slot(name, "size", optional=True, attribute=attribute)
+
+
+class OpDefinition:
+    """One op. Rules and kernels take the inputs by position, in slot order, and attributes by keyword.
+
+    A `many` slot arrives as a list and an absent optional one as None. An op with several outputs
+    returns them as a flat sequence.
+    """
+
+    name: str
+    inputs: tuple[Slot, ...] = (Slot("X"),)
+    outputs: tuple[Slot, ...] = (Slot("Out"),)
+    # An op with side effects runs even if nothing reads its outputs, and is never merged with its twin.
+    has_side_effects = False
+
+    def infer_meta(self, *inputs: Any, **attributes: Any) -> Any:
+        """The outputs' `TensorMeta`. Sizes may be symbols, so compare them with `same_size`.
+
+        Raise ValueError, TypeError or IndexError with the rule that is broken; the caller adds the rest.
+        """
+        raise NotImplementedError(f"op {self.name} defines no infer_meta")
+
+    def infer_contents(self, *inputs: Any, **attributes: Any) -> Sequence[Size] | None:
+        """The elements of a small integer result, if they follow from the inputs' sizes and contents."""
+        return None
+
+    def gradient(self, *gradient_output_inputs: Any, **attributes: Any) -> Any:
+        """Given (gradient of the output, output, *inputs), appends ops and returns each input's gradient.
+
+        A gradient may have the output's broadcast shape and dtype if the definition `broadcasts`.
+        None means that no gradient flows to that input.
+        """
+        raise NotImplementedError(f"op {self.name} has no gradient; set stop_gradient on its output")
+
+    broadcasts = False
+
+    def get_expected_kernel_type(
+        self, backend: str, inputs: Mapping[str, Sequence[TensorMeta]], outputs: Sequence[TensorMeta]
+    ) -> KernelKey:
+        """By default the kernel has the dtype of the first data input, or else of the output."""
+        data = [meta for slot in self.inputs if slot.use == "data" for meta in inputs.get(slot.name, ())]
+        return KernelKey(backend, ANY_LAYOUT, (data or outputs)[0].dtype)
+
+    def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
+        """What an input counts as. The planner transforms each part that differs from `expected`.
+
+        By default data is moved and never cast, and what is not read as data is left where it is.
+        """
+        assert meta.place is not None
+        use = self.slot(slot).use
+        if use == "data" or (use == "scalar" and not meta.place.is_host):
+            return KernelKey(meta.place.backend, meta.layout, expected.dtype)
+        return expected
+
+    def lower(self, *loops_output_inputs: Any, **attributes: Any) -> Any:
+        """Given (`Loops`, the output's meta, *inputs as `Strided`), describes the op to the compilers.
+
+        An op that does not override this runs on its reference kernel in compiled mode too.
+        """
+        raise NotImplementedError
+
+    def why_not_compiled(self, attributes: Mapping[str, Any]) -> str | None:
+        """A reason to use the reference kernel in compiled mode, which the plan shows."""
+        return "it has only a reference kernel" if type(self).lower is OpDefinition.lower else None
+
+    def constant(self, **attributes: Any) -> Any:
+        """The NumPy array that the op always yields, if it is a literal. The plan then holds it."""
+        return None
+
+    def slot(self, name: str) -> Slot:
+        return next(slot for slot in self.inputs if slot.name == name)
+
+    def arguments(self, inputs: Mapping[str, Sequence[Item]]) -> list[Any]:
+        """The positional arguments of a rule or kernel."""
+        return [
+            list(inputs.get(slot.name, ())) if slot.many else next(iter(inputs.get(slot.name, ())), None)
+            for slot in self.inputs
+            if not slot.attribute
+        ]
+
+    def fill_attributes(
+        self,
+        inputs: Mapping[str, Sequence[Item]],
+        attributes: Mapping[str, Any],
+        read: Callable[[Item], Sequence[Any]],
+    ) -> dict[str, Any]:
+        """The attributes, with those that were given as tensors replaced by what `read` finds in them."""
+        filled = dict(attributes)
+        for slot in self.inputs:
+            if not slot.attribute or not (tensors := inputs.get(slot.name)):
+                continue
+            contents = [tuple(read(tensor)) for tensor in tensors]
+            if (slot.many or slot.use == "size") and any(len(each) != 1 for each in contents):
+                raise ValueError(f"a tensor in {slot.name} must have exactly one element")
+            if slot.many:
+                given = iter(contents)
+                filled[slot.attribute] = tuple(
+                    next(given)[0] if entry is ... else entry for entry in attributes[slot.attribute]
+                )
+            else:
+                filled[slot.attribute] = contents[0][0] if slot.use == "size" else contents[0]
+        return filled
+
+    def infer(
+        self, inputs: Mapping[str, Sequence[TensorMeta]], attributes: Mapping[str, Any]
+    ) -> tuple[list[TensorMeta], dict[str, Any]]:
+        """Runs the shape rule. Returns the outputs' metas and the attributes as the rule saw them."""
+        filled = self.fill_attributes(inputs, attributes, _contents)
+        arguments = self.arguments(inputs)
+        inferred = self.infer_meta(*arguments, **filled)
+        metas = [TensorMeta(tuple(meta.shape), meta.dtype) for meta in as_list(inferred)]
+        if len(metas) == 1 and metas[0].can_hold_sizes:
+            contents = self.infer_contents(*arguments, **filled)
+            if contents is not None:
+                metas[0] = replace(metas[0], contents=tuple(_wrap(each, metas[0].dtype) for each in contents))
+        return metas, filled
+
+
+def _contents(meta: TensorMeta) -> Sequence[Size]:
+    if meta.dtype.kind not in "iu" or meta.rank > 1:
+        raise TypeError(f"a size, axis or bound must be an integer tensor of rank 0 or 1, not {meta}")
+    return meta.unknown_contents("?") if meta.contents is None else meta.contents
+
+
+def _wrap(size: Size, dtype: DType) -> Size:
+    """Overflows as the kernels would."""
+    half = 1 << (8 * dtype.itemsize - 1)
+    return (size + half) % (2 * half) - half if isinstance(size, int) else size
+
+
+def as_list(results: Any) -> list[Any]:
+    """What a rule or kernel returned, as a list with one entry for each output."""
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def require_dtype(meta: TensorMeta, allowed: Sequence[DType], what: str = "the input") -> None:
+    if meta.dtype not in allowed:
+        raise TypeError(f"{what} must be one of {names(allowed)}, but it is {meta.dtype}; cast it first")
+
+
+DEFINITIONS: dict[str, OpDefinition] = {}
+Definition = TypeVar("Definition", bound=type[OpDefinition])
+
+
+def register(definition: OpDefinition) -> None:
+    if DEFINITIONS.setdefault(definition.name, definition) is not definition:
+        raise ValueError(f"an op named {definition.name!r} is already defined")
+
+
+def define_op(definition: Definition) -> Definition:
+    """Class decorator that makes the op available under its `name`."""
+    register(definition())
+    return definition
+
+
+def find_definition(name: str) -> OpDefinition:
+    if name not in DEFINITIONS:
+        raise ValueError(f"there is no op named {name!r}{suggest(name, DEFINITIONS)}")
+    return DEFINITIONS[name]

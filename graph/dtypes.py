@@ -1,0 +1,78 @@
+"""Element types, which are NumPy's dtypes, and how mixed ones combine."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
+INT8: DType = np.dtype(np.int8)
+INT16: DType = np.dtype(np.int16)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
+INDICES = (INT32, INT64)
+# The 16-bit floats are stored and moved as they are, but most kernels compute them in float32.
+HALVES = (FLOAT16, BFLOAT16)
+WIDE_FLOATS = (FLOAT32, FLOAT64)
+FLOATS = (*HALVES, *WIDE_FLOATS)
+NUMBERS = (*INTEGERS, *FLOATS)
+ALL = (BOOL, *NUMBERS)
+ARITHMETIC = (BOOL, *INTEGERS, *WIDE_FLOATS)
+
+
+def as_dtype(dtype: Any) -> DType:
+    """The dtype that a name, a NumPy type or a dtype stands for."""
+    try:
+        result: DType | None = None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        result = None
+    if result is None or result not in ALL:
+        raise TypeError(f"dtype {dtype!r} is not supported; use one of {names(ALL)}")
+    return result
+
+
+def names(dtypes: Iterable[DType]) -> str:
+    return ", ".join(dtype.name for dtype in dtypes)
+
+
+def promote(first: DType, second: DType) -> DType:
+    """The dtype two tensors are computed in. Unlike in NumPy, an integer never widens a float."""
+    if first == second:
+        return first
+    if first in FLOATS and second in FLOATS:
+        return FLOAT64 if FLOAT64 in (first, second) else FLOAT32
+    if first in FLOATS or second in FLOATS:
+        return first if first in FLOATS else second
+    return np.promote_types(first, second)
+
+
+def promote_with_number(dtype: DType, number: bool | int | float) -> DType:
+    """A Python number takes the tensor's dtype, unless it is of a higher kind (bool < int < float)."""
+    if isinstance(number, float) and dtype not in FLOATS:
+        return FLOAT32
+    if dtype == BOOL and not isinstance(number, bool):
+        return INT64
+    return dtype
+
+
+def exact_number(number: Any, dtype: DType) -> bool | int | float:
+    """`number` as `dtype` holds it. An integer type refuses what it cannot represent."""
+    if dtype == BOOL:
+        return bool(number)
+    if dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            return float(dtype.type(float(number)))
+    limits = np.iinfo(dtype)
+    if not limits.min <= number <= limits.max:
+        raise ValueError(f"{number} does not fit in {dtype}, which holds {limits.min} to {limits.max}")
+    return int(number)

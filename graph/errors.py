@@ -1,0 +1,47 @@
+"""The pieces that error messages share. Errors are Python's own types."""
+
+import difflib
+import linecache
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import NamedTuple
+
+# What a shape rule or kernel raises for a user's mistake, most specific first.
+RULE_ERRORS = (NotImplementedError, MemoryError, IndexError, TypeError, ValueError)
+
+
+class SourceLine(NamedTuple):
+    filename: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+
+def user_line() -> SourceLine:
+    """The innermost caller outside this package."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "oarlock":
+        frame = frame.f_back
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def op_error(error: Exception, op_type: str, inputs: Iterable[str], source: SourceLine) -> Exception:
+    """`error` with the op, its inputs and the line that made it."""
+    lines = [f"{op_type}: {error}", *(f"  input {each}" for each in inputs), f"  op added at {source}"]
+    if source.text:
+        lines.append(f"    {source.text}")
+    kind = next((kind for kind in RULE_ERRORS if isinstance(error, kind)), RuntimeError)
+    return kind("\n".join(lines))
+
+
+def suggest(name: str, candidates: Iterable[str]) -> str:
+    """The end of a sentence that offers the nearest spelling, or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in candidates}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""

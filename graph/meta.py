@@ -1,0 +1,65 @@
+"""What is known about a tensor without its data, and the key that selects a kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oarlock.graph.dtypes import INDICES, DType
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import Shape, Size, format_shape, is_static, product, unknown_size
+
+ANY_LAYOUT = "any"
+# Integer tensors of up to this many elements may be shapes or bounds, so their contents are tracked.
+MOST_TRACKED_ELEMENTS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMeta:
+    """`contents` holds the elements, flattened, of a small integer tensor that follows from sizes alone.
+
+    `place` and `layout` are physical facts that the planner fills in; `shape` is always the logical one.
+    """
+
+    shape: Shape
+    dtype: DType
+    contents: tuple[Size, ...] | None = None
+    place: Place | None = None
+    layout: str = ANY_LAYOUT
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def can_hold_sizes(self) -> bool:
+        if self.dtype not in INDICES or self.rank > 1 or not is_static(self.shape):
+            return False
+        size = self.size
+        return isinstance(size, int) and size <= MOST_TRACKED_ELEMENTS
+
+    def unknown_contents(self, name: str) -> tuple[Size, ...]:
+        """A new symbol for each element."""
+        size = self.size
+        if not isinstance(size, int):
+            raise ValueError(
+                f"a tensor of sizes needs a known length, but its shape is {format_shape(self.shape)}"
+            )
+        return tuple(unknown_size(name if size == 1 else f"{name}[{index}]") for index in range(size))
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{format_shape(self.shape)}"
+
+
+class KernelKey(NamedTuple):
+    """With an op's name, this selects a kernel. It also describes a tensor, to compare it with a kernel."""
+
+    backend: str
+    layout: str
+    dtype: DType
+
+    def __str__(self) -> str:
+        layout = "" if self.layout == ANY_LAYOUT else f" {self.layout}"
+        return f"{self.backend}{layout} {self.dtype.name}"

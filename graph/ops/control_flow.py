@@ -1,0 +1,103 @@
+"""Ops that own blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from oarlock.graph import builder
+from oarlock.graph.autodiff import differentiate, replay
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.dtypes import BOOL
+from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.ops.joining import zeros_for_missing
+from oarlock.graph.program import Block
+from oarlock.graph.sizes import same_size, unknown_size
+from oarlock.graph.variable import Variable
+
+
+def _build_block(body: Callable[[], Sequence[Variable]]) -> Block:
+    parent = builder.current_block()
+    block = Block(parent.program, parent)
+    with builder.building(block=block):
+        block.results = [builder.resolve(result, block) for result in body()]
+    return block
+
+
+def append_cond(
+    predicate: Variable, if_true: Callable[[], Sequence[Variable]], if_false: Callable[[], Sequence[Variable]]
+) -> Sequence[Variable]:
+    """Appends a `cond`. What either branch reads from outside becomes an input of the op."""
+    blocks = [_build_block(if_true), _build_block(if_false)]
+    captured = {
+        variable.name: variable
+        for block in blocks
+        for variable in (*(each for op in block.ops for each in op.input_variables), *block.results)
+        if variable.block is not block
+    }
+    for block in blocks:
+        block.arguments = list(captured.values())
+    attributes = {"true_block": blocks[0], "false_block": blocks[1]}
+    return builder.append_op("cond", [predicate, list(captured.values())], attributes).outputs
+
+
+@define_op
+class Cond(OpDefinition):
+    """Runs one of two blocks on `Input`, and yields its results."""
+
+    name = "cond"
+    inputs = (Slot("Cond", "scalar"), Slot("Input", many=True))
+    outputs = (Slot("Out", many=True),)
+
+    def infer_meta(
+        self, predicate: TensorMeta, _: Any, *, true_block: Block, false_block: Block
+    ) -> list[TensorMeta]:
+        require_dtype(predicate, [BOOL], "the condition")
+        if not same_size(predicate.size, 1):
+            raise ValueError(f"the condition must have one element, but it is {predicate}")
+        first, second = ([result.meta for result in block.results] for block in (true_block, false_block))
+        if [(meta.dtype, meta.rank) for meta in first] != [(meta.dtype, meta.rank) for meta in second]:
+            raise ValueError(
+                "both branches must return as many tensors, of the same dtypes and ranks, but they return "
+                f"({', '.join(map(str, first))}) and ({', '.join(map(str, second))})"
+            )
+        return [
+            TensorMeta(
+                tuple(
+                    a if a == b and isinstance(a, int) else unknown_size()
+                    for a, b in zip(x.shape, y.shape, strict=True)
+                ),
+                x.dtype,
+            )
+            for x, y in zip(first, second, strict=True)
+        ]
+
+    def get_expected_kernel_type(self, backend: str, inputs: Any, outputs: Any) -> KernelKey:
+        return KernelKey(backend, ANY_LAYOUT, BOOL)
+
+    def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
+        # Each branch is planned on its own, and moves only what it reads.
+        return expected
+
+    def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
+        return "the host chooses the branch, which is compiled on its own"
+
+    def gradient(
+        self,
+        grads: list[Any],
+        outs: list[Variable],
+        predicate: Variable,
+        inputs: list[Variable],
+        **blocks: Block,
+    ) -> Any:
+        """Another `cond`, whose branches run the forward ops again and then their gradients."""
+        flowing = [index for index, grad in enumerate(grads) if grad is not None]
+
+        def backward(block: Block) -> list[Variable]:
+            results = replay(block, inputs)
+            found = differentiate(
+                [results[index] for index in flowing], inputs, [grads[index] for index in flowing]
+            )
+            return zeros_for_missing(found, inputs)
+
+        return None, append_cond(
+            predicate, lambda: backward(blocks["true_block"]), lambda: backward(blocks["false_block"])
+        )

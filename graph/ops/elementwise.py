@@ -1,0 +1,320 @@
+"""Ops that apply one scalar formula to each element of their broadcast operands."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from oarlock.graph import builder, sizes
+from oarlock.graph.builder import apply
+from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
+from oarlock.graph.dtypes import ALL, BOOL, FLOAT32, FLOATS, INT64, INTEGERS, NUMBERS, DType, promote
+from oarlock.graph.formula import Expression, call, constant, exp, isnan, log, sqrt, where
+from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.sizes import Size, broadcast_shapes
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+class PromotingOp(OpDefinition):
+    """An op whose operands may differ in dtype: its rule has each cast to the one they promote to."""
+
+    accepts: Sequence[DType] = NUMBERS
+    # Slots that keep their own dtype.
+    unpromoted: tuple[str, ...] = ()
+
+    def common_dtype(self, *operands: TensorMeta) -> DType:
+        dtype = functools.reduce(promote, (operand.dtype for operand in operands))
+        if self.accepts is FLOATS and dtype not in FLOATS:
+            return FLOAT32
+        require_dtype(TensorMeta((), dtype), self.accepts, "the operands' dtype")
+        return dtype
+
+    def get_expected_kernel_type(
+        self, backend: str, inputs: Mapping[str, Sequence[TensorMeta]], outputs: Sequence[TensorMeta]
+    ) -> KernelKey:
+        operands = [meta for slot, metas in inputs.items() if self._is_promoted(slot) for meta in metas]
+        return KernelKey(backend, ANY_LAYOUT, self.common_dtype(*operands))
+
+    def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
+        key = super().get_kernel_type_for_var(slot, meta, expected)
+        return key._replace(dtype=meta.dtype) if self._is_promoted(slot) else key
+
+    def _is_promoted(self, slot: str) -> bool:
+        return slot not in self.unpromoted and self.slot(slot).use == "data"
+
+
+class ElementwiseOp(PromotingOp):
+    """Subclasses give `formula`. With `accepts = FLOATS`, integers are computed in float32."""
+
+    broadcasts = True
+    returns_bool = False
+
+    def formula(self, *operands: Any, **attributes: Any) -> Expression:
+        raise NotImplementedError
+
+    def infer_meta(self, *operands: TensorMeta, **attributes: Any) -> TensorMeta:
+        dtype = self.common_dtype(*operands)
+        return TensorMeta(
+            broadcast_shapes(*(each.shape for each in operands)), BOOL if self.returns_bool else dtype
+        )
+
+    def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
+        return loops.map(functools.partial(self.formula, **attributes), *operands, shape=out.shape)
+
+
+class _Tabled(ElementwiseOp):
+    """An op without attributes, defined by one line of the tables below."""
+
+    def __init__(
+        self,
+        name: str,
+        arity: int,
+        formula: Callable[..., Expression],
+        gradient: Callable[..., Any] | None = None,
+        accepts: Sequence[DType] = NUMBERS,
+        returns_bool: bool = False,
+        on_sizes: Callable[..., Size] | None = None,
+    ) -> None:
+        self.name, self.inputs = name, (Slot("X"), Slot("Y"))[:arity]
+        self.accepts, self.returns_bool = accepts, returns_bool
+        self._formula, self._gradient, self._on_sizes = formula, gradient, on_sizes
+
+    def formula(self, *operands: Expression) -> Expression:
+        return self._formula(*operands)
+
+    def gradient(self, grad: Variable, out: Variable, *operands: Variable) -> Any:
+        if self._gradient is None:  # The op is piecewise constant.
+            zeros = builder.full(builder.shape_of(out), 0, out.dtype)
+            return zeros if len(operands) == 1 else [zeros] * len(operands)
+        # An integer or narrower operand takes part in the arithmetic as the kernel saw it.
+        return self._gradient(
+            grad, out, *(x if x.dtype == out.dtype else x.astype(out.dtype) for x in operands)
+        )
+
+    def infer_contents(self, *operands: TensorMeta) -> Sequence[Size] | None:
+        contents = [operand.contents for operand in operands if operand.contents is not None]
+        if self._on_sizes is None or len(contents) < len(operands):
+            return None
+        count = 0 if () in contents else max(map(len, contents))
+        return [self._on_sizes(*(each[index % len(each)] for each in contents)) for index in range(count)]
+
+
+def _unary(name: str, *arguments: Any, **options: Any) -> None:
+    register(_Tabled(name, 1, *arguments, **options))
+
+
+def _binary(name: str, *arguments: Any, **options: Any) -> None:
+    register(_Tabled(name, 2, *arguments, **options))
+
+
+def choose(condition: Variable, if_true: Any, if_false: Any) -> Variable:
+    """Appends a `where` whose choices may be numbers."""
+    return apply("where", condition, *builder.as_operands(if_true, if_false))
+
+
+def _abs(x: Expression) -> Expression:
+    return call("abs", x) if x.dtype in FLOATS else where(x < 0, -x, x)
+
+
+def _sign(x: Expression) -> Expression:
+    return where(isnan(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def _sigmoid(x: Expression) -> Expression:
+    # exp(-|x|) cannot overflow, so tiny results keep their accuracy.
+    decay = exp(-call("abs", x))
+    return where(x < 0, decay, 1) / (decay + 1)
+
+
+def _rounding(function: str) -> Callable[[Expression], Expression]:
+    return lambda x: call(function, x) if x.dtype in FLOATS else x
+
+
+def _isinf(x: Expression) -> Expression:
+    return call("abs", x).equals(math.inf) if x.dtype in FLOATS else constant(False, BOOL)
+
+
+def _divmod(x: Expression, y: Expression) -> tuple[Expression, Expression]:
+    """Python's `//` and `%`. For integers both are 0 where the divisor is 0."""
+    if x.dtype in FLOATS:
+        rest = call("fmod", x, y)
+        wrong_side = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
+        # x - rest is a multiple of y, so this quotient is within rounding of a whole number.
+        quotient = call("rint", (x - rest) / y - wrong_side.astype(x.dtype))
+        return where(y.equals(0), x / y, quotient), where(wrong_side, rest + y, rest)
+    # The machine's division traps on 0, and on -1 when the dividend is the smallest integer.
+    negates = y.equals(-1) if x.dtype.kind == "i" else constant(False, BOOL)
+    divisor = where(y.equals(0) | negates, 1, y)
+    rest = call("modulus", x, divisor)
+    wrong_side = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
+    quotient = call("quotient", x, divisor) - wrong_side.astype(x.dtype)
+    return where(y.equals(0), 0, where(negates, -x, quotient)), where(wrong_side, rest + y, rest)
+
+
+def _pow_gradient(grad: Variable, out: Variable, x: Variable, y: Variable) -> Any:
+    # The limits at y = 0 and x = 0 are 0, where the plain formulas give 0 * inf.
+    return grad * y * x ** choose(y == 0, 1, y - 1), grad * out * apply("log", choose(x == 0, 1, x))
+
+
+def _share(grad: Variable, wins: Variable, ties: Variable) -> Variable:
+    return choose(wins, grad, choose(ties, grad * 0.5, 0))
+
+
+def _function(name: str, gradient: Callable[..., Any]) -> None:
+    _unary(name, functools.partial(call, name), gradient, FLOATS)
+
+
+_function("exp", lambda grad, out, x: grad * out)
+_function("expm1", lambda grad, out, x: grad * apply("exp", x))
+_function("log", lambda grad, out, x: grad / x)
+_function("log1p", lambda grad, out, x: grad / (x + 1))
+_function("sqrt", lambda grad, out, x: grad * 0.5 / out)
+_function("tanh", lambda grad, out, x: grad * (1 - out * out))
+_function("erf", lambda grad, out, x: grad * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)))
+_function("sin", lambda grad, out, x: grad * apply("cos", x))
+_function("cos", lambda grad, out, x: -grad * apply("sin", x))
+_function("tan", lambda grad, out, x: grad * (1 + out * out))
+_unary("log2", lambda x: log(x) / math.log(2), lambda grad, out, x: grad / (x * math.log(2)), FLOATS)
+_unary("log10", lambda x: log(x) / math.log(10), lambda grad, out, x: grad / (x * math.log(10)), FLOATS)
+_unary("rsqrt", lambda x: 1 / sqrt(x), lambda grad, out, x: grad * -0.5 * out / x, FLOATS)
+_unary("reciprocal", lambda x: 1 / x, lambda grad, out, x: -grad * out * out, FLOATS)
+_unary("sigmoid", _sigmoid, lambda grad, out, x: grad * out * (1 - out), FLOATS)
+_unary("relu", lambda x: where(x < 0, 0, x), lambda grad, out, x: choose(out > 0, grad, 0))
+_unary("square", lambda x: x * x, lambda grad, out, x: grad * 2 * x)
+_unary("neg", operator.neg, lambda grad, out, x: -grad, on_sizes=operator.neg)
+_unary("abs", _abs, lambda grad, out, x: grad * apply("sign", x))
+_unary("sign", _sign)
+_unary("floor", _rounding("floor"))
+_unary("ceil", _rounding("ceil"))
+_unary("round", _rounding("rint"))
+_unary("isnan", isnan, accepts=ALL, returns_bool=True)
+_unary("isinf", _isinf, accepts=ALL, returns_bool=True)
+_unary("isfinite", lambda x: ~(isnan(x) | _isinf(x)), accepts=ALL, returns_bool=True)
+_unary("logical_not", lambda x: ~x.astype(BOOL), accepts=ALL, returns_bool=True)
+_unary("bitwise_not", operator.invert, accepts=(BOOL, *INTEGERS))
+
+_binary(
+    "add",
+    lambda x, y: x | y if x.dtype == BOOL else x + y,
+    lambda grad, out, x, y: (grad, grad),
+    ALL,
+    on_sizes=operator.add,
+)
+_binary("subtract", operator.sub, lambda grad, out, x, y: (grad, -grad), on_sizes=operator.sub)
+_binary(
+    "multiply",
+    lambda x, y: x & y if x.dtype == BOOL else x * y,
+    lambda grad, out, x, y: (grad * y, grad * x),
+    ALL,
+    on_sizes=operator.mul,
+)
+_binary("divide", operator.truediv, lambda grad, out, x, y: (grad / y, -grad * out / y), FLOATS)
+_binary("floor_divide", lambda x, y: _divmod(x, y)[0], on_sizes=sizes.floor_divide)
+_binary("remainder", lambda x, y: _divmod(x, y)[1], lambda grad, out, x, y: (grad, -grad * (x // y)))
+_binary("pow", functools.partial(call, "pow"), _pow_gradient)
+_binary(
+    "maximum",
+    lambda x, y: where((x > y) | isnan(x), x, y),
+    lambda grad, out, x, y: (_share(grad, x > y, x == y), _share(grad, y > x, x == y)),
+    on_sizes=functools.partial(sizes.derive, max),
+)
+_binary(
+    "minimum",
+    lambda x, y: where((x < y) | isnan(x), x, y),
+    lambda grad, out, x, y: (_share(grad, x < y, x == y), _share(grad, y < x, x == y)),
+    on_sizes=functools.partial(sizes.derive, min),
+)
+
+_PREDICATES: dict[str, Callable[[Expression, Expression], Expression]] = {
+    "equal": Expression.equals,
+    "not_equal": lambda x, y: ~x.equals(y),
+    "less_than": operator.lt,
+    "less_equal": operator.le,
+    "greater_than": operator.gt,
+    "greater_equal": operator.ge,
+    "logical_and": lambda x, y: x.astype(BOOL) & y.astype(BOOL),
+    "logical_or": lambda x, y: x.astype(BOOL) | y.astype(BOOL),
+    "logical_xor": lambda x, y: x.astype(BOOL) ^ y.astype(BOOL),
+}
+for _name, _formula in _PREDICATES.items():
+    _binary(_name, _formula, accepts=ALL, returns_bool=True)
+_binary("bitwise_and", operator.and_, accepts=(BOOL, *INTEGERS))
+_binary("bitwise_or", operator.or_, accepts=(BOOL, *INTEGERS))
+_binary("bitwise_xor", operator.xor, accepts=(BOOL, *INTEGERS))
+
+
+@define_op
+class Where(ElementwiseOp):
+    name = "where"
+    inputs = (Slot("Condition"), Slot("X"), Slot("Y"))
+    accepts = ALL
+    unpromoted = ("Condition",)
+
+    def infer_meta(self, condition: TensorMeta, x: TensorMeta, y: TensorMeta) -> TensorMeta:  # type: ignore[override]
+        require_dtype(condition, [BOOL], "the condition")
+        return TensorMeta(broadcast_shapes(condition.shape, x.shape, y.shape), self.common_dtype(x, y))
+
+    def formula(self, condition: Expression, x: Expression, y: Expression) -> Expression:
+        return where(condition, x, y)
+
+    def gradient(self, grad: Variable, out: Variable, condition: Variable, x: Variable, y: Variable) -> Any:
+        return None, choose(condition, grad, 0), choose(condition, 0, grad)
+
+
+@define_op
+class Cast(ElementwiseOp):
+    """A float that does not fit the integer type saturates, and NaN becomes 0."""
+
+    name = "cast"
+    accepts = ALL
+
+    def infer_meta(self, x: TensorMeta, *, dtype: DType) -> TensorMeta:  # type: ignore[override]
+        return TensorMeta(x.shape, dtype)
+
+    def infer_contents(self, x: TensorMeta, *, dtype: DType) -> Sequence[Size] | None:
+        return x.contents
+
+    def formula(self, x: Expression, *, dtype: DType) -> Expression:
+        return x.astype(dtype)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, dtype: DType) -> Variable:
+        return grad
+
+
+@define_op
+class Scale(ElementwiseOp):
+    """`x * scale + bias`, or `(x + bias) * scale`, in the dtype of `x`."""
+
+    name = "scale"
+
+    def formula(self, x: Expression, *, scale: float, bias: float, bias_after_scale: bool) -> Expression:
+        factor, shift = (
+            constant(value, x.dtype) if x.dtype in FLOATS else constant(int(value), INT64).astype(x.dtype)
+            for value in (scale, bias)
+        )
+        return x * factor + shift if bias_after_scale else (x + shift) * factor
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, scale: float, **_: Any) -> Variable:
+        return grad * scale
+
+
+@define_op
+class Power(ElementwiseOp):
+    """`x` to a constant exponent. Small whole exponents are multiplied out."""
+
+    name = "power"
+
+    def infer_meta(self, x: TensorMeta, *, exponent: float) -> TensorMeta:  # type: ignore[override]
+        if x.dtype not in FLOATS and not float(exponent).is_integer():
+            raise TypeError(f"an integer tensor cannot be raised to {exponent}; cast it to a float first")
+        return TensorMeta(x.shape, self.common_dtype(x))
+
+    def formula(self, x: Expression, *, exponent: float) -> Expression:
+        if exponent in (1, 2, 3, 4):
+            return functools.reduce(operator.mul, [x] * int(exponent))
+        return call("pow", x, exponent)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, exponent: float) -> Variable:
+        return grad * exponent * x ** (exponent - 1 if exponent else 0)

@@ -1,0 +1,174 @@
+"""Softmax, and the loss and the metric of a classifier."""
+
+from typing import Any
+
+from oarlock.graph.builder import apply
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS
+from oarlock.graph.formula import Expression, checked, constant, exp, isnan, log, where
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.reductions import positions_along
+from oarlock.graph.sizes import at_least, format_shape, normalize_axis, same_shape
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+LABEL_ERROR = "label {index} is out of range: there are {limit} classes, numbered from 0"
+
+
+def _row_sum(x: Variable, axis: int) -> Variable:
+    return apply("sum", x, axes=(axis % x.ndim,), keepdim=True)
+
+
+def _shifted(loops: Loops, x: Strided, axis: int) -> Strided:
+    """`x` less its row's maximum, so that no exponential overflows."""
+    return loops.map(lambda each, peak: each - peak, x, loops.reduce("max", x, [axis % x.rank]))
+
+
+@define_op
+class Softmax(OpDefinition):
+    """A row of -inf has no distribution, and gives NaN."""
+
+    name = "softmax"
+
+    def infer_meta(self, x: TensorMeta, *, axis: int) -> TensorMeta:
+        require_dtype(x, FLOATS)
+        normalize_axis(axis, x.rank)
+        return x
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int) -> Strided:
+        weights = loops.map(exp, _shifted(loops, x, axis))
+        return loops.map(
+            lambda weight, total: weight / total, weights, loops.reduce("sum", weights, [axis % x.rank])
+        )
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, axis: int) -> Variable:
+        return out * (grad - _row_sum(grad * out, axis))
+
+
+@define_op
+class LogSoftmax(Softmax):
+    name = "log_softmax"
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int) -> Strided:
+        shifted = _shifted(loops, x, axis)
+        log_total = loops.map(log, loops.reduce("sum", loops.map(exp, shifted), [axis % x.rank]))
+        return loops.map(lambda each, normalizer: each - normalizer, shifted, log_total)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, axis: int) -> Variable:
+        return grad - apply("exp", out) * _row_sum(grad, axis)
+
+
+def _per_row(scores: TensorMeta, label: TensorMeta, axis: int) -> TensorMeta:
+    require_dtype(scores, FLOATS, "the scores")
+    require_dtype(label, INTEGERS, "the label")
+    axis = normalize_axis(axis, scores.rank)
+    shape = (*scores.shape[:axis], 1, *scores.shape[axis + 1 :])
+    if not same_shape(label.shape, shape):
+        raise ValueError(
+            f"there must be one label for each row of the scores: scores {format_shape(scores.shape)} "
+            f"need labels {format_shape(shape)}, but they are {format_shape(label.shape)}"
+        )
+    return TensorMeta(shape, scores.dtype)
+
+
+def _at_label(
+    loops: Loops, values: Strided, label: Strided, like: Strided, axis: int, ignore_index: int | None
+) -> Strided:
+    """`values` in the column that each row's label names and 0 in the others, in the shape of `like`."""
+    classes = like.shape[axis]
+
+    def column(element: Expression) -> Expression:
+        given = element.astype(INT64)
+        ignored = constant(False, BOOL) if ignore_index is None else given.equals(ignore_index)
+        valid = ignored | ((given >= 0) & (given < constant(classes, INT64)))
+        return where(checked(valid, given, classes, LABEL_ERROR) & ~ignored, given, -1)
+
+    return loops.map(
+        lambda value, wanted, index: where(index.equals(wanted), value, 0),
+        values,
+        loops.map(column, label),
+        positions_along(loops, like, axis),
+        shape=like.shape,
+    )
+
+
+@define_op
+class Pick(OpDefinition):
+    """Each row's score for its label, or 0 if the label is `ignore_index`. `Label` has size 1 on `axis`."""
+
+    name = "pick"
+    inputs = (Slot("X"), Slot("Label"))
+
+    def infer_meta(
+        self, scores: TensorMeta, label: TensorMeta, *, axis: int, ignore_index: int
+    ) -> TensorMeta:
+        return _per_row(scores, label, axis)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, scores: Strided, label: Strided, *, axis: int, ignore_index: int
+    ) -> Strided:
+        return loops.reduce(
+            "sum", _at_label(loops, scores, label, scores, axis, ignore_index), [axis % scores.rank]
+        )
+
+    def gradient(
+        self, grad: Variable, out: Variable, scores: Variable, label: Variable, **attributes: Any
+    ) -> Any:
+        return apply("unpick", grad, label, scores, **attributes), None
+
+
+@define_op
+class Unpick(OpDefinition):
+    """Zeros in the shape of `Like`, with `X` where `pick` would read."""
+
+    name = "unpick"
+    inputs = (Slot("X"), Slot("Label"), Slot("Like", "metadata"))
+
+    def infer_meta(
+        self, x: TensorMeta, label: TensorMeta, like: TensorMeta, *, axis: int, ignore_index: int
+    ) -> TensorMeta:
+        if not same_shape(x.shape, _per_row(like, label, axis).shape):
+            raise ValueError(f"there must be one value for each label, but they are {x} and {label}")
+        return TensorMeta(like.shape, x.dtype)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, label: Strided, like: Strided, **attributes: Any
+    ) -> Strided:
+        return _at_label(loops, x, label, like, **attributes)
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, label: Variable, like: Variable, **attributes: Any
+    ) -> Any:
+        return apply("pick", grad, label, **attributes), None, None
+
+
+@define_op
+class InTopK(OpDefinition):
+    """1 for each row whose label is among its `k` highest scores, otherwise 0.
+
+    Of equal scores the first ranks higher. A NaN ranks above any number, but is never a hit itself.
+    """
+
+    name = "in_top_k"
+    inputs = (Slot("X"), Slot("Label"))
+
+    def infer_meta(self, scores: TensorMeta, label: TensorMeta, *, k: int) -> TensorMeta:
+        if k < 1 or not at_least(scores.shape[-1], k):
+            raise ValueError(f"k must be from 1 to the number of classes, {scores.shape[-1]}, but it is {k}")
+        return TensorMeta(_per_row(scores, label, -1).shape, FLOAT32)
+
+    def lower(self, loops: Loops, out: TensorMeta, scores: Strided, label: Strided, *, k: int) -> Strided:
+        def outranks(score: Expression, own: Expression, index: Expression, wanted: Expression) -> Expression:
+            return (
+                (score > own) | isnan(score) | (score.equals(own) & (index < wanted.astype(INT64)))
+            ).astype(INT64)
+
+        last = [scores.rank - 1]
+        own = loops.reduce("sum", _at_label(loops, scores, label, scores, -1, None), last)
+        ahead = loops.reduce(
+            "sum", loops.map(outranks, scores, own, positions_along(loops, scores, -1), label), last
+        )
+        return loops.map(lambda count, score: ((count < k) & ~isnan(score)).astype(FLOAT32), ahead, own)
+
+    def gradient(self, *_: Any, **__: Any) -> Any:
+        return None, None

@@ -1,0 +1,95 @@
+"""The matrix product."""
+
+from typing import Any
+
+from oarlock.graph.autodiff import sum_like
+from oarlock.graph.builder import apply
+from oarlock.graph.definition import Slot, define_op
+from oarlock.graph.dtypes import FLOATS, INDICES
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.elementwise import PromotingOp
+from oarlock.graph.sizes import broadcast_shapes, format_shape, product, same_size
+from oarlock.graph.strided import Buffer, Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -> tuple[Strided, Strided]:
+    """The operands as [..., rows, depth] and [..., depth, columns]. A vector is never transposed."""
+
+    def swapped(matrix: Strided) -> Strided:
+        return matrix.take_axes([*range(matrix.rank - 2), -1, -2])
+
+    return (
+        x.take_axes([None, 0]) if x.rank == 1 else swapped(x) if transpose_x else x,
+        y.take_axes([0, None]) if y.rank == 1 else swapped(y) if transpose_y else y,
+    )
+
+
+def _matmul(x: Variable, y: Variable, transpose_x: bool, transpose_y: bool) -> Variable:
+    return apply("matmul", x, y, transpose_x=transpose_x, transpose_y=transpose_y)
+
+
+@define_op
+class Matmul(PromotingOp):
+    """NumPy's `matmul`, with either operand's last two axes optionally swapped first."""
+
+    name = "matmul"
+    inputs = (Slot("X"), Slot("Y"))
+    accepts = (*INDICES, *FLOATS)
+
+    def infer_meta(self, x: TensorMeta, y: TensorMeta, *, transpose_x: bool, transpose_y: bool) -> TensorMeta:
+        if not x.rank or not y.rank:
+            raise ValueError("both operands need at least one axis; multiply by a 0-d tensor with *")
+        views = (Buffer(each.shape, each.dtype).whole() for each in (x, y))
+        left, right = (each.shape for each in _as_matrices(*views, transpose_x, transpose_y))  # type: ignore[call-arg]
+        if not same_size(left[-1], right[-2]):
+            raise ValueError(
+                f"cannot multiply {format_shape(left)} by {format_shape(right)}: the first has "
+                f"{left[-1]} columns, but the second has {right[-2]} rows"
+            )
+        rows, columns = left[-2:-1] if x.rank > 1 else (), right[-1:] if y.rank > 1 else ()
+        return TensorMeta(
+            (*broadcast_shapes(left[:-2], right[:-2]), *rows, *columns), self.common_dtype(x, y)
+        )
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, y: Strided, **transposes: bool) -> Strided:
+        left, right = _as_matrices(x, y, **transposes)
+        batch = out.shape[: max(left.rank, right.rank) - 2]
+        if right.rank == 2 and batch:
+            # One matrix for the whole batch, as in a linear layer: that is one tall product.
+            left, batch = loops.reshape(left, (product(left.shape[:-1]), left.shape[-1])), ()
+        result = Buffer((*batch, left.shape[-2], right.shape[-1]), out.dtype)
+        operands = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
+        return loops.reshape(loops.library("matmul", result, *operands), out.shape)
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, y: Variable, *, transpose_x: bool, transpose_y: bool
+    ) -> Any:
+        left, right = x, y
+        if y.ndim == 1:
+            right, grad, transpose_y = (
+                apply("unsqueeze", y, axes=(1,)),
+                apply("unsqueeze", grad, axes=(-1,)),
+                False,
+            )
+        if x.ndim == 1:
+            left, grad, transpose_x = (
+                apply("unsqueeze", x, axes=(0,)),
+                apply("unsqueeze", grad, axes=(-2,)),
+                False,
+            )
+        if transpose_x:
+            for_left = sum_like(_matmul(right, grad, transpose_y, True), left)
+        else:
+            for_left = sum_like(_matmul(grad, right, False, not transpose_y), left)
+        if right.ndim == 2 and left.ndim > 2 and not transpose_x:
+            # Summing over the batch inside the product saves a matrix for each member of it.
+            left, grad = (apply("flatten", each, start=0, end=each.ndim - 1) for each in (left, grad))
+        if transpose_y:
+            for_right = sum_like(_matmul(grad, left, True, transpose_x), right)
+        else:
+            for_right = sum_like(_matmul(left, grad, not transpose_x, False), right)
+        return [
+            result if given.ndim > 1 else apply("reshape_like", result, given)
+            for result, given in ((for_left, x), (for_right, y))
+        ]

@@ -1,0 +1,109 @@
+"""Parameter updates. Each is a pure function; the optimizer names the inputs again as the outputs."""
+
+from typing import Any
+
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.formula import Expression, sqrt
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.sizes import same_shape
+from oarlock.graph.strided import Loops, Strided
+
+_COMMON = (Slot("Param"), Slot("Grad"), Slot("LearningRate", "scalar"))
+
+
+class Update(OpDefinition):
+    """Inputs are the parameter, its gradient, the learning rate and the state; outputs all but two of them."""
+
+    def infer_meta(
+        self, parameter: TensorMeta, gradient: TensorMeta, rate: TensorMeta, *state: TensorMeta, **_: Any
+    ) -> Any:
+        require_dtype(parameter, FLOATS, "the parameter")
+        require_dtype(gradient, [parameter.dtype], "the gradient")
+        if not same_shape(gradient.shape, parameter.shape):
+            raise ValueError(
+                f"the gradient must have the parameter's shape, but they are {gradient} and {parameter}"
+            )
+        if rate.rank:
+            raise ValueError(f"the learning rate must be a 0-d tensor, but it is {rate}")
+        return [parameter, *state]
+
+
+def _descend(loops: Loops, parameter: Strided, direction: Strided, rate: Strided) -> Strided:
+    return loops.map(
+        lambda value, step, size: value - size.astype(value.dtype) * step, parameter, direction, rate
+    )
+
+
+@define_op
+class SGD(Update):
+    name = "sgd"
+    inputs = _COMMON
+    outputs = (Slot("ParamOut"),)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, parameter: Strided, gradient: Strided, rate: Strided
+    ) -> Strided:
+        return _descend(loops, parameter, gradient, rate)
+
+
+@define_op
+class Momentum(Update):
+    name = "momentum"
+    inputs = (*_COMMON, Slot("Velocity"))
+    outputs = (Slot("ParamOut"), Slot("VelocityOut"))
+
+    def lower(
+        self,
+        loops: Loops,
+        out: Any,
+        parameter: Strided,
+        gradient: Strided,
+        rate: Strided,
+        velocity: Strided,
+        *,
+        mu: float,
+        use_nesterov: bool,
+    ) -> list[Strided]:
+        def advance(moving: Strided) -> Strided:
+            return loops.map(lambda speed, slope: speed * mu + slope, moving, gradient)
+
+        velocity = advance(velocity)
+        return [_descend(loops, parameter, advance(velocity) if use_nesterov else velocity, rate), velocity]
+
+
+@define_op
+class Adam(Update):
+    """`Beta1Pow` and `Beta2Pow` hold each beta to the power of the number of the coming step."""
+
+    name = "adam"
+    inputs = (*_COMMON, Slot("Moment1"), Slot("Moment2"), Slot("Beta1Pow"), Slot("Beta2Pow"))
+    outputs = tuple(Slot(f"{slot.name}Out") for slot in (inputs[0], *inputs[3:]))
+
+    def lower(
+        self,
+        loops: Loops,
+        out: Any,
+        parameter: Strided,
+        gradient: Strided,
+        rate: Strided,
+        *state: Strided,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+    ) -> list[Strided]:
+        def step(value: Expression, mean: Expression, square: Expression, *scalars: Expression) -> Expression:
+            size, power1, power2 = (scalar.astype(value.dtype) for scalar in scalars)
+            correction = sqrt(1 - power2)
+            return value - size * correction / (1 - power1) * (mean / (sqrt(square) + correction * epsilon))
+
+        mean, square, power1, power2 = state
+        mean = loops.map(lambda old, slope: old * beta1 + slope * (1 - beta1), mean, gradient)
+        square = loops.map(lambda old, slope: old * beta2 + slope * slope * (1 - beta2), square, gradient)
+        return [
+            loops.map(step, parameter, mean, square, rate, power1.take_axes([]), power2.take_axes([])),
+            mean,
+            square,
+            loops.map(lambda power: power * beta1, power1),
+            loops.map(lambda power: power * beta2, power2),
+        ]

@@ -1,0 +1,90 @@
+"""Counter-based random numbers: an element is a hash of a key and its position.
+
+The key is a 64-bit counter in the scope, which goes up by one for each draw. So every mode and place
+draws the same values, in any order and on any number of threads. The hash is SplitMix64's.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from oarlock.graph import builder
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, sizes_slots
+from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, DType
+from oarlock.graph.formula import Expression, call, log, position, sqrt
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.creation import checked_shape
+from oarlock.graph.sizes import Shape
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+RANDOM_STATE = "@random_state"
+
+
+def next_key(seed: int = 0) -> Variable:
+    """The key of a new draw. A seed other than 0 gives the same key in every run."""
+    if seed:
+        return builder.full((), seed, INT64)
+    block = builder.default_main_program().global_block()
+    if not block.has_var(RANDOM_STATE):
+        block.add_variable(Variable(block, RANDOM_STATE, TensorMeta((), INT64), persistable=True))
+    state = block.var(RANDOM_STATE)
+    key = state + 1
+    builder.append_op("assign", [key], {}, outputs=[state])
+    return key
+
+
+def _mix(bits: Expression) -> Expression:
+    bits = (bits ^ (bits >> 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ (bits >> 27)) * (0x94D049BB133111EB - 2**64)
+    return bits ^ (bits >> 31)
+
+
+def _fraction(key: Expression, counter: Expression, bits: int = 53) -> Expression:
+    """A float64 in [0, 1) with that many random bits."""
+    hashed = _mix(_mix(key) + (counter + 1) * (0x9E3779B97F4A7C15 - 2**64))
+    return (hashed >> (64 - bits)).astype(FLOAT64) * 2.0**-bits
+
+
+def significant_bits(dtype: DType) -> int:
+    """More random bits than this could round a fraction up to 1."""
+    return int(ml_dtypes.finfo(dtype).nmant) + 1
+
+
+class RandomOp(OpDefinition):
+    """Values are worked out in float64 and rounded once, so that places agree."""
+
+    inputs = (Slot("Key"), *sizes_slots("shape", "ShapeTensor"))
+
+    def formula(self, *key: Any, **attributes: Any) -> Expression:
+        raise NotImplementedError
+
+    def infer_meta(self, key: TensorMeta, *, shape: Shape, dtype: DType, **_: Any) -> TensorMeta:
+        result = TensorMeta(checked_shape(shape), dtype)
+        require_dtype(result, FLOATS, "dtype")
+        return result
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, key: Strided, *, shape: Shape, **attributes: Any
+    ) -> Strided:
+        return loops.map(lambda each: self.formula(each, **attributes).astype(out.dtype), key, shape=shape)
+
+
+@define_op
+class Uniform(RandomOp):
+    name = "uniform"
+
+    def formula(self, key: Expression, *, low: float, high: float, dtype: DType) -> Expression:
+        return _fraction(key, position(), significant_bits(dtype)) * (high - low) + low
+
+
+@define_op
+class Gaussian(RandomOp):
+    """The Box-Muller transform of two fractions."""
+
+    name = "gaussian"
+
+    def formula(self, key: Expression, *, mean: float, std: float, dtype: DType) -> Expression:
+        radius = sqrt(log(1 - _fraction(key, position() * 2)) * -2)
+        return radius * call("cos", _fraction(key, position() * 2 + 1) * math.tau) * std + mean

@@ -1,0 +1,300 @@
+"""Ops that only rearrange elements. Compiled, they are strides and cost nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.graph.builder import apply, shape_of
+from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot, sizes_slots
+from oarlock.graph.formula import constant
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.creation import checked_shape
+from oarlock.graph.sizes import (
+    Shape,
+    Size,
+    at_least,
+    derive,
+    exact_divide,
+    format_shape,
+    is_static,
+    normalize_axis,
+    product,
+    same_shape,
+    same_size,
+)
+from oarlock.graph.strided import Buffer, Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+class ReshapingOp(OpDefinition):
+    """An op that keeps the elements in their order."""
+
+    def infer_contents(self, x: TensorMeta, *_: Any, **__: Any) -> Sequence[Size] | None:
+        return x.contents
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *_: Any, **__: Any) -> Strided:
+        return loops.reshape(x, out.shape)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Any:
+        return apply("reshape_like", grad, x)
+
+
+@define_op
+class Assign(ReshapingOp):
+    name = "assign"
+
+    def infer_meta(self, x: TensorMeta) -> TensorMeta:
+        return x
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Variable:
+        return grad
+
+
+@define_op
+class Reshape(ReshapingOp):
+    """In `shape`, -1 is the size that fits, and 0 copies the input's size on that axis if it has elements."""
+
+    name = "reshape"
+    inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
+
+    def infer_meta(self, x: TensorMeta, *, shape: Shape) -> TensorMeta:
+        problem = f"cannot reshape {format_shape(x.shape)} to {format_shape(shape)}"
+        sizes = list(shape)
+        if 0 in shape and (-1 in shape or (x.size != 0 and at_least(x.size, 1))):
+            if 0 in shape[x.rank :]:
+                raise ValueError(f"{problem}: 0 copies the input's size, and the input has no such axis")
+            sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+        # A size read from a tensor may turn out to be 0 or -1, which mean something else.
+        given = [size for size in shape if size not in (0, -1)]
+        if shape.count(-1) > 1 or not all(at_least(size, 1) for size in given):
+            raise ValueError(f"{problem}: only one size may be -1, and none below that")
+        if -1 in sizes:
+            others = product(size for size in sizes if size != -1)
+            if not at_least(others, 1):
+                raise ValueError(f"{problem}: beside a size of 0, -1 could be any size")
+            sizes[sizes.index(-1)] = exact_divide(x.size, others)
+        if not same_size(product(sizes), x.size):
+            raise ValueError(f"{problem}: its {x.size} elements do not fit")
+        return TensorMeta(tuple(sizes), x.dtype)
+
+
+@define_op
+class ReshapeLike(ReshapingOp):
+    name = "reshape_like"
+    inputs = (Slot("X"), Slot("Like", "metadata"))
+
+    def infer_meta(self, x: TensorMeta, like: TensorMeta) -> TensorMeta:
+        if not same_size(x.size, like.size):
+            raise ValueError(f"cannot reshape {format_shape(x.shape)} to {format_shape(like.shape)}")
+        return TensorMeta(like.shape, x.dtype)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *_: Any, **__: Any) -> Any:
+        return apply("reshape_like", grad, x), None
+
+
+@define_op
+class Flatten(ReshapingOp):
+    """Merges the axes from `start` up to, but without, `end`."""
+
+    name = "flatten"
+
+    def infer_meta(self, x: TensorMeta, *, start: int, end: int) -> TensorMeta:
+        return TensorMeta((*x.shape[:start], product(x.shape[start:end]), *x.shape[end:]), x.dtype)
+
+
+@define_op
+class Unsqueeze(ReshapingOp):
+    """Inserts an axis of size 1 at each of `axes` in turn."""
+
+    name = "unsqueeze"
+
+    def infer_meta(self, x: TensorMeta, *, axes: tuple[int, ...]) -> TensorMeta:
+        shape = list(x.shape)
+        for axis in axes:
+            shape.insert(normalize_axis(axis, len(shape) + 1), 1)
+        return TensorMeta(tuple(shape), x.dtype)
+
+
+@define_op
+class Squeeze(ReshapingOp):
+    name = "squeeze"
+
+    def infer_meta(self, x: TensorMeta, *, axes: tuple[int, ...]) -> TensorMeta:
+        dropped = {normalize_axis(axis, x.rank) for axis in axes}
+        if not all(same_size(x.shape[axis], 1) for axis in dropped):
+            raise ValueError(f"axes {list(axes)} of {format_shape(x.shape)} must have size 1")
+        return TensorMeta(tuple(size for axis, size in enumerate(x.shape) if axis not in dropped), x.dtype)
+
+
+@define_op
+class Transpose(OpDefinition):
+    name = "transpose"
+
+    def infer_meta(self, x: TensorMeta, *, perm: tuple[int, ...]) -> TensorMeta:
+        if sorted(normalize_axis(axis, x.rank) for axis in perm) != list(range(x.rank)):
+            raise ValueError(f"perm must list each of the input's {x.rank} axes once, but it is {list(perm)}")
+        return TensorMeta(tuple(x.shape[axis] for axis in perm), x.dtype)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, perm: tuple[int, ...]) -> Strided:
+        return x.take_axes(perm)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, perm: tuple[int, ...]) -> Variable:
+        return apply("transpose", grad, perm=sorted(range(x.ndim), key=lambda axis: perm[axis] % x.ndim))
+
+
+@define_op
+class Expand(OpDefinition):
+    """Broadcasts to `shape`, in which -1 keeps the input's size."""
+
+    name = "expand"
+    inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
+    broadcasts = True
+
+    def infer_meta(self, x: TensorMeta, *, shape: Shape) -> TensorMeta:
+        added = len(shape) - x.rank
+        pairs = list(zip(x.shape, shape[max(added, 0) :], strict=False))
+        if added < 0 or not all(new == -1 or old == 1 or same_size(old, new) for old, new in pairs):
+            raise ValueError(f"cannot broadcast {format_shape(x.shape)} to {format_shape(shape)}")
+        kept = (old if new == -1 else new for old, new in pairs)
+        return TensorMeta(checked_shape((*shape[:added], *kept)), x.dtype)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, **_: Any) -> Strided:
+        return x.broadcast_to(out.shape)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Variable:
+        return grad
+
+
+def expand_like(x: Variable, like: Variable) -> Variable:
+    return x if x.meta.shape == like.meta.shape else apply("expand", x, shape=shape_of(like))
+
+
+def _first(size: int, start: int | None, end: int | None, step: int) -> int:
+    taken = range(size)[start:end:step]
+    return taken[0] if taken else 0
+
+
+def _length(size: int, start: int | None, end: int | None, step: int) -> int:
+    return len(range(size)[start:end:step])
+
+
+def _wrapped(size: int, index: int) -> int:
+    return index + size if index < 0 else index
+
+
+def _window(x: Strided, axis: int, start: Size | None, end: Size | None, step: int) -> Strided:
+    size = x.shape[axis]
+    if start in (0, None) and end is None and step == 1:
+        return x
+    return x.sliced(
+        axis, derive(_first, size, start, end, step), derive(_length, size, start, end, step), step
+    )
+
+
+def _view_of(meta: TensorMeta) -> Strided:
+    return Buffer(meta.shape, meta.dtype).whole()
+
+
+_BOUNDS = (size_slot("start", "StartsTensor"), size_slot("end", "EndsTensor"))
+
+
+@define_op
+class Slice(OpDefinition):
+    """Python's `start:end:step` on one axis."""
+
+    name = "slice"
+    inputs = (Slot("Input"), *_BOUNDS)
+
+    def infer_meta(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: int) -> TensorMeta:
+        if not isinstance(step, int) or step == 0:
+            raise ValueError(f"a slice's step must be a Python integer other than 0, but it is {step!r}")
+        return TensorMeta(_window(_view_of(x), normalize_axis(axis, x.rank), start, end, step).shape, x.dtype)
+
+    def infer_contents(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: int) -> Any:
+        return x.contents[start:end:step] if x.contents is not None and is_static((start, end)) else None
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int, **bounds: Any) -> Strided:
+        return _window(x, axis % x.rank, **bounds)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
+        return apply("unslice", grad, x, **attributes)
+
+
+@define_op
+class Unslice(OpDefinition):
+    """Zeros in the shape of `Like`, with `X` where `slice` would read."""
+
+    name = "unslice"
+    inputs = (Slot("X"), Slot("Like", "metadata"), *_BOUNDS)
+
+    def infer_meta(self, x: TensorMeta, like: TensorMeta, *, axis: int, **bounds: Any) -> TensorMeta:
+        _require_shape(x, _window(_view_of(like), axis % like.rank, **bounds).shape)
+        return TensorMeta(like.shape, x.dtype)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, like: Strided, *, axis: int, **bounds: Any
+    ) -> Strided:
+        target = _view_of(out)
+        return _among_zeros(loops, x, target, _window(target, axis % out.rank, **bounds))
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, like: Variable, **attributes: Any) -> Any:
+        return apply("slice", grad, **attributes), None
+
+
+def _require_shape(x: TensorMeta, shape: Shape) -> None:
+    if not same_shape(x.shape, shape):
+        raise ValueError(f"the input must have shape {format_shape(shape)}, but it is {x}")
+
+
+def _among_zeros(loops: Loops, x: Strided, target: Strided, window: Strided) -> Strided:
+    zero = loops.map(lambda: constant(0, x.dtype), shape=())
+    return loops.assemble(target.buffer, [(zero, target), (x, window)])
+
+
+def _selected(x: Strided, axis: int, index: Size) -> Strided:
+    axis = normalize_axis(axis, x.rank)
+    size = x.shape[axis]
+    if not (at_least(index, -size) and at_least(size - 1, index)):
+        raise IndexError(f"index {index} is out of range for axis {axis}, which has size {size}")
+    start = index if isinstance(index, int) and index >= 0 else derive(_wrapped, size, index)
+    return x.sliced(axis, start, 1).take_axes([other for other in range(x.rank) if other != axis])
+
+
+@define_op
+class Select(OpDefinition):
+    """An integer index on one axis, which the result loses."""
+
+    name = "select"
+    inputs = (Slot("Input"), size_slot("index", "IndexTensor"))
+
+    def infer_meta(self, x: TensorMeta, *, axis: int, index: Size) -> TensorMeta:
+        return TensorMeta(_selected(_view_of(x), axis, index).shape, x.dtype)
+
+    def infer_contents(self, x: TensorMeta, *, axis: int, index: Size) -> Sequence[Size] | None:
+        return [x.contents[index]] if x.contents is not None and isinstance(index, int) else None
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int, index: Size) -> Strided:
+        return _selected(x, axis, index)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
+        return apply("unselect", grad, x, **attributes)
+
+
+@define_op
+class Unselect(OpDefinition):
+    """Zeros in the shape of `Like`, with `X` where `select` would read."""
+
+    name = "unselect"
+    inputs = (Slot("X"), Slot("Like", "metadata"), size_slot("index", "IndexTensor"))
+
+    def infer_meta(self, x: TensorMeta, like: TensorMeta, *, axis: int, index: Size) -> TensorMeta:
+        _require_shape(x, _selected(_view_of(like), axis, index).shape)
+        return TensorMeta(like.shape, x.dtype)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, like: Strided, *, axis: int, index: Size
+    ) -> Strided:
+        target = _view_of(out)
+        return _among_zeros(loops, x, target, _selected(target, axis, index))
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, like: Variable, **attributes: Any) -> Any:
+        return apply("select", grad, **attributes), None

@@ -1,0 +1,280 @@
+"""Program, Block and Operator: the graph that a user builds."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, Literal
+
+import numpy as np
+
+from oarlock.graph.definition import OpDefinition
+from oarlock.graph.errors import SourceLine, suggest
+from oarlock.graph.variable import Parameter, Variable
+
+Role = Literal["forward", "backward", "optimize"]
+
+
+@dataclass(eq=False, repr=False)
+class Operator:
+    """One use of an op. An attribute that is a `Block` is a block that this op owns."""
+
+    block: "Block"
+    definition: OpDefinition
+    inputs: Mapping[str, Sequence[Variable]]
+    outputs: Sequence[Variable]
+    attributes: Mapping[str, Any]
+    source: SourceLine
+    role: Role = "forward"
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        # Read-only, so that no change gets past `Program.changed`.
+        self.inputs = MappingProxyType({slot: tuple(each) for slot, each in self.inputs.items()})
+        self.outputs = tuple(self.outputs)
+        self.attributes = MappingProxyType(dict(self.attributes))
+
+    @property
+    def type(self) -> str:
+        return self.definition.name
+
+    @property
+    def input_variables(self) -> list[Variable]:
+        return [variable for variables in self.inputs.values() for variable in variables]
+
+    @property
+    def input_arg_names(self) -> list[str]:
+        return [variable.name for variable in self.input_variables]
+
+    @property
+    def output_arg_names(self) -> list[str]:
+        return [variable.name for variable in self.outputs]
+
+    @property
+    def blocks(self) -> dict[str, "Block"]:
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Block)}
+
+    def input(self, slot: str) -> list[str]:
+        return [variable.name for variable in self.inputs.get(slot, ())]
+
+    def has_attr(self, name: str) -> bool:
+        return name in self.attributes
+
+    def attr(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise ValueError(f"op {self.type} has no attribute {name!r}; it has {sorted(self.attributes)}")
+        return self.attributes[name]
+
+    def all_attrs(self) -> dict[str, Any]:
+        return dict(self.attributes)
+
+    def _set_attr(self, name: str, value: Any) -> None:
+        """Paddle's name for changing an attribute."""
+        self.attr(name)
+        self.attributes = MappingProxyType({**self.attributes, name: value})
+        self.block.program.changed()
+
+    def __repr__(self) -> str:
+        arguments = []
+        for slot in self.definition.inputs:
+            if names := ", ".join(self.input(slot.name)):
+                listed = f"[{names}]" if slot.many else names
+                arguments.append(f"{slot.name}={listed}" if slot.optional else listed)
+        arguments += [f"{name}={format_attribute(value)}" for name, value in self.attributes.items()]
+        return f"{', '.join(map(repr, self.outputs))} = {self.type}({', '.join(arguments)})"
+
+
+def format_attribute(value: Any) -> str:
+    if isinstance(value, Block):
+        return f"block {value.idx}"
+    if isinstance(value, np.ndarray):
+        return str(value.tolist()) if value.size <= 8 else f"<{value.size} values>"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(format_attribute, value))}]"
+    return "..." if value is ... else str(value)
+
+
+class Block:
+    """Ops in running order, and the variables they define.
+
+    A block that an op owns is a function: it reads `arguments`, which the owner passes from its own
+    inputs, and yields `results`. It writes nothing outside itself.
+    """
+
+    def __init__(self, program: "Program", parent: "Block | None" = None) -> None:
+        self.program = program
+        self.parent = parent
+        self.idx = len(program.blocks)
+        self.vars: dict[str, Variable] = {}
+        self._ops: list[Operator] = []
+        self.arguments: list[Variable] = []
+        self.results: list[Variable] = []
+        program.blocks.append(self)
+
+    @property
+    def ops(self) -> list[Operator]:
+        """A copy of the list: changing it does not change the block."""
+        return list(self._ops)
+
+    def set_ops(self, ops: Sequence[Operator]) -> None:
+        self._ops = list(ops)
+        self.program.changed()
+
+    def append(self, operator: Operator) -> None:
+        self._ops.append(operator)
+        self.program.changed()
+
+    def _remove_op(self, index: int) -> None:
+        """Paddle's name for deleting an op."""
+        del self._ops[index]
+        self.program.changed()
+
+    def add_variable(self, variable: Variable) -> None:
+        if self.find(variable.name) is not None:
+            raise ValueError(
+                f"the program already has a variable named {variable.name!r}; choose another name"
+            )
+        self.vars[variable.name] = variable
+        self.program.changed()
+
+    def adopt(self, variable: Variable) -> Variable:
+        """Adds this block's own copy of a variable of another program."""
+        twin = copy.copy(variable)
+        twin.block, twin.op = self, None
+        self.add_variable(twin)
+        return twin
+
+    def find(self, name: str) -> Variable | None:
+        """The variable that `name` means here: this block's, or an enclosing block's."""
+        block: Block | None = self
+        while block is not None and name not in block.vars:
+            block = block.parent
+        return block.vars[name] if block is not None else None
+
+    def has_var(self, name: str) -> bool:
+        return name in self.vars
+
+    def var(self, name: str) -> Variable:
+        if name not in self.vars:
+            raise ValueError(f"the block has no variable named {name!r}{suggest(name, self.vars)}")
+        return self.vars[name]
+
+    def all_parameters(self) -> list[Parameter]:
+        return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
+
+    def __str__(self) -> str:
+        arguments = f"({', '.join(map(repr, self.arguments))})" if self.parent else ""
+        lines = [f"block {self.idx}{arguments}:"]
+        for variable in self.vars.values():
+            if variable.is_data or variable.persistable:
+                kind = (
+                    "data"
+                    if variable.is_data
+                    else "parameter"
+                    if isinstance(variable, Parameter)
+                    else "state"
+                )
+                lines.append(f"  {kind} {variable!r}")
+        role = "forward"
+        for operator in self._ops:
+            if operator.role != role:
+                role = operator.role
+                lines.append(f"  # {role}")
+            lines.append(f"  {operator!r}")
+        if self.parent:
+            lines.append(f"  return {', '.join(result.name for result in self.results)}")
+        return "\n".join(lines)
+
+
+class Program:
+    """A graph of variables and ops. Build it under `program_guard` and run it with an `Executor`."""
+
+    def __init__(self) -> None:
+        # What executors have derived from the program as it is now. It dies with the program.
+        self.derived: dict[Any, Any] = {}
+        self.blocks: list[Block] = []
+        self._name_counts: dict[str, int] = {}
+        Block(self)
+
+    def changed(self) -> None:
+        # A new dictionary, so that a plan still being made in another thread lands in the old one.
+        self.derived = {}
+
+    def fresh_name(self, stem: str) -> str:
+        """A name for a temporary. Temporaries are counted per program, since no scope ever holds them."""
+        while True:
+            count = self._name_counts[stem] = self._name_counts.get(stem, -1) + 1
+            name = f"{stem}_{count}.tmp_0"
+            if not self.global_block().has_var(name):
+                return name
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.blocks)
+
+    def global_block(self) -> Block:
+        return self.blocks[0]
+
+    def block(self, index: int) -> Block:
+        return self.blocks[index]
+
+    def list_vars(self) -> Iterator[Variable]:
+        return (variable for block in self.blocks for variable in block.vars.values())
+
+    def all_parameters(self) -> list[Parameter]:
+        return self.global_block().all_parameters()
+
+    def clone(self, for_test: bool = False) -> "Program":
+        """An independent copy, which shares state with this program through the scope.
+
+        `for_test` leaves out gradient and optimizer ops and sets every `is_test` attribute. Gradients
+        that a kept op reads, as in a loss on a derivative, stay.
+        """
+        clone = Program()
+        clone._name_counts = dict(self._name_counts)
+        block = self.global_block()
+        _copy_block(block, clone.global_block(), _forward_ops(block) if for_test else block.ops, for_test)
+        return clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return self.clone()
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.blocks))
+
+    __repr__ = __str__
+
+
+def _forward_ops(block: Block) -> list[Operator]:
+    kept: list[Operator] = []
+    needed: set[str] = set()
+    for op in reversed(block.ops):
+        if op.role == "forward" or (op.role == "backward" and needed.intersection(op.output_arg_names)):
+            kept.append(op)
+            needed.update(op.input_arg_names)
+    return kept[::-1]
+
+
+def _copy_block(block: Block, target: Block, ops: Sequence[Operator], for_test: bool) -> Block:
+    dropped = {name for op in block.ops for name in op.output_arg_names}
+    dropped -= {name for op in ops for name in (*op.output_arg_names, *op.input_arg_names)}
+    for variable in block.vars.values():
+        if variable.name not in dropped or variable.persistable or variable.is_data:
+            target.adopt(variable)
+
+    def twins(variables: Sequence[Variable]) -> list[Variable]:
+        return [twin for variable in variables if (twin := target.find(variable.name)) is not None]
+
+    for op in ops:
+        attributes = dict(op.attributes)
+        for name, owned in op.blocks.items():
+            attributes[name] = _copy_block(owned, Block(target.program, target), owned.ops, for_test)
+        if for_test and "is_test" in attributes:
+            attributes["is_test"] = True
+        inputs = {slot: twins(variables) for slot, variables in op.inputs.items()}
+        copied = replace(op, block=target, inputs=inputs, outputs=twins(op.outputs), attributes=attributes)
+        target.append(copied)
+        for output in copied.outputs:
+            output.op = copied
+    target.arguments, target.results = twins(block.arguments), twins(block.results)
+    return target

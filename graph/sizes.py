@@ -1,0 +1,294 @@
+"""Sizes that are known only at run time.
+
+A size is an int or a polynomial over symbols, so `n * 64 * 128 // 8192` is provably `n`. What is not
+polynomial (a rounded division, a clamped slice) becomes a derived symbol: a function of other sizes.
+
+Shape rules ask `same_size`, `at_least` and `broadcast_size`. Where the answer depends on a symbol they
+assume the usual case, and under `recording_guards` they record it so that a bind can check it.
+"""
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+_serials = itertools.count()
+
+
+class Symbol:
+    """An unknown. Either it is given a value at bind, or `function(*arguments)` derives one."""
+
+    def __init__(
+        self, name: str, function: Callable[..., int] | None = None, arguments: tuple[Any, ...] = ()
+    ) -> None:
+        self.name = name
+        self.function = function
+        self.arguments = arguments
+        self.serial = next(_serials)
+
+    def __lt__(self, other: "Symbol") -> bool:
+        return self.serial < other.serial
+
+
+Terms: TypeAlias = dict[tuple[Symbol, ...], int]
+
+
+class SymbolicSize:
+    """A sum of products of symbols. `==` is true only if the two are equal whatever the symbols are."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    @property
+    def symbol(self) -> Symbol | None:
+        """The symbol, if this size is one and nothing more."""
+        (factors, coefficient), *others = self.terms.items()
+        return factors[0] if not others and coefficient == 1 and len(factors) == 1 else None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SymbolicSize) and self.terms == other.terms
+
+    def __add__(self, other: "Size") -> "Size":
+        return _collect([*self.terms.items(), *_terms(other).items()])
+
+    def __mul__(self, other: "Size") -> "Size":
+        if other == 1:
+            return self
+        return _collect(
+            (tuple(sorted(left + right)), first * second)
+            for left, first in self.terms.items()
+            for right, second in _terms(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Size":
+        return self * -1
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + -other
+
+    def __rsub__(self, other: "Size") -> "Size":
+        return -self + other
+
+    def __repr__(self) -> str:
+        products = (
+            "*".join([str(count)] * (count != 1 or not factors) + [factor.name for factor in factors])
+            for factors, count in sorted(self.terms.items(), key=lambda term: not term[0])
+        )
+        return "+".join(products).replace("+-", "-")
+
+
+Size: TypeAlias = int | SymbolicSize
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _terms(size: Size) -> Terms:
+    return size.terms if isinstance(size, SymbolicSize) else {(): size}
+
+
+def _collect(terms: Iterable[tuple[tuple[Symbol, ...], int]]) -> Size:
+    total: Terms = {}
+    for factors, coefficient in terms:
+        total[factors] = total.get(factors, 0) + coefficient
+    total = {factors: coefficient for factors, coefficient in total.items() if coefficient}
+    return SymbolicSize(total) if any(total) else total.get((), 0)
+
+
+def unknown_size(name: str = "?") -> SymbolicSize:
+    return SymbolicSize({(Symbol(name),): 1})
+
+
+_derived: "weakref.WeakValueDictionary[tuple[Any, ...], Symbol]" = weakref.WeakValueDictionary()
+
+
+def derive(function: Callable[..., int], *arguments: Any) -> Size:
+    """`function(*arguments)`: now if no argument is symbolic, otherwise at bind."""
+    if is_static(arguments):
+        return function(*arguments)
+    symbol = _derived.get((function, arguments))
+    if symbol is None:
+        listed = ",".join(map(str, arguments))
+        name = f"{function.__name__.lstrip('_')}({listed if len(listed) < 40 else '...'})"
+        symbol = _derived[function, arguments] = Symbol(name, function, arguments)
+    return SymbolicSize({(symbol,): 1})
+
+
+def _quotient(dividend: int, divisor: int) -> int:
+    return dividend // divisor if divisor else 0
+
+
+def floor_divide(dividend: Size, divisor: Size) -> Size:
+    """Rounds down, and gives 0 for a zero divisor as the `floor_divide` op does."""
+    if isinstance(divisor, int) and divisor and not any(c % divisor for c in _terms(dividend).values()):
+        return _collect((factors, count // divisor) for factors, count in _terms(dividend).items())
+    return derive(_quotient, dividend, divisor)
+
+
+def exact_divide(dividend: Size, divisor: Size) -> Size:
+    """Like `floor_divide`, but cancels symbols too. The caller makes sure that the divisor is not zero."""
+    (cancelled, scale), *others = _terms(divisor).items()
+    quotient = []
+    for factors, count in _terms(dividend).items():
+        if others or count % scale or any(factors.count(each) < cancelled.count(each) for each in cancelled):
+            return floor_divide(dividend, divisor)
+        remaining = list(factors)
+        for factor in cancelled:
+            remaining.remove(factor)
+        quotient.append((tuple(remaining), count // scale))
+    return _collect(quotient)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def is_static(sizes: Iterable[Any]) -> bool:
+    return not any(isinstance(size, SymbolicSize) for size in sizes)
+
+
+def format_shape(shape: Iterable[Size]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+class SizeValues:
+    """What the symbols stand for in one bind. Calling it evaluates a size."""
+
+    def __init__(self, given: dict[Symbol, int]) -> None:
+        self._known = dict(given)
+
+    def __call__(self, size: Size) -> int:
+        if not isinstance(size, SymbolicSize):
+            return size
+        # Derived symbols nest as deep as the program is long, hence a stack and no recursion.
+        pending = self._missing([size])
+        while pending:
+            symbol = pending[-1]
+            if missing := self._missing(symbol.arguments):
+                pending += missing
+                continue
+            assert symbol.function is not None, f"size {symbol.name} was never given a value"
+            self._known[pending.pop()] = symbol.function(*map(self, symbol.arguments))
+        return sum(
+            count * math.prod([self._known[factor] for factor in factors])
+            for factors, count in size.terms.items()
+        )
+
+    def of(self, sizes: Iterable[Size]) -> tuple[int, ...]:
+        return tuple(map(self, sizes))
+
+    def _missing(self, sizes: Sequence[Any]) -> list[Symbol]:
+        return [
+            factor
+            for size in sizes
+            if isinstance(size, SymbolicSize)
+            for factors in size.terms
+            for factor in factors
+            if factor not in self._known
+        ]
+
+
+class Guard(NamedTuple):
+    """An assumption: `left == right`, or `left >= right` if not `exact`."""
+
+    left: Size
+    right: Size
+    exact: bool
+
+    def holds(self, values: SizeValues) -> bool:
+        left, right = values(self.left), values(self.right)
+        return left == right if self.exact else left >= right
+
+
+_guards: ContextVar[dict[Guard, None] | None] = ContextVar("guards", default=None)
+
+
+@contextmanager
+def recording_guards() -> Iterator[dict[Guard, None]]:
+    """Collects, in order and once each, what shape rules assume inside the `with` block."""
+    guards: dict[Guard, None] = {}
+    token = _guards.set(guards)
+    try:
+        yield guards
+    finally:
+        _guards.reset(token)
+
+
+def _assume(guard: Guard) -> bool:
+    difference = guard.left - guard.right
+    if not isinstance(difference, SymbolicSize):
+        return difference == 0 if guard.exact else difference >= 0
+    if (guards := _guards.get()) is not None:
+        guards[guard] = None
+    return True
+
+
+def same_size(first: Size, second: Size) -> bool:
+    """False only if the two are known to differ."""
+    return first == second or _assume(Guard(first, second, exact=True))
+
+
+def same_shape(first: Sequence[Size], second: Sequence[Size]) -> bool:
+    return len(first) == len(second) and all(map(same_size, first, second))
+
+
+def at_least(size: Size, minimum: Size) -> bool:
+    """False only if `size` is known to be less."""
+    return _assume(Guard(size, minimum, exact=False))
+
+
+def _broadcast(first: int, second: int) -> int:
+    return second if first == 1 else first
+
+
+def broadcast_size(first: Size, second: Size) -> Size | None:
+    """The size of two broadcast together, or None if they cannot be."""
+    if first == second or second == 1:
+        return first
+    if first == 1:
+        return second
+    if is_static((first, second)):
+        return None
+    if (guards := _guards.get()) is not None:
+        guards[Guard(first, second, exact=True)] = None
+        return second if isinstance(second, int) else first
+    # Nobody will check an assumption, and either symbol may turn out to be 1.
+    if isinstance(first, int) or isinstance(second, int):
+        return first if isinstance(first, int) else second
+    for wide, narrow in ((first, second), (second, first)):
+        if wide.symbol and wide.symbol.function is _broadcast and narrow in wide.symbol.arguments:
+            return wide
+    return derive(_broadcast, *sorted((first, second), key=hash))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            merged = broadcast_size(result[axis], size)
+            if merged is None:
+                raise ValueError(
+                    f"shapes {' and '.join(map(format_shape, shapes))} cannot be broadcast: counted from "
+                    f"the right, sizes must be equal or 1, but {result[axis]} meets {size}"
+                )
+            result[axis] = merged
+    return tuple(result)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range: a tensor of rank {rank} has [{-rank}, {rank})")
+    return axis % rank

@@ -1,0 +1,166 @@
+"""Variables: named tensors of a program, with Python's operators."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+from oarlock.graph.dtypes import DType, as_dtype
+from oarlock.graph.errors import suggest
+from oarlock.graph.meta import TensorMeta
+
+if TYPE_CHECKING:
+    from oarlock.graph.program import Block, Operator
+
+
+def _apply(op_type: str, *inputs: Any, **attributes: Any) -> "Variable":
+    from oarlock.graph.builder import apply  # The builder imports this module.
+
+    return apply(op_type, *inputs, **attributes)
+
+
+def _operator(op_type: str, reflected: bool = False) -> Callable[["Variable", Any], "Variable"]:
+    def method(self: "Variable", other: Any) -> "Variable":
+        from oarlock.graph.builder import elementwise, is_operand
+
+        if not is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        return elementwise(op_type, other, self) if reflected else elementwise(op_type, self, other)
+
+    return method
+
+
+class Variable:
+    """A tensor that a program computes, is fed, or keeps in the scope (`persistable`)."""
+
+    # Tensor functions that can be called as methods. The API layer fills this in.
+    methods: ClassVar[dict[str, Callable[..., Any]]] = {}
+    # Makes `array * variable` call our reflected operator instead of NumPy's loop.
+    __array_ufunc__ = None
+
+    def __init__(
+        self, block: "Block", name: str, meta: TensorMeta, *, persistable: bool = False, is_data: bool = False
+    ) -> None:
+        self.block = block
+        self._name = name
+        self.meta = meta
+        self._persistable = persistable
+        self.is_data = is_data
+        self.stop_gradient = is_data
+        self.op: Operator | None = None
+        # Shared by this variable's copies in clones, which is how a clone knows its original's variables.
+        self.identity = object()
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def persistable(self) -> bool:
+        return self._persistable
+
+    @persistable.setter
+    def persistable(self, persistable: bool) -> None:
+        self._persistable = persistable
+        self.block.program.changed()
+
+    @property
+    def shape(self) -> list[int]:
+        """The sizes, with -1 for each that is known only at run time."""
+        return [size if isinstance(size, int) else -1 for size in self.meta.shape]
+
+    @property
+    def dtype(self) -> DType:
+        return self.meta.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.meta.rank
+
+    @property
+    def T(self) -> "Variable":
+        return _apply("transpose", self, perm=tuple(reversed(range(self.ndim))))
+
+    def astype(self, dtype: Any) -> "Variable":
+        return _apply("cast", self, dtype=as_dtype(dtype))
+
+    def detach(self) -> "Variable":
+        """The same values, through which no gradient flows."""
+        result = _apply("assign", self)
+        result.stop_gradient = True
+        return result
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __rpow__ = _operator("pow", reflected=True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __le__ = _operator("less_than"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __pow__(self, exponent: Any) -> "Variable":
+        if isinstance(exponent, int | float):
+            return _apply("power", self, exponent=exponent)
+        return _operator("pow")(self, exponent)
+
+    def __matmul__(self, other: Any) -> "Variable":
+        return _apply("matmul", self, other, transpose_x=False, transpose_y=False)
+
+    def __rmatmul__(self, other: Any) -> "Variable":
+        return _apply("matmul", other, self, transpose_x=False, transpose_y=False)
+
+    def __neg__(self) -> "Variable":
+        return _apply("neg", self)
+
+    def __abs__(self) -> "Variable":
+        return _apply("abs", self)
+
+    def __invert__(self) -> "Variable":
+        return _apply("bitwise_not", self)
+
+    def __getitem__(self, index: Any) -> "Variable":
+        from oarlock.graph.indexing import index_variable
+
+        return index_variable(self, index)
+
+    def __iter__(self) -> Any:
+        if not self.shape or self.shape[0] < 0:
+            raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
+        return (self[index] for index in range(self.shape[0]))
+
+    def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"variable {self.name!r} has no value while the program is being built; fetch it with "
+            "Executor.run, or choose by its value with where() or static.nn.cond()"
+        )
+
+    __bool__ = __int__ = __float__ = __array__ = numpy = item = _has_no_value
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Variable.methods:
+            raise AttributeError(f"a Variable has no attribute {name!r}{suggest(name, Variable.methods)}")
+        return Variable.methods[name].__get__(self)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.meta}"
+
+
+class Parameter(Variable):
+    """A persistable variable that optimizers update."""
+
+    def __init__(self, block: "Block", name: str, meta: TensorMeta) -> None:
+        super().__init__(block, name, meta, persistable=True)
+        self.optimize_attr = {"learning_rate": 1.0}
+
+    @property
+    def trainable(self) -> bool:
+        return not self.stop_gradient
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.stop_gradient = not trainable

@@ -1,0 +1,1 @@
+"""Tensors, device contexts and their pool, the kernel registry, and the kernels of each place."""
