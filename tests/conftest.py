@@ -1,0 +1,74 @@
+"""Fixtures that isolate each test, and that cross it with places, modes and CPU targets."""
+
+import pytest
+
+import oarlock
+from oarlock.graph.places import as_place
+
+
+def pytest_addoption(parser):
+    parser.addoption("--places", default="cpu", help="comma-separated places, such as cpu,simulated,gpu:0")
+    parser.addoption("--random-graphs", type=int, default=120, help="how many random graphs to check")
+    parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph")
+
+
+def pytest_generate_tests(metafunc):
+    if "place" in metafunc.fixturenames and not _is_parametrized(metafunc, "place"):
+        names = [name.strip() for name in metafunc.config.getoption("places").split(",")]
+        metafunc.parametrize("place", names, indirect=True)
+    if "cpu_target" in metafunc.fixturenames and not _is_parametrized(metafunc, "cpu_target"):
+        from oarlock.kernels.cpu.target import runnable_targets
+
+        metafunc.parametrize("cpu_target", runnable_targets(), indirect=True)
+
+
+def _is_parametrized(metafunc, name):
+    """Whether the test chooses the values of that argument itself."""
+    listed = (marker.args[0] for marker in metafunc.definition.iter_markers("parametrize"))
+    return any(
+        name in (names.replace(",", " ").split() if isinstance(names, str) else names) for names in listed
+    )
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Gives each test its own default programs, scope and generated names."""
+    static = oarlock.static
+    with (
+        static.program_guard(static.Program(), static.Program()),
+        static.scope_guard(static.Scope()),
+        oarlock.utils.unique_name.guard(),
+    ):
+        yield
+
+
+@pytest.fixture
+def place(request):
+    """Each place that `--places` names."""
+    chosen = as_place(request.param)
+    if chosen.backend == "gpu":
+        from oarlock.kernels.gpu.devices import device_count
+
+        if (count := device_count()) <= chosen.device_id:
+            pytest.skip(f"{chosen} needs an NVIDIA GPU and CuPy, and {count} usable devices were found")
+    return chosen
+
+
+@pytest.fixture(params=["compiled", "reference"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def executor(place, mode):
+    """An executor for each place in each mode."""
+    return oarlock.static.Executor(place, mode=mode)
+
+
+@pytest.fixture
+def cpu_target(request):
+    """Runs the test while code is generated for each instruction set that this machine can run."""
+    from oarlock.kernels.cpu.target import using_target
+
+    with using_target(request.param):
+        yield request.param
