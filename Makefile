@@ -1,0 +1,53 @@
+# Every target sets up .venv with what it needs. ARGS reaches the command: make test ARGS="-k matmul".
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+
+.PHONY: demo test test-peers test-cuda-offline lint check-wheel bench peers clean
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
+
+demo: $(VENV)/.with-samples
+	$(BIN)/python samples/train_digits.py $(ARGS)
+
+test: $(VENV)/.with-test
+	$(PYTEST) --ignore=tests/peers --ignore=tests/cuda_offline $(ARGS)
+
+test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
+	$(PYTEST) tests/peers $(ARGS)
+
+test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-test-cuda-offline
+	$(PYTEST) tests/cuda_offline $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python .ci/check_imports.py
+	$(BIN)/python .ci/check_types.py
+
+check-wheel:
+	$(PYTHON) .ci/check_wheel.py
+
+# Runs beside whichever peers are installed; `make peers` installs them all, which takes gigabytes.
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+peers: $(VENV)/.with-peers
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Oarlock needs Python 3.11 or later; name one with make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+# An editable install imports straight from the source folders, so a new file needs no reinstall
+# and nothing under build/ is ever read.
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@
