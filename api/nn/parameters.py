@@ -1,0 +1,122 @@
+"""Parameters and other state: declared in the main program, and filled by the startup program."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from oarlock.arguments import Shape, as_integers, as_number, refuse
+from oarlock.framework import dtype_or_default
+from oarlock.graph import builder, unique_name
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.variable import Parameter, Variable
+from oarlock.nn.initializer import Constant, Initializer, XavierUniform
+from oarlock.tensor.creation import assign, full, on_host
+
+
+@dataclass
+class ParamAttr:
+    """`learning_rate` multiplies the optimizer's. Parameters that have the same `name` are one parameter."""
+
+    name: str | None = None
+    initializer: Initializer | None = None
+    learning_rate: float = 1.0
+    regularizer: None = None
+    trainable: bool = True
+    # These two opt out of model averaging and gradient clipping, and no optimizer does either.
+    do_model_average: bool = True
+    need_clip: bool = True
+
+    def __post_init__(self) -> None:
+        refuse("ParamAttr", "give the optimizer a weight_decay", regularizer=self.regularizer)
+        self.learning_rate = as_number(self.learning_rate, "learning_rate")
+
+
+Attribute: TypeAlias = ParamAttr | Initializer | str | bool | None
+
+
+def _as_attribute(attr: Attribute) -> ParamAttr:
+    if isinstance(attr, ParamAttr):
+        return attr
+    if isinstance(attr, Initializer):
+        return ParamAttr(initializer=attr)
+    if isinstance(attr, str):
+        return ParamAttr(name=attr)
+    if attr is None or attr is True:
+        return ParamAttr()
+    raise TypeError(f"a parameter's attribute must be a ParamAttr, an initializer or a name, not {attr!r}")
+
+
+def _fixed_shape(shape: Shape) -> tuple[int, ...]:
+    sizes = as_integers(shape, "each size of a parameter or global variable")
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"every size of a parameter or global variable must be known, but got {list(sizes)}")
+    return sizes
+
+
+def _declare(variable: Variable, initializer: Initializer) -> Variable:
+    """Adds state to the main and startup programs, or to whichever does not have it yet."""
+    name, startup = variable.name, builder.default_startup_program()
+    for block in (variable.block, startup.global_block()):
+        known = block.find(name)
+        if known is not None and (type(known), known.meta) != (type(variable), variable.meta):
+            raise ValueError(f"cannot create {variable!r}, since {known!r} exists; choose another name")
+    if not startup.global_block().has_var(name):
+        if not isinstance(initializer, Initializer):
+            raise TypeError(f"an initializer must be an instance from nn.initializer, not {initializer!r}")
+        with builder.program_guard(startup):
+            assign(initializer.values(tuple(variable.shape), variable.dtype), variable)
+    if not variable.block.has_var(name):
+        variable.block.add_variable(variable)
+    return variable.block.var(name)
+
+
+def new_parameter(
+    owner: str,
+    shape: Shape,
+    dtype: Any,
+    attr: Attribute,
+    is_bias: bool = False,
+    default_initializer: Initializer | None = None,
+) -> Parameter:
+    """A parameter named `<owner>.w_0`, `<owner>.b_0` and so on, unless `attr` names it."""
+    attr, meta = _as_attribute(attr), TensorMeta(_fixed_shape(shape), dtype_or_default(dtype))
+    name = attr.name or unique_name.generate(f"{owner}.{'b' if is_bias else 'w'}")
+    parameter = Parameter(builder.default_main_program().global_block(), name, meta)
+    parameter.trainable = attr.trainable
+    parameter.optimize_attr = {"learning_rate": attr.learning_rate}
+    usual = Constant() if is_bias or meta.dtype not in FLOATS else XavierUniform()
+    declared = _declare(parameter, attr.initializer or default_initializer or usual)
+    assert isinstance(declared, Parameter)
+    return declared
+
+
+def create_parameter(
+    shape: Shape,
+    dtype: Any,
+    name: str | None = None,
+    attr: Attribute = None,
+    is_bias: bool = False,
+    default_initializer: Initializer | None = None,
+) -> Parameter:
+    owner = name or unique_name.generate("create_parameter")
+    return new_parameter(owner, shape, dtype, name if attr is None else attr, is_bias, default_initializer)
+
+
+def create_global_var(
+    shape: Shape,
+    value: float,
+    dtype: Any,
+    persistable: bool = False,
+    force_cpu: bool = False,
+    name: str | None = None,
+) -> Variable:
+    """If `persistable`, it keeps what a run writes to it. Otherwise each run starts from `value`."""
+    block = builder.default_main_program().global_block()
+    meta = TensorMeta(_fixed_shape(shape), dtype_or_default(dtype))
+    variable = Variable(block, name or unique_name.generate("global_var"), meta, persistable=persistable)
+    variable.stop_gradient = True
+    with on_host(force_cpu), builder.building(block=block):
+        if persistable:
+            return _declare(variable, Constant(value))
+        block.add_variable(variable)
+        return assign(full(shape, value, dtype), variable)

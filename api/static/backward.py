@@ -1,0 +1,95 @@
+"""Adding gradient ops to a program."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from oarlock.arguments import as_sequence, refuse
+from oarlock.graph import builder
+from oarlock.graph.autodiff import differentiate
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.program import Block
+from oarlock.graph.variable import Variable
+from oarlock.tensor import assign
+
+Variables: TypeAlias = Iterable[Variable | str]
+
+
+def _find(variables: Variables | Variable, block: Block, what: str) -> list[Variable]:
+    """`block`'s own variables for some that are given as variables or by name."""
+    found = []
+    for each in [variables] if isinstance(variables, Variable | str) else variables:
+        if not isinstance(each, Variable | str):
+            raise TypeError(f"{what} must hold variables or their names, not {type(each).__name__}")
+        found.append(block.var(each) if isinstance(each, str) else builder.resolve(each, block))
+    return found
+
+
+def _named(gradient: Variable, source: Variable) -> Variable:
+    """The gradient as `<source>@GRAD`. Later ones of the same source are `<source>@GRAD@1` and so on."""
+    block = builder.current_block()
+    names = (f"{source.name}@GRAD{f'@{count}' if count else ''}" for count in itertools.count())
+    named = Variable(block, next(name for name in names if block.find(name) is None), gradient.meta)
+    block.add_variable(named)
+    with builder.building(role="backward"):
+        return assign(gradient, named)
+
+
+def block_of(target: object) -> Block:
+    """Where the gradient ops of `target` go: its own program, under whichever guard."""
+    if not isinstance(target, Variable):
+        raise TypeError(f"only a variable can be differentiated, not {type(target).__name__}")
+    return target.block if target.block.parent is None else builder.current_block()
+
+
+def gradients(
+    targets: Variable | Sequence[Variable],
+    inputs: Variable | Sequence[Variable],
+    target_gradients: Variable | Sequence[Variable | None] | None = None,
+    no_grad_set: Variables | None = None,
+) -> list[Variable | None]:
+    """For each input, the gradient of the sum of the targets' elements, or None if no gradient reaches it."""
+    targets = as_sequence(targets)
+    seeds = [None] * len(targets) if target_gradients is None else as_sequence(target_gradients)
+    if not targets or len(seeds) != len(targets):
+        raise ValueError(
+            f"gradients needs one or more targets, and as many target_gradients if any, but got "
+            f"{len(targets)} and {len(seeds)}"
+        )
+    block = block_of(targets[0])
+    with builder.building(block=block):
+        sources = _find(inputs, block, "inputs")
+        blocked = {
+            each.name for each in _find(() if no_grad_set is None else no_grad_set, block, "no_grad_set")
+        }
+        seeds = [None if seed is None else _find([seed], block, "target_gradients")[0] for seed in seeds]
+        found = differentiate(_find(targets, block, "targets"), sources, seeds, blocked)
+        return [
+            None if gradient is None else _named(gradient, source)
+            for gradient, source in zip(found, sources, strict=True)
+        ]
+
+
+def append_backward(
+    loss: Variable,
+    parameter_list: Variables | None = None,
+    no_grad_set: Variables | None = None,
+    callbacks: None = None,
+    checkpoints: object = None,
+) -> list[tuple[Variable, Variable]]:
+    """(parameter, gradient) for each trainable parameter that the loss depends on.
+
+    Data whose `stop_gradient` is off gets a gradient too, to fetch as `<name>@GRAD`.
+    """
+    refuse("append_backward", callbacks=callbacks)
+    block = block_of(loss)
+    if loss.dtype not in FLOATS:
+        raise TypeError(f"the loss must be a float tensor, but it is {loss!r}")
+    given = block.program.all_parameters() if parameter_list is None else parameter_list
+    # A layer's parameter may have been frozen after this program took its own copy of it.
+    wanted = [each for each in given if not getattr(each, "stop_gradient", False)]
+    parameters = {each.name: each for each in _find(wanted, block, "the parameter list")}
+    fed = [each for each in block.vars.values() if each.is_data and each.name not in parameters]
+    found = gradients(loss, [*parameters.values(), *fed], no_grad_set=no_grad_set)
+    pairs = zip(parameters.values(), found, strict=False)
+    return [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]

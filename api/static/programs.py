@@ -1,0 +1,33 @@
+"""Declaring a program's inputs, and handing it to an executor the Paddle 2 way."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+from oarlock.arguments import as_integer, as_sequence, refuse
+from oarlock.framework import dtype_or_default
+from oarlock.graph import builder
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Variable
+
+
+def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lod_level: int = 0) -> Variable:
+    """A variable that each run is fed. A size of None or -1 may differ from run to run."""
+    refuse("static.data", "pad the sequences to one length", lod_level=lod_level != 0)
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"static.data takes a name first, as in data('x', [None, 8]), but got {name!r}")
+    sizes = [
+        -1 if size is None else as_integer(size, f"each size of {name!r}") for size in as_sequence(shape)
+    ]
+    if any(size < -1 for size in sizes):
+        raise ValueError(f"a size must be 0 or more, or None or -1 if unknown, but {name!r} has {sizes}")
+    return builder.declare_data(
+        name, [None if size == -1 else size for size in sizes], dtype_or_default(dtype)
+    )
+
+
+def CompiledProgram(program_or_graph: Program, build_strategy: None = None) -> Program:
+    """The program itself, since the executor compiles every program."""
+    refuse("CompiledProgram", build_strategy=build_strategy)
+    if not isinstance(program_or_graph, Program):
+        raise TypeError(f"CompiledProgram takes a Program, not {type(program_or_graph).__name__}")
+    return program_or_graph

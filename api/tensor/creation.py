@@ -1,0 +1,96 @@
+"""Functions that make a tensor from numbers, arrays and sizes."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from oarlock.arguments import Operand, Shape, Tensor, as_number, as_shape, as_variable, refuse
+from oarlock.framework import dtype_or_default
+from oarlock.graph import builder
+from oarlock.graph.dtypes import BOOL, FLOAT64, as_dtype
+from oarlock.graph.variable import Variable
+from oarlock.tensor.manipulation import stack
+
+_PLACE_ADVICE = "the executor's place decides where tensors live"
+
+
+def full(shape: Shape, fill_value: Operand, dtype: Any = None, name: str | None = None) -> Variable:
+    value = fill_value if isinstance(fill_value, Variable) else as_number(fill_value, "the fill value")
+    if dtype is None and isinstance(value, bool):
+        dtype = BOOL
+    return builder.full(as_shape(shape), value, dtype_or_default(dtype))
+
+
+def zeros(shape: Shape, dtype: Any = None, name: str | None = None) -> Variable:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Shape, dtype: Any = None, name: str | None = None) -> Variable:
+    return full(shape, 1, dtype)
+
+
+def full_like(x: Tensor, fill_value: Operand, dtype: Any = None, name: str | None = None) -> Variable:
+    x = as_variable(x)
+    return full(builder.shape_of(x), fill_value, x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Tensor, dtype: Any = None, name: str | None = None) -> Variable:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Tensor, dtype: Any = None, name: str | None = None) -> Variable:
+    return full_like(x, 1, dtype)
+
+
+def on_host(wanted: bool) -> AbstractContextManager[None]:
+    """If `wanted`, ops made inside the `with` block run on the CPU whatever the executor's place."""
+    return builder.building(device="cpu") if wanted else nullcontext()
+
+
+def fill_constant(
+    shape: Shape,
+    dtype: Any,
+    value: Operand,
+    force_cpu: bool = False,
+    out: Variable | None = None,
+    place: object = None,
+    name: str | None = None,
+) -> Variable:
+    refuse("fill_constant", _PLACE_ADVICE, place=place)
+    with on_host(force_cpu):
+        result = full(shape, value, dtype)
+        return result if out is None else assign(result, out)
+
+
+def assign(x: Any, output: Variable | None = None) -> Variable:
+    """A copy of `x`, in `output` if that is given. A lone number has shape [1], as in Paddle."""
+    if not isinstance(x, Variable | np.ndarray):
+        x = _from_values([x] if np.isscalar(x) else x, None if output is None else output.dtype)
+    if output is not None and not isinstance(output, Variable):
+        raise TypeError(f"output must be a variable, not {type(output).__name__}")
+    return builder.append_op("assign", [x], {}, None if output is None else [output]).outputs[0]
+
+
+def _holds_variables(data: Any) -> bool:
+    return isinstance(data, Variable) or (isinstance(data, list | tuple) and any(map(_holds_variables, data)))
+
+
+def _from_values(data: Any, dtype: Any) -> Variable:
+    """A tensor of nested lists of numbers and variables."""
+    if isinstance(data, Variable):
+        return data.astype(data.dtype if dtype is None else dtype)
+    if _holds_variables(data):
+        return stack([to_tensor(each, dtype, stop_gradient=False) for each in data])
+    return builder.literal(np.asarray(data, None if dtype is None else as_dtype(dtype)))
+
+
+def to_tensor(data: Any, dtype: Any = None, place: object = None, stop_gradient: bool = True) -> Variable:
+    """Python floats take the default dtype; NumPy values and variables keep theirs."""
+    refuse("to_tensor", _PLACE_ADVICE, place=place)
+    is_python = not isinstance(data, np.ndarray | np.generic) and not _holds_variables(data)
+    if dtype is None and is_python and np.asarray(data).dtype == FLOAT64:
+        dtype = dtype_or_default(None)
+    result = _from_values(data, dtype)
+    result.stop_gradient = stop_gradient
+    return result

@@ -1,0 +1,5 @@
+"""Utilities, under Paddle's module path."""
+
+from oarlock.utils import unique_name
+
+__all__ = ["unique_name"]
