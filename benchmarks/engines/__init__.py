@@ -1,0 +1,43 @@
+"""The frameworks under measurement, each imported only in the process that runs it.
+
+An engine is a class built from the place ("cpu" or "gpu") and its options, with three methods:
+
+- `feed(array)` returns what a step is given for a NumPy feed: a NumPy array on the CPU, a device array on
+  a GPU.
+- `prepare(case)` returns the step, a function of those feeds. It returns a NumPy array on the CPU; on a GPU
+  it returns once the device has finished, and leaves its result there.
+- `to_numpy(result)` brings that result to the host.
+"""
+
+import importlib
+import importlib.util
+import os
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Entry:
+    package: str
+    module: str
+    options: dict[str, object] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+    def load(self, place: str):
+        os.environ.update(self.environment)
+        return importlib.import_module(f"engines.{self.module}").Engine(place, **self.options)
+
+
+ENGINES = {
+    "oarlock": Entry("oarlock", "with_oarlock"),
+    "oarlock-reference": Entry("oarlock", "with_oarlock", {"mode": "reference"}),
+    "jax": Entry("jax", "with_jax"),
+    "torch": Entry("torch", "with_torch"),
+    "torch-compile": Entry("torch", "with_torch", {"compiled": True}),
+    # Which thread count suits Paddle depends on the workload, so it is offered with both.
+    "paddle": Entry("paddle", "with_paddle", environment={"OMP_NUM_THREADS": "1"}),
+    "paddle-threaded": Entry("paddle", "with_paddle", environment={"OMP_NUM_THREADS": str(os.cpu_count())}),
+}

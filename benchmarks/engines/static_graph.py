@@ -1,0 +1,56 @@
+"""A case as a static program, through the API that Oarlock and Paddle share."""
+
+from types import SimpleNamespace
+
+from workloads import LEARNING_RATE
+
+
+def build_programs(framework, case):
+    """The main and startup programs, the variable to fetch, and each parameter's initial value by name."""
+    static, functional = framework.static, framework.nn.functional
+    ops = SimpleNamespace(
+        abs=framework.abs,
+        tanh=framework.tanh,
+        sigmoid=functional.sigmoid,
+        relu=functional.relu,
+        cross_entropy=functional.cross_entropy,
+    )
+    main, startup = static.Program(), static.Program()
+    with static.program_guard(main, startup):
+        feeds = [
+            static.data(name, [None, *array.shape[1:]], array.dtype.name)
+            for name, array in zip(feed_names(case), case.feeds, strict=True)
+        ]
+        layers, initial_values = [], {}
+        for linear in case.layers:
+            layer = framework.nn.Linear(*linear.weight.shape)
+            initial_values |= {layer.weight.name: linear.weight, layer.bias.name: linear.bias}
+            layers.append(layer)
+        if case.kind == "gradient":
+            feeds[0].stop_gradient = False
+        result = case.function(ops, layers, *feeds)
+        if case.kind == "gradient":
+            (result,) = static.gradients([result], [feeds[0]])
+        elif case.kind == "train":
+            framework.optimizer.Adam(learning_rate=LEARNING_RATE).minimize(result)
+    return main, startup, result, initial_values
+
+
+def feed_names(case):
+    return [f"feed_{position}" for position in range(len(case.feeds))]
+
+
+def prepare_step(framework, executor, place, case, return_numpy=True):
+    main, startup, result, initial_values = build_programs(framework, case)
+    if initial_values:
+        executor.run(startup)
+    for name, value in initial_values.items():
+        framework.static.global_scope().find_var(name).get_tensor().set(value, place)
+    names, fetch_list = feed_names(case), [result]
+
+    def step(*feeds):
+        # Passing `strict` would slow zip by enough to show in the shortest steps.
+        feed = dict(zip(names, feeds))  # noqa: B905
+        return executor.run(main, feed, fetch_list, return_numpy=return_numpy)[0]
+
+    return step

@@ -1,0 +1,93 @@
+"""PyTorch with fused Adam, eager or under `torch.compile`."""
+
+import functools
+from types import SimpleNamespace
+
+import torch
+
+from workloads import LEARNING_RATE
+
+OPS = SimpleNamespace(
+    abs=torch.abs,
+    tanh=torch.tanh,
+    sigmoid=torch.sigmoid,
+    relu=torch.relu,
+    cross_entropy=torch.nn.functional.cross_entropy,
+)
+
+
+def make_layer(linear, device):
+    layer = torch.nn.Linear(*linear.weight.shape)
+    layer.load_state_dict(
+        {"weight": torch.from_numpy(linear.weight).T, "bias": torch.from_numpy(linear.bias)}
+    )
+    return layer.to(device)
+
+
+class Engine:
+    def __init__(self, place, compiled=False):
+        self.version = f"PyTorch {torch.__version__}"
+        self.on_gpu = place == "gpu"
+        self.device = "cuda" if self.on_gpu else "cpu"
+        self.compiled = compiled
+        if self.on_gpu:
+            torch.set_float32_matmul_precision("highest")
+            torch.backends.cudnn.allow_tf32 = False
+            torch.cuda.synchronize()  # Starts the device now, as the other engines do.
+
+    def feed(self, array):
+        return torch.from_numpy(array).to(self.device) if self.on_gpu else array
+
+    def prepare(self, case):
+        layers = [make_layer(linear, self.device) for linear in case.layers]
+        evaluate = functools.partial(case.function, OPS, layers)
+        if case.kind == "train":
+            run = self.training(evaluate, layers)
+        elif case.kind == "gradient":
+            run = self.gradient(evaluate)
+        else:
+            run = self.compile(evaluate)
+        if not self.on_gpu:
+            return lambda *feeds: run(*map(torch.from_numpy, feeds)).numpy()
+        wait = torch.cuda.current_stream().synchronize
+
+        def step(*feeds):
+            result = run(*feeds)
+            wait()
+            return result
+
+        return step
+
+    def compile(self, function):
+        # Workloads that share a process and a function must not push each other onto dynamic shapes.
+        return torch.compile(function, dynamic=False) if self.compiled else function
+
+    def gradient(self, evaluate):
+        if self.compiled:
+            # Traced whole, so that the compiler can drop the forward pass.
+            return self.compile(torch.func.grad(lambda *feeds: evaluate(*feeds).sum()))
+        one = torch.ones((), device=self.device)
+
+        def run(first, *others):
+            first = first.detach().requires_grad_()
+            value = evaluate(first, *others)
+            return torch.autograd.grad(value, first, one.expand_as(value))[0]
+
+        return run
+
+    def training(self, evaluate, layers):
+        parameters = [parameter for layer in layers for parameter in layer.parameters()]
+        optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE, fused=True)
+        evaluate = self.compile(evaluate)
+
+        def run(*feeds):
+            optimizer.zero_grad()
+            loss = evaluate(*feeds)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return run
+
+    def to_numpy(self, result):
+        return result.cpu().numpy() if self.on_gpu else result

@@ -1,0 +1,80 @@
+"""One engine in a process of its own, so that engines share no allocator, thread pool or library."""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from engines import ENGINES
+from timing import time_steps, timed, use_cold_caches
+from workloads import WORKLOADS
+
+# The later losses of a training workload show that the engines' updates agree too.
+CHECKED_STEPS = 4
+CHECKED_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Start:
+    """How an engine's first steps on a workload went."""
+
+    set_up: float
+    first_step: float
+    shape: tuple[int, ...]
+    values: np.ndarray  # A row for each checked step.
+    bytes_moved: int  # The feeds read once and the result written once.
+
+
+class Session:
+    """The side that lives in the engine's process."""
+
+    def load(self, engine_name: str, place: str, cache_folder: str) -> str:
+        use_cold_caches(cache_folder)
+        self.engine = ENGINES[engine_name].load(place)
+        return self.engine.version
+
+    def start(self, workload_name: str, sizes: tuple[int, ...]) -> Start:
+        case = WORKLOADS[workload_name].build(np.random.default_rng(0), *sizes)
+        self.feeds = [self.engine.feed(array) for array in case.feeds]
+        set_up, self.step = timed(self.engine.prepare, case)
+        first_step, result = timed(self.step, *self.feeds)
+        results = [self.engine.to_numpy(result)]
+        later_steps = CHECKED_STEPS - 1 if case.kind == "train" else 1
+        results += [self.engine.to_numpy(self.step(*self.feeds)) for _ in range(later_steps)]
+        first = results[0]
+        # Evenly spread, and from the first value to the last, where a vector loop has its remainder.
+        positions = np.linspace(0, first.size - 1, min(first.size, CHECKED_VALUES)).astype(np.intp)
+        values = np.stack([result.reshape(-1)[positions] for result in results])
+        bytes_moved = first.nbytes + sum(array.nbytes for array in case.feeds)
+        return Start(set_up, first_step, first.shape, values, bytes_moved)
+
+    def time_round(self, seconds: float) -> list[float]:
+        # Untimed at first: this engine's threads wake and its data returns to the caches, while the
+        # threads of the engine before it stop spinning.
+        time_steps(self.step, self.feeds, seconds / 4)
+        return time_steps(self.step, self.feeds, seconds)
+
+
+SESSION = Session()
+
+
+def call_on_session(method, *arguments):
+    return method(SESSION, *arguments)
+
+
+class Worker:
+    """The side that lives in the main process. The engine starts loading at once, in the background."""
+
+    def __init__(self, engine_name: str, place: str) -> None:
+        self.cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.process = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+        self.version = self.call(Session.load, engine_name, place, self.cache.name)
+
+    def call(self, method, *arguments) -> Future:
+        return self.process.submit(call_on_session, method, *arguments)
+
+    def close(self) -> None:
+        self.process.shutdown()
+        self.cache.cleanup()

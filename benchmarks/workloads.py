@@ -1,0 +1,124 @@
+"""What is measured. A workload is written once and every engine runs it on the same numbers.
+
+Its function receives the engine's `ops` (abs, tanh, sigmoid, relu, cross_entropy), the engine's callable
+form of each layer, and the feeds. A new workload is one entry in WORKLOADS, plus a line in each engine for
+an op or a kind of layer that none has used before.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+LEARNING_RATE = 1e-3
+ALIGNMENT = 64
+
+
+class Linear(NamedTuple):
+    weight: np.ndarray  # Inputs by outputs; an engine stores it in whichever order it prefers.
+    bias: np.ndarray
+
+
+@dataclass(frozen=True)
+class Case:
+    """One workload at one size.
+
+    A "forward" step returns the function's value, a "gradient" step the gradient of its sum with respect
+    to the first feed, and a "train" step its value, the loss, after updating the layers with Adam.
+    """
+
+    kind: Literal["forward", "gradient", "train"]
+    function: Callable
+    feeds: list[np.ndarray]
+    layers: list[Linear] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[..., Case]  # Takes a random generator and then the sizes.
+    sizes: tuple[int, ...]
+    odd_sizes: tuple[int, ...]
+    # For those bound by memory bandwidth, which need more data to keep a GPU busy.
+    gpu_sizes: tuple[int, ...] | None = None
+    odd_gpu_sizes: tuple[int, ...] | None = None
+
+    def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
+        if place == "gpu" and self.gpu_sizes:
+            return self.odd_gpu_sizes if odd else self.gpu_sizes
+        return self.odd_sizes if odd else self.sizes
+
+
+def random_values(generator, *shape, limit=3.0):
+    """Uniform float32 values, aligned so that JAX can read a feed in place and need not copy it."""
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    values = memory[start : start + size].view(np.float32).reshape(shape)
+    generator.random(dtype=np.float32, out=values)
+    values -= 0.5
+    values *= 2 * limit
+    values[values == 0] = limit  # The engines differ on the gradient of abs at zero.
+    return values
+
+
+def random_linear(generator, inputs, outputs):
+    limit = inputs**-0.5
+    return Linear(
+        random_values(generator, inputs, outputs, limit=limit), random_values(generator, outputs, limit=limit)
+    )
+
+
+def absolute(ops, layers, x):
+    return ops.abs(x)
+
+
+def one_op(generator, *shape):
+    return Case("forward", absolute, [random_values(generator, *shape)])
+
+
+def abs_grad(generator, *shape):
+    return Case("gradient", absolute, [random_values(generator, *shape)])
+
+
+def chain(generator, *shape, links=25):
+    """Four ops to a link."""
+
+    def function(ops, layers, x):
+        for _ in range(links):
+            x = ops.tanh(0.9 * x + 0.1) - x
+        return x
+
+    return Case("forward", function, [random_values(generator, *shape)])
+
+
+def gate(generator, *shape):
+    def function(ops, layers, x, y):
+        gelu = 0.5 * x * (1.0 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return gelu * ops.sigmoid(y)
+
+    return Case("forward", function, [random_values(generator, *shape), random_values(generator, *shape)])
+
+
+def mlp(generator, batch, *widths):
+    def function(ops, layers, x, labels):
+        for layer in layers[:-1]:
+            x = ops.relu(layer(x))
+        return ops.cross_entropy(layers[-1](x), labels)
+
+    # The layers are drawn first, so that they are the same at every batch size.
+    layers = [random_linear(generator, *pair) for pair in itertools.pairwise(widths)]
+    feeds = [random_values(generator, batch, widths[0]), generator.integers(widths[-1], size=batch)]
+    return Case("train", function, feeds, layers)
+
+
+WORKLOADS = {
+    "one_op": Workload(one_op, (16,), (13,)),
+    "chain_100": Workload(chain, (16,), (13,)),
+    "abs_grad": Workload(abs_grad, (2048, 2048), (2039, 2053), (8192, 8192), (8191, 8209)),
+    "gate": Workload(gate, (2048, 2048), (2039, 2053), (8192, 8192), (8191, 8209)),
+    "mlp_small": Workload(mlp, (64, 64, 128, 10), (61, 67, 131, 11)),
+    "mlp_wide": Workload(mlp, (128, 784, 512, 512, 10), (125, 787, 509, 521, 11)),
+}
