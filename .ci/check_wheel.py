@@ -67,9 +67,11 @@ def main() -> None:
         (wheel,) = (scratch / "wheels").glob("*.whl")
         check_contents(wheel)
 
-        for source in (wheel.as_uri(), f"git+{repository.as_uri()}"):
+        # The sample's own dependencies stay from the first install: older pips take no extras on a
+        # git+file URL.
+        for source in (f"{wheel}[samples]", f"git+{repository.as_uri()}"):
             print(f"Installing from {source}", flush=True)
-            pip("install", "--no-compile", f"oarlock[samples] @ {source}")
+            pip("install", "--no-compile", source)
             run(python, sample, folder=scratch)
             pip("uninstall", "--yes", "oarlock")
 
