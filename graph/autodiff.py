@@ -128,10 +128,8 @@ class _ReverseWalk:
     def _propagate(self, record: _Record) -> None:
         operator, definition = record.operator, record.operator.definition
         inputs = {slot: [self._read(each) for each in versions] for slot, versions in record.inputs.items()}
-        outputs: Any = [self._read(output) for output in record.outputs]
-        gradients: Any = [output.gradient for output in record.outputs]
-        if len(definition.outputs) == 1 and not definition.outputs[0].many:
-            (outputs,), (gradients,) = outputs, gradients
+        outputs = definition.as_argument([self._read(output) for output in record.outputs])
+        gradients = definition.as_argument([output.gradient for output in record.outputs])
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
         try:
             results = definition.gradient(gradients, outputs, *definition.arguments(inputs), **attributes)

@@ -161,7 +161,7 @@ def _fill_slots(
     if len(arguments) > len(slots):
         raise TypeError(f"it takes {len(slots)} inputs, but got {len(arguments)}")
     for index, slot in enumerate(slots):
-        argument = arguments[index] if index < len(arguments) else None
+        argument: Any = arguments[index] if index < len(arguments) else None
         if argument is None and slot.optional:
             continue
         if slot.many and not isinstance(argument, list | tuple):

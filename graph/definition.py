@@ -18,15 +18,20 @@ class Slot(NamedTuple):
     - "data": its elements, where the kernel runs.
     - "metadata": only its shape and dtype.
     - "scalar": its one element, which is passed by value if it is on the host.
+    - "host": its elements, on the host.
     - "sizes", "size": its elements (or its one element) on the host, as the attribute `attribute`.
       Rules and kernels see the attribute, never the slot. With `many`, each tensor replaces one `...`.
     """
 
     name: str
-    use: Literal["data", "metadata", "scalar", "sizes", "size"] = "data"
+    use: Literal["data", "metadata", "scalar", "host", "sizes", "size"] = "data"
     many: bool = False
     optional: bool = False
     attribute: str = ""
+
+    @property
+    def is_read_on_host(self) -> bool:
+        return self.use in ("host", "sizes", "size")
 
 
 def sizes_slots(attribute: str, name: str) -> tuple[Slot, Slot]:
@@ -120,6 +125,10 @@ class OpDefinition:
             if not slot.attribute
         ]
 
+    def as_argument(self, outputs: list[Item]) -> Any:
+        """The outputs as a rule or kernel takes them: a list, unless the op always has exactly one."""
+        return outputs[0] if len(self.outputs) == 1 and not self.outputs[0].many else outputs
+
     def fill_attributes(
         self,
         inputs: Mapping[str, Sequence[Item]],
@@ -147,7 +156,7 @@ class OpDefinition:
         self, inputs: Mapping[str, Sequence[TensorMeta]], attributes: Mapping[str, Any]
     ) -> tuple[list[TensorMeta], dict[str, Any]]:
         """Runs the shape rule. Returns the outputs' metas and the attributes as the rule saw them."""
-        filled = self.fill_attributes(inputs, attributes, _contents)
+        filled = self.fill_attributes(inputs, attributes, read_contents)
         arguments = self.arguments(inputs)
         inferred = self.infer_meta(*arguments, **filled)
         metas = [TensorMeta(tuple(meta.shape), meta.dtype) for meta in as_list(inferred)]
@@ -158,7 +167,7 @@ class OpDefinition:
         return metas, filled
 
 
-def _contents(meta: TensorMeta) -> Sequence[Size]:
+def read_contents(meta: TensorMeta) -> Sequence[Size]:
     if meta.dtype.kind not in "iu" or meta.rank > 1:
         raise TypeError(f"a size, axis or bound must be an integer tensor of rank 0 or 1, not {meta}")
     return meta.unknown_contents("?") if meta.contents is None else meta.contents

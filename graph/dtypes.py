@@ -56,6 +56,12 @@ def promote(first: DType, second: DType) -> DType:
     return np.promote_types(first, second)
 
 
+def promote_with_scalar(dtype: DType, scalar: DType) -> DType:
+    """A 0-d tensor takes the dtype of one with axes, unless it is of a higher kind (bool < int < float)."""
+    is_higher = dtype == BOOL or (scalar in FLOATS and dtype not in FLOATS)
+    return scalar if is_higher else dtype
+
+
 def promote_with_number(dtype: DType, number: bool | int | float) -> DType:
     """A Python number takes the tensor's dtype, unless it is of a higher kind (bool < int < float)."""
     if isinstance(number, float) and dtype not in FLOATS:

@@ -1,59 +1,56 @@
 """Where a tensor lives and a kernel runs."""
 
 import operator
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self, cast
+
+# Equal places are one object, so that hashing and comparing them runs no Python code.
+_places: dict[tuple[type, int], "Place"] = {}
 
 
-@dataclass(frozen=True)
 class Place:
     """A memory space. `backend` names the family of kernels that run on it."""
 
     backend: ClassVar[str]
+    is_host: ClassVar[bool] = False
+    device_id: int
 
-    @property
-    def is_host(self) -> bool:
-        return self.backend == "cpu"
-
-
-@dataclass(frozen=True, repr=False)
-class CPUPlace(Place):
-    backend = "cpu"
-
-    def __repr__(self) -> str:
-        return "CPUPlace()"
-
-    def __str__(self) -> str:
-        return "cpu"
-
-
-@dataclass(frozen=True, repr=False)
-class DevicePlace(Place):
-    """One of several numbered devices, each with memory of its own."""
-
-    device_id: int = 0
-
-    def __post_init__(self) -> None:
-        if operator.index(self.device_id) < 0:
-            raise ValueError(f"devices are numbered from 0, but {type(self).__name__} got {self.device_id}")
+    def __new__(cls, device_id: int = 0) -> Self:
+        place = super().__new__(cls)
+        place.device_id = operator.index(device_id)
+        if place.device_id < 0:
+            raise ValueError(f"devices are numbered from 0, but {cls.__name__} got {device_id}")
+        return cast(Self, _places.setdefault((cls, place.device_id), place))
 
     def get_device_id(self) -> int:
         return self.device_id
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), () if self.is_host else (self.device_id,)
+
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.device_id})"
+        return f"{type(self).__name__}({'' if self.is_host else self.device_id})"
 
     def __str__(self) -> str:
-        return f"{self.backend}:{self.device_id}"
+        return self.backend if self.is_host else f"{self.backend}:{self.device_id}"
 
 
-class CUDAPlace(DevicePlace):
+class CPUPlace(Place):
+    """The host."""
+
+    backend = "cpu"
+    is_host = True
+
+    def __new__(cls) -> Self:
+        return super().__new__(cls)
+
+
+class CUDAPlace(Place):
     """An NVIDIA GPU."""
 
     backend = "gpu"
 
 
-class SimulatedPlace(DevicePlace):
+class SimulatedPlace(Place):
     """A device that any machine has: the CPU's arithmetic behind a memory space of its own."""
 
     backend = "simulated"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from oarlock.graph.dtypes import DType, as_dtype
+from oarlock.graph.dtypes import DType, as_dtype, promote_with_number
 from oarlock.graph.errors import suggest
 from oarlock.graph.meta import TensorMeta
 
@@ -105,7 +105,8 @@ class Variable:
 
     def __pow__(self, exponent: Any) -> "Variable":
         if isinstance(exponent, int | float):
-            return _apply("power", self, exponent=exponent)
+            dtype = promote_with_number(self.dtype, exponent)
+            return _apply("power", self if dtype == self.dtype else self.astype(dtype), exponent=exponent)
         return _operator("pow")(self, exponent)
 
     def __matmul__(self, other: Any) -> "Variable":

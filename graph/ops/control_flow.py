@@ -44,7 +44,7 @@ class Cond(OpDefinition):
     """Runs one of two blocks on `Input`, and yields its results."""
 
     name = "cond"
-    inputs = (Slot("Cond", "scalar"), Slot("Input", many=True))
+    inputs = (Slot("Cond", "host"), Slot("Input", many=True))
     outputs = (Slot("Out", many=True),)
 
     def infer_meta(

@@ -76,8 +76,8 @@ class AssignValue(OpDefinition):
     def infer_contents(self, *, values: Any) -> Sequence[Size]:
         return [int(value) for value in values.flat]
 
-    def constant(self, *, values: Any) -> Any:
-        return values
+    def constant(self, **attributes: Any) -> Any:
+        return attributes["values"]
 
 
 @define_op

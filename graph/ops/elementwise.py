@@ -9,7 +9,18 @@ from typing import Any
 from oarlock.graph import builder, sizes
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
-from oarlock.graph.dtypes import ALL, BOOL, FLOAT32, FLOATS, INT64, INTEGERS, NUMBERS, DType, promote
+from oarlock.graph.dtypes import (
+    ALL,
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    DType,
+    promote,
+    promote_with_scalar,
+)
 from oarlock.graph.formula import Expression, call, constant, exp, isnan, log, sqrt, where
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, broadcast_shapes
@@ -26,6 +37,8 @@ class PromotingOp(OpDefinition):
 
     def common_dtype(self, *operands: TensorMeta) -> DType:
         dtype = functools.reduce(promote, (operand.dtype for operand in operands))
+        if shaped := [operand.dtype for operand in operands if operand.rank]:
+            dtype = promote_with_scalar(functools.reduce(promote, shaped), dtype)
         if self.accepts is FLOATS and dtype not in FLOATS:
             return FLOAT32
         require_dtype(TensorMeta((), dtype), self.accepts, "the operands' dtype")

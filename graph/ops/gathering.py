@@ -21,7 +21,7 @@ def _gathered_shape(x: TensorMeta, index: TensorMeta, axis: int) -> Shape:
 
 
 def _checked_index(loops: Loops, index: Strided, x: Strided, axis: int) -> Strided:
-    """The indices counted from the front, -1 for a bad one, with axes that broadcast to the gathered shape."""
+    """The indices counted from the front, -1 for a bad one, with axes that broadcast to the result."""
 
     def formula(element: Expression) -> Expression:
         given, size = element.astype(INT64), constant(x.shape[axis], INT64)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oarlock.graph.builder import apply, append_op, full, shape_of
+from oarlock.graph.builder import append_op, apply, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot
 from oarlock.graph.dtypes import ALL
 from oarlock.graph.meta import TensorMeta

@@ -40,8 +40,8 @@ class Matmul(PromotingOp):
     def infer_meta(self, x: TensorMeta, y: TensorMeta, *, transpose_x: bool, transpose_y: bool) -> TensorMeta:
         if not x.rank or not y.rank:
             raise ValueError("both operands need at least one axis; multiply by a 0-d tensor with *")
-        views = (Buffer(each.shape, each.dtype).whole() for each in (x, y))
-        left, right = (each.shape for each in _as_matrices(*views, transpose_x, transpose_y))  # type: ignore[call-arg]
+        first, second = (Buffer(each.shape, each.dtype).whole() for each in (x, y))
+        left, right = (each.shape for each in _as_matrices(first, second, transpose_x, transpose_y))
         if not same_size(left[-1], right[-2]):
             raise ValueError(
                 f"cannot multiply {format_shape(left)} by {format_shape(right)}: the first has "

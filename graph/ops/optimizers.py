@@ -13,7 +13,7 @@ _COMMON = (Slot("Param"), Slot("Grad"), Slot("LearningRate", "scalar"))
 
 
 class Update(OpDefinition):
-    """Inputs are the parameter, its gradient, the learning rate and the state; outputs all but two of them."""
+    """Takes the parameter, its gradient, the learning rate and the state. Yields the first and the last."""
 
     def infer_meta(
         self, parameter: TensorMeta, gradient: TensorMeta, rate: TensorMeta, *state: TensorMeta, **_: Any

@@ -49,7 +49,8 @@ def _fraction(key: Expression, counter: Expression, bits: int = 53) -> Expressio
 
 def significant_bits(dtype: DType) -> int:
     """More random bits than this could round a fraction up to 1."""
-    return int(ml_dtypes.finfo(dtype).nmant) + 1
+    finfo: Any = ml_dtypes.finfo  # Untyped, but unlike NumPy's it knows bfloat16.
+    return int(finfo(dtype).nmant) + 1
 
 
 class RandomOp(OpDefinition):

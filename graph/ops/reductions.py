@@ -89,7 +89,8 @@ class Mean(Reduction):
     ) -> Variable:
         # float16 cannot count beyond 65,504.
         count = apply("count", x, axes=axes, dtype=promote(x.dtype, FLOAT32))
-        return expand_like(_with_axes(grad, axes, keepdim) / count, x)
+        wide = grad if grad.dtype == count.dtype else grad.astype(count.dtype)
+        return expand_like(_with_axes(wide, axes, keepdim) / count, x)
 
 
 class Extreme(Reduction):
