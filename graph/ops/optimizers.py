@@ -93,9 +93,11 @@ class Adam(Update):
         epsilon: float,
     ) -> list[Strided]:
         def step(value: Expression, mean: Expression, square: Expression, *scalars: Expression) -> Expression:
-            size, power1, power2 = (scalar.astype(value.dtype) for scalar in scalars)
-            correction = sqrt(1 - power2)
-            return value - size * correction / (1 - power1) * (mean / (sqrt(square) + correction * epsilon))
+            size = scalars[0].astype(value.dtype)
+            # Subtracting before the cast keeps the digits of a power that is close to 1.
+            bias1, bias2 = ((1 - power).astype(value.dtype) for power in scalars[1:])
+            correction = sqrt(bias2)
+            return value - size * correction / bias1 * (mean / (sqrt(square) + correction * epsilon))
 
         mean, square, power1, power2 = state
         mean = loops.map(lambda old, slope: old * beta1 + slope * (1 - beta1), mean, gradient)

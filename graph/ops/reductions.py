@@ -94,7 +94,7 @@ class Mean(Reduction):
 
 
 class Extreme(Reduction):
-    """max or min. NaN wins, and every element that ties gets the whole gradient, as in Paddle."""
+    """max or min. NaN wins, and the elements that tie share the gradient equally, as in Paddle."""
 
     needs_elements = True
 
@@ -104,7 +104,8 @@ class Extreme(Reduction):
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, *, axes: tuple[int, ...], keepdim: bool
     ) -> Variable:
-        return choose(x == _with_axes(out, axes, keepdim), _with_axes(grad, axes, keepdim), 0)
+        ties = x == _with_axes(out, axes, keepdim)
+        return choose(ties, _with_axes(grad, axes, keepdim) / apply("sum", ties, axes=axes, keepdim=True), 0)
 
 
 class ArgExtreme(Reduction):
