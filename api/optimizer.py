@@ -13,7 +13,7 @@ from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.program import Operator, Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn.parameters import create_global_var
-from oarlock.static.backward import Variables, append_backward, block_of
+from oarlock.static.backward import Variables, append_backward, block_of, listed
 
 __all__ = ["SGD", "Adam", "Momentum", "Optimizer"]
 
@@ -37,7 +37,7 @@ class Optimizer:
         multi_precision: bool = False,
     ) -> None:
         refuse(type(self).__name__, grad_clip=grad_clip, multi_precision=multi_precision)
-        self._parameters = None if parameters is None else list(parameters)
+        self._parameters = None if parameters is None else listed(parameters)
         if any(isinstance(each, dict) for each in self._parameters or ()):
             raise NotImplementedError("parameter groups are not supported; use an optimizer for each group")
         if callable(learning_rate) or isinstance(learning_rate, Variable):

@@ -15,10 +15,15 @@ from oarlock.tensor import assign
 Variables: TypeAlias = Iterable[Variable | str]
 
 
-def _find(variables: Variables | Variable, block: Block, what: str) -> list[Variable]:
+def listed(variables: Variables) -> list[Variable | str]:
+    """A lone variable or name is a list of one, not of its rows or letters."""
+    return [variables] if isinstance(variables, Variable | str) else list(variables)
+
+
+def _find(variables: Variables, block: Block, what: str) -> list[Variable]:
     """`block`'s own variables for some that are given as variables or by name."""
     found = []
-    for each in [variables] if isinstance(variables, Variable | str) else variables:
+    for each in listed(variables):
         if not isinstance(each, Variable | str):
             raise TypeError(f"{what} must hold variables or their names, not {type(each).__name__}")
         found.append(block.var(each) if isinstance(each, str) else builder.resolve(each, block))
@@ -85,7 +90,7 @@ def append_backward(
     block = block_of(loss)
     if loss.dtype not in FLOATS:
         raise TypeError(f"the loss must be a float tensor, but it is {loss!r}")
-    given = block.program.all_parameters() if parameter_list is None else parameter_list
+    given = block.program.all_parameters() if parameter_list is None else listed(parameter_list)
     # A layer's parameter may have been frozen after this program took its own copy of it.
     wanted = [each for each in given if not getattr(each, "stop_gradient", False)]
     parameters = {each.name: each for each in _find(wanted, block, "the parameter list")}

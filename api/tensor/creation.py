@@ -65,10 +65,10 @@ def fill_constant(
 
 def assign(x: Any, output: Variable | None = None) -> Variable:
     """A copy of `x`, in `output` if that is given. A lone number has shape [1], as in Paddle."""
-    if not isinstance(x, Variable | np.ndarray):
-        x = _from_values([x] if np.isscalar(x) else x, None if output is None else output.dtype)
     if output is not None and not isinstance(output, Variable):
         raise TypeError(f"output must be a variable, not {type(output).__name__}")
+    if not isinstance(x, Variable | np.ndarray):
+        x = _from_values([x] if np.isscalar(x) else x, None if output is None else output.dtype)
     return builder.append_op("assign", [x], {}, None if output is None else [output]).outputs[0]
 
 

@@ -1,0 +1,34 @@
+"""docs/api.md tells the truth about the public names, and its example runs."""
+
+import inspect
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import oarlock
+
+PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
+
+
+def exported(module):
+    names = {module.__name__: set(module.__all__)}
+    for name in module.__all__:
+        if inspect.ismodule(member := getattr(module, name)):
+            names |= exported(member)
+    return names
+
+
+def test_the_table_lists_exactly_the_exported_names():
+    documented = defaultdict(set)
+    for modules, names in re.findall(r"^\| (`oarlock.*?) \|.*?\| (.*) \|$", PAGE, re.MULTILINE):
+        for module in modules.replace("`", "").split():
+            documented[module].update(names.replace("`", "").split())
+    assert dict(documented) == exported(oarlock)
+
+
+def test_the_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    results = {}
+    exec(example, results)
+    assert results["value"] > 0
+    assert results["gradient"].shape == (8, 16)
