@@ -1,0 +1,291 @@
+"""Kinds of fault that users have met in other executors, and the choices that have no single right answer."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oarlock
+from oarlock import static
+from oarlock.nn import functional
+
+
+def floats(values):
+    return np.array(values, np.float32)
+
+
+def differentiable(name, shape):
+    variable = static.data(name, shape, "float32")
+    variable.stop_gradient = False
+    return variable
+
+
+@pytest.mark.parametrize(
+    "declared", [([2, 0], [2, 1]), ([None, None], [None, None])], ids=["known", "unknown"]
+)
+def test_concat_with_an_empty_operand(executor, declared):
+    empty, column = differentiable("empty", declared[0]), differentiable("column", declared[1])
+    joined = oarlock.concat([empty, column], axis=1)
+    feed = {"empty": floats([[], []]), "column": floats([[1], [2]])}
+    results = executor.run(feed=feed, fetch_list=[joined, *static.gradients([joined], [empty, column])])
+    for result, expected in zip(results, [[[1], [2]], [[], []], [[1], [1]]], strict=True):
+        assert_array_equal(result, floats(expected), strict=True)
+
+
+def test_concat_along_a_fed_axis(executor):
+    x, y = differentiable("x", [2, 2]), differentiable("y", [2, 2])
+    joined = oarlock.concat([x, y], axis=static.data("axis", [1], "int64"))
+    fetches = [joined, *static.gradients([joined * joined], [y])]
+    feed = {"x": floats([[1, 2], [3, 4]]), "y": floats([[5, 6], [7, 8]])}
+    for axis in (-1, 0, 1):
+        result, gradient = executor.run(feed=feed | {"axis": np.array([axis])}, fetch_list=fetches)
+        assert_array_equal(result, np.concatenate([feed["x"], feed["y"]], axis), strict=True)
+        assert_array_equal(gradient, 2 * feed["y"], strict=True)
+    with pytest.raises(ValueError, match="axis -3 is out of range"):
+        executor.run(feed=feed | {"axis": np.array([-3])}, fetch_list=fetches)
+
+
+def test_concat_with_an_unknown_size_has_an_unknown_size():
+    parts = [static.data("x", [10, 10, -1]), static.data("y", [10, 10, 20])]
+    assert list(oarlock.concat(parts, axis=-1).shape) == [10, 10, -1]
+    assert list(oarlock.concat(parts, axis=0).shape) == [20, 10, 20]
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        *((value, "int64") for value in (2**63 - 1, 2**53 + 1, -(2**63))),
+        *((value, "float64") for value in (0.9, 1e-300, math.inf, math.nan, -0.0)),
+        *((value, "float32") for value in (0.9, -math.inf, math.nan, -0.0)),
+    ],
+)
+def test_a_constant_keeps_its_value(executor, value, dtype):
+    one = static.data("one", [], dtype)
+    constants = [oarlock.full([3], value, dtype), oarlock.full([40], value, dtype), one * value]
+    for result in executor.run(feed={"one": np.ones((), dtype)}, fetch_list=constants):
+        expected = np.full(result.shape, value, dtype)
+        assert_array_equal(result, expected, strict=True)
+        assert value != 0 or np.signbit(result).all()
+
+
+def test_constants_that_compare_equal_are_not_confused(executor):
+    x = static.data("x", [3])
+    fetches = [1 / (x * 0.0), 1 / (x * -0.0), x * -1, x * -2]
+    results = executor.run(feed={"x": floats([1, 1, 1])}, fetch_list=fetches)
+    assert [result[0] for result in results] == [math.inf, -math.inf, -1, -2]
+
+
+def test_zeros_of_a_fed_size(executor):
+    zeros = oarlock.zeros([static.data("n", [], "int64"), 100])
+    for size in (1, 3, 0):
+        (result,) = executor.run(feed={"n": np.array(size)}, fetch_list=[zeros])
+        assert_array_equal(result, np.zeros((size, 100), np.float32), strict=True)
+
+
+def test_an_unknown_size_that_is_fed_as_one_broadcasts(executor):
+    x, y = differentiable("x", [None, 3]), differentiable("y", [None, 3])
+    fetches = [x * y, *static.gradients([x * y], [x, y])]
+    values = np.arange(24, dtype=np.float32).reshape(8, 3)
+    for x_rows, y_rows in ((4, 4), (4, 1), (1, 4), (1, 1), (0, 1), (4, 4)):
+        feed = {"x": values[:x_rows], "y": values[4 : 4 + y_rows]}
+        product, *gradients = executor.run(feed=feed, fetch_list=fetches)
+        assert_array_equal(product, feed["x"] * feed["y"], strict=True)
+        for gradient, own, other in zip(gradients, "xy", "yx", strict=True):
+            expected = np.broadcast_to(feed[other], product.shape)
+            expected = expected.sum(axis=0, keepdims=True) if len(feed[own]) == 1 else expected
+            assert_array_equal(gradient, expected, strict=True)
+
+
+def test_nothing_is_simplified_as_if_every_number_were_finite(executor):
+    x = static.data("x", [None])
+    values = floats([0, 1, np.inf, np.nan, 3e38])
+    formulas = [
+        lambda x: x / x,
+        lambda x: x - x,
+        lambda x: x * 0,
+        lambda x: x * 4 / 4,
+        lambda x: (x + 1e10) - 1e10,
+        lambda x: x == x,
+        lambda x: ~(x < 1),
+    ]
+    fetches = [oarlock.isnan(x / x), *(formula(x) for formula in formulas)]
+    is_nan, *results = executor.run(feed={"x": values}, fetch_list=fetches)
+    assert is_nan.tolist() == [True, False, True, True, False]
+    with np.errstate(all="ignore"):
+        for result, formula in zip(results, formulas, strict=True):
+            assert_array_equal(result, formula(values), strict=True)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.array([np.inf, -np.inf, 65504, np.nan, 0], np.float16),
+        np.array([0x7F800000, 2**31 - 1, 0], np.int32),
+    ],
+    ids=["float16", "int32"],
+)
+def test_isinf_on_other_dtypes(executor, values):
+    x = static.data("x", [None], values.dtype)
+    plain, doubled = executor.run(feed={"x": values}, fetch_list=[oarlock.isinf(x), oarlock.isinf(x + x)])
+    assert_array_equal(plain, np.isinf(values), strict=True)
+    with np.errstate(over="ignore"):
+        assert_array_equal(doubled, np.isinf(values + values), strict=True)
+
+
+def cross_entropy_of_zeros(executor, labels):
+    logits = differentiable("logits", [None, 3])
+    loss = functional.cross_entropy(logits, static.data("labels", [None], "int64"))
+    feed = {"logits": np.zeros((len(labels), 3), np.float32), "labels": np.array(labels)}
+    return executor.run(feed=feed, fetch_list=[loss, *static.gradients([loss], [logits])])
+
+
+def test_ignored_labels_count_for_nothing(executor):
+    loss, gradient = cross_entropy_of_zeros(executor, [0, -100, 2, -100])
+    assert_allclose(loss, math.log(3), rtol=1e-6)
+    assert_allclose(gradient, np.array([[-2, 1, 1], [0, 0, 0], [1, 1, -2], [0, 0, 0]]) / 6, rtol=1e-6)
+
+
+def test_the_loss_is_zero_when_every_label_is_ignored(executor):
+    loss, gradient = cross_entropy_of_zeros(executor, [-100, -100])
+    assert loss == 0
+    assert_array_equal(gradient, np.zeros((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "step"),
+    [
+        (oarlock.optimizer.SGD, 0.5 * 2),
+        (oarlock.optimizer.Momentum, 0.5 * 2),
+        # Adam's first step is the learning rate, whatever the gradient's size.
+        (oarlock.optimizer.Adam, 0.5),
+    ],
+)
+def test_a_row_gathered_twice_gets_both_gradients(executor, optimizer, step):
+    table = static.create_parameter([3, 2], "float32", default_initializer=oarlock.nn.initializer.Constant(4))
+    optimizer(learning_rate=0.5).minimize(oarlock.gather(table, static.data("ids", [None], "int64")).sum())
+    executor.run(static.default_startup_program())
+    (updated,) = executor.run(feed={"ids": np.array([1, 1])}, fetch_list=[table])
+    assert_allclose(updated, [[4, 4], [4 - step] * 2, [4, 4]], rtol=1e-5)
+
+
+def test_an_index_out_of_range_is_an_error_and_the_next_run_works(executor):
+    rows = oarlock.gather(static.data("table", [9, 4]), static.data("ids", [None], "int64"))
+    table = np.arange(36, dtype=np.float32).reshape(9, 4)
+    with pytest.raises(IndexError, match=r"index 7273 .* size 9") as raised:
+        executor.run(feed={"table": table, "ids": np.array([0, 7273])}, fetch_list=[rows])
+    assert "gather" in str(raised.value)
+    assert "rows = oarlock.gather(" in str(raised.value)
+    (result,) = executor.run(feed={"table": table, "ids": np.array([0, 8])}, fetch_list=[rows])
+    assert_array_equal(result, table[[0, 8]])
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def unaligned(array):
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda array: array.ravel()[8:2:-1],
+        lambda array: array.T,
+        lambda array: array[::2, 1::3],
+        lambda array: np.broadcast_to(array[1], (3, 20)),
+        read_only,
+        unaligned,
+    ],
+    ids=["reversed", "transposed", "stepped", "broadcast", "read_only", "unaligned"],
+)
+def test_a_strided_feed_is_read_as_its_copy_would_be(executor, view):
+    array = view(np.arange(100, dtype=np.float32).reshape(5, 20))
+    x = static.data("x", [None] * array.ndim)
+    results = executor.run(feed={"x": array}, fetch_list=[x, x * 2, x.sum(axis=-1), x.reshape([-1])])
+    for result, expected in zip(results, [array, array * 2, array.sum(axis=-1), array.ravel()], strict=True):
+        assert_array_equal(result, expected, strict=True)
+
+
+def test_a_later_run_does_not_overwrite_results(executor):
+    x = static.data("x", [3])
+    weight = static.create_parameter([3], "float32", default_initializer=oarlock.nn.initializer.Constant(8))
+    fetches = [x, x + 1, weight]
+    oarlock.optimizer.SGD(learning_rate=1.0).minimize((x * weight).sum())
+    executor.run(static.default_startup_program())
+    array = floats([1, 2, 3])
+    kept = executor.run(feed={"x": array}, fetch_list=fetches)
+    array *= 10
+    later = executor.run(feed={"x": array}, fetch_list=fetches)
+    assert_array_equal(kept, [[1, 2, 3], [2, 3, 4], [7, 6, 5]])
+    assert_array_equal(later, [[10, 20, 30], [11, 21, 31], [-3, -14, -25]])
+
+
+def test_a_test_clone_does_not_train(executor):
+    loss = oarlock.mean(oarlock.square(static.nn.fc(static.data("x", [None, 3]), 2) - 1))
+    oarlock.optimizer.Adam(learning_rate=0.1).minimize(loss)
+    program = static.default_main_program()
+    clone = program.clone(for_test=True)
+    executor.run(static.default_startup_program())
+    names = [variable.name for variable in program.list_vars() if variable.persistable]
+
+    def state():
+        return {name: np.array(static.global_scope().find_var(name).get_tensor()) for name in names}
+
+    before, x = state(), floats([[1, 2, 3], [-1, 0, 1]])
+    weight, bias = (before[parameter.name].astype(np.float64) for parameter in program.all_parameters())
+    losses = [executor.run(clone, {"x": x}, [loss])[0] for _ in range(3)]
+    assert losses[0] == losses[1] == losses[2]
+    assert_allclose(losses[0], np.mean((x @ weight + bias - 1) ** 2), rtol=1e-5)
+    np.testing.assert_equal(state(), before)
+
+
+@pytest.mark.parametrize(
+    ("dividends", "divisors", "quotients", "remainders"),
+    [
+        ([1, 2, -3], [-2, 1, 2], [-1, 2, -2], [-1, 0, 1]),
+        ([-(2**31)], [-1], [-(2**31)], [0]),
+        ([59, -59, 0], [0, 0, 0], [0, 0, 0], [0, 0, 0]),
+    ],
+    ids=["rounds_down", "overflows", "by_zero"],
+)
+def test_integer_division(executor, dividends, divisors, quotients, remainders):
+    x, y = (static.data(name, [len(dividends)], "int32") for name in "xy")
+    feed = {"x": np.array(dividends, np.int32), "y": np.array(divisors, np.int32)}
+    # Small integer constants may be worked out while planning, by other code than the kernels.
+    pairs = [(x, y), (oarlock.assign(feed["x"]), oarlock.assign(feed["y"]))]
+    fetches = [each for first, second in pairs for each in (first // second, first % second)]
+    assert_array_equal(executor.run(feed=feed, fetch_list=fetches), [quotients, remainders] * 2)
+
+
+def test_threads_share_an_executor(executor):
+    result = static.data("x", [None]) * 2 + 1
+    program, scope, start = static.default_main_program(), static.global_scope(), threading.Barrier(8)
+
+    def count_right_answers(thread):
+        start.wait()
+        right = 0
+        for run in range(200):
+            x = np.arange(1 + 37 * thread, dtype=np.float32) + run
+            right += np.array_equal(executor.run(program, {"x": x}, [result], scope=scope)[0], 2 * x + 1)
+        return right
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(count_right_answers, range(8))) == [200] * 8
+
+
+def test_softmax_of_a_row_of_minus_infinity_is_nan(executor):
+    x = floats([[-np.inf, -np.inf], [-np.inf, 0]])
+    (result,) = executor.run(feed={"x": x}, fetch_list=[functional.softmax(static.data("x", [2, 2]))])
+    assert_array_equal(result, [[np.nan, np.nan], [0, 1]])
+
+
+def test_the_mean_of_nothing_is_nan_and_its_max_is_an_error(executor):
+    x, feed = static.data("x", [None]), {"x": floats([])}
+    assert_array_equal(executor.run(feed=feed, fetch_list=[x.mean(), x.sum()]), [np.nan, 0])
+    with pytest.raises(ValueError, match="no max of nothing"):
+        executor.run(feed=feed, fetch_list=[x.max()])
