@@ -1,0 +1,118 @@
+"""The planner's form of a program: every value is written once."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oarlock.graph.definition import OpDefinition, Slot
+from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
+from oarlock.graph.meta import KernelKey, TensorMeta
+from oarlock.graph.places import HOST, Place
+from oarlock.kernels.context import HostArray
+from oarlock.kernels.registry import Kernel
+
+if TYPE_CHECKING:
+    from oarlock.executor.plan import Plan
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One version of a variable, or a transformed copy of it, which `suffix` tells apart."""
+
+    variable: str
+    meta: TensorMeta
+    suffix: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.variable + self.suffix
+
+    def changed(self, label: object, **changes: Any) -> "Value":
+        return Value(self.variable, replace(self.meta, **changes), f"{self.suffix}@{label}")
+
+    @property
+    def place(self) -> Place:
+        assert self.meta.place is not None, f"{self.name} has not been placed"
+        return self.meta.place
+
+    def put_on(self, place: Place) -> None:
+        self.meta = replace(self.meta, place=place)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """An op of the program, or one that the planner added. The passes fill in the fields with defaults."""
+
+    definition: OpDefinition
+    inputs: dict[str, list[Value]]
+    outputs: list[Value]
+    attributes: Mapping[str, Any]
+    source: SourceLine
+    device: str | None = None
+    place: Place = HOST
+    # Arithmetic on sizes, which a compiled segment works out when it is bound.
+    at_bind: bool = False
+    key: KernelKey | None = None
+    kernel: Kernel | None = None
+    fallback_reason: str | None = None
+    uncompiled_reason: str | None = None
+    blocks: "dict[str, Plan]" = field(default_factory=dict)
+
+    @property
+    def type(self) -> str:
+        return self.definition.name
+
+    def reads(self) -> Iterator[tuple[Slot, Value]]:
+        for slot in self.definition.inputs:
+            for value in self.inputs.get(slot.name, ()):
+                yield slot, value
+
+    def input_metas(self, metas: Mapping[Value, TensorMeta] | None = None) -> dict[str, list[TensorMeta]]:
+        """As planned, or as `metas` has them."""
+        return {
+            slot: [value.meta if metas is None else metas[value] for value in values]
+            for slot, values in self.inputs.items()
+        }
+
+    def infer(
+        self, metas: Mapping[Value, TensorMeta] | None = None
+    ) -> tuple[list[TensorMeta], dict[str, Any]]:
+        try:
+            return self.definition.infer(self.input_metas(metas), self.attributes)
+        except RULE_ERRORS as error:
+            raise self.explain(error, metas) from None
+
+    def explain(self, error: Exception, metas: Mapping[Value, TensorMeta] | None = None) -> Exception:
+        inputs = (
+            f"{slot.name} = {value.name}: {(metas or {}).get(value, value.meta)}"
+            for slot, value in self.reads()
+        )
+        return op_error(error, self.type, inputs, self.source)
+
+
+class Transform(NamedTuple):
+    """A change of `var`'s layout, dtype or place (`kind`), made, or avoided, for input `slot` of `op`."""
+
+    var: str
+    kind: str
+    source: Any
+    target: Any
+    op: str
+    slot: str
+    reason: str
+    meta: TensorMeta
+
+
+@dataclass
+class Dataflow:
+    """`state` is read from the scope before the nodes run, and `writes` go to it after them."""
+
+    place: Place
+    feeds: dict[str, Value] = field(default_factory=dict)
+    state: dict[str, Value] = field(default_factory=dict)
+    constants: dict[Value, HostArray] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    fetches: list[Value] = field(default_factory=list)
+    writes: dict[str, Value] = field(default_factory=dict)
+    transforms: list[Transform] = field(default_factory=list)
+    avoided: list[Transform] = field(default_factory=list)

@@ -1,0 +1,170 @@
+"""The executor: checks a request, finds or makes its plan, and runs it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oarlock.executor.planner import is_compiled, plan_block
+from oarlock.executor.requests import check_feed, fed_variable, fetched_variables, host_feed, require_program
+from oarlock.executor.runner import Runner
+from oarlock.executor.scope import Scope, global_scope
+from oarlock.graph.builder import default_main_program
+from oarlock.graph.places import HOST, Place, as_place
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Variable
+from oarlock.kernels.caches import remember
+from oarlock.kernels.context import Array
+from oarlock.kernels.pool import POOL
+from oarlock.kernels.tensor import Tensor
+
+_MOST_PLANS = 32
+_MOST_SHAPES = 256
+_default_place: Place = HOST
+
+
+def default_place() -> Place:
+    return _default_place
+
+
+def set_default_place(place: Place | str) -> None:
+    global _default_place
+    _default_place = as_place(place)
+
+
+class _Feed:
+    """One fed variable, and the shapes that have passed its check."""
+
+    __slots__ = ("dtype", "shapes", "variable")
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable, self.dtype = variable, variable.dtype
+        self.shapes: dict[tuple[int, ...], None] = {}
+
+    def checked(self, value: Any, on_device: bool) -> Array:
+        if on_device:
+            check_feed(self.variable, value)
+            array = value if value.flags.c_contiguous else value.copy(order="C")
+        else:
+            array = host_feed(self.variable, value)
+        remember(self.shapes, array.shape, None, _MOST_SHAPES)
+        return array
+
+
+class Executor:
+    """Runs programs on one place. Threads may share it.
+
+    In "compiled" mode ops are fused into native code; in "reference" mode each runs on its own,
+    on an array-module kernel.
+    """
+
+    def __init__(self, place: Place | str | None = None, mode: str = "compiled") -> None:
+        self.place = default_place() if place is None else as_place(place)
+        self.mode = mode
+        self._compiled = is_compiled(mode)
+        self._context = POOL.get(self.place)
+
+    def run(
+        self,
+        program: Program | None = None,
+        feed: Mapping[str, Any] | None = None,
+        fetch_list: Any = None,
+        feed_var_name: str = "feed",
+        fetch_var_name: str = "fetch",
+        scope: Scope | None = None,
+        return_numpy: bool = True,
+        use_program_cache: bool = False,
+        use_prune: bool = False,
+    ) -> list[Any]:
+        """Runs what the fetches and the state updates need, and returns one new array for each fetch.
+
+        The two names and `use_program_cache` change nothing: plans are always cached.
+        """
+        if type(program) is not Program:
+            program = default_main_program() if program is None else require_program(program)
+        if type(feed) is not dict:
+            feed = _as_feed(feed)
+        if scope is None:
+            scope = global_scope()
+        elif not isinstance(scope, Scope):
+            raise TypeError(f"scope must be a Scope, but it is {type(scope).__name__}")
+        if use_prune:
+            raise NotImplementedError(
+                "use_prune is not supported; to skip training, run clone(for_test=True)"
+            )
+        if self.place is not HOST:
+            with self._context.activate():
+                return self._run_on_device(program, feed, fetch_list, scope, return_numpy)
+
+        runner, feeds = self._prepared(program, feed, (), fetch_list, return_numpy)
+        arrays = []
+        for each, array in zip(feeds, feed.values()):  # noqa: B905 (the keyword costs as much as the loop)
+            is_ready = type(array) is np.ndarray and array.dtype is each.dtype and array.shape in each.shapes
+            if not (is_ready and (flags := array.flags).c_contiguous and flags.aligned):
+                array = each.checked(array, on_device=False)
+            arrays.append(array)
+        results = runner.run(arrays, scope)
+        return results if return_numpy else [Tensor(array) for array in results]
+
+    def _run_on_device(
+        self, program: Program, feed: Mapping[str, Any], fetch_list: Any, scope: Scope, return_numpy: bool
+    ) -> list[Any]:
+        adopt = self._context.adopt
+        adopted = [adopt(value.array if type(value) is Tensor else value) for value in feed.values()]
+        on_device = tuple([array is not None for array in adopted])
+        runner, feeds = self._prepared(program, feed, on_device, fetch_list, return_numpy)
+        arrays = []
+        for each, array, value in zip(feeds, adopted, feed.values(), strict=True):
+            if array is None:
+                array = each.checked(value, on_device=False)
+            elif not (array.dtype is each.dtype and array.shape in each.shapes and array.flags.c_contiguous):
+                array = each.checked(array, on_device=True)
+            arrays.append(array)
+        results = runner.run(arrays, scope)
+        if return_numpy:
+            return results
+        return [
+            Tensor(array, value.place) for array, value in zip(results, runner.plan.flow.fetches, strict=True)
+        ]
+
+    def _prepared(
+        self,
+        program: Program,
+        feed: Mapping[str, Any],
+        on_device: tuple[bool, ...],
+        fetch_list: Any,
+        return_numpy: bool,
+    ) -> tuple[Runner, list[_Feed]]:
+        derived = program.derived
+        fetches = tuple(fetch_list) if type(fetch_list) is list else fetch_list
+        key = (self.place, self._compiled, return_numpy, tuple(feed), on_device, fetches)
+        try:
+            return derived[key]  # type: ignore[no-any-return]
+        except KeyError:
+            pass
+        except TypeError:  # Nested lists cannot be a key.
+            flat = fetched_variables(program.global_block(), fetch_list)
+            return self._prepared(program, feed, on_device, flat, return_numpy)
+        block = program.global_block()
+        variables = [fed_variable(block, name) for name in feed]
+        metas = {
+            variable.name: replace(
+                variable.meta, place=self.place if on_device and on_device[index] else HOST
+            )
+            for index, variable in enumerate(variables)
+        }
+        if len(metas) < len(variables):
+            raise ValueError("a variable is fed twice, once by name and once as itself; keep one")
+        fetched = fetched_variables(block, fetch_list)
+        plan = plan_block(block, self.place, metas, fetched, HOST if return_numpy else None, self._compiled)
+        return remember(derived, key, (Runner(plan), [_Feed(each) for each in variables]), _MOST_PLANS)
+
+    def close(self) -> None:
+        """Does nothing: plans belong to their programs, and memory to the place's context."""
+
+
+def _as_feed(feed: Any) -> dict[str, Any]:
+    if feed is not None and not isinstance(feed, Mapping):
+        raise TypeError(f"feed must be a dict from names to arrays, but it is {type(feed).__name__}")
+    return dict(feed or {})

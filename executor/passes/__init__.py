@@ -1,0 +1,1 @@
+"""The passes over dataflow, which `planner.plan_block` runs in order."""

@@ -1,0 +1,41 @@
+"""Takes literals out of the step, and computes what is computed twice only once."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from oarlock.executor.dataflow import Dataflow, Node, Value
+
+
+def fold(flow: Dataflow) -> None:
+    first: dict[Hashable, Node] = {}
+    twins: dict[Value, Value] = {}
+    kept = []
+    for node in flow.nodes:
+        node.inputs = {
+            slot: [twins.get(value, value) for value in values] for slot, values in node.inputs.items()
+        }
+        if not node.inputs and (array := node.definition.constant(**node.attributes)) is not None:
+            flow.constants[node.outputs[0]] = array
+        elif (earlier := first.setdefault(_identity(node), node)) is not node:
+            twins.update(zip(node.outputs, earlier.outputs, strict=True))
+        else:
+            kept.append(node)
+    flow.nodes = kept
+    flow.fetches = [twins.get(value, value) for value in flow.fetches]
+    flow.writes = {name: twins.get(value, value) for name, value in flow.writes.items()}
+
+
+def _identity(node: Node) -> Hashable:
+    if node.definition.has_side_effects or not all(map(_is_plain, node.attributes.values())):
+        return node
+    inputs = tuple((slot, *values) for slot, values in node.inputs.items())
+    # By repr, because 0.0 == -0.0 and 1 == True.
+    return node.definition, inputs, repr(dict(node.attributes)), node.device
+
+
+def _is_plain(attribute: object) -> bool:
+    """Whether two attributes with the same repr are certainly the same."""
+    if isinstance(attribute, tuple):
+        return all(map(_is_plain, attribute))
+    return attribute is None or attribute is ... or isinstance(attribute, int | float | str | np.dtype)

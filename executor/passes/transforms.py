@@ -1,0 +1,172 @@
+"""Compares each input, as its op's rule sees it, with the kernel's key, and inserts what differs."""
+
+from typing import Any, NamedTuple
+
+from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
+from oarlock.executor.passes.placement import select_kernel
+from oarlock.graph.definition import Slot, find_definition
+from oarlock.graph.dtypes import FLOAT32, HALVES, DType
+from oarlock.graph.errors import SourceLine
+from oarlock.graph.meta import ANY_LAYOUT
+from oarlock.graph.places import HOST, Place
+
+_NOWHERE = SourceLine("<plan>", 0)
+_WHY_NO_COPY = {
+    "data": "the op's rule exempts it",
+    "metadata": "only its shape and dtype are read",
+    "scalar": "it is passed by value",
+}
+
+
+class _Reader(NamedTuple):
+    """Who a transform is for."""
+
+    op: str
+    slot: str
+    source: SourceLine = _NOWHERE
+    at_bind: bool = False
+
+
+def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
+    """Fetches are brought to `fetch_place`, if there is one, and updated state back to where it lives."""
+    inserter = _Inserter(flow)
+    nodes, flow.nodes = flow.nodes, []
+    for node in nodes:
+        inserter.add(node)
+    for name, value in flow.writes.items():
+        if name in flow.state:
+            reader = _Reader("write-back", name)
+            flow.writes[name] = inserter.moved(value, flow.state[name].place, reader, "the state lives there")
+    if fetch_place is not None:
+        flow.fetches = [
+            inserter.moved(value, fetch_place, _Reader("fetch", value.name), "it is fetched")
+            for value in flow.fetches
+        ]
+
+
+class _Inserter:
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        # A value is written once, so one copy serves all its readers and cannot go stale.
+        self._copies: dict[tuple[Value, Any], Value] = {}
+        self._sizes: set[Value] = set()
+
+    def add(self, node: Node) -> None:
+        planned = node.input_metas()
+        expected = node.definition.get_expected_kernel_type(
+            node.place.backend, planned, [output.meta for output in node.outputs]
+        )
+        assert node.key is not None
+        widened = expected.dtype if expected.dtype != node.key.dtype else None
+        node.inputs = {
+            name: [self._prepared(node, node.definition.slot(name), value, widened) for value in values]
+            for name, values in node.inputs.items()
+        }
+        self._flow.nodes.append(node)
+        if node.at_bind:
+            self._sizes.update(node.outputs)
+        if widened is not None:
+            self._narrow_outputs(node)
+
+    def _prepared(self, node: Node, slot: Slot, value: Value, widened: DType | None) -> Value:
+        expected = node.key
+        assert expected is not None
+        reader = _Reader(node.type, slot.name, node.source, node.at_bind)
+        actual = node.definition.get_kernel_type_for_var(slot.name, value.meta, expected)
+        dtype, why_cast = value.meta.dtype, f"the operands are computed in {expected.dtype}"
+        if widened is not None and slot.use == "data" and dtype in HALVES:
+            dtype, why_cast = FLOAT32, f"there is no {widened} kernel"
+        elif actual.dtype != expected.dtype:
+            dtype = expected.dtype
+        place, why_move = value.place, node.fallback_reason or f"the kernel runs on {node.place}"
+        if slot.is_read_on_host and actual.backend == expected.backend:
+            place, why_move = HOST, "it is read on the host"
+        elif actual.backend != expected.backend:
+            place = node.place
+        if place is not node.place:
+            self._note(
+                self._flow.avoided,
+                value,
+                "place",
+                place,
+                node.place,
+                reader,
+                _WHY_NO_COPY.get(slot.use, "it is read on the host"),
+            )
+
+        if place is not value.place and value in self._sizes and value.meta.size == 1:
+            return self._by_value(value, dtype, place, reader)
+        if ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout:
+            raise node.explain(
+                NotImplementedError(f"cannot change the layout {actual.layout} to {expected.layout}")
+            )
+        return self.moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
+
+    def _by_value(self, size: Value, dtype: DType, place: Place, reader: _Reader) -> Value:
+        """One number that the host knows reaches the device as a kernel argument."""
+        self._note(self._flow.avoided, size, "place", size.place, place, reader, _WHY_NO_COPY["scalar"])
+        if (size, (dtype, place)) not in self._copies:
+            result = size.changed(place, dtype=dtype, contents=None, place=place)
+            attributes = {"shape": size.meta.shape, "value": 0, "dtype": dtype}
+            self._append("fill_constant", {"ValueTensor": [size]}, result, attributes, reader)
+            self._copies[size, (dtype, place)] = result
+        return self._copies[size, (dtype, place)]
+
+    def _cast(self, value: Value, dtype: DType, reader: _Reader, reason: str) -> Value:
+        if value.meta.dtype == dtype:
+            return value
+        if (value, (dtype.name, reader.at_bind)) not in self._copies:
+            contents = value.meta.contents if reader.at_bind else None
+            result = value.changed(dtype, dtype=dtype, contents=contents)
+            self._append("cast", {"X": [value]}, result, {"dtype": dtype}, reader).at_bind = reader.at_bind
+            self._note(self._flow.transforms, value, "dtype", value.meta.dtype, dtype, reader, reason)
+            self._copies[value, (dtype.name, reader.at_bind)] = result
+        return self._copies[value, (dtype.name, reader.at_bind)]
+
+    def moved(self, value: Value, place: Place, reader: _Reader, reason: str) -> Value:
+        if value.place is place:
+            return value
+        if (value, place) not in self._copies:
+            result = value.changed(place, contents=None, place=place)
+            copy = Node(
+                find_definition("memcpy"), {"X": [value]}, [result], {"to_host": place.is_host}, reader.source
+            )
+            copy.place = self._flow.place
+            self._flow.nodes.append(copy)
+            self._note(self._flow.transforms, value, "place", value.place, place, reader, reason)
+            self._copies[value, place] = result
+            self._copies[result, value.place] = value
+        return self._copies[value, place]
+
+    def _narrow_outputs(self, node: Node) -> None:
+        """Casts back what a float32 kernel computed for a 16-bit op."""
+        reader = _Reader(node.type, "Out", node.source)
+        for index, (output, computed) in enumerate(zip(list(node.outputs), node.infer()[0], strict=True)):
+            if computed.dtype != output.meta.dtype:
+                wide = node.outputs[index] = output.changed(computed.dtype, dtype=computed.dtype)
+                self._append("cast", {"X": [wide]}, output, {"dtype": output.meta.dtype}, reader)
+                reason = f"there is no {output.meta.dtype} kernel"
+                self._note(
+                    self._flow.transforms, wide, "dtype", computed.dtype, output.meta.dtype, reader, reason
+                )
+
+    def _append(
+        self,
+        op_type: str,
+        inputs: dict[str, list[Value]],
+        result: Value,
+        attributes: dict[str, Any],
+        reader: _Reader,
+    ) -> Node:
+        node = Node(find_definition(op_type), inputs, [result], attributes, reader.source, place=result.place)
+        select_kernel(node)
+        self._flow.nodes.append(node)
+        return node
+
+    @staticmethod
+    def _note(
+        log: list[Transform], value: Value, kind: str, source: Any, target: Any, reader: _Reader, reason: str
+    ) -> None:
+        log.append(
+            Transform(value.variable, kind, source, target, reader.op, reader.slot, reason, value.meta)
+        )

@@ -1,0 +1,74 @@
+"""From a program to a plan. `plan_block` is the whole pipeline, in running order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from oarlock.executor.passes.fold import fold
+from oarlock.executor.passes.placement import place_nodes, place_state, select_kernels
+from oarlock.executor.passes.schedule import schedule
+from oarlock.executor.passes.trace import trace
+from oarlock.executor.passes.transforms import insert_transforms
+from oarlock.executor.plan import Plan
+from oarlock.executor.requests import check_feed_shape, fed_variable, fetched_variables, require_program
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.places import HOST, Place, as_place
+from oarlock.graph.program import Block, Program
+from oarlock.graph.variable import Variable
+
+MODES = ("compiled", "reference")
+
+
+def plan_block(
+    block: Block,
+    place: Place,
+    feeds: Mapping[str, TensorMeta],
+    fetches: Sequence[Variable],
+    fetch_place: Place | None,
+    compiled: bool,
+) -> Plan:
+    """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches stay where they are."""
+    flow = trace(block, place, feeds, fetches)
+    fold(flow)
+    place_nodes(flow)
+    select_kernels(flow)
+    place_state(flow)
+    insert_transforms(flow, fetch_place)
+    for node in flow.nodes:
+        for name, owned in node.attributes.items():
+            if isinstance(owned, Block):
+                passed = [value.meta for slot, value in node.reads() if slot.many]
+                arguments = {
+                    argument.name: meta for argument, meta in zip(owned.arguments, passed, strict=True)
+                }
+                node.blocks[name] = plan_block(owned, place, arguments, owned.results, node.place, compiled)
+    # Each segment then fuses its own nodes (`segments.segment`), since that depends on what is 1 at bind.
+    return Plan(flow, schedule(flow, compiled), compiled)
+
+
+def is_compiled(mode: str) -> bool:
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'compiled' or 'reference', but it is {mode!r}")
+    return mode == "compiled"
+
+
+def plan(
+    program: Program,
+    place: Place | str,
+    fetch_list: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    mode: str = "compiled",
+) -> Plan:
+    """What an executor would do for NumPy feeds and results. `shapes` turns symbols into numbers."""
+    block = require_program(program).global_block()
+    feeds = {
+        name: replace(variable.meta, place=HOST) for name, variable in block.vars.items() if variable.is_data
+    }
+    for name, shape in (shapes or {}).items():
+        variable = fed_variable(block, name)
+        check_feed_shape(variable, tuple(shape))
+        feeds[name] = TensorMeta(tuple(shape), variable.dtype, place=HOST)
+    return plan_block(
+        block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
+    )

@@ -1,0 +1,137 @@
+"""Checking what a caller asks of a run: the program, the feeds and the fetches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.errors import suggest
+from oarlock.graph.program import Block, Operator, Program
+from oarlock.graph.variable import Variable
+from oarlock.kernels.context import Array, HostArray
+from oarlock.kernels.tensor import Tensor
+
+
+def require_program(program: Any) -> Program:
+    if not isinstance(program, Program):
+        raise TypeError(f"the first argument must be a Program, but it is {type(program).__name__}")
+    return program
+
+
+def _own_variable(block: Block, variable: Variable, verb: str) -> Variable:
+    found = block.vars.get(variable.name)
+    if found is not None and (
+        found.identity is variable.identity or (found.persistable and variable.persistable)
+    ):
+        return found
+    if variable.block.program is block.program:
+        raise ValueError(
+            f"cannot {verb} {variable.name!r}: it was made inside a branch; return it from there"
+        )
+    origin = f" (its op was added at {variable.op.source})" if variable.op else ""
+    raise ValueError(
+        f"cannot {verb} {variable.name!r}: it belongs to another program{origin}. Run the program that it "
+        "was made in, or a clone taken after it was made; a clone for testing has no gradients"
+    )
+
+
+def fed_variable(block: Block, name: Any) -> Variable:
+    if isinstance(name, Variable):
+        return _own_variable(block, name, "feed")
+    if not isinstance(name, str):
+        raise TypeError(f"a feed's key must be a variable's name, but it is {name!r}")
+    if name not in block.vars:
+        inputs = [each.name for each in block.vars.values() if each.is_data]
+        advice = (
+            f"Feed its inputs: {', '.join(map(repr, inputs))}"
+            if inputs
+            else "It has no inputs: is it the right program?"
+        )
+        raise ValueError(
+            f"cannot feed {name!r}: the program has no such variable{suggest(name, inputs)}. {advice}"
+        )
+    return block.vars[name]
+
+
+def fetched_variables(block: Block, fetch_list: Any) -> list[Variable]:
+    return [] if fetch_list is None else list(_fetched(block, fetch_list))
+
+
+def _fetched(block: Block, entry: Any) -> Iterator[Variable]:
+    if isinstance(entry, Variable):
+        yield _own_variable(block, entry, "fetch")
+    elif isinstance(entry, str):
+        if entry not in block.vars:
+            raise ValueError(
+                f"cannot fetch {entry!r}: the program has no such variable{suggest(entry, block.vars)}. "
+                "Pass the variable itself, or print the program to see its names"
+            )
+        yield block.vars[entry]
+    elif isinstance(entry, list | tuple):
+        # What `minimize` returned may be listed, as in Paddle. Its ops run anyway, and it gives no result.
+        if not (isinstance(entry, tuple) and len(entry) == 2 and _are_operators(entry[0])):
+            for each in entry:
+                yield from _fetched(block, each)
+    elif not isinstance(entry, Operator):
+        hint = "; gradients() gives None for what the target does not depend on" if entry is None else ""
+        raise TypeError(
+            f"fetch_list takes variables or their names, but it holds {type(entry).__name__}{hint}"
+        )
+
+
+def _are_operators(entry: Any) -> bool:
+    return isinstance(entry, list) and bool(entry) and all(isinstance(each, Operator) for each in entry)
+
+
+def check_feed_shape(variable: Variable, shape: tuple[int, ...]) -> None:
+    declared = variable.shape
+    if len(shape) != len(declared) or any(
+        wanted not in (-1, size) for wanted, size in zip(declared, shape, strict=True)
+    ):
+        shown = [None if size < 0 else size for size in declared]
+        raise ValueError(
+            f"feed {variable.name!r} has shape {list(shape)}, but the variable's shape is {shown}; reshape the "
+            "array, or declare a size that varies as None"
+        )
+
+
+def check_feed(variable: Variable, array: Array) -> None:
+    if array.dtype != variable.dtype:
+        raise ValueError(
+            f"feed {variable.name!r} has dtype {array.dtype}, but the variable's dtype is {variable.dtype}. "
+            f"Arrays are never cast silently: feed array.astype({variable.dtype.name!r})"
+        )
+    check_feed_shape(variable, array.shape)
+
+
+def host_feed(variable: Variable, value: Any) -> HostArray:
+    """`value` as a row-major, aligned array. Python numbers and lists take the variable's dtype."""
+    if isinstance(value, int | float | list | tuple | range) and not isinstance(value, np.generic):
+        array = _from_python(variable, value)
+    elif isinstance(value, Tensor) and value.place.is_host and value.array is not None:
+        array = value.array
+    elif hasattr(value, "__array__") and not isinstance(value, Variable):
+        array = np.asarray(value)
+    else:
+        raise TypeError(
+            f"feed {variable.name!r} must be an array, a list or a number, but it is {type(value).__name__}"
+        )
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    check_feed(variable, array)
+    return np.require(array, requirements="CA")
+
+
+def _from_python(variable: Variable, value: Any) -> HostArray:
+    try:
+        given = np.asarray(value)
+        if given.dtype.kind in "OSUc":
+            raise ValueError("it holds something other than real numbers that fit")
+        with np.errstate(all="ignore"):
+            array = given.astype(variable.dtype)
+        if variable.dtype not in FLOATS and not np.array_equal(array, given):
+            raise ValueError("that would change its values")
+    except ValueError as error:
+        raise ValueError(f"feed {variable.name!r} cannot be made a {variable.dtype} array: {error}") from None
+    return array

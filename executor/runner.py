@@ -1,0 +1,93 @@
+"""A plan made ready to run: its contexts looked up, its literals in place, its values numbered."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.executor.dataflow import Node, Value
+from oarlock.executor.passes.schedule import is_copy
+from oarlock.executor.plan import Plan
+from oarlock.executor.scope import Scope
+from oarlock.executor.segments.segment import Segment
+from oarlock.executor.segments.step import SegmentStep
+from oarlock.executor.state import StateReader, write_state
+from oarlock.executor.steps import CopyStep, KernelStep, Step
+from oarlock.kernels.context import Array
+from oarlock.kernels.pool import POOL
+
+
+class Runner:
+    """Holds nothing that belongs to one run, so threads can share it."""
+
+    def __init__(self, plan: Plan) -> None:
+        flow = plan.flow
+        self.plan = plan
+        self._context = POOL.get(flow.place)
+        self._state = StateReader(flow.state) if flow.state else None
+        given = [*flow.feeds.values(), *flow.state.values(), *flow.constants]
+        computed = [value for step in plan.steps for value in step.outputs]
+        numbers = {value: number for number, value in enumerate([*given, *computed])}
+        self._rest = [
+            array if value.place.is_host else self._context.to_device(array)
+            for value, array in flow.constants.items()
+        ] + [None] * len(computed)
+
+        updated = {name for segment in plan.segments for name in segment.updates}
+        writes = {name: value for name, value in flow.writes.items() if name not in updated}
+        self._writes = [(name, value.place) for name, value in writes.items()]
+        leaving = [*flow.fetches, *writes.values()]
+        self._leaving = [numbers[value] for value in leaving]
+        # What leaves a run must belong to its new owner alone.
+        unclaimed = set(computed)
+        self._shared = []
+        for index, value in enumerate(leaving):
+            if value not in unclaimed:
+                self._shared.append(index)
+            unclaimed.discard(value)
+
+        alive = {*leaving, *given}
+        self._steps: list[tuple[Step, list[int]]] = []
+        for step in reversed(plan.steps):
+            read = step.inputs if isinstance(step, Segment) else [value for _, value in step.reads()]
+            dead = {numbers[value] for value in (*read, *step.outputs) if value not in alive}
+            alive.update(read)
+            self._steps.append((self._make_step(step, numbers), sorted(dead)))
+        self._steps.reverse()
+
+    @staticmethod
+    def _make_step(step: Node | Segment, numbers: dict[Value, int]) -> Step:
+        if isinstance(step, Segment):
+            return SegmentStep(step, numbers)
+        if is_copy(step):
+            return CopyStep(step, numbers)
+        blocks: dict[str, Callable[..., Any]] = {
+            name: functools.partial(_run_block, Runner(plan)) for name, plan in step.blocks.items()
+        }
+        return KernelStep(step, numbers, blocks)
+
+    def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
+        """Takes over the list of checked feeds, and returns the fetches."""
+        if self._state is not None:
+            arrays += self._state.read(scope)
+        arrays += self._rest
+        for step, dead in self._steps:
+            step.run(arrays)
+            for number in dead:
+                arrays[number] = None
+        results = [arrays[number] for number in self._leaving]
+        for index in self._shared:
+            results[index] = results[index].copy()
+        if self._writes:
+            # A device reports a bad index only now, and a failed step must leave the scope as it was.
+            self._context.raise_pending()
+            for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
+                write_state(scope, name, array, place)
+            del results[-len(self._writes) :]
+        return results
+
+
+_NO_STATE = Scope()
+
+
+def _run_block(runner: Runner, arguments: list[Array]) -> list[Array]:
+    return runner.run(list(arguments), _NO_STATE)

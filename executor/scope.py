@@ -1,0 +1,71 @@
+"""Scopes: where parameters and other state live between runs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from oarlock.kernels.tensor import Tensor
+
+
+class ScopeVariable:
+    """A named slot of a scope."""
+
+    def __init__(self) -> None:
+        self.tensor = Tensor()
+
+    def get_tensor(self) -> Tensor:
+        return self.tensor
+
+
+class Scope:
+    """State by name. A child scope sees its parent's; new state goes to the root, as in Paddle."""
+
+    def __init__(self, parent: "Scope | None" = None) -> None:
+        self.parent = parent
+        self.variables: dict[str, ScopeVariable] = {}
+        # Held while state is moved between places or seeded.
+        self.lock: threading.Lock = threading.Lock() if parent is None else parent.lock
+        self.random_epoch = -1
+
+    @property
+    def root(self) -> "Scope":
+        return self if self.parent is None else self.parent.root
+
+    def var(self, name: str) -> ScopeVariable:
+        """This scope's variable of that name, which is created if need be."""
+        return self.variables.get(name) or self.variables.setdefault(name, ScopeVariable())
+
+    def find_var(self, name: str) -> ScopeVariable | None:
+        found = self.variables.get(name)
+        return self.parent.find_var(name) if found is None and self.parent is not None else found
+
+    def new_scope(self) -> "Scope":
+        return Scope(self)
+
+    def local_var_names(self) -> list[str]:
+        return list(self.variables)
+
+    def erase(self, names: list[str]) -> None:
+        for name in names:
+            self.variables.pop(name, None)
+
+
+_global = Scope()
+_current: ContextVar[Scope] = ContextVar("scope", default=_global)
+
+
+def global_scope() -> Scope:
+    return _current.get()
+
+
+@contextmanager
+def scope_guard(scope: Scope) -> Iterator[None]:
+    """Makes `scope` this thread's `global_scope()` inside the `with` block."""
+    if not isinstance(scope, Scope):
+        raise TypeError(f"scope_guard takes a Scope, but got {type(scope).__name__}")
+    token = _current.set(scope)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,1 @@
+"""Compiled segments: lowering to loops, fusion, the memory plan, and binding."""

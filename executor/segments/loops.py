@@ -1,0 +1,222 @@
+"""Collects the loops that ops lower to. Each is one formula or reduction, not yet fused."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from oarlock.executor.dataflow import Node
+from oarlock.graph.dtypes import INT64
+from oarlock.graph.formula import Expression, constant
+from oarlock.graph.sizes import Shape, Size, broadcast_shapes
+from oarlock.graph.strided import Buffer, Strided, row_major_strides
+from oarlock.kernels.compiler import Access, LibraryCall
+
+# A formula of scalars and positions up to this size is repeated in each reader instead of being stored.
+_MOST_INLINED = 40
+
+
+@dataclass(eq=False)
+class Loop:
+    """Writes `formula` to `target` at each point of `shape`, which has no axis of size 1.
+
+    A leaf's `detail` is its `Access`; one with no strides at all is the same at every point.
+    """
+
+    node: Node
+    shape: Shape
+    formula: Expression
+    target: Access
+    reduced: tuple[int, ...] = ()
+    # For a scatter: the element offset and its validity.
+    scatter: tuple[Expression, Expression] | None = None
+    # False where several loops write one buffer, so that no reader can share a kernel with them.
+    is_sole_writer: bool = True
+    ops: list[Node] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.parts = list(walk(self.formula, *(self.scatter or ())))
+
+    @property
+    def result(self) -> Buffer:
+        assert self.target.buffer is not None
+        return self.target.buffer
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [part.detail.buffer for part in self.parts if part.kind in ("load", "gather")]
+
+    @property
+    def has_check(self) -> bool:
+        return any(part.kind == "check" for part in self.parts)
+
+
+@dataclass(eq=False)
+class Call:
+    node: Node
+    call: LibraryCall
+
+    @property
+    def result(self) -> Buffer:
+        return self.call.result
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.call.operands]
+
+
+def walk(*roots: Expression) -> Iterator[Expression]:
+    """Each part once, after its operands."""
+    seen: set[int] = set()
+
+    def visit(part: Expression) -> Iterator[Expression]:
+        if id(part) not in seen:
+            seen.add(id(part))
+            for operand in part.operands:
+                yield from visit(operand)
+            yield part
+
+    for root in roots:
+        yield from visit(root)
+
+
+def _access(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
+    strides = tuple(
+        stride for stride, size in zip(view.broadcast_to(shape).strides, shape, strict=True) if size != 1
+    )
+    return Access(
+        view.buffer if with_buffer else None,
+        strides if any(each != 0 for each in strides) else (),
+        view.offset,
+    )
+
+
+def _positioned(formula: Expression, position: Access) -> Expression:
+    """`formula`, with `position()` made the element's number in the buffer that `position` views."""
+    rebuilt: dict[int, Expression] = {}
+    for part in walk(formula):
+        operands = [rebuilt[id(operand)] for operand in part.operands]
+        if part.kind == "position" and part.detail is None:
+            rebuilt[id(part)] = Expression("position", INT64, detail=position)
+        elif any(new is not old for new, old in zip(operands, part.operands, strict=True)):
+            rebuilt[id(part)] = Expression(part.kind, part.dtype, *operands, detail=part.detail)
+        else:
+            rebuilt[id(part)] = part
+    return rebuilt[id(formula)]
+
+
+class LoopCollector:
+    """The `graph.strided.Loops` of one segment. `node` is the op that is being lowered."""
+
+    node: Node
+
+    def __init__(self) -> None:
+        self.work: list[Loop | Call] = []
+        self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
+        self._stored: dict[Buffer, Buffer] = {}
+
+    def _element(self, view: Strided, shape: Shape) -> Expression:
+        if view.buffer in self._inlined:
+            return _positioned(self._inlined[view.buffer][0], _access(view, shape, with_buffer=False))
+        return Expression("load", view.dtype, detail=_access(view, shape))
+
+    def _ops(self, operands: Sequence[Strided]) -> list[Node]:
+        inlined = (
+            node
+            for each in operands
+            if each.buffer in self._inlined
+            for node in self._inlined[each.buffer][1]
+        )
+        return list(dict.fromkeys([*inlined, self.node]))
+
+    def _append(
+        self, shape: Shape, formula: Expression, target: Strided, operands: Sequence[Strided], **options: Any
+    ) -> None:
+        squeezed = tuple(size for size in shape if size != 1)
+        self.work.append(
+            Loop(self.node, squeezed, formula, _access(target, shape), ops=self._ops(operands), **options)
+        )
+
+    def map(
+        self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
+    ) -> Strided:
+        if shape is None:
+            shape = broadcast_shapes(*(operand.shape for operand in operands))
+        element = formula(*(self._element(operand, shape) for operand in operands))
+        result = Buffer(shape, element.dtype).whole()
+        parts = list(walk(element))
+        varies = any(
+            part.kind == "check" or (isinstance(part.detail, Access) and part.detail.strides)
+            for part in parts
+        )
+        if varies or len(parts) > _MOST_INLINED or 0 in shape:
+            self._append(
+                shape, _positioned(element, _access(result, shape, with_buffer=False)), result, operands
+            )
+        else:
+            self._inlined[result.buffer] = (element, self._ops(operands))
+        return result
+
+    def copy(self, source: Strided) -> Strided:
+        """The elements in memory, in a buffer of their own."""
+        result = Buffer(source.shape, source.dtype).whole()
+        self._append(source.shape, self._element(source, source.shape), result, [source])
+        return result
+
+    def in_memory(self, view: Strided) -> Strided:
+        if view.buffer in self._inlined and view.buffer not in self._stored:
+            self._stored[view.buffer] = self.copy(view.buffer.whole()).buffer
+        return replace(view, buffer=self._stored.get(view.buffer, view.buffer))
+
+    def reduce(self, kind: str, operand: Strided, axes: Sequence[int]) -> Strided:
+        shape = operand.shape
+        reduced = {axis % len(shape) for axis in axes if shape[axis] != 1}
+        if not reduced:
+            return operand
+        result = Buffer(
+            tuple(1 if axis in reduced else size for axis, size in enumerate(shape)), operand.dtype
+        ).whole()
+        loop_axes = [axis for axis, size in enumerate(shape) if size != 1]
+        formula = Expression(kind, operand.dtype, self._element(operand, shape))
+        self._append(shape, formula, result, [operand], reduced=tuple(map(loop_axes.index, sorted(reduced))))
+        return result
+
+    def reshape(self, operand: Strided, shape: Shape) -> Strided:
+        return operand.reshaped(shape) or Strided(self.copy(operand).buffer, shape, row_major_strides(shape))
+
+    def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
+        shape = broadcast_shapes(source.shape, index.shape)
+        row, result = self._element(index, shape), Buffer(shape, source.dtype).whole()
+        access = _access(self.in_memory(source), shape)
+        formula = Expression("gather", source.dtype, row * constant(stride, INT64), row >= 0, detail=access)
+        self._append(shape, formula, result, [index])
+        return result
+
+    def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
+        for source, window in pieces:
+            self._append(
+                window.shape, self._element(source, window.shape), window, [source], is_sole_writer=False
+            )
+        return target.whole()
+
+    def scatter_add(
+        self, base: Strided, view: Callable[[Strided], tuple[Strided, Size]], index: Strided, updates: Strided
+    ) -> Strided:
+        result, shape = Buffer(base.shape, base.dtype).whole(), updates.shape
+        (rows, stride), row = view(result), self._element(index, shape)
+        # If the result updates the base in place, this copies each element onto itself and is dropped.
+        self._append(base.shape, self._element(base, base.shape), result, [base], is_sole_writer=False)
+        scatter = (row * constant(stride, INT64), row >= 0)
+        self._append(
+            shape,
+            self._element(updates, shape),
+            rows,
+            [index, updates],
+            scatter=scatter,
+            is_sole_writer=False,
+        )
+        return result
+
+    def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
+        call = LibraryCall(name, [self.in_memory(operand) for operand in operands], result, attributes)
+        self.work.append(Call(self.node, call))
+        return result.whole()

@@ -1,0 +1,75 @@
+"""Running a segment: one look-up by the inputs' sizes, then one call into the back end."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from oarlock.executor.dataflow import Value
+from oarlock.executor.segments.segment import Segment
+from oarlock.executor.segments.variant import Variant
+from oarlock.graph.sizes import SizeValues
+from oarlock.kernels.caches import remember
+from oarlock.kernels.compiler import Binding, Executable, SegmentInput
+from oarlock.kernels.context import Array
+from oarlock.kernels.pool import POOL
+
+_MOST_BINDINGS = 128
+# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
+_MOST_BYTES = 2**56
+
+
+class _Bound(NamedTuple):
+    executable: Executable
+    passed: list[int]
+    variant: Variant
+    size: SizeValues
+
+
+class SegmentStep:
+    def __init__(self, segment: Segment, numbers: Mapping[Value, int]) -> None:
+        self._segment, self._numbers = segment, numbers
+        self._context = POOL.get(segment.place)
+        self._open_sizes = [(numbers[value], axis) for value, axis in segment.open_sizes]
+        self._read_as_sizes = [numbers[value] for value in segment.read_as_sizes]
+        # A step's outputs are numbered in a row.
+        first = numbers[segment.outputs[0]] if segment.outputs else 0
+        self._outputs = slice(first, first + len(segment.outputs))
+        self._compiled: weakref.WeakKeyDictionary[Variant, Callable[[Binding], Executable]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._bindings: dict[tuple[int, ...], _Bound] = {}
+
+    def run(self, arrays: list[Array]) -> None:
+        bound = self.bound(arrays)
+        try:
+            arrays[self._outputs] = bound.executable.run([arrays[number] for number in bound.passed])
+        except MemoryError as error:
+            raise bound.variant.out_of_memory(bound.size, error) from None
+
+    def bound(self, arrays: list[Array]) -> _Bound:
+        unknowns = [arrays[number].shape[axis] for number, axis in self._open_sizes]
+        for number in self._read_as_sizes:
+            unknowns += arrays[number].ravel().tolist()
+        return self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
+
+    def _bind(self, unknowns: list[int]) -> _Bound:
+        segment = self._segment
+        variant, size = segment.choose(unknowns)
+        if variant not in self._compiled:
+            inputs = [
+                SegmentInput(value in segment.state, value.place is not segment.place)
+                for value in variant.passed
+            ]
+            self._compiled[variant] = self._context.compiler.compile(variant.kernels, inputs)
+        binding = variant.bind(size)
+        results = (math.prod(shape) * dtype.itemsize for shape, dtype in binding.results)
+        if binding.arena_bytes + sum(results) > _MOST_BYTES:
+            raise variant.out_of_memory(size, MemoryError("no machine has that much"))
+        bound = _Bound(
+            self._compiled[variant](binding),
+            [self._numbers[value] for value in variant.passed],
+            variant,
+            size,
+        )
+        return remember(self._bindings, tuple(unknowns), bound, _MOST_BINDINGS)

@@ -1,0 +1,72 @@
+"""Reading a plan's state from a scope, and writing it back."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from oarlock.executor.dataflow import Value
+from oarlock.executor.scope import Scope
+from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import same_shape
+from oarlock.kernels.context import Array
+from oarlock.kernels.generator import GENERATOR
+from oarlock.kernels.pool import POOL
+from oarlock.kernels.tensor import Tensor
+
+
+class StateReader:
+    def __init__(self, state: Mapping[str, Value]) -> None:
+        self._state = state
+        self._names = list(state)
+        self._signatures = [(value.meta.shape, value.meta.dtype, value.place) for value in state.values()]
+        self._draws = RANDOM_STATE in state
+
+    def read(self, scope: Scope) -> list[Array]:
+        """The arrays, checked and on their places. State is moved once, and stays where it was moved."""
+        variables = scope.variables
+        try:
+            tensors = [variables[name].tensor for name in self._names]
+        except KeyError:
+            return self._prepare(scope)
+        is_seeded = not self._draws or scope.random_epoch == GENERATOR.epoch
+        if is_seeded and [tensor.signature for tensor in tensors] == self._signatures:
+            return [tensor.array for tensor in tensors]
+        return self._prepare(scope)
+
+    def _prepare(self, scope: Scope) -> list[Array]:
+        with scope.lock:
+            root = scope.root
+            if self._draws and (root.random_epoch != GENERATOR.epoch or RANDOM_STATE not in root.variables):
+                root.random_epoch = GENERATOR.epoch
+                self._seed(root.var(RANDOM_STATE).tensor)
+            found = {name: scope.find_var(name) for name in self._names}
+            tensors = {
+                name: each.tensor for name, each in found.items() if each and each.tensor.array is not None
+            }
+            if missing := [name for name in self._names if name not in tensors]:
+                others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+                raise RuntimeError(
+                    f"the scope has no value for {missing[0]!r}{others}: run the startup program first, in "
+                    "the same scope, as in exe.run(static.default_startup_program()). If you did, run it "
+                    "again after adding layers or calling minimize"
+                )
+            for name, value in self._state.items():
+                tensor = tensors[name]
+                if tensor.dtype != value.meta.dtype or not same_shape(tensor.shape(), value.meta.shape):
+                    raise ValueError(
+                        f"the scope holds {name!r} as {tensor.dtype}{tensor.shape()}, but the program needs "
+                        f"{value.meta}; set a matching array, or run this program's startup program"
+                    )
+                tensor.move_to(value.place)
+            return [tensor.array for tensor in tensors.values()]
+
+    def _seed(self, tensor: Tensor) -> None:
+        place, key = self._state[RANDOM_STATE].place, GENERATOR.next_key()
+        context = POOL.get(place)
+        with context.activate():
+            tensor.hold(context.xp.full((), key, np.int64), place)
+
+
+def write_state(scope: Scope, name: str, array: Array, place: Place) -> None:
+    (scope.find_var(name) or scope.root.var(name)).tensor.hold(array, place)

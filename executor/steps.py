@@ -1,0 +1,110 @@
+"""The steps of a run that are single nodes. A step reads and writes the run's list of arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from oarlock.executor.dataflow import Node, Value
+from oarlock.graph.definition import as_list
+from oarlock.graph.errors import RULE_ERRORS
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.sizes import same_shape
+from oarlock.kernels.context import Array
+from oarlock.kernels.pool import POOL
+
+
+class Step(Protocol):
+    def run(self, arrays: list[Array]) -> None: ...
+
+
+class CopyStep:
+    def __init__(self, node: Node, numbers: Mapping[Value, int]) -> None:
+        context = POOL.get(node.place)
+        self._node = node
+        self._copy = context.to_host if node.attributes["to_host"] else context.to_device
+        self._source, self._target = numbers[node.inputs["X"][0]], numbers[node.outputs[0]]
+
+    def run(self, arrays: list[Array]) -> None:
+        try:
+            arrays[self._target] = self._copy(arrays[self._source])
+        except MemoryError as error:
+            raise self._node.explain(error) from None
+
+
+class KernelStep:
+    """Runs a node on its reference kernel: gathers the inputs, infers the shapes, computes."""
+
+    def __init__(
+        self, node: Node, numbers: Mapping[Value, int], blocks: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        self._node, self._numbers, self._blocks = node, numbers, blocks
+        self._context = POOL.get(node.place)
+
+    def run(self, arrays: list[Array]) -> None:
+        inputs, metas = self.prepare_data(arrays)
+        outputs, attributes = self._node.infer(metas)
+        self.compute(arrays, inputs, metas, outputs, attributes)
+
+    def prepare_data(self, arrays: list[Array]) -> tuple[dict[str, list[Any]], dict[Value, TensorMeta]]:
+        inputs: dict[str, list[Any]] = {}
+        metas: dict[Value, TensorMeta] = {}
+        for slot, value in self._node.reads():
+            array = arrays[self._numbers[value]]
+            meta = TensorMeta(array.shape, array.dtype)
+            if value.place.is_host and (meta.can_hold_sizes or (slot.attribute and meta.dtype.kind in "iu")):
+                meta = TensorMeta(array.shape, array.dtype, tuple(array.ravel().tolist()))
+            metas[value] = meta
+            if slot.use == "metadata":
+                array = meta
+            elif slot.use == "scalar" and value.place.is_host and array.size == 1:
+                array = array.reshape(())[()]
+            inputs.setdefault(slot.name, []).append(array)
+        return inputs, metas
+
+    def compute(
+        self,
+        arrays: list[Array],
+        inputs: dict[str, list[Any]],
+        metas: dict[Value, TensorMeta],
+        outputs: list[TensorMeta],
+        attributes: dict[str, Any],
+    ) -> None:
+        node, definition = self._node, self._node.definition
+        assert node.kernel is not None
+        try:
+            # NaN and infinity are results like any other.
+            with np.errstate(all="ignore"):
+                computed = node.kernel(
+                    self._context,
+                    definition.as_argument(outputs),
+                    *definition.arguments(inputs),
+                    **{**attributes, **self._blocks},
+                )
+            results = as_list(computed) if outputs else []
+            if len(results) != len(outputs):
+                raise ValueError(f"the kernel returned {len(results)} arrays for {len(outputs)} outputs")
+            for value, meta, result in zip(node.outputs, outputs, results, strict=True):
+                arrays[self._numbers[value]] = self._owned(result, meta, inputs)
+        except RULE_ERRORS as error:
+            if self._blocks:  # The op inside the block has explained itself.
+                raise
+            raise node.explain(error, metas) from error
+
+    def _owned(self, result: Any, meta: TensorMeta, inputs: dict[str, list[Any]]) -> Array:
+        """The result, checked against the shape rule, and sharing memory with nothing."""
+        array = self._context.adopt(np.asarray(result) if isinstance(result, np.generic) else result)
+        if array is None:
+            raise TypeError(
+                f"the kernel must return arrays on {self._context.place}, not {type(result).__name__}"
+            )
+        if array.dtype != meta.dtype or not same_shape(array.shape, meta.shape):
+            raise ValueError(
+                f"the kernel returned {TensorMeta(array.shape, array.dtype)}, but infer_meta gave {meta}"
+            )
+        is_input = any(array is each for arrays in inputs.values() for each in arrays)
+        return (
+            array.copy(order="C")
+            if is_input or array.base is not None or not array.flags.c_contiguous
+            else array
+        )

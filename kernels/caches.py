@@ -1,0 +1,17 @@
+"""Dictionaries with a bound. A hit stays a plain look-up, so the oldest entry goes, not the least used."""
+
+import threading
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
+
+_lock = threading.RLock()
+
+
+def remember(cache: dict[Key, Entry], key: Key, entry: Entry, bound: int) -> Entry:
+    with _lock:
+        cache[key] = entry
+        if len(cache) > bound:
+            del cache[next(iter(cache))]
+    return entry

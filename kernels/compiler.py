@@ -1,0 +1,191 @@
+"""What the planner hands to a back end's compiler, and what it gets back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from oarlock.graph.dtypes import DType
+from oarlock.graph.sizes import Shape, Size, SizeValues, product
+from oarlock.graph.strided import Buffer, Strided
+from oarlock.kernels.context import Array
+
+REDUCTIONS = ("sum", "max", "min")
+
+
+class Instruction(NamedTuple):
+    """One step of a loop body. `operands` are the numbers of earlier instructions.
+
+    `detail` is the number of an access (load, gather, position), a size or a check, or a constant's
+    `repr`. Other kinds are those of `graph.formula`, and the `REDUCTIONS`.
+    """
+
+    kind: str
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+
+
+class Store(NamedTuple):
+    """Writes an instruction's value. With `offset`, adds it that many elements further on, if `valid`."""
+
+    access: int
+    value: int
+    # A store that is not `per_element` happens once for each result of the reductions.
+    per_element: bool = True
+    offset: int | None = None
+    valid: int | None = None
+
+
+class Access(NamedTuple):
+    """A place in `buffer` for each point of the loop nest, in elements. No buffer: the number itself."""
+
+    buffer: Buffer | None
+    strides: Shape
+    offset: Size
+
+
+class Check(NamedTuple):
+    """How to report an index that a kernel found out of range."""
+
+    message: str
+    explain: Callable[[Exception], Exception]
+
+    def error(self, index: int, limit: int) -> Exception:
+        return self.explain(IndexError(self.message.format(index=index, limit=limit)))
+
+
+@dataclass(eq=False)
+class LoopNest:
+    """Fused loops over `shape`, which has at least one axis. Reductions run over the `reduced` ones.
+
+    A load comes before any store to the same element, so a nest can update a buffer in place.
+    """
+
+    shape: Shape
+    reduced: tuple[bool, ...]
+    accesses: list[Access]
+    sizes: list[Size]
+    checks: list[Check]
+    instructions: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+
+    def axes(self, *, reduced: bool) -> list[int]:
+        return [axis for axis, flag in enumerate(self.reduced) if flag == reduced]
+
+    def extent(self, *, reduced: bool) -> Size:
+        return product(self.shape[axis] for axis in self.axes(reduced=reduced))
+
+    def dependence(self) -> tuple[list[frozenset[int]], list[int]]:
+        """For each instruction: the axes along which it varies, and how many reductions deep it lies."""
+        varies: list[frozenset[int]] = []
+        phases: list[int] = []
+        for instruction in self.instructions:
+            axes = frozenset[int]().union(*(varies[operand] for operand in instruction.operands))
+            phase = max((phases[operand] for operand in instruction.operands), default=0)
+            if instruction.kind in ("load", "gather", "position"):
+                axes |= {
+                    axis for axis, step in enumerate(self.accesses[instruction.detail].strides) if step != 0
+                }
+            elif instruction.kind in REDUCTIONS:
+                axes, phase = frozenset(self.axes(reduced=False)), phase + 1
+            varies.append(axes)
+            phases.append(phase)
+        return varies, phases
+
+    def needed_by(self, roots: Sequence[int]) -> list[int]:
+        """The instructions that `roots` are computed from, in order, as far back as a reduction."""
+        needed = set(roots)
+        for number in range(max(roots, default=-1), -1, -1):
+            if number in needed and self.instructions[number].kind not in REDUCTIONS:
+                needed.update(self.instructions[number].operands)
+        return sorted(needed)
+
+    def passes(self) -> list[tuple[list[int], list[Store]]]:
+        """For each pass over the reduced axes: the reductions it accumulates and the elements it stores."""
+        _, phases = self.dependence()
+        passes = [
+            (
+                [
+                    n
+                    for n, each in enumerate(self.instructions)
+                    if each.kind in REDUCTIONS and phases[n] == phase + 1
+                ],
+                [store for store in self.stores if store.per_element and phases[store.value] == phase],
+            )
+            for phase in range(max(phases) + 1)
+        ]
+        return [(reductions, stores) for reductions, stores in passes if reductions or stores]
+
+
+@dataclass(eq=False)
+class LibraryCall:
+    """A kernel that the back end supplies whole. It writes `result`, in row-major order."""
+
+    name: str
+    operands: list[Strided]
+    result: Buffer
+    attributes: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class FusedKernel:
+    """A library call, a loop nest, or both: then the nest is an epilogue over [..., the result's columns]."""
+
+    ops: list[str]
+    call: LibraryCall | None
+    nest: LoopNest | None
+    reads: list[Buffer] = field(default_factory=list)
+    writes: list[Buffer] = field(default_factory=list)
+    # It updates state in place, and so must not run once a check has failed.
+    commits: bool = False
+
+
+ARENA = -1
+
+
+class Location(NamedTuple):
+    """`offset` bytes into the arena, or into array number `slot`: first the inputs, then the results."""
+
+    slot: int
+    offset: int
+
+
+@dataclass
+class Binding:
+    """A segment's sizes and memory for one set of input shapes. It holds no address."""
+
+    size: SizeValues
+    locations: Mapping[Buffer, Location]
+    arena_bytes: int
+    results: list[tuple[tuple[int, ...], DType]]
+
+    def locate(self, buffer: Buffer, offset: Size = 0) -> Location:
+        slot, start = self.locations[buffer]
+        return Location(slot, start + self.size(offset) * buffer.dtype.itemsize)
+
+
+class SegmentInput(NamedTuple):
+    """An array that a segment is passed. State keeps its address from run to run; a scalar is on the host."""
+
+    is_state: bool
+    is_host_scalar: bool
+
+
+class Executable(Protocol):
+    """A bound segment. Any number of threads may run it at once."""
+
+    def run(self, inputs: list[Array]) -> list[Array]:
+        """Returns new arrays for the results. It may append to `inputs`."""
+
+    def run_observed(
+        self, inputs: list[Array], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
+    ) -> list[Array]:
+        """The same, but kernel by kernel, each inside `observe(kernel)`."""
+
+
+class Compiler(Protocol):
+    def compile(
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
+    ) -> Callable[[Binding], Executable]:
+        """Generates code, which serves all sizes, and returns the function that binds it."""

@@ -1,0 +1,131 @@
+"""Device contexts: all that a kernel knows of the place it runs on."""
+
+import contextlib
+import functools
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from oarlock.graph.dtypes import DType
+from oarlock.graph.places import HOST, Place
+from oarlock.kernels.generator import GENERATOR
+
+if TYPE_CHECKING:
+    from oarlock.kernels.compiler import Compiler
+
+# An array of a context's array module: NumPy's, CuPy's or the simulated device's.
+Array: TypeAlias = Any
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+
+class CopyCounts:
+    """How many copies between the host and a device were really made."""
+
+    def __init__(self) -> None:
+        self.to_device = 0
+        self.to_host = 0
+        self._lock = threading.Lock()
+
+    def count(self, *, to_host: bool) -> None:
+        with self._lock:
+            self.to_host += to_host
+            self.to_device += not to_host
+
+    def __repr__(self) -> str:
+        return f"CopyCounts(to_device={self.to_device}, to_host={self.to_host})"
+
+
+class DeviceContext(ABC):
+    """Get one from `DeviceContextPool`. `xp` is its array module, which has NumPy's interface."""
+
+    xp: Any
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.generator = GENERATOR
+        self.copies = CopyCounts()
+
+    @abstractmethod
+    def allocate(self, shape: Sequence[Any], dtype: DType) -> Array:
+        """An uninitialised row-major array on this place."""
+
+    def allocate_host(self, shape: Sequence[Any], dtype: DType) -> HostArray:
+        """An uninitialised row-major array on the host."""
+        return np.empty(shape, dtype)
+
+    def wait(self) -> None:  # noqa: B027 (only an asynchronous device has anything to wait for)
+        """Returns when the work given to this context is done, and raises what went wrong in it."""
+
+    def raise_pending(self) -> None:  # noqa: B027
+        """Like `wait`, but waits only if unfinished work contains a check that can fail."""
+
+    def activate(self) -> AbstractContextManager[Any]:
+        """Array-module calls are valid, and are ordered with this context's work, inside this."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def adopt(self, value: Any) -> Array | None:
+        """`value` as one of this context's arrays, without a copy, or None if it lives elsewhere."""
+
+    @abstractmethod
+    def to_device(self, array: HostArray) -> Array:
+        """A new array on this place with the host array's elements."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> HostArray:
+        """A new host array with the elements of one of this context's."""
+
+    @abstractmethod
+    def check_indices(self, valid: Array, indices: Array, limit: int, message: str) -> None:
+        """Raises IndexError for the first of `indices` that is not `valid`."""
+
+    @abstractmethod
+    def erf(self, array: Array) -> Array:
+        """The one elementwise function that the array modules lack."""
+
+    @property
+    @abstractmethod
+    def compiler(self) -> "Compiler":
+        """What turns fused kernels into code for this place."""
+
+
+def raise_for_invalid(valid: Any, indices: Any, limit: int, message: str) -> None:
+    """`check_indices` for arrays that Python can read."""
+    if not valid.all():
+        raise IndexError(message.format(index=int(indices[~valid].ravel()[0]), limit=limit))
+
+
+class CPUContext(DeviceContext):
+    xp = np
+
+    def __init__(self, place: Place = HOST) -> None:
+        super().__init__(place)
+
+    def allocate(self, shape: Sequence[Any], dtype: DType) -> HostArray:
+        return np.empty(shape, dtype)
+
+    def adopt(self, value: Any) -> HostArray | None:
+        return value if isinstance(value, np.ndarray) else None
+
+    def to_device(self, array: HostArray) -> HostArray:
+        return array.copy(order="K")
+
+    def to_host(self, array: HostArray) -> HostArray:
+        return array.copy(order="K")
+
+    def check_indices(self, valid: HostArray, indices: HostArray, limit: int, message: str) -> None:
+        raise_for_invalid(valid, indices, limit, message)
+
+    def erf(self, array: HostArray) -> HostArray:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(array), array.dtype)
+
+    @functools.cached_property
+    def compiler(self) -> "Compiler":
+        from oarlock.kernels.cpu.compiler import CPUCompiler  # LLVM is loaded only when it is needed.
+
+        return CPUCompiler()

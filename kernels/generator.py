@@ -1,0 +1,30 @@
+"""The source of each scope's first random key."""
+
+import operator
+import threading
+
+import numpy as np
+
+
+class Generator:
+    """Ops draw from a counter in their scope. This hands out the number that such a counter starts from."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._source = np.random.default_rng()
+        # Goes up with each seeding, which tells a scope that its counter is out of date.
+        self.epoch = 0
+
+    def manual_seed(self, seed: int) -> "Generator":
+        with self._lock:
+            self._source = np.random.default_rng(operator.index(seed) % 2**64)
+            self.epoch += 1
+        return self
+
+    def next_key(self) -> int:
+        with self._lock:
+            return int(self._source.integers(2**62))
+
+
+# Every context shares one, so that a seed gives the same numbers on every place.
+GENERATOR = Generator()

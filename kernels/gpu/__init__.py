@@ -1,0 +1,1 @@
+"""The NVIDIA back end: CuPy for memory and reference kernels, NVRTC for fused ones, cuBLAS for products."""

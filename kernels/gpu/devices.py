@@ -1,0 +1,32 @@
+"""Finding out whether there is a GPU, and if not, why."""
+
+from typing import Any
+
+_INSUFFICIENT_DRIVER = 35
+
+
+def load_cupy(device_id: int) -> Any:
+    """The CuPy module, once it is certain that the device exists."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(
+            "running on a GPU needs CuPy, which could not be imported; install Oarlock with the extra "
+            f"for your CUDA version, [cuda12] or [cuda13] ({error})"
+        ) from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        no_driver = error.status == _INSUFFICIENT_DRIVER
+        cause = "the NVIDIA driver is missing, or too old for this CuPy" if no_driver else "CUDA found no GPU"
+        raise RuntimeError(f"cannot use GPU {device_id}: {cause} ({error})") from None
+    if device_id >= count:
+        raise RuntimeError(f"there is no GPU {device_id}: this machine has {count}, numbered from 0")
+    return cupy
+
+
+def device_count() -> int:
+    try:
+        return int(load_cupy(0).cuda.runtime.getDeviceCount())
+    except RuntimeError:
+        return 0

@@ -1,0 +1,109 @@
+"""Elementwise ops, most of them one of the array module's own functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, DType
+from oarlock.graph.meta import TensorMeta
+from oarlock.kernels.context import Array, DeviceContext
+from oarlock.kernels.reference.registration import array_kernel
+
+_SAME_NAME = (
+    "exp expm1 log log1p log2 log10 sqrt tanh sin cos tan square abs sign isnan isinf isfinite add subtract "
+    "multiply divide maximum minimum equal not_equal less_equal greater_equal logical_and logical_or "
+    "logical_xor logical_not bitwise_and bitwise_or bitwise_xor"
+)
+_OTHER_NAME = {"neg": "negative", "less_than": "less", "greater_than": "greater", "bitwise_not": "invert"}
+
+
+def _call(function: str, context: DeviceContext, out: TensorMeta, *operands: Array) -> Array:
+    return getattr(context.xp, function)(*operands)
+
+
+for _op, _function in {**{name: name for name in _SAME_NAME.split()}, **_OTHER_NAME}.items():
+    array_kernel(_op)(functools.partial(_call, _function))
+
+
+def _round(function: str, context: DeviceContext, out: TensorMeta, x: Array) -> Array:
+    return _call(function, context, out, x) if x.dtype in FLOATS else x
+
+
+for _op, _function in {"floor": "floor", "ceil": "ceil", "round": "rint"}.items():
+    array_kernel(_op)(functools.partial(_round, _function))
+
+
+def _divmod(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
+    if xp is np:
+        return np.floor_divide(x, y), np.remainder(x, y)
+    if x.dtype in INTEGERS:
+        quotient = xp.where(y == 0, 0, xp.where(y.astype(INT64) == -1, -x, x // y))
+        return quotient, xp.where(y == 0, 0, x - quotient * y)
+    # CuPy floors the rounded quotient, which makes 1.0 // 0.1 come to 10.
+    rest = xp.fmod(x, y)
+    crosses = (rest != 0) & ((rest < 0) != (y < 0))
+    return xp.where(y == 0, x / y, xp.rint((x - rest) / y - crosses)), xp.where(crosses, rest + y, rest)
+
+
+def _pow(xp: Any, x: Array, y: Array) -> Array:
+    if x.dtype in FLOATS:
+        return xp.power(x, y)
+    # An integer to a negative power is the true result rounded towards zero.
+    return xp.where(y < 0, xp.where(xp.abs(x) == 1, xp.power(x, y & 1), 0), xp.power(x, xp.maximum(y, 0)))
+
+
+_EXPRESSIONS: dict[str, Callable[..., Array]] = {
+    "rsqrt": lambda xp, x: 1 / xp.sqrt(x),
+    "reciprocal": lambda xp, x: 1 / x,
+    "sigmoid": lambda xp, x: xp.exp(-xp.logaddexp(0, -x.astype(FLOAT64))),
+    "relu": lambda xp, x: xp.maximum(x, 0),
+    "floor_divide": lambda xp, x, y: _divmod(xp, x, y)[0],
+    "remainder": lambda xp, x, y: _divmod(xp, x, y)[1],
+    "pow": _pow,
+    "power": lambda xp, x, exponent: _pow(xp, x, xp.full((), exponent, x.dtype)),
+    "where": lambda xp, condition, x, y: xp.where(condition, x, y),
+}
+
+
+def _evaluate(
+    expression: Any, context: DeviceContext, out: TensorMeta, *operands: Array, **attributes: Any
+) -> Array:
+    return expression(context.xp, *operands, **attributes)
+
+
+for _op, _expression in _EXPRESSIONS.items():
+    array_kernel(_op)(functools.partial(_evaluate, _expression))
+
+
+@array_kernel("erf")
+def erf(context: DeviceContext, out: TensorMeta, x: Array) -> Array:
+    return context.erf(x)
+
+
+@array_kernel("scale")
+def scale(
+    context: DeviceContext, out: TensorMeta, x: Array, *, scale: float, bias: float, bias_after_scale: bool
+) -> Array:
+    if x.dtype in INTEGERS:
+        x, scale, bias = x.astype(INT64), int(scale), int(bias)
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+def converted(xp: Any, x: Array, dtype: DType) -> Array:
+    """`astype`, with the result that each array module leaves undefined made the same on all."""
+    if x.dtype in HALVES or dtype in HALVES:
+        x = x.astype(np.float32)
+    if x.dtype not in FLOATS or dtype not in INTEGERS:
+        return x.astype(dtype)
+    limits, wide = np.iinfo(dtype), x.astype(FLOAT64)
+    inside = xp.where((wide > float(limits.min)) & (wide < float(limits.max)), wide, 0).astype(dtype)
+    return xp.where(
+        wide >= float(limits.max), limits.max, xp.where(wide <= float(limits.min), limits.min, inside)
+    )
+
+
+@array_kernel("cast", ALL)
+def cast(context: DeviceContext, out: TensorMeta, x: Array, *, dtype: DType) -> Array:
+    return converted(context.xp, x, dtype)

@@ -1,0 +1,31 @@
+"""The usual shape of a reference kernel: an array expression, stored in an array from the context."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from oarlock.graph.definition import as_list
+from oarlock.graph.dtypes import ARITHMETIC, DType
+from oarlock.graph.meta import TensorMeta
+from oarlock.kernels.context import Array, DeviceContext
+from oarlock.kernels.registry import Function, register_kernel
+
+
+def store(context: DeviceContext, out: TensorMeta, values: Any) -> Array:
+    """A new array as `out` describes it, to which `values` are broadcast and cast."""
+    result = context.allocate(out.shape, out.dtype)
+    result[...] = values
+    return result
+
+
+def array_kernel(op_type: str, dtypes: Iterable[DType] = ARITHMETIC) -> Callable[[Function], Function]:
+    """Registers, for every backend, a kernel that may return views, or values of another dtype."""
+
+    def register(compute: Function) -> Function:
+        @register_kernel(op_type, dtypes=dtypes)
+        def kernel(context: DeviceContext, out: Any, *inputs: Any, **attributes: Any) -> list[Array]:
+            results = as_list(compute(context, out, *inputs, **attributes))
+            return [store(context, meta, values) for meta, values in zip(as_list(out), results, strict=True)]
+
+        return compute
+
+    return register

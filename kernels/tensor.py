@@ -1,0 +1,70 @@
+"""The tensor that a scope holds, and that a run returns with `return_numpy=False`."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.dtypes import DType, as_dtype
+from oarlock.graph.places import HOST, Place, as_place
+from oarlock.kernels.context import Array, HostArray
+from oarlock.kernels.pool import POOL
+
+
+class Tensor:
+    """An array and its place. `numpy.array(tensor)` gives a copy on the host."""
+
+    def __init__(self, array: Array | None = None, place: Place = HOST) -> None:
+        self.hold(array, place)
+
+    def hold(self, array: Array | None, place: Place) -> None:
+        """Takes a row-major array that nobody else will write."""
+        self.array = array
+        self.place = place
+        # All that a run checks, as one value to compare.
+        self.signature = None if array is None else (array.shape, array.dtype, place)
+
+    def set(self, array: Any, place: Place | str | None = None) -> None:
+        """Holds a copy of `array`. Python numbers and lists take the dtype that the tensor has."""
+        typed = self.array is None or hasattr(array, "dtype") or isinstance(array, Tensor)
+        copy = np.array(array, None if typed else self.dtype, order="C")
+        as_dtype(copy.dtype)
+        target = self.place if place is None else as_place(place)
+        self.hold(copy if target.is_host else POOL.get(target).to_device(copy), target)
+
+    def move_to(self, place: Place) -> None:
+        if place is not self.place:
+            on_host = self.numpy()
+            self.hold(on_host if place.is_host else POOL.get(place).to_device(on_host), place)
+
+    def _held(self) -> Array:
+        if self.array is None:
+            raise RuntimeError("the tensor holds nothing yet; run the startup program, or call set()")
+        return self.array
+
+    def _is_initialized(self) -> bool:
+        return self.array is not None
+
+    def shape(self) -> list[int]:
+        return list(self._held().shape)
+
+    @property
+    def dtype(self) -> DType:
+        return np.dtype(self._held().dtype)
+
+    def numpy(self) -> HostArray:
+        return POOL.get(self.place).to_host(self._held())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise ValueError("a Tensor is read by copying it, since a later run may update it in place")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares the memory. What a scope holds is updated in place by later runs."""
+        return self._held().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._held().__dlpack_device__()
+
+    def __repr__(self) -> str:
+        return "Tensor()" if self.array is None else f"Tensor({self.dtype}{self.shape()} on {self.place})"
