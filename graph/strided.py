@@ -108,8 +108,11 @@ class Loops(Protocol):
     ) -> Strided:
         """`formula` of each element of the operands, broadcast together or to `shape`."""
 
-    def reduce(self, kind: str, operand: Strided, axes: Sequence[int]) -> Strided:
-        """The sum, prod, max or min over `axes`, which stay in the result with size 1."""
+    def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
+        """The sum, max or min over `axes`, which stay in the result with size 1.
+
+        Floats are summed in float64, and a `wide` sum is not rounded back.
+        """
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:
         """A view if there is one, otherwise a copy."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import INT64
+from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.formula import Expression, constant
 from oarlock.graph.sizes import Shape, Size, broadcast_shapes
 from oarlock.graph.strided import Buffer, Strided, row_major_strides
@@ -167,16 +167,16 @@ class LoopCollector:
             self._stored[view.buffer] = self.copy(view.buffer.whole()).buffer
         return replace(view, buffer=self._stored.get(view.buffer, view.buffer))
 
-    def reduce(self, kind: str, operand: Strided, axes: Sequence[int]) -> Strided:
-        shape = operand.shape
+    def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
+        shape, dtype = operand.shape, FLOAT64 if wide else operand.dtype
         reduced = {axis % len(shape) for axis in axes if shape[axis] != 1}
         if not reduced:
             return operand
         result = Buffer(
-            tuple(1 if axis in reduced else size for axis, size in enumerate(shape)), operand.dtype
+            tuple(1 if axis in reduced else size for axis, size in enumerate(shape)), dtype
         ).whole()
         loop_axes = [axis for axis, size in enumerate(shape) if size != 1]
-        formula = Expression(kind, operand.dtype, self._element(operand, shape))
+        formula = Expression(kind, dtype, self._element(operand, shape))
         self._append(shape, formula, result, [operand], reduced=tuple(map(loop_axes.index, sorted(reduced))))
         return result
 

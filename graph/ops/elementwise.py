@@ -156,7 +156,10 @@ def _divmod(x: Expression, y: Expression) -> tuple[Expression, Expression]:
         wrong_side = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
         # x - rest is a multiple of y, so this quotient is within rounding of a whole number.
         quotient = call("rint", (x - rest) / y - wrong_side.astype(x.dtype))
-        return where(y.equals(0), x / y, quotient), where(wrong_side, rest + y, rest)
+        # A zero quotient has the sign of x / y, and a zero remainder that of y.
+        zero = where(y < 0, constant(-0.0, x.dtype), 0.0)
+        quotient = where(y.equals(0), x / y, where(quotient.equals(0), x / y * 0, quotient))
+        return quotient, where(wrong_side, rest + y, where(rest.equals(0), zero, rest))
     # The machine's division traps on 0, and on -1 when the dividend is the smallest integer.
     negates = y.equals(-1) if x.dtype.kind == "i" else constant(False, BOOL)
     divisor = where(y.equals(0) | negates, 1, y)

@@ -51,7 +51,9 @@ class LogSoftmax(Softmax):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int) -> Strided:
         shifted = _shifted(loops, x, axis)
-        log_total = loops.map(log, loops.reduce("sum", loops.map(exp, shifted), [axis % x.rank]))
+        # In float32 a total near 1 would round away the loss of a confident prediction.
+        total = loops.reduce("sum", loops.map(exp, shifted), [axis % x.rank], wide=True)
+        log_total = loops.map(lambda each: log(each).astype(x.dtype), total)
         return loops.map(lambda each, normalizer: each - normalizer, shifted, log_total)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, axis: int) -> Variable:

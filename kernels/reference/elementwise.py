@@ -44,7 +44,8 @@ def _divmod(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
     # CuPy floors the rounded quotient, which makes 1.0 // 0.1 come to 10.
     rest = xp.fmod(x, y)
     crosses = (rest != 0) & ((rest < 0) != (y < 0))
-    return xp.where(y == 0, x / y, xp.rint((x - rest) / y - crosses)), xp.where(crosses, rest + y, rest)
+    quotient = xp.where(y == 0, x / y, xp.copysign(xp.rint((x - rest) / y - crosses), x / y))
+    return quotient, xp.copysign(xp.where(crosses, rest + y, rest), y)
 
 
 def _pow(xp: Any, x: Array, y: Array) -> Array:

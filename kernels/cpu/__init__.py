@@ -1,0 +1,1 @@
+"""The CPU back end: fused kernels as LLVM IR, compiled in the process and run on native threads."""

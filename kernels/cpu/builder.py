@@ -1,0 +1,451 @@
+"""A small typed builder for loops and vectors, which writes LLVM IR text.
+
+A `Value` has a NumPy dtype and a number of lanes. Operators take other values and Python numbers, and
+spread a scalar over the lanes of a vector. An address is an int64, counted in bytes.
+"""
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, WIDE_FLOATS, DType
+
+Operand: TypeAlias = "Value | int | float"
+WORD = 8
+
+
+def _type(dtype: DType, lanes: int = 1) -> str:
+    """The 16-bit floats are only ever bits."""
+    scalar = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def _suffix(dtype: DType, lanes: int) -> str:
+    scalar = f"f{8 * dtype.itemsize}" if dtype in WIDE_FLOATS else _type(dtype)
+    return scalar if lanes == 1 else f"v{lanes}{scalar}"
+
+
+def _literal(number: float, dtype: DType) -> str:
+    if dtype in WIDE_FLOATS:
+        return "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    return str(int(np.array(number, dtype).view(np.int16) if dtype in HALVES else number))
+
+
+class Value:
+    __slots__ = ("dtype", "function", "lanes", "text")
+
+    def __init__(self, function: "Function", text: str, dtype: DType, lanes: int = 1) -> None:
+        self.function, self.text, self.dtype, self.lanes = function, text, dtype, lanes
+
+    def __str__(self) -> str:
+        return f"{_type(self.dtype, self.lanes)} {self.text}"
+
+    def _choose(self, for_float: str, for_signed: str, for_unsigned: str = "") -> str:
+        return (
+            for_float
+            if self.dtype in WIDE_FLOATS
+            else for_unsigned
+            if self.dtype.kind in "ub" and for_unsigned
+            else for_signed
+        )
+
+    def _binary(self, opcode: str, other: Operand, dtype: DType | None = None) -> "Value":
+        left, right = self.function.unify(self, other)
+        return self.function.emit(
+            f"{opcode} {left}, {right.text}", left.dtype if dtype is None else dtype, left.lanes
+        )
+
+    def __add__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fadd", "add"), other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fsub", "sub"), other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.function.constant(other, self.dtype) - self
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fmul", "mul"), other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        """Integers truncate."""
+        return self._binary(self._choose("fdiv", "sdiv", "udiv"), other)
+
+    def __mod__(self, other: Operand) -> "Value":
+        """Has the dividend's sign."""
+        return self._binary(self._choose("frem", "srem", "urem"), other)
+
+    def __and__(self, other: Operand) -> "Value":
+        return self._binary("and", other)
+
+    def __or__(self, other: Operand) -> "Value":
+        return self._binary("or", other)
+
+    def __xor__(self, other: Operand) -> "Value":
+        return self._binary("xor", other)
+
+    def __lshift__(self, other: Operand) -> "Value":
+        return self._binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> "Value":
+        """Keeps the sign."""
+        return self._binary(self._choose("", "ashr", "lshr"), other)
+
+    def shift_zeros_in(self, bits: Operand) -> "Value":
+        return self._binary("lshr", bits)
+
+    def __neg__(self) -> "Value":
+        return (
+            self.function.emit(f"fneg {self}", self.dtype, self.lanes)
+            if self.dtype in WIDE_FLOATS
+            else 0 - self
+        )
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fcmp olt", "icmp slt", "icmp ult"), other, BOOL)
+
+    def __le__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fcmp ogt", "icmp sgt", "icmp ugt"), other, BOOL)
+
+    def __ge__(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fcmp oge", "icmp sge", "icmp uge"), other, BOOL)
+
+    def equals(self, other: Operand) -> "Value":
+        return self._binary(self._choose("fcmp oeq", "icmp eq"), other, BOOL)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __bool__(self) -> bool:
+        raise TypeError("generated code branches with `when`")
+
+    def choose(self, if_true: Operand, if_false: Operand) -> "Value":
+        first, second = self.function.unify(if_true, if_false, lanes=self.lanes)
+        return self.function.emit(f"select {self}, {first}, {second}", first.dtype, first.lanes)
+
+    def at_most(self, limit: Operand) -> "Value":
+        """NaN stays NaN."""
+        return (self > limit).choose(limit, self)
+
+    def at_least(self, limit: Operand) -> "Value":
+        return (self < limit).choose(limit, self)
+
+    def intrinsic(self, name: str, *others: Operand) -> "Value":
+        operands = self.function.unify(self, *others)
+        dtype, lanes = operands[0].dtype, operands[0].lanes
+        return self.function.call(f"llvm.{name}.{_suffix(dtype, lanes)}", operands, dtype, lanes)
+
+    def times_plus(self, factor: Operand, addend: Operand) -> "Value":
+        """Rounded once where the machine can. Nothing else is ever contracted."""
+        return (
+            self.intrinsic("fmuladd", factor, addend) if self.dtype in WIDE_FLOATS else self * factor + addend
+        )
+
+    def view(self, dtype: DType) -> "Value":
+        return self._convert("bitcast", dtype)
+
+    def astype(self, dtype: DType) -> "Value":
+        """As C converts. A float must fit the integer type, or that lane must go unused."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return ~self.equals(0)
+        if self.dtype in WIDE_FLOATS and dtype in WIDE_FLOATS:
+            return self._convert("fpext" if dtype == FLOAT64 else "fptrunc", dtype)
+        if self.dtype in WIDE_FLOATS:
+            return self._convert("fptoui" if dtype.kind == "u" else "fptosi", dtype)
+        if dtype in WIDE_FLOATS:
+            return self._convert(self._choose("", "sitofp", "uitofp"), dtype)
+        if self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize:
+            return self._convert(self._choose("", "sext", "zext"), dtype)
+        return self._convert("trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast", dtype)
+
+    def _convert(self, opcode: str, dtype: DType) -> "Value":
+        return self.function.emit(f"{opcode} {self} to {_type(dtype, self.lanes)}", dtype, self.lanes)
+
+    def spread(self, lanes: int) -> "Value":
+        if self.lanes >= lanes:
+            return self
+        vector = _type(self.dtype, lanes)
+        if not self.text.startswith("%"):
+            return Value(self.function, f"splat ({self})", self.dtype, lanes)
+        first = self.function.emit(f"insertelement {vector} poison, {self}, i32 0", self.dtype, lanes)
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return self.function.emit(f"shufflevector {first}, {vector} poison, {mask}", self.dtype, lanes)
+
+    def lane(self, index: Operand) -> "Value":
+        return (
+            self
+            if self.lanes == 1
+            else self.function.emit(f"extractelement {self}, {self.function.word(index)}", self.dtype)
+        )
+
+    def with_lane(self, index: "Value", element: "Value") -> "Value":
+        return self.function.emit(f"insertelement {self}, {element}, {index}", self.dtype, self.lanes)
+
+    def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+        """The listed lanes of this vector followed by `other`."""
+        if len(lanes) == 1:
+            return self.lane(lanes[0])
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.function.emit(
+            f"shufflevector {self}, {self if other is None else other}, {mask}", self.dtype, len(lanes)
+        )
+
+    def any(self) -> "Value":
+        return (
+            self
+            if self.lanes == 1
+            else self.function.call(f"llvm.vector.reduce.or.v{self.lanes}i1", [self], BOOL)
+        )
+
+
+class Variable:
+    """A value that loops and branches can change."""
+
+    def __init__(self, initial: Value) -> None:
+        self._like = initial
+        self._slot = initial.function.stack_slot(_type(initial.dtype, initial.lanes))
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return like.function.emit(
+            f"load {_type(like.dtype, like.lanes)}, ptr {self._slot}", like.dtype, like.lanes
+        )
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._like.function.write(f"store {new.spread(self._like.lanes)}, ptr {self._slot}")
+
+
+class Function:
+    """Its parameters and its result are int64."""
+
+    def __init__(self, module: "Module", name: str, parameters: int) -> None:
+        self.module, self.name = module, name
+        self.parameters = [Value(self, f"%p{index}", INT64) for index in range(parameters)]
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._counter = itertools.count()
+        module.functions.append(self)
+
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
+        name = f"%v{next(self._counter)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, dtype, lanes)
+
+    def constant(self, number: float, dtype: DType, lanes: int = 1) -> Value:
+        return Value(self, _literal(number, dtype), dtype).spread(lanes)
+
+    def word(self, number: Operand) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, INT64)
+
+    def lane_numbers(self, lanes: int, dtype: DType = INT64) -> Value:
+        listed = ", ".join(f"{_type(dtype)} {lane}" for lane in range(lanes))
+        return Value(self, f"<{listed}>" if lanes > 1 else "0", dtype, lanes)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A mask of the first `count` lanes."""
+        return self.lane_numbers(lanes, INT32) < count.at_most(lanes).astype(INT32)
+
+    def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        values = [each for each in operands if isinstance(each, Value)]
+        dtype, lanes = values[0].dtype if values else INT64, max([lanes, *(each.lanes for each in values)])
+        return [
+            (each if isinstance(each, Value) else self.constant(each, dtype)).spread(lanes)
+            for each in operands
+        ]
+
+    def stack_slot(self, type_text: str) -> str:
+        name = f"%v{next(self._counter)}"
+        self._slots.append(f"{name} = alloca {type_text}, align 64")
+        return name
+
+    def stack_memory(self, size: Operand) -> Value:
+        """The address of that many bytes, which last until the function returns."""
+        slot = (
+            self.emit(f"alloca i8, {size}, align 64", INT64).text
+            if isinstance(size, Value)
+            else self.stack_slot(f"[{size} x i8]")
+        )
+        return self.emit(f"ptrtoint ptr {slot} to i64", INT64)
+
+    def _pointer(self, address: Value) -> str:
+        pointer = "ptr" if address.lanes == 1 else f"<{address.lanes} x ptr>"
+        return f"{pointer} {self.emit(f'inttoptr {address} to {pointer}', INT64).text}"
+
+    def load(self, address: Value, dtype: DType = INT64, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Adjacent elements, or one from each of a vector of addresses. Lanes outside `mask` read 0."""
+        if dtype == BOOL:
+            return self.load(address, UINT8, lanes, mask).astype(BOOL)
+        lanes = max(lanes, address.lanes)
+        if mask is None and address.lanes == 1:
+            return self.emit(f"load {_type(dtype, lanes)}, {self._pointer(address)}, align 1", dtype, lanes)
+        zeros = self.constant(0, dtype, lanes)
+        if mask is not None and lanes == 1:
+            result = Variable(zeros)
+            with self.when(mask):
+                result.value = self.load(address, dtype)
+            return result.value
+        name, operands = self._masked(address, mask, zeros, "load", "gather")
+        return self.call(name, [*operands, zeros], dtype, lanes)
+
+    def store(self, address: Value, value: Operand, mask: Value | None = None) -> None:
+        value = self.word(value).spread(address.lanes)
+        if value.dtype == BOOL:
+            value = value.astype(UINT8)
+        if mask is None and address.lanes == 1:
+            self.write(f"store {value}, {self._pointer(address)}, align 1")
+        elif mask is not None and value.lanes == 1:
+            with self.when(mask):
+                self.store(address, value)
+        else:
+            name, operands = self._masked(address, mask, value, "store", "scatter")
+            self.call(name, [value, *operands])
+
+    def _masked(
+        self, address: Value, mask: Value | None, like: Value, adjacent: str, apart: str
+    ) -> tuple[str, list[Value | str]]:
+        kind, pointers = (adjacent, "p0") if address.lanes == 1 else (apart, f"v{like.lanes}p0")
+        active = (self.constant(1, BOOL) if mask is None else mask).spread(like.lanes)
+        name = f"llvm.masked.{kind}.{_suffix(like.dtype, like.lanes)}.{pointers}"
+        return name, [self._pointer(address), "i32 1", active]
+
+    def atomic_load(self, address: Value) -> Value:
+        return self.emit(f"load atomic i64, {self._pointer(address)} seq_cst, align 8", INT64)
+
+    def exchange(self, address: Value, new: Operand) -> Value:
+        """Atomically stores a word and returns the old one."""
+        return self.emit(f"atomicrmw xchg {self._pointer(address)}, {self.word(new)} seq_cst", INT64)
+
+    def replace_if(self, address: Value, old: Operand, new: Operand) -> Value:
+        """Atomically stores `new` if the word is `old`, and says whether it was."""
+        pair = self.emit(
+            f"cmpxchg {self._pointer(address)}, {self.word(old)}, {self.word(new)} seq_cst seq_cst", BOOL
+        )
+        return self.emit(f"extractvalue {{i64, i1}} {pair.text}, 1", BOOL)
+
+    def call(
+        self,
+        callee: "str | Value",
+        arguments: Sequence[Value | str],
+        dtype: DType | None = None,
+        lanes: int = 1,
+    ) -> Value:
+        """Calls a function by name or by address. Without a dtype, the result is not to be used."""
+        result = "void" if dtype is None else _type(dtype, lanes)
+        texts = list(map(str, arguments))
+        if isinstance(callee, str):
+            types = ", ".join(
+                text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts
+            )
+            self.module.declarations[callee] = f"declare {result} @{callee}({types})"
+        target = f"@{callee}" if isinstance(callee, str) else self._pointer(callee).split()[1]
+        text = f"call {result} {target}({', '.join(texts)})"
+        if dtype is not None:
+            return self.emit(text, dtype, lanes)
+        self.write(text)
+        return self.word(0)
+
+    def _label(self) -> str:
+        return f"b{next(self._counter)}"
+
+    def _jump(self, target: str, then: str) -> None:
+        self.write(f"br label %{target}\n{then}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, after = self._label(), self._label()
+        self.write(f"br {condition}, label %{body}, label %{after}\n{body}:")
+        yield
+        self._jump(after, after)
+
+    def either(self, condition: Value) -> Iterator[bool]:
+        """`for holds in either(condition):` writes its body twice, once for each outcome. True is the usual one."""
+        yes, no, after = self._label(), self._label(), self._label()
+        self.write(f"br {condition}, label %{yes}, label %{no}, !prof !0\n{yes}:")
+        yield True
+        self._jump(after, no)
+        yield False
+        self._jump(after, after)
+
+    @contextmanager
+    def forever(self) -> Iterator["Exit"]:
+        start, after = self._label(), self._label()
+        self._jump(start, start)
+        yield Exit(self, after)
+        self._jump(start, after)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`, with a positive step."""
+        counter = Variable(self.word(start))
+        with self.when(self.word(start) < stop), self.forever() as leave:
+            index = counter.value
+            yield index
+            counter.value = following = self.emit(f"add nsw {index}, {self.word(step).text}", INT64)
+            leave.when(following >= stop)
+
+    def finish(self, result: Operand = 0) -> None:
+        self.write(f"ret {self.word(result)}")
+
+    def __str__(self) -> str:
+        head = f"define i64 @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{"
+        return "\n".join([head, *self._slots, *self._lines, "}"])
+
+
+class Exit:
+    """The way out of a `forever`."""
+
+    def __init__(self, function: Function, label: str) -> None:
+        self._function, self._label = function, label
+
+    def when(self, condition: Value) -> None:
+        onward = self._function._label()
+        self._function.write(f"br {condition}, label %{self._label}, label %{onward}\n{onward}:")
+
+
+class Module:
+    def __init__(self) -> None:
+        self.functions: list[Function] = []
+        self.declarations: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        defined = {function.name for function in self.functions}
+        declared = (text for name, text in self.declarations.items() if name not in defined)
+        return "\n".join([*map(str, self.functions), *declared, '!0 = !{!"branch_weights", i32 30, i32 1}'])
+
+
+class Words:
+    """Reads consecutive int64 words, as a kernel reads its arguments."""
+
+    def __init__(self, address: Value) -> None:
+        self._address, self._read = address, 0
+
+    def take(self, count: int) -> list[Value]:
+        first, self._read = self._read, self._read + count
+        return [
+            self._address.function.load(self._address + WORD * index) for index in range(first, self._read)
+        ]
+
+    def rest(self) -> Value:
+        return self._address + WORD * self._read
+
+    def location(self, bases: Value) -> Value:
+        """Reads a `Location` and returns its address."""
+        slot, offset = self.take(2)
+        return bases.function.load(bases + slot * WORD) + offset

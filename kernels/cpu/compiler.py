@@ -1,0 +1,197 @@
+"""Compiles a segment's kernels, and binds them into a launch table that one native call walks."""
+
+import functools
+import itertools
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from oarlock.kernels.compiler import (
+    ARENA,
+    Binding,
+    Check,
+    Executable,
+    FusedKernel,
+    Location,
+    LoopNest,
+    SegmentInput,
+)
+from oarlock.kernels.context import HostArray
+from oarlock.kernels.cpu import loop_nest, matmul
+from oarlock.kernels.cpu.jit import MachineCode, compile_once
+from oarlock.kernels.cpu.loop_nest import Part
+from oarlock.kernels.cpu.memory import lease_arena, result_allocator, return_arena
+from oarlock.kernels.cpu.runtime import ARENA_HEADER, runtime, thread_count
+from oarlock.kernels.cpu.target import Target, current_target
+
+_LEAST_CYCLES_FOR_A_TASK = 12_000
+# Tasks that share a row cut it on whole cache lines, which are whole vectors too.
+_COLUMN_MULTIPLE = 64
+
+# The tasks that run side by side, as `runtime` describes them.
+Launch: TypeAlias = list[tuple[int, ...]]
+
+
+class _Compiled(NamedTuple):
+    kernel: FusedKernel
+    call: MachineCode | None
+    nest: MachineCode | None
+    cycles_per_element: float
+    can_split: bool
+
+
+class CPUCompiler:
+    def compile(
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
+    ) -> Callable[[Binding], Executable]:
+        target = current_target()
+        return functools.partial(CPUExecutable, [_compile(kernel, target) for kernel in kernels], target)
+
+
+def _compile(kernel: FusedKernel, target: Target) -> _Compiled:
+    call, nest = None, kernel.nest
+    if kernel.call is not None:
+        tile = matmul.Tile.of(target, kernel.call.result.dtype)
+        call = compile_once(tile, target, lambda: matmul.write_matmul(tile))
+    if nest is None:
+        return _Compiled(kernel, call, None, 0, False)
+    code = compile_once(loop_nest.structure(nest), target, lambda: loop_nest.write_nest(nest, target))
+    return _Compiled(kernel, call, code, loop_nest.cycles_per_element(nest), loop_nest.can_split(nest))
+
+
+class CPUExecutable:
+    """Everything in the table is an offset from the arena or from an array that the run passes in."""
+
+    def __init__(self, compiled: list[_Compiled], target: Target, binding: Binding) -> None:
+        self._compiled, self._target = compiled, target
+        locations = {
+            buffer: Location(ARENA, at.offset + ARENA_HEADER) if at.slot == ARENA else at
+            for buffer, at in binding.locations.items()
+        }
+        self._binding = replace(binding, locations=locations)
+        self._scratch = self._arena_bytes = ARENA_HEADER + binding.arena_bytes
+        self._checks: list[Check] = []
+        # The table holds these arrays' addresses.
+        self._argument_lists: list[array[int]] = []
+        self._launches = [self._bind(each) for each in compiled]
+        self._table = self._keep(_table([launch for launches in self._launches for launch in launches]))
+        self._allocators = [result_allocator(shape, dtype) for shape, dtype in binding.results]
+        self._native = runtime().run
+        runtime().start_workers(
+            max((len(each) for launches in self._launches for each in launches), default=1) - 1
+        )
+
+    def _keep(self, words: list[int]) -> int:
+        self._argument_lists.append(array("q", words))
+        return self._argument_lists[-1].buffer_info()[0]
+
+    def _reserve(self, index: int, size: int) -> Location:
+        """Scratch memory for one launch: the `index`th piece of that size."""
+        self._arena_bytes = max(self._arena_bytes, self._scratch + (index + 1) * size)
+        return Location(ARENA, self._scratch + index * size)
+
+    def _bind(self, compiled: _Compiled) -> list[Launch]:
+        call, nest, binding = compiled.kernel.call, compiled.kernel.nest, self._binding
+        checks_before = len(self._checks)
+        self._checks += nest.checks if nest else []
+
+        def nest_task(part: Part) -> tuple[int, int]:
+            assert nest is not None and compiled.nest is not None
+            return compiled.nest.addresses["kernel"], self._keep(
+                loop_nest.arguments(nest, binding, checks_before, part)
+            )
+
+        if call is not None and compiled.call is not None:
+            tile, epilogue = (
+                matmul.Tile.of(self._target, call.result.dtype),
+                nest_task(Part()) if nest else (0, 0),
+            )
+            launch: Launch = []
+            for index, bounds in enumerate(matmul.share(call, binding, tile, thread_count())):
+                scratch = self._reserve(index, matmul.SCRATCH_BYTES)
+                words = matmul.arguments(call, binding, tile, bounds[3] - bounds[2], scratch, epilogue)
+                launch.append((compiled.call.addresses["kernel"], self._keep(words), *bounds))
+            return [launch]
+        assert nest is not None
+        return self._bind_nest(nest, compiled, nest_task)
+
+    def _bind_nest(
+        self, nest: LoopNest, compiled: _Compiled, task: Callable[[Part], tuple[int, int]]
+    ) -> list[Launch]:
+        shape, results = self._binding.size.of(nest.shape), self._binding.size(nest.extent(reduced=False))
+        if not results:
+            return []
+        columns = 1 if nest.reduced[-1] else shape[-1]
+        rows = results // columns
+        tasks = max(
+            1,
+            min(
+                thread_count(), int(math.prod(shape) * compiled.cycles_per_element / _LEAST_CYCLES_FOR_A_TASK)
+            ),
+        )
+        if compiled.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= tasks:
+            spans = [range(*span) for span in matmul.cut(shape[first], tasks)]
+            scratch = self._reserve(0, len(spans) * loop_nest.part_bytes(nest))
+            parts = [Part(span, number, 0, scratch) for number, span in enumerate(spans)]
+            launches = (parts, [Part(range(0), -1, len(spans), scratch)])
+            return [[(*task(part), 0, rows, 0, columns) for part in launch] for launch in launches]
+        if any(store.offset is not None for store in nest.stores):
+            # Rows of a scatter may add to the same elements.
+            row_parts, column_parts = 1, 1 if loop_nest.columns_collide(nest) else tasks
+        else:
+            row_parts = (
+                tasks
+                if rows >= 8 * tasks or nest.reduced[-1] or columns < tasks * _COLUMN_MULTIPLE
+                else math.gcd(rows, tasks)
+            )
+            column_parts = tasks // row_parts
+        whole = task(Part())
+        column_ranges = matmul.cut(columns, column_parts, _COLUMN_MULTIPLE)
+        return [
+            [
+                (*whole, *some_rows, *some)
+                for some_rows in matmul.cut(rows, row_parts)
+                for some in column_ranges
+            ]
+        ]
+
+    def run(self, inputs: list[HostArray]) -> list[HostArray]:
+        results = [allocate() for allocate in self._allocators]
+        arena = lease_arena(self._arena_bytes)
+        inputs += results
+        inputs.append(arena)
+        try:
+            if self._native(self._table, inputs):
+                raise self._error(arena)
+        finally:
+            return_arena(arena)
+        return results
+
+    def run_observed(
+        self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
+    ) -> list[HostArray]:
+        results = [allocate() for allocate in self._allocators]
+        arena = lease_arena(self._arena_bytes)
+        inputs += [*results, arena]
+        try:
+            for compiled, launches in zip(self._compiled, self._launches, strict=True):
+                table = array("q", _table(launches))
+                with observe(compiled.kernel):
+                    if self._native(table.buffer_info()[0], inputs):
+                        raise self._error(arena)
+        finally:
+            return_arena(arena)
+        return results
+
+    def _error(self, arena: HostArray) -> Exception:
+        number, index, limit = arena[:24].view(np.int64).tolist()
+        return self._checks[number - 1].error(index, limit)
+
+
+def _table(launches: list[Launch]) -> list[int]:
+    return [word for launch in launches if launch for word in (len(launch), *itertools.chain(*launch))] + [0]

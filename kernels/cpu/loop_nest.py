@@ -1,0 +1,350 @@
+"""A fused loop nest as a function, vectorised along its last axis.
+
+    for each point of the kept axes:          (the task's bounds cut these)
+        for each pass:
+            for each point of the reduced axes: accumulate, and store elements
+        store the row's results
+
+Sizes and strides are arguments. Only whether a stride is 0 or 1 is built into the code.
+"""
+
+import ast
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64
+from oarlock.graph.sizes import Size
+from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
+from oarlock.kernels.cpu.accumulators import Accumulator
+from oarlock.kernels.cpu.arithmetic import compute
+from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.target import Target
+
+# With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
+_MOST_SPLIT_ROWS = 64
+_CYCLES = {
+    "exp": 8,
+    "log": 10,
+    "tanh": 12,
+    "erf": 18,
+    "divide": 4,
+    "sqrt": 5,
+    "gather": 4,
+    "sum": 2,
+    "constant": 0,
+}
+_SLOW = ("sin", "cos", "tan", "pow", "fmod", "expm1", "log1p", "quotient", "modulus")
+
+
+def can_split(nest: LoopNest) -> bool:
+    rows = nest.extent(reduced=False)
+    passes = nest.passes()
+    return any(nest.reduced) and isinstance(rows, int) and rows <= _MOST_SPLIT_ROWS and len(passes) == 1
+
+
+def columns_collide(nest: LoopNest) -> bool:
+    """Whether two columns of a scatter could add to the same element."""
+    varies, _ = nest.dependence()
+    return any(
+        len(nest.shape) - 1 in varies[store.offset] or nest.accesses[store.access].strides[-1] == 0
+        for store in nest.stores
+        if store.offset is not None
+    )
+
+
+def cycles_per_element(nest: LoopNest) -> float:
+    """A rough cost, to decide how many threads are worth waking."""
+    varies, _ = nest.dependence()
+    inner = [
+        each for each, axes in zip(nest.instructions, varies, strict=True) if axes or each.kind in REDUCTIONS
+    ]
+    return (
+        sum(100 if each.kind in _SLOW else _CYCLES.get(each.kind, 0.7) for each in inner)
+        + 2 * len(nest.stores)
+    ) / 8
+
+
+def _stride_class(stride: Size) -> int | None:
+    return stride if isinstance(stride, int) and stride in (0, 1) else None
+
+
+def structure(nest: LoopNest) -> Hashable:
+    """All that the code depends on, so that equal kernels are compiled once."""
+    accesses = tuple(
+        (each.buffer and each.buffer.dtype, *map(_stride_class, each.strides)) for each in nest.accesses
+    )
+    return nest.reduced, accesses, nest.instructions, nest.stores, can_split(nest)
+
+
+@dataclass
+class Part:
+    """One task of a split reduction. It reduces `span` of the first reduced axis and merges `earlier` parts.
+
+    It leaves its partial results as part `number` of `scratch`, or finishes if that is -1.
+    """
+
+    span: range | None = None
+    number: int = -1
+    earlier: int = 0
+    scratch: Location = field(default=Location(ARENA, 0))
+
+
+def part_bytes(nest: LoopNest) -> int:
+    return sum(each.kind in REDUCTIONS for each in nest.instructions) * _MOST_SPLIT_ROWS * WORD
+
+
+def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) -> list[int]:
+    """The words that `_Writer` reads."""
+    size, shape = binding.size, list(binding.size.of(nest.shape))
+    cut, skipped = (0, 0) if part.span is None else (nest.reduced.index(True), part.span.start)
+    if part.span is not None:
+        shape[cut] = len(part.span)
+    words = [*shape, *size.of(nest.sizes), checks_before, part.number, part.earlier, *part.scratch]
+    for buffer, strides, offset in nest.accesses:
+        start = size(offset) + skipped * size(strides[cut])
+        words += (ARENA, start) if buffer is None else binding.locate(buffer, start)
+        words += size.of(strides)
+    return words
+
+
+def write_nest(nest: LoopNest, target: Target) -> Module:
+    """kernel(arguments, bases, first row, end of rows, first column, end of columns)
+
+    Columns are the last axis if that is kept. Rows are the other kept axes, flattened.
+    """
+    module = Module()
+    _Writer(Function(module, "kernel", 6), nest, target).write()
+    return module
+
+
+@dataclass
+class _Point:
+    """Where the code being written stands: inside the loops over `axes`, with `known` computed."""
+
+    cursors: list[Value]
+    axes: frozenset[int] = frozenset()
+    known: dict[int, Value] = field(default_factory=dict)
+    # Inside the vector loop: how many elements are left, the present vector's included.
+    remaining: Value | None = None
+
+
+class _Writer:
+    def __init__(self, function: Function, nest: LoopNest, target: Target) -> None:
+        self._function, self._nest = function, nest
+        self._varies, _ = nest.dependence()
+        self._last = len(nest.shape) - 1
+        self._lanes = self._choose_lanes(target)
+        given, self._bases, *self._bounds = function.parameters
+        words = Words(given)
+        self._shape, self._sizes = words.take(len(nest.shape)), words.take(len(nest.sizes))
+        self._checks_before, self._part, self._earlier_parts = words.take(3)
+        self._scratch = words.location(self._bases)
+        # A cursor is an address, or for a position the number itself. Steps are in the same unit.
+        self._start = _Point([])
+        self._steps: list[list[Value | int]] = []
+        for buffer, strides, _ in nest.accesses:
+            self._start.cursors.append(words.take(2)[1] if buffer is None else words.location(self._bases))
+            unit = 1 if buffer is None else buffer.dtype.itemsize
+            classes = zip(map(_stride_class, strides), words.take(len(strides)), strict=True)
+            self._steps.append([(stride if fixed is None else fixed) * unit for fixed, stride in classes])
+
+    def _choose_lanes(self, target: Target) -> int:
+        nest = self._nest
+        if columns_collide(nest):
+            return 1
+        varying = [
+            each for each, axes in zip(nest.instructions, self._varies, strict=True) if self._last in axes
+        ]
+        widest = max([each.dtype.itemsize for each in varying if each.dtype in FLOATS] or [FLOAT32.itemsize])
+        # Two registers at a time hide latency, but double the code of a body that is long already.
+        return target.vector_bytes // max(widest, 4) * (2 if len(varying) < 48 else 1)
+
+    def write(self) -> None:
+        nest, (first_row, end_row, first_column, end_column) = self._nest, self._bounds
+        roots = [number for store in nest.stores for number in _inputs(store)]
+        roots += [each.operands[0] for each in nest.instructions if each.kind in REDUCTIONS]
+        self._evaluate(self._start, roots)
+        row_axes = [axis for axis in nest.axes(reduced=False) if axis != self._last]
+        with self._function.loop(first_row, end_row) as row:
+            point = self._unravelled(self._start, row_axes, row)
+            self._evaluate(point, roots)
+            if nest.reduced[-1]:
+                self._write_row(point, row)
+            else:
+                with self._function.loop(first_column, end_column, self._lanes) as column:
+                    inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
+                    self._write_row(inner, row * self._shape[-1] + column)
+        self._function.finish()
+
+    def _moved(self, point: _Point, axis: int, index: Value) -> _Point:
+        steps = (each[axis] for each in self._steps)
+        cursors = [
+            cursor if isinstance(step, int) and not step else cursor + index * step
+            for cursor, step in zip(point.cursors, steps, strict=True)
+        ]
+        return _Point(cursors, point.axes | {axis}, dict(point.known), point.remaining)
+
+    def _unravelled(self, point: _Point, axes: Sequence[int], flat: Value) -> _Point:
+        point = replace(point, known=dict(point.known))
+        for axis in reversed(axes[1:]):
+            point, flat = self._moved(point, axis, flat % self._shape[axis]), flat / self._shape[axis]
+        return self._moved(point, axes[0], flat) if axes else point
+
+    @contextmanager
+    def _reduced_loops(self, point: _Point, roots: list[int]) -> Iterator[_Point]:
+        with ExitStack() as loops:
+            for axis in self._nest.axes(reduced=True):
+                self._evaluate(point, roots)
+                index = loops.enter_context(
+                    self._function.loop(0, self._shape[axis], self._lanes if axis == self._last else 1)
+                )
+                point = self._moved(point, axis, index)
+                if axis == self._last:
+                    point.remaining = self._shape[axis] - index
+            self._evaluate(point, roots)
+            yield point
+
+    def _write_row(self, point: _Point, row_number: Value) -> None:
+        nest, function = self._nest, self._function
+        accumulators: dict[int, Accumulator] = {}
+        for reductions, stores in nest.passes():
+            sources = {number: nest.instructions[number] for number in reductions}
+            accumulators = {
+                number: Accumulator(
+                    function, each.kind, nest.instructions[each.operands[0]].dtype, each.dtype, self._lanes
+                )
+                for number, each in sources.items()
+            }
+            roots = [each.operands[0] for each in sources.values()] + [
+                number for store in stores for number in _inputs(store)
+            ]
+            with self._reduced_loops(point, roots) as inner:
+                for mask in self._full_or_tail(inner):
+                    for number, accumulator in accumulators.items():
+                        accumulator.add(inner.known[sources[number].operands[0]], mask)
+                    for store in stores:
+                        self._store(inner, store, mask)
+            for number, accumulator in accumulators.items():
+                if nest.reduced[-1]:
+                    accumulator.merge_lanes()
+                point.known[number] = accumulator.result()
+        with ExitStack() as finishing:
+            if can_split(nest):
+                self._exchange_parts(point, accumulators, row_number)
+                finishing.enter_context(function.when(self._part < 0))
+            stores = [store for store in nest.stores if not store.per_element]
+            self._evaluate(point, [store.value for store in stores])
+            for mask in self._full_or_tail(point) if stores else ():
+                for store in stores:
+                    self._store(point, store, mask)
+
+    def _exchange_parts(self, point: _Point, accumulators: dict[int, Accumulator], row_number: Value) -> None:
+        function, mask = self._function, self._mask(point)
+        for index, (number, accumulator) in enumerate(accumulators.items()):
+            dtype, lanes = accumulator.wide_dtype, 1 if mask is None else self._lanes
+            first = self._scratch + index * _MOST_SPLIT_ROWS * WORD + row_number * dtype.itemsize
+            with function.when(self._part >= 0):
+                function.store(first + self._part * part_bytes(self._nest), accumulator.wide_result(), mask)
+            with function.loop(0, self._earlier_parts) as part:
+                accumulator.add(function.load(first + part * part_bytes(self._nest), dtype, lanes, mask))
+            point.known[number] = accumulator.result()
+
+    def _mask(self, point: _Point) -> Value | None:
+        return (
+            None
+            if point.remaining is None or self._lanes == 1
+            else self._function.first_lanes(point.remaining, self._lanes)
+        )
+
+    def _full_or_tail(self, point: _Point) -> Iterator[Value | None]:
+        """Writes the caller's loop body for a whole vector, and again, masked, for the last of a row."""
+        if point.remaining is None or self._lanes == 1:
+            yield None
+        else:
+            for is_full in self._function.either(point.remaining >= self._lanes):
+                yield None if is_full else self._mask(point)
+
+    def _lane_cursors(self, point: _Point, access: int, always: bool = False) -> Value:
+        """One address if the lanes are adjacent or all the same, unless `always`; otherwise one for each."""
+        cursor, step = point.cursors[access], self._steps[access][-1]
+        if point.remaining is None or (isinstance(step, int) and not (always and step)):
+            return cursor
+        return cursor + self._function.lane_numbers(self._lanes) * step
+
+    def _store(self, point: _Point, store: Store, mask: Value | None) -> None:
+        function = self._function
+        value = point.known[store.value].spread(1 if point.remaining is None else self._lanes)
+        address = self._lane_cursors(point, store.access)
+        if store.offset is None or store.valid is None:
+            function.store(address, value, mask)
+            return
+        with function.when(point.known[store.valid]):
+            address += point.known[store.offset] * value.dtype.itemsize
+            function.store(address, function.load(address, value.dtype, value.lanes, mask) + value, mask)
+
+    def _evaluate(self, point: _Point, roots: Sequence[int]) -> None:
+        """Computes all that `roots` need and that no loop further in could change."""
+        instructions, function = self._nest.instructions, self._function
+        pending = [
+            n for n in self._nest.needed_by(roots) if n not in point.known and self._varies[n] <= point.axes
+        ]
+        loads = [n for n in pending if instructions[n].kind == "load" and self._last in self._varies[n]]
+        if loads:
+            loaded = {n: Variable(function.constant(0, instructions[n].dtype, self._lanes)) for n in loads}
+            for mask in self._full_or_tail(point):
+                for number, variable in loaded.items():
+                    address = self._lane_cursors(point, instructions[number].detail)
+                    variable.value = function.load(address, instructions[number].dtype, self._lanes, mask)
+            point.known.update((number, variable.value) for number, variable in loaded.items())
+        for number in pending:
+            instruction = instructions[number]
+            is_ready = instruction.kind not in REDUCTIONS and all(
+                each in point.known for each in instruction.operands
+            )
+            if is_ready and number not in point.known:
+                point.known[number] = self._compute(point, instruction)
+
+    def _compute(self, point: _Point, instruction: Instruction) -> Value:
+        kind, dtype, numbers, detail = instruction
+        function, operands = self._function, [point.known[number] for number in numbers]
+        if kind == "constant":
+            return function.constant(float(detail) if dtype in FLOATS else ast.literal_eval(detail), dtype)
+        if kind == "size":
+            return self._sizes[detail]
+        if kind == "load":
+            return function.load(point.cursors[detail], dtype)
+        if kind == "position":
+            return self._lane_cursors(point, detail, always=True)
+        if kind == "gather":
+            offset, valid = operands
+            address = self._lane_cursors(point, detail, always=offset.lanes > 1) + offset * dtype.itemsize
+            mask = (
+                self._mask(point)
+                if offset.lanes > 1 or self._nest.accesses[detail].strides[-1] != 0
+                else None
+            )
+            return function.load(
+                address, dtype, 1 if mask is None else self._lanes, valid if mask is None else valid & mask
+            )
+        if kind == "check":
+            self._check(point, detail, *operands)
+            return operands[0]
+        return compute(kind, dtype, operands)
+
+    def _check(self, point: _Point, number: int, valid: Value, index: Value, limit: Value) -> None:
+        function, mask = self._function, self._mask(point) if valid.lanes > 1 else None
+        failed = ~valid if mask is None else ~valid & mask
+        with (
+            function.when(failed.any()),
+            function.loop(0, failed.lanes) as lane,
+            function.when(failed.astype(INT64).lane(lane).equals(1)),
+        ):
+            slot = function.load(self._bases + ARENA * WORD)
+            with function.when(function.replace_if(slot, 0, self._checks_before + number + 1)):
+                function.store(slot + WORD, index.lane(lane))
+                function.store(slot + 2 * WORD, limit)
+
+
+def _inputs(store: Store) -> list[int]:
+    return [number for number in (store.value, store.offset, store.valid) if number is not None]

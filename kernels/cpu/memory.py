@@ -1,0 +1,40 @@
+"""Memory for compiled runs: the arenas, and the arrays that are returned."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from oarlock.graph.dtypes import DType
+from oarlock.kernels.context import HostArray
+
+_ALIGNMENT = 128
+# Below this, aligning an array takes longer than it saves.
+_LEAST_ALIGNED_BYTES = 64 * 1024
+
+# One for each run that has been in progress at once. Popping and appending are atomic.
+_idle_arenas: list[HostArray] = []
+return_arena = _idle_arenas.append
+
+
+def aligned_bytes(size: int) -> HostArray:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
+    return memory[start : start + size]
+
+
+def lease_arena(size: int) -> HostArray:
+    """At least `size` bytes, which are the caller's until it calls `return_arena`."""
+    try:
+        arena = _idle_arenas.pop()
+    except IndexError:
+        return aligned_bytes(size)
+    return arena if len(arena) >= size else aligned_bytes(size)
+
+
+def result_allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostArray]:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_ALIGNED_BYTES:
+        return functools.partial(np.empty, shape, dtype)
+    return lambda: aligned_bytes(size).view(dtype).reshape(shape)

@@ -1,0 +1,213 @@
+"""The native loop that walks a launch table, and the worker threads that it hands tasks to.
+
+A table is a series of launches that ends with a 0. A launch is a count and that many tasks, each
+[function, arguments, four bounds]. Task i is offered to worker i, and the caller takes back what no
+worker has started, so a sleeping or descheduled worker delays nobody. The split is fixed at bind, so
+the result does not depend on who ran what.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+import threading
+
+import numpy as np
+
+from oarlock.graph.dtypes import INT32, INT64
+from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.jit import MachineCode, compile_lock
+from oarlock.kernels.cpu.memory import aligned_bytes
+from oarlock.kernels.cpu.target import current_target
+
+TASK_WORDS = 6
+# The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
+ARENA_HEADER = 256
+
+# A worker's mailbox has two cache lines to itself. Mailbox 0 holds only the flag that a caller has the workers.
+_MAILBOX = 128
+_STATE, _TASK, _BASES, _ASLEEP, _LOCK = (WORD * index for index in range(5))
+_IDLE, _OFFERED, _RUNNING = range(3)
+# About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
+_SPINS = 4000
+
+# Reading these fields natively saves a microsecond of Python for each array. `_check_layout` tests them.
+_ARRAY_DATA = _LIST_LENGTH = object.__basicsize__
+_LIST_ITEMS = object.__basicsize__ + WORD
+
+
+@functools.cache
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(requested) if requested.isdecimal() and int(requested) > 0 else cores
+
+
+def _python_function(function: Function, name: str) -> Value:
+    return function.word(ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0)
+
+
+def _pause(function: Function) -> None:
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        function.call("llvm.x86.sse2.pause", [])
+    elif machine in ("aarch64", "arm64"):
+        function.call("llvm.aarch64.isb", ["i32 15"])
+
+
+def _run_task(task: Value, bases: Value) -> None:
+    kernel, arguments, *bounds = Words(task).take(TASK_WORDS)
+    task.function.call(kernel, [arguments, bases, *bounds], INT64)
+
+
+def _write_worker(module: Module) -> None:
+    function = Function(module, "work", 1)
+    (mailbox,) = function.parameters
+    spins = Variable(function.word(0))
+    with function.forever():
+        for is_offered in function.either(function.atomic_load(mailbox + _STATE).equals(_OFFERED)):
+            if is_offered:
+                with function.when(function.replace_if(mailbox + _STATE, _OFFERED, _RUNNING)):
+                    _run_task(function.load(mailbox + _TASK), function.load(mailbox + _BASES))
+                    function.exchange(mailbox + _STATE, _IDLE)
+                spins.value = function.word(0)
+            else:
+                _pause(function)
+                spins.value += 1
+        with function.when(spins.value > _SPINS):
+            # An offer that slips in just before this is taken back by the caller, and the next one wakes us.
+            function.exchange(mailbox + _ASLEEP, 1)
+            acquire = _python_function(function, "PyThread_acquire_lock")
+            function.call(acquire, [function.load(mailbox + _LOCK), "i32 1"], INT32)
+            spins.value = function.word(0)
+    function.finish()
+
+
+def _share_tasks(function: Function, tasks: Value, count: Value, bases: Value, mailboxes: Value) -> None:
+    with function.loop(1, count) as worker:
+        mailbox = mailboxes + worker * _MAILBOX
+        function.store(mailbox + _TASK, tasks + worker * (TASK_WORDS * WORD))
+        function.store(mailbox + _BASES, bases)
+        function.exchange(mailbox + _STATE, _OFFERED)
+        with function.when(function.atomic_load(mailbox + _ASLEEP).equals(1)):
+            function.exchange(mailbox + _ASLEEP, 0)
+            function.call(
+                _python_function(function, "PyThread_release_lock"), [function.load(mailbox + _LOCK)]
+            )
+    _run_task(tasks, bases)
+    with function.loop(1, count) as worker:
+        state = mailboxes + worker * _MAILBOX + _STATE
+        with (
+            function.when(function.atomic_load(state).equals(_OFFERED)),
+            function.when(function.replace_if(state, _OFFERED, _IDLE)),
+        ):
+            _run_task(tasks + worker * (TASK_WORDS * WORD), bases)
+    with function.loop(1, count) as worker:
+        spins = Variable(function.word(0))
+        with function.forever() as leave:
+            leave.when(function.atomic_load(mailboxes + worker * _MAILBOX + _STATE).equals(_IDLE))
+            _pause(function)
+            spins.value += 1
+            if os.name == "posix":  # The worker may be waiting for this very core.
+                with function.when(spins.value > _SPINS):
+                    function.call("sched_yield", [], INT32)
+
+
+def _write_run(module: Module, mailboxes_address: int) -> None:
+    """run(table, list of arrays with the arena last) returns the number of the check that failed, or 0."""
+    function = Function(module, "run", 2)
+    table, arrays = function.parameters
+    mailboxes = function.word(mailboxes_address)
+    length, items = function.load(arrays + _LIST_LENGTH), function.load(arrays + _LIST_ITEMS)
+    # The arena's slot is -1.
+    bases = function.stack_memory((length + 1) * WORD) + WORD
+    with function.loop(0, length * WORD, WORD) as offset:
+        function.store(bases + offset, function.load(function.load(items + offset) + _ARRAY_DATA))
+    arena = function.load(bases + (length - 1) * WORD)
+    function.store(bases - WORD, arena)
+    function.store(arena, 0)
+
+    launch, has_workers = Variable(table), Variable(function.word(0).equals(1))
+    with function.forever() as leave:
+        count, tasks = function.load(launch.value), launch.value + WORD
+        # State is written by the last launches, so stopping here leaves it as it was.
+        leave.when(count.equals(0) | ~function.load(arena).equals(0))
+        with function.when((count > 1) & ~has_workers.value):
+            has_workers.value = function.replace_if(mailboxes, 0, 1)
+        launch.value = end = tasks + count * (TASK_WORDS * WORD)
+        for is_shared in function.either((count > 1) & has_workers.value):
+            if is_shared:
+                _share_tasks(function, tasks, count, bases, mailboxes)
+            else:
+                with function.loop(tasks, end, TASK_WORDS * WORD) as task:
+                    _run_task(task, bases)
+    with function.when(has_workers.value):
+        function.exchange(mailboxes, 0)
+    function.finish(function.load(arena))
+
+
+def _check_layout() -> None:
+    array = np.empty(1)
+    arrays = [array]
+
+    def word(address: int) -> int:
+        return ctypes.c_int64.from_address(address).value
+
+    is_expected = ctypes.sizeof(ctypes.c_void_p) == WORD and word(id(arrays) + _LIST_LENGTH) == 1
+    if not (is_expected and word(id(array) + _ARRAY_DATA) == array.ctypes.data):
+        raise RuntimeError("compiled mode needs 64-bit CPython; use Executor(place, mode='reference')")
+
+
+class Runtime:
+    def __init__(self) -> None:
+        _check_layout()
+        self._mailboxes = aligned_bytes(thread_count() * _MAILBOX).view(np.int64).reshape(thread_count(), -1)
+        self._mailboxes[:] = 0
+        self._lock = threading.Lock()
+        self._workers = 0
+        module = Module()
+        _write_run(module, self._mailboxes.ctypes.data)
+        _write_worker(module)
+        self._code = MachineCode(module, current_target())
+        # Releases the GIL for the whole call.
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(
+            self._code.addresses["run"]
+        )
+        # Workers outlive the interpreter's clean-up, so their code and mailboxes must never be freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restart)
+
+    def start_workers(self, count: int) -> None:
+        """Makes sure that there are that many, which with the caller is at most `thread_count()`."""
+        allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+            ("PyThread_acquire_lock", ctypes.pythonapi)
+        )
+        start = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(
+            ("PyThread_start_new_thread", ctypes.pythonapi)
+        )
+        with self._lock:
+            while self._workers < count:
+                self._workers += 1
+                mailbox = self._mailboxes[self._workers]
+                mailbox[_LOCK // WORD] = lock = allocate()
+                acquire(lock, 1)
+                # If no thread can be started, the caller takes back that worker's tasks.
+                start(self._code.addresses["work"], mailbox.ctypes.data)
+
+    def _restart(self) -> None:
+        """A forked child has none of its parent's threads."""
+        count, self._workers, self._lock = self._workers, 0, threading.Lock()
+        self._mailboxes[:] = 0
+        self.start_workers(count)
+
+
+_runtime: list[Runtime] = []
+
+
+def runtime() -> Runtime:
+    with compile_lock:
+        if not _runtime:
+            _runtime.append(Runtime())
+        return _runtime[0]

@@ -1,0 +1,101 @@
+"""float32 exp, log, tanh and erf without calls or branches, each within 4 ULP.
+
+The polynomials are minimax fits (Lawson's iteration on Chebyshev points), highest power first.
+"""
+
+import math
+from collections.abc import Sequence
+
+from oarlock.graph.dtypes import FLOAT32, INT32
+from oarlock.kernels.cpu.builder import Value
+
+# (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
+_EXP = (0.00138825181, 0.00836653829, 0.0416672004, 0.166665435, 0.499999982)
+# erf(x) / x - 1 in x^2 for |x| <= 1, and log(1 - erf(x)) from there to 4, where erf rounds to 1.
+_ERF_NEAR = (
+    7.88870137e-05,
+    -0.00080207057,
+    0.00518951844,
+    -0.0268544345,
+    0.112835999,
+    -0.376126271,
+    0.128379166,
+)
+_ERF_FAR = (
+    -1.94024229e-05,
+    0.000413202531,
+    -0.00406008249,
+    0.0248066054,
+    -0.107764871,
+    -0.633843606,
+    -1.12925498,
+    0.000117626581,
+)
+
+# ln(2) in two parts. The first has few enough bits that multiplying it by an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
+_ROUNDER = 1.5 * 2**23
+_ONE_BITS = 0x3F800000
+_ROOT_HALF_BITS = 0x3F3504F3
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.times_plus(coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
+        result = result.times_plus(x, coefficient)
+    return result
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """(n, p) such that exp(x) = 2^n (1 + p). Only the low bits of n are its own."""
+    rounded = x.times_plus(1 / math.log(2), _ROUNDER)
+    whole = rounded - _ROUNDER
+    rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))
+    return rounded.view(INT32), _polynomial(rest, _EXP).times_plus(rest * rest, rest)
+
+
+def _two_to(exponent: Value) -> Value:
+    """Reads only the low 9 bits."""
+    return ((exponent << 23) + _ONE_BITS).view(FLOAT32)
+
+
+def exp(x: Value) -> Value:
+    exponent, fraction = _split_exp(x.at_most(89.0).at_least(-104.0))
+    # Scaling in two halves reaches both the subnormals and infinity.
+    half = exponent >> 1
+    scale = _two_to(half)
+    return fraction.times_plus(scale, scale) * _two_to(exponent - half)
+
+
+def tanh(x: Value) -> Value:
+    """t / (t + 2) with t = exp(2|x|) - 1, which loses nothing near 0."""
+    size = x.intrinsic("fabs").at_most(10.0)
+    exponent, fraction = _split_exp(size + size)
+    scale = _two_to(exponent)
+    grown = fraction.times_plus(scale, scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def log(x: Value) -> Value:
+    """With x = 2^n (1 + f) and s = f / (2 + f), log(1 + f) is the series of 2 atanh(s)."""
+    is_subnormal = x < 2.0**-126
+    bits = is_subnormal.choose(x * 2.0**23, x).view(INT32)
+    exponent = (bits - _ROOT_HALF_BITS) >> 23
+    fraction = (bits - (exponent << 23)).view(FLOAT32) - 1
+    ratio = fraction / (fraction + 2)
+    square = ratio * ratio
+    series = square * _polynomial(square, (2 / 9, 2 / 7, 2 / 5, 2 / 3))
+    whole = is_subnormal.choose(exponent - 23, exponent).astype(FLOAT32)
+    result = whole.times_plus(_LN2_HIGH, ratio.times_plus(series - fraction, whole * _LN2_LOW) + fraction)
+    special = x.equals(0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def erf(x: Value) -> Value:
+    size = x.intrinsic("fabs").at_most(4.0)
+    near = _polynomial(size * size, _ERF_NEAR).times_plus(size, size)
+    exponent, fraction = _split_exp(_polynomial(size, _ERF_FAR))
+    scale = _two_to(exponent)
+    return (size < 1).choose(near, 1 - fraction.times_plus(scale, scale)).intrinsic("copysign", x)

@@ -1,0 +1,79 @@
+"""The simulated device's context, and its compiler, which is the CPU's behind the device's arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.dtypes import DType
+from oarlock.graph.places import HOST, Place
+from oarlock.kernels.compiler import Binding, Compiler, Executable, FusedKernel, SegmentInput
+from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
+from oarlock.kernels.pool import POOL
+from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
+
+
+class SimulatedContext(DeviceContext):
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self.xp = ArrayModule(place)
+
+    def _memory(self, array: Array) -> HostArray:
+        if self.adopt(array) is None:
+            raise TypeError(f"expected an array on {self.place}, but got {type(array).__name__}")
+        memory: HostArray = array._memory
+        return memory
+
+    def allocate(self, shape: Sequence[Any], dtype: DType) -> SimulatedArray:
+        return SimulatedArray(np.empty(shape, dtype), self.place)
+
+    def adopt(self, value: Any) -> SimulatedArray | None:
+        return value if isinstance(value, SimulatedArray) and value.place is self.place else None
+
+    def to_device(self, array: HostArray) -> SimulatedArray:
+        self.copies.count(to_host=False)
+        return SimulatedArray(np.array(array), self.place)
+
+    def to_host(self, array: Array) -> HostArray:
+        self.copies.count(to_host=True)
+        return np.array(self._memory(array))
+
+    def check_indices(self, valid: Array, indices: Array, limit: int, message: str) -> None:
+        raise_for_invalid(self._memory(valid), self._memory(indices), limit, message)
+
+    def erf(self, array: Array) -> SimulatedArray:
+        return SimulatedArray(POOL.get(HOST).erf(self._memory(array)), self.place)
+
+    @property
+    def compiler(self) -> Compiler:
+        return self
+
+    def compile(
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
+    ) -> Callable[[Binding], Executable]:
+        bind = POOL.get(HOST).compiler.compile(kernels, inputs)
+        return lambda binding: _Executable(self, inputs, bind(binding))
+
+
+class _Executable:
+    def __init__(
+        self, context: SimulatedContext, inputs: Sequence[SegmentInput], on_host: Executable
+    ) -> None:
+        self._context, self._inputs, self._on_host = context, inputs, on_host
+
+    def _call(self, run: Callable[[list[HostArray]], list[HostArray]], inputs: list[Array]) -> list[Array]:
+        memories = [
+            array if kind.is_host_scalar and array.size == 1 else self._context._memory(array)
+            for kind, array in zip(self._inputs, inputs, strict=True)
+        ]
+        return [SimulatedArray(result, self._context.place) for result in run(memories)]
+
+    def run(self, inputs: list[Array]) -> list[Array]:
+        return self._call(self._on_host.run, inputs)
+
+    def run_observed(
+        self, inputs: list[Array], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
+    ) -> list[Array]:
+        return self._call(functools.partial(self._on_host.run_observed, observe=observe), inputs)
