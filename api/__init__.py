@@ -257,3 +257,6 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+from oarlock import ops, profiler  # noqa: E402, F403 WIRING
+from oarlock.lod import *  # noqa: E402, F403 WIRING
+from oarlock.tensor.sized import *  # noqa: E402, F403 WIRING

@@ -49,6 +49,7 @@ class Node:
     attributes: Mapping[str, Any]
     source: SourceLine
     device: str | None = None
+    name_scope: str = ""
     place: Place = HOST
     # Arithmetic on sizes, which a compiled segment works out when it is bound.
     at_bind: bool = False
@@ -78,9 +79,13 @@ class Node:
         self, metas: Mapping[Value, TensorMeta] | None = None
     ) -> tuple[list[TensorMeta], dict[str, Any]]:
         try:
-            return self.definition.infer(self.input_metas(metas), self.attributes)
+            outputs, attributes = self.definition.infer(self.input_metas(metas), self.attributes)
         except RULE_ERRORS as error:
             raise self.explain(error, metas) from None
+        for index, output in enumerate(self.outputs):
+            if output.meta.channels_last:
+                outputs[index] = replace(outputs[index], channels_last=True)
+        return outputs, attributes
 
     def explain(self, error: Exception, metas: Mapping[Value, TensorMeta] | None = None) -> Exception:
         inputs = (

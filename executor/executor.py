@@ -56,13 +56,23 @@ class Executor:
     """Runs programs on one place. Threads may share it.
 
     In "compiled" mode ops are fused into native code; in "reference" mode each runs on its own,
-    on an array-module kernel.
+    on an array-module kernel. `strict` refuses a plan with a CPU fallback, or with a copy that is neither
+    a feed nor a fetch. `check_nan_inf` runs op by op, and stops at the first output that is not finite.
     """
 
-    def __init__(self, place: Place | str | None = None, mode: str = "compiled") -> None:
+    def __init__(
+        self,
+        place: Place | str | None = None,
+        mode: str = "compiled",
+        *,
+        strict: bool = False,
+        check_nan_inf: bool = False,
+    ) -> None:
         self.place = default_place() if place is None else as_place(place)
         self.mode = mode
-        self._compiled = is_compiled(mode)
+        self._compiled = is_compiled(mode) and not check_nan_inf
+        self._strict, self._check_nan_inf = strict, check_nan_inf
+        self._options = (self.place, self._compiled, strict, check_nan_inf)
         self._context = POOL.get(self.place)
 
     def run(
@@ -138,7 +148,7 @@ class Executor:
     ) -> tuple[Runner, list[_Feed]]:
         derived = program.derived
         fetches = tuple(fetch_list) if type(fetch_list) is list else fetch_list
-        key = (self.place, self._compiled, return_numpy, tuple(feed), on_device, fetches)
+        key = (self._options, return_numpy, tuple(feed), on_device, fetches)
         try:
             return derived[key]  # type: ignore[no-any-return]
         except KeyError:
@@ -158,7 +168,14 @@ class Executor:
             raise ValueError("a variable is fed twice, once by name and once as itself; keep one")
         fetched = fetched_variables(block, fetch_list)
         plan = plan_block(block, self.place, metas, fetched, HOST if return_numpy else None, self._compiled)
-        return remember(derived, key, (Runner(plan), [_Feed(each) for each in variables]), _MOST_PLANS)
+        if self._strict:
+            plan.require_no_detours()
+        return remember(
+            derived,
+            key,
+            (Runner(plan, self._check_nan_inf), [_Feed(each) for each in variables]),
+            _MOST_PLANS,
+        )
 
     def close(self) -> None:
         """Does nothing: plans belong to their programs, and memory to the place's context."""

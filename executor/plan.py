@@ -37,6 +37,26 @@ class Plan:
     def segments(self) -> list[Segment]:
         return [step for step in self.steps if isinstance(step, Segment)]
 
+    def require_no_detours(self) -> None:
+        """Raises for any CPU fallback, and any copy that is not that of a feed or a fetch."""
+        detours = []
+        for plan in self._with_blocks():
+            fed = set(plan.flow.feeds) if plan is self else set()
+            detours += [
+                f"{node.type} (added at {node.source}) falls back to the CPU, since {node.fallback_reason}"
+                for node in plan.flow.nodes
+                if node.fallback_reason
+            ]
+            detours += [
+                f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}, since {each.reason}"
+                for each in plan.flow.transforms
+                if each.kind == "place"
+                and each.op != "fetch"
+                and not (each.var in fed and each.source.is_host)
+            ]
+        if detours:
+            raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))
+
     def __str__(self) -> str:
         lines = [f"plan for {self.flow.place}, {'compiled' if self.compiled else 'reference'} mode"]
         for step in self.steps:

@@ -59,6 +59,7 @@ def plan(
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     mode: str = "compiled",
+    strict: bool = False,
 ) -> Plan:
     """What an executor would do for NumPy feeds and results. `shapes` turns symbols into numbers."""
     block = require_program(program).global_block()
@@ -69,6 +70,9 @@ def plan(
         variable = fed_variable(block, name)
         check_feed_shape(variable, tuple(shape))
         feeds[name] = TensorMeta(tuple(shape), variable.dtype, place=HOST)
-    return plan_block(
+    result = plan_block(
         block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
     )
+    if strict:
+        result.require_no_detours()
+    return result

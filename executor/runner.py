@@ -19,7 +19,7 @@ from oarlock.kernels.pool import POOL
 class Runner:
     """Holds nothing that belongs to one run, so threads can share it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, check_nan_inf: bool = False) -> None:
         flow = plan.flow
         self.plan = plan
         self._context = POOL.get(flow.place)
@@ -76,7 +76,7 @@ class Runner:
                 arrays[number] = None
         results = [arrays[number] for number in self._leaving]
         for index in self._shared:
-            results[index] = results[index].copy()
+            results[index] = results[index].copy(order="C")
         if self._writes:
             # A device reports a bad index only now, and a failed step must leave the scope as it was.
             self._context.raise_pending()

@@ -11,6 +11,7 @@ from oarlock.graph.errors import RULE_ERRORS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import same_shape
 from oarlock.kernels.context import Array
+from oarlock.kernels.layouts import as_logical, as_memory
 from oarlock.kernels.pool import POOL
 
 
@@ -27,7 +28,8 @@ class CopyStep:
 
     def run(self, arrays: list[Array]) -> None:
         try:
-            arrays[self._target] = self._copy(arrays[self._source])
+            meta = self._node.outputs[0].meta
+            arrays[self._target] = as_logical(self._copy(as_memory(arrays[self._source], meta)), meta)
         except MemoryError as error:
             raise self._node.explain(error) from None
 
@@ -102,9 +104,8 @@ class KernelStep:
             raise ValueError(
                 f"the kernel returned {TensorMeta(array.shape, array.dtype)}, but infer_meta gave {meta}"
             )
+        memory = as_memory(array, meta)
         is_input = any(array is each for arrays in inputs.values() for each in arrays)
-        return (
-            array.copy(order="C")
-            if is_input or array.base is not None or not array.flags.c_contiguous
-            else array
-        )
+        if is_input or array.base is not None or not memory.flags.c_contiguous:
+            return as_logical(memory.copy(order="C"), meta)
+        return array

@@ -1,8 +1,8 @@
 """Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 from oarlock.graph import builder
 from oarlock.graph.builder import apply, building
@@ -122,7 +122,7 @@ class _ReverseWalk:
     def run(self) -> None:
         for record in reversed(self._records):
             if record.inputs and any(output.gradient is not None for output in record.outputs):
-                with building(source=record.operator.source, device=record.operator.device):
+                with _marked_as(record.operator):
                     self._propagate(record)
 
     def _propagate(self, record: _Record) -> None:
@@ -149,6 +149,10 @@ class _ReverseWalk:
     def gradient_of(self, source: Variable) -> Variable | None:
         gradients = (version.gradient for version in self._versions.get(source.name, ()))
         return next((gradient for gradient in gradients if gradient is not None), None)
+
+
+def _marked_as(operator: Operator) -> AbstractContextManager[None]:
+    return building(source=operator.source, device=operator.device, name_scope=operator.name_scope)
 
 
 def sum_like(gradient: Variable, like: Variable) -> Variable:
@@ -189,7 +193,7 @@ def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
             slot: [current[each.name] for each in variables] for slot, variables in operator.inputs.items()
         }
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
-        with building(source=operator.source, device=operator.device):
+        with _marked_as(operator):
             copy = builder.append_op(operator.type, definition.arguments(inputs), attributes)
         for old, new in zip(operator.outputs, copy.outputs, strict=True):
             new.stop_gradient = old.stop_gradient

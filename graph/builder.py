@@ -13,6 +13,7 @@ from oarlock.graph import dtypes
 from oarlock.graph.definition import OpDefinition, find_definition
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error, user_line
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.places import as_place
 from oarlock.graph.program import Block, Operator, Program, Role
 from oarlock.graph.sizes import is_static, same_shape, unknown_size
 from oarlock.graph.variable import Variable
@@ -26,6 +27,7 @@ class BuildState:
     startup: Program
     role: Role = "forward"
     device: str | None = None
+    name_scope: str = ""
     # Gradient ops carry the line of the op they differentiate.
     source: SourceLine | None = None
 
@@ -64,6 +66,25 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
         if not isinstance(program, Program):
             raise TypeError(f"program_guard takes Programs, but got {type(program).__name__}")
     with building(block=main_program.global_block(), startup=startup, role="forward", source=None):
+        yield
+
+
+@contextmanager
+def name_scope(prefix: str | None = None) -> Iterator[None]:
+    """Labels the ops made inside the `with` block, which dumps then group. Scopes nest."""
+    if not isinstance(prefix, str) or not prefix:
+        raise ValueError(f"name_scope needs a name, but got {prefix!r}")
+    outer = _state.get().name_scope
+    with building(name_scope=f"{outer}/{prefix}" if outer else prefix):
+        yield
+
+
+@contextmanager
+def device_guard(device: str | None = None) -> Iterator[None]:
+    """Ops made inside the `with` block run on the host ("cpu"), or on the executor's place ("gpu", None)."""
+    if device is not None and not isinstance(device, str):
+        raise TypeError(f"device_guard takes 'cpu', 'gpu' or None, but got {device!r}")
+    with building(device=None if device is None else as_place(device).backend):
         yield
 
 
@@ -132,7 +153,9 @@ def append_op(
         for output, meta in zip(outputs, metas, strict=True):
             if not output.persistable and not output.is_data:
                 output.meta = meta
-    operator = Operator(block, definition, inputs, outputs, attributes, source, state.role, state.device)
+    operator = Operator(
+        block, definition, inputs, outputs, attributes, source, state.role, state.device, state.name_scope
+    )
     block.append(operator)
     for output in outputs:
         output.op = operator

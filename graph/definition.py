@@ -99,6 +99,10 @@ class OpDefinition:
             return KernelKey(meta.place.backend, meta.layout, expected.dtype)
         return expected
 
+    def infer_layout(self, *kernel_layout_inputs: Any, **attributes: Any) -> str:
+        """Given (the kernel's layout, *inputs' metas), the layout of outputs of rank 4. "any" is row-major."""
+        return str(kernel_layout_inputs[0])
+
     def lower(self, *loops_output_inputs: Any, **attributes: Any) -> Any:
         """Given (`Loops`, the output's meta, *inputs as `Strided`), describes the op to the compilers.
 

@@ -7,7 +7,9 @@ from oarlock.graph.dtypes import INDICES, DType
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Shape, Size, format_shape, is_static, product, unknown_size
 
-ANY_LAYOUT = "any"
+# How a tensor of logical shape [N, C, H, W] lies in memory. Tensors of other ranks are always row-major.
+ANY_LAYOUT, NCHW, NHWC = "any", "NCHW", "NHWC"
+TO_CHANNELS_LAST, FROM_CHANNELS_LAST = (0, 2, 3, 1), (0, 3, 1, 2)
 # Integer tensors of up to this many elements may be shapes or bounds, so their contents are tracked.
 MOST_TRACKED_ELEMENTS = 16
 
@@ -16,14 +18,27 @@ MOST_TRACKED_ELEMENTS = 16
 class TensorMeta:
     """`contents` holds the elements, flattened, of a small integer tensor that follows from sizes alone.
 
-    `place` and `layout` are physical facts that the planner fills in; `shape` is always the logical one.
+    `place` and `channels_last` are physical facts that the planner fills in; `shape` is always the logical one.
     """
 
     shape: Shape
     dtype: DType
     contents: tuple[Size, ...] | None = None
     place: Place | None = None
-    layout: str = ANY_LAYOUT
+    channels_last: bool = False
+
+    @property
+    def layout(self) -> str:
+        return NHWC if self.channels_last else NCHW if self.rank == 4 else ANY_LAYOUT
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        """The axes, from the outermost in memory to the innermost."""
+        return TO_CHANNELS_LAST if self.channels_last else tuple(range(self.rank))
+
+    @property
+    def memory_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in TO_CHANNELS_LAST) if self.channels_last else self.shape
 
     @property
     def rank(self) -> int:

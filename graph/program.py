@@ -27,6 +27,7 @@ class Operator:
     source: SourceLine
     role: Role = "forward"
     device: str | None = None
+    name_scope: str = ""
 
     def __post_init__(self) -> None:
         # Read-only, so that no change gets past `Program.changed`.

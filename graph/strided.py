@@ -128,5 +128,8 @@ class Loops(Protocol):
     ) -> Strided:
         """The reverse of `gather`: `base` plus the updates. `view(result)` gives its source and stride."""
 
+    def has_library(self, name: str) -> bool:
+        """Whether the back end supplies that kernel. All supply matmul."""
+
     def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
         """A kernel that each back end supplies whole, such as matmul."""

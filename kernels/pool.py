@@ -5,34 +5,26 @@ import threading
 from collections.abc import Callable
 
 from oarlock.graph.places import Place, as_place
+from oarlock.kernels.backends import BACKENDS
 from oarlock.kernels.context import DeviceContext
 
-# By name, so that a back end is imported only when its place is first used.
-_CONTEXT_TYPES = {
-    "cpu": ("oarlock.kernels.context", "CPUContext"),
-    "gpu": ("oarlock.kernels.gpu.context", "GPUContext"),
-    "simulated": ("oarlock.kernels.simulated.context", "SimulatedContext"),
-}
 
+class DeviceContextPool(dict[Place | str, DeviceContext]):
+    """`DeviceContextPool.instance().get(place)` builds the place's context on first use, in any thread."""
 
-class _Contexts(dict[Place | str, DeviceContext]):
     _lock = threading.RLock()
+    # The dictionary's own method: a warm look-up takes no lock and runs no Python code.
+    get: Callable[[Place | str], DeviceContext] = dict.__getitem__  # type: ignore[assignment]
 
     def __missing__(self, key: Place | str) -> DeviceContext:
         place = as_place(key)
         with self._lock:
             if place not in self:
-                module, name = _CONTEXT_TYPES[place.backend]
-                self[place] = getattr(importlib.import_module(module), name)(place)
+                backend = BACKENDS[place.backend]
+                self[place] = getattr(importlib.import_module(backend.context_module), backend.context_class)(
+                    place
+                )
             return self[place]
-
-
-class DeviceContextPool:
-    """`DeviceContextPool.instance().get(place)` builds the place's context on first use, in any thread."""
-
-    def __init__(self) -> None:
-        # The dictionary's own method: a warm look-up takes no lock and runs no Python code.
-        self.get: Callable[[Place | str], DeviceContext] = _Contexts().__getitem__
 
     @staticmethod
     def instance() -> "DeviceContextPool":

@@ -6,19 +6,19 @@ from typing import Any, TypeAlias, TypeVar
 from oarlock.graph.definition import find_definition
 from oarlock.graph.dtypes import ARITHMETIC, as_dtype
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey
+from oarlock.kernels.backends import BACKENDS
 
 # Called as kernel(context, out, *inputs, **attributes), where `out` is the output's inferred TensorMeta
 # (a list if there are several). It returns arrays of the context, and never writes to an input.
 Kernel: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
 
-BACKENDS = ("cpu", "gpu", "simulated")
 _kernels: dict[str, dict[KernelKey, Kernel]] = {}
 
 
 def register_kernel(
     op_type: str,
-    backends: Iterable[str] | str = BACKENDS,
+    backends: Iterable[str] | str = tuple(BACKENDS),
     dtypes: Iterable[Any] = ARITHMETIC,
     layout: str = ANY_LAYOUT,
 ) -> Callable[[Function], Function]:

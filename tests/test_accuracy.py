@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 import pytest
-from op_table import erf, sigmoid
 
 import oarlock
 from oarlock import static
+from op_table import erf, sigmoid
 
 FUNCTIONS = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": sigmoid, "erf": erf}
 LIMITS = np.finfo(np.float32)

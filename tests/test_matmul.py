@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from op_table import matmul, sigmoid
 
 import oarlock
 from oarlock import static
 from oarlock.nn import functional
+from op_table import matmul, sigmoid
 
 TRANSPOSES = list(itertools.product([False, True], repeat=2))
 

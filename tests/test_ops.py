@@ -5,10 +5,10 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
-from op_table import FLOATS, ROWS, build, gradient_cases, objective, programs, sampled, weights
 
 import oarlock
 from oarlock.graph.definition import DEFINITIONS
+from op_table import FLOATS, ROWS, build, gradient_cases, objective, programs, sampled, weights
 
 # Ops that no single call makes, and that the tests of transforms, control flow and optimizers cover.
 TESTED_ELSEWHERE = {"memcpy", "cond", "sgd", "momentum", "adam"}

@@ -4,10 +4,10 @@ For a long search: `pytest tests/test_random_graphs.py --random-graphs 5000 --fi
 """
 
 import numpy as np
-from random_graphs import difference_bounds, random_graph, temporaries
 
 import oarlock
 from oarlock.static import Executor
+from random_graphs import difference_bounds, random_graph, temporaries
 
 
 def pytest_generate_tests(metafunc):

@@ -18,3 +18,5 @@ __all__ = [
     "functional",
     "initializer",
 ]
+from oarlock.nn.convolution_layers import *  # noqa: E402, F403 WIRING
+from oarlock.nn.embedding import *  # noqa: E402, F403 WIRING

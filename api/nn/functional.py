@@ -24,3 +24,5 @@ __all__ = [
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None) -> Variable:
     product = matmul(x, weight)
     return product if bias is None else product + bias
+from oarlock.nn.convolution import *  # noqa: E402, F403 WIRING
+from oarlock.nn.embedding import *  # noqa: E402, F403 WIRING

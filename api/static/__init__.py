@@ -4,7 +4,13 @@ from oarlock.device import cpu_places, cuda_places
 from oarlock.executor.executor import Executor
 from oarlock.executor.planner import plan
 from oarlock.executor.scope import Scope, global_scope, scope_guard
-from oarlock.graph.builder import default_main_program, default_startup_program, program_guard
+from oarlock.graph.builder import (
+    default_main_program,
+    default_startup_program,
+    device_guard,
+    name_scope,
+    program_guard,
+)
 from oarlock.graph.program import Block, Operator, Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.metric import accuracy
@@ -31,10 +37,13 @@ __all__ = [
     "data",
     "default_main_program",
     "default_startup_program",
+    "device_guard",
     "global_scope",
     "gradients",
+    "name_scope",
     "nn",
     "plan",
     "program_guard",
     "scope_guard",
 ]
+from oarlock.static.dumping import *  # noqa: E402, F403 WIRING

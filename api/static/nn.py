@@ -95,3 +95,5 @@ def cond(
             raise TypeError(f"a branch of cond must be a function, as in lambda: x + 1, not {branch!r}")
     results = iter(append_cond(as_variable(pred, "pred"), lambda: build(true_fn), lambda: build(false_fn)))
     return _map_leaves(lambda _: next(results), arrangements[0])
+from oarlock.static.convolution import *  # noqa: E402, F403 WIRING
+from oarlock.static.sequences import *  # noqa: E402, F403 WIRING

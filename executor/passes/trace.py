@@ -35,7 +35,15 @@ def trace(
 
     for operator in operators:
         inputs = {slot: [read(each) for each in variables] for slot, variables in operator.inputs.items()}
-        node = Node(operator.definition, inputs, [], operator.attributes, operator.source, operator.device)
+        node = Node(
+            operator.definition,
+            inputs,
+            [],
+            operator.attributes,
+            operator.source,
+            operator.device,
+            operator.name_scope,
+        )
         flow.nodes.append(node)
         for variable, meta in zip(operator.outputs, node.infer()[0], strict=True):
             node.outputs.append(value := Value(variable.name, meta))

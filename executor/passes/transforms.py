@@ -1,5 +1,6 @@
 """Compares each input, as its op's rule sees it, with the kernel's key, and inserts what differs."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
@@ -7,7 +8,7 @@ from oarlock.executor.passes.placement import select_kernel
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
-from oarlock.graph.meta import ANY_LAYOUT
+from oarlock.graph.meta import ANY_LAYOUT, NCHW, NHWC
 from oarlock.graph.places import HOST, Place
 
 _NOWHERE = SourceLine("<plan>", 0)
@@ -34,14 +35,11 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
     for node in nodes:
         inserter.add(node)
     for name, value in flow.writes.items():
-        if name in flow.state:
-            reader = _Reader("write-back", name)
-            flow.writes[name] = inserter.moved(value, flow.state[name].place, reader, "the state lives there")
-    if fetch_place is not None:
-        flow.fetches = [
-            inserter.moved(value, fetch_place, _Reader("fetch", value.name), "it is fetched")
-            for value in flow.fetches
-        ]
+        home = flow.state[name].place if name in flow.state else None
+        flow.writes[name] = inserter.leaving(value, home, _Reader("write-back", name), "it is kept as state")
+    flow.fetches = [
+        inserter.leaving(value, fetch_place, _Reader("fetch", "X"), "it is fetched") for value in flow.fetches
+    ]
 
 
 class _Inserter:
@@ -63,6 +61,11 @@ class _Inserter:
             for name, values in node.inputs.items()
         }
         self._flow.nodes.append(node)
+        for output in node.outputs:
+            if output.meta.rank == 4:
+                arguments = node.definition.arguments(node.input_metas())
+                layout = node.definition.infer_layout(node.key.layout, *arguments, **node.attributes)
+                output.meta = replace(output.meta, channels_last=layout == NHWC)
         if node.at_bind:
             self._sizes.update(node.outputs)
         if widened is not None:
@@ -97,10 +100,20 @@ class _Inserter:
         if place is not value.place and value in self._sizes and value.meta.size == 1:
             return self._by_value(value, dtype, place, reader)
         if ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout:
-            raise node.explain(
-                NotImplementedError(f"cannot change the layout {actual.layout} to {expected.layout}")
-            )
-        return self.moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
+            value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")
+        return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
+
+    def leaving(self, value: Value, place: Place | None, reader: _Reader, reason: str) -> Value:
+        """Callers and scopes get row-major arrays."""
+        row_major = self._laid_out(value, NCHW, reader, reason) if value.meta.channels_last else value
+        return self._moved(row_major, place or value.place, reader, reason)
+
+    def _laid_out(self, value: Value, layout: str, reader: _Reader, reason: str) -> Value:
+        if (value, layout) not in self._copies:
+            result = self._copies[value, layout] = value.changed(layout, channels_last=layout == NHWC)
+            self._append("transfer_layout", {"X": [value]}, result, {"layout": layout}, reader)
+            self._note(self._flow.transforms, value, "layout", value.meta.layout, layout, reader, reason)
+        return self._copies[value, layout]
 
     def _by_value(self, size: Value, dtype: DType, place: Place, reader: _Reader) -> Value:
         """One number that the host knows reaches the device as a kernel argument."""
@@ -123,7 +136,7 @@ class _Inserter:
             self._copies[value, (dtype.name, reader.at_bind)] = result
         return self._copies[value, (dtype.name, reader.at_bind)]
 
-    def moved(self, value: Value, place: Place, reader: _Reader, reason: str) -> Value:
+    def _moved(self, value: Value, place: Place, reader: _Reader, reason: str) -> Value:
         if value.place is place:
             return value
         if (value, place) not in self._copies:

@@ -1,6 +1,6 @@
 """Collects the loops that ops lower to. Each is one formula or reduction, not yet fused."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -109,7 +109,8 @@ class LoopCollector:
 
     node: Node
 
-    def __init__(self) -> None:
+    def __init__(self, libraries: Collection[str] = ()) -> None:
+        self._libraries = libraries
         self.work: list[Loop | Call] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
         self._stored: dict[Buffer, Buffer] = {}
@@ -215,6 +216,9 @@ class LoopCollector:
             is_sole_writer=False,
         )
         return result
+
+    def has_library(self, name: str) -> bool:
+        return name in self._libraries
 
     def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
         call = LibraryCall(name, [self.in_memory(operand) for operand in operands], result, attributes)

@@ -83,6 +83,7 @@ class Segment:
             value: TensorMeta(
                 tuple(each if isinstance(each, int) else next(remaining) for each in value.meta.shape),
                 value.meta.dtype,
+                channels_last=value.meta.channels_last,
             )
             for value in self.inputs
         }

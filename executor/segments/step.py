@@ -12,6 +12,7 @@ from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import Binding, Executable, SegmentInput
 from oarlock.kernels.context import Array
+from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
 
 _MOST_BINDINGS = 128
@@ -35,6 +36,9 @@ class SegmentStep:
         # A step's outputs are numbered in a row.
         first = numbers[segment.outputs[0]] if segment.outputs else 0
         self._outputs = slice(first, first + len(segment.outputs))
+        self._channels_last = [
+            (numbers[each], each.meta) for each in segment.outputs if each.meta.channels_last
+        ]
         self._compiled: weakref.WeakKeyDictionary[Variant, Callable[[Binding], Executable]] = (
             weakref.WeakKeyDictionary()
         )
@@ -46,6 +50,8 @@ class SegmentStep:
             arrays[self._outputs] = bound.executable.run([arrays[number] for number in bound.passed])
         except MemoryError as error:
             raise bound.variant.out_of_memory(bound.size, error) from None
+        for number, meta in self._channels_last:
+            arrays[number] = as_logical(arrays[number], meta)
 
     def bound(self, arrays: list[Array]) -> _Bound:
         unknowns = [arrays[number].shape[axis] for number, axis in self._open_sizes]

@@ -10,17 +10,15 @@ from oarlock.executor.segments.fusion import Group, Space, fuse
 from oarlock.executor.segments.loops import Call, Loop, LoopCollector
 from oarlock.executor.segments.nests import build_kernel
 from oarlock.graph.definition import as_list
-from oarlock.graph.meta import TensorMeta
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.creation import lower_contents
 from oarlock.graph.sizes import Guard, SizeValues, recording_guards
 from oarlock.graph.strided import Buffer, Strided
+from oarlock.kernels.backends import BACKENDS
 from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
 
 if TYPE_CHECKING:
     from oarlock.executor.segments.segment import Segment
-
-# cuBLAS takes no arbitrary epilogue.
-_BACKENDS_WITH_EPILOGUES = ("cpu", "simulated")
 
 
 class Variant:
@@ -29,8 +27,9 @@ class Variant:
     def __init__(self, segment: "Segment", inputs: Mapping[Value, TensorMeta]) -> None:
         self.input_metas = inputs
         self.metas = dict(inputs)
-        loops = LoopCollector()
-        views = {value: Buffer(meta.shape, meta.dtype).whole() for value, meta in inputs.items()}
+        backend = BACKENDS[segment.place.backend]
+        loops = LoopCollector(backend.libraries)
+        views = {value: _input_view(meta) for value, meta in inputs.items()}
         with recording_guards() as guards:
             for node in segment.nodes:
                 self._lower(node, loops, views)
@@ -40,7 +39,7 @@ class Variant:
         unclaimed = {item.result for item in loops.work}
 
         def own_buffer(value: Value) -> Buffer:
-            loops.node, view = producers[value], views[value]
+            loops.node, view = producers[value], views[value].take_axes(value.meta.memory_order)
             buffer = view.buffer if view.buffer in unclaimed and view.is_whole else loops.copy(view).buffer
             unclaimed.discard(buffer)
             return buffer
@@ -49,7 +48,7 @@ class Variant:
         self._results = {own_buffer(value): self.metas[value] for value in segment.outputs}
         work = _needed(loops.work, {*self._results, *updates})
         self._makers = {item.result: item.node for item in work}
-        groups = fuse(work, _late(work, updates), segment.place.backend in _BACKENDS_WITH_EPILOGUES)
+        groups = fuse(work, _late(work, updates), backend.has_epilogues)
         self.kernels, self._aliases = self._finish(groups, updates)
 
         touched = {
@@ -115,7 +114,7 @@ class Variant:
             size,
             locations,
             arena_bytes,
-            [(size.of(meta.shape), meta.dtype) for meta in self._results.values()],
+            [(size.of(meta.memory_shape), meta.dtype) for meta in self._results.values()],
         )
 
     def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:
@@ -125,6 +124,11 @@ class Variant:
         result = TensorMeta(size.of(largest.shape), largest.dtype)
         message = f"out of memory: its result, {result}, takes {_bytes(largest, size):,} bytes ({error})"
         return self._makers[largest].explain(MemoryError(message))
+
+
+def _input_view(meta: TensorMeta) -> Strided:
+    memory = Buffer(meta.memory_shape, meta.dtype).whole()
+    return memory.take_axes(FROM_CHANNELS_LAST) if meta.channels_last else memory
 
 
 def _bytes(buffer: Buffer, size: SizeValues) -> int:

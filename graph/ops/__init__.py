@@ -1,6 +1,6 @@
-"""Op definitions, a module for each family."""
+"""Op definitions, a module for each family. Importing one defines its ops."""
 
-from oarlock.graph.ops import (
+from oarlock.graph.ops import (  # noqa: F401
     control_flow,
     creation,
     elementwise,
@@ -11,21 +11,10 @@ from oarlock.graph.ops import (
     optimizers,
     random,
     reductions,
+    sequences,
+    sized,
+    sparse,
     transfer,
     views,
+    windows,
 )
-
-__all__ = [
-    "control_flow",
-    "creation",
-    "elementwise",
-    "gathering",
-    "joining",
-    "losses",
-    "matmul",
-    "optimizers",
-    "random",
-    "reductions",
-    "transfer",
-    "views",
-]

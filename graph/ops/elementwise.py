@@ -22,7 +22,7 @@ from oarlock.graph.dtypes import (
     promote_with_scalar,
 )
 from oarlock.graph.formula import Expression, call, constant, exp, isnan, log, sqrt, where
-from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, broadcast_shapes
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
@@ -74,7 +74,15 @@ class ElementwiseOp(PromotingOp):
         )
 
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
-        return loops.map(functools.partial(self.formula, **attributes), *operands, shape=out.shape)
+        formula = functools.partial(self.formula, **attributes)
+        if not out.channels_last:
+            return loops.map(formula, *operands, shape=out.shape)
+        in_memory_order = (each.broadcast_to(out.shape).take_axes(TO_CHANNELS_LAST) for each in operands)
+        return loops.map(formula, *in_memory_order, shape=out.memory_shape).take_axes(FROM_CHANNELS_LAST)
+
+    def infer_layout(self, kernel_layout: str, *operands: TensorMeta, **attributes: Any) -> str:
+        """Keeps an operand's layout, so that a chain of convolutions and activations changes it once."""
+        return NHWC if any(operand.channels_last for operand in operands) else kernel_layout
 
 
 class _Tabled(ElementwiseOp):
@@ -135,12 +143,6 @@ def _sign(x: Expression) -> Expression:
     return where(isnan(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
 
 
-def _sigmoid(x: Expression) -> Expression:
-    # exp(-|x|) cannot overflow, so tiny results keep their accuracy.
-    decay = exp(-call("abs", x))
-    return where(x < 0, decay, 1) / (decay + 1)
-
-
 def _rounding(function: str) -> Callable[[Expression], Expression]:
     return lambda x: call(function, x) if x.dtype in FLOATS else x
 
@@ -196,7 +198,7 @@ _unary("log2", lambda x: log(x) / math.log(2), lambda grad, out, x: grad / (x * 
 _unary("log10", lambda x: log(x) / math.log(10), lambda grad, out, x: grad / (x * math.log(10)), FLOATS)
 _unary("rsqrt", lambda x: 1 / sqrt(x), lambda grad, out, x: grad * -0.5 * out / x, FLOATS)
 _unary("reciprocal", lambda x: 1 / x, lambda grad, out, x: -grad * out * out, FLOATS)
-_unary("sigmoid", _sigmoid, lambda grad, out, x: grad * out * (1 - out), FLOATS)
+_unary("sigmoid", lambda x: 1 / (exp(-x) + 1), lambda grad, out, x: grad * out * (1 - out), FLOATS)
 _unary("relu", lambda x: where(x < 0, 0, x), lambda grad, out, x: choose(out > 0, grad, 0))
 _unary("square", lambda x: x * x, lambda grad, out, x: grad * 2 * x)
 _unary("neg", operator.neg, lambda grad, out, x: -grad, on_sizes=operator.neg)

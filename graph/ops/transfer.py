@@ -1,10 +1,27 @@
-"""The op that the planner inserts to move a tensor. A dtype transform is the ordinary `cast`."""
+"""The ops that the planner inserts to move a tensor. A dtype transform is the ordinary `cast`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from oarlock.graph.definition import OpDefinition, define_op
+from oarlock.graph.dtypes import ALL
+from oarlock.graph.formula import Expression
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.elementwise import ElementwiseOp
+
+
+@define_op
+class TransferLayout(ElementwiseOp):
+    """The same logical tensor, laid out in memory as `layout` says."""
+
+    name = "transfer_layout"
+    accepts = ALL
+
+    def formula(self, x: Expression, *, layout: str) -> Expression:
+        return x
+
+    def infer_layout(self, kernel_layout: str, *operands: TensorMeta, **attributes: Any) -> str:
+        return str(attributes["layout"])
 
 
 @define_op

@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.graph.builder import apply, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot, sizes_slots
 from oarlock.graph.formula import constant
-from oarlock.graph.meta import TensorMeta
+from oarlock.graph.meta import NHWC, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.creation import checked_shape
 from oarlock.graph.sizes import (
     Shape,
@@ -136,6 +136,10 @@ class Transpose(OpDefinition):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, perm: tuple[int, ...]) -> Strided:
         return x.take_axes(perm)
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, *, perm: tuple[int, ...]) -> str:
+        """Data in Paddle's NHWC format is already channels-last once it is seen as [N, C, H, W]."""
+        return NHWC if tuple(perm[axis] % 4 for axis in TO_CHANNELS_LAST) == x.memory_order else kernel_layout
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, perm: tuple[int, ...]) -> Variable:
         return apply("transpose", grad, perm=sorted(range(x.ndim), key=lambda axis: perm[axis] % x.ndim))

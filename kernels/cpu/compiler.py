@@ -60,7 +60,7 @@ def _compile(kernel: FusedKernel, target: Target) -> _Compiled:
         call = compile_once(tile, target, lambda: matmul.write_matmul(tile))
     if nest is None:
         return _Compiled(kernel, call, None, 0, False)
-    code = compile_once(loop_nest.structure(nest), target, lambda: loop_nest.write_nest(nest, target))
+    code = compile_once(loop_nest.structure(nest, target), target, lambda: loop_nest.write_nest(nest, target))
     return _Compiled(kernel, call, code, loop_nest.cycles_per_element(nest), loop_nest.can_split(nest))
 
 

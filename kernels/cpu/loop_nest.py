@@ -65,16 +65,29 @@ def cycles_per_element(nest: LoopNest) -> float:
     ) / 8
 
 
+def _lanes(nest: LoopNest, target: Target) -> int:
+    """Several registers at a time hide latency, but multiply the code and the waste at a row's end."""
+    if columns_collide(nest):
+        return 1
+    varies, _ = nest.dependence()
+    body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
+    widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
+    has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
+    has_long_chain = any(each.kind in ("exp", "log", "tanh", "erf") for each in body)
+    registers = 1 if len(body) >= 48 else 4 if has_long_rows and has_long_chain else 2
+    return target.vector_bytes // widest * registers
+
+
 def _stride_class(stride: Size) -> int | None:
     return stride if isinstance(stride, int) and stride in (0, 1) else None
 
 
-def structure(nest: LoopNest) -> Hashable:
+def structure(nest: LoopNest, target: Target) -> Hashable:
     """All that the code depends on, so that equal kernels are compiled once."""
     accesses = tuple(
         (each.buffer and each.buffer.dtype, *map(_stride_class, each.strides)) for each in nest.accesses
     )
-    return nest.reduced, accesses, nest.instructions, nest.stores, can_split(nest)
+    return nest.reduced, accesses, nest.instructions, nest.stores, can_split(nest), _lanes(nest, target)
 
 
 @dataclass
@@ -134,7 +147,7 @@ class _Writer:
         self._function, self._nest = function, nest
         self._varies, _ = nest.dependence()
         self._last = len(nest.shape) - 1
-        self._lanes = self._choose_lanes(target)
+        self._lanes = _lanes(nest, target)
         given, self._bases, *self._bounds = function.parameters
         words = Words(given)
         self._shape, self._sizes = words.take(len(nest.shape)), words.take(len(nest.sizes))
@@ -148,17 +161,6 @@ class _Writer:
             unit = 1 if buffer is None else buffer.dtype.itemsize
             classes = zip(map(_stride_class, strides), words.take(len(strides)), strict=True)
             self._steps.append([(stride if fixed is None else fixed) * unit for fixed, stride in classes])
-
-    def _choose_lanes(self, target: Target) -> int:
-        nest = self._nest
-        if columns_collide(nest):
-            return 1
-        varying = [
-            each for each, axes in zip(nest.instructions, self._varies, strict=True) if self._last in axes
-        ]
-        widest = max([each.dtype.itemsize for each in varying if each.dtype in FLOATS] or [FLOAT32.itemsize])
-        # Two registers at a time hide latency, but double the code of a body that is long already.
-        return target.vector_bytes // max(widest, 4) * (2 if len(varying) < 48 else 1)
 
     def write(self) -> None:
         nest, (first_row, end_row, first_column, end_column) = self._nest, self._bounds

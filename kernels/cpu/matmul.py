@@ -18,6 +18,8 @@ _DEPTH_BYTES = 1280
 _BLOCK_BYTES = 256 * 1024
 # Room for the packed rows of the left operand: one vector of 8 for each step of depth.
 _PACKED_ROWS = 8
+# The last rows go in shorter tiles, which still have enough sums to keep the multipliers busy.
+_SHORT_ROWS = 4
 SCRATCH_BYTES = _BLOCK_BYTES + _DEPTH_BYTES * _PACKED_ROWS
 _LEAST_CYCLES_FOR_A_TASK = 6000
 
@@ -63,7 +65,7 @@ def share(call: LibraryCall, binding: Binding, tile: Tile, threads: int) -> list
         )
 
     row_parts = min(range(tasks, 0, -1), key=cost)
-    row_ranges = cut(all_rows, row_parts, rows if math.prod(batch) >= 4 * row_parts else tile.rows)
+    row_ranges = cut(all_rows, row_parts, rows if math.prod(batch) >= 4 * row_parts else 2)
     return [
         (*some_rows, *some)
         for some_rows in row_ranges
@@ -100,7 +102,8 @@ def write_matmul(tile: Tile) -> Module:
     _write_product(Function(module, "kernel", 6), tile)
     _write_pack_right(Function(module, "pack_right", 6), tile)
     _write_pack_left(Function(module, "pack_left", 6), tile)
-    _write_tiles(Function(module, "tiles", 10), tile)
+    for rows in {tile.rows, _SHORT_ROWS}:
+        _write_tiles(Function(module, f"tiles_{rows}", 10), tile._replace(rows=rows))
     return module
 
 
@@ -133,8 +136,19 @@ def _write_product(function: Function, tile: Tile) -> None:
                 [packed_right, source, right_depth_step, right_column_step, length, width],
                 INT64,
             )
-            with function.loop(top, bottom, tile.rows) as row:
-                height, result_row = (bottom - row).at_most(tile.rows), member * rows + row
+            next_row = Variable(top)
+            with function.forever() as leave:
+                row = next_row.value
+                leave.when(row >= bottom)
+                left_over = bottom - row
+                is_short = (left_over <= _SHORT_ROWS) | (
+                    (left_over > tile.rows) & (left_over <= 2 * _SHORT_ROWS)
+                )
+                height, result_row = (
+                    left_over.at_most(is_short.choose(_SHORT_ROWS, tile.rows)),
+                    member * rows + row,
+                )
+                next_row.value = row + height
                 source = this_left.value + row * left_row_step + start * left_depth_step
                 is_packed = ~left_depth_step.equals(itemsize)
                 with function.when(is_packed):
@@ -149,7 +163,9 @@ def _write_product(function: Function, tile: Tile) -> None:
                     is_packed.choose(_PACKED_ROWS * itemsize, itemsize),
                 ]
                 target = [result + (result_row * columns + column) * itemsize, columns * itemsize]
-                function.call("tiles", [*swept, packed_right, *target, height, width, length, start], INT64)
+                for is_tall in function.either(~is_short):
+                    name = f"tiles_{tile.rows if is_tall else _SHORT_ROWS}"
+                    function.call(name, [*swept, packed_right, *target, height, width, length, start], INT64)
                 with function.when((start + block_depth >= depth) & ~epilogue.equals(0)):
                     bounds = [result_row, result_row + height, column, column + width]
                     function.call(epilogue, [epilogue_arguments, bases, *bounds], INT64)

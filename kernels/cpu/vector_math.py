@@ -37,7 +37,6 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23
-_ONE_BITS = 0x3F800000
 _ROOT_HALF_BITS = 0x3F3504F3
 
 
@@ -48,22 +47,21 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
-    """(n, p) such that exp(x) = 2^n (1 + p). Only the low bits of n are its own."""
-    rounded = x.times_plus(1 / math.log(2), _ROUNDER)
-    whole = rounded - _ROUNDER
+def _split_exp(x: Value, bias: int = 127) -> tuple[Value, Value]:
+    """(n + bias, p) such that exp(x) = 2^n (1 + p). Only the low bits of the first are its own."""
+    rounded = x.times_plus(1 / math.log(2), _ROUNDER + bias)
+    whole = rounded - (_ROUNDER + bias)
     rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))
     return rounded.view(INT32), _polynomial(rest, _EXP).times_plus(rest * rest, rest)
 
 
-def _two_to(exponent: Value) -> Value:
-    """Reads only the low 9 bits."""
-    return ((exponent << 23) + _ONE_BITS).view(FLOAT32)
+def _two_to(biased_exponent: Value) -> Value:
+    return (biased_exponent << 23).view(FLOAT32)
 
 
 def exp(x: Value) -> Value:
-    exponent, fraction = _split_exp(x.at_most(89.0).at_least(-104.0))
-    # Scaling in two halves reaches both the subnormals and infinity.
+    # Scaling in two halves, each with its bias, reaches both the subnormals and infinity.
+    exponent, fraction = _split_exp(x.at_most(89.0).at_least(-104.0), bias=2 * 127)
     half = exponent >> 1
     scale = _two_to(half)
     return fraction.times_plus(scale, scale) * _two_to(exponent - half)
@@ -75,7 +73,11 @@ def tanh(x: Value) -> Value:
     exponent, fraction = _split_exp(size + size)
     scale = _two_to(exponent)
     grown = fraction.times_plus(scale, scale - 1)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    return _with_sign_of(x, grown / (grown + 2))
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    return (size.view(INT32) | (x.view(INT32) & -(2**31))).view(FLOAT32)
 
 
 def log(x: Value) -> Value:
@@ -98,4 +100,4 @@ def erf(x: Value) -> Value:
     near = _polynomial(size * size, _ERF_NEAR).times_plus(size, size)
     exponent, fraction = _split_exp(_polynomial(size, _ERF_FAR))
     scale = _two_to(exponent)
-    return (size < 1).choose(near, 1 - fraction.times_plus(scale, scale)).intrinsic("copysign", x)
+    return _with_sign_of(x, (size < 1).choose(near, 1 - fraction.times_plus(scale, scale)))

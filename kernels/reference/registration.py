@@ -7,12 +7,13 @@ from oarlock.graph.definition import as_list
 from oarlock.graph.dtypes import ARITHMETIC, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
+from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.registry import Function, register_kernel
 
 
 def store(context: DeviceContext, out: TensorMeta, values: Any) -> Array:
     """A new array as `out` describes it, to which `values` are broadcast and cast."""
-    result = context.allocate(out.shape, out.dtype)
+    result = as_logical(context.allocate(out.memory_shape, out.dtype), out)
     result[...] = values
     return result
 
