@@ -4,6 +4,7 @@ import numpy as np
 
 import oarlock
 from oarlock.nn import functional
+from op_table.reductions import NO_SUCH_AXIS
 from op_table.rows import FLOATS, Bad, Case, always, integers, row, special_rows
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 import oarlock
+from op_table.elementwise import UNARY
 from op_table.rows import ALL, FLOATS, Bad, Case, KnownCase, each_special, integers, row, scalar
 
 
