@@ -5,9 +5,9 @@ import functools
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
@@ -23,18 +23,34 @@ Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
 
+class DeviceTimer(Protocol):
+    """The device's time for the work that it is given between this object's creation and `stop`."""
+
+    def stop(self) -> None: ...
+
+    def seconds(self) -> float:
+        """Waits for that work if need be, so ask only when waiting disturbs nothing."""
+
+
 class CopyCounts:
     """How many copies between the host and a device were really made."""
 
-    def __init__(self) -> None:
+    # Set by a running profiler. `observer(context, to_host)` is entered around every copy.
+    observer: ClassVar[Callable[["DeviceContext", bool], AbstractContextManager[Any]] | None] = None
+
+    def __init__(self, context: "DeviceContext") -> None:
         self.to_device = 0
         self.to_host = 0
+        self._context = context
         self._lock = threading.Lock()
 
-    def count(self, *, to_host: bool) -> None:
+    def making(self, *, to_host: bool) -> AbstractContextManager[Any]:
+        """A context makes each real copy inside this, so that it is counted, and timed in a profile."""
         with self._lock:
             self.to_host += to_host
             self.to_device += not to_host
+        observer = CopyCounts.observer
+        return contextlib.nullcontext() if observer is None else observer(self._context, to_host)
 
     def __repr__(self) -> str:
         return f"CopyCounts(to_device={self.to_device}, to_host={self.to_host})"
@@ -48,7 +64,7 @@ class DeviceContext(ABC):
     def __init__(self, place: Place) -> None:
         self.place = place
         self.generator = GENERATOR
-        self.copies = CopyCounts()
+        self.copies = CopyCounts(self)
 
     @abstractmethod
     def allocate(self, shape: Sequence[Any], dtype: DType) -> Array:
@@ -67,6 +83,10 @@ class DeviceContext(ABC):
     def activate(self) -> AbstractContextManager[Any]:
         """Array-module calls are valid, and are ordered with this context's work, inside this."""
         return contextlib.nullcontext()
+
+    def device_timer(self) -> DeviceTimer | None:
+        """A timer that starts now, or None if this place has no clock apart from the host's."""
+        return None
 
     @abstractmethod
     def adopt(self, value: Any) -> Array | None:

@@ -1,6 +1,7 @@
 """The simulated device's context, and its compiler, which is the CPU's behind the device's arrays."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,9 +11,22 @@ import numpy as np
 from oarlock.graph.dtypes import DType
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.compiler import Binding, Compiler, Executable, FusedKernel, SegmentInput
-from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
+from oarlock.kernels.context import Array, DeviceContext, DeviceTimer, HostArray, raise_for_invalid
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
+
+
+class _WallClockTimer:
+    """The simulated device works while the host waits, so the host's clock is its clock too."""
+
+    def __init__(self) -> None:
+        self._start = self._end = time.perf_counter()
+
+    def stop(self) -> None:
+        self._end = time.perf_counter()
+
+    def seconds(self) -> float:
+        return self._end - self._start
 
 
 class SimulatedContext(DeviceContext):
@@ -33,12 +47,16 @@ class SimulatedContext(DeviceContext):
         return value if isinstance(value, SimulatedArray) and value.place is self.place else None
 
     def to_device(self, array: HostArray) -> SimulatedArray:
-        self.copies.count(to_host=False)
-        return SimulatedArray(np.array(array), self.place)
+        with self.copies.making(to_host=False):
+            return SimulatedArray(np.array(array), self.place)
 
     def to_host(self, array: Array) -> HostArray:
-        self.copies.count(to_host=True)
-        return np.array(self._memory(array))
+        memory = self._memory(array)
+        with self.copies.making(to_host=True):
+            return np.array(memory)
+
+    def device_timer(self) -> DeviceTimer:
+        return _WallClockTimer()
 
     def check_indices(self, valid: Array, indices: Array, limit: int, message: str) -> None:
         raise_for_invalid(self._memory(valid), self._memory(indices), limit, message)
