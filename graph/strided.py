@@ -78,6 +78,15 @@ class Strided:
             self.offset + start * self.strides[axis],
         )
 
+    def split_axis(self, axis: int, outer: Size, inner: Size) -> "Strided":
+        """`axis`, whose size is `outer * inner`, as two axes."""
+        return Strided(
+            self.buffer,
+            (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], self.strides[axis] * inner, *self.strides[axis:]),
+            self.offset,
+        )
+
     def reshaped(self, shape: Shape) -> "Strided | None":
         """The same elements in a new shape, or None if no strides can describe that."""
         if self.is_contiguous:
@@ -116,6 +125,9 @@ class Loops(Protocol):
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:
         """A view if there is one, otherwise a copy."""
+
+    def contiguous(self, operand: Strided) -> Strided:
+        """The operand if its elements are adjacent and in row-major order, otherwise a copy."""
 
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
         """Each element of `source` moved on by `index * stride`; zero where the int64 index is negative."""

@@ -114,6 +114,8 @@ class LoopCollector:
         self.work: list[Loop | Call] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
         self._stored: dict[Buffer, Buffer] = {}
+        # One copy serves all who need it, such as a convolution and its gradients.
+        self._packed: dict[Strided, Strided] = {}
 
     def _element(self, view: Strided, shape: Shape) -> Expression:
         if view.buffer in self._inlined:
@@ -182,7 +184,14 @@ class LoopCollector:
         return result
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:
-        return operand.reshaped(shape) or Strided(self.copy(operand).buffer, shape, row_major_strides(shape))
+        return operand.reshaped(shape) or Strided(
+            self.contiguous(operand).buffer, shape, row_major_strides(shape)
+        )
+
+    def contiguous(self, operand: Strided) -> Strided:
+        if not operand.is_contiguous and operand not in self._packed:
+            self._packed[operand] = self.copy(operand)
+        return self._packed.get(operand, operand)
 
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
         shape = broadcast_shapes(source.shape, index.shape)

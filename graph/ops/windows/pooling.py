@@ -1,0 +1,244 @@
+"""Max and average pooling, and their gradients. All take `window`, `strides`, `paddings` and `ceil_mode`."""
+
+import math
+import operator
+from typing import Any
+
+from oarlock.graph.builder import apply
+from oarlock.graph.definition import Slot, define_op, require_dtype
+from oarlock.graph.dtypes import BOOL, FLOATS, INT32, DType
+from oarlock.graph.formula import Expression, constant, isnan, position, where
+from oarlock.graph.meta import TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweeps, WindowOp, require_shape, sweeps
+from oarlock.graph.ops.windows.patches import WITHIN, Coverage, windows
+from oarlock.graph.sizes import Shape
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+def pool_sweeps(image: Shape, *, window: Pair, strides: Pair, paddings: Paddings, ceil_mode: bool) -> Sweeps:
+    """Every window has at least one pixel of the image in it."""
+    found = sweeps(image, window, strides, paddings, ceil_mode=ceil_mode)
+    if paddings != "SAME" and (max(paddings[:2]) >= window[0] or max(paddings[2:]) >= window[1]):
+        raise ValueError(
+            f"the paddings {list(paddings)} must be smaller than the window {list(window)}, "
+            "or some windows would hold nothing else"
+        )
+    return found
+
+
+def _pooled(x: TensorMeta, **pooling: Any) -> TensorMeta:
+    require_dtype(x, FLOATS)
+    rows, columns = pool_sweeps(x.shape, **pooling)
+    return TensorMeta((*x.shape[:2], rows.stops, columns.stops), x.dtype)
+
+
+def _require(meta: TensorMeta, expected: TensorMeta, what: str) -> None:
+    require_dtype(meta, [expected.dtype], what)
+    require_shape(meta, expected.shape, what)
+
+
+def _windows(loops: Loops, x: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:
+    return windows(loops, x.take_axes(TO_CHANNELS_LAST), sweeps, fill)
+
+
+def _beside_windows(pooled: Strided) -> Strided:
+    return pooled.take_axes([0, 2, 3, None, None, 1])
+
+
+def _as_image(reduced: Strided) -> Strided:
+    return reduced.take_axes([0, 5, 1, 2])
+
+
+def _gathered(loops: Loops, per_window: Strided, stops: Strided) -> Strided:
+    """For each pixel and candidate of a `Coverage`, the value of that window, or zero."""
+    batch, rows, columns, _, _, channels = per_window.shape
+    flat = loops.reshape(per_window, (batch, rows * columns, channels))
+    return loops.gather(flat.take_axes([0, None, None, None, None, 2]), stops, flat.strides[1])
+
+
+def _in_image(loops: Loops, sweeps: Sweeps, dtype: DType) -> Strided:
+    """Windows of ones, with zeros for the padding."""
+    rows, columns = sweeps
+    return windows(
+        loops, loops.map(lambda: constant(1, dtype), shape=(1, rows.size, columns.size, 1)), sweeps
+    )
+
+
+def _tap_numbers(loops: Loops, sweeps: Sweeps) -> Strided:
+    rows, columns = sweeps
+    return loops.map(lambda: position().astype(INT32), shape=(rows.taps, columns.taps, 1))
+
+
+def _winners(loops: Loops, x: Strided, maxima: Strided, sweeps: Sweeps) -> Strided:
+    """The number of each window's first tap that holds its maximum. Padding cannot tie with -inf."""
+    none = constant(sweeps[0].taps * sweeps[1].taps, INT32)
+
+    def candidate(each: Expression, best: Expression, is_pixel: Expression, tap: Expression) -> Expression:
+        return where((each.equals(best) | isnan(each)) & is_pixel, tap, none)
+
+    operands = (_beside_windows(maxima), _in_image(loops, sweeps, BOOL), _tap_numbers(loops, sweeps))
+    return loops.reduce("min", loops.map(candidate, _windows(loops, x, sweeps), *operands), WITHIN)
+
+
+def _if_equal(winner: Expression, tap: Expression, value: Expression) -> Expression:
+    return where(winner.equals(tap), value, 0)
+
+
+@define_op
+class MaxPool2d(WindowOp):
+    """NaN wins, and a window's gradient goes to its first maximum."""
+
+    name = "max_pool2d"
+
+    def infer_meta(self, x: TensorMeta, **pooling: Any) -> TensorMeta:
+        return _pooled(x, **pooling)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, **pooling: Any) -> Strided:
+        patches = _windows(loops, x, pool_sweeps(x.shape, **pooling), -math.inf)
+        return _as_image(loops.reduce("max", patches, WITHIN))
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **pooling: Any) -> Variable:
+        return apply("max_pool2d_grad", x, out, grad, **pooling)
+
+
+@define_op
+class MaxPool2dGrad(WindowOp):
+    """Zeros in the shape of `X`, plus each of `Grad` where its window has its first maximum."""
+
+    name = "max_pool2d_grad"
+    inputs = (Slot("X"), Slot("Maxima"), Slot("Grad"))
+
+    def infer_meta(self, x: TensorMeta, maxima: TensorMeta, grad: TensorMeta, **pooling: Any) -> TensorMeta:
+        _require(maxima, _pooled(x, **pooling), "the maxima")
+        _require(grad, maxima, "the gradient")
+        return x
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, grad: Strided, **pooling: Any
+    ) -> Strided:
+        sweeps = pool_sweeps(x.shape, **pooling)
+        winners, coverage = _winners(loops, x, maxima, sweeps), Coverage(loops, sweeps)
+        stops, taps = (
+            coverage.numbered(lambda stop, _: stop),
+            coverage.numbered(lambda _, tap: tap.astype(INT32)),
+        )
+        shares = loops.map(
+            _if_equal, _gathered(loops, winners, stops), taps, _gathered(loops, _beside_windows(grad), stops)
+        )
+        return _as_image(loops.reduce("sum", shares, WITHIN))
+
+    def gradient(
+        self, outer: Variable, out: Variable, x: Variable, maxima: Variable, grad: Variable, **pooling: Any
+    ) -> Any:
+        return None, None, apply("max_pool2d_pick", x, maxima, outer, **pooling)
+
+
+@define_op
+class MaxPool2dPick(WindowOp):
+    """For each window, the element of `Values` where `X` has its first maximum."""
+
+    name = "max_pool2d_pick"
+    inputs = (Slot("X"), Slot("Maxima"), Slot("Values"))
+
+    def infer_meta(self, x: TensorMeta, maxima: TensorMeta, values: TensorMeta, **pooling: Any) -> TensorMeta:
+        _require(maxima, _pooled(x, **pooling), "the maxima")
+        _require(values, x, "the values")
+        return maxima
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, values: Strided, **pooling: Any
+    ) -> Strided:
+        sweeps = pool_sweeps(x.shape, **pooling)
+        winners, patches = _winners(loops, x, maxima, sweeps), _windows(loops, values, sweeps)
+        picked = loops.map(_if_equal, winners, _tap_numbers(loops, sweeps), patches)
+        return _as_image(loops.reduce("sum", picked, WITHIN))
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, maxima: Variable, values: Variable, **pooling: Any
+    ) -> Any:
+        return None, None, apply("max_pool2d_grad", x, maxima, grad, **pooling)
+
+
+def _averaged(
+    loops: Loops, totals: Strided, sweeps: Sweeps, exclusive: bool, divisor: float | None
+) -> Strided:
+    rows, columns = (
+        sweep
+        if exclusive
+        else sweep._replace(size=sweep.before + sweep.size + sweep.after, before=0, after=0)
+        for sweep in sweeps
+    )
+    if divisor is None and (rows.extent != rows.size or columns.extent != columns.size):
+        counts = loops.reduce("sum", _in_image(loops, (rows, columns), totals.dtype), WITHIN)
+        return loops.map(operator.truediv, totals, counts)
+    count = constant(divisor or rows.taps * columns.taps, totals.dtype)
+    return loops.map(lambda total: total / count, totals)
+
+
+@define_op
+class AvgPool2d(WindowOp):
+    """Each window's sum over `divisor`, or else over its pixels, with its padding unless `exclusive`.
+
+    What `ceil_mode` lets hang over the padding is never counted.
+    """
+
+    name = "avg_pool2d"
+
+    def infer_meta(
+        self, x: TensorMeta, *, exclusive: bool, divisor: float | None, **pooling: Any
+    ) -> TensorMeta:
+        if divisor is not None and not divisor > 0:
+            raise ValueError(f"the divisor must be positive, but it is {divisor}")
+        return _pooled(x, **pooling)
+
+    def lower(
+        self,
+        loops: Loops,
+        out: TensorMeta,
+        x: Strided,
+        *,
+        exclusive: bool,
+        divisor: float | None,
+        **pooling: Any,
+    ) -> Strided:
+        sweeps = pool_sweeps(x.shape, **pooling)
+        totals = loops.reduce("sum", _windows(loops, x, sweeps), WITHIN)
+        return _as_image(_averaged(loops, totals, sweeps, exclusive, divisor))
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
+        return apply("avg_pool2d_grad", grad, x, **attributes)
+
+
+@define_op
+class AvgPool2dGrad(WindowOp):
+    """The gradient for an input in the shape of `Like`."""
+
+    name = "avg_pool2d_grad"
+    inputs = (Slot("Grad"), Slot("Like", "metadata"))
+
+    def infer_meta(
+        self, grad: TensorMeta, like: TensorMeta, *, exclusive: bool, divisor: float | None, **pooling: Any
+    ) -> TensorMeta:
+        result = TensorMeta(like.shape, grad.dtype)
+        require_shape(grad, _pooled(result, **pooling).shape, "the gradient")
+        return result
+
+    def lower(
+        self,
+        loops: Loops,
+        out: TensorMeta,
+        grad: Strided,
+        like: Strided,
+        *,
+        exclusive: bool,
+        divisor: float | None,
+        **pooling: Any,
+    ) -> Strided:
+        sweeps = pool_sweeps(like.shape, **pooling)
+        shares = _averaged(loops, _beside_windows(grad), sweeps, exclusive, divisor)
+        stops = Coverage(loops, sweeps).numbered(lambda stop, _: stop)
+        return _as_image(loops.reduce("sum", _gathered(loops, shares, stops), WITHIN))
+
+    def gradient(self, outer: Variable, out: Variable, grad: Variable, _: Variable, **attributes: Any) -> Any:
+        return apply("avg_pool2d", outer, **attributes), None
