@@ -160,6 +160,11 @@ def is_static(sizes: Iterable[Any]) -> bool:
     return not any(isinstance(size, SymbolicSize) for size in sizes)
 
 
+def may_be_negative(size: Size) -> bool:
+    """False only if no symbols that are sizes can make it so."""
+    return any(count < 0 for count in _terms(size).values())
+
+
 def format_shape(shape: Iterable[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 

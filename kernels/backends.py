@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class Backend(NamedTuple):
-    """`libraries` are the kernels that its compiler supplies whole, and it may fuse epilogues into them."""
+    """`libraries` are the kernels that its compiler supplies whole, and it may fuse epilogues into them.
+
+    "matmul" promises only what a BLAS does. With "any_matmul" it takes any strides, and integers too.
+    """
 
     context_module: str
     context_class: str
@@ -13,7 +16,9 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "cpu": Backend("oarlock.kernels.context", "CPUContext", ("matmul",), True),
-    "gpu": Backend("oarlock.kernels.gpu.context", "GPUContext", ("matmul",), False),
-    "simulated": Backend("oarlock.kernels.simulated.context", "SimulatedContext", ("matmul",), True),
+    "cpu": Backend("oarlock.kernels.context", "CPUContext", ("matmul", "any_matmul"), True),
+    "gpu": Backend("oarlock.kernels.gpu.context", "GPUContext", ("matmul", "conv2d"), False),
+    "simulated": Backend(
+        "oarlock.kernels.simulated.context", "SimulatedContext", ("matmul", "any_matmul"), True
+    ),
 }

@@ -36,6 +36,10 @@ class Store(NamedTuple):
     offset: int | None = None
     valid: int | None = None
 
+    @property
+    def inputs(self) -> list[int]:
+        return [number for number in (self.value, self.offset, self.valid) if number is not None]
+
 
 class Access(NamedTuple):
     """A place in `buffer` for each point of the loop nest, in elements. No buffer: the number itself."""

@@ -13,7 +13,8 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "place" in metafunc.fixturenames and not _is_parametrized(metafunc, "place"):
+    is_emulated = metafunc.definition.path.parent.name == "cuda_offline"
+    if "place" in metafunc.fixturenames and not is_emulated and not _is_parametrized(metafunc, "place"):
         names = [name.strip() for name in metafunc.config.getoption("places").split(",")]
         metafunc.parametrize("place", names, indirect=True)
     if "cpu_target" in metafunc.fixturenames and not _is_parametrized(metafunc, "cpu_target"):

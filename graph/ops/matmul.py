@@ -1,5 +1,6 @@
 """The matrix product."""
 
+import operator
 from typing import Any
 
 from oarlock.graph.autodiff import sum_like
@@ -8,7 +9,7 @@ from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOATS, INDICES
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
-from oarlock.graph.sizes import broadcast_shapes, format_shape, product, same_size
+from oarlock.graph.sizes import broadcast_shapes, format_shape, may_be_negative, product, same_size
 from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
 
@@ -23,6 +24,35 @@ def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -
         x.take_axes([None, 0]) if x.rank == 1 else swapped(x) if transpose_x else x,
         y.take_axes([0, None]) if y.rank == 1 else swapped(y) if transpose_y else y,
     )
+
+
+def _suits_blas(matrices: Strided) -> bool:
+    """Whether rows or columns are adjacent in memory and do not overlap, and one stride walks the batch."""
+
+    def is_row_major(matrix: Strided) -> bool:
+        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
+        gap = row_stride - columns
+        return (columns == 1 or column_stride == 1) and (rows == 1 or (isinstance(gap, int) and gap >= 0))
+
+    batch = matrices.take_axes(range(matrices.rank - 2))
+    flat = batch.reshaped((product(batch.shape),))
+    goes_forward = flat is not None and not may_be_negative(flat.strides[0])
+    return goes_forward and any(is_row_major(matrices.take_axes(axes)) for axes in ([-2, -1], [-1, -2]))
+
+
+def multiply(loops: Loops, left: Strided, right: Strided) -> Strided:
+    """The product of [..., rows, depth] and [..., depth, columns] with equal batch shapes, on any back end."""
+    if not loops.has_library("any_matmul"):
+        batch = range(left.rank - 2)
+        if left.dtype not in FLOATS:
+            terms = loops.map(
+                operator.mul, left.take_axes([*batch, -2, None, -1]), right.take_axes([*batch, None, -1, -2])
+            )
+            return loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
+        left, right = (
+            each if _suits_blas(each) else loops.map(lambda element: element, each) for each in (left, right)
+        )
+    return loops.library("matmul", Buffer((*left.shape[:-1], right.shape[-1]), left.dtype), left, right)
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool, transpose_y: bool) -> Variable:
@@ -58,9 +88,8 @@ class Matmul(PromotingOp):
         if right.rank == 2 and batch:
             # One matrix for the whole batch, as in a linear layer: that is one tall product.
             left, batch = loops.reshape(left, (product(left.shape[:-1]), left.shape[-1])), ()
-        result = Buffer((*batch, left.shape[-2], right.shape[-1]), out.dtype)
-        operands = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
-        return loops.reshape(loops.library("matmul", result, *operands), out.shape)
+        left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
+        return loops.reshape(multiply(loops, left, right), out.shape)
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, y: Variable, *, transpose_x: bool, transpose_y: bool

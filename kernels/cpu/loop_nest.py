@@ -164,7 +164,7 @@ class _Writer:
 
     def write(self) -> None:
         nest, (first_row, end_row, first_column, end_column) = self._nest, self._bounds
-        roots = [number for store in nest.stores for number in _inputs(store)]
+        roots = [number for store in nest.stores for number in store.inputs]
         roots += [each.operands[0] for each in nest.instructions if each.kind in REDUCTIONS]
         self._evaluate(self._start, roots)
         row_axes = [axis for axis in nest.axes(reduced=False) if axis != self._last]
@@ -219,7 +219,7 @@ class _Writer:
                 for number, each in sources.items()
             }
             roots = [each.operands[0] for each in sources.values()] + [
-                number for store in stores for number in _inputs(store)
+                number for store in stores for number in store.inputs
             ]
             with self._reduced_loops(point, roots) as inner:
                 for mask in self._full_or_tail(inner):
@@ -346,7 +346,3 @@ class _Writer:
             with function.when(function.replace_if(slot, 0, self._checks_before + number + 1)):
                 function.store(slot + WORD, index.lane(lane))
                 function.store(slot + 2 * WORD, limit)
-
-
-def _inputs(store: Store) -> list[int]:
-    return [number for number in (store.value, store.offset, store.valid) if number is not None]

@@ -1,0 +1,49 @@
+"""Compiles a segment's loop nests with NVRTC."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+from oarlock.kernels.caches import remember
+from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
+from oarlock.kernels.gpu.executable import CompiledKernel, GPUExecutable
+from oarlock.kernels.gpu.loop_nest import NAME, NestKernel
+
+if TYPE_CHECKING:
+    from oarlock.kernels.gpu.context import GPUContext
+
+PRELUDE = resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
+# A value that two passes of a reduction both compute must come out the same in both, so no contraction.
+OPTIONS = ("--std=c++17", "--fmad=false")
+_MOST_CACHED = 2048
+
+
+class GPUCompiler:
+    def __init__(self, context: "GPUContext") -> None:
+        self._context = context
+        self._functions: dict[str, Any] = {}
+
+    def load(self, sources: Sequence[str]) -> list[Any]:
+        """The function that each source defines. New ones are compiled together, which is much quicker."""
+        found = {source: self._functions.get(source) for source in sources}
+        names = {
+            source: f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+            for source, function in found.items()
+            if function is None
+        }
+        if names:
+            code = "\n".join([PRELUDE, *(source.replace(NAME, name) for source, name in names.items())])
+            module = self._context.xp.RawModule(code=code, options=OPTIONS)
+            for source, name in names.items():
+                found[source] = remember(self._functions, source, module.get_function(name), _MOST_CACHED)
+        return [found[source] for source in sources]
+
+    def compile(
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
+    ) -> Callable[[Binding], Executable]:
+        nests = {kernel: NestKernel(kernel.nest, kernel.commits) for kernel in kernels if kernel.nest}
+        functions = dict(zip(nests, self.load([nest.source for nest in nests.values()]), strict=True))
+        compiled = [CompiledKernel(kernel, nests.get(kernel), functions.get(kernel)) for kernel in kernels]
+        return functools.partial(GPUExecutable, self._context, self.load, compiled, inputs)

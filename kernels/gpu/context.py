@@ -1,0 +1,223 @@
+"""An NVIDIA GPU's context: its stream, memory, library handles and copies."""
+
+import collections
+import ctypes
+import functools
+import math
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.dtypes import DType
+from oarlock.graph.places import Place
+from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
+from oarlock.kernels.gpu import cublas, cudnn
+from oarlock.kernels.gpu.compiler import GPUCompiler
+from oarlock.kernels.gpu.devices import load_cupy
+from oarlock.kernels.gpu.errors import ErrorSlot
+
+_DLPACK_CUDA = 2
+
+
+class _Activation(threading.local):
+    """Makes the device and the stream current. Entering it again inside costs next to nothing."""
+
+    def __init__(self, context: "GPUContext") -> None:
+        self._cuda, self._device_id, self._stream = context.xp.cuda, context.place.device_id, context.stream
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            cuda = self._cuda
+            self._outer_device = cuda.runtime.getDevice()
+            cuda.runtime.setDevice(self._device_id)
+            self._outer_stream = cuda.get_current_stream()
+            self._stream.__enter__()
+            if self._outer_stream.ptr:
+                self._stream.wait_event(self._outer_stream.record())
+
+    def __exit__(self, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            if self._outer_stream.ptr:
+                self._outer_stream.wait_event(self._stream.record())
+            self._stream.__exit__(None, None, None)
+            if self._outer_device != self._device_id:
+                self._cuda.runtime.setDevice(self._outer_device)
+
+
+class _EventTimer:
+    def __init__(self, context: "GPUContext") -> None:
+        self._context = context
+        self._start = self._end = context.stream.record(context.xp.cuda.Event())
+
+    def stop(self) -> None:
+        self._end = self._context.stream.record(self._context.xp.cuda.Event())
+
+    def seconds(self) -> float:
+        self._end.synchronize()
+        return float(self._context.xp.cuda.get_elapsed_time(self._start, self._end)) / 1000
+
+
+class GPUContext(DeviceContext):
+    """All work goes to one stream, in order, so one arena serves every segment and thread.
+
+    CUDA orders that stream with the default one, which CuPy and PyTorch use unless told otherwise. A
+    caller's own current CuPy stream is ordered with it by events.
+    """
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        cupy = self.xp = load_cupy(place.device_id)
+        self.device = cupy.cuda.Device(place.device_id)
+        self.memory_pool = cupy.get_default_memory_pool()
+        # Lets compiled float32 products and convolutions round their operands to 10 bits.
+        self.allow_tf32 = False
+        # Held while a segment is queued, so that its launches stay together.
+        self.lock = threading.RLock()
+        with self.device:
+            self.stream = cupy.cuda.Stream()
+            # Capturing on the working stream would swallow other threads' work.
+            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+        self._activation = _Activation(self)
+        self._arena: Array | None = None
+        self._arena_size, self._arena_address = 0, 0
+        self._uploads: collections.deque[tuple[Any, HostArray]] = collections.deque()
+        self._compiler = GPUCompiler(self)
+        self.errors = ErrorSlot(self)
+
+    @property
+    def compiler(self) -> GPUCompiler:
+        return self._compiler
+
+    def activate(self) -> _Activation:
+        return self._activation
+
+    def wait(self) -> None:
+        self.stream.synchronize()
+        self.errors.raise_recorded()
+
+    def raise_pending(self) -> None:
+        if self.errors.pending:
+            self.wait()
+
+    def device_timer(self) -> _EventTimer:
+        return _EventTimer(self)
+
+    def allocate(self, shape: Sequence[Any], dtype: DType) -> Array:
+        with self._activation:
+            return self.xp.ndarray(tuple(shape), dtype)
+
+    def allocate_pinned(self, shape: Sequence[int], dtype: DType) -> HostArray:
+        """Host memory that the device can reach directly."""
+        count = math.prod(shape)
+        memory = self.xp.cuda.alloc_pinned_memory(max(count * dtype.itemsize, 1))
+        return np.frombuffer(memory, dtype, count).reshape(shape)
+
+    def arena(self, size: int) -> int:
+        """The address of at least `size` bytes, valid for work queued under `lock`."""
+        if size > self._arena_size:
+            self._arena, self._arena_size = None, 0
+            self._arena = self.allocate((size,), np.dtype(np.uint8))
+            self._arena_size, self._arena_address = size, self._arena.data.ptr
+        return self._arena_address
+
+    def adopt(self, value: Any) -> Array | None:
+        if not isinstance(value, self.xp.ndarray):
+            if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+                return None
+            if value.__dlpack_device__()[0] != _DLPACK_CUDA:
+                return None
+            value = self.xp.from_dlpack(value)
+        if value.data.device_id != self.place.device_id and value.size:
+            raise ValueError(
+                f"the array is on gpu:{value.data.device_id}, but this runs on {self.place}; copy it there first"
+            )
+        return value
+
+    def to_device(self, array: HostArray) -> Array:
+        """Goes through pinned memory, so that it neither waits nor reads `array` after returning."""
+        runtime = self.xp.cuda.runtime
+        with self._activation, self.copies.making(to_host=False):
+            result, staged = (
+                self.allocate(array.shape, array.dtype),
+                self.allocate_pinned(array.shape, array.dtype),
+            )
+            staged[...] = array
+            with self.lock:
+                runtime.memcpyAsync(
+                    result.data.ptr,
+                    staged.ctypes.data,
+                    staged.nbytes,
+                    runtime.memcpyHostToDevice,
+                    self.stream.ptr,
+                )
+                self._uploads.append((self.stream.record(), staged))
+                while self._uploads and self._uploads[0][0].done:
+                    self._uploads.popleft()
+        return result
+
+    def to_host(self, array: Array) -> HostArray:
+        runtime, result = self.xp.cuda.runtime, np.empty(array.shape, array.dtype)
+        with self._activation, self.copies.making(to_host=True):
+            source = array if array.flags.c_contiguous else array.copy(order="C")
+            runtime.memcpyAsync(
+                result.ctypes.data,
+                source.data.ptr,
+                result.nbytes,
+                runtime.memcpyDeviceToHost,
+                self.stream.ptr,
+            )
+            self.wait()
+        return result
+
+    def send_words(self, address: int, words: "array[int]") -> None:
+        """Writes a control block. The driver takes a copy of so few pageable bytes at once, without a wait."""
+        runtime, (source, count) = self.xp.cuda.runtime, words.buffer_info()
+        runtime.memcpyAsync(
+            address, source, count * words.itemsize, runtime.memcpyHostToDevice, self.stream.ptr
+        )
+
+    def capture(self, launches: Sequence[Callable[[Any, list[int]], None]], addresses: list[int]) -> Any:
+        stream = self._capture_stream
+        stream.begin_capture()
+        try:
+            for launch in launches:
+                launch(stream, addresses)
+        finally:
+            graph = stream.end_capture()
+        return graph
+
+    def check_indices(self, valid: Array, indices: Array, limit: int, message: str) -> None:
+        raise_for_invalid(valid, indices, limit, message)
+
+    def erf(self, array: Array) -> Array:
+        return self._erf(array)
+
+    @functools.cached_property
+    def _erf(self) -> Any:
+        return self.xp.ElementwiseKernel("T x", "T y", "y = erf(x)", "oarlock_erf")
+
+    # A handle is tied to a stream. Both streams' are made at once, since none can be made during a capture.
+
+    def cublas(self, stream: Any) -> ctypes.c_void_p:
+        return self._cublas_handles[stream.ptr]
+
+    def cudnn(self, stream: Any) -> ctypes.c_void_p:
+        return self._cudnn_handles[stream.ptr]
+
+    @functools.cached_property
+    def _cublas_handles(self) -> dict[int, ctypes.c_void_p]:
+        self._workspace = self.allocate((cublas.WORKSPACE_BYTES,), np.dtype(np.uint8))
+        return {
+            each.ptr: cublas.create_handle(each.ptr, self._workspace.data.ptr)
+            for each in (self.stream, self._capture_stream)
+        }
+
+    @functools.cached_property
+    def _cudnn_handles(self) -> dict[int, ctypes.c_void_p]:
+        return {each.ptr: cudnn.create_handle(each.ptr) for each in (self.stream, self._capture_stream)}

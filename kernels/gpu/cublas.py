@@ -1,0 +1,104 @@
+"""The matrix product on cuBLAS."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from oarlock.graph.sizes import SizeValues
+from oarlock.kernels.compiler import LibraryCall
+from oarlock.kernels.gpu.libraries import Library, one_and_zero
+
+if TYPE_CHECKING:
+    from oarlock.kernels.gpu.context import GPUContext
+
+CUBLAS = Library(
+    "cublas",
+    {
+        "cublasCreate_v2": "p",
+        "cublasSetStream_v2": "pp",
+        "cublasSetWorkspace_v2": "ppz",
+        "cublasSetMathMode": "pi",
+        "cublasGemmEx": "piiiiip" + "pii" + "pii" + "p" + "pii" + "ii",
+        "cublasGemmStridedBatchedEx": "piiiiip" + "piil" + "piil" + "p" + "piil" + "iii",
+    },
+    describe="cublasGetStatusString",
+    out_of_memory=(3,),
+)
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_DEFAULT_ALGORITHM = -1
+_NO_16_BIT_PARTIAL_SUMS = 16
+# Without memory of its own, cuBLAS would put allocations into the graph. This is the size advised for Hopper.
+WORKSPACE_BYTES = 32 * 2**20
+
+
+def create_handle(stream: int, workspace: int) -> ctypes.c_void_p:
+    handle = CUBLAS.create("cublasCreate_v2")
+    # Setting the stream discards the workspace, hence this order.
+    CUBLAS("cublasSetStream_v2", handle, stream)
+    CUBLAS("cublasSetWorkspace_v2", handle, workspace, WORKSPACE_BYTES)
+    CUBLAS("cublasSetMathMode", handle, _NO_16_BIT_PARTIAL_SUMS)
+    return handle
+
+
+def _described(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
+    """Whether the matrix is stored transposed, its leading dimension, and the step to the next in the batch."""
+    *batch, rows, columns = shape
+    step = next((strides[axis] for axis in reversed(range(len(batch))) if batch[axis] != 1), 0)
+    if (columns == 1 or strides[-1] == 1) and (rows == 1 or strides[-2] >= columns):
+        return 0, columns if rows == 1 else strides[-2], step
+    return 1, rows if columns == 1 else strides[-1], step
+
+
+class Matmul:
+    """cuBLAS is column-major, so it is asked for the transposed product: the operands change places."""
+
+    scratch_bytes = 0
+
+    def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
+        self._context, self._dtype = context, call.result.dtype
+        *batch, self._rows, self._columns = size.of(call.result.shape)
+        self._batch, self._depth = math.prod(batch), size(call.operands[0].shape[-1])
+        self._left, self._right = (
+            _described(size.of(each.shape), size.of(each.strides)) for each in call.operands
+        )
+        if max(self._batch, self._rows, self._columns, self._depth, self._left[1], self._right[1]) >= 2**31:
+            raise ValueError("cuBLAS cannot multiply matrices with a side of 2^31 or more")
+
+    def launch(self, stream: Any, left: int, right: int, result: int, scratch: int) -> None:
+        data, is_double = _DATA_TYPES[self._dtype], self._dtype == FLOAT64
+        is_rough = self._dtype == FLOAT32 and self._context.allow_tf32
+        compute = _COMPUTE_64F if is_double else _COMPUTE_TF32 if is_rough else _COMPUTE_32F
+        one, zero = one_and_zero(is_double)
+        head = (
+            self._context.cublas(stream),
+            self._right[0],
+            self._left[0],
+            self._columns,
+            self._rows,
+            self._depth,
+            one,
+        )
+        matrices = [
+            (right, data, *self._right[1:]),
+            (left, data, *self._left[1:]),
+            (result, data, self._columns, self._rows * self._columns),
+        ]
+        if self._batch == 1:
+            first, second, third = (matrix[:-1] for matrix in matrices)
+            CUBLAS("cublasGemmEx", *head, *first, *second, zero, *third, compute, _DEFAULT_ALGORITHM)
+        else:
+            first, second, third = matrices
+            CUBLAS(
+                "cublasGemmStridedBatchedEx",
+                *head,
+                *first,
+                *second,
+                zero,
+                *third,
+                self._batch,
+                compute,
+                _DEFAULT_ALGORITHM,
+            )

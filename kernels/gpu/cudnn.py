@@ -1,0 +1,132 @@
+"""Convolution and its two gradients on cuDNN. Activations are [N, H, W, C] and filters [O, kh, kw, I]."""
+
+import ctypes
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from oarlock.graph.sizes import SizeValues
+from oarlock.kernels.compiler import LibraryCall
+from oarlock.kernels.gpu.libraries import Library, one_and_zero
+
+if TYPE_CHECKING:
+    from oarlock.kernels.gpu.context import GPUContext
+
+
+class _Direction(NamedTuple):
+    """`stem` is cuDNN's name. `filter_at` is the filter's position among (first, second, result)."""
+
+    stem: str
+    filter_at: int
+    # cuDNN takes the data gradient's operands the other way round.
+    is_swapped: bool = False
+
+
+_DIRECTIONS = {
+    "conv2d": _Direction("Forward", 1),
+    "conv2d_input_grad": _Direction("BackwardData", 1, is_swapped=True),
+    "conv2d_filter_grad": _Direction("BackwardFilter", 2),
+}
+_KINDS = ("Tensor", "Filter", "Convolution")
+CUDNN = Library(
+    "cudnn",
+    {
+        "cudnnCreate": "p",
+        "cudnnSetStream": "pp",
+        "cudnnSetTensor4dDescriptor": "piiiiii",
+        "cudnnSetFilter4dDescriptor": "piiiiii",
+        "cudnnSetConvolution2dDescriptor": "piiiiiiii",
+        "cudnnSetConvolutionGroupCount": "pi",
+        "cudnnSetConvolutionMathType": "pi",
+        **{f"cudnn{verb}{kind}Descriptor": "p" for verb in ("Create", "Destroy") for kind in _KINDS},
+        **{f"cudnnGetConvolution{each.stem}Algorithm_v7": "pppppipp" for each in _DIRECTIONS.values()},
+        **{f"cudnnGetConvolution{each.stem}WorkspaceSize": "pppppip" for each in _DIRECTIONS.values()},
+        **{f"cudnnConvolution{each.stem}": "pppppppipzppp" for each in _DIRECTIONS.values()},
+    },
+    describe="cudnnGetErrorString",
+    out_of_memory=(4004, 4005),
+)
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 9}
+_NHWC = _CROSS_CORRELATION = 1
+# cuDNN's default math lets float32 be rounded to TF32.
+_TENSOR_OP_MATH, _FMA_MATH = 1, 3
+_MOST_WORKSPACE_BYTES = 2**30
+
+
+class _Candidate(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", ctypes.c_int),
+        ("status", ctypes.c_int),
+        ("time", ctypes.c_float),
+        ("memory", ctypes.c_size_t),
+        ("rest", ctypes.c_int * 5),
+    )
+
+
+def create_handle(stream: int) -> ctypes.c_void_p:
+    handle = CUDNN.create("cudnnCreate")
+    CUDNN("cudnnSetStream", handle, stream)
+    return handle
+
+
+class Convolution:
+    """The algorithm and its workspace are fixed here, so that the launch can be captured."""
+
+    def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
+        self._context, self._direction, dtype = context, _DIRECTIONS[call.name], call.result.dtype
+        self._is_double, data = dtype == FLOAT64, _DATA_TYPES[dtype]
+        descriptors = []
+        for index, tensor in enumerate((*call.operands, call.result)):
+            count, height, width, channels = size.of(tensor.shape)
+            kind, formats = (
+                ("Filter", (data, _NHWC)) if index == self._direction.filter_at else ("Tensor", (_NHWC, data))
+            )
+            descriptors.append(self._create(kind))
+            CUDNN(f"cudnnSet{kind}4dDescriptor", descriptors[-1], *formats, count, channels, height, width)
+        self._first, self._second = descriptors[1::-1] if self._direction.is_swapped else descriptors[:2]
+        self._result, self._convolution = descriptors[2], self._create("Convolution")
+        geometry = (each for name in ("paddings", "strides", "dilations") for each in call.attributes[name])
+        compute = _DATA_TYPES[FLOAT64 if self._is_double else FLOAT32]
+        CUDNN("cudnnSetConvolution2dDescriptor", self._convolution, *geometry, _CROSS_CORRELATION, compute)
+        CUDNN("cudnnSetConvolutionGroupCount", self._convolution, call.attributes["groups"])
+        is_exact = self._is_double or (dtype == FLOAT32 and not context.allow_tf32)
+        CUDNN("cudnnSetConvolutionMathType", self._convolution, _FMA_MATH if is_exact else _TENSOR_OP_MATH)
+        self._algorithm, self.scratch_bytes = self._choose()
+
+    def _create(self, kind: str) -> ctypes.c_void_p:
+        descriptor = CUDNN.create(f"cudnnCreate{kind}Descriptor")
+        weakref.finalize(self, CUDNN.status, f"cudnnDestroy{kind}Descriptor", descriptor)
+        return descriptor
+
+    def _choose(self) -> tuple[int, int]:
+        """The first of cuDNN's suggestions that works with the math type that was set."""
+        stem, handle = self._direction.stem, self._context.cudnn(self._context.stream)
+        problem = (handle, self._first, self._second, self._convolution, self._result)
+        candidates, count, needed = (_Candidate * 16)(), ctypes.c_int(), ctypes.c_size_t()
+        CUDNN(
+            f"cudnnGetConvolution{stem}Algorithm_v7",
+            *problem,
+            len(candidates),
+            ctypes.byref(count),
+            candidates,
+        )
+        for candidate in candidates[: count.value]:
+            query = (
+                f"cudnnGetConvolution{stem}WorkspaceSize",
+                *problem,
+                candidate.algorithm,
+                ctypes.byref(needed),
+            )
+            if not candidate.status and not CUDNN.status(*query) and needed.value <= _MOST_WORKSPACE_BYTES:
+                return candidate.algorithm, needed.value
+        raise NotImplementedError("cuDNN has no algorithm for this convolution")
+
+    def launch(self, stream: Any, first: int, second: int, result: int, scratch: int) -> None:
+        if self._direction.is_swapped:
+            first, second = second, first
+        one, zero = one_and_zero(self._is_double)
+        CUDNN(
+            f"cudnnConvolution{self._direction.stem}",
+            *(self._context.cudnn(stream), one, self._first, first, self._second, second),
+            *(self._convolution, self._algorithm, scratch, self.scratch_bytes, zero, self._result, result),
+        )

@@ -1,0 +1,50 @@
+"""How a bad index found on the GPU reaches the thread that launched the kernel, without a copy or a wait."""
+
+import threading
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from oarlock.kernels.compiler import Check
+
+if TYPE_CHECKING:
+    from oarlock.kernels.gpu.context import GPUContext
+
+
+class ErrorSlot(threading.local):
+    """Each thread has its own: a flag on the device, which stops state writes, and a record on the host.
+
+    The flag stays up until the error is raised, so steps queued behind a failed one change nothing either.
+    """
+
+    def __init__(self, context: "GPUContext") -> None:
+        self._context = context
+        self._record = context.allocate_pinned((3,), np.dtype(np.int64))
+        self._record[:] = 0
+        with context.activate():
+            self._flag = context.xp.ndarray((2,), np.int64)
+            context.send_words(self._flag.data.ptr, array("q", [0, self._record.ctypes.data]))
+        self._address: int = self._flag.data.ptr
+        # The checks launched since the last wait, by the first of their numbers.
+        self.pending: dict[int, Sequence[Check]] = {}
+
+    def address_for_launch(self, first_check: int, checks: Sequence[Check]) -> int:
+        if self.pending and self._record[0]:
+            self._context.wait()
+        if checks:
+            self.pending[first_check] = checks
+        return self._address
+
+    def raise_recorded(self) -> None:
+        """Call this once the stream has been synchronised."""
+        if not self.pending:
+            return
+        pending, self.pending = self.pending, {}
+        number, index, limit = self._record.tolist()
+        if number:
+            self._record[0] = 0
+            self._context.send_words(self._address, array("q", [0]))
+            first = max(each for each in pending if each <= number)
+            raise pending[first][number - first].error(index, limit)

@@ -1,0 +1,257 @@
+"""A bound segment on the GPU: its launches, run once as they are and then replayed as a CUDA graph.
+
+A graph freezes its pointers. The arena and the state rarely move, so a graph is kept for each set of their
+addresses. Feeds and results move with every run, so kernels find them through the control block, which
+also carries host scalars and the error slot. The libraries need real addresses: what they touch is staged
+in the arena if it is small, and otherwise the call stays outside the graph.
+"""
+
+import functools
+import itertools
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oarlock.graph.sizes import Size
+from oarlock.graph.strided import Buffer
+from oarlock.kernels.caches import remember
+from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, LibraryCall, Location, SegmentInput
+from oarlock.kernels.context import Array
+from oarlock.kernels.gpu.cublas import Matmul
+from oarlock.kernels.gpu.cudnn import Convolution
+from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS, NAME, NestKernel
+
+if TYPE_CHECKING:
+    from oarlock.kernels.gpu.context import GPUContext
+
+_WORD = 8
+_ALIGNMENT = 256
+# Copying this much takes about as long as launching a library call from Python.
+_MOST_STAGED_BYTES = 4 * 2**20
+_MOST_GRAPHS = 4
+# Each executable numbers its checks from its own start, so that a number tells which one failed.
+_check_numbers = itertools.count(2**24, 2**24)
+_COPY = f"""extern "C" __global__ void {NAME}(i64 to_word, i64 to, i64 from_word, i64 from, i64 size) {{
+    const i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * 16;
+    const int count = size - at < 16 ? size - at : 16;
+    if (count > 0) store(locate<char>(to_word, to) + at, 1, count, load<16>(locate<char>(from_word, from) + at, 1, count));
+}}
+"""
+
+
+class CompiledKernel(NamedTuple):
+    kernel: FusedKernel
+    nest: NestKernel | None
+    function: Any
+
+
+class _Launch(NamedTuple):
+    """`issue(stream, addresses)` takes the address of each slot, with the arena's last."""
+
+    kernel: FusedKernel
+    issue: Callable[[Any, list[int]], None]
+    can_capture: bool = True
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class GPUExecutable:
+    def __init__(
+        self,
+        context: "GPUContext",
+        load: Callable[[Sequence[str]], list[Any]],
+        compiled: Sequence[CompiledKernel],
+        inputs: Sequence[SegmentInput],
+        binding: Binding,
+    ) -> None:
+        self._context, self._load, self._compiled, self._binding = context, load, compiled, binding
+        self._scalars = [slot for slot, each in enumerate(inputs) if each.is_host_scalar]
+        self._state = [slot for slot, each in enumerate(inputs) if each.is_state and not each.is_host_scalar]
+        slots = range(len(inputs) + len(binding.results))
+        self._moving = [slot for slot in slots if slot not in self._scalars and slot not in self._state]
+        self._input_count = len(inputs)
+        # The error slot's address, the moving addresses and the scalars; then the counters of split reductions.
+        self._words = {slot: index * _WORD for index, slot in enumerate([*self._moving, *self._scalars], 1)}
+        self._counters = (len(self._words) + 1) * _WORD
+        self._control = context.xp.zeros(self._counters + 4 * ENOUGH_BLOCKS, "uint8")
+        self._control_address = self._control.data.ptr
+        self._sent: list[int] = []
+        self._checks = [check for each in compiled if each.nest for check in each.nest.nest.checks]
+        self._first_check = next(_check_numbers)
+        self._bind()
+
+    def _bind(self) -> None:
+        """Fixes the launches. Library calls depend on the context's precision, so a change of it repeats this."""
+        self._allows_tf32, self._arena_bytes = self._context.allow_tf32, self._binding.arena_bytes
+        self._graphs: dict[tuple[int, ...], list[Callable[[Any, list[int]], None]] | None] = {}
+        self._staged: dict[int, int] = {}
+        before, after = self._stage_library_buffers()
+        self._scratch, first_check = self._arena_bytes, self._first_check
+        launches: list[_Launch | None] = []
+        for each in self._compiled:
+            if each.nest is not None:
+                launches.append(self._bind_nest(each, each.nest, first_check))
+                first_check += len(each.nest.nest.checks)
+            elif each.kernel.call is not None:
+                launches.append(self._bind_call(each.kernel, each.kernel.call))
+        self._launches = [*before, *filter(None, launches), *after]
+
+    def _bytes(self, buffer: Buffer) -> int:
+        return math.prod(self._binding.size.of(buffer.shape)) * buffer.dtype.itemsize
+
+    def _stage_library_buffers(self) -> tuple[list[_Launch], list[_Launch]]:
+        before: list[_Launch] = []
+        after: list[_Launch] = []
+        for kernel, _, _ in self._compiled:
+            for buffer in (*kernel.reads, *kernel.writes) if kernel.call else ():
+                slot, size = self._binding.locations[buffer].slot, self._bytes(buffer)
+                if slot in self._moving and slot not in self._staged and 0 < size <= _MOST_STAGED_BYTES:
+                    self._staged[slot] = self._arena_bytes
+                    self._arena_bytes += _aligned(size)
+                    ends = [Location(ARENA, self._staged[slot]), Location(slot, 0)]
+                    is_input = slot < self._input_count
+                    copy = functools.partial(
+                        self._copy, *self._load([_COPY]), ends if is_input else ends[::-1], size
+                    )
+                    (before if is_input else after).append(_Launch(FusedKernel(["stage"], None, None), copy))
+        return before, after
+
+    def _copy(
+        self, function: Any, ends: list[Location], size: int, stream: Any, addresses: list[int]
+    ) -> None:
+        words = [word for end in ends for word in self._resolved(end, addresses)]
+        function((-(-size // (16 * 256)),), (256,), (*words, size), stream=stream)
+
+    def _locate(self, buffer: Buffer, offset: Size = 0) -> Location:
+        slot, start = self._binding.locate(buffer, offset)
+        return Location(ARENA, self._staged[slot] + start) if slot in self._staged else Location(slot, start)
+
+    def _resolved(self, location: Location, addresses: list[int]) -> tuple[int, int]:
+        """The word and the offset that the prelude's `locate` takes."""
+        slot, offset = location
+        if slot not in self._words:
+            return 0, addresses[slot] + offset
+        word = self._control_address + self._words[slot]
+        return (0, word) if slot in self._scalars else (word, offset)
+
+    def _reserve(self, size: int) -> None:
+        self._arena_bytes = max(self._arena_bytes, self._scratch + _aligned(size))
+
+    def _bind_nest(self, compiled: CompiledKernel, nest: NestKernel, first_check: int) -> _Launch | None:
+        size = self._binding.size
+        if (geometry := nest.geometry(size)) is None:
+            return None
+        self._reserve(geometry.scratch_bytes)
+        locations = [buffer and self._locate(buffer, offset) for buffer, _, offset in nest.nest.accesses]
+
+        def issue(stream: Any, addresses: list[int]) -> None:
+            fixed = {
+                "control": self._control_address,
+                "first_check": first_check,
+                "scratch": addresses[ARENA] + self._scratch,
+                "counters": self._control_address + self._counters,
+            }
+            places = [self._resolved(each, addresses) if each else (0, 0) for each in locations]
+            arguments = [
+                fixed[kind]
+                if kind in fixed
+                else size(detail)
+                if kind == "size"
+                else places[size(detail)][kind == "offset"]
+                for _, kind, detail in nest.parameters
+            ]
+            compiled.function(geometry.grid, geometry.block, tuple(arguments), stream=stream)
+
+        return _Launch(compiled.kernel, issue)
+
+    def _bind_call(self, kernel: FusedKernel, call: LibraryCall) -> _Launch | None:
+        size, result_bytes = self._binding.size, self._bytes(call.result)
+        if not result_bytes:
+            return None
+        locations = [
+            *(self._locate(each.buffer, each.offset) for each in call.operands),
+            self._locate(call.result),
+        ]
+        if any(0 in size.of(each.shape) for each in call.operands):
+            # A sum of nothing, which the libraries refuse.
+            clear, (slot, offset) = self._context.xp.cuda.runtime.memsetAsync, locations[-1]
+            return _Launch(
+                kernel,
+                lambda stream, addresses: clear(addresses[slot] + offset, 0, result_bytes, stream.ptr),
+                slot not in self._moving,
+            )
+        routine = (Matmul if call.name == "matmul" else Convolution)(self._context, call, size)
+        self._reserve(routine.scratch_bytes)
+
+        def issue(stream: Any, addresses: list[int]) -> None:
+            first, second, result = (addresses[slot] + offset for slot, offset in locations)
+            routine.launch(stream, first, second, result, addresses[ARENA] + self._scratch)
+
+        return _Launch(kernel, issue, not any(slot in self._moving for slot, _ in locations))
+
+    def _prepare(self, arrays: list[Array]) -> list[int]:
+        """Brings the control block up to date, and returns each slot's address. The caller holds the lock."""
+        context = self._context
+        if context.allow_tf32 != self._allows_tf32:
+            self._bind()
+        words = [context.errors.address_for_launch(self._first_check, self._checks)]
+        scalars = [int.from_bytes(arrays[slot].tobytes(), "little", signed=True) for slot in self._scalars]
+        for slot in self._scalars:
+            arrays[slot] = self._control
+        addresses = [each.data.ptr for each in arrays]
+        addresses.append(context.arena(self._arena_bytes))
+        words += [addresses[slot] for slot in self._moving]
+        words += scalars
+        if words != self._sent:
+            context.send_words(self._control_address, array("q", words))
+            self._sent = words
+        return addresses
+
+    def _results(self) -> list[Array]:
+        empty = self._context.xp.ndarray
+        return [empty(shape, dtype) for shape, dtype in self._binding.results]
+
+    def run(self, inputs: list[Array]) -> list[Array]:
+        context, results = self._context, self._results()
+        with context.lock:
+            addresses = self._prepare(inputs + results)
+            frozen = (addresses[ARENA], *[addresses[slot] for slot in self._state])
+            pieces = self._graphs.get(frozen)
+            if pieces is None and frozen in self._graphs:
+                pieces = self._graphs[frozen] = self._capture(addresses)
+            elif pieces is None:
+                # What runs only once, as a startup program does, is not worth capturing.
+                remember(self._graphs, frozen, None, _MOST_GRAPHS)
+                pieces = [launch.issue for launch in self._launches]
+            for issue in pieces:
+                issue(context.stream, addresses)
+        return results
+
+    def _capture(self, addresses: list[int]) -> list[Callable[[Any, list[int]], None]]:
+        pieces: list[Callable[[Any, list[int]], None]] = []
+        for can_capture, launches in itertools.groupby(self._launches, lambda launch: launch.can_capture):
+            issues = [launch.issue for launch in launches]
+            if can_capture:
+                pieces.append(functools.partial(_replay, self._context.capture(issues, addresses)))
+            else:
+                pieces += issues
+        return pieces
+
+    def run_observed(
+        self, inputs: list[Array], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
+    ) -> list[Array]:
+        results = self._results()
+        with self._context.lock:
+            addresses = self._prepare(inputs + results)
+            for launch in self._launches:
+                with observe(launch.kernel):
+                    launch.issue(self._context.stream, addresses)
+        return results
+
+
+def _replay(graph: Any, stream: Any, addresses: list[int]) -> None:
+    graph.launch(stream)

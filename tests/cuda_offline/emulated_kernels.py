@@ -1,0 +1,73 @@
+"""CuPy's RawModule without a GPU: NVRTC compiles the source for sm_90, and the host's C++ compiler runs it."""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from cupy.cuda import nvrtc
+
+SHIM = Path(__file__).with_name("shim.h")
+
+
+def parameter_types(code, options):
+    """Each kernel's parameters, as NVRTC's PTX declares them."""
+    program = nvrtc.createProgram(code, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, ["-arch=sm_90", *options, "-ftz=true"])
+        assert nvrtc.getCUBIN(program)
+        ptx = nvrtc.getPTX(program).decode()
+    except nvrtc.NVRTCError:
+        raise AssertionError(f"{nvrtc.getProgramLog(program)}\n{code}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+    entries = re.findall(r"\.entry (\w+)\((.*?)\)", ptx, re.DOTALL)
+    return {name: re.findall(r"\.param \.(\w+)", parameters) for name, parameters in entries}
+
+
+class RawModule:
+    def __init__(self, code, options):
+        self.types = parameter_types(code, options)
+        bodies = dict(re.findall(r"(kernel_\w+)\((.*?)\n}", code, re.DOTALL))
+        launchers = [
+            f'extern "C" bool launch_{name}(const unsigned* shape, const long long* words) {{ return launch('
+            f"[] {{ {name}({', '.join(f'arguments[{index}]' for index in range(len(types)))}); }}, "
+            f"{int('__shared__' in bodies[name])}, shape, words); }}"
+            for name, types in self.types.items()
+        ]
+        # A misaligned wide access would fault on the device, so it does here.
+        flags = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fsanitize=alignment"]
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "c++",
+                *flags,
+                "-fsanitize-undefined-trap-on-error",
+                "-include",
+                SHIM,
+                "-x",
+                "c++",
+                "-",
+            ]
+            source = "\n".join([code, *launchers])
+            subprocess.run([*command, "-o", f"{folder}/kernels.so"], input=source, text=True, check=True)
+            self.library = ctypes.CDLL(f"{folder}/kernels.so")
+
+    def get_function(self, name):
+        run = getattr(self.library, f"launch_{name}")
+        run.restype = ctypes.c_bool
+
+        def launch(grid, block, arguments, stream):
+            # CuPy passes a Python int as 64 bits, and checks nothing.
+            assert all(type(argument) is int for argument in arguments), arguments
+            assert len(arguments) == len(self.types[name]) and set(self.types[name]) <= {"u64", "b64"}
+            shape = (*grid, 1)[:2] + (*block, 1)[:2]
+            assert min(shape) >= 1 and shape[1] < 2**16 and shape[2] * shape[3] <= 256, shape
+            words = (ctypes.c_int64 * len(arguments))(*arguments)
+
+            def work():
+                assert run((ctypes.c_uint * 4)(*shape), words), "threads disagree about a barrier"
+
+            stream.issue(work)
+
+        return launch

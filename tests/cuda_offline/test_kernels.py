@@ -1,0 +1,44 @@
+"""The op table, the random graphs and the samples on generated CUDA kernels, with no GPU.
+
+The imported tests run again here, where `place` is the emulated GPU.
+"""
+
+import numpy as np
+import pytest
+import train_digits
+
+import oarlock
+import test_ops
+from oarlock import static
+from random_graphs import random_graph
+from test_edge_cases import test_an_index_out_of_range_is_an_error_and_the_next_run_works  # noqa: F401
+from test_executor import test_a_check_that_comes_after_a_write_still_guards_it  # noqa: F401
+from test_matmul import test_matmul  # noqa: F401
+from test_ops import (  # noqa: F401
+    test_gradients_with_unknown_sizes,
+    test_values_with_known_sizes,
+)
+from test_random_graphs import check_graph
+from test_replay import *  # noqa: F403
+
+
+@test_ops.each_row_and_dtype()
+def test_values_in_each_dtype(executor, row, dtype):
+    """One program, and so one compile, for the ordinary and the special values where it can be."""
+    test_ops.check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
+    if specials := row.specials(dtype):
+        test_ops.check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs(executor, seed):
+    check_graph(random_graph(seed), executor)
+
+
+def test_the_digits_sample_learns_as_it_does_on_the_cpu(place):
+    accuracies = []
+    for each in (place, oarlock.CPUPlace()):
+        with static.scope_guard(static.Scope()):
+            accuracies.append(train_digits.train(each, "compiled", epochs=1))
+    assert accuracies[0] > 0.7
+    np.testing.assert_allclose(*accuracies, atol=0.005)
