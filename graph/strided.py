@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from oarlock.graph.dtypes import DType
 from oarlock.graph.formula import Expression
+from oarlock.graph.meta import TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, product
 
 
@@ -54,6 +55,11 @@ class Strided:
                 self.shape, self.strides, row_major_strides(self.shape), strict=True
             )
         )
+
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether the elements are adjacent in the order [N, H, W, C], and not in their own."""
+        return self.rank == 4 and not self.is_contiguous and self.take_axes(TO_CHANNELS_LAST).is_contiguous
 
     @property
     def is_whole(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock.executor.dataflow import Node
 from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.formula import Expression, constant
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, broadcast_shapes
 from oarlock.graph.strided import Buffer, Strided, row_major_strides
 from oarlock.kernels.compiler import Access, LibraryCall
@@ -171,6 +172,15 @@ class LoopCollector:
         return replace(view, buffer=self._stored.get(view.buffer, view.buffer))
 
     def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
+        if operand.is_channels_last:
+            # In memory order the innermost loop reads neighbours, and can fuse with what wrote them.
+            moved = [TO_CHANNELS_LAST.index(axis % 4) for axis in axes]
+            return self._reduce(kind, operand.take_axes(TO_CHANNELS_LAST), moved, wide).take_axes(
+                FROM_CHANNELS_LAST
+            )
+        return self._reduce(kind, operand, axes, wide)
+
+    def _reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool) -> Strided:
         shape, dtype = operand.shape, FLOAT64 if wide else operand.dtype
         reduced = {axis % len(shape) for axis in axes if shape[axis] != 1}
         if not reduced:

@@ -8,6 +8,7 @@ from oarlock.graph.dtypes import ALL
 from oarlock.graph.formula import Expression
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import ElementwiseOp
+from oarlock.graph.strided import Loops, Strided
 
 
 @define_op
@@ -19,6 +20,13 @@ class TransferLayout(ElementwiseOp):
 
     def formula(self, x: Expression, *, layout: str) -> Expression:
         return x
+
+    def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
+        """Within a segment a view may lie that way already, and is then not copied."""
+        (x,) = operands
+        if x.take_axes(out.memory_order).is_contiguous:
+            return x
+        return super().lower(loops, out, x, **attributes)
 
     def infer_layout(self, kernel_layout: str, *operands: TensorMeta, **attributes: Any) -> str:
         return str(attributes["layout"])
