@@ -28,7 +28,7 @@ def conv2d(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Variable:
-    """`use_cudnn` is a hint about speed, and is ignored."""
+    """`use_cudnn` is a hint about speed, and does not choose the kernel."""
     images, groups = as_images(input), 1 if groups is None else groups
     channels = images.shape[channel_axis(data_format)]
     if channels == -1:
@@ -37,7 +37,7 @@ def conv2d(
         )
     shape, initializer = describe_filter(channels, num_filters, filter_size, groups)
     # Paddle's names, by which checkpoints find the parameters.
-    is_depthwise = channels == groups and channels != 1
+    is_depthwise = channels == groups and not use_cudnn
     owner = name or unique_name.generate("depthwise_conv2d" if is_depthwise else "conv2d")
     weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
     bias = (

@@ -98,6 +98,8 @@ row(
             padding=[[0, 0], [0, 0], [1, 0], [0, 1]],
         ),
         Case((2, 3, 4, 4), (6, 1, 3, 2), padding="SAME", dilation=(1, 2), groups=3),
+        Case((2, 3, 5, 4), (3, 1, 3, 2), stride=2, padding=1, groups=3),
+        Case((2, 1, 4, 5), (3, 1, 2, 3), padding=(1, 0)),
         Case((2, 3, 2, 2), (2, 3, 1, 1), padding="VALID"),
         Case((2, 1, 3, 3), (1, 1, 3, 3)),
         Case((3, 19, 9, 11), (35, 19, 1, 2), (35,), stride=3, padding=(2, 0)),

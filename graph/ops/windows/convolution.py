@@ -2,20 +2,23 @@
 
 All three take `strides`, `paddings`, `dilations` and `groups`. A filter is [O, C / groups, height, width].
 
-Compiled, each is a matrix product with the image's windows, or a call to the back end's library. That gets
-contiguous [N, H, W, C] images and [O, height, width, C / groups] filters, and one padding for each axis.
+Compiled, each is a matrix product with the image's windows, or a plain sum if each channel is a group. If the
+back end has a library, that is called instead, with contiguous [N, H, W, C] images, contiguous
+[O, height, width, C / groups] filters, and one padding for each axis.
 """
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOATS, INDICES, INT64
+from oarlock.graph.dtypes import FLOATS, HALVES, INDICES, INT64
 from oarlock.graph.formula import constant
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.ops.windows.geometry import Sweep, Sweeps, WindowOp, require_shape, sweeps
-from oarlock.graph.ops.windows.patches import WITHIN, Coverage, padded, unpadded, windows
+from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, unpadded, windows
 from oarlock.graph.sizes import Shape, floor_divide, format_shape, same_size
 from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
@@ -48,6 +51,10 @@ class Convolution:
         """[groups, N * stops, taps * reads], from an [N, H, W, C] image."""
         patches = windows(loops, image, self.sweeps).split_axis(5, self.groups, self.reads)
         shape = (self.groups, self.batch * self.stops, self.taps * self.reads)
+        if image.shape[3] == 1 and self.sweeps[1].stride == 1:
+            # A row of one window is too short to copy well, so go tap by tap along a row of windows.
+            by_tap = patches.take_axes([5, 3, 4, 6, 0, 1, 2])
+            return _swapped(loops.reshape(by_tap, (shape[0], shape[2], shape[1])))
         return loops.reshape(patches.take_axes([5, 0, 1, 2, 3, 4, 6]), shape)
 
     def filter_matrices(self, loops: Loops, filter: Strided) -> Strided:
@@ -83,8 +90,13 @@ def _is_even(sweep: Sweep) -> bool:
     return isinstance(sweep.before, int) and sweep.before == sweep.after
 
 
-def _uses_library(loops: Loops, out: TensorMeta) -> bool:
-    return loops.has_library("conv2d") and out.dtype in FLOATS
+def _by_tap(loops: Loops, filter: Strided) -> Strided:
+    """[height, width, C], from a depthwise [C, height, width, 1] filter."""
+    return loops.contiguous(filter.take_axes([1, 2, 0]))
+
+
+def _summed(loops: Loops, left: Strided, right: Strided, axes: Sequence[int]) -> Strided:
+    return loops.reduce("sum", loops.map(operator.mul, left, right), axes)
 
 
 def _products(loops: Loops, left: Strided, right: Strided) -> Strided:
@@ -105,13 +117,21 @@ class ConvolutionOp(WindowOp, PromotingOp):
     def lower(self, loops: Loops, out: TensorMeta, *inputs: Strided, **attributes: Any) -> Strided:
         first, second = (each.take_axes(TO_CHANNELS_LAST) for each in inputs[:2])
         sizes = self.sizes(*(each.shape for each in inputs), **attributes)
-        lowering = self.with_library if _uses_library(loops, out) else self.with_matmul
-        return lowering(loops, sizes, _last(out.shape), first, second).take_axes(FROM_CHANNELS_LAST)
+        if loops.has_library("conv2d") and out.dtype in FLOATS:
+            result = self.with_library(loops, sizes, _last(out.shape), first, second)
+        elif sizes.reads == 1 and sizes.writes == 1 and sizes.groups > 1 and out.dtype not in HALVES:
+            result = self.depthwise(loops, sizes.sweeps, first, second)
+        else:
+            result = self.with_matmul(loops, sizes, _last(out.shape), first, second)
+        return result.take_axes(FROM_CHANNELS_LAST)
 
     def sizes(self, *shapes: Shape, **attributes: Any) -> Convolution:
         raise NotImplementedError
 
-    # In these two, the operands and the result's `shape` have their second axis moved to the end.
+    # In these three, the operands, the result and its `shape` have their second axis moved to the end.
+
+    def depthwise(self, loops: Loops, sweeps: Sweeps, first: Strided, second: Strided, /) -> Strided:
+        raise NotImplementedError
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, first: Strided, second: Strided, /
@@ -134,6 +154,11 @@ class Conv2d(ConvolutionOp):
 
     def infer_meta(self, x: TensorMeta, filter: TensorMeta, **attributes: Any) -> TensorMeta:
         return TensorMeta(self.sizes(x.shape, filter.shape, **attributes).shape, self.common_dtype(x, filter))
+
+    def depthwise(self, loops: Loops, sweeps: Sweeps, x: Strided, filter: Strided) -> Strided:
+        return _summed(loops, windows(loops, x, sweeps), _by_tap(loops, filter), WITHIN).take_axes(
+            [0, 1, 2, 5]
+        )
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, filter: Strided
@@ -168,6 +193,14 @@ class Conv2dInputGrad(ConvolutionOp):
     ) -> TensorMeta:
         require_shape(grad, Convolution(like.shape, filter.shape, **attributes).shape, "the gradient")
         return TensorMeta(like.shape, self.common_dtype(grad, filter))
+
+    def depthwise(self, loops: Loops, sweeps: Sweeps, grad: Strided, filter: Strided) -> Strided:
+        coverage = Coverage(loops, sweeps)
+        slopes = gathered(loops, grad, coverage.numbered(lambda stop, _: stop))
+        # Repeated for each image, so that both gathers have the shape of the sum and fuse with it.
+        weights = _by_tap(loops, filter).broadcast_to((grad.shape[0], *filter.shape[1:3], filter.shape[0]))
+        met = gathered(loops, weights, coverage.numbered(lambda _, tap: tap))
+        return _summed(loops, slopes, met, WITHIN).take_axes([0, 1, 2, 5])
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, grad: Strided, filter: Strided
@@ -219,6 +252,10 @@ class Conv2dFilterGrad(ConvolutionOp):
     def infer_layout(self, kernel_layout: str, *inputs: TensorMeta, **attributes: Any) -> str:
         """Row-major, as is the filter that it will update."""
         return ANY_LAYOUT
+
+    def depthwise(self, loops: Loops, sweeps: Sweeps, x: Strided, grad: Strided) -> Strided:
+        slopes = grad.take_axes([0, 1, 2, None, None, 3])
+        return _summed(loops, windows(loops, x, sweeps), slopes, (0, 1, 2)).take_axes([5, 3, 4, None])
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, grad: Strided

@@ -73,6 +73,13 @@ class Coverage:
         return self._loops.map(formula, *self._tables)
 
 
+def gathered(loops: Loops, grid: Strided, numbers: Strided) -> Strided:
+    """The cells of an [N, rows, columns, C] grid that `Coverage.numbered` lists, and zero for -1."""
+    batch, rows, columns, channels = grid.shape
+    flat = loops.reshape(grid, (batch, rows * columns, channels))
+    return loops.gather(flat.take_axes([0, None, None, None, None, 2]), numbers, flat.strides[1])
+
+
 def _candidates(loops: Loops, sweep: Sweep) -> tuple[Strided, Strided]:
     """[pixel, candidate] tables of the stop, or -1, and of the tap that lies on the pixel."""
     # Without dilation only every `stride`th tap can, so windows that do not overlap have one candidate.

@@ -10,7 +10,7 @@ from oarlock.graph.dtypes import BOOL, FLOATS, INT32, DType
 from oarlock.graph.formula import Expression, constant, isnan, position, where
 from oarlock.graph.meta import TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweeps, WindowOp, require_shape, sweeps
-from oarlock.graph.ops.windows.patches import WITHIN, Coverage, windows
+from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, windows
 from oarlock.graph.sizes import Shape
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
@@ -46,15 +46,12 @@ def _beside_windows(pooled: Strided) -> Strided:
     return pooled.take_axes([0, 2, 3, None, None, 1])
 
 
+def _per_window(reduced: Strided) -> Strided:
+    return reduced.take_axes([0, 1, 2, 5])
+
+
 def _as_image(reduced: Strided) -> Strided:
     return reduced.take_axes([0, 5, 1, 2])
-
-
-def _gathered(loops: Loops, per_window: Strided, stops: Strided) -> Strided:
-    """For each pixel and candidate of a `Coverage`, the value of that window, or zero."""
-    batch, rows, columns, _, _, channels = per_window.shape
-    flat = loops.reshape(per_window, (batch, rows * columns, channels))
-    return loops.gather(flat.take_axes([0, None, None, None, None, 2]), stops, flat.strides[1])
 
 
 def _in_image(loops: Loops, sweeps: Sweeps, dtype: DType) -> Strided:
@@ -124,7 +121,10 @@ class MaxPool2dGrad(WindowOp):
             coverage.numbered(lambda _, tap: tap.astype(INT32)),
         )
         shares = loops.map(
-            _if_equal, _gathered(loops, winners, stops), taps, _gathered(loops, _beside_windows(grad), stops)
+            _if_equal,
+            gathered(loops, _per_window(winners), stops),
+            taps,
+            gathered(loops, grad.take_axes(TO_CHANNELS_LAST), stops),
         )
         return _as_image(loops.reduce("sum", shares, WITHIN))
 
@@ -238,7 +238,7 @@ class AvgPool2dGrad(WindowOp):
         sweeps = pool_sweeps(like.shape, **pooling)
         shares = _averaged(loops, _beside_windows(grad), sweeps, exclusive, divisor)
         stops = Coverage(loops, sweeps).numbered(lambda stop, _: stop)
-        return _as_image(loops.reduce("sum", _gathered(loops, shares, stops), WITHIN))
+        return _as_image(loops.reduce("sum", gathered(loops, _per_window(shares), stops), WITHIN))
 
     def gradient(self, outer: Variable, out: Variable, grad: Variable, _: Variable, **attributes: Any) -> Any:
         return apply("avg_pool2d", outer, **attributes), None
