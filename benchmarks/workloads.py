@@ -1,8 +1,8 @@
 """What is measured. A workload is written once and every engine runs it on the same numbers.
 
-Its function receives the engine's `ops` (abs, tanh, sigmoid, relu, cross_entropy), the engine's callable
-form of each layer, and the feeds. A new workload is one entry in WORKLOADS, plus a line in each engine for
-an op or a kind of layer that none has used before.
+Its function receives the engine's `ops` (abs, tanh, sigmoid, relu, max_pool, flatten, cross_entropy), the
+engine's callable form of each layer, and the feeds. A new workload is one entry in WORKLOADS, plus a line in
+each engine for an op or a kind of layer that none has used before.
 """
 
 import itertools
@@ -22,6 +22,13 @@ class Linear(NamedTuple):
     bias: np.ndarray
 
 
+class Convolution(NamedTuple):
+    """Of [N, C, H, W] images, with a stride of 1 and no padding."""
+
+    weight: np.ndarray  # Outputs by inputs by height by width.
+    bias: np.ndarray
+
+
 @dataclass(frozen=True)
 class Case:
     """One workload at one size.
@@ -33,7 +40,7 @@ class Case:
     kind: Literal["forward", "gradient", "train"]
     function: Callable
     feeds: list[np.ndarray]
-    layers: list[Linear] = field(default_factory=list)
+    layers: list[Linear | Convolution] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,14 @@ def random_linear(generator, inputs, outputs):
     limit = inputs**-0.5
     return Linear(
         random_values(generator, inputs, outputs, limit=limit), random_values(generator, outputs, limit=limit)
+    )
+
+
+def random_convolution(generator, inputs, outputs, window):
+    limit = (inputs * window**2) ** -0.5
+    return Convolution(
+        random_values(generator, outputs, inputs, window, window, limit=limit),
+        random_values(generator, outputs, limit=limit),
     )
 
 
@@ -114,6 +129,25 @@ def mlp(generator, batch, *widths):
     return Case("train", function, feeds, layers)
 
 
+def lenet(generator, batch, side, first, second, hidden, classes, window=5):
+    """`first` and `second` are the convolutions' output channels. Each is followed by 2 x 2 max pooling."""
+
+    def function(ops, layers, x, labels):
+        for layer in layers[:2]:
+            x = ops.max_pool(ops.relu(layer(x)), 2)
+        return ops.cross_entropy(layers[3](ops.relu(layers[2](ops.flatten(x)))), labels)
+
+    last_side = ((side - window + 1) // 2 - window + 1) // 2
+    layers = [
+        random_convolution(generator, 1, first, window),
+        random_convolution(generator, first, second, window),
+        random_linear(generator, second * last_side**2, hidden),
+        random_linear(generator, hidden, classes),
+    ]
+    feeds = [random_values(generator, batch, 1, side, side), generator.integers(classes, size=batch)]
+    return Case("train", function, feeds, layers)
+
+
 WORKLOADS = {
     "one_op": Workload(one_op, (16,), (13,)),
     "chain_100": Workload(chain, (16,), (13,)),
@@ -121,4 +155,5 @@ WORKLOADS = {
     "gate": Workload(gate, (2048, 2048), (2039, 2053), (8192, 8192), (8191, 8209)),
     "mlp_small": Workload(mlp, (64, 64, 128, 10), (61, 67, 131, 11)),
     "mlp_wide": Workload(mlp, (128, 784, 512, 512, 10), (125, 787, 509, 521, 11)),
+    "lenet": Workload(lenet, (64, 28, 16, 32, 128, 10), (61, 31, 17, 29, 131, 11)),
 }

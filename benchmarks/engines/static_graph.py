@@ -2,7 +2,14 @@
 
 from types import SimpleNamespace
 
-from workloads import LEARNING_RATE
+from workloads import LEARNING_RATE, Convolution
+
+
+def make_layer(nn, values):
+    if isinstance(values, Convolution):
+        outputs, inputs, *window = values.weight.shape
+        return nn.Conv2D(inputs, outputs, window)
+    return nn.Linear(*values.weight.shape)
 
 
 def build_programs(framework, case):
@@ -13,6 +20,8 @@ def build_programs(framework, case):
         tanh=framework.tanh,
         sigmoid=functional.sigmoid,
         relu=functional.relu,
+        max_pool=functional.max_pool2d,
+        flatten=lambda x: framework.flatten(x, 1),
         cross_entropy=functional.cross_entropy,
     )
     main, startup = static.Program(), static.Program()
@@ -22,9 +31,9 @@ def build_programs(framework, case):
             for name, array in zip(feed_names(case), case.feeds, strict=True)
         ]
         layers, initial_values = [], {}
-        for linear in case.layers:
-            layer = framework.nn.Linear(*linear.weight.shape)
-            initial_values |= {layer.weight.name: linear.weight, layer.bias.name: linear.bias}
+        for values in case.layers:
+            layer = make_layer(framework.nn, values)
+            initial_values |= {layer.weight.name: values.weight, layer.bias.name: values.bias}
             layers.append(layer)
         if case.kind == "gradient":
             feeds[0].stop_gradient = False

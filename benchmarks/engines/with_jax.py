@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workloads import LEARNING_RATE
+from workloads import LEARNING_RATE, Convolution
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -16,12 +16,25 @@ def cross_entropy(logits, labels):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1).mean()
 
 
+def max_pool(x, side):
+    window = (1, 1, side, side)
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")
+
+
 OPS = SimpleNamespace(
-    abs=jnp.abs, tanh=jnp.tanh, sigmoid=jax.nn.sigmoid, relu=jax.nn.relu, cross_entropy=cross_entropy
+    abs=jnp.abs,
+    tanh=jnp.tanh,
+    sigmoid=jax.nn.sigmoid,
+    relu=jax.nn.relu,
+    max_pool=max_pool,
+    flatten=lambda x: x.reshape(len(x), -1),
+    cross_entropy=cross_entropy,
 )
 
 
 def apply_layer(layer, x):
+    if isinstance(layer, Convolution):
+        return jax.lax.conv(x, layer.weight, (1, 1), "VALID") + layer.bias[:, None, None]
     return x @ layer.weight + layer.bias
 
 

@@ -5,22 +5,28 @@ from types import SimpleNamespace
 
 import torch
 
-from workloads import LEARNING_RATE
+from workloads import LEARNING_RATE, Convolution
 
 OPS = SimpleNamespace(
     abs=torch.abs,
     tanh=torch.tanh,
     sigmoid=torch.sigmoid,
     relu=torch.relu,
+    max_pool=torch.nn.functional.max_pool2d,
+    flatten=lambda x: torch.flatten(x, 1),
     cross_entropy=torch.nn.functional.cross_entropy,
 )
 
 
-def make_layer(linear, device):
-    layer = torch.nn.Linear(*linear.weight.shape)
-    layer.load_state_dict(
-        {"weight": torch.from_numpy(linear.weight).T, "bias": torch.from_numpy(linear.bias)}
-    )
+def make_layer(values, device):
+    weight, bias = torch.from_numpy(values.weight), torch.from_numpy(values.bias)
+    if isinstance(values, Convolution):
+        outputs, inputs, *window = weight.shape
+        # A channels-last filter keeps the activations that way too, which makes the step faster.
+        layer = torch.nn.Conv2d(inputs, outputs, window).to(memory_format=torch.channels_last)
+    else:
+        layer, weight = torch.nn.Linear(*weight.shape), weight.T
+    layer.load_state_dict({"weight": weight, "bias": bias})
     return layer.to(device)
 
 
@@ -39,7 +45,7 @@ class Engine:
         return torch.from_numpy(array).to(self.device) if self.on_gpu else array
 
     def prepare(self, case):
-        layers = [make_layer(linear, self.device) for linear in case.layers]
+        layers = [make_layer(values, self.device) for values in case.layers]
         evaluate = functools.partial(case.function, OPS, layers)
         if case.kind == "train":
             run = self.training(evaluate, layers)
