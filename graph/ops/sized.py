@@ -1,0 +1,176 @@
+"""Ops whose results' sizes come from their arguments, which may be tensors that stay on the host."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.builder import apply, size_of
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot, sizes_slots
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, DType, exact_number
+from oarlock.graph.formula import constant, position
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.joining import zeros_for_missing
+from oarlock.graph.sizes import (
+    Shape,
+    Size,
+    at_least,
+    derive,
+    floor_divide,
+    format_shape,
+    is_static,
+    normalize_axis,
+    same_size,
+    unknown_size,
+)
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+def _section(given: int, rest: int) -> int:
+    return rest if given == -1 else given
+
+
+def _section_sizes(total: Size, sections: int | Shape) -> Shape:
+    if isinstance(sections, int):
+        size = floor_divide(total, sections)
+        if not same_size(size * sections, total):
+            raise ValueError(f"an axis of size {total} cannot be split into {sections} equal parts")
+        return (size,) * sections
+    given = [size for size in sections if size != -1]
+    if len(sections) - len(given) > 1 or not all(at_least(size, 0) for size in given):
+        raise ValueError(f"only one section may be -1, and none below that, but got {format_shape(sections)}")
+    if not (at_least(total, sum(given)) if -1 in sections else same_size(total, sum(given))):
+        raise ValueError(f"sections {format_shape(sections)} do not add up to the axis's size, {total}")
+    # A section that is read from a tensor may turn out to be the -1.
+    rest = total - sum(sections) - 1
+    return tuple(
+        rest if size == -1 else size if isinstance(size, int) else derive(_section, size, rest)
+        for size in sections
+    )
+
+
+@define_op
+class Split(OpDefinition):
+    """Parts `X` along an axis. `sections` is a number of equal parts, or their sizes with -1 for the rest."""
+
+    name = "split"
+    inputs = (Slot("X"), size_slot("axis", "AxisTensor"), *sizes_slots("sections", "SectionsTensor"))
+    outputs = (Slot("Out", many=True),)
+
+    def infer_meta(self, x: TensorMeta, *, axis: Size, sections: int | Shape) -> list[TensorMeta]:
+        count = sections if isinstance(sections, int) else len(sections)
+        if count < 1:
+            raise ValueError(f"there must be at least one part, but {count} were asked for")
+        if not isinstance(axis, int):
+            return [TensorMeta(tuple(unknown_size() for _ in x.shape), x.dtype) for _ in range(count)]
+        axis = normalize_axis(axis, x.rank)
+        return [
+            TensorMeta((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+            for size in _section_sizes(x.shape[axis], sections)
+        ]
+
+    def lower(self, loops: Loops, out: Any, x: Strided, *, axis: int, sections: Any) -> list[Strided]:
+        sizes = [meta.shape[axis] for meta in out]
+        starts = itertools.accumulate(sizes[:-1], initial=0)
+        return [x.sliced(axis % x.rank, start, size) for start, size in zip(starts, sizes, strict=True)]
+
+    def why_not_compiled(self, attributes: Mapping[str, Any]) -> str | None:
+        return None if isinstance(attributes["axis"], int) else "its axis is known only at run time"
+
+    def gradient(self, grads: list[Any], outs: list[Variable], x: Variable, *, axis: Any, **_: Any) -> Any:
+        return apply("concat", zeros_for_missing(grads, outs), axis=axis)
+
+
+def _pairs(repeats: Sequence[Any], shape: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """(repeats, size) for each axis of a tiled tensor. The shorter list gets ones in front."""
+    missing = len(repeats) - len(shape)
+    return list(zip([*[1] * -missing, *repeats], [*[1] * missing, *shape], strict=True))
+
+
+@define_op
+class Tile(OpDefinition):
+    """Repeats the whole of `X` along each axis."""
+
+    name = "tile"
+    inputs = (Slot("X"), *sizes_slots("repeats", "RepeatTimes"))
+
+    def infer_meta(self, x: TensorMeta, *, repeats: Shape) -> TensorMeta:
+        if not all(at_least(count, 0) for count in repeats):
+            raise ValueError(f"repeat_times cannot be negative, but it is {format_shape(repeats)}")
+        return TensorMeta(tuple(count * size for count, size in _pairs(repeats, x.shape)), x.dtype)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, repeats: Shape) -> Strided:
+        axes = [*[None] * (out.rank - x.rank), *range(x.rank)]
+        spread = x.take_axes([each for axis in axes for each in (None, axis)])
+        blocks = spread.broadcast_to(tuple(size for pair in _pairs(repeats, x.shape) for size in pair))
+        return loops.reshape(blocks, out.shape)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, repeats: Any) -> Variable:
+        counts = [repeats] if isinstance(repeats, Variable) and not repeats.ndim else list(repeats)
+        pairs = _pairs(counts, [size_of(x, axis) for axis in range(x.ndim)])
+        blocks = apply("reshape", grad, shape=[size for pair in pairs for size in pair])
+        total = apply("sum", blocks, axes=tuple(range(0, blocks.ndim, 2)), keepdim=False)
+        return apply("reshape_like", total, x)
+
+
+def _whole_steps(start: int, end: int, step: int) -> int:
+    return max(-((start - end) // step), 0) if step else 0
+
+
+def float_steps(start: float, end: float, step: float, dtype: DType) -> int:
+    """Counted in the result's precision, as in Paddle: float32 from 1 to 1.3 by 0.1 leaves 1.3 out."""
+    number = (FLOAT64 if dtype == FLOAT64 else FLOAT32).type
+    with np.errstate(all="ignore"):
+        count = (number(end) - number(start)) / number(step)
+    if not (math.isfinite(count) and math.isfinite(step)):
+        raise ValueError(f"the bounds must be finite and the step not 0, but they are {start}, {end}, {step}")
+    return max(math.ceil(count), 0)
+
+
+@define_op
+class Arange(OpDefinition):
+    """`start`, `start + step` and so on, short of `end`. Each is a number or an integer tensor."""
+
+    name = "arange"
+    inputs = (size_slot("start", "Start"), size_slot("end", "End"), size_slot("step", "Step"))
+
+    def infer_meta(self, *, start: Any, end: Any, step: Any, dtype: DType) -> TensorMeta:
+        require_dtype(TensorMeta((), dtype), NUMBERS, "dtype")
+        if not (step != 0 if is_static([step]) else at_least(step * step, 1)):
+            raise ValueError("the step must not be 0")
+        if any(isinstance(bound, float) for bound in (start, end, step)):
+            return TensorMeta((derive(float_steps, start, end, step, dtype),), dtype)
+        length = derive(_whole_steps, start, end, step)
+        if is_static((start, end, step)) and length:
+            exact_number(start, dtype)
+            exact_number(start + step * (length - 1), dtype)
+        return TensorMeta((length,), dtype)
+
+    def infer_contents(self, *, start: Size, end: Size, step: Size, dtype: DType) -> Sequence[Size]:
+        length = derive(_whole_steps, start, end, step)
+        assert isinstance(length, int)
+        return [start + step * index for index in range(length)]
+
+    def lower(self, loops: Loops, out: TensorMeta, *, start: Any, step: Any, **_: Any) -> Strided:
+        wide = FLOAT64 if out.dtype in FLOATS else INT64
+        element = position().astype(wide) * constant(step, wide) + constant(start, wide)
+        return loops.map(lambda: element.astype(out.dtype), shape=out.shape)
+
+
+@define_op
+class ArangeOfFloats(OpDefinition):
+    """`arange` with float tensors for bounds. Only its kernel, which reads them, can tell its length."""
+
+    name = "arange_of_floats"
+    inputs = (Slot("Start", "host"), Slot("End", "host"), Slot("Step", "host"))
+
+    def infer_meta(self, *bounds: TensorMeta, dtype: DType) -> TensorMeta:
+        if not all(same_size(bound.size, 1) for bound in bounds):
+            raise ValueError("each bound must have exactly one element")
+        return TensorMeta((unknown_size(),), dtype)
+
+    def why_not_compiled(self, attributes: Any) -> str:
+        return "its length depends on the values of float tensors"
