@@ -3,6 +3,7 @@
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.meta import MOST_TRACKED_ELEMENTS, KernelKey
+from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.registry import find_kernel, kernels_of
 
@@ -10,40 +11,86 @@ from oarlock.kernels.registry import find_kernel, kernels_of
 def place_nodes(flow: Dataflow) -> None:
     """Puts everything on the executor's place, except what `device_guard` moves and what only makes sizes.
 
-    Work on sizes stays on the host if it can be done there without a copy. If its result follows from
-    shapes and fed integers by symbolic arithmetic, it is `at_bind` too.
+    Work on sizes, and on scalars that are passed by value, stays on the host if it can be done there
+    without a copy. A size that follows from shapes and fed integers by symbolic arithmetic is `at_bind`.
     """
-    on_host = {value for value in flow.feeds.values() if value.place.is_host} | flow.constants.keys()
+    counters, on_host = _computable_on_host(flow)
+    shaped = _following_from_shapes(flow)
+    # A counter that is read on the host lives there, so its update belongs there as well.
+    updates: set[Value] = set()
+    while True:
+        read = _place_backwards(flow, on_host, shaped, updates)
+        kept = {name: value for name, value in counters.items() if value in read}
+        more = {flow.writes[name] for name in kept if name in flow.writes}
+        if more <= updates:
+            break
+        updates |= more
+    for value in kept.values():
+        value.put_on(HOST)
+
+
+def _computable_on_host(flow: Dataflow) -> tuple[dict[str, Value], set[Value]]:
+    """The counters (one-integer state that the host could keep up), and all that it can work out alone."""
+    counters = {
+        name: value
+        for name, value in flow.state.items()
+        # The random state has one home in all programs, where the draws are made.
+        if value.meta.can_hold_sizes and value.meta.size == 1 and name != RANDOM_STATE
+    }
+    while True:
+        on_host = {value for value in flow.feeds.values() if value.place.is_host}
+        on_host.update(flow.constants, counters.values())
+        for node in flow.nodes:
+            data = (value for slot, value in node.reads() if slot.use != "metadata")
+            if (
+                on_host.issuperset(data)
+                and all(map(is_tiny, node.outputs))
+                and not node.definition.has_side_effects
+            ):
+                on_host.update(node.outputs)
+        kept = {name: value for name, value in counters.items() if flow.writes.get(name, value) in on_host}
+        if len(kept) == len(counters):
+            return counters, on_host
+        counters = kept
+
+
+def _following_from_shapes(flow: Dataflow) -> set[Value]:
+    """What depends on some tensor's shape, and on no feed's elements."""
     fed = set(flow.feeds.values())
     shaped: set[Value] = set()
     for node in flow.nodes:
-        data = [value for slot, value in node.reads() if slot.use != "metadata"]
-        if (
-            on_host.issuperset(data)
-            and all(map(_is_tiny, node.outputs))
-            and not node.definition.has_side_effects
-        ):
-            on_host.update(node.outputs)
-        if not fed.isdisjoint(data):
+        if any(value in fed for slot, value in node.reads() if slot.use != "metadata"):
             fed.update(node.outputs)
         elif any(slot.use == "metadata" or value in shaped for slot, value in node.reads()):
             shaped.update(node.outputs)
+    return shaped
 
-    wanted: set[Value] = set()
+
+def _place_backwards(
+    flow: Dataflow, on_host: set[Value], shaped: set[Value], updates: set[Value]
+) -> set[Value]:
+    """Places the nodes, readers first, and returns the values that are read on the host."""
+    sizes: set[Value] = set()
+    # Unlike a size, such a value must not be `at_bind`: each new one would cost a bind.
+    scalars = set(updates)
     for node in reversed(flow.nodes):
-        is_wanted = not wanted.isdisjoint(node.outputs)
+        is_size = not sizes.isdisjoint(node.outputs)
         is_symbolic = len(node.outputs) == 1 and node.outputs[0].meta.contents is not None
-        node.at_bind = is_symbolic and (is_wanted or node.outputs[0] in shaped)
-        for_sizes = node.at_bind or (is_wanted and on_host.issuperset(node.outputs))
-        node.place = HOST if for_sizes or node.device == "cpu" else flow.place
-        wanted.update(
-            value
-            for slot, value in node.reads()
-            if slot.is_read_on_host or (for_sizes and slot.use != "metadata")
-        )
+        node.at_bind = is_symbolic and (is_size or node.outputs[0] in shaped)
+        is_wanted = is_size or not scalars.isdisjoint(node.outputs)
+        stays = node.at_bind or (is_wanted and on_host.issuperset(node.outputs))
+        node.place = HOST if stays or node.device == "cpu" else flow.place
+        for slot, value in node.reads():
+            if slot.is_read_on_host:
+                sizes.add(value)
+            elif stays and slot.use != "metadata":
+                (sizes if is_size or node.at_bind else scalars).add(value)
+            elif slot.use == "scalar":
+                scalars.add(value)
+    return sizes | scalars
 
 
-def _is_tiny(value: Value) -> bool:
+def is_tiny(value: Value) -> bool:
     size = value.meta.size
     return isinstance(size, int) and size <= MOST_TRACKED_ELEMENTS
 
@@ -71,7 +118,10 @@ def select_kernel(node: Node) -> None:
                     output.put_on(node.place)
                 return
     known = "; ".join(sorted(map(str, kernels_of(node.type)))) or "none"
-    raise node.explain(NotImplementedError(f"there is no kernel for {expected}. Registered: {known}"))
+    advice = f"add one with register_kernel({node.type!r}, {expected.backend!r}, [{expected.dtype.name!r}])"
+    raise node.explain(
+        NotImplementedError(f"there is no kernel for {expected}; {advice}. Registered: {known}")
+    )
 
 
 def place_state(flow: Dataflow) -> None:
@@ -82,4 +132,5 @@ def place_state(flow: Dataflow) -> None:
             if slot.use != "metadata":
                 readers.setdefault(value, set()).add(node.place if slot.use == "data" else HOST)
     for value in (*flow.state.values(), *flow.constants):
-        value.put_on(HOST if readers.get(value) == {HOST} else flow.place)
+        if value.meta.place is None:
+            value.put_on(HOST if readers.get(value) == {HOST} else flow.place)

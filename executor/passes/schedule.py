@@ -15,6 +15,7 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
     if not compiled:
         return list(flow.nodes)
     for node in flow.nodes:
+        _inline_known_sizes(node)
         if not node.at_bind:
             filled = node.definition.fill_attributes(node.input_metas(), node.attributes, read_contents)
             node.uncompiled_reason = node.definition.why_not_compiled(filled)
@@ -48,6 +49,19 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
             steps.append(segment)
             needed.update(segment.inputs)
     return [*reversed(steps), *downloads]
+
+
+def _inline_known_sizes(node: Node) -> None:
+    """Makes attributes of sizes and axes that never change, since to a segment a tensor is an unknown."""
+    known = {
+        slot: metas
+        for slot, metas in node.input_metas().items()
+        if node.definition.slot(slot).attribute
+        and all(meta.contents is not None and is_static(meta.contents) for meta in metas)
+    }
+    if known:
+        node.attributes = node.definition.fill_attributes(known, node.attributes, read_contents)
+        node.inputs = {slot: values for slot, values in node.inputs.items() if slot not in known}
 
 
 def is_copy(node: Node) -> bool:

@@ -1,15 +1,17 @@
 """Compares each input, as its op's rule sees it, with the kernel's key, and inserts what differs."""
 
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
-from oarlock.executor.passes.placement import select_kernel
+from oarlock.executor.passes.placement import is_tiny, select_kernel
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import ANY_LAYOUT, NCHW, NHWC
 from oarlock.graph.places import HOST, Place
+from oarlock.graph.program import Block
 
 _NOWHERE = SourceLine("<plan>", 0)
 _WHY_NO_COPY = {
@@ -19,18 +21,32 @@ _WHY_NO_COPY = {
 }
 
 
+@dataclass(eq=False, slots=True)
+class InsertedNode(Node):
+    """A transform. It `serves` the first node that needs it, or "fetch" or "write-back"."""
+
+    serves: Node | str = field(kw_only=True)
+
+
 class _Reader(NamedTuple):
     """Who a transform is for."""
 
-    op: str
+    owner: Node | str
     slot: str
-    source: SourceLine = _NOWHERE
     at_bind: bool = False
+
+    @property
+    def op(self) -> str:
+        return self.owner if isinstance(self.owner, str) else self.owner.type
+
+    @property
+    def source(self) -> SourceLine:
+        return _NOWHERE if isinstance(self.owner, str) else self.owner.source
 
 
 def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
     """Fetches are brought to `fetch_place`, if there is one, and updated state back to where it lives."""
-    inserter = _Inserter(flow)
+    inserter = _Inserter(flow, fetch_place)
     nodes, flow.nodes = flow.nodes, []
     for node in nodes:
         inserter.add(node)
@@ -42,12 +58,27 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
     ]
 
 
+def _blocks_would_copy(node: Node, value: Value) -> bool:
+    """Whether the node has blocks that would read a host value on the device, if they read it at all."""
+    blocks = [each for each in node.attributes.values() if isinstance(each, Block)]
+    is_guarded = any(operator.device == "cpu" for block in blocks for operator in block.ops)
+    return bool(blocks) and value.place.is_host and not is_tiny(value) and not is_guarded
+
+
 class _Inserter:
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, fetch_place: Place | None) -> None:
         self._flow = flow
+        self._readers: Counter[tuple[Value, Place | None]] = Counter(
+            (value, HOST if slot.is_read_on_host else node.place)
+            for node in flow.nodes
+            for slot, value in node.reads()
+            if slot.use != "metadata"
+        )
+        self._readers.update((value, fetch_place) for value in flow.fetches)
         # A value is written once, so one copy serves all its readers and cannot go stale.
         self._copies: dict[tuple[Value, Any], Value] = {}
-        self._sizes: set[Value] = set()
+        # What is on the host by the planner's choice. It must not cost a device reader a copy.
+        self._sizes = {value for value in flow.state.values() if value.place.is_host}
 
     def add(self, node: Node) -> None:
         planned = node.input_metas()
@@ -66,7 +97,7 @@ class _Inserter:
                 arguments = node.definition.arguments(node.input_metas())
                 layout = node.definition.infer_layout(node.key.layout, *arguments, **node.attributes)
                 output.meta = replace(output.meta, channels_last=layout == NHWC)
-        if node.at_bind:
+        if node.at_bind or (node.place.is_host and node.device != "cpu" and not node.fallback_reason):
             self._sizes.update(node.outputs)
         if widened is not None:
             self._narrow_outputs(node)
@@ -74,7 +105,7 @@ class _Inserter:
     def _prepared(self, node: Node, slot: Slot, value: Value, widened: DType | None) -> Value:
         expected = node.key
         assert expected is not None
-        reader = _Reader(node.type, slot.name, node.source, node.at_bind)
+        reader = _Reader(node, slot.name, node.at_bind)
         actual = node.definition.get_kernel_type_for_var(slot.name, value.meta, expected)
         dtype, why_cast = value.meta.dtype, f"the operands are computed in {expected.dtype}"
         if widened is not None and slot.use == "data" and dtype in HALVES:
@@ -84,7 +115,9 @@ class _Inserter:
         place, why_move = value.place, node.fallback_reason or f"the kernel runs on {node.place}"
         if slot.is_read_on_host and actual.backend == expected.backend:
             place, why_move = HOST, "it is read on the host"
-        elif actual.backend != expected.backend:
+        elif actual.backend != expected.backend or (
+            (value, node.place) in self._copies and _blocks_would_copy(node, value)
+        ):
             place = node.place
         if place is not node.place:
             self._note(
@@ -99,6 +132,9 @@ class _Inserter:
 
         if place is not value.place and value in self._sizes and value.meta.size == 1:
             return self._by_value(value, dtype, place, reader)
+        if self._readers[value, place] > 1:
+            # They may want different layouts or dtypes, and must not each pay for a copy.
+            value = self._moved(value, place, reader, why_move)
         if ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout:
             value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
@@ -141,11 +177,9 @@ class _Inserter:
             return value
         if (value, place) not in self._copies:
             result = value.changed(place, contents=None, place=place)
-            copy = Node(
-                find_definition("memcpy"), {"X": [value]}, [result], {"to_host": place.is_host}, reader.source
+            self._insert(
+                "memcpy", {"X": [value]}, result, {"to_host": place.is_host}, reader, self._flow.place
             )
-            copy.place = self._flow.place
-            self._flow.nodes.append(copy)
             self._note(self._flow.transforms, value, "place", value.place, place, reader, reason)
             self._copies[value, place] = result
             self._copies[result, value.place] = value
@@ -153,7 +187,7 @@ class _Inserter:
 
     def _narrow_outputs(self, node: Node) -> None:
         """Casts back what a float32 kernel computed for a 16-bit op."""
-        reader = _Reader(node.type, "Out", node.source)
+        reader = _Reader(node, "Out")
         for index, (output, computed) in enumerate(zip(list(node.outputs), node.infer()[0], strict=True)):
             if computed.dtype != output.meta.dtype:
                 wide = node.outputs[index] = output.changed(computed.dtype, dtype=computed.dtype)
@@ -171,8 +205,28 @@ class _Inserter:
         attributes: dict[str, Any],
         reader: _Reader,
     ) -> Node:
-        node = Node(find_definition(op_type), inputs, [result], attributes, reader.source, place=result.place)
+        node = self._insert(op_type, inputs, result, attributes, reader, result.place)
         select_kernel(node)
+        return node
+
+    def _insert(
+        self,
+        op_type: str,
+        inputs: dict[str, list[Value]],
+        result: Value,
+        attributes: dict[str, Any],
+        reader: _Reader,
+        place: Place,
+    ) -> Node:
+        node = InsertedNode(
+            find_definition(op_type),
+            inputs,
+            [result],
+            attributes,
+            reader.source,
+            place=place,
+            serves=reader.owner,
+        )
         self._flow.nodes.append(node)
         return node
 

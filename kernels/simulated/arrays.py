@@ -11,7 +11,8 @@ from oarlock.graph.places import Place
 from oarlock.kernels.context import HostArray
 
 _METADATA = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags")
-_METHODS = "astype copy reshape ravel transpose swapaxes squeeze sum prod mean max min argmax argmin any all cumsum clip"
+_ARRANGING = "astype copy reshape ravel transpose swapaxes squeeze"
+_METHODS = f"{_ARRANGING} sum prod mean max min argmax argmin any all cumsum clip".split()
 
 
 def _on_device(place: Place, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -43,7 +44,7 @@ class SimulatedArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name in _METADATA:
             return getattr(self._memory, name)
-        if name in _METHODS.split():
+        if name in _METHODS:
             return functools.partial(_on_device, self.place, getattr(self._memory, name))
         if name in ("base", "T"):
             return _on_device(self.place, getattr, self, name)
@@ -70,6 +71,19 @@ class SimulatedArray(NDArrayOperatorsMixin):
         return f"SimulatedArray({self.dtype}{list(self.shape)} on {self.place})"
 
 
+class _Function:
+    """One of NumPy's functions, or a method of one, such as `add.at`."""
+
+    def __init__(self, place: Place, function: Callable[..., Any]) -> None:
+        self._place, self._function = place, function
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return _on_device(self._place, self._function, *arguments, **options)
+
+    def __getattr__(self, name: str) -> "_Function":
+        return _Function(self._place, getattr(self._function, name))
+
+
 class ArrayModule:
     """NumPy's functions, for one simulated device."""
 
@@ -78,7 +92,4 @@ class ArrayModule:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(np, name)
-        if isinstance(member, np.ufunc) or not callable(member) or isinstance(member, type):
-            # A ufunc finds `__array_ufunc__` by itself.
-            return member
-        return functools.partial(_on_device, self._place, member)
+        return _Function(self._place, member) if callable(member) and not isinstance(member, type) else member
