@@ -1,12 +1,15 @@
 """A plan made ready to run: its contexts looked up, its literals in place, its values numbered."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from oarlock.executor.dataflow import Node, Value
+from oarlock.executor.finite_check import FiniteCheck, unchecked_values
 from oarlock.executor.passes.schedule import is_copy
 from oarlock.executor.plan import Plan
+from oarlock.executor.profile_events import Recording
+from oarlock.executor.profiled_run import ProfiledRun
 from oarlock.executor.scope import Scope
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.step import SegmentStep
@@ -19,8 +22,14 @@ from oarlock.kernels.pool import POOL
 class Runner:
     """Holds nothing that belongs to one run, so threads can share it."""
 
-    def __init__(self, plan: Plan, check_nan_inf: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, check_nan_inf: bool = False, unchecked: Collection[Value] | None = None
+    ) -> None:
+        """`unchecked` are the inputs that no op has computed: by default all, in a block only some."""
         flow = plan.flow
+        if unchecked is None:
+            unchecked = [*flow.feeds.values(), *flow.state.values()]
+        self._unchecked = unchecked_values(flow, unchecked) if check_nan_inf else None
         self.plan = plan
         self._context = POOL.get(flow.place)
         self._state = StateReader(flow.state) if flow.state else None
@@ -54,26 +63,43 @@ class Runner:
             self._steps.append((self._make_step(step, numbers), sorted(dead)))
         self._steps.reverse()
 
-    @staticmethod
-    def _make_step(step: Node | Segment, numbers: dict[Value, int]) -> Step:
+    def _make_step(self, step: Node | Segment, numbers: dict[Value, int]) -> Step:
         if isinstance(step, Segment):
             return SegmentStep(step, numbers)
         if is_copy(step):
             return CopyStep(step, numbers)
         blocks: dict[str, Callable[..., Any]] = {
-            name: functools.partial(_run_block, Runner(plan)) for name, plan in step.blocks.items()
+            name: functools.partial(_run_block, self._block_runner(step, plan))
+            for name, plan in step.blocks.items()
         }
-        return KernelStep(step, numbers, blocks)
+        # What a block yields has been checked inside it.
+        if self._unchecked is None or blocks:
+            return KernelStep(step, numbers, blocks)
+        return KernelStep(step, numbers, blocks, FiniteCheck(step, numbers, self._unchecked))
+
+    def _block_runner(self, owner: Node, plan: Plan) -> "Runner":
+        if self._unchecked is None:
+            return Runner(plan)
+        passed = (value for slot, value in owner.reads() if slot.many)
+        pairs = zip(plan.flow.feeds.values(), passed, strict=True)
+        return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
+
+    @functools.cached_property
+    def _profiled(self) -> ProfiledRun:
+        return ProfiledRun(self.plan.steps, self._steps)
 
     def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
         """Takes over the list of checked feeds, and returns the fetches."""
         if self._state is not None:
             arrays += self._state.read(scope)
         arrays += self._rest
-        for step, dead in self._steps:
-            step.run(arrays)
-            for number in dead:
-                arrays[number] = None
+        if (recording := Recording.active) is not None:
+            self._profiled.run(arrays, recording)
+        else:
+            for step, dead in self._steps:
+                step.run(arrays)
+                for number in dead:
+                    arrays[number] = None
         results = [arrays[number] for number in self._leaving]
         for index in self._shared:
             results[index] = results[index].copy(order="C")

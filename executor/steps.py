@@ -38,20 +38,26 @@ class KernelStep:
     """Runs a node on its reference kernel: gathers the inputs, infers the shapes, computes."""
 
     def __init__(
-        self, node: Node, numbers: Mapping[Value, int], blocks: Mapping[str, Callable[..., Any]]
+        self,
+        node: Node,
+        numbers: Mapping[Value, int],
+        blocks: Mapping[str, Callable[..., Any]],
+        check: Callable[[list[Array]], None] | None = None,
     ) -> None:
-        self._node, self._numbers, self._blocks = node, numbers, blocks
-        self._context = POOL.get(node.place)
+        self.node, self._numbers, self._blocks, self.check = node, numbers, blocks, check
+        self.context = POOL.get(node.place)
 
     def run(self, arrays: list[Array]) -> None:
         inputs, metas = self.prepare_data(arrays)
-        outputs, attributes = self._node.infer(metas)
+        outputs, attributes = self.node.infer(metas)
         self.compute(arrays, inputs, metas, outputs, attributes)
+        if self.check:
+            self.check(arrays)
 
     def prepare_data(self, arrays: list[Array]) -> tuple[dict[str, list[Any]], dict[Value, TensorMeta]]:
         inputs: dict[str, list[Any]] = {}
         metas: dict[Value, TensorMeta] = {}
-        for slot, value in self._node.reads():
+        for slot, value in self.node.reads():
             array = arrays[self._numbers[value]]
             meta = TensorMeta(array.shape, array.dtype)
             if value.place.is_host and (meta.can_hold_sizes or (slot.attribute and meta.dtype.kind in "iu")):
@@ -61,6 +67,10 @@ class KernelStep:
                 array = meta
             elif slot.use == "scalar" and value.place.is_host and array.size == 1:
                 array = array.reshape(())[()]
+            elif value.place.is_host and not self._blocks:
+                # It may be the caller's feed, or have other readers, so a kernel that writes to it must fail.
+                array = array.view()
+                array.flags.writeable = False
             inputs.setdefault(slot.name, []).append(array)
         return inputs, metas
 
@@ -72,13 +82,13 @@ class KernelStep:
         outputs: list[TensorMeta],
         attributes: dict[str, Any],
     ) -> None:
-        node, definition = self._node, self._node.definition
+        node, definition = self.node, self.node.definition
         assert node.kernel is not None
         try:
             # NaN and infinity are results like any other.
             with np.errstate(all="ignore"):
                 computed = node.kernel(
-                    self._context,
+                    self.context,
                     definition.as_argument(outputs),
                     *definition.arguments(inputs),
                     **{**attributes, **self._blocks},
@@ -91,14 +101,28 @@ class KernelStep:
         except RULE_ERRORS as error:
             if self._blocks:  # The op inside the block has explained itself.
                 raise
-            raise node.explain(error, metas) from error
+            raise node.explain(self._with_signature(error, attributes), metas) from error
+        except Exception as error:
+            if not self._blocks:
+                error.add_note(f"in the kernel of op {node.type}, which was added at {node.source}")
+            raise
+
+    def _with_signature(self, error: Exception, attributes: Mapping[str, Any]) -> Exception:
+        """Says how a kernel is called, if the error is that of the call itself."""
+        trace = error.__traceback__
+        if not isinstance(error, TypeError) or trace is None or trace.tb_next is not None:
+            return error
+        slots = [slot.name for slot in self.node.definition.inputs if not slot.attribute]
+        arguments = ", ".join(["context", "out", *slots, *(f"{name}=..." for name in attributes)])
+        return TypeError(f"{error}; it is called as kernel({arguments})")
 
     def _owned(self, result: Any, meta: TensorMeta, inputs: dict[str, list[Any]]) -> Array:
         """The result, checked against the shape rule, and sharing memory with nothing."""
-        array = self._context.adopt(np.asarray(result) if isinstance(result, np.generic) else result)
+        array = self.context.adopt(np.asarray(result) if isinstance(result, np.generic) else result)
         if array is None:
             raise TypeError(
-                f"the kernel must return arrays on {self._context.place}, not {type(result).__name__}"
+                f"the kernel must return arrays on {self.context.place}, not {type(result).__name__}; "
+                "make them with context.xp, context.allocate or context.to_device"
             )
         if array.dtype != meta.dtype or not same_shape(array.shape, meta.shape):
             raise ValueError(

@@ -2,15 +2,18 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from oarlock.executor.dataflow import Value
+from oarlock.executor.profile_events import Recording
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.variant import Variant
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.caches import remember
-from oarlock.kernels.compiler import Binding, Executable, SegmentInput
+from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
 from oarlock.kernels.context import Array
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
@@ -25,6 +28,11 @@ class _Bound(NamedTuple):
     passed: list[int]
     variant: Variant
     size: SizeValues
+
+
+def _kernel_name(kernel: FusedKernel) -> str:
+    """Such as "matmul + 2 add + relu"."""
+    return " + ".join(op if count == 1 else f"{count} {op}" for op, count in Counter(kernel.ops).items())
 
 
 class SegmentStep:
@@ -45,7 +53,8 @@ class SegmentStep:
         self._bindings: dict[tuple[int, ...], _Bound] = {}
 
     def run(self, arrays: list[Array]) -> None:
-        bound = self.bound(arrays)
+        unknowns = self._unknowns(arrays)
+        bound = self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
         try:
             arrays[self._outputs] = bound.executable.run([arrays[number] for number in bound.passed])
         except MemoryError as error:
@@ -53,11 +62,30 @@ class SegmentStep:
         for number, meta in self._channels_last:
             arrays[number] = as_logical(arrays[number], meta)
 
-    def bound(self, arrays: list[Array]) -> _Bound:
+    def run_profiled(self, arrays: list[Array], recording: Recording) -> None:
+        """Like `run`, but kernel by kernel, with an event for each."""
+        unknowns = self._unknowns(arrays)
+        if (bound := self._bindings.get(tuple(unknowns))) is None:
+            with recording.event("compile and bind", "op"):
+                bound = self._bind(unknowns)
+        numbers = {kernel: number for number, kernel in enumerate(bound.variant.kernels)}
+
+        def observe(kernel: FusedKernel) -> AbstractContextManager[None]:
+            instance = f"{self._segment.nodes[-1].outputs[0].variable}#{numbers[kernel]}"
+            return recording.event(_kernel_name(kernel), "fused", self._context, instance)
+
+        try:
+            arrays[self._outputs] = bound.executable.run_observed([arrays[n] for n in bound.passed], observe)
+        except MemoryError as error:
+            raise bound.variant.out_of_memory(bound.size, error) from None
+        for number, meta in self._channels_last:
+            arrays[number] = as_logical(arrays[number], meta)
+
+    def _unknowns(self, arrays: list[Array]) -> list[int]:
         unknowns = [arrays[number].shape[axis] for number, axis in self._open_sizes]
         for number in self._read_as_sizes:
             unknowns += arrays[number].ravel().tolist()
-        return self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
+        return unknowns
 
     def _bind(self, unknowns: list[int]) -> _Bound:
         segment = self._segment
