@@ -245,6 +245,13 @@ class Program:
 
     __repr__ = __str__
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """What a notebook shows. The dump modules import this one."""
+        from oarlock.graph.dump.notebook import mime_bundle
+        from oarlock.graph.dump.of_program import program_picture
+
+        return mime_bundle(program_picture(self))
+
 
 def _forward_ops(block: Block) -> list[Operator]:
     kept: list[Operator] = []
