@@ -1,14 +1,24 @@
 """A plan: the steps that a run takes, and why."""
 
+import functools
 from dataclasses import dataclass
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform
 from oarlock.executor.passes.schedule import is_copy
+from oarlock.executor.report.memory import Memory, peak_memory
+from oarlock.executor.report.outline import Outline, outline_plan
+from oarlock.executor.report.picture import plan_picture
+from oarlock.executor.report.text import plan_text
 from oarlock.executor.segments.segment import Segment
+from oarlock.graph.dump.notebook import mime_bundle
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import Size
 
 
 @dataclass(eq=False, repr=False)
 class Plan:
+    """Print it for a report, or pass it to `static.dump` for a picture."""
+
     flow: Dataflow
     steps: list[Node | Segment]
     compiled: bool
@@ -48,7 +58,8 @@ class Plan:
                 if node.fallback_reason
             ]
             detours += [
-                f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}, since {each.reason}"
+                f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}, "
+                f"since {each.reason}"
                 for each in plan.flow.transforms
                 if each.kind == "place"
                 and each.op != "fetch"
@@ -57,19 +68,25 @@ class Plan:
         if detours:
             raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))
 
+    @functools.cached_property
+    def outline(self) -> Outline:
+        """The steps with their fused kernels. Making it fuses each segment, so a run never asks for it."""
+        return outline_plan(self)
+
+    @property
+    def memory(self) -> dict[Place, Memory]:
+        """What a run holds on each place at its peak."""
+        return peak_memory(self.outline)
+
+    @property
+    def peak_bytes(self) -> Size:
+        """The peak on the plan's own place: an int if all sizes are known, else a formula in the feeds'."""
+        return self.memory[self.flow.place].peak
+
     def __str__(self) -> str:
-        lines = [f"plan for {self.flow.place}, {'compiled' if self.compiled else 'reference'} mode"]
-        for step in self.steps:
-            if isinstance(step, Segment):
-                lines.append(f"segment on {step.place}")
-                lines += [f"  kernel: {' + '.join(kernel.ops)}" for kernel in step.general().kernels]
-            else:
-                reason = step.fallback_reason or step.uncompiled_reason
-                lines.append(f"{step.type} on {step.place}" + (f", since {reason}" if reason else ""))
-        lines += [
-            f"transform {each.var}: {each.kind} {each.source} -> {each.target} for {each.op}.{each.slot}, since {each.reason}"
-            for each in self.transforms
-        ]
-        return "\n".join(lines)
+        return plan_text(self.outline)
 
     __repr__ = __str__
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return mime_bundle(plan_picture(self))

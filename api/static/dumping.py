@@ -1,0 +1,28 @@
+"""Writing a program or a plan to a file that people and other programs can read."""
+
+import os
+from pathlib import Path
+
+from oarlock.executor.plan import Plan
+from oarlock.executor.report.picture import plan_picture
+from oarlock.graph.dump.files import write_picture
+from oarlock.graph.dump.of_program import program_picture
+from oarlock.graph.program import Program
+
+__all__ = ["dump"]
+
+
+def dump(program_or_plan: Program | Plan, path: str | os.PathLike[str]) -> None:
+    """Writes the graph in the format that the suffix names: .txt, .json, .dot, .svg or .html.
+
+    The last two need Graphviz's `dot` program. If the dump fails, a file that was there stays as it was.
+    """
+    if isinstance(program_or_plan, Program):
+        picture = program_picture(program_or_plan)
+    elif isinstance(program_or_plan, Plan):
+        picture = plan_picture(program_or_plan)
+    else:
+        raise TypeError(
+            f"dump takes a Program, or a plan from static.plan, but got {type(program_or_plan).__name__}"
+        )
+    write_picture(picture, Path(path))

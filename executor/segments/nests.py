@@ -1,8 +1,10 @@
 """Turns a group of loops into the one loop nest that a back end compiles."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
+from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.segments.fusion import Group, Space
 from oarlock.executor.segments.loops import Loop
 from oarlock.graph.formula import Expression
@@ -11,11 +13,34 @@ from oarlock.graph.strided import Buffer
 from oarlock.kernels.compiler import Access, Check, FusedKernel, Instruction, LoopNest, Store
 
 
+@dataclass(eq=False)
+class PlannedKernel(FusedKernel):
+    """Knows the nodes that it computes. `ops` names them, less the `constants`, which were only inlined."""
+
+    nodes: list[Node] = field(default_factory=list)
+    constants: list[Node] = field(default_factory=list)
+
+
+def _named_kernel(group: Group) -> PlannedKernel:
+    head = [group.head.node] if group.head else []
+    with_own_loop = {*head, *(loop.node for loop in group.loops)}
+    kernel = PlannedKernel([], group.head.call if group.head else None, None)
+    constant_values: set[Value] = set()
+    for node in dict.fromkeys([*head, *(node for loop in group.loops for node in loop.ops)]):
+        operands = (value for slot, value in node.reads() if slot.use in ("data", "scalar"))
+        if node not in with_own_loop and (node.at_bind or constant_values.issuperset(operands)):
+            kernel.constants.append(node)
+            constant_values.update(node.outputs)
+        else:
+            kernel.nodes.append(node)
+            kernel.ops.append(node.type)
+    return kernel
+
+
 def build_kernel(group: Group, stored: Collection[Buffer]) -> FusedKernel:
     """Only results in `stored` reach memory."""
-    call = group.head.call if group.head else None
-    nodes = [*([group.head.node] if group.head else []), *(node for loop in group.loops for node in loop.ops)]
-    kernel = FusedKernel([node.type for node in dict.fromkeys(nodes)], call, None)
+    kernel = _named_kernel(group)
+    call = kernel.call
     if call is not None:
         kernel.reads += [operand.buffer for operand in call.operands]
         kernel.writes.append(call.result)

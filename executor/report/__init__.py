@@ -1,0 +1,1 @@
+"""Explaining a plan. It is first made an `Outline`, from which come its memory, its text and its picture."""

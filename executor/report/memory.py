@@ -1,0 +1,112 @@
+"""How much memory a run holds at its peak. Arrays live as they do in `Runner`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from oarlock.executor.dataflow import Value
+from oarlock.executor.report.outline import Outline, SegmentOutline
+from oarlock.executor.report.symbols import Symbols
+from oarlock.executor.segments.storage import lay_out
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import Size, SymbolicSize, Terms, product
+
+_Usage = dict[Place, Size]
+
+
+class Memory(NamedTuple):
+    """Bytes on one place. What a kernel allocates for itself while it runs is not known to the plan.
+
+    `state` includes literals. `arena` is the largest that a segment needs, which is kept between runs.
+    `arrays` is the most that feeds, fetches and the arrays between steps hold at one time.
+    """
+
+    state: Size
+    arena: Size
+    arrays: Size
+
+    @property
+    def peak(self) -> Size:
+        return self.state + self.arena + self.arrays
+
+
+def peak_memory(outline: Outline) -> dict[Place, Memory]:
+    """For the plan's place, and then for any other that holds something."""
+    state: _Usage = defaultdict(int)
+    arena: _Usage = defaultdict(int)
+    for each in outline.with_blocks():
+        _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], outline.symbols)
+        for step in each.steps:
+            if isinstance(step, SegmentOutline):
+                _raise_to(arena, {step.segment.place: arena_bytes(step, outline.symbols)})
+    arrays = _live_arrays(outline)
+    _hold(arrays, outline.plan.flow.feeds.values(), outline.symbols)
+    places = dict.fromkeys([outline.plan.flow.place, *state, *arena, *arrays])
+    return {place: Memory(state[place], arena[place], arrays[place]) for place in places}
+
+
+def arena_bytes(step: SegmentOutline, symbols: Symbols) -> Size:
+    """Exact if the sizes are known. Otherwise the live buffers, without the padding and the gaps."""
+    events = step.variant.lifetimes
+    sizes = {each: symbols(product(each.shape)) * each.dtype.itemsize for born, _ in events for each in born}
+    known = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
+    if len(known) == len(sizes):
+        return lay_out(events, known.__getitem__)[1]
+    live: Size = 0
+    peak: Size = 0
+    for born, dead in events:
+        live += sum(sizes[buffer] for buffer in born)
+        peak = _at_least_both(peak, live)
+        live -= sum(sizes[buffer] for buffer in dead)
+    return peak
+
+
+def _live_arrays(outline: Outline) -> _Usage:
+    """The peak of what the steps make. Feeds are left out, since a block's belong to its owner."""
+    flow, symbols = outline.plan.flow, outline.symbols
+    last_use: dict[Value, int] = {}
+    made = []
+    for index, step in enumerate(outline.steps):
+        if isinstance(step, SegmentOutline):
+            read, outputs = step.segment.inputs, step.segment.outputs
+        else:
+            read, outputs = [value for _, value in step.node.reads()], step.node.outputs
+        made.append(outputs)
+        last_use |= dict.fromkeys([*outputs, *(value for value in read if value in last_use)], index)
+    in_place = {name for segment in outline.plan.segments for name in segment.updates}
+    leaving = [*flow.fetches, *(value for name, value in flow.writes.items() if name not in in_place)]
+    # What leaves is kept. It is copied if no step made it, or if it has left once already.
+    copied = [value for value in leaving if last_use.pop(value, None) is None]
+    dying = defaultdict(list)
+    for value, index in last_use.items():
+        dying[index].append(value)
+
+    live: _Usage = defaultdict(int)
+    peak: _Usage = defaultdict(int)
+    for index, step in enumerate(outline.steps):
+        for block in () if isinstance(step, SegmentOutline) else step.blocks.values():
+            _raise_to(peak, {place: live[place] + size for place, size in _live_arrays(block).items()})
+        _hold(live, made[index], symbols)
+        _raise_to(peak, live)
+        _hold(live, dying[index], symbols, sign=-1)
+    _hold(live, copied, symbols)
+    _raise_to(peak, live)
+    return peak
+
+
+def _hold(usage: _Usage, values: Iterable[Value], symbols: Symbols, sign: int = 1) -> None:
+    for value in values:
+        usage[value.place] += symbols.bytes_of(value.meta) * sign
+
+
+def _raise_to(peak: _Usage, usage: _Usage) -> None:
+    for place, size in usage.items():
+        peak[place] = _at_least_both(peak[place], size)
+
+
+def _at_least_both(first: Size, second: Size) -> Size:
+    """The larger. Which of two formulas that is may depend on the sizes, so each term takes its larger."""
+    difference = second - first
+    terms: Terms = difference.terms if isinstance(difference, SymbolicSize) else {(): difference}
+    gains = {factors: count for factors, count in terms.items() if count > 0}
+    return first + (SymbolicSize(gains) if any(gains) else gains.get((), 0))
