@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test test-peers test-cuda-offline lint check-wheel bench peers clean
+.PHONY: demo test test-browser test-peers test-cuda-offline lint check-wheel bench peers clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -12,7 +12,11 @@ demo: $(VENV)/.with-samples
 	$(BIN)/python samples/train_digits.py $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) --ignore=tests/peers --ignore=tests/cuda_offline $(ARGS)
+	$(PYTEST) --ignore=tests/browser --ignore=tests/peers --ignore=tests/cuda_offline $(ARGS)
+
+# Needs Graphviz's dot and Chromium on PATH.
+test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser
+	$(PYTEST) tests/browser $(ARGS)
 
 test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
 	$(PYTEST) tests/peers $(ARGS)
