@@ -29,18 +29,25 @@ class Convolution(NamedTuple):
     bias: np.ndarray
 
 
+class EmbeddingSum(NamedTuple):
+    """Adds up the rows that each sample's ids name. It comes first, and its gradient is sparse."""
+
+    weight: np.ndarray
+
+
 @dataclass(frozen=True)
 class Case:
     """One workload at one size.
 
     A "forward" step returns the function's value, a "gradient" step the gradient of its sum with respect
-    to the first feed, and a "train" step its value, the loss, after updating the layers with Adam.
+    to the first feed, and a "train" step its value, the loss, after updating the layers.
     """
 
     kind: Literal["forward", "gradient", "train"]
     function: Callable
     feeds: list[np.ndarray]
-    layers: list[Linear | Convolution] = field(default_factory=list)
+    layers: list[Linear | Convolution | EmbeddingSum] = field(default_factory=list)
+    optimizer: Literal["Adam", "SGD"] = "Adam"
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,18 @@ def lenet(generator, batch, side, first, second, hidden, classes, window=5):
     return Case("train", function, feeds, layers)
 
 
+def sparse(generator, batch, ids, rows, width, classes=10):
+    def function(ops, layers, x, labels):
+        return ops.cross_entropy(layers[1](layers[0](x)), labels)
+
+    layers = [
+        EmbeddingSum(random_values(generator, rows, width, limit=1)),
+        random_linear(generator, width, classes),
+    ]
+    feeds = [generator.integers(rows, size=(batch, ids)), generator.integers(classes, size=batch)]
+    return Case("train", function, feeds, layers, "SGD")
+
+
 WORKLOADS = {
     "one_op": Workload(one_op, (16,), (13,)),
     "chain_100": Workload(chain, (16,), (13,)),
@@ -156,4 +175,5 @@ WORKLOADS = {
     "mlp_small": Workload(mlp, (64, 64, 128, 10), (61, 67, 131, 11)),
     "mlp_wide": Workload(mlp, (128, 784, 512, 512, 10), (125, 787, 509, 521, 11)),
     "lenet": Workload(lenet, (64, 28, 16, 32, 128, 10), (61, 31, 17, 29, 131, 11)),
+    "sparse": Workload(sparse, (512, 20, 1_000_000, 32), (509, 19, 999_983, 37)),
 }

@@ -2,10 +2,12 @@
 
 from types import SimpleNamespace
 
-from workloads import LEARNING_RATE, Convolution
+from workloads import LEARNING_RATE, Convolution, EmbeddingSum
 
 
 def make_layer(nn, values):
+    if isinstance(values, EmbeddingSum):
+        return nn.Embedding(*values.weight.shape, sparse=True)
     if isinstance(values, Convolution):
         outputs, inputs, *window = values.weight.shape
         return nn.Conv2D(inputs, outputs, window)
@@ -33,15 +35,16 @@ def build_programs(framework, case):
         layers, initial_values = [], {}
         for values in case.layers:
             layer = make_layer(framework.nn, values)
-            initial_values |= {layer.weight.name: values.weight, layer.bias.name: values.bias}
-            layers.append(layer)
+            initial_values |= {getattr(layer, name).name: value for name, value in values._asdict().items()}
+            is_summed = isinstance(values, EmbeddingSum)
+            layers.append((lambda ids, table=layer: table(ids).sum(1)) if is_summed else layer)
         if case.kind == "gradient":
             feeds[0].stop_gradient = False
         result = case.function(ops, layers, *feeds)
         if case.kind == "gradient":
             (result,) = static.gradients([result], [feeds[0]])
         elif case.kind == "train":
-            framework.optimizer.Adam(learning_rate=LEARNING_RATE).minimize(result)
+            getattr(framework.optimizer, case.optimizer)(learning_rate=LEARNING_RATE).minimize(result)
     return main, startup, result, initial_values
 
 

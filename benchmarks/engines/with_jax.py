@@ -76,7 +76,9 @@ class Engine:
         def evaluate(layers, *feeds):
             return case.function(OPS, [functools.partial(apply_layer, layer) for layer in layers], *feeds)
 
-        if case.kind == "train":
+        if case.optimizer == "SGD":
+            run = self.sparse_training(case)
+        elif case.kind == "train":
             run = self.training(evaluate, case.layers)
         elif case.kind == "gradient":
             run = jax.jit(jax.grad(lambda *feeds: evaluate(case.layers, *feeds).sum()))
@@ -95,7 +97,28 @@ class Engine:
 
         # Copies, since a buffer that JAX shares with NumPy cannot be donated.
         moments = [jax.tree.map(np.zeros_like, layers) for _ in range(2)]
-        state = self.on_device((jax.tree.map(np.copy, layers), *moments, np.float32(0)))
+        return self.stepping(train, (jax.tree.map(np.copy, layers), *moments, np.float32(0)))
+
+    def sparse_training(self, case):
+        """Differentiates by the rows that were looked up, so that the table's gradient is never dense."""
+
+        def evaluate(rows, layers, *feeds):
+            dense = [functools.partial(apply_layer, layer) for layer in layers]
+            return case.function(OPS, [lambda ids: rows.sum(1), *dense], *feeds)
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def train(state, ids, *feeds):
+            table, layers = state
+            loss, (for_rows, for_layers) = jax.value_and_grad(evaluate, (0, 1))(
+                table[ids], layers, ids, *feeds
+            )
+            layers = jax.tree.map(lambda value, slope: value - LEARNING_RATE * slope, layers, for_layers)
+            return (table.at[ids].add(-LEARNING_RATE * for_rows), layers), loss
+
+        return self.stepping(train, jax.tree.map(np.copy, (case.layers[0].weight, case.layers[1:])))
+
+    def stepping(self, train, initial_state):
+        state = self.on_device(initial_state)
 
         def run(*feeds):
             nonlocal state

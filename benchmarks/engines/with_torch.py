@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from workloads import LEARNING_RATE, Convolution
+from workloads import LEARNING_RATE, Convolution, EmbeddingSum
 
 OPS = SimpleNamespace(
     abs=torch.abs,
@@ -19,6 +19,9 @@ OPS = SimpleNamespace(
 
 
 def make_layer(values, device):
+    if isinstance(values, EmbeddingSum):
+        table = torch.tensor(values.weight, device=device)
+        return torch.nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum", sparse=True)
     weight, bias = torch.from_numpy(values.weight), torch.from_numpy(values.bias)
     if isinstance(values, Convolution):
         outputs, inputs, *window = weight.shape
@@ -48,7 +51,7 @@ class Engine:
         layers = [make_layer(values, self.device) for values in case.layers]
         evaluate = functools.partial(case.function, OPS, layers)
         if case.kind == "train":
-            run = self.training(evaluate, layers)
+            run = self.training(evaluate, layers, case.optimizer)
         elif case.kind == "gradient":
             run = self.gradient(evaluate)
         else:
@@ -81,9 +84,10 @@ class Engine:
 
         return run
 
-    def training(self, evaluate, layers):
+    def training(self, evaluate, layers, name):
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
-        optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE, fused=True)
+        # Fused SGD takes no sparse gradient.
+        optimizer = getattr(torch.optim, name)(parameters, lr=LEARNING_RATE, fused=name == "Adam")
         evaluate = self.compile(evaluate)
 
         def run(*feeds):
