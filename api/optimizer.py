@@ -186,12 +186,13 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         name: str | None = None,
     ) -> None:
-        refuse("Adam", lazy_mode=lazy_mode, amsgrad=amsgrad)
+        refuse("Adam", amsgrad=amsgrad)
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision)
         self._attributes = {
             "beta1": _checked(beta1, "beta1", below=1),
             "beta2": _checked(beta2, "beta2", below=1),
             "epsilon": _checked(epsilon, "epsilon"),
+            "lazy_mode": bool(lazy_mode),
         }
 
     def _update(self, parameter: Variable, gradient: Variable, rate: Variable) -> Operator:

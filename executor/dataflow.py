@@ -108,9 +108,28 @@ class Transform(NamedTuple):
     meta: TensorMeta
 
 
+class LevelFeed(NamedTuple):
+    """One level of the LoD of the caller's feed number `feed`. `part` is a field of `graph.kinds.Level`."""
+
+    feed: int
+    level: int
+    part: str
+
+
+class FetchedParts(NamedTuple):
+    """The fetches that are a result's other parts: each level's lengths, or with a `height` its rows."""
+
+    positions: range
+    height: int | None
+    absent: bool
+
+
 @dataclass
 class Dataflow:
-    """`state` is read from the scope before the nodes run, and `writes` go to it after them."""
+    """`state` is read from the scope before the nodes run, and `writes` go to it after them.
+
+    The caller's own feeds and fetches come first, and then those that `level_feeds` and `fetched_parts` list.
+    """
 
     place: Place
     feeds: dict[str, Value] = field(default_factory=dict)
@@ -119,5 +138,7 @@ class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     fetches: list[Value] = field(default_factory=list)
     writes: dict[str, Value] = field(default_factory=dict)
+    level_feeds: dict[str, LevelFeed] = field(default_factory=dict)
+    fetched_parts: dict[int, FetchedParts] = field(default_factory=dict)
     transforms: list[Transform] = field(default_factory=list)
     avoided: list[Transform] = field(default_factory=list)

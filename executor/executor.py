@@ -6,8 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
 from oarlock.executor.planner import is_compiled, plan_block
-from oarlock.executor.requests import check_feed, fed_variable, fetched_variables, host_feed, require_program
+from oarlock.executor.requests import (
+    check_feed,
+    fed_offsets,
+    fed_variable,
+    fetched_variables,
+    host_feed,
+    refuse_lod_fetches,
+    require_program,
+)
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope, global_scope
 from oarlock.graph.builder import default_main_program
@@ -16,6 +25,7 @@ from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.kernels.caches import remember
 from oarlock.kernels.context import Array
+from oarlock.kernels.lod import require_cover
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
 
@@ -42,12 +52,18 @@ class _Feed:
         self.variable, self.dtype = variable, variable.dtype
         self.shapes: dict[tuple[int, ...], None] = {}
 
-    def checked(self, value: Any, on_device: bool) -> Array:
-        if on_device:
-            check_feed(self.variable, value)
-            array = value if value.flags.c_contiguous else value.copy(order="C")
-        else:
+    def checked(self, value: Any, on_device: Array | None = None) -> Array | FedSequences:
+        """`on_device` is the value's array, if that is on the executor's device."""
+        offsets = fed_offsets(self.variable, value)
+        if on_device is None:
             array = host_feed(self.variable, value)
+        else:
+            check_feed(self.variable, on_device)
+            array = on_device if on_device.flags.c_contiguous else on_device.copy(order="C")
+        if offsets:
+            # Its shape is not remembered, so that no later feed of that shape skips these checks.
+            require_cover(offsets, array.shape, f"feed {self.variable.name!r}")
+            return FedSequences(array, offsets)
         remember(self.shapes, array.shape, None, _MOST_SHAPES)
         return array
 
@@ -112,31 +128,28 @@ class Executor:
         for each, array in zip(feeds, feed.values()):  # noqa: B905 (the keyword costs as much as the loop)
             is_ready = type(array) is np.ndarray and array.dtype is each.dtype and array.shape in each.shapes
             if not (is_ready and (flags := array.flags).c_contiguous and flags.aligned):
-                array = each.checked(array, on_device=False)
+                array = each.checked(array)
             arrays.append(array)
         results = runner.run(arrays, scope)
-        return results if return_numpy else [Tensor(array) for array in results]
+        return results if return_numpy else as_tensors(runner.plan.flow, results)
 
     def _run_on_device(
         self, program: Program, feed: Mapping[str, Any], fetch_list: Any, scope: Scope, return_numpy: bool
     ) -> list[Any]:
         adopt = self._context.adopt
-        adopted = [adopt(value.array if type(value) is Tensor else value) for value in feed.values()]
+        adopted: list[Any] = [
+            adopt(value.array if type(value) is Tensor else value) for value in feed.values()
+        ]
         on_device = tuple([array is not None for array in adopted])
         runner, feeds = self._prepared(program, feed, on_device, fetch_list, return_numpy)
         arrays = []
         for each, array, value in zip(feeds, adopted, feed.values(), strict=True):
-            if array is None:
-                array = each.checked(value, on_device=False)
-            elif not (array.dtype is each.dtype and array.shape in each.shapes and array.flags.c_contiguous):
-                array = each.checked(array, on_device=True)
+            is_ready = array is not None and array.dtype is each.dtype and array.shape in each.shapes
+            if not (is_ready and array.flags.c_contiguous) or (type(value) is Tensor and value.offsets):
+                array = each.checked(value, array)
             arrays.append(array)
         results = runner.run(arrays, scope)
-        if return_numpy:
-            return results
-        return [
-            Tensor(array, value.place) for array, value in zip(results, runner.plan.flow.fetches, strict=True)
-        ]
+        return results if return_numpy else as_tensors(runner.plan.flow, results)
 
     def _prepared(
         self,
@@ -167,15 +180,18 @@ class Executor:
         if len(metas) < len(variables):
             raise ValueError("a variable is fed twice, once by name and once as itself; keep one")
         fetched = fetched_variables(block, fetch_list)
+        if return_numpy:
+            refuse_lod_fetches(fetched)
         plan = plan_block(block, self.place, metas, fetched, HOST if return_numpy else None, self._compiled)
         if self._strict:
             plan.require_no_detours()
-        return remember(
-            derived,
-            key,
-            (Runner(plan, self._check_nan_inf), [_Feed(each) for each in variables]),
-            _MOST_PLANS,
-        )
+        if all(each.meta.is_dense for each in (*variables, *fetched)):
+            runner = Runner(plan, self._check_nan_inf)
+        else:
+            runner = PartsRunner(plan, self._check_nan_inf, return_numpy)
+        prepared = (runner, [_Feed(each) for each in variables])
+        remember(derived, key, prepared, _MOST_PLANS)
+        return prepared
 
     def close(self) -> None:
         """Does nothing: plans belong to their programs, and memory to the place's context."""

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock.executor.passes.fold import fold
 from oarlock.executor.passes.placement import place_nodes, place_state, select_kernels
 from oarlock.executor.passes.schedule import schedule
+from oarlock.executor.passes.take_apart import take_apart
 from oarlock.executor.passes.trace import trace
 from oarlock.executor.passes.transforms import insert_transforms
 from oarlock.executor.plan import Plan
@@ -27,8 +28,9 @@ def plan_block(
     fetch_place: Place | None,
     compiled: bool,
 ) -> Plan:
-    """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches stay where they are."""
+    """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches are not moved."""
     flow = trace(block, place, feeds, fetches)
+    take_apart(flow, feeds)
     fold(flow)
     place_nodes(flow)
     select_kernels(flow)
@@ -69,7 +71,7 @@ def plan(
     for name, shape in (shapes or {}).items():
         variable = fed_variable(block, name)
         check_feed_shape(variable, tuple(shape))
-        feeds[name] = TensorMeta(tuple(shape), variable.dtype, place=HOST)
+        feeds[name] = TensorMeta(tuple(shape), variable.dtype, place=HOST, lod_level=variable.lod_level)
     result = plan_block(
         block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
     )

@@ -10,6 +10,7 @@ from oarlock.graph.errors import suggest
 from oarlock.graph.program import Block, Operator, Program
 from oarlock.graph.variable import Variable
 from oarlock.kernels.context import Array, HostArray
+from oarlock.kernels.lod import Offsets
 from oarlock.kernels.tensor import Tensor
 
 
@@ -37,6 +38,15 @@ def _own_variable(block: Block, variable: Variable, verb: str) -> Variable:
 
 
 def fed_variable(block: Block, name: Any) -> Variable:
+    variable = _named_feed(block, name)
+    if variable.meta.is_sparse:
+        raise NotImplementedError(
+            f"cannot feed {variable!r}; feed the ids and values that it is computed from"
+        )
+    return variable
+
+
+def _named_feed(block: Block, name: Any) -> Variable:
     if isinstance(name, Variable):
         return _own_variable(block, name, "feed")
     if not isinstance(name, str):
@@ -91,8 +101,8 @@ def check_feed_shape(variable: Variable, shape: tuple[int, ...]) -> None:
     ):
         shown = [None if size < 0 else size for size in declared]
         raise ValueError(
-            f"feed {variable.name!r} has shape {list(shape)}, but the variable's shape is {shown}; reshape the "
-            "array, or declare a size that varies as None"
+            f"feed {variable.name!r} has shape {list(shape)}, but the variable's shape is {shown}; reshape "
+            "the array, or declare a size that varies as None"
         )
 
 
@@ -103,6 +113,31 @@ def check_feed(variable: Variable, array: Array) -> None:
             f"Arrays are never cast silently: feed array.astype({variable.dtype.name!r})"
         )
     check_feed_shape(variable, array.shape)
+
+
+def fed_offsets(variable: Variable, value: Any) -> Offsets:
+    """The LoD of what is fed, which must have as many levels as the variable declares."""
+    offsets = value.offsets if isinstance(value, Tensor) else ()
+    if len(offsets) != variable.lod_level:
+        advice = (
+            "feed the result of create_lod_tensor(rows, lengths), with a list of lengths for each level"
+            if variable.lod_level
+            else f"declare it with lod_level={len(offsets)}, or feed numpy.array(tensor)"
+        )
+        raise ValueError(
+            f"feed {variable.name!r} has {len(offsets)} levels of LoD, but the variable's lod_level is "
+            f"{variable.lod_level}; {advice}"
+        )
+    return offsets
+
+
+def refuse_lod_fetches(fetched: list[Variable]) -> None:
+    for variable in fetched:
+        if variable.lod_level:
+            raise RuntimeError(
+                f"cannot return {variable!r} as a NumPy array, which has no LoD; pass return_numpy=False, or "
+                "fetch to_dense(x)"
+            )
 
 
 def host_feed(variable: Variable, value: Any) -> HostArray:
@@ -120,7 +155,7 @@ def host_feed(variable: Variable, value: Any) -> HostArray:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     check_feed(variable, array)
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def _from_python(variable: Variable, value: Any) -> HostArray:

@@ -1,11 +1,10 @@
 """Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again."""
 
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from oarlock.graph import builder
-from oarlock.graph.builder import apply, building
+from oarlock.graph.builder import apply, building, marked_as
 from oarlock.graph.definition import as_list
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.errors import op_error
@@ -109,6 +108,8 @@ class _ReverseWalk:
     def _accumulate(self, version: _Version, gradient: Variable) -> None:
         if gradient.dtype != version.variable.dtype:
             gradient = gradient.astype(version.variable.dtype)
+        if gradient.lod_level and not version.variable.lod_level:
+            gradient = apply("to_dense", gradient)
         version.gradient = gradient if version.gradient is None else version.gradient + gradient
 
     def seed(self, target: Variable, gradient: Variable | None) -> None:
@@ -122,14 +123,15 @@ class _ReverseWalk:
     def run(self) -> None:
         for record in reversed(self._records):
             if record.inputs and any(output.gradient is not None for output in record.outputs):
-                with _marked_as(record.operator):
+                with marked_as(record.operator):
                     self._propagate(record)
 
     def _propagate(self, record: _Record) -> None:
         operator, definition = record.operator, record.operator.definition
         inputs = {slot: [self._read(each) for each in versions] for slot, versions in record.inputs.items()}
         outputs = definition.as_argument([self._read(output) for output in record.outputs])
-        gradients = definition.as_argument([output.gradient for output in record.outputs])
+        # Rules are written for dense gradients, so SelectedRows survives only at a leaf such as a parameter.
+        gradients = definition.as_argument([_without_sparsity(output.gradient) for output in record.outputs])
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
         try:
             results = definition.gradient(gradients, outputs, *definition.arguments(inputs), **attributes)
@@ -147,12 +149,15 @@ class _ReverseWalk:
                 )
 
     def gradient_of(self, source: Variable) -> Variable | None:
-        gradients = (version.gradient for version in self._versions.get(source.name, ()))
-        return next((gradient for gradient in gradients if gradient is not None), None)
+        """The gradient of a LoD tensor has its LoD."""
+        for version in self._versions.get(source.name, ()):
+            if (gradient := version.gradient) is not None:
+                return apply("lod_like", gradient, self._read(version)) if source.lod_level else gradient
+        return None
 
 
-def _marked_as(operator: Operator) -> AbstractContextManager[None]:
-    return building(source=operator.source, device=operator.device, name_scope=operator.name_scope)
+def _without_sparsity(gradient: Variable | None) -> Variable | None:
+    return apply("to_dense", gradient) if gradient is not None and gradient.meta.is_sparse else gradient
 
 
 def sum_like(gradient: Variable, like: Variable) -> Variable:
@@ -193,7 +198,7 @@ def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
             slot: [current[each.name] for each in variables] for slot, variables in operator.inputs.items()
         }
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
-        with _marked_as(operator):
+        with marked_as(operator):
             copy = builder.append_op(operator.type, definition.arguments(inputs), attributes)
         for old, new in zip(operator.outputs, copy.outputs, strict=True):
             new.stop_gradient = old.stop_gradient

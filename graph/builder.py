@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,6 +44,11 @@ def building(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _state.reset(token)
+
+
+def marked_as(operator: Operator) -> AbstractContextManager[None]:
+    """Ops made inside the `with` block have the operator's source line, device and name scope."""
+    return building(source=operator.source, device=operator.device, name_scope=operator.name_scope)
 
 
 def current_block() -> Block:
@@ -88,11 +93,11 @@ def device_guard(device: str | None = None) -> Iterator[None]:
         yield
 
 
-def declare_data(name: str, shape: Sequence[int | None], dtype: dtypes.DType) -> Variable:
+def declare_data(name: str, shape: Sequence[int | None], dtype: dtypes.DType, lod_level: int = 0) -> Variable:
     """A variable that each run is fed. Every None becomes a symbol of its own."""
     block = default_main_program().global_block()
     sizes = tuple(unknown_size(f"{name}.{axis}") if size is None else size for axis, size in enumerate(shape))
-    variable = Variable(block, name, TensorMeta(sizes, dtype), is_data=True)
+    variable = Variable(block, name, TensorMeta(sizes, dtype, lod_level=lod_level), is_data=True)
     block.add_variable(variable)
     return variable
 
@@ -170,6 +175,9 @@ def _writable(output: Variable, meta: TensorMeta, block: Block) -> Variable:
         raise TypeError(f"cannot write {meta} to {output!r}: the dtypes differ")
     if not same_shape(output.meta.shape, meta.shape):
         raise ValueError(f"cannot write {meta} to {output!r}: the shapes differ")
+    if (output.lod_level, output.meta.is_sparse) != (meta.lod_level, meta.is_sparse):
+        advice = "; write to_dense(x) instead" if output.meta.is_dense else ""
+        raise TypeError(f"cannot write {meta} to {output!r}: the kinds differ{advice}")
     return output
 
 

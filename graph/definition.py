@@ -10,6 +10,7 @@ from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size
 
 Item = TypeVar("Item")
+DENSIFY = "use to_dense(x) for the whole tensor, or get_tensor_from_selected_rows(x) for the stored values"
 
 
 class Slot(NamedTuple):
@@ -45,6 +46,17 @@ def sizes_slots(attribute: str, name: str) -> tuple[Slot, Slot]:
 def size_slot(attribute: str, name: str) -> Slot:
     """The slot that lets an integer be a tensor."""
     return Slot(name, "size", optional=True, attribute=attribute)
+
+
+class SparseRule(NamedTuple):
+    """How an op that is defined on dense tensors accepts SelectedRows.
+
+    `stays_sparse(*inputs' metas, **attributes)` says whether the result is SelectedRows, or raises for a use
+    that the rule does not cover. `take_apart` stands in for `OpDefinition.take_apart`.
+    """
+
+    stays_sparse: Callable[..., bool]
+    take_apart: Callable[..., Any]
 
 
 class OpDefinition:
@@ -100,7 +112,7 @@ class OpDefinition:
         return expected
 
     def infer_layout(self, *kernel_layout_inputs: Any, **attributes: Any) -> str:
-        """Given (the kernel's layout, *inputs' metas), the layout of outputs of rank 4. "any" is row-major."""
+        """Given (the kernel's layout, *inputs' metas), the layout of rank-4 outputs. "any" is row-major."""
         return str(kernel_layout_inputs[0])
 
     def lower(self, *loops_output_inputs: Any, **attributes: Any) -> Any:
@@ -117,6 +129,26 @@ class OpDefinition:
     def constant(self, **attributes: Any) -> Any:
         """The NumPy array that the op always yields, if it is a literal. The plan then holds it."""
         return None
+
+    # Whether `infer_meta` itself checks the inputs' kinds and gives the outputs'. If not, an output has the
+    # LoD of the first input whose rows it keeps, and SelectedRows is refused unless there is a `sparse_rule`.
+    infers_kinds = False
+    sparse_rule: SparseRule | None = None
+
+    def keeps_rows(self, out: TensorMeta, x: TensorMeta) -> bool:
+        """Whether the rows of an output are those of the LoD input `x`.
+
+        A LoD tensor's first size is a symbol, so no size equals it by chance.
+        """
+        return out.shape[:1] == x.shape[:1]
+
+    def take_apart(self, *whole_inputs: Any, **attributes: Any) -> Any:
+        """Given (`kinds.WholeOp`, *inputs as `kinds.Parts`), appends dense ops and returns each output's.
+
+        A LoD output that is returned as a plain variable shares the LoD of the input whose rows it keeps.
+        """
+        whole, *inputs = whole_inputs
+        return whole.dense(*inputs)
 
     def slot(self, name: str) -> Slot:
         return next(slot for slot in self.inputs if slot.name == name)
@@ -162,13 +194,52 @@ class OpDefinition:
         """Runs the shape rule. Returns the outputs' metas and the attributes as the rule saw them."""
         filled = self.fill_attributes(inputs, attributes, read_contents)
         arguments = self.arguments(inputs)
-        inferred = self.infer_meta(*arguments, **filled)
-        metas = [TensorMeta(tuple(meta.shape), meta.dtype) for meta in as_list(inferred)]
+        inferred = as_list(self.infer_meta(*arguments, **filled))
+        metas = [TensorMeta(tuple(meta.shape), meta.dtype) for meta in inferred]
+        if self.infers_kinds:
+            metas = [
+                meta
+                if given.is_dense
+                else replace(meta, lod_level=given.lod_level, is_sparse=given.is_sparse)
+                for meta, given in zip(metas, inferred, strict=True)
+            ]
+        elif not all(meta.is_dense for given in inputs.values() for meta in given):
+            metas = self._with_kinds(metas, inputs, filled)
         if len(metas) == 1 and metas[0].can_hold_sizes:
             contents = self.infer_contents(*arguments, **filled)
             if contents is not None:
                 metas[0] = replace(metas[0], contents=tuple(_wrap(each, metas[0].dtype) for each in contents))
         return metas, filled
+
+    def _with_kinds(
+        self,
+        outputs: list[TensorMeta],
+        inputs: Mapping[str, Sequence[TensorMeta]],
+        attributes: Mapping[str, Any],
+    ) -> list[TensorMeta]:
+        every = [meta for given in inputs.values() for meta in given]
+        if self.sparse_rule is None:
+            refuse_sparse(*every)
+        elif any(meta.is_sparse for meta in every):
+            is_sparse = self.sparse_rule.stays_sparse(*self.arguments(inputs), **attributes)
+            return [replace(out, is_sparse=is_sparse) for out in outputs]
+        data = [meta for slot in self.inputs if slot.use == "data" for meta in inputs.get(slot.name, ())]
+        return [
+            share_lod(out, next((x for x in data if x.lod_level and self.keeps_rows(out, x)), None))
+            for out in outputs
+        ]
+
+
+def share_lod(out: TensorMeta, source: TensorMeta | None) -> TensorMeta:
+    """`out` with the rows and the LoD of `source`, if there is one."""
+    if source is None:
+        return out
+    return TensorMeta((source.shape[0], *out.shape[1:]), out.dtype, lod_level=source.lod_level)
+
+
+def refuse_sparse(*metas: TensorMeta) -> None:
+    if any(meta.is_sparse for meta in metas):
+        raise TypeError(f"it does not take SelectedRows; {DENSIFY}")
 
 
 def read_contents(meta: TensorMeta) -> Sequence[Size]:

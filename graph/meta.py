@@ -1,7 +1,7 @@
 """What is known about a tensor without its data, and the key that selects a kernel."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from oarlock.graph.dtypes import INDICES, DType
 from oarlock.graph.places import Place
@@ -18,7 +18,10 @@ MOST_TRACKED_ELEMENTS = 16
 class TensorMeta:
     """`contents` holds the elements, flattened, of a small integer tensor that follows from sizes alone.
 
-    `place` and `channels_last` are physical facts that the planner fills in; `shape` is always the logical one.
+    `place` and `channels_last` are physical facts that the planner fills in; `shape` is the logical one.
+
+    A LoD tensor has a `lod_level`, and its first size is never a number. SelectedRows is `is_sparse`, and
+    has the shape of the dense tensor that it stands for. Planning takes both apart, so no kernel meets one.
     """
 
     shape: Shape
@@ -26,6 +29,16 @@ class TensorMeta:
     contents: tuple[Size, ...] | None = None
     place: Place | None = None
     channels_last: bool = False
+    lod_level: int = 0
+    is_sparse: bool = False
+
+    @property
+    def kind(self) -> Literal["dense", "lod", "selected_rows"]:
+        return "selected_rows" if self.is_sparse else "lod" if self.lod_level else "dense"
+
+    @property
+    def is_dense(self) -> bool:
+        return not (self.lod_level or self.is_sparse)
 
     @property
     def layout(self) -> str:
@@ -65,7 +78,8 @@ class TensorMeta:
         return tuple(unknown_size(name if size == 1 else f"{name}[{index}]") for index in range(size))
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}{format_shape(self.shape)}"
+        kind = " SelectedRows" if self.is_sparse else f" LoD {self.lod_level}" if self.lod_level else ""
+        return f"{self.dtype.name}{format_shape(self.shape)}{kind}"
 
 
 class KernelKey(NamedTuple):

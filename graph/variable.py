@@ -76,6 +76,18 @@ class Variable:
         return self.meta.rank
 
     @property
+    def kind(self) -> str:
+        """One of "dense", "lod" and "selected_rows"."""
+        return self.meta.kind
+
+    @property
+    def lod_level(self) -> int:
+        return self.meta.lod_level
+
+    def is_selected_rows(self) -> bool:
+        return self.meta.is_sparse
+
+    @property
     def T(self) -> "Variable":
         return _apply("transpose", self, perm=tuple(reversed(range(self.ndim))))
 

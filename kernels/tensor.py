@@ -7,11 +7,15 @@ import numpy as np
 from oarlock.graph.dtypes import DType, as_dtype
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.kernels.context import Array, HostArray
+from oarlock.kernels.lod import Offsets, checked_offsets, covers, offsets_of_lengths
 from oarlock.kernels.pool import POOL
 
 
 class Tensor:
-    """An array and its place. `numpy.array(tensor)` gives a copy on the host."""
+    """An array, its place and its LoD, if it has one. `numpy.array(tensor)` gives a copy on the host."""
+
+    # Always sound in itself, and never written. Whether it covers the rows is checked when it is fed.
+    offsets: Offsets = ()
 
     def __init__(self, array: Array | None = None, place: Place = HOST) -> None:
         self.hold(array, place)
@@ -49,7 +53,24 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return np.dtype(self._held().dtype)
+        dtype: DType = np.dtype(self._held().dtype)
+        return dtype
+
+    def lod(self) -> list[list[int]]:
+        """For each level, the offsets at which its sequences begin, and then their end."""
+        return [level.tolist() for level in self.offsets]
+
+    def set_lod(self, lod: Any) -> None:
+        self.offsets = checked_offsets(lod)
+
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        return [np.diff(level).tolist() for level in self.offsets]
+
+    def set_recursive_sequence_lengths(self, recursive_sequence_lengths: Any) -> None:
+        self.offsets = offsets_of_lengths(recursive_sequence_lengths)
+
+    def has_valid_recursive_sequence_lengths(self) -> bool:
+        return covers(self.offsets, () if self.array is None else self.array.shape)
 
     def numpy(self) -> HostArray:
         return POOL.get(self.place).to_host(self._held())
@@ -67,4 +88,7 @@ class Tensor:
         return self._held().__dlpack_device__()
 
     def __repr__(self) -> str:
-        return "Tensor()" if self.array is None else f"Tensor({self.dtype}{self.shape()} on {self.place})"
+        if self.array is None:
+            return "Tensor()"
+        lod = f" LoD {len(self.offsets)}" if self.offsets else ""
+        return f"Tensor({self.dtype}{self.shape()}{lod} on {self.place})"

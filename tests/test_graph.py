@@ -69,7 +69,7 @@ def test_a_mistake_names_the_op_the_inputs_and_the_line():
         (lambda x: static.data("y", [-2]), ValueError, "None or -1"),
         (lambda x: static.data("y", [1.5]), TypeError, "integer"),
         (lambda x: static.data("y", [1], "complex64"), TypeError, "not supported"),
-        (lambda x: static.data("y", [1], lod_level=1), NotImplementedError, "lod_level"),
+        (lambda x: static.data("y", [1], lod_level=-1), ValueError, "lod_level"),
         (lambda x: x.reshape(-1, 4), TypeError, "one list"),
         (lambda x: x.reshape([5, 5]), ValueError, "do not fit"),
         (lambda x: x.sum(3), ValueError, "out of range"),

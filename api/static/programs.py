@@ -11,8 +11,10 @@ from oarlock.graph.variable import Variable
 
 
 def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lod_level: int = 0) -> Variable:
-    """A variable that each run is fed. A size of None or -1 may differ from run to run."""
-    refuse("static.data", "pad the sequences to one length", lod_level=lod_level != 0)
+    """A variable that each run is fed. A size of None or -1 may differ from run to run.
+
+    With a `lod_level` it is fed sequences, and its first size, which counts their rows, always may.
+    """
     if not isinstance(name, str) or not name:
         raise TypeError(f"static.data takes a name first, as in data('x', [None, 8]), but got {name!r}")
     sizes = [
@@ -20,8 +22,15 @@ def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lo
     ]
     if any(size < -1 for size in sizes):
         raise ValueError(f"a size must be 0 or more, or None or -1 if unknown, but {name!r} has {sizes}")
+    levels = as_integer(lod_level, "lod_level")
+    if levels < 0 or (levels and not sizes):
+        raise ValueError(
+            f"lod_level must be 0 or more, and a LoD needs rows, but {name!r} has {levels} and shape {sizes}"
+        )
+    if levels:
+        sizes[0] = -1
     return builder.declare_data(
-        name, [None if size == -1 else size for size in sizes], dtype_or_default(dtype)
+        name, [None if size == -1 else size for size in sizes], dtype_or_default(dtype), levels
     )
 
 

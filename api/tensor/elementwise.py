@@ -117,7 +117,10 @@ def scale(
     if not isinstance(scale, Variable):
         factor = as_number(scale, "scale")
         return activate(apply("scale", x, scale=factor, bias=bias, bias_after_scale=bias_after_scale), act)
-    tensor, shift = builder.full((), scale, x.dtype), builder.full((), bias, x.dtype)
+    tensor = builder.full((), scale, x.dtype)
+    if x.meta.is_sparse and not bias:
+        return activate(x * tensor, act)
+    shift = builder.full((), bias, x.dtype)
     return activate(x * tensor + shift if bias_after_scale else (x + shift) * tensor, act)
 
 

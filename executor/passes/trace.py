@@ -16,6 +16,9 @@ def trace(
     """Shapes are inferred again, since a feed may stand in for any variable and may hold sizes."""
     flow = Dataflow(place)
     for name, meta in feeds.items():
+        if meta.lod_level:
+            # Which results keep the rows must not depend on what a size happens to be.
+            meta = replace(meta, shape=(block.vars[name].meta.shape[0], *meta.shape[1:]))
         holds_sizes = meta.can_hold_sizes and meta.place is not None and meta.place.is_host
         flow.feeds[name] = Value(
             name, replace(meta, contents=meta.unknown_contents(name) if holds_sizes else None)
@@ -66,16 +69,17 @@ def _needed_operators(block: Block, fetches: Sequence[Variable], replaced: set[s
     kept = []
     for operator in reversed(block.ops):
         written = [name for name in operator.output_arg_names if name in needed and name not in replaced]
-        if written or _has_side_effects(operator):
+        if written or has_side_effects(operator):
             kept.append(operator)
             needed.difference_update(written)
             needed.update(operator.input_arg_names)
     return kept[::-1]
 
 
-def _has_side_effects(operator: Operator) -> bool:
-    owned = (each for block in operator.blocks.values() for each in block.ops)
-    return operator.definition.has_side_effects or any(map(_has_side_effects, owned))
+def has_side_effects(operator: Operator | Node) -> bool:
+    blocks = (each for each in operator.attributes.values() if isinstance(each, Block))
+    owned = (each for block in blocks for each in block.ops)
+    return operator.definition.has_side_effects or any(map(has_side_effects, owned))
 
 
 def _require_feeds(

@@ -73,6 +73,10 @@ class ElementwiseOp(PromotingOp):
             broadcast_shapes(*(each.shape for each in operands)), BOOL if self.returns_bool else dtype
         )
 
+    def keeps_rows(self, out: TensorMeta, x: TensorMeta) -> bool:
+        """Another operand's size may stand for the rows. A run in which they are broadcast is an error."""
+        return out.rank == x.rank
+
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
         formula = functools.partial(self.formula, **attributes)
         if not out.channels_last:

@@ -4,14 +4,16 @@ from typing import Any
 
 from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import INT64, INTEGERS, NUMBERS
+from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
 from oarlock.graph.formula import Expression, checked, constant, where
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 INDEX_ERROR = "index {index} is out of range for an axis of size {limit}"
+ID_ERROR = "id {index} is out of range: the embedding has {limit} rows, numbered from 0"
 
 
 def _gathered_shape(x: TensorMeta, index: TensorMeta, axis: int) -> Shape:
@@ -28,7 +30,20 @@ def _checked_index(loops: Loops, index: Strided, x: Strided, axis: int) -> Strid
         valid = checked((given >= -size) & (given < size), given, x.shape[axis], INDEX_ERROR)
         return where(valid, where(given < 0, given + size, given), -1)
 
-    return loops.map(formula, index).take_axes([*range(index.rank), *[None] * (x.rank - axis - 1)])
+    return _against_result(loops.map(formula, index), x, axis)
+
+
+def _against_result(index: Strided, x: Strided, axis: int) -> Strided:
+    return index.take_axes([*range(index.rank), *[None] * (x.rank - axis - 1)])
+
+
+def _checked_rows(loops: Loops, rows: Strided, x: Strided) -> Strided:
+    """Like `_checked_index` on axis 0, but a negative row stays negative, so that the loops skip it."""
+
+    def formula(row: Expression) -> Expression:
+        return where(checked(row < constant(x.shape[0], INT64), row, x.shape[0], INDEX_ERROR), row, -1)
+
+    return _against_result(loops.map(formula, rows), x, 0)
 
 
 def _first_rows(x: Strided, axis: int, index_rank: int) -> tuple[Strided, Size]:
@@ -81,3 +96,110 @@ class IndexAdd(OpDefinition):
         self, grad: Variable, out: Variable, x: Variable, index: Variable, _: Variable, *, axis: int
     ) -> Any:
         return grad, None, apply("gather", grad, index, axis=axis)
+
+
+@define_op
+class TakeRows(OpDefinition):
+    """`gather` on axis 0, except that a negative row is no row and reads zeros."""
+
+    name = "take_rows"
+    inputs = (Slot("X"), Slot("Rows"))
+
+    def infer_meta(self, x: TensorMeta, rows: TensorMeta) -> TensorMeta:
+        require_dtype(rows, [INT64], "the rows")
+        return TensorMeta(_gathered_shape(x, rows, 0), x.dtype)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, rows: Strided) -> Strided:
+        source, stride = _first_rows(x, 0, rows.rank)
+        return loops.gather(source, _checked_rows(loops, rows, x), stride)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, rows: Variable) -> Any:
+        return apply("add_rows", full(shape_of(x), 0, x.dtype), rows, grad), None
+
+
+@define_op
+class AddRows(OpDefinition):
+    """`X` with `Updates` added where `take_rows` would read."""
+
+    name = "add_rows"
+    inputs = (Slot("X"), Slot("Rows"), Slot("Updates"))
+
+    def infer_meta(self, x: TensorMeta, rows: TensorMeta, updates: TensorMeta) -> TensorMeta:
+        require_dtype(rows, [INT64], "the rows")
+        return IndexAdd().infer_meta(x, rows, updates, axis=0)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, rows: Strided, updates: Strided) -> Strided:
+        return loops.scatter_add(
+            x, lambda result: _first_rows(result, 0, rows.rank), _checked_rows(loops, rows, x), updates
+        )
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, rows: Variable, _: Variable) -> Any:
+        return grad, None, apply("take_rows", grad, rows)
+
+
+def _checked_id(element: Expression, height: Size) -> Expression:
+    given = element.astype(INT64)
+    return where(
+        checked((given >= 0) & (given < constant(height, INT64)), given, height, ID_ERROR), given, -1
+    )
+
+
+@define_op
+class Embedding(OpDefinition):
+    """The row of `W` for each id, and zeros for `padding_idx`. A `sparse` gradient is SelectedRows."""
+
+    name = "embedding"
+    inputs = (Slot("W"), Slot("Ids"))
+
+    def infer_meta(
+        self, table: TensorMeta, ids: TensorMeta, *, padding_idx: int | None, sparse: bool
+    ) -> TensorMeta:
+        require_dtype(table, FLOATS, "the weight")
+        require_dtype(ids, INTEGERS, "the ids")
+        if table.rank != 2:
+            raise ValueError(f"the weight must be a matrix with a row for each id, but it is {table}")
+        return TensorMeta((*ids.shape, table.shape[1]), table.dtype)
+
+    def lower(
+        self,
+        loops: Loops,
+        out: TensorMeta,
+        table: Strided,
+        ids: Strided,
+        *,
+        padding_idx: int | None,
+        **_: bool,
+    ) -> Strided:
+        def row(element: Expression) -> Expression:
+            given = _checked_id(element, table.shape[0])
+            return given if padding_idx is None else where(given.equals(padding_idx), -1, given)
+
+        source, stride = _first_rows(table, 0, ids.rank)
+        return loops.gather(source, _against_result(loops.map(row, ids), table, 0), stride)
+
+    def gradient(
+        self, grad: Variable, out: Variable, table: Variable, ids: Variable, *, padding_idx: Any, sparse: bool
+    ) -> Any:
+        # A step that needs only the gradient may never run the look-up, so the ids are checked again.
+        rows = apply("embedding_rows", ids, table)
+        if padding_idx is not None:
+            grad = choose(apply("unsqueeze", rows == padding_idx, axes=(-1,)), 0, grad)
+        if sparse:
+            height, width = table.shape
+            return apply("selected_rows", grad, rows, height=height, width=width), None
+        return apply("index_add", full(shape_of(table), 0, table.dtype), rows, grad, axis=0), None
+
+
+@define_op
+class EmbeddingRows(OpDefinition):
+    """The ids as int64, checked against the height of `W`."""
+
+    name = "embedding_rows"
+    inputs = (Slot("Ids"), Slot("W", "metadata"))
+
+    def infer_meta(self, ids: TensorMeta, table: TensorMeta) -> TensorMeta:
+        require_dtype(ids, INTEGERS, "the ids")
+        return TensorMeta(ids.shape, INT64)
+
+    def lower(self, loops: Loops, out: TensorMeta, ids: Strided, table: Strided) -> Strided:
+        return loops.map(lambda element: _checked_id(element, table.shape[0]), ids)

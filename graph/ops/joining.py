@@ -1,11 +1,15 @@
 """Joining tensors along an axis, and parting them again."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from oarlock.graph.builder import append_op, apply, full, shape_of
-from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot
+from oarlock.graph.builder import append_op, apply, full, shape_of, size_of
+from oarlock.graph.definition import OpDefinition, Slot, define_op, refuse_sparse, share_lod, size_slot
 from oarlock.graph.dtypes import ALL
+from oarlock.graph.kinds import Level, Sequences, WholeOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape, same_size, unknown_size
@@ -48,14 +52,55 @@ def _windows(whole: Strided, parts: Sequence[Strided], axis: int) -> list[Stride
     return windows
 
 
+def _joined_level(levels: Sequence[Level]) -> Level:
+    def renumbered(numbers: Sequence[Variable], counted: Sequence[Variable]) -> Variable:
+        """Each tensor's numbers go on from the count of those before it."""
+        firsts = itertools.accumulate(size_of(each, 0) for each in counted[:-1])
+        later = (each + first for each, first in zip(numbers[1:], firsts, strict=True))
+        return apply("concat", [numbers[0], *later], axis=0)
+
+    lengths, starts, owners, longest = zip(*levels, strict=True)
+    return Level(
+        apply("concat", lengths, axis=0),
+        renumbered(starts, owners),
+        renumbered(owners, lengths),
+        functools.reduce(functools.partial(apply, "maximum"), longest),
+    )
+
+
 @define_op
 class Concat(_AlongAxis, PromotingOp):
+    """On axis 0 the inputs' sequences follow each other. On another, the result has the first LoD."""
+
     name = "concat"
     inputs = (Slot("X", many=True), size_slot("axis", "AxisTensor"))
     accepts = ALL
+    infers_kinds = True
 
     def infer_meta(self, parts: list[TensorMeta], *, axis: Size) -> TensorMeta:
-        return TensorMeta(_joined_shape(parts, axis), self.common_dtype(*parts))
+        out = TensorMeta(_joined_shape(parts, axis), self.common_dtype(*parts))
+        refuse_sparse(*parts)
+        first = next((part for part in parts if part.lod_level), None)
+        if first is None:
+            return out
+        if not isinstance(axis, int):
+            raise ValueError("the axis decides the result's LoD, so it must be known as the program is built")
+        if axis % out.rank:
+            return share_lod(out, first)
+        if any(part.lod_level != first.lod_level for part in parts):
+            raise ValueError(
+                "on axis 0 every tensor must have the same lod_level, or the result's LoD would not cover "
+                f"its rows, but they have {[part.lod_level for part in parts]}; to_dense(x) drops a LoD"
+            )
+        return replace(out, lod_level=first.lod_level)
+
+    def take_apart(self, whole: WholeOp, parts: list[Any], *, axis: Any) -> Any:
+        (joined,) = whole.dense(parts)
+        if not whole.outputs[0].lod_level or axis % joined.ndim:
+            return joined
+        return Sequences(
+            joined, tuple(map(_joined_level, zip(*(each.levels for each in parts), strict=True)))
+        )
 
     def infer_contents(self, parts: list[TensorMeta], *, axis: Size) -> Sequence[Size] | None:
         if any(part.contents is None for part in parts):

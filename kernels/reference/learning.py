@@ -91,6 +91,7 @@ def adam(
     beta1: float,
     beta2: float,
     epsilon: float,
+    lazy_mode: bool = False,
 ) -> list[Array]:
     mean, square, power1, power2 = state
     mean = beta1 * mean + (1 - beta1) * gradient
