@@ -52,9 +52,30 @@ def test_compiled_agrees_with_reference(place, seed):
     graph = random_graph(seed)
     try:
         check_graph(graph, Executor(place, mode="compiled"))
+        check_replay(graph, Executor(place, mode="compiled"))
     except Exception as error:
         error.add_note(f"seed {seed}; repeat it with --first-seed {seed} --random-graphs 1\n{graph}")
         raise
+
+
+def check_replay(graph, executor):
+    """A GPU captures the second run of a binding, so later ones must repeat the first."""
+    scope, feed = graph.start(executor), graph.feeds[0]
+    tensors = {name: scope.find_var(name).get_tensor() for name in graph.initial_state}
+    runs = []
+    for _ in range(3):
+        runs.append(
+            [*executor.run(graph.program, feed, graph.fetches, scope=scope), *graph.state(scope).values()]
+        )
+        for name, tensor in tensors.items():
+            # In place, since state at a new address would start a new capture.
+            context = oarlock.DeviceContextPool.instance().get(tensor.place)
+            tensor.array[...] = context.to_device(np.asarray(graph.initial_state[name]))
+    for first, last in zip(runs[0], runs[-1], strict=True):
+        # Atomic additions may come in another order.
+        np.testing.assert_allclose(
+            last, first, rtol=1e-4, atol=1e-5 * np.abs(first[np.isfinite(first)]).max(initial=0)
+        )
 
 
 def test_a_seed_names_one_graph():

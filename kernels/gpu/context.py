@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.dtypes import DType
+from oarlock.graph.dtypes import UINT8, DType
 from oarlock.graph.places import Place
 from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
 from oarlock.kernels.gpu import cublas, cudnn
+from oarlock.kernels.gpu.branches import BRANCHES, Footprint, assign_branches
 from oarlock.kernels.gpu.compiler import GPUCompiler
 from oarlock.kernels.gpu.devices import load_cupy
 from oarlock.kernels.gpu.errors import ErrorSlot
@@ -82,7 +83,7 @@ class GPUContext(DeviceContext):
         with self.device:
             self.stream = cupy.cuda.Stream()
             # Capturing on the working stream would swallow other threads' work.
-            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+            self._branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
         self._activation = _Activation(self)
         self._arena: Array | None = None
         self._arena_size, self._arena_address = 0, 0
@@ -122,7 +123,7 @@ class GPUContext(DeviceContext):
         """The address of at least `size` bytes, valid for work queued under `lock`."""
         if size > self._arena_size:
             self._arena, self._arena_size = None, 0
-            self._arena = self.allocate((size,), np.dtype(np.uint8))
+            self._arena = self.allocate((size,), UINT8)
             self._arena_size, self._arena_address = size, self._arena.data.ptr
         return self._arena_address
 
@@ -135,7 +136,7 @@ class GPUContext(DeviceContext):
             value = self.xp.from_dlpack(value)
         if value.data.device_id != self.place.device_id and value.size:
             raise ValueError(
-                f"the array is on gpu:{value.data.device_id}, but this runs on {self.place}; copy it there first"
+                f"the array is on gpu:{value.data.device_id}, not {self.place}; copy it there first"
             )
         return value
 
@@ -176,20 +177,31 @@ class GPUContext(DeviceContext):
         return result
 
     def send_words(self, address: int, words: "array[int]") -> None:
-        """Writes a control block. The driver takes a copy of so few pageable bytes at once, without a wait."""
+        """Writes a control block. The driver takes its own copy of so few pageable bytes, without a wait."""
         runtime, (source, count) = self.xp.cuda.runtime, words.buffer_info()
         runtime.memcpyAsync(
             address, source, count * words.itemsize, runtime.memcpyHostToDevice, self.stream.ptr
         )
 
-    def capture(self, launches: Sequence[Callable[[Any, list[int]], None]], addresses: list[int]) -> Any:
-        stream = self._capture_stream
-        stream.begin_capture()
+    def capture(self, launches: Sequence[Callable[[Any], None]], footprints: Sequence[Footprint]) -> Any:
+        """A CUDA graph of what each `launch(stream)` queues."""
+        trunk, *others = self._branches
+        trunk.begin_capture()
         try:
-            for launch in launches:
-                launch(stream, addresses)
+            start = trunk.record()
+            done: list[Any] = []
+            for stream in others:
+                stream.wait_event(start)
+            for launch, (branch, awaited) in zip(launches, assign_branches(footprints), strict=True):
+                stream = self._branches[branch]
+                for number in awaited:
+                    stream.wait_event(done[number])
+                launch(stream)
+                done.append(stream.record())
         finally:
-            graph = stream.end_capture()
+            for stream in others:
+                trunk.wait_event(stream.record())
+            graph = trunk.end_capture()
         return graph
 
     def check_indices(self, valid: Array, indices: Array, limit: int, message: str) -> None:
@@ -202,7 +214,7 @@ class GPUContext(DeviceContext):
     def _erf(self) -> Any:
         return self.xp.ElementwiseKernel("T x", "T y", "y = erf(x)", "oarlock_erf")
 
-    # A handle is tied to a stream. Both streams' are made at once, since none can be made during a capture.
+    # A handle is tied to a stream. All are made at once, since none can be made during a capture.
 
     def cublas(self, stream: Any) -> ctypes.c_void_p:
         return self._cublas_handles[stream.ptr]
@@ -212,12 +224,11 @@ class GPUContext(DeviceContext):
 
     @functools.cached_property
     def _cublas_handles(self) -> dict[int, ctypes.c_void_p]:
-        self._workspace = self.allocate((cublas.WORKSPACE_BYTES,), np.dtype(np.uint8))
-        return {
-            each.ptr: cublas.create_handle(each.ptr, self._workspace.data.ptr)
-            for each in (self.stream, self._capture_stream)
-        }
+        self._workspaces = [self.allocate((cublas.WORKSPACE_BYTES,), UINT8) for _ in self._branches]
+        # No graph runs beside the working stream's own calls, so those can borrow a branch's workspace.
+        pairs = zip([self.stream, *self._branches], [self._workspaces[0], *self._workspaces], strict=True)
+        return {stream.ptr: cublas.create_handle(stream.ptr, memory.data.ptr) for stream, memory in pairs}
 
     @functools.cached_property
     def _cudnn_handles(self) -> dict[int, ctypes.c_void_p]:
-        return {each.ptr: cudnn.create_handle(each.ptr) for each in (self.stream, self._capture_stream)}
+        return {stream.ptr: cudnn.create_handle(stream.ptr) for stream in (self.stream, *self._branches)}

@@ -44,7 +44,7 @@ def create_handle(stream: int, workspace: int) -> ctypes.c_void_p:
 
 
 def _described(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
-    """Whether the matrix is stored transposed, its leading dimension, and the step to the next in the batch."""
+    """Whether the matrix is stored transposed, its leading dimension, and its step in the batch."""
     *batch, rows, columns = shape
     step = next((strides[axis] for axis in reversed(range(len(batch))) if batch[axis] != 1), 0)
     if (columns == 1 or strides[-1] == 1) and (rows == 1 or strides[-2] >= columns):
@@ -81,7 +81,7 @@ class Matmul:
             self._depth,
             one,
         )
-        matrices = [
+        matrices: list[tuple[int, ...]] = [
             (right, data, *self._right[1:]),
             (left, data, *self._left[1:]),
             (result, data, self._columns, self._rows * self._columns),

@@ -76,7 +76,7 @@ class Convolution:
         self._context, self._direction, dtype = context, _DIRECTIONS[call.name], call.result.dtype
         self._is_double, data = dtype == FLOAT64, _DATA_TYPES[dtype]
         descriptors = []
-        for index, tensor in enumerate((*call.operands, call.result)):
+        for index, tensor in enumerate([*call.operands, call.result.whole()]):
             count, height, width, channels = size.of(tensor.shape)
             kind, formats = (
                 ("Filter", (data, _NHWC)) if index == self._direction.filter_at else ("Tensor", (_NHWC, data))

@@ -12,13 +12,14 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from oarlock.graph.sizes import Size
 from oarlock.graph.strided import Buffer
 from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, LibraryCall, Location, SegmentInput
 from oarlock.kernels.context import Array
+from oarlock.kernels.gpu.branches import Footprint, Span
 from oarlock.kernels.gpu.cublas import Matmul
 from oarlock.kernels.gpu.cudnn import Convolution
 from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS, NAME, NestKernel
@@ -36,9 +37,16 @@ _check_numbers = itertools.count(2**24, 2**24)
 _COPY = f"""extern "C" __global__ void {NAME}(i64 to_word, i64 to, i64 from_word, i64 from, i64 size) {{
     const i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * 16;
     const int count = size - at < 16 ? size - at : 16;
-    if (count > 0) store(locate<char>(to_word, to) + at, 1, count, load<16>(locate<char>(from_word, from) + at, 1, count));
+    if (count <= 0) return;
+    auto bytes = load<16>(locate<char>(from_word, from) + at, 1, count);
+    store(locate<char>(to_word, to) + at, 1, count, bytes);
 }}
 """
+
+
+class _Issue(Protocol):
+    def __call__(self, stream: Any, addresses: list[int]) -> None:
+        """Queues work. `addresses` has each slot's, with the arena's last."""
 
 
 class CompiledKernel(NamedTuple):
@@ -48,10 +56,9 @@ class CompiledKernel(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    """`issue(stream, addresses)` takes the address of each slot, with the arena's last."""
-
     kernel: FusedKernel
-    issue: Callable[[Any, list[int]], None]
+    issue: _Issue
+    footprint: Footprint
     can_capture: bool = True
 
 
@@ -74,7 +81,7 @@ class GPUExecutable:
         slots = range(len(inputs) + len(binding.results))
         self._moving = [slot for slot in slots if slot not in self._scalars and slot not in self._state]
         self._input_count = len(inputs)
-        # The error slot's address, the moving addresses and the scalars; then the counters of split reductions.
+        # The error slot's address, the moving addresses, the scalars, the counters of split reductions.
         self._words = {slot: index * _WORD for index, slot in enumerate([*self._moving, *self._scalars], 1)}
         self._counters = (len(self._words) + 1) * _WORD
         self._control = context.xp.zeros(self._counters + 4 * ENOUGH_BLOCKS, "uint8")
@@ -85,9 +92,9 @@ class GPUExecutable:
         self._bind()
 
     def _bind(self) -> None:
-        """Fixes the launches. Library calls depend on the context's precision, so a change of it repeats this."""
+        """Fixes the launches. A change of `allow_tf32` repeats this, since library calls depend on it."""
         self._allows_tf32, self._arena_bytes = self._context.allow_tf32, self._binding.arena_bytes
-        self._graphs: dict[tuple[int, ...], list[Callable[[Any, list[int]], None]] | None] = {}
+        self._graphs: dict[tuple[int, ...], list[_Issue] | None] = {}
         self._staged: dict[int, int] = {}
         before, after = self._stage_library_buffers()
         self._scratch, first_check = self._arena_bytes, self._first_check
@@ -114,10 +121,11 @@ class GPUExecutable:
                     self._arena_bytes += _aligned(size)
                     ends = [Location(ARENA, self._staged[slot]), Location(slot, 0)]
                     is_input = slot < self._input_count
-                    copy = functools.partial(
-                        self._copy, *self._load([_COPY]), ends if is_input else ends[::-1], size
-                    )
-                    (before if is_input else after).append(_Launch(FusedKernel(["stage"], None, None), copy))
+                    ends = ends if is_input else ends[::-1]
+                    copy = functools.partial(self._copy, self._load([_COPY])[0], ends, size)
+                    target, source = (Span(slot, start, start + size) for slot, start in ends)
+                    launch = _Launch(FusedKernel(["stage"], None, None), copy, Footprint([source], [target]))
+                    (before if is_input else after).append(launch)
         return before, after
 
     def _copy(
@@ -138,14 +146,22 @@ class GPUExecutable:
         word = self._control_address + self._words[slot]
         return (0, word) if slot in self._scalars else (word, offset)
 
-    def _reserve(self, size: int) -> None:
-        self._arena_bytes = max(self._arena_bytes, self._scratch + _aligned(size))
+    def _footprint(self, kernel: FusedKernel, scratch_bytes: int = 0) -> Footprint:
+        """Also makes room for the scratch memory, which launches take turns with."""
+        self._arena_bytes = max(self._arena_bytes, self._scratch + _aligned(scratch_bytes))
+
+        def span(buffer: Buffer) -> Span:
+            slot, start = self._locate(buffer)
+            return Span(slot, start, start + self._bytes(buffer))
+
+        writes = [*map(span, kernel.writes), *[Span("scratch")] * bool(scratch_bytes)]
+        has_checks = bool(kernel.nest and kernel.nest.checks)
+        return Footprint([*map(span, kernel.reads)], writes, has_checks, kernel.commits)
 
     def _bind_nest(self, compiled: CompiledKernel, nest: NestKernel, first_check: int) -> _Launch | None:
         size = self._binding.size
         if (geometry := nest.geometry(size)) is None:
             return None
-        self._reserve(geometry.scratch_bytes)
         locations = [buffer and self._locate(buffer, offset) for buffer, _, offset in nest.nest.accesses]
 
         def issue(stream: Any, addresses: list[int]) -> None:
@@ -166,7 +182,7 @@ class GPUExecutable:
             ]
             compiled.function(geometry.grid, geometry.block, tuple(arguments), stream=stream)
 
-        return _Launch(compiled.kernel, issue)
+        return _Launch(compiled.kernel, issue, self._footprint(compiled.kernel, geometry.scratch_bytes))
 
     def _bind_call(self, kernel: FusedKernel, call: LibraryCall) -> _Launch | None:
         size, result_bytes = self._binding.size, self._bytes(call.result)
@@ -182,16 +198,17 @@ class GPUExecutable:
             return _Launch(
                 kernel,
                 lambda stream, addresses: clear(addresses[slot] + offset, 0, result_bytes, stream.ptr),
+                self._footprint(kernel),
                 slot not in self._moving,
             )
         routine = (Matmul if call.name == "matmul" else Convolution)(self._context, call, size)
-        self._reserve(routine.scratch_bytes)
 
         def issue(stream: Any, addresses: list[int]) -> None:
             first, second, result = (addresses[slot] + offset for slot, offset in locations)
             routine.launch(stream, first, second, result, addresses[ARENA] + self._scratch)
 
-        return _Launch(kernel, issue, not any(slot in self._moving for slot, _ in locations))
+        footprint = self._footprint(kernel, routine.scratch_bytes)
+        return _Launch(kernel, issue, footprint, not any(slot in self._moving for slot, _ in locations))
 
     def _prepare(self, arrays: list[Array]) -> list[int]:
         """Brings the control block up to date, and returns each slot's address. The caller holds the lock."""
@@ -231,14 +248,16 @@ class GPUExecutable:
                 issue(context.stream, addresses)
         return results
 
-    def _capture(self, addresses: list[int]) -> list[Callable[[Any, list[int]], None]]:
-        pieces: list[Callable[[Any, list[int]], None]] = []
-        for can_capture, launches in itertools.groupby(self._launches, lambda launch: launch.can_capture):
-            issues = [launch.issue for launch in launches]
+    def _capture(self, addresses: list[int]) -> list[_Issue]:
+        pieces: list[_Issue] = []
+        for can_capture, group in itertools.groupby(self._launches, lambda launch: launch.can_capture):
+            launches = list(group)
             if can_capture:
-                pieces.append(functools.partial(_replay, self._context.capture(issues, addresses)))
+                issues = [functools.partial(launch.issue, addresses=addresses) for launch in launches]
+                graph = self._context.capture(issues, [launch.footprint for launch in launches])
+                pieces.append(functools.partial(_replay, graph))
             else:
-                pieces += issues
+                pieces += [launch.issue for launch in launches]
         return pieces
 
     def run_observed(

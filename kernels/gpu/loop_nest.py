@@ -214,49 +214,46 @@ class NestKernel:
                 self._line(f"leave_part(total{number}, team, parts{number});")
             self._line(f"if (!is_last_part({counters})) return;")
             for number in self._reductions:
-                self._line(
-                    f"merge_parts(total{number}, {{{self._accumulator(number)[2]}}}, team, parts{number}, shared);"
-                )
+                start = self._accumulator(number)[2]
+                self._line(f"merge_parts(total{number}, {{{start}}}, team, parts{number}, shared);")
 
     def _write_elements(self, reductions: list[int], stores: Sequence[Store], has_lanes: bool) -> None:
         """Loads, then computes lane by lane, then stores."""
-        instructions, lanes = self.nest.instructions, self._lanes if has_lanes else 1
-        count, lane = "count" if has_lanes else "1", "0" if self._totals == 1 else "lane"
+        instructions = self.nest.instructions
+        lanes, count = (self._lanes, "count") if has_lanes else (1, "1")
         roots = [instructions[number].operands[0] for number in reductions]
         needed = self.nest.needed_by([*roots, *(number for store in stores for number in store.inputs)])
         varying = [number for number in needed if self._last in self._varies[number]]
+
+        def run_of(access: int) -> str:
+            return f"{self._at(access)}, {self._stride(access, self._last)}, {count}"
+
         for number in needed:
             if number not in varying:
                 self._write_instruction(number, is_varying=False)
             elif instructions[number].kind == "load":
-                access = instructions[number].detail
-                self._line(
-                    f"auto lanes{number} = load<{lanes}>({self._at(access)}, {self._stride(access, self._last)}, {count});"
-                )
+                self._line(f"auto lanes{number} = load<{lanes}>({run_of(instructions[number].detail)});")
         plain = [store for store in stores if store.offset is None]
-        for index, store in enumerate(plain):
-            self._line(f"Lanes<{C_TYPES[instructions[store.value].dtype]}, {lanes}> stored{index} = {{}};")
+        for store in plain:
+            self._line(
+                f"Lanes<{C_TYPES[instructions[store.value].dtype]}, {lanes}> out{store.access} = {{}};"
+            )
         self._lines.append("#pragma unroll")
         with self._block(f"for (int lane = 0; lane < {lanes}; ++lane)"):
             # Arithmetic on the lanes past a row's end is harmless, and cheaper than a branch.
-            is_real = f"lane < {count}"
             for number in varying:
                 self._write_instruction(number, is_varying=True)
             for number, root in zip(reductions, roots, strict=True):
-                self._line(
-                    f"if ({is_real}) total{number}[{lane}].merge({{({self._accumulator(number)[1]})v{root}}});"
-                )
+                total = f"total{number}[{'0' if self._totals == 1 else 'lane'}]"
+                self._line(f"if (lane < {count}) {total}.merge({{({self._accumulator(number)[1]})v{root}}});")
             for store in stores:
                 if store.offset is None:
-                    self._line(f"stored{plain.index(store)}[lane] = v{store.value};")
+                    self._line(f"out{store.access}[lane] = v{store.value};")
                 else:
-                    self._line(
-                        f"if (v{store.valid}) add_at({self._at(store.access)} + v{store.offset}, v{store.value});"
-                    )
-        for index, store in enumerate(plain):
-            self._line(
-                f"store({self._at(store.access)}, {self._stride(store.access, self._last)}, {count}, stored{index});"
-            )
+                    target = f"{self._at(store.access)} + v{store.offset}"
+                    self._line(f"if (v{store.valid}) add_at({target}, v{store.value});")
+        for store in plain:
+            self._line(f"store({run_of(store.access)}, out{store.access});")
 
     def _write_instruction(self, number: int, is_varying: bool) -> None:
         kind, dtype, numbers, detail = self.nest.instructions[number]
@@ -281,7 +278,8 @@ class NestKernel:
             value = f"{operands[1]}{' && lane < count' * is_varying} ? {at()}[{operands[0]}] : 0"
         elif kind == "check":
             control, first = (self._parameter(Parameter(each, each)) for each in ("control", "first_check"))
-            value = f"{'lane < count && ' * is_varying}check({', '.join(operands)}, {control}, {first} + {detail})"
+            call = f"check({', '.join(operands)}, {control}, {first} + {detail})"
+            value = f"lane < count && {call}" if is_varying else call
         elif kind in REDUCTIONS:
             value = f"total{number}[{'lane' if is_varying else 0}].result()"
         else:

@@ -21,31 +21,55 @@ class Event:
         pass
 
 
+class Graph:
+    """Runs its nodes in the order least like the one they came in, so that a missing dependency shows."""
+
+    def __init__(self):
+        self.nodes = []
+
+    def launch(self, stream):
+        done = set()
+        while len(done) < len(self.nodes):
+            number = max(n for n, (_, after) in enumerate(self.nodes) if n not in done and after <= done)
+            stream.issue(self.nodes[number][0])
+            done.add(number)
+
+
 class Stream(contextlib.nullcontext):
     by_pointer = {}  # noqa: RUF012
 
     def __init__(self, non_blocking=False):
         super().__init__()
-        self.ptr, self.captured = len(Stream.by_pointer) + 1, None
+        self.ptr, self.graph, self.after = len(Stream.by_pointer) + 1, None, frozenset()
         Stream.by_pointer[self.ptr] = self
 
     def issue(self, work):
-        work() if self.captured is None else self.captured.append(work)
+        if self.graph is None:
+            work()
+        else:
+            self.graph.nodes.append((work, self.after))
+            self.after |= {len(self.graph.nodes) - 1}
 
     def begin_capture(self):
-        self.captured = []
+        self.graph = Graph()
 
     def end_capture(self):
-        recorded, self.captured = self.captured, None
-        return SimpleNamespace(launch=lambda stream: [stream.issue(work) for work in recorded])
+        graph = self.graph
+        assert len(self.after) == len(graph.nodes), "a branch was not joined"
+        for stream in Stream.by_pointer.values():
+            stream.graph, stream.after = None, frozenset()
+        return graph
 
     def synchronize(self):
-        assert self.captured is None
+        assert self.graph is None
 
     def record(self, event=None):
         event = event or Event()
-        event.time = time.perf_counter()
+        event.time, event.graph, event.after = time.perf_counter(), self.graph, self.after
         return event
+
+    def wait_event(self, event):
+        self.graph, self.after = event.graph, self.after | event.after
 
 
 def copy_async(to, source, size, kind, stream):

@@ -1,4 +1,4 @@
-"""CuPy's RawModule without a GPU: NVRTC compiles the source for sm_90, and the host's C++ compiler runs it."""
+"""CuPy's RawModule without a GPU: NVRTC compiles for sm_90, and the host's C++ compiler for the CPU."""
 
 import ctypes
 import re

@@ -68,7 +68,8 @@ class Emulation:
 
         def work():
             left, right = matrices(*a, m, k, transpose_a), matrices(*b, k, n, transpose_b)
-            matrices(*c, m, n, False)[...] = left.astype(np.float64) @ right.astype(np.float64)
+            with np.errstate(all="ignore"):
+                matrices(*c, m, n, False)[...] = left.astype(np.float64) @ right.astype(np.float64)
 
         handle.stream.issue(work)
 

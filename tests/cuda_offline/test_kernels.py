@@ -18,13 +18,12 @@ from test_ops import (  # noqa: F401
     test_gradients_with_unknown_sizes,
     test_values_with_known_sizes,
 )
-from test_random_graphs import check_graph
+from test_random_graphs import check_graph, check_replay
 from test_replay import *  # noqa: F403
 
 
 @test_ops.each_row_and_dtype()
 def test_values_in_each_dtype(executor, row, dtype):
-    """One program, and so one compile, for the ordinary and the special values where it can be."""
     test_ops.check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
     if specials := row.specials(dtype):
         test_ops.check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
@@ -32,7 +31,9 @@ def test_values_in_each_dtype(executor, row, dtype):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_graphs(executor, seed):
-    check_graph(random_graph(seed), executor)
+    graph = random_graph(seed)
+    check_graph(graph, executor)
+    check_replay(graph, executor)
 
 
 def test_the_digits_sample_learns_as_it_does_on_the_cpu(place):
