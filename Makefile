@@ -1,10 +1,11 @@
 # Every target sets up .venv with what it needs. ARGS reaches the command: make test ARGS="-k matmul".
 PYTHON ?= python3
 VENV ?= .venv
+CUDA ?= cuda13
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test test-browser test-peers test-cuda-offline lint check-wheel bench peers clean
+.PHONY: demo test test-browser test-peers test-cuda-offline check-gpu lint check-wheel bench peers clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -21,8 +22,12 @@ test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser
 test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
 	$(PYTEST) tests/peers $(ARGS)
 
-test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-test-cuda-offline
+test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
 	$(PYTEST) tests/cuda_offline $(ARGS)
+
+# Needs a GPU, and the extra for its CUDA version: make check-gpu CUDA=cuda12.
+check-gpu: $(VENV)/.with-test $(VENV)/.with-$(CUDA)
+	$(BIN)/python .ci/check_gpu.py $(ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -47,8 +47,9 @@ def check_contents(wheel: Path) -> None:
     top_level = {path.parts[0] for path in paths if not path.parts[0].endswith(".dist-info")}
     if top_level != {"oarlock"}:
         sys.exit(f"{wheel.name} must install oarlock alone, but installs {sorted(top_level)}")
-    page = {Path("oarlock", file.relative_to(ROOT)) for file in (ROOT / "graph/dump/page").iterdir()}
-    if missing := {*source_files(), *page, Path("oarlock/py.typed")} - paths:
+    data = [*(ROOT / "graph/dump/page").iterdir(), *(ROOT / "kernels/gpu").glob("*.cuh")]
+    installed = {Path("oarlock", file.relative_to(ROOT)) for file in data}
+    if missing := {*source_files(), *installed, Path("oarlock/py.typed")} - paths:
         sys.exit(f"{wheel.name} lacks {sorted(map(str, missing))}")
 
 

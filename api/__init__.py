@@ -1,6 +1,6 @@
 """Oarlock: a static-graph executor with PaddlePaddle's API that compiles programs to native code."""
 
-from oarlock import device, metric, nn, optimizer, static, tensor, utils
+from oarlock import device, metric, nn, ops, optimizer, profiler, static, tensor, utils
 from oarlock.device import get_device, is_compiled_with_cuda, set_device
 from oarlock.framework import (
     disable_static,
@@ -14,6 +14,14 @@ from oarlock.graph import dtypes as _dtypes
 from oarlock.graph.places import CPUPlace, CUDAPlace, SimulatedPlace
 from oarlock.kernels.context import CPUContext, DeviceContext
 from oarlock.kernels.pool import DeviceContextPool
+from oarlock.lod import (
+    LoDTensor,
+    SelectedRows,
+    create_lod_tensor,
+    get_tensor_from_selected_rows,
+    merge_selected_rows,
+    to_dense,
+)
 from oarlock.nn.parameters import ParamAttr
 from oarlock.tensor import (
     abs,
@@ -21,6 +29,7 @@ from oarlock.tensor import (
     add_n,
     all,
     any,
+    arange,
     argmax,
     argmin,
     assign,
@@ -95,6 +104,7 @@ from oarlock.tensor import (
     sign,
     sin,
     slice,
+    split,
     sqrt,
     square,
     squeeze,
@@ -104,6 +114,7 @@ from oarlock.tensor import (
     t,
     tan,
     tanh,
+    tile,
     to_tensor,
     transpose,
     uniform,
@@ -125,14 +136,15 @@ int16 = _dtypes.INT16
 int32 = _dtypes.INT32
 int64 = _dtypes.INT64
 uint8 = _dtypes.UINT8
-
 __all__ = [
     "CPUContext",
     "CPUPlace",
     "CUDAPlace",
     "DeviceContext",
     "DeviceContextPool",
+    "LoDTensor",
     "ParamAttr",
+    "SelectedRows",
     "SimulatedPlace",
     "__version__",
     "abs",
@@ -140,6 +152,7 @@ __all__ = [
     "add_n",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
     "assign",
@@ -156,6 +169,7 @@ __all__ = [
     "clip",
     "concat",
     "cos",
+    "create_lod_tensor",
     "device",
     "disable_static",
     "divide",
@@ -178,6 +192,7 @@ __all__ = [
     "gather",
     "get_default_dtype",
     "get_device",
+    "get_tensor_from_selected_rows",
     "greater_equal",
     "greater_than",
     "in_dynamic_mode",
@@ -205,6 +220,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "merge_selected_rows",
     "metric",
     "min",
     "minimum",
@@ -218,8 +234,10 @@ __all__ = [
     "numel",
     "ones",
     "ones_like",
+    "ops",
     "optimizer",
     "pow",
+    "profiler",
     "rand",
     "randn",
     "reciprocal",
@@ -236,6 +254,7 @@ __all__ = [
     "sign",
     "sin",
     "slice",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -247,6 +266,8 @@ __all__ = [
     "tan",
     "tanh",
     "tensor",
+    "tile",
+    "to_dense",
     "to_tensor",
     "transpose",
     "uint8",
@@ -257,6 +278,3 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-from oarlock import ops, profiler  # noqa: E402, F403 WIRING
-from oarlock.lod import *  # noqa: E402, F403 WIRING
-from oarlock.tensor.sized import *  # noqa: E402, F403 WIRING

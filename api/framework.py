@@ -4,6 +4,7 @@ from typing import Any, SupportsIndex
 
 from oarlock.arguments import as_integer
 from oarlock.graph import dtypes
+from oarlock.graph.program import Program
 from oarlock.kernels.generator import GENERATOR
 
 _default_dtype = dtypes.FLOAT32
@@ -42,3 +43,6 @@ def set_default_dtype(d: Any) -> None:
 
 def dtype_or_default(dtype: Any) -> dtypes.DType:
     return _default_dtype if dtype is None else dtypes.as_dtype(dtype)
+
+
+Program._seed_all = seed

@@ -60,6 +60,8 @@ class _Feed:
         else:
             check_feed(self.variable, on_device)
             array = on_device if on_device.flags.c_contiguous else on_device.copy(order="C")
+        if type(value) is Tensor and value.is_state:
+            array = array.copy(order="C")
         if offsets:
             # Its shape is not remembered, so that no later feed of that shape skips these checks.
             require_cover(offsets, array.shape, f"feed {self.variable.name!r}")
@@ -145,7 +147,8 @@ class Executor:
         arrays = []
         for each, array, value in zip(feeds, adopted, feed.values(), strict=True):
             is_ready = array is not None and array.dtype is each.dtype and array.shape in each.shapes
-            if not (is_ready and array.flags.c_contiguous) or (type(value) is Tensor and value.offsets):
+            is_special = type(value) is Tensor and (value.offsets or value.is_state)
+            if is_special or not (is_ready and array.flags.c_contiguous):
                 array = each.checked(value, array)
             arrays.append(array)
         results = runner.run(arrays, scope)

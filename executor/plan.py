@@ -51,7 +51,6 @@ class Plan:
         """Raises for any CPU fallback, and any copy that is not that of a feed or a fetch."""
         detours = []
         for plan in self._with_blocks():
-            fed = set(plan.flow.feeds) if plan is self else set()
             detours += [
                 f"{node.type} (added at {node.source}) falls back to the CPU, since {node.fallback_reason}"
                 for node in plan.flow.nodes
@@ -63,7 +62,7 @@ class Plan:
                 for each in plan.flow.transforms
                 if each.kind == "place"
                 and each.op != "fetch"
-                and not (each.var in fed and each.source.is_host)
+                and not (each.var in self.flow.feeds and each.source.is_host)
             ]
         if detours:
             raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))

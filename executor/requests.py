@@ -1,13 +1,15 @@
 """Checking what a caller asks of a run: the program, the feeds and the fetches."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.executor.dataflow import Value
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.errors import suggest
 from oarlock.graph.program import Block, Operator, Program
+from oarlock.graph.sizes import Size
 from oarlock.graph.variable import Variable
 from oarlock.kernels.context import Array, HostArray
 from oarlock.kernels.lod import Offsets
@@ -137,6 +139,34 @@ def refuse_lod_fetches(fetched: list[Variable]) -> None:
             raise RuntimeError(
                 f"cannot return {variable!r} as a NumPy array, which has no LoD; pass return_numpy=False, or "
                 "fetch to_dense(x)"
+            )
+
+
+class FedSize(NamedTuple):
+    name: str
+    position: int
+    axis: int
+
+
+def shared_sizes(feeds: Mapping[str, Value]) -> list[tuple[FedSize, FedSize]]:
+    """The open sizes of feeds that the program knows to be equal, as when a computed variable is fed."""
+    first: dict[Size, FedSize] = {}
+    sizes = (
+        (size, FedSize(name, position, axis))
+        for position, (name, value) in enumerate(feeds.items())
+        for axis, size in enumerate(value.meta.shape)
+        if not isinstance(size, int)
+    )
+    return [(first[size], fed) for size, fed in sizes if first.setdefault(size, fed) is not fed]
+
+
+def check_shared_sizes(pairs: list[tuple[FedSize, FedSize]], arrays: list[Array]) -> None:
+    for one, other in pairs:
+        size, other_size = (arrays[each.position].shape[each.axis] for each in (one, other))
+        if size != other_size:
+            raise ValueError(
+                f"axis {one.axis} of feed {one.name!r} and axis {other.axis} of feed {other.name!r} are one "
+                f"size in the program, but they are fed as {size} and {other_size}; make them equal"
             )
 
 

@@ -10,6 +10,7 @@ from oarlock.executor.passes.schedule import is_copy
 from oarlock.executor.plan import Plan
 from oarlock.executor.profile_events import Recording
 from oarlock.executor.profiled_run import ProfiledRun
+from oarlock.executor.requests import check_shared_sizes, shared_sizes
 from oarlock.executor.scope import Scope
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.step import SegmentStep
@@ -33,6 +34,7 @@ class Runner:
         self.plan = plan
         self._context = POOL.get(flow.place)
         self._state = StateReader(flow.state) if flow.state else None
+        self._shared_sizes = shared_sizes(flow.feeds)
         given = [*flow.feeds.values(), *flow.state.values(), *flow.constants]
         computed = [value for step in plan.steps for value in step.outputs]
         numbers = {value: number for number, value in enumerate([*given, *computed])}
@@ -90,6 +92,8 @@ class Runner:
 
     def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
         """Takes over the list of checked feeds, and returns the fetches."""
+        if self._shared_sizes:
+            check_shared_sizes(self._shared_sizes, arrays)
         if self._state is not None:
             arrays += self._state.read(scope)
         arrays += self._rest

@@ -13,6 +13,7 @@ class ScopeVariable:
 
     def __init__(self) -> None:
         self.tensor = Tensor()
+        self.tensor.is_state = True
 
     def get_tensor(self) -> Tensor:
         return self.tensor

@@ -49,7 +49,8 @@ class StateReader:
                 raise RuntimeError(
                     f"the scope has no value for {missing[0]!r}{others}: run the startup program first, in "
                     "the same scope, as in exe.run(static.default_startup_program()). If you did, run it "
-                    "again after adding layers or calling minimize"
+                    "again after adding layers or calling minimize. A new thread does not inherit a "
+                    "scope_guard, so pass scope= there"
                 )
             for name, value in self._state.items():
                 tensor = tensors[name]

@@ -8,6 +8,7 @@ from oarlock.graph.builder import apply, building, marked_as
 from oarlock.graph.definition import as_list
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.errors import op_error
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import Block, Operator
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Variable
@@ -18,6 +19,7 @@ class _Version:
     """What a variable holds between one write and the next."""
 
     variable: Variable
+    meta: TensorMeta
     overwritten_by: Operator | None = None
     depends_on_sources: bool = False
     gradient: Variable | None = None
@@ -67,17 +69,17 @@ class _ReverseWalk:
         # Copies of overwritten values, each with the op that it has to run before.
         self.snapshots: dict[Operator, Operator] = {}
 
-    def _new_version(self, variable: Variable, inherits: bool) -> _Version:
+    def _new_version(self, variable: Variable, meta: TensorMeta, inherits: bool) -> _Version:
         flows = variable.dtype in FLOATS and not variable.stop_gradient and variable.name not in self._blocked
         version = _Version(
-            variable, depends_on_sources=flows and (inherits or variable.name in self._sources)
+            variable, meta, depends_on_sources=flows and (inherits or variable.name in self._sources)
         )
         self._versions.setdefault(variable.name, []).append(version)
         return version
 
     def _latest(self, variable: Variable) -> _Version:
         versions = self._versions.get(variable.name)
-        return versions[-1] if versions else self._new_version(variable, inherits=False)
+        return versions[-1] if versions else self._new_version(variable, variable.meta, inherits=False)
 
     def _record(self, operator: Operator) -> _Record:
         inputs = {
@@ -93,7 +95,8 @@ class _ReverseWalk:
         for output in operator.outputs:
             if output.name in self._versions:
                 self._versions[output.name][-1].overwritten_by = operator
-        outputs = [self._new_version(output, inherits) for output in operator.outputs]
+        written = zip(operator.outputs, operator.output_metas, strict=True)
+        outputs = [self._new_version(output, meta, inherits) for output, meta in written]
         return _Record(operator, inputs if inherits else {}, outputs)
 
     def _read(self, version: _Version) -> Variable:
@@ -103,6 +106,7 @@ class _ReverseWalk:
             copy = builder.append_op("assign", [version.variable], {})
             self.snapshots[copy] = version.overwritten_by
             (version.snapshot,) = copy.outputs
+            version.snapshot.meta, copy.output_metas = version.meta, [version.meta]
         return version.snapshot
 
     def _accumulate(self, version: _Version, gradient: Variable) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from oarlock.graph.dtypes import DType, names
 from oarlock.graph.errors import suggest
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
-from oarlock.graph.sizes import Size
+from oarlock.graph.sizes import Size, at_least
 
 Item = TypeVar("Item")
 DENSIFY = "use to_dense(x) for the whole tensor, or get_tensor_from_selected_rows(x) for the stored values"
@@ -249,9 +249,13 @@ def read_contents(meta: TensorMeta) -> Sequence[Size]:
 
 
 def _wrap(size: Size, dtype: DType) -> Size:
-    """Overflows as the kernels would."""
+    """Overflows as the kernels would. A symbolic result is guarded not to, or else is made a number."""
     half = 1 << (8 * dtype.itemsize - 1)
-    return (size + half) % (2 * half) - half if isinstance(size, int) else size
+    if isinstance(size, int):
+        return (size + half) % (2 * half) - half
+    at_least(size, -half)
+    at_least(half - 1, size)
+    return size
 
 
 def as_list(results: Any) -> list[Any]:

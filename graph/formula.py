@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 from oarlock.graph.dtypes import BOOL, INT64, DType, exact_number
 from oarlock.graph.sizes import Size, SymbolicSize
 
+# What `oarlock.ops.formula` offers to custom ops.
+__all__ = ["call", "constant", "exp", "isnan", "log", "sqrt", "where"]
+
 Operand: TypeAlias = "Expression | bool | int | float"
 
 
@@ -103,7 +106,7 @@ def _unify(operands: tuple[Operand, ...]) -> list[Expression]:
 def call(function: str, *operands: Operand) -> Expression:
     """An operation whose result has its operands' dtype.
 
-    Floats: abs sqrt floor ceil rint exp expm1 log log1p tanh erf sin cos tan pow fmod.
+    Floats: abs sqrt floor ceil rint exp expm1 log log1p log2 log10 tanh erf sin cos tan pow fmod.
     Integers: quotient and modulus, which truncate and need a divisor that is neither 0 nor -1, and pow.
     """
     unified = _unify(operands)

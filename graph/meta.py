@@ -16,7 +16,7 @@ MOST_TRACKED_ELEMENTS = 16
 
 @dataclass(frozen=True, slots=True)
 class TensorMeta:
-    """`contents` holds the elements, flattened, of a small integer tensor that follows from sizes alone.
+    """`contents` holds the flattened elements of a small integer tensor that follows from sizes alone.
 
     `place` and `channels_last` are physical facts that the planner fills in; `shape` is the logical one.
 

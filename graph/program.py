@@ -1,15 +1,16 @@
 """Program, Block and Operator: the graph that a user builds."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from oarlock.graph.definition import OpDefinition
 from oarlock.graph.errors import SourceLine, suggest
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.variable import Parameter, Variable
 
 Role = Literal["forward", "backward", "optimize"]
@@ -28,11 +29,14 @@ class Operator:
     role: Role = "forward"
     device: str | None = None
     name_scope: str = ""
+    # What this op wrote. A variable's own `meta` is that of its last write.
+    output_metas: Sequence[TensorMeta] = ()
 
     def __post_init__(self) -> None:
         # Read-only, so that no change gets past `Program.changed`.
         self.inputs = MappingProxyType({slot: tuple(each) for slot, each in self.inputs.items()})
         self.outputs = tuple(self.outputs)
+        self.output_metas = self.output_metas or [output.meta for output in self.outputs]
         self.attributes = MappingProxyType(dict(self.attributes))
 
     @property
@@ -190,7 +194,11 @@ class Block:
 class Program:
     """A graph of variables and ops. Build it under `program_guard` and run it with an `Executor`."""
 
+    # Seeds the random numbers, which live in a higher layer. The API layer sets this.
+    _seed_all: ClassVar[Callable[[int], object]]
+
     def __init__(self) -> None:
+        self._random_seed = 0
         # What executors have derived from the program as it is now. It dies with the program.
         self.derived: dict[Any, Any] = {}
         self.blocks: list[Block] = []
@@ -208,6 +216,17 @@ class Program:
             name = f"{stem}_{count}.tmp_0"
             if not self.global_block().has_var(name):
                 return name
+
+    @property
+    def random_seed(self) -> int:
+        """Paddle 2's way to seed. Setting it to anything but 0 calls `oarlock.seed`."""
+        return self._random_seed
+
+    @random_seed.setter
+    def random_seed(self, seed: int) -> None:
+        if seed:
+            Program._seed_all(seed)
+        self._random_seed = seed
 
     @property
     def num_blocks(self) -> int:

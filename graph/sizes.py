@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 _serials = itertools.count()
+_MOST_TERMS = 16
 
 
 class Symbol:
@@ -58,7 +59,9 @@ class SymbolicSize:
         return isinstance(other, SymbolicSize) and self.terms == other.terms
 
     def __add__(self, other: "Size") -> "Size":
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        total = _collect([*self.terms.items(), *_terms(other).items()])
+        # A running sum of many unknowns, as in a long concat, would otherwise take quadratic time.
+        return total if len(_terms(total)) <= _MOST_TERMS else derive(int, total)
 
     def __mul__(self, other: "Size") -> "Size":
         if other == 1:
@@ -232,6 +235,10 @@ def recording_guards() -> Iterator[dict[Guard, None]]:
         _guards.reset(token)
 
 
+def guards_are_recorded() -> bool:
+    return _guards.get() is not None
+
+
 def _assume(guard: Guard) -> bool:
     difference = guard.left - guard.right
     if not isinstance(difference, SymbolicSize):
@@ -255,7 +262,7 @@ def at_least(size: Size, minimum: Size) -> bool:
     return _assume(Guard(size, minimum, exact=False))
 
 
-def _broadcast(first: int, second: int) -> int:
+def broadcast(first: int, second: int) -> int:
     return second if first == 1 else first
 
 
@@ -274,9 +281,9 @@ def broadcast_size(first: Size, second: Size) -> Size | None:
     if isinstance(first, int) or isinstance(second, int):
         return first if isinstance(first, int) else second
     for wide, narrow in ((first, second), (second, first)):
-        if wide.symbol and wide.symbol.function is _broadcast and narrow in wide.symbol.arguments:
+        if wide.symbol and wide.symbol.function is broadcast and narrow in wide.symbol.arguments:
             return wide
-    return derive(_broadcast, *sorted((first, second), key=hash))
+    return derive(broadcast, *sorted((first, second), key=hash))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from oarlock.graph.dtypes import DType, as_dtype, promote_with_number
+from oarlock.graph.dtypes import INT64, DType, as_dtype, promote_with_number
 from oarlock.graph.errors import suggest
 from oarlock.graph.meta import TensorMeta
 
@@ -86,6 +86,19 @@ class Variable:
 
     def is_selected_rows(self) -> bool:
         return self.meta.is_sparse
+
+    def dim(self) -> int:
+        return self.ndim
+
+    @property
+    def size(self) -> "Variable":
+        """The number of elements, as a tensor."""
+        return _apply("count", self, axes=tuple(range(self.ndim)), dtype=INT64)
+
+    def clone(self) -> "Variable":
+        return _apply("assign", self)
+
+    __pos__ = clone
 
     @property
     def T(self) -> "Variable":

@@ -16,6 +16,8 @@ class Tensor:
 
     # Always sound in itself, and never written. Whether it covers the rows is checked when it is fed.
     offsets: Offsets = ()
+    # Runs update a scope's tensors in place, so one of those is copied when it is fed.
+    is_state = False
 
     def __init__(self, array: Array | None = None, place: Place = HOST) -> None:
         self.hold(array, place)

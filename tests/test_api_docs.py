@@ -10,11 +10,11 @@ import oarlock
 PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
 
 
-def exported(module):
-    names = {module.__name__: set(module.__all__)}
+def exported(module, path="oarlock"):
+    names = {path: set(module.__all__)}
     for name in module.__all__:
         if inspect.ismodule(member := getattr(module, name)):
-            names |= exported(member)
+            names |= exported(member, f"{path}.{name}")
     return names
 
 

@@ -289,3 +289,109 @@ def test_the_mean_of_nothing_is_nan_and_its_max_is_an_error(executor):
     assert_array_equal(executor.run(feed=feed, fetch_list=[x.mean(), x.sum()]), [np.nan, 0])
     with pytest.raises(ValueError, match="no max of nothing"):
         executor.run(feed=feed, fetch_list=[x.max()])
+
+
+def test_zero_in_a_reshape_means_the_same_in_the_plan_and_in_the_run(executor):
+    x, flag = static.data("x", [3, None]), static.data("flag", [], "bool")
+    y = x.reshape([0, 5_000_000])
+    total = static.nn.cond(flag, y.sum, y.mean)
+    feed = {"x": np.ones((3, 0), "float32"), "flag": True}
+    result, reshaped = executor.run(feed=feed, fetch_list=[total, y])
+    assert (result, reshaped.shape) == (0, (0, 5_000_000))
+
+
+def test_reshape_keeps_an_empty_batch(executor):
+    x = static.data("x", [None, 5, 8])
+    fetches = [x.reshape([0, -1]), x.reshape([oarlock.shape(x)[0], -1]), x.reshape([0, 0, 2, 4])]
+    assert fetches[2].shape == [-1, 5, 2, 4]
+    results = executor.run(feed={"x": np.ones((0, 5, 8), "float32")}, fetch_list=fetches)
+    assert [each.shape for each in results] == [(0, 40), (0, 40), (0, 5, 2, 4)]
+
+
+def test_a_fed_size_of_minus_one_is_not_taken_for_the_size_it_stands_for(executor):
+    x, n = static.data("x", [15]), static.data("n", [], "int64")
+    result = oarlock.zeros([oarlock.shape(x.reshape([n, 3]))[0] - n + 1])
+    for fed, length in ((5, 1), (-1, 7)):
+        assert (
+            executor.run(feed={"x": np.ones(15, "float32"), "n": fed}, fetch_list=[result])[0].size == length
+        )
+
+
+def test_size_arithmetic_overflows_as_other_arithmetic_does(executor):
+    result = oarlock.shape(static.data("x", [None]))[0].astype("int32") * 2**30 // 7 + static.data(
+        "y", [], "int32"
+    )
+    for rows in (1, 5):
+        (value,) = executor.run(feed={"x": np.ones(rows, "float32"), "y": 0}, fetch_list=[result])
+        assert value == (np.int32([rows]) * 2**30 // 7)[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_of_exact_powers_are_whole(executor, dtype):
+    twos, tens = static.data("twos", [33], dtype), static.data("tens", [10], dtype)
+    feed = {"twos": (2.0 ** np.arange(33)).astype(dtype), "tens": (10.0 ** np.arange(10)).astype(dtype)}
+    results = executor.run(feed=feed, fetch_list=[oarlock.log2(twos), oarlock.log10(tens)])
+    assert [each.tolist() for each in results] == [list(range(33)), list(range(10))]
+
+
+def test_a_scopes_own_tensor_can_be_fed_to_the_run_that_updates_it(executor):
+    weight, x = static.create_parameter([3, 3], "float32"), static.data("x", [3, 3])
+    oarlock.assign(weight + x.T, output=weight)
+    tensor, values = (
+        static.global_scope().var(weight.name).get_tensor(),
+        np.arange(9.0, dtype="float32").reshape(3, 3),
+    )
+    for _ in range(2):
+        tensor.set(values, executor.place)
+        fed, updated = executor.run(feed={"x": tensor}, fetch_list=[x, weight])
+        np.testing.assert_array_equal([fed, updated], [values, values + values.T])
+
+
+def test_a_feed_cannot_change_the_shape_of_state(executor):
+    state = static.create_global_var([2], 1.0, "float32", persistable=True)
+    before = state + 0
+    oarlock.assign(static.data("x", [None]) * 2, output=state)
+    executor.run(static.default_startup_program())
+    with pytest.raises(ValueError, match=r"keeps its shape, but the shapes are \[3\] and \[2\]"):
+        executor.run(feed={"x": [1, 2, 3]})
+    assert np.array_equal(executor.run(feed={"x": [3, 4]}, fetch_list=[before, state]), [[1, 1], [6, 8]])
+
+
+def test_the_gradient_through_a_variable_that_later_changes_shape(executor):
+    x = static.data("x", [None])
+    x.stop_gradient = False
+    held = oarlock.assign(x)
+    total = held.sum()
+    oarlock.assign(oarlock.zeros([2]), output=held)
+    assert executor.run(feed={"x": [5, 6, 7]}, fetch_list=static.gradients(total, x))[0].tolist() == [1, 1, 1]
+
+
+def test_a_fed_intermediate_must_have_the_sizes_that_the_program_gives_it(executor):
+    x = static.data("x", [None, 3])
+    doubled = x * 2
+    result, feed = doubled * x, {"x": np.ones((4, 3), "float32")}
+    with pytest.raises(ValueError, match="one size in the program, but they are fed as 4 and 1"):
+        executor.run(feed=feed | {doubled.name: feed["x"][:1]}, fetch_list=[result])
+    assert executor.run(feed=feed | {doubled.name: feed["x"] * 7}, fetch_list=[result])[0].sum() == 84
+
+
+def test_add_n_does_not_broadcast(executor):
+    total = oarlock.add_n([static.data("x", [None]), static.data("y", [None])])
+    with pytest.raises(ValueError, match="add_n needs tensors of the same shape"):
+        executor.run(feed={"x": [1, 2, 3], "y": [1]}, fetch_list=[total])
+    assert executor.run(feed={"x": [1, 2], "y": [3, 4]}, fetch_list=[total])[0].tolist() == [4, 6]
+
+
+def test_a_programs_random_seed_is_honoured(executor):
+    draw, draws = oarlock.rand([4]), []
+    for seed in (3, 3, 4):
+        static.default_main_program().random_seed = seed
+        draws.append(executor.run(fetch_list=[draw])[0].tolist())
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_a_concat_of_many_inputs_that_each_have_a_size_of_their_own(executor):
+    parts = [static.data(f"x{number}", [None]) for number in range(40)]
+    feed = {part.name: np.full(number % 4 + 2, number, "float32") for number, part in enumerate(parts)}
+    (joined,) = executor.run(feed=feed, fetch_list=[oarlock.concat(parts)[1:][1:]])
+    np.testing.assert_array_equal(joined, np.concatenate(list(feed.values()))[2:])

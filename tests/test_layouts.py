@@ -259,11 +259,21 @@ def test_a_channels_last_variable_can_be_fed(executor, x):
 
 
 def test_layout_then_dtype_then_place(mode):
+    x = static.data("x", [None, 3, 4, 5], "float32")
+    result = functional.conv2d(x, np.ones((2, 3, 1, 1), "float64"))
+    plan = static.plan(static.default_main_program(), "simulated", [result], mode=mode)
+    assert [each.kind for each in plan.transforms if each.var == "x"] == ["layout", "dtype", "place"]
+    feed = {"x": IMAGES.astype("float32")}
+    (value,) = static.Executor("simulated", mode=mode).run(feed=feed, fetch_list=[result])
+    np.testing.assert_allclose(value, feed["x"].sum(1, "float64", keepdims=True).repeat(2, 1), atol=1e-12)
+
+
+def test_a_16_bit_float_travels_before_it_is_widened(mode):
     x = static.data("x", [None, 3, 4, 5], "float16")
     result = functional.max_pool2d(x, 2)
     plan = static.plan(static.default_main_program(), "simulated", [result], mode=mode)
     assert [(each.var, each.kind) for each in plan.transforms] == [
-        *(("x", kind) for kind in ("layout", "dtype", "place")),
+        *(("x", kind) for kind in ("place", "layout", "dtype")),
         *((result.name, kind) for kind in ("dtype", "layout", "place")),
     ]
     halves = IMAGES.astype("float16")

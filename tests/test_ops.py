@@ -10,8 +10,28 @@ import oarlock
 from oarlock.graph.definition import DEFINITIONS
 from op_table import FLOATS, ROWS, build, gradient_cases, objective, programs, sampled, weights
 
-# Ops that no single call makes, and that the tests of transforms, control flow and optimizers cover.
-TESTED_ELSEWHERE = {"memcpy", "cond", "sgd", "momentum", "adam"}
+# Ops that no single call makes, and that the tests of transforms, control flow, optimizers and tensor
+# kinds cover.
+TESTED_ELSEWHERE = {
+    "add_rows",
+    "first_rows",
+    "get_tensor_from_selected_rows",
+    "lod_like",
+    "lod_part",
+    "merge_selected_rows",
+    "sequence_argmax",
+    "sequence_pool",
+    "take_rows",
+    "to_dense",
+    "unique_rows",
+    "memcpy",
+    "transfer_layout",
+    "require_shape",
+    "cond",
+    "sgd",
+    "momentum",
+    "adam",
+}
 # Relative to the result, and to 1 where terms may have cancelled.
 TOLERANCES = {"float64": 1e-13, "float32": 4e-6, "float16": 4e-3, "bfloat16": 3e-2}
 

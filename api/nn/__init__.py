@@ -1,15 +1,22 @@
 """Layers, the functions that they apply, and initializers."""
 
 from oarlock.nn import functional, initializer
+from oarlock.nn.convolution_layers import AvgPool2D, Conv2D, Flatten, MaxPool2D
+from oarlock.nn.embedding import Embedding
 from oarlock.nn.layer import Layer, Sequential
 from oarlock.nn.layers import GELU, CrossEntropyLoss, Linear, MSELoss, ReLU, Sigmoid, Softmax, Tanh
 
 __all__ = [
     "GELU",
+    "AvgPool2D",
+    "Conv2D",
     "CrossEntropyLoss",
+    "Embedding",
+    "Flatten",
     "Layer",
     "Linear",
     "MSELoss",
+    "MaxPool2D",
     "ReLU",
     "Sequential",
     "Sigmoid",
@@ -18,5 +25,3 @@ __all__ = [
     "functional",
     "initializer",
 ]
-from oarlock.nn.convolution_layers import *  # noqa: E402, F403 WIRING
-from oarlock.nn.embedding import *  # noqa: E402, F403 WIRING

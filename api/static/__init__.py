@@ -17,6 +17,7 @@ from oarlock.metric import accuracy
 from oarlock.nn.parameters import create_global_var, create_parameter
 from oarlock.static import nn
 from oarlock.static.backward import append_backward, gradients
+from oarlock.static.dumping import dump
 from oarlock.static.programs import CompiledProgram, data
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "default_main_program",
     "default_startup_program",
     "device_guard",
+    "dump",
     "global_scope",
     "gradients",
     "name_scope",
@@ -46,4 +48,3 @@ __all__ = [
     "program_guard",
     "scope_guard",
 ]
-from oarlock.static.dumping import *  # noqa: E402, F403 WIRING

@@ -13,9 +13,11 @@ from oarlock.graph.builder import apply
 from oarlock.graph.ops.control_flow import append_cond
 from oarlock.graph.variable import Variable
 from oarlock.nn.parameters import Attribute, new_parameter
+from oarlock.static.convolution import conv2d
+from oarlock.static.sequences import embedding, sequence_first_step, sequence_last_step, sequence_pool
 from oarlock.tensor.elementwise import activate
 
-__all__ = ["cond", "fc"]
+__all__ = ["cond", "conv2d", "embedding", "fc", "sequence_first_step", "sequence_last_step", "sequence_pool"]
 
 
 def _project(x: Variable, size: int, kept: int, owner: str, attr: Attribute) -> Variable:
@@ -95,5 +97,3 @@ def cond(
             raise TypeError(f"a branch of cond must be a function, as in lambda: x + 1, not {branch!r}")
     results = iter(append_cond(as_variable(pred, "pred"), lambda: build(true_fn), lambda: build(false_fn)))
     return _map_leaves(lambda _: next(results), arrangements[0])
-from oarlock.static.convolution import *  # noqa: E402, F403 WIRING
-from oarlock.static.sequences import *  # noqa: E402, F403 WIRING

@@ -91,6 +91,7 @@ from oarlock.tensor.manipulation import (
 )
 from oarlock.tensor.random import normal, rand, randn, uniform
 from oarlock.tensor.reductions import all, any, argmax, argmin, max, mean, min, sum
+from oarlock.tensor.sized import arange, split, tile
 
 __all__ = [
     "abs",
@@ -98,6 +99,7 @@ __all__ = [
     "add_n",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
     "assign",
@@ -173,6 +175,7 @@ __all__ = [
     "sign",
     "sin",
     "slice",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -182,6 +185,7 @@ __all__ = [
     "t",
     "tan",
     "tanh",
+    "tile",
     "to_tensor",
     "transpose",
     "uniform",
@@ -192,6 +196,7 @@ __all__ = [
 ]
 
 _NOT_METHODS = {
+    "arange",
     "add_n",
     "assign",
     "concat",

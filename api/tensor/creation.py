@@ -9,6 +9,7 @@ from oarlock.arguments import Operand, Shape, Tensor, as_number, as_shape, as_va
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
 from oarlock.graph.dtypes import BOOL, FLOAT64, as_dtype
+from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.variable import Variable
 from oarlock.tensor.manipulation import stack
 
@@ -69,6 +70,8 @@ def assign(x: Any, output: Variable | None = None) -> Variable:
         raise TypeError(f"output must be a variable, not {type(output).__name__}")
     if not isinstance(x, Variable | np.ndarray):
         x = _from_values([x] if np.isscalar(x) else x, None if output is None else output.dtype)
+    if output is not None and output.persistable and isinstance(x, Variable) and -1 in x.shape:
+        x = x if -1 in output.shape else with_shape_of(x, output, f"state {output.name!r} keeps its shape")
     return builder.append_op("assign", [x], {}, None if output is None else [output]).outputs[0]
 
 

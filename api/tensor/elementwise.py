@@ -8,6 +8,7 @@ from oarlock.graph import builder
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Variable
 
@@ -162,4 +163,8 @@ def add_n(inputs: Tensor | Sequence[Tensor], name: str | None = None) -> Variabl
     terms = [as_variable(each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
     if not terms or not all(same_shape(term.meta.shape, terms[0].meta.shape) for term in terms):
         raise ValueError(f"add_n needs one or more tensors of the same shape, but got {terms}")
-    return sum(terms[1:], apply("assign", terms[0]))
+    first, rule = terms[0], "add_n needs tensors of the same shape"
+    is_dense = all(term.meta.is_dense for term in terms)
+    return sum(
+        (with_shape_of(term, first, rule) if is_dense else term for term in terms[1:]), apply("assign", first)
+    )

@@ -65,6 +65,3 @@ def _truncated(bound: Variable | float) -> Variable | int:
     if not math.isfinite(bound):
         raise ValueError(f"the bounds of arange must be finite, but one is {bound}")
     return int(bound)
-
-
-Variable.methods.update(split=split, tile=tile)

@@ -58,9 +58,13 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
     ]
 
 
+def _owned_blocks(node: Node) -> list[Block]:
+    return [each for each in node.attributes.values() if isinstance(each, Block)]
+
+
 def _blocks_would_copy(node: Node, value: Value) -> bool:
     """Whether the node has blocks that would read a host value on the device, if they read it at all."""
-    blocks = [each for each in node.attributes.values() if isinstance(each, Block)]
+    blocks = _owned_blocks(node)
     is_guarded = any(operator.device == "cpu" for block in blocks for operator in block.ops)
     return bool(blocks) and value.place.is_host and not is_tiny(value) and not is_guarded
 
@@ -119,7 +123,8 @@ class _Inserter:
             (value, node.place) in self._copies and _blocks_would_copy(node, value)
         ):
             place = node.place
-        if place is not node.place:
+        # What a block moves or leaves shows in its own plan.
+        if place is not node.place and not (slot.use == "data" and _owned_blocks(node)):
             self._note(
                 self._flow.avoided,
                 value,
@@ -132,8 +137,9 @@ class _Inserter:
 
         if place is not value.place and value in self._sizes and value.meta.size == 1:
             return self._by_value(value, dtype, place, reader)
-        if self._readers[value, place] > 1:
-            # They may want different layouts or dtypes, and must not each pay for a copy.
+        # Readers that want different layouts or dtypes must not each pay for a copy, and a 16-bit float
+        # must not be widened first only to travel at twice the size.
+        if self._readers[value, place] > 1 or (value.meta.dtype in HALVES and dtype != value.meta.dtype):
             value = self._moved(value, place, reader, why_move)
         if ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout:
             value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.sizes import Size, Symbol, SymbolicSize, _broadcast, derive, product
+from oarlock.graph.sizes import Size, Symbol, SymbolicSize, broadcast, derive, product
 
 
 class Symbols:
@@ -35,7 +35,7 @@ class Symbols:
             arguments = [self(each) for each in symbol.arguments]
             self._meanings[symbol] = (
                 min(arguments, key=str)
-                if symbol.function is _broadcast
+                if symbol.function is broadcast
                 else derive(symbol.function, *arguments)
             )
         return self._meanings[symbol]

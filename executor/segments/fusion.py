@@ -16,7 +16,7 @@ from oarlock.graph.strided import Buffer, row_major_strides
 from oarlock.kernels.compiler import Access
 
 # Beyond these a kernel takes long to compile, or runs out of registers for its addresses.
-_MOST_LOOPS = 128
+_MOST_PARTS = 512
 _MOST_STREAMS = 24
 
 
@@ -32,7 +32,7 @@ class Space(NamedTuple):
 
     @property
     def allows_second_pass(self) -> bool:
-        """Whether rows are worth walking again with their reductions: each in one piece, and enough of them."""
+        """Whether rows are worth a second walk with their reductions: each in one piece, and many."""
         rows, length = product(self.kept), product(self.shape[axis] for axis in self.reduced)
         few_long_rows = isinstance(rows, int) and isinstance(length, int) and length > 4096 * rows
         return bool(self.kept) and self.reduced[0] == len(self.kept) and not few_long_rows
@@ -65,6 +65,11 @@ class Group:
     is_open: bool = True
     is_late: bool = False
     streams: set[Buffer] = field(default_factory=set)
+    parts: int = 0
+
+    @property
+    def members(self) -> list[Loop | Call]:
+        return [self.head, *self.loops] if self.head else [*self.loops]
 
 
 def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bool) -> list[Group]:
@@ -81,6 +86,7 @@ def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bo
             group.streams = {
                 part.detail.buffer for part in item.parts if part.kind == "load" and part.detail.strides
             }
+            group.parts = len(item.parts)
             # A reduction among the sources settles the space, so those go first.
             for source in sorted(sources, key=lambda source: not (source.space and source.space.reduced)):
                 if source.is_open and _absorb(group, item, source, group_of, writers):
@@ -88,7 +94,7 @@ def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bo
             group.loops.append(item)
         for source in sources:
             source.is_open = False
-        for member in (*group.loops, *filter(None, [group.head])):
+        for member in group.members:
             group_of[member.result] = group
         writers[item.result] = item
         order[group] = None
@@ -111,16 +117,18 @@ def _absorb(
         or loop.scatter is not None
         or (source.head and group.head)
         or (head and (space.reduced or not loop.is_sole_writer))
-        or len(group.loops) + len(source.loops) >= _MOST_LOOPS
+        or group.parts + source.parts > _MOST_PARTS
         or len(streams) > _MOST_STREAMS
     ):
         return False
     for part in loop.parts:
-        if part.kind in ("load", "gather") and group_of.get(part.detail.buffer) is source:
-            if part.kind == "gather" or not _lines_up(space, loop, part.detail, writers[part.detail.buffer]):
-                return False
+        if part.kind not in ("load", "gather") or group_of.get(part.detail.buffer) is not source:
+            continue
+        if part.kind == "gather" or not _lines_up(space, loop, part.detail, writers[part.detail.buffer]):
+            return False
     group.space, group.head, group.streams = space, head, streams
     group.loops += source.loops
+    group.parts += source.parts
     return True
 
 
@@ -141,8 +149,14 @@ def _merge_scalars(groups: list[Group]) -> list[Group]:
 
     Coming last, they can overwrite the old values, which the other updates have read by then.
     """
-    scalars = [group for group in groups if group.is_open and group.space == Space(())]
-    loops = [group.loops for group in scalars]
-    batches = (loops[start : start + _MOST_LOOPS] for start in range(0, len(loops), _MOST_LOOPS))
-    merged = [Group(Space(()), list(itertools.chain(*batch)), is_late=True) for batch in batches]
-    return [group for group in groups if not (group.is_open and group.space == Space(()))] + merged
+    others: list[Group] = []
+    merged: list[Group] = []
+    for group in groups:
+        if not (group.is_open and group.space == Space(())):
+            others.append(group)
+        elif merged and merged[-1].parts + group.parts <= _MOST_PARTS:
+            merged[-1].loops += group.loops
+            merged[-1].parts += group.parts
+        else:
+            merged.append(group)
+    return others + merged

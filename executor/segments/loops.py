@@ -152,7 +152,7 @@ class LoopCollector:
             part.kind == "check" or (isinstance(part.detail, Access) and part.detail.strides)
             for part in parts
         )
-        if varies or len(parts) > _MOST_INLINED or 0 in shape:
+        if varies or max(len(parts), len(self._ops(operands))) > _MOST_INLINED or 0 in shape:
             self._append(
                 shape, _positioned(element, _access(result, shape, with_buffer=False)), result, operands
             )

@@ -2,13 +2,13 @@
 
 import math
 import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from oarlock.executor.dataflow import Value
 from oarlock.executor.profile_events import Recording
+from oarlock.executor.report.wording import counted
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.variant import Variant
 from oarlock.graph.sizes import SizeValues
@@ -28,11 +28,6 @@ class _Bound(NamedTuple):
     passed: list[int]
     variant: Variant
     size: SizeValues
-
-
-def _kernel_name(kernel: FusedKernel) -> str:
-    """Such as "matmul + 2 add + relu"."""
-    return " + ".join(op if count == 1 else f"{count} {op}" for op, count in Counter(kernel.ops).items())
 
 
 class SegmentStep:
@@ -71,8 +66,8 @@ class SegmentStep:
         numbers = {kernel: number for number, kernel in enumerate(bound.variant.kernels)}
 
         def observe(kernel: FusedKernel) -> AbstractContextManager[None]:
-            instance = f"{self._segment.nodes[-1].outputs[0].variable}#{numbers[kernel]}"
-            return recording.event(_kernel_name(kernel), "fused", self._context, instance)
+            instance = f"{self._segment.nodes[-1].outputs[0].variable}#{numbers.get(kernel, 'extra')}"
+            return recording.event(counted(kernel.ops, " + "), "fused", self._context, instance)
 
         try:
             arrays[self._outputs] = bound.executable.run_observed([arrays[n] for n in bound.passed], observe)

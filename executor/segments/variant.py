@@ -84,7 +84,7 @@ class Variant:
         stored = {*self._results, *updates}
         for group in groups:
             own = {loop.result for loop in group.loops}
-            for item in (*group.loops, *filter(None, [group.head])):
+            for item in group.members:
                 stored.update(buffer for buffer in item.reads if buffer not in own)
         kernels = [build_kernel(group, stored) for group in groups]
         late = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_late}

@@ -21,7 +21,7 @@ from oarlock.graph.dtypes import (
     promote,
     promote_with_scalar,
 )
-from oarlock.graph.formula import Expression, call, constant, exp, isnan, log, sqrt, where
+from oarlock.graph.formula import Expression, call, constant, exp, isnan, sqrt, where
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, broadcast_shapes
 from oarlock.graph.strided import Loops, Strided
@@ -198,8 +198,8 @@ _function("erf", lambda grad, out, x: grad * (2 / math.sqrt(math.pi)) * apply("e
 _function("sin", lambda grad, out, x: grad * apply("cos", x))
 _function("cos", lambda grad, out, x: -grad * apply("sin", x))
 _function("tan", lambda grad, out, x: grad * (1 + out * out))
-_unary("log2", lambda x: log(x) / math.log(2), lambda grad, out, x: grad / (x * math.log(2)), FLOATS)
-_unary("log10", lambda x: log(x) / math.log(10), lambda grad, out, x: grad / (x * math.log(10)), FLOATS)
+_function("log2", lambda grad, out, x: grad / (x * math.log(2)))
+_function("log10", lambda grad, out, x: grad / (x * math.log(10)))
 _unary("rsqrt", lambda x: 1 / sqrt(x), lambda grad, out, x: grad * -0.5 * out / x, FLOATS)
 _unary("reciprocal", lambda x: 1 / x, lambda grad, out, x: -grad * out * out, FLOATS)
 _unary("sigmoid", lambda x: 1 / (exp(-x) + 1), lambda grad, out, x: grad * out * (1 - out), FLOATS)

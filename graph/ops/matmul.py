@@ -41,7 +41,7 @@ def _suits_blas(matrices: Strided) -> bool:
 
 
 def multiply(loops: Loops, left: Strided, right: Strided) -> Strided:
-    """The product of [..., rows, depth] and [..., depth, columns] with equal batch shapes, on any back end."""
+    """The product of [..., rows, depth] and [..., depth, columns] with equal batch shapes."""
     if not loops.has_library("any_matmul"):
         batch = range(left.rank - 2)
         if left.dtype not in FLOATS:

@@ -15,11 +15,13 @@ from oarlock.graph.sizes import (
     derive,
     exact_divide,
     format_shape,
+    guards_are_recorded,
     is_static,
     normalize_axis,
     product,
     same_shape,
     same_size,
+    unknown_size,
 )
 from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
@@ -51,30 +53,62 @@ class Assign(ReshapingOp):
 
 @define_op
 class Reshape(ReshapingOp):
-    """In `shape`, -1 is the size that fits, and 0 copies the input's size on that axis if it has elements."""
+    """In `shape`, -1 is the size that fits, and 0 copies the input's size on that axis.
+
+    Only where an empty input would not fit that way is 0 itself a size.
+    """
 
     name = "reshape"
     inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
 
     def infer_meta(self, x: TensorMeta, *, shape: Shape) -> TensorMeta:
         problem = f"cannot reshape {format_shape(x.shape)} to {format_shape(shape)}"
-        sizes = list(shape)
-        if 0 in shape and (-1 in shape or (x.size != 0 and at_least(x.size, 1))):
-            if 0 in shape[x.rank :]:
-                raise ValueError(f"{problem}: 0 copies the input's size, and the input has no such axis")
-            sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
         # A size read from a tensor may turn out to be 0 or -1, which mean something else.
         given = [size for size in shape if size not in (0, -1)]
         if shape.count(-1) > 1 or not all(at_least(size, 1) for size in given):
             raise ValueError(f"{problem}: only one size may be -1, and none below that")
-        if -1 in sizes:
-            others = product(size for size in sizes if size != -1)
-            if not at_least(others, 1):
-                raise ValueError(f"{problem}: beside a size of 0, -1 could be any size")
-            sizes[sizes.index(-1)] = exact_divide(x.size, others)
+        may_be_literal = 0 in shape and -1 not in shape
+        if 0 in shape[x.rank :]:
+            if may_be_literal and same_size(x.size, 0):
+                return TensorMeta(shape, x.dtype)
+            raise ValueError(f"{problem}: 0 copies the input's size, and the input has no such axis")
+        rest = product(size for axis, size in enumerate(x.shape) if shape[axis : axis + 1] != (0,))
+        fitting = exact_divide(rest, product(given))
+        sizes = [
+            x.shape[axis] if size == 0 else fitting if size == -1 else size for axis, size in enumerate(shape)
+        ]
         if not same_size(product(sizes), x.size):
+            if may_be_literal and x.size == 0:
+                return TensorMeta(shape, x.dtype)
             raise ValueError(f"{problem}: its {x.size} elements do not fit")
+        if (
+            product(sizes) != x.size
+            and not guards_are_recorded()
+            and (may_be_literal or not is_static(given))
+        ):
+            # What the special values come to depends on sizes, and nobody will check a guess.
+            sizes = [size if isinstance(size, int) and size > 0 else unknown_size() for size in shape]
         return TensorMeta(tuple(sizes), x.dtype)
+
+
+@define_op
+class RequireShape(ReshapingOp):
+    """The input, which must have exactly `shape`. `rule` says why, if that turns out not to hold."""
+
+    name = "require_shape"
+    inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
+
+    def infer_meta(self, x: TensorMeta, *, shape: Shape, rule: str) -> TensorMeta:
+        if not same_shape(x.shape, shape):
+            raise ValueError(f"{rule}, but the shapes are {format_shape(x.shape)} and {format_shape(shape)}")
+        return TensorMeta(shape, x.dtype)
+
+
+def with_shape_of(x: Variable, like: Variable, rule: str) -> Variable:
+    """`x`, checked at run time if its shape cannot be compared with `like`'s now."""
+    return (
+        x if x.meta.shape == like.meta.shape else apply("require_shape", x, shape=shape_of(like), rule=rule)
+    )
 
 
 @define_op

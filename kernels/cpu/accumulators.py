@@ -10,7 +10,7 @@ from oarlock.kernels.cpu.builder import Function, Value, Variable
 
 
 class Accumulator:
-    """float32 is summed in float64, and float64 with its rounding errors beside it, so long sums stay accurate."""
+    """For accuracy, float32 is summed in float64, and float64 with its rounding errors beside it."""
 
     def __init__(self, function: Function, kind: str, dtype: DType, result_dtype: DType, lanes: int) -> None:
         self._function, self._kind, self._dtype, self._lanes = function, kind, result_dtype, lanes

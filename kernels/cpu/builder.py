@@ -375,7 +375,7 @@ class Function:
         self._jump(after, after)
 
     def either(self, condition: Value) -> Iterator[bool]:
-        """`for holds in either(condition):` writes its body twice, once for each outcome. True is the usual one."""
+        """`for holds in either(condition):` writes its body once for each outcome. True is the usual one."""
         yes, no, after = self._label(), self._label(), self._label()
         self.write(f"br {condition}, label %{yes}, label %{no}, !prof !0\n{yes}:")
         yield True

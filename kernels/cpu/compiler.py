@@ -190,7 +190,7 @@ class CPUExecutable:
 
     def _error(self, arena: HostArray) -> Exception:
         number, index, limit = arena[:24].view(np.int64).tolist()
-        return self._checks[number - 1].error(index, limit)
+        return self._checks[int(number) - 1].error(index, limit)
 
 
 def _table(launches: list[Launch]) -> list[int]:

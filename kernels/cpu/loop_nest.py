@@ -34,7 +34,7 @@ _CYCLES = {
     "sum": 2,
     "constant": 0,
 }
-_SLOW = ("sin", "cos", "tan", "pow", "fmod", "expm1", "log1p", "quotient", "modulus")
+_SLOW = ("sin", "cos", "tan", "pow", "fmod", "expm1", "log1p", "log2", "log10", "quotient", "modulus")
 
 
 def can_split(nest: LoopNest) -> bool:
@@ -313,7 +313,7 @@ class _Writer:
         if kind == "constant":
             return function.constant(float(detail) if dtype in FLOATS else ast.literal_eval(detail), dtype)
         if kind == "size":
-            return self._sizes[detail]
+            return self._sizes[int(detail)]
         if kind == "load":
             return function.load(point.cursors[detail], dtype)
         if kind == "position":

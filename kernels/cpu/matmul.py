@@ -5,6 +5,7 @@ A few rows of the left operand at a time sweep across it from the first-level ca
 in registers. The epilogue, an ordinary loop nest, runs on those rows while they are still in cache.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ def cut(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
     """Up to `parts` even ranges that cover `total`, with every inner edge on a multiple."""
     units = _ceiling(total, multiple)
     edges = sorted({min(units * part // parts * multiple, total) for part in range(parts + 1)})
-    return list(zip(edges, edges[1:], strict=False))
+    return list(itertools.pairwise(edges))
 
 
 def share(call: LibraryCall, binding: Binding, tile: Tile, threads: int) -> list[tuple[int, int, int, int]]:

@@ -24,7 +24,7 @@ TASK_WORDS = 6
 # The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
 ARENA_HEADER = 256
 
-# A worker's mailbox has two cache lines to itself. Mailbox 0 holds only the flag that a caller has the workers.
+# Each mailbox has two cache lines to itself. Number 0 holds only the flag that a caller has the workers.
 _MAILBOX = 128
 _STATE, _TASK, _BASES, _ASLEEP, _LOCK = (WORD * index for index in range(5))
 _IDLE, _OFFERED, _RUNNING = range(3)

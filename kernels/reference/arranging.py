@@ -44,7 +44,16 @@ def _reshape(context: DeviceContext, out: TensorMeta, x: Array, *_: Any, **__: A
     return x.reshape(out.shape)
 
 
-for _op in ("assign", "transfer_layout", "reshape", "reshape_like", "flatten", "squeeze", "unsqueeze"):
+for _op in (
+    "assign",
+    "require_shape",
+    "transfer_layout",
+    "reshape",
+    "reshape_like",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+):
     array_kernel(_op, ALL)(_reshape)
 
 

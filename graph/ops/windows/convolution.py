@@ -17,6 +17,7 @@ from oarlock.graph.dtypes import FLOATS, HALVES, INDICES, INT64
 from oarlock.graph.formula import constant
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
+from oarlock.graph.ops.matmul import multiply
 from oarlock.graph.ops.windows.geometry import Sweep, Sweeps, WindowOp, require_shape, sweeps
 from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, unpadded, windows
 from oarlock.graph.sizes import Shape, floor_divide, format_shape, same_size
@@ -99,10 +100,6 @@ def _summed(loops: Loops, left: Strided, right: Strided, axes: Sequence[int]) ->
     return loops.reduce("sum", loops.map(operator.mul, left, right), axes)
 
 
-def _products(loops: Loops, left: Strided, right: Strided) -> Strided:
-    return loops.library("matmul", Buffer((*left.shape[:2], right.shape[2]), left.dtype), left, right)
-
-
 def _swapped(matrices: Strided) -> Strided:
     return matrices.take_axes([0, 2, 1])
 
@@ -163,7 +160,7 @@ class Conv2d(ConvolutionOp):
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, filter: Strided
     ) -> Strided:
-        result = _products(
+        result = multiply(
             loops, sizes.patch_matrices(loops, x), _swapped(sizes.filter_matrices(loops, filter))
         )
         return loops.reshape(result.take_axes([1, 0, 2]), shape)
@@ -205,7 +202,7 @@ class Conv2dInputGrad(ConvolutionOp):
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, grad: Strided, filter: Strided
     ) -> Strided:
-        patches = _products(loops, sizes.result_matrices(loops, grad), sizes.filter_matrices(loops, filter))
+        patches = multiply(loops, sizes.result_matrices(loops, grad), sizes.filter_matrices(loops, filter))
         if all(each.taps == 1 and each.stride == 1 and each.extent == each.size for each in sizes.sweeps):
             return loops.reshape(patches.take_axes([1, 0, 2]), shape)
         rows = loops.reshape(patches, (sizes.groups, sizes.batch, sizes.stops * sizes.taps, sizes.reads))
@@ -260,9 +257,7 @@ class Conv2dFilterGrad(ConvolutionOp):
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, grad: Strided
     ) -> Strided:
-        result = _products(
-            loops, _swapped(sizes.result_matrices(loops, grad)), sizes.patch_matrices(loops, x)
-        )
+        result = multiply(loops, _swapped(sizes.result_matrices(loops, grad)), sizes.patch_matrices(loops, x))
         return loops.reshape(result, shape)
 
     def gradient(
