@@ -112,7 +112,7 @@ THREADED = """
 import numpy as np, oarlock
 from oarlock import static
 x = static.data("x", [None, 301])
-values = np.random.default_rng(0).normal(size=(1003, 301)).astype("float32")
+values = np.random.default_rng(0).normal(size=(5003, 301)).astype("float32")
 wide = values.astype("float64")
 fetches = [x.T @ x, oarlock.tanh(x), x.sum(), x.sum(0), x.max(1), x[:, :3].sum(0)]
 expected = [wide.T @ wide, np.tanh(wide), wide.sum(), wide.sum(0), wide.max(1), wide[:, :3].sum(0)]

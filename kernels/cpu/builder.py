@@ -332,6 +332,10 @@ class Function:
         """Atomically stores a word and returns the old one."""
         return self.emit(f"atomicrmw xchg {self._pointer(address)}, {self.word(new)} seq_cst", INT64)
 
+    def take_number(self, address: Value) -> Value:
+        """Atomically adds 1 to a word and returns the old one."""
+        return self.emit(f"atomicrmw add {self._pointer(address)}, i64 1 seq_cst", INT64)
+
     def replace_if(self, address: Value, old: Operand, new: Operand) -> Value:
         """Atomically stores `new` if the word is `old`, and says whether it was."""
         pair = self.emit(

@@ -30,6 +30,8 @@ from oarlock.kernels.cpu.runtime import ARENA_HEADER, runtime, thread_count
 from oarlock.kernels.cpu.target import Target, current_target
 
 _LEAST_CYCLES_FOR_A_TASK = 12_000
+# Work this long no longer fits a core's cache, so it is cut finer and a slow core takes less of it.
+_CYCLES_FOR_A_QUEUED_TASK = 300_000
 # Tasks that share a row cut it on whole cache lines, which are whole vectors too.
 _COLUMN_MULTIPLE = 64
 
@@ -128,12 +130,8 @@ class CPUExecutable:
             return []
         columns = 1 if nest.reduced[-1] else shape[-1]
         rows = results // columns
-        tasks = max(
-            1,
-            min(
-                thread_count(), int(math.prod(shape) * compiled.cycles_per_element / _LEAST_CYCLES_FOR_A_TASK)
-            ),
-        )
+        cycles = math.prod(shape) * compiled.cycles_per_element
+        tasks = max(1, min(thread_count(), int(cycles / _LEAST_CYCLES_FOR_A_TASK)))
         if compiled.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= tasks:
             spans = [range(*span) for span in matmul.cut(shape[first], tasks)]
             scratch = self._reserve(0, len(spans) * loop_nest.part_bytes(nest))
@@ -144,6 +142,8 @@ class CPUExecutable:
             # Rows of a scatter may add to the same elements.
             row_parts, column_parts = 1, 1 if loop_nest.columns_collide(nest) else tasks
         else:
+            if tasks > 1:
+                tasks *= min(max(int(cycles / tasks / _CYCLES_FOR_A_QUEUED_TASK), 1), 32)
             row_parts = (
                 tasks
                 if rows >= 8 * tasks or nest.reduced[-1] or columns < tasks * _COLUMN_MULTIPLE

@@ -2,8 +2,8 @@
 
 A table is a series of launches that ends with a 0. A launch is a count and that many tasks, each
 [function, arguments, four bounds]. Task i is offered to worker i, and the caller takes back what no
-worker has started, so a sleeping or descheduled worker delays nobody. The split is fixed at bind, so
-the result does not depend on who ran what.
+worker has started, so a sleeping or descheduled worker delays nobody. Tasks beyond one for each thread go
+to whoever is free. The split is fixed at bind, so the result does not depend on who ran what.
 """
 
 import ctypes
@@ -24,9 +24,11 @@ TASK_WORDS = 6
 # The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
 ARENA_HEADER = 256
 
-# Each mailbox has two cache lines to itself. Number 0 holds only the flag that a caller has the workers.
+# Each mailbox has two cache lines to itself. Number 0 has the flag that a caller has the workers, and the
+# queue of further tasks.
 _MAILBOX = 128
 _STATE, _TASK, _BASES, _ASLEEP, _LOCK = (WORD * index for index in range(5))
+_NEXT, _COUNT, _FIRST = (WORD * index for index in range(1, 4))
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
 _SPINS = 4000
@@ -60,7 +62,16 @@ def _run_task(task: Value, bases: Value) -> None:
     task.function.call(kernel, [arguments, bases, *bounds], INT64)
 
 
-def _write_worker(module: Module) -> None:
+def _run_queued(queue: Value, bases: Value) -> None:
+    function = queue.function
+    with function.forever() as leave:
+        leave.when(function.atomic_load(queue + _NEXT) >= function.load(queue + _COUNT))
+        number = function.take_number(queue + _NEXT)
+        leave.when(number >= function.load(queue + _COUNT))
+        _run_task(function.load(queue + _FIRST) + number * (TASK_WORDS * WORD), bases)
+
+
+def _write_worker(module: Module, mailboxes_address: int) -> None:
     function = Function(module, "work", 1)
     (mailbox,) = function.parameters
     spins = Variable(function.word(0))
@@ -69,6 +80,7 @@ def _write_worker(module: Module) -> None:
             if is_offered:
                 with function.when(function.replace_if(mailbox + _STATE, _OFFERED, _RUNNING)):
                     _run_task(function.load(mailbox + _TASK), function.load(mailbox + _BASES))
+                    _run_queued(function.word(mailboxes_address), function.load(mailbox + _BASES))
                     function.exchange(mailbox + _STATE, _IDLE)
                 spins.value = function.word(0)
             else:
@@ -84,6 +96,10 @@ def _write_worker(module: Module) -> None:
 
 
 def _share_tasks(function: Function, tasks: Value, count: Value, bases: Value, mailboxes: Value) -> None:
+    function.store(mailboxes + _FIRST, tasks)
+    function.store(mailboxes + _COUNT, count)
+    count = count.at_most(thread_count())
+    function.store(mailboxes + _NEXT, count)
     with function.loop(1, count) as worker:
         mailbox = mailboxes + worker * _MAILBOX
         function.store(mailbox + _TASK, tasks + worker * (TASK_WORDS * WORD))
@@ -95,6 +111,7 @@ def _share_tasks(function: Function, tasks: Value, count: Value, bases: Value, m
                 _python_function(function, "PyThread_release_lock"), [function.load(mailbox + _LOCK)]
             )
     _run_task(tasks, bases)
+    _run_queued(mailboxes, bases)
     with function.loop(1, count) as worker:
         state = mailboxes + worker * _MAILBOX + _STATE
         with (
@@ -167,7 +184,7 @@ class Runtime:
         self._workers = 0
         module = Module()
         _write_run(module, self._mailboxes.ctypes.data)
-        _write_worker(module)
+        _write_worker(module, self._mailboxes.ctypes.data)
         self._code = MachineCode(module, current_target())
         # Releases the GIL for the whole call.
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(
@@ -179,7 +196,7 @@ class Runtime:
             os.register_at_fork(after_in_child=self._restart)
 
     def start_workers(self, count: int) -> None:
-        """Makes sure that there are that many, which with the caller is at most `thread_count()`."""
+        """Makes sure that there are that many, or as many as make `thread_count()` with the caller."""
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
             ("PyThread_acquire_lock", ctypes.pythonapi)
@@ -188,7 +205,7 @@ class Runtime:
             ("PyThread_start_new_thread", ctypes.pythonapi)
         )
         with self._lock:
-            while self._workers < count:
+            while self._workers < min(count, thread_count() - 1):
                 self._workers += 1
                 mailbox = self._mailboxes[self._workers]
                 mailbox[_LOCK // WORD] = lock = allocate()

@@ -68,12 +68,18 @@ def exp(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """t / (t + 2) with t = exp(2|x|) - 1, which loses nothing near 0."""
+    """t / (t + 1) with t = (exp(2|x|) - 1) / 2, which loses nothing near 0.
+
+    This is `_split_exp` with the doubling folded into its constants. Where the exponent is large enough for
+    the low part of ln(2) to matter, tanh is too flat to show it.
+    """
     size = x.intrinsic("fabs").at_most(10.0)
-    exponent, fraction = _split_exp(size + size)
-    scale = _two_to(exponent)
-    grown = fraction.times_plus(scale, scale - 1)
-    return _with_sign_of(x, grown / (grown + 2))
+    rounded = size.times_plus(2 / math.log(2), _ROUNDER + 127)
+    rest = (rounded - (_ROUNDER + 127)).times_plus(-math.log(2) / 2, size)
+    doubled = [coefficient * 2 ** (len(_EXP) - index) for index, coefficient in enumerate(_EXP)]
+    fraction, scale = _polynomial(rest, doubled).times_plus(rest * rest, rest), _two_to(rounded.view(INT32))
+    grown = fraction.times_plus(scale, _two_to(rounded.view(INT32) - 1) - 0.5)
+    return _with_sign_of(x, grown / (grown + 1))
 
 
 def _with_sign_of(x: Value, size: Value) -> Value:
