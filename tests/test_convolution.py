@@ -23,13 +23,16 @@ def declare(name, shape, dtype="float64"):
 
 def check_with_gradients(executor, function, reference, variables, arrays, generator):
     """Compares the value, and each gradient's slope in a random direction."""
+    dtype = variables[0].dtype
+    arrays = [each.astype(dtype).astype("float64") for each in arrays]
+    tolerances = {"float64": (1e-12, 1e-5), "float32": (1e-5, 2e-4)}[dtype.name]
     expected = reference(*arrays)
     seed = generator.normal(size=expected.shape)
     result = function(*variables)
     fetches = [result, *static.gradients([result * seed], variables)]
-    feed = {variable.name: array for variable, array in zip(variables, arrays, strict=True)}
+    feed = {variable.name: array.astype(dtype) for variable, array in zip(variables, arrays, strict=True)}
     value, *gradients = executor.run(feed=feed, fetch_list=fetches)
-    np.testing.assert_allclose(value, expected, atol=1e-12, strict=True)
+    np.testing.assert_allclose(value, expected.astype(dtype), atol=tolerances[0], strict=True)
     for position, gradient in enumerate(gradients):
         direction = generator.normal(size=arrays[position].shape)
         ahead, behind = (
@@ -37,11 +40,11 @@ def check_with_gradients(executor, function, reference, variables, arrays, gener
             for step in (1e-7, -1e-7)
         )
         np.testing.assert_allclose(
-            (gradient * direction).sum(), ((ahead - behind) * seed).sum() / 2e-7, atol=1e-5
+            (gradient * direction).sum(), ((ahead - behind) * seed).sum() / 2e-7, atol=tolerances[1]
         )
 
 
-def check_random_convolution(executor, seed):
+def check_random_convolution(executor, seed, dtype):
     generator = np.random.default_rng(seed)
 
     def pick(count, low=1, high=3):
@@ -56,15 +59,16 @@ def check_random_convolution(executor, seed):
         executor,
         lambda x, weight: functional.conv2d(x, weight, **options),
         lambda x, weight: windows.conv2d(x, weight, **options),
-        [declare("x", image), declare("weight", shapes[1])],
+        [declare("x", image, dtype), declare("weight", shapes[1], dtype)],
         [generator.normal(size=shape) for shape in shapes],
         generator,
     )
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_convolutions(executor, seed):
-    check_random_convolution(executor, seed)
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_random_convolutions(executor, seed, dtype):
+    check_random_convolution(executor, seed, dtype)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -117,7 +121,7 @@ def test_a_library_gets_contiguous_operands_and_even_padding(monkeypatch, seed):
 
     monkeypatch.setattr(LoopCollector, "has_library", lambda loops, name: True)
     monkeypatch.setattr(LoopCollector, "library", library)
-    check_random_convolution(static.Executor(oarlock.CPUPlace()), seed)
+    check_random_convolution(static.Executor(oarlock.CPUPlace()), seed, "float32")
     assert called == {"conv2d", "conv2d_input_grad", "conv2d_filter_grad"}
 
 

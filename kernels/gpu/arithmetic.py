@@ -59,6 +59,8 @@ def compute(kind: str, dtype: DType, operands: Sequence[str], operand_dtype: DTy
         return _OPERATORS[kind].format(*operands)
     if kind == "shift_right":
         return f"((u64){operands[0]} & {2 ** (8 * dtype.itemsize) - 1:#x}ull) >> {operands[1]}"
+    if kind in ("log2", "log10"):
+        return f"exact_{kind}({operands[0]})"
     if kind == "cast":
         return _cast(operands[0], operand_dtype, dtype)
     function = (

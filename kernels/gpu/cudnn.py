@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.compiler import LibraryCall
 from oarlock.kernels.gpu.libraries import Library, one_and_zero
@@ -46,7 +46,7 @@ CUDNN = Library(
     describe="cudnnGetErrorString",
     out_of_memory=(4004, 4005),
 )
-_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 9}
+_DATA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 9}
 _NHWC = _CROSS_CORRELATION = 1
 # cuDNN's default math lets float32 be rounded to TF32.
 _TENSOR_OP_MATH, _FMA_MATH = 1, 3
@@ -74,7 +74,7 @@ class Convolution:
 
     def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
         self._context, self._direction, dtype = context, _DIRECTIONS[call.name], call.result.dtype
-        self._is_double, data = dtype == FLOAT64, _DATA_TYPES[dtype]
+        data = _DATA_TYPES[dtype]
         descriptors = []
         for index, tensor in enumerate([*call.operands, call.result.whole()]):
             count, height, width, channels = size.of(tensor.shape)
@@ -86,10 +86,10 @@ class Convolution:
         self._first, self._second = descriptors[1::-1] if self._direction.is_swapped else descriptors[:2]
         self._result, self._convolution = descriptors[2], self._create("Convolution")
         geometry = (each for name in ("paddings", "strides", "dilations") for each in call.attributes[name])
-        compute = _DATA_TYPES[FLOAT64 if self._is_double else FLOAT32]
+        compute = _DATA_TYPES[FLOAT32]
         CUDNN("cudnnSetConvolution2dDescriptor", self._convolution, *geometry, _CROSS_CORRELATION, compute)
         CUDNN("cudnnSetConvolutionGroupCount", self._convolution, call.attributes["groups"])
-        is_exact = self._is_double or (dtype == FLOAT32 and not context.allow_tf32)
+        is_exact = dtype == FLOAT32 and not context.allow_tf32
         CUDNN("cudnnSetConvolutionMathType", self._convolution, _FMA_MATH if is_exact else _TENSOR_OP_MATH)
         self._algorithm, self.scratch_bytes = self._choose()
 
@@ -124,7 +124,7 @@ class Convolution:
     def launch(self, stream: Any, first: int, second: int, result: int, scratch: int) -> None:
         if self._direction.is_swapped:
             first, second = second, first
-        one, zero = one_and_zero(self._is_double)
+        one, zero = one_and_zero(is_double=False)
         CUDNN(
             f"cudnnConvolution{self._direction.stem}",
             *(self._context.cudnn(stream), one, self._first, first, self._second, second),

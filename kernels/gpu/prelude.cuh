@@ -82,6 +82,17 @@ template <class T, class F> __device__ inline T saturate(F value, T lowest, T hi
     return value != value ? T(0) : value >= (F)highest ? highest : value <= (F)lowest ? lowest : (T)value;
 }
 
+// CUDA's own miss some exact powers by a unit in the last place, which floor or ceil then makes a whole one.
+__device__ inline double exact_log2(double x) {
+    double result = log2(x), whole = rint(result);
+    return fabs(whole) < 1024 && ldexp(1.0, (int)whole) == x ? whole : result;
+}
+
+__device__ inline double exact_log10(double x) {
+    double result = log10(x), whole = rint(result), power = rint(exp10(fabs(whole)));
+    return (whole < 0 ? 1 / power : power) == x ? whole : result;
+}
+
 // A negative exponent gives the true result rounded towards zero.
 template <class T> __device__ inline T integer_power(T base, T exponent) {
     if (exponent < 0 && (base > 1 || base < -1)) return 0;

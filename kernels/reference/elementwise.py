@@ -12,7 +12,7 @@ from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
 
 _SAME_NAME = (
-    "exp expm1 log log1p log2 log10 sqrt tanh sin cos tan square abs sign isnan isinf isfinite add subtract "
+    "exp expm1 log log1p sqrt tanh sin cos tan square abs sign isnan isinf isfinite add subtract "
     "multiply divide maximum minimum equal not_equal less_equal greater_equal logical_and logical_or "
     "logical_xor logical_not bitwise_and bitwise_or bitwise_xor"
 )
@@ -48,6 +48,16 @@ def _divmod(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
     return quotient, xp.copysign(xp.where(crosses, rest + y, rest), y)
 
 
+def _logarithm(base: int, xp: Any, x: Array) -> Array:
+    result = getattr(xp, f"log{base}")(x if xp is np else x.astype(FLOAT64))
+    if xp is np:
+        return result
+    # CUDA misses some exact powers by a unit in the last place.
+    whole = xp.rint(result)
+    power = xp.exp2(xp.abs(whole)) if base == 2 else xp.rint(xp.power(10.0, xp.abs(whole)))
+    return xp.where(xp.where(whole < 0, 1 / power, power) == x, whole, result)
+
+
 def _pow(xp: Any, x: Array, y: Array) -> Array:
     if x.dtype in FLOATS:
         return xp.power(x, y)
@@ -62,6 +72,8 @@ _EXPRESSIONS: dict[str, Callable[..., Array]] = {
     "relu": lambda xp, x: xp.maximum(x, 0),
     "floor_divide": lambda xp, x, y: _divmod(xp, x, y)[0],
     "remainder": lambda xp, x, y: _divmod(xp, x, y)[1],
+    "log2": functools.partial(_logarithm, 2),
+    "log10": functools.partial(_logarithm, 10),
     "pow": _pow,
     "power": lambda xp, x, exponent: _pow(xp, x, xp.full((), exponent, x.dtype)),
     "where": lambda xp, condition, x, y: xp.where(condition, x, y),

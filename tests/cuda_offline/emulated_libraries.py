@@ -10,7 +10,7 @@ import numpy as np
 from oarlock.kernels.gpu.libraries import Library
 
 CUBLAS_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
-CUDNN_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 9: ml_dtypes.bfloat16}
+CUDNN_TYPES = {0: np.float32, 2: np.float16, 9: ml_dtypes.bfloat16}
 
 
 def at(address, dtype, shape, strides=None):

@@ -13,7 +13,7 @@ from typing import Any
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOATS, HALVES, INDICES, INT64
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, INT64
 from oarlock.graph.formula import constant
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
@@ -114,7 +114,8 @@ class ConvolutionOp(WindowOp, PromotingOp):
     def lower(self, loops: Loops, out: TensorMeta, *inputs: Strided, **attributes: Any) -> Strided:
         first, second = (each.take_axes(TO_CHANNELS_LAST) for each in inputs[:2])
         sizes = self.sizes(*(each.shape for each in inputs), **attributes)
-        if loops.has_library("conv2d") and out.dtype in FLOATS:
+        # cuDNN has no channels-last gradients in float64.
+        if loops.has_library("conv2d") and out.dtype in (FLOAT32, *HALVES):
             result = self.with_library(loops, sizes, _last(out.shape), first, second)
         elif sizes.reads == 1 and sizes.writes == 1 and sizes.groups > 1 and out.dtype not in HALVES:
             result = self.depthwise(loops, sizes.sweeps, first, second)
