@@ -13,7 +13,7 @@ demo: $(VENV)/.with-samples
 	$(BIN)/python samples/train_digits.py $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) --ignore=tests/browser --ignore=tests/peers --ignore=tests/cuda_offline $(ARGS)
+	$(PYTEST) --places=cpu,simulated --ignore=tests/browser --ignore=tests/peers --ignore=tests/cuda_offline $(ARGS)
 
 # Needs Graphviz's dot and Chromium on PATH.
 test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser

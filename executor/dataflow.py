@@ -50,6 +50,7 @@ class Node:
     source: SourceLine
     device: str | None = None
     name_scope: str = ""
+    role: str = "forward"
     place: Place = HOST
     # Arithmetic on sizes, which a compiled segment works out when it is bound.
     at_bind: bool = False
@@ -62,6 +63,11 @@ class Node:
     @property
     def type(self) -> str:
         return self.definition.name
+
+    @property
+    def title(self) -> str:
+        """The op's name in an error. A gradient op has the line of the op that it differentiates."""
+        return f"{self.type} (in a gradient)" if self.role == "backward" else self.type
 
     def reads(self) -> Iterator[tuple[Slot, Value]]:
         for slot in self.definition.inputs:
@@ -92,7 +98,7 @@ class Node:
             f"{slot.name} = {value.name}: {(metas or {}).get(value, value.meta)}"
             for slot, value in self.reads()
         )
-        return op_error(error, self.type, inputs, self.source)
+        return op_error(error, self.title, inputs, self.source)
 
 
 class Transform(NamedTuple):

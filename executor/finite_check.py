@@ -68,7 +68,7 @@ class FiniteCheck:
 
     def _error(self, output: Value, on_host: Mapping[Value, HostArray]) -> Exception:
         node = self._node
-        op_type = node.type
+        op_type = node.title
         if isinstance(node, InsertedNode) and isinstance(node.serves, Node):
             op_type = f"{node.serves.type} (in its {node.type})"
         inputs = (

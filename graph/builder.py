@@ -122,6 +122,9 @@ def resolve(variable: Variable, block: Block) -> Variable:
 
 def apply(op_type: str, *inputs: Any, **attributes: Any) -> Variable:
     """Appends an op with one output, and returns that."""
+    slots = find_definition(op_type).outputs
+    if len(slots) != 1 or slots[0].many:
+        raise TypeError(f"apply is for ops with one output; for {op_type}, use append_op(...).outputs")
     (output,) = append_op(op_type, inputs, attributes).outputs
     return output
 

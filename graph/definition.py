@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from oarlock.graph.dtypes import DType, names
+from oarlock.graph.dtypes import FLOAT32, DType, names
 from oarlock.graph.errors import suggest
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, at_least
@@ -96,9 +96,9 @@ class OpDefinition:
     def get_expected_kernel_type(
         self, backend: str, inputs: Mapping[str, Sequence[TensorMeta]], outputs: Sequence[TensorMeta]
     ) -> KernelKey:
-        """By default the kernel has the dtype of the first data input, or else of the output."""
+        """By default the kernel has the dtype of the first data input, else of the output, else float32."""
         data = [meta for slot in self.inputs if slot.use == "data" for meta in inputs.get(slot.name, ())]
-        return KernelKey(backend, ANY_LAYOUT, (data or outputs)[0].dtype)
+        return KernelKey(backend, ANY_LAYOUT, next((meta.dtype for meta in (*data, *outputs)), FLOAT32))
 
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
         """What an input counts as. The planner transforms each part that differs from `expected`.
@@ -273,6 +273,8 @@ Definition = TypeVar("Definition", bound=type[OpDefinition])
 
 
 def register(definition: OpDefinition) -> None:
+    if not isinstance(getattr(definition, "name", None), str):
+        raise TypeError(f"op definition {type(definition).__name__} needs a `name`")
     if DEFINITIONS.setdefault(definition.name, definition) is not definition:
         raise ValueError(f"an op named {definition.name!r} is already defined")
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from oarlock.graph.dtypes import DType
 from oarlock.graph.formula import Expression
-from oarlock.graph.meta import TO_CHANNELS_LAST
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.sizes import Shape, Size, product
 
 
@@ -19,6 +19,12 @@ class Buffer:
 
     def whole(self) -> "Strided":
         return Strided(self, self.shape, row_major_strides(self.shape))
+
+
+def new_view(meta: TensorMeta) -> "Strided":
+    """A tensor in a buffer of its own, laid out as `meta` says."""
+    memory = Buffer(meta.memory_shape, meta.dtype).whole()
+    return memory.take_axes(FROM_CHANNELS_LAST) if meta.channels_last else memory
 
 
 def row_major_strides(shape: Shape) -> Shape:

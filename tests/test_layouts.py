@@ -279,3 +279,11 @@ def test_a_16_bit_float_travels_before_it_is_widened(mode):
     halves = IMAGES.astype("float16")
     (value,) = static.Executor("simulated", mode=mode).run(feed={"x": halves}, fetch_list=[result])
     np.testing.assert_array_equal(value, max_pool2d(halves, kernel_size=2).astype("float16"), strict=True)
+
+
+def test_concat_slices_and_copies_carry_the_layout(executor, x):
+    pooled, expected = functional.max_pool2d(x, 1), np.concatenate([IMAGES, IMAGES[:, 1:] * 2], 1)
+    result = functional.max_pool2d(oarlock.concat([pooled.clone(), pooled[:, 1:] * 2], 1), 2)
+    assert len(transforms([result])) == 2
+    (value,) = executor.run(feed={"x": IMAGES}, fetch_list=[result])
+    np.testing.assert_array_equal(value, max_pool2d(expected, kernel_size=2))

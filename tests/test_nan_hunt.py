@@ -42,7 +42,9 @@ def test_a_finite_run_gives_the_usual_results(hunt, x):
 def test_a_gradient_op_is_caught_with_the_line_of_its_forward_op(hunt, x):
     x.stop_gradient = False
     root = oarlock.sqrt(abs(x))
-    with pytest.raises(FloatingPointError, match=r"(?s)^divide: .*1 inf.*root = oarlock.sqrt"):
+    with pytest.raises(
+        FloatingPointError, match=r"(?s)^divide \(in a gradient\): .*1 inf.*root = oarlock.sqrt"
+    ):
         hunt(feed={"x": X}, fetch_list=static.gradients([root], [x]))
 
 

@@ -314,6 +314,8 @@ def test_check_nan_inf_stops_a_sparse_gradient_before_it_reaches_the_table(place
     zeros = np.zeros(TABLE.shape)
     loss = oarlock.sqrt(embedding(static.data("ids", [None], "int64"), table(zeros), sparse=True)).sum()
     oarlock.optimizer.SGD(0.1).minimize(loss)
-    with pytest.raises(FloatingPointError, match=r"(?s)divide: its output is not finite.*oarlock\.sqrt"):
+    with pytest.raises(
+        FloatingPointError, match=r"(?s)divide \(in a gradient\): its output is not finite.*oarlock\.sqrt"
+    ):
         run(static.Executor(place, check_nan_inf=True), {"ids": IDS}, [loss])
     np.testing.assert_array_equal(held(), zeros)

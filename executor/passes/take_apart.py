@@ -125,6 +125,7 @@ class _Rewriter:
                     origin.source,
                     origin.device,
                     scope,
+                    origin.role,
                 )
             )
 

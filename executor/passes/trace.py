@@ -46,6 +46,7 @@ def trace(
             operator.source,
             operator.device,
             operator.name_scope,
+            operator.role,
         )
         flow.nodes.append(node)
         for variable, meta in zip(operator.outputs, node.infer()[0], strict=True):

@@ -10,10 +10,10 @@ from oarlock.executor.segments.fusion import Group, Space, fuse
 from oarlock.executor.segments.loops import Call, Loop, LoopCollector
 from oarlock.executor.segments.nests import build_kernel
 from oarlock.graph.definition import as_list
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TensorMeta
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import lower_contents
 from oarlock.graph.sizes import Guard, SizeValues, recording_guards
-from oarlock.graph.strided import Buffer, Strided
+from oarlock.graph.strided import Buffer, Strided, new_view
 from oarlock.kernels.backends import BACKENDS
 from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
 
@@ -29,7 +29,7 @@ class Variant:
         self.metas = dict(inputs)
         backend = BACKENDS[segment.place.backend]
         loops = LoopCollector(backend.libraries)
-        views = {value: _input_view(meta) for value, meta in inputs.items()}
+        views = {value: new_view(meta) for value, meta in inputs.items()}
         with recording_guards() as guards:
             for node in segment.nodes:
                 self._lower(node, loops, views)
@@ -124,11 +124,6 @@ class Variant:
         result = TensorMeta(size.of(largest.shape), largest.dtype)
         message = f"out of memory: its result, {result}, takes {_bytes(largest, size):,} bytes ({error})"
         return self._makers[largest].explain(MemoryError(message))
-
-
-def _input_view(meta: TensorMeta) -> Strided:
-    memory = Buffer(meta.memory_shape, meta.dtype).whole()
-    return memory.take_axes(FROM_CHANNELS_LAST) if meta.channels_last else memory
 
 
 def _bytes(buffer: Buffer, size: SizeValues) -> int:

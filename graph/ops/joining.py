@@ -10,10 +10,10 @@ from oarlock.graph.builder import append_op, apply, full, shape_of, size_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, refuse_sparse, share_lod, size_slot
 from oarlock.graph.dtypes import ALL
 from oarlock.graph.kinds import Level, Sequences, WholeOp
-from oarlock.graph.meta import TensorMeta
+from oarlock.graph.meta import NHWC, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape, same_size, unknown_size
-from oarlock.graph.strided import Buffer, Loops, Strided
+from oarlock.graph.strided import Loops, Strided, new_view
 from oarlock.graph.variable import Variable
 
 
@@ -108,8 +108,15 @@ class Concat(_AlongAxis, PromotingOp):
         return [size for part in parts for size in part.contents or ()]
 
     def lower(self, loops: Loops, out: TensorMeta, parts: list[Strided], *, axis: int) -> Strided:
-        target = Buffer(out.shape, out.dtype)
-        return loops.assemble(target, list(zip(parts, _windows(target.whole(), parts, axis), strict=True)))
+        target, order = new_view(out), out.memory_order
+        pieces = zip(parts, _windows(target, parts, axis), strict=True)
+        loops.assemble(
+            target.buffer, [(part.take_axes(order), window.take_axes(order)) for part, window in pieces]
+        )
+        return target
+
+    def infer_layout(self, kernel_layout: str, parts: list[TensorMeta], **_: Any) -> str:
+        return NHWC if any(part.channels_last for part in parts) else kernel_layout
 
     def gradient(self, grad: Variable, out: Variable, parts: list[Variable], *, axis: Any) -> Any:
         return append_op("split_like", [grad, parts], {"axis": axis}).outputs

@@ -44,6 +44,9 @@ class ReshapingOp(OpDefinition):
 class Assign(ReshapingOp):
     name = "assign"
 
+    def infer_layout(self, kernel_layout: str, x: TensorMeta) -> str:
+        return x.layout
+
     def infer_meta(self, x: TensorMeta) -> TensorMeta:
         return x
 
@@ -241,6 +244,9 @@ class Slice(OpDefinition):
 
     name = "slice"
     inputs = (Slot("Input"), *_BOUNDS)
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
+        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: int) -> TensorMeta:
         if not isinstance(step, int) or step == 0:
