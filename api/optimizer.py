@@ -1,6 +1,7 @@
 """Optimizers, which add gradient and update ops to a program."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from oarlock.arguments import as_number, refuse
 from oarlock.executor.scope import global_scope
 from oarlock.graph import builder, unique_name
-from oarlock.graph.dtypes import FLOAT64
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES
 from oarlock.graph.program import Operator, Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn.parameters import create_global_var
@@ -86,12 +87,15 @@ class Optimizer:
         """Appends the updates for gradients from `append_backward`, which the caller may have changed."""
         with builder.building(role="optimize"):
             rate = self._rate_variable()
+            devices, directions, updates = _devices_of_readers(), [], []
             # Every gradient is final before any parameter changes.
-            directions = [self._direction(parameter, gradient) for parameter, gradient in params_grads]
-            return [
-                self._update(parameter, direction, _own_rate(parameter, rate))
-                for (parameter, _), direction in zip(params_grads, directions, strict=True)
-            ]
+            for parameter, gradient in params_grads:
+                with builder.building(device=devices[parameter.name]):
+                    directions.append(self._direction(parameter, gradient))
+            for (parameter, _), direction in zip(params_grads, directions, strict=True):
+                with builder.building(device=devices[parameter.name]):
+                    updates.append(self._update(parameter, direction, _own_rate(parameter, rate)))
+            return updates
 
     def _update(self, parameter: Variable, gradient: Variable, rate: Variable) -> Operator:
         raise NotImplementedError(f"{type(self).__name__} defines no update; use SGD, Momentum or Adam")
@@ -109,7 +113,9 @@ class Optimizer:
         return create_global_var(shape, value, dtype, True, on_host, self._state_names[stem])
 
     def _zeros_for(self, parameter: Variable, name: str) -> Variable:
-        return self._state(f"{parameter.name}_{name}", parameter.shape, 0.0, parameter.dtype)
+        # In 16 bits a small gradient's square rounds to 0, and a moment times 0.999 rounds back to itself.
+        dtype = FLOAT32 if parameter.dtype in HALVES else parameter.dtype
+        return self._state(f"{parameter.name}_{name}", parameter.shape, 0.0, dtype)
 
     def _rate_variable(self) -> Variable:
         """It stays on the host, from where a kernel takes it by value."""
@@ -121,6 +127,16 @@ class Optimizer:
         assert fill is not None
         self._rate_fills[startup] = fill
         return rate
+
+
+def _devices_of_readers() -> dict[str, str | None]:
+    """A parameter that is read only under `device_guard("cpu")` is updated there too, and so lives there."""
+    devices: dict[str, set[str | None]] = {}
+    for operator in builder.current_block().ops:
+        for name in operator.input_arg_names if operator.role == "forward" else ():
+            devices.setdefault(name, set()).add(operator.device)
+    own = builder.current_device()
+    return defaultdict(lambda: own, {name: "cpu" for name, found in devices.items() if found == {"cpu"}})
 
 
 def _own_rate(parameter: Variable, rate: Variable) -> Variable:

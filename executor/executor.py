@@ -152,7 +152,7 @@ class Executor:
                 array = each.checked(value, array)
             arrays.append(array)
         results = runner.run(arrays, scope)
-        return results if return_numpy else as_tensors(runner.plan.flow, results)
+        return results if return_numpy else as_tensors(runner.plan.flow, results, self._context.unsettled())
 
     def _prepared(
         self,

@@ -1,5 +1,6 @@
 """The ends of a run that is fed LoD tensors, or that returns them or SelectedRows."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow
@@ -41,9 +42,13 @@ class PartsRunner(Runner):
         ]
 
 
-def as_tensors(flow: Dataflow, results: list[Array]) -> list[Tensor | SelectedRows]:
+def as_tensors(
+    flow: Dataflow, results: list[Array], raise_pending: Callable[[], None] | None = None
+) -> list[Tensor | SelectedRows]:
     """One object for each fetch, from the arrays of its parts."""
     tensors = [Tensor(array, value.place) for array, value in zip(results, flow.fetches, strict=True)]
+    for tensor in tensors:
+        tensor.raise_pending = raise_pending
     count = len(tensors) - sum(len(parts.positions) for parts in flow.fetched_parts.values())
     fetched: list[Tensor | SelectedRows] = [*tensors[:count]]
     for position, parts in flow.fetched_parts.items():

@@ -17,6 +17,7 @@ from oarlock.executor.segments.step import SegmentStep
 from oarlock.executor.state import StateReader, write_state
 from oarlock.executor.steps import CopyStep, KernelStep, Step
 from oarlock.kernels.context import Array
+from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.pool import POOL
 
 
@@ -110,8 +111,9 @@ class Runner:
         if self._writes:
             # A device reports a bad index only now, and a failed step must leave the scope as it was.
             self._context.raise_pending()
-            for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
-                write_state(scope, name, array, place)
+            with uninterrupted():
+                for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
+                    write_state(scope, name, array, place)
             del results[-len(self._writes) :]
         return results
 

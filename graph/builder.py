@@ -55,6 +55,10 @@ def current_block() -> Block:
     return _state.get().block
 
 
+def current_device() -> str | None:
+    return _state.get().device
+
+
 def default_main_program() -> Program:
     return _state.get().block.program
 

@@ -80,6 +80,10 @@ class DeviceContext(ABC):
     def raise_pending(self) -> None:  # noqa: B027
         """Like `wait`, but waits only if unfinished work contains a check that can fail."""
 
+    def unsettled(self) -> Callable[[], None] | None:
+        """If this thread's unfinished work can fail: `raise_pending` for it, which any thread may call."""
+        return None
+
     def activate(self) -> AbstractContextManager[Any]:
         """Array-module calls are valid, and are ordered with this context's work, inside this."""
         return contextlib.nullcontext()

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.tensor import Tensor
 
@@ -29,12 +30,16 @@ class SelectedRows:
 
     def numpy(self) -> HostArray:
         values = self._values.numpy()
-        dense = np.full((self._height, *values.shape[1:]), self._absent, values.dtype)
+        dense = np.full(
+            (self._height, *values.shape[1:]),
+            self._absent,
+            FLOAT32 if values.dtype in HALVES else values.dtype,
+        )
         # Booleans add up by "or".
         combine: np.ufunc = np.logical_and if self._absent else np.add
         with np.errstate(all="ignore"):
-            combine.at(dense, self._rows.numpy(), values)
-        return dense
+            combine.at(dense, self._rows.numpy(), values.astype(dense.dtype, copy=False))
+            return dense.astype(values.dtype, copy=False)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:

@@ -1,5 +1,6 @@
 """The tensor that a scope holds, and that a run returns with `return_numpy=False`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ class Tensor:
     offsets: Offsets = ()
     # Runs update a scope's tensors in place, so one of those is copied when it is fed.
     is_state = False
+    # Raises if the run that returned this tensor has failed on the device since.
+    raise_pending: Callable[[], None] | None = None
 
     def __init__(self, array: Array | None = None, place: Place = HOST) -> None:
         self.hold(array, place)
@@ -31,11 +34,20 @@ class Tensor:
 
     def set(self, array: Any, place: Place | str | None = None) -> None:
         """Holds a copy of `array`. Python numbers and lists take the dtype that the tensor has."""
-        typed = self.array is None or hasattr(array, "dtype") or isinstance(array, Tensor)
-        copy = np.array(array, None if typed else self.dtype, order="C")
-        as_dtype(copy.dtype)
         target = self.place if place is None else as_place(place)
-        self.hold(copy if target.is_host else POOL.get(target).to_device(copy), target)
+        context = POOL.get(target)
+        with context.activate():
+            there = (
+                None if target.is_host else context.adopt(array.array if isinstance(array, Tensor) else array)
+            )
+            typed = self.array is None or hasattr(array, "dtype") or isinstance(array, Tensor)
+            copy = (
+                np.array(array, None if typed else self.dtype, order="C")
+                if there is None
+                else there.copy(order="C")
+            )
+        as_dtype(copy.dtype)
+        self.hold(context.to_device(copy) if there is None and not target.is_host else copy, target)
 
     def move_to(self, place: Place) -> None:
         if place is not self.place:
@@ -75,6 +87,8 @@ class Tensor:
         return covers(self.offsets, () if self.array is None else self.array.shape)
 
     def numpy(self) -> HostArray:
+        if self.raise_pending is not None:
+            self.raise_pending()
         return POOL.get(self.place).to_host(self._held())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:

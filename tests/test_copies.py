@@ -312,3 +312,49 @@ def test_a_simulated_device_computes_only_with_its_own_arrays():
         first.xp.exp(X)
     with pytest.raises(TypeError, match="expected an array on simulated:1"):
         second.to_host(own)
+
+
+def test_a_table_that_is_read_only_on_the_host_is_trained_there(executor, device):
+    ids = static.data("ids", [None], "int64")
+    with static.device_guard("cpu"):
+        rows = static.nn.embedding(ids, [1000, 8], is_sparse=True)
+    loss = static.nn.fc(rows, 2).sum()
+    oarlock.optimizer.Adam(0.1).minimize(loss)
+    executor.run(static.default_startup_program())
+    # The rows go up; their gradient and the loss come down.
+    assert steady(executor, {"ids": [1, 2]}, [loss])[1] == (1, 2)
+    assert static.global_scope().find_var("embedding_0.w_0").get_tensor().place.is_host
+
+
+def test_a_size_that_only_branches_read_stays_on_the_host(executor):
+    size, flag = static.data("half", [1], "int64") * 2, static.data("flag", [1], "bool")
+    result = static.nn.cond(flag, lambda: oarlock.full(size, 1.0), lambda: oarlock.full(size, 2.0))
+    (value,), copies = steady(executor, {"half": [2], "flag": [False]}, [result])
+    assert (value.tolist(), copies) == ([2, 2, 2, 2], (0, 1))
+
+
+def test_a_branch_and_its_gradient_share_the_copy_of_a_feed(executor):
+    x, flag, layer = static.data("x", [None, 6]), static.data("flag", [1], "bool"), oarlock.nn.Linear(6, 6)
+    loss = static.nn.cond(flag, lambda: layer(x), lambda: x * 2).sum()
+    oarlock.optimizer.SGD(0.1).minimize(loss)
+    executor.run(static.default_startup_program())
+    assert steady(executor, {"x": X, "flag": [True]}, [loss])[1] == (1, 1)
+
+
+def test_a_fetched_lod_is_worked_out_on_the_host(executor):
+    x = static.data("x", [None, 6], lod_level=1)
+    feed = {"x": oarlock.create_lod_tensor(X, [[3, 1]])}
+    (joined,), copies = steady(executor, feed, [oarlock.concat([x, x])], return_numpy=False)
+    assert (joined.lod(), copies) == ([[0, 3, 4, 7, 8]], (1, 0))
+
+
+def test_state_is_set_from_a_result_on_the_device_without_a_copy(executor, device):
+    (result,) = executor.run(feed={"x": X}, fetch_list=[static.data("x", [4, 6]) * 2], return_numpy=False)
+    tensor, copies = (
+        static.global_scope().var("w").get_tensor(),
+        oarlock.DeviceContextPool.instance().get(device).copies,
+    )
+    before = repr(copies)
+    tensor.set(result, device)
+    assert repr(copies) == before and tensor.array is not result.array
+    np.testing.assert_array_equal(np.array(tensor), X * 2)

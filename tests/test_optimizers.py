@@ -152,3 +152,13 @@ def test_a_test_clone_does_not_train(executor):
 def test_bad_arguments(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_adam_on_16_bit_parameters_takes_steps_of_the_learning_rate(executor, dtype):
+    weight = static.create_parameter([3], dtype, default_initializer=oarlock.nn.initializer.Constant(0))
+    oarlock.optimizer.Adam(2**-10).minimize((weight * static.data("x", [3], dtype)).sum())
+    executor.run(static.default_startup_program())
+    for _ in range(50):
+        (value,) = executor.run(feed={"x": [1e-4, 3e-3, 1]}, fetch_list=[weight])
+    np.testing.assert_allclose(value.astype("float64"), -50 * 2**-10, rtol=0.01)

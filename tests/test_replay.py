@@ -1,5 +1,7 @@
 """A bound step, run again and again: on a GPU the second run captures a graph and later ones replay it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -105,3 +107,32 @@ def test_a_reduction_that_is_cut_into_parts(executor, shape, axis, dtype):
             total, (values.astype("float64") ** 2).sum(axis) + values.max(axis), rtol=1e-6
         )
         np.testing.assert_array_equal(lowest, values.argmin(axis))
+
+
+def test_a_bad_index_reaches_the_thread_that_reads_the_result(executor):
+    picked = oarlock.gather(static.data("table", [9]), static.data("index", [1], "int64"))
+    program, table = static.default_main_program(), np.arange(9, dtype="float32")
+    with ThreadPoolExecutor(1) as worker:
+
+        def request(index):
+            feed = {"table": table, "index": [index]}
+            return np.array(
+                worker.submit(executor.run, program, feed, [picked], return_numpy=False).result()[0]
+            )
+
+        with pytest.raises(IndexError, match="index 9 "):
+            request(9)
+        assert request(4) == 4
+
+
+def test_a_bad_index_on_the_device_leaves_state_on_the_host(executor):
+    count = static.create_global_var([1], 0.0, "float32", persistable=True)
+    picked = oarlock.gather(static.data("table", [9]), static.data("index", [1], "int64"))
+    result = static.nn.cond(static.data("flag", [1], "bool"), lambda: picked * 2, lambda: picked * 3)
+    with static.device_guard("cpu"):
+        oarlock.assign(count + 1, output=count)
+    executor.run(static.default_startup_program())
+    feed = {"table": np.zeros(9, "float32"), "flag": [True]}
+    with pytest.raises(IndexError):
+        executor.run(feed=feed | {"index": [9]}, fetch_list=[result])
+    assert executor.run(feed=feed | {"index": [0]}, fetch_list=[result, count])[1] == 1

@@ -319,3 +319,13 @@ def test_check_nan_inf_stops_a_sparse_gradient_before_it_reaches_the_table(place
     ):
         run(static.Executor(place, check_nan_inf=True), {"ids": IDS}, [loss])
     np.testing.assert_array_equal(held(), zeros)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_many_repeats_of_a_16_bit_row_all_count(executor, dtype):
+    table = static.create_parameter([2, 1], dtype)
+    rows = oarlock.nn.functional.embedding(static.data("ids", [None], "int64"), table, sparse=True)
+    _, ((_, gradient),) = oarlock.optimizer.Adam(lazy_mode=True).minimize(rows.sum())
+    executor.run(static.default_startup_program())
+    (value,) = executor.run(feed={"ids": np.zeros(3072, "int64")}, fetch_list=[gradient])
+    assert (value.dtype, value.ravel().tolist()) == (dtype, [3072, 0])

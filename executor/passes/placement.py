@@ -5,6 +5,7 @@ from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.meta import MOST_TRACKED_ELEMENTS, KernelKey
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST, Place
+from oarlock.graph.program import Block
 from oarlock.kernels.registry import find_kernel, kernels_of
 
 
@@ -40,11 +41,14 @@ def _computable_on_host(flow: Dataflow) -> tuple[dict[str, Value], set[Value]]:
     while True:
         on_host = {value for value in flow.feeds.values() if value.place.is_host}
         on_host.update(flow.constants, counters.values())
+        levels = {flow.feeds[name] for name in flow.level_feeds}
         for node in flow.nodes:
-            data = (value for slot, value in node.reads() if slot.use != "metadata")
+            data = [value for slot, value in node.reads() if slot.use != "metadata"]
+            if data and levels.issuperset(data):
+                levels.update(node.outputs)
             if (
                 on_host.issuperset(data)
-                and all(map(is_tiny, node.outputs))
+                and all(is_tiny(output) or output in levels for output in node.outputs)
                 and not node.definition.has_side_effects
             ):
                 on_host.update(node.outputs)
@@ -73,6 +77,8 @@ def _place_backwards(
     sizes: set[Value] = set()
     # Unlike a size, such a value must not be `at_bind`: each new one would cost a bind.
     scalars = set(updates)
+    levels = (parts.positions for parts in flow.fetched_parts.values() if parts.height is None)
+    scalars.update(flow.fetches[position] for positions in levels for position in positions)
     for node in reversed(flow.nodes):
         is_size = not sizes.isdisjoint(node.outputs)
         is_symbolic = len(node.outputs) == 1 and node.outputs[0].meta.contents is not None
@@ -85,9 +91,30 @@ def _place_backwards(
                 sizes.add(value)
             elif stays and slot.use != "metadata":
                 (sizes if is_size or node.at_bind else scalars).add(value)
-            elif slot.use == "scalar":
+            elif slot.use == "scalar" or set().union(*reads_in_blocks(node, value)) == {"host"}:
                 scalars.add(value)
     return sizes | scalars
+
+
+def reads_in_blocks(node: Node, value: Value) -> list[set[str]]:
+    """For each block that the node owns, where its ops read `value`: on the "host" or the "device"."""
+    blocks = [each for each in node.attributes.values() if isinstance(each, Block)]
+    passed = [each for slot, each in node.reads() if slot.many] if blocks else []
+    found = []
+    for block in blocks:
+        names = {
+            argument.name for argument, each in zip(block.arguments, passed, strict=True) if each is value
+        }
+        found.append(
+            {
+                "device" if use == "data" and operator.device != "cpu" else "host"
+                for operator in block.ops
+                for slot in operator.inputs
+                if (use := operator.definition.slot(slot).use) != "metadata"
+                and names.intersection(operator.input(slot))
+            }
+        )
+    return found
 
 
 def is_tiny(value: Value) -> bool:

@@ -45,7 +45,9 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
             needed.update(value for node in members for _, value in node.reads())
         else:
             included = sorted(_with_size_arithmetic(members, producers), key=position.__getitem__)
-            segment = _segment(flow, included, members[0].place, needed, is_last=not steps)
+            # The host does not know yet if a device's checks have failed, so it overwrites no state.
+            is_last = not steps and members[0].place is flow.place
+            segment = _segment(flow, included, members[0].place, needed, updates_in_place=is_last)
             steps.append(segment)
             needed.update(segment.inputs)
     return [*reversed(steps), *downloads]
@@ -118,10 +120,12 @@ def _with_size_arithmetic(members: Iterable[Node], producers: dict[Value, Node])
     return included
 
 
-def _segment(flow: Dataflow, nodes: list[Node], place: Place, needed: set[Value], is_last: bool) -> Segment:
+def _segment(
+    flow: Dataflow, nodes: list[Node], place: Place, needed: set[Value], updates_in_place: bool
+) -> Segment:
     computed = list(itertools.chain.from_iterable(node.outputs for node in nodes if not node.at_bind))
     updates: dict[str, tuple[Value, Value]] = {}
-    if is_last:
+    if updates_in_place:
         inside = set(computed)
         for name, new in flow.writes.items():
             old = flow.state.get(name)

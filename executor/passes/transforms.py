@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
-from oarlock.executor.passes.placement import is_tiny, select_kernel
+from oarlock.executor.passes.placement import is_tiny, reads_in_blocks, select_kernel
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import ANY_LAYOUT, NCHW, NHWC
 from oarlock.graph.places import HOST, Place
-from oarlock.graph.program import Block
 
 _NOWHERE = SourceLine("<plan>", 0)
 _WHY_NO_COPY = {
@@ -56,17 +55,6 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
     flow.fetches = [
         inserter.leaving(value, fetch_place, _Reader("fetch", "X"), "it is fetched") for value in flow.fetches
     ]
-
-
-def _owned_blocks(node: Node) -> list[Block]:
-    return [each for each in node.attributes.values() if isinstance(each, Block)]
-
-
-def _blocks_would_copy(node: Node, value: Value) -> bool:
-    """Whether the node has blocks that would read a host value on the device, if they read it at all."""
-    blocks = _owned_blocks(node)
-    is_guarded = any(operator.device == "cpu" for block in blocks for operator in block.ops)
-    return bool(blocks) and value.place.is_host and not is_tiny(value) and not is_guarded
 
 
 class _Inserter:
@@ -119,12 +107,10 @@ class _Inserter:
         place, why_move = value.place, node.fallback_reason or f"the kernel runs on {node.place}"
         if slot.is_read_on_host and actual.backend == expected.backend:
             place, why_move = HOST, "it is read on the host"
-        elif actual.backend != expected.backend or (
-            (value, node.place) in self._copies and _blocks_would_copy(node, value)
-        ):
+        elif actual.backend != expected.backend or (self._is_copied_for_blocks(node, value)):
             place = node.place
         # What a block moves or leaves shows in its own plan.
-        if place is not node.place and not (slot.use == "data" and _owned_blocks(node)):
+        if place is not node.place and not (slot.use == "data" and reads_in_blocks(node, value)):
             self._note(
                 self._flow.avoided,
                 value,
@@ -144,6 +130,16 @@ class _Inserter:
         if ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout:
             value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
+
+    def _is_copied_for_blocks(self, node: Node, value: Value) -> bool:
+        """A block copies what it reads only if it runs, which is best unless that makes a second copy."""
+        reads = set().union(*reads_in_blocks(node, value))
+        return (
+            reads == {"device"}
+            and value.place.is_host
+            and not is_tiny(value)
+            and self._readers[value, node.place] > 1
+        )
 
     def leaving(self, value: Value, place: Place | None, reader: _Reader, reason: str) -> Value:
         """Callers and scopes get row-major arrays."""

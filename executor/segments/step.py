@@ -15,6 +15,7 @@ from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
 from oarlock.kernels.context import Array
+from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
 
@@ -70,7 +71,10 @@ class SegmentStep:
             return recording.event(counted(kernel.ops, " + "), "fused", self._context, instance)
 
         try:
-            arrays[self._outputs] = bound.executable.run_observed([arrays[n] for n in bound.passed], observe)
+            with uninterrupted():
+                arrays[self._outputs] = bound.executable.run_observed(
+                    [arrays[n] for n in bound.passed], observe
+                )
         except MemoryError as error:
             raise bound.variant.out_of_memory(bound.size, error) from None
         for number, meta in self._channels_last:
@@ -95,8 +99,12 @@ class SegmentStep:
         results = (math.prod(shape) * dtype.itemsize for shape, dtype in binding.results)
         if binding.arena_bytes + sum(results) > _MOST_BYTES:
             raise variant.out_of_memory(size, MemoryError("no machine has that much"))
+        try:
+            executable = self._compiled[variant](binding)
+        except MemoryError as error:
+            raise variant.out_of_memory(size, error) from None
         bound = _Bound(
-            self._compiled[variant](binding),
+            executable,
             [self._numbers[value] for value in variant.passed],
             variant,
             size,

@@ -28,7 +28,8 @@ class _Activation(threading.local):
 
     def __init__(self, context: "GPUContext") -> None:
         self._cuda, self._device_id, self._stream = context.xp.cuda, context.place.device_id, context.stream
-        self._depth = 0
+        self._depth, self._hold = 0, context.hold
+        self.borrowed: list[Array] = []
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -44,6 +45,9 @@ class _Activation(threading.local):
     def __exit__(self, *_: Any) -> None:
         self._depth -= 1
         if self._depth == 0:
+            if self.borrowed:
+                self._hold(self.borrowed)
+                self.borrowed = []
             if self._outer_stream.ptr:
                 self._outer_stream.wait_event(self._stream.record())
             self._stream.__exit__(None, None, None)
@@ -87,9 +91,18 @@ class GPUContext(DeviceContext):
         self._activation = _Activation(self)
         self._arena: Array | None = None
         self._arena_size, self._arena_address = 0, 0
-        self._uploads: collections.deque[tuple[Any, HostArray]] = collections.deque()
+        self._held: collections.deque[tuple[Any, Any]] = collections.deque()
         self._compiler = GPUCompiler(self)
-        self.errors = ErrorSlot(self)
+        self._per_thread = threading.local()
+
+    @property
+    def errors(self) -> ErrorSlot:
+        """The calling thread's."""
+        try:
+            slot: ErrorSlot = self._per_thread.errors
+        except AttributeError:
+            slot = self._per_thread.errors = ErrorSlot(self)
+        return slot
 
     @property
     def compiler(self) -> GPUCompiler:
@@ -100,23 +113,44 @@ class GPUContext(DeviceContext):
 
     def wait(self) -> None:
         self.stream.synchronize()
-        self.errors.raise_recorded()
+        if (errors := self.errors).pending:
+            errors.raise_recorded()
 
     def raise_pending(self) -> None:
-        if self.errors.pending:
-            self.wait()
+        self.errors.raise_pending()
+
+    def unsettled(self) -> Callable[[], None] | None:
+        return errors.raise_pending if (errors := self.errors).pending else None
+
+    def hold(self, memory: Any) -> None:
+        """Keeps memory that our pool does not own alive until the work queued so far is done."""
+        with self.lock, self.device:
+            self._held.append((self.stream.record(), memory))
+            while self._held and self._held[0][0].done:
+                self._held.popleft()
 
     def device_timer(self) -> _EventTimer:
         return _EventTimer(self)
 
     def allocate(self, shape: Sequence[Any], dtype: DType) -> Array:
         with self._activation:
-            return self.xp.ndarray(tuple(shape), dtype)
+            try:
+                return self.xp.ndarray(tuple(shape), dtype)
+            except MemoryError:
+                # An earlier, larger run may have left an arena that is mostly idle.
+                with self.lock:
+                    self._arena, self._arena_size = None, 0
+                return self.xp.ndarray(tuple(shape), dtype)
 
     def allocate_pinned(self, shape: Sequence[int], dtype: DType) -> HostArray:
         """Host memory that the device can reach directly."""
         count = math.prod(shape)
-        memory = self.xp.cuda.alloc_pinned_memory(max(count * dtype.itemsize, 1))
+        try:
+            memory = self.xp.cuda.alloc_pinned_memory(max(count * dtype.itemsize, 1))
+        except self.xp.cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(
+                f"cannot pin {count * dtype.itemsize:,} bytes of host memory ({error})"
+            ) from None
         return np.frombuffer(memory, dtype, count).reshape(shape)
 
     def arena(self, size: int) -> int:
@@ -134,6 +168,8 @@ class GPUContext(DeviceContext):
             if value.__dlpack_device__()[0] != _DLPACK_CUDA:
                 return None
             value = self.xp.from_dlpack(value)
+            # Its owner may reuse the memory, on a stream of its own, as soon as we let go.
+            self._activation.borrowed.append(value)
         if value.data.device_id != self.place.device_id and value.size:
             raise ValueError(
                 f"the array is on gpu:{value.data.device_id}, not {self.place}; copy it there first"
@@ -149,17 +185,9 @@ class GPUContext(DeviceContext):
                 self.allocate_pinned(array.shape, array.dtype),
             )
             staged[...] = array
-            with self.lock:
-                runtime.memcpyAsync(
-                    result.data.ptr,
-                    staged.ctypes.data,
-                    staged.nbytes,
-                    runtime.memcpyHostToDevice,
-                    self.stream.ptr,
-                )
-                self._uploads.append((self.stream.record(), staged))
-                while self._uploads and self._uploads[0][0].done:
-                    self._uploads.popleft()
+            kind = runtime.memcpyHostToDevice
+            runtime.memcpyAsync(result.data.ptr, staged.ctypes.data, staged.nbytes, kind, self.stream.ptr)
+            self.hold(staged)
         return result
 
     def to_host(self, array: Array) -> HostArray:

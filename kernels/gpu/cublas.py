@@ -59,6 +59,8 @@ class Matmul:
 
     def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
         self._context, self._dtype = context, call.result.dtype
+        # Making the handles takes memory, so it is done here and not in the middle of a step.
+        context.cublas(context.stream)
         *batch, self._rows, self._columns = size.of(call.result.shape)
         self._batch, self._depth = math.prod(batch), size(call.operands[0].shape[-1])
         self._left, self._right = (

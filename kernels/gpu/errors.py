@@ -1,6 +1,7 @@
 """How a bad index found on the GPU reaches the thread that launched the kernel, without a copy or a wait."""
 
-import threading
+import contextlib
+import weakref
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from oarlock.kernels.gpu.context import GPUContext
 
 
-class ErrorSlot(threading.local):
+class ErrorSlot:
     """Each thread has its own: a flag on the device, which stops state writes, and a record on the host.
 
     The flag stays up until the error is raised, so steps queued behind a failed one change nothing either.
@@ -27,24 +28,36 @@ class ErrorSlot(threading.local):
             self._flag = context.xp.ndarray((2,), np.int64)
             context.send_words(self._flag.data.ptr, array("q", [0, self._record.ctypes.data]))
         self._address: int = self._flag.data.ptr
+        # A kernel may still write the record after its thread has ended.
+        weakref.finalize(self, context.hold, self._record).atexit = False
         # The checks launched since the last wait, by the first of their numbers.
         self.pending: dict[int, Sequence[Check]] = {}
 
     def address_for_launch(self, first_check: int, checks: Sequence[Check]) -> int:
         if self.pending and self._record[0]:
-            self._context.wait()
+            self.raise_pending()
         if checks:
             self.pending[first_check] = checks
         return self._address
 
-    def raise_recorded(self) -> None:
-        """Call this once the stream has been synchronised."""
+    def raise_pending(self) -> None:
+        """Waits for the checks that have been launched, if any, and raises for one that failed."""
         if not self.pending:
             return
-        pending, self.pending = self.pending, {}
-        number, index, limit = self._record.tolist()
-        if number:
+        # Another thread takes the lock first, so that the slot's own cannot launch more meanwhile.
+        context = self._context
+        with contextlib.nullcontext() if context.errors is self else context.lock:
+            context.stream.synchronize()
+            self.raise_recorded()
+
+    def raise_recorded(self) -> None:
+        """Call this once the stream has been synchronised."""
+        with self._context.lock:
+            pending, self.pending = self.pending, {}
+            number, index, limit = self._record.tolist()
             self._record[0] = 0
-            self._context.send_words(self._address, array("q", [0]))
+        if number:
+            with self._context.activate():
+                self._context.send_words(self._address, array("q", [0]))
             first = max(each for each in pending if each <= number)
             raise pending[first][number - first].error(index, limit)

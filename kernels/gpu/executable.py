@@ -23,6 +23,7 @@ from oarlock.kernels.gpu.branches import Footprint, Span
 from oarlock.kernels.gpu.cublas import Matmul
 from oarlock.kernels.gpu.cudnn import Convolution
 from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS, NAME, NestKernel
+from oarlock.kernels.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from oarlock.kernels.gpu.context import GPUContext
@@ -89,7 +90,8 @@ class GPUExecutable:
         self._sent: list[int] = []
         self._checks = [check for each in compiled if each.nest for check in each.nest.nest.checks]
         self._first_check = next(_check_numbers)
-        self._bind()
+        with context.lock:  # The libraries' handles serve one thread at a time.
+            self._bind()
 
     def _bind(self) -> None:
         """Fixes the launches. A change of `allow_tf32` repeats this, since library calls depend on it."""
@@ -229,21 +231,23 @@ class GPUExecutable:
         return addresses
 
     def _results(self) -> list[Array]:
-        empty = self._context.xp.ndarray
-        return [empty(shape, dtype) for shape, dtype in self._binding.results]
+        return [self._context.allocate(shape, dtype) for shape, dtype in self._binding.results]
 
     def run(self, inputs: list[Array]) -> list[Array]:
         context, results = self._context, self._results()
         with context.lock:
             addresses = self._prepare(inputs + results)
             frozen = (addresses[ARENA], *[addresses[slot] for slot in self._state])
-            pieces = self._graphs.get(frozen)
-            if pieces is None and frozen in self._graphs:
-                pieces = self._graphs[frozen] = self._capture(addresses)
-            elif pieces is None:
+            if frozen not in self._graphs:
                 # What runs only once, as a startup program does, is not worth capturing.
+                with uninterrupted():
+                    for launch in self._launches:
+                        launch.issue(context.stream, addresses)
                 remember(self._graphs, frozen, None, _MOST_GRAPHS)
-                pieces = [launch.issue for launch in self._launches]
+                return results
+            if (pieces := self._graphs[frozen]) is None:
+                pieces = self._graphs[frozen] = self._capture(addresses)
+            # All state writes are in the last piece, so an interrupt comes before or after them.
             for issue in pieces:
                 issue(context.stream, addresses)
         return results

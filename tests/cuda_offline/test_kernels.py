@@ -3,12 +3,16 @@
 The imported tests run again here, where `place` is the emulated GPU.
 """
 
+import signal
+
 import numpy as np
 import pytest
+import shape_tensor
 import train_digits
 
 import oarlock
 import test_ops
+from cuda_offline.emulated_cupy import Stream
 from oarlock import static
 from random_graphs import random_graph
 from test_edge_cases import (
@@ -46,3 +50,30 @@ def test_the_digits_sample_learns_as_it_does_on_the_cpu(place):
             accuracies.append(train_digits.train(each, "compiled", epochs=1))
     assert accuracies[0] > 0.7
     np.testing.assert_allclose(*accuracies, atol=0.005)
+
+
+@pytest.mark.parametrize(("fill", "copies"), [("naive_fill", 2), ("fill_constant", 1)])
+def test_the_shape_tensor_sample_profiles_generated_kernels(place, fill, copies):
+    counts = oarlock.DeviceContextPool.instance().get(place).copies
+    before = counts.to_device
+    _, gradient = shape_tensor.profile(fill, place, "compiled", steps=2)
+    assert counts.to_device - before == 3 * copies
+    np.testing.assert_array_equal(gradient.ravel(), np.sign(np.linspace(-1, 1, gradient.size)))
+
+
+def test_an_interrupt_between_two_launches_leaves_a_whole_step(executor, monkeypatch):
+    weights = [static.create_global_var([size], 0.0, "float32", persistable=True) for size in (2, 3)]
+    for weight in weights:
+        oarlock.assign(weight + 1, output=weight)
+    executor.run(static.default_startup_program())
+    issue = Stream.issue
+
+    def interrupt_after_a_kernel(stream, work):
+        issue(stream, work)
+        if "RawModule" in work.__qualname__:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Stream, "issue", interrupt_after_a_kernel)
+    with pytest.raises(KeyboardInterrupt):
+        executor.run()
+    assert [np.array(static.global_scope().find_var(each.name).get_tensor())[0] for each in weights] == [1, 1]

@@ -233,6 +233,8 @@ def test_arguments_have_paddles_names_order_and_defaults():
     """Paddle may take more arguments after ours."""
     different, compared = [], 0
     for path, ours in public_callables(oarlock):
+        if path[0] == "ops":  # Paddle's answers to any name, and has nothing to do with ours.
+            continue
         try:
             theirs = inspect.signature(functools.reduce(getattr, path, paddle)).parameters.values()
         except (AttributeError, ValueError):  # Our own addition, or a function that Paddle writes in C++.
