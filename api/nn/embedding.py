@@ -54,12 +54,15 @@ class Embedding(Layer):
         *,
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
+        _weight: None = None,
+        _freeze: bool = False,
         device: None = None,
         dtype: Any = None,
         weight_attr: Attribute = None,
         name: str | None = None,
     ) -> None:
         refuse("Embedding", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq, device=device)
+        refuse("Embedding", "use weight_attr", _weight=_weight, _freeze=_freeze)
         super().__init__(dtype=dtype_or_default(dtype))
         shape = [as_integer(num_embeddings, "num_embeddings"), as_integer(embedding_dim, "embedding_dim")]
         if min(shape) < 1:

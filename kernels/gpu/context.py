@@ -36,7 +36,8 @@ class _Activation(threading.local):
         if self._depth == 1:
             cuda = self._cuda
             self._outer_device = cuda.runtime.getDevice()
-            cuda.runtime.setDevice(self._device_id)
+            if self._outer_device != self._device_id:
+                cuda.runtime.setDevice(self._device_id)
             self._outer_stream = cuda.get_current_stream()
             self._stream.__enter__()
             if self._outer_stream.ptr:

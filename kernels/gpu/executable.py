@@ -231,7 +231,12 @@ class GPUExecutable:
         return addresses
 
     def _results(self) -> list[Array]:
-        return [self._context.allocate(shape, dtype) for shape, dtype in self._binding.results]
+        try:
+            # The executor has activated the context, and this is a microsecond quicker than asking it.
+            empty = self._context.xp.ndarray
+            return [empty(shape, dtype) for shape, dtype in self._binding.results]
+        except MemoryError:
+            return [self._context.allocate(shape, dtype) for shape, dtype in self._binding.results]
 
     def run(self, inputs: list[Array]) -> list[Array]:
         context, results = self._context, self._results()

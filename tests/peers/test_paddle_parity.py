@@ -233,11 +233,11 @@ def test_arguments_have_paddles_names_order_and_defaults():
     """Paddle may take more arguments after ours."""
     different, compared = [], 0
     for path, ours in public_callables(oarlock):
-        if path[0] == "ops":  # Paddle's answers to any name, and has nothing to do with ours.
+        if path[0] == "ops":  # Paddle's module of that name answers to anything, and is unrelated.
             continue
         try:
             theirs = inspect.signature(functools.reduce(getattr, path, paddle)).parameters.values()
-        except (AttributeError, ValueError):  # Our own addition, or a function that Paddle writes in C++.
+        except (AttributeError, TypeError, ValueError):  # In Paddle it is missing, a module, or in C++.
             continue
         compared += 1
         # `name` and `out` trade places from one of Paddle's functions to the next.
