@@ -1,4 +1,4 @@
-"""docs/api.md tells the truth about the public names, and its example runs."""
+"""docs/api.md tells the truth about the public names, and its example and the README's run."""
 
 import inspect
 import re
@@ -32,3 +32,12 @@ def test_the_example_runs():
     exec(example, results)
     assert results["value"] > 0
     assert results["gradient"].shape == (8, 16)
+
+
+def test_the_readme_example_learns_and_prints_its_plan(capsys):
+    readme = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    results = {}
+    exec(example, results)
+    assert results["value"] < 0.1
+    assert "segment on gpu:0" in capsys.readouterr().out
