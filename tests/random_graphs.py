@@ -457,6 +457,7 @@ _EXACT = {
     *("assign", "reshape", "reshape_like", "flatten", "squeeze", "unsqueeze", "transpose", "expand"),
     *("slice", "unslice", "select", "unselect", "concat", "split_like", "gather", "where", "neg", "abs"),
     *("relu", "maximum", "minimum", "max", "min", "fill_constant", "assign_value", "shape", "count"),
+    "require_shape",
 }
 _COMPARISONS = {"greater_than", "greater_equal", "less_than", "less_equal", "equal", "not_equal"}
 # Each executor's functions are within 4 ULP, and the two may err in opposite directions.
