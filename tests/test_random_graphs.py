@@ -7,7 +7,8 @@ import numpy as np
 
 import oarlock
 from oarlock.static import Executor
-from random_graphs import difference_bounds, random_graph, temporaries
+from random_graphs import random_graph
+from rounding_bounds import difference_bounds, temporaries
 
 
 def pytest_generate_tests(metafunc):

@@ -15,8 +15,6 @@ _MOST_CACHED = 2048
 class MachineCode:
     """The code is freed with this object, so whatever holds one of its addresses must hold it too."""
 
-    compiled_count = 0
-
     def __init__(self, module: Module, target: Target) -> None:
         machine = llvm.Target.from_default_triple().create_target_machine(
             cpu=target.cpu, features=target.features, opt=2, jit=True
@@ -33,7 +31,6 @@ class MachineCode:
             each.name: self._engine.get_function_address(each.name) for each in module.functions
         }
         self._engine.remove_module(parsed)
-        MachineCode.compiled_count += 1
 
 
 compile_lock = threading.RLock()
