@@ -201,6 +201,8 @@ class Program:
         self._random_seed = 0
         # What executors have derived from the program as it is now. It dies with the program.
         self.derived: dict[Any, Any] = {}
+        # State that each run sets afresh, by name: a learning rate, and the scheduler that gives its value.
+        self.schedules: dict[str, Callable[[], float]] = {}
         self.blocks: list[Block] = []
         self._name_counts: dict[str, int] = {}
         Block(self)
@@ -251,6 +253,7 @@ class Program:
         that a kept op reads, as in a loss on a derivative, stay.
         """
         clone = Program()
+        clone.schedules = {} if for_test else dict(self.schedules)
         clone._name_counts = dict(self._name_counts)
         block = self.global_block()
         _copy_block(block, clone.global_block(), _forward_ops(block) if for_test else block.ops, for_test)

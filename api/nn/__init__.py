@@ -1,27 +1,23 @@
 """Layers, the functions that they apply, and initializers."""
 
-from oarlock.nn import functional, initializer
-from oarlock.nn.convolution_layers import AvgPool2D, Conv2D, Flatten, MaxPool2D
-from oarlock.nn.embedding import Embedding
-from oarlock.nn.layer import Layer, Sequential
-from oarlock.nn.layers import GELU, CrossEntropyLoss, Linear, MSELoss, ReLU, Sigmoid, Softmax, Tanh
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "GELU",
-    "AvgPool2D",
-    "Conv2D",
-    "CrossEntropyLoss",
-    "Embedding",
-    "Flatten",
-    "Layer",
-    "Linear",
-    "MSELoss",
-    "MaxPool2D",
-    "ReLU",
-    "Sequential",
-    "Sigmoid",
-    "Softmax",
-    "Tanh",
-    "functional",
-    "initializer",
-]
+from oarlock.exports import exported_by
+from oarlock.nn import functional as functional, initializer as initializer
+from oarlock.nn.clip import *
+from oarlock.nn.layer import *
+from oarlock.nn.layers.activations import *
+from oarlock.nn.layers.containers import *
+from oarlock.nn.layers.convolution import *
+from oarlock.nn.layers.dropout import *
+from oarlock.nn.layers.embedding import *
+from oarlock.nn.layers.linear import *
+from oarlock.nn.layers.losses import *
+from oarlock.nn.layers.norms import *
+from oarlock.nn.layers.pooling import *
+from oarlock.nn.layers.recurrent import *
+from oarlock.nn.layers.resizing import *
+from oarlock.nn.layers.transformer import *
+
+if not TYPE_CHECKING:
+    __all__ = exported_by(globals(), "functional", "initializer")

@@ -10,6 +10,8 @@ from oarlock.graph.variable import Parameter
 from oarlock.nn.initializer import Initializer
 from oarlock.nn.parameters import Attribute, new_parameter
 
+__all__ = ["Layer", "Sequential"]
+
 Sublayer = TypeVar("Sublayer", bound="Layer")
 _WORD_BOUNDARY = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 

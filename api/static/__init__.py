@@ -1,50 +1,29 @@
 """Building programs and running them."""
 
-from oarlock.device import cpu_places, cuda_places
-from oarlock.executor.executor import Executor
-from oarlock.executor.planner import plan
-from oarlock.executor.scope import Scope, global_scope, scope_guard
-from oarlock.graph.builder import (
-    default_main_program,
-    default_startup_program,
-    device_guard,
-    name_scope,
-    program_guard,
-)
-from oarlock.graph.program import Block, Operator, Program
-from oarlock.graph.variable import Parameter, Variable
-from oarlock.metric import accuracy
-from oarlock.nn.parameters import create_global_var, create_parameter
-from oarlock.static import nn
-from oarlock.static.backward import append_backward, gradients
-from oarlock.static.dumping import dump
-from oarlock.static.programs import CompiledProgram, data
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Block",
-    "CompiledProgram",
-    "Executor",
-    "Operator",
-    "Parameter",
-    "Program",
-    "Scope",
-    "Variable",
-    "accuracy",
-    "append_backward",
-    "cpu_places",
-    "create_global_var",
-    "create_parameter",
-    "cuda_places",
-    "data",
-    "default_main_program",
-    "default_startup_program",
-    "device_guard",
-    "dump",
-    "global_scope",
-    "gradients",
-    "name_scope",
-    "nn",
-    "plan",
-    "program_guard",
-    "scope_guard",
-]
+from oarlock.device import cpu_places as cpu_places, cuda_places as cuda_places
+from oarlock.executor.executor import Executor as Executor
+from oarlock.executor.planner import plan as plan
+from oarlock.executor.scope import Scope as Scope, global_scope as global_scope, scope_guard as scope_guard
+from oarlock.exports import exported_by
+from oarlock.graph.builder import (
+    default_main_program as default_main_program,
+    default_startup_program as default_startup_program,
+    device_guard as device_guard,
+    name_scope as name_scope,
+    program_guard as program_guard,
+)
+from oarlock.graph.program import Block as Block, Operator as Operator, Program as Program
+from oarlock.graph.variable import Parameter as Parameter, Variable as Variable
+from oarlock.metric import accuracy as accuracy
+from oarlock.nn.parameters import create_global_var as create_global_var, create_parameter as create_parameter
+from oarlock.static import nn as nn
+from oarlock.static.backward import append_backward as append_backward, gradients as gradients
+from oarlock.static.dumping import dump as dump
+from oarlock.static.effects import *
+from oarlock.static.programs import CompiledProgram as CompiledProgram, data as data
+from oarlock.static.saving import *
+
+if not TYPE_CHECKING:
+    __all__ = exported_by(globals(), "nn")

@@ -4,9 +4,9 @@ from typing import SupportsIndex
 
 from oarlock.graph import unique_name
 from oarlock.graph.variable import Variable
-from oarlock.nn import convolution
-from oarlock.nn.convolution import Extent, Padding, as_images, channel_axis
-from oarlock.nn.convolution_layers import describe_filter
+from oarlock.nn.functional import convolution
+from oarlock.nn.functional.convolution import Extent, Padding, as_images, channel_axis
+from oarlock.nn.layers.convolution import describe_filter
 from oarlock.nn.parameters import Attribute, new_parameter
 from oarlock.tensor.elementwise import activate
 

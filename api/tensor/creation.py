@@ -13,6 +13,18 @@ from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.variable import Variable
 from oarlock.tensor.manipulation import stack
 
+__all__ = [
+    "assign",
+    "fill_constant",
+    "full",
+    "full_like",
+    "ones",
+    "ones_like",
+    "to_tensor",
+    "zeros",
+    "zeros_like",
+]
+
 _PLACE_ADVICE = "the executor's place decides where tensors live"
 
 

@@ -12,6 +12,64 @@ from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Variable
 
+__all__ = [
+    "abs",
+    "add",
+    "add_n",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "cast",
+    "ceil",
+    "clip",
+    "cos",
+    "divide",
+    "equal",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "floor_mod",
+    "greater_equal",
+    "greater_than",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less_equal",
+    "less_than",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "maximum",
+    "minimum",
+    "mod",
+    "multiply",
+    "neg",
+    "not_equal",
+    "pow",
+    "reciprocal",
+    "remainder",
+    "round",
+    "rsqrt",
+    "scale",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+    "subtract",
+    "tan",
+    "tanh",
+    "where",
+]
+
 
 class _Unary(Protocol):
     def __call__(self, x: Tensor, name: str | None = None) -> Variable: ...
@@ -127,7 +185,7 @@ def scale(
 
 def activate(x: Variable, activation: str | None) -> Variable:
     """Applies the function of `nn.functional` that an argument names."""
-    from oarlock.nn.activations import ACTIVATIONS  # That module imports this one.
+    from oarlock.nn.functional.activations import ACTIVATIONS  # That module imports this one.
 
     if activation is None:
         return x

@@ -5,6 +5,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.sizes import same_size
 from oarlock.graph.variable import Variable
 
+__all__ = ["bmm", "matmul", "mm"]
+
 
 def matmul(
     x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False, name: str | None = None

@@ -20,6 +20,26 @@ from oarlock.graph.dtypes import INT64
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 
+__all__ = [
+    "broadcast_to",
+    "concat",
+    "expand",
+    "expand_as",
+    "flatten",
+    "gather",
+    "index_add",
+    "index_select",
+    "numel",
+    "reshape",
+    "shape",
+    "slice",
+    "squeeze",
+    "stack",
+    "t",
+    "transpose",
+    "unsqueeze",
+]
+
 
 def shape(input: Tensor) -> Variable:
     return apply("shape", input)

@@ -8,6 +8,8 @@ from oarlock.graph import builder
 from oarlock.graph.ops.random import next_key
 from oarlock.graph.variable import Variable
 
+__all__ = ["normal", "rand", "randn", "uniform"]
+
 
 def _draw(op_type: str, shape: Shape, dtype: Any, seed: SupportsIndex = 0, **numbers: float) -> Variable:
     attributes = {name: float(as_number(number, name)) for name, number in numbers.items()}

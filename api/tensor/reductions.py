@@ -8,6 +8,8 @@ from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 
+__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "sum"]
+
 
 def _reduce(op_type: str, x: Tensor, axis: Axes | None, keepdim: bool, **attributes: Any) -> Variable:
     """None and an empty list both mean every axis, and a 0-d tensor takes axis 0 or -1, as in Paddle."""

@@ -13,6 +13,8 @@ from oarlock.graph.variable import Variable
 
 __all__ = ["arange", "split", "tile"]
 
+__all__ = ["arange", "split", "tile"]
+
 
 def split(x: Tensor, num_or_sections: Shape, axis: Size = 0, name: str | None = None) -> list[Variable]:
     """A number of equal parts, or parts of the listed sizes, of which one may be -1 for what is left."""

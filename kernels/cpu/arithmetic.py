@@ -16,6 +16,7 @@ from oarlock.graph.dtypes import (
     WIDE_FLOATS,
     DType,
 )
+from oarlock.kernels.compiler import REDUCTIONS
 from oarlock.kernels.cpu import vector_math
 from oarlock.kernels.cpu.builder import Value, Variable
 
@@ -43,6 +44,16 @@ _FLOAT32_FUNCTIONS = {
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
 }
+
+
+_LEAVES = ("constant", "size", "load", "gather", "position", "check", "cast", *REDUCTIONS)
+
+
+def is_slow(kind: str) -> bool:
+    """Whether it goes lane by lane: a call of the C library, or an integer division."""
+    return kind in ("quotient", "modulus") or not any(
+        kind in table for table in (_OPERATIONS, _INTRINSICS, _FLOAT32_FUNCTIONS, _LEAVES)
+    )
 
 
 def compute(kind: str, dtype: DType, operands: list[Value]) -> Value:

@@ -17,7 +17,7 @@ from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
 from oarlock.kernels.cpu.accumulators import Accumulator
-from oarlock.kernels.cpu.arithmetic import compute
+from oarlock.kernels.cpu.arithmetic import compute, is_slow
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
 from oarlock.kernels.cpu.target import Target
 
@@ -34,7 +34,6 @@ _CYCLES = {
     "sum": 2,
     "constant": 0,
 }
-_SLOW = ("sin", "cos", "tan", "pow", "fmod", "expm1", "log1p", "log2", "log10", "quotient", "modulus")
 
 
 def can_split(nest: LoopNest) -> bool:
@@ -60,7 +59,7 @@ def cycles_per_element(nest: LoopNest) -> float:
         each for each, axes in zip(nest.instructions, varies, strict=True) if axes or each.kind in REDUCTIONS
     ]
     return (
-        sum(100 if each.kind in _SLOW else _CYCLES.get(each.kind, 0.7) for each in inner)
+        sum(100 if is_slow(each.kind) else _CYCLES.get(each.kind, 0.7) for each in inner)
         + 2 * len(nest.stores)
     ) / 8
 

@@ -1,6 +1,23 @@
 """The one op table: a row for each public op, in a module for each family, which adds it on import."""
 
-from op_table import creation, elementwise, losses, movement, products, reductions, sequences, sized, windows  # noqa: F401
+from op_table import (  # noqa: F401
+    activations,
+    creation,
+    elementwise,
+    functions,
+    losses,
+    movement,
+    norms,
+    products,
+    reductions,
+    resizing,
+    scans,
+    scattering,
+    searching,
+    sequences,
+    sized,
+    windows,
+)
 from op_table.elementwise import erf, sigmoid
 from op_table.products import matmul
 from op_table.rows import (

@@ -5,9 +5,9 @@ import operator
 
 import numpy as np
 import pytest
-from test_paddle_parity import assert_same, paddle, with_gradient
 
 import oarlock
+from test_paddle_parity import assert_same, paddle, with_gradient
 
 RANDOM = np.random.default_rng(0)
 # Multiples of a quarter: sums are exact in any order, and windows have ties.

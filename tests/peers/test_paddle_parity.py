@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock
-
-paddle = pytest.importorskip("paddle")
-paddle.enable_static()
+from parity import assert_same, paddle, with_gradient
 
 RANDOM = np.random.default_rng(0)
 MATRIX = RANDOM.normal(size=(4, 3)).astype(np.float32)
@@ -17,40 +15,6 @@ KINKS = np.float32([-2.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.5, 2.5])
 LABELS = np.array([2, 0, 1, 1])
 SOFT_LABELS = RANDOM.dirichlet(np.ones(3), 4).astype(np.float32)
 WEIGHTS = np.float32([0.5, 2, 3])
-
-
-def run(framework, executor, script, steps=1):
-    """Builds `script(framework, tensor)`, where `tensor` feeds an array, and returns every fetch."""
-    static, feed = framework.static, {}
-
-    def tensor(values, dtype=None):
-        name, array = f"input{len(feed)}", np.array(values, dtype)
-        feed[name] = array
-        variable = static.data(name, list(array.shape), array.dtype.name)
-        variable.stop_gradient = array.dtype.kind != "f"
-        return variable
-
-    main, startup = static.Program(), static.Program()
-    with static.scope_guard(static.Scope()):
-        with static.program_guard(main, startup), framework.utils.unique_name.guard():
-            fetches = script(framework, tensor)
-        executor.run(startup)
-        return [result for _ in range(steps) for result in executor.run(main, feed, fetches)]
-
-
-def assert_same(executor, script, steps=1):
-    theirs = run(paddle, paddle.static.Executor(paddle.CPUPlace()), script, steps)
-    for ours, expected in zip(run(oarlock, executor, script, steps), theirs, strict=True):
-        np.testing.assert_allclose(ours, expected, rtol=2e-5, atol=1e-6, strict=True)
-
-
-def with_gradient(function, values):
-    def script(p, tensor):
-        x = tensor(values)
-        result = function(p, x, tensor)
-        return [result, *p.static.gradients(result * result + result, x)]
-
-    return script
 
 
 @pytest.mark.parametrize(

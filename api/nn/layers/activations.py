@@ -9,6 +9,8 @@ from oarlock.nn import functional
 from oarlock.nn.layer import Layer
 from oarlock.nn.parameters import Attribute
 
+__all__ = ["GELU", "CrossEntropyLoss", "Linear", "MSELoss", "ReLU", "Sigmoid", "Softmax", "Tanh"]
+
 
 class Linear(Layer):
     """`x @ weight + bias`. `bias_attr=False` leaves the bias out."""

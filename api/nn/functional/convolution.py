@@ -11,6 +11,8 @@ from oarlock.graph.variable import Variable
 
 __all__ = ["avg_pool2d", "conv2d", "max_pool2d"]
 
+__all__ = ["avg_pool2d", "conv2d", "max_pool2d"]
+
 # One number for both axes, or (height, width).
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 # Also (top, bottom, left, right), a (before, after) for each of the input's four axes, "SAME" or "VALID".

@@ -9,6 +9,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.variable import Variable
 from oarlock.tensor.elementwise import erf, sigmoid, tanh
 
+__all__ = ["gelu", "log_softmax", "relu", "sigmoid", "softmax", "tanh"]
+
 
 def relu(x: Tensor, name: str | None = None) -> Variable:
     return apply("relu", x)

@@ -9,7 +9,9 @@ from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOATS, INDICES, INT64
 from oarlock.graph.sizes import normalize_axis, same_shape
 from oarlock.graph.variable import Variable
-from oarlock.nn.activations import log_softmax, softmax
+from oarlock.nn.functional.activations import log_softmax, softmax
+
+__all__ = ["cross_entropy", "mse_loss", "softmax_with_cross_entropy", "square_error_cost"]
 
 
 def _reduce(losses: Variable, reduction: str) -> Variable:

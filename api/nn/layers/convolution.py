@@ -6,11 +6,21 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Tensor, as_integer, refuse
 from oarlock.framework import dtype_or_default
 from oarlock.graph.variable import Variable
-from oarlock.nn.convolution import Extent, Padding, as_pair, avg_pool2d, channel_axis, conv2d, max_pool2d
+from oarlock.nn.functional.convolution import (
+    Extent,
+    Padding,
+    as_pair,
+    avg_pool2d,
+    channel_axis,
+    conv2d,
+    max_pool2d,
+)
 from oarlock.nn.initializer import Initializer, Normal
 from oarlock.nn.layer import Layer
 from oarlock.nn.parameters import Attribute
 from oarlock.tensor.manipulation import flatten
+
+__all__ = ["AvgPool2D", "Conv2D", "Flatten", "MaxPool2D"]
 
 __all__ = ["AvgPool2D", "Conv2D", "Flatten", "MaxPool2D"]
 

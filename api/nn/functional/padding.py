@@ -1,0 +1,3 @@
+"""Padding and rearranging images."""
+
+__all__: list[str] = []

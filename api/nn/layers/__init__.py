@@ -1,0 +1,1 @@
+"""The built-in layers, a module for each family. `oarlock.nn` exports them."""

@@ -1,0 +1,3 @@
+"""Layers that hold other layers."""
+
+__all__: list[str] = []

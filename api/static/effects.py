@@ -1,0 +1,3 @@
+"""Ops that call into Python."""
+
+__all__: list[str] = []

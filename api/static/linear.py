@@ -1,0 +1,53 @@
+"""The linear layer as a function."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from oarlock.arguments import as_integer, as_sequence, as_variable
+from oarlock.graph import unique_name
+from oarlock.graph.builder import apply
+from oarlock.graph.variable import Variable
+from oarlock.nn.parameters import Attribute, new_parameter
+from oarlock.tensor.elementwise import activate
+
+__all__ = ["fc"]
+
+
+def _project(x: Variable, size: int, kept: int, owner: str, attr: Attribute) -> Variable:
+    kept = x.ndim - 1 if kept == -1 else kept
+    if not 0 < kept < x.ndim:
+        raise ValueError(f"fc needs 0 < num_flatten_dims < the input's rank, but got {kept} for {x!r}")
+    if -1 in x.shape[kept:]:
+        raise ValueError(
+            f"fc sizes its weight by the axes from {kept} on, so they must be known, but got {x!r}"
+        )
+    weight = new_parameter(owner, [math.prod(x.shape[kept:]), size], x.dtype, attr)
+    return (x if kept == x.ndim - 1 else apply("flatten", x, start=kept, end=x.ndim)) @ weight
+
+
+def fc(
+    x: Variable | Sequence[Variable],
+    size: int,
+    num_flatten_dims: int = 1,
+    weight_attr: Attribute | Sequence[Attribute] = None,
+    bias_attr: Attribute = None,
+    activation: str | None = None,
+    name: str | None = None,
+) -> Variable:
+    """A linear layer on all axes after the first `num_flatten_dims`. Each of several inputs has a weight."""
+    inputs = [as_variable(each) for each in (x if isinstance(x, list | tuple) else [x])]
+    attrs = as_sequence(weight_attr)
+    if not inputs or len(attrs) not in (1, len(inputs)):
+        raise ValueError(
+            f"fc needs inputs, and a weight_attr for all or for each, but got {len(inputs)} and {len(attrs)}"
+        )
+    owner, kept = name or unique_name.generate("fc"), as_integer(num_flatten_dims, "num_flatten_dims")
+    pairs = zip(inputs, attrs * len(inputs), strict=False)
+    result: Variable = functools.reduce(
+        operator.add, (_project(each, size, kept, owner, attr) for each, attr in pairs)
+    )
+    if bias_attr is not False:
+        result = result + new_parameter(owner, [size], result.dtype, bias_attr, is_bias=True)
+    return activate(result, activation)

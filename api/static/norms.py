@@ -1,0 +1,3 @@
+"""Normalization layers as functions."""
+
+__all__: list[str] = []

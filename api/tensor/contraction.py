@@ -1,0 +1,3 @@
+"""einsum and tensordot."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Reductions that are composed from others."""
+
+__all__: list[str] = []

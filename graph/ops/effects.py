@@ -1,0 +1,1 @@
+"""Ops that call into Python."""

@@ -1,0 +1,1 @@
+"""Reading and writing single elements at positions that tensors hold."""
