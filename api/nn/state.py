@@ -1,0 +1,104 @@
+"""A layer's state: making buffers, copying parameters, and loading values into the scope."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from oarlock.arguments import Array, Tensor, as_variable
+from oarlock.executor.scope import global_scope
+from oarlock.graph import builder, unique_name
+from oarlock.graph.ops.random import RANDOM_STATE, next_key
+from oarlock.graph.program import Operator
+from oarlock.graph.variable import Parameter, Variable
+from oarlock.nn.initializer import Constant
+from oarlock.nn.parameters import create_global_var, new_parameter
+from oarlock.tensor.creation import assign
+
+
+def _ops_behind(variable: Variable) -> list[Operator]:
+    """In running order, the ops that compute `variable` from constants and state."""
+    needed, ops = {variable.name}, []
+    for op in reversed(variable.block.ops):
+        if needed.intersection(op.output_arg_names):
+            ops.append(op)
+            needed.difference_update(op.output_arg_names)
+            needed.update(each.name for each in op.input_variables if not each.persistable)
+    if needed or any(op.blocks for op in ops):
+        cause = repr(min(needed)) if needed else "control flow"
+        raise ValueError(f"the startup program fills a buffer, so {variable!r} cannot depend on {cause}")
+    return ops[::-1]
+
+
+def _recompute(variable: Variable, ops: Iterable[Operator]) -> Variable:
+    """Appends `ops` again, to the program that is being built."""
+    twins: dict[str, Variable] = {}
+    for op in ops:
+        if RANDOM_STATE in op.input_arg_names:
+            outputs = [next_key()]
+        else:
+            inputs = {slot: [twins.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
+            attributes = builder.given_attributes(op.definition, inputs, op.attributes)
+            outputs = list(builder.append_op(op.type, op.definition.arguments(inputs), attributes).outputs)
+        twins.update(zip(op.output_arg_names, outputs, strict=True))
+    return twins[variable.name]
+
+
+def new_buffer(owner: str, tensor: Tensor) -> Variable:
+    """State that starts with the value of `tensor`, which is returned itself if it is state already."""
+    variable = as_variable(tensor, "a buffer")
+    if variable.persistable:
+        return variable
+    ops, name = _ops_behind(variable), unique_name.generate(f"{owner}.buffer")
+    buffer = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
+    with builder.program_guard(builder.default_startup_program()):
+        assign(_recompute(variable, ops), buffer)
+    return buffer
+
+
+def copy_state(variable: Variable) -> Variable:
+    """New state, which the startup program fills from `variable`, as is done now if that has a value."""
+    name = unique_name.generate(f"{variable.name}_deepcopy")
+    twin: Variable
+    if isinstance(variable, Parameter):
+        twin = new_parameter(name, variable.shape, variable.dtype, name, default_initializer=Constant())
+        own = ("block", "_name", "op", "identity")
+        vars(twin).update({key: value for key, value in vars(variable).items() if key not in own})
+        twin.optimize_attr = dict(variable.optimize_attr)
+    else:
+        twin = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
+    with builder.program_guard(builder.default_startup_program()):
+        assign(variable, twin)
+    if _held(variable) is not None:
+        load([(name, twin, variable)])
+    return twin
+
+
+def _held(variable: Variable) -> Any:
+    found = global_scope().find_var(variable.name)
+    return None if found is None or found.tensor.array is None else found.tensor
+
+
+def _checked(key: str, variable: Variable, value: Any) -> Array:
+    if isinstance(value, Variable):
+        name, value = value.name, _held(value)
+        if value is None:
+            raise RuntimeError(
+                f"{key!r} is to be copied from {name!r}, which has no value in the global scope; "
+                "run the startup program first"
+            )
+    array = np.asarray(value, variable.dtype if isinstance(value, list | tuple | int | float) else None)
+    if array.dtype != variable.dtype:
+        raise TypeError(f"{key!r} must be {variable.dtype}, but the value is {array.dtype}; cast it first")
+    if list(array.shape) != variable.shape:
+        hint = "; transpose it" if array.ndim == 2 and list(array.shape[::-1]) == variable.shape else ""
+        raise ValueError(f"{key!r} must have shape {variable.shape}, but has {list(array.shape)}{hint}")
+    return array
+
+
+def load(entries: Iterable[tuple[str, Variable, Any]]) -> None:
+    """Writes each (key, variable, value) to the global scope, or none if any value does not fit."""
+    arrays = {variable.name: _checked(key, variable, value) for key, variable, value in entries}
+    scope = global_scope()
+    for name, array in arrays.items():
+        (scope.find_var(name) or scope.root.var(name)).tensor.set(array)
