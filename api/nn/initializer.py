@@ -5,22 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import tensor
+from oarlock.arguments import as_integer, as_number
 from oarlock.graph import builder
-from oarlock.graph.dtypes import DType
+from oarlock.graph.dtypes import FLOAT64, DType
 from oarlock.graph.variable import Variable
 from oarlock.tensor.creation import full
 from oarlock.tensor.random import gaussian, uniform
 
 __all__ = [
     "Assign",
+    "Bilinear",
     "Constant",
+    "Dirac",
     "Initializer",
     "KaimingNormal",
     "KaimingUniform",
     "Normal",
+    "Orthogonal",
+    "TruncatedNormal",
     "Uniform",
     "XavierNormal",
     "XavierUniform",
+    "calculate_gain",
 ]
 
 
@@ -65,6 +72,122 @@ class Normal(Initializer):
 
     def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
         return gaussian(shape, self._mean, self._std, dtype)
+
+
+class TruncatedNormal(Initializer):
+    """The normal distribution between `a` and `b`, which are values and not numbers of deviations."""
+
+    def __init__(
+        self, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, name: str | None = None
+    ) -> None:
+        if not (as_number(std, "std") > 0 and as_number(a, "a") < as_number(b, "b")):
+            raise ValueError(f"TruncatedNormal needs std > 0 and a < b, but they are {std}, {a} and {b}")
+        # The distribution function is precise only below the mean, so a range above it is mirrored.
+        self._scale = -std if a + b > 2 * as_number(mean, "mean") else std
+        self._mean, self._bounds = mean, (a, b)
+        self._shares = sorted(math.erfc((mean - bound) / self._scale / math.sqrt(2)) / 2 for bound in (a, b))
+        if self._shares[1] < 1e-12:
+            raise ValueError(f"[{a}, {b}] is more than 7 deviations of {std} away from the mean, {mean}")
+
+    def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
+        standard = _normal_quantile(uniform(shape, FLOAT64, *self._shares))
+        return tensor.clip(standard * self._scale + self._mean, *self._bounds).astype(dtype)
+
+
+def _normal_quantile(share: Variable) -> Variable:
+    """Winitzki's closed form of the inverse of erf, which is good to 0.2%, and a step of Halley's method."""
+    tail = tensor.maximum(tensor.minimum(share, 1 - share), 1e-300)
+    logarithm = tensor.minimum(tensor.log(tail * (1 - tail) * 4), 0)
+    middle = logarithm / 2 + 2 / (math.pi * 0.147)
+    guess = -tensor.sqrt(abs(tensor.sqrt(middle * middle - logarithm / 0.147) - middle) * 2)
+    excess = (tensor.erf(guess * math.sqrt(0.5)) + 1) / 2 - tail
+    step = excess * math.sqrt(math.tau) * tensor.exp(guess * guess / 2)
+    # Further out, 1 + erf is all rounding error.
+    below = tensor.where(tail > 1e-13, guess - step / (1 + guess * step / 2), guess)
+    return tensor.where(share < 0.5, below, -below)
+
+
+class Orthogonal(Initializer):
+    """Orthonormal rows, or columns if there are fewer of those. Axes after the first count as one."""
+
+    def __init__(self, gain: float = 1.0, name: str | None = None) -> None:
+        self._gain = as_number(gain, "gain")
+
+    def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
+        if len(shape) < 2:
+            raise ValueError(f"Orthogonal needs at least two axes, but the parameter is {list(shape)}")
+        rows, columns = shape[0], math.prod(shape[1:])
+        matrix = gaussian((max(rows, columns), min(rows, columns)), 0.0, 1.0, FLOAT64)
+        matrix = _nearest_orthogonal(matrix) * self._gain
+        return tensor.reshape(matrix.T if rows < columns else matrix, shape).astype(dtype)
+
+
+def _nearest_orthogonal(matrix: Variable) -> Variable:
+    """The polar factor of a tall normal matrix, which is as uniformly distributed as the Q of its QR.
+
+    Each Newton-Schulz step maps a singular value s to a s - b s^3, with a and b chosen to bring the whole
+    range [lowest, 1] as close to 1 as a cubic can. A square matrix falls below the first `lowest` with a
+    probability of about 1e-9 times its size.
+    """
+    rows, columns = matrix.shape
+    # The largest singular value exceeds this with a probability below exp(-32).
+    bound = math.sqrt(rows) + math.sqrt(columns) + 8
+    lowest = max((math.sqrt(rows) - math.sqrt(columns) - 8) / bound, 1e-9)
+    matrix = matrix / bound
+    while lowest < 1 - 1e-15:
+        stretch = min(math.sqrt(3 / (1 + lowest + lowest**2)), 1.7)
+        gram = tensor.matmul(matrix, matrix, transpose_x=True)
+        matrix = matrix * (1.5 * stretch) - (matrix @ gram) * (0.5 * stretch**3)
+        lowest = min(1.5 * each - 0.5 * each**3 for each in (lowest * stretch, stretch))
+    return matrix
+
+
+class Dirac(Initializer):
+    """A filter with which each group of a convolution copies its input channels."""
+
+    def __init__(self, groups: int = 1, name: str | None = None) -> None:
+        self._groups = as_integer(groups, "groups")
+
+    def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
+        if len(shape) < 3 or self._groups < 1 or shape[0] % self._groups:
+            raise ValueError(
+                f"Dirac needs a filter whose outputs divide into {self._groups} groups, but got {list(shape)}"
+            )
+        copies = np.tile(np.eye(shape[0] // self._groups, shape[1]), (self._groups, 1))
+        weight = np.zeros(shape, dtype)
+        weight[(..., *(size // 2 for size in shape[2:]))] = copies
+        return builder.literal(weight)
+
+
+class Bilinear(Initializer):
+    """A filter with which a transposed convolution interpolates."""
+
+    def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
+        if len(shape) != 4 or shape[2] != shape[3]:
+            raise ValueError(f"Bilinear needs a square 2-D filter, but the parameter is {list(shape)}")
+        size = shape[3]
+        tent = 1 - np.abs(np.arange(size) - (size - 1) / 2) / math.ceil(size / 2)
+        return tensor.expand(np.outer(tent, tent).astype(dtype), shape)
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on a deviation that makes up for an activation. `param` is the slope of "leaky_relu"."""
+    slope = 0.01 if param is None else as_number(param, "param")
+    convolutions = [
+        name.format(rank)
+        for name in ("conv{}d", "conv{}d_transpose", "conv_transpose{}d")
+        for rank in (1, 2, 3)
+    ]
+    gains = {
+        "tanh": 5 / 3,
+        "relu": math.sqrt(2),
+        "leaky_relu": math.sqrt(2 / (1 + slope**2)),
+        "selu": 3 / 4,
+        **dict.fromkeys(["sigmoid", "linear", *convolutions], 1.0),
+    }
+    if nonlinearity not in gains:
+        raise ValueError(f"nonlinearity must be one of {', '.join(gains)}, not {nonlinearity!r}")
+    return gains[nonlinearity]
 
 
 def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -118,19 +241,11 @@ class KaimingNormal(_FanScaled):
         nonlinearity: str = "relu",
         mode: str = "fan_in",
     ) -> None:
-        gains = {
-            "linear": 1.0,
-            "sigmoid": 1.0,
-            "tanh": 5 / 3,
-            "relu": math.sqrt(2),
-            "leaky_relu": math.sqrt(2 / (1 + negative_slope**2)),
-            "selu": 3 / 4,
-        }
-        if nonlinearity not in gains:
-            raise ValueError(f"nonlinearity must be one of {', '.join(gains)}, not {nonlinearity!r}")
         if mode not in ("fan_in", "fan_out"):
             raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
-        self._fan, self._gain, self._mode = fan_in, gains[nonlinearity], mode
+        if mode == "fan_out" and fan_in is not None:
+            raise ValueError("with mode 'fan_out' the fan comes from the shape; leave fan_in out")
+        self._fan, self._gain, self._mode = fan_in, calculate_gain(nonlinearity, negative_slope), mode
 
     def _deviation(self, fan_in: float, fan_out: float) -> float:
         return self._gain / math.sqrt(self._fan or (fan_in if self._mode == "fan_in" else fan_out))

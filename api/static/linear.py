@@ -1,4 +1,4 @@
-"""The linear layer as a function."""
+"""The linear layer and the learned leaky ReLU, as functions."""
 
 import functools
 import math
@@ -9,10 +9,14 @@ from oarlock.arguments import as_integer, as_sequence, as_variable
 from oarlock.graph import unique_name
 from oarlock.graph.builder import apply
 from oarlock.graph.variable import Variable
+from oarlock.nn import functional
+from oarlock.nn.functional.activations import channel_axis
+from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import Attribute, new_parameter
+from oarlock.tensor import flatten, where
 from oarlock.tensor.elementwise import activate
 
-__all__ = ["fc"]
+__all__ = ["fc", "prelu"]
 
 
 def _project(x: Variable, size: int, kept: int, owner: str, attr: Attribute) -> Variable:
@@ -51,3 +55,24 @@ def fc(
     if bias_attr is not False:
         result = result + new_parameter(owner, [size], result.dtype, bias_attr, is_bias=True)
     return activate(result, activation)
+
+
+def prelu(
+    x: Variable, mode: str, param_attr: Attribute = None, data_format: str = "NCHW", name: str | None = None
+) -> Variable:
+    """Learns the slope below 0: one for "all", or one for each "channel" or each "element" of a sample."""
+    x = as_variable(x)
+    if mode == "channel":
+        channels = x.shape[channel_axis(x, data_format)]
+        shape = [1, channels, 1, 1] if data_format[1] == "C" else [1, 1, 1, channels]
+    elif mode in ("all", "element"):
+        shape = [1] if mode == "all" else [1, *x.shape[1:]]
+    else:
+        raise ValueError(f"mode must be 'all', 'channel' or 'element', not {mode!r}")
+    owner = name or unique_name.generate("prelu")
+    slopes = new_parameter(owner, shape, x.dtype, param_attr, default_initializer=Constant(0.25))
+    return (
+        where(x > 0, x, x * slopes)
+        if mode == "element"
+        else functional.prelu(x, flatten(slopes), data_format)
+    )

@@ -1,1 +1,99 @@
-"""Activations that are one formula."""
+"""Activations that are one formula.
+
+They keep to `exp`, `log`, `tanh` and `erf`, which in float32 are vector code, unlike `expm1` and `log1p`.
+"""
+
+import math
+from typing import Any
+
+from oarlock.graph.builder import apply, elementwise
+from oarlock.graph.definition import Slot, define_op
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
+from oarlock.graph.formula import Expression, call, exp, log, where
+from oarlock.graph.ops.elementwise import ElementwiseOp, choose
+from oarlock.graph.variable import Variable
+
+# The approximate GELU is x * sigmoid(_LINEAR * x + _CUBIC * x^3).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+def widened(x: Variable) -> Variable:
+    """A 16-bit float as float32, for arithmetic whose steps would overflow or round too much."""
+    return x.astype(FLOAT32) if x.dtype in HALVES else x
+
+
+def _log1p(x: Expression) -> Expression:
+    """For -1 < x <= 1. The second term puts back what rounding 1 + x lost."""
+    rounded = x + 1
+    return log(rounded) + (x - (rounded - 1)) / rounded
+
+
+@define_op
+class Gelu(ElementwiseOp):
+    """`x` times the normal distribution function, or with `approximate` a sigmoid that is close to that."""
+
+    name = "gelu"
+    accepts = FLOATS
+
+    def formula(self, x: Expression, *, approximate: bool) -> Expression:
+        if approximate:
+            return x / (exp(x * (x * x * -_CUBIC - _LINEAR)) + 1)
+        return x * 0.5 * (call("erf", x * math.sqrt(0.5)) + 1)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, approximate: bool) -> Variable:
+        x = widened(x)
+        if approximate:
+            gate = apply("sigmoid", x * (x * x * _CUBIC + _LINEAR))
+            # Multiplied in this order, a flat gate gives 0 before a power of x can overflow.
+            slope = gate * (1 - gate) * x
+            return grad * (gate + slope * _LINEAR + slope * x * x * (3 * _CUBIC))
+        density = apply("exp", x * x * -0.5) * (1 / math.sqrt(math.tau))
+        return grad * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5 + x * density)
+
+
+@define_op
+class Softplus(ElementwiseOp):
+    """log(1 + exp(x)), accurate at both ends."""
+
+    name = "softplus"
+    accepts = FLOATS
+
+    def formula(self, x: Expression) -> Expression:
+        return where(x < 0, 0, x) + _log1p(exp(-call("abs", x)))
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable) -> Variable:
+        return grad * apply("sigmoid", x)
+
+
+@define_op
+class Elu(ElementwiseOp):
+    """`x` where it is positive, and elsewhere `alpha * (exp(x) - 1)`."""
+
+    name = "elu"
+    accepts = FLOATS
+
+    def formula(self, x: Expression, *, alpha: float) -> Expression:
+        # exp(x) - 1 without the cancellation near 0.
+        return where(x > 0, x, call("tanh", x * 0.5) * (exp(x) + 1) * alpha)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, alpha: float) -> Variable:
+        return choose(x > 0, grad, grad * apply("exp", choose(x > 0, 0, x)) * alpha)
+
+
+@define_op
+class BinaryCrossEntropy(ElementwiseOp):
+    """Of a probability and a label. A certain mistake costs 100, and still has a gradient."""
+
+    name = "binary_cross_entropy"
+    inputs = (Slot("X"), Slot("Label"))
+    accepts = FLOATS
+
+    def formula(self, x: Expression, label: Expression) -> Expression:
+        hit, miss = log(x), where(x.equals(1), -100, _log1p(-x))
+        return (label - 1) * miss - label * where(hit < -100, -100, hit)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, label: Variable) -> Any:
+        x = widened(x)
+        for_x = grad * (x - label) / elementwise("maximum", x * (1 - x), 1e-12)
+        return for_x, grad * (elementwise(self.name, x, 1) - elementwise(self.name, x, 0))

@@ -127,7 +127,7 @@ class Unpick(OpDefinition):
     inputs = (Slot("X"), Slot("Label"), Slot("Like", "metadata"))
 
     def infer_meta(
-        self, x: TensorMeta, label: TensorMeta, like: TensorMeta, *, axis: int, ignore_index: int
+        self, x: TensorMeta, label: TensorMeta, like: TensorMeta, *, axis: int, ignore_index: int | None
     ) -> TensorMeta:
         if not same_shape(x.shape, _per_row(like, label, axis).shape):
             raise ValueError(f"there must be one value for each label, but they are {x} and {label}")

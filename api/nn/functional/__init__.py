@@ -6,6 +6,7 @@ from oarlock.exports import exported_by
 from oarlock.nn.functional.activations import *
 from oarlock.nn.functional.attention import *
 from oarlock.nn.functional.convolution import *
+from oarlock.nn.functional.distances import *
 from oarlock.nn.functional.dropping import *
 from oarlock.nn.functional.interpolation import *
 from oarlock.nn.functional.lookup import *

@@ -1,3 +1,74 @@
-"""Linear layers."""
+"""Linear layers, and measures of how alike two vectors are."""
 
-__all__: list[str] = []
+from oarlock.arguments import Tensor
+from oarlock.framework import get_default_dtype
+from oarlock.graph.variable import Variable
+from oarlock.nn import functional
+from oarlock.nn.layer import Layer
+from oarlock.nn.parameters import Attribute
+
+__all__ = ["Bilinear", "CosineSimilarity", "Linear", "PairwiseDistance"]
+
+
+class Linear(Layer):
+    """`x @ weight + bias`. `bias_attr=False` leaves the bias out."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(dtype=get_default_dtype())
+        self.weight = self.create_parameter([in_features, out_features], weight_attr)
+        self.bias = (
+            None if bias_attr is False else self.create_parameter([out_features], bias_attr, is_bias=True)
+        )
+
+    def forward(self, input: Tensor) -> Variable:
+        return functional.linear(input, self.weight, self.bias)
+
+
+class Bilinear(Layer):
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(dtype=get_default_dtype())
+        self.weight = self.create_parameter([out_features, in1_features, in2_features], weight_attr)
+        self.bias = (
+            None if bias_attr is False else self.create_parameter([1, out_features], bias_attr, is_bias=True)
+        )
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Variable:
+        return functional.bilinear(x1, x2, self.weight, self.bias)
+
+
+class CosineSimilarity(Layer):
+    def __init__(self, axis: int = 1, eps: float = 1e-08) -> None:
+        super().__init__()
+        self.axis = axis
+        self.eps = eps
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Variable:
+        return functional.cosine_similarity(x1, x2, self.axis, self.eps)
+
+
+class PairwiseDistance(Layer):
+    def __init__(
+        self, p: float = 2.0, epsilon: float = 1e-06, keepdim: bool = False, name: str | None = None
+    ) -> None:
+        super().__init__()
+        self.p = p
+        self.epsilon = epsilon
+        self.keepdim = keepdim
+
+    def forward(self, x: Tensor, y: Tensor) -> Variable:
+        return functional.pairwise_distance(x, y, self.p, self.epsilon, self.keepdim)
