@@ -5,6 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
+
+from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.places import HOST
+from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.tensor import Tensor
 
 
@@ -50,6 +55,20 @@ class Scope:
     def erase(self, names: list[str]) -> None:
         for name in names:
             self.variables.pop(name, None)
+
+    def random_counter(self) -> int:
+        """What the next random op will count on from. A scope that has yet to take its key takes it now."""
+        with self.lock:
+            root = self.root
+            if root.random_epoch != GENERATOR.epoch or RANDOM_STATE not in root.variables:
+                self.set_random_counter(GENERATOR.next_key())
+            return int(root.variables[RANDOM_STATE].tensor.numpy())
+
+    def set_random_counter(self, counter: int) -> None:
+        """It holds until the next call of `seed`."""
+        root = self.root
+        root.var(RANDOM_STATE).tensor.hold(np.array(counter, np.int64), HOST)
+        root.random_epoch = GENERATOR.epoch
 
 
 _global = Scope()

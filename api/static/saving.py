@@ -1,3 +1,191 @@
-"""Saving and loading."""
+"""Saving and loading. docs/saving.md describes the files."""
 
-__all__: list[str] = []
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from oarlock.arguments import Array, as_sequence, refuse
+from oarlock.executor.executor import Executor
+from oarlock.executor.requests import fed_variable, fetched_variables
+from oarlock.executor.scope import global_scope
+from oarlock.graph.builder import default_main_program
+from oarlock.graph.files.container import refusing, write_file
+from oarlock.graph.files.pruning import prune
+from oarlock.graph.files.to_json import program_to_json
+from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Variable
+from oarlock.kernels.interrupts import uninterrupted
+from oarlock.static import readers, saved_state
+from oarlock.static.readers import PathName
+
+__all__ = [
+    "load",
+    "load_inference_model",
+    "load_program_state",
+    "save",
+    "save_inference_model",
+    "set_program_state",
+]
+
+
+class _SaveOptions(TypedDict, total=False):
+    program: Program | None
+    # These choose how Paddle's own files are written, and change nothing that a load gives.
+    clip_extra: bool
+    readable: bool
+    trainable: bool
+    # These must be off.
+    legacy_format: bool
+    separate_parameters: bool
+    skip_prune_program: bool
+
+
+def _require(value: object, kind: type, what: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{what} must be a static.{kind.__name__}, but it is {type(value).__name__}")
+
+
+def _require_executor(executor: object) -> None:
+    """It is not used: state is saved from where it is, and reaches a device when a run needs it."""
+    if executor is not None:
+        _require(executor, Executor, "executor")
+
+
+def _require_known(function: str, given: Mapping[str, object], *known: str) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"{function} got an unexpected keyword argument {unknown[0]!r}")
+
+
+def _listed_state(var_list: Sequence[Variable]) -> list[Variable]:
+    variables = as_sequence(var_list)
+    for variable in variables:
+        _require(variable, Variable, "each entry of var_list")
+        if not variable.persistable:
+            raise ValueError(f"var_list takes persistable variables, and {variable!r} is not one")
+    return variables
+
+
+def save(program: Program, model_path: PathName, protocol: int = 4, **configs: object) -> None:
+    """Writes all that resuming `program` needs to `<model_path>.oarlock-state`.
+
+    That is its persistable variables in the global scope, its schedulers and the random state. `protocol`
+    changes nothing, as nothing is pickled.
+    """
+    _require(program, Program, "program")
+    refuse("static.save", **configs)
+    path = readers.with_suffix(model_path, readers.CHECKPOINT_SUFFIX)
+    tensors = saved_state.held_arrays(saved_state.state_of(program), saved_state.needing_values(program))
+    if program.global_block().has_var(RANDOM_STATE):
+        tensors[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
+    names = list(tensors)
+    write_file(path, {"state": names, "schedules": saved_state.encoded_schedules(program, tensors)}, tensors)
+
+
+def load(
+    program: Program,
+    model_path: PathName,
+    executor: Executor | None = None,
+    var_list: Sequence[Variable] | None = None,
+) -> None:
+    """Gives `program` its saved state, or raises and changes nothing. The file may hold more than it needs.
+
+    With a `var_list`, only those variables are loaded.
+    """
+    _require(program, Program, "program")
+    _require_executor(executor)
+    if var_list is None:
+        variables, required = saved_state.state_of(program), saved_state.needing_values(program)
+    else:
+        variables = _listed_state(var_list)
+        required = [variable.name for variable in variables]
+    path, state = readers.read(model_path, readers.STATE_READERS)
+    with uninterrupted():
+        with refusing(path):
+            arrays = saved_state.matching(variables, state.arrays, required, "it")
+            if var_list is None:
+                saved_state.restore_schedules(program, state.schedules)
+        saved_state.restore_arrays(arrays)
+
+
+def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None = None) -> dict[str, Array]:
+    """The saved variables by name. The scope is left alone."""
+    variables = None if var_list is None else _listed_state(var_list)
+    path, state = readers.read(model_path, readers.STATE_READERS)
+    if variables is None:
+        return state.arrays
+    with refusing(path):
+        return saved_state.matching(variables, state.arrays, [each.name for each in variables], "it")
+
+
+def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
+    """Copies arrays into the global scope, or raises and changes nothing. Warns of names on one side only."""
+    _require(program, Program, "program")
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must map names to arrays, but it is {type(state_dict).__name__}")
+    variables = {variable.name: variable for variable in saved_state.state_of(program)}
+    copies = {
+        name: np.array(value, None if hasattr(value, "dtype") else variables[name].dtype, order="C")
+        for name, value in state_dict.items()
+        if name in variables
+    }
+    arrays = saved_state.matching(variables.values(), copies, (), "state_dict")
+    if missing := [name for name in saved_state.needing_values(program) if name not in arrays]:
+        warnings.warn(f"missing from state_dict, and left unset: {saved_state.listed(missing)}", stacklevel=2)
+    if unused := [name for name in state_dict if name not in arrays and name != RANDOM_STATE]:
+        warnings.warn(f"unused, as the program has no such state: {saved_state.listed(unused)}", stacklevel=2)
+    saved_state.restore_arrays(arrays)
+
+
+def save_inference_model(
+    path_prefix: PathName,
+    feed_vars: Variable | Sequence[Variable],
+    fetch_vars: Variable | Sequence[Variable],
+    executor: Executor,
+    **kwargs: Unpack[_SaveOptions],
+) -> None:
+    """Writes a clone for testing, cut down to the feeds and fetches, to `<path_prefix>.oarlock`."""
+    _require_known("save_inference_model", kwargs, *_SaveOptions.__annotations__)
+    refused = ("legacy_format", "separate_parameters", "skip_prune_program")
+    options: dict[str, Any] = {name: kwargs.get(name) for name in refused}
+    refuse("save_inference_model", **options)
+    _require_executor(executor)
+    path = readers.with_suffix(path_prefix, readers.MODEL_SUFFIX)
+    feed_vars, fetch_vars = as_sequence(feed_vars), as_sequence(fetch_vars)
+    for variable in (*feed_vars, *fetch_vars):
+        _require(variable, Variable, "each entry of feed_vars and fetch_vars")
+    if not fetch_vars:
+        raise ValueError("fetch_vars is empty; a model needs at least one result")
+    program = kwargs.get("program") or _program_of(fetch_vars[0])
+    _require(program, Program, "program")
+    feeds = [fed_variable(program.global_block(), variable) for variable in feed_vars]
+    if len({each.name for each in feeds}) < len(feeds):
+        raise ValueError("feed_vars lists a variable twice; keep one")
+    pruned = prune(program, feeds, fetched_variables(program.global_block(), fetch_vars))
+    names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
+    tensors = saved_state.held_arrays(pruned.state, names)
+    write_file(path, {"state": names, "program": program_to_json(pruned, tensors)}, tensors)
+
+
+def _program_of(variable: Variable) -> Program:
+    """The default program, unless the variable is from neither it nor one that it was cloned from."""
+    found = default_main_program().global_block().find(variable.name)
+    return (found if found is not None and found.identity is variable.identity else variable).block.program
+
+
+def load_inference_model(path_prefix: PathName, executor: Executor, **kwargs: str | None) -> list[Any]:
+    """Returns [program, feed names, fetch variables], and puts the parameters in the global scope."""
+    _require_known("load_inference_model", kwargs, "model_filename", "params_filename")
+    refuse("load_inference_model", "a model is one file, so pass its path", **kwargs)
+    _require_executor(executor)
+    path, (model, state) = readers.read(path_prefix, readers.MODEL_READERS)
+    variables = saved_state.state_of(model.program)
+    with refusing(path):
+        required = [each.name for each in variables if each.name != RANDOM_STATE]
+        arrays = saved_state.matching(variables, state.arrays, required, "it")
+    # A model draws from the stream of the scope that it runs in.
+    arrays.pop(RANDOM_STATE, None)
+    saved_state.restore_arrays(arrays)
+    return list(model)

@@ -1,0 +1,125 @@
+"""Taking a program's state out of the scope and its schedulers, and putting it back whole or not at all."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from oarlock.arguments import Array
+from oarlock.executor.scope import global_scope
+from oarlock.executor.state import write_state
+from oarlock.graph.files.values import encode
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.places import HOST
+from oarlock.graph.program import Program
+from oarlock.graph.sizes import same_shape
+from oarlock.graph.variable import Parameter, Variable
+from oarlock.kernels.interrupts import uninterrupted
+
+_MOST_LISTED = 8
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
+    return ", ".join(shown[:_MOST_LISTED]) + rest
+
+
+def state_of(program: Program) -> list[Variable]:
+    return [variable for variable in program.global_block().vars.values() if variable.persistable]
+
+
+def needing_values(program: Program) -> list[str]:
+    """The state that a run cannot do without. A run seeds itself, and sets what it writes before reading."""
+    is_read_first: dict[str, bool] = {}
+    for op in program.global_block().ops:
+        for name in op.input_arg_names:
+            is_read_first.setdefault(name, True)
+        for name in op.output_arg_names:
+            is_read_first.setdefault(name, False)
+    return [
+        each.name
+        for each in state_of(program)
+        if isinstance(each, Parameter) or is_read_first.get(each.name, True)
+        if each.name != RANDOM_STATE and each.name not in program.schedules
+    ]
+
+
+def held_arrays(variables: Iterable[Variable], required: Iterable[str]) -> dict[str, Array]:
+    """What the scope holds for the variables. An array on the host is not copied."""
+    scope, arrays, variables = global_scope(), {}, list(variables)
+    for variable in variables:
+        found = None if variable.name == RANDOM_STATE else scope.find_var(variable.name)
+        if found is not None and (tensor := found.tensor).array is not None:
+            arrays[variable.name] = tensor.array if tensor.place.is_host else tensor.numpy()
+    if missing := [name for name in required if name not in arrays]:
+        raise RuntimeError(
+            f"cannot save: the scope has no value for {listed(missing)}. Run the startup program first, and "
+            "save under the scope_guard that you train in"
+        )
+    matching(variables, arrays, (), "the scope")
+    return arrays
+
+
+def matching(
+    variables: Iterable[Variable], arrays: Mapping[str, Array], required: Iterable[str], holder: str
+) -> dict[str, Array]:
+    """The arrays that `variables` name, if they fit them and none that is `required` is missing."""
+    if missing := [name for name in required if name not in arrays]:
+        raise ValueError(
+            f"{holder} has no value for {listed(missing)}; it has {listed(arrays) or 'nothing'}. Build the "
+            "same model, under utils.unique_name.guard() if names differ, or choose a part with var_list"
+        )
+    found = {}
+    for variable in variables:
+        if (array := arrays.get(variable.name)) is None:
+            continue
+        if array.dtype != variable.dtype or not same_shape(array.shape, variable.meta.shape):
+            aspect = "shapes" if array.dtype == variable.dtype else "dtypes"
+            raise ValueError(
+                f"{holder} holds {variable.name!r} as {TensorMeta(array.shape, array.dtype)}, but the "
+                f"program needs {variable.meta}: the {aspect} differ"
+            )
+        found[variable.name] = array
+    return found
+
+
+def encoded_schedules(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
+    encoded = {}
+    for name, scheduler in program.schedules.items():
+        try:
+            encoded[name] = encode(dict(scheduler.state_dict()), tensors)
+        except TypeError as error:
+            raise TypeError(f"cannot save the state_dict of {type(scheduler).__name__}: {error}") from None
+    return encoded
+
+
+def restore_schedules(program: Program, states: Mapping[str, Mapping[str, Any]]) -> None:
+    """If one scheduler refuses its state, all keep the state that they had."""
+    before = {name: scheduler.state_dict() for name, scheduler in program.schedules.items()}
+    for name, scheduler in program.schedules.items():
+        kind = type(scheduler).__name__
+        if name not in states:
+            raise ValueError(
+                f"it has no scheduler's state for {name!r}, which the program's {kind} sets; to load only "
+                "the weights, pass var_list=program.all_parameters()"
+            )
+        if missing := [key for key in before[name] if key not in states[name]]:
+            raise ValueError(f"its scheduler's state lacks {listed(missing)}, which a {kind} needs")
+    try:
+        for name, scheduler in program.schedules.items():
+            scheduler.set_state_dict(dict(states[name]))
+    except BaseException:
+        for name, scheduler in program.schedules.items():
+            scheduler.set_state_dict(before[name])
+        raise
+
+
+def restore_arrays(arrays: Mapping[str, Array]) -> None:
+    """Takes over row-major arrays. They stay on the host, where nothing can fail, until a run needs them."""
+    scope = global_scope()
+    with uninterrupted(), scope.lock:
+        for name, array in arrays.items():
+            if name == RANDOM_STATE:
+                scope.set_random_counter(int(array))
+            else:
+                write_state(scope, name, array, HOST)

@@ -1,0 +1,123 @@
+"""One safetensors file, whose metadata holds a versioned JSON document and the checksum of the whole."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from oarlock.graph import dtypes
+from oarlock.graph.files.replacing import replace_file
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+VERSION = 1
+_KEY = "oarlock"
+# What stands in the checksum's place while it is worked out.
+_BLANK = "0" * 64
+# The safetensors format's own limit.
+_MOST_HEADER_BYTES = 100_000_000
+_DTYPES = {
+    "BOOL": dtypes.BOOL,
+    "U8": dtypes.UINT8,
+    "I8": dtypes.INT8,
+    "I16": dtypes.INT16,
+    "I32": dtypes.INT32,
+    "I64": dtypes.INT64,
+    "F16": dtypes.FLOAT16,
+    "BF16": dtypes.BFLOAT16,
+    "F32": dtypes.FLOAT32,
+    "F64": dtypes.FLOAT64,
+}
+
+
+class Contents(NamedTuple):
+    document: dict[str, Any]
+    tensors: dict[str, Array]
+
+
+def write_file(path: Path, document: Mapping[str, Any], tensors: Mapping[str, Array]) -> None:
+    import safetensors.numpy
+
+    if "__metadata__" in tensors:
+        raise ValueError("a variable named '__metadata__' cannot be saved, as safetensors reserves that name")
+    text = json.dumps(
+        {"sha256": _BLANK, "version": VERSION, **document}, allow_nan=False, separators=(",", ":")
+    )
+    row_major = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    data = safetensors.numpy.save(row_major, {_KEY: text})
+    replace_file(path, _with_checksum(data, _BLANK, hashlib.sha256(data).hexdigest()))
+
+
+def _with_checksum(data: bytes, old: str, new: str) -> list[bytes | memoryview]:
+    """The file in pieces, so that it is not copied."""
+    start, whole = data.index(old.encode()), memoryview(data)
+    return [whole[:start], new.encode(), whole[start + len(old) :]]
+
+
+@contextmanager
+def refusing(path: Path) -> Iterator[None]:
+    """Makes whatever the file's contents cause inside the `with` block a ValueError that names the file."""
+    try:
+        yield
+    except Exception as error:
+        reason = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+        raise ValueError(f"cannot load {path}: {reason}") from error
+
+
+def read_file(path: Path) -> Contents:
+    """The arrays are new, and belong to the caller."""
+    import safetensors
+
+    data = path.read_bytes()
+    with refusing(path):
+        document = _checked_document(data)
+        deserialize: Any = safetensors.deserialize  # It has no annotations.
+        entries = deserialize(data)
+        del data
+        tensors = {}
+        while entries:
+            name, entry = entries.pop()
+            if entry["dtype"] not in _DTYPES:
+                raise ValueError(f"tensor {name!r} has dtype {entry['dtype']}, which is not supported")
+            dtype = _DTYPES[entry["dtype"]]
+            # Kernels rely on a bool being 0 or 1.
+            stored = np.frombuffer(entry["data"], dtypes.UINT8 if dtype == dtypes.BOOL else dtype)
+            tensors[name] = stored.reshape(entry["shape"]).astype(dtype)
+    return Contents(document, tensors)
+
+
+def _checked_document(data: bytes) -> dict[str, Any]:
+    length = int.from_bytes(data[:8], "little")
+    unreadable = ValueError("its header is unreadable: the file is damaged, or Oarlock did not write it")
+    if length > _MOST_HEADER_BYTES:
+        raise unreadable
+    if len(data) < 8 + length:
+        raise ValueError(f"it is truncated or damaged: its {len(data)} bytes end inside the header")
+    try:
+        header = json.loads(data[8 : 8 + length])
+        document: dict[str, Any] = json.loads(header.pop("__metadata__")[_KEY])
+        checksum, version = document["sha256"], document["version"]
+        size = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise unreadable from None
+    if not (isinstance(checksum, str) and re.fullmatch("[0-9a-f]{64}", checksum)):
+        raise unreadable
+    if len(data) < size:
+        raise ValueError(f"it is truncated or damaged: it has {len(data)} bytes of {size}")
+    digest = hashlib.sha256()
+    for piece in _with_checksum(data, checksum, _BLANK):
+        digest.update(piece)
+    if digest.hexdigest() != checksum:
+        raise ValueError("it is damaged: its contents do not match its checksum")
+    if type(version) is not int or version < 1:
+        raise unreadable
+    if version > VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this release reads up to {VERSION}; upgrade Oarlock"
+        )
+    return document

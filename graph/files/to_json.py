@@ -1,0 +1,100 @@
+"""A pruned program as JSON. `from_json` is the reverse."""
+
+import itertools
+from typing import Any
+
+from oarlock.graph.errors import op_error
+from oarlock.graph.files.container import Array
+from oarlock.graph.files.pruning import Pruned
+from oarlock.graph.files.values import encode
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.program import Block, Operator
+from oarlock.graph.sizes import SymbolicSize
+from oarlock.graph.variable import Parameter, Variable
+
+MOST_NESTED_BLOCKS = 100
+Json = dict[str, Any]
+
+
+def program_to_json(pruned: Pruned, tensors: dict[str, Array]) -> Json:
+    """Arrays in attributes are added to `tensors`."""
+    return _Writer(pruned, tensors).program()
+
+
+class _Writer:
+    def __init__(self, pruned: Pruned, tensors: dict[str, Array]) -> None:
+        self._pruned, self._tensors = pruned, tensors
+        variables = (*pruned.feeds, *pruned.state, *(each for op in pruned.ops for each in op.outputs))
+        self._outermost_names = {each.name for each in variables}
+        self._serials = itertools.count()
+        self._labels: dict[SymbolicSize, str] = {}
+
+    def program(self) -> Json:
+        pruned = self._pruned
+        feeds = [self._variable(each, each.name, each.meta) for each in pruned.feeds]
+        state = [self._variable(each, each.name, each.meta) | _training(each) for each in pruned.state]
+        ops = []
+        for op in pruned.ops:
+            outputs = [
+                self._new_name(name) if name in pruned.replaced else name for name in op.output_arg_names
+            ]
+            ops.append(self._op(op, {slot: op.input(slot) for slot in op.inputs}, outputs, depth=0))
+        return {"feeds": feeds, "state": state, "ops": ops, "fetches": [each.name for each in pruned.fetches]}
+
+    def _block(self, block: Block, depth: int) -> Json:
+        """Closed, and with a name for each write: it reads only its arguments, and changes nothing."""
+        arguments = [self._variable(each, self._new_name(each.name), each.meta) for each in block.arguments]
+        current = {old.name: new["name"] for old, new in zip(block.arguments, arguments, strict=True)}
+        ops = []
+        for op in block.ops:
+            inputs = {slot: [current[name] for name in op.input(slot)] for slot in op.inputs}
+            outputs = [self._new_name(name) for name in op.output_arg_names]
+            ops.append(self._op(op, inputs, outputs, depth))
+            current.update(zip(op.output_arg_names, outputs, strict=True))
+        return {"arguments": arguments, "ops": ops, "results": [current[each.name] for each in block.results]}
+
+    def _op(self, op: Operator, inputs: dict[str, list[str]], outputs: list[str], depth: int) -> Json:
+        attributes = {}
+        for name, value in op.attributes.items():
+            try:
+                if not isinstance(value, Block):
+                    attributes[name] = encode(value, self._tensors)
+                elif depth == MOST_NESTED_BLOCKS:
+                    raise ValueError(f"a file cannot hold blocks that nest more than {depth} deep")
+            except (TypeError, ValueError) as error:
+                explained = type(error)(f"its attribute {name!r} cannot be saved: {error}")
+                raise op_error(explained, op.type, (), op.source) from None
+        written = zip(op.outputs, outputs, op.output_metas, strict=True)
+        required = {"type": op.type, "inputs": inputs, "outputs": [self._variable(*each) for each in written]}
+        return required | _if_set(
+            attributes=attributes,
+            blocks={name: self._block(block, depth + 1) for name, block in op.blocks.items()},
+            device=op.device,
+            name_scope=op.name_scope,
+        )
+
+    def _variable(self, variable: Variable, name: str, meta: TensorMeta) -> Json:
+        shape = [
+            self._labels.setdefault(size, f"n{len(self._labels)}")
+            if isinstance(size, SymbolicSize)
+            else int(size)
+            for size in meta.shape
+        ]
+        return {"name": name, "dtype": meta.dtype.name, "shape": shape} | _if_set(
+            lod_level=meta.lod_level, is_sparse=meta.is_sparse, stop_gradient=bool(variable.stop_gradient)
+        )
+
+    def _new_name(self, name: str) -> str:
+        """One that no variable has, and that none will get when ops are added to the loaded program."""
+        names = (f"{name.partition('@')[0]}@{serial}" for serial in self._serials)
+        return next(each for each in names if each not in self._outermost_names)
+
+
+def _training(variable: Variable) -> Json:
+    if not isinstance(variable, Parameter):
+        return {}
+    return {"parameter": {"learning_rate": float(variable.optimize_attr["learning_rate"])}}
+
+
+def _if_set(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
