@@ -1,6 +1,6 @@
 """The planner's form of a program: every value is written once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -144,6 +144,8 @@ class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     fetches: list[Value] = field(default_factory=list)
     writes: dict[str, Value] = field(default_factory=dict)
+    # In a loop's body: the numbers of the fetches that are wanted on the host.
+    host_fetches: Collection[int] = ()
     level_feeds: dict[str, LevelFeed] = field(default_factory=dict)
     fetched_parts: dict[int, FetchedParts] = field(default_factory=dict)
     transforms: list[Transform] = field(default_factory=list)

@@ -1,9 +1,11 @@
 """From a program to a plan. `plan_block` is the whole pipeline, in running order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from oarlock.executor.dataflow import Node
+from oarlock.executor.passes.blocks import drop_unread_results, loop_places, owned_blocks
 from oarlock.executor.passes.fold import fold
 from oarlock.executor.passes.placement import place_nodes, place_state, select_kernels
 from oarlock.executor.passes.schedule import schedule
@@ -12,6 +14,7 @@ from oarlock.executor.passes.trace import trace
 from oarlock.executor.passes.transforms import insert_transforms
 from oarlock.executor.plan import Plan
 from oarlock.executor.requests import check_feed_shape, fed_variable, fetched_variables, require_program
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Block, Program
@@ -27,25 +30,35 @@ def plan_block(
     fetches: Sequence[Variable],
     fetch_place: Place | None,
     compiled: bool,
+    host_fetches: Collection[int] = (),
 ) -> Plan:
     """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches are not moved."""
     flow = trace(block, place, feeds, fetches)
+    flow.host_fetches = host_fetches
     take_apart(flow, feeds)
     fold(flow)
+    drop_unread_results(flow)
     place_nodes(flow)
     select_kernels(flow)
     place_state(flow)
-    insert_transforms(flow, fetch_place)
+    insert_transforms(flow, fetch_place, is_owned=block.parent is not None)
     for node in flow.nodes:
-        for name, owned in node.attributes.items():
-            if isinstance(owned, Block):
-                passed = [value.meta for slot, value in node.reads() if slot.many]
-                arguments = {
-                    argument.name: meta for argument, meta in zip(owned.arguments, passed, strict=True)
-                }
-                node.blocks[name] = plan_block(owned, place, arguments, owned.results, node.place, compiled)
+        _plan_owned_blocks(node, place, compiled)
     # Each segment then fuses its own nodes (`segments.segment`), since that depends on what is 1 at bind.
     return Plan(flow, schedule(flow, compiled), compiled)
+
+
+def _plan_owned_blocks(node: Node, place: Place, compiled: bool) -> None:
+    if not isinstance(node.definition, BlockOp):
+        return
+    on_host: list[int] = []
+    if (places := loop_places(node)) is not None:
+        # A body on another place than the loop's would copy what it carries at every turn.
+        place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
+    for name, block in owned_blocks(node).items():
+        metas = node.definition.argument_metas(block, node.input_metas())
+        arguments = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
+        node.blocks[name] = plan_block(block, place, arguments, block.results, node.place, compiled, on_host)
 
 
 def is_compiled(mode: str) -> bool:

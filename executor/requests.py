@@ -30,7 +30,7 @@ def _own_variable(block: Block, variable: Variable, verb: str) -> Variable:
         return found
     if variable.block.program is block.program:
         raise ValueError(
-            f"cannot {verb} {variable.name!r}: it was made inside a branch; return it from there"
+            f"cannot {verb} {variable.name!r}: it was made inside a branch or a loop; return it from there"
         )
     origin = f" (its op was added at {variable.op.source})" if variable.op else ""
     raise ValueError(

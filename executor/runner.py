@@ -6,6 +6,7 @@ from typing import Any
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.finite_check import FiniteCheck, unchecked_values
+from oarlock.executor.passes.blocks import passed_values
 from oarlock.executor.passes.schedule import is_copy
 from oarlock.executor.plan import Plan
 from oarlock.executor.profile_events import Recording
@@ -27,15 +28,17 @@ class Runner:
     def __init__(
         self, plan: Plan, check_nan_inf: bool = False, unchecked: Collection[Value] | None = None
     ) -> None:
-        """`unchecked` are the inputs that no op has computed: by default all, in a block only some."""
+        """`unchecked` is given for an owned block: those of its arguments that no op has computed."""
         flow = plan.flow
+        # A block may yield its arguments, since the step of its owner sees to who owns what.
+        lent = set() if unchecked is None else set(flow.feeds.values())
         if unchecked is None:
             unchecked = [*flow.feeds.values(), *flow.state.values()]
         self._unchecked = unchecked_values(flow, unchecked) if check_nan_inf else None
         self.plan = plan
         self._context = POOL.get(flow.place)
         self._state = StateReader(flow.state) if flow.state else None
-        self._shared_sizes = shared_sizes(flow.feeds)
+        self._shared_sizes = [] if lent else shared_sizes(flow.feeds)
         given = [*flow.feeds.values(), *flow.state.values(), *flow.constants]
         computed = [value for step in plan.steps for value in step.outputs]
         numbers = {value: number for number, value in enumerate([*given, *computed])}
@@ -53,7 +56,7 @@ class Runner:
         unclaimed = set(computed)
         self._shared = []
         for index, value in enumerate(leaving):
-            if value not in unclaimed:
+            if value not in unclaimed and value not in lent:
                 self._shared.append(index)
             unclaimed.discard(value)
 
@@ -82,9 +85,8 @@ class Runner:
 
     def _block_runner(self, owner: Node, plan: Plan) -> "Runner":
         if self._unchecked is None:
-            return Runner(plan)
-        passed = (value for slot, value in owner.reads() if slot.many)
-        pairs = zip(plan.flow.feeds.values(), passed, strict=True)
+            return Runner(plan, unchecked=())
+        pairs = zip(plan.flow.feeds.values(), passed_values(owner), strict=True)
         return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
 
     @functools.cached_property

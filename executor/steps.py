@@ -1,6 +1,7 @@
 """The steps of a run that are single nodes. A step reads and writes the run's list of arrays."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -84,6 +85,10 @@ class KernelStep:
     ) -> None:
         node, definition = self.node, self.node.definition
         assert node.kernel is not None
+        if self._blocks:  # A loop leaves its counters on the host.
+            outputs = [
+                replace(meta, place=each.place) for meta, each in zip(outputs, node.outputs, strict=True)
+            ]
         try:
             # NaN and infinity are results like any other.
             with np.errstate(all="ignore"):
@@ -96,8 +101,10 @@ class KernelStep:
             results = as_list(computed) if outputs else []
             if len(results) != len(outputs):
                 raise ValueError(f"the kernel returned {len(results)} arrays for {len(outputs)} outputs")
+            taken = {id(each) for given in inputs.values() for each in given}
             for value, meta, result in zip(node.outputs, outputs, results, strict=True):
-                arrays[self._numbers[value]] = self._owned(result, meta, inputs)
+                arrays[self._numbers[value]] = owned = self._owned(result, meta, taken)
+                taken.add(id(owned))
         except RULE_ERRORS as error:
             if self._blocks:  # The op inside the block has explained itself.
                 raise
@@ -116,9 +123,10 @@ class KernelStep:
         arguments = ", ".join(["context", "out", *slots, *(f"{name}=..." for name in attributes)])
         return TypeError(f"{error}; it is called as kernel({arguments})")
 
-    def _owned(self, result: Any, meta: TensorMeta, inputs: dict[str, list[Any]]) -> Array:
+    def _owned(self, result: Any, meta: TensorMeta, taken: set[int]) -> Array:
         """The result, checked against the shape rule, and sharing memory with nothing."""
-        array = self.context.adopt(np.asarray(result) if isinstance(result, np.generic) else result)
+        context = self.context if meta.place is None else POOL.get(meta.place)
+        array = context.adopt(np.asarray(result) if isinstance(result, np.generic) else result)
         if array is None:
             raise TypeError(
                 f"the kernel must return arrays on {self.context.place}, not {type(result).__name__}; "
@@ -129,7 +137,6 @@ class KernelStep:
                 f"the kernel returned {TensorMeta(array.shape, array.dtype)}, but infer_meta gave {meta}"
             )
         memory = as_memory(array, meta)
-        is_input = any(array is each for arrays in inputs.values() for each in arrays)
-        if is_input or array.base is not None or not memory.flags.c_contiguous:
+        if id(array) in taken or array.base is not None or not memory.flags.c_contiguous:
             return as_logical(memory.copy(order="C"), meta)
         return array

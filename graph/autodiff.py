@@ -137,6 +137,9 @@ class _ReverseWalk:
         # Rules are written for dense gradients, so SelectedRows survives only at a leaf such as a parameter.
         gradients = definition.as_argument([_without_sparsity(output.gradient) for output in record.outputs])
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
+        if operator.blocks:
+            read = (each for versions in record.inputs.values() for each in versions)
+            attributes["wanted"] = {self._read(each).name for each in read if each.depends_on_sources}
         try:
             results = definition.gradient(gradients, outputs, *definition.arguments(inputs), **attributes)
         except NotImplementedError as error:
@@ -191,20 +194,3 @@ def _keep_needed(
     )
     for name in block.vars.keys() - old_names - needed:
         del block.vars[name]
-
-
-def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
-    """Appends an owned block's ops to the current block, reading `arguments`, and returns its results."""
-    current = {old.name: new for old, new in zip(block.arguments, arguments, strict=True)}
-    for operator in block.ops:
-        definition = operator.definition
-        inputs = {
-            slot: [current[each.name] for each in variables] for slot, variables in operator.inputs.items()
-        }
-        attributes = builder.given_attributes(definition, inputs, operator.attributes)
-        with marked_as(operator):
-            copy = builder.append_op(operator.type, definition.arguments(inputs), attributes)
-        for old, new in zip(operator.outputs, copy.outputs, strict=True):
-            new.stop_gradient = old.stop_gradient
-            current[old.name] = new
-    return [current[result.name] for result in block.results]

@@ -117,7 +117,9 @@ def resolve(variable: Variable, block: Block) -> Variable:
         # Programs share state by name, so a layer can be used in several.
         return block.program.global_block().adopt(variable)
     if variable.block.program is block.program:
-        raise ValueError(f"variable {variable.name!r} was made inside a branch; return it to use it outside")
+        raise ValueError(
+            f"variable {variable.name!r} was made inside a branch or a loop; return it to use it outside"
+        )
     raise ValueError(
         f"variable {variable.name!r} belongs to another program; use it under the program_guard that it "
         "was made in, or make it again in this program"
@@ -137,9 +139,9 @@ def append_op(
     op_type: str,
     arguments: Sequence[Any],
     attributes: dict[str, Any],
-    outputs: Sequence[Variable] | None = None,
+    outputs: Sequence[Variable | None] | None = None,
 ) -> Operator:
-    """Appends an op and infers its outputs. It writes `outputs` if given, otherwise new variables.
+    """Appends an op and infers its outputs. It writes those `outputs` that are given, else new variables.
 
     An attribute that has a slot of its own may be, or contain, variables. A failure appends nothing.
     """
@@ -152,32 +154,32 @@ def append_op(
         metas, _ = definition.infer(
             {slot: [each.meta for each in inputs[slot]] for slot in inputs}, attributes
         )
-        if outputs is not None:
-            outputs = [_writable(each, meta, block) for each, meta in zip(outputs, metas, strict=True)]
+        given = zip([None] * len(metas) if outputs is None else outputs, metas, strict=True)
+        targets = [None if each is None else _writable(each, meta, block) for each, meta in given]
     except RULE_ERRORS as error:
         described = (f"{slot} = {each!r}" for slot, variables in inputs.items() for each in variables)
         raise op_error(error, op_type, described, source) from None
-    if outputs is None:
-        outputs = [Variable(block, block.program.fresh_name(op_type), meta) for meta in metas]
-        for output in outputs:
+    written = []
+    for output, meta in zip(targets, metas, strict=True):
+        if output is None:
+            output = Variable(block, block.program.fresh_name(op_type), meta)
             block.add_variable(output)
-    else:
-        for output, meta in zip(outputs, metas, strict=True):
-            if not output.persistable and not output.is_data:
-                output.meta = meta
+        elif output.block is not block:
+            block.overwritten.setdefault(output, (output.meta, output.op))
+        if not output.persistable and not output.is_data:
+            output.meta = meta
+        written.append(output)
     operator = Operator(
-        block, definition, inputs, outputs, attributes, source, state.role, state.device, state.name_scope
+        block, definition, inputs, written, attributes, source, state.role, state.device, state.name_scope
     )
     block.append(operator)
-    for output in outputs:
+    for output in written:
         output.op = operator
     return operator
 
 
 def _writable(output: Variable, meta: TensorMeta, block: Block) -> Variable:
     output = resolve(output, block)
-    if output.block is not block:
-        raise NotImplementedError(f"a branch cannot write {output.name!r}, which lives outside it")
     if output.dtype != meta.dtype:
         raise TypeError(f"cannot write {meta} to {output!r}: the dtypes differ")
     if not same_shape(output.meta.shape, meta.shape):

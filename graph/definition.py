@@ -71,6 +71,8 @@ class OpDefinition:
     outputs: tuple[Slot, ...] = (Slot("Out"),)
     # An op with side effects runs even if nothing reads its outputs, and is never merged with its twin.
     has_side_effects = False
+    # Optional slots that a clone for testing leaves out, along with the op that made their value.
+    training_inputs: tuple[str, ...] = ()
 
     def infer_meta(self, *inputs: Any, **attributes: Any) -> Any:
         """The outputs' `TensorMeta`. Sizes may be symbols, so compare them with `same_size`.
@@ -92,6 +94,10 @@ class OpDefinition:
         raise NotImplementedError(f"op {self.name} has no gradient; set stop_gradient on its output")
 
     broadcasts = False
+
+    def for_replay(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The attributes for when the gradient of a branch or a loop runs the op a second time."""
+        return attributes
 
     def get_expected_kernel_type(
         self, backend: str, inputs: Mapping[str, Sequence[TensorMeta]], outputs: Sequence[TensorMeta]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from oarlock.graph.dtypes import INDICES, DType
 from oarlock.graph.places import Place
-from oarlock.graph.sizes import Shape, Size, format_shape, is_static, product, unknown_size
+from oarlock.graph.sizes import Shape, Size, format_shape, product, unknown_size
 
 # How a tensor of logical shape [N, C, H, W] lies in memory. Tensors of other ranks are always row-major.
 ANY_LAYOUT, NCHW, NHWC = "any", "NCHW", "NHWC"
@@ -62,11 +62,13 @@ class TensorMeta:
         return product(self.shape)
 
     @property
-    def can_hold_sizes(self) -> bool:
-        if self.dtype not in INDICES or self.rank > 1 or not is_static(self.shape):
-            return False
+    def is_tiny(self) -> bool:
         size = self.size
         return isinstance(size, int) and size <= MOST_TRACKED_ELEMENTS
+
+    @property
+    def can_hold_sizes(self) -> bool:
+        return self.dtype in INDICES and self.rank <= 1 and self.is_tiny
 
     def unknown_contents(self, name: str) -> tuple[Size, ...]:
         """A new symbol for each element."""

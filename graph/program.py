@@ -9,8 +9,10 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from oarlock.graph.definition import OpDefinition
+from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.errors import SourceLine, suggest
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.sizes import unknown_size
 from oarlock.graph.variable import Parameter, Variable
 
 Role = Literal["forward", "backward", "optimize"]
@@ -103,7 +105,7 @@ class Block:
     """Ops in running order, and the variables they define.
 
     A block that an op owns is a function: it reads `arguments`, which the owner passes from its own
-    inputs, and yields `results`. It writes nothing outside itself.
+    inputs, and yields `results`. Once it is closed (`graph/blocks.py`), all its variables are its own.
     """
 
     def __init__(self, program: "Program", parent: "Block | None" = None) -> None:
@@ -114,6 +116,8 @@ class Block:
         self._ops: list[Operator] = []
         self.arguments: list[Variable] = []
         self.results: list[Variable] = []
+        # While it is traced: the outer variables that it has written, each with its earlier meta and op.
+        self.overwritten: dict[Variable, tuple[TensorMeta, Operator | None]] = {}
         program.blocks.append(self)
 
     @property
@@ -146,8 +150,23 @@ class Block:
         """Adds this block's own copy of a variable of another program."""
         twin = copy.copy(variable)
         twin.block, twin.op = self, None
-        self.add_variable(twin)
+        self.vars[twin.name] = twin
+        self.program.changed()
         return twin
+
+    def create_var(
+        self,
+        name: str | None = None,
+        shape: Sequence[int | None] = (),
+        dtype: Any = "float32",
+        persistable: bool = False,
+    ) -> Variable:
+        """A variable for an op to write, such as the result of `py_func`."""
+        sizes = tuple(unknown_size() if size in (None, -1) else int(size or 0) for size in shape)
+        meta = TensorMeta(sizes, as_dtype(dtype))
+        variable = Variable(self, name or self.program.fresh_name("variable"), meta, persistable=persistable)
+        self.add_variable(variable)
+        return variable
 
     def find(self, name: str) -> Variable | None:
         """The variable that `name` means here: this block's, or an enclosing block's."""
@@ -237,6 +256,13 @@ class Program:
     def global_block(self) -> Block:
         return self.blocks[0]
 
+    def current_block(self) -> Block:
+        """Where this program's ops are going: inside a branch or a loop, its block."""
+        from oarlock.graph.builder import current_block  # The builder imports this module.
+
+        block = current_block()
+        return block if block.program is self else self.global_block()
+
     def block(self, index: int) -> Block:
         return self.blocks[index]
 
@@ -255,8 +281,7 @@ class Program:
         clone = Program()
         clone.schedules = {} if for_test else dict(self.schedules)
         clone._name_counts = dict(self._name_counts)
-        block = self.global_block()
-        _copy_block(block, clone.global_block(), _forward_ops(block) if for_test else block.ops, for_test)
+        _copy_block(self.global_block(), clone.global_block(), for_test)
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
@@ -275,17 +300,26 @@ class Program:
         return mime_bundle(program_picture(self))
 
 
-def _forward_ops(block: Block) -> list[Operator]:
+def _ops_for_test(block: Block) -> list[Operator]:
     kept: list[Operator] = []
-    needed: set[str] = set()
+    needed = {result.name for result in block.results}
+    for_training: set[str] = set()
     for op in reversed(block.ops):
-        if op.role == "forward" or (op.role == "backward" and needed.intersection(op.output_arg_names)):
-            kept.append(op)
-            needed.update(op.input_arg_names)
+        is_read = not needed.isdisjoint(op.output_arg_names)
+        # A draw that only served dropout would still write the random state.
+        is_idle = bool(op.outputs) and op.outputs[0].name in for_training and op.outputs[0].name not in needed
+        if (op.role == "forward" and not is_idle) or (op.role == "backward" and is_read):
+            unused = op.definition.training_inputs
+            for_training.update(name for slot in unused for name in op.input(slot))
+            inputs = {slot: variables for slot, variables in op.inputs.items() if slot not in unused}
+            attributes = {**op.attributes, "is_test": True} if "is_test" in op.attributes else op.attributes
+            kept.append(replace(op, inputs=inputs, attributes=attributes))
+            needed.update(kept[-1].input_arg_names)
     return kept[::-1]
 
 
-def _copy_block(block: Block, target: Block, ops: Sequence[Operator], for_test: bool) -> Block:
+def _copy_block(block: Block, target: Block, for_test: bool) -> Block:
+    ops = _ops_for_test(block) if for_test else block.ops
     dropped = {name for op in block.ops for name in op.output_arg_names}
     dropped -= {name for op in ops for name in (*op.output_arg_names, *op.input_arg_names)}
     for variable in block.vars.values():
@@ -298,9 +332,7 @@ def _copy_block(block: Block, target: Block, ops: Sequence[Operator], for_test: 
     for op in ops:
         attributes = dict(op.attributes)
         for name, owned in op.blocks.items():
-            attributes[name] = _copy_block(owned, Block(target.program, target), owned.ops, for_test)
-        if for_test and "is_test" in attributes:
-            attributes["is_test"] = True
+            attributes[name] = _copy_block(owned, Block(target.program, target), for_test)
         inputs = {slot: twins(variables) for slot, variables in op.inputs.items()}
         copied = replace(op, block=target, inputs=inputs, outputs=twins(op.outputs), attributes=attributes)
         target.append(copied)

@@ -1,8 +1,8 @@
 """Generated names: `linear_0`, `linear_1` and so on."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -10,18 +10,28 @@ from contextvars import ContextVar
 class UniqueNameGenerator:
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
-        self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        self.counts: Counter[str] = Counter()
 
     def __call__(self, key: str) -> str:
-        return f"{self._prefix}{key}_{next(self._counters[key])}"
+        with _lock:
+            self.counts[key] += 1
+            return f"{self._prefix}{key}_{self.counts[key] - 1}"
 
 
+_lock = threading.Lock()
 _shared = UniqueNameGenerator()
 _generator: ContextVar[UniqueNameGenerator] = ContextVar("name generator", default=_shared)
 
 
 def generate(key: str) -> str:
     return _generator.get()(key)
+
+
+def checkpoint() -> Callable[[], None]:
+    """A function that makes the names generated from now until its call come up again."""
+    generator = _generator.get()
+    counts = generator.counts.copy()
+    return lambda: setattr(generator, "counts", counts)
 
 
 def switch(new_generator: UniqueNameGenerator | None = None) -> UniqueNameGenerator:

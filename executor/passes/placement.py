@@ -1,11 +1,15 @@
 """Decides where each node runs and with which kernel, and where state and literals live."""
 
+from collections.abc import Collection
+
 from oarlock.executor.dataflow import Dataflow, Node, Value
+from oarlock.executor.passes.blocks import loop_places, reads_in_blocks
+from oarlock.executor.passes.trace import has_side_effects
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import FLOAT32, HALVES
-from oarlock.graph.meta import MOST_TRACKED_ELEMENTS, KernelKey
+from oarlock.graph.meta import KernelKey
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST, Place
-from oarlock.graph.program import Block
 from oarlock.kernels.registry import find_kernel, kernels_of
 
 
@@ -48,8 +52,9 @@ def _computable_on_host(flow: Dataflow) -> tuple[dict[str, Value], set[Value]]:
                 levels.update(node.outputs)
             if (
                 on_host.issuperset(data)
-                and all(is_tiny(output) or output in levels for output in node.outputs)
-                and not node.definition.has_side_effects
+                and all(output.meta.is_tiny or output in levels for output in node.outputs)
+                and not has_side_effects(node)
+                and not (isinstance(node.definition, BlockOp) and node.definition.repeats)
             ):
                 on_host.update(node.outputs)
         kept = {name: value for name, value in counters.items() if flow.writes.get(name, value) in on_host}
@@ -76,7 +81,7 @@ def _place_backwards(
     """Places the nodes, readers first, and returns the values that are read on the host."""
     sizes: set[Value] = set()
     # Unlike a size, such a value must not be `at_bind`: each new one would cost a bind.
-    scalars = set(updates)
+    scalars = {*updates, *(flow.fetches[position] for position in flow.host_fetches)}
     levels = (parts.positions for parts in flow.fetched_parts.values() if parts.height is None)
     scalars.update(flow.fetches[position] for positions in levels for position in positions)
     for node in reversed(flow.nodes):
@@ -86,45 +91,29 @@ def _place_backwards(
         is_wanted = is_size or not scalars.isdisjoint(node.outputs)
         stays = node.at_bind or (is_wanted and on_host.issuperset(node.outputs))
         node.place = HOST if stays or node.device == "cpu" else flow.place
+        in_blocks = reads_in_blocks(node)
         for slot, value in node.reads():
             if slot.is_read_on_host:
                 sizes.add(value)
             elif stays and slot.use != "metadata":
                 (sizes if is_size or node.at_bind else scalars).add(value)
-            elif slot.use == "scalar" or set().union(*reads_in_blocks(node, value)) == {"host"}:
+            elif slot.use == "scalar" or _is_for_the_host(node, in_blocks.get(value, ())):
                 scalars.add(value)
     return sizes | scalars
 
 
-def reads_in_blocks(node: Node, value: Value) -> list[set[str]]:
-    """For each block that the node owns, where its ops read `value`: on the "host" or the "device"."""
-    blocks = [each for each in node.attributes.values() if isinstance(each, Block)]
-    passed = [each for slot, each in node.reads() if slot.many] if blocks else []
-    found = []
-    for block in blocks:
-        names = {
-            argument.name for argument, each in zip(block.arguments, passed, strict=True) if each is value
-        }
-        found.append(
-            {
-                "device" if use == "data" and operator.device != "cpu" else "host"
-                for operator in block.ops
-                for slot in operator.inputs
-                if (use := operator.definition.slot(slot).use) != "metadata"
-                and names.intersection(operator.input(slot))
-            }
-        )
-    return found
-
-
-def is_tiny(value: Value) -> bool:
-    size = value.meta.size
-    return isinstance(size, int) and size <= MOST_TRACKED_ELEMENTS
+def _is_for_the_host(owner: Node, reads: Collection[str]) -> bool:
+    """A loop's counter starts on the host even if kernels read it too, since they take it by value."""
+    repeats = isinstance(owner.definition, BlockOp) and owner.definition.repeats
+    return "host" in reads and (repeats or "device" not in reads)
 
 
 def select_kernels(flow: Dataflow) -> None:
     for node in flow.nodes:
         select_kernel(node)
+        if (places := loop_places(node)) is not None:
+            for output, place in zip(reversed(node.outputs), reversed(places[1]), strict=False):
+                output.put_on(place)
 
 
 def select_kernel(node: Node) -> None:
@@ -155,9 +144,11 @@ def place_state(flow: Dataflow) -> None:
     """State and literals live on the device, unless all that read them would rather have them on the host."""
     readers: dict[Value, set[Place]] = {}
     for node in flow.nodes:
+        in_blocks = reads_in_blocks(node)
         for slot, value in node.reads():
             if slot.use != "metadata":
-                readers.setdefault(value, set()).add(node.place if slot.use == "data" else HOST)
+                on_host = slot.use != "data" or in_blocks.get(value) == {"host"}
+                readers.setdefault(value, set()).add(HOST if on_host else node.place)
     for value in (*flow.state.values(), *flow.constants):
         if value.meta.place is None:
             value.put_on(HOST if readers.get(value) == {HOST} else flow.place)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
-from oarlock.executor.passes.placement import is_tiny, reads_in_blocks, select_kernel
+from oarlock.executor.passes.blocks import loop_places, reads_in_blocks
+from oarlock.executor.passes.placement import select_kernel
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
@@ -43,9 +45,9 @@ class _Reader(NamedTuple):
         return _NOWHERE if isinstance(self.owner, str) else self.owner.source
 
 
-def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
+def insert_transforms(flow: Dataflow, fetch_place: Place | None, is_owned: bool) -> None:
     """Fetches are brought to `fetch_place`, if there is one, and updated state back to where it lives."""
-    inserter = _Inserter(flow, fetch_place)
+    inserter = _Inserter(flow, fetch_place, is_owned)
     nodes, flow.nodes = flow.nodes, []
     for node in nodes:
         inserter.add(node)
@@ -53,12 +55,18 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None) -> None:
         home = flow.state[name].place if name in flow.state else None
         flow.writes[name] = inserter.leaving(value, home, _Reader("write-back", name), "it is kept as state")
     flow.fetches = [
-        inserter.leaving(value, fetch_place, _Reader("fetch", "X"), "it is fetched") for value in flow.fetches
+        inserter.leaving(
+            value,
+            HOST if number in flow.host_fetches else fetch_place,
+            _Reader("fetch", "X"),
+            "it is fetched",
+        )
+        for number, value in enumerate(flow.fetches)
     ]
 
 
 class _Inserter:
-    def __init__(self, flow: Dataflow, fetch_place: Place | None) -> None:
+    def __init__(self, flow: Dataflow, fetch_place: Place | None, is_owned: bool) -> None:
         self._flow = flow
         self._readers: Counter[tuple[Value, Place | None]] = Counter(
             (value, HOST if slot.is_read_on_host else node.place)
@@ -70,7 +78,8 @@ class _Inserter:
         # A value is written once, so one copy serves all its readers and cannot go stale.
         self._copies: dict[tuple[Value, Any], Value] = {}
         # What is on the host by the planner's choice. It must not cost a device reader a copy.
-        self._sizes = {value for value in flow.state.values() if value.place.is_host}
+        kept = (*flow.state.values(), *(flow.feeds.values() if is_owned else ()))
+        self._sizes = {value for value in kept if value.place.is_host}
 
     def add(self, node: Node) -> None:
         planned = node.input_metas()
@@ -79,10 +88,15 @@ class _Inserter:
         )
         assert node.key is not None
         widened = expected.dtype if expected.dtype != node.key.dtype else None
-        node.inputs = {
-            name: [self._prepared(node, node.definition.slot(name), value, widened) for value in values]
-            for name, values in node.inputs.items()
-        }
+        places, in_blocks = loop_places(node), reads_in_blocks(node)
+        required = iter(places[0] if places else ())
+        inputs: dict[str, list[Value]] = {name: [] for name in node.inputs}
+        for slot, value in node.reads():
+            place = next(required, None) if slot.many else None
+            if places is None and self._is_copied_for_branches(node, value, in_blocks.get(value)):
+                place = node.place
+            inputs[slot.name].append(self._prepared(node, slot, value, widened, place))
+        node.inputs = inputs
         self._flow.nodes.append(node)
         for output in node.outputs:
             if output.meta.rank == 4:
@@ -91,10 +105,15 @@ class _Inserter:
                 output.meta = replace(output.meta, channels_last=layout == NHWC)
         if node.at_bind or (node.place.is_host and node.device != "cpu" and not node.fallback_reason):
             self._sizes.update(node.outputs)
+        elif places is not None:
+            self._sizes.update(output for output in node.outputs if output.place.is_host)
         if widened is not None:
             self._narrow_outputs(node)
 
-    def _prepared(self, node: Node, slot: Slot, value: Value, widened: DType | None) -> Value:
+    def _prepared(
+        self, node: Node, slot: Slot, value: Value, widened: DType | None, required: Place | None
+    ) -> Value:
+        """`required` is where the node's blocks need the value, if that is to be seen to beforehand."""
         expected = node.key
         assert expected is not None
         reader = _Reader(node, slot.name, node.at_bind)
@@ -107,10 +126,12 @@ class _Inserter:
         place, why_move = value.place, node.fallback_reason or f"the kernel runs on {node.place}"
         if slot.is_read_on_host and actual.backend == expected.backend:
             place, why_move = HOST, "it is read on the host"
-        elif actual.backend != expected.backend or (self._is_copied_for_blocks(node, value)):
+        elif required is not None and required is not node.place:
+            place, why_move = required, "the loop reads it on the host"
+        elif actual.backend != expected.backend or required is not None:
             place = node.place
         # What a block moves or leaves shows in its own plan.
-        if place is not node.place and not (slot.use == "data" and reads_in_blocks(node, value)):
+        if place is not node.place and not (slot.use == "data" and isinstance(node.definition, BlockOp)):
             self._note(
                 self._flow.avoided,
                 value,
@@ -131,13 +152,12 @@ class _Inserter:
             value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
 
-    def _is_copied_for_blocks(self, node: Node, value: Value) -> bool:
+    def _is_copied_for_branches(self, node: Node, value: Value, reads: set[str] | None) -> bool:
         """A block copies what it reads only if it runs, which is best unless that makes a second copy."""
-        reads = set().union(*reads_in_blocks(node, value))
         return (
             reads == {"device"}
             and value.place.is_host
-            and not is_tiny(value)
+            and not value.meta.is_tiny
             and self._readers[value, node.place] > 1
         )
 

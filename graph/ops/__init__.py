@@ -9,6 +9,7 @@ from oarlock.graph.ops import (  # noqa: F401
     functions,
     gathering,
     joining,
+    loops,
     losses,
     matmul,
     norms,

@@ -30,9 +30,23 @@ def next_key(seed: int = 0) -> Variable:
     if not block.has_var(RANDOM_STATE):
         block.add_variable(Variable(block, RANDOM_STATE, TensorMeta((), INT64), persistable=True))
     state = block.var(RANDOM_STATE)
-    key = state + 1
-    builder.append_op("assign", [key], {}, outputs=[state])
-    return key
+    return builder.append_op("next_key", [state], {}, outputs=[None, state]).outputs[0]
+
+
+@define_op
+class NextKey(OpDefinition):
+    """The counter plus one, as the key of a draw and as the new counter."""
+
+    name = "next_key"
+    inputs = (Slot("State"),)
+    outputs = (Slot("Key"), Slot("StateOut"))
+
+    def infer_meta(self, state: TensorMeta) -> list[TensorMeta]:
+        require_dtype(state, [INT64], "the random state")
+        return [state, state]
+
+    def lower(self, loops: Loops, out: Any, state: Strided) -> list[Strided]:
+        return [loops.map(lambda count: count + 1, state)] * 2
 
 
 def _mix(bits: Expression) -> Expression:

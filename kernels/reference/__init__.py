@@ -3,6 +3,7 @@
 from oarlock.kernels.reference import (  # noqa: F401
     activations,
     arranging,
+    control_flow,
     effects,
     elementwise,
     functions,

@@ -2,12 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from oarlock.graph.dtypes import ALL, BOOL, INT64, DType, exact_number
+from oarlock.graph.dtypes import ALL, INT64, DType, exact_number
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.gathering import INDEX_ERROR
 from oarlock.kernels.context import Array, DeviceContext
@@ -120,16 +119,3 @@ def index_add(
         flat = updates.reshape((*x.shape[: axis % x.ndim], index.size, *x.shape[axis % x.ndim + 1 :]))
         context.xp.add.at(result, _along(x.ndim, axis, index.ravel())[:-1], flat)
     return result
-
-
-@register_kernel("cond", dtypes=[BOOL])
-def cond(
-    context: DeviceContext,
-    out: Any,
-    predicate: Array,
-    inputs: list[Array],
-    *,
-    true_block: Callable[[list[Array]], list[Array]],
-    false_block: Callable[[list[Array]], list[Array]],
-) -> list[Array]:
-    return (true_block if predicate.item() else false_block)(inputs)

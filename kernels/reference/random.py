@@ -26,6 +26,11 @@ def _fractions(xp: Any, key: Array, count: Any, bits: int = 53) -> Array:
     return (_scramble(states) >> np.uint64(64 - bits)).astype(np.float64) / 2.0**bits
 
 
+@array_kernel("next_key", [INT64])
+def next_key(context: DeviceContext, out: Any, state: Array) -> list[Array]:
+    return [state + 1] * 2
+
+
 @array_kernel("uniform", [INT64])
 def uniform(
     context: DeviceContext, out: TensorMeta, key: Array, *, low: float, high: float, dtype: DType, shape: Any
