@@ -1,29 +1,32 @@
-"""docs/api.md tells the truth about the public names, and its example and the README's run."""
+"""The generated tables of names are up to date, and the examples in the manual and the README run."""
 
-import inspect
 import re
-from collections import defaultdict
+import runpy
 from pathlib import Path
 
-import oarlock
-
-PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
-
-
-def exported(module, path="oarlock"):
-    names = {path: set(module.__all__)}
-    for name in module.__all__:
-        if inspect.ismodule(member := getattr(module, name)):
-            names |= exported(member, f"{path}.{name}")
-    return names
+DOCS = Path(__file__).parent.parent / "docs"
+PAGE = (DOCS / "api.md").read_text(encoding="utf-8")
 
 
-def test_the_table_lists_exactly_the_exported_names():
-    documented = defaultdict(set)
-    for modules, names in re.findall(r"^\| (`oarlock.*?) \|.*?\| (.*) \|$", PAGE, re.MULTILINE):
-        for module in modules.replace("`", "").split():
-            documented[module].update(names.replace("`", "").split())
-    assert dict(documented) == exported(oarlock)
+def test_the_tables_of_names_are_up_to_date():
+    pages = runpy.run_path(str(DOCS / "generate.py"))["fresh_pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text(encoding="utf-8") != text]
+    assert len(pages) == 2
+    assert not stale, "run python docs/generate.py"
+
+
+def test_the_saving_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (DOCS / "saving.md").read_text(encoding="utf-8"), re.DOTALL
+    )
+    results = {}
+    exec(example, results)
+    assert results["predicted"].shape == (2, 1)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "model.oarlock",
+        "run.oarlock-state",
+    ]
 
 
 def test_the_example_runs():

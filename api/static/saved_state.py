@@ -39,7 +39,7 @@ def needing_values(program: Program) -> list[str]:
     return [
         each.name
         for each in state_of(program)
-        if isinstance(each, Parameter) or is_read_first.get(each.name, True)
+        if isinstance(each, Parameter) or is_read_first.get(each.name)
         if each.name != RANDOM_STATE and each.name not in program.schedules
     ]
 
@@ -95,16 +95,12 @@ def encoded_schedules(program: Program, tensors: dict[str, Array]) -> dict[str, 
 
 def restore_schedules(program: Program, states: Mapping[str, Mapping[str, Any]]) -> None:
     """If one scheduler refuses its state, all keep the state that they had."""
+    if missing := [name for name in program.schedules if name not in states]:
+        raise ValueError(
+            f"it has no scheduler's state for {listed(missing)}, which a scheduler sets in the program; to "
+            "load only the weights, pass var_list=program.all_parameters()"
+        )
     before = {name: scheduler.state_dict() for name, scheduler in program.schedules.items()}
-    for name, scheduler in program.schedules.items():
-        kind = type(scheduler).__name__
-        if name not in states:
-            raise ValueError(
-                f"it has no scheduler's state for {name!r}, which the program's {kind} sets; to load only "
-                "the weights, pass var_list=program.all_parameters()"
-            )
-        if missing := [key for key in before[name] if key not in states[name]]:
-            raise ValueError(f"its scheduler's state lacks {listed(missing)}, which a {kind} needs")
     try:
         for name, scheduler in program.schedules.items():
             scheduler.set_state_dict(dict(states[name]))
