@@ -1,51 +1,203 @@
-"""`variable[...]`, as NumPy reads it: integers, slices, None, an ellipsis and one array of indices."""
+"""`variable[...]`, read and written as in NumPy, and the gathers and scatters that it is made of."""
 
 import operator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.graph.builder import apply, literal
+from oarlock.graph.builder import append_op, apply, current_block, full, literal, shape_of, size_of
+from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, DType
 from oarlock.graph.variable import Variable
 
 
-def index_variable(variable: Variable, index: Any) -> Variable:
-    entries = [_entry(each) for each in (index if isinstance(index, tuple) else (index,))]
-    arrays = [number for number, entry in enumerate(entries) if isinstance(entry, Variable) and entry.ndim]
-    if len(arrays) > 1:
-        raise NotImplementedError(
-            "indexing with more than one array of indices is not supported; use gather twice"
-        )
-    # NumPy counts integers as arrays of indices, and puts the indexed axes first if those are not adjacent.
-    picks = [number for number, entry in enumerate(entries) if isinstance(entry, Variable | int)]
-    to_front = bool(arrays) and picks[-1] - picks[0] >= len(picks)
+def as_value(value: Any, dtype: DType) -> Variable:
+    """What is to be written into a tensor of `dtype`: a variable, an array, a list or a number."""
+    if isinstance(value, Variable):
+        return value if value.dtype == dtype else value.astype(dtype)
+    if isinstance(value, bool | int | float):
+        return full((), value, dtype)
+    if not isinstance(value, np.ndarray | np.generic | list | tuple):
+        raise TypeError(f"the value must be a variable, an array or a number, but it is {value!r}")
+    return as_value(literal(np.asarray(value)), dtype)
 
-    result, axis, gathered = variable, 0, range(0)
-    for entry in _expand_ellipsis(entries, variable):
+
+def sizes_of(x: Variable, start: int = 0, end: int | None = None) -> list[Any]:
+    return [size_of(x, axis) for axis in range(x.ndim)[start:end]]
+
+
+def flat_positions(mask: Variable) -> Variable:
+    """The numbers, in row-major order, of the elements that are true."""
+    return apply("squeeze", apply("nonzero", apply("flatten", mask, start=0, end=mask.ndim)), axes=(1,))
+
+
+def combine_along_axis(x: Variable, index: Variable, updates: Variable, axis: int, kind: str) -> Variable:
+    """Scatters updates of the index's shape, in any dtype. `kind` is assign, sum, prod, max or min."""
+    if kind == "assign":
+        return apply("put_along_axis", x, index, updates, axis=axis)
+    if x.dtype in (*INDICES, *FLOATS):
+        return apply("combine_along_axis", x, index, updates, axis=axis, kind=kind)
+    # A GPU has no atomic operations on narrower integers.
+    return combine_along_axis(x.astype(INT32), index, updates.astype(INT32), axis, kind).astype(x.dtype)
+
+
+def _as_one_axis(x: Variable, indices: Sequence[Variable], axis: int) -> tuple[Variable, Variable]:
+    """`x` with the indexed axes merged, and the one index into that. Each is checked against its own axis."""
+    if len(indices) == 1:
+        return x, indices[0]
+    merged = apply("checked_index", indices[0], x, axis=axis)
+    for each, index in enumerate(indices[1:], axis + 1):
+        merged = merged * size_of(x, each) + apply("checked_index", index, x, axis=each)
+    return apply("flatten", x, start=axis, end=axis + len(indices)), merged
+
+
+def gather_at(x: Variable, indices: Sequence[Variable], axis: int = 0) -> Variable:
+    """Indexes neighbouring axes, from `axis` on, with arrays that are broadcast together."""
+    return apply("gather", *_as_one_axis(x, indices, axis), axis=axis)
+
+
+def scatter_at(
+    x: Variable, indices: Sequence[Variable], values: Variable, axis: int = 0, kind: str = "assign"
+) -> Variable:
+    """`x` with `values`, broadcast, where `gather_at` would read. `kind` is as in `combine_along_axis`."""
+    merged, index = _as_one_axis(x, indices, axis)
+    values = _fitted(values, [*sizes_of(merged, 0, axis), *sizes_of(index), *sizes_of(merged, axis + 1)])
+    updates = apply("flatten", values, start=axis, end=axis + index.ndim)
+    rows = apply("flatten", index, start=0, end=index.ndim)
+    rows = apply("unsqueeze", rows, axes=[-1] * (merged.ndim - axis - 1))
+    result = combine_along_axis(merged, apply("expand", rows, shape=shape_of(updates)), updates, axis, kind)
+    return result if merged is x else apply("reshape_like", result, x)
+
+
+def _fitted(values: Variable, shape: Sequence[Any]) -> Variable:
+    """Broadcast for an assignment, which also drops axes of size 1 in front."""
+    if (extra := values.ndim - len(shape)) > 0:
+        values = apply("squeeze", values, axes=tuple(range(extra)))
+    return apply("expand", values, shape=shape)
+
+
+class _Mask(NamedTuple):
+    """`source` is a variable, or an array, whose count of trues is known as the program is built."""
+
+    source: Any
+
+    def positions(self, sizes: Sequence[Any]) -> Variable:
+        if isinstance(self.source, Variable):
+            return flat_positions(self.checked(sizes))
+        # Reading the checked mask's size keeps the check in the plan.
+        count = apply("count", self.checked(sizes), axes=(), dtype=np.dtype(np.int64))
+        return literal(np.flatnonzero(self.source)) * count
+
+    def checked(self, sizes: Sequence[Any]) -> Variable:
+        rule = "a mask must have the shape of the axes that it indexes"
+        return apply("require_shape", self.source, shape=sizes, rule=rule)
+
+
+class _Selection:
+    """An index taken apart: the `view` that integers, slices and None leave, and the `arrays` into that.
+
+    The arrays index neighbouring axes of the view, from `axis` on.
+    """
+
+    def __init__(self, variable: Variable, index: Any) -> None:
+        entries = [_entry(each) for each in (index if isinstance(index, tuple) else (index,))]
+        self.view = variable
+        # Each takes the new contents of a view, and gives those of what it is a view of.
+        self.inverses: list[Callable[[Variable], Variable]] = []
+        # An array is a variable, or a mask with the sizes of the axes that it stands for.
+        self.arrays: dict[int, Variable | tuple[_Mask, list[Any]]] = {}
+        axis = 0
+        for entry in _expand_ellipsis(entries, variable):
+            axis += self._add(entry, axis)
+        # NumPy counts integers as arrays, and puts the indexed axes first if those are not adjacent.
+        picks = [number for number, entry in enumerate(entries) if isinstance(entry, Variable | int | _Mask)]
+        self.axis = min(self.arrays, default=0)
+        if self.arrays and picks[-1] - picks[0] >= len(picks):
+            self.axis = 0
+            order = [*self.arrays, *(each for each in range(self.view.ndim) if each not in self.arrays)]
+            self.view = apply("transpose", self.view, perm=order)
+            self.inverses.append(lambda new: apply("transpose", new, perm=np.argsort(order).tolist()))
+
+    def _add(self, entry: Any, axis: int) -> int:
+        """Applies one entry, and returns how many axes it leaves in the view."""
+        x = self.view
         if entry is None:
-            result = apply("unsqueeze", result, axes=(axis,))
-            axis += 1
+            self._reshape(apply("unsqueeze", x, axes=(axis,)))
+        elif isinstance(entry, _Mask):
+            end = axis + entry.source.ndim
+            self.arrays[axis] = (entry, sizes_of(x, axis, end))
+            self._reshape(apply("flatten", x, start=axis, end=end))
         elif isinstance(entry, slice):
-            bounds = [
+            start, stop, step = (
                 None if each is None else _integer(each) for each in (entry.start, entry.stop, entry.step)
-            ]
-            if any(bound is not None for bound in bounds):
-                start, end, step = bounds
-                result = apply(
-                    "slice", result, axis=axis, start=start, end=end, step=1 if step is None else step
-                )
-            axis += 1
+            )
+            if any(bound is not None for bound in (start, stop, step)):
+                self._window("slice", axis=axis, start=start, end=stop, step=1 if step is None else step)
         elif isinstance(entry, Variable) and entry.ndim:
-            result = apply("gather", result, entry, axis=axis)
-            gathered = range(axis, axis + entry.ndim)
-            axis += entry.ndim
+            self.arrays[axis] = entry
+        elif isinstance(entry, Variable) and current_block().parent is not None:
+            # As a size, each value of a loop's counter would cost a bind, so here it is data.
+            self.view = gather_at(x, [entry], axis)
+            self.inverses.append(lambda new: scatter_at(x, [entry], new, axis))
+            return 0
         else:
-            result = apply("select", result, axis=axis, index=entry)
-    if to_front:
-        result = apply(
-            "transpose", result, perm=(*gathered, *(a for a in range(result.ndim) if a not in gathered))
-        )
+            self._window("select", axis=axis, index=entry)
+            return 0
+        return 1
+
+    def _reshape(self, view: Variable) -> None:
+        x, self.view = self.view, view
+        self.inverses.append(lambda new: apply("reshape_like", new, x))
+
+    def _window(self, op_type: str, **attributes: Any) -> None:
+        x, self.view = self.view, apply(op_type, self.view, **attributes)
+        self.inverses.append(lambda new: apply(f"put_{op_type}", x, new, **attributes))
+
+    def _indices(self) -> list[Variable]:
+        arrays = self.arrays.values()
+        return [each if isinstance(each, Variable) else each[0].positions(each[1]) for each in arrays]
+
+    def read(self) -> Variable:
+        return gather_at(self.view, self._indices(), self.axis) if self.arrays else self.view
+
+    def write(self, value: Variable) -> Variable:
+        first, *others = list(self.arrays.values()) or [None]
+        behind = self.view.ndim - self.axis - 1
+        if first is None:
+            new = _fitted(value, sizes_of(self.view))
+        elif (
+            isinstance(first, tuple) and not others and set(value.shape[: max(value.ndim - behind, 0)]) <= {1}
+        ):
+            # Every position gets the same value, so nobody needs to count them.
+            mask = apply("flatten", first[0].checked(first[1]), start=0, end=len(first[1]))
+            spread = apply("unsqueeze", mask, axes=[-1] * behind)
+            new = apply("where", spread, _fitted(value, sizes_of(self.view)), self.view)
+        else:
+            new = scatter_at(self.view, self._indices(), value, self.axis)
+        for inverse in reversed(self.inverses):
+            new = inverse(new)
+        return new
+
+
+def index_variable(variable: Variable, index: Any) -> Variable:
+    result = _Selection(variable, index).read()
     return apply("assign", variable) if result is variable else result
+
+
+def setitem(x: Variable, index: Any, value: Any) -> Variable:
+    """A new variable: `x` with `value` at `x[index]`. Where an index repeats, the last value stays."""
+    if not isinstance(x, Variable):
+        raise TypeError(f"x must be a variable, not {type(x).__name__}")
+    return _Selection(x, index).write(as_value(value, x.dtype))
+
+
+def assign_item(variable: Variable, index: Any, value: Any) -> None:
+    """Writes the variable anew. Ops that were added before go on reading what it held."""
+    is_source = variable.op is None or all(each.dtype not in FLOATS for each in variable.op.input_variables)
+    append_op("assign", [setitem(variable, index, value)], {}, outputs=[variable])
+    # A feed or a tensor of zeros stops gradients only because none could come from it. Now one can.
+    if is_source and not variable.persistable and isinstance(value, Variable) and not value.stop_gradient:
+        variable.stop_gradient = False
 
 
 def _integer(value: Any) -> Any:
@@ -55,7 +207,7 @@ def _integer(value: Any) -> Any:
         return operator.index(value)
     except TypeError:
         raise TypeError(
-            f"an index must be an integer, a slice, None, ... or integer array, not {value!r}"
+            f"an index must be an integer, a slice, None, ..., an integer array or a mask, not {value!r}"
         ) from None
 
 
@@ -64,14 +216,17 @@ def _entry(entry: Any) -> Any:
         return entry
     if isinstance(entry, list | tuple | range | np.ndarray | bool | np.bool_):
         array = np.asarray(entry)
+        if array.dtype == BOOL:
+            return _Mask(array)
         entry = literal(array if array.size else array.astype(np.int64))
-    if isinstance(entry, Variable) and entry.dtype == np.bool_:
-        raise NotImplementedError("indexing with a boolean mask is not supported; use where()")
-    return _integer(entry)
+    return _Mask(entry) if isinstance(entry, Variable) and entry.dtype == BOOL else _integer(entry)
 
 
 def _expand_ellipsis(entries: list[Any], variable: Variable) -> list[Any]:
-    used = sum(entry is not None and entry is not ... for entry in entries)
+    used = sum(
+        entry.source.ndim if isinstance(entry, _Mask) else entry is not None and entry is not ...
+        for entry in entries
+    )
     if used > variable.ndim:
         raise IndexError(f"{used} indices are too many for {variable!r}")
     if sum(entry is ... for entry in entries) > 1:

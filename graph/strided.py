@@ -130,9 +130,9 @@ class Loops(Protocol):
         """`formula` of each element of the operands, broadcast together or to `shape`."""
 
     def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
-        """The sum, max or min over `axes`, which stay in the result with size 1.
+        """The sum, prod, max or min over `axes`, which stay in the result with size 1.
 
-        Floats are summed in float64, and a `wide` sum is not rounded back.
+        Floats are summed and multiplied in float64, and a `wide` sum is not rounded back.
         """
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:
@@ -147,10 +147,18 @@ class Loops(Protocol):
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
         """`target` after copying, in order, each (source, view of target) pair."""
 
-    def scatter_add(
-        self, base: Strided, view: Callable[[Strided], tuple[Strided, Size]], index: Strided, updates: Strided
+    def scatter(
+        self,
+        kind: str,
+        base: Strided,
+        view: Callable[[Strided], tuple[Strided, Size]],
+        index: Strided,
+        updates: Strided,
     ) -> Strided:
-        """The reverse of `gather`: `base` plus the updates. `view(result)` gives its source and stride."""
+        """The reverse of `gather`: `base` with the updates. `view(result)` gives its source and stride.
+
+        `kind` is a reduction, of elements of 4 or 8 bytes, or "assign" if no two updates meet.
+        """
 
     def has_library(self, name: str) -> bool:
         """Whether the back end supplies that kernel. All supply matmul."""

@@ -154,6 +154,11 @@ class Variable:
 
         return index_variable(self, index)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        from oarlock.graph.indexing import assign_item
+
+        assign_item(self, index, value)
+
     def __iter__(self) -> Any:
         if not self.shape or self.shape[0] < 0:
             raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")

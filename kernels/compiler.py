@@ -10,7 +10,7 @@ from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.strided import Buffer, Strided
 from oarlock.kernels.context import Array
 
-REDUCTIONS = ("sum", "max", "min")
+REDUCTIONS = ("sum", "prod", "max", "min")
 
 
 class Instruction(NamedTuple):
@@ -27,7 +27,10 @@ class Instruction(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Writes an instruction's value. With `offset`, adds it that many elements further on, if `valid`."""
+    """Writes an instruction's value. With `offset`, that many elements further on, and only if `valid`.
+
+    Such a store may `combine` the value with what is there, by one of the `REDUCTIONS`.
+    """
 
     access: int
     value: int
@@ -35,6 +38,7 @@ class Store(NamedTuple):
     per_element: bool = True
     offset: int | None = None
     valid: int | None = None
+    combine: str = "assign"
 
     @property
     def inputs(self) -> list[int]:

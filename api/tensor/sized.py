@@ -1,19 +1,41 @@
 """Functions whose results' sizes come from their arguments, which may be tensors."""
 
+import itertools
 import math
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
-from oarlock.arguments import Operand, Shape, Size, Tensor, as_integer, as_number, as_shape, as_size
+from oarlock.arguments import (
+    Operand,
+    Shape,
+    Size,
+    Tensor,
+    as_integer,
+    as_number,
+    as_sequence,
+    as_shape,
+    as_size,
+    as_variable,
+)
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, as_dtype
+from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 
-__all__ = ["arange", "split", "tile"]
-
-__all__ = ["arange", "split", "tile"]
+__all__ = [
+    "arange",
+    "chunk",
+    "dsplit",
+    "hsplit",
+    "split",
+    "tensor_split",
+    "tile",
+    "unbind",
+    "unstack",
+    "vsplit",
+]
 
 
 def split(x: Tensor, num_or_sections: Shape, axis: Size = 0, name: str | None = None) -> list[Variable]:
@@ -25,6 +47,65 @@ def split(x: Tensor, num_or_sections: Shape, axis: Size = 0, name: str | None = 
     sections = as_integer(sections, "the number of parts") if is_count else as_shape(sections)
     attributes = {"axis": as_size(axis, "axis"), "sections": sections}
     return list(builder.append_op("split", [x], attributes).outputs)
+
+
+def chunk(x: Tensor, chunks: Shape, axis: Size = 0, name: str | None = None) -> list[Variable]:
+    return split(x, chunks, axis)
+
+
+def tensor_split(
+    x: Tensor, num_or_indices: Shape, axis: SupportsIndex = 0, name: str | None = None
+) -> list[Variable]:
+    """A number of parts whose sizes differ by at most 1, the larger first; or the parts between indices."""
+    x = as_variable(x)
+    axis = normalize_axis(as_integer(axis, "axis"), x.ndim)
+    if isinstance(num_or_indices, list | tuple) or getattr(num_or_indices, "ndim", 0):
+        given = list(num_or_indices) if isinstance(num_or_indices, Variable) else as_sequence(num_or_indices)
+        cuts = [as_size(each, "an index") for each in given]
+    else:
+        if (count := as_integer(num_or_indices, "the number of parts")) < 1:
+            raise ValueError(f"there must be at least one part, but {count} were asked for")
+        size = builder.size_of(x, axis)
+        cuts = list(itertools.accumulate((size + (count - 1 - part)) // count for part in range(count - 1)))
+    bounds = itertools.pairwise([None, *cuts, None])
+    return [builder.apply("slice", x, axis=axis, start=start, end=end, step=1) for start, end in bounds]
+
+
+def _with_axes(x: Tensor, least: int, function: str) -> Variable:
+    if (x := as_variable(x)).ndim < least:
+        raise ValueError(f"{function} needs a tensor of rank {least} or more, but got {x!r}")
+    return x
+
+
+def hsplit(x: Tensor, num_or_indices: Shape, name: str | None = None) -> list[Variable]:
+    return tensor_split(_with_axes(x, 1, "hsplit"), num_or_indices, min(x.ndim - 1, 1))
+
+
+def vsplit(x: Tensor, num_or_indices: Shape, name: str | None = None) -> list[Variable]:
+    return tensor_split(_with_axes(x, 2, "vsplit"), num_or_indices, 0)
+
+
+def dsplit(x: Tensor, num_or_indices: Shape, name: str | None = None) -> list[Variable]:
+    return tensor_split(_with_axes(x, 3, "dsplit"), num_or_indices, 2)
+
+
+def unstack(x: Tensor, axis: SupportsIndex = 0, num: SupportsIndex | None = None) -> list[Variable]:
+    """`num` says how many parts there are, where the axis's size is known only at run time."""
+    x = as_variable(x)
+    axis = normalize_axis(as_integer(axis, "axis"), x.ndim)
+    count = x.shape[axis] if num is None else as_integer(num, "num")
+    if count < 0:
+        raise ValueError(f"the size of axis {axis} of {x!r} is not known; give it as unstack's num")
+    if x.shape[axis] not in (count, -1):
+        raise ValueError(f"num is {count}, but axis {axis} of {x!r} has size {x.shape[axis]}")
+    return [
+        builder.apply("squeeze", part, axes=(axis,))
+        for part in (split(x, [1] * count, axis) if count else ())
+    ]
+
+
+def unbind(input: Tensor, axis: SupportsIndex = 0) -> list[Variable]:
+    return unstack(input, axis)
 
 
 def tile(x: Tensor, repeat_times: Shape, name: str | None = None) -> Variable:

@@ -28,8 +28,9 @@ class Loop:
     formula: Expression
     target: Access
     reduced: tuple[int, ...] = ()
-    # For a scatter: the element offset and its validity.
+    # For a scatter: the element offset and its validity, and how the formula meets what is there.
     scatter: tuple[Expression, Expression] | None = None
+    combine: str = "assign"
     # False where several loops write one buffer, so that no reader can share a kernel with them.
     is_sole_writer: bool = True
     ops: list[Node] = field(default_factory=list)
@@ -218,8 +219,13 @@ class LoopCollector:
             )
         return target.whole()
 
-    def scatter_add(
-        self, base: Strided, view: Callable[[Strided], tuple[Strided, Size]], index: Strided, updates: Strided
+    def scatter(
+        self,
+        kind: str,
+        base: Strided,
+        view: Callable[[Strided], tuple[Strided, Size]],
+        index: Strided,
+        updates: Strided,
     ) -> Strided:
         result, shape = Buffer(base.shape, base.dtype).whole(), updates.shape
         (rows, stride), row = view(result), self._element(index, shape)
@@ -232,6 +238,7 @@ class LoopCollector:
             rows,
             [index, updates],
             scatter=scatter,
+            combine=kind,
             is_sole_writer=False,
         )
         return result

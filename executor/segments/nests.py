@@ -91,8 +91,9 @@ class _NestBuilder:
         self._results[loop.result] = value = numbers[id(loop.formula)]
         if is_stored:
             per_element = not loop.reduced and len(loop.shape) == len(self._space.shape)
-            scatter = [numbers[id(part)] for part in loop.scatter or ()]
-            self._stores.append(Store(self._access(loop, loop.target), value, per_element, *scatter))
+            offset, valid = (numbers[id(part)] for part in loop.scatter) if loop.scatter else (None, None)
+            target = self._access(loop, loop.target)
+            self._stores.append(Store(target, value, per_element, offset, valid, loop.combine))
 
     def finish(self, keep_columns: bool) -> LoopNest:
         """Merges neighbouring axes that every access walks as one. An epilogue keeps its last axis apart."""

@@ -22,15 +22,20 @@ def _gathered_shape(x: TensorMeta, index: TensorMeta, axis: int) -> Shape:
     return (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
 
 
-def _checked_index(loops: Loops, index: Strided, x: Strided, axis: int) -> Strided:
-    """The indices counted from the front, -1 for a bad one, with axes that broadcast to the result."""
+def from_front(loops: Loops, index: Strided, size: Size, if_bad: int = -1) -> Strided:
+    """Indices into an axis of `size`, checked, as int64 and counted from the front."""
 
     def formula(element: Expression) -> Expression:
-        given, size = element.astype(INT64), constant(x.shape[axis], INT64)
-        valid = checked((given >= -size) & (given < size), given, x.shape[axis], INDEX_ERROR)
-        return where(valid, where(given < 0, given + size, given), -1)
+        given, limit = element.astype(INT64), constant(size, INT64)
+        valid = checked((given >= -limit) & (given < limit), given, size, INDEX_ERROR)
+        return where(valid, where(given < 0, given + limit, given), if_bad)
 
-    return _against_result(loops.map(formula, index), x, axis)
+    return loops.map(formula, index)
+
+
+def _checked_index(loops: Loops, index: Strided, x: Strided, axis: int) -> Strided:
+    """The indices counted from the front, -1 for a bad one, with axes that broadcast to the result."""
+    return _against_result(from_front(loops, index, x.shape[axis]), x, axis)
 
 
 def _against_result(index: Strided, x: Strided, axis: int) -> Strided:
@@ -88,14 +93,54 @@ class IndexAdd(OpDefinition):
         self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, updates: Strided, *, axis: int
     ) -> Strided:
         rows = _checked_index(loops, index, x, axis % x.rank)
-        return loops.scatter_add(
-            x, lambda result: _first_rows(result, axis % x.rank, index.rank), rows, updates
+        return loops.scatter(
+            "sum", x, lambda result: _first_rows(result, axis % x.rank, index.rank), rows, updates
         )
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, index: Variable, _: Variable, *, axis: int
     ) -> Any:
         return grad, None, apply("gather", grad, index, axis=axis)
+
+
+@define_op
+class CheckedIndex(OpDefinition):
+    """Indices into `axis` of `Like`, checked, as int64 and counted from the front."""
+
+    name = "checked_index"
+    inputs = (Slot("Index"), Slot("Like", "metadata"))
+
+    def infer_meta(self, index: TensorMeta, like: TensorMeta, *, axis: int) -> TensorMeta:
+        require_dtype(index, INTEGERS, "the index")
+        normalize_axis(axis, like.rank)
+        return TensorMeta(index.shape, INT64)
+
+    def lower(self, loops: Loops, out: TensorMeta, index: Strided, like: Strided, *, axis: int) -> Strided:
+        return from_front(loops, index, like.shape[axis], if_bad=0)
+
+
+def range_error(what: str, limit: int | None) -> str:
+    rule = "cannot be negative" if limit is None else "must be at least 0 and below {limit}"
+    return f"{what.replace('{', '{{').replace('}', '}}')} {rule}, but one is {{index}}"
+
+
+@define_op
+class InRange(OpDefinition):
+    """Integers as int64, checked to be at least 0, and below `limit` if there is one. `what` names them."""
+
+    name = "in_range"
+
+    def infer_meta(self, x: TensorMeta, *, limit: int | None, what: str) -> TensorMeta:
+        require_dtype(x, INTEGERS, what)
+        return TensorMeta(x.shape, INT64)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, limit: int | None, what: str) -> Strided:
+        def formula(element: Expression) -> Expression:
+            given = element.astype(INT64)
+            valid = given >= 0 if limit is None else (given >= 0) & (given < limit)
+            return where(checked(valid, given, limit or 0, range_error(what, limit)), given, 0)
+
+        return loops.map(formula, x)
 
 
 @define_op
@@ -129,8 +174,8 @@ class AddRows(OpDefinition):
         return IndexAdd().infer_meta(x, rows, updates, axis=0)
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, rows: Strided, updates: Strided) -> Strided:
-        return loops.scatter_add(
-            x, lambda result: _first_rows(result, 0, rows.rank), _checked_rows(loops, rows, x), updates
+        return loops.scatter(
+            "sum", x, lambda result: _first_rows(result, 0, rows.rank), _checked_rows(loops, rows, x), updates
         )
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, rows: Variable, _: Variable) -> Any:

@@ -1,11 +1,22 @@
 """Ops that combine the elements along some axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INDICES, INT32, INT64, NUMBERS, DType, promote
+from oarlock.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INDICES,
+    INT32,
+    INT64,
+    NUMBERS,
+    DType,
+    promote,
+)
 from oarlock.graph.formula import constant, isnan, position, where
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
@@ -61,13 +72,43 @@ class Sum(Reduction):
 
     def reduce(self, loops: Loops, out: TensorMeta, x: Strided, axes: tuple[int, ...]) -> Strided:
         return loops.reduce(
-            "sum", x if x.dtype == out.dtype else loops.map(lambda each: each.astype(INT64), x), axes
+            self.name, x if x.dtype == out.dtype else loops.map(lambda each: each.astype(INT64), x), axes
         )
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, *, axes: tuple[int, ...], keepdim: bool
     ) -> Variable:
         return expand_like(_with_axes(grad, axes, keepdim), x)
+
+
+@define_op
+class Prod(Sum):
+    """Booleans and integers are multiplied in int64."""
+
+    name = "prod"
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, *, axes: tuple[int, ...], keepdim: bool
+    ) -> Variable:
+        def over_group(kind: str, values: Variable) -> Variable:
+            return apply(kind, values, axes=axes, keepdim=True)
+
+        return _with_axes(grad, axes, keepdim) * product_of_others(x, over_group)
+
+
+def product_of_others(x: Variable, over_group: Callable[[str, Variable], Variable]) -> Variable:
+    """For each element, the product of the others in its group, right in value and slope at zeros too.
+
+    `over_group(kind, values)` gives each element the "sum" or "prod" of its group's values.
+    """
+    # In float64, the product of narrower floats does not vanish or overflow before the division.
+    wide = x.astype(FLOAT64)
+    is_zero = wide == 0
+    factors, zeros, ones = choose(is_zero, 1, wide), choose(is_zero, wide, 0), is_zero.astype(INT64)
+    others = over_group("sum", ones) - ones
+    # One other zero is a factor that has a slope. With two, the slope is 0 as well.
+    other_zero = choose(others == 1, over_group("sum", zeros) - zeros, 0)
+    return (over_group("prod", factors) / factors * choose(others == 0, 1, other_zero)).astype(x.dtype)
 
 
 @define_op

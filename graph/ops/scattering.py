@@ -1,1 +1,215 @@
-"""Reading and writing single elements at positions that tensors hold."""
+"""Reading and writing one element for each index, and replacing a part of a tensor."""
+
+from typing import Any
+
+from oarlock.graph.builder import apply, full, shape_of
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot
+from oarlock.graph.dtypes import FLOATS, INDICES, INT64, INTEGERS, DType
+from oarlock.graph.formula import constant, where
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.ops.gathering import from_front
+from oarlock.graph.ops.reductions import positions_along, product_of_others
+from oarlock.graph.ops.views import BOUNDS, require_shape, selected, sliced, view_of
+from oarlock.graph.sizes import Shape, Size, at_least, format_shape, normalize_axis, same_shape
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+def _check_index(x: TensorMeta, index: TensorMeta, axis: int) -> None:
+    require_dtype(index, INTEGERS, "the index")
+    axis = normalize_axis(axis, x.rank)
+    if index.rank != x.rank or not all(
+        at_least(x.shape[other], index.shape[other]) for other in range(x.rank) if other != axis
+    ):
+        raise ValueError(
+            f"the index must have the input's rank, and be no larger except on axis {axis}, but their shapes "
+            f"are {format_shape(index.shape)} and {format_shape(x.shape)}"
+        )
+
+
+def _checked_rows(loops: Loops, index: Strided, x: Strided, axis: int) -> Strided:
+    """The checked index, with size 1 on the other axes that it is broadcast along, so rows move whole."""
+    if 0 not in index.shape:
+        kept = (None if stride == 0 and each != axis else each for each, stride in enumerate(index.strides))
+        index = index.take_axes(list(kept))
+    return from_front(loops, index, x.shape[axis])
+
+
+def _at_front(x: Strided, axis: int, shape: Shape) -> tuple[Strided, Size]:
+    """For each point of `shape`, the element of `x` at index 0 of `axis`; and the stride of `axis`."""
+    strides = (*x.strides[:axis], 0, *x.strides[axis + 1 :])
+    return Strided(x.buffer, shape, strides, x.offset), x.strides[axis]
+
+
+def _scatter(loops: Loops, kind: str, x: Strided, rows: Strided, updates: Strided, axis: int) -> Strided:
+    return loops.scatter(kind, x, lambda result: _at_front(result, axis, updates.shape), rows, updates)
+
+
+def _take(loops: Loops, x: Strided, rows: Strided, axis: int, shape: Shape) -> Strided:
+    source, stride = _at_front(x, axis, shape)
+    return loops.gather(source, rows, stride)
+
+
+def _filled_like(x: Variable, value: float, dtype: DType | None = None) -> Variable:
+    return full(shape_of(x), value, x.dtype if dtype is None else dtype)
+
+
+@define_op
+class TakeAlongAxis(OpDefinition):
+    """For each index, the element of `X` at the index's own position, but at its value on `axis`."""
+
+    name = "take_along_axis"
+    inputs = (Slot("X"), Slot("Index"))
+
+    def infer_meta(self, x: TensorMeta, index: TensorMeta, *, axis: int) -> TensorMeta:
+        _check_index(x, index, axis)
+        return TensorMeta(index.shape, x.dtype)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, *, axis: int) -> Strided:
+        return _take(loops, x, _checked_rows(loops, index, x, axis % x.rank), axis % x.rank, out.shape)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, index: Variable, *, axis: int) -> Any:
+        return apply("combine_along_axis", _filled_like(x, 0), index, grad, axis=axis, kind="sum"), None
+
+
+@define_op
+class PutAlongAxis(OpDefinition):
+    """`X` with `Updates` where `take_along_axis` would read. Of updates that meet, the last one stays."""
+
+    name = "put_along_axis"
+    inputs = (Slot("X"), Slot("Index"), Slot("Updates"))
+
+    def infer_meta(self, x: TensorMeta, index: TensorMeta, updates: TensorMeta, *, axis: int) -> TensorMeta:
+        _check_index(x, index, axis)
+        require_dtype(updates, [x.dtype], "the updates")
+        if not same_shape(updates.shape, index.shape):
+            raise ValueError(
+                f"the updates must have shape {format_shape(index.shape)}, but they are {updates}"
+            )
+        return x
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, updates: Strided, *, axis: int
+    ) -> Strided:
+        axis %= x.rank
+        rows = _checked_rows(loops, index, x, axis)
+        if rows.shape[axis] != 1:
+            # Threads write in any order, so each target first learns which update is its last.
+            turns = positions_along(loops, rows, axis).broadcast_to(rows.shape)
+            targets = (*rows.shape[:axis], x.shape[axis], *rows.shape[axis + 1 :])
+            nobody = loops.map(lambda: constant(-1, INT64), shape=()).broadcast_to(targets)
+            lasts = _take(loops, _scatter(loops, "max", nobody, rows, turns, axis), rows, axis, rows.shape)
+            rows = loops.map(lambda row, turn, last: where(turn.equals(last), row, -1), rows, turns, lasts)
+        return _scatter(loops, "assign", x, rows, updates, axis)
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, index: Variable, updates: Variable, *, axis: int
+    ) -> Any:
+        turns = apply("expand", apply("positions", index, axis=axis), shape=shape_of(index))
+        lasts = apply("combine_along_axis", _filled_like(x, -1, INT64), index, turns, axis=axis, kind="max")
+        stays = apply("take_along_axis", lasts, index, axis=axis) == turns
+        return (
+            choose(lasts < 0, grad, 0),
+            None,
+            choose(stays, apply("take_along_axis", grad, index, axis=axis), 0),
+        )
+
+
+@define_op
+class CombineAlongAxis(OpDefinition):
+    """Each element of `X` combined with the `Updates` that index it. `kind` is sum, prod, max or min.
+
+    NaN wins a max or min, and the elements that tie for it share the gradient equally.
+    """
+
+    name = "combine_along_axis"
+    inputs = PutAlongAxis.inputs
+
+    def infer_meta(
+        self, x: TensorMeta, index: TensorMeta, updates: TensorMeta, *, axis: int, kind: str
+    ) -> TensorMeta:
+        if kind not in ("sum", "prod", "max", "min"):
+            raise ValueError(f"kind must be sum, prod, max or min, but it is {kind!r}")
+        require_dtype(x, (*INDICES, *FLOATS))
+        return PutAlongAxis().infer_meta(x, index, updates, axis=axis)
+
+    def lower(
+        self, loops: Loops, out: Any, x: Strided, index: Strided, updates: Strided, *, axis: int, kind: str
+    ) -> Strided:
+        return _scatter(loops, kind, x, _checked_rows(loops, index, x, axis % x.rank), updates, axis % x.rank)
+
+    def gradient(
+        self,
+        grad: Variable,
+        out: Variable,
+        x: Variable,
+        index: Variable,
+        updates: Variable,
+        **attributes: Any,
+    ) -> Any:
+        axis, kind = attributes["axis"], attributes["kind"]
+
+        def take(values: Variable) -> Variable:
+            return apply("take_along_axis", values, index, axis=axis)
+
+        def combine(kind: str, base: Variable, values: Variable) -> Variable:
+            return apply("combine_along_axis", base, index, values, axis=axis, kind=kind)
+
+        def over_group(kind: str, values: Variable) -> Variable:
+            return take(combine(kind, _filled_like(x, int(kind == "prod"), values.dtype), values))
+
+        if kind == "sum":
+            return grad, None, take(grad)
+        if kind == "prod":
+            return combine(kind, grad, updates), None, take(grad * x) * product_of_others(updates, over_group)
+        stays, wins = (x == out) | (x != x), updates == take(out)
+        ties = combine("sum", stays.astype(INT64), wins.astype(INT64))
+        share = grad / choose(ties == 0, 1, ties)
+        return choose(stays, share, 0), None, choose(wins, take(share), 0)
+
+
+class _Replacing(OpDefinition):
+    """`X` with `Updates` where the op named `reader` would read."""
+
+    reader: str
+
+    def window(self, x: Strided, **attributes: Any) -> Strided:
+        raise NotImplementedError
+
+    def infer_meta(self, x: TensorMeta, updates: TensorMeta, **attributes: Any) -> TensorMeta:
+        require_dtype(updates, [x.dtype], "the updates")
+        require_shape(updates, self.window(view_of(x), **attributes).shape)
+        return TensorMeta(x.shape, x.dtype)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, updates: Strided, **attributes: Any
+    ) -> Strided:
+        target = view_of(out)
+        return loops.assemble(target.buffer, [(x, target), (updates, self.window(target, **attributes))])
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, updates: Variable, **attributes: Any
+    ) -> Any:
+        part = apply(self.reader, grad, **attributes)
+        return apply(self.name, grad, _filled_like(updates, 0), **attributes), apply(
+            "reshape_like", part, updates
+        )
+
+
+@define_op
+class PutSlice(_Replacing):
+    name, reader = "put_slice", "slice"
+    inputs = (Slot("X"), Slot("Updates"), *BOUNDS)
+
+    def window(self, x: Strided, **attributes: Any) -> Strided:
+        return sliced(x, normalize_axis(attributes.pop("axis"), x.rank), **attributes)
+
+
+@define_op
+class PutSelect(_Replacing):
+    name, reader = "put_select", "select"
+    inputs = (Slot("X"), Slot("Updates"), size_slot("index", "IndexTensor"))
+
+    def window(self, x: Strided, **attributes: Any) -> Strided:
+        return selected(x, **attributes)

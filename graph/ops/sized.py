@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, full, shape_of, size_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot, sizes_slots
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, DType, exact_number
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, DType, exact_number
 from oarlock.graph.formula import constant, position
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
+from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.sizes import (
     Shape,
     Size,
@@ -25,7 +26,7 @@ from oarlock.graph.sizes import (
     same_size,
     unknown_size,
 )
-from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.strided import Loops, Strided, new_view
 from oarlock.graph.variable import Variable
 
 
@@ -114,6 +115,100 @@ class Tile(OpDefinition):
         blocks = apply("reshape", grad, shape=[size for pair in pairs for size in pair])
         total = apply("sum", blocks, axes=tuple(range(0, blocks.ndim, 2)), keepdim=False)
         return apply("reshape_like", total, x)
+
+
+@define_op
+class Narrow(OpDefinition):
+    """`length` elements of an axis, from `start` on. Unlike a slice, they must all exist, as `rule` says."""
+
+    name = "narrow"
+    inputs = (Slot("X"), size_slot("start", "Start"), size_slot("length", "Length"))
+
+    def infer_meta(self, x: TensorMeta, *, axis: int, start: Size, length: Size, rule: str) -> TensorMeta:
+        axis = normalize_axis(axis, x.rank)
+        if not (at_least(start, 0) and at_least(length, 0) and at_least(x.shape[axis], start + length)):
+            raise ValueError(
+                f"{rule}: cannot take {length} elements from position {start} of axis {axis}, "
+                f"which has size {x.shape[axis]}"
+            )
+        return TensorMeta((*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int, start: Size, **_: Any
+    ) -> Strided:
+        return x.sliced(axis % x.rank, start, out.shape[axis])
+
+    def gradient(
+        self, grad: Variable, out: Variable, x: Variable, *, axis: int, start: Any, length: Any, **_: Any
+    ) -> Variable:
+        return apply("unslice", grad, x, axis=axis, start=start, end=start + length, step=1)
+
+
+def _positive_part(size: int) -> int:
+    return max(size, 0)
+
+
+@define_op
+class Pad(OpDefinition):
+    """Surrounds `X` with the 0-d `Value`. `pads` has (before, after) of each axis; a negative one cuts."""
+
+    name = "pad"
+    inputs = (Slot("X"), Slot("Value"), *sizes_slots("pads", "Paddings"))
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
+        return x.layout
+
+    def infer_meta(self, x: TensorMeta, value: TensorMeta, *, pads: Shape) -> TensorMeta:
+        if value.rank or value.dtype != x.dtype:
+            raise TypeError(f"the value must be {x.dtype}[], but it is {value}")
+        if len(pads) != 2 * x.rank:
+            raise ValueError(f"there must be two pads for each of {x.rank} axes, but there are {len(pads)}")
+        if not all(at_least(length, 0) for _, _, length in self._kept(x.shape, pads)):
+            raise ValueError(f"pads {format_shape(pads)} cut more than there is from {format_shape(x.shape)}")
+        sides = zip(x.shape, pads[::2], pads[1::2], strict=True)
+        return TensorMeta(tuple(size + before + after for size, before, after in sides), x.dtype)
+
+    @staticmethod
+    def _kept(shape: Shape, pads: Shape) -> list[tuple[Size, Size, Size]]:
+        """For each axis: where what is kept starts in the input, where in the result, and its length."""
+        cuts = [derive(_positive_part, -pad) for pad in pads]
+        return [
+            (front, before + front, size - front - back)
+            for size, before, front, back in zip(shape, pads[::2], cuts[::2], cuts[1::2], strict=True)
+        ]
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, value: Strided, *, pads: Shape) -> Strided:
+        window = target = new_view(out)
+        for axis, (source_start, target_start, length) in enumerate(self._kept(x.shape, pads)):
+            x, window = x.sliced(axis, source_start, length), window.sliced(axis, target_start, length)
+        inside = (x.take_axes(out.memory_order), window.take_axes(out.memory_order))
+        border = [] if window.shape == target.shape else [(value, target.buffer.whole())]
+        loops.assemble(target.buffer, [*border, inside])
+        return target
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, value: Variable, *, pads: Any) -> Any:
+        zero = full((), 0, grad.dtype)
+        inside = apply(
+            "pad", grad, zero, pads=-pads if isinstance(pads, Variable) else [-pad for pad in pads]
+        )
+        is_border = apply("pad", full(shape_of(x), False, BOOL), full((), True, BOOL), pads=pads)
+        total = apply("sum", apply("where", is_border, grad, zero), axes=tuple(range(x.ndim)), keepdim=False)
+        return inside if inside.meta.shape == x.meta.shape else apply("reshape_like", inside, x), total
+
+
+@define_op
+class Positions(OpDefinition):
+    """0, 1, 2, ... along an axis of `Like`, in a shape that broadcasts against it."""
+
+    name = "positions"
+    inputs = (Slot("Like", "metadata"),)
+
+    def infer_meta(self, like: TensorMeta, *, axis: int) -> TensorMeta:
+        axis = normalize_axis(axis, like.rank)
+        return TensorMeta((like.shape[axis], *[1] * (like.rank - axis - 1)), INT64)
+
+    def lower(self, loops: Loops, out: TensorMeta, like: Strided, *, axis: int) -> Strided:
+        return positions_along(loops, like, axis)
 
 
 def _whole_steps(start: int, end: int, step: int) -> int:

@@ -139,6 +139,25 @@ class Flatten(ReshapingOp):
 
 
 @define_op
+class Unflatten(ReshapingOp):
+    """Parts one axis into `shape`, in which -1 is the size that fits and 0 is a size like any other."""
+
+    name = "unflatten"
+    inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
+
+    def infer_meta(self, x: TensorMeta, *, axis: int, shape: Shape) -> TensorMeta:
+        axis = normalize_axis(axis, x.rank)
+        problem = f"cannot part an axis of size {x.shape[axis]} into {format_shape(shape)}"
+        given = [size for size in shape if size != -1]
+        if shape.count(-1) > 1 or not all(at_least(size, int(-1 in shape)) for size in given):
+            raise ValueError(f"{problem}: only one size may be -1, and then none may be 0")
+        sizes = [exact_divide(x.shape[axis], product(given)) if size == -1 else size for size in shape]
+        if not same_size(product(sizes), x.shape[axis]):
+            raise ValueError(problem)
+        return TensorMeta((*x.shape[:axis], *sizes, *x.shape[axis + 1 :]), x.dtype)
+
+
+@define_op
 class Unsqueeze(ReshapingOp):
     """Inserts an axis of size 1 at each of `axes` in turn."""
 
@@ -210,19 +229,21 @@ def expand_like(x: Variable, like: Variable) -> Variable:
 
 
 def _first(size: int, start: int | None, end: int | None, step: int) -> int:
-    taken = range(size)[start:end:step]
+    taken = range(size)[start : end : step or 1]
     return taken[0] if taken else 0
 
 
 def _length(size: int, start: int | None, end: int | None, step: int) -> int:
-    return len(range(size)[start:end:step])
+    return len(range(size)[start : end : step or 1])
 
 
 def _wrapped(size: int, index: int) -> int:
     return index + size if index < 0 else index
 
 
-def _window(x: Strided, axis: int, start: Size | None, end: Size | None, step: int) -> Strided:
+def sliced(x: Strided, axis: int, start: Size | None, end: Size | None, step: Size) -> Strided:
+    if not at_least(step * step, 1):
+        raise ValueError("a slice's step must not be 0")
     size = x.shape[axis]
     if start in (0, None) and end is None and step == 1:
         return x
@@ -231,11 +252,15 @@ def _window(x: Strided, axis: int, start: Size | None, end: Size | None, step: i
     )
 
 
-def _view_of(meta: TensorMeta) -> Strided:
+def view_of(meta: TensorMeta) -> Strided:
     return Buffer(meta.shape, meta.dtype).whole()
 
 
-_BOUNDS = (size_slot("start", "StartsTensor"), size_slot("end", "EndsTensor"))
+BOUNDS = (
+    size_slot("start", "StartsTensor"),
+    size_slot("end", "EndsTensor"),
+    size_slot("step", "StepsTensor"),
+)
 
 
 @define_op
@@ -243,21 +268,21 @@ class Slice(OpDefinition):
     """Python's `start:end:step` on one axis."""
 
     name = "slice"
-    inputs = (Slot("Input"), *_BOUNDS)
+    inputs = (Slot("Input"), *BOUNDS)
 
     def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
         return x.layout
 
-    def infer_meta(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: int) -> TensorMeta:
-        if not isinstance(step, int) or step == 0:
-            raise ValueError(f"a slice's step must be a Python integer other than 0, but it is {step!r}")
-        return TensorMeta(_window(_view_of(x), normalize_axis(axis, x.rank), start, end, step).shape, x.dtype)
+    def infer_meta(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: Any) -> TensorMeta:
+        return TensorMeta(sliced(view_of(x), normalize_axis(axis, x.rank), start, end, step).shape, x.dtype)
 
-    def infer_contents(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: int) -> Any:
-        return x.contents[start:end:step] if x.contents is not None and is_static((start, end)) else None
+    def infer_contents(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: Any) -> Any:
+        return (
+            x.contents[start:end:step] if x.contents is not None and is_static((start, end, step)) else None
+        )
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int, **bounds: Any) -> Strided:
-        return _window(x, axis % x.rank, **bounds)
+        return sliced(x, axis % x.rank, **bounds)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
         return apply("unslice", grad, x, **attributes)
@@ -268,23 +293,23 @@ class Unslice(OpDefinition):
     """Zeros in the shape of `Like`, with `X` where `slice` would read."""
 
     name = "unslice"
-    inputs = (Slot("X"), Slot("Like", "metadata"), *_BOUNDS)
+    inputs = (Slot("X"), Slot("Like", "metadata"), *BOUNDS)
 
     def infer_meta(self, x: TensorMeta, like: TensorMeta, *, axis: int, **bounds: Any) -> TensorMeta:
-        _require_shape(x, _window(_view_of(like), axis % like.rank, **bounds).shape)
+        require_shape(x, sliced(view_of(like), axis % like.rank, **bounds).shape)
         return TensorMeta(like.shape, x.dtype)
 
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, like: Strided, *, axis: int, **bounds: Any
     ) -> Strided:
-        target = _view_of(out)
-        return _among_zeros(loops, x, target, _window(target, axis % out.rank, **bounds))
+        target = view_of(out)
+        return _among_zeros(loops, x, target, sliced(target, axis % out.rank, **bounds))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, like: Variable, **attributes: Any) -> Any:
         return apply("slice", grad, **attributes), None
 
 
-def _require_shape(x: TensorMeta, shape: Shape) -> None:
+def require_shape(x: TensorMeta, shape: Shape) -> None:
     if not same_shape(x.shape, shape):
         raise ValueError(f"the input must have shape {format_shape(shape)}, but it is {x}")
 
@@ -294,7 +319,7 @@ def _among_zeros(loops: Loops, x: Strided, target: Strided, window: Strided) -> 
     return loops.assemble(target.buffer, [(zero, target), (x, window)])
 
 
-def _selected(x: Strided, axis: int, index: Size) -> Strided:
+def selected(x: Strided, axis: int, index: Size) -> Strided:
     axis = normalize_axis(axis, x.rank)
     size = x.shape[axis]
     if not (at_least(index, -size) and at_least(size - 1, index)):
@@ -311,13 +336,13 @@ class Select(OpDefinition):
     inputs = (Slot("Input"), size_slot("index", "IndexTensor"))
 
     def infer_meta(self, x: TensorMeta, *, axis: int, index: Size) -> TensorMeta:
-        return TensorMeta(_selected(_view_of(x), axis, index).shape, x.dtype)
+        return TensorMeta(selected(view_of(x), axis, index).shape, x.dtype)
 
     def infer_contents(self, x: TensorMeta, *, axis: int, index: Size) -> Sequence[Size] | None:
         return [x.contents[index]] if x.contents is not None and isinstance(index, int) else None
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int, index: Size) -> Strided:
-        return _selected(x, axis, index)
+        return selected(x, axis, index)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
         return apply("unselect", grad, x, **attributes)
@@ -331,14 +356,14 @@ class Unselect(OpDefinition):
     inputs = (Slot("X"), Slot("Like", "metadata"), size_slot("index", "IndexTensor"))
 
     def infer_meta(self, x: TensorMeta, like: TensorMeta, *, axis: int, index: Size) -> TensorMeta:
-        _require_shape(x, _selected(_view_of(like), axis, index).shape)
+        require_shape(x, selected(view_of(like), axis, index).shape)
         return TensorMeta(like.shape, x.dtype)
 
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, like: Strided, *, axis: int, index: Size
     ) -> Strided:
-        target = _view_of(out)
-        return _among_zeros(loops, x, target, _selected(target, axis, index))
+        target = view_of(out)
+        return _among_zeros(loops, x, target, selected(target, axis, index))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, like: Variable, **attributes: Any) -> Any:
         return apply("select", grad, **attributes), None

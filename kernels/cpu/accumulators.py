@@ -9,15 +9,23 @@ from oarlock.graph.dtypes import FLOAT64, WIDE_FLOATS, DType
 from oarlock.kernels.cpu.builder import Function, Value, Variable
 
 
+def combine(kind: str, a: Value, b: Value) -> Value:
+    """One step of a reduction. NaN wins a max or min."""
+    if kind in ("sum", "prod"):
+        return a + b if kind == "sum" else a * b
+    wins = a > b if kind == "max" else a < b
+    return (wins | ~a.equals(a)).choose(a, b)
+
+
 class Accumulator:
-    """For accuracy, float32 is summed in float64, and float64 with its rounding errors beside it."""
+    """float32 is summed and multiplied in float64. A float64 sum has its rounding errors beside it."""
 
     def __init__(self, function: Function, kind: str, dtype: DType, result_dtype: DType, lanes: int) -> None:
         self._function, self._kind, self._dtype, self._lanes = function, kind, result_dtype, lanes
-        self.wide_dtype = FLOAT64 if kind == "sum" and dtype in WIDE_FLOATS else dtype
+        self.wide_dtype = FLOAT64 if kind in ("sum", "prod") and dtype in WIDE_FLOATS else dtype
         self._is_compensated = kind == "sum" and dtype == FLOAT64
-        self._identity: float = 0
-        if kind != "sum":
+        self._identity: float = int(kind == "prod")
+        if kind in ("max", "min"):
             lowest, highest = (
                 (-math.inf, math.inf) if dtype in WIDE_FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             )
@@ -27,10 +35,7 @@ class Accumulator:
 
     def _combined(self, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
         a, b = first[0], second[0]
-        if self._kind != "sum":
-            wins = a > b if self._kind == "max" else a < b
-            return [(wins | ~a.equals(a)).choose(a, b)]
-        total = a + b
+        total = combine(self._kind, a, b)
         if not self._is_compensated:
             return [total]
         # Knuth's two-sum: `lost` is exactly what rounding took from `total`.

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
-from oarlock.kernels.cpu.accumulators import Accumulator
+from oarlock.kernels.cpu.accumulators import Accumulator, combine
 from oarlock.kernels.cpu.arithmetic import compute, is_slow
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
 from oarlock.kernels.cpu.target import Target
@@ -43,7 +43,7 @@ def can_split(nest: LoopNest) -> bool:
 
 
 def columns_collide(nest: LoopNest) -> bool:
-    """Whether two columns of a scatter could add to the same element."""
+    """Whether two columns of a scatter could write the same element."""
     varies, _ = nest.dependence()
     return any(
         len(nest.shape) - 1 in varies[store.offset] or nest.accesses[store.access].strides[-1] == 0
@@ -282,7 +282,9 @@ class _Writer:
             return
         with function.when(point.known[store.valid]):
             address += point.known[store.offset] * value.dtype.itemsize
-            function.store(address, function.load(address, value.dtype, value.lanes, mask) + value, mask)
+            if store.combine != "assign":
+                value = combine(store.combine, function.load(address, value.dtype, value.lanes, mask), value)
+            function.store(address, value, mask)
 
     def _evaluate(self, point: _Point, roots: Sequence[int]) -> None:
         """Computes all that `roots` need and that no loop further in could change."""

@@ -85,6 +85,19 @@ def accumulator(kind: str, dtype: DType) -> tuple[str, str, str]:
     if kind == "sum":
         element = "double" if dtype in FLOATS else "u64"
         return "CompensatedSum" if dtype == FLOAT64 else f"Sum<{element}>", element, "0"
+    if kind == "prod":
+        element = "double" if dtype in FLOATS else "u64"
+        return f"Product<{element}>", element, "1"
     lowest, highest = (-math.inf, math.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     name = f"Extreme<{C_TYPES[dtype]}, {str(kind == 'max').lower()}>"
     return name, C_TYPES[dtype], literal(lowest if kind == "max" else highest, dtype)
+
+
+def scatter(kind: str, dtype: DType, target: str, value: str) -> str:
+    """The statement that combines `value` with what is at `target`, which other threads may write too."""
+    if kind == "assign":
+        return f"*({target}) = {value};"
+    if kind == "sum":
+        return f"add_at({target}, {value});"
+    name, element, _ = accumulator(kind, dtype)
+    return f"merge_at({target}, {name}{{({element}){value}}});"

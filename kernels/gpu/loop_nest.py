@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from oarlock.graph.sizes import Size, SizeValues
 from oarlock.kernels.compiler import REDUCTIONS, LoopNest, Store
-from oarlock.kernels.gpu.arithmetic import C_TYPES, accumulator, compute, constant
+from oarlock.kernels.gpu.arithmetic import C_TYPES, accumulator, compute, constant, scatter
 
 NAME = "KERNEL"
 _THREADS = 256
@@ -251,7 +251,8 @@ class NestKernel:
                     self._line(f"out{store.access}[lane] = v{store.value};")
                 else:
                     target = f"{self._at(store.access)} + v{store.offset}"
-                    self._line(f"if (v{store.valid}) add_at({target}, v{store.value});")
+                    write = scatter(store.combine, instructions[store.value].dtype, target, f"v{store.value}")
+                    self._line(f"if (v{store.valid}) {write}")
         for store in plain:
             self._line(f"store({run_of(store.access)}, out{store.access});")
 

@@ -38,6 +38,24 @@ template <int N, class T> __device__ inline void store(T* to, i64 stride, int co
 template <class T> __device__ inline void add_at(T* to, T value) { atomicAdd(to, value); }
 __device__ inline void add_at(i64* to, i64 value) { atomicAdd((u64*)to, (u64)value); }
 
+template <int BYTES> struct Word { typedef unsigned Bits; };
+template <> struct Word<8> { typedef u64 Bits; };
+
+// Any accumulator's step as an atomic one. It tries again if another thread has written in between.
+template <class T, class A> __device__ inline void merge_at(T* to, A update) {
+    typedef typename Word<sizeof(T)>::Bits Bits;
+    for (Bits seen = *(volatile Bits*)to;;) {
+        T element;
+        memcpy(&element, &seen, sizeof(T));
+        A total = {(decltype(update.value))element};
+        total.merge(update);
+        element = (T)total.result();
+        Bits wanted, expected = seen;
+        memcpy(&wanted, &element, sizeof(T));
+        if (wanted == expected || (seen = atomicCAS((Bits*)to, expected, wanted)) == expected) return;
+    }
+}
+
 // The control block's first word leads to this. `record` is on the host, which reads it after a wait.
 struct ErrorSlot {
     u64 failed;
@@ -107,6 +125,12 @@ template <class T> __device__ inline T integer_power(T base, T exponent) {
 template <class T> struct Sum {
     T value;
     __device__ void merge(Sum other) { value += other.value; }
+    __device__ T result() const { return value; }
+};
+
+template <class T> struct Product {
+    T value;
+    __device__ void merge(Product other) { value *= other.value; }
     __device__ T result() const { return value; }
 };
 

@@ -24,6 +24,11 @@ def _sum(context: DeviceContext, out: TensorMeta, x: Array, *, axes: tuple[int, 
 array_kernel("sum")(_sum)
 
 
+@array_kernel("prod")
+def prod(context: DeviceContext, out: TensorMeta, x: Array, *, axes: tuple[int, ...], keepdim: bool) -> Array:
+    return x.prod(axes, FLOAT64 if x.dtype in FLOATS else INT64).reshape(out.shape)
+
+
 @array_kernel("mean", WIDE_FLOATS)
 def mean(context: DeviceContext, out: TensorMeta, x: Array, *, axes: tuple[int, ...], keepdim: bool) -> Array:
     return _total(x, axes).reshape(out.shape) / float(math.prod(x.shape[axis] for axis in axes))

@@ -21,6 +21,37 @@ def tile(context: DeviceContext, out: TensorMeta, x: Array, *, repeats: tuple[in
     return context.xp.tile(x, repeats) if out.size else 0
 
 
+@array_kernel("narrow", ALL)
+def narrow(
+    context: DeviceContext, out: Any, x: Array, *, axis: int, start: int, length: int, rule: str
+) -> Any:
+    return x.swapaxes(0, axis)[start : start + length].swapaxes(0, axis)
+
+
+@array_kernel("unflatten", ALL)
+def unflatten(context: DeviceContext, out: TensorMeta, x: Array, **_: Any) -> Array:
+    return x.reshape(out.shape)
+
+
+@register_kernel("pad", dtypes=ALL)
+def pad(context: DeviceContext, out: Any, x: Array, value: Array, *, pads: tuple[int, ...]) -> Array:
+    def inner(shape: tuple[int, ...], sign: int) -> tuple[Any, ...]:
+        sides = zip(shape, pads[::2], pads[1::2], strict=True)
+        return (
+            *(slice(max(sign * before, 0), size - max(sign * after, 0)) for size, before, after in sides),
+            ...,
+        )
+
+    result = store(context, out, value)
+    result[inner(out.shape, 1)] = x[inner(x.shape, -1)]
+    return result
+
+
+@array_kernel("positions", [INT64])
+def positions(context: DeviceContext, out: TensorMeta, like: TensorMeta, *, axis: int) -> Array:
+    return context.xp.arange(out.size).reshape(out.shape)
+
+
 @register_kernel("arange", dtypes=NUMBERS)
 def arange(context: DeviceContext, out: TensorMeta, *, start: float, step: float, **_: Any) -> Array:
     indices = context.xp.arange(out.size, dtype=FLOAT64 if out.dtype in FLOATS else INT64)
