@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from oarlock.arguments import Shape, Tensor
+from oarlock.framework import get_default_dtype
 from oarlock.graph import unique_name
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn import state
@@ -67,7 +68,8 @@ class Layer:
     def __init__(self, name_scope: str | None = None, dtype: Any = "float32") -> None:
         stem = name_scope or _WORD_BOUNDARY.sub("_", type(self).__name__).lower()
         self._full_name = unique_name.generate(stem)
-        self._dtype = dtype
+        # As in Paddle, a layer that leaves `dtype` alone follows `set_default_dtype`.
+        self._dtype = get_default_dtype() if isinstance(dtype, str) and dtype == "float32" else dtype
         self._pre_hooks: list[Hook] = []
         self._post_hooks: list[Hook] = []
         # Whether each registered buffer belongs in the state dictionary.

@@ -35,11 +35,11 @@ def _recompute(variable: Variable, ops: Iterable[Operator]) -> Variable:
     twins: dict[str, Variable] = {}
     for op in ops:
         if RANDOM_STATE in op.input_arg_names:
-            outputs = [next_key()]
-        else:
-            inputs = {slot: [twins.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
-            attributes = builder.given_attributes(op.definition, inputs, op.attributes)
-            outputs = list(builder.append_op(op.type, op.definition.arguments(inputs), attributes).outputs)
+            twins[op.outputs[0].name] = next_key()
+            continue
+        inputs = {slot: [twins.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
+        attributes = builder.given_attributes(op.definition, inputs, op.attributes)
+        outputs = builder.append_op(op.type, op.definition.arguments(inputs), attributes).outputs
         twins.update(zip(op.output_arg_names, outputs, strict=True))
     return twins[variable.name]
 

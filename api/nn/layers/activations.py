@@ -1,7 +1,6 @@
 """The activation functions as layers."""
 
 from oarlock.arguments import Tensor
-from oarlock.framework import get_default_dtype
 from oarlock.graph.variable import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional.activations import SELU_ALPHA, SELU_SCALE
@@ -255,7 +254,7 @@ class PReLU(Layer):
         data_format: str = "NCHW",
         name: str | None = None,
     ) -> None:
-        super().__init__(dtype=get_default_dtype())
+        super().__init__()
         self._data_format = data_format
         # Paddle's name, which is a key of the state dictionary.
         self._weight = self.create_parameter(

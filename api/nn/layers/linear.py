@@ -1,7 +1,6 @@
 """Linear layers, and measures of how alike two vectors are."""
 
 from oarlock.arguments import Tensor
-from oarlock.framework import get_default_dtype
 from oarlock.graph.variable import Variable
 from oarlock.nn import functional
 from oarlock.nn.layer import Layer
@@ -21,7 +20,7 @@ class Linear(Layer):
         bias_attr: Attribute = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(dtype=get_default_dtype())
+        super().__init__()
         self.weight = self.create_parameter([in_features, out_features], weight_attr)
         self.bias = (
             None if bias_attr is False else self.create_parameter([out_features], bias_attr, is_bias=True)
@@ -41,7 +40,7 @@ class Bilinear(Layer):
         bias_attr: Attribute = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(dtype=get_default_dtype())
+        super().__init__()
         self.weight = self.create_parameter([out_features, in1_features, in2_features], weight_attr)
         self.bias = (
             None if bias_attr is False else self.create_parameter([1, out_features], bias_attr, is_bias=True)
