@@ -73,9 +73,10 @@ class _MissingModules:
     @staticmethod
     def find_spec(fullname: str, path: object = None, target: object = None) -> None:
         owner, _, name = fullname.rpartition(".")
-        if owner.partition(".")[0] != "oarlock":
+        if owner.partition(".")[0] != "oarlock" or owner not in sys.modules:
             return
-        if name not in vars(sys.modules.get(owner, sys)) and (message := _only_in_paddle(owner, name)):
+        # A name that is there, but is no module, gets Python's own error.
+        if name not in vars(sys.modules[owner]) and (message := _only_in_paddle(owner, name)):
             raise ModuleNotFoundError(message, name=fullname)
 
 
