@@ -106,7 +106,8 @@ def _unify(operands: tuple[Operand, ...]) -> list[Expression]:
 def call(function: str, *operands: Operand) -> Expression:
     """An operation whose result has its operands' dtype.
 
-    Floats: abs sqrt floor ceil rint exp expm1 log log1p log2 log10 tanh erf sin cos tan pow fmod.
+    Floats: abs sqrt floor ceil rint exp expm1 log log1p log2 log10 tanh erf sin cos tan pow fmod, and
+    others that the C library and CUDA have under one name, such as asin, sinh, atan2, hypot and lgamma.
     Integers: quotient and modulus, which truncate and need a divisor that is neither 0 nor -1, and pow.
     """
     unified = _unify(operands)

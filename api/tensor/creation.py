@@ -5,19 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.arguments import Operand, Shape, Tensor, as_number, as_shape, as_variable, refuse
+from oarlock.arguments import Operand, Shape, Size, Tensor, as_number, as_shape, as_size, as_variable, refuse
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
-from oarlock.graph.dtypes import BOOL, FLOAT64, as_dtype
+from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, as_dtype
+from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.variable import Variable
-from oarlock.tensor.manipulation import stack
+from oarlock.tensor.manipulation import expand, flatten, stack, unsqueeze
+from oarlock.tensor.sized import arange
 
 __all__ = [
     "assign",
+    "clone",
+    "empty",
+    "empty_like",
+    "eye",
     "fill_constant",
     "full",
     "full_like",
+    "linspace",
+    "logspace",
+    "meshgrid",
     "ones",
     "ones_like",
     "to_tensor",
@@ -54,6 +63,83 @@ def zeros_like(x: Tensor, dtype: Any = None, name: str | None = None) -> Variabl
 
 def ones_like(x: Tensor, dtype: Any = None, name: str | None = None) -> Variable:
     return full_like(x, 1, dtype)
+
+
+def empty(shape: Shape, dtype: Any = None, name: str | None = None) -> Variable:
+    """Zeros, so that no run depends on what memory held before."""
+    return zeros(shape, dtype)
+
+
+def empty_like(x: Tensor, dtype: Any = None, name: str | None = None) -> Variable:
+    return zeros_like(x, dtype)
+
+
+def clone(x: Tensor, name: str | None = None) -> Variable:
+    return as_variable(x).clone()
+
+
+def _counter(count: Size, what: str, dtype: DType = INT64) -> Variable:
+    """0, 1, 2 and so on. Unlike `arange`, it refuses a count that is negative or not whole."""
+    size = as_size(count, what)
+    if isinstance(size, int) and size < 0:
+        raise ValueError(f"{what} cannot be negative, but it is {size}")
+    return arange(size if isinstance(size, int) else builder.size_of(zeros([size]), 0), dtype=dtype)
+
+
+def eye(
+    num_rows: Size, num_columns: Size | None = None, dtype: Any = None, name: str | None = None
+) -> Variable:
+    rows = _counter(num_rows, "num_rows")
+    columns = rows if num_columns is None else _counter(num_columns, "num_columns")
+    return (unsqueeze(rows, 1) == columns).astype(dtype_or_default(dtype))
+
+
+def _evenly(start: Operand, stop: Operand, num: Size, dtype: DType) -> Variable:
+    """In float64, and counted from the nearer end, so that both ends are exact."""
+    first, last = (full((), each, FLOAT64) for each in (start, stop))
+    if dtype not in FLOATS:
+        first, last = (each.astype(INT64).astype(FLOAT64) for each in (first, last))
+    steps = _counter(num, "num", FLOAT64)
+    gaps = builder.apply("count", steps, axes=(0,), dtype=FLOAT64) - 1
+    step = (last - first) / builder.elementwise("maximum", gaps, 1)
+    return choose(steps * 2 <= gaps, first + step * steps, last - step * (gaps - steps))
+
+
+def linspace(
+    start: Operand, stop: Operand, num: Size, dtype: Any = None, name: str | None = None
+) -> Variable:
+    """`num` evenly spaced values, both ends included. An integer `dtype` truncates the ends first."""
+    dtype = dtype_or_default(dtype)
+    return _evenly(start, stop, num, dtype).astype(dtype)
+
+
+def logspace(
+    start: Operand, stop: Operand, num: Size, base: Operand = 10.0, dtype: Any = None, name: str | None = None
+) -> Variable:
+    """`base` to the power of `num` evenly spaced exponents."""
+    dtype = dtype_or_default(dtype)
+    return (full((), base, FLOAT64) ** _evenly(start, stop, num, dtype)).astype(dtype)
+
+
+def meshgrid(*args: Any, **kwargs: str | None) -> list[Variable]:
+    """Each vector, repeated along the axes of the others. `indexing="xy"` swaps the first two axes."""
+    if unknown := kwargs.keys() - {"name", "indexing"}:
+        raise TypeError(f"meshgrid takes the keywords name and indexing, but got {min(unknown)}")
+    indexing = kwargs.get("indexing")
+    given = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
+    vectors = [as_variable(each, "each input of meshgrid") for each in given]
+    if not vectors or any(each.ndim > 1 for each in vectors):
+        raise ValueError(f"meshgrid needs one or more vectors, but got {vectors}")
+    if indexing not in ("ij", "xy", None):
+        raise ValueError(f"indexing must be 'ij' or 'xy', but it is {indexing!r}")
+    vectors, axes = [flatten(each) for each in vectors], list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    sizes = [builder.size_of(vectors[axis], 0) for axis in axes]
+    return [
+        expand(unsqueeze(vector, [other for other in range(len(axes)) if other != axis]), sizes)
+        for vector, axis in zip(vectors, axes, strict=True)
+    ]
 
 
 def on_host(wanted: bool) -> AbstractContextManager[None]:

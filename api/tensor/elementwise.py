@@ -1,12 +1,13 @@
 """Functions of each element of their broadcast operands."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, overload
 
 from oarlock.arguments import Operand, Tensor, as_integer, as_number, as_variable
 from oarlock.graph import builder
 from oarlock.graph.builder import apply
-from oarlock.graph.dtypes import FLOAT64, FLOATS
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, DType, promote, promote_with_scalar
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.sizes import same_shape
@@ -14,17 +15,27 @@ from oarlock.graph.variable import Variable
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
     "add_n",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
     "bitwise_xor",
     "cast",
     "ceil",
+    "clamp",
     "clip",
     "cos",
+    "cosh",
+    "div",
     "divide",
+    "eq",
     "equal",
     "erf",
     "exp",
@@ -32,13 +43,20 @@ __all__ = [
     "floor",
     "floor_divide",
     "floor_mod",
+    "gammaln",
+    "ge",
+    "greater",
     "greater_equal",
     "greater_than",
+    "gt",
     "isfinite",
     "isinf",
     "isnan",
+    "le",
+    "less",
     "less_equal",
     "less_than",
+    "lgamma",
     "log",
     "log1p",
     "log2",
@@ -47,11 +65,15 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "lt",
     "maximum",
     "minimum",
     "mod",
+    "mul",
     "multiply",
+    "ne",
     "neg",
+    "negative",
     "not_equal",
     "pow",
     "reciprocal",
@@ -59,11 +81,14 @@ __all__ = [
     "round",
     "rsqrt",
     "scale",
+    "sgn",
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "sqrt",
     "square",
+    "sub",
     "subtract",
     "tan",
     "tanh",
@@ -96,9 +121,16 @@ def _binary(op_type: str) -> _Binary:
 
 
 abs = _unary("abs")
+acos = _unary("acos")
+acosh = _unary("acosh")
+asin = _unary("asin")
+asinh = _unary("asinh")
+atan = _unary("atan")
+atanh = _unary("atanh")
 bitwise_not = _unary("bitwise_not")
 ceil = _unary("ceil")
 cos = _unary("cos")
+cosh = _unary("cosh")
 erf = _unary("erf")
 exp = _unary("exp")
 expm1 = _unary("expm1")
@@ -106,6 +138,7 @@ floor = _unary("floor")
 isfinite = _unary("isfinite")
 isinf = _unary("isinf")
 isnan = _unary("isnan")
+lgamma = _unary("lgamma")
 log = _unary("log")
 log1p = _unary("log1p")
 log2 = _unary("log2")
@@ -117,6 +150,7 @@ rsqrt = _unary("rsqrt")
 sigmoid = _unary("sigmoid")
 sign = _unary("sign")
 sin = _unary("sin")
+sinh = _unary("sinh")
 sqrt = _unary("sqrt")
 square = _unary("square")
 tan = _unary("tan")
@@ -128,8 +162,6 @@ multiply = _binary("multiply")
 divide = _binary("divide")
 floor_divide = _binary("floor_divide")
 remainder = _binary("remainder")
-maximum = _binary("maximum")
-minimum = _binary("minimum")
 equal = _binary("equal")
 not_equal = _binary("not_equal")
 less_than = _binary("less_than")
@@ -143,6 +175,55 @@ bitwise_and = _binary("bitwise_and")
 bitwise_or = _binary("bitwise_or")
 bitwise_xor = _binary("bitwise_xor")
 mod = floor_mod = remainder
+sub, mul, div = subtract, multiply, divide
+eq, ne, le, ge = equal, not_equal, less_equal, greater_equal
+lt = less = less_than
+gt = greater = greater_than
+negative, sgn, gammaln = neg, sign, lgamma
+
+
+def converted(x: Variable, dtype: DType) -> Variable:
+    """`x.astype(dtype)`, with no op if there is nothing to do."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def float_dtype(x: Variable) -> DType:
+    """The dtype of a function of `x` that has fractions for results."""
+    return x.dtype if x.dtype in FLOATS else FLOAT32
+
+
+def widened(x: Variable) -> Variable:
+    """`x` in at least float32, for a function of several steps that should round to 16 bits only once."""
+    return converted(x, promote(x.dtype, FLOAT32))
+
+
+def unified(*operands: Operand) -> list[Variable]:
+    """The operands in one dtype. Unlike in arithmetic, a 0-d float can widen a float with axes."""
+    tensors = [as_variable(each, "an operand") for each in builder.as_operands(*operands)]
+    floats = [each.dtype for each in tensors if each.dtype in FLOATS]
+    shaped = [each.dtype for each in tensors if each.ndim]
+    dtype = functools.reduce(promote, floats or [each.dtype for each in tensors])
+    if shaped and not floats:
+        dtype = promote_with_scalar(functools.reduce(promote, shaped), dtype)
+    return [converted(each, dtype) for each in tensors]
+
+
+def _extreme(op_type: str, x: Operand, y: Operand) -> Variable:
+    first, second = builder.as_operands(x, y)
+    # The op's own rule does every other cast, and the plan can then share it between readers.
+    if all(isinstance(each, Variable) for each in (first, second)) and (first.ndim == 0) != (
+        second.ndim == 0
+    ):
+        first, second = unified(first, second)
+    return apply(op_type, first, second)
+
+
+def maximum(x: Operand, y: Operand, name: str | None = None) -> Variable:
+    return _extreme("maximum", x, y)
+
+
+def minimum(x: Operand, y: Operand, name: str | None = None) -> Variable:
+    return _extreme("minimum", x, y)
 
 
 def pow(x: Tensor, y: Operand, name: str | None = None) -> Variable:
@@ -194,11 +275,20 @@ def activate(x: Variable, activation: str | None) -> Variable:
     return ACTIVATIONS[activation](x)
 
 
+@overload
+def where(condition: Tensor, *, name: str | None = None) -> tuple[Variable, ...]: ...
+@overload
+def where(condition: Tensor, x: Operand, y: Operand, name: str | None = None) -> Variable: ...
 def where(
     condition: Tensor, x: Operand | None = None, y: Operand | None = None, name: str | None = None
-) -> Variable:
+) -> Variable | tuple[Variable, ...]:
+    """With a condition alone, the positions where it holds, as one tensor for each axis."""
+    from oarlock.tensor.searching import nonzero  # That module imports this one.
+
+    if x is None and y is None:
+        return nonzero(condition, as_tuple=True)
     if x is None or y is None:
-        raise NotImplementedError("where does not support a condition alone; pass both x and y")
+        raise ValueError("where needs both x and y, or neither")
     return choose(as_variable(condition, "the condition"), x, y)
 
 
@@ -215,6 +305,9 @@ def clip(
         if bound is not None:
             result = choose(is_beyond(result, bound), bound, result)
     return result
+
+
+clamp = clip
 
 
 def add_n(inputs: Tensor | Sequence[Tensor], name: str | None = None) -> Variable:

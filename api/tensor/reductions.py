@@ -8,17 +8,19 @@ from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 
-__all__ = ["all", "any", "argmax", "argmin", "max", "mean", "min", "sum"]
+__all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "mean", "min", "sum"]
+
+
+def reduced_axes(x: Variable, axis: Axes | None, function: str) -> list[int]:
+    """None and an empty list both mean every axis, and a 0-d tensor takes axis 0 or -1, as in Paddle."""
+    given = () if axis is None else as_integers(axis, f"an axis of {function}")
+    axes = sorted(normalize_axis(each, x.ndim or 1) for each in given)
+    return axes if axes and x.ndim else list(range(x.ndim))
 
 
 def _reduce(op_type: str, x: Tensor, axis: Axes | None, keepdim: bool, **attributes: Any) -> Variable:
-    """None and an empty list both mean every axis, and a 0-d tensor takes axis 0 or -1, as in Paddle."""
     x = as_variable(x)
-    given = () if axis is None else as_integers(axis, f"an axis of {op_type}")
-    axes = sorted(normalize_axis(each, x.ndim or 1) for each in given)
-    return apply(
-        op_type, x, axes=axes if axes and x.ndim else list(range(x.ndim)), keepdim=bool(keepdim), **attributes
-    )
+    return apply(op_type, x, axes=reduced_axes(x, axis, op_type), keepdim=bool(keepdim), **attributes)
 
 
 def sum(
@@ -41,6 +43,10 @@ def max(x: Tensor, axis: Axes | None = None, keepdim: bool = False, name: str | 
 
 def min(x: Tensor, axis: Axes | None = None, keepdim: bool = False, name: str | None = None) -> Variable:
     return _reduce("min", x, axis, keepdim)
+
+
+# In Paddle 3 the elements that tie share the gradient under either name.
+amax, amin = max, min
 
 
 def any(x: Tensor, axis: Axes | None = None, keepdim: bool = False, name: str | None = None) -> Variable:

@@ -89,8 +89,8 @@ class ElementwiseOp(PromotingOp):
         return NHWC if any(operand.channels_last for operand in operands) else kernel_layout
 
 
-class _Tabled(ElementwiseOp):
-    """An op without attributes, defined by one line of the tables below."""
+class TabledOp(ElementwiseOp):
+    """An op without attributes, defined by one line of a table such as those below."""
 
     def __init__(
         self,
@@ -127,11 +127,11 @@ class _Tabled(ElementwiseOp):
 
 
 def _unary(name: str, *arguments: Any, **options: Any) -> None:
-    register(_Tabled(name, 1, *arguments, **options))
+    register(TabledOp(name, 1, *arguments, **options))
 
 
 def _binary(name: str, *arguments: Any, **options: Any) -> None:
-    register(_Tabled(name, 2, *arguments, **options))
+    register(TabledOp(name, 2, *arguments, **options))
 
 
 def choose(condition: Variable, if_true: Any, if_false: Any) -> Variable:
