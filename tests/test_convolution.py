@@ -198,10 +198,16 @@ def test_layers_have_paddles_parameter_names_and_initializers(executor):
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda x: nn.Conv2D(3, 4, 3, padding_mode="reflect"), NotImplementedError, "padding_mode"),
+        (lambda x: nn.Conv2D(3, 4, 3, padding_mode="mirror"), ValueError, "padding_mode must be one of"),
+        (lambda x: nn.Conv1D(3, 4, 3, 1, "SAME", padding_mode="reflect"), ValueError, "padding in numbers"),
         (lambda x: nn.Conv2D(3, 4, 3, device="cpu"), NotImplementedError, "device"),
         (lambda x: nn.Conv2D(3, 4, 3, groups=2), ValueError, "groups must divide"),
-        (lambda x: nn.MaxPool2D(2, return_mask=True), NotImplementedError, "return_mask"),
+        (lambda x: nn.Conv1D(3, 4, 3)(x), ValueError, "a batch of sequences must have 3 axes"),
+        (lambda x: nn.Conv2DTranspose(3, 4, 3, 2, output_padding=2)(x), ValueError, "below the stride"),
+        (lambda x: nn.Conv2DTranspose(3, 4, 3, 2, "SAME", 1)(x), ValueError, "cannot be combined"),
+        (lambda x: nn.Conv2DTranspose(3, 4, 3)(np.ones((1, 2, 2, 2))), ValueError, "has 2 channels"),
+        (lambda x: functional.pad(x, [1, 2, 3]), ValueError, "two amounts for each padded axis"),
+        (lambda x: functional.pixel_shuffle(np.ones((1, 6, 2, 2)), 2), ValueError, "no multiple of 4"),
         (lambda x: static.nn.conv2d(x, 4, 3), ValueError, "channels, so they must be known"),
         (lambda x: functional.conv2d(x, np.ones((4, 3, 1, 1)), np.ones(1)), ValueError, "for each filter"),
         (lambda x: functional.max_pool2d(x, 2, padding="FULL"), ValueError, "'SAME' or 'VALID'"),
@@ -210,6 +216,82 @@ def test_layers_have_paddles_parameter_names_and_initializers(executor):
 def test_what_cannot_be_honoured_raises(build, error, message):
     with pytest.raises(error, match=message):
         build(static.data("x", [None] * 4))
+
+
+@pytest.mark.parametrize(("padding", "sizes", "wrong"), [(1, (5, 6), 7), ("SAME", (5, 6), 4)])
+def test_a_transposed_convolution_is_the_adjoint_for_each_output_size(executor, padding, sizes, wrong):
+    generator = np.random.default_rng(0)
+    weight, small = generator.normal(size=(2, 3, 3)), generator.normal(size=(2, 2, 3))
+    x, y = (static.data(name, [None] * 3, "float64") for name in "xy")
+    options = {"stride": 2, "padding": padding}
+    spread = functional.conv1d_transpose(y, weight, output_size=oarlock.shape(x)[2], **options)
+    products = [(spread * x).sum(), (functional.conv1d(x, weight, **options) * y).sum()]
+    for size in sizes:
+        feed = {"x": generator.normal(size=(2, 3, size)), "y": small}
+        np.testing.assert_allclose(*executor.run(feed=feed, fetch_list=products))
+    with pytest.raises(ValueError, match="output_size must be a size that"):
+        executor.run(feed={"x": np.ones((2, 3, wrong)), "y": small}, fetch_list=[spread])
+
+
+def test_pooling_ops_take_dilations(executor):
+    images = np.random.default_rng(0).normal(size=(1, 2, 5, 6))
+    x = static.data("x", [None] * 4, "float64")
+    x.stop_gradient = False
+    sliding = {
+        "window": (2, 2),
+        "strides": (1, 2),
+        "paddings": (0,) * 4,
+        "ceil_mode": False,
+        "dilations": (3, 2),
+    }
+    maxima = oarlock.ops.apply("max_pool2d", x, **sliding)
+    means = oarlock.ops.apply("avg_pool2d", x, exclusive=True, divisor=None, **sliding)
+    results = executor.run(feed={"x": images}, fetch_list=[maxima, means, *static.gradients(means, x)])
+    windows = np.lib.stride_tricks.sliding_window_view(images, (4, 3), (2, 3))[:, :, :, ::2, ::3, ::2]
+    np.testing.assert_array_equal(results[0], windows.max((4, 5)))
+    np.testing.assert_allclose(results[1], windows.mean((4, 5)))
+    np.testing.assert_array_equal(results[2][0, 0], np.outer([1, 1, 0, 1, 1], [1, 0, 2, 0, 1, 0]) / 4)
+
+
+def test_norms_dropout_and_resizing_keep_images_channels_last(place):
+    x = static.data("x", [None, 4, None, None])
+    layers = [nn.BatchNorm2D(4), nn.Dropout(), nn.GroupNorm(2, 4), nn.Upsample(scale_factor=2)]
+    layers += [
+        nn.Upsample(scale_factor=1.5, mode="bicubic"),
+        nn.AdaptiveAvgPool2D(3),
+        nn.Conv2DTranspose(4, 4, 2),
+    ]
+    loss = nn.Sequential(nn.Conv2D(4, 4, 3), *layers)(x).square().mean()
+    oarlock.optimizer.SGD(0.1).minimize(loss)
+    plan = static.plan(static.default_main_program(), place, fetch_list=[loss])
+    assert [each.var for each in plan.transforms if each.kind == "layout"] == ["x"]
+    assert plan.uncompiled == []
+
+
+def test_resizing_takes_sizes_and_scales_from_tensors_and_any_dtype(executor):
+    x, size, scale = (
+        static.data("x", [1, 1, None], "uint8"),
+        static.data("size", [1], "int32"),
+        static.data("scale", []),
+    )
+    results = [functional.interpolate(x, size), functional.interpolate(x, scale_factor=scale)]
+    for length in (7, 20):
+        feed = {"x": np.arange(10, dtype="uint8").reshape(1, 1, 10), "size": [length], "scale": length / 10}
+        for result in executor.run(feed=feed, fetch_list=results):
+            np.testing.assert_array_equal(
+                result[0, 0], (np.arange(length) * 10 // length).astype("uint8"), strict=True
+            )
+
+
+def test_resizing_spreads_an_infinity_only_where_it_has_weight(executor):
+    x = np.array([[[1, np.inf, 3, 4, 5]]], "float32")
+    results = [
+        functional.adaptive_avg_pool1d(x, 4),
+        functional.interpolate(x, 3, mode="linear", align_corners=True),
+    ]
+    means, corners = executor.run(fetch_list=results)
+    assert means.ravel().tolist() == [np.inf, np.inf, 3.5, 4.5]
+    assert corners.ravel().tolist() == [1, 3, 5]
 
 
 def test_a_small_network_learns_to_tell_rows_from_columns(executor):

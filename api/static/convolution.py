@@ -1,16 +1,29 @@
-"""Convolution as a function that makes its own parameters."""
+"""Convolution as functions that make their own parameters. `use_cudnn` does not choose the kernel."""
 
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
+from oarlock.arguments import Shape
 from oarlock.graph import unique_name
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional import convolution
-from oarlock.nn.functional.convolution import Extent, Padding, as_images, channel_axis
-from oarlock.nn.layers.convolution import describe_filter
+from oarlock.nn.functional.formats import (
+    Extent,
+    Padding,
+    Windows,
+    as_batch,
+    as_sizes,
+    known_channels,
+    pixel_axes,
+)
+from oarlock.nn.layers.convolution import describe_filter, transposed_filter
 from oarlock.nn.parameters import Attribute, new_parameter
 from oarlock.tensor.elementwise import activate
 
-__all__ = ["conv2d"]
+__all__ = ["conv2d", "conv2d_transpose"]
+
+
+def _bias(owner: str, channels: SupportsIndex, images: Variable, attr: Attribute) -> Variable | None:
+    return None if attr is False else new_parameter(owner, [channels], images.dtype, attr, is_bias=True)
 
 
 def conv2d(
@@ -28,21 +41,71 @@ def conv2d(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Variable:
-    """`use_cudnn` is a hint about speed, and does not choose the kernel."""
-    images, groups = as_images(input), 1 if groups is None else groups
-    channels = images.shape[channel_axis(data_format)]
-    if channels == -1:
-        raise ValueError(
-            f"conv2d sizes its filter by the channels, so they must be known, but got {images!r}"
-        )
-    shape, initializer = describe_filter(channels, num_filters, filter_size, groups)
+    images, groups = as_batch(input, 2), 1 if groups is None else groups
+    channels = known_channels(images, data_format)
+    shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 2)
     # Paddle's names, by which checkpoints find the parameters.
     is_depthwise = channels == groups and not use_cudnn
     owner = name or unique_name.generate("depthwise_conv2d" if is_depthwise else "conv2d")
     weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
-    bias = (
-        None if bias_attr is False else new_parameter(owner, shape[:1], images.dtype, bias_attr, is_bias=True)
-    )
+    bias = _bias(owner, num_filters, images, bias_attr)
     return activate(
         convolution.conv2d(images, weight, bias, stride, padding, dilation, groups, data_format), act
     )
+
+
+def _fitting_window(
+    images: Variable,
+    output_size: Shape | None,
+    padding: Padding,
+    stride: Extent,
+    dilation: Extent,
+    data_format: str,
+) -> list[int]:
+    """The largest filter with which a transposed convolution can give `output_size`."""
+    windows = Windows(2, data_format)
+    paddings, sizes = (
+        windows.paddings(padding),
+        [images.shape[axis] for axis in pixel_axes(images, data_format)],
+    )
+    wanted: list[Any] = [None] if output_size is None else as_sizes(output_size, 2, "output_size")
+    if isinstance(paddings, str) or -1 in sizes or not all(isinstance(size, int) for size in wanted):
+        raise ValueError(
+            "give filter_size, or numbers for output_size, padding and the input's height and width"
+        )
+    strides, dilations = windows.pair(stride, "stride"), windows.pair(dilation, "dilation")
+    margins = (sum(paddings[:2]), sum(paddings[2:]))
+    return [
+        (size - (stops - 1) * step + margin - 1) // max(gap, 1) + 1
+        for size, stops, step, margin, gap in zip(wanted, sizes, strides, margins, dilations, strict=True)
+    ]
+
+
+def conv2d_transpose(
+    input: Variable,
+    num_filters: SupportsIndex,
+    output_size: Shape | None = None,
+    filter_size: Extent | None = None,
+    padding: Padding = 0,
+    stride: Extent = 1,
+    dilation: Extent = 1,
+    groups: SupportsIndex | None = None,
+    param_attr: Attribute = None,
+    bias_attr: Attribute = None,
+    use_cudnn: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+    data_format: str = "NCHW",
+) -> Variable:
+    """Without a `filter_size`, that follows from `output_size`."""
+    images, groups = as_batch(input, 2), 1 if groups is None else groups
+    channels = known_channels(images, data_format)
+    if filter_size is None:
+        filter_size = _fitting_window(images, output_size, padding, stride, dilation, data_format)
+    shape = transposed_filter(channels, num_filters, filter_size, groups, 2)
+    is_depthwise = channels == groups == num_filters and not use_cudnn
+    owner = name or unique_name.generate("depthwise_conv2d_transpose" if is_depthwise else "conv2d_transpose")
+    weight = new_parameter(owner, shape, images.dtype, param_attr)
+    bias = _bias(owner, num_filters, images, bias_attr)
+    options = (stride, padding, 0, dilation, groups, output_size, data_format)
+    return activate(convolution.conv2d_transpose(images, weight, bias, *options), act)

@@ -9,6 +9,7 @@ from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.formula import Expression, constant, position, sqrt, where
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import _fraction
+from oarlock.graph.ops.resizing import LayoutKeepingOp, in_logical_order
 from oarlock.graph.sizes import Shape, Size, derive, format_shape, normalize_axis, product, same_shape
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
@@ -57,10 +58,6 @@ def _moments(loops: Loops, x: Strided, axes: Sequence[int]) -> tuple[Strided, St
 
 def _or_constant(loops: Loops, given: Strided | None, value: float, dtype: DType) -> Strided:
     return loops.map(lambda: constant(value, dtype), shape=()) if given is None else given
-
-
-def _in_logical_order(view: Strided, meta: TensorMeta) -> Strided:
-    return view.take_axes([meta.memory_order.index(axis) for axis in range(meta.rank)])
 
 
 def _total(x: Variable, axes: Sequence[int], keepdim: bool = True) -> Variable:
@@ -166,7 +163,7 @@ def _gradient_or_zeros(grad: Variable | None, x: Variable) -> Variable:
 
 
 @define_op
-class BatchNorm(OpDefinition):
+class BatchNorm(LayoutKeepingOp):
     """Normalizes each channel, along all axes but `axis`. Every other tensor has one element a channel.
 
     With `is_test` it uses `Mean` and `Variance`, if it has them, and otherwise the batch's own statistics.
@@ -186,9 +183,6 @@ class BatchNorm(OpDefinition):
         if (mean is None) != (variance is None):
             raise ValueError("it needs both a running mean and a running variance, or neither")
         return [x, per_channel, per_channel]
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
-        return x.layout
 
     def lower(
         self, loops: Loops, out: Any, x: Strided, *others: Any, axis: int, epsilon: float, is_test: bool
@@ -210,7 +204,7 @@ class BatchNorm(OpDefinition):
         else:
             x = loops.map(lambda each, centre: each - centre, x, spread(mean))
         y = loops.map(lambda each, gain, shift: each * gain + shift, x, spread(factor), spread(bias))
-        return [_in_logical_order(y, out[0]), mean, variance]
+        return [in_logical_order(y, out[0]), mean, variance]
 
     def gradient(
         self,
@@ -244,7 +238,7 @@ class BatchNorm(OpDefinition):
 
 
 @define_op
-class Dropout(OpDefinition):
+class Dropout(LayoutKeepingOp):
     """`X * scale`, or 0 with probability `p`. With `is_test` it is `X * test_scale`, and needs no `Key`.
 
     The choice varies along `axes` only. It follows from the key, so the gradient makes the same one again.
@@ -259,9 +253,6 @@ class Dropout(OpDefinition):
         if not is_test and (key is None or key.dtype != INT64 or key.rank):
             raise ValueError("in training it needs a key, which is a 0-d int64 tensor")
         return x
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
-        return x.layout
 
     def lower(
         self,
@@ -283,11 +274,11 @@ class Dropout(OpDefinition):
             return x
         elements = x.take_axes(out.memory_order)
         if is_test:
-            return _in_logical_order(loops.map(lambda each: each * test_scale, elements), out)
+            return in_logical_order(loops.map(lambda each: each * test_scale, elements), out)
         # Numbered in logical order, so that the choice does not depend on the layout.
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
         mask = loops.map(is_kept, key, loops.map(position, shape=shape).take_axes(out.memory_order))
-        return _in_logical_order(
+        return in_logical_order(
             loops.map(lambda each, kept: where(kept, each * scale, 0), elements, mask), out
         )
 

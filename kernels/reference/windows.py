@@ -144,6 +144,16 @@ def _wins(context: DeviceContext, x: Array, maxima: Array, sweeps: Sweeps) -> li
     return masks
 
 
+@_pooling_kernel("max_pool2d_mask")
+def max_pool2d_mask(
+    context: DeviceContext, out: TensorMeta, x: Array, maxima: Array, **pooling: Any
+) -> Array:
+    sweeps, (height, width) = pool_sweeps(x.shape, **pooling), x.shape[2:]
+    numbers = _padded(context, context.xp.arange(height * width).reshape((1, height, width, 1)), sweeps)
+    pairs = zip(_taps(numbers, sweeps), _wins(context, x, maxima, sweeps), strict=True)
+    return _stored(context, out, sum(context.xp.where(wins, pixels + 1, 0) for pixels, wins in pairs) - 1)
+
+
 @_pooling_kernel("max_pool2d_grad")
 def max_pool2d_grad(
     context: DeviceContext, out: TensorMeta, x: Array, maxima: Array, grad: Array, **pooling: Any

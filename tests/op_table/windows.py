@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from oarlock.nn import functional
-from op_table.rows import FLOATS, Bad, Case, row
+from op_table.rows import FLOATS, Bad, Case, always, row
 
 
 def pair(value):
@@ -67,6 +67,13 @@ def pool(combine, x, kernel_size, stride=None, padding=0, ceil_mode=False):
 @in_either_format
 def max_pool2d(x, **pooling):
     return pool(lambda pixels, _: pixels.max((2, 3)), x, **pooling)
+
+
+@in_either_format
+def max_pool2d_mask(x, **pooling):
+    """No two samples are equal, so each maximum is on one pixel."""
+    maxima = max_pool2d(x, **pooling)
+    return (maxima[..., None] == x.reshape(*x.shape[:2], 1, 1, -1)).argmax(-1)
 
 
 @in_either_format
@@ -153,10 +160,16 @@ row(
     order=2,
     specials=special_images,
     exact=True,
-    bad=[
-        *BAD_POOLINGS,
-        Bad(Case((1, 2, 4, 4), kernel_size=2, return_mask=True), NotImplementedError, "mask"),
-    ],
+    bad=BAD_POOLINGS,
+)
+row(
+    "max_pool2d_mask",
+    lambda x, **pooling: functional.max_pool2d(x, return_mask=True, **pooling)[1],
+    max_pool2d_mask,
+    POOLINGS[1:3],
+    dtypes=("float32", "float16"),
+    result=always("int32"),
+    order=0,
 )
 row(
     "avg_pool2d",

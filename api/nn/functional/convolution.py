@@ -1,67 +1,65 @@
-"""Convolution and pooling of images, as functions."""
+"""Convolution and its transpose, as functions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
-from oarlock.arguments import Tensor, as_integer, as_integers, as_number, as_sequence, as_variable, refuse
-from oarlock.graph.builder import apply
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
+from oarlock.arguments import Shape, Tensor, as_integer, as_variable
+from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.sizes import same_size
 from oarlock.graph.variable import Variable
+from oarlock.nn.functional.formats import Extent, Padding, Windows, as_sizes
+from oarlock.tensor.arranging import pad_axes
 
-__all__ = ["avg_pool2d", "conv2d", "max_pool2d"]
-
-__all__ = ["avg_pool2d", "conv2d", "max_pool2d"]
-
-# One number for both axes, or (height, width).
-Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-# Also (top, bottom, left, right), a (before, after) for each of the input's four axes, "SAME" or "VALID".
-Padding: TypeAlias = Extent | Sequence[Sequence[SupportsIndex]] | str
+__all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose"]
 
 
-def as_pair(value: Extent, what: str) -> tuple[int, ...]:
-    sizes = as_integers(value, what)
-    if len(sizes) not in (1, 2):
-        raise ValueError(f"{what} must be one integer or two, but it is {value!r}")
-    return sizes if len(sizes) == 2 else sizes * 2
+def _as_filter(weight: Tensor, windows: Windows) -> Variable:
+    filter = as_variable(weight, "weight")
+    if filter.ndim != windows.dimensions + 2:
+        raise ValueError(f"the filter must have {windows.dimensions + 2} axes, but it is {filter!r}")
+    return apply("unsqueeze", filter, axes=(2,)) if windows.dimensions == 1 else filter
 
 
-def channel_axis(data_format: str) -> int:
-    if data_format not in ("NCHW", "NHWC"):
-        raise ValueError(f"data_format must be 'NCHW' or 'NHWC', but it is {data_format!r}")
-    return data_format.index("C")
+def _attributes(
+    windows: Windows, stride: Extent, padding: Padding, dilation: Extent, groups: SupportsIndex
+) -> dict[str, Any]:
+    return {
+        "strides": windows.pair(stride, "stride"),
+        "paddings": windows.paddings(padding),
+        "dilations": windows.pair(dilation, "dilation"),
+        "groups": as_integer(groups, "groups"),
+    }
 
 
-def as_images(x: Tensor) -> Variable:
-    images = as_variable(x)
-    if images.ndim != 4:
-        raise ValueError(f"a batch of images must have 4 axes, but it is {images!r}")
-    return images
+def _with_bias(images: Variable, bias: Tensor | None) -> Variable:
+    if bias is None:
+        return images
+    shift, channels = as_variable(bias, "bias"), images.meta.shape[1]
+    if shift.ndim != 1 or not same_size(shift.meta.shape[0], channels):
+        raise ValueError(
+            f"bias must have one element for each filter, {channels} in all, but it is {shift!r}"
+        )
+    return images + apply("unsqueeze", shift, axes=(1, 2))
 
 
-def _as_paddings(padding: Padding, data_format: str) -> tuple[int, ...] | str:
-    if isinstance(padding, str):
-        if padding.upper() not in ("SAME", "VALID"):
-            raise ValueError(f"a padding by name must be 'SAME' or 'VALID', but it is {padding!r}")
-        return "SAME" if padding.upper() == "SAME" else (0, 0, 0, 0)
-    entries = [as_integers(entry, "padding") for entry in as_sequence(padding)]
-    lengths = [len(entry) for entry in entries]
-    if lengths == [2] * 4:
-        channels, batch = entries.pop(channel_axis(data_format)), entries.pop(0)
-        if any(batch + channels):
-            raise ValueError(f"the batch and the channels cannot be padded, but padding is {padding!r}")
-    elif lengths not in ([1], [1] * 2, [1] * 4):
-        raise ValueError(f"padding must be 1, 2 or 4 integers, or 4 pairs of them, but it is {padding!r}")
-    sizes = [size for entry in entries for size in entry]
-    return tuple(size for size in sizes for _ in range(4 // len(sizes)))
+def _convolve(windows: Windows, x: Tensor, weight: Tensor, bias: Tensor | None, *sliding: Any) -> Variable:
+    attributes = _attributes(windows, *sliding)
+    result = apply("conv2d", windows.as_images(x), _as_filter(weight, windows), **attributes)
+    return windows.restored(_with_bias(result, bias))
 
 
-def _in_format(data_format: str, x: Tensor, function: Callable[[Variable], Variable]) -> Variable:
-    """Ops take [N, C, H, W]. The transposes move nothing, since the ops keep channels last in memory."""
-    if channel_axis(data_format) == 1:
-        return function(as_images(x))
-    result = function(apply("transpose", as_images(x), perm=FROM_CHANNELS_LAST))
-    return apply("transpose", result, perm=TO_CHANNELS_LAST)
+def conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Extent = 1,
+    padding: Padding = 0,
+    dilation: Extent = 1,
+    groups: SupportsIndex = 1,
+    data_format: str = "NCL",
+    name: str | None = None,
+) -> Variable:
+    """In either format, `weight` is [output channels, input channels / groups, length]."""
+    return _convolve(Windows(1, data_format), x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -76,75 +74,112 @@ def conv2d(
     name: str | None = None,
 ) -> Variable:
     """In either format, `weight` is [output channels, input channels / groups, height, width]."""
-    filter = as_variable(weight, "weight")
-    attributes = {
-        "strides": as_pair(stride, "stride"),
-        "paddings": _as_paddings(padding, data_format),
-        "dilations": as_pair(dilation, "dilation"),
-        "groups": as_integer(groups, "groups"),
-    }
-
-    def convolve(images: Variable) -> Variable:
-        result = apply("conv2d", images, filter, **attributes)
-        if bias is None:
-            return result
-        shift = as_variable(bias, "bias")
-        if shift.ndim != 1 or not same_size(shift.meta.shape[0], result.meta.shape[1]):
-            raise ValueError(f"bias must have one element for each filter of {filter!r}, but it is {shift!r}")
-        return result + apply("unsqueeze", shift, axes=(1, 2))
-
-    return _in_format(data_format, x, convolve)
+    return _convolve(Windows(2, data_format), x, weight, bias, stride, padding, dilation, groups)
 
 
-def _pool(
-    op_type: str,
+def _usual_sizes(images: Variable, filter: Variable, attributes: dict[str, Any]) -> list[Any]:
+    """The smallest height and width that convolve to those of `images`; for "SAME", the largest."""
+    sizes, paddings = [], attributes["paddings"]
+    for axis, (stride, dilation) in enumerate(
+        zip(attributes["strides"], attributes["dilations"], strict=True)
+    ):
+        stops, span = size_of(images, 2 + axis), (size_of(filter, 2 + axis) - 1) * dilation + 1
+        if paddings == "SAME":
+            sizes.append(stops * stride)
+        else:
+            sizes.append((stops - 1) * stride + span - sum(paddings[2 * axis : 2 * axis + 2]))
+    return sizes
+
+
+def _transposed(
+    windows: Windows,
     x: Tensor,
-    kernel_size: Extent,
-    stride: Extent | None,
-    padding: Padding,
-    ceil_mode: bool,
-    data_format: str,
-    **attributes: Any,
+    weight: Tensor,
+    bias: Tensor | None,
+    output_padding: Extent,
+    output_size: Shape | None,
+    *sliding: Any,
 ) -> Variable:
-    if ceil_mode and isinstance(padding, str) and padding.upper() == "VALID":
-        raise ValueError("padding='VALID' keeps every window inside the image, so ceil_mode must be False")
-    window = as_pair(kernel_size, "kernel_size")
-    attributes |= {
-        "window": window,
-        "strides": window if stride is None else as_pair(stride, "stride"),
-        "paddings": _as_paddings(padding, data_format),
-        "ceil_mode": bool(ceil_mode),
-    }
-    return _in_format(data_format, x, lambda images: apply(op_type, images, **attributes))
+    """The gradient of a convolution, for the input that `output_padding` or `output_size` picks."""
+    images, filter, attributes = (
+        windows.as_images(x),
+        _as_filter(weight, windows),
+        _attributes(windows, *sliding),
+    )
+    strides, extras = attributes["strides"], windows.pair(output_padding, "output_padding", row=0)
+    if not same_size(images.meta.shape[1], filter.meta.shape[0]):
+        raise ValueError(f"the input has {images.shape[1]} channels, but the filter reads {filter.shape[0]}")
+    if min(*strides, *attributes["dilations"], attributes["groups"]) < 1:
+        raise ValueError("stride, dilation and groups must each be at least 1")
+    if any(extras) and (output_size is not None or attributes["paddings"] == "SAME"):
+        raise ValueError("output_padding cannot be combined with output_size or padding='SAME'")
+    if not all(
+        0 <= extra < max(limits)
+        for extra, *limits in zip(extras, strides, attributes["dilations"], strict=True)
+    ):
+        raise ValueError(
+            f"output_padding must be from 0 to below the stride or the dilation, but it is {output_padding}"
+        )
+    sizes = _usual_sizes(images, filter, attributes)
+    batch, channels = size_of(images, 0), size_of(filter, 1) * attributes["groups"]
+    if output_size is None:
+        sizes = [size + extra for size, extra in zip(sizes, extras, strict=True)]
+    else:
+        wanted = [1, *as_sizes(output_size, windows.dimensions, "output_size")][-2:]
+        # The stops that the wanted sizes have: "SAME" rounds up, where a padding in numbers rounds down.
+        is_same = attributes["paddings"] == "SAME"
+        stops = [
+            size_of(images, 2 + axis) + (wanted[axis] - sizes[axis] + is_same * (stride - 1)) // stride
+            for axis, stride in enumerate(strides)
+        ]
+        rule = "output_size must be a size that the same convolution takes back to the input's"
+        images = apply("require_shape", images, shape=(batch, size_of(images, 1), *stops), rule=rule)
+        sizes = wanted
+    if any(isinstance(size, int) and size < 1 for size in sizes):
+        raise ValueError(
+            f"the padding leaves nothing of the result, whose size would be {sizes[-windows.dimensions :]}"
+        )
+    # With a dilation, `output_padding` may make room for further stops, which add nothing.
+    if any(further := [extra // stride for extra, stride in zip(extras, strides, strict=True)]):
+        images = pad_axes(images, [(0, 0), (0, 0), *((0, count) for count in further)], "constant", 0)
+    like = full((batch, channels, *sizes), 0, images.dtype)
+    return windows.restored(_with_bias(apply("conv2d_input_grad", images, filter, like, **attributes), bias))
 
 
-def max_pool2d(
+def conv1d_transpose(
     x: Tensor,
-    kernel_size: Extent,
-    stride: Extent | None = None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Extent = 1,
     padding: Padding = 0,
-    return_mask: bool = False,
-    ceil_mode: bool = False,
+    output_padding: Extent = 0,
+    groups: SupportsIndex = 1,
+    dilation: Extent = 1,
+    output_size: Shape | None = None,
+    data_format: str = "NCL",
+    name: str | None = None,
+) -> Variable:
+    """`weight` is [input channels, output channels / groups, length]."""
+    sliding = (stride, padding, dilation, groups)
+    return _transposed(Windows(1, data_format), x, weight, bias, output_padding, output_size, *sliding)
+
+
+def conv2d_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Extent = 1,
+    padding: Padding = 0,
+    output_padding: Extent = 0,
+    dilation: Extent = 1,
+    groups: SupportsIndex = 1,
+    output_size: Shape | None = None,
     data_format: str = "NCHW",
     name: str | None = None,
 ) -> Variable:
-    """NaN wins. `ceil_mode` keeps a last window that is partly inside, but none that is wholly outside."""
-    refuse("max_pool2d", return_mask=return_mask)
-    return _pool("max_pool2d", x, kernel_size, stride, padding, ceil_mode, data_format)
+    """`weight` is [input channels, output channels / groups, height, width].
 
-
-def avg_pool2d(
-    x: Tensor,
-    kernel_size: Extent,
-    stride: Extent | None = None,
-    padding: Padding = 0,
-    ceil_mode: bool = False,
-    exclusive: bool = True,
-    divisor_override: float | None = None,
-    data_format: str = "NCHW",
-    name: str | None = None,
-) -> Variable:
-    """Padding counts towards a mean unless `exclusive`. With `divisor_override`, sums are divided by that."""
-    divisor = None if divisor_override is None else as_number(divisor_override, "divisor_override")
-    averaging = {"exclusive": bool(exclusive), "divisor": divisor}
-    return _pool("avg_pool2d", x, kernel_size, stride, padding, ceil_mode, data_format, **averaging)
+    With `padding="SAME"`, the result is `stride` times as large as the input.
+    """
+    sliding = (stride, padding, dilation, groups)
+    return _transposed(Windows(2, data_format), x, weight, bias, output_padding, output_size, *sliding)

@@ -16,6 +16,7 @@ from oarlock.graph.ops.norms import cast_to, statistics_dtype
 from oarlock.graph.sizes import floor_divide, normalize_axis, same_shape, same_size
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import channel_axis
+from oarlock.tensor.arranging import pad_axes
 
 __all__ = [
     "batch_norm",

@@ -1,3 +1,225 @@
-"""Pooling."""
+"""Max and average pooling, with fixed or adaptive windows, and `unfold`."""
 
-__all__: list[str] = []
+from typing import Any
+
+from oarlock.arguments import Shape, Tensor, as_integers, as_number
+from oarlock.graph.builder import apply, size_of
+from oarlock.graph.definition import require_dtype
+from oarlock.graph.dtypes import FLOATS, INT32, INT64
+from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.ops.windows.geometry import sweeps
+from oarlock.graph.variable import Variable
+from oarlock.nn.functional.formats import (
+    Extent,
+    Padding,
+    Windows,
+    as_batch,
+    as_extent,
+    one_for_each,
+    pixel_axes,
+)
+from oarlock.nn.functional.resampling import as_lengths, averaged, column, numbers, spans, whole_factors
+from oarlock.tensor.arranging import pad_axes
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "max_pool1d",
+    "max_pool2d",
+    "unfold",
+]
+
+
+def _attributes(
+    windows: Windows, kernel_size: Extent, stride: Extent | None, padding: Padding, ceil_mode: bool
+) -> dict[str, Any]:
+    if ceil_mode and isinstance(padding, str) and padding.upper() == "VALID":
+        raise ValueError("padding='VALID' keeps every window inside the image, so ceil_mode must be False")
+    window = windows.pair(kernel_size, "kernel_size")
+    return {
+        "window": window,
+        "strides": window if stride is None else windows.pair(stride, "stride"),
+        "paddings": windows.paddings(padding),
+        "ceil_mode": bool(ceil_mode),
+    }
+
+
+def _max_pool(windows: Windows, x: Tensor, return_mask: bool, *sliding: Any) -> Any:
+    images, attributes = windows.as_images(x), _attributes(windows, *sliding)
+    maxima = apply("max_pool2d", images, **attributes)
+    if not return_mask:
+        return windows.restored(maxima)
+    return windows.restored(maxima), windows.restored(apply("max_pool2d_mask", images, maxima, **attributes))
+
+
+def _avg_pool(windows: Windows, x: Tensor, exclusive: bool, divisor: float | None, *sliding: Any) -> Variable:
+    attributes = {"exclusive": bool(exclusive), "divisor": divisor, **_attributes(windows, *sliding)}
+    return windows.restored(apply("avg_pool2d", windows.as_images(x), **attributes))
+
+
+def max_pool1d(
+    x: Tensor,
+    kernel_size: Extent,
+    stride: Extent | None = None,
+    padding: Padding = 0,
+    return_mask: bool = False,
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> Any:
+    """As `max_pool2d`, for [N, C, L]."""
+    return _max_pool(Windows(1, "NCL"), x, return_mask, kernel_size, stride, padding, ceil_mode)
+
+
+def max_pool2d(
+    x: Tensor,
+    kernel_size: Extent,
+    stride: Extent | None = None,
+    padding: Padding = 0,
+    return_mask: bool = False,
+    ceil_mode: bool = False,
+    data_format: str = "NCHW",
+    name: str | None = None,
+) -> Any:
+    """NaN wins. `ceil_mode` keeps a last window that is partly inside, but none that is wholly outside.
+
+    With `return_mask` it also returns the int32 number, counted row by row, of each first maximum's pixel.
+    """
+    return _max_pool(Windows(2, data_format), x, return_mask, kernel_size, stride, padding, ceil_mode)
+
+
+def avg_pool1d(
+    x: Tensor,
+    kernel_size: Extent,
+    stride: Extent | None = None,
+    padding: Padding = 0,
+    exclusive: bool = True,
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> Variable:
+    """As `avg_pool2d`, for [N, C, L]."""
+    return _avg_pool(Windows(1, "NCL"), x, exclusive, None, kernel_size, stride, padding, ceil_mode)
+
+
+def avg_pool2d(
+    x: Tensor,
+    kernel_size: Extent,
+    stride: Extent | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    divisor_override: float | None = None,
+    data_format: str = "NCHW",
+    name: str | None = None,
+) -> Variable:
+    """Padding counts towards a mean unless `exclusive`. With `divisor_override`, sums are divided by that."""
+    divisor = None if divisor_override is None else as_number(divisor_override, "divisor_override")
+    return _avg_pool(Windows(2, data_format), x, exclusive, divisor, kernel_size, stride, padding, ceil_mode)
+
+
+def _output_sizes(x: Variable, axes: range, output_size: Any) -> list[Any]:
+    """None keeps the input's size."""
+    require_dtype(x.meta, FLOATS)
+    given = zip(axes, one_for_each(output_size, len(axes), "output_size"), strict=True)
+    sizes = [size_of(x, axis) if size is None else size for axis, size in given]
+    return as_lengths(sizes, len(axes), "output_size")
+
+
+def _adaptive_avg_pool(x: Tensor, dimensions: int, output_size: Any, data_format: str) -> Variable:
+    batch = as_batch(x, dimensions)
+    axes = pixel_axes(batch, data_format)
+    return averaged(batch, axes, _output_sizes(batch, axes, output_size))
+
+
+def adaptive_avg_pool1d(x: Tensor, output_size: Shape, name: str | None = None) -> Variable:
+    return _adaptive_avg_pool(x, 1, output_size, "NCL")
+
+
+def adaptive_avg_pool2d(
+    x: Tensor, output_size: Any, data_format: str = "NCHW", name: str | None = None
+) -> Variable:
+    """The means of evenly spaced windows, which overlap if the sizes do not divide. None keeps a size."""
+    return _adaptive_avg_pool(x, 2, output_size, data_format)
+
+
+def adaptive_avg_pool3d(
+    x: Tensor, output_size: Any, data_format: str = "NCDHW", name: str | None = None
+) -> Variable:
+    return _adaptive_avg_pool(x, 3, output_size, data_format)
+
+
+def _flat(x: Variable, start: int, end: int) -> Variable:
+    return apply("flatten", x, start=start, end=end)
+
+
+def _pixel_numbers(rows: Variable, columns: Variable, width: Any) -> Variable:
+    """[stops down, stops across, taps], from a [stops, taps] table for each axis."""
+    grid = apply("unsqueeze", rows, axes=(1, 3)) * width + apply("unsqueeze", columns, axes=(1,))
+    return _flat(grid, 2, 4)
+
+
+def _adaptive_max_pool(x: Tensor, dimensions: int, output_size: Any, return_mask: bool) -> Any:
+    batch, windows = as_batch(x, dimensions), Windows(dimensions, ("NCL", "NCHW")[dimensions - 1])
+    axes = range(2, batch.ndim)
+    sizes = _output_sizes(batch, axes, output_size)
+    if factors := whole_factors(sizes, [size_of(batch, axis) for axis in axes]):
+        return _max_pool(windows, batch, return_mask, factors, None, 0, False)
+    images, tables = windows.as_images(batch), []
+    for axis, size in zip((2, 3), [1, *sizes][-2:], strict=True):
+        index, end = spans(size_of(images, axis), size)
+        # A short window repeats its last pixel, which moves neither the maximum nor its first position.
+        tables.append(apply("minimum", index, end - 1))
+    pixels = _pixel_numbers(tables[0], tables[1], size_of(images, 3))
+    candidates = apply("gather", _flat(images, 2, 4), pixels, axis=2)
+    is_best = apply("argmax", candidates, axes=(4,), keepdim=True, dtype=INT64) == numbers(size_of(pixels, 2))
+
+    def best(values: Variable) -> Variable:
+        return windows.restored(apply("sum", choose(is_best, values, 0), axes=(4,), keepdim=False))
+
+    return (best(candidates), best(pixels).astype(INT32)) if return_mask else best(candidates)
+
+
+def adaptive_max_pool1d(
+    x: Tensor, output_size: Shape, return_mask: bool = False, name: str | None = None
+) -> Any:
+    return _adaptive_max_pool(x, 1, output_size, return_mask)
+
+
+def adaptive_max_pool2d(
+    x: Tensor, output_size: Any, return_mask: bool = False, name: str | None = None
+) -> Any:
+    """The maxima of the windows of `adaptive_avg_pool2d`, with a mask as in `max_pool2d`."""
+    return _adaptive_max_pool(x, 2, output_size, return_mask)
+
+
+def unfold(
+    x: Tensor,
+    kernel_sizes: Extent,
+    strides: Extent = 1,
+    paddings: Extent = 0,
+    dilations: Extent = 1,
+    name: str | None = None,
+) -> Variable:
+    """A column for each window: [N, C * taps, windows]. Four `paddings` are (top, left, bottom, right)."""
+    images, margins = as_batch(x, 2), as_integers(paddings, "paddings")
+    if len(margins) not in (1, 2, 4):
+        raise ValueError(f"paddings must be 1, 2 or 4 integers, but it is {paddings!r}")
+    top, left, bottom, right = margins * (4 // len(margins))
+    window, steps, gaps = (
+        as_extent(value, 2, what)
+        for value, what in ((kernel_sizes, "kernel_sizes"), (strides, "strides"), (dilations, "dilations"))
+    )
+    # Raises for a window that does not fit.
+    sweeps(images.meta.shape, window, (steps[0], steps[1]), (top, bottom, left, right), (gaps[0], gaps[1]))
+    canvas = pad_axes(images, [(0, 0), (0, 0), (top, bottom), (left, right)], "constant", 0)
+    rows, columns = (
+        column(numbers((size_of(canvas, axis) - (taps - 1) * gap - 1) // step + 1)) * step
+        + numbers(taps) * gap
+        for axis, taps, step, gap in zip((2, 3), window, steps, gaps, strict=True)
+    )
+    pixels = _flat(_pixel_numbers(rows, columns, size_of(canvas, 3)), 0, 2)
+    return _flat(apply("gather", _flat(canvas, 2, 4), pixels.T, axis=2), 1, 3)

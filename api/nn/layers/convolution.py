@@ -1,47 +1,114 @@
-"""Convolution and pooling of images, as layers."""
+"""Convolution and its transpose, as layers."""
 
 import math
 from typing import Any, SupportsIndex
 
-from oarlock.arguments import Tensor, as_integer, refuse
+from oarlock.arguments import Shape, Tensor, as_integer, refuse
 from oarlock.framework import dtype_or_default
 from oarlock.graph.variable import Variable
-from oarlock.nn.functional.convolution import (
-    Extent,
-    Padding,
-    as_pair,
-    avg_pool2d,
-    channel_axis,
-    conv2d,
-    max_pool2d,
-)
+from oarlock.nn.functional.convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose
+from oarlock.nn.functional.formats import Extent, Padding, Windows, as_batch, as_extent, is_channels_last
 from oarlock.nn.initializer import Initializer, Normal
 from oarlock.nn.layer import Layer
 from oarlock.nn.parameters import Attribute
+from oarlock.tensor.arranging import pad_axes
 from oarlock.tensor.manipulation import flatten
 
-__all__ = ["AvgPool2D", "Conv2D", "Flatten", "MaxPool2D"]
+__all__ = ["Conv1D", "Conv1DTranspose", "Conv2D", "Conv2DTranspose", "Flatten"]
 
-__all__ = ["AvgPool2D", "Conv2D", "Flatten", "MaxPool2D"]
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 def describe_filter(
-    in_channels: SupportsIndex, out_channels: SupportsIndex, kernel_size: Extent, groups: SupportsIndex
+    in_channels: SupportsIndex,
+    out_channels: SupportsIndex,
+    kernel_size: Extent,
+    groups: SupportsIndex,
+    dimensions: int,
 ) -> tuple[list[int], Initializer]:
     """A filter's shape and default initializer. As in Paddle, the deviation takes no account of groups."""
     reads, writes = (as_integer(count, "a number of channels") for count in (in_channels, out_channels))
-    window, parts = as_pair(kernel_size, "the filter's size"), as_integer(groups, "groups")
+    window, parts = as_extent(kernel_size, dimensions, "the filter's size"), as_integer(groups, "groups")
     if min(reads, writes, parts, *window) < 1 or reads % parts or writes % parts:
         raise ValueError(
             "a filter's sizes must be at least 1, and groups must divide its input and output channels, "
-            f"but it is {window[0]} x {window[1]} from {reads} to {writes} channels with groups={parts}"
+            f"but it is {' x '.join(map(str, window))} from {reads} to {writes} channels with groups={parts}"
         )
     return [writes, reads // parts, *window], Normal(0.0, math.sqrt(2 / (reads * math.prod(window))))
 
 
-class Conv2D(Layer):
-    """`bias=False` or `bias_attr=False` leaves the bias out."""
+def transposed_filter(
+    in_channels: SupportsIndex,
+    out_channels: SupportsIndex,
+    kernel_size: Extent,
+    groups: SupportsIndex,
+    dimensions: int,
+) -> list[int]:
+    (writes, reads, *window), _ = describe_filter(in_channels, out_channels, kernel_size, groups, dimensions)
+    parts = as_integer(groups, "groups")
+    return [reads * parts, writes // parts, *window]
 
+
+def _margins(dimensions: int, padding: Padding, mode: str, data_format: str) -> list[tuple[int, int]]:
+    """What to add to each axis before the convolution, which itself pads only with zeros."""
+    paddings = Windows(dimensions, data_format).paddings(padding)
+    if mode not in _PADDING_MODES:
+        raise ValueError(f"padding_mode must be one of {', '.join(_PADDING_MODES)}, but it is {mode!r}")
+    if mode == "zeros":
+        return []
+    if isinstance(paddings, str):
+        raise ValueError(f"padding_mode={mode!r} needs a padding in numbers, but it is {padding!r}")
+    sides = list(zip(paddings[::2], paddings[1::2], strict=True))[-dimensions:]
+    return [(0, 0), *sides, (0, 0)] if is_channels_last(data_format) else [(0, 0), (0, 0), *sides]
+
+
+class _Convolution(Layer):
+    def _create(
+        self,
+        shape: list[int],
+        channels: SupportsIndex,
+        weight_attr: Attribute,
+        bias_attr: Attribute,
+        initializer: Initializer | None = None,
+    ) -> None:
+        """`bias_attr=False` leaves the bias out."""
+        self.weight = self.create_parameter(shape, weight_attr, default_initializer=initializer)
+        self.bias = None if bias_attr is False else self.create_parameter([channels], bias_attr, is_bias=True)
+
+
+class Conv1D(_Convolution):
+    def __init__(
+        self,
+        in_channels: SupportsIndex,
+        out_channels: SupportsIndex,
+        kernel_size: Extent,
+        stride: Extent = 1,
+        padding: Padding = 0,
+        dilation: Extent = 1,
+        groups: SupportsIndex = 1,
+        *,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: None = None,
+        dtype: Any = None,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        data_format: str = "NCL",
+    ) -> None:
+        refuse("Conv1D", "parameters live on the executor's place", device=device)
+        self._margins = _margins(1, padding, padding_mode, data_format)
+        super().__init__("conv1d", dtype_or_default(dtype))
+        shape, initializer = describe_filter(in_channels, out_channels, kernel_size, groups, 1)
+        self._create(shape, shape[0], weight_attr, bias_attr if bias else False, initializer)
+        self._padding_mode = padding_mode
+        self._options = (stride, 0 if self._margins else padding, dilation, groups, data_format)
+
+    def forward(self, x: Tensor) -> Variable:
+        padded = pad_axes(as_batch(x, 1), self._margins, self._padding_mode, 0) if self._margins else x
+        return conv1d(padded, self.weight, self.bias, *self._options)
+
+
+class Conv2D(_Convolution):
     def __init__(
         self,
         in_channels: SupportsIndex,
@@ -61,56 +128,88 @@ class Conv2D(Layer):
         data_format: str = "NCHW",
     ) -> None:
         refuse("Conv2D", "parameters live on the executor's place", device=device)
-        if padding_mode != "zeros":
-            raise NotImplementedError(f"Conv2D does not support padding_mode={padding_mode!r}; use 'zeros'")
-        channel_axis(data_format)
-        shape, initializer = describe_filter(in_channels, out_channels, kernel_size, groups)
+        self._margins = _margins(2, padding, padding_mode, data_format)
         super().__init__("conv2d", dtype_or_default(dtype))
-        self._options = (stride, padding, dilation, groups, data_format)
-        self.weight = self.create_parameter(shape, weight_attr, default_initializer=initializer)
-        has_bias = bias and bias_attr is not False
-        self.bias = self.create_parameter(shape[:1], bias_attr, is_bias=True) if has_bias else None
+        shape, initializer = describe_filter(in_channels, out_channels, kernel_size, groups, 2)
+        self._create(shape, shape[0], weight_attr, bias_attr if bias else False, initializer)
+        self._padding_mode = padding_mode
+        self._options = (stride, 0 if self._margins else padding, dilation, groups, data_format)
 
     def forward(self, x: Tensor) -> Variable:
-        return conv2d(x, self.weight, self.bias, *self._options)
+        padded = pad_axes(as_batch(x, 2), self._margins, self._padding_mode, 0) if self._margins else x
+        return conv2d(padded, self.weight, self.bias, *self._options)
 
 
-class MaxPool2D(Layer):
+class Conv1DTranspose(_Convolution):
     def __init__(
         self,
+        in_channels: SupportsIndex,
+        out_channels: SupportsIndex,
         kernel_size: Extent,
-        stride: Extent | None = None,
+        stride: Extent = 1,
         padding: Padding = 0,
-        return_mask: bool = False,
-        ceil_mode: bool = False,
-        data_format: str = "NCHW",
-        name: str | None = None,
+        output_padding: Extent = 0,
+        groups: SupportsIndex = 1,
+        dilation: Extent = 1,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        data_format: str = "NCL",
     ) -> None:
-        refuse("MaxPool2D", return_mask=return_mask)
-        super().__init__("max_pool2d")
-        self._options = (kernel_size, stride, padding, return_mask, ceil_mode, data_format)
+        is_channels_last(data_format, 1)
+        super().__init__("conv1d_transpose", dtype_or_default(None))
+        shape = transposed_filter(in_channels, out_channels, kernel_size, groups, 1)
+        self._create(shape, out_channels, weight_attr, bias_attr)
+        self._output_padding = output_padding
+        self._options: dict[str, Any] = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "groups": groups,
+            "data_format": data_format,
+        }
 
-    def forward(self, x: Tensor) -> Variable:
-        return max_pool2d(x, *self._options)
+    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
+        """An `output_size` takes the place of the layer's `output_padding`."""
+        extra = self._output_padding if output_size is None else 0
+        return conv1d_transpose(
+            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options
+        )
 
 
-class AvgPool2D(Layer):
+class Conv2DTranspose(_Convolution):
     def __init__(
         self,
+        in_channels: SupportsIndex,
+        out_channels: SupportsIndex,
         kernel_size: Extent,
-        stride: Extent | None = None,
+        stride: Extent = 1,
         padding: Padding = 0,
-        ceil_mode: bool = False,
-        exclusive: bool = True,
-        divisor_override: float | None = None,
+        output_padding: Extent = 0,
+        dilation: Extent = 1,
+        groups: SupportsIndex = 1,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
         data_format: str = "NCHW",
-        name: str | None = None,
     ) -> None:
-        super().__init__("avg_pool2d")
-        self._options = (kernel_size, stride, padding, ceil_mode, exclusive, divisor_override, data_format)
+        is_channels_last(data_format, 2)
+        super().__init__("conv2d_transpose", dtype_or_default(None))
+        shape = transposed_filter(in_channels, out_channels, kernel_size, groups, 2)
+        self._create(shape, out_channels, weight_attr, bias_attr)
+        self._output_padding = output_padding
+        self._options: dict[str, Any] = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "groups": groups,
+            "data_format": data_format,
+        }
 
-    def forward(self, x: Tensor) -> Variable:
-        return avg_pool2d(x, *self._options)
+    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
+        """An `output_size` takes the place of the layer's `output_padding`."""
+        extra = self._output_padding if output_size is None else 0
+        return conv2d_transpose(
+            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options
+        )
 
 
 class Flatten(Layer):

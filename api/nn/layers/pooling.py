@@ -1,3 +1,154 @@
-"""Pooling as layers."""
+"""Pooling and unfolding, as layers."""
 
-__all__: list[str] = []
+from typing import Any
+
+from oarlock.arguments import Shape, Tensor
+from oarlock.graph.variable import Variable
+from oarlock.nn.functional import pooling
+from oarlock.nn.functional.formats import Extent, Padding
+from oarlock.nn.layer import Layer
+
+__all__ = [
+    "AdaptiveAvgPool1D",
+    "AdaptiveAvgPool2D",
+    "AdaptiveAvgPool3D",
+    "AdaptiveMaxPool1D",
+    "AdaptiveMaxPool2D",
+    "AvgPool1D",
+    "AvgPool2D",
+    "MaxPool1D",
+    "MaxPool2D",
+    "Unfold",
+]
+
+
+class MaxPool1D(Layer):
+    def __init__(
+        self,
+        kernel_size: Extent,
+        stride: Extent | None = None,
+        padding: Padding = 0,
+        return_mask: bool = False,
+        ceil_mode: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__("max_pool1d")
+        self._options = (kernel_size, stride, padding, return_mask, ceil_mode)
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.max_pool1d(input, *self._options)
+
+
+class MaxPool2D(Layer):
+    def __init__(
+        self,
+        kernel_size: Extent,
+        stride: Extent | None = None,
+        padding: Padding = 0,
+        return_mask: bool = False,
+        ceil_mode: bool = False,
+        data_format: str = "NCHW",
+        name: str | None = None,
+    ) -> None:
+        super().__init__("max_pool2d")
+        self._options = (kernel_size, stride, padding, return_mask, ceil_mode, data_format)
+
+    def forward(self, x: Tensor) -> Any:
+        return pooling.max_pool2d(x, *self._options)
+
+
+class AvgPool1D(Layer):
+    def __init__(
+        self,
+        kernel_size: Extent,
+        stride: Extent | None = None,
+        padding: Padding = 0,
+        exclusive: bool = True,
+        ceil_mode: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__("avg_pool1d")
+        self._options = (kernel_size, stride, padding, exclusive, ceil_mode)
+
+    def forward(self, x: Tensor) -> Variable:
+        return pooling.avg_pool1d(x, *self._options)
+
+
+class AvgPool2D(Layer):
+    def __init__(
+        self,
+        kernel_size: Extent,
+        stride: Extent | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        exclusive: bool = True,
+        divisor_override: float | None = None,
+        data_format: str = "NCHW",
+        name: str | None = None,
+    ) -> None:
+        super().__init__("avg_pool2d")
+        self._options = (kernel_size, stride, padding, ceil_mode, exclusive, divisor_override, data_format)
+
+    def forward(self, x: Tensor) -> Variable:
+        return pooling.avg_pool2d(x, *self._options)
+
+
+class AdaptiveAvgPool1D(Layer):
+    def __init__(self, output_size: Shape, name: str | None = None) -> None:
+        super().__init__("adaptive_avg_pool1d")
+        self._output_size = output_size
+
+    def forward(self, input: Tensor) -> Variable:
+        return pooling.adaptive_avg_pool1d(input, self._output_size)
+
+
+class AdaptiveAvgPool2D(Layer):
+    def __init__(self, output_size: Any, data_format: str = "NCHW", name: str | None = None) -> None:
+        super().__init__("adaptive_avg_pool2d")
+        self._options = (output_size, data_format)
+
+    def forward(self, x: Tensor) -> Variable:
+        return pooling.adaptive_avg_pool2d(x, *self._options)
+
+
+class AdaptiveAvgPool3D(Layer):
+    def __init__(self, output_size: Any, data_format: str = "NCDHW", name: str | None = None) -> None:
+        super().__init__("adaptive_avg_pool3d")
+        self._options = (output_size, data_format)
+
+    def forward(self, x: Tensor) -> Variable:
+        return pooling.adaptive_avg_pool3d(x, *self._options)
+
+
+class AdaptiveMaxPool1D(Layer):
+    def __init__(self, output_size: Shape, return_mask: bool = False, name: str | None = None) -> None:
+        super().__init__("adaptive_max_pool1d")
+        self._options = (output_size, return_mask)
+
+    def forward(self, input: Tensor) -> Any:
+        return pooling.adaptive_max_pool1d(input, *self._options)
+
+
+class AdaptiveMaxPool2D(Layer):
+    def __init__(self, output_size: Any, return_mask: bool = False, name: str | None = None) -> None:
+        super().__init__("adaptive_max_pool2d")
+        self._options = (output_size, return_mask)
+
+    def forward(self, x: Tensor) -> Any:
+        return pooling.adaptive_max_pool2d(x, *self._options)
+
+
+class Unfold(Layer):
+    def __init__(
+        self,
+        kernel_sizes: Extent,
+        dilations: Extent = 1,
+        paddings: Extent = 0,
+        strides: Extent = 1,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._options = (kernel_sizes, strides, paddings, dilations)
+
+    def forward(self, input: Tensor) -> Variable:
+        return pooling.unfold(input, *self._options)

@@ -1,4 +1,7 @@
-"""Max and average pooling, and their gradients. All take `window`, `strides`, `paddings` and `ceil_mode`."""
+"""Max and average pooling, and their gradients.
+
+All take `window`, `strides`, `paddings` and `ceil_mode`, and may take `dilations`.
+"""
 
 import math
 import operator
@@ -6,22 +9,32 @@ from typing import Any
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOATS, INT32, DType
-from oarlock.graph.formula import Expression, constant, isnan, position, where
+from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
+from oarlock.graph.formula import Expression, call, constant, isnan, position, where
 from oarlock.graph.meta import TO_CHANNELS_LAST, TensorMeta
-from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweeps, WindowOp, require_shape, sweeps
+from oarlock.graph.ops.reductions import positions_along
+from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweep, Sweeps, WindowOp, require_shape, sweeps
 from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, windows
 from oarlock.graph.sizes import Shape
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 
-def pool_sweeps(image: Shape, *, window: Pair, strides: Pair, paddings: Paddings, ceil_mode: bool) -> Sweeps:
-    """Every window has at least one pixel of the image in it."""
-    found = sweeps(image, window, strides, paddings, ceil_mode=ceil_mode)
-    if paddings != "SAME" and (max(paddings[:2]) >= window[0] or max(paddings[2:]) >= window[1]):
+def pool_sweeps(
+    image: Shape,
+    *,
+    window: Pair,
+    strides: Pair,
+    paddings: Paddings,
+    ceil_mode: bool,
+    dilations: Pair = (1, 1),
+) -> Sweeps:
+    """Every window has a pixel of the image in it, unless it is dilated enough to straddle the image."""
+    found = sweeps(image, window, strides, paddings, dilations, ceil_mode)
+    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window, dilations, strict=True)]
+    if paddings != "SAME" and (max(paddings[:2]) >= spans[0] or max(paddings[2:]) >= spans[1]):
         raise ValueError(
-            f"the paddings {list(paddings)} must be smaller than the window {list(window)}, "
+            f"the paddings {list(paddings)} must be smaller than the window {spans}, "
             "or some windows would hold nothing else"
         )
     return found
@@ -97,6 +110,35 @@ class MaxPool2d(WindowOp):
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **pooling: Any) -> Variable:
         return apply("max_pool2d_grad", x, out, grad, **pooling)
+
+
+@define_op
+class MaxPool2dMask(WindowOp):
+    """The pixel, counted row by row, on which each window has its first maximum; -1 if it has no pixel."""
+
+    name = "max_pool2d_mask"
+    inputs = (Slot("X"), Slot("Maxima"))
+
+    def infer_meta(self, x: TensorMeta, maxima: TensorMeta, **pooling: Any) -> TensorMeta:
+        _require(maxima, _pooled(x, **pooling), "the maxima")
+        return TensorMeta(maxima.shape, INT32)
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, **pooling: Any) -> Strided:
+        rows, columns = sweeps = pool_sweeps(x.shape, **pooling)
+
+        def along(sweep: Sweep, stop: Expression, tap: Expression) -> Expression:
+            return stop * sweep.stride + tap * sweep.dilation - constant(sweep.before, INT64)
+
+        def pixel(winner: Expression, down: Expression, across: Expression) -> Expression:
+            tap, width = winner.astype(INT64), constant(columns.taps, INT64)
+            row = along(rows, down, call("quotient", tap, width))
+            number = row * constant(columns.size, INT64) + along(columns, across, call("modulus", tap, width))
+            return where(tap < constant(rows.taps, INT64) * width, number, -1).astype(INT32)
+
+        winners = _winners(loops, x, maxima, sweeps)
+        return _as_image(
+            loops.map(pixel, winners, *(positions_along(loops, winners, axis) for axis in (1, 2)))
+        )
 
 
 @define_op
