@@ -85,12 +85,12 @@ class TruncatedNormal(Initializer):
         # The distribution function is precise only below the mean, so a range above it is mirrored.
         self._scale = -std if a + b > 2 * as_number(mean, "mean") else std
         self._mean, self._bounds = mean, (a, b)
-        self._shares = sorted(math.erfc((mean - bound) / self._scale / math.sqrt(2)) / 2 for bound in (a, b))
-        if self._shares[1] < 1e-12:
+        self._shares = [math.erfc((mean - bound) / self._scale / math.sqrt(2)) / 2 for bound in (a, b)]
+        if max(self._shares) < 1e-12:
             raise ValueError(f"[{a}, {b}] is more than 7 deviations of {std} away from the mean, {mean}")
 
     def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
-        standard = _normal_quantile(uniform(shape, FLOAT64, *self._shares))
+        standard = _normal_quantile(uniform(shape, FLOAT64, min(self._shares), max(self._shares)))
         return tensor.clip(standard * self._scale + self._mean, *self._bounds).astype(dtype)
 
 
@@ -155,7 +155,8 @@ class Dirac(Initializer):
             )
         copies = np.tile(np.eye(shape[0] // self._groups, shape[1]), (self._groups, 1))
         weight = np.zeros(shape, dtype)
-        weight[(..., *(size // 2 for size in shape[2:]))] = copies
+        middle: Any = (..., *(size // 2 for size in shape[2:]))
+        weight[middle] = copies
         return builder.literal(weight)
 
 
