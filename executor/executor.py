@@ -1,6 +1,6 @@
 """The executor: checks a request, finds or makes its plan, and runs it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from oarlock.executor.requests import (
 )
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope, global_scope
+from oarlock.executor.state import write_rates
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Program
@@ -68,6 +69,17 @@ class _Feed:
             return FedSequences(array, offsets)
         remember(self.shapes, array.shape, None, _MOST_SHAPES)
         return array
+
+
+class _Scheduled:
+    """Stands in for the runner of a program that has schedules, so that other programs pay nothing."""
+
+    def __init__(self, runner: Runner, schedules: Mapping[str, Callable[[], float]]) -> None:
+        self.plan, self._runner, self._schedules = runner.plan, runner, schedules
+
+    def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
+        write_rates(scope, self._schedules)
+        return self._runner.run(arrays, scope)
 
 
 class Executor:
@@ -161,7 +173,7 @@ class Executor:
         on_device: tuple[bool, ...],
         fetch_list: Any,
         return_numpy: bool,
-    ) -> tuple[Runner, list[_Feed]]:
+    ) -> tuple[Runner | _Scheduled, list[_Feed]]:
         derived = program.derived
         fetches = tuple(fetch_list) if type(fetch_list) is list else fetch_list
         key = (self._options, return_numpy, tuple(feed), on_device, fetches)
@@ -192,7 +204,8 @@ class Executor:
             runner = Runner(plan, self._check_nan_inf)
         else:
             runner = PartsRunner(plan, self._check_nan_inf, return_numpy)
-        prepared = (runner, [_Feed(each) for each in variables])
+        scheduled = _Scheduled(runner, program.schedules) if program.schedules else runner
+        prepared = (scheduled, [_Feed(each) for each in variables])
         remember(derived, key, prepared, _MOST_PLANS)
         return prepared
 

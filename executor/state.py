@@ -1,18 +1,21 @@
 """Reading a plan's state from a scope, and writing it back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from oarlock.executor.dataflow import Value
 from oarlock.executor.scope import Scope
+from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.places import Place
+from oarlock.graph.places import HOST, Place
 from oarlock.graph.sizes import same_shape
 from oarlock.kernels.context import Array
 from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
+
+_RATE = ((), FLOAT64, HOST)
 
 
 class StateReader:
@@ -71,3 +74,11 @@ class StateReader:
 
 def write_state(scope: Scope, name: str, array: Array, place: Place) -> None:
     (scope.find_var(name) or scope.root.var(name)).tensor.hold(array, place)
+
+
+def write_rates(scope: Scope, schedules: Mapping[str, Callable[[], float]]) -> None:
+    """Gives each learning rate its scheduler's value. Rates live on the host, so this copies no tensor."""
+    for name, scheduler in schedules.items():
+        rate, tensor = scheduler(), (scope.find_var(name) or scope.root.var(name)).tensor
+        if tensor.array is None or tensor.signature != _RATE or tensor.array.item() != rate:
+            tensor.hold(np.array(rate, FLOAT64), HOST)

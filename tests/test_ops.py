@@ -31,6 +31,21 @@ TESTED_ELSEWHERE = {
     "sgd",
     "momentum",
     "adam",
+    "adamw",
+    "adagrad",
+    "adadelta",
+    "adamax",
+    "rmsprop",
+    "lamb",
+    "group_rows",
+    "put_rows",
+    "merged_values",
+    "with_values",
+    "while",
+    "scan",
+    "print",
+    "py_func",
+    "next_key",
 }
 # Relative to the result, and to 1 where terms may have cancelled.
 TOLERANCES = {"float64": 1e-13, "float32": 4e-6, "float16": 4e-3, "bfloat16": 3e-2}

@@ -5,9 +5,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock
-from oarlock import static
+from oarlock import nn, static
 from oarlock.nn.initializer import Assign
-from oarlock.optimizer import SGD, Adam, Momentum
+from oarlock.optimizer import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Lamb, Momentum, RMSProp
+from oarlock.regularizer import L1Decay, L2Decay
 
 START = np.array([1.0, -2.0, 0.5])
 
@@ -35,12 +36,50 @@ def with_momentum(steps, mu, nesterov=False, decay=0.0, rescale=1.0):
     return weight
 
 
-def with_adam(steps, beta1=0.9, beta2=0.999, epsilon=1e-8, decay=0.0):
-    weight, mean, square = START, 0, 0
+def with_adam(steps, beta1=0.9, beta2=0.999, epsilon=1e-8, decay=0.0, shrink=0.0, amsgrad=False, lamb=False):
+    weight, mean, square, peak = START, 0, 0, 0
     for step in range(1, steps + 1):
         gradient = np.cos(weight) + decay * weight
         mean, square = beta1 * mean + (1 - beta1) * gradient, beta2 * square + (1 - beta2) * gradient**2
-        weight = weight - 0.1 * mean / (1 - beta1**step) / (np.sqrt(square / (1 - beta2**step)) + epsilon)
+        peak = np.maximum(peak, square) if amsgrad else square
+        change = mean / (1 - beta1**step) / (np.sqrt(peak / (1 - beta2**step)) + epsilon) + shrink * weight
+        weight = weight - 0.1 * change * (np.linalg.norm(weight) / np.linalg.norm(change) if lamb else 1)
+    return weight
+
+
+def with_adagrad(steps, epsilon, total):
+    weight = START
+    for _ in range(steps):
+        total = total + np.cos(weight) ** 2
+        weight = weight - 0.1 * np.cos(weight) / (np.sqrt(total) + epsilon)
+    return weight
+
+
+def with_rmsprop(steps, rho, epsilon, momentum=0.0, centered=False):
+    weight, mean, square, velocity = START, 0, 0, 0
+    for _ in range(steps):
+        gradient = np.cos(weight)
+        mean, square = rho * mean + (1 - rho) * gradient, rho * square + (1 - rho) * gradient**2
+        velocity = momentum * velocity + 0.1 * gradient / np.sqrt(square - centered * mean**2 + epsilon)
+        weight = weight - velocity
+    return weight
+
+
+def with_adadelta(steps, epsilon, rho):
+    weight, gradients, changes = START, 0, 0
+    for _ in range(steps):
+        gradients = rho * gradients + (1 - rho) * np.cos(weight) ** 2
+        change = np.sqrt((changes + epsilon) / (gradients + epsilon)) * np.cos(weight)
+        weight, changes = weight - 0.1 * change, rho * changes + (1 - rho) * change**2
+    return weight
+
+
+def with_adamax(steps, beta1, beta2, epsilon):
+    weight, mean, peak = START, 0, 0
+    for step in range(1, steps + 1):
+        mean = beta1 * mean + (1 - beta1) * np.cos(weight)
+        peak = np.maximum(abs(np.cos(weight)), beta2 * peak + epsilon)
+        weight = weight - 0.1 / (1 - beta1**step) * mean / peak
     return weight
 
 
@@ -54,6 +93,14 @@ RULES = {
     ),
     "adam": (lambda: Adam(0.1), with_adam(5)),
     "tuned adam": (lambda: Adam(0.1, 0.5, 0.8, 0.01, weight_decay=0.3), with_adam(5, 0.5, 0.8, 0.01, 0.3)),
+    "amsgrad": (lambda: Adam(0.1, 0.5, 0.1, amsgrad=True), with_adam(5, 0.5, 0.1, amsgrad=True)),
+    "adamw": (lambda: AdamW(0.2, weight_decay=0.3, lr_ratio=lambda _: 0.5), with_adam(5, shrink=0.3)),
+    "lamb": (lambda: Lamb(0.1, 0.3), with_adam(5, epsilon=1e-6, shrink=0.3, lamb=True)),
+    "adagrad": (lambda: Adagrad(0.1, 0.01, initial_accumulator_value=0.2), with_adagrad(5, 0.01, 0.2)),
+    "rmsprop": (lambda: RMSProp(0.1, 0.8, 0.01), with_rmsprop(5, 0.8, 0.01)),
+    "centred rmsprop": (lambda: RMSProp(0.1, 0.8, 0.01, 0.5, True), with_rmsprop(5, 0.8, 0.01, 0.5, True)),
+    "adadelta": (lambda: Adadelta(0.1, 0.01, 0.8), with_adadelta(5, 0.01, 0.8)),
+    "adamax": (lambda: Adamax(0.1, 0.5, 0.9, 0.01), with_adamax(5, 0.5, 0.9, 0.01)),
 }
 
 
@@ -65,6 +112,18 @@ def test_update_rule(executor, rule, dtype, tolerance):
     train(executor, 5)
     assert stored("weight").dtype == dtype
     assert_allclose(stored("weight"), expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_an_update_is_one_pass_in_place(place, rule):
+    weight = static.create_parameter([7, 9], "float32")
+    RULES[rule][0]().apply_gradients([(weight, static.data("gradient", [7, 9]))])
+    plan = static.plan(static.default_main_program(), place, strict=True)
+    assert plan.uncompiled == []
+    passes = [each for each in plan.segments[-1].general().kernels if np.prod(each.nest.shape) == 63]
+    assert [each.ops for each in passes if "write-back" in each.ops] == []
+    # Lamb first takes two norms.
+    assert [each.commits for each in passes] == ([False, False, True] if rule == "lamb" else [True])
 
 
 def test_minimize_returns_updates_and_pairs_and_names_its_state():
@@ -116,6 +175,108 @@ def test_changed_gradients_can_be_applied(executor):
     assert_allclose(stored("weight"), START - np.sign(START))
 
 
+def test_minimize_in_two_halves_outside_the_programs_guard(executor):
+    main, startup, optimizer = static.Program(), static.Program(), Momentum(1.0)
+    with static.program_guard(main, startup):
+        weights = [parameter(name) for name in ("moving", "frozen", "without")]
+        loss = oarlock.add_n(weights).sum()
+    moving, frozen, (without, _) = optimizer.backward(loss)
+    weights[1].trainable = False
+    assert len(optimizer.apply_optimize(loss, startup, [moving, frozen, (without, None)])) == 1
+    executor.run(startup)
+    executor.run(main)
+    assert_allclose([stored(each.name) for each in weights], [START - 1, START, START])
+
+
+def test_a_parameters_own_regularizer_replaces_the_optimizers(executor):
+    own = {"usual": None, "l1": L1Decay(0.25), "exempt": L2Decay(0)}
+    loss = oarlock.add_n([parameter(name, regularizer=each) for name, each in own.items()]).sum()
+    SGD(1.0, weight_decay=L2Decay(0.5)).minimize(loss)
+    train(executor)
+    assert_allclose([*map(stored, own)], [START / 2 - 1, START - np.sign(START) / 4 - 1, START - 1])
+
+
+def test_adamw_decays_only_the_chosen_parameters(executor):
+    loss = (parameter("decayed") + parameter("bias")).sum()
+    AdamW(0.5, epsilon=0, weight_decay=0.2, apply_decay_param_fun=lambda name: name != "bias").minimize(loss)
+    train(executor)
+    assert_allclose([stored("decayed"), stored("bias")], [START * 0.9 - 0.5, START - 0.5], atol=1e-12)
+
+
+def test_groups_override_the_optimizers_settings(executor):
+    tuned, usual, outside = map(parameter, ("tuned", "usual", "outside"))
+    groups = [{"params": [tuned], "learning_rate": 0.5, "momentum": 0.5, "weight_decay": 0.3}]
+    groups.append({"params": usual, "learning_rate": 0.5})
+    Momentum(0.2, parameters=groups).minimize((tuned.sin() + usual.sin() + outside.sin()).sum())
+    train(executor, 5)
+    assert_allclose(stored("tuned"), with_momentum(5, 0.5, decay=0.3))
+    assert_allclose([stored("usual"), stored("outside")], [with_momentum(5, 0.9), START])
+
+
+GRADIENTS = np.array([[3.0, 0, -4], [0, 12, 0], [100, 100, 100]])
+CLIPPED = {
+    "value": (nn.ClipGradByValue(3.5), [[3, 0, -3.5], [0, 3.5, 0]]),
+    "range": (nn.ClipGradByValue(5, 1), [[3, 1, 1], [1, 5, 1]]),
+    "norm": (nn.ClipGradByNorm(6), [[3, 0, -4], [0, 6, 0]]),
+    "global norm": (nn.ClipGradByGlobalNorm(6.5), GRADIENTS[:2] / 2),
+    "global norm not reached": (nn.ClipGradByGlobalNorm(14), GRADIENTS[:2]),
+}
+
+
+@pytest.mark.parametrize("name", CLIPPED)
+def test_clipping_comes_before_decay_and_spares_who_opts_out(executor, name):
+    clip, expected = CLIPPED[name]
+    weights = [parameter("first"), parameter("second"), parameter("spared", need_clip=False)]
+    loss = oarlock.add_n([weight * slope for weight, slope in zip(weights, GRADIENTS, strict=True)]).sum()
+    SGD(1.0, weight_decay=0.5, grad_clip=clip).minimize(loss)
+    train(executor)
+    assert_allclose([stored(each.name) for each in weights], START / 2 - [*expected, GRADIENTS[2]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit", "scale", "expected"),
+    [
+        ("float32", 1, 0, 0),
+        ("float32", 0, 0, 0),
+        ("float32", 5, 1e30, 1),
+        ("float16", 5 * 2**-12, 1e4, 2**-12),
+    ],
+)
+def test_clipping_a_norm_of_zero_or_one_whose_square_overflows(executor, dtype, limit, scale, expected):
+    pair = parameter(dtype=dtype), static.data("gradient", [3], dtype)
+    ((_, clipped),) = nn.ClipGradByGlobalNorm(limit)([pair])
+    (value,) = executor.run(feed={"gradient": (GRADIENTS[0] * scale).astype(dtype)}, fetch_list=[clipped])
+    assert value.dtype == dtype
+    assert_allclose(value, GRADIENTS[0] * expected, rtol=1e-6)
+
+
+def test_state_dict_resumes_with_the_same_bits(executor):
+    scheduler = oarlock.optimizer.lr.StepDecay(0.1, 1, 0.5)
+    optimizer = Adam(scheduler)
+    optimizer.minimize(parameter().sin().sum())
+    train(executor, 2)
+    state, weight, ends = optimizer.state_dict(), stored("weight"), []
+    for _ in range(2):
+        scheduler.step()
+        ends.append(executor.run(fetch_list=["weight"])[0])
+        optimizer.set_state_dict(state)
+        static.global_scope().find_var("weight").get_tensor().set(weight)
+    assert_array_equal(*ends)
+    with pytest.raises(ValueError, match=r"'weight_moment2_0' must have shape \[3\]"):
+        optimizer.set_state_dict(state | {"weight_moment1_0": np.ones(3), "weight_moment2_0": np.ones(4)})
+    with pytest.raises(ValueError, match=r"has the unknown \['other'\]"):
+        optimizer.set_state_dict(state | {"other": 1})
+    assert_array_equal(stored("weight_moment1_0"), state["weight_moment1_0"])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("multi_precision", [False, True])
+def test_multi_precision_keeps_steps_too_small_for_16_bits(executor, dtype, multi_precision):
+    SGD(2**-13, multi_precision=multi_precision).minimize(parameter(dtype=dtype).sum())
+    train(executor, 128)
+    assert_array_equal(stored("weight"), (START - multi_precision * 2**-6).astype(dtype), strict=True)
+
+
 def test_two_programs_share_one_optimizers_state(executor):
     optimizer, programs = Adam(0.1), [static.Program(), static.Program()]
     for program in programs:
@@ -139,13 +300,21 @@ def test_a_test_clone_does_not_train(executor):
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda: SGD(lambda: 0.1), NotImplementedError, "set_lr"),
+        (lambda: SGD(lambda: 0.1), TypeError, "LambdaDecay"),
         (lambda: SGD(-0.1), ValueError, "at least 0"),
         (lambda: SGD("0.1"), TypeError, "number"),
-        (lambda: SGD(grad_clip=object()), NotImplementedError, "grad_clip"),
-        (lambda: SGD(parameters=[{"params": []}]), NotImplementedError, "groups"),
+        (lambda: SGD(grad_clip=object()), TypeError, "grad_clip must be callable"),
+        (lambda: SGD(parameters=[{"params": [], "beta1": 0.5}]), ValueError, "no setting 'beta1'"),
+        (lambda: SGD(parameters=[{"params": ["w"]}, {"params": ["w"]}]), ValueError, "in two groups"),
+        (lambda: Adam(parameters=[{"params": [], "beta1": 1}]), ValueError, "less than 1"),
+        (lambda: SGD(weight_decay=-1), ValueError, "weight_decay must be at least 0"),
+        (lambda: AdamW(weight_decay=L2Decay(0.1)), TypeError, "weight_decay must be a .* number"),
+        (lambda: parameter(regularizer=0.1), TypeError, "L1Decay or L2Decay"),
+        (lambda: nn.ClipGradByValue(1, 2), ValueError, "min <= max"),
+        (lambda: nn.ClipGradByNorm(-1), ValueError, "at least 0"),
+        (lambda: SGD().apply_gradients([parameter()]), TypeError, "pairs"),
         (lambda: Adam(beta2=1), ValueError, "less than 1"),
-        (lambda: Adam(amsgrad=True), NotImplementedError, "amsgrad"),
+        (lambda: AdamW(use_lowprecision_moment=True), NotImplementedError, "use_lowprecision_moment"),
         (lambda: SGD().minimize(parameter().detach().sum()), ValueError, "no trainable parameter"),
     ],
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from oarlock import static
+from oarlock import nn, static
 from oarlock.nn.functional import embedding
 
 TABLE = np.random.default_rng(0).normal(size=(6, 3))
@@ -216,6 +216,16 @@ OPTIMIZERS = {
     "momentum": lambda: oarlock.optimizer.Momentum(0.1, rescale_grad=0.5),
     "nesterov with decay": lambda: oarlock.optimizer.Momentum(0.1, use_nesterov=True, weight_decay=0.3),
     "adam": lambda: oarlock.optimizer.Adam(0.1),
+    "adagrad": lambda: oarlock.optimizer.Adagrad(0.1),
+    "rmsprop": lambda: oarlock.optimizer.RMSProp(0.1, momentum=0.5, centered=True),
+    "adadelta": lambda: oarlock.optimizer.Adadelta(1.0),
+    "adamw": lambda: oarlock.optimizer.AdamW(0.1, amsgrad=True),
+    "adamax": lambda: oarlock.optimizer.Adamax(0.1),
+    "lamb": lambda: oarlock.optimizer.Lamb(0.1),
+    "clip by value": lambda: oarlock.optimizer.SGD(0.1, grad_clip=nn.ClipGradByValue(0.9)),
+    "clip away from 0": lambda: oarlock.optimizer.SGD(0.1, grad_clip=nn.ClipGradByValue(0.9, 0.1)),
+    "clip by norm": lambda: oarlock.optimizer.SGD(0.1, grad_clip=nn.ClipGradByNorm(2)),
+    "clip by global norm": lambda: oarlock.optimizer.Adagrad(0.1, grad_clip=nn.ClipGradByGlobalNorm(2)),
     "lazy adam with decay": lambda: oarlock.optimizer.Adam(0.1, weight_decay=0.3, lazy_mode=True),
 }
 
@@ -242,39 +252,54 @@ def test_optimizers_do_what_they_do_with_the_dense_gradient(executor, name):
     np.testing.assert_allclose(sparse, dense, rtol=1e-12)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-6), ("bfloat16", 3e-2)])
-def test_lazy_adam_moves_only_the_rows_of_each_step(executor, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "decay"), [("float64", 1e-12, 0), ("float32", 1e-6, 0.3), ("bfloat16", 3e-2, 0)]
+)
+def test_lazy_adam_moves_only_the_rows_of_each_step(executor, dtype, tolerance, decay):
     start = TABLE.astype(dtype)
     expected, mean, square = start.astype(np.float64), np.zeros(TABLE.shape), np.zeros(TABLE.shape)
     for step, ids in enumerate(BATCHES, 1):
-        for row in set(ids) - {2}:
-            gradient = np.cos(expected[row]) * list(ids).count(row)
+        for row in set(ids):
+            gradient = np.cos(expected[row]) * list(ids).count(row) * (row != 2)
+            expected[row] *= 1 - 0.1 * decay
             mean[row] = 0.9 * mean[row] + 0.1 * gradient
             square[row] = 0.999 * square[row] + 0.001 * gradient**2
             root = np.sqrt(square[row] / (1 - 0.999**step))
             expected[row] -= 0.1 * mean[row] / (1 - 0.9**step) / (root + 1e-8)
-    actual = trained(executor, oarlock.optimizer.Adam(0.1, lazy_mode=True), True, start)
+    kind = oarlock.optimizer.AdamW if decay else oarlock.optimizer.Adam
+    actual = trained(executor, kind(0.1, weight_decay=decay, lazy_mode=True), True, start)
     np.testing.assert_allclose(actual.astype(np.float64), expected, atol=tolerance, rtol=0)
 
 
 ROW_OPTIMIZERS = {
-    "sgd": lambda: oarlock.optimizer.SGD(0.1),
+    **{name: OPTIMIZERS[name] for name in ("sgd", "clip by value", "clip by norm", "clip by global norm")},
     "lazy adam": lambda: oarlock.optimizer.Adam(0.1, lazy_mode=True),
+    "lazy adamw": lambda: oarlock.optimizer.AdamW(0.1, lazy_mode=True, amsgrad=True),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "segments", "uncompiled"), [("sgd", 1, []), ("lazy adam", 2, ["first_rows"])]
-)
-def test_no_kernel_of_a_sparse_step_walks_the_table(place, name, segments, uncompiled):
-    vectors = oarlock.nn.Embedding(1_000_000, 32, sparse=True)(static.data("ids", [64], "int64"))
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", ROW_OPTIMIZERS)
+def test_no_kernel_of_a_sparse_step_walks_the_table(place, name, dtype):
+    weight = static.create_parameter([1_000_000, 32], dtype, "table")
+    vectors = embedding(static.data("ids", [256], "int64"), weight, sparse=True)
     loss = (vectors * vectors).mean()
     ROW_OPTIMIZERS[name]().minimize(loss)
     plan = static.plan(static.default_main_program(), place, [loss], strict=True)
-    assert (len(plan.segments), [node.type for node in plan.uncompiled]) == (segments, uncompiled)
-    assert "embedding_0.w_0" in plan.segments[-1].updates
-    kernels = [kernel for segment in plan.segments for kernel in segment.general().kernels]
-    assert max(np.prod(kernel.nest.shape) for kernel in kernels) == 64 * 32
+    (segment,) = plan.segments
+    assert plan.uncompiled == []
+    assert "table" in segment.updates
+    assert max(np.prod(kernel.nest.shape) for kernel in segment.general().kernels) == 256 * 32
+
+
+def test_rows_that_differ_in_any_one_bit_are_not_merged(executor):
+    ids = np.int64([0, *2 ** np.arange(21), 2**21 + 4, 2**21 - 1])
+    ids = np.random.default_rng(0).permutation([*ids, *ids[::2], *ids[::3]])
+    weight = static.create_parameter([2**21 + 5, 1], "float32", default_initializer=nn.initializer.Constant())
+    loss = embedding(static.data("ids", [None], "int64"), weight, sparse=True).sum()
+    oarlock.optimizer.Adagrad(0.1).minimize(loss)
+    run(executor, {"ids": ids}, [])
+    np.testing.assert_array_equal(held(f"{weight.name}_moment_0")[:, 0], np.bincount(ids) ** 2)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS | ROW_OPTIMIZERS)

@@ -1,33 +1,39 @@
 """Parameters and other state: declared in the main program, and filled by the startup program."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from oarlock.arguments import Shape, as_integers, as_number, refuse
+from oarlock.arguments import Shape, as_integers, as_number
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn.initializer import Constant, Initializer, XavierUniform
+from oarlock.regularizer import WeightDecayRegularizer
 from oarlock.tensor.creation import assign, full, on_host
 
 
 @dataclass
 class ParamAttr:
-    """`learning_rate` multiplies the optimizer's. Parameters that have the same `name` are one parameter."""
+    """Parameters that have the same `name` are one parameter.
+
+    `learning_rate` multiplies the optimizer's, and `regularizer` replaces its `weight_decay`.
+    """
 
     name: str | None = None
     initializer: Initializer | None = None
     learning_rate: float = 1.0
-    regularizer: None = None
+    regularizer: WeightDecayRegularizer | None = None
     trainable: bool = True
-    # These two opt out of model averaging and gradient clipping, and no optimizer does either.
+    # It opts out of model averaging, which no optimizer does.
     do_model_average: bool = True
     need_clip: bool = True
 
     def __post_init__(self) -> None:
-        refuse("ParamAttr", "give the optimizer a weight_decay", regularizer=self.regularizer)
+        if not isinstance(self.regularizer, WeightDecayRegularizer | None):
+            raise TypeError(f"regularizer must be regularizer.L1Decay or L2Decay, not {self.regularizer!r}")
         self.learning_rate = as_number(self.learning_rate, "learning_rate")
 
 
@@ -84,6 +90,7 @@ def new_parameter(
     parameter = Parameter(builder.default_main_program().global_block(), name, meta)
     parameter.trainable = attr.trainable
     parameter.optimize_attr = {"learning_rate": attr.learning_rate}
+    vars(parameter).update(regularizer=attr.regularizer, need_clip=attr.need_clip)
     usual = Constant() if is_bias or meta.dtype not in FLOATS else XavierUniform()
     declared = _declare(parameter, attr.initializer or default_initializer or usual)
     assert isinstance(declared, Parameter)
@@ -120,3 +127,16 @@ def create_global_var(
             return _declare(variable, Constant(value))
         block.add_variable(variable)
         return assign(full(shape, value, dtype), variable)
+
+
+def update_devices() -> dict[str, str | None]:
+    """By name, the device for the ops that update a parameter.
+
+    One that is read only under `device_guard("cpu")` is updated there too, and so lives there.
+    """
+    devices: dict[str, set[str | None]] = {}
+    for operator in builder.current_block().ops:
+        for name in operator.input_arg_names if operator.role == "forward" else ():
+            devices.setdefault(name, set()).add(operator.device)
+    own = builder.current_device()
+    return defaultdict(lambda: own, {name: "cpu" for name, found in devices.items() if found == {"cpu"}})

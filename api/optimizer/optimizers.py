@@ -1,223 +1,244 @@
-"""Optimizers, which add gradient and update ops to a program."""
+"""The optimizers. Each names its settings, its state and its op; `graph.ops.optimizers` has the formulas."""
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
-import numpy as np
+from oarlock.arguments import refuse
+from oarlock.graph.variable import Variable
+from oarlock.optimizer.base import Clip, Optimizer, Rate, Update
+from oarlock.optimizer.settings import CHECKS, Check, Decay, Parameters, Settings, non_negative
 
-from oarlock.arguments import as_number, refuse
-from oarlock.executor.scope import global_scope
-from oarlock.graph import builder, unique_name
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES
-from oarlock.graph.program import Operator, Program
-from oarlock.graph.variable import Parameter, Variable
-from oarlock.nn.parameters import create_global_var
-from oarlock.static.backward import Variables, append_backward, block_of, listed
-
-__all__ = ["SGD", "Adam", "Momentum", "Optimizer"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lamb", "Momentum", "RMSProp"]
 
 
-def _checked(value: Any, what: str, below: float = math.inf) -> float:
-    number = float(as_number(value, what))
-    if not 0 <= number < below:
-        raise ValueError(f"{what} must be at least 0 and less than {below}, but it is {number}")
-    return number
-
-
-class Optimizer:
-    """A subclass appends one parameter's update in `_update`."""
-
-    def __init__(
-        self,
-        learning_rate: float,
-        parameters: Variables | None = None,
-        weight_decay: float | None = None,
-        grad_clip: None = None,
-        multi_precision: bool = False,
-    ) -> None:
-        refuse(type(self).__name__, grad_clip=grad_clip, multi_precision=multi_precision)
-        self._parameters = None if parameters is None else listed(parameters)
-        if any(isinstance(each, dict) for each in self._parameters or ()):
-            raise NotImplementedError("parameter groups are not supported; use an optimizer for each group")
-        if callable(learning_rate) or isinstance(learning_rate, Variable):
-            raise NotImplementedError(
-                "learning_rate must be a number; to follow a schedule, call set_lr between runs"
-            )
-        self._rate = _checked(learning_rate, "learning_rate")
-        self._decay = 0.0 if weight_decay is None else _checked(weight_decay, "weight_decay")
-        self._gradient_scale = 1.0
-        # The programs that this optimizer trains share its state, by name.
-        self._state_names: dict[str, str] = {}
-        self._rate_fills: dict[Program, Operator] = {}
-
-    def get_lr(self) -> float:
-        return self._rate
-
-    def set_lr(self, value: float) -> None:
-        """Sets the rate in the current global scope, and for later runs of the startup program."""
-        self._rate = _checked(value, "the learning rate")
-        for fill in self._rate_fills.values():
-            fill._set_attr("value", self._rate)
-        name = self._state_names.get("learning_rate")
-        if name is not None and (variable := global_scope().find_var(name)) is not None:
-            variable.get_tensor().set(np.array(self._rate, FLOAT64))
-
-    def minimize(
-        self,
-        loss: Variable,
-        startup_program: Program | None = None,
-        parameters: Variables | None = None,
-        no_grad_set: Variables | None = None,
-    ) -> tuple[list[Operator], list[tuple[Variable, Variable]]]:
-        """Returns the update ops, and each updated parameter with its gradient."""
-        if block_of(loss).parent is not None:
-            raise NotImplementedError("a branch cannot update parameters; return the loss and minimize that")
-        with builder.program_guard(loss.block.program, startup_program):
-            pairs = append_backward(loss, self._parameters if parameters is None else parameters, no_grad_set)
-            if not pairs:
-                raise ValueError(
-                    f"the loss {loss!r} depends on no trainable parameter; check stop_gradient, "
-                    "parameters and no_grad_set"
-                )
-            return self.apply_gradients(pairs), pairs
-
-    def apply_gradients(self, params_grads: Sequence[tuple[Variable, Variable]]) -> list[Operator]:
-        """Appends the updates for gradients from `append_backward`, which the caller may have changed."""
-        with builder.building(role="optimize"):
-            rate = self._rate_variable()
-            devices, directions, updates = _devices_of_readers(), [], []
-            # Every gradient is final before any parameter changes.
-            for parameter, gradient in params_grads:
-                with builder.building(device=devices[parameter.name]):
-                    directions.append(self._direction(parameter, gradient))
-            for (parameter, _), direction in zip(params_grads, directions, strict=True):
-                with builder.building(device=devices[parameter.name]):
-                    updates.append(self._update(parameter, direction, _own_rate(parameter, rate)))
-            return updates
-
-    def _update(self, parameter: Variable, gradient: Variable, rate: Variable) -> Operator:
-        raise NotImplementedError(f"{type(self).__name__} defines no update; use SGD, Momentum or Adam")
-
-    def _direction(self, parameter: Variable, gradient: Variable) -> Variable:
-        if self._gradient_scale != 1:
-            gradient = gradient * self._gradient_scale
-        return gradient + parameter * self._decay if self._decay else gradient
-
-    def _state(
-        self, stem: str, shape: Sequence[int], value: float, dtype: Any, on_host: bool = False
-    ) -> Variable:
-        if stem not in self._state_names:
-            self._state_names[stem] = unique_name.generate(stem)
-        return create_global_var(shape, value, dtype, True, on_host, self._state_names[stem])
-
-    def _zeros_for(self, parameter: Variable, name: str) -> Variable:
-        # In 16 bits a small gradient's square rounds to 0, and a moment times 0.999 rounds back to itself.
-        dtype = FLOAT32 if parameter.dtype in HALVES else parameter.dtype
-        return self._state(f"{parameter.name}_{name}", parameter.shape, 0.0, dtype)
-
-    def _rate_variable(self) -> Variable:
-        """It stays on the host, from where a kernel takes it by value."""
-        rate = self._state("learning_rate", [], self._rate, FLOAT64, on_host=True)
-        startup = builder.default_startup_program()
-        write = startup.global_block().var(rate.name).op
-        assert write is not None
-        fill = write.input_variables[0].op
-        assert fill is not None
-        self._rate_fills[startup] = fill
-        return rate
-
-
-def _devices_of_readers() -> dict[str, str | None]:
-    """A parameter that is read only under `device_guard("cpu")` is updated there too, and so lives there."""
-    devices: dict[str, set[str | None]] = {}
-    for operator in builder.current_block().ops:
-        for name in operator.input_arg_names if operator.role == "forward" else ():
-            devices.setdefault(name, set()).add(operator.device)
-    own = builder.current_device()
-    return defaultdict(lambda: own, {name: "cpu" for name, found in devices.items() if found == {"cpu"}})
-
-
-def _own_rate(parameter: Variable, rate: Variable) -> Variable:
-    factor = parameter.optimize_attr["learning_rate"] if isinstance(parameter, Parameter) else 1
-    with builder.building(device="cpu"):
-        return rate if factor == 1 else rate * factor
+def _pick(settings: Settings, *names: str) -> dict[str, Any]:
+    return {name: settings[name] for name in names}
 
 
 class SGD(Optimizer):
     def __init__(
         self,
-        learning_rate: float = 0.001,
-        parameters: Variables | None = None,
-        weight_decay: float | None = None,
-        grad_clip: None = None,
+        learning_rate: Rate = 0.001,
+        parameters: Parameters | None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
         multi_precision: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision)
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision=multi_precision)
 
-    def _update(self, parameter: Variable, gradient: Variable, rate: Variable) -> Operator:
-        return builder.append_op("sgd", [parameter, gradient, rate], {}, [parameter])
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        return Update("sgd", [], {})
 
 
 class Momentum(Optimizer):
     def __init__(
         self,
-        learning_rate: float = 0.001,
+        learning_rate: Rate = 0.001,
         momentum: float = 0.9,
-        parameters: Variables | None = None,
+        parameters: Parameters | None = None,
         use_nesterov: bool = False,
-        weight_decay: float | None = None,
-        grad_clip: None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
         multi_precision: bool = False,
         rescale_grad: float = 1.0,
         use_multi_tensor: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision)
-        self._gradient_scale = _checked(rescale_grad, "rescale_grad")
-        self._attributes = {"mu": _checked(momentum, "momentum"), "use_nesterov": bool(use_nesterov)}
-
-    def _update(self, parameter: Variable, gradient: Variable, rate: Variable) -> Operator:
-        velocity = self._zeros_for(parameter, "velocity")
-        return builder.append_op(
-            "momentum", [parameter, gradient, rate, velocity], self._attributes, [parameter, velocity]
+        own: dict[str, Any] = dict(momentum=momentum, use_nesterov=use_nesterov, rescale_grad=rescale_grad)
+        super().__init__(
+            learning_rate, parameters, weight_decay, grad_clip, **own, multi_precision=multi_precision
         )
 
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        attributes = {"mu": settings["momentum"], "use_nesterov": settings["use_nesterov"]}
+        return Update("momentum", [self._accumulator(parameter, "velocity")], attributes)
 
-class Adam(Optimizer):
+
+class Adagrad(Optimizer):
     def __init__(
         self,
-        learning_rate: float = 0.001,
+        learning_rate: Rate,
+        epsilon: float = 1e-6,
+        parameters: Parameters | None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+        initial_accumulator_value: float = 0.0,
+    ) -> None:
+        own: dict[str, Any] = dict(epsilon=epsilon, initial_accumulator_value=initial_accumulator_value)
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, **own)
+
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        squares = self._accumulator(parameter, "moment", settings["initial_accumulator_value"])
+        return Update("adagrad", [squares], _pick(settings, "epsilon"))
+
+
+class RMSProp(Optimizer):
+    def __init__(
+        self,
+        learning_rate: Rate,
+        rho: float = 0.95,
+        epsilon: float = 1e-6,
+        momentum: float = 0.0,
+        centered: bool = False,
+        parameters: Parameters | None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+    ) -> None:
+        own: dict[str, Any] = dict(rho=rho, epsilon=epsilon, momentum=momentum, centered=centered)
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, **own)
+
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        names = ["momentum", "mean_square", *(["mean_grad"] if settings["centered"] else [])]
+        state = [self._accumulator(parameter, name) for name in names]
+        return Update("rmsprop", state, _pick(settings, "rho", "epsilon", "momentum"))
+
+
+class Adadelta(Optimizer):
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        epsilon: float = 1e-6,
+        rho: float = 0.95,
+        parameters: Parameters | None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, epsilon=epsilon, rho=rho)
+
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        state = [self._accumulator(parameter, name) for name in ("_avg_squared_grad", "_avg_squared_update")]
+        return Update("adadelta", state, _pick(settings, "rho", "epsilon"))
+
+
+class _WithMoments(Optimizer):
+    def _moments(self, parameter: Variable, settings: Settings) -> list[Variable]:
+        state = [self._accumulator(parameter, name) for name in ("moment1", "moment2")]
+        state += [self._power(parameter, beta, settings) for beta in ("beta1", "beta2")]
+        return [*state, self._accumulator(parameter, "moment2_max")] if settings.get("amsgrad") else state
+
+
+class Adam(_WithMoments):
+    """With `lazy_mode`, a SelectedRows gradient moves only its own rows and their moments."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        parameters: Variables | None = None,
-        weight_decay: float | None = None,
-        grad_clip: None = None,
+        parameters: Parameters | None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
         lazy_mode: bool = False,
         multi_precision: bool = False,
         use_multi_tensor: bool = False,
         amsgrad: bool = False,
         name: str | None = None,
     ) -> None:
-        refuse("Adam", amsgrad=amsgrad)
-        super().__init__(learning_rate, parameters, weight_decay, grad_clip, multi_precision)
-        self._attributes = {
-            "beta1": _checked(beta1, "beta1", below=1),
-            "beta2": _checked(beta2, "beta2", below=1),
-            "epsilon": _checked(epsilon, "epsilon"),
-            "lazy_mode": bool(lazy_mode),
-        }
+        own: dict[str, Any] = dict(beta1=beta1, beta2=beta2, epsilon=epsilon)
+        own.update(lazy_mode=lazy_mode, multi_precision=multi_precision, amsgrad=amsgrad)
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, **own)
 
-    def _update(self, parameter: Variable, gradient: Variable, rate: Variable) -> Operator:
-        state = [self._zeros_for(parameter, name) for name in ("moment1", "moment2")]
-        # In float32, 1 - 0.999 would be off by 1 part in 80,000.
-        state += [
-            self._state(f"{parameter.name}_{beta}_pow_acc", [], self._attributes[beta], FLOAT64)
-            for beta in ("beta1", "beta2")
-        ]
-        return builder.append_op(
-            "adam", [parameter, gradient, rate, *state], self._attributes, [parameter, *state]
-        )
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        attributes = _pick(settings, "beta1", "beta2", "epsilon", "lazy_mode")
+        return Update("adam", self._moments(parameter, settings), attributes)
+
+
+class AdamW(_WithMoments):
+    """Adam, whose `weight_decay` shrinks the parameter directly and never enters the moments.
+
+    `apply_decay_param_fun(name)` says whether a parameter decays, and `lr_ratio(parameter)` scales its rate.
+    """
+
+    _checks: ClassVar[Mapping[str, Check]] = {**CHECKS, "weight_decay": non_negative}
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Parameters | None = None,
+        weight_decay: float = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[Variable], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: Clip = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = False,
+        amsgrad: bool = False,
+        name: str | None = None,
+    ) -> None:
+        refuse("AdamW", use_lowprecision_moment=use_lowprecision_moment)
+        own: dict[str, Any] = dict(beta1=beta1, beta2=beta2, epsilon=epsilon)
+        own.update(lazy_mode=lazy_mode, multi_precision=multi_precision, amsgrad=amsgrad)
+        own.update(lr_ratio=lr_ratio, apply_decay_param_fun=apply_decay_param_fun)
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, **own)
+
+    def _regularizer(self, settings: Settings) -> None:
+        return None
+
+    def _rate_factor(self, parameter: Variable, settings: Settings) -> float:
+        ratio = 1.0 if settings["lr_ratio"] is None else settings["lr_ratio"](parameter)
+        return super()._rate_factor(parameter, settings) * non_negative(ratio, "what lr_ratio returns")
+
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        decays = settings["apply_decay_param_fun"]
+        attributes = _pick(settings, "beta1", "beta2", "epsilon", "lazy_mode")
+        attributes["coeff"] = settings["weight_decay"] if decays is None or decays(parameter.name) else 0.0
+        return Update("adamw", self._moments(parameter, settings), attributes)
+
+
+class Adamax(Optimizer):
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Parameters | None = None,
+        weight_decay: Decay = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+    ) -> None:
+        own: dict[str, Any] = dict(beta1=beta1, beta2=beta2, epsilon=epsilon)
+        super().__init__(learning_rate, parameters, weight_decay, grad_clip, **own)
+
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        state = [self._accumulator(parameter, name) for name in ("moment", "inf_norm")]
+        state.append(self._power(parameter, "beta1", settings))
+        return Update("adamax", state, _pick(settings, "beta1", "beta2", "epsilon"))
+
+
+class Lamb(_WithMoments):
+    """The step of a parameter that decays, or of any with `always_adapt`, scales with its norm."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        lamb_weight_decay: float = 0.01,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-6,
+        parameters: Parameters | None = None,
+        grad_clip: Clip = None,
+        exclude_from_weight_decay_fn: Callable[[Variable], bool] | None = None,
+        multi_precision: bool = False,
+        always_adapt: bool = False,
+        name: str | None = None,
+    ) -> None:
+        own: dict[str, Any] = dict(beta1=beta1, beta2=beta2, epsilon=epsilon, always_adapt=always_adapt)
+        own.update(lamb_weight_decay=lamb_weight_decay, multi_precision=multi_precision)
+        own.update(exclude_from_weight_decay_fn=exclude_from_weight_decay_fn)
+        super().__init__(learning_rate, parameters, None, grad_clip, **own)
+
+    def _update(self, parameter: Variable, settings: Settings) -> Update:
+        is_excluded = settings["exclude_from_weight_decay_fn"]
+        decay = 0.0 if is_excluded is not None and is_excluded(parameter) else settings["lamb_weight_decay"]
+        attributes = _pick(settings, "beta1", "beta2", "epsilon")
+        attributes.update(weight_decay=decay, adapts=decay > 0 or settings["always_adapt"])
+        return Update("lamb", self._moments(parameter, settings), attributes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.graph.builder import append_op, apply, full, size_of
+from oarlock.graph.builder import append_op, apply, full, shape_of, size_of
 from oarlock.graph.definition import (
     DENSIFY,
     OpDefinition,
@@ -17,7 +17,7 @@ from oarlock.graph.definition import (
 from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
 from oarlock.graph.kinds import Parts, SparseRows, WholeOp, values_of
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops import elementwise, views  # noqa: F401 (they define the ops that get rules below)
+from oarlock.graph.ops import elementwise, rows as _rows, views  # noqa: F401 (they define ops used below)
 from oarlock.graph.sizes import Shape, same_shape, unknown_size
 from oarlock.graph.variable import Variable
 
@@ -34,6 +34,15 @@ def densified(parts: Parts) -> Variable:
         return _summed(parts.values, parts.rows, parts.height)
     dissenters = _summed((parts.values != parts.absent).astype(INT32), parts.rows, parts.height)
     return dissenters == 0 if parts.absent else dissenters > 0
+
+
+def merged_in_place(x: SparseRows) -> tuple[Variable, Variable]:
+    """The rows with -1 for each repeat, and the values with each repeat's moved to the row's first.
+
+    Both keep their shapes, so no size depends on the data and a step needs no new bind.
+    """
+    rows, positions = append_op("group_rows", [x.rows], {"height": x.height}).outputs
+    return rows, apply("add_rows", full(shape_of(x.values), 0, x.values.dtype), positions, x.values)
 
 
 def _require_sparse(x: TensorMeta) -> None:
@@ -122,6 +131,34 @@ class Merge(OpDefinition):
 
     def gradient(self, grad: Variable, out: Variable, x: Variable) -> Variable:
         return grad
+
+
+@define_op
+class MergedValues(StoredValues):
+    """Like the stored values, but a row's first listing has the sum of all, and its repeats have zeros."""
+
+    name = "merged_values"
+
+    def take_apart(self, whole: WholeOp, x: SparseRows) -> Variable:
+        return merged_in_place(x)[1]
+
+
+@define_op
+class WithValues(OpDefinition):
+    """SelectedRows that lists the rows of `X`, with other values."""
+
+    name = "with_values"
+    inputs = (Slot("X"), Slot("Value"))
+    infers_kinds = True
+
+    def infer_meta(self, x: TensorMeta, values: TensorMeta) -> TensorMeta:
+        _require_sparse(x)
+        refuse_sparse(values)
+        require_dtype(values, [x.dtype], "the values")
+        return x
+
+    def take_apart(self, whole: WholeOp, x: SparseRows, values: Variable) -> SparseRows:
+        return x._replace(values=values)
 
 
 class _Grouping(OpDefinition):

@@ -32,6 +32,7 @@ def training(p, executor, optimizer, options, **look_up):
     attr = p.ParamAttr(initializer=p.nn.initializer.Assign(TABLE))
     vectors = p.static.nn.embedding(p.static.data("ids", [None], "int64"), [6, 3], param_attr=attr, **look_up)
     loss = p.mean(vectors * vectors + vectors) * 10
+    options = {name: value(p) if callable(value) else value for name, value in options.items()}
     getattr(p.optimizer, optimizer)(0.1, **options).minimize(loss)
     executor.run(p.static.default_startup_program())
     if p is oarlock and optimizer == "Adam" and look_up.get("is_sparse"):
@@ -67,6 +68,15 @@ CASES = {
     "dense adam": case(training, "Adam", {}),
     "sparse adam": case(training, "Adam", {}, is_sparse=True),
     "lazy adam": case(training, "Adam", {"lazy_mode": True}, is_sparse=True),
+    "sparse adagrad": case(training, "Adagrad", {"epsilon": 0.01}, is_sparse=True),
+    "sparse rmsprop": case(training, "RMSProp", {"momentum": 0.5, "centered": True}, is_sparse=True),
+    "sparse sgd clipped by norm": case(
+        training, "SGD", {"grad_clip": lambda p: p.nn.ClipGradByNorm(0.5)}, is_sparse=True
+    ),
+    # Paddle clips by value only in this mode, and only a dense gradient.
+    "dense sgd clipped by value": case(
+        training, "SGD", {"grad_clip": lambda p: p.nn.ClipGradByValue(0.5, -0.25)}
+    ),
     "dense with padding": case(training, "SGD", {}, padding_idx=-1),
     **{
         f"{pool_type} of {len(lengths)} levels": case(pooling, pool_type, lengths)
