@@ -1,11 +1,14 @@
 """Oarlock: a static-graph executor with PaddlePaddle's API that compiles programs to native code."""
 
+from math import e as e, inf as inf, nan as nan, pi as pi
 from typing import TYPE_CHECKING
 
 from oarlock import (
     device as device,
+    linalg as linalg,
     metric as metric,
     nn as nn,
+    onnx as onnx,
     ops as ops,
     optimizer as optimizer,
     profiler as profiler,
@@ -48,6 +51,7 @@ from oarlock.nn.parameters import ParamAttr as ParamAttr
 from oarlock.tensor import *
 
 __version__ = "0.1.0"
+newaxis = None
 bfloat16 = _dtypes.BFLOAT16
 bool = _dtypes.BOOL
 float16 = _dtypes.FLOAT16
@@ -63,8 +67,10 @@ if not TYPE_CHECKING:
     __all__ = exported_by(
         globals(),
         "device",
+        "linalg",
         "metric",
         "nn",
+        "onnx",
         "ops",
         "optimizer",
         "profiler",

@@ -146,6 +146,11 @@ class Block:
         self.vars[variable.name] = variable
         self.program.changed()
 
+    def rename(self, variable: Variable, name: str) -> None:
+        del self.vars[variable.name]
+        variable._name = name
+        self.add_variable(variable)
+
     def adopt(self, variable: Variable) -> Variable:
         """Adds this block's own copy of a variable of another program."""
         twin = copy.copy(variable)

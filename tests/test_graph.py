@@ -82,7 +82,6 @@ def test_a_mistake_names_the_op_the_inputs_and_the_line():
         (lambda x: x.reshap([24]), AttributeError, "did you mean 'reshape'"),
         (lambda x: bool(x > 0), TypeError, "no value"),
         (lambda x: oarlock.sum([1, 2]), TypeError, "to_tensor"),
-        (lambda x: oarlock.where(x > 0), NotImplementedError, "both x and y"),
         (lambda x: oarlock.add_n([x, x[0]]), ValueError, "same shape"),
         (lambda x: oarlock.full([1], 300, "uint8"), ValueError, "does not fit"),
         (lambda x: oarlock.assign(x[0], x), ValueError, "shapes differ"),

@@ -1,0 +1,102 @@
+"""Importers: small functions that build our ops for one op of another format.
+
+An importer's positional parameters are the node's inputs, as variables, and its keyword-only parameters are
+the attributes that it honours. Their annotations say which values it takes, so a whole model can be checked,
+and all that is unsupported listed at once, before any op is built.
+"""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Importer:
+    """`supplied` are the keyword parameters that come from the reader, and not from the node's attributes."""
+
+    def __init__(self, function: Callable[..., Any], supplied: tuple[str, ...]) -> None:
+        self.function, self._supplied = function, supplied
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return self._signature.parameters
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        listed = self.parameters.items()
+        return {
+            name: each
+            for name, each in listed
+            if each.kind is each.KEYWORD_ONLY and name not in self._supplied
+        }
+
+    def unsupported(self, attributes: Mapping[str, Any]) -> Iterator[str]:
+        """Each attribute, or value of one, that it does not honour."""
+        for name, value in attributes.items():
+            if name not in self.attributes:
+                yield f"attribute {name}"
+            elif not _fits(value, self.attributes[name].annotation):
+                yield f"attribute {name} = {value!r:.60}"
+
+    def __call__(self, *inputs: Any, attributes: Mapping[str, Any], **supplied: Any) -> list[Any]:
+        """The node's outputs. An input that the file leaves out is None."""
+        given = {name: value for name, value in supplied.items() if name in self.parameters}
+        try:
+            bound = self._signature.bind(*inputs, **attributes, **given)
+        except TypeError as error:
+            raise ValueError(f"it has the wrong inputs or attributes: {error}") from None
+        for name, value in bound.arguments.items():
+            if value is None and self.parameters[name].default is not None and name not in self.attributes:
+                raise ValueError(f"its input {name!r} is missing")
+        results = self.function(*bound.args, **bound.kwargs)
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return isinstance(value, int | float | str | None) and value in arguments
+    if origin in (types.UnionType, typing.Union):
+        return any(_fits(value, each) for each in arguments)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_fits(each, arguments[0]) for each in value)
+    if annotation is float:
+        return isinstance(value, int | float)
+    if annotation is bool:
+        return isinstance(value, int) and value in (0, 1)
+    return annotation is Any or isinstance(value, origin or annotation)
+
+
+class Table:
+    """Importers by op name, each from some version of the format on."""
+
+    def __init__(self, *supplied: str) -> None:
+        self._supplied = supplied
+        self._importers: dict[str, dict[int, Importer]] = {}
+
+    def __call__(self, *names: str, since: int = 0) -> Callable[[Function], Function]:
+        """A decorator that registers an importer."""
+
+        def register(function: Function) -> Function:
+            for name in names:
+                versions = self._importers.setdefault(name, {})
+                assert since not in versions, f"{name} already has an importer"
+                versions[since] = Importer(function, self._supplied)
+            return function
+
+        return register
+
+    def find(self, name: str, version: int = 0) -> Importer | None:
+        versions = self._importers.get(name, {})
+        return versions.get(max((since for since in versions if since <= version), default=-1))
+
+    def names(self) -> list[str]:
+        return sorted(self._importers)

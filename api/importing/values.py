@@ -1,0 +1,139 @@
+"""Values that an importer can know while it builds: other formats pass axes and modes as tensors."""
+
+import math
+
+import numpy as np
+
+from oarlock.arguments import Array
+from oarlock.executor.executor import Executor
+from oarlock.executor.scope import Scope
+from oarlock.graph import builder
+from oarlock.graph.places import HOST
+from oarlock.graph.program import Operator, Program
+from oarlock.graph.sizes import is_static
+from oarlock.graph.variable import Variable
+from oarlock.importing.model import current_model
+from oarlock.importing.problems import NeedsValueError
+
+# Larger results are left to the run, so that a small file cannot ask for much memory.
+_MOST_ELEMENTS = 1 << 20
+
+
+def known(variable: Variable) -> Array | None:
+    """The elements, if they follow from constants and known sizes. Weights can change, so do not count."""
+    model = current_model()
+    if variable not in model.evaluated:
+        leaves, operators, unknown = _dependencies(variable, with_weights=False)
+        model.evaluated[variable] = None if unknown else _evaluate(variable, leaves, operators)
+    return model.evaluated[variable]
+
+
+def required(variable: Variable, what: str) -> Array:
+    """The elements, which the importer cannot do without. `what` names them, as in "axes"."""
+    if (array := known(variable)) is not None:
+        return array
+    leaves, operators, unknown = _dependencies(variable, with_weights=True)
+    if unknown:
+        raise NeedsValueError(what, _feeds_behind(unknown))
+    return _evaluate(variable, leaves, operators)
+
+
+def integers(variable: Variable, what: str) -> tuple[int, ...]:
+    array = required(variable, what)
+    if array.dtype.kind not in "iub":
+        raise TypeError(f"{what} must be integers, not {array.dtype}")
+    return tuple(map(int, array.flat))
+
+
+def _at_hand(variable: Variable) -> Array | None:
+    meta, operator = variable.meta, variable.op
+    if meta.contents is not None and is_static(meta.contents):
+        return np.array(meta.contents, meta.dtype).reshape(variable.shape)
+    if (
+        operator is not None
+        and operator.type == "fill_constant"
+        and not operator.inputs
+        and _is_small(variable)
+    ):
+        return np.full(variable.shape, operator.attr("value"), meta.dtype)
+    if operator is not None and not operator.inputs:
+        return operator.definition.constant(**operator.attributes)  # type: ignore[no-any-return]
+    return current_model().evaluated.get(variable)
+
+
+def _is_small(variable: Variable) -> bool:
+    return is_static(variable.meta.shape) and math.prod(variable.shape) <= _MOST_ELEMENTS
+
+
+def _dependencies(
+    variable: Variable, with_weights: bool
+) -> tuple[dict[Variable, Array], list[Operator], list[Variable]]:
+    """The arrays that it is computed from, the ops on the way in running order, and what is not known."""
+    model = current_model()
+    leaves: dict[Variable, Array] = {}
+    order: dict[Operator, None] = {}
+    seen: set[Variable] = set()
+    unknown: list[Variable] = []
+    pending: list[Variable | Operator] = [variable]
+    # Without weights, the first unknown settles it. Otherwise all are wanted, to name the feeds.
+    while pending and (with_weights or not unknown):
+        item = pending.pop()
+        if isinstance(item, Operator):
+            order[item] = None
+            continue
+        if item in seen:
+            continue
+        seen.add(item)
+        array = model.weights.get(item) if with_weights and item.persistable else _at_hand(item)
+        if array is not None:
+            leaves[item] = array
+        elif (
+            (operator := item.op) is None
+            or operator.blocks
+            or item.persistable
+            or not all(map(_is_small, operator.outputs))
+        ):
+            unknown.append(item)
+        else:
+            pending.append(operator)
+            for slot, given in operator.inputs.items():
+                for each in given:
+                    if operator.definition.slot(slot).use != "metadata":
+                        pending.append(each)
+                    elif not _is_small(each):
+                        unknown.append(each)
+    return leaves, list(order), unknown
+
+
+def _feeds_behind(variables: list[Variable]) -> set[str]:
+    seen, pending = set(variables), list(variables)
+    while pending:
+        operator = pending.pop().op
+        for each in operator.input_variables if operator else ():
+            if each not in seen:
+                seen.add(each)
+                pending.append(each)
+    return {each.name for each in seen if each.is_data}
+
+
+def _evaluate(variable: Variable, leaves: dict[Variable, Array], operators: list[Operator]) -> Array:
+    """Runs copies of the ops as a program of their own."""
+    if variable in leaves:
+        return leaves[variable]
+    with builder.program_guard(program := Program()):
+        twins = {each: builder.literal(array) for each, array in leaves.items()}
+        for operator in operators:
+            definition = operator.definition
+            # What has no twin is read for its shape alone.
+            inputs = {
+                slot: [
+                    twins[each] if each in twins else builder.full(each.shape, 0, each.dtype)
+                    for each in given
+                ]
+                for slot, given in operator.inputs.items()
+            }
+            attributes = builder.given_attributes(definition, inputs, operator.attributes)
+            copy = builder.append_op(operator.type, definition.arguments(inputs), attributes)
+            twins.update(zip(operator.outputs, copy.outputs, strict=True))
+    array: Array = Executor(HOST, "reference").run(program, {}, [twins[variable]], scope=Scope())[0]
+    return array

@@ -1,0 +1,188 @@
+"""What an ONNX node stands for, and the survey of a whole model for what we lack."""
+
+import graphlib
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.importing.problems import MOST_NESTING, MOST_NODES, ModelError, blaming
+from oarlock.importing.table import Importer
+from oarlock.onnx import ops  # noqa: F401 (fills the table)
+from oarlock.onnx.reading import array_of, onnx
+from oarlock.onnx.table import Subgraph, imports
+
+Attribute = onnx.AttributeProto
+Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
+# Before this, broadcasting and several attributes had other rules.
+OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a node is read against. `arguments` are the attributes of the function call that it lies in."""
+
+    path: Path | None
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    depth: int = 0
+
+    def inside(
+        self, function: onnx.FunctionProto | None = None, call: onnx.NodeProto | None = None
+    ) -> "Context":
+        """For a subgraph, or for the body of a function."""
+        if self.depth >= MOST_NESTING:
+            raise ModelError(
+                f"its graphs and functions call themselves, or nest more than {MOST_NESTING} deep"
+            )
+        opsets, arguments = self.opsets, self.arguments
+        if function is not None and call is not None:
+            opsets = {**opsets, **opsets_of(function)}
+            arguments = {each.name: each for each in function.attribute_proto} | self.attributes(call)
+        return Context(self.path, opsets, self.functions, arguments, self.depth + 1)
+
+    def attributes(self, node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
+        return {
+            each.name: self.arguments[each.ref_attr_name] if each.ref_attr_name else each
+            for each in node.attribute
+            if not each.ref_attr_name or each.ref_attr_name in self.arguments
+        }
+
+    def version(self, node: onnx.NodeProto) -> int:
+        if (domain := _domain(node.domain)) not in self.opsets:
+            raise ValueError(f"the model imports no opset for its domain {domain!r}")
+        return self.opsets[domain]
+
+    def meaning(self, node: onnx.NodeProto) -> "Importer | onnx.FunctionProto | onnx.defs.OpSchema | None":
+        """The model's own function, else our importer, else the standard's definition by other ops."""
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            return function
+        if importer := imports.find(op_name(node), self.version(node)):
+            return importer
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.version(node), _domain(node.domain))
+        except onnx.defs.SchemaError:
+            return None
+        return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in owner.opset_import}
+
+
+def op_name(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else str(node.op_type)
+
+
+def describe(node: onnx.NodeProto) -> str:
+    return f"{op_name(node)} node {node.name or next(iter(node.output), '')!r}"
+
+
+def attribute_value(attribute: onnx.AttributeProto, path: Path | None) -> Any:
+    """Anything but a graph."""
+    if attribute.type == Attribute.TENSOR:
+        return array_of(attribute.t, path)
+    if attribute.type == Attribute.STRING:
+        return attribute.s.decode()
+    if attribute.type == Attribute.STRINGS:
+        return tuple(each.decode() for each in attribute.strings)
+    if attribute.type in (Attribute.INTS, Attribute.FLOATS):
+        return tuple(attribute.ints if attribute.type == Attribute.INTS else attribute.floats)
+    if attribute.type in (Attribute.INT, Attribute.FLOAT):
+        return attribute.i if attribute.type == Attribute.INT else attribute.f
+    raise NotImplementedError(
+        f"attribute {attribute.name}, a {Attribute.AttributeType.Name(attribute.type).lower()}"
+    )
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and the names that its subgraphs take from outside."""
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.type == Attribute.GRAPH:
+            graph = attribute.g
+            own = {each.name for each in (*graph.input, *graph.initializer)}
+            own.update(name for inner in graph.node for name in inner.output)
+            inner_reads = (name for inner in graph.node for name in _reads(inner))
+            yield from (
+                name for name in (*inner_reads, *(each.name for each in graph.output)) if name not in own
+            )
+
+
+def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.NodeProto]]:
+    """Numbered as in the file, and in its order as far as that is sound. Some tools write them in any."""
+    nodes = list(nodes)
+    writers: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if writers.setdefault(name, number) != number:
+                raise ModelError(f"two nodes both make {name!r}")
+    sources = {
+        number: {writers[name] for name in _reads(node) if name in writers}
+        for number, node in enumerate(nodes)
+    }
+    if all(source < number for number in sources for source in sources[number]):
+        return list(enumerate(nodes))
+    sorter, ready, order = graphlib.TopologicalSorter(sources), list[int](), []
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ModelError(f"its graph has a cycle, through {describe(nodes[error.args[1][0]])}") from None
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        sorter.done(number := heapq.heappop(ready))
+        order.append((number, nodes[number]))
+    return order
+
+
+class Survey:
+    """Counts every op and attribute that has no importer, in subgraphs and functions too."""
+
+    def __init__(self, missing: Counter[str]) -> None:
+        self._missing, self._nodes = missing, 0
+
+    def add(self, body: Body, context: Context) -> None:
+        self._nodes += len(body.node) + 1
+        if self._nodes > MOST_NODES:
+            raise ModelError(f"with its functions written out it has more than {MOST_NODES:,} nodes")
+        for node in body.node:
+            with blaming(describe(node)):
+                self._add_node(node, context)
+
+    def _add_node(self, node: onnx.NodeProto, context: Context) -> None:
+        meaning, values = context.meaning(node), dict[str, Any]()
+        if isinstance(meaning, onnx.FunctionProto):
+            self.add(meaning, context.inside(meaning, node))
+            return
+        for name, attribute in context.attributes(node).items():
+            if attribute.type == Attribute.GRAPH:
+                self.add(attribute.g, context.inside())
+                values[name] = Subgraph()
+            elif meaning is not None:
+                try:
+                    # Tensors may be large, and are read once, later.
+                    values[name] = (
+                        np.empty(0)
+                        if attribute.type == Attribute.TENSOR
+                        else attribute_value(attribute, None)
+                    )
+                except NotImplementedError as error:
+                    self._missing[f"{op_name(node)} with {error}"] += 1
+        if meaning is None:
+            self._missing[f"op {op_name(node)}"] += 1
+        elif isinstance(meaning, Importer):
+            self._missing.update(f"{op_name(node)} with {what}" for what in meaning.unsupported(values))
+        else:
+            self._missing.update(
+                f"{op_name(node)} with attribute {name}" for name in values.keys() - meaning.attributes.keys()
+            )

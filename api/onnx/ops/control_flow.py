@@ -1,0 +1,105 @@
+"""Constants, and the ops that own graphs."""
+
+from typing import Literal
+
+import numpy as np
+
+from oarlock import tensor
+from oarlock.arguments import Array
+from oarlock.graph.ops.control_flow import append_cond
+from oarlock.graph.ops.loops import Yield, append_scan, append_while
+from oarlock.graph.variable import Variable
+from oarlock.importing.model import constant
+from oarlock.importing.values import known
+from oarlock.onnx.table import Floats, Ints, Subgraph, imports
+
+
+@imports("Constant")
+def constant_node(
+    *,
+    value: Array | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+) -> Variable:
+    given = [
+        (value, None),
+        (value_int, "int64"),
+        (value_ints, "int64"),
+        (value_float, "float32"),
+        (value_floats, "float32"),
+    ]
+    arrays = [np.asarray(each, dtype) for each, dtype in given if each is not None]
+    if len(arrays) != 1:
+        raise ValueError("it must have exactly one value")
+    return constant(arrays[0])
+
+
+@imports("If")
+def if_(condition: Variable, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Variable]:
+    # Exporters often branch on a rank or a size, and the branches may then differ in rank.
+    if (value := known(condition)) is not None:
+        return (then_branch if value.item() else else_branch)([])
+    return list(append_cond(condition, lambda: then_branch([]), lambda: else_branch([])))
+
+
+@imports("Loop")
+def loop(
+    limit: Variable | None = None, condition: Variable | None = None, *first: Variable, body: Subgraph
+) -> list[Variable]:
+    if limit is None and condition is None:
+        raise ValueError("it has neither a trip count nor a condition, so it never ends")
+
+    def goes_on(turn: Variable, holds: Variable) -> Variable:
+        if limit is None:
+            return holds
+        return turn < limit.reshape([]) if condition is None else (turn < limit.reshape([])) & holds
+
+    def step(values: list[Variable]) -> Yield:
+        holds, *results = body(values)
+        following = [values[0] + 1, holds.reshape([]), *results[: len(first)]]
+        return Yield(following, results[len(first) :], goes_on(*following[:2]))
+
+    start = [
+        tensor.zeros([], "int64"),
+        tensor.ones([], "bool") if condition is None else condition.reshape([]),
+    ]
+    last, stacked = append_while(goes_on(*start), step, [*start, *first])
+    return [*last[2:], *stacked]
+
+
+@imports("Scan", since=9)
+def scan(
+    *inputs: Variable,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: tuple[Literal[0, 1], ...] = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: tuple[Literal[0, 1], ...] = (),
+) -> list[Variable]:
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise ValueError(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
+    count = len(inputs) - num_scan_inputs
+
+    def settings(given: Ints, length: int) -> Ints:
+        if given and len(given) != length:
+            raise ValueError(f"{list(given)} must have one entry for each of {length} tensors")
+        return given or (0,) * length
+
+    def step(held: list[Variable], slices: list[Variable]) -> tuple[list[Variable], list[Variable]]:
+        results = body([*held, *slices])
+        return results[:count], results[count:]
+
+    axes, backwards = (settings(each, num_scan_inputs) for each in (scan_input_axes, scan_input_directions))
+    scanned = [
+        tensor.moveaxis(each, axis, 0)[:: -1 if is_backwards else 1]
+        for each, axis, is_backwards in zip(inputs[count:], axes, backwards, strict=True)
+    ]
+    last, stacked = append_scan(step, inputs[:count], scanned)
+    axes, backwards = (settings(each, len(stacked)) for each in (scan_output_axes, scan_output_directions))
+    return last + [
+        tensor.moveaxis(each[:: -1 if is_backwards else 1], 0, axis)
+        for each, axis, is_backwards in zip(stacked, axes, backwards, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Ops that create, move and pick elements."""

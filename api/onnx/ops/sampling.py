@@ -1,0 +1,1 @@
+"""Ops that read images at computed positions."""
