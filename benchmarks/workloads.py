@@ -1,8 +1,8 @@
 """What is measured. A workload is written once and every engine runs it on the same numbers.
 
-Its function receives the engine's `ops` (abs, tanh, sigmoid, relu, max_pool, flatten, cross_entropy), the
-engine's callable form of each layer, and the feeds. A new workload is one entry in WORKLOADS, plus a line in
-each engine for an op or a kind of layer that none has used before.
+Its function receives the engine's `ops` (such as `tanh`, `attention` and `cross_entropy`), the engine's
+callable form of each layer, and the feeds. A new workload is one entry in WORKLOADS, plus a line in each
+engine for an op or a kind of layer that none has used before.
 """
 
 import itertools
@@ -29,6 +29,13 @@ class Convolution(NamedTuple):
     bias: np.ndarray
 
 
+class LayerNorm(NamedTuple):
+    """Over the last axis, with an epsilon of 1e-5."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+
+
 class EmbeddingSum(NamedTuple):
     """Adds up the rows that each sample's ids name. It comes first, and its gradient is sparse."""
 
@@ -46,7 +53,7 @@ class Case:
     kind: Literal["forward", "gradient", "train"]
     function: Callable
     feeds: list[np.ndarray]
-    layers: list[Linear | Convolution | EmbeddingSum] = field(default_factory=list)
+    layers: list[Linear | Convolution | LayerNorm | EmbeddingSum] = field(default_factory=list)
     optimizer: Literal["Adam", "SGD"] = "Adam"
 
 
@@ -155,6 +162,23 @@ def lenet(generator, batch, side, first, second, hidden, classes, window=5):
     return Case("train", function, feeds, layers)
 
 
+def block(generator, batch, tokens, width, heads):
+    """A pre-norm transformer block with a GELU layer four times as wide, fitted to a target."""
+
+    def function(ops, layers, x, target):
+        first_norm, second_norm, query, key, value, mix, widen, narrow = layers
+        normed = first_norm(x)
+        split = [each(normed).reshape([-1, tokens, heads, width // heads]) for each in (query, key, value)]
+        x = x + mix(ops.attention(*split).reshape([-1, tokens, width]))
+        x = x + narrow(ops.gelu(widen(second_norm(x))))
+        return ops.mean_square_error(x, target)
+
+    shapes = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
+    layers = [LayerNorm(np.ones(width, np.float32), np.zeros(width, np.float32)) for _ in range(2)]
+    layers += [random_linear(generator, *shape) for shape in shapes]
+    return Case("train", function, [random_values(generator, batch, tokens, width) for _ in range(2)], layers)
+
+
 def sparse(generator, batch, ids, rows, width, classes=10):
     def function(ops, layers, x, labels):
         return ops.cross_entropy(layers[1](layers[0](x)), labels)
@@ -175,5 +199,6 @@ WORKLOADS = {
     "mlp_small": Workload(mlp, (64, 64, 128, 10), (61, 67, 131, 11)),
     "mlp_wide": Workload(mlp, (128, 784, 512, 512, 10), (125, 787, 509, 521, 11)),
     "lenet": Workload(lenet, (64, 28, 16, 32, 128, 10), (61, 31, 17, 29, 131, 11)),
+    "block": Workload(block, (8, 64, 128, 4), (7, 61, 135, 5)),
     "sparse": Workload(sparse, (512, 20, 1_000_000, 32), (509, 19, 999_983, 37)),
 }

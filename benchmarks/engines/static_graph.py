@@ -1,8 +1,9 @@
 """A case as a static program, through the API that Oarlock and Paddle share."""
 
+import functools
 from types import SimpleNamespace
 
-from workloads import LEARNING_RATE, Convolution, EmbeddingSum
+from workloads import LEARNING_RATE, Convolution, EmbeddingSum, LayerNorm
 
 
 def make_layer(nn, values):
@@ -11,7 +12,14 @@ def make_layer(nn, values):
     if isinstance(values, Convolution):
         outputs, inputs, *window = values.weight.shape
         return nn.Conv2D(inputs, outputs, window)
-    return nn.Linear(*values.weight.shape)
+    return (nn.LayerNorm if isinstance(values, LayerNorm) else nn.Linear)(*values.weight.shape)
+
+
+def attention(framework, *operands):
+    """Written out, as in Paddle's MultiHeadAttention. The operands are [batch, tokens, heads, size]."""
+    query, key, value = (each.transpose([0, 2, 1, 3]) for each in operands)
+    scores = framework.matmul(query * query.shape[-1] ** -0.5, key, transpose_y=True)
+    return (framework.nn.functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
 
 
 def build_programs(framework, case):
@@ -25,6 +33,9 @@ def build_programs(framework, case):
         max_pool=functional.max_pool2d,
         flatten=lambda x: framework.flatten(x, 1),
         cross_entropy=functional.cross_entropy,
+        gelu=functional.gelu,
+        attention=functools.partial(attention, framework),
+        mean_square_error=functional.mse_loss,
     )
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup):

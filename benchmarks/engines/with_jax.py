@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workloads import LEARNING_RATE, Convolution
+from workloads import LEARNING_RATE, Convolution, LayerNorm
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -29,12 +29,17 @@ OPS = SimpleNamespace(
     max_pool=max_pool,
     flatten=lambda x: x.reshape(len(x), -1),
     cross_entropy=cross_entropy,
+    gelu=functools.partial(jax.nn.gelu, approximate=False),
+    attention=jax.nn.dot_product_attention,
+    mean_square_error=lambda x, target: jnp.square(x - target).mean(),
 )
 
 
 def apply_layer(layer, x):
     if isinstance(layer, Convolution):
         return jax.lax.conv(x, layer.weight, (1, 1), "VALID") + layer.bias[:, None, None]
+    if isinstance(layer, LayerNorm):
+        return jax.nn.standardize(x, epsilon=1e-5) * layer.weight + layer.bias
     return x @ layer.weight + layer.bias
 
 

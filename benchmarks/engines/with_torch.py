@@ -5,7 +5,13 @@ from types import SimpleNamespace
 
 import torch
 
-from workloads import LEARNING_RATE, Convolution, EmbeddingSum
+from workloads import LEARNING_RATE, Convolution, EmbeddingSum, LayerNorm
+
+
+def attention(*operands):
+    by_head = (each.transpose(1, 2) for each in operands)
+    return torch.nn.functional.scaled_dot_product_attention(*by_head).transpose(1, 2)
+
 
 OPS = SimpleNamespace(
     abs=torch.abs,
@@ -15,6 +21,9 @@ OPS = SimpleNamespace(
     max_pool=torch.nn.functional.max_pool2d,
     flatten=lambda x: torch.flatten(x, 1),
     cross_entropy=torch.nn.functional.cross_entropy,
+    gelu=torch.nn.functional.gelu,
+    attention=attention,
+    mean_square_error=torch.nn.functional.mse_loss,
 )
 
 
@@ -27,6 +36,8 @@ def make_layer(values, device):
         outputs, inputs, *window = weight.shape
         # A channels-last filter keeps the activations that way too, which makes the step faster.
         layer = torch.nn.Conv2d(inputs, outputs, window).to(memory_format=torch.channels_last)
+    elif isinstance(values, LayerNorm):
+        layer = torch.nn.LayerNorm(len(weight))
     else:
         layer, weight = torch.nn.Linear(*weight.shape), weight.T
     layer.load_state_dict({"weight": weight, "bias": bias})
