@@ -90,4 +90,4 @@ def _explaining(find_method: Callable[[Variable, str], Any]) -> Callable[[Variab
 
 
 sys.meta_path.append(_MissingModules)
-Variable.__getattr__ = _explaining(Variable.__getattr__)  # type: ignore[method-assign, assignment]
+Variable.__getattr__ = _explaining(Variable.__getattr__)  # type: ignore[method-assign]

@@ -1,7 +1,9 @@
 """Saving a program with its parameters, and building it again from the file."""
 
 import copy
+import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import oarlock
 from oarlock import nn, ops, static
 from oarlock.graph.definition import DEFINITIONS
 from oarlock.graph.files.container import read_file, write_file
+from oarlock.graph.ops.loops import append_scan
+from oarlock.graph.sizes import SymbolicSize
 from op_table import ROWS, build
 
 X = np.linspace(-1, 2, 12, dtype="float32").reshape(4, 3)
@@ -263,6 +267,26 @@ def test_any_part_of_a_file_may_be_of_the_wrong_type(path, saved):
         with pytest.raises(ValueError, match="cannot load"):
             static.load_inference_model(path, static.Executor())
     assert static.global_scope().local_var_names() == []
+
+
+def test_a_file_cannot_make_size_arithmetic_explode(path):
+    def step(_, slices):
+        size = slices[0].size
+        for _ in range(12):
+            size = size + size
+        return [], [size]
+
+    x = static.data("x", [0, None])
+    sizes = [*append_scan(step, [], [x])[1], *step([], [x.sum(0)])[1]]
+    static.save_inference_model(path, [x], sizes, static.Executor())
+    document, tensors = read_file(path)
+    del document["sha256"]
+    write_file(path, json.loads(json.dumps(document).replace('"add"', '"multiply"')), tensors)
+    # Twelve squarings of a symbol would be a product of 4,096.
+    with mock.patch.object(SymbolicSize, "__mul__", autospec=True, side_effect=SymbolicSize.__mul__) as spy:
+        _, _, fetches = static.load_inference_model(path, static.Executor())
+    assert [each.shape for each in fetches] == [[0], []]
+    assert max(len(factors) for call in spy.call_args_list for factors in call.args[0].terms) <= 2
 
 
 @pytest.mark.parametrize(

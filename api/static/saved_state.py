@@ -1,7 +1,7 @@
 """Taking a program's state out of the scope and its schedulers, and putting it back whole or not at all."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol, cast
 
 from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
@@ -16,6 +16,17 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.interrupts import uninterrupted
 
 _MOST_LISTED = 8
+
+
+class _Scheduler(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+
+
+def _schedulers(program: Program) -> Mapping[str, _Scheduler]:
+    """The lower layers only call a scheduler, and so know no more of its type."""
+    return cast(Mapping[str, _Scheduler], program.schedules)
 
 
 def listed(names: Iterable[str]) -> str:
@@ -85,7 +96,7 @@ def matching(
 
 def encoded_schedules(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
     encoded = {}
-    for name, scheduler in program.schedules.items():
+    for name, scheduler in _schedulers(program).items():
         try:
             encoded[name] = encode(dict(scheduler.state_dict()), tensors)
         except TypeError as error:
@@ -100,12 +111,12 @@ def restore_schedules(program: Program, states: Mapping[str, Mapping[str, Any]])
             f"it has no scheduler's state for {listed(missing)}, which a scheduler sets in the program; to "
             "load only the weights, pass var_list=program.all_parameters()"
         )
-    before = {name: scheduler.state_dict() for name, scheduler in program.schedules.items()}
+    before = {name: scheduler.state_dict() for name, scheduler in _schedulers(program).items()}
     try:
-        for name, scheduler in program.schedules.items():
+        for name, scheduler in _schedulers(program).items():
             scheduler.set_state_dict(dict(states[name]))
     except BaseException:
-        for name, scheduler in program.schedules.items():
+        for name, scheduler in _schedulers(program).items():
             scheduler.set_state_dict(before[name])
         raise
 

@@ -68,7 +68,7 @@ def _listed_state(var_list: Sequence[Variable]) -> list[Variable]:
     return variables
 
 
-def save(program: Program, model_path: PathName, protocol: int = 4, **configs: object) -> None:
+def save(program: Program, model_path: PathName, protocol: int = 4, **configs: Any) -> None:
     """Writes all that resuming `program` needs to `<model_path>.oarlock-state`.
 
     That is its persistable variables in the global scope, its schedulers and the random state. `protocol`

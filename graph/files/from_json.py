@@ -1,7 +1,8 @@
 """Building the program that a file describes. Each op is appended anew, so its shape rule checks the file."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -96,13 +97,14 @@ class _Reader:
             outputs.append(output)
             declared.append(output.meta)
         device = described.get("device")
-        with builder.building(
+        marks = builder.building(
             block=block,
             role="forward",
             source=source,
             device=None if device is None else as_place(device).backend,
             name_scope=expect(described.get("name_scope", ""), str, "a name scope"),
-        ):
+        )
+        with marks, _zeros_hidden(inputs if described.get("blocks") else {}):
             given = builder.given_attributes(definition, inputs, attributes)
             try:
                 operator = builder.append_op(op_type, definition.arguments(inputs), given, outputs)
@@ -155,6 +157,18 @@ def _inputs(block: Block, definition: OpDefinition, described: Json) -> dict[str
         if slot not in takes_many or not (takes_many[slot] or len(variables) == 1):
             raise ValueError(f"op {definition.name} does not take {len(variables)} inputs as {slot!r}")
     return inputs
+
+
+@contextmanager
+def _zeros_hidden(inputs: Mapping[str, list[Variable]]) -> Iterator[None]:
+    """The rule of a loop of no steps would infer its body anew, with no `_settled` to bound the work."""
+    metas = {each: each.meta for variables in inputs.values() for each in variables if 0 in each.meta.shape}
+    for variable, meta in metas.items():
+        shape = tuple(unknown_size() if size == 0 else size for size in meta.shape)
+        variable.meta = replace(meta, shape=shape, contents=None)
+    yield
+    for variable, meta in metas.items():
+        variable.meta = meta
 
 
 def _settled(declared: TensorMeta, inferred: TensorMeta) -> TensorMeta:

@@ -1,0 +1,68 @@
+"""The version-1 files in tests/saved/, which every later release must open with these tests unchanged."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+import oarlock
+from oarlock import static
+
+PREFIX = Path(__file__).parent / "saved" / "version_1"
+# Which inputs dropout kept in each step of the run that wrote the checkpoint after its third.
+KEPT = ["101001111001", "011100100110", "000110100100", "011011010100", "101001011001"]
+
+
+def wave(*shape, phase=0.0):
+    return np.sin(np.arange(math.prod(shape)) * 1.7 + phase).reshape(shape).astype("float32")
+
+
+def test_the_checkpoint_resumes_its_run(executor):
+    kept = oarlock.nn.functional.dropout(static.data("x", [None, 3]), 0.5)
+    parameter = static.create_parameter([3, 2], "float32", "w")
+    scheduler = oarlock.optimizer.lr.ExponentialDecay(0.1, gamma=0.5)
+    oarlock.optimizer.Adam(scheduler).minimize(oarlock.square(kept @ parameter - 1).mean())
+    static.load(static.default_main_program(), PREFIX)
+
+    x, weight, first, second = wave(4, 3, phase=1), wave(3, 2).astype("float64"), 0, 0
+    for step, mask in enumerate(KEPT, 1):
+        inputs = x * 2.0 * np.array([*map(int, mask)]).reshape(4, 3)
+        gradient = inputs.T @ (inputs @ weight - 1) / 4
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        direction = first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
+        weight = weight - 0.1 * 0.5 ** (step - 1) * direction
+        if step > 3:
+            results = executor.run(feed={"x": x}, fetch_list=[kept, parameter])
+            scheduler.step()
+            np.testing.assert_array_equal(results[0], inputs)
+            np.testing.assert_allclose(results[1], weight, atol=2e-6)
+
+
+def expected_features(image):
+    padded = np.pad(image.astype("float64"), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2]
+    bias, scale, shift, mean, variance = (wave(3, 1, 1, phase=phase) for phase in range(1, 6))
+    convolved = np.einsum("nchwij,ocij->nohw", windows, wave(3, 2, 3, 3)) + bias
+    rows = np.maximum((convolved - mean) / np.sqrt(variance + 2 + 1e-5) * scale + shift + 1, 0).reshape(
+        -1, 12
+    )
+    normalized = (rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + 1e-5)
+    return normalized * wave(12, phase=6) + wave(12, phase=7)
+
+
+def test_the_model_gives_its_results(executor):
+    program, feed_names, fetch_vars = static.load_inference_model(PREFIX, executor)
+    assert feed_names == ["image", "count"]
+    constants = [
+        *(np.array([value]) for value in (2**63 - 1, 2**53 + 1, 0.9, -0.0, -math.inf, math.nan)),
+        np.array([True, False]),
+        np.array([1.5, -2], oarlock.bfloat16),
+    ]
+    for batch, count in [(2, 0), (3, 4)]:
+        image = wave(batch, 2, 4, 4, phase=0.3)
+        result, *rest = executor.run(program, {"image": image, "count": count}, fetch_vars)
+        looped = expected_features(image) * (2 - 0.5**count)
+        np.testing.assert_allclose(result, -looped if count > 2 else looped + 10, atol=2e-5)
+        assert [(each.dtype, each.tobytes()) for each in rest] == [
+            (each.dtype, each.tobytes()) for each in constants
+        ]
