@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.graph.builder import append_op, apply, current_block, full, literal, shape_of, size_of
-from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, DType
+from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, INT64, DType
 from oarlock.graph.variable import Variable
 
 
@@ -85,7 +85,7 @@ class _Mask(NamedTuple):
         if isinstance(self.source, Variable):
             return flat_positions(self.checked(sizes))
         # Reading the checked mask's size keeps the check in the plan.
-        count = apply("count", self.checked(sizes), axes=(), dtype=np.dtype(np.int64))
+        count = apply("count", self.checked(sizes), axes=(), dtype=INT64)
         return literal(np.flatnonzero(self.source)) * count
 
     def checked(self, sizes: Sequence[Any]) -> Variable:
@@ -161,12 +161,14 @@ class _Selection:
         return gather_at(self.view, self._indices(), self.axis) if self.arrays else self.view
 
     def write(self, value: Variable) -> Variable:
-        first, *others = list(self.arrays.values()) or [None]
+        first = next(iter(self.arrays.values()), None)
         behind = self.view.ndim - self.axis - 1
         if first is None:
             new = _fitted(value, sizes_of(self.view))
         elif (
-            isinstance(first, tuple) and not others and set(value.shape[: max(value.ndim - behind, 0)]) <= {1}
+            isinstance(first, tuple)
+            and len(self.arrays) == 1
+            and set(value.shape[: max(value.ndim - behind, 0)]) <= {1}
         ):
             # Every position gets the same value, so nobody needs to count them.
             mask = apply("flatten", first[0].checked(first[1]), start=0, end=len(first[1]))
@@ -195,8 +197,8 @@ def assign_item(variable: Variable, index: Any, value: Any) -> None:
     """Writes the variable anew. Ops that were added before go on reading what it held."""
     is_source = variable.op is None or all(each.dtype not in FLOATS for each in variable.op.input_variables)
     append_op("assign", [setitem(variable, index, value)], {}, outputs=[variable])
-    # A feed or a tensor of zeros stops gradients only because none could come from it. Now one can.
-    if is_source and not variable.persistable and isinstance(value, Variable) and not value.stop_gradient:
+    # A feed or a constant stops gradients only because none could come from it. Now one can.
+    if is_source and not variable.persistable:
         variable.stop_gradient = False
 
 

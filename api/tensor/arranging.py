@@ -57,7 +57,7 @@ def _folded(positions: Variable, size: Any, mode: str) -> Variable:
     if mode == "replicate":
         return elementwise("maximum", elementwise("minimum", positions, size - 1), 0)
     if mode == "circular":
-        return positions % size
+        return elementwise("remainder", positions, size)
     period = 2 * (size - 1)
     return elementwise("minimum", positions % period, -positions % period)
 
@@ -180,7 +180,7 @@ def repeat_interleave(
     axis = normalize_axis(0 if axis is None else as_integer(axis, "axis"), x.ndim)
     if getattr(repeats, "ndim", 0):
         counts = apply("in_range", repeats, limit=None, what="the repeats")
-        if counts.shape == [1]:
+        if counts.shape in ([1], [-1]):
             counts = apply("expand", counts, shape=[size_of(x, axis)])
         rule = "there must be one count of repeats, or one for each element along the axis"
         counts = apply("require_shape", counts, shape=[size_of(x, axis)], rule=rule)

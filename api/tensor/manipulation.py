@@ -170,7 +170,7 @@ def moveaxis(x: Tensor, source: Axes, destination: Axes, name: str | None = None
     return transpose(x, order)
 
 
-def swapaxes(x: Tensor, perm: Axes, axis2: SupportsIndex | None = None, /) -> Variable:
+def swapaxes(x: Tensor, perm: Axes, axis2: SupportsIndex | None = None) -> Variable:
     """Exchanges two axes. As in Paddle, one list of all the axes makes it `transpose`."""
     x = as_variable(x)
     if axis2 is None:

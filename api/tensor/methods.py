@@ -8,7 +8,18 @@ from oarlock.graph.variable import Variable
 # What Paddle calls a first argument that is one tensor.
 _TENSORS = ("x", "input", "arr", "condition", "sorted_sequence", "tensor")
 # `shape` is a property, and the rest take a list of tensors, or an array.
-_NOT_METHODS = ("add_n", "assign", "concat", "shape", "stack", "hstack", "vstack", "dstack", "column_stack")
+_NOT_METHODS = (
+    "broadcast_tensors",
+    "add_n",
+    "assign",
+    "concat",
+    "shape",
+    "stack",
+    "hstack",
+    "vstack",
+    "dstack",
+    "column_stack",
+)
 
 
 def add_methods(functions: Mapping[str, Callable[..., Any]]) -> None:

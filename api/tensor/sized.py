@@ -59,7 +59,7 @@ def tensor_split(
     """A number of parts whose sizes differ by at most 1, the larger first; or the parts between indices."""
     x = as_variable(x)
     axis = normalize_axis(as_integer(axis, "axis"), x.ndim)
-    if isinstance(num_or_indices, list | tuple) or getattr(num_or_indices, "ndim", 0):
+    if isinstance(num_or_indices, list | tuple) or getattr(num_or_indices, "ndim", 0) > 0:
         given = list(num_or_indices) if isinstance(num_or_indices, Variable) else as_sequence(num_or_indices)
         cuts = [as_size(each, "an index") for each in given]
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.graph.builder import apply, full
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import FLOATS, INT64, NUMBERS
+from oarlock.graph.dtypes import ALL, FLOATS, INT64, NUMBERS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis, same_shape
@@ -96,6 +96,7 @@ class RunningExtreme(_Scan):
     """Where the `largest` or smallest element so far is. Of equals the last wins, and NaN beats a number."""
 
     name = "running_extreme"
+    accepts = ALL
 
     def infer_meta(self, x: TensorMeta, *, axis: int, **_: Any) -> TensorMeta:
         return TensorMeta(super().infer_meta(x, axis=axis).shape, INT64)

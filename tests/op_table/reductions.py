@@ -3,7 +3,7 @@
 import numpy as np
 
 import oarlock
-from op_table.rows import ALL, FLOATS, NUMBERS, Bad, Case, always, row, special_rows
+from op_table.rows import ALL, FLOATS, NUMBERS, Bad, Case, always, only, row, special_rows
 
 ONE_AXIS = [
     Case((3, 67), axis=-1),
@@ -55,6 +55,15 @@ reduction(
     dtypes=FLOATS,
     order=2,
     bad=[NO_SUCH_AXIS, Bad(Case((3,)), TypeError, "cast it first", "int32")],
+)
+reduction(
+    "prod",
+    [Case((3, 19), axis=-1), Case((5, 3), axis=0, keepdim=True), Case((0, 3), axis=0)],
+    lambda x, **options: x.prod(dtype=x.dtype, **options),
+    dtypes=("float32", "int32"),
+    domain=(-1.5, 1.5),
+    specials=only(["float32"], special_rows),
+    order=2,
 )
 reduction("max", ONE_AXIS + SEVERAL_AXES + LONG, domain=(-5, 0), exact=True, order=2, bad=[NO_ELEMENTS])
 reduction("min", ONE_AXIS[:6], domain=(1, 5), exact=True, bad=[NO_ELEMENTS])

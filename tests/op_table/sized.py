@@ -3,6 +3,7 @@
 import numpy as np
 
 import oarlock
+from oarlock.tensor.arranging import pad_axes
 from op_table.rows import NUMBERS, Bad, Case, KnownCase, always, integers, row, scalar
 
 
@@ -182,4 +183,33 @@ row(
     result=always("int32"),
     order=0,
     fed_shape=True,
+)
+
+
+def padded(x, pads, value):
+    before, after = np.maximum(pads, 0)
+    whole = np.pad(x, [(1, 0), (before, after)], constant_values=value)
+    return whole[:, before - pads[0] : whole.shape[1] - (after - pads[1])]
+
+
+row(
+    "pad",
+    lambda x, pads, value: pad_axes(x, [(1, 0), (pads[0], pads[1])], value=value),
+    padded,
+    [Case((2, 5), integers(2, -1), ()), Case((2, 5), integers(-5, 3), ())],
+    dtypes=("float32", "float16"),
+    exact=True,
+    fed_shape=True,
+    order=2,
+    bad=[Bad(Case((2, 5), integers(-3, -3), ()), ValueError, "cut more than there is")],
+)
+row(
+    "unflatten",
+    lambda x: oarlock.tril(oarlock.unflatten(x, 0, [-1, 3]), 1),
+    lambda x: np.tril(x.reshape(-1, 3), 1),
+    [Case((12,))],
+    dtypes=("float32",),
+    exact=True,
+    order=0,
+    bad=[Bad(Case((7,)), ValueError, "cannot part an axis of size 7")],
 )
