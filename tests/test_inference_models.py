@@ -56,8 +56,8 @@ def define(name):
 def test_each_row_of_the_op_table_survives(row, path):
     built = build(row, row.cases[:3], row.dtypes[0], unknown_sizes=True)
     feeds = [built.program.global_block().var(name) for name in built.feed]
-    executor = static.Executor(mode="reference")
-    round_trip(executor, path, feeds, built.fetches, built.feed.values(), program=built.program)
+    executor, clone = static.Executor(mode="reference"), built.program.clone(for_test=True)
+    round_trip(executor, path, feeds, built.fetches, built.feed.values(), program=clone)
 
 
 def test_training_is_cut_away_and_an_unused_feed_is_kept(executor, path):
