@@ -21,7 +21,7 @@ def batch_norm(
     input: Variable,
     act: str | None = None,
     is_test: bool = False,
-    momentum: float = 0.9,
+    momentum: float | Variable = 0.9,
     epsilon: float = 1e-05,
     param_attr: Attribute = None,
     bias_attr: Attribute = None,

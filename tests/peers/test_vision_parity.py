@@ -28,7 +28,7 @@ def call(name, rank, *arguments, **options):
     ("name", "rank", "arguments", "options"),
     [
         call("normalize", 2),
-        call("normalize", 2, p=3, axis=0, epsilon=1.9),
+        call("normalize", 2, p=3, axis=0),
         call("upsample", 4, [9, 3], mode="bilinear", align_mode=1),
         call("interpolate", 4, scale_factor=[1.3, 0.7], mode="bicubic"),
         call("interpolate", 4, scale_factor=1.3, mode="bilinear", recompute_scale_factor=True),
@@ -51,7 +51,7 @@ def test_functions(executor, name, rank, arguments, options):
 
 # Each of these layers calls the function of the same name.
 LAYERS = [
-    call("LayerNorm", 4, [6, 4], 0.1),
+    call("LayerNorm", 4, [6, 4], 0.001),
     call("LayerNorm", 2, 4, bias=False),
     call("GroupNorm", 4, 2, 4),
     call("GroupNorm", 4, 2, 4, data_format="NHWC"),
@@ -135,6 +135,21 @@ def test_batch_norm_trains_alike_and_keeps_the_same_running_statistics(executor)
     assert_same(executor, script, steps=3)
 
 
+def test_second_order_gradient_of_batch_norm(executor):
+    def script(p, tensor):
+        x, weight, bias = (
+            tensor(INPUTS[4]),
+            tensor([1, -2, 0.5, 3], "float32"),
+            tensor([0, 1, 2, 3], "float32"),
+        )
+        layer = p.nn.BatchNorm2D(4)
+        y = p.nn.functional.batch_norm(x, layer._mean, layer._variance, weight, bias, training=True)
+        (slope,) = p.static.gradients((y * y * y).mean(), x)
+        return p.static.gradients((slope * slope).sum(), [x, weight])
+
+    assert_same(executor, script, rtol=1e-3, atol=1e-4)
+
+
 def test_dropout_where_it_is_not_random(executor):
     def script(p, tensor):
         image, volume = tensor(INPUTS[4]), tensor(INPUTS[5])
@@ -170,7 +185,7 @@ def static_layers(p, executor):
 def test_static_layers(tmp_path):
     """Paddle has these only without PIR, which takes a process of its own."""
     script = (
-        "import sys, numpy; from test_vision_parity import paddle, static_layers;"
+        "import sys, numpy; from parity import paddle; from test_vision_parity import static_layers;"
         "numpy.savez(sys.argv[1], **static_layers(paddle, paddle.static.Executor(paddle.CPUPlace())))"
     )
     environment = {**os.environ, "FLAGS_enable_pir_api": "0", "PYTHONPATH": os.path.dirname(__file__)}

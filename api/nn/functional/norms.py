@@ -104,7 +104,7 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float = 0.9,
+    momentum: float | Variable = 0.9,
     epsilon: float = 1e-05,
     data_format: str = "NCHW",
     use_global_stats: bool | None = None,
@@ -114,7 +114,8 @@ def batch_norm(
 
     The running variance is the biased one. `use_global_stats` overrides both `training` and a test clone.
     """
-    x, momentum = _as_floats(x), as_number(momentum, "momentum")
+    x = _as_floats(x)
+    momentum = momentum if isinstance(momentum, Variable) else as_number(momentum, "momentum")
     is_test = not training if use_global_stats is None else bool(use_global_stats)
     if is_test and (running_mean is None or running_var is None):
         raise ValueError("outside training, batch_norm needs running_mean and running_var")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.arguments import Shape, Tensor, as_integers, as_number
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, elementwise, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOATS, INT32, INT64
 from oarlock.graph.ops.elementwise import choose
@@ -196,6 +196,16 @@ def adaptive_max_pool2d(
     return _adaptive_max_pool(x, 2, output_size, return_mask)
 
 
+def _covered(size: Any, taps: int, stride: int, dilation: int) -> Variable:
+    """The [stops, taps] pixels that a window meets along one axis."""
+    count = (size - (taps - 1) * dilation - 1) // stride + 1
+    stops = numbers(count)
+    if isinstance(count, Variable):
+        rule = "the window must fit into the padded image at least once"
+        stops = apply("require_shape", stops, shape=(elementwise("maximum", count, 1),), rule=rule)
+    return column(stops) * stride + numbers(taps) * dilation
+
+
 def unfold(
     x: Tensor,
     kernel_sizes: Extent,
@@ -217,9 +227,8 @@ def unfold(
     sweeps(images.meta.shape, window, (steps[0], steps[1]), (top, bottom, left, right), (gaps[0], gaps[1]))
     canvas = pad_axes(images, [(0, 0), (0, 0), (top, bottom), (left, right)], "constant", 0)
     rows, columns = (
-        column(numbers((size_of(canvas, axis) - (taps - 1) * gap - 1) // step + 1)) * step
-        + numbers(taps) * gap
-        for axis, taps, step, gap in zip((2, 3), window, steps, gaps, strict=True)
+        _covered(size_of(canvas, axis), *sliding)
+        for axis, *sliding in zip((2, 3), window, steps, gaps, strict=True)
     )
     pixels = _flat(_pixel_numbers(rows, columns, size_of(canvas, 3)), 0, 2)
     return _flat(apply("gather", _flat(canvas, 2, 4), pixels.T, axis=2), 1, 3)
