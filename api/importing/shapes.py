@@ -1,0 +1,61 @@
+"""Sizes that a model passes as tensors. They stay size arithmetic, so that no segment ends at one."""
+
+from typing import Any
+
+from oarlock.graph.builder import apply, elementwise
+from oarlock.graph.dtypes import INDICES, INT64
+from oarlock.graph.sizes import is_static, normalize_axis
+from oarlock.graph.variable import Variable
+from oarlock.importing.values import integers, known
+
+
+def entries(sizes: Variable, what: str) -> list[Any]:
+    """The elements of an integer tensor: an int for each that is known, and otherwise a 0-d tensor."""
+    if sizes.dtype.kind not in "iu" or sizes.ndim > 1:
+        raise TypeError(f"{what} must be an integer tensor of rank 0 or 1, not {sizes.meta}")
+    if known(sizes) is not None or not is_static(sizes.meta.shape) or not sizes.meta.is_tiny:
+        return list(integers(sizes, what))
+    if sizes.dtype not in INDICES:
+        sizes = sizes.astype(INT64)
+    if not sizes.ndim:
+        return [sizes]
+    contents = sizes.meta.contents or [None] * sizes.shape[0]
+    return [
+        size if isinstance(size, int) else apply("select", sizes, axis=0, index=index)
+        for index, size in enumerate(contents)
+    ]
+
+
+def only_entry(size: Variable, what: str) -> Any:
+    if len(listed := entries(size, what)) != 1:
+        raise ValueError(f"{what} must be one number, not {size.meta}")
+    return listed[0]
+
+
+def as_shape(sizes: Variable, what: str) -> Any:
+    """A value for an attribute that is a list of sizes."""
+    is_whole = sizes.meta.can_hold_sizes and known(sizes) is None
+    return sizes if is_whole else entries(sizes, what)
+
+
+def is_exactly(size: Any, number: int) -> bool:
+    """Whether a size is known to be that number."""
+    return isinstance(size, int) and size == number
+
+
+def larger(first: Any, second: Any) -> Any:
+    are_known = isinstance(first, int) and isinstance(second, int)
+    return max(first, second) if are_known else elementwise("maximum", first, second)
+
+
+def smaller(first: Any, second: Any) -> Any:
+    are_known = isinstance(first, int) and isinstance(second, int)
+    return min(first, second) if are_known else elementwise("minimum", first, second)
+
+
+def distinct_axes(axes: tuple[int, ...], rank: int) -> list[int]:
+    """Counted from the front, in the order given."""
+    listed = [normalize_axis(axis, rank) for axis in axes]
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"the axes {list(axes)} name one axis twice")
+    return listed
