@@ -49,7 +49,10 @@ def check_contents(wheel: Path) -> None:
         sys.exit(f"{wheel.name} must install oarlock alone, but installs {sorted(top_level)}")
     data = [*(ROOT / "graph/dump/page").iterdir(), *(ROOT / "kernels/gpu").glob("*.cuh")]
     installed = {Path("oarlock", file.relative_to(ROOT)) for file in data}
-    if missing := {*source_files(), *installed, Path("oarlock/py.typed")} - paths:
+    if (
+        missing := {*source_files(), *installed, Path("oarlock/py.typed"), Path("oarlock/paddle_names.txt")}
+        - paths
+    ):
         sys.exit(f"{wheel.name} lacks {sorted(map(str, missing))}")
 
 

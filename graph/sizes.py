@@ -9,6 +9,7 @@ assume the usual case, and under `recording_guards` they record it so that a bin
 
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 _serials = itertools.count()
 _MOST_TERMS = 16
+_MOST_FACTORS = 32
 
 
 class Symbol:
@@ -66,6 +68,10 @@ class SymbolicSize:
     def __mul__(self, other: "Size") -> "Size":
         if other == 1:
             return self
+        # Sums that are multiplied again and again would otherwise grow exponentially.
+        longest = max(map(len, self.terms)) + max(map(len, _terms(other)))
+        if len(self.terms) * len(_terms(other)) > _MOST_TERMS**2 or longest > _MOST_FACTORS:
+            return derive(operator.mul, self, other)
         return _collect(
             (tuple(sorted(left + right)), first * second)
             for left, first in self.terms.items()

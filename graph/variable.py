@@ -123,6 +123,13 @@ class Variable:
     __and__ = __rand__ = _operator("bitwise_and")
     __or__ = __ror__ = _operator("bitwise_or")
     __xor__ = __rxor__ = _operator("bitwise_xor")
+
+    def __lshift__(self, bits: Any) -> "Variable":
+        return self.bitwise_left_shift(bits)  # type: ignore[no-any-return]
+
+    def __rshift__(self, bits: Any) -> "Variable":
+        return self.bitwise_right_shift(bits)  # type: ignore[no-any-return]
+
     __lt__, __le__ = _operator("less_than"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
@@ -187,6 +194,8 @@ class Parameter(Variable):
     def __init__(self, block: "Block", name: str, meta: TensorMeta) -> None:
         super().__init__(block, name, meta, persistable=True)
         self.optimize_attr = {"learning_rate": 1.0}
+        self.regularizer: Any = None
+        self.need_clip = True
 
     @property
     def trainable(self) -> bool:

@@ -390,3 +390,15 @@ def test_bad_arguments(build, error, message):
     x = static.data("x", [None, 3])
     with pytest.raises(error, match=message):
         build(x)
+
+
+def test_a_global_initializer_replaces_defaults_but_not_a_given_one(executor):
+    initializer = oarlock.nn.initializer
+    initializer.set_global_initializer(initializer.Constant(2), initializer.Constant(3))
+    try:
+        usual, given = oarlock.nn.Linear(1, 1), oarlock.nn.Linear(1, 1, initializer.Constant(5))
+    finally:
+        initializer.set_global_initializer(None)
+    fetches = [usual.weight, usual.bias, given.weight, oarlock.nn.Linear(1, 1).bias]
+    executor.run(oarlock.static.default_startup_program())
+    assert [each.item() for each in executor.run(fetch_list=fetches)] == [2, 3, 5, 0]

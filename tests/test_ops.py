@@ -14,7 +14,6 @@ from op_table import FLOATS, ROWS, build, gradient_cases, objective, programs, s
 # kinds cover.
 TESTED_ELSEWHERE = {
     "add_rows",
-    "first_rows",
     "get_tensor_from_selected_rows",
     "lod_like",
     "lod_part",
@@ -26,7 +25,6 @@ TESTED_ELSEWHERE = {
     "unique_rows",
     "memcpy",
     "transfer_layout",
-    "require_shape",
     "cond",
     "sgd",
     "momentum",
@@ -45,7 +43,6 @@ TESTED_ELSEWHERE = {
     "scan",
     "print",
     "py_func",
-    "next_key",
 }
 # Relative to the result, and to 1 where terms may have cancelled.
 TOLERANCES = {"float64": 1e-13, "float32": 4e-6, "float16": 4e-3, "bfloat16": 3e-2}

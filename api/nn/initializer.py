@@ -28,6 +28,7 @@ __all__ = [
     "XavierNormal",
     "XavierUniform",
     "calculate_gain",
+    "set_global_initializer",
 ]
 
 
@@ -254,3 +255,19 @@ class KaimingNormal(_FanScaled):
 
 class KaimingUniform(KaimingNormal):
     _is_uniform = True
+
+
+# For weights, and for biases.
+_global: list[Initializer | None] = [None, None]
+
+
+def set_global_initializer(weight_init: Initializer | None, bias_init: Initializer | None = None) -> None:
+    """Replaces the layers' defaults for the float parameters made from now on. None restores them."""
+    for each in (weight_init, bias_init):
+        if each is not None and not isinstance(each, Initializer):
+            raise TypeError(f"an initializer must be an instance from nn.initializer, not {each!r}")
+    _global[:] = weight_init, bias_init
+
+
+def global_initializer(is_bias: bool, dtype: DType) -> Initializer | None:
+    return _global[is_bias] if dtype in FLOATS else None

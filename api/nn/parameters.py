@@ -10,7 +10,7 @@ from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.variable import Parameter, Variable
-from oarlock.nn.initializer import Constant, Initializer, XavierUniform
+from oarlock.nn.initializer import Constant, Initializer, XavierUniform, global_initializer
 from oarlock.regularizer import WeightDecayRegularizer
 from oarlock.tensor.creation import assign, full, on_host
 
@@ -90,9 +90,10 @@ def new_parameter(
     parameter = Parameter(builder.default_main_program().global_block(), name, meta)
     parameter.trainable = attr.trainable
     parameter.optimize_attr = {"learning_rate": attr.learning_rate}
-    vars(parameter).update(regularizer=attr.regularizer, need_clip=attr.need_clip)
+    parameter.regularizer, parameter.need_clip = attr.regularizer, attr.need_clip
     usual = Constant() if is_bias or meta.dtype not in FLOATS else XavierUniform()
-    declared = _declare(parameter, attr.initializer or default_initializer or usual)
+    chosen = attr.initializer or global_initializer(is_bias, meta.dtype) or default_initializer or usual
+    declared = _declare(parameter, chosen)
     assert isinstance(declared, Parameter)
     return declared
 

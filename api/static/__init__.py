@@ -14,6 +14,7 @@ from oarlock.graph.builder import (
     name_scope as name_scope,
     program_guard as program_guard,
 )
+from oarlock.graph.indexing import setitem as setitem
 from oarlock.graph.program import Block as Block, Operator as Operator, Program as Program
 from oarlock.graph.variable import Parameter as Parameter, Variable as Variable
 from oarlock.metric import accuracy as accuracy

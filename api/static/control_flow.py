@@ -1,7 +1,7 @@
 """Branches and loops."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from oarlock import tensor
@@ -10,28 +10,12 @@ from oarlock.graph.dtypes import INTEGERS, promote_with_number
 from oarlock.graph.ops.control_flow import append_cond
 from oarlock.graph.ops.loops import Yield, append_while
 from oarlock.graph.variable import Variable
+from oarlock.nests import arranged, leaves
 from oarlock.static.effects import py_func
 
 __all__ = ["case", "cond", "py_func", "switch_case", "while_loop"]
 
 Branch: TypeAlias = Callable[[], Any]
-
-
-def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """`nest` with `function` of everything in its lists, tuples and dictionaries that is not None."""
-    if isinstance(nest, dict):
-        mapped = {key: _map_leaves(function, nest[key]) for key in sorted(nest)}
-        return {key: mapped[key] for key in nest}
-    if isinstance(nest, list | tuple):
-        members = [_map_leaves(function, member) for member in nest]
-        return type(nest)(*members) if hasattr(nest, "_fields") else type(nest)(members)
-    return None if nest is None else function(nest)
-
-
-def _leaves(nest: Any) -> list[Any]:
-    leaves: list[Any] = []
-    _map_leaves(leaves.append, nest)
-    return leaves
 
 
 def _arrangement(nest: Any) -> Any:
@@ -41,11 +25,6 @@ def _arrangement(nest: Any) -> Any:
     if isinstance(nest, list | tuple):
         return [_arrangement(member) for member in nest]
     return None if nest is None else "tensor"
-
-
-def _arranged(leaves: Iterable[Variable], like: Any) -> Any:
-    remaining = iter(leaves)
-    return _map_leaves(lambda _: next(remaining), like)
 
 
 def _as_tensor(leaf: Any) -> Variable:
@@ -72,13 +51,13 @@ def cond(
         arrangements = list(map(_arrangement, returned))
         if arrangements[-1] != arrangements[0]:
             raise ValueError(f"all branches must return the same arrangement, but two return {arrangements}")
-        return list(map(_as_tensor, _leaves(returned[-1])))
+        return list(map(_as_tensor, leaves(returned[-1])))
 
     for branch in (true_fn, false_fn):
         if branch is not None:
             _require_function(branch, "a branch of cond")
     results = append_cond(as_variable(pred, "pred"), lambda: build(true_fn), lambda: build(false_fn))
-    return _arranged(results, returned[0])
+    return arranged(results, returned[0])
 
 
 def case(
@@ -138,23 +117,23 @@ def while_loop(
     if not isinstance(loop_vars, list | tuple):
         raise TypeError(f"loop_vars must be a list of variables, but it is {loop_vars!r}")
     nest = list(loop_vars)
-    first = list(map(_as_tensor, _leaves(nest)))
+    first = list(map(_as_tensor, leaves(nest)))
     if not first:
         raise ValueError("loop_vars must hold at least one variable")
 
     def holds(values: list[Variable]) -> Variable:
-        return as_variable(cond(*_arranged(values, nest)), "the result of while_loop's cond")
+        return as_variable(cond(*arranged(values, nest)), "the result of while_loop's cond")
 
     def step(values: list[Variable]) -> Yield:
-        returned, expected = body(*_arranged(values, nest)), _arrangement(nest)
+        returned, expected = body(*arranged(values, nest)), _arrangement(nest)
         if _arrangement(returned) != expected != _arrangement([returned]):
             raise ValueError(
                 f"the body must return the arrangement of loop_vars, {expected}, not {_arrangement(returned)}"
             )
-        following = list(map(_next_value, _leaves(returned), values))
+        following = list(map(_next_value, leaves(returned), values))
         return Yield(following, condition=holds(following))
 
-    return _arranged(append_while(holds(first), step, first)[0], nest)  # type: ignore[no-any-return]
+    return arranged(append_while(holds(first), step, first)[0], nest)  # type: ignore[no-any-return]
 
 
 def _next_value(leaf: Any, previous: Variable) -> Variable:

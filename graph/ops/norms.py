@@ -8,7 +8,7 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtyp
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.formula import Expression, constant, position, sqrt, where
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.random import _fraction
+from oarlock.graph.ops.random import random_fraction
 from oarlock.graph.ops.resizing import LayoutKeepingOp, in_logical_order
 from oarlock.graph.sizes import Shape, Size, derive, format_shape, normalize_axis, product, same_shape
 from oarlock.graph.strided import Loops, Strided
@@ -268,7 +268,7 @@ class Dropout(LayoutKeepingOp):
         is_test: bool,
     ) -> Strided:
         def is_kept(seed: Expression, number: Expression) -> Expression:
-            return _fraction(seed, number, DROPOUT_BITS) >= p
+            return random_fraction(seed, number, DROPOUT_BITS) >= p
 
         if is_test and test_scale == 1:
             return x

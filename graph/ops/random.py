@@ -55,7 +55,7 @@ def _mix(bits: Expression) -> Expression:
     return bits ^ (bits >> 31)
 
 
-def _fraction(key: Expression, counter: Expression, bits: int = 53) -> Expression:
+def random_fraction(key: Expression, counter: Expression, bits: int = 53) -> Expression:
     """A float64 in [0, 1) with that many random bits."""
     hashed = _mix(_mix(key) + (counter + 1) * (0x9E3779B97F4A7C15 - 2**64))
     return (hashed >> (64 - bits)).astype(FLOAT64) * 2.0**-bits
@@ -91,7 +91,7 @@ class Uniform(RandomOp):
     name = "uniform"
 
     def formula(self, key: Expression, *, low: float, high: float, dtype: DType) -> Expression:
-        return _fraction(key, position(), significant_bits(dtype)) * (high - low) + low
+        return random_fraction(key, position(), significant_bits(dtype)) * (high - low) + low
 
 
 @define_op
@@ -101,5 +101,5 @@ class Gaussian(RandomOp):
     name = "gaussian"
 
     def formula(self, key: Expression, *, mean: float, std: float, dtype: DType) -> Expression:
-        radius = sqrt(log(1 - _fraction(key, position() * 2)) * -2)
-        return radius * call("cos", _fraction(key, position() * 2 + 1) * math.tau) * std + mean
+        radius = sqrt(log(1 - random_fraction(key, position() * 2)) * -2)
+        return radius * call("cos", random_fraction(key, position() * 2 + 1) * math.tau) * std + mean

@@ -161,34 +161,19 @@ class WithValues(OpDefinition):
         return x._replace(values=values)
 
 
-class _Grouping(OpDefinition):
-    """Finds the rows that repeat. For each row given, `Positions` says where in `Out` it is."""
-
-    inputs = (Slot("Rows"),)
-    outputs = (Slot("Out"), Slot("Positions"))
-
-    def why_not_compiled(self, attributes: Any) -> str:
-        return "finding the rows that repeat takes a sort"
-
-
 @define_op
-class UniqueRows(_Grouping):
-    """Each row once, in ascending order."""
+class UniqueRows(OpDefinition):
+    """Each row once, in ascending order. For each row given, `Positions` says where in `Out` it is."""
 
     name = "unique_rows"
+    inputs = (Slot("Rows"),)
+    outputs = (Slot("Out"), Slot("Positions"))
 
     def infer_meta(self, rows: TensorMeta) -> list[TensorMeta]:
         return [TensorMeta((unknown_size("unique_rows"),), INT64), rows]
 
-
-@define_op
-class FirstRows(_Grouping):
-    """The rows, with -1 for each that has occurred before."""
-
-    name = "first_rows"
-
-    def infer_meta(self, rows: TensorMeta) -> list[TensorMeta]:
-        return [rows, rows]
+    def why_not_compiled(self, attributes: Any) -> str:
+        return "finding the rows that repeat takes a sort"
 
 
 def _accept(op_types: str, stays_sparse: Callable[..., bool], take_apart: Callable[..., Parts]) -> None:

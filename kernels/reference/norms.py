@@ -8,7 +8,7 @@ from oarlock.graph.dtypes import FLOAT64, WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.norms import DROPOUT_BITS
 from oarlock.kernels.context import Array, DeviceContext
-from oarlock.kernels.reference.random import _fractions
+from oarlock.kernels.reference.random import random_fractions
 from oarlock.kernels.reference.registration import array_kernel
 
 
@@ -68,5 +68,5 @@ def dropout(
     if is_test:
         return x * test_scale
     shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    fractions = _fractions(context.xp, key, math.prod(shape), DROPOUT_BITS).reshape(shape)
+    fractions = random_fractions(context.xp, key, math.prod(shape), DROPOUT_BITS).reshape(shape)
     return context.xp.where(fractions < p, 0, x * scale)

@@ -19,7 +19,7 @@ def _scramble(state: Array) -> Array:
     return state ^ (state >> np.uint64(31))
 
 
-def _fractions(xp: Any, key: Array, count: Any, bits: int = 53) -> Array:
+def random_fractions(xp: Any, key: Array, count: Any, bits: int = 53) -> Array:
     states = _scramble(key.astype(np.uint64)) + xp.arange(1, count + 1, dtype=np.uint64) * np.uint64(
         0x9E3779B97F4A7C15
     )
@@ -35,7 +35,7 @@ def next_key(context: DeviceContext, out: Any, state: Array) -> list[Array]:
 def uniform(
     context: DeviceContext, out: TensorMeta, key: Array, *, low: float, high: float, dtype: DType, shape: Any
 ) -> Array:
-    values = low + (high - low) * _fractions(context.xp, key, out.size, significant_bits(dtype))
+    values = low + (high - low) * random_fractions(context.xp, key, out.size, significant_bits(dtype))
     return converted(context.xp, values.reshape(shape), dtype)
 
 
@@ -43,6 +43,6 @@ def uniform(
 def gaussian(
     context: DeviceContext, out: TensorMeta, key: Array, *, mean: float, std: float, dtype: DType, shape: Any
 ) -> Array:
-    xp, fractions = context.xp, _fractions(context.xp, key, 2 * out.size)
+    xp, fractions = context.xp, random_fractions(context.xp, key, 2 * out.size)
     values = mean + std * (xp.sqrt(-2 * xp.log(1 - fractions[::2])) * xp.cos(math.tau * fractions[1::2]))
     return converted(xp, values.reshape(shape), dtype)

@@ -83,11 +83,3 @@ def sequence_argmax(
 def unique_rows(context: DeviceContext, out: list[TensorMeta], rows: Array) -> list[Array]:
     unique = context.xp.unique(rows)
     return [unique, store(context, out[1], context.xp.searchsorted(unique, rows))]
-
-
-@array_kernel("first_rows", [INT64])
-def first_rows(context: DeviceContext, out: list[TensorMeta], rows: Array) -> list[Array]:
-    xp = context.xp
-    order = xp.argsort(rows, kind="stable")
-    first = order[xp.searchsorted(rows[order], rows)]
-    return [xp.where(first == xp.arange(rows.size), rows, -1), first]
