@@ -7,12 +7,15 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from oarlock.arguments import Array
 from oarlock.executor.scope import Scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.random import next_key
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
@@ -83,6 +86,14 @@ class Model:
         block.add_variable(parameter)
         self.weights[parameter] = array
         return parameter
+
+    def random_key(self, seed: float | None) -> Variable:
+        """The key of a new draw. With a seed, the draws of one run after another are the same at each load."""
+        if seed is None:
+            return next_key()
+        bits = np.array(seed, "int64" if isinstance(seed, int) else "float64").view("int64")
+        state = self.parameter("@seeded_random_state", bits)
+        return builder.append_op("next_key", [state], {}, outputs=[None, state]).outputs[0]
 
     def name(self, variable: Variable, name: str) -> None:
         """Gives a result its name in the file, if that is free, so that it can be fetched by that."""

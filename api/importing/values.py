@@ -28,6 +28,16 @@ def known(variable: Variable) -> Array | None:
     return model.evaluated[variable]
 
 
+def known_number(variable: Variable) -> int | float | None:
+    """The one element of a setting such as an exponent. A file may keep that among its weights."""
+    if variable.meta.size != 1:
+        return None
+    array = current_model().weights.get(variable) if variable.persistable else known(variable)
+    if array is None:
+        return None
+    return int(array.item()) if array.dtype.kind in "iub" else float(array.item())
+
+
 def required(variable: Variable, what: str) -> Array:
     """The elements, which the importer cannot do without. `what` names them, as in "axes"."""
     if (array := known(variable)) is not None:

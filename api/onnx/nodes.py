@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from oarlock.graph.variable import Variable
 from oarlock.importing.problems import MOST_NESTING, MOST_NODES, ModelError, blaming
 from oarlock.importing.table import Importer
 from oarlock.onnx import ops  # noqa: F401 (fills the table)
-from oarlock.onnx.reading import array_of, onnx
+from oarlock.onnx.reading import ELEMENT_TYPES, array_of, onnx
 from oarlock.onnx.table import Subgraph, imports
 
 Attribute = onnx.AttributeProto
@@ -24,27 +25,35 @@ OLDEST_OPSET = 7
 
 @dataclass(frozen=True)
 class Context:
-    """What a node is read against. `arguments` are the attributes of the function call that it lies in."""
+    """What a node is read against. `arguments` are the attributes of the function call that it lies in.
+
+    `defining` names the op in whose standard definition it lies, which is no part of the file.
+    """
 
     path: Path | None
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     depth: int = 0
+    defining: str = ""
 
     def inside(
-        self, function: onnx.FunctionProto | None = None, call: onnx.NodeProto | None = None
+        self,
+        function: onnx.FunctionProto | None = None,
+        call: onnx.NodeProto | None = None,
+        is_standard: bool = False,
     ) -> "Context":
         """For a subgraph, or for the body of a function."""
         if self.depth >= MOST_NESTING:
             raise ModelError(
                 f"its graphs and functions call themselves, or nest more than {MOST_NESTING} deep"
             )
-        opsets, arguments = self.opsets, self.arguments
+        opsets, arguments, defining = self.opsets, self.arguments, self.defining
         if function is not None and call is not None:
             opsets = {**opsets, **opsets_of(function)}
             arguments = {each.name: each for each in function.attribute_proto} | self.attributes(call)
-        return Context(self.path, opsets, self.functions, arguments, self.depth + 1)
+            defining = defining or (op_name(call) if is_standard else "")
+        return Context(self.path, opsets, self.functions, arguments, self.depth + 1, defining)
 
     def attributes(self, node: onnx.NodeProto) -> dict[str, onnx.AttributeProto]:
         return {
@@ -102,6 +111,61 @@ def attribute_value(attribute: onnx.AttributeProto, path: Path | None) -> Any:
     raise NotImplementedError(
         f"attribute {attribute.name}, a {Attribute.AttributeType.Name(attribute.type).lower()}"
     )
+
+
+def standard_definition(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Variable | None], context: Context
+) -> onnx.FunctionProto:
+    """The standard's own definition of an op by other ops, with the defaults of its attributes."""
+    call = onnx.helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
+    for name, attribute in context.attributes(node).items():
+        if name not in schema.attributes:
+            continue  # The survey has listed it.
+        if attribute.type != (wanted := schema.attributes[name].type).value:
+            raise TypeError(f"its attribute {name} must be of type {wanted.name}")
+        call.attribute.append(attribute)
+        call.attribute[-1].name = name
+    padded = [*inputs, *[None] * (len(node.input) - len(inputs))]
+    _check_call(schema, call, padded)
+    function = onnx.FunctionProto.FromString(_serialized_body(schema, call, padded, context.version(node)))
+    if not function.node:
+        raise ValueError("the standard does not define it for these inputs and attributes")
+    defaults = (each.default_value for each in schema.attributes.values())
+    function.attribute_proto.extend(each for each in defaults if each.name)
+    return function
+
+
+def _check_call(schema: onnx.defs.OpSchema, call: onnx.NodeProto, inputs: Sequence[Variable | None]) -> None:
+    """The native code that writes a definition takes all of this for granted."""
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise ValueError(f"it takes {schema.min_input} to {schema.max_input} inputs, but has {len(inputs)}")
+    if not schema.min_output <= len(call.output) <= schema.max_output:
+        raise ValueError(f"it cannot have {len(call.output)} outputs")
+    for formal, given in zip(schema.inputs, inputs, strict=False):
+        if given is None and formal.option.name != "Optional":
+            raise ValueError(f"its input {formal.name!r} is missing")
+    present = {each.name for each in call.attribute}
+    if absent := [name for name, each in schema.attributes.items() if each.required and name not in present]:
+        raise ValueError(f"it needs the attributes {absent}")
+
+
+def _serialized_body(
+    schema: Any, call: onnx.NodeProto, inputs: Sequence[Variable | None], version: int
+) -> Any:
+    def latest(versions: Sequence[int]) -> int:
+        return max((each for each in versions if each <= version), default=min(versions))
+
+    if not schema.has_context_dependent_function:
+        return schema.get_function_with_opset_version(latest(schema.function_opset_versions))
+    types = [b"" if each is None else _type_of(each).SerializeToString() for each in inputs]
+    return schema.get_context_dependent_function_with_opset_version(
+        latest(schema.context_dependent_function_opset_versions), call.SerializeToString(), types
+    )
+
+
+def _type_of(variable: Variable) -> onnx.TypeProto:
+    shape = [None if size < 0 else size for size in variable.shape]
+    return onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[variable.dtype], shape)
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -31,6 +31,7 @@ DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: dtypes.FLOAT32,
     TensorProto.DOUBLE: dtypes.FLOAT64,
 }
+ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
 # Protocol buffers can be no longer.
 _MOST_BYTES = 2**31
 

@@ -1,1 +1,253 @@
-"""Elementwise ops and products."""
+"""Elementwise ops and products.
+
+Exporters work out shapes with these too. Where the operands' contents are tracked, an importer keeps to ops
+that track theirs, so that the sizes stay known and no run has to stop to read one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from oarlock import tensor
+from oarlock.graph.dtypes import FLOAT64, FLOATS
+from oarlock.graph.ops.activations import widened
+from oarlock.graph.sizes import Size, broadcast
+from oarlock.graph.variable import Variable
+from oarlock.importing.model import constant
+from oarlock.importing.values import known, known_number
+from oarlock.onnx.table import imports
+from oarlock.tensor.elementwise import converted, unified
+
+_UNARY: dict[str, Callable[..., Variable]] = {
+    "Abs": tensor.abs,
+    "Acos": tensor.acos,
+    "Acosh": tensor.acosh,
+    "Asin": tensor.asin,
+    "Asinh": tensor.asinh,
+    "Atan": tensor.atan,
+    "Atanh": tensor.atanh,
+    "BitwiseNot": tensor.bitwise_not,
+    "Ceil": tensor.ceil,
+    "Cos": tensor.cos,
+    "Cosh": tensor.cosh,
+    "Exp": tensor.exp,
+    "Expm1": tensor.expm1,
+    "Floor": tensor.floor,
+    "IsNaN": tensor.isnan,
+    "Log": tensor.log,
+    "Log1p": tensor.log1p,
+    "Neg": tensor.neg,
+    "Not": tensor.logical_not,
+    "Reciprocal": tensor.reciprocal,
+    "Round": tensor.round,
+    "Sign": tensor.sign,
+    "Sin": tensor.sin,
+    "Sinh": tensor.sinh,
+    "Sqrt": tensor.sqrt,
+    "Tan": tensor.tan,
+    "Tanh": tensor.tanh,
+}
+_BINARY: dict[str, Callable[..., Variable]] = {
+    "Add": tensor.add,
+    "And": tensor.logical_and,
+    "BitwiseAnd": tensor.bitwise_and,
+    "BitwiseOr": tensor.bitwise_or,
+    "BitwiseXor": tensor.bitwise_xor,
+    "Greater": tensor.greater_than,
+    "GreaterOrEqual": tensor.greater_equal,
+    "Less": tensor.less_than,
+    "LessOrEqual": tensor.less_equal,
+    "Mul": tensor.multiply,
+    "Or": tensor.logical_or,
+    "Sub": tensor.subtract,
+    "Xor": tensor.logical_xor,
+}
+
+
+def unary(function: Callable[[Variable], Variable]) -> Callable[[Variable], Variable]:
+    """An importer with one input and no attributes, whatever else `function` may take."""
+    return lambda x: function(x)
+
+
+def _binary(function: Callable[..., Variable]) -> Callable[..., Variable]:
+    return lambda a, b: function(a, b)
+
+
+def _variadic(function: Callable[..., Variable]) -> Callable[..., Variable]:
+    return lambda first, *others: functools.reduce(function, others, first)
+
+
+for _name, _function in _UNARY.items():
+    imports(_name)(unary(_function))
+for _name, _function in _BINARY.items():
+    imports(_name)(_binary(_function))
+for _name, _function in {"Max": tensor.maximum, "Min": tensor.minimum, "Sum": tensor.add}.items():
+    imports(_name)(_variadic(_function))
+
+
+def _are_tracked(*operands: Variable) -> bool:
+    return all(each.meta.contents is not None for each in operands)
+
+
+def _is_never_negative(size: Size) -> bool:
+    """A derived symbol may come from arithmetic on sizes, and so have any sign."""
+    if isinstance(size, int):
+        return size >= 0
+    return all(
+        count > 0 and all(symbol.function in (None, broadcast) for symbol in symbols)
+        for symbols, count in size.terms.items()
+    )
+
+
+@imports("Div")
+def divide(a: Variable, b: Variable) -> Variable:
+    """Integers are rounded towards 0."""
+    if a.dtype in FLOATS:
+        return a / b
+    if not _are_tracked(a, b):
+        return a // b + ((a % b != 0) & ((a < 0) ^ (b < 0))).astype(a.dtype)
+    if all(_is_never_negative(size) for each in (a, b) for size in each.meta.contents or ()):
+        return a // b
+    sign = tensor.maximum(tensor.minimum(b, 1), -1)
+    # One of the two terms is 0, and the other has operands that are not negative.
+    return (tensor.maximum(a, 0) // (b * sign) - tensor.maximum(-a, 0) // (b * sign)) * sign
+
+
+@imports("Mod")
+def modulo(a: Variable, b: Variable, *, fmod: bool = False) -> Variable:
+    """With `fmod` the result has the sign of `a`, and otherwise that of `b`."""
+    if not fmod:
+        return a - a // b * b if _are_tracked(a, b) else a % b
+    return tensor.copysign(abs(a) % abs(b), a) if a.dtype in FLOATS else a - divide(a, b) * b
+
+
+@imports("Pow")
+def power(x: Variable, y: Variable) -> Variable:
+    if x.dtype not in FLOATS and y.dtype in FLOATS:
+        return power(x.astype(FLOAT64), y).astype(x.dtype)
+    if y.ndim <= x.ndim and (exponent := known_number(y)) is not None:
+        return x**exponent
+    return converted(tensor.pow(*unified(x, y)), x.dtype)
+
+
+@imports("Erf")
+def erf(x: Variable) -> Variable:
+    return converted(tensor.erf(x), x.dtype)
+
+
+@imports("Mean")
+def mean(first: Variable, *others: Variable) -> Variable:
+    return converted(sum(map(widened, others), widened(first)) / (len(others) + 1), first.dtype)
+
+
+@imports("BitShift")
+def shift(x: Variable, y: Variable, *, direction: Literal["LEFT", "RIGHT"]) -> Variable:
+    return (tensor.bitwise_left_shift if direction == "LEFT" else tensor.bitwise_right_shift)(x, y)
+
+
+@imports("IsInf")
+def is_infinite(x: Variable, *, detect_negative: bool = True, detect_positive: bool = True) -> Variable:
+    if detect_negative and detect_positive:
+        return tensor.isinf(x)
+    if detect_negative or detect_positive:
+        return tensor.isneginf(x) if detect_negative else tensor.isposinf(x)
+    return tensor.zeros_like(x, "bool")
+
+
+def _compare_sizes(first: Size, second: Size) -> bool | None:
+    """Whether they are equal, or None if that depends on the run."""
+    difference = first - second
+    if isinstance(difference, int):
+        return difference == 0
+    return False if any(_is_never_negative(gap - 1) for gap in (difference, -difference)) else None
+
+
+@imports("Equal")
+def equal(a: Variable, b: Variable) -> Variable:
+    """Before an Expand, PyTorch asks which sizes of a shape are -1."""
+    result = a == b
+    if _are_tracked(a, b):
+        pairs = np.broadcast(np.array(a.meta.contents, object), np.array(b.meta.contents, object))
+        if None not in (answers := [_compare_sizes(*pair) for pair in pairs]):
+            return constant(np.array(answers, bool).reshape(result.shape))
+    return result
+
+
+def _tracked_truth(condition: Variable) -> Variable | None:
+    """The condition as integers whose contents are tracked, if it follows from sizes."""
+    if not condition.meta.is_tiny or condition.ndim > 1:
+        return None
+    if (value := known(condition)) is not None:
+        return constant(value.astype("int64"))
+    operator = condition.op
+    if operator is None or operator.type != "equal" or not _are_tracked(*operator.input_variables):
+        return None
+    a, b = operator.input_variables
+    return 1 - tensor.minimum(tensor.maximum(a - b, b - a), 1)
+
+
+@imports("Where")
+def where(condition: Variable, x: Variable, y: Variable) -> Variable:
+    if _are_tracked(x, y) and (truth := _tracked_truth(condition)) is not None:
+        truth = converted(truth, x.dtype)
+        return x * truth + y * (1 - truth)
+    return tensor.where(condition, x, y)
+
+
+@imports("Clip")
+def clip_to_attributes(x: Variable, *, min: float | None = None, max: float | None = None) -> Variable:
+    return _clipped(x, min, max)
+
+
+@imports("Clip", since=11)
+def clip(x: Variable, low: Variable | None = None, high: Variable | None = None) -> Variable:
+    def bound(given: Variable | None) -> Variable | float | None:
+        if given is None:
+            return None
+        return given.reshape([]) if (number := known_number(given)) is None else number
+
+    return _clipped(x, bound(low), bound(high))
+
+
+def _clipped(x: Variable, low: Variable | float | None, high: Variable | float | None) -> Variable:
+    """Where the bounds cross, the upper one wins."""
+    if _are_tracked(x):
+        x = x if low is None else tensor.maximum(x, low)
+        return x if high is None else tensor.minimum(x, high)
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        low = min(low, high)
+    return tensor.clip(x, low, high)
+
+
+@imports("MatMul")
+def matmul(a: Variable, b: Variable) -> Variable:
+    return a @ b
+
+
+@imports("Gemm")
+def gemm(
+    a: Variable,
+    b: Variable,
+    c: Variable | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Variable:
+    def scaled(term: Variable, factor: float) -> Variable:
+        if factor == 1:
+            return term
+        return (widened(term) if term.dtype in FLOATS else term.astype(FLOAT64)) * factor
+
+    if b.ndim != 2:
+        raise ValueError(f"its second input must be a matrix, but it is {b!r}")
+    result = scaled(tensor.matmul(a, b, bool(transA), bool(transB)), alpha)
+    return converted(result if c is None or beta == 0 else result + scaled(c, beta), a.dtype)
+
+
+@imports("Einsum")
+def einsum(first: Variable, *others: Variable, equation: str) -> Variable:
+    return converted(tensor.einsum(equation, first, *others), first.dtype)

@@ -1,0 +1,225 @@
+"""Building the ops for the nodes of an ONNX graph, its subgraphs and its functions."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from oarlock.graph import builder
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.variable import Variable
+from oarlock.importing.model import Model, constant
+from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, NeedsValueError, blaming
+from oarlock.importing.table import Importer
+from oarlock.onnx.nodes import (
+    Attribute,
+    Context,
+    attribute_value,
+    describe,
+    in_running_order,
+    op_name,
+    standard_definition,
+)
+from oarlock.onnx.reading import DTYPES, array_of, onnx
+from oarlock.onnx.table import Subgraph
+
+
+class AlreadyListedError(NotImplementedError):
+    """Something cannot be built, for a reason that the model's list of what is missing already has."""
+
+
+class Names:
+    """What each name of a graph stands for. None is an input that the call of a function leaves out."""
+
+    def __init__(self, outer: "Names | None" = None) -> None:
+        self.own: dict[str, Variable | None] = {}
+        self._visible: ChainMap[str, Variable | None] = (
+            ChainMap(self.own) if outer is None else outer._visible.new_child(self.own)
+        )
+        self._refused: set[str] = set() if outer is None else set(outer._refused)
+
+    def define(self, names: Iterable[str], variables: Iterable[Variable | None]) -> None:
+        for name, variable in zip(names, variables, strict=False):
+            if name in self.own:
+                raise ValueError(f"{name!r} is defined twice")
+            if name:
+                self.own[name] = variable
+
+    def refuse(self, names: Iterable[str]) -> None:
+        self._refused.update(names)
+
+    def optional(self, name: str) -> Variable | None:
+        if name and name in self._refused:
+            raise AlreadyListedError
+        if name and name not in self._visible:
+            raise ValueError(f"nothing makes {name!r}")
+        return self._visible.get(name)
+
+    def __getitem__(self, name: str) -> Variable:
+        if (variable := self.optional(name)) is None:
+            raise ValueError(f"nothing makes {name!r}")
+        return variable
+
+
+class GraphBuilder:
+    """It goes on after what is unsupported, so that one message can list it all."""
+
+    def __init__(self, model: Model, main: onnx.GraphProto) -> None:
+        self._model, self._nodes = model, 0
+        # The inputs whose values or ranks would have let more be built.
+        self.needed_inputs: set[str] = set()
+        # Some exporters write every weight as a Constant node. In other models those really are constants.
+        self._constants_are_weights = not any(
+            DTYPES.get(each.data_type) in FLOATS for each in main.initializer
+        )
+
+    @contextmanager
+    def attempting(
+        self, what: str, names: Names, outputs: Iterable[str], wording: str = "{}"
+    ) -> Iterator[None]:
+        """Lists what the `with` block lacks, as `wording` puts it, and refuses `outputs` in that case."""
+        try:
+            with blaming(what):
+                yield
+        except NotImplementedError as error:
+            names.refuse(outputs)
+            if not isinstance(error, AlreadyListedError):
+                self._model.missing[wording.replace("{}", str(error).partition("\n")[0], 1)] += 1
+            if isinstance(error, NeedsValueError):
+                self.needed_inputs |= error.feeds
+
+    def add_initializers(self, graph: onnx.GraphProto, names: Names, context: Context) -> None:
+        """Those that are not yet among the names. Floats with axes are the model's weights."""
+        if graph.sparse_initializer:
+            self._model.missing["sparse initializers"] += 1
+            names.refuse(each.values.name for each in graph.sparse_initializer)
+        # Of two with one name the last counts, as in ONNX Runtime.
+        for name, tensor in {each.name: each for each in graph.initializer}.items():
+            if name not in names.own:
+                with self.attempting(f"initializer {name!r}", names, [name]):
+                    array = array_of(tensor, context.path)
+                    is_weight = array.dtype in FLOATS and array.ndim and not context.depth
+                    names.define(
+                        [name], [self._model.parameter(name, array) if is_weight else constant(array)]
+                    )
+
+    def add_nodes(self, nodes: Sequence[onnx.NodeProto], names: Names, context: Context) -> None:
+        # The survey has not seen the standard's definitions, nor that a loop's body may be traced again.
+        self._nodes += len(nodes) + 1
+        if self._nodes > MOST_NODES:
+            raise ModelError(
+                f"with its functions and loops written out it has more than {MOST_NODES:,} nodes"
+            )
+        within = f" in the definition of {context.defining}" if context.defining else ""
+        for number, node in in_running_order(nodes):
+            scope = str(node.name).strip("/").rpartition("/")[0]
+            with (
+                nullcontext() if context.depth else self._model.at_node(number, scope),
+                self.attempting(describe(node), names, node.output, f"{op_name(node)}{within} with {{}}"),
+            ):
+                earlier = len(builder.current_block().vars)
+                results = self._results(node, names, context)
+                _check_results(node, results)
+                names.define(node.output, results)
+                if not context.depth:
+                    self._name_results(node, results, earlier)
+
+    def add_subgraph(
+        self, graph: onnx.GraphProto, inputs: Sequence[Variable], outer: Names, context: Context
+    ) -> list[Variable]:
+        if len(inputs) != len(graph.input):
+            raise ValueError(f"its graph takes {len(graph.input)} inputs, but is given {len(inputs)}")
+        names = Names(outer)
+        names.define((each.name for each in graph.input), inputs)
+        self.add_initializers(graph, names, context)
+        self.add_nodes(graph.node, names, context)
+        return [names[each.name] for each in graph.output]
+
+    def _results(self, node: onnx.NodeProto, names: Names, context: Context) -> list[Variable | None]:
+        if (meaning := context.meaning(node)) is None:
+            raise NotImplementedError("no importer") if context.defining else AlreadyListedError
+        inputs = [names.optional(name) for name in node.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        if isinstance(meaning, Importer):
+            return self._import(meaning, node, inputs, names, context)
+        if isinstance(meaning, onnx.FunctionProto):
+            return self._call(meaning, node, inputs, context.inside(meaning, node))
+        function = standard_definition(meaning, node, inputs, context)
+        return self._call(function, node, inputs, context.inside(function, node, is_standard=True))
+
+    def _import(
+        self,
+        importer: Importer,
+        node: onnx.NodeProto,
+        inputs: Sequence[Variable | None],
+        names: Names,
+        context: Context,
+    ) -> list[Variable | None]:
+        values = {
+            name: _Subgraph(self, each.g, names, context.inside())
+            if each.type == Attribute.GRAPH
+            else _plain_value(each, context)
+            for name, each in context.attributes(node).items()
+        }
+        if unsupported := next(importer.unsupported(values), None):
+            raise NotImplementedError(unsupported) if context.defining else AlreadyListedError
+        if self._constants_are_weights and not context.depth and _is_float_tensor(node, values):
+            return [self._model.parameter(node.output[0], values["value"])]
+        return importer(*inputs, attributes=values, opset=context.version(node), outputs=len(node.output))
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Variable | None],
+        context: Context,
+    ) -> list[Variable | None]:
+        if len(inputs) > len(function.input):
+            raise ValueError(f"it has {len(inputs)} inputs, but its function takes {len(function.input)}")
+        names = Names()
+        names.define(function.input, itertools.chain(inputs, itertools.repeat(None)))
+        self.add_nodes(function.node, names, context)
+        pairs = zip(function.output, node.output, strict=False)
+        return [names[inner] if outer else None for inner, outer in pairs]
+
+    def _name_results(self, node: onnx.NodeProto, results: Sequence[Variable | None], earlier: int) -> None:
+        """Only those that the node made, after the `earlier` variables: a result may be one of its inputs."""
+        variables = builder.current_block().vars
+        made = set(itertools.islice(reversed(variables.values()), len(variables) - earlier))
+        for name, result in zip(node.output, results, strict=False):
+            if name and result is not None and result in made and not result.persistable:
+                made.remove(result)
+                self._model.name(result, name)
+
+
+def _plain_value(attribute: onnx.AttributeProto, context: Context) -> Any:
+    try:
+        return attribute_value(attribute, context.path)
+    except NotImplementedError:
+        # The survey has listed every kind of attribute that we lack, but has not looked into tensors.
+        if context.defining or attribute.type == Attribute.TENSOR:
+            raise
+        raise AlreadyListedError from None
+
+
+def _is_float_tensor(node: onnx.NodeProto, values: Mapping[str, Any]) -> bool:
+    is_tensor = op_name(node) == "Constant" and list(values) == ["value"]
+    return is_tensor and values["value"].dtype in FLOATS and values["value"].size > 1
+
+
+def _check_results(node: onnx.NodeProto, results: Sequence[Variable | None]) -> None:
+    if any(name and each is None for name, each in itertools.zip_longest(node.output, results)):
+        raise NotImplementedError(f"{len(node.output)} outputs")
+    if any(each is not None and each.ndim > MOST_RANK for each in results):
+        raise ValueError(f"its result has more than {MOST_RANK} axes")
+
+
+class _Subgraph(Subgraph):
+    def __init__(self, owner: GraphBuilder, graph: onnx.GraphProto, names: Names, context: Context) -> None:
+        self._owner, self._graph, self._names, self._context = owner, graph, names, context
+        self.input_count, self.output_count = len(graph.input), len(graph.output)
+
+    def __call__(self, inputs: Sequence[Variable]) -> list[Variable]:
+        return self._owner.add_subgraph(self._graph, inputs, self._names, self._context)
