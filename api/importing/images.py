@@ -1,0 +1,186 @@
+"""Convolution and pooling over any number of axes, made of the two-dimensional ops.
+
+Images are [N, C, ...]. A size is an int or a 0-d tensor throughout.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from oarlock import tensor
+from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.indexing import sizes_of
+from oarlock.graph.variable import Variable
+from oarlock.importing.shapes import larger
+from oarlock.importing.values import integers
+from oarlock.nn.functional.convolution import conv2d_transpose
+from oarlock.nn.functional.resampling import column, numbers
+from oarlock.tensor.arranging import pad_axes
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis.
+
+    `pads` is (before, after), or just enough for a window at every stride, with any odd one at the end
+    ("SAME_UPPER") or in front ("SAME_LOWER").
+    """
+
+    taps: Any
+    stride: int = 1
+    dilation: int = 1
+    pads: tuple[Any, Any] | Literal["SAME_UPPER", "SAME_LOWER"] = (0, 0)
+
+    @property
+    def span(self) -> Any:
+        return (self.taps - 1) * self.dilation + 1
+
+    def margins(self, size: Any) -> tuple[Any, Any]:
+        if isinstance(self.pads, tuple):
+            return self.pads
+        overrun = 0 if self.stride == 1 else size - 1 - (size - 1) // self.stride * self.stride
+        total = larger(self.span - 1 - overrun, 0)
+        half = total // 2
+        return (half, total - half) if self.pads == "SAME_UPPER" else (total - half, half)
+
+    def stops(self, size: Any) -> Any:
+        before, after = self.margins(size)
+        return (before + size + after - self.span) // self.stride + 1
+
+    def pixels(self, stops: Any) -> Variable:
+        """[taps, stops] positions on the padded axis."""
+        return column(numbers(self.taps) * self.dilation) + numbers(stops) * self.stride
+
+
+def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]]) -> Variable:
+    """With zeros around its first axes after the channels. A negative margin cuts."""
+    if all(isinstance(pad, int) and pad == 0 for pair in margins for pad in pair):
+        return x
+    return pad_axes(x, [(0, 0), (0, 0), *margins, *[(0, 0)] * (x.ndim - 2 - len(margins))])
+
+
+def _margins(x: Variable, slides: Sequence[Slide]) -> list[tuple[Any, Any]]:
+    return [slide.margins(size) for slide, size in zip(slides, sizes_of(x, 2), strict=True)]
+
+
+def _paddings(x: Variable, slides: Sequence[Slide]) -> Any:
+    """The attribute of a two-dimensional op, or None if that cannot say it."""
+    if all(slide.pads == "SAME_UPPER" for slide in slides):
+        return "SAME"
+    pads = tuple(pad for pair in _margins(x, slides) for pad in pair)
+    return pads if all(isinstance(pad, int) for pad in pads) else None
+
+
+def _steps(slides: Sequence[Slide]) -> dict[str, Any]:
+    return {"strides": [each.stride for each in slides], "dilations": [each.dilation for each in slides]}
+
+
+def _with_one_row(slides: Sequence[Slide]) -> list[Slide]:
+    (only,) = slides
+    return [Slide(1, pads=only.pads if isinstance(only.pads, str) else (0, 0)), only]
+
+
+def with_bias(x: Variable, bias: Variable | None) -> Variable:
+    if bias is None:
+        return x
+    if bias.meta.shape != x.meta.shape[1:2]:
+        rule = "the bias must have one element for each channel"
+        bias = apply("require_shape", bias, shape=[size_of(x, 1)], rule=rule)
+    return x + tensor.unsqueeze(bias, [-1] * (x.ndim - 2))
+
+
+def convolved(x: Variable, filter: Variable, slides: Sequence[Slide], groups: int) -> Variable:
+    """`filter` is [output channels, input channels / groups, ...]."""
+    if len(slides) == 1:
+        row = convolved(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(slides), groups)
+        return tensor.squeeze(row, 2)
+    if len(slides) == 2:
+        if (paddings := _paddings(x, slides)) is None:
+            x, paddings = padded_on(x, _margins(x, slides)), (0, 0, 0, 0)
+        return apply("conv2d", x, filter, paddings=paddings, groups=groups, **_steps(slides))
+    # Along the first axis, the taps become channels and the stops become images of the batch.
+    first, size = slides[0], size_of(x, 2)
+    if isinstance(stops := first.stops(size), int) and stops < 1:
+        raise ValueError(f"the window spans {first.span} pixels, which is more than the padded image has")
+    slabs = apply("gather", padded_on(x, [first.margins(size)]), first.pixels(stops), axis=2)
+    batch = tensor.flatten(tensor.flatten(tensor.moveaxis(slabs, 3, 1), 2, 3), 0, 1)
+    result = convolved(batch, tensor.flatten(filter, 1, 2), slides[1:], groups)
+    return tensor.moveaxis(tensor.unflatten(result, 0, [size_of(x, 0), stops]), 1, 2)
+
+
+def overlapped(patches: Variable, axis: int, slide: Slide, size: Any) -> Variable:
+    """Adds up windows, whose taps are on `axis` and whose stops are on the next, along an axis of `size`."""
+    (before, after), pixels = slide.margins(size), slide.pixels(size_of(patches, axis + 1))
+    shape = [*sizes_of(patches, 0, axis), before + size + after, *sizes_of(patches, axis + 2)]
+    canvas = apply("index_add", full(shape, 0, patches.dtype), pixels, patches, axis=axis)
+    rule = "the padding must leave something of the result"
+    return apply("narrow", canvas, axis=axis, start=before, length=size, rule=rule)
+
+
+def transposed(x: Variable, filter: Variable, slides: Sequence[Slide], groups: int) -> Variable:
+    """Transposed convolution, with a filter of [input channels, output channels / groups, ...].
+
+    The pads, which must be given as pairs, are cut from the result. A negative one adds zeros.
+    """
+    if len(slides) == 1:
+        row = transposed(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(slides), groups)
+        return tensor.squeeze(row, 2)
+    margins = _margins(x, slides)
+    if len(slides) == 2:
+        pads = [pad for pair in margins for pad in pair]
+        strides, dilations = _steps(slides).values()
+        if all(isinstance(pad, int) and pad >= 0 for pad in pads):
+            return conv2d_transpose(x, filter, None, strides, pads, 0, dilations, groups)
+        whole = conv2d_transpose(x, filter, None, strides, 0, 0, dilations, groups)
+        return padded_on(whole, [(-before, -after) for before, after in margins])
+    # Along the first axis, each pixel is an image of the batch, and each tap has channels of its own.
+    first, (batch, _, stops) = slides[0]._replace(pads=(0, 0)), sizes_of(x, 0, 3)
+    slabs = tensor.flatten(tensor.moveaxis(x, 2, 1), 0, 1)
+    result = transposed(slabs, tensor.flatten(filter, 1, 2), slides[1:], groups)
+    result = tensor.unflatten(tensor.unflatten(result, 1, [-1, first.taps]), 0, [batch, stops])
+    whole = overlapped(tensor.moveaxis(result, 1, 3), 2, first, (stops - 1) * first.stride + first.span)
+    return padded_on(whole, [(-margins[0][0], -margins[0][1])])
+
+
+def _pooling(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> dict[str, Any]:
+    if (paddings := _paddings(x, slides)) is None:
+        sizes = integers(tensor.shape(x)[2:], "SAME_LOWER padding, and image sizes")
+        paddings = [pad for slide, size in zip(slides, sizes, strict=True) for pad in slide.margins(size)]
+    window = [slide.taps for slide in slides]
+    return {"window": window, "paddings": paddings, "ceil_mode": bool(ceil_mode), **_steps(slides)}
+
+
+def _as_planes(x: Variable, inner: Variable) -> Variable:
+    """[N, C, first axis, all others], from a result for `x` with its first axis among the channels."""
+    return tensor.flatten(tensor.unflatten(inner, 1, sizes_of(x, 1, 3)), 3)
+
+
+def _with_one_column(slide: Slide) -> list[Slide]:
+    return _with_one_row([slide])[::-1]
+
+
+def pooled(op_type: str, x: Variable, slides: Sequence[Slide], ceil_mode: bool, **options: Any) -> Variable:
+    """`op_type` is "max_pool2d" or "avg_pool2d", both of which can take one axis after another."""
+    if len(slides) == 1:
+        row = pooled(op_type, tensor.unsqueeze(x, 2), _with_one_row(slides), ceil_mode, **options)
+        return tensor.squeeze(row, 2)
+    if len(slides) == 2:
+        return apply(op_type, x, **_pooling(x, slides, ceil_mode), **options)
+    inner = pooled(op_type, tensor.flatten(x, 1, 2), slides[1:], ceil_mode, **options)
+    outer = pooled(op_type, _as_planes(x, inner), _with_one_column(slides[0]), ceil_mode, **options)
+    return tensor.unflatten(outer, 3, sizes_of(inner, 2))
+
+
+def first_maxima(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Variable:
+    """For each window, the pixel of its channel, counted in row-major order, that first has its maximum."""
+    if len(slides) == 1:
+        return tensor.squeeze(first_maxima(tensor.unsqueeze(x, 2), _with_one_row(slides), ceil_mode), 2)
+    if len(slides) == 2:
+        pooling = _pooling(x, slides, ceil_mode)
+        return apply("max_pool2d_mask", x, apply("max_pool2d", x, **pooling), **pooling).astype("int64")
+    slabs = tensor.flatten(x, 1, 2)
+    inner = pooled("max_pool2d", slabs, slides[1:], ceil_mode)
+    planes = _as_planes(x, inner)
+    depths = first_maxima(planes, _with_one_column(slides[0]), ceil_mode) // size_of(planes, 3)
+    within = apply(
+        "take_along_axis", _as_planes(x, first_maxima(slabs, slides[1:], ceil_mode)), depths, axis=2
+    )
+    return tensor.unflatten(depths * size_of(tensor.flatten(x, 3), 3) + within, 3, sizes_of(inner, 2))
