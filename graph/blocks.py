@@ -5,16 +5,16 @@ it turns those into arguments and results, so that everything later sees a pure 
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from oarlock.graph import builder
 from oarlock.graph.definition import OpDefinition, Slot
-from oarlock.graph.dtypes import BOOL
+from oarlock.graph.dtypes import BOOL, FLOATS
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
-from oarlock.graph.program import Block
+from oarlock.graph.program import Block, Operator
 from oarlock.graph.variable import Variable
 
 
@@ -40,12 +40,51 @@ class BlockOp(OpDefinition):
         """What holds for the block's arguments every time it runs."""
         return [meta for slot in self.inputs if slot.many for meta in inputs[slot.name]]
 
+    def arguments_behind(self, blocks: Iterable[Block], carried: int, outputs: Collection[int]) -> set[int]:
+        """The arguments that a gradient of these outputs can reach, all by position.
+
+        The others must get none: a gradient of zeros would turn into NaN at an infinite slope.
+        """
+        found = {position for position in outputs if position < carried}
+        for block in blocks:
+            followed: set[int] = set()
+            pending = set(outputs)
+            while pending:
+                results = (block.results[self.steering_results + position] for position in pending)
+                names = names_behind(block.ops, results)
+                found.update(position for position, each in enumerate(block.arguments) if each.name in names)
+                followed |= pending
+                pending = {position for position in found if position < carried} - followed
+        return found
+
     def get_expected_kernel_type(self, backend: str, inputs: Any, outputs: Any) -> KernelKey:
         return KernelKey(backend, ANY_LAYOUT, BOOL)
 
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
         # Each block is planned on its own, and that decides what is moved.
         return expected
+
+
+def names_behind(ops: Sequence[Operator], targets: Iterable[Variable]) -> set[str]:
+    """The variables from before `ops` that a gradient of `targets` can reach through them."""
+    names = {each.name for each in targets if each.dtype in FLOATS}
+    for op in reversed(ops):
+        outputs = [
+            index for index, each in enumerate(op.outputs) if each.name in names and not each.stop_gradient
+        ]
+        names.difference_update(op.output_arg_names)
+        if not outputs:
+            continue
+        definition = op.definition
+        slots = (slot for slot in definition.inputs if slot.use in ("data", "scalar"))
+        read = [each for slot in slots for each in op.inputs.get(slot.name, ())]
+        if isinstance(definition, BlockOp):
+            carried = definition.carried_count(op.inputs)
+            read = [
+                read[index] for index in definition.arguments_behind(op.blocks.values(), carried, outputs)
+            ]
+        names.update(each.name for each in read if each.dtype in FLOATS)
+    return names
 
 
 class OpenBlock:

@@ -6,7 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.graph.builder import append_op, apply, current_block, full, literal, shape_of, size_of
+from oarlock.graph.builder import (
+    append_op,
+    apply,
+    building,
+    current_block,
+    full,
+    literal,
+    marked_as,
+    resolve,
+    shape_of,
+    size_of,
+)
 from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, INT64, DType
 from oarlock.graph.variable import Variable
 
@@ -195,11 +206,32 @@ def setitem(x: Variable, index: Any, value: Any) -> Variable:
 
 def assign_item(variable: Variable, index: Any, value: Any) -> None:
     """Writes the variable anew. Ops that were added before go on reading what it held."""
-    is_source = variable.op is None or all(each.dtype not in FLOATS for each in variable.op.input_variables)
-    append_op("assign", [setitem(variable, index, value)], {}, outputs=[variable])
-    # A feed or a constant stops gradients only because none could come from it. Now one can.
-    if is_source and not variable.persistable:
-        variable.stop_gradient = False
+    changed = setitem(variable, index, value)
+    admit_gradient(variable, value)
+    append_op("assign", [changed], {}, outputs=[variable])
+
+
+def admit_gradient(variable: Variable, value: Any) -> None:
+    """Lets a gradient reach a `value` that is about to be written, but still not what `variable` held.
+
+    Its `stop_gradient` moves to new variables, through which each earlier write now passes. State keeps it.
+    """
+    is_float = isinstance(value, Variable) and value.dtype in FLOATS and variable.dtype in FLOATS
+    if not is_float or variable.persistable or not variable.stop_gradient:
+        return
+    variable = resolve(variable, current_block())
+    block, last_meta, ops = variable.block, variable.meta, []
+    for op in block.ops:
+        ops.append(op)
+        for position in [index for index, each in enumerate(op.outputs) if each is variable]:
+            stopped = Variable(block, block.program.fresh_name(op.type), op.output_metas[position])
+            stopped.stop_gradient, stopped.op, variable.meta = True, op, stopped.meta
+            block.add_variable(stopped)
+            op.outputs = (*op.outputs[:position], stopped, *op.outputs[position + 1 :])
+            with building(block=block, role=op.role), marked_as(op):
+                ops.append(append_op("assign", [stopped], {}, [variable]))
+    block.set_ops(ops)
+    variable.stop_gradient, variable.meta = False, last_meta
 
 
 def _integer(value: Any) -> Any:

@@ -281,7 +281,7 @@ class Program:
         """An independent copy, which shares state with this program through the scope.
 
         `for_test` leaves out gradient and optimizer ops and sets every `is_test` attribute. Gradients
-        that a kept op reads, as in a loss on a derivative, stay.
+        that a kept op reads, as in a loss on a derivative, stay. Writing one to state counts as training.
         """
         clone = Program()
         clone.schedules = {} if for_test else dict(self.schedules)
@@ -305,11 +305,26 @@ class Program:
         return mime_bundle(program_picture(self))
 
 
+def _without_own_updates(block: Block) -> list[Operator]:
+    """Leaves out the ops that only write state from gradients, such as accumulation or a handwritten step."""
+    kept: list[Operator] = []
+    from_gradients: set[str] = set()
+    for op in block.ops:
+        if op.role == "backward" or (
+            op.role == "forward" and from_gradients.intersection(op.input_arg_names)
+        ):
+            from_gradients.update(op.output_arg_names)
+            if op.role == "forward" and op.outputs and all(each.persistable for each in op.outputs):
+                continue
+        kept.append(op)
+    return kept
+
+
 def _ops_for_test(block: Block) -> list[Operator]:
     kept: list[Operator] = []
     needed = {result.name for result in block.results}
     for_training: set[str] = set()
-    for op in reversed(block.ops):
+    for op in reversed(_without_own_updates(block)):
         is_read = not needed.isdisjoint(op.output_arg_names)
         # A draw that only served dropout would still write the random state.
         is_idle = bool(op.outputs) and op.outputs[0].name in for_training and op.outputs[0].name not in needed

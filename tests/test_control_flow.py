@@ -307,6 +307,64 @@ def test_case_and_switch_case(executor, value, first_true, numbered):
     assert executor.run(feed={"index": [value], "x": 1}, fetch_list=fetches) == expected
 
 
+def test_the_gradient_of_a_loop_that_never_ran_and_changes_a_size(executor):
+    x, limit = differentiable("x", [None]), static.data("limit", [], "int64")
+    _, y = while_loop(lambda i, _: i < limit, lambda i, y: (i + 1, x * y.sum()), [zero(), x[:1]])
+    (first,) = static.gradients((y * y).sum(), x)
+    fetches = [first, *static.gradients((first * first).sum(), x)]
+    results = executor.run(feed={"x": [3, 4], "limit": 0}, fetch_list=fetches)
+    np.testing.assert_array_equal(results, [[6, 0], [24, 0]])
+
+
+def test_what_a_block_computes_on_the_side_gets_no_gradient(executor):
+    x, unused = differentiable("x", []), differentiable("unused", [])
+    # The slope of this root is infinite, so even a gradient of 0 would give NaN.
+    _, y, side = while_loop(
+        lambda i, *_: i < 2,
+        lambda i, y, side: (i + 1, *cond(x > 0, lambda: (y * x, (side * unused).sqrt()), lambda: (y, side))),
+        [zero(), x, x * 0],
+    )
+    chosen, _ = cond(x > 0, lambda: (y, side), lambda: (y, unused))
+    slope, missing = static.gradients(chosen, [x, unused])
+    assert missing is None
+    assert executor.run(feed={"x": 2, "unused": 1}, fetch_list=[slope]) == [12]
+
+
+def test_a_16_bit_gradient_adds_up_over_many_turns(executor):
+    x = differentiable("x", [], "bfloat16")
+    _, y = while_loop(lambda i, _: i < 320, lambda i, y: (i + 1, y + x), [zero(), oarlock.zeros_like(x)])
+    assert executor.run(feed={"x": 0.0}, fetch_list=static.gradients(y, x)) == [320]
+
+
+def test_a_gradient_inside_a_block_is_whole_or_refused(executor):
+    x = differentiable("x", [])
+    tripled = x * 3
+    with pytest.raises(NotImplementedError, match=r"back to 'x', since it was computed outside"):
+        cond(x > 0, lambda: static.gradients(tripled * x, x)[0], lambda: x)
+    slope = cond(x > 0, lambda: static.gradients(tripled * tripled * x, tripled)[0], lambda: x)
+    assert executor.run(feed={"x": 2}, fetch_list=[slope]) == [24]
+
+
+def test_gradients_accumulate_until_a_branch_applies_them_but_not_in_a_test(executor):
+    x, flush = static.data("x", [], "float64"), static.data("flush", [], "bool")
+    weight = static.create_parameter([], "float64", default_initializer=oarlock.nn.initializer.Constant(8))
+    total = static.create_global_var([], 0, "float64", persistable=True)
+    optimizer = oarlock.optimizer.SGD(0.5)
+    oarlock.assign(total + optimizer.backward(loss := weight * x)[0][1], total)
+
+    def update():
+        optimizer.apply_gradients([(weight, total)])
+        oarlock.assign(oarlock.zeros_like(total), total)
+
+    cond(flush, update)
+    test = static.default_main_program().clone(for_test=True)
+    executor.run(static.default_startup_program())
+    executor.run(feed={"x": 1, "flush": False})
+    assert executor.run(test, {"x": 100}, [loss]) == [800]
+    executor.run(feed={"x": 3, "flush": True})
+    assert (state(weight.name), state(total.name)) == (6, 0)
+
+
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [

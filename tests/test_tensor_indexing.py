@@ -61,6 +61,31 @@ def test_assignment_leaves_earlier_readers_alone_and_passes_gradients(executor):
     assert_equal([feed["x"]], [[3, 4, 5]])
 
 
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_assignment_to_a_stopped_variable_passes_only_the_values_gradient(executor, in_branch):
+    x, value = static.data("x", [3]), static.data("value", [])
+    x.stop_gradient = value.stop_gradient = False
+    stopped = (x * 2).detach()
+    before = stopped * x
+
+    def write():
+        stopped[1] = value
+
+    static.nn.cond(value > 0, write) if in_branch else write()
+    gradients = static.gradients(before + stopped * stopped, [x, value])
+    assert_equal(executor.run(feed={"x": [1, 2, 3], "value": 5}, fetch_list=gradients), [[2, 4, 6], 10])
+
+
+def test_assign_to_a_stopped_variable_passes_the_gradient(executor):
+    x = static.data("x", [3])
+    x.stop_gradient = False
+    stopped = (x * 2).detach()
+    before = stopped * 10
+    oarlock.assign(x * 3, stopped)
+    gradients = static.gradients(before + stopped, x)
+    assert_equal(executor.run(feed={"x": [1, 2, 3]}, fetch_list=gradients), [[3, 3, 3]])
+
+
 def test_a_bad_index_leaves_assigned_state_as_it_was(executor):
     table, rows = (
         static.create_global_var([3], 0.0, "float32", persistable=True),

@@ -7,8 +7,9 @@ from typing import TypeAlias
 from oarlock.arguments import as_sequence, refuse
 from oarlock.graph import builder
 from oarlock.graph.autodiff import differentiate
+from oarlock.graph.blocks import names_behind
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.program import Block
+from oarlock.graph.program import Block, Operator
 from oarlock.graph.variable import Variable
 from oarlock.tensor import assign
 
@@ -47,6 +48,27 @@ def block_of(target: object) -> Block:
     return target.block if target.block.parent is None else builder.current_block()
 
 
+def _refuse_paths_outside(block: Block, targets: Sequence[Variable], sources: Sequence[Variable]) -> None:
+    """In a branch or a loop only its own ops are walked, which would give part of such a gradient."""
+    if block.parent is None:
+        return
+    before: list[Operator] = []
+    outer: Block | None = block.parent
+    while outer is not None:
+        before, outer = [*outer.ops, *before], outer.parent
+    wanted = {each.name for each in sources if not each.stop_gradient}
+    for name in sorted(names_behind(block.ops, targets)):
+        read = block.find(name)
+        assert read is not None
+        # Without the ops that write the sources, the walk ends at those.
+        path = [op for op in before if name in op.output_arg_names or wanted.isdisjoint(op.output_arg_names)]
+        if hidden := sorted(wanted & names_behind(path, [read]) - {name}):
+            raise NotImplementedError(
+                f"inside a branch or a loop, a gradient cannot follow {name!r} back to {hidden[0]!r}, "
+                "since it was computed outside; compute it inside, or take the gradient outside"
+            )
+
+
 def gradients(
     targets: Variable | Sequence[Variable],
     inputs: Variable | Sequence[Variable],
@@ -68,7 +90,9 @@ def gradients(
             each.name for each in _find(() if no_grad_set is None else no_grad_set, block, "no_grad_set")
         }
         seeds = [None if seed is None else _find([seed], block, "target_gradients")[0] for seed in seeds]
-        found = differentiate(_find(targets, block, "targets"), sources, seeds, blocked)
+        own_targets = _find(targets, block, "targets")
+        _refuse_paths_outside(block, own_targets, sources)
+        found = differentiate(own_targets, sources, seeds, blocked)
         return [
             None if gradient is None else _named(gradient, source)
             for gradient, source in zip(found, sources, strict=True)

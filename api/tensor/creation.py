@@ -9,6 +9,7 @@ from oarlock.arguments import Operand, Shape, Size, Tensor, as_number, as_shape,
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, as_dtype
+from oarlock.graph.indexing import admit_gradient
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.variable import Variable
@@ -170,6 +171,8 @@ def assign(x: Any, output: Variable | None = None) -> Variable:
         x = _from_values([x] if np.isscalar(x) else x, None if output is None else output.dtype)
     if output is not None and output.persistable and isinstance(x, Variable) and -1 in x.shape:
         x = x if -1 in output.shape else with_shape_of(x, output, f"state {output.name!r} keeps its shape")
+    if output is not None:
+        admit_gradient(output, x)
     return builder.append_op("assign", [x], {}, None if output is None else [output]).outputs[0]
 
 

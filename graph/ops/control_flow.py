@@ -136,9 +136,9 @@ class Cond(BlockOp):
     ) -> Any:
         """Another `cond`, whose branches run the forward ops again and then their gradients."""
         flowing = [index for index, grad in enumerate(grads) if grad is not None]
-
+        reached = sorted(self.arguments_behind(blocks.values(), 0, flowing))
         # A variable that is passed twice gets its whole gradient once.
-        sources = [each for each in dict.fromkeys(inputs) if each.name in wanted]
+        sources = list(dict.fromkeys(inputs[index] for index in reached if inputs[index].name in wanted))
 
         def backward(block: Block) -> list[Variable]:
             results = replay(block, inputs)

@@ -7,6 +7,7 @@ The gradient of either op is a `scan` backwards over the tapes, so it can be dif
 leaves out the tapes that nothing reads.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +16,8 @@ from oarlock.graph.autodiff import differentiate
 from oarlock.graph.blocks import BlockOp, OpenBlock, replay
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOAT32, HALVES
+from oarlock.graph.errors import RULE_ERRORS
 from oarlock.graph.kinds import Parts, WholeOp, replay_apart, values_of
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.ops.control_flow import require_condition
@@ -274,10 +276,13 @@ class LoopOp(BlockOp):
         count, inputs = len(carried), [*carried, *scanned, *captured]
         first_captured = count + len(scanned)
         # Positions among the inputs, and for `seeded` among the outputs.
-        flowing = [index for index in range(count) if carried[index].dtype in FLOATS]
-        sliced = [index for index in range(count, first_captured) if inputs[index].name in wanted]
-        totalled = [index for index in range(first_captured, len(inputs)) if inputs[index].name in wanted]
-        seeded = {index: grad for index, grad in enumerate(grads) if index >= count and grad is not None}
+        given = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        reached = sorted(self.arguments_behind([body], count, given))
+        flowing = [index for index in reached if index < count]
+        read = [index for index in reached if index >= count and inputs[index].name in wanted]
+        sliced = [index for index in read if index < first_captured]
+        totalled = [index for index in read if index >= first_captured]
+        seeded = {index: grad for index, grad in given.items() if index >= count}
 
         def step(state: list[Variable], slices: list[Variable]) -> Yield:
             rest = iter(slices)
@@ -308,6 +313,10 @@ class LoopOp(BlockOp):
             [*(grads[index] for index in flowing), *[None] * len(totalled)],
             [*(outs[index] for index in flowing), *(inputs[index] for index in totalled)],
         )
+        # A 16-bit total would stop growing after some hundreds of turns.
+        start[len(flowing) :] = [
+            each.astype(FLOAT32) if each.dtype in HALVES else each for each in start[len(flowing) :]
+        ]
         tapes = outs[len(outs) - count - len(varying) :]
         last, stacked = _append_loop(step, None, start, [*tapes, *scanned, *seeded.values()], not reverse)
         gradients: list[Variable | None] = [None] * len(inputs)
@@ -368,8 +377,10 @@ class Scan(LoopOp):
         metas = self._output_metas(carried, scanned[0].shape[0], body, varying)
         if scanned[0].shape[0] == 0:  # No step will show what the open sizes are.
             slices = (TensorMeta(meta.shape[1:], meta.dtype) for meta in scanned)
-            results = _inferred(body, [*carried, *slices, *captured])[len(carried) :]
-            metas[len(carried) :] = [TensorMeta((0, *meta.shape), meta.dtype) for meta in results]
+            # The tapes of a loop that never ran have made-up sizes, which the body may reject.
+            with contextlib.suppress(*RULE_ERRORS):
+                results = _inferred(body, [*carried, *slices, *captured])[len(carried) :]
+                metas[len(carried) :] = [TensorMeta((0, *meta.shape), meta.dtype) for meta in results]
         return metas
 
     def gradient(self, *gradient_output_inputs: Any, **attributes: Any) -> Any:
