@@ -62,10 +62,13 @@ def test_concat_with_an_unknown_size_has_an_unknown_size():
         *((value, "float32") for value in (0.9, -math.inf, math.nan, -0.0)),
     ],
 )
-def test_a_constant_keeps_its_value(executor, value, dtype):
+def test_a_constant_keeps_its_value_also_in_a_saved_model(executor, tmp_path, value, dtype):
     one = static.data("one", [], dtype)
     constants = [oarlock.full([3], value, dtype), oarlock.full([40], value, dtype), one * value]
-    for result in executor.run(feed={"one": np.ones((), dtype)}, fetch_list=constants):
+    static.save_inference_model(tmp_path / "model", [one], constants, executor)
+    loaded, _, fetches = static.load_inference_model(tmp_path / "model", executor)
+    feed = {"one": np.ones((), dtype)}
+    for result in (*executor.run(feed=feed, fetch_list=constants), *executor.run(loaded, feed, fetches)):
         expected = np.full(result.shape, value, dtype)
         assert_array_equal(result, expected, strict=True)
         assert value != 0 or np.signbit(result).all()
@@ -154,21 +157,18 @@ def test_the_loss_is_zero_when_every_label_is_ignored(executor):
     assert_array_equal(gradient, np.zeros((2, 3)))
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "step"),
-    [
-        (oarlock.optimizer.SGD, 0.5 * 2),
-        (oarlock.optimizer.Momentum, 0.5 * 2),
-        # Adam's first step is the learning rate, whatever the gradient's size.
-        (oarlock.optimizer.Adam, 0.5),
-    ],
-)
-def test_a_row_gathered_twice_gets_both_gradients(executor, optimizer, step):
-    table = static.create_parameter([3, 2], "float32", default_initializer=oarlock.nn.initializer.Constant(4))
-    optimizer(learning_rate=0.5).minimize(oarlock.gather(table, static.data("ids", [None], "int64")).sum())
+@pytest.mark.parametrize("name", oarlock.optimizer.optimizers.__all__)
+def test_a_repeated_row_of_a_sparse_gradient_counts_as_in_the_dense_one(executor, name):
+    ids, start = static.data("ids", [None], "int64"), oarlock.nn.initializer.Constant(4)
+    sparse, dense = (static.create_parameter([3, 2], "float32", default_initializer=start) for _ in range(2))
+    loss = functional.embedding(ids, sparse, sparse=True).sum() + (dense * floats([[0], [2], [0]])).sum()
+    _, pairs = getattr(oarlock.optimizer, name)(0.5).minimize(loss)
+    assert [gradient.kind for _, gradient in pairs] == ["selected_rows", "dense"]
     executor.run(static.default_startup_program())
-    (updated,) = executor.run(feed={"ids": np.array([1, 1])}, fetch_list=[table])
-    assert_allclose(updated, [[4, 4], [4 - step] * 2, [4, 4]], rtol=1e-5)
+    for _ in range(2):
+        result, expected = executor.run(feed={"ids": [1, 1]}, fetch_list=[sparse, dense])
+        assert_allclose(result, expected, rtol=1e-6)
+    assert (result[1] < result[0]).all()
 
 
 def test_an_index_out_of_range_is_an_error_and_the_next_run_works(executor):
@@ -226,7 +226,8 @@ def test_a_later_run_does_not_overwrite_results(executor):
 
 
 def test_a_test_clone_does_not_train(executor):
-    loss = oarlock.mean(oarlock.square(static.nn.fc(static.data("x", [None, 3]), 2) - 1))
+    normalized = static.nn.batch_norm(static.nn.fc(static.data("x", [None, 3]), 2), epsilon=3.0)
+    loss = oarlock.mean(oarlock.square(functional.dropout(normalized) - 1))
     oarlock.optimizer.Adam(learning_rate=0.1).minimize(loss)
     program = static.default_main_program()
     clone = program.clone(for_test=True)
@@ -237,11 +238,25 @@ def test_a_test_clone_does_not_train(executor):
         return {name: np.array(static.global_scope().find_var(name).get_tensor()) for name in names}
 
     before, x = state(), floats([[1, 2, 3], [-1, 0, 1]])
-    weight, bias = (before[parameter.name].astype(np.float64) for parameter in program.all_parameters())
+    weight, bias = (before[parameter.name].astype(np.float64) for parameter in program.all_parameters()[:2])
     losses = [executor.run(clone, {"x": x}, [loss])[0] for _ in range(3)]
     assert losses[0] == losses[1] == losses[2]
-    assert_allclose(losses[0], np.mean((x @ weight + bias - 1) ** 2), rtol=1e-5)
+    # The running variance starts at 1, so the norm divides by the root of 1 + 3.
+    assert_allclose(losses[0], np.mean(((x @ weight + bias) / 2 - 1) ** 2), rtol=1e-5)
     np.testing.assert_equal(state(), before)
+
+
+def test_the_gradient_of_a_loop(executor):
+    x = differentiable("x", [])
+    _, y = static.nn.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * y), [0, x])
+    assert executor.run(feed={"x": 2}, fetch_list=[y, *static.gradients(y, x)]) == [256, 1024]
+
+
+def test_ceil_mode_adds_no_window_that_is_wholly_outside(executor):
+    image = np.arange(42, dtype=np.float32).reshape(1, 1, 6, 7)
+    pooled = functional.avg_pool2d(static.data("x", [1, 1, None, None]), 1, 2, ceil_mode=True)
+    (result,) = executor.run(feed={"x": image}, fetch_list=[pooled])
+    assert_array_equal(result, image[..., ::2, ::2], strict=True)
 
 
 @pytest.mark.parametrize(
