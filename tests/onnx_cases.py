@@ -8,15 +8,28 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from oarlock.importing.problems import UnsupportedModelError
 from oarlock.onnx import backend
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 LISTED = re.compile(r"(?<=<!-- onnx cases -->\n).*(?=<!-- end of onnx cases -->)", re.DOTALL)
-PASSED, RANDOM = "passed", "random"
-# Their expected values are draws of NumPy's generator. A dropout whose ratio is 0 draws nothing.
-_RANDOM_CASES = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
+PASSED = "passed"
+# Cases that run, but are not counted as passed, since they are judged in another way.
+RANDOM = "Random: dtypes, shapes and the distribution are checked"
+UNREACHABLE = (
+    "The graph as written rounds the expected value away; equal to the package's own evaluator, "
+    "which fails too"
+)
+ROUNDED = "The expected values have larger rounding errors than ours; within twice the tolerance"
+# A dropout whose ratio is 0 draws nothing.
+_APART = {
+    r"test_(bernoulli|training_dropout(?!_zero_ratio))": RANDOM,
+    r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$": UNREACHABLE,
+    # A softmax that rounds each step to float16, and a float32 transform that gives 2e-7 for 0.
+    r"test_(attention_4d_causal_fp16|dft_inverse(_opset19)?$)": ROUNDED,
+}
 _DRAWS = 200
 
 
@@ -38,32 +51,38 @@ def _arrays(values):
 
 
 def outcome(case, place, mode):
-    """PASSED, RANDOM, or the reason for its refusal. Anything else raises."""
-    is_random = _RANDOM_CASES.match(case.name)
+    """PASSED, one of the three ways to be judged apart, or the reason for its refusal. A failure raises."""
+    kind = next((kind for pattern, kind in _APART.items() if re.match(pattern, case.name)), PASSED)
+    slack = 2 if kind == ROUNDED else 1
     try:
         model = backend.prepare(case.model, place, mode=mode)
         for given, wanted in case.data_sets:
-            results = model.run(inputs := _arrays(given))
-            for result, expected in zip(results, _arrays(wanted), strict=True):
-                assert (result.dtype, result.shape) == (expected.dtype, expected.shape), (
-                    f"got {result.dtype}{result.shape} for {expected.dtype}{expected.shape}"
-                )
-                if not is_random:
-                    _compare(result, expected, case)
-            if is_random:
+            inputs, expected = _arrays(given), _arrays(wanted)
+            results = model.run(inputs)
+            assert [(each.dtype, each.shape) for each in results] == [
+                (each.dtype, each.shape) for each in expected
+            ], f"dtypes or shapes differ: {[f'{each.dtype}{each.shape}' for each in (*results, *expected)]}"
+            if kind == RANDOM:
                 _check_distribution(case, model, inputs)
+                continue
+            if kind == UNREACHABLE:
+                evaluated = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
+                assert not np.allclose(evaluated[0], expected[0], case.rtol, case.atol)
+                expected = evaluated
+            for result, each in zip(results, expected, strict=True):
+                _compare(result, each, case.rtol * slack, case.atol * slack)
     except UnsupportedModelError as error:
         return "; ".join(sorted(error.missing))
-    return RANDOM if is_random else PASSED
+    return kind
 
 
-def _compare(result, expected, case):
+def _compare(result, expected, rtol, atol):
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(result, expected)
         return
     # The package's own runner allows bfloat16 two units in the last place.
-    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
-    np.testing.assert_allclose(result.astype("float64"), expected.astype("float64"), rtol, case.atol)
+    rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol
+    np.testing.assert_allclose(result.astype("float64"), expected.astype("float64"), rtol, atol)
 
 
 def _check_distribution(case, model, inputs):
@@ -71,6 +90,8 @@ def _check_distribution(case, model, inputs):
     runs = [model.run(inputs) for _ in range(_DRAWS)]
     draws = np.array([each[0] for each in runs], "float64")
     chance, value = (1 - inputs[1], inputs[0] / (1 - inputs[1])) if "dropout" in case.name else (inputs[0], 1)
+    if re.fullmatch("test_bernoulli.*_expanded", case.name):
+        chance = 1 - chance  # The standard's own definition asks whether a draw is greater than the input.
     np.testing.assert_allclose(draws, (draws != 0) * value, 1e-6)
     if len(runs[0]) == 2:
         np.testing.assert_array_equal([each[1] for each in runs], draws != 0)
@@ -83,21 +104,20 @@ def listing(outcomes):
     groups = defaultdict(list)
     for name, each in outcomes.items():
         groups[each].append(name.removeprefix("test_"))
-    passed, random = groups.pop(PASSED), groups.pop(RANDOM)
-    lines = [
+    passed, apart = groups.pop(PASSED), {kind: groups.pop(kind) for kind in _APART.values()}
+
+    def table(heading, rows):
+        lines = (
+            f"| {what} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |" for what, names in rows
+        )
+        return "\n".join([f"| {heading} | Cases | Names |", "|---|---|---|", *lines])
+
+    return (
         f"Of the {len(outcomes):,} node tests of onnx {onnx.__version__.rpartition('.')[0]}, "
-        f"**{len(passed):,} pass** and {sum(map(len, groups.values())):,} are refused. "
-        f"The other {len(random)} draw random numbers,",
-        "so only their dtypes, shapes and distributions are checked.",
-        "",
-        "| Outcome, or what is refused | Cases | Names |",
-        "|---|---|---|",
-        *(
-            f"| {reason} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |"
-            for reason, names in [(RANDOM, random), *sorted(groups.items())]
-        ),
-    ]
-    return "\n".join(lines) + "\n"
+        f"**{len(passed):,} pass** at their own tolerances, {sum(map(len, apart.values()))} run but are "
+        f"judged in another way, and {sum(map(len, groups.values())):,} are refused.\n\n"
+        f"{table('Judged in another way', apart.items())}\n\n{table('Refused', sorted(groups.items()))}\n"
+    )
 
 
 def with_listing(page, text):
@@ -107,4 +127,4 @@ def with_listing(page, text):
 def listed_outcomes():
     """By name, for each case that the page does not count as passed."""
     rows = re.findall(r"(?m)^\| (.*) \| \d+ \| (.*) \|$", LISTED.search(PAGE.read_text(encoding="utf-8"))[0])
-    return {f"test_{name}": reason for reason, names in rows for name in re.findall(r"`(\w+)`", names)}
+    return {f"test_{name}": reason for reason, names in rows for name in re.findall(r"`(\S+)`", names)}

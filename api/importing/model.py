@@ -88,7 +88,7 @@ class Model:
         return parameter
 
     def random_key(self, seed: float | None) -> Variable:
-        """The key of a new draw. With a seed, the draws of one run after another are the same at each load."""
+        """The key of a new draw. With a seed, each load gives the same sequence of draws."""
         if seed is None:
             return next_key()
         bits = np.array(seed, "int64" if isinstance(seed, int) else "float64").view("int64")

@@ -16,7 +16,7 @@ from oarlock.importing.model import current_model
 from oarlock.importing.problems import NeedsValueError
 
 # Larger results are left to the run, so that a small file cannot ask for much memory.
-_MOST_ELEMENTS = 1 << 20
+_MOST_ELEMENTS, _MOST_ELEMENTS_IN_ALL = 1 << 20, 1 << 24
 
 
 def known(variable: Variable) -> Array | None:
@@ -85,6 +85,7 @@ def _dependencies(
     seen: set[Variable] = set()
     unknown: list[Variable] = []
     pending: list[Variable | Operator] = [variable]
+    elements = 0
     # Without weights, the first unknown settles it. Otherwise all are wanted, to name the feeds.
     while pending and (with_weights or not unknown):
         item = pending.pop()
@@ -94,6 +95,10 @@ def _dependencies(
         if item in seen:
             continue
         seen.add(item)
+        elements += math.prod(item.shape) if _is_small(item) else 0
+        if elements > _MOST_ELEMENTS_IN_ALL:
+            unknown.append(item)
+            continue
         array = model.weights.get(item) if with_weights and item.persistable else _at_hand(item)
         if array is not None:
             leaves[item] = array

@@ -1,7 +1,6 @@
 """Building the ops for the nodes of an ONNX graph, its subgraphs and its functions."""
 
 import itertools
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -34,10 +33,7 @@ class Names:
 
     def __init__(self, outer: "Names | None" = None) -> None:
         self.own: dict[str, Variable | None] = {}
-        self._visible: ChainMap[str, Variable | None] = (
-            ChainMap(self.own) if outer is None else outer._visible.new_child(self.own)
-        )
-        self._refused: set[str] = set() if outer is None else set(outer._refused)
+        self._outer, self._refused = outer, set[str]()
 
     def define(self, names: Iterable[str], variables: Iterable[Variable | None]) -> None:
         for name, variable in zip(names, variables, strict=False):
@@ -50,11 +46,13 @@ class Names:
         self._refused.update(names)
 
     def optional(self, name: str) -> Variable | None:
-        if name and name in self._refused:
+        if not name or name in self.own:
+            return self.own.get(name)
+        if name in self._refused:
             raise AlreadyListedError
-        if name and name not in self._visible:
+        if self._outer is None:
             raise ValueError(f"nothing makes {name!r}")
-        return self._visible.get(name)
+        return self._outer.optional(name)
 
     def __getitem__(self, name: str) -> Variable:
         if (variable := self.optional(name)) is None:
@@ -157,7 +155,7 @@ class GraphBuilder:
         names: Names,
         context: Context,
     ) -> list[Variable | None]:
-        values = {
+        values: dict[str, Any] = {
             name: _Subgraph(self, each.g, names, context.inside())
             if each.type == Attribute.GRAPH
             else _plain_value(each, context)

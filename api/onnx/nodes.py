@@ -19,6 +19,8 @@ from oarlock.onnx.table import Subgraph, imports
 
 Attribute = onnx.AttributeProto
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
+# An `onnx.defs.OpSchema`, whose type stubs lack most of its fields.
+Schema: TypeAlias = Any
 # Before this, broadcasting and several attributes had other rules.
 OLDEST_OPSET = 7
 
@@ -67,14 +69,14 @@ class Context:
             raise ValueError(f"the model imports no opset for its domain {domain!r}")
         return self.opsets[domain]
 
-    def meaning(self, node: onnx.NodeProto) -> "Importer | onnx.FunctionProto | onnx.defs.OpSchema | None":
+    def meaning(self, node: onnx.NodeProto) -> Importer | onnx.FunctionProto | Schema | None:
         """The model's own function, else our importer, else the standard's definition by other ops."""
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return function
         if importer := imports.find(op_name(node), self.version(node)):
             return importer
         try:
-            schema = onnx.defs.get_schema(node.op_type, self.version(node), _domain(node.domain))
+            schema: Schema = onnx.defs.get_schema(node.op_type, self.version(node), _domain(node.domain))
         except onnx.defs.SchemaError:
             return None
         return schema if schema.has_function or schema.has_context_dependent_function else None
@@ -114,7 +116,7 @@ def attribute_value(attribute: onnx.AttributeProto, path: Path | None) -> Any:
 
 
 def standard_definition(
-    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Variable | None], context: Context
+    schema: Schema, node: onnx.NodeProto, inputs: Sequence[Variable | None], context: Context
 ) -> onnx.FunctionProto:
     """The standard's own definition of an op by other ops, with the defaults of its attributes."""
     call = onnx.helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
@@ -127,7 +129,8 @@ def standard_definition(
         call.attribute[-1].name = name
     padded = [*inputs, *[None] * (len(node.input) - len(inputs))]
     _check_call(schema, call, padded)
-    function = onnx.FunctionProto.FromString(_serialized_body(schema, call, padded, context.version(node)))
+    function = onnx.FunctionProto()
+    function.ParseFromString(_serialized_body(schema, call, padded, context.version(node)))
     if not function.node:
         raise ValueError("the standard does not define it for these inputs and attributes")
     defaults = (each.default_value for each in schema.attributes.values())
@@ -135,7 +138,7 @@ def standard_definition(
     return function
 
 
-def _check_call(schema: onnx.defs.OpSchema, call: onnx.NodeProto, inputs: Sequence[Variable | None]) -> None:
+def _check_call(schema: Schema, call: onnx.NodeProto, inputs: Sequence[Variable | None]) -> None:
     """The native code that writes a definition takes all of this for granted."""
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise ValueError(f"it takes {schema.min_input} to {schema.max_input} inputs, but has {len(inputs)}")
@@ -150,7 +153,7 @@ def _check_call(schema: onnx.defs.OpSchema, call: onnx.NodeProto, inputs: Sequen
 
 
 def _serialized_body(
-    schema: Any, call: onnx.NodeProto, inputs: Sequence[Variable | None], version: int
+    schema: Schema, call: onnx.NodeProto, inputs: Sequence[Variable | None], version: int
 ) -> Any:
     def latest(versions: Sequence[int]) -> int:
         return max((each for each in versions if each <= version), default=min(versions))

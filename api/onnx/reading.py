@@ -13,7 +13,7 @@ from oarlock.graph.dtypes import DType
 from oarlock.importing.problems import MOST_RANK, ModelError
 
 try:
-    import onnx
+    import onnx as onnx
     from google.protobuf.message import DecodeError
 except ImportError as error:
     raise ImportError("ONNX models need the onnx package; install Oarlock with its `onnx` extra") from error
@@ -87,7 +87,7 @@ def array_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
         _require_size(
             len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))), count, "elements"
         )
-        flat = np.array(onnx.numpy_helper.to_array(tensor), dtype)
+        flat = np.array(onnx.numpy_helper.to_array(tensor), dtype).reshape(-1)
     # Kernels rely on a boolean's byte being 0 or 1.
     return (flat.view(np.uint8) != 0 if dtype == dtypes.BOOL else flat).reshape(shape)
 

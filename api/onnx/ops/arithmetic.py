@@ -129,7 +129,8 @@ def power(x: Variable, y: Variable) -> Variable:
         return power(x.astype(FLOAT64), y).astype(x.dtype)
     if y.ndim <= x.ndim and (exponent := known_number(y)) is not None:
         return x**exponent
-    return converted(tensor.pow(*unified(x, y)), x.dtype)
+    base, exponents = unified(x, y)
+    return converted(base**exponents, x.dtype)
 
 
 @imports("Erf")

@@ -10,7 +10,7 @@ from oarlock.graph.ops.control_flow import append_cond
 from oarlock.graph.ops.loops import Yield, append_scan, append_while
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import constant
-from oarlock.importing.values import known
+from oarlock.importing.values import known, required
 from oarlock.onnx.table import Floats, Ints, Subgraph, imports
 
 
@@ -39,9 +39,25 @@ def constant_node(
 @imports("If")
 def if_(condition: Variable, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Variable]:
     # Exporters often branch on a rank or a size, and the branches may then differ in rank.
-    if (value := known(condition)) is not None:
-        return (then_branch if value.item() else else_branch)([])
-    return list(append_cond(condition, lambda: then_branch([]), lambda: else_branch([])))
+    if (value := known(condition)) is None:
+        ranks: list[list[int]] = []
+
+        def traced(branch: Subgraph) -> list[Variable]:
+            results = branch([])
+            ranks.append([each.ndim for each in results])
+            return results
+
+        try:
+            return list(append_cond(condition, lambda: traced(then_branch), lambda: traced(else_branch)))
+        except NotImplementedError:
+            if not ranks:  # The refusal should list what the other branch lacks too.
+                else_branch([])
+            raise
+        except ValueError:
+            if len(ranks) < 2 or ranks[0] == ranks[1] or len(ranks[0]) != len(ranks[1]):
+                raise
+        value = required(condition, "branches that differ in rank, and a condition")
+    return (then_branch if value.item() else else_branch)([])
 
 
 @imports("Loop")
@@ -54,7 +70,8 @@ def loop(
     def goes_on(turn: Variable, holds: Variable) -> Variable:
         if limit is None:
             return holds
-        return turn < limit.reshape([]) if condition is None else (turn < limit.reshape([])) & holds
+        has_turns = turn < tensor.reshape(limit, [])
+        return has_turns if condition is None else has_turns & holds
 
     def step(values: list[Variable]) -> Yield:
         holds, *results = body(values)

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import append_op, apply, size_of
-from oarlock.graph.dtypes import promote
+from oarlock.graph.dtypes import FLOAT64, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.sizes import normalize_axis
@@ -93,6 +93,16 @@ def _hardmax(x: Variable, axis: int) -> Variable:
     return (apply("positions", x, axis=axis) == tensor.argmax(x, axis, keepdim=True)).astype(x.dtype)
 
 
+def _log_softmax(x: Variable, axis: int) -> Variable:
+    """The op sums in float64, which for narrower floats keeps what a confident prediction lacks of 1."""
+    if x.dtype != FLOAT64 or not x.shape[axis]:
+        return functional.log_softmax(x, axis)
+    shifted = x - tensor.max(x, axis, keepdim=True).detach()
+    terms = tensor.where(shifted == 0, tensor.expm1(shifted), tensor.exp(shifted))
+    other_peaks = tensor.sum(shifted == 0, axis, keepdim=True) - 1
+    return shifted - tensor.log1p(tensor.sum(terms, axis, keepdim=True) + other_peaks)
+
+
 def _normalizes(name: str, function: Callable[[Variable, int], Variable]) -> None:
     @imports(name, since=13)
     def along_one_axis(x: Variable, *, axis: int = -1) -> Variable:
@@ -106,7 +116,7 @@ def _normalizes(name: str, function: Callable[[Variable, int], Variable]) -> Non
 
 
 _normalizes("Softmax", functional.softmax)
-_normalizes("LogSoftmax", functional.log_softmax)
+_normalizes("LogSoftmax", _log_softmax)
 _normalizes("Hardmax", _hardmax)
 
 
@@ -267,6 +277,6 @@ def cross_entropy(
     ignore_index: int = _NO_LABEL,
     reduction: Reduction = "mean",
 ) -> list[Variable]:
-    logarithms = functional.log_softmax(widened(scores), 1)
+    logarithms = _log_softmax(widened(scores), 1)
     loss = functional.nll_loss(logarithms, labels, weights, ignore_index, reduction)
     return [converted(each, scores.dtype) for each in (loss, logarithms)]

@@ -16,9 +16,9 @@ AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
 
 def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> Variable:
-    """A scale or zero point for the tensor, for each slice or for each block, as it broadcasts against `x`."""
+    """A scale or zero point (one, or one a slice, or one a block), as it broadcasts against `x`."""
     if setting.shape in ([], [1]):
-        return setting.reshape([])
+        return tensor.reshape(setting, [])
     axis = normalize_axis(axis, x.ndim)
     if block_size > 0:
         return tensor.gather(setting, tensor.arange(size_of(x, axis)) // block_size, axis)
@@ -26,7 +26,7 @@ def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> V
         raise ValueError(
             f"without a block size, a scale or zero point has at most one axis, unlike {setting!r}"
         )
-    return setting.reshape([-1, *[1] * (x.ndim - axis - 1)])
+    return tensor.reshape(setting, [-1, *[1] * (x.ndim - axis - 1)])
 
 
 def _rounded(steps: Variable, zero: Variable | None, dtype: DType) -> Variable:

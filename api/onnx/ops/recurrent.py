@@ -61,7 +61,10 @@ def _times(x: Variable, weights: Variable) -> Variable:
 
 
 def _summed_biases(b: Variable | None) -> Variable | None:
-    return None if b is None else tensor.add(*tensor.split(b, 2, axis=1))
+    if b is None:
+        return None
+    of_input, of_state = tensor.split(b, 2, axis=1)
+    return of_input + of_state
 
 
 def _scan(

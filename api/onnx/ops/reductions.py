@@ -58,7 +58,7 @@ def _reduced(kind: str, x: Variable, axes: Ints, keepdim: bool) -> Variable:
     if axes and x.meta.contents:
         # Taken pair by pair, a reduction of sizes is itself a tracked size.
         result = functools.reduce(_PAIRWISE[kind], x)
-        return result.reshape([1]) if keepdim else result
+        return tensor.reshape(result, [1]) if keepdim else result
     return apply(kind, x, axes=axes, keepdim=keepdim)
 
 
