@@ -35,7 +35,10 @@ def slides_of(
         _one_each(strides, count, 1, "strides"), _one_each(dilations, count, 1, "dilations"), strict=True
     )
     same: Any = auto_pad if auto_pad.startswith("SAME") else None
-    return [Slide(window[axis], *each, same or pads[axis::count]) for axis, each in enumerate(steps)]
+    return [
+        Slide(window[axis], *each, same or (pads[axis], pads[count + axis]))
+        for axis, each in enumerate(steps)
+    ]
 
 
 def _pixel_axes(x: Variable) -> Ints:
@@ -149,6 +152,9 @@ def average_pool(
     strides: Ints = (),
 ) -> Variable:
     slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if ceil_mode and count_include_pad and max(dilations, default=1) > 1:
+        # The standard's test of this counts what hangs over the padding, and ONNX Runtime never does.
+        raise NotImplementedError("dilations, ceil_mode and count_include_pad together")
     return pooled("avg_pool2d", x, slides, ceil_mode, exclusive=not count_include_pad, divisor=None)
 
 

@@ -1,10 +1,11 @@
 """Ops that read or write where indices say, and that pad or mask."""
 
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
-from oarlock.graph.dtypes import FLOAT32, INT64
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from oarlock.graph.indexing import combine_along_axis, flat_positions, gather_at, sizes_of
 from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.sizes import normalize_axis
@@ -17,7 +18,7 @@ from oarlock.onnx.table import Ints, imports
 from oarlock.tensor.arranging import pad_axes
 from oarlock.tensor.indexing import combine_nd
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 _KINDS = {"none": "assign", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -49,16 +50,33 @@ def gather_nd(x: Variable, index: Variable, *, batch_dims: int = 0) -> Variable:
     return gather_at(x, [*batch, *coordinates])
 
 
+def _scattered(
+    scatter: Callable[[Variable, Variable, str], Variable],
+    x: Variable,
+    updates: Variable,
+    reduction: Reduction,
+) -> Variable:
+    if reduction != "mean":
+        return scatter(x, updates, _KINDS[reduction])
+    wide = FLOAT64 if x.dtype in FLOATS else INT64
+    totals = scatter(cast_to(x, wide), cast_to(updates, wide), "sum")
+    counts = scatter(tensor.ones_like(x, wide), tensor.ones_like(updates, wide), "sum")
+    return cast_to(totals / counts if x.dtype in FLOATS else totals // counts, x.dtype)
+
+
 @imports("ScatterElements", "Scatter")
 def scatter_elements(
     x: Variable, index: Variable, updates: Variable, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Variable:
-    return combine_along_axis(x, index, updates, axis, _KINDS[reduction])
+    def scatter(base: Variable, values: Variable, kind: str) -> Variable:
+        return combine_along_axis(base, index, values, axis, kind)
+
+    return _scattered(scatter, x, updates, reduction)
 
 
 @imports("ScatterND")
 def scatter_nd(x: Variable, index: Variable, updates: Variable, *, reduction: Reduction = "none") -> Variable:
-    return combine_nd(x, index, updates, _KINDS[reduction])
+    return _scattered(lambda base, values, kind: combine_nd(base, index, values, kind), x, updates, reduction)
 
 
 @imports("TensorScatter")
@@ -122,12 +140,24 @@ def trilu(x: Variable, k: Variable | None = None, *, upper: bool = True) -> Vari
     return (tensor.triu if upper else tensor.tril)(x, 0 if k is None else only_entry(k, "k"))
 
 
+def _within(pads: Any, x: Variable, axis: int) -> tuple[Any, Any]:
+    """A cut that is longer than the axis goes on into the pad on the other side."""
+    before, after = pads
+    if all(isinstance(pad, int) and pad >= 0 for pad in pads):
+        return before, after
+    least, total = -size_of(x, axis), before + after
+    after = larger(total - larger(before, least), least)
+    return total - after, after
+
+
 def _padded(x: Variable, pads: Any, value: Variable, axes: Ints, mode: PadMode) -> Variable:
     if len(pads) != 2 * len(axes):
         raise ValueError(f"it needs two pads for each of {len(axes)} axes, but has {len(pads)}")
     given = {axis: pads[index :: len(axes)] for index, axis in enumerate(distinct_axes(axes, x.ndim))}
     sides = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    if mode != "constant":
+    if mode == "constant":
+        sides = [_within(pair, x, axis) for axis, pair in enumerate(sides)]
+    else:
         # What negative pads cut is gone before the rest is reflected or repeated.
         cuts = [(smaller(before, 0), smaller(after, 0)) for before, after in sides]
         x = x if all(is_exactly(cut, 0) for pair in cuts for cut in pair) else pad_axes(x, cuts)

@@ -15,7 +15,7 @@ from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import distinct_axes, entries, larger, smaller
 from oarlock.importing.values import required
 from oarlock.nn.functional import resampling
-from oarlock.nn.functional.resampling import as_real, numbers
+from oarlock.nn.functional.resampling import numbers
 from oarlock.onnx.table import Floats, Ints, imports
 from oarlock.tensor.elementwise import widened
 
@@ -76,20 +76,24 @@ def _in_proportion(axes: list[_Axis], is_within: bool) -> list[_Axis]:
         sizes = ((2 * each.new * own.old + each.old) // (2 * each.old) for each in axes)
         return functools.reduce(smaller if is_within else larger, sizes)
 
-    steps = (full((), as_real(each.old) / as_real(each.new), FLOAT64) for each in axes)
+    steps = (_real(each.old) / _real(each.new) for each in axes)
     step = functools.reduce(tensor.maximum if is_within else tensor.minimum, steps)
     return [_Axis(each.axis, each.old, fitted(each), step, 1) for each in axes]
+
+
+def _real(size: Any) -> Variable:
+    return full((), size, FLOAT64)
 
 
 def _coordinates(along: _Axis, rule: Rule) -> Variable:
     """Where each pixel of the result lies in the input."""
     pixels = numbers(along.new, FLOAT64)
-    old, source, target = map(as_real, (along.old, along.source, along.target))
+    old, source, target = map(_real, (along.old, along.source, along.target))
     if rule == "asymmetric":
         return pixels * source / target
-    gaps = as_real(larger(along.new - 1, 1))
+    gaps = _real(larger(along.new - 1, 1))
     # 1 if the result has one pixel, and otherwise 0.
-    is_lone = as_real(larger(2 - along.new, 0))
+    is_lone = _real(larger(2 - along.new, 0))
     if rule == "align_corners":
         return pixels * (old - 1) / gaps
     if rule == "tf_crop_and_resize":
@@ -97,7 +101,7 @@ def _coordinates(along: _Axis, rule: Rule) -> Variable:
         return (pixels + is_lone / 2) * (end - start) * (old - 1) / gaps + start * (old - 1)
     centres = (pixels + 0.5) * source / target
     if rule == "half_pixel_symmetric":
-        centres = centres + (old - as_real(along.new) * source / target) / 2
+        centres = centres + (old - _real(along.new) * source / target) / 2
     if rule == "pytorch_half_pixel":
         return (centres - 0.5) * (1 - is_lone)
     return centres if rule == "tf_half_pixel_for_nn" else centres - 0.5
@@ -187,7 +191,7 @@ def resize(
         result = widened(x) if x.dtype in FLOATS else x.astype(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
         # Rows last: that pass copies whole rows, so it suits the larger result.
         for along in reversed(changes):
-            stretch = as_real(along.source) / as_real(along.target) if antialias else None
+            stretch = _real(along.source) / _real(along.target) if antialias else None
             coordinates = _coordinates(along, rule)
             result = resampling.filtered(result, along.axis, coordinates, filter, stretch, exclude_outside)
         if x.dtype not in FLOATS:
@@ -195,7 +199,7 @@ def resize(
         result = cast_to(result, x.dtype)
     for along in changes if rule == "tf_crop_and_resize" else ():
         coordinates = _coordinates(along, rule)
-        is_outside = (coordinates < 0) | (coordinates > as_real(along.old) - 1)
+        is_outside = (coordinates < 0) | (coordinates > _real(along.old) - 1)
         outside = full((), extrapolation_value, FLOAT32).astype(x.dtype)
         result = tensor.where(tensor.unsqueeze(is_outside, [-1] * (x.ndim - along.axis - 1)), outside, result)
     return result

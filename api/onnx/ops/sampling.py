@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
-from oarlock.graph.dtypes import INT64
+from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.importing.images import with_bias
-from oarlock.importing.shapes import larger
-from oarlock.nn.functional.resampling import column, cubic, numbers
+from oarlock.importing.shapes import entries, larger
+from oarlock.nn.functional.resampling import as_real, column, cubic, numbers
 from oarlock.onnx.ops.images import slides_of, window_of
 from oarlock.onnx.table import Ints, imports
 from oarlock.tensor.elementwise import widened
@@ -67,9 +67,24 @@ def _terms(x: Variable, images: Variable, axes: Sequence[_Taps]) -> Variable:
     return pixels * cast_to(tensor.unsqueeze(weights, -1), pixels.dtype)
 
 
-def _require_floats(x: Variable) -> None:
-    if not tensor.is_floating_point(x):
-        raise NotImplementedError(f"images of {x.dtype}")
+@imports("AffineGrid")
+def affine_grid(theta: Variable, size: Variable, *, align_corners: bool = False) -> Variable:
+    if len(shape := entries(size, "a size")) not in (4, 5):
+        raise ValueError(f"the size must be that of images with 4 or 5 axes, but it has {len(shape)} numbers")
+    count, rule = len(shape) - 2, "there must be one matrix for each image"
+    matrices = widened(apply("require_shape", theta, shape=[shape[0], count, count + 1], rule=rule))
+    matrices = tensor.unsqueeze(matrices, [1] * count)
+    grid = matrices[..., count]
+    for axis, length in enumerate(shape[2:]):
+        pixels = numbers(length, FLOAT64)
+        line = (
+            2 * pixels / as_real(larger(length - 1, 1))
+            if align_corners
+            else (2 * pixels + 1) / as_real(length)
+        )
+        line = tensor.unsqueeze(cast_to(line - 1, grid.dtype), [-1] * (count - axis))
+        grid = grid + line * matrices[..., count - 1 - axis]
+    return cast_to(grid, theta.dtype)
 
 
 @imports("GridSample")
@@ -81,7 +96,8 @@ def grid_sample(
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Variable:
-    _require_floats(x)
+    if not tensor.is_floating_point(x):
+        raise NotImplementedError(f"images of {x.dtype}")
     if x.ndim < 3 or grid.ndim != x.ndim:
         raise ValueError(
             f"the images and the grid need one rank of 3 or more, but are {x.meta} and {grid.meta}"
