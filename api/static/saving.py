@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from oarlock import onnx
 from oarlock.arguments import Array, as_sequence, refuse
 from oarlock.executor.executor import Executor
 from oarlock.executor.requests import fed_variable, fetched_variables
@@ -175,12 +177,35 @@ def _program_of(variable: Variable) -> Program:
     return (found if found is not None and found.identity is variable.identity else variable).block.program
 
 
-def load_inference_model(path_prefix: PathName, executor: Executor, **kwargs: str | None) -> list[Any]:
-    """Returns [program, feed names, fetch variables], and puts the parameters in the global scope."""
+def load_inference_model(
+    path_prefix: PathName, executor: Executor | None = None, **kwargs: str | None
+) -> list[Any]:
+    """Returns [program, feed names, fetch variables], and puts the parameters in the global scope.
+
+    The path is a model of ours, of ONNX or of Paddle: its file, its prefix, or a folder that holds no other.
+    `model_filename` and `params_filename` name files in that folder.
+    """
     _require_known("load_inference_model", kwargs, "model_filename", "params_filename")
-    refuse("load_inference_model", "a model is one file, so pass its path", **kwargs)
     _require_executor(executor)
-    path, (model, state) = readers.read(path_prefix, readers.MODEL_READERS)
+    model_name, parameters_name = kwargs.get("model_filename"), kwargs.get("params_filename")
+    if model_name is None:
+        path = readers.find_model(path_prefix)
+    else:
+        path = readers.find_named(path_prefix, model_name, readers.MODEL_SUFFIXES)
+    if path.suffix in (readers.MODEL_SUFFIX, readers.CHECKPOINT_SUFFIX, ".onnx"):
+        refuse("load_inference_model", f"{path.name} holds its parameters", params_filename=parameters_name)
+        return onnx.load(path) if path.suffix == ".onnx" else _load_own_model(path)
+    from oarlock.paddle_files.building import import_model
+
+    parameters = path.with_suffix(readers.PARAMETERS_SUFFIX)
+    if parameters_name is not None:
+        folder = path.parent if model_name is None else path_prefix
+        parameters = readers.find_named(folder, parameters_name, [readers.PARAMETERS_SUFFIX])
+    return import_model(path, parameters, global_scope())
+
+
+def _load_own_model(path: Path) -> list[Any]:
+    model, state = readers.read_own_model(path)
     variables = saved_state.state_of(model.program)
     with refusing(path):
         required = [each.name for each in variables if each.name != RANDOM_STATE]

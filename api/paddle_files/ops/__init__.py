@@ -1,0 +1,12 @@
+"""The importers of Paddle's ops, a module for each family. Importing one adds it to the table."""
+
+from oarlock.paddle_files.ops import (  # noqa: F401
+    arithmetic,
+    constants,
+    control_flow,
+    images,
+    layers,
+    movement,
+    recurrent,
+    reductions,
+)

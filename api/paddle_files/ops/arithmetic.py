@@ -1,0 +1,168 @@
+"""Elementwise arithmetic and products."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from oarlock import tensor
+from oarlock.graph.builder import apply
+from oarlock.graph.dtypes import FLOATS, INDICES, as_dtype
+from oarlock.graph.indexing import sizes_of
+from oarlock.graph.ops.norms import cast_to
+from oarlock.graph.variable import Variable
+from oarlock.paddle_files.nodes import Declared
+from oarlock.paddle_files.operands import Number, number
+from oarlock.paddle_files.table import DTypeName, imports
+
+_UNARY = (
+    *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "expm1"),
+    *("floor", "log", "log10", "log1p", "log2", "reciprocal", "rsqrt", "sign", "sin", "sinh", "sqrt"),
+    *("square", "tan", "tanh", "trunc", "isfinite", "isinf", "isnan", "logical_not", "bitwise_not"),
+)
+_BINARY = (
+    *("add", "subtract", "multiply", "maximum", "minimum", "remainder", "floor_divide", "fmax", "fmin"),
+    *("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal", "atan2"),
+    *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
+)
+
+
+def unary(name: str, function: Callable[[Variable], Variable]) -> None:
+    @imports(name)
+    def importer(x: Variable) -> Variable:
+        return function(x)
+
+
+def _aligned(x: Variable, y: Variable, axis: int) -> tuple[Variable, Variable]:
+    """The operand of lower rank starts at the other's `axis`. -1 lines up their ends, as NumPy does."""
+    if y.ndim > x.ndim:
+        return _aligned(y, x, axis)[::-1]
+    behind = -1 - axis if axis < 0 else x.ndim - axis - y.ndim
+    if not -y.ndim <= behind <= x.ndim - y.ndim:
+        raise ValueError(f"{y.meta} cannot start at axis {axis} of {x.meta}")
+    if behind < 0:
+        return x, apply("squeeze", y, axes=tuple(range(y.ndim + behind, y.ndim)))
+    return x, tensor.unsqueeze(y, [-1] * behind) if behind and y.ndim else y
+
+
+def _binary(name: str, function: Callable[[Variable, Variable], Variable]) -> None:
+    @imports(name)
+    def importer(x: Variable, y: Variable, *, axis: int = -1) -> Variable:
+        return function(*_aligned(x, y, axis))
+
+
+for _name in _UNARY:
+    unary(_name, getattr(tensor, _name))
+for _name in _BINARY:
+    _binary(_name, getattr(tensor, _name))
+_binary("elementwise_pow", tensor.pow)
+
+
+@imports("divide")
+def divide(x: Variable, y: Variable, *, axis: int = -1, types: Sequence[Declared]) -> Variable:
+    """Where the file declares an integer quotient, it is rounded towards 0."""
+    x, y = _aligned(x, y, axis)
+    if x.dtype in FLOATS or y.dtype in FLOATS or (types and "int" not in types[0].dtype):
+        return x / y
+    if x.meta.contents is not None and y.meta.contents is not None:
+        # Sizes take this form, which keeps track of them.
+        above, below = tensor.maximum(x, x * 0), tensor.maximum(-x, x * 0)
+        if all(isinstance(each, int) and each > 0 for each in y.meta.contents):
+            return above // y - below // y
+    return x // y + ((x % y != 0) & ((x < 0) != (y < 0))).astype(x.dtype)
+
+
+@imports("round")
+def round_(x: Variable, *, decimals: int = 0) -> Variable:
+    return tensor.round(x, decimals)
+
+
+@imports("cast")
+def cast(x: Variable, *, dtype: DTypeName) -> Variable:
+    return cast_to(x, as_dtype(dtype))
+
+
+@imports("scale")
+def scale(x: Variable, scale: Number = 1.0, *, bias: float = 0.0, bias_after_scale: bool = True) -> Variable:
+    factor = number(scale, "the scale")
+    if isinstance(factor, Variable):
+        return tensor.scale(x, factor, bias, bool(bias_after_scale))
+    if (factor, bias) == (1, 0):
+        return x
+    if x.dtype not in INDICES:
+        return tensor.scale(x, factor, bias, bool(bias_after_scale))
+    # Paddle writes arithmetic on sizes with this op, and only our operators keep track of those.
+    return x * int(factor) + int(bias) if bias_after_scale else (x + int(bias)) * int(factor)
+
+
+@imports("increment")
+def increment(x: Variable, *, value: float = 1.0) -> Variable:
+    return scale(x, bias=value)
+
+
+@imports("pow")
+def pow_(x: Variable, exponent: Number | None = None, *, y: float = 1.0) -> Variable:
+    power = y if exponent is None else number(exponent, "the exponent")
+    if isinstance(power, float) and power.is_integer() and abs(power) < 2**31:
+        power = int(power)
+    return cast_to(x**power, x.dtype)
+
+
+@imports("clip")
+def clip(x: Variable, low: Number, high: Number) -> Variable:
+    """Paddle writes the limit of the dtype, or of a narrower one, for a bound that was left out."""
+    bounds = [number(each, "a bound") for each in (low, high)]
+    if x.dtype not in FLOATS:
+        limit = 2 ** (8 * x.dtype.itemsize - 1)
+        bounds = [
+            (int(each) if math.fabs(each) < limit else None) if isinstance(each, float) else each
+            for each in bounds
+        ]
+    return tensor.clip(x, bounds[0], bounds[1])
+
+
+@imports("where")
+def where(condition: Variable, x: Variable, y: Variable) -> Variable:
+    return apply("where", condition, x, y)
+
+
+@imports("masked_fill")
+def masked_fill(x: Variable, mask: Variable, value: Variable) -> Variable:
+    return tensor.masked_fill(x, mask, value)
+
+
+@imports("add_n")
+def add_n(terms: list[Variable]) -> Variable:
+    return tensor.add_n(terms)
+
+
+@imports("matmul")
+def matmul(
+    x: Variable, y: Variable, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
+) -> Variable:
+    return scale(tensor.matmul(x, y, bool(transpose_x), bool(transpose_y)), alpha)
+
+
+@imports("mul")
+def mul(x: Variable, y: Variable, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Variable:
+    """Each operand is a matrix whose rows are its first so many axes."""
+    matrix = tensor.flatten(tensor.flatten(y, y_num_col_dims), 0, y_num_col_dims - 1)
+    product = tensor.flatten(x, x_num_col_dims) @ matrix
+    return (
+        product
+        if y.ndim == y_num_col_dims + 1
+        else tensor.unflatten(product, -1, sizes_of(y, y_num_col_dims))
+    )
+
+
+@imports("bmm")
+def bmm(x: Variable, y: Variable) -> Variable:
+    return tensor.bmm(x, y)
+
+
+@imports("dot")
+def dot(x: Variable, y: Variable) -> Variable:
+    return tensor.dot(x, y)
+
+
+@imports("einsum")
+def einsum(operands: list[Variable], *, equation: str) -> Variable:
+    return tensor.einsum(equation, *operands)
