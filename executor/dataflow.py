@@ -1,5 +1,6 @@
 """The planner's form of a program: every value is written once."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -148,5 +149,7 @@ class Dataflow:
     host_fetches: Collection[int] = ()
     level_feeds: dict[str, LevelFeed] = field(default_factory=dict)
     fetched_parts: dict[int, FetchedParts] = field(default_factory=dict)
+    # How often each rule fired.
+    rewrites: Counter[str] = field(default_factory=Counter)
     transforms: list[Transform] = field(default_factory=list)
     avoided: list[Transform] = field(default_factory=list)

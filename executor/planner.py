@@ -8,6 +8,8 @@ from oarlock.executor.dataflow import Node
 from oarlock.executor.passes.blocks import drop_unread_results, loop_places, owned_blocks
 from oarlock.executor.passes.fold import fold
 from oarlock.executor.passes.placement import place_nodes, place_state, select_kernels
+from oarlock.executor.passes.precompute import precompute
+from oarlock.executor.passes.rewrite.driver import rewrite
 from oarlock.executor.passes.schedule import schedule
 from oarlock.executor.passes.take_apart import take_apart
 from oarlock.executor.passes.trace import trace
@@ -37,6 +39,9 @@ def plan_block(
     flow.host_fetches = host_fetches
     take_apart(flow, feeds)
     fold(flow)
+    if compiled:  # Reference mode stays literal, so that it can judge these two.
+        precompute(flow)
+        rewrite(flow)
     drop_unread_results(flow)
     place_nodes(flow)
     select_kernels(flow)

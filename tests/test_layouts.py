@@ -136,6 +136,10 @@ READERS = {
     "transpose in place": [lambda x: x.transpose([0, 1, 2, 3])],
     "slice": [lambda x: x[:, 1:, ::-1, ::2]],
     "select": [lambda x: x[1]],
+    "expand": [lambda x: x[:, :, :1].expand([2, 3, 4, 5]), lambda x: x[:, :, :1].repeat(4, 2)],
+    "shuffle": [
+        lambda x: x.reshape([2, 3, 2, 2, 5]).transpose([0, 2, 1, 3, 4]).reshape([2, 6, 2, 5]),
+    ],
     "gather": [lambda x: x[:, [2, 0, 2]]],
     "concat": [lambda x: oarlock.concat([x, x * 2], 1), lambda x: np.concatenate([x, x * 2], 1)],
     "sum of channels": [lambda x: x.sum(1, keepdim=True), lambda x: x.sum(1, keepdims=True)],
@@ -258,11 +262,11 @@ def test_a_channels_last_variable_can_be_fed(executor, x):
     np.testing.assert_array_equal(value, max_pool2d(IMAGES + 1, kernel_size=2))
 
 
-def test_layout_then_dtype_then_place(mode):
+def test_an_image_is_uploaded_before_its_layout_and_dtype_change(mode):
     x = static.data("x", [None, 3, 4, 5], "float32")
     result = functional.conv2d(x, np.ones((2, 3, 1, 1), "float64"))
     plan = static.plan(static.default_main_program(), "simulated", [result], mode=mode)
-    assert [each.kind for each in plan.transforms if each.var == "x"] == ["layout", "dtype", "place"]
+    assert [each.kind for each in plan.transforms if each.var == "x"] == ["place", "layout", "dtype"]
     feed = {"x": IMAGES.astype("float32")}
     (value,) = static.Executor("simulated", mode=mode).run(feed=feed, fetch_list=[result])
     np.testing.assert_allclose(value, feed["x"].sum(1, "float64", keepdims=True).repeat(2, 1), atol=1e-12)
@@ -287,3 +291,38 @@ def test_concat_slices_and_copies_carry_the_layout(executor, x):
     assert len(transforms([result])) == 2
     (value,) = executor.run(feed={"x": IMAGES}, fetch_list=[result])
     np.testing.assert_array_equal(value, max_pool2d(expected, kernel_size=2))
+
+
+def shuffled(x):
+    return x.reshape(2, 2, 3, 4, 5).transpose(0, 2, 1, 3, 4).reshape(2, 6, 4, 5)
+
+
+def padded(mode):
+    return lambda x: np.pad(x, [(0, 0), (0, 0), (1, 1), (2, 2)], mode)
+
+
+# What may lie between two convolutions, and its NumPy twin.
+LINKS = {
+    "gate": (
+        lambda x: x * channels_last(functional.adaptive_avg_pool2d(x, 1)),
+        lambda x: x * x.mean((2, 3), keepdims=True),
+    ),
+    "strip": (lambda x: x.mean(3, keepdim=True), lambda x: x.mean(3, keepdims=True)),
+    "resize": (lambda x: functional.interpolate(x, scale_factor=2), lambda x: x.repeat(2, 2).repeat(2, 3)),
+    "pad": (lambda x: functional.pad(x, [2, 2, 1, 1]), padded("constant")),
+    "reflect": (lambda x: functional.pad(x, [2, 2, 1, 1], "reflect"), padded("reflect")),
+    "shuffle": (
+        lambda x: functional.channel_shuffle(oarlock.concat([x, -x], 1), 2),
+        lambda x: shuffled(np.concatenate([x, -x], 1)),
+    ),
+    "same shape": (lambda x: x.reshape([0, 0, 0, 0]), np.copy),
+    "there and back": (lambda x: abs(x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2]), abs),
+}
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_an_image_stays_channels_last(executor, x, name):
+    ours, theirs = LINKS[name]
+    result = channels_last(functional.relu(ours(channels_last(x))))
+    assert [each[3] for each in transforms([result])] == ["max_pool2d", "fetch"]
+    check(executor, [result], [np.maximum(theirs(IMAGES), 0)])

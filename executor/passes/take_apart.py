@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from oarlock.executor.dataflow import Dataflow, FetchedParts, LevelFeed, Node, Value
-from oarlock.executor.passes.trace import has_side_effects
-from oarlock.graph import builder
+from oarlock.executor.passes.scratch import Scratch
+from oarlock.executor.passes.trace import drop_unread
 from oarlock.graph.dtypes import INT64
 from oarlock.graph.kinds import Level, Parts, Sequences, SparseRows, WholeOp, values_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.sparse import densified
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Program
 from oarlock.graph.sizes import Shape, unknown_size
 from oarlock.graph.variable import Variable
 
@@ -30,33 +29,29 @@ def take_apart(flow: Dataflow, feeds: Mapping[str, TensorMeta]) -> None:
         rewriter.add(node)
     flow.writes = {name: rewriter.as_state(value, nodes) for name, value in flow.writes.items()}
     rewriter.fetch()
-    _drop_unread(flow)
+    # A rule makes every part of its result, and few plans read them all.
+    needed = drop_unread(flow)
+    for name in [name for name in flow.level_feeds if flow.feeds[name] not in needed]:
+        del flow.feeds[name], flow.level_feeds[name]
 
 
 class _Rewriter:
-    """Ops take themselves apart by appending to a scratch program, whose variables stand for values."""
+    """Ops take themselves apart by appending to a scratch program."""
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
-        self._scratch = Program().global_block()
+        self._scratch = Scratch()
         # What the trace inferred, for each value that has been replaced or has been given dense sizes.
         self._traced: dict[Value, TensorMeta] = {}
         self._parts: dict[Value, Parts] = {}
-        self._values: dict[Variable, Value] = {}
-
-    def _variable(self, value: Value) -> Variable:
-        variable = Variable(self._scratch, self._scratch.program.fresh_name(value.variable), value.meta)
-        self._scratch.add_variable(variable)
-        self._values[variable] = value
-        return variable
 
     def _parts_of(self, value: Value) -> Parts:
         if value not in self._parts:
-            self._parts[value] = self._variable(value)
+            self._parts[value] = self._scratch.variable(value)
         return self._parts[value]
 
     def _dense(self, value: Value) -> Value:
-        return self._values[values_of(self._parts[value])] if value in self._parts else value
+        return self._scratch.values[values_of(self._parts[value])] if value in self._parts else value
 
     def feed(self, position: int, value: Value, shape: Shape) -> None:
         name, depth = value.variable, value.meta.lod_level
@@ -70,10 +65,10 @@ class _Rewriter:
                 fed.meta = replace(meta, shape=(), contents=(unknown_size(fed.name),))
             self._flow.feeds[fed.name] = fed
             self._flow.level_feeds[fed.name] = LevelFeed(position, level, part)
-            return self._variable(fed)
+            return self._scratch.variable(fed)
 
         levels = (Level(*(part_feed(level, part) for part in Level._fields)) for level in range(depth))
-        self._parts[value] = Sequences(self._variable(value), tuple(levels))
+        self._parts[value] = Sequences(self._scratch.variable(value), tuple(levels))
 
     def add(self, node: Node) -> None:
         traced = {
@@ -93,7 +88,7 @@ class _Rewriter:
             return
         whole = WholeOp(node.definition, traced, node.attributes, [value.meta for value in node.outputs])
         inputs = {slot: [*map(self._parts_of, values)] for slot, values in node.inputs.items()}
-        with builder.building(block=self._scratch, source=node.source):
+        with self._scratch.marked_as(node):
             results = whole.taken_apart(inputs)
         self._traced.update((value, value.meta) for value in node.outputs)
         self._parts.update(zip(node.outputs, results, strict=True))
@@ -103,41 +98,22 @@ class _Rewriter:
 
     def _collect(self, origin: Node, named: Mapping[Variable, Value]) -> None:
         """Moves the scratch ops to the plan. If `origin` became other ops, its type is their name scope."""
-        operators, scope = self._scratch.ops, origin.name_scope
-        self._scratch.set_ops([])
-        if all(operator.definition is not origin.definition for operator in operators):
-            scope = f"{scope}/{origin.type}" if scope else origin.type
-        for operator in operators:
-            for output in operator.outputs:
-                self._values[output] = (
-                    Value(named[output].variable, output.meta)
-                    if output in named
-                    else Value(origin.outputs[0].variable, output.meta, f"@{output.name.partition('.')[0]}")
-                )
-            inputs = {slot: [self._values[each] for each in given] for slot, given in operator.inputs.items()}
-            outputs = [self._values[output] for output in operator.outputs]
-            self._flow.nodes.append(
-                Node(
-                    operator.definition,
-                    inputs,
-                    outputs,
-                    operator.attributes,
-                    origin.source,
-                    origin.device,
-                    scope,
-                    origin.role,
-                )
-            )
+        given = {variable: Value(value.variable, variable.meta) for variable, value in named.items()}
+        nodes = self._scratch.collect(given, origin.outputs[0].variable if origin.outputs else "")
+        if all(node.definition is not origin.definition for node in nodes):
+            for node in nodes:
+                node.name_scope = f"{origin.name_scope}/{origin.type}" if origin.name_scope else origin.type
+        self._flow.nodes += nodes
 
     def as_state(self, value: Value, nodes: list[Node]) -> Value:
         """A scope holds only dense tensors."""
         if not isinstance(parts := self._parts.get(value), SparseRows):
             return self._dense(value)
         origin = next(node for node in nodes if value in node.outputs)
-        with builder.building(block=self._scratch, source=origin.source):
+        with self._scratch.marked_as(origin):
             dense = densified(parts)
         self._collect(origin, {dense: value})
-        return self._values[dense]
+        return self._scratch.values[dense]
 
     def fetch(self) -> None:
         flow = self._flow
@@ -153,17 +129,4 @@ class _Rewriter:
                     parts.height if isinstance(parts, SparseRows) else None,
                     isinstance(parts, SparseRows) and parts.absent,
                 )
-                flow.fetches += [self._values[each] for each in others]
-
-
-def _drop_unread(flow: Dataflow) -> None:
-    """A rule makes every part of its result, and few plans read them all."""
-    needed = {*flow.fetches, *flow.writes.values()}
-    kept = []
-    for node in reversed(flow.nodes):
-        if not needed.isdisjoint(node.outputs) or has_side_effects(node):
-            kept.append(node)
-            needed.update(value for _, value in node.reads())
-    flow.nodes = kept[::-1]
-    for name in [name for name in flow.level_feeds if flow.feeds[name] not in needed]:
-        del flow.feeds[name], flow.level_feeds[name]
+                flow.fetches += [self._scratch.values[each] for each in others]

@@ -83,6 +83,19 @@ def has_side_effects(operator: Operator | Node) -> bool:
     return operator.definition.has_side_effects or any(map(has_side_effects, owned))
 
 
+def drop_unread(flow: Dataflow) -> set[Value]:
+    """Drops the nodes and literals that a pass has left without a reader, and returns what is still read."""
+    needed = {*flow.fetches, *flow.writes.values()}
+    kept = []
+    for node in reversed(flow.nodes):
+        if not needed.isdisjoint(node.outputs) or has_side_effects(node):
+            kept.append(node)
+            needed.update(value for _, value in node.reads())
+    flow.nodes = kept[::-1]
+    flow.constants = {value: array for value, array in flow.constants.items() if value in needed}
+    return needed
+
+
 def _require_feeds(
     operators: Sequence[Operator], fetches: Sequence[Variable], feeds: Mapping[str, TensorMeta]
 ) -> None:

@@ -12,6 +12,7 @@ from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import ANY_LAYOUT, NCHW, NHWC
+from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.graph.places import HOST, Place
 
 _NOWHERE = SourceLine("<plan>", 0)
@@ -80,6 +81,9 @@ class _Inserter:
         # What is on the host by the planner's choice. It must not cost a device reader a copy.
         kept = (*flow.state.values(), *(flow.feeds.values() if is_owned else ()))
         self._sizes = {value for value in kept if value.place.is_host}
+        # Views of a channels-last image with its axes split, as in a channel shuffle. Merged again, they
+        # are channels-last too.
+        self._split_images: set[Value] = set()
 
     def add(self, node: Node) -> None:
         planned = node.input_metas()
@@ -98,17 +102,29 @@ class _Inserter:
             inputs[slot.name].append(self._prepared(node, slot, value, widened, place))
         node.inputs = inputs
         self._flow.nodes.append(node)
-        for output in node.outputs:
-            if output.meta.rank == 4:
-                arguments = node.definition.arguments(node.input_metas())
-                layout = node.definition.infer_layout(node.key.layout, *arguments, **node.attributes)
-                output.meta = replace(output.meta, channels_last=layout == NHWC)
+        self._lay_out_outputs(node, node.key.layout)
         if node.at_bind or (node.place.is_host and node.device != "cpu" and not node.fallback_reason):
             self._sizes.update(node.outputs)
         elif places is not None:
             self._sizes.update(output for output in node.outputs if output.place.is_host)
         if widened is not None:
             self._narrow_outputs(node)
+
+    def _lay_out_outputs(self, node: Node, layout: str) -> None:
+        if isinstance(node.definition, ReshapingOp | Transpose):
+            (x,), (output,) = node.inputs["X"], node.outputs
+            if isinstance(node.definition, Transpose):
+                if x in self._split_images:
+                    self._split_images.add(output)
+            elif x.meta.channels_last and output.meta.rank > 4:
+                self._split_images.add(output)
+            elif x in self._split_images or (x.meta.channels_last and output.meta.shape == x.meta.shape):
+                layout = NHWC
+        for output in node.outputs:
+            if output.meta.rank == 4:
+                arguments = node.definition.arguments(node.input_metas())
+                inferred = node.definition.infer_layout(layout, *arguments, **node.attributes)
+                output.meta = replace(output.meta, channels_last=inferred == NHWC)
 
     def _prepared(
         self, node: Node, slot: Slot, value: Value, widened: DType | None, required: Place | None
@@ -144,11 +160,13 @@ class _Inserter:
 
         if place is not value.place and value in self._sizes and value.meta.size == 1:
             return self._by_value(value, dtype, place, reader)
-        # Readers that want different layouts or dtypes must not each pay for a copy, and a 16-bit float
-        # must not be widened first only to travel at twice the size.
-        if self._readers[value, place] > 1 or (value.meta.dtype in HALVES and dtype != value.meta.dtype):
+        # Readers that want different layouts or dtypes must not each pay for a copy, a 16-bit float must not
+        # be widened first only to travel at twice the size, and a device changes a layout faster than a host.
+        reorders = ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout
+        widens = value.meta.dtype in HALVES and dtype != value.meta.dtype
+        if self._readers[value, place] > 1 or widens or (reorders and not place.is_host):
             value = self._moved(value, place, reader, why_move)
-        if ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout:
+        if reorders:
             value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
 

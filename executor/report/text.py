@@ -1,5 +1,6 @@
 """A plan as text. It is plain ASCII, apart from the user's names, so that it survives being pasted."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from oarlock.executor.dataflow import Node, Transform, Value
@@ -89,6 +90,8 @@ def _interface(outline: Outline) -> Iterator[_Row]:
         yield from ((heading, each) for each in _typed(outline, values))
     if names := {**flow.state, **flow.writes}:
         yield "state", f"{plural(len(names), 'variable')}, {len(flow.writes):,} written"
+    if rewrites := sum((each.plan.flow.rewrites for each in outline.with_blocks()), Counter[str]()):
+        yield "rules", counted(rewrites.elements())
 
 
 def _steps(outline: Outline, indent: str) -> Iterator[_Row]:

@@ -2,6 +2,7 @@
 
 from oarlock.graph.ops import (  # noqa: F401
     activations,
+    attention,
     control_flow,
     creation,
     effects,

@@ -29,6 +29,40 @@ def _log1p(x: Expression) -> Expression:
     return log(rounded) + (x - (rounded - 1)) / rounded
 
 
+def _clipped(x: Expression, low: float, high: float) -> Expression:
+    """In this form each side is one vector instruction, and NaN passes through both."""
+    raised = where(x < low, low, x)
+    return where(raised > high, high, raised)
+
+
+@define_op
+class Clip(ElementwiseOp):
+    """`x`, but no less than `low` and no more than `high`. On a bound the gradient is 0."""
+
+    name = "clip"
+    accepts = FLOATS
+
+    def formula(self, x: Expression, *, low: float, high: float) -> Expression:
+        return _clipped(x, low, high)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable, *, low: float, high: float) -> Variable:
+        return choose((x <= low) | (x >= high), 0, grad)
+
+
+@define_op
+class HardSwish(ElementwiseOp):
+    """`x * clip(x + 3, 0, 6) / 6`."""
+
+    name = "hard_swish"
+    accepts = FLOATS
+
+    def formula(self, x: Expression) -> Expression:
+        return x * (_clipped(x + 3, 0, 6) * (1 / 6))
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable) -> Variable:
+        return grad * choose(x <= -3, 0, choose(x >= 3, 1, widened(x) * (1 / 3) + 0.5))
+
+
 @define_op
 class Gelu(ElementwiseOp):
     """`x` times the normal distribution function, or with `approximate` a sigmoid that is close to that."""

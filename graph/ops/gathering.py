@@ -8,6 +8,7 @@ from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
 from oarlock.graph.formula import Expression, checked, constant, where
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.ops.resizing import in_logical_order
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
@@ -66,9 +67,15 @@ class Gather(OpDefinition):
     def infer_meta(self, x: TensorMeta, index: TensorMeta, *, axis: int) -> TensorMeta:
         return TensorMeta(_gathered_shape(x, index, axis), x.dtype)
 
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, index: TensorMeta, *, axis: int) -> str:
+        return x.layout
+
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, *, axis: int) -> Strided:
-        source, stride = _first_rows(x, axis % x.rank, index.rank)
-        return loops.gather(source, _checked_index(loops, index, x, axis % x.rank), stride)
+        axis %= x.rank
+        if out.channels_last:
+            x, axis = x.take_axes(out.memory_order), out.memory_order.index(axis)
+        source, stride = _first_rows(x, axis, index.rank)
+        return in_logical_order(loops.gather(source, _checked_index(loops, index, x, axis), stride), out)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, index: Variable, *, axis: int) -> Any:
         return apply("index_add", full(shape_of(x), 0, x.dtype), index, grad, axis=axis), None

@@ -18,7 +18,7 @@ from oarlock.graph.dtypes import (
     promote,
 )
 from oarlock.graph.formula import constant, isnan, position, where
-from oarlock.graph.meta import TensorMeta
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, product, same_size
@@ -52,7 +52,14 @@ class Reduction(OpDefinition):
         )
         return TensorMeta(tuple(shape), self.result_dtype(x, **attributes))
 
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, *, axes: tuple[int, ...], **_: Any) -> str:
+        """With one channel or one pixel left, the two layouts are the same bytes."""
+        return kernel_layout if 1 in axes or {2, 3} <= set(axes) else x.layout
+
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axes: tuple[int, ...], **_: Any) -> Strided:
+        if out.channels_last:
+            moved = tuple(TO_CHANNELS_LAST.index(axis % 4) for axis in axes)
+            return self.reduce(loops, out, x.take_axes(TO_CHANNELS_LAST), moved).take_axes(FROM_CHANNELS_LAST)
         return loops.reshape(self.reduce(loops, out, x, axes), out.shape)
 
 

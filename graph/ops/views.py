@@ -1,5 +1,6 @@
 """Ops that only rearrange elements. Compiled, they are strides and cost nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from oarlock.graph.sizes import (
     same_size,
     unknown_size,
 )
-from oarlock.graph.strided import Buffer, Loops, Strided
+from oarlock.graph.strided import Buffer, Loops, Strided, new_view
 from oarlock.graph.variable import Variable
 
 
@@ -34,10 +35,39 @@ class ReshapingOp(OpDefinition):
         return x.contents
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *_: Any, **__: Any) -> Strided:
+        if out.channels_last and x.reshaped(out.shape) is None and (parts := _parts(x.shape, out.shape)):
+            return _merged_channels_last(loops, out, x, parts)
         return loops.reshape(x, out.shape)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Any:
         return apply("reshape_like", grad, x)
+
+
+def _parts(split: Shape, merged: Shape) -> list[list[int]] | None:
+    """For each axis of `merged`, the neighbouring axes of `split` that make it up, if there are such."""
+    axes = [axis for axis, size in enumerate(split) if size != 1]
+    parts: list[list[int]] = [[] for _ in merged]
+    for size, part in zip(merged, parts, strict=True):
+        while product(split[axis] for axis in part) != size:
+            if not axes:
+                return None
+            part.append(axes.pop(0))
+    return None if axes else parts
+
+
+def _merged_channels_last(loops: Loops, out: TensorMeta, x: Strided, parts: list[list[int]]) -> Strided:
+    """One copy, pixel by pixel. Of the parts of the channels, the longest gets the vector loop."""
+    target = new_view(out)
+    window = target.reshaped(x.shape)
+    if window is None:
+        return loops.reshape(x, out.shape)
+    batch, channels, rows, columns = parts
+    by_length = sorted(
+        channels, key=lambda axis: size if isinstance(size := x.shape[axis], int) else math.inf
+    )
+    order = [*batch, *rows, *columns, *by_length]
+    loops.assemble(target.buffer, [(x.take_axes(order), window.take_axes(order))])
+    return target
 
 
 @define_op
@@ -100,6 +130,9 @@ class RequireShape(ReshapingOp):
 
     name = "require_shape"
     inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
+        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, shape: Shape, rule: str) -> TensorMeta:
         if not same_shape(x.shape, shape):
@@ -209,6 +242,9 @@ class Expand(OpDefinition):
     inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
     broadcasts = True
 
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
+        return x.layout
+
     def infer_meta(self, x: TensorMeta, *, shape: Shape) -> TensorMeta:
         added = len(shape) - x.rank
         pairs = list(zip(x.shape, shape[max(added, 0) :], strict=False))
@@ -295,6 +331,9 @@ class Unslice(OpDefinition):
     name = "unslice"
     inputs = (Slot("X"), Slot("Like", "metadata"), *BOUNDS)
 
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
+        return x.layout
+
     def infer_meta(self, x: TensorMeta, like: TensorMeta, *, axis: int, **bounds: Any) -> TensorMeta:
         require_shape(x, sliced(view_of(like), axis % like.rank, **bounds).shape)
         return TensorMeta(like.shape, x.dtype)
@@ -302,8 +341,10 @@ class Unslice(OpDefinition):
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, like: Strided, *, axis: int, **bounds: Any
     ) -> Strided:
-        target = view_of(out)
-        return _among_zeros(loops, x, target, sliced(target, axis % out.rank, **bounds))
+        target, order = new_view(out), out.memory_order
+        window = sliced(target, axis % out.rank, **bounds)
+        _among_zeros(loops, *(each.take_axes(order) for each in (x, target, window)))
+        return target
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, like: Variable, **attributes: Any) -> Any:
         return apply("slice", grad, **attributes), None

@@ -3,6 +3,8 @@
 from oarlock.kernels.reference import (  # noqa: F401
     activations,
     arranging,
+    attention,
+    clipping,
     control_flow,
     effects,
     elementwise,

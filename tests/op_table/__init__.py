@@ -2,6 +2,8 @@
 
 from op_table import (  # noqa: F401
     activations,
+    attention,
+    clipping,
     creation,
     elementwise,
     functions,

@@ -159,8 +159,7 @@ def hardtanh(x: Tensor, min: float = -1.0, max: float = 1.0, name: str | None = 
     """`clip`, but with no gradient on the bounds."""
     if as_number(min, "min") > as_number(max, "max"):
         raise ValueError(f"hardtanh needs min <= max, but they are {min} and {max}")
-    x = _floating(x)
-    return choose(x <= min, min, choose(x >= max, max, x))
+    return apply("clip", _floating(x), low=float(min), high=float(max))
 
 
 def hardsigmoid(
@@ -170,8 +169,7 @@ def hardsigmoid(
 
 
 def hardswish(x: Tensor, name: str | None = None) -> Variable:
-    x = _floating(x)
-    return x * (relu6(x + 3) * (1 / 6))
+    return apply("hard_swish", _floating(x))
 
 
 def hardshrink(x: Tensor, threshold: float = 0.5, name: str | None = None) -> Variable:

@@ -1,0 +1,1 @@
+"""Replaces patterns of small ops by cheaper ones. `driver.RULES` lists the rules."""

@@ -1,0 +1,84 @@
+"""The rule for attention that arrives as small ops."""
+
+from oarlock.executor.dataflow import Node, Value
+from oarlock.executor.passes.rewrite.graph import Graph, Match, operands
+from oarlock.graph.builder import apply
+from oarlock.graph.variable import Variable
+
+
+def attention(graph: Graph, node: Node) -> Match | None:
+    """`softmax(query @ key^T * scale + mask) @ value` -> `attention(query, key, value, mask, scale)`
+
+    The scale may be on the query or the key instead. It and the mask may be absent.
+    """
+    (scores,), (weights,) = operands(node), node.outputs
+    second = graph.reader(weights, "matmul")
+    if second is None or node.attributes["axis"] not in (-1, weights.meta.rank - 1):
+        return None
+    if not (value := graph.beside(second, weights)) or value is not second.inputs["Y"][0]:
+        return None
+    check = graph.producer(scores, "require_shape")
+    if not (found := _masked_product(graph, check.inputs["X"][0] if check else scores)):
+        return None
+    first, scale, mask = found
+    if first.attributes["transpose_x"] or second.attributes["transpose_x"]:
+        return None
+    if check and not (mask and _asks_for_shape_of(graph, check, first)):
+        return None
+    (query, of_query), (key, of_key) = (_without_scale(graph, each) for each in operands(first))
+    inputs = [query, key, value, mask]
+    if any(each and each.meta.dtype != weights.meta.dtype for each in inputs):
+        return None
+    # One matrix for a whole batch is a linear layer, which is better off as one tall product.
+    if min(query.meta.rank, key.meta.rank, value.meta.rank) < min(max(weights.meta.rank, 2), 3):
+        return None
+
+    def build(query: Variable, key: Variable, value: Variable, mask: Variable | None) -> Variable:
+        key = key if first.attributes["transpose_y"] else _swapped(key)
+        value = _swapped(value) if second.attributes["transpose_y"] else value
+        rule = {"mask_rule": check.attributes["rule"]} if check else {}
+        return apply("attention", query, key, value, mask, scale=scale * of_query * of_key, **rule)
+
+    return Match(second.outputs[0], inputs, build)
+
+
+def _swapped(matrices: Variable) -> Variable:
+    rank = matrices.ndim
+    return apply("transpose", matrices, perm=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def _masked_product(graph: Graph, scores: Value) -> tuple[Node, float, Value | None] | None:
+    """The matmul, the scale and the mask for which `scores = matmul * scale + mask`."""
+    choices: list[tuple[Value, Value | None]] = [(scores, None)]
+    if total := graph.producer(scores, "add"):
+        left, right = operands(total)
+        choices = [(left, right), (right, left)]
+    for scaled, mask in choices:
+        for value, factor in graph.unscaled(scaled):
+            if (product := graph.producer(value, "matmul")) and _is_moderate(factor):
+                return product, factor, mask
+    return None
+
+
+def _asks_for_shape_of(graph: Graph, check: Node, product: Node) -> bool:
+    """Whether all that the check says is that the mask does not stretch the scores."""
+    if "ShapeTensor" not in check.inputs:
+        return bool(check.attributes["shape"] == product.outputs[0].meta.shape)
+    sizes = graph.producer(check.inputs["ShapeTensor"][0], "shape")
+    return sizes is not None and any(
+        graph.same(value, product.outputs[0]) for value, _ in graph.unscaled(sizes.inputs["Input"][0])
+    )
+
+
+def _without_scale(graph: Graph, value: Value) -> tuple[Value, float]:
+    """Takes off a factor that only the product sees. That of a fixed value costs nothing where it is."""
+    node = graph.producers.get(value)
+    step = graph.affine(node) if value not in graph.fixed and len(graph.readers[value]) == 1 else None
+    if step and not step.shift and _is_moderate(step.factor):
+        return step.operand, step.factor
+    return value, 1.0
+
+
+def _is_moderate(factor: float) -> bool:
+    """Whether applying it at another point changes which scores overflow by little."""
+    return 2**-10 <= abs(factor) <= 2**10

@@ -1,0 +1,45 @@
+"""How a pass makes nodes: it appends ops to a scratch program, whose variables stand for values."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+from oarlock.executor.dataflow import Node, Value
+from oarlock.graph import builder
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Variable
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._block = Program().global_block()
+        self.values: dict[Variable, Value] = {}
+
+    def variable(self, value: Value) -> Variable:
+        variable = Variable(self._block, self._block.program.fresh_name(value.variable), value.meta)
+        self._block.add_variable(variable)
+        self.values[variable] = value
+        return variable
+
+    def marked_as(self, origin: Node) -> AbstractContextManager[None]:
+        """Ops made inside the `with` block go here, with the node's line, device, name scope and role."""
+        return builder.building(
+            block=self._block,
+            source=origin.source,
+            device=origin.device,
+            name_scope=origin.name_scope,
+            role=origin.role,
+        )
+
+    def collect(self, given: Mapping[Variable, Value], stem: str) -> list[Node]:
+        """Takes the ops out, as nodes. A result with no `given` value gets one that is named after `stem`."""
+        nodes = []
+        for op in self._block.ops:
+            for output in op.outputs:
+                suffix = f"@{output.name.partition('.')[0]}"
+                self.values[output] = given.get(output) or Value(stem, output.meta, suffix)
+            inputs = {slot: [self.values[each] for each in passed] for slot, passed in op.inputs.items()}
+            outputs = [self.values[output] for output in op.outputs]
+            marks = op.source, op.device, op.name_scope, op.role
+            nodes.append(Node(op.definition, inputs, outputs, op.attributes, *marks))
+        self._block.set_ops([])
+        return nodes

@@ -1,0 +1,118 @@
+"""Attention as one op, which the planner makes of two products with a softmax between them."""
+
+import operator
+from typing import Any
+
+from oarlock.graph.autodiff import sum_like
+from oarlock.graph.builder import apply
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.formula import exp, where
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.activations import widened
+from oarlock.graph.ops.matmul import multiply
+from oarlock.graph.sizes import Shape, broadcast_shapes, format_shape, same_shape, same_size
+from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.variable import Variable
+
+
+def _product_shape(left: Shape, right: Shape) -> Shape:
+    if not same_size(left[-1], right[-2]):
+        raise ValueError(
+            f"cannot multiply {format_shape(left)} by {format_shape(right)}: the first has "
+            f"{left[-1]} columns, but the second has {right[-2]} rows"
+        )
+    return (*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+
+
+def _product(loops: Loops, left: Strided, right: Strided) -> Strided:
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    return multiply(loops, *(each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right)))
+
+
+def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bool = False) -> Variable:
+    return apply("matmul", x, y, transpose_x=transpose_x, transpose_y=transpose_y)
+
+
+@define_op
+class Attention(OpDefinition):
+    """`softmax(Query @ Key^T * scale + Mask) @ Value`, for operands of [..., length, size].
+
+    Batch axes broadcast, and so does the mask with the scores. With a `mask_rule` the mask must not stretch
+    the scores, and that text says why. A query whose scores are all -inf gives NaN.
+    """
+
+    name = "attention"
+    inputs = (Slot("Query"), Slot("Key"), Slot("Value"), Slot("Mask", optional=True))
+
+    def infer_meta(
+        self,
+        query: TensorMeta,
+        key: TensorMeta,
+        value: TensorMeta,
+        mask: TensorMeta | None,
+        *,
+        scale: float,
+        mask_rule: str = "",
+    ) -> TensorMeta:
+        require_dtype(query, FLOATS, "the query")
+        for what, meta in (("key", key), ("value", value), ("mask", mask or query)):
+            require_dtype(meta, [query.dtype], f"the {what}")
+        if min(query.rank, key.rank, value.rank) < 2:
+            raise ValueError("the query, the key and the value must each be [..., length, size]")
+        scores = _product_shape(query.shape, (*key.shape[:-2], key.shape[-1], key.shape[-2]))
+        masked = scores if mask is None else broadcast_shapes(scores, mask.shape)
+        if mask_rule and not same_shape(masked, scores):
+            raise ValueError(
+                f"{mask_rule}, but the shapes are {format_shape(masked)} and {format_shape(scores)}"
+            )
+        return TensorMeta(_product_shape(masked, value.shape), query.dtype)
+
+    def lower(
+        self,
+        loops: Loops,
+        out: TensorMeta,
+        query: Strided,
+        key: Strided,
+        value: Strided,
+        mask: Strided | None,
+        *,
+        scale: float,
+        **_: str,
+    ) -> Strided:
+        scores = _product(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
+        if scale != 1:
+            scores = loops.map(lambda each: each * scale, scores)
+        if mask is not None:
+            scores = loops.map(operator.add, scores, mask)
+        last = [scores.rank - 1]
+        weights = loops.map(lambda each, peak: exp(each - peak), scores, loops.reduce("max", scores, last))
+        # Scaling the result spares the weights a third pass. A total is below 1 only if there are no keys.
+        shares = loops.map(lambda total: 1 / where(total < 1, 1, total), loops.reduce("sum", weights, last))
+        return loops.map(operator.mul, _product(loops, weights, value), shares, shape=out.shape)
+
+    def gradient(
+        self,
+        grad: Variable,
+        out: Variable,
+        query: Variable,
+        key: Variable,
+        value: Variable,
+        mask: Variable | None,
+        *,
+        scale: float,
+        **_: str,
+    ) -> Any:
+        grad, query, key, value = map(widened, (grad, query, key, value))
+        products = _matmul(query, key, transpose_y=True)
+        weights = apply("softmax", products * scale if mask is None else products * scale + mask, axis=-1)
+        of_weights = sum_like(_matmul(grad, value, transpose_y=True), weights)
+        expected = apply("sum", of_weights * weights, axes=(weights.ndim - 1,), keepdim=True)
+        of_scores = weights * (of_weights - expected)
+        of_products = sum_like(of_scores, products) * scale
+        return (
+            sum_like(_matmul(of_products, key), query),
+            sum_like(_matmul(of_products, query, transpose_x=True), key),
+            sum_like(_matmul(weights, grad, transpose_x=True), value),
+            None if mask is None else sum_like(of_scores, mask),
+        )

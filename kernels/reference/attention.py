@@ -1,0 +1,28 @@
+"""Attention, with its weights written out."""
+
+from oarlock.graph.dtypes import WIDE_FLOATS
+from oarlock.graph.meta import TensorMeta
+from oarlock.kernels.context import Array, DeviceContext
+from oarlock.kernels.reference.registration import array_kernel
+
+
+@array_kernel("attention", WIDE_FLOATS)
+def attention(
+    context: DeviceContext,
+    out: TensorMeta,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None,
+    *,
+    scale: float,
+    **_: str,
+) -> Array:
+    xp = context.xp
+    scores = xp.matmul(query, xp.swapaxes(key, -1, -2)) * scale
+    if mask is not None:
+        scores = scores + mask
+    if scores.size:
+        scores = scores - scores.max(-1, keepdims=True)
+    weights = xp.exp(scores)
+    return xp.matmul((weights / weights.sum(-1, "float64", keepdims=True)).astype(out.dtype), value)
