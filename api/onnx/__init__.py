@@ -7,8 +7,10 @@ from typing import Any
 from oarlock.arguments import Array
 from oarlock.executor.executor import Executor
 from oarlock.executor.scope import global_scope
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Variable
 
-__all__ = ["load"]
+__all__ = ["export", "load"]
 
 
 def load(
@@ -27,3 +29,22 @@ def load(
     from oarlock.onnx.reading import read_model
 
     return import_model(read_model(path), global_scope(), shapes or {}, constants or {})
+
+
+def export(
+    path: str | os.PathLike[str],
+    feed_vars: Variable | str | Sequence[Variable | str],
+    fetch_vars: Variable | str | Sequence[Variable | str],
+    executor: Executor | None = None,
+    *,
+    program: Program | None = None,
+    opset_version: int = 18,
+) -> None:
+    """Writes a clone for testing, cut down to the feeds and fetches, with the global scope's weights.
+
+    `path` gets the suffix .onnx if it lacks it. All that ONNX cannot express is listed in one
+    NotImplementedError, and then nothing is written.
+    """
+    from oarlock.onnx.exporting.model import export_model
+
+    export_model(path, feed_vars, fetch_vars, program, opset_version)

@@ -1,0 +1,106 @@
+"""The options that name a model and a place, and loading what they name."""
+
+import argparse
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from oarlock import onnx, static
+from oarlock.arguments import Array
+from oarlock.command_line.messages import listed, shape_text
+from oarlock.executor.plan import Plan
+from oarlock.executor.planner import MODES
+from oarlock.graph.errors import suggest
+from oarlock.graph.places import HOST, Place, as_place
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Variable
+
+
+class Model(NamedTuple):
+    program: Program
+    inputs: dict[str, Variable]
+    outputs: list[Variable]
+
+    def split(self, text: str) -> tuple[Variable | None, str]:
+        """The input that `name=value` starts with, and the rest. A name may hold anything, even "="."""
+        for name in sorted(self.inputs, key=len, reverse=True):
+            if text.startswith(name) and (rest := text[len(name) :].lstrip()).startswith("="):
+                return self.inputs[name], rest[1:].strip()
+        return None, text
+
+    def no_such_input(self, name: str) -> ValueError:
+        return ValueError(
+            f"the model has no input {name!r}{suggest(name, self.inputs)}; "
+            f"its inputs are {listed(self.inputs.values())}"
+        )
+
+    def run(self, executor: static.Executor, feed: Mapping[str, Array]) -> list[Array]:
+        return executor.run(self.program, feed, self.outputs)
+
+    def plan(self, options: argparse.Namespace, shapes: Mapping[str, Sequence[int]]) -> Plan:
+        mode = options.mode or "compiled"
+        return static.plan(self.program, options.place or HOST, self.outputs, shapes, mode=mode)
+
+    def require_dense(self) -> None:
+        if odd := [each for each in (*self.inputs.values(), *self.outputs) if each.lod_level]:
+            raise ValueError(f"{odd[0].name!r} has a LoD, which a NumPy file cannot hold; run it from Python")
+
+
+def _place(text: str) -> Place:
+    try:
+        return as_place(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, gpu, gpu:N or simulated") from None
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="an .onnx, .pdmodel, .json or .oarlock file, its prefix, or its folder"
+    )
+    parser.add_argument("--place", type=_place, help="cpu (the default), gpu, gpu:N or simulated")
+    parser.add_argument(
+        "--mode", choices=MODES, help="compiled (the default) fuses ops; reference runs them one by one"
+    )
+    parser.add_argument(
+        "--fetch",
+        action="append",
+        metavar="NAME",
+        help="an output, or any variable of the program, in place of all the outputs; may be repeated",
+    )
+
+
+def executor_for(options: argparse.Namespace) -> static.Executor:
+    return static.Executor(options.place or HOST, options.mode or "compiled")
+
+
+@contextmanager
+def loaded(options: argparse.Namespace) -> Iterator[Model]:
+    """The model, with its weights in a scope of its own. That needs no device."""
+    path, executor = os.path.expanduser(options.model), static.Executor(HOST)
+    with static.scope_guard(static.Scope()):
+        is_onnx = path.lower().endswith(".onnx") and not os.path.isdir(path)
+        program, names, outputs = (onnx.load if is_onnx else static.load_inference_model)(path, executor)
+        variables = program.global_block().vars
+        for name in options.fetch or ():
+            if name not in variables:
+                raise ValueError(
+                    f"the model has no variable {name!r}{suggest(name, variables)}; "
+                    f"its outputs are {listed(outputs)}"
+                )
+        fetches = [variables[name] for name in options.fetch] if options.fetch else outputs
+        yield Model(program, {name: variables[name] for name in names}, fetches)
+
+
+def fits(variable: Variable, shape: Sequence[int]) -> bool:
+    pairs = zip(variable.shape, shape, strict=False)
+    return len(shape) == variable.ndim and all(declared in (-1, size) for declared, size in pairs)
+
+
+def require_fit(variable: Variable, shape: Sequence[int], source: str) -> None:
+    if not fits(variable, shape):
+        hint = "; add a first axis for the batch" if fits(variable, [1, *shape]) else ""
+        raise ValueError(
+            f"input {variable.name!r} takes shape {shape_text(variable.shape)}, "
+            f"but {source} has {shape_text(shape)}{hint}"
+        )

@@ -1,0 +1,12 @@
+"""Writing programs as ONNX models. Importing a family of ops adds its translators to the table."""
+
+from oarlock.onnx.exporting import (  # noqa: F401
+    arithmetic,
+    control_flow,
+    indexing,
+    layers,
+    movement,
+    reductions,
+    sorting,
+    windows,
+)

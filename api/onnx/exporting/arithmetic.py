@@ -1,0 +1,271 @@
+"""Elementwise ops."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, INTEGERS, DType
+from oarlock.graph.meta import TensorMeta
+from oarlock.onnx.exporting.nodes import (
+    Value,
+    constant,
+    filled,
+    isnan,
+    larger,
+    node,
+    require_opset,
+    shape_of,
+    where,
+)
+from oarlock.onnx.exporting.subgraphs import loop
+from oarlock.onnx.exporting.table import translates
+
+# The coefficients of Stirling's series, which from 10 on is exact to float64.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+
+
+def _formula(op_type: str, function: Callable[..., Value]) -> None:
+    translates(op_type)(lambda out, *operands, **attributes: function(*operands, **attributes))
+
+
+exp, log, sqrt = (functools.partial(node, op_type) for op_type in ("Exp", "Log", "Sqrt"))
+
+
+def isinf(x: Value) -> Value:
+    return abs(x).equals(math.inf) if x.dtype in FLOATS else filled(shape_of(x), False, BOOL)
+
+
+def _expm1(x: Value) -> Value:
+    return node("Tanh", x * 0.5) * (exp(x) + 1)
+
+
+def log1p(x: Value) -> Value:
+    """The quotient puts back what rounding 1 + x lost."""
+    rounded = x + 1
+    return where(rounded.equals(1) | rounded.equals(math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def _logarithm(base: int, x: Value) -> Value:
+    """An exact power gives a whole number."""
+    result = log(x) / math.log(base)
+    whole = node("Round", result)
+    return where(node("Pow", base, whole).equals(x), whole, result)
+
+
+def _tan(x: Value) -> Value:
+    return node("Tan", x) if x.dtype == FLOAT32 else node("Sin", x) / node("Cos", x)
+
+
+def _sign_of(x: Value) -> Value:
+    """1 or -1, for a zero too."""
+    return where((x < 0) | (1 / x < 0), constant(-1, x.dtype), 1)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    ratio = where(y.equals(0) & x.equals(0), 0, where(isinf(y) & isinf(x), 1, abs(y) / abs(x)))
+    angle = node("Atan", ratio)
+    return where(_sign_of(x) < 0, math.pi - angle, angle) * _sign_of(y)
+
+
+def _hypot(x: Value, y: Value) -> Value:
+    long, short = node("Max", abs(x), abs(y)), node("Min", abs(x), abs(y))
+    ratio = short / where(long.equals(0), 1, long)
+    return where(isinf(x) | isinf(y), math.inf, long * sqrt(ratio * ratio + 1))
+
+
+def _lgamma(x: Value) -> Value:
+    x = x.astype(FLOAT64)
+    positive = where(x < 0, 1 - x, x)
+    large = where(positive < 10, positive + 10, positive)
+    skipped = where(positive < 10, functools.reduce(operator.mul, (positive + step for step in range(10))), 1)
+    series = functools.reduce(
+        lambda rest, each: rest / (large * large) + each, _STIRLING[-2::-1], _STIRLING[-1]
+    )
+    result = (large - 0.5) * (log(large) - 1) - log(skipped) + (math.log(math.tau) - 1) / 2 + series / large
+    fraction = x - node("Round", x)
+    reflected = math.log(math.pi) - log(abs(node("Sin", fraction * math.pi))) - result
+    is_pole = isinf(x) | ((x <= 0) & fraction.equals(0))
+    return where(is_pole, math.inf, where(x.equals(1) | x.equals(2), 0, where(x < 0, reflected, result)))
+
+
+def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
+    """Python's `//` and `%`. For integers both are 0 where the divisor is 0."""
+    if x.dtype in FLOATS:
+        rest = node("Mod", x, y, fmod=1)
+        crosses = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
+        quotient = node("Round", (x - rest) / y - crosses.astype(x.dtype))
+        return where(y.equals(0), x / y, quotient), where(crosses, rest + y, rest)
+    if y.array is not None and (y.array > 0).all():
+        return x / y - (x / y * y > x).astype(x.dtype), node("Mod", x, y)
+    # The machine's division traps on 0, and on -1 when the dividend is the smallest integer.
+    divisor = where(y.equals(0) | y.equals(-1), 1, y)
+    rest = x - x / divisor * divisor
+    crosses = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
+    quotient = where(y.equals(-1), -x, x / divisor - crosses.astype(x.dtype))
+    return where(y.equals(0), 0, quotient), where(crosses, rest + y, rest)
+
+
+def _pow(x: Value, y: Value) -> Value:
+    """Integers are multiplied out bit by bit, since a runtime's `Pow` rounds them to float64."""
+    if x.dtype in FLOATS:
+        return node("Pow", x, y)
+
+    def turn(_: Value, carried: list[Value]) -> list[Value]:
+        result, square, bits = carried
+        is_left = node("ReduceSum", (bits > 1).astype(INT64), keepdims=0) > 0
+        return [
+            is_left,
+            where(node("Mod", bits, 2).equals(1), result * square, result),
+            square * square,
+            bits / 2,
+        ]
+
+    # A negative power is the true result rounded towards zero.
+    first = where((y < 0) & ~abs(x).equals(1), constant(0, x.dtype), 1)
+    bits = where(y < 0, node("Mod", y, 2), y)
+    return loop(turn, [first, x, bits], condition=constant(True))[0]
+
+
+def _power(x: Value, *, exponent: float) -> Value:
+    if exponent in (1, 2, 3, 4):
+        return functools.reduce(operator.mul, [x] * int(exponent))
+    return _pow(x, constant(exponent, x.dtype))
+
+
+def _scale(x: Value, *, scale: float, bias: float, bias_after_scale: bool) -> Value:
+    if x.dtype in INTEGERS:
+        x, scale, bias = x.astype(INT64), int(scale), int(bias)
+    if not bias:
+        return x * scale
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+def _gelu(x: Value, *, approximate: bool) -> Value:
+    if approximate:
+        return x * 0.5 * (node("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+    return x * (node("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
+def _hard_swish(x: Value) -> Value:
+    return node("HardSwish", x) if x.dtype == FLOAT32 else x * (node("Clip", x + 3, 0, 6) / 6)
+
+
+def _softplus(x: Value) -> Value:
+    return node("Softplus", x) if x.dtype == FLOAT32 else larger(x, 0) + log1p(exp(-abs(x)))
+
+
+def _elu(x: Value, *, alpha: float) -> Value:
+    return node("Elu", x, alpha=float(alpha)) if x.dtype == FLOAT32 else where(x > 0, x, _expm1(x) * alpha)
+
+
+def _binary_cross_entropy(x: Value, label: Value) -> Value:
+    return (label - 1) * larger(log1p(-x), -100) - label * larger(log(x), -100)
+
+
+def _rounding(op_type: str, x: Value) -> Value:
+    return node(op_type, x) if x.dtype in FLOATS else x
+
+
+def _compared(op_type: str, *operands: Value) -> Value:
+    return node(
+        op_type, *(each.astype(INT32) if each.dtype == BOOL else each for each in operands), dtype=BOOL
+    )
+
+
+def _logical(op_type: str, *operands: Value) -> Value:
+    return node(op_type, *(each.astype(BOOL) for each in operands))
+
+
+def _bitwise(op_type: str, *operands: Value) -> Value:
+    if operands[0].dtype == BOOL:
+        return node(op_type, *operands)
+    require_opset(18)
+    return node(f"Bitwise{op_type}", *operands)
+
+
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Neg Reciprocal Sigmoid Sin Sinh Sqrt Tanh"
+)
+_OTHER_NAME = {"subtract": "Sub", "divide": "Div", "maximum": "Max", "minimum": "Min"}
+_COMPARISONS = {
+    "equal": "Equal",
+    "less_than": "Less",
+    "less_equal": "LessOrEqual",
+    "greater_than": "Greater",
+    "greater_equal": "GreaterOrEqual",
+}
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    **{each.lower(): functools.partial(node, each) for each in _SAME_NAME.split()},
+    **{ours: functools.partial(node, theirs) for ours, theirs in _OTHER_NAME.items()},
+    **{ours: functools.partial(_compared, theirs) for ours, theirs in _COMPARISONS.items()},
+    **{each.lower(): functools.partial(_rounding, each) for each in ("Floor", "Ceil", "Round")},
+    **{f"logical_{each.lower()}": functools.partial(_logical, each) for each in ("And", "Or", "Xor", "Not")},
+    **{f"bitwise_{each.lower()}": functools.partial(_bitwise, each) for each in ("And", "Or", "Xor", "Not")},
+    "add": lambda x, y: x | y if x.dtype == BOOL else x + y,
+    "multiply": lambda x, y: x & y if x.dtype == BOOL else x * y,
+    "not_equal": lambda x, y: ~_compared("Equal", x, y),
+    "floor_divide": lambda x, y: _divmod(x, y)[0],
+    "remainder": lambda x, y: _divmod(x, y)[1],
+    "relu": lambda x: node("Relu", x) if x.dtype in FLOATS else larger(x, 0),
+    "sign": lambda x: where(isnan(x), x, node("Sign", x)) if x.dtype in FLOATS else node("Sign", x),
+    "square": lambda x: x * x,
+    "rsqrt": lambda x: node("Reciprocal", sqrt(x)),
+    "isnan": isnan,
+    "isinf": isinf,
+    "isfinite": lambda x: ~(isnan(x) | isinf(x)),
+    "expm1": _expm1,
+    "log1p": log1p,
+    "log2": functools.partial(_logarithm, 2),
+    "log10": functools.partial(_logarithm, 10),
+    "tan": _tan,
+    "atan2": _atan2,
+    "hypot": _hypot,
+    "copysign": lambda x, y: abs(x) * _sign_of(y),
+    "lgamma": _lgamma,
+    "pow": _pow,
+    "power": _power,
+    "scale": _scale,
+    "where": where,
+    "clip": lambda x, low, high: node("Clip", x, low, high),
+    "hard_swish": _hard_swish,
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "elu": _elu,
+    "binary_cross_entropy": _binary_cross_entropy,
+}
+for _op_type, _function in _FORMULAS.items():
+    _formula(_op_type, _function)
+
+
+def _shift(direction: str, out: TensorMeta, x: Value, count: Value) -> Any:
+    """Zeros come in. A count that is negative, or not below the width, leaves no bit."""
+    width, count = 8 * x.dtype.itemsize, count.astype(INT64)
+    fits, wide = (count >= 0) & (count < width), np.dtype(np.uint64)
+    bits = x.astype(INT64) if width == 64 else node("Mod", x.astype(INT64), 2**width)
+    shifted = node("BitShift", bits.astype(wide), where(fits, count, 0).astype(wide), direction=direction)
+    return where(fits, shifted.astype(INT64), 0)
+
+
+for _direction in ("left", "right"):
+    translates(f"shift_{_direction}", widens=False)(functools.partial(_shift, _direction.upper()))
+
+
+def converted(x: Value, dtype: DType) -> Value:
+    """Our cast: a float that does not fit the integer type saturates, and NaN becomes 0."""
+    if x.dtype != dtype and (x.dtype in HALVES or dtype in HALVES):
+        x = x.astype(FLOAT32)
+    if x.dtype not in FLOATS or dtype not in INTEGERS:
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    low, high = float(limits.min), float(limits.max)
+    inside = where((x > low) & (x < high), x, 0).astype(dtype).widened()
+    return where(x >= high, limits.max, where(x <= low, limits.min, inside)).astype(dtype)
+
+
+@translates("cast", widens=False)
+def cast(out: TensorMeta, x: Value, *, dtype: DType) -> Value:
+    return converted(x, dtype)

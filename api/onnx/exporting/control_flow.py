@@ -1,0 +1,158 @@
+"""Branches and loops. Each translator is told which outputs are `read`, and gives None for the others.
+
+A `scan` becomes a `Loop` too: ONNX's `Scan` takes neither an empty sequence nor a state that changes shape.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.program import Block
+from oarlock.graph.sizes import Size, broadcast, is_static
+from oarlock.onnx.exporting.indexing import gathered
+from oarlock.onnx.exporting.movement import LONGEST, cut
+from oarlock.onnx.exporting.nodes import (
+    Integer,
+    Value,
+    append_node,
+    as_value,
+    filled,
+    larger,
+    node,
+    reshaped,
+    shape_of,
+    unsqueezed,
+    where,
+)
+from oarlock.onnx.exporting.subgraphs import inner_nodes, loop, subgraph
+from oarlock.onnx.exporting.table import translate, translates
+
+
+def _called(block: Block, arguments: Sequence[Value], read: Sequence[int]) -> list[Value]:
+    values = {each.name: value for each, value in zip(block.arguments, arguments, strict=True)}
+    names = [block.results[index].name for index in read]
+    translate(block.ops, values, names)
+    return [values[name] for name in names]
+
+
+def _truth(condition: Value) -> Value:
+    return reshaped(condition, []).like(TensorMeta((), condition.dtype)) if condition.rank else condition
+
+
+@translates("cond", widens=False)
+def cond(
+    out: list[TensorMeta], predicate: Value, inputs: list[Value], *, read: list[int], **blocks: Block
+) -> list[Value | None]:
+    graphs, sides = {}, []
+    for ours, theirs in (("true_block", "then_branch"), ("false_block", "else_branch")):
+        with inner_nodes() as nodes:
+            sides.append(_called(blocks[ours], inputs, read))
+        # Runtimes merge the two branches' shapes, so each declares only what holds for both.
+        graphs[theirs] = subgraph(
+            nodes, [], [each.like(out[at]) for each, at in zip(sides[-1], read, strict=True)]
+        )
+    chosen = append_node("If", [_truth(predicate)], [out[index].dtype for index in read], **graphs)
+    outputs: list[Value | None] = [None] * len(out)
+    for index, first, second, result in zip(read, *sides, chosen, strict=True):
+        outputs[index] = first if first.name == second.name else result
+    return outputs
+
+
+def _grown(stack: Value, piece: Value) -> Value:
+    """The stack with one more piece, each padded with zeros to the larger."""
+    parts = [stack.widened().like(None), unsqueezed(piece.widened(), [0])]
+    sizes = larger(*map(shape_of, parts))
+    pads = ((sizes - shape_of(each)) * [0, *[1] * piece.rank] for each in parts)
+    padded = (
+        node("Pad", each, node("Concat", [0] * (piece.rank + 1), pad, axis=0))
+        for each, pad in zip(parts, pads, strict=True)
+    )
+    return node("Concat", *padded, axis=0).astype(stack.dtype)
+
+
+def _repeated(
+    out: list[TensorMeta],
+    carried: list[Value],
+    others: Callable[[Value], list[Value]],
+    body: Block,
+    varying: Sequence[int],
+    read: list[int],
+    **steering: Any,
+) -> tuple[list[Value | None], dict[int, Value]]:
+    """The loop's outputs, and a piece of each stack. `others(turn)` gives the body's further arguments."""
+    count, skipped = len(carried), int("condition" in steering)
+    stacked = [index for index in read if index >= count]
+    # ONNX stacks only pieces of one shape. Others make a stack that is carried along.
+    ragged = [index for index in stacked if varying and not is_static(out[index].shape[1:])]
+    order = [*range(count), *ragged, *(index for index in stacked if index not in ragged)]
+    pieces: dict[int, Value] = {}
+
+    def turn(number: Value, values: list[Value]) -> list[Value]:
+        results = _called(
+            body, [*values[:count], *others(number)], [*range(skipped), *(skipped + at for at in order)]
+        )
+        pieces.update(zip(order, results[skipped:], strict=True))
+        for position, stack in enumerate(values[count:], skipped + count):
+            results[position] = _grown(stack, results[position])
+        for position, old in enumerate(values[:count], skipped):
+            results[position] = results[position].like(old.meta)
+        return [*map(_truth, results[:skipped]), *results[skipped:]]
+
+    first = [
+        value.like(TensorMeta(own.meta.shape if varying else value.shape, value.dtype))
+        for value, own in zip(carried, body.arguments, strict=False)
+    ]
+    for meta in (out[index] for index in ragged):
+        first.append(
+            filled([0, *(size if isinstance(size, int) else 0 for size in meta.shape[1:])], 0, meta.dtype)
+        )
+    outputs = dict(zip(order, loop(turn, first, **steering), strict=True))
+    return [outputs.get(index) for index in range(len(out))], {index: pieces[index] for index in stacked}
+
+
+@translates("while", widens=False)
+def while_(
+    out: list[TensorMeta], condition: Value, carried: list[Value], captured: list[Value], **attributes: Any
+) -> list[Value | None]:
+    return _repeated(out, carried, lambda _: captured, **attributes, condition=_truth(condition))[0]
+
+
+def _outer_size(size: Size, inputs: Sequence[Value]) -> Integer | None:
+    """A size of the body, if the loop's inputs show it."""
+    if isinstance(size, int):
+        return size
+    for each in inputs:
+        if size in each.shape:
+            return each.size(each.shape.index(size))
+    if size.symbol is None or size.symbol.function is not broadcast:
+        return None
+    first, second = (_outer_size(each, inputs) for each in size.symbol.arguments)
+    return None if first is None or second is None else where(as_value(first).equals(1), second, first)
+
+
+@translates("scan", widens=False)
+def scan(
+    out: list[TensorMeta],
+    carried: list[Value],
+    scanned: list[Value],
+    captured: list[Value],
+    *,
+    reverse: bool,
+    **attributes: Any,
+) -> list[Value | None]:
+    def others(turn: Value) -> list[Value]:
+        index = -1 - turn if reverse else turn
+        return [*(gathered(x, index, 0).like(TensorMeta(x.shape[1:], x.dtype)) for x in scanned), *captured]
+
+    length = scanned[0].size(0)
+    outputs, pieces = _repeated(out, carried, others, **attributes, count=length)
+    for index, piece in pieces.items():
+        stack = outputs[index]
+        assert stack is not None
+        stack = cut(stack, 0, -1, -LONGEST, -1) if reverse else stack
+        sizes = [_outer_size(size, [*carried, *scanned, *captured]) for size in piece.shape]
+        if not is_static(piece.shape) and not (isinstance(length, int) and length) and None not in sizes:
+            # After no turn at all, a runtime takes the sizes that it has not seen for 0.
+            stack = reshaped(stack, [length, *sizes])
+        outputs[index] = stack
+    return outputs

@@ -1,0 +1,189 @@
+"""Slices, gathers and scatters. ONNX checks indices only against the axis, and counts negative ones back."""
+
+import math
+from typing import Any
+
+from oarlock.graph.dtypes import FLOATS, INDICES, INT32, INT64
+from oarlock.graph.meta import TensorMeta
+from oarlock.onnx.exporting.movement import LONGEST, cut, padded
+from oarlock.onnx.exporting.nodes import (
+    Integer,
+    Value,
+    as_value,
+    counted,
+    expanded,
+    filled,
+    isnan,
+    larger,
+    node,
+    product,
+    ranged,
+    require_opset,
+    reshaped,
+    shape_of,
+    smaller,
+    unsqueezed,
+    where,
+)
+from oarlock.onnx.exporting.table import translates
+
+
+def _index(index: Value) -> Value:
+    return index if index.dtype in INDICES else index.astype(INT64)
+
+
+def gathered(x: Value, index: Value, axis: int) -> Value:
+    return node("Gather", x, _index(index), axis=axis)
+
+
+def taken(x: Value, index: Value, axis: int) -> Value:
+    return node("GatherElements", x, _index(index), axis=axis)
+
+
+def scattered(x: Value, index: Value, updates: Value, axis: int, reduction: str | None = None) -> Value:
+    """Without a `reduction`, updates that meet must be equal."""
+    if reduction is None:
+        return node("ScatterElements", x, _index(index), updates, axis=axis)
+    require_opset(18 if reduction in ("max", "min") else 16)
+    return node("ScatterElements", x, _index(index), updates, axis=axis, reduction=reduction)
+
+
+def zeros(like: Value, x: Value) -> Value:
+    """In the shape of `like` and the dtype of `x`."""
+    return filled(shape_of(like), 0, x.dtype).like(like.meta)
+
+
+def _fitted(bound: Integer) -> Integer:
+    return max(min(bound, LONGEST), -LONGEST) if isinstance(bound, int) else bound
+
+
+def _slice_positions(size: Integer, start: Integer | None, end: Integer | None, step: Integer) -> Value:
+    """`range(size)[start:end:step]`."""
+    low, high = where(step < 0, -1, 0), where(step < 0, size - 1, size)
+
+    def clamped(bound: Integer) -> Integer:
+        return smaller(larger(where(bound < 0, bound + size, bound), low), high)
+
+    first = where(step < 0, high, low) if start is None else clamped(_fitted(start))
+    return ranged(first, where(step < 0, low, high) if end is None else clamped(_fitted(end)), step)
+
+
+@translates("slice", widens=False)
+def slice_(out: TensorMeta, x: Value, *, axis: int, start: Any, end: Any, step: Integer) -> Value:
+    axis, step = axis % x.rank, _fitted(step)
+    if isinstance(step, int) and step > 0:
+        return cut(
+            x, axis, 0 if start is None else _fitted(start), LONGEST if end is None else _fitted(end), step
+        )
+    if isinstance(step, int) and start is None and end is None:
+        return cut(x, axis, -1, -LONGEST, step)
+    # Backwards, ONNX moves a start that lies before the axis onto its first element.
+    return gathered(x, _slice_positions(x.size(axis), start, end, step), axis)
+
+
+@translates("select", widens=False)
+def select(out: TensorMeta, x: Value, *, axis: int, index: Integer) -> Value:
+    return gathered(x, as_value(index), axis % x.rank)
+
+
+def _put_at(x: Value, positions: Value, updates: Value, axis: int, reduction: str | None = None) -> Value:
+    """`positions` is a vector, with one for each slice of the updates along `axis`."""
+    index = expanded(unsqueezed(positions, range(1, x.rank - axis)), shape_of(updates))
+    return scattered(x, index, updates, axis, reduction)
+
+
+@translates("put_slice")
+def put_slice(out: TensorMeta, x: Value, updates: Value, *, axis: int, **bounds: Any) -> Value:
+    return _put_at(x, _slice_positions(x.size(axis), **bounds), updates, axis % x.rank)
+
+
+@translates("put_select")
+def put_select(out: TensorMeta, x: Value, updates: Value, *, axis: int, index: Integer) -> Value:
+    return _put_at(x, as_value([index]), unsqueezed(updates, [axis % x.rank]), axis % x.rank)
+
+
+@translates("unslice")
+def unslice(out: TensorMeta, x: Value, like: Value, **attributes: Any) -> Value:
+    return put_slice(out, zeros(like, x), x, **attributes)
+
+
+@translates("unselect")
+def unselect(out: TensorMeta, x: Value, like: Value, **attributes: Any) -> Value:
+    return put_select(out, zeros(like, x), x, **attributes)
+
+
+@translates("gather", widens=False)
+def gather(out: TensorMeta, x: Value, index: Value, *, axis: int) -> Value:
+    return gathered(x, index, axis % x.rank)
+
+
+def added_at(x: Value, index: Value, updates: Value, axis: int) -> Value:
+    sizes = [*x.sizes[:axis], product(index.sizes), *x.sizes[axis + 1 :]]
+    return _put_at(x, reshaped(index, [-1]), reshaped(updates, sizes), axis, "add")
+
+
+@translates("index_add")
+def index_add(out: TensorMeta, x: Value, index: Value, updates: Value, *, axis: int) -> Value:
+    return added_at(x, index, updates, axis % x.rank)
+
+
+@translates("checked_index")
+def checked_index(out: TensorMeta, index: Value, like: Value, *, axis: int) -> Value:
+    index = index.astype(INT64)
+    return where(index < 0, index + like.size(axis), index)
+
+
+@translates("in_range", "embedding_rows", widens=False)
+def as_int64(out: TensorMeta, x: Value, *_: Any, **__: Any) -> Value:
+    return x
+
+
+def _with_spare_row(x: Value) -> Value:
+    """Row -1 is then zeros that belong to nobody."""
+    longer = padded(x, [0] * x.rank, [1, *[0] * (x.rank - 1)])
+    return longer.like(TensorMeta((x.shape[0] + 1, *x.shape[1:]), x.dtype))
+
+
+@translates("take_rows")
+def take_rows(out: TensorMeta, x: Value, rows: Value) -> Value:
+    return gathered(_with_spare_row(x), larger(rows, -1), 0)
+
+
+@translates("add_rows")
+def add_rows(out: TensorMeta, x: Value, rows: Value, updates: Value) -> Value:
+    return cut(added_at(_with_spare_row(x), larger(rows, -1).like(rows.meta), updates, 0), 0, 0, -1)
+
+
+@translates("embedding", widens=False)
+def embedding(out: TensorMeta, table: Value, ids: Value, *, padding_idx: int | None, sparse: bool) -> Value:
+    rows = gathered(table, ids, 0)
+    if padding_idx is None:
+        return rows
+    return where(unsqueezed(ids.astype(INT64).equals(padding_idx), [-1]), 0, rows)
+
+
+@translates("take_along_axis", widens=False)
+def take_along_axis(out: TensorMeta, x: Value, index: Value, *, axis: int) -> Value:
+    return taken(x, index, axis % x.rank)
+
+
+@translates("put_along_axis")
+def put_along_axis(out: TensorMeta, x: Value, index: Value, updates: Value, *, axis: int) -> Value:
+    """ONNX leaves open which of the updates that meet stays, so each is first replaced by the last."""
+    axis %= x.rank
+    if index.shape[axis] != 1:
+        turns = expanded(counted(index.size(axis), x.rank - axis - 1), shape_of(index))
+        lasts = scattered(filled(shape_of(x), 0, INT64), index, turns, axis, "max")
+        updates = taken(updates, taken(lasts, index, axis), axis)
+    return scattered(x, index, updates, axis)
+
+
+@translates("combine_along_axis")
+def combine_along_axis(
+    out: TensorMeta, x: Value, index: Value, updates: Value, *, axis: int, kind: str
+) -> Value:
+    result = scattered(x, index, updates, axis % x.rank, {"sum": "add", "prod": "mul"}.get(kind, kind))
+    if kind in ("sum", "prod") or x.dtype not in FLOATS:
+        return result
+    nans = scattered(isnan(x).astype(INT32), index, isnan(updates).astype(INT32), axis % x.rank, "max")
+    return where(nans > 0, math.nan, result)

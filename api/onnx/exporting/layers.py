@@ -1,0 +1,198 @@
+"""Matrix products, norms, softmax, losses and resizing."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.graph.dtypes import FLOAT32, INT64
+from oarlock.graph.meta import TensorMeta
+from oarlock.onnx.exporting.arithmetic import exp, log, sqrt
+from oarlock.onnx.exporting.indexing import added_at, gathered, taken, zeros
+from oarlock.onnx.exporting.nodes import (
+    Value,
+    as_value,
+    constant,
+    counted,
+    filled,
+    isnan,
+    larger,
+    node,
+    reshaped,
+    smaller,
+    unsqueezed,
+    where,
+    writer,
+)
+from oarlock.onnx.exporting.reductions import count_of, reduced
+from oarlock.onnx.exporting.table import REFUSALS, translates
+
+
+def _swapped(x: Value) -> Value:
+    return node("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
+
+
+@translates("matmul")
+def matmul(out: TensorMeta, x: Value, y: Value, *, transpose_x: bool, transpose_y: bool) -> Value:
+    return node("MatMul", _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y)
+
+
+@translates("attention")
+def attention(
+    out: TensorMeta, query: Value, key: Value, value: Value, mask: Value | None, *, scale: float, **_: str
+) -> Value:
+    scores = node("MatMul", query, _swapped(key)) * scale
+    return node("MatMul", node("Softmax", scores if mask is None else scores + mask, axis=-1), value)
+
+
+def _moments(x: Value, axes: Sequence[int], keepdim: bool = True) -> tuple[Value, Value]:
+    """The statistics of nothing are 0."""
+    count = larger(count_of(x, axes), 1)
+    centred = x - reduced("Sum", x, axes) / count
+    return reduced("Sum", x, axes, keepdim) / count, reduced("Sum", centred * centred, axes, keepdim) / count
+
+
+def _normalized(x: Value, scale: Any, bias: Any, mean: Value, variance: Value, epsilon: float) -> Value:
+    y = (x - mean) / sqrt(variance + epsilon)
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias
+
+
+@translates("layer_norm")
+def layer_norm(
+    out: Any, x: Value, scale: Value | None, bias: Value | None, *, axis: int, epsilon: float
+) -> list[Value]:
+    axis %= x.rank
+    mean, variance = _moments(x, range(axis, x.rank))
+    has_elements = all(isinstance(size, int) and size for size in x.shape[axis:])
+    if writer().opset < 17 or x.dtype != FLOAT32 or not has_elements:
+        return [_normalized(x, scale, bias, mean, variance, epsilon), mean, variance]
+    gain = filled(x.sizes[axis:], 1, x.dtype) if scale is None else scale
+    return [node("LayerNormalization", x, gain, bias, axis=axis, epsilon=float(epsilon)), mean, variance]
+
+
+@translates("batch_norm")
+def batch_norm(out: Any, x: Value, *others: Any, axis: int, epsilon: float, is_test: bool) -> list[Value]:
+    axis, (scale, bias, mean, variance) = axis % x.rank, others
+    if not is_test or mean is None:
+        mean, variance = _moments(x, [other for other in range(x.rank) if other != axis], keepdim=False)
+    elif axis == 1 and x.dtype == FLOAT32:
+        affine = (
+            filled([x.size(1)], n, x.dtype) if each is None else each for each, n in ((scale, 1), (bias, 0))
+        )
+        return [
+            node("BatchNormalization", x, *affine, mean, variance, epsilon=float(epsilon)),
+            mean,
+            variance,
+        ]
+    spread: list[Any] = [
+        None if each is None else unsqueezed(each, range(1, x.rank - axis))
+        for each in (scale, bias, mean, variance)
+    ]
+    return [_normalized(x, *spread, epsilon=epsilon), mean, variance]  # type: ignore[misc]
+
+
+@translates("statistics_share")
+def statistics_share(out: TensorMeta, x: Value, *, axes: Sequence[int], is_test: bool = False) -> Value:
+    return int(not is_test) / larger(count_of(x.widened(), axes), 1)
+
+
+@translates("dropout")
+def dropout(out: TensorMeta, x: Value, key: Any, *, test_scale: float, is_test: bool, **_: Any) -> Value:
+    if not is_test:
+        raise NotImplementedError(REFUSALS["uniform"])
+    return x if test_scale == 1 else x * test_scale
+
+
+@translates("softmax")
+def softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
+    return node("Softmax", x, axis=axis % x.rank)
+
+
+@translates("log_softmax")
+def log_softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
+    """In float64, ONNX Runtime's own turns a NaN into a number."""
+    axis %= x.rank
+    if x.dtype == FLOAT32:
+        return node("LogSoftmax", x, axis=axis)
+    shifted = x - reduced("Max", x, [axis])
+    return shifted - log(reduced("Sum", exp(shifted), [axis]))
+
+
+@translates("pick")
+def pick(out: TensorMeta, scores: Value, label: Value, *, axis: int, ignore_index: int | None) -> Value:
+    if ignore_index is None:
+        return taken(scores, label, axis % scores.rank)
+    is_ignored = label.astype(INT64).equals(ignore_index)
+    return where(is_ignored, 0, taken(scores, where(is_ignored, 0, label), axis % scores.rank))
+
+
+@translates("unpick")
+def unpick(
+    out: TensorMeta, x: Value, label: Value, like: Value, *, axis: int, ignore_index: int | None
+) -> Value:
+    label = label.astype(INT64)
+    is_hit = label.equals(counted(like.size(axis), like.rank - axis % like.rank - 1))
+    return where(is_hit if ignore_index is None else is_hit & ~label.equals(ignore_index), x, 0)
+
+
+@translates("in_top_k")
+def in_top_k(out: TensorMeta, scores: Value, label: Value, *, k: int) -> Value:
+    own, is_earlier = taken(scores, label, -1), counted(scores.size(-1)) < label.astype(INT64)
+    outranks = (scores > own) | isnan(scores) | (scores.equals(own) & is_earlier)
+    return (reduced("Sum", outranks.astype(INT64), [scores.rank - 1]) < k) & ~isnan(own)
+
+
+def _clamped(index: Value, x: Value, axis: int) -> Value:
+    return smaller(larger(index, 0), x.size(axis) - 1).like(index.meta)
+
+
+def _weighted(pixels: Value, weight: Value, leading: int, trailing: int) -> Value:
+    """A weight of 0 hides even an infinity or a NaN."""
+    weight = unsqueezed(weight, range(leading, leading + trailing))
+    return where(weight.equals(0), 0, pixels * weight)
+
+
+@translates("resample")
+def resample(out: TensorMeta, x: Value, index: Value, weight: Value | None, *, axis: int) -> Value:
+    """The program has worked out the taps, which holds for rules that ONNX's `Resize` does not have."""
+    axis %= x.rank
+    rows, taps, trailing = _clamped(index, x, axis), index.shape[1], x.rank - axis - 1
+    if weight is None:
+        return gathered(x, reshaped(rows, [-1]), axis)
+    if isinstance(taps, int) and 0 < taps <= 4:
+        columns = ([gathered(table, as_value(tap), 1) for table in (rows, weight)] for tap in range(taps))
+        terms = (_weighted(gathered(x, row, axis), share, 1, trailing) for row, share in columns)
+        return functools.reduce(operator.add, terms)
+    return reduced("Sum", _weighted(gathered(x, rows, axis), weight, 2, trailing), [axis + 1], keepdim=False)
+
+
+@translates("resample_grad")
+def resample_grad(
+    out: TensorMeta, grad: Value, like: Value, index: Value, weight: Value | None, *, axis: int
+) -> Value:
+    axis %= like.rank
+    shares = unsqueezed(grad, [axis + 1])
+    if weight is not None:
+        shares = _weighted(shares, weight, 2, like.rank - axis - 1)
+    return added_at(zeros(like, grad), _clamped(index, like, axis), shares, axis)
+
+
+@translates("repeat_pixels", widens=False)
+def repeat_pixels(out: TensorMeta, x: Value, *, factors: Sequence[int]) -> Value:
+    if x.dtype == FLOAT32 and x.rank == 4 and tuple(factors[:2]) == (1, 1):
+        # Half-pixel centres lie clear of every boundary, so no rounding picks a neighbour.
+        return node("Resize", x, None, constant(factors, FLOAT32), mode="nearest")
+    result = x
+    for axis, factor in enumerate(factors):
+        if factor > 1:
+            result = gathered(result, counted(x.size(axis) * factor) // factor, axis)
+    return result
+
+
+@translates("sum_pixels")
+def sum_pixels(out: TensorMeta, x: Value, *, factors: Sequence[int]) -> Value:
+    blocks = [
+        each for size, factor in zip(x.sizes, factors, strict=True) for each in (size // factor, factor)
+    ]
+    return reduced("Sum", reshaped(x, blocks), range(1, 2 * x.rank, 2), keepdim=False)

@@ -1,0 +1,311 @@
+"""Appending nodes to the ONNX graph that is being written. Values have Python's operators."""
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+
+from oarlock.arguments import Array
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, DType
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.sizes import Shape
+
+try:
+    import onnx
+except ImportError as error:
+    raise ImportError("ONNX models need the onnx package; install Oarlock with its `onnx` extra") from error
+
+# The standard allows more, but ONNX Runtime has these in no wider type.
+_FLOAT32_ONLY = "Acos Acosh Asin Asinh Atan Atanh Conv ConvTranspose Cosh Erf Sinh".split()  # noqa: SIM905
+# Constants of up to this many elements are shared, and are cast as the model is written.
+_MOST_FOLDED = 64
+
+
+def _operator(op_type: str, dtype: DType | None = None, reflected: bool = False) -> Callable[..., "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        return node(op_type, *((other, self) if reflected else (self, other)), dtype=dtype)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the ONNX graph. Only one that stands for a variable has a `meta`, and so a known shape."""
+
+    name: str
+    dtype: DType
+    meta: TensorMeta | None = None
+    # What a small constant holds.
+    array: Array | None = None
+
+    @property
+    def shape(self) -> Shape:
+        assert self.meta is not None
+        return self.meta.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def size(self, axis: int) -> "Integer":
+        size = self.shape[axis]
+        return size if isinstance(size, int) else element(shape_of(self), axis % self.rank)
+
+    @property
+    def sizes(self) -> list["Integer"]:
+        return [self.size(axis) for axis in range(self.rank)]
+
+    def like(self, meta: TensorMeta | None) -> "Value":
+        return replace(self, meta=meta)
+
+    def astype(self, dtype: DType) -> "Value":
+        """ONNX's cast: integers wrap, and a float that does not fit an integer gives anything."""
+        if dtype == self.dtype:
+            return self
+        if self.array is not None:
+            with np.errstate(all="ignore"):
+                return constant(self.array.astype(dtype)).like(self.meta)
+        return node("Cast", self, dtype=dtype, to=element_type(dtype)).like(self.meta)
+
+    def widened(self) -> "Value":
+        """In a dtype that runtimes compute in. Narrower ones are only stored and moved."""
+        is_narrow = self.dtype.kind in "iu" and self.dtype.itemsize < 4
+        return self.astype(FLOAT32 if self.dtype in HALVES else INT32 if is_narrow else self.dtype)
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    # It rounds towards zero, so it is for integers that are not negative.
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
+    __lt__, __le__ = _operator("Less", BOOL), _operator("LessOrEqual", BOOL)
+    __gt__, __ge__ = _operator("Greater", BOOL), _operator("GreaterOrEqual", BOOL)
+    __and__, __or__, __xor__ = _operator("And"), _operator("Or"), _operator("Xor")
+    equals = _operator("Equal", BOOL)
+
+    def __neg__(self) -> "Value":
+        return node("Neg", self)
+
+    def __abs__(self) -> "Value":
+        return node("Abs", self)
+
+    def __invert__(self) -> "Value":
+        return node("Not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self.name} has no value while the model is being written")
+
+
+# A size, an index or a bound: a number if it is known, and otherwise a 0-d int64 tensor.
+Integer: TypeAlias = int | Value
+
+
+@dataclass
+class Writer:
+    """One model on its way out. Constants belong to its outermost graph, which the others can read."""
+
+    opset: int
+    names: set[str]
+    arrays: dict[str, Array] = field(default_factory=dict)
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    # What cannot be exported, and why, each with the lines that need it.
+    problems: dict[str, dict[str, None]] = field(default_factory=dict)
+    # New values are named after this, which is the variable that they help to compute.
+    stem: str = "value"
+    constants: dict[Any, Value] = field(default_factory=dict)
+    # The nodes within reach, so that none is written twice.
+    made: ChainMap[Any, list[str]] = field(default_factory=ChainMap)
+    # The vector that a value is an element of, so that one is not taken apart only to be put together.
+    vectors: dict[str, Value] = field(default_factory=dict)
+    counts: dict[str, Iterator[int]] = field(default_factory=dict)
+
+    def fresh_name(self, wanted: str) -> str:
+        name, counts = wanted, self.counts.setdefault(wanted, itertools.count(1))
+        while name in self.names:
+            name = f"{wanted}_{next(counts)}"
+        self.names.add(name)
+        return name
+
+    def refuse(self, problem: str, where: object) -> None:
+        self.problems.setdefault(problem, {})[str(where)] = None
+
+
+_current: ContextVar[Writer] = ContextVar("model being exported")
+
+
+def writer() -> Writer:
+    return _current.get()
+
+
+@contextmanager
+def writing(target: Writer) -> Iterator[None]:
+    token = _current.set(target)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def require_opset(version: int) -> None:
+    if writer().opset < version:
+        raise NotImplementedError(f"it needs opset_version={version} or later")
+
+
+def element_type(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def stored(name: str, array: Array) -> Value:
+    name = writer().fresh_name(name)
+    writer().arrays[name] = array
+    return Value(name, array.dtype, TensorMeta(array.shape, array.dtype))
+
+
+def constant(values: Any, dtype: DType | None = None) -> Value:
+    with np.errstate(over="ignore"):
+        array = np.asarray(values, dtype)
+    if array.size > _MOST_FOLDED:
+        return stored("constant", array)
+    key, known = (array.dtype, array.shape, array.tobytes()), writer().constants
+    if key not in known:
+        known[key] = replace(stored("constant", array), array=array)
+    return known[key]
+
+
+def as_value(given: Any, dtype: DType = INT64) -> Value:
+    """A number takes `dtype`, and a list of integers, known or not, becomes an int64 vector."""
+    if isinstance(given, Value):
+        return given
+    return _vector(list(given)) if isinstance(given, list | tuple | range) else constant(given, dtype)
+
+
+def _vector(entries: list[Integer]) -> Value:
+    if are_known(entries):
+        return constant(entries, INT64)
+    if isinstance(entries[0], Value) and (whole := writer().vectors.get(entries[0].name)) is not None:
+        names = [each.name if isinstance(each, Value) else None for each in entries]
+        if whole.shape == (len(names),) and names == [element(whole, at).name for at in range(len(names))]:
+            return whole
+    parts = (node("Unsqueeze", each, [0]) if isinstance(each, Value) else [each] for each in entries)
+    return node("Concat", *parts, axis=0)
+
+
+def are_known(entries: Iterable[Any]) -> bool:
+    return not any(isinstance(each, Value) for each in entries)
+
+
+def element(vector: Value, index: int) -> Value:
+    found = node("Gather", vector, as_value(index), axis=0)
+    writer().vectors[found.name] = vector
+    return found
+
+
+def shape_of(x: Value) -> Value:
+    if x.meta is None:
+        return node("Shape", x, dtype=INT64)
+    if all(isinstance(size, int) for size in x.shape):
+        return as_value(x.shape)
+    return node("Shape", x, dtype=INT64).like(TensorMeta((x.rank,), INT64))
+
+
+def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: Any) -> Value:
+    """A node with one output. That, and any input that is a number, has the first tensor's dtype."""
+    first = next((each.dtype for each in inputs if isinstance(each, Value)), INT64)
+    if first == FLOAT64 and op_type in _FLOAT32_ONLY:
+        raise NotImplementedError(f"ONNX Runtime has no {op_type} in float64; compute it in float32")
+    values = [None if each is None else as_value(each, first) for each in inputs]
+    return append_node(op_type, values, [first if dtype is None else dtype], **attributes)[0]
+
+
+def append_node(
+    op_type: str, inputs: Sequence[Value | None], dtypes: Sequence[DType], **attributes: Any
+) -> list[Value]:
+    """A node with an output for each of `dtypes`."""
+    target, read = writer(), tuple("" if each is None else each.name for each in inputs)
+    owns_graphs = any(isinstance(each, onnx.GraphProto) for each in attributes.values())
+    key = object() if owns_graphs else (op_type, read, repr(attributes))
+    if key not in target.made:
+        target.made[key] = names = [target.fresh_name(f"{target.stem}/{op_type}") for _ in dtypes]
+        target.nodes.append(onnx.helper.make_node(op_type, read, names, names[0], **attributes))
+    return list(map(Value, target.made[key], dtypes))
+
+
+@overload
+def where(condition: Value, if_true: Any, if_false: Any) -> Value: ...
+@overload
+def where(condition: Value | bool, if_true: Integer, if_false: Integer) -> Integer: ...
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Any of the three may be known, so that one formula serves sizes of both kinds."""
+    if not isinstance(condition, Value):
+        return if_true if condition else if_false
+    dtype = next((each.dtype for each in (if_true, if_false) if isinstance(each, Value)), INT64)
+    first, second = (as_value(each, dtype).widened() for each in (if_true, if_false))
+    if dtype == BOOL:
+        return (condition & first) | (~condition & second)
+    return node("Where", condition, first, second, dtype=first.dtype).astype(dtype)
+
+
+@overload
+def larger(first: Value, second: Any) -> Value: ...
+@overload
+def larger(first: Integer, second: Integer) -> Integer: ...
+def larger(first: Any, second: Any) -> Any:
+    return max(first, second) if are_known((first, second)) else node("Max", first, second)
+
+
+@overload
+def smaller(first: Value, second: Any) -> Value: ...
+@overload
+def smaller(first: Integer, second: Integer) -> Integer: ...
+def smaller(first: Any, second: Any) -> Any:
+    return min(first, second) if are_known((first, second)) else node("Min", first, second)
+
+
+def product(sizes: Iterable[Integer]) -> Integer:
+    factors = [size for size in sizes if isinstance(size, Value) or size != 1]
+    return functools.reduce(lambda left, right: left * right, factors) if factors else 1
+
+
+def isnan(x: Value) -> Value:
+    return node("IsNaN", x, dtype=BOOL) if x.dtype in FLOATS else filled(shape_of(x), False, BOOL)
+
+
+def filled(shape: Any, number: Any, dtype: DType) -> Value:
+    return expanded(as_value(number, dtype), shape)
+
+
+def expanded(x: Value, shape: Any) -> Value:
+    """ONNX Runtime drops an `Expand` from 1 to 0 as if it did nothing."""
+    sizes = as_value(shape)
+    if sizes.array is None or 0 not in sizes.array:
+        return node("Expand", x.widened(), sizes).astype(x.dtype)
+    # Broadcasting against nothing keeps the sizes that only `x` knows.
+    return where(constant(np.zeros(sizes.array, BOOL)), x, x)
+
+
+def reshaped(x: Value, shape: Any) -> Value:
+    """In `shape`, 0 is a size like any other."""
+    return node("Reshape", x, shape, allowzero=1)
+
+
+def unsqueezed(x: Value, axes: Sequence[int]) -> Value:
+    """`axes` are those of the result."""
+    return node("Unsqueeze", x, axes) if axes else x
+
+
+def ranged(start: Integer, end: Integer, step: Integer) -> Value:
+    """ONNX Runtime makes a `Gather` by a bare `Range` a `Slice`, which counts negative bounds back."""
+    if isinstance(start, int) and isinstance(step, int) and start >= 0 and step > 0:
+        return node("Range", start, larger(end, 0), step)
+    return -node("Range", -start, -end, -step)
+
+
+def counted(size: Integer, trailing: int = 0) -> Value:
+    """0, 1, 2, ... short of `size`, followed by `trailing` axes of size 1."""
+    return unsqueezed(node("Range", 0, size, 1), range(1, trailing + 1))

@@ -1,0 +1,190 @@
+"""Reductions, and running sums, products and extremes. ONNX does not say what NaN does to an extreme."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64
+from oarlock.graph.meta import TensorMeta
+from oarlock.onnx.exporting.arithmetic import exp, log1p
+from oarlock.onnx.exporting.movement import LONGEST, cut, padded
+from oarlock.onnx.exporting.nodes import (
+    Integer,
+    Value,
+    as_value,
+    counted,
+    expanded,
+    isnan,
+    larger,
+    node,
+    product,
+    shape_of,
+    where,
+    writer,
+)
+from oarlock.onnx.exporting.subgraphs import doubling
+from oarlock.onnx.exporting.table import translates
+
+
+def reduced(kind: str, x: Value, axes: Sequence[int], keepdim: bool = True) -> Value:
+    if not axes:
+        return x
+    if kind == "Sum" or writer().opset >= 18:
+        return node(f"Reduce{kind}", x, axes, keepdims=int(keepdim))
+    return node(f"Reduce{kind}", x, axes=list(axes), keepdims=int(keepdim))
+
+
+def count_of(x: Value, axes: Sequence[int]) -> Value:
+    return as_value(product(map(x.size, axes))).astype(x.dtype)
+
+
+def _exactly(
+    running: Callable[[Value, int], Value], neutral: int, x: Value, axes: Sequence[int], keepdim: bool
+) -> Value:
+    """The last of the running results. ONNX Runtime's reductions round integers to float64 on the way."""
+    result = x.astype(INT64)
+    for axis in axes:
+        longer = padded(result, [int(each == axis) for each in range(x.rank)], [0] * x.rank, neutral)
+        result = cut(running(longer, axis), axis, -1)
+    return result if keepdim or not axes else node("Squeeze", result, axes)
+
+
+@translates("sum")
+def sum_(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    if x.dtype == INT64:
+        return _exactly(lambda each, axis: node("CumSum", each, as_value(axis)), 0, x, axes, keepdim)
+    return reduced("Sum", x if x.dtype in FLOATS else x.astype(INT64), axes, keepdim)
+
+
+@translates("prod")
+def prod(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    """In float64, the product of narrower floats does not vanish or overflow on the way."""
+    assert x.meta is not None
+    # A product of sizes counts elements, so float64 holds it.
+    if x.dtype in FLOATS or x.meta.contents is not None:
+        return reduced("Prod", x.astype(FLOAT64 if x.dtype in FLOATS else INT64), axes, keepdim)
+    return _exactly(lambda each, axis: _products(each, axis, x.size(axis) + 1), 1, x, axes, keepdim)
+
+
+@translates("mean")
+def mean(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    """ONNX leaves the mean of nothing open."""
+    if all(isinstance(x.shape[axis], int) and x.shape[axis] for axis in axes):
+        return reduced("Mean", x, axes, keepdim)
+    return reduced("Sum", x, axes, keepdim) / count_of(x, axes)
+
+
+@translates("sum_like")
+def sum_like(out: TensorMeta, x: Value, like: Value) -> Value:
+    added = x.rank - like.rank
+    differing = [axis for axis in range(like.rank) if like.shape[axis] != x.shape[added + axis]]
+    total = reduced("Sum", x, range(added), keepdim=False)
+    total = reduced("Sum", total, [axis for axis in differing if like.shape[axis] == 1])
+    for axis in differing:
+        if isinstance(size := like.size(axis), Value):
+            # Only a run shows whether this axis was stretched.
+            both = node("Concat", total, reduced("Sum", total, [axis]), axis=axis)
+            start = where(size.equals(1), x.size(added + axis), 0)
+            total = cut(both, axis, start, start + size)
+    return total
+
+
+def any_of(x: Value, axes: Sequence[int], keepdim: bool = True) -> Value:
+    return reduced("Max", x.astype(BOOL).astype(INT32), axes, keepdim) > 0
+
+
+@translates("any")
+def any_(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    return any_of(x, axes, keepdim)
+
+
+@translates("all")
+def all_(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    return ~any_of(~x.astype(BOOL), axes, keepdim)
+
+
+def _extreme(kind: str, out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    found = reduced(kind, x, axes, keepdim)
+    return where(any_of(isnan(x), axes, keepdim), math.nan, found) if x.dtype in FLOATS else found
+
+
+def _position(kind: str, out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool, **_: Any) -> Value:
+    options = {"dtype": INT64, "axis": axes[0], "keepdims": int(keepdim)}
+    found = node(f"Arg{kind}", x, **options)  # type: ignore[arg-type]
+    if x.dtype not in FLOATS:
+        return found
+    return where(any_of(isnan(x), axes, keepdim), node("ArgMax", isnan(x).astype(INT32), **options), found)  # type: ignore[arg-type]
+
+
+for _kind in ("Max", "Min"):
+    translates(_kind.lower())(functools.partial(_extreme, _kind))
+    translates(f"arg{_kind.lower()}")(functools.partial(_position, _kind))
+
+
+@translates("finite_max")
+def finite_max(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+    largest = _extreme("Max", out, x, axes=axes, keepdim=keepdim)
+    return where(abs(largest) < math.inf, largest, 0)
+
+
+@translates("cumsum")
+def cumsum(out: TensorMeta, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+    return node("CumSum", x, as_value(axis % x.rank), exclusive=int(exclusive), reverse=int(reverse))
+
+
+def _running(
+    combine: Callable[..., Sequence[Value]], axis: int, length: Integer, *operands: Value
+) -> list[Value]:
+    """`combine(*earlier, *later)` joins two stretches. Each of log n rounds doubles every element's reach."""
+
+    def turn(shift: Value, *values: Value) -> list[Value]:
+        earlier, later = (
+            [cut(each, axis, 0, -shift) for each in values],
+            [cut(each, axis, shift) for each in values],
+        )
+        pairs = zip(values, combine(*earlier, *later), strict=True)
+        return [node("Concat", cut(old, axis, 0, shift), new, axis=axis) for old, new in pairs]
+
+    return doubling(turn, length, *operands)
+
+
+def _products(x: Value, axis: int, length: Integer) -> Value:
+    return _running(lambda earlier, later: [earlier * later], axis, length, x)[0]
+
+
+@translates("cumprod")
+def cumprod(out: TensorMeta, x: Value, *, axis: int) -> Value:
+    return _products(x.astype(FLOAT64 if x.dtype in FLOATS else INT64), axis % x.rank, x.size(axis))
+
+
+@translates("logcumsumexp")
+def logcumsumexp(out: TensorMeta, x: Value, *, axis: int) -> Value:
+    def combine(first: Value, second: Value) -> list[Value]:
+        gap = where(first.equals(second), 0, abs(first - second))
+        return [larger(first, second) + log1p(exp(-gap))]
+
+    return _running(combine, axis % x.rank, x.size(axis), x)[0]
+
+
+@translates("linear_scan")
+def linear_scan(out: TensorMeta, x: Value, factor: Value, *, axis: int, reverse: bool) -> Value:
+    def ordered(values: Value) -> Value:
+        return cut(values, axis % x.rank, -1, -LONGEST, -1) if reverse else values
+
+    def combine(total: Value, gain: Value, later_total: Value, later_gain: Value) -> list[Value]:
+        return [later_total + later_gain * total, later_gain * gain]
+
+    operands = (ordered(each.astype(FLOAT64)) for each in (x, factor))
+    return ordered(_running(combine, axis % x.rank, x.size(axis), *operands)[0])
+
+
+@translates("running_extreme")
+def running_extreme(out: TensorMeta, x: Value, *, axis: int, largest: bool) -> Value:
+    def combine(old: Value, old_place: Value, new: Value, new_place: Value) -> list[Value]:
+        wins = (new >= old if largest else new <= old) | isnan(new)
+        return [where(wins, new, old), where(wins, new_place, old_place)]
+
+    axis %= x.rank
+    places = expanded(counted(x.size(axis), x.rank - axis - 1), shape_of(x))
+    return _running(combine, axis, x.size(axis), x.astype(INT32) if x.dtype == BOOL else x, places)[1]

@@ -1,0 +1,231 @@
+"""Convolution and pooling. Paddings are always spelled out, since runtimes differ over the automatic ones."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from oarlock.graph.dtypes import FLOAT32, FLOATS
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.windows.geometry import Paddings, Pair, sweeps
+from oarlock.graph.sizes import is_static
+from oarlock.onnx.exporting.indexing import scattered, taken
+from oarlock.onnx.exporting.movement import LONGEST, cut, padded
+from oarlock.onnx.exporting.nodes import (
+    Integer,
+    Value,
+    are_known,
+    counted,
+    filled,
+    isnan,
+    larger,
+    node,
+    product,
+    reshaped,
+    where,
+)
+from oarlock.onnx.exporting.table import translates
+
+
+class Sliding(NamedTuple):
+    """A window on an image. With `ceil_mode`, `afters` is as long as rounding down needs for those stops."""
+
+    sizes: list[Integer]
+    window: Sequence[Any]
+    strides: Pair
+    dilations: Pair
+    befores: list[Integer]
+    afters: list[Integer]
+
+    @property
+    def pads(self) -> list[Integer]:
+        return [*self.befores, *self.afters]
+
+    def padded(self, image: Value, fill: Any = 0) -> Value:
+        return padded(image, [0, 0, *self.befores], [0, 0, *self.afters], fill)
+
+    def taps(self, canvas: Value) -> list[Value]:
+        """For each tap, row by row: the pixel of the padded image that it lies on at each stop."""
+
+        def along(axis: int, part: Value) -> list[Value]:
+            last = (self.window[axis] - 1) * self.dilations[axis]
+            starts = range(0, last + 1, self.dilations[axis])
+            return [cut(part, 2 + axis, each, each - last or LONGEST, self.strides[axis]) for each in starts]
+
+        return [tap for row in along(0, canvas) for tap in along(1, row)]
+
+    def options(self) -> dict[str, Any]:
+        return {"strides": self.strides, "dilations": self.dilations}
+
+
+def _sliding(
+    image: Value,
+    window: Sequence[Any],
+    strides: Pair,
+    paddings: Paddings,
+    dilations: Pair = (1, 1),
+    ceil_mode: bool = False,
+) -> Sliding:
+    befores: list[Integer] = []
+    afters: list[Integer] = []
+    for axis, stride in enumerate(strides):
+        size, span = image.size(2 + axis), (window[axis] - 1) * dilations[axis] + 1
+        if paddings == "SAME":
+            total = span - 1 if stride == 1 else larger((size - 1) // stride * stride + span - size, 0)
+            before, after = total // 2, total - total // 2
+        else:
+            before, after = paddings[2 * axis : 2 * axis + 2]
+            after = min(after + stride - 1, span - 1) if ceil_mode else after
+        befores.append(before)
+        afters.append(after)
+    return Sliding(image.sizes[2:], window, strides, dilations, befores, afters)
+
+
+def _require_floats(x: Value) -> None:
+    if x.dtype not in FLOATS:
+        raise NotImplementedError(f"ONNX has no convolution in {x.dtype}; compute it in float32")
+
+
+@translates("conv2d")
+def conv2d(out: TensorMeta, x: Value, filter: Value, *, groups: int, **attributes: Any) -> Value:
+    _require_floats(x)
+    sliding = _sliding(x, filter.sizes[2:], **attributes)
+    if are_known(sliding.pads):
+        return node("Conv", x, filter, group=groups, pads=sliding.pads, **sliding.options())
+    return node("Conv", sliding.padded(x), filter, group=groups, **sliding.options())
+
+
+def _spread(grad: Value, filter: Value, sliding: Sliding, groups: int = 1) -> Value:
+    """The transposed convolution, cut to the image. Pixels that no window reaches are zeros."""
+    canvas = node("ConvTranspose", grad, filter, group=groups, **sliding.options())
+    canvas = padded(canvas, [0] * 4, [0, 0, *(stride - 1 for stride in sliding.strides)])
+    for axis, (before, size) in enumerate(zip(sliding.befores, sliding.sizes, strict=True)):
+        canvas = cut(canvas, 2 + axis, before, before + size)
+    return canvas
+
+
+@translates("conv2d_input_grad")
+def conv2d_input_grad(
+    out: TensorMeta, grad: Value, filter: Value, like: Value, *, groups: int, **attributes: Any
+) -> Value:
+    _require_floats(grad)
+    sliding, found = (
+        _sliding(like, filter.sizes[2:], **attributes),
+        sweeps(like.shape, filter.shape[2:], **attributes),
+    )
+    befores = [each.before for each in found]
+    # How far the last window reaches beyond the image, which is often a number even if the sizes are not.
+    beyond: list[Any] = [
+        (stops - 1) * each.stride + (each.taps - 1) * each.dilation + 1 - each.before - each.size
+        for stops, each in zip(grad.shape[2:], found, strict=True)
+    ]
+    if not is_static([*befores, *beyond]):
+        return _spread(grad, filter, sliding, groups)
+    pads, extras = [*befores, *(max(each, 0) for each in beyond)], [max(-each, 0) for each in beyond]
+    return node(
+        "ConvTranspose", grad, filter, group=groups, pads=pads, output_padding=extras, **sliding.options()
+    )
+
+
+@translates("conv2d_filter_grad")
+def conv2d_filter_grad(
+    out: TensorMeta, x: Value, grad: Value, like: Value, *, groups: int, **attributes: Any
+) -> Value:
+    """A convolution of the image with the gradient, in which the batch serves as channels."""
+    _require_floats(x)
+    sliding, (batch, reads) = _sliding(x, like.sizes[2:], **attributes), (x.size(0), like.size(1))
+    by_group = node("Transpose", reshaped(x, [batch, groups, reads, *sliding.sizes]), perm=[2, 1, 0, 3, 4])
+    images = sliding.padded(reshaped(by_group, [reads, groups * batch, *sliding.sizes]))
+    slopes = node("Transpose", grad, perm=[1, 0, 2, 3])
+    result = node("Conv", images, slopes, group=groups, strides=sliding.dilations, dilations=sliding.strides)
+    return node("Transpose", cut(cut(result, 2, 0, like.size(2)), 3, 0, like.size(3)), perm=[1, 0, 2, 3])
+
+
+def _is_plain(x: Value, sliding: Sliding) -> bool:
+    """Whether the pooling ops of ONNX and of its runtimes can take it."""
+    return x.dtype == FLOAT32 and tuple(sliding.dilations) == (1, 1)
+
+
+def _pooled(op_type: str, x: Value, sliding: Sliding, **attributes: Any) -> Value:
+    return node(op_type, x, kernel_shape=sliding.window, strides=sliding.strides, **attributes)
+
+
+@translates("max_pool2d")
+def max_pool2d(out: TensorMeta, x: Value, **pooling: Any) -> Value:
+    sliding = _sliding(x, **pooling)
+    if not _is_plain(x, sliding):
+        return functools.reduce(larger, sliding.taps(sliding.padded(x, -math.inf)))
+    if are_known(sliding.pads):
+        return _pooled("MaxPool", x, sliding, pads=sliding.pads)
+    return _pooled("MaxPool", sliding.padded(x, -math.inf), sliding)
+
+
+def _winners(x: Value, maxima: Value, sliding: Sliding) -> Value:
+    """The pixel, counted row by row, on which each window has its first maximum; -1 if it has no pixel."""
+    numbers = reshaped(counted(product(sliding.sizes)), [1, 1, *sliding.sizes])
+    pairs = zip(sliding.taps(sliding.padded(x)), sliding.taps(sliding.padded(numbers, -1)), strict=True)
+    winners: Any = -1
+    for pixel, number in reversed(list(pairs)):
+        winners = where((pixel.equals(maxima) | isnan(pixel)) & (number >= 0), number, winners)
+    return winners  # type: ignore[no-any-return]
+
+
+def _as_rows(x: Value, like: Value) -> Value:
+    return reshaped(x, [*like.sizes[:2], product(like.sizes[2:])])
+
+
+@translates("max_pool2d_mask")
+def max_pool2d_mask(out: TensorMeta, x: Value, maxima: Value, **pooling: Any) -> Value:
+    return _winners(x, maxima, _sliding(x, **pooling))
+
+
+@translates("max_pool2d_grad")
+def max_pool2d_grad(out: TensorMeta, x: Value, maxima: Value, grad: Value, **pooling: Any) -> Value:
+    winners = _winners(x, maxima, _sliding(x, **pooling))
+    index, shares = (_as_rows(each, grad) for each in (winners, where(winners < 0, 0, grad)))
+    return reshaped(scattered(_as_rows(filled(x.sizes, 0, grad.dtype), x), index, shares, 2, "add"), x.sizes)
+
+
+@translates("max_pool2d_pick")
+def max_pool2d_pick(out: TensorMeta, x: Value, maxima: Value, values: Value, **pooling: Any) -> Value:
+    winners = _winners(x, maxima, _sliding(x, **pooling))
+    picked = reshaped(taken(_as_rows(values, x), _as_rows(winners, maxima), 2), maxima.sizes)
+    return where(winners < 0, 0, picked)
+
+
+def _totals(image: Value, sliding: Sliding) -> Value:
+    canvas = sliding.padded(image)
+    if _is_plain(image, sliding):
+        return _pooled("AveragePool", canvas, sliding) * math.prod(sliding.window)
+    return functools.reduce(operator.add, sliding.taps(canvas))
+
+
+def _divisors(x: Value, exclusive: bool, divisor: float | None, **pooling: Any) -> Any:
+    """What `ceil_mode` lets hang over the padding is never counted."""
+    if divisor is not None:
+        return divisor
+    sliding, declared = _sliding(x, **pooling), _sliding(x, **pooling | {"ceil_mode": False})
+    ones = filled([1, 1, *sliding.sizes], 1, x.widened().dtype)
+    overhangs = [after - given for after, given in zip(sliding.afters, declared.afters, strict=True)]
+    return _totals(
+        declared.padded(ones, int(not exclusive)), sliding._replace(befores=[0, 0], afters=overhangs)
+    )
+
+
+@translates("avg_pool2d")
+def avg_pool2d(out: TensorMeta, x: Value, *, exclusive: bool, divisor: float | None, **pooling: Any) -> Value:
+    sliding = _sliding(x, **pooling)
+    counts_alike = divisor is None and (exclusive or not pooling["ceil_mode"])
+    if counts_alike and _is_plain(x, sliding) and are_known(sliding.pads):
+        return _pooled("AveragePool", x, sliding, pads=sliding.pads, count_include_pad=int(not exclusive))
+    return _totals(x, sliding) / _divisors(x, exclusive, divisor, **pooling)
+
+
+@translates("avg_pool2d_grad")
+def avg_pool2d_grad(
+    out: TensorMeta, grad: Value, like: Value, *, exclusive: bool, divisor: float | None, **pooling: Any
+) -> Value:
+    sliding, shares = _sliding(like, **pooling), grad / _divisors(like, exclusive, divisor, **pooling)
+    planes = reshaped(shares, [product(grad.sizes[:2]), 1, *grad.sizes[2:]])
+    return reshaped(_spread(planes, filled([1, 1, *sliding.window], 1, grad.dtype), sliding), like.sizes)
