@@ -375,7 +375,7 @@ def test_uncompiled_ops_on_literals_cut_no_segment(place):
     planned = plan([result])
     assert (len(planned.steps), planned.uncompiled) == (1, [])
     assert "precomputed nonzero" in str(planned)
-    columns, x = np.flatnonzero(GAIN > GAIN.min()), ROWS[0]  # noqa: SIM300
+    columns, x = np.delete(np.arange(4), GAIN.argmin()), ROWS[0]
     for _ in range(2):
         value, totals = run(place, [result, steps], x=x)
         np.testing.assert_allclose(value, np.exp(x)[:, columns] + np.sort(GAIN * 2)[columns].cumsum())

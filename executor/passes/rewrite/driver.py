@@ -87,7 +87,7 @@ def _replace(graph: Graph, anchor: Node, match: Match) -> list[Node]:
     """The new nodes make the very value that the old ones did, so its name and its readers stay."""
     scratch, last = graph.scratch, graph.producers[match.result]
     with scratch.marked_as(anchor):
-        result = match.build(*(value and scratch.variable(value) for value in match.inputs))
+        result = match.build(*(scratch.variable(value) if value else None for value in match.inputs))
     nodes = scratch.collect({result: match.result}, match.result.variable)
     for node in nodes:
         graph.add(node)

@@ -16,6 +16,7 @@ from oarlock.graph.variable import Variable
 
 # How far a rule follows a chain that other matches may follow too. It keeps the pass linear.
 MOST_STEPS = 6
+_EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 
 
 class Match(NamedTuple):
@@ -196,11 +197,7 @@ class Graph:
         base = next(iter(operands(node)), None)
         if node.type == "pow":
             return next(((x, number) for x, number, first in self.with_number(node) if not first), None)
-        if node.type == "multiply":
-            exponent = 2 if self.same(*operands(node)) else None
-        else:
-            exponent = node.attributes["exponent"] if node.type == "power" else _EXPONENTS.get(node.type)
+        exponent = node.attributes["exponent"] if node.type == "power" else _EXPONENTS.get(node.type)
+        if node.type == "multiply" and self.same(*operands(node)):
+            exponent = 2
         return (base, exponent) if base and exponent and keeps_meta(node, base) else None
-
-
-_EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}

@@ -85,7 +85,7 @@ def _fold(
         folded = _Folded(rearrange(arguments[position]), weight_axis, out.rank - channel_axis - 1)
         for node, parameters in arithmetic:
             with scratch.marked_as(node):
-                folded.take(node, *(each and scratch.variable(each) for each in parameters))
+                folded.take(node, *(scratch.variable(each) if each else None for each in parameters))
         arguments[position] = rearrange(folded.weight)
         result = apply(product.type, *arguments, **product.attributes)
         if folded.bias is not None:
