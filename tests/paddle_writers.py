@@ -199,7 +199,8 @@ def load_mutants(original, seeds):
     counts = dict.fromkeys(("loaded", "ModelError", "UnsupportedModelError"), 0)
     in_structure = _with_damaged_json if original.suffix == ".json" else _with_damaged_messages
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(shutil.copy(each, folder)) for each in (original, original.with_suffix(".pdiparams"))]
+        sources = (original, original.with_suffix(".pdiparams"))
+        files = [Path(shutil.copy(each, folder)) for each in sources if each.exists()]
         for seed in seeds:
             generator = random.Random(seed)
             file, damage = generator.choice(

@@ -144,20 +144,22 @@ def test_a_model_may_have_no_parameters_and_its_feeds_keep_their_order(tmp_path)
 
 def test_ops_of_old_versions_keep_their_rules(tmp_path):
     ids, numbers = np.array([[2], [0]]), np.array([-7, 7, 6, -6])
+    backwards = {"axes": [0], "starts": [-1], "ends": [-1], "strides": [-1]}
     ops = [
         ("mul", {"X": "x", "Y": "w_2"}, {"Out": "product"}, {"x_num_col_dims": 1}),
         ("matmul", {"X": "x", "Y": "x"}, {"Out": "gram"}, {"transpose_Y": True, "alpha": 0.5}),
         ("lookup_table", {"Ids": "ids", "W": "w_2"}, {"Out": "rows"}, {"padding_idx": 0}),
         ("fill_constant", {}, {"Out": "two"}, {"shape": [1], "dtype": 3, "value": 2.0}),
         ("elementwise_div", {"X": "n", "Y": "two"}, {"Out": "halves"}, {}),
+        ("strided_slice", {"Input": "n"}, {"Out": "back"}, backwards),
         ("reduce_sum", {"X": "x"}, {"Out": "total"}, {"dim": [0], "reduce_all": True}),
     ]
     feeds = FEEDS | {"ids": ("int64", [-1, 1]), "n": ("int64", [-1])}
     declared = {"halves": ("int64", [-1]), "total": ("float32", [1])}
-    fetches = ["product", "gram", "rows", "halves", "total"]
+    fetches = ["product", "gram", "rows", "halves", "back", "total"]
     path = write_pdmodel(tmp_path / "m.pdmodel", feeds, WEIGHTS, ops, fetches, declared)
     table = WEIGHTS["w_2"]
-    expected = [X @ table, X @ X.T / 2, [table[2], [0, 0]], [-3, 3, 3, -3], [X.sum()]]
+    expected = [X @ table, X @ X.T / 2, [table[2], [0, 0]], [-3, 3, 3, -3], numbers[::-1], [X.sum()]]
     for actual, wanted in zip(run(path, X, ids, numbers), expected, strict=True):
         np.testing.assert_allclose(actual, np.array(wanted, actual.dtype), atol=1e-6, strict=True)
 
@@ -237,7 +239,7 @@ def test_a_program_that_contradicts_itself_is_refused(tmp_path):
     for ops, fetches, message in [
         (cycle, ["y"], r"op 0 \(relu\): it reads 'z', which nothing before it makes"),
         ([("matmul_v2", {"X": "w_2", "Y": "w_2"}, {"Out": "y"}, {})], ["y"], r"op 0 \(matmul_v2\)"),
-        ([("elementwise_add", {"X": "x"}, {"Out": "y"}, {})], ["y"], "input 'y' is missing"),
+        ([("elementwise_add", {"X": "x"}, {"Out": "y"}, {})], ["y"], "wrong inputs.*'y'"),
         ([("relu", {"X": "x x"}, {"Out": "y"}, {})], ["y"], "takes one variable"),
         (OPS, [], "no outputs"),
     ]:

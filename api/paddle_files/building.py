@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from oarlock.executor.scope import Scope
+from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import Model
@@ -122,8 +123,11 @@ class _Builder:
             raise _NotBuiltError
         if node.blocks and "blocks" not in importer.parameters:
             raise ValueError("it can have no blocks")
+        inputs = [_operand(values, each) for each in node.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
         results = importer(
-            *(_operand(values, each) for each in node.inputs),
+            *inputs,
             attributes=significant(importer, node.attributes),
             types=node.types,
             blocks=[functools.partial(self._add_block, block, values) for block in node.blocks],
@@ -153,7 +157,7 @@ class _Builder:
                 raise ValueError(f"the file declares a result of {dtype}, but it is {result.meta}")
         elif shape == (1,) and not result.ndim:
             # Before 2.5, Paddle had no 0-d tensors.
-            return result.reshape([1])
+            return apply("reshape", result, shape=(1,))
         return result
 
     def _add_block(self, block: Block, outer: Values, arguments: Sequence[Variable]) -> list[Variable]:

@@ -5,8 +5,12 @@ from typing import Any
 from oarlock.paddle_files.nodes import Declared, declared
 
 try:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-    from google.protobuf.message import DecodeError
+    from google.protobuf import (  # type: ignore[import-untyped, unused-ignore]
+        descriptor_pb2,
+        descriptor_pool,
+        message,
+        message_factory,
+    )
 except ImportError as error:
     raise ImportError(
         "Paddle's files need the protobuf package; install Oarlock with its `paddle-files` extra"
@@ -68,11 +72,11 @@ def _classes() -> dict[str, Any]:
     field_class = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="paddle.proto", syntax="proto2")
     for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
+        described = file.message_type.add(name=name)
         for field_name, (number, spelling) in fields.items():
             kind = spelling.removesuffix("*")
             label = field_class.LABEL_OPTIONAL if kind == spelling else field_class.LABEL_REPEATED
-            field = message.field.add(name=field_name, number=number, label=label)
+            field = described.field.add(name=field_name, number=number, label=label)
             if kind in _MESSAGES:
                 field.type, field.type_name = field_class.TYPE_MESSAGE, f".{kind}"
             else:
@@ -88,7 +92,7 @@ CLASSES = _classes()
 def parse(name: str, data: bytes) -> Any:
     try:
         return CLASSES[name].FromString(data)
-    except DecodeError:
+    except message.DecodeError:
         raise ValueError("it is cut short, damaged, or not Paddle's") from None
 
 

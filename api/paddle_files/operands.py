@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from oarlock.arguments import as_integer, as_number
+from oarlock.arguments import as_number, as_size
 from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import entries, only_entry
 from oarlock.importing.values import integers, known
@@ -17,7 +17,7 @@ def sizes(given: Sizes, what: str) -> list[Any]:
         return entries(given, what)
     if isinstance(given, list):
         return [only_entry(each, what) for each in given]
-    return [as_integer(each, what) for each in (given if isinstance(given, tuple) else (given,))]
+    return [as_size(each, what) for each in (given if isinstance(given, tuple) else (given,))]
 
 
 def known_sizes(given: Sizes, what: str) -> list[int]:

@@ -87,7 +87,7 @@ _form("unstack", "X", "Y*")
 _form("unbind", "X", "Out*")
 _form("meshgrid", "X*", "Out*")
 _form("slice", f"Input {_sizes('starts')} {_sizes('ends')}")
-_form("strided_slice", f"Input {_sizes('starts')} {_sizes('ends')} {_sizes('strides')}")
+_form("strided_slice:strided_slice_v1", f"Input {_sizes('starts')} {_sizes('ends')} {_sizes('strides')}")
 _form(
     "set_value:set_value_with_tensor",
     f"Input ValueTensor|{_VALUES} {_sizes('starts')} {_sizes('ends')} {_sizes('steps')}",

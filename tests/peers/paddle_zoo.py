@@ -148,6 +148,8 @@ class Images(nn.Layer):
                 F.avg_pool2d(x, 2, 2, 0, True),
                 F.avg_pool1d(x[:, 0], 2),
             ),
+            *(F.max_pool2d(x, 1, 2, ceil_mode=True), F.avg_pool2d(x, 4, 2, "SAME", exclusive=False)),
+            *(F.max_pool2d(x[:, :, :1], 2, 2), F.interpolate(x, [1, 3], mode="bilinear")),
             *(F.adaptive_avg_pool2d(x, [4, 3]), F.adaptive_max_pool2d(x, [4, 3])),
             *(F.interpolate(x, [9, 5], mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
             F.interpolate(x, scale_factor=1.5, mode="bilinear", align_mode=1),

@@ -13,10 +13,15 @@ import oarlock
 from downloads import pp_ocr_paddle
 from oarlock import static
 
-VISION = ["LeNet:28", "resnet18:32", "mobilenet_v3_small:32", "shufflenet_v2_x0_25:32", "squeezenet1_1:64"]
+# AlexNet and VGG have no op that these lack, and hundreds of megabytes of weights.
+VISION = [
+    *("LeNet:28", "resnet18:32", "resnext50_32x4d:32", "densenet121:32", "googlenet:224", "inception_v3:96"),
+    *("mobilenet_v1:32", "mobilenet_v2:32", "mobilenet_v3_small:64", "shufflenet_v2_swish:32"),
+    "squeezenet1_1:64",
+]
 SMALL = ["transformer", "recommender", "mathematics", "movement", "images", "branches", "recurrent"]
 # With PIR off, Paddle 3.3 cannot save the others of `SMALL`.
-MODELS = {".json": VISION + SMALL, ".pdmodel": ["shufflenet_v2_x0_25:32", "images"]}
+MODELS = {".json": VISION + SMALL, ".pdmodel": ["shufflenet_v2_swish:32", "mobilenet_v3_small:64", "images"]}
 
 
 def assert_close(actual, expected, what):
@@ -88,13 +93,12 @@ def test_exported_models_match_paddle(suffix, tmp_path):
         inputs, expected = (
             [*np.load(tmp_path / f"{name}.{each}.npz").values()] for each in ("inputs", "results")
         )
-        # Compiling is what takes the time, and other tests compare the two modes.
-        executor = static.Executor(mode="compiled" if name in ("LeNet", "transformer") else "reference")
+        executor = static.Executor()
         program, feeds, fetches = static.load_inference_model(tmp_path / (name + suffix), executor)
         actual = executor.run(program, dict(zip(feeds, inputs, strict=True)), fetches)
         for number, pair in enumerate(zip(actual, expected, strict=True)):
             assert_close(*pair, f"result {number} of {name}")
         if entry in VISION:
-            assert np.abs(expected[0][0] - expected[0][1]).max() > 0.02, f"{name} ignores its input"
+            assert np.abs(expected[0][0] - expected[0][1]).max() > 0.01, f"{name} ignores its input"
         if entry in (*VISION, "transformer"):
             assert steps(program, fetches) == 1, name

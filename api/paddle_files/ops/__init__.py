@@ -9,4 +9,5 @@ from oarlock.paddle_files.ops import (  # noqa: F401
     movement,
     recurrent,
     reductions,
+    resizing,
 )

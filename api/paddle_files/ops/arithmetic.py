@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from oarlock import tensor
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, elementwise
 from oarlock.graph.dtypes import FLOATS, INDICES, as_dtype
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.norms import cast_to
@@ -62,11 +62,9 @@ def divide(x: Variable, y: Variable, *, axis: int = -1, types: Sequence[Declared
     x, y = _aligned(x, y, axis)
     if x.dtype in FLOATS or y.dtype in FLOATS or (types and "int" not in types[0].dtype):
         return x / y
-    if x.meta.contents is not None and y.meta.contents is not None:
-        # Sizes take this form, which keeps track of them.
-        above, below = tensor.maximum(x, x * 0), tensor.maximum(-x, x * 0)
-        if all(isinstance(each, int) and each > 0 for each in y.meta.contents):
-            return above // y - below // y
+    if y.meta.contents and all(isinstance(each, int) and each > 0 for each in y.meta.contents):
+        # This form keeps track of sizes.
+        return elementwise("maximum", x, 0) // y + (elementwise("minimum", x, 0) + y - 1) // y
     return x // y + ((x % y != 0) & ((x < 0) != (y < 0))).astype(x.dtype)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from types import NoneType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -23,7 +22,7 @@ from oarlock.tensor.arranging import pad_axes
 # Paddle writes the largest int32, or more, for a slice that runs to the end.
 _ENDLESS = 2**31 - 1
 # An attribute that is honoured only while it is empty.
-NoAxes: TypeAlias = tuple[NoneType, ...]
+NoAxes: TypeAlias = tuple[Literal[None], ...]
 
 
 @imports("assign")
@@ -142,6 +141,16 @@ def strided_slice(
         elif entry.start is not None or entry.stop is not None:
             x = apply("slice", x, axis=axis, start=entry.start, end=entry.stop, step=entry.step)
     return x
+
+
+@imports("strided_slice_v1")
+def strided_slice_v1(
+    x: Variable, starts: Sizes, ends: Sizes, steps: Sizes, *, axes: Ints, decrease_axis: Ints = ()
+) -> Variable:
+    """In a .pdmodel, going backwards to -1 means all the way to the front."""
+    pairs = zip(sizes(ends, "ends"), known_sizes(steps, "steps"), strict=True)
+    stops = tuple(-_ENDLESS if step < 0 and is_exactly(end, -1) else end for end, step in pairs)
+    return strided_slice(x, starts, stops, steps, axes=axes, decrease_axis=decrease_axis)
 
 
 @imports("slice")

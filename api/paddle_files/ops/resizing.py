@@ -1,0 +1,107 @@
+"""Interpolation, with the coordinates that Paddle's kernels work out."""
+
+import functools
+import operator
+from fractions import Fraction
+from typing import Any, Literal, TypeAlias, get_args
+
+from oarlock import tensor
+from oarlock.graph.builder import apply, size_of
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, DType
+from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.variable import Variable
+from oarlock.importing.shapes import larger, smaller
+from oarlock.importing.values import required
+from oarlock.nn.functional import resampling
+from oarlock.nn.functional.formats import FORMATS, pixel_axes
+from oarlock.paddle_files.operands import sizes
+from oarlock.paddle_files.table import imports
+
+Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "bicubic", "trilinear"]
+
+
+def _real(size: Any, dtype: DType) -> Variable:
+    return cast_to(size, dtype) if isinstance(size, Variable) else tensor.full([], size, dtype)
+
+
+def _resized(
+    x: Variable, axes: range, new: list[Any], scales: list[Fraction], mode: Mode, corners: bool, centres: bool
+) -> Variable:
+    """`corners` lines up the first and last pixels, `centres` the outer edges, and neither just the first."""
+    old = [size_of(x, axis) for axis in axes]
+    # Paddle finds the nearest pixel in float32, and where that rounds it takes a neighbour of the exact one.
+    dtype = FLOAT32 if mode == "nearest" else FLOAT64
+    result = x if mode == "nearest" else cast_to(x, statistics_dtype(x.dtype))
+    is_same = functools.reduce(operator.and_, map(operator.eq, old, new))
+    if is_same is True:
+        return x
+    for index in reversed(range(len(axes))):
+        before, after = old[index], new[index]
+        if corners:
+            step = _real(before - 1, dtype) / _real(larger(after - 1, 1), dtype)
+        else:
+            step = _real(before, dtype) / _real(after, dtype)
+            if scales:
+                # A scale that changes no size changes no pixel.
+                scaled = 1 / _real(float(scales[index]), dtype)
+                step = scaled if is_same is False else apply("where", is_same, step, scaled)
+            # One pixel is taken from the edge, and not from the middle.
+            step = step * _real(smaller(after - 1 + is_same, 1), dtype)
+        pixels = resampling.numbers(after, dtype)
+        if mode == "nearest":
+            result = resampling.picked(result, axes[index], pixels * step + 0.5 * corners)
+        else:
+            coordinates = (pixels + 0.5) * step - 0.5 if centres else pixels * step
+            filter = resampling.cubic(-0.75) if mode == "bicubic" else resampling.LINEAR
+            result = resampling.filtered(result, axes[index], coordinates, filter)
+    return cast_to(result, x.dtype)
+
+
+def _interpolation(name: str, steps_by_scale: bool) -> None:
+    """The first version of these ops works its steps out from the sizes, even if it is given a scale."""
+
+    @imports(name)
+    def interpolate(
+        x: Variable,
+        size: Variable | None = None,
+        listed_size: list[Variable] | None = None,
+        scale_tensor: Variable | None = None,
+        *,
+        interp_method: Mode,
+        out_d: int = -1,
+        out_h: int = -1,
+        out_w: int = -1,
+        scale: tuple[float, ...] | float = (),
+        align_corners: bool = True,
+        align_mode: Literal[0, 1] = 1,
+        data_format: Literal["NCHW", "NHWC", "AnyLayout", "NCW", "NWC", "NCDHW", "NDHWC"] = "NCHW",
+    ) -> Variable:
+        count = len(pixel_axes(x, None))
+        axes = pixel_axes(x, FORMATS[count][data_format.endswith("C")])
+        old, given = [size_of(x, axis) for axis in axes], size if listed_size is None else listed_size
+        factors = scale if isinstance(scale, tuple) else (scale,)
+        if scale_tensor is not None:
+            factors = tuple(map(float, required(scale_tensor, "a scale").flat))
+        scales = []
+        if given is None and factors and min(factors) > 0:
+            # The file has 0.7 as a float32, which is a little less. A fraction also keeps to size arithmetic.
+            scales = [Fraction(factor).limit_denominator(10**4) for factor in factors] * (
+                count // len(factors)
+            )
+            new = [size * each.numerator // each.denominator for size, each in zip(old, scales, strict=True)]
+        else:
+            new = sizes((out_d, out_h, out_w)[-count:] if given is None else given, "the result's size")
+        new = resampling.as_lengths(new, count, "the result's size")
+        if interp_method == "nearest" and not align_corners:
+            are_whole = scales and all(each.denominator == 1 for each in scales)
+            repeats = list(map(int, scales)) if are_whole else resampling.whole_factors(old, new)
+            if repeats and (are_whole or not scales):
+                return apply("repeat_pixels", x, factors=resampling.for_every_axis(x, axes, repeats))
+        centres = not align_corners and (align_mode == 0 or interp_method == "bicubic")
+        steps = scales if steps_by_scale else []
+        return _resized(x, axes, new, steps, interp_method, bool(align_corners), centres)
+
+
+for _mode in get_args(Mode):
+    _interpolation(f"{_mode}_interp", steps_by_scale=True)
+    _interpolation(f"{_mode}_interp_v1", steps_by_scale=False)
