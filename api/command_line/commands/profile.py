@@ -112,6 +112,6 @@ def run(options: argparse.Namespace) -> None:
         replace_file(trace, [json.dumps(profile.chrome_trace()).encode()])
     print(f"\non {executor.place}, {executor.mode} mode")
     print(f"first run  {first:.3f} ms, with planning and any compiling")
-    spread = f"{len(later)} runs from {min(later):.3f} to {max(later):.3f}"
-    print(f"median     {statistics.median(later):.3f} ms, of {spread}\n")
+    spread = f"of {len(later)} more, from {min(later):.3f} to {max(later):.3f}"
+    print(f"median     {statistics.median(later):.3f} ms {spread}\n")
     print(profile.table(options.sort))

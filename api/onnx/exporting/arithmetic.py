@@ -82,9 +82,9 @@ def _lgamma(x: Value) -> Value:
     positive = where(x < 0, 1 - x, x)
     large = where(positive < 10, positive + 10, positive)
     skipped = where(positive < 10, functools.reduce(operator.mul, (positive + step for step in range(10))), 1)
-    series = functools.reduce(
-        lambda rest, each: rest / (large * large) + each, _STIRLING[-2::-1], _STIRLING[-1]
-    )
+    series = constant(_STIRLING[-1], FLOAT64)
+    for coefficient in reversed(_STIRLING[:-1]):
+        series = series / (large * large) + coefficient
     result = (large - 0.5) * (log(large) - 1) - log(skipped) + (math.log(math.tau) - 1) / 2 + series / large
     fraction = x - node("Round", x)
     reflected = math.log(math.pi) - log(abs(node("Sin", fraction * math.pi))) - result

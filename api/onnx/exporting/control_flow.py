@@ -1,6 +1,6 @@
 """Branches and loops. Each translator is told which outputs are `read`, and gives None for the others.
 
-A `scan` becomes a `Loop` too: ONNX's `Scan` takes neither an empty sequence nor a state that changes shape.
+A `scan` becomes a `Loop` too: a `Scan`'s state cannot change shape, and ONNX Runtime's fails on no steps.
 """
 
 from collections.abc import Callable, Sequence

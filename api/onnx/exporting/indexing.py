@@ -118,8 +118,10 @@ def gather(out: TensorMeta, x: Value, index: Value, *, axis: int) -> Value:
 
 
 def added_at(x: Value, index: Value, updates: Value, axis: int) -> Value:
+    assert index.meta is not None
     sizes = [*x.sizes[:axis], product(index.sizes), *x.sizes[axis + 1 :]]
-    return _put_at(x, reshaped(index, [-1]), reshaped(updates, sizes), axis, "add")
+    meta = TensorMeta((*x.shape[:axis], index.meta.size, *x.shape[axis + 1 :]), x.dtype)
+    return _put_at(x, reshaped(index, [-1]), reshaped(updates, sizes).like(meta), axis, "add")
 
 
 @translates("index_add")

@@ -106,7 +106,8 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
             )
             target.refuse(problem, each.op.source if each.op else each.name)
 
-    outputs, taken = [], {each.name for each in inputs}
+    outputs: list[Value] = []
+    taken = {each.name for each in inputs}
     for each in pruned.fetches:
         value = values[each.name]
         if value.name != each.name or each.name in (output.name for output in outputs):

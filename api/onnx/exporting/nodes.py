@@ -17,7 +17,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape
 
 try:
-    import onnx
+    import onnx as onnx
 except ImportError as error:
     raise ImportError("ONNX models need the onnx package; install Oarlock with its `onnx` extra") from error
 
@@ -220,6 +220,8 @@ def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: A
     if first == FLOAT64 and op_type in _FLOAT32_ONLY:
         raise NotImplementedError(f"ONNX Runtime has no {op_type} in float64; compute it in float32")
     values = [None if each is None else as_value(each, first) for each in inputs]
+    while values[-1] is None:  # ONNX Runtime crashes on some optional inputs that are listed as absent.
+        values.pop()
     return append_node(op_type, values, [first if dtype is None else dtype], **attributes)[0]
 
 

@@ -153,6 +153,7 @@ def _pooled(op_type: str, x: Value, sliding: Sliding, **attributes: Any) -> Valu
 
 @translates("max_pool2d")
 def max_pool2d(out: TensorMeta, x: Value, **pooling: Any) -> Value:
+    """What `MaxPool` makes of NaN, or of a window of -inf, is left to the runtime."""
     sliding = _sliding(x, **pooling)
     if not _is_plain(x, sliding):
         return functools.reduce(larger, sliding.taps(sliding.padded(x, -math.inf)))
@@ -201,11 +202,13 @@ def _totals(image: Value, sliding: Sliding) -> Value:
     return functools.reduce(operator.add, sliding.taps(canvas))
 
 
-def _divisors(x: Value, exclusive: bool, divisor: float | None, **pooling: Any) -> Any:
+def _divisors(
+    x: Value, exclusive: bool, divisor: float | None, ceil_mode: bool, **pooling: Any
+) -> Value | float:
     """What `ceil_mode` lets hang over the padding is never counted."""
     if divisor is not None:
         return divisor
-    sliding, declared = _sliding(x, **pooling), _sliding(x, **pooling | {"ceil_mode": False})
+    sliding, declared = _sliding(x, **pooling, ceil_mode=ceil_mode), _sliding(x, **pooling)
     ones = filled([1, 1, *sliding.sizes], 1, x.widened().dtype)
     overhangs = [after - given for after, given in zip(sliding.afters, declared.afters, strict=True)]
     return _totals(
