@@ -5,31 +5,42 @@ import contextlib
 import os
 import statistics
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 
 import numpy as np
 
+import limits
+import oarlock
 import report
+from chart import write_chart
 from device_copy import copy_bandwidth
 from engines import ENGINES
+from engines.static_graph import build_programs, feed_names
 from worker import Session, Start, Worker
-from workloads import WORKLOADS
+from workloads import MODELS, STEPS, WORKLOADS, Case
 
-DEFAULT_ENGINES = ["oarlock", "jax", "torch"]
+DEFAULT_ENGINES = {
+    "cpu": [name for name in ENGINES if name != "oarlock-reference"],
+    "gpu": ["oarlock", "jax", "torch"],
+}
 ROUNDS = 5
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: oarlock, jax and torch")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="default: all; on a GPU, no models")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: all that are installed")
     parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--odd", action="store_true", help="use sizes that no vector or tile divides")
     parser.add_argument("--seconds", type=float, help="timing for each row (default: 1, on a GPU 0.5)")
+    parser.add_argument("--batch-factor", type=int, default=1, help="multiply each workload's first size")
+    parser.add_argument("--chart", metavar="FILE.svg", help="also draw the ratios")
     arguments = parser.parse_args()
+    arguments.workloads = arguments.workloads or list(WORKLOADS if arguments.place == "cpu" else STEPS)
 
-    wanted = list(dict.fromkeys(arguments.engines or DEFAULT_ENGINES))
+    wanted = list(dict.fromkeys(arguments.engines or DEFAULT_ENGINES[arguments.place]))
     if missing := [name for name in wanted if not ENGINES[name].is_installed]:
         message = f"not installed: {', '.join(missing)}; `make peers` installs the peers"
         if arguments.engines or "oarlock" in missing:
@@ -50,7 +61,7 @@ def set_environment() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
-def check_agreement(starts: dict[str, Start]) -> None:
+def check_agreement(starts: dict[str, Start], tolerance: float) -> None:
     (baseline, expected), *others = starts.items()
     if not np.isfinite(expected.values).all():
         raise AssertionError(f"{baseline} gives values that are not finite")
@@ -58,7 +69,7 @@ def check_agreement(starts: dict[str, Start]) -> None:
         message = f"{engine} and {baseline} disagree"
         np.testing.assert_equal(start.shape, expected.shape, err_msg=message)
         np.testing.assert_allclose(
-            start.values, expected.values, rtol=2e-4, atol=1e-5, err_msg=message, strict=True
+            start.values, expected.values, rtol=2e-4, atol=tolerance, err_msg=message, strict=True
         )
 
 
@@ -69,7 +80,8 @@ class Comparison:
         self.arguments = arguments
         self.failures: list[str] = []
         self.copy_bandwidth: float | None = None
-        self.has_heading = False
+        self.versions: dict[str, None] = {}
+        self.results: list[report.Result] = []
 
     @contextlib.contextmanager
     def attempt(self, description: str) -> Iterator[None]:
@@ -80,55 +92,101 @@ class Comparison:
             self.failures.append(description)
 
     def run(self) -> None:
-        names = self.arguments.workloads
-        if self.arguments.place == "gpu":
-            # Starting a process on a GPU takes many seconds, so one serves all the workloads.
-            self.run_in_new_processes(names)
-        else:
-            for name in names:
-                self.run_in_new_processes([name])
+        names, place = self.arguments.workloads, self.arguments.place
+        if place == "gpu":
+            with self.attempt("timing a copy"):
+                self.copy_bandwidth = copy_bandwidth()
+        report.print_heading(place, self.copy_bandwidth)
+        # Starting a process on a GPU takes many seconds, so there one serves all the workloads.
+        for together in [names] if place == "gpu" else [[name] for name in names]:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+                self.run_in_new_processes(together, caches)
+        print(f"\n{'; '.join(self.versions)}")
+        report.print_summary(
+            "Steps but one_op",
+            [each for each in self.results if each.name in STEPS and each.name != "one_op"],
+        )
+        report.print_summary("Models", [each for each in self.results if each.name in MODELS])
+        if self.arguments.chart:
+            write_chart(self.arguments.chart, self.results)
 
-    def run_in_new_processes(self, names: list[str]) -> None:
-        place = self.arguments.place
+    def new_worker(self, engine: str, caches: str) -> contextlib.closing[Worker]:
+        return contextlib.closing(Worker(engine, self.arguments.place, os.path.join(caches, engine)))
+
+    def run_in_new_processes(self, names: list[str], caches: str) -> None:
         with contextlib.ExitStack() as stack:
-            workers = {
-                engine: stack.enter_context(contextlib.closing(Worker(engine, place)))
-                for engine in self.arguments.engines
-            }
+            engines = (
+                engine for engine in self.arguments.engines if any(runs(engine, name) for name in names)
+            )
+            workers = {engine: stack.enter_context(self.new_worker(engine, caches)) for engine in engines}
             # Nothing is timed until every engine has loaded.
-            versions = {}
+            loaded = {}
             for engine, worker in workers.items():
                 with self.attempt(f"loading {engine}"):
-                    versions[engine] = worker.version.result()
-            if place == "gpu":
-                with self.attempt("timing a copy"):
-                    self.copy_bandwidth = copy_bandwidth()
-            if not self.has_heading:
-                report.print_heading(list(versions.values()), place, self.copy_bandwidth)
-                self.has_heading = True
+                    self.versions[worker.version.result()], loaded[engine] = None, worker
             for name in names:
                 with self.attempt(name):
-                    self.measure(name, {engine: workers[engine] for engine in versions})
+                    self.measure(
+                        name, {engine: each for engine, each in loaded.items() if runs(engine, name)}, caches
+                    )
 
-    def measure(self, name: str, workers: dict[str, Worker]) -> None:
-        workload = WORKLOADS[name]
-        sizes = workload.sizes_on(self.arguments.place, self.arguments.odd)
+    def measure(self, name: str, workers: dict[str, Worker], caches: str) -> None:
+        workload, on_cpu = WORKLOADS[name], self.arguments.place == "cpu"
+        first, *others = workload.sizes_on(self.arguments.place, self.arguments.odd)
+        sizes = (first * self.arguments.batch_factor, *others)
+        given = (str(workload.download()), *sizes) if workload.download else sizes
         starts = {}
         for engine, worker in workers.items():
             with self.attempt(f"{name} on {engine}"):
-                starts[engine] = worker.call(Session.start, name, sizes).result()
+                starts[engine] = worker.call(Session.start, name, given).result()
         if not starts:
             return
-        check_agreement(starts)
+        check_agreement(starts, 1e-3 if name in MODELS else 1e-5)
 
         # The engines take turns, so that a noisy moment on the machine falls on all of them.
-        durations = {engine: [] for engine in starts}
+        durations, machines = {engine: [] for engine in starts}, []
         for _ in range(ROUNDS):
             for engine in starts:
-                turn = workers[engine].call(Session.time_round, self.arguments.seconds / ROUNDS)
-                durations[engine] += turn.result()
-        steps = {engine: statistics.median(values) for engine, values in durations.items()}
-        report.print_workload(name, sizes, starts, steps, self.copy_bandwidth if workload.gpu_sizes else None)
+                durations[engine] += (
+                    workers[engine].call(Session.time_round, self.arguments.seconds / ROUNDS).result()
+                )
+                if on_cpu and engine == "oarlock":
+                    machines.append(limits.measure_machine())
+        result = report.Result(
+            name, sizes, starts, {engine: statistics.median(each) for engine, each in durations.items()}
+        )
+        for engine in {"oarlock", "jax"}.intersection(starts) if sizes[0] > 1 else ():
+            result.new_shapes[engine] = workers[engine].call(Session.time_new_shape).result()
+        if machines:
+            with self.new_worker("oarlock", caches) as second:
+                result.warm["oarlock"] = second.call(Session.start, name, given).result()
+            machine = limits.Machine(*map(statistics.median, zip(*machines, strict=True)))
+            least = machine.least_time(
+                *demands(workload.build(np.random.default_rng(0), *given), starts["oarlock"])
+            )
+            speeds = f"{machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s"
+            result.note = f"{least / result.steps['oarlock']:.0%} of the limit at {speeds}"
+        elif self.copy_bandwidth and workload.gpu_sizes:
+            engine, start = next(iter(starts.items()))
+            result.note = f"{start.bytes_moved / result.steps[engine] / self.copy_bandwidth:.0%} of a copy"
+        self.results.append(result)
+        report.print_result(result)
+
+
+def runs(engine: str, workload: str) -> bool:
+    return ENGINES[engine].runs_models if workload in MODELS else ENGINES[engine].runs_steps
+
+
+def demands(case: Case, start: Start) -> tuple[int, int]:
+    """The operations in a step's products, and the bytes that it must move."""
+    with oarlock.static.scope_guard(oarlock.static.Scope()):
+        if case.kind == "model":
+            program, names, fetches = oarlock.onnx.load(case.path)
+        else:
+            (program, _, fetches, _), names = build_programs(oarlock, case), feed_names(case)
+    return limits.product_flops(
+        program, dict(zip(names, case.feeds, strict=True)), fetches
+    ), start.bytes_moved + case.state_traffic
 
 
 def main() -> None:

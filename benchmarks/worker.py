@@ -1,7 +1,6 @@
 """One engine in a process of its own, so that engines share no allocator, thread pool or library."""
 
 import multiprocessing
-import tempfile
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 
@@ -35,8 +34,8 @@ class Session:
         self.engine = ENGINES[engine_name].load(place)
         return self.engine.version
 
-    def start(self, workload_name: str, sizes: tuple[int, ...]) -> Start:
-        case = WORKLOADS[workload_name].build(np.random.default_rng(0), *sizes)
+    def start(self, workload_name: str, arguments: tuple) -> Start:
+        self.case = case = WORKLOADS[workload_name].build(np.random.default_rng(0), *arguments)
         self.feeds = [self.engine.feed(array) for array in case.feeds]
         set_up, self.step = timed(self.engine.prepare, case)
         first_step, result = timed(self.step, *self.feeds)
@@ -49,6 +48,9 @@ class Session:
         values = np.stack([result.reshape(-1)[positions] for result in results])
         bytes_moved = first.nbytes + sum(array.nbytes for array in case.feeds)
         return Start(set_up, first_step, first.shape, values, bytes_moved)
+
+    def time_new_shape(self) -> float:
+        return timed(self.step, *(self.engine.feed(array[1:]) for array in self.case.feeds))[0]
 
     def time_round(self, seconds: float) -> list[float]:
         # Untimed at first: this engine's threads wake and its data returns to the caches, while the
@@ -67,14 +69,12 @@ def call_on_session(method, *arguments):
 class Worker:
     """The side that lives in the main process. The engine starts loading at once, in the background."""
 
-    def __init__(self, engine_name: str, place: str) -> None:
-        self.cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    def __init__(self, engine_name: str, place: str, cache_folder: str) -> None:
         self.process = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
-        self.version = self.call(Session.load, engine_name, place, self.cache.name)
+        self.version = self.call(Session.load, engine_name, place, cache_folder)
 
     def call(self, method, *arguments) -> Future:
         return self.process.submit(call_on_session, method, *arguments)
 
     def close(self) -> None:
         self.process.shutdown()
-        self.cache.cleanup()

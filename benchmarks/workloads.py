@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+import downloads
+
 LEARNING_RATE = 1e-3
 ALIGNMENT = 64
 
@@ -47,14 +49,27 @@ class Case:
     """One workload at one size.
 
     A "forward" step returns the function's value, a "gradient" step the gradient of its sum with respect
-    to the first feed, and a "train" step its value, the loss, after updating the layers.
+    to the first feed, and a "train" step its value, the loss, after updating the layers. A "model" step
+    returns the first output of the ONNX file at `path`.
     """
 
-    kind: Literal["forward", "gradient", "train"]
-    function: Callable
+    kind: Literal["forward", "gradient", "train", "model"]
+    function: Callable | None
     feeds: list[np.ndarray]
     layers: list[Linear | Convolution | LayerNorm | EmbeddingSum] = field(default_factory=list)
     optimizer: Literal["Adam", "SGD"] = "Adam"
+    path: str = ""
+
+    @property
+    def state_traffic(self) -> int:
+        """The bytes of parameters and optimizer state that a step cannot help reading and writing."""
+        looked_up = (
+            self.feeds[0].size * each.weight[0].nbytes
+            for each in self.layers
+            if isinstance(each, EmbeddingSum)
+        )
+        dense = (array.nbytes for each in self.layers if not isinstance(each, EmbeddingSum) for array in each)
+        return 2 * (sum(looked_up) + sum(dense) * (3 if self.optimizer == "Adam" else 1))
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,8 @@ class Workload:
     # For those bound by memory bandwidth, which need more data to keep a GPU busy.
     gpu_sizes: tuple[int, ...] | None = None
     odd_gpu_sizes: tuple[int, ...] | None = None
+    # For a model: what fetches its file, whose path `build` takes after the generator.
+    download: Callable[[], object] | None = None
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
         if place == "gpu" and self.gpu_sizes:
@@ -191,7 +208,17 @@ def sparse(generator, batch, ids, rows, width, classes=10):
     return Case("train", function, feeds, layers, "SGD")
 
 
-WORKLOADS = {
+def sentences(generator, path, *shape):
+    """Token ids, the attention mask and the token types."""
+    feeds = [generator.integers(1000, 30000, shape), np.ones(shape, np.int64), np.zeros(shape, np.int64)]
+    return Case("model", None, feeds, path=path)
+
+
+def image(generator, path, *shape):
+    return Case("model", None, [random_values(generator, *shape, limit=1)], path=path)
+
+
+STEPS = {
     "one_op": Workload(one_op, (16,), (13,)),
     "chain_100": Workload(chain, (16,), (13,)),
     "abs_grad": Workload(abs_grad, (2048, 2048), (2039, 2053), (8192, 8192), (8191, 8209)),
@@ -202,3 +229,16 @@ WORKLOADS = {
     "block": Workload(block, (8, 64, 128, 4), (7, 61, 135, 5)),
     "sparse": Workload(sparse, (512, 20, 1_000_000, 32), (509, 19, 999_983, 37)),
 }
+MODELS = {
+    "minilm_1x16": Workload(sentences, (1, 16), (1, 13), download=downloads.minilm),
+    "minilm_1x128": Workload(sentences, (1, 128), (1, 131), download=downloads.minilm),
+    "minilm_8x128": Workload(sentences, (8, 128), (7, 117), download=downloads.minilm),
+    # The detector's sides must be multiples of 32.
+    "ocr_detector": Workload(
+        image, (1, 3, 640, 640), (1, 3, 608, 736), download=lambda: downloads.pp_ocr_onnx("det")
+    ),
+    "ocr_recogniser": Workload(
+        image, (1, 3, 48, 320), (1, 3, 48, 411), download=lambda: downloads.pp_ocr_onnx("rec")
+    ),
+}
+WORKLOADS = STEPS | MODELS

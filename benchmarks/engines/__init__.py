@@ -21,6 +21,8 @@ class Entry:
     module: str
     options: dict[str, object] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
+    runs_steps: bool = True
+    runs_models: bool = False
 
     @property
     def is_installed(self) -> bool:
@@ -32,8 +34,9 @@ class Entry:
 
 
 ENGINES = {
-    "oarlock": Entry("oarlock", "with_oarlock"),
-    "oarlock-reference": Entry("oarlock", "with_oarlock", {"mode": "reference"}),
+    "oarlock": Entry("oarlock", "with_oarlock", runs_models=True),
+    "oarlock-reference": Entry("oarlock", "with_oarlock", {"mode": "reference"}, runs_models=True),
+    "onnxruntime": Entry("onnxruntime", "with_onnxruntime", runs_steps=False, runs_models=True),
     "jax": Entry("jax", "with_jax"),
     "torch": Entry("torch", "with_torch"),
     "torch-compile": Entry("torch", "with_torch", {"compiled": True}),

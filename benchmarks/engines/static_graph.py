@@ -69,7 +69,11 @@ def prepare_step(framework, executor, place, case, return_numpy=True):
         executor.run(startup)
     for name, value in initial_values.items():
         framework.static.global_scope().find_var(name).get_tensor().set(value, place)
-    names, fetch_list = feed_names(case), [result]
+    return stepping(executor, main, feed_names(case), result, return_numpy)
+
+
+def stepping(executor, main, names, result, return_numpy):
+    fetch_list = [result]
 
     def step(*feeds):
         # Passing `strict` would slow zip by enough to show in the shortest steps.

@@ -3,7 +3,7 @@
 import numpy as np
 
 import oarlock
-from engines.static_graph import prepare_step
+from engines.static_graph import prepare_step, stepping
 
 
 class Engine:
@@ -27,7 +27,11 @@ class Engine:
 
     def prepare(self, case):
         executor = oarlock.static.Executor(self.place, mode=self.mode)
-        run = prepare_step(oarlock, executor, self.place, case, return_numpy=not self.on_gpu)
+        if case.kind == "model":
+            program, names, fetches = oarlock.onnx.load(case.path, executor)
+            run = stepping(executor, program, names, fetches[0], return_numpy=not self.on_gpu)
+        else:
+            run = prepare_step(oarlock, executor, self.place, case, return_numpy=not self.on_gpu)
         if not self.on_gpu:
             return run
         wait = self.context.wait
