@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.executor.direct import DirectRun
 from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
 from oarlock.executor.planner import is_compiled, plan_block
+from oarlock.executor.profile_events import Recording
 from oarlock.executor.requests import (
     check_feed,
     fed_offsets,
@@ -137,14 +139,22 @@ class Executor:
             with self._context.activate():
                 return self._run_on_device(program, feed, fetch_list, scope, return_numpy)
 
-        runner, feeds = self._prepared(program, feed, (), fetch_list, return_numpy)
+        runner, feeds, direct = self._prepared(program, feed, (), fetch_list, return_numpy)
+        if (
+            direct
+            and Recording.active is None
+            and (results := direct.run([*feed.values()], scope)) is not None
+        ):
+            return results
         arrays = []
         for each, array in zip(feeds, feed.values()):  # noqa: B905 (the keyword costs as much as the loop)
             is_ready = type(array) is np.ndarray and array.dtype is each.dtype and array.shape in each.shapes
             if not (is_ready and (flags := array.flags).c_contiguous and flags.aligned):
                 array = each.checked(array)
             arrays.append(array)
-        results = runner.run(arrays, scope)
+        results = runner.run(arrays.copy(), scope)
+        if direct:
+            direct.learn(arrays, scope)
         return results if return_numpy else as_tensors(runner.plan.flow, results)
 
     def _run_on_device(
@@ -155,7 +165,7 @@ class Executor:
             adopt(value.array if type(value) is Tensor else value) for value in feed.values()
         ]
         on_device = tuple([array is not None for array in adopted])
-        runner, feeds = self._prepared(program, feed, on_device, fetch_list, return_numpy)
+        runner, feeds, _ = self._prepared(program, feed, on_device, fetch_list, return_numpy)
         arrays = []
         for each, array, value in zip(feeds, adopted, feed.values(), strict=True):
             is_ready = array is not None and array.dtype is each.dtype and array.shape in each.shapes
@@ -173,7 +183,7 @@ class Executor:
         on_device: tuple[bool, ...],
         fetch_list: Any,
         return_numpy: bool,
-    ) -> tuple[Runner | _Scheduled, list[_Feed]]:
+    ) -> tuple[Runner | _Scheduled, list[_Feed], DirectRun | None]:
         derived = program.derived
         fetches = tuple(fetch_list) if type(fetch_list) is list else fetch_list
         key = (self._options, return_numpy, tuple(feed), on_device, fetches)
@@ -205,7 +215,8 @@ class Executor:
         else:
             runner = PartsRunner(plan, self._check_nan_inf, return_numpy)
         scheduled = _Scheduled(runner, program.schedules) if program.schedules else runner
-        prepared = (scheduled, [_Feed(each) for each in variables])
+        direct = DirectRun.of(runner) if return_numpy and type(scheduled) is Runner else None
+        prepared = (scheduled, [_Feed(each) for each in variables], direct)
         remember(derived, key, prepared, _MOST_PLANS)
         return prepared
 

@@ -37,17 +37,18 @@ class Runner:
         self._unchecked = unchecked_values(flow, unchecked) if check_nan_inf else None
         self.plan = plan
         self._context = POOL.get(flow.place)
-        self._state = StateReader(flow.state) if flow.state else None
+        updated = {name for segment in plan.segments for name in segment.updates}
+        fixed = {value for segment in plan.segments for value in segment.fixed}
+        self.state = StateReader(flow.state, fixed, updated) if flow.state else None
         self._shared_sizes = [] if lent else shared_sizes(flow.feeds)
         given = [*flow.feeds.values(), *flow.state.values(), *flow.constants]
         computed = [value for step in plan.steps for value in step.outputs]
         numbers = {value: number for number, value in enumerate([*given, *computed])}
-        self._rest = [
+        self.rest = [
             array if value.place.is_host else self._context.to_device(array)
             for value, array in flow.constants.items()
-        ] + [None] * len(computed)
+        ] + [None] * (len(computed) + 1)
 
-        updated = {name for segment in plan.segments for name in segment.updates}
         writes = {name: value for name, value in flow.writes.items() if name not in updated}
         self._writes = [(name, value.place) for name, value in writes.items()]
         leaving = [*flow.fetches, *writes.values()]
@@ -68,6 +69,11 @@ class Runner:
             alive.update(read)
             self._steps.append((self._make_step(step, numbers), sorted(dead)))
         self._steps.reverse()
+
+    @property
+    def sole_segment(self) -> SegmentStep | None:
+        step = self._steps[0][0] if len(self._steps) == 1 else None
+        return step if isinstance(step, SegmentStep) else None
 
     def _make_step(self, step: Node | Segment, numbers: dict[Value, int]) -> Step:
         if isinstance(step, Segment):
@@ -97,16 +103,19 @@ class Runner:
         """Takes over the list of checked feeds, and returns the fetches."""
         if self._shared_sizes:
             check_shared_sizes(self._shared_sizes, arrays)
-        if self._state is not None:
-            arrays += self._state.read(scope)
-        arrays += self._rest
-        if (recording := Recording.active) is not None:
-            self._profiled.run(arrays, recording)
+        if (state := self.state) is None:
+            arrays += self.rest
+            self._run_steps(arrays)
         else:
-            for step, dead in self._steps:
-                step.run(arrays)
-                for number in dead:
-                    arrays[number] = None
+            snapshot = state.read(scope)
+            arrays += snapshot.arrays
+            arrays += self.rest
+            arrays[-1] = snapshot.versions()
+            try:
+                self._run_steps(arrays)
+            finally:
+                if snapshot.watched:
+                    snapshot.mark_updated()
         results = [arrays[number] for number in self._leaving]
         for index in self._shared:
             results[index] = results[index].copy(order="C")
@@ -118,6 +127,15 @@ class Runner:
                     write_state(scope, name, array, place)
             del results[-len(self._writes) :]
         return results
+
+    def _run_steps(self, arrays: list[Array]) -> None:
+        if (recording := Recording.active) is not None:
+            self._profiled.run(arrays, recording)
+            return
+        for step, dead in self._steps:
+            step.run(arrays)
+            for number in dead:
+                arrays[number] = None
 
 
 _NO_STATE = Scope()

@@ -11,6 +11,7 @@ from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
 from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.tensor import Tensor
+from oarlock.kernels.versions import CHANGES, Changes
 
 
 class ScopeVariable:
@@ -40,7 +41,10 @@ class Scope:
 
     def var(self, name: str) -> ScopeVariable:
         """This scope's variable of that name, which is created if need be."""
-        return self.variables.get(name) or self.variables.setdefault(name, ScopeVariable())
+        if name not in self.variables:
+            self.variables.setdefault(name, ScopeVariable())
+            CHANGES.rebound()  # It may hide one of the parent's.
+        return self.variables[name]
 
     def find_var(self, name: str) -> ScopeVariable | None:
         found = self.variables.get(name)
@@ -55,6 +59,10 @@ class Scope:
     def erase(self, names: list[str]) -> None:
         for name in names:
             self.variables.pop(name, None)
+        CHANGES.rebound()
+
+    def __del__(self, changes: Changes = CHANGES) -> None:
+        changes.rebound()
 
     def random_counter(self) -> int:
         """What the next random op will count on from. A scope that has yet to take its key takes it now."""

@@ -1,6 +1,6 @@
 """Reading a plan's state from a scope, and writing it back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -10,23 +10,72 @@ from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST, Place
 from oarlock.graph.sizes import same_shape
+from oarlock.kernels.caches import remember
 from oarlock.kernels.context import Array
 from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
+from oarlock.kernels.versions import CHANGES
 
+_MOST_SNAPSHOTS = 64
 _RATE = ((), FLOAT64, HOST)
 
 
+class Snapshot:
+    """A plan's state in one scope. It holds until a tensor of any scope is given another array."""
+
+    def __init__(self, tensors: list[Tensor], fixed: list[Tensor], updated: list[Tensor]) -> None:
+        self._fixed, self._as_of = fixed, CHANGES.last_update
+        # Before the arrays: a write between the two then only makes one preparation too many.
+        self._versions = [tensor.version for tensor in fixed]
+        self._is_lent = any(tensor.is_lent for tensor in fixed)
+        self.arrays = [tensor.array for tensor in tensors]
+        self.watched = [tensor for tensor in updated if tensor.is_watched]
+
+    def versions(self) -> object:
+        """Equal from run to run as long as no fixed value can have changed."""
+        if self._as_of != (latest := CHANGES.last_update):
+            self._versions, self._as_of = [tensor.version for tensor in self._fixed], latest
+        return object() if self._is_lent else self._versions
+
+    def mark_updated(self) -> None:
+        number = CHANGES.next_number()
+        for tensor in self.watched:
+            tensor.version = number
+        CHANGES.last_update = number
+
+
 class StateReader:
-    def __init__(self, state: Mapping[str, Value]) -> None:
+    def __init__(
+        self, state: Mapping[str, Value], fixed: Collection[Value], updated: Collection[str]
+    ) -> None:
+        """What is derived from the `fixed` values may be kept. The `updated` are written in place."""
         self._state = state
         self._names = list(state)
         self._signatures = [(value.meta.shape, value.meta.dtype, value.place) for value in state.values()]
         self._draws = RANDOM_STATE in state
+        self._fixed = [position for position, value in enumerate(state.values()) if value in fixed]
+        self._updated = [position for position, name in enumerate(state) if name in updated]
 
-    def read(self, scope: Scope) -> list[Array]:
-        """The arrays, checked and on their places. State is moved once, and stays where it was moved."""
+    def read(self, scope: Scope) -> Snapshot:
+        return CHANGES.snapshots.get((self, id(scope))) or self._new_snapshot(scope)
+
+    def _new_snapshot(self, scope: Scope) -> Snapshot:
+        before, tensors = CHANGES.last_rebinding, self._tensors(scope)
+        fixed, updated = ([tensors[position] for position in each] for each in (self._fixed, self._updated))
+        if not all(tensor.is_watched for tensor in fixed):
+            for tensor in fixed:
+                tensor.is_watched = True
+            CHANGES.rebound()  # Plans that update them must see that.
+        snapshot = remember(
+            CHANGES.snapshots, (self, id(scope)), Snapshot(tensors, fixed, updated), _MOST_SNAPSHOTS
+        )
+        if CHANGES.last_rebinding != before:
+            CHANGES.snapshots.pop((self, id(scope)), None)
+        return snapshot  # type: ignore[no-any-return]
+
+    def _tensors(self, scope: Scope) -> list[Tensor]:
+        """Checked, and on their places. State is moved once, and stays where it was moved."""
         variables = scope.variables
         try:
             tensors = [variables[name].tensor for name in self._names]
@@ -34,10 +83,10 @@ class StateReader:
             return self._prepare(scope)
         is_seeded = not self._draws or scope.random_epoch == GENERATOR.epoch
         if is_seeded and [tensor.signature for tensor in tensors] == self._signatures:
-            return [tensor.array for tensor in tensors]
+            return tensors
         return self._prepare(scope)
 
-    def _prepare(self, scope: Scope) -> list[Array]:
+    def _prepare(self, scope: Scope) -> list[Tensor]:
         with scope.lock:
             root = scope.root
             if self._draws and (root.random_epoch != GENERATOR.epoch or RANDOM_STATE not in root.variables):
@@ -63,7 +112,7 @@ class StateReader:
                         f"{value.meta}; set a matching array, or run this program's startup program"
                     )
                 tensor.move_to(value.place)
-            return [tensor.array for tensor in tensors.values()]
+            return list(tensors.values())
 
     def _seed(self, tensor: Tensor) -> None:
         place, key = self._state[RANDOM_STATE].place, GENERATOR.next_key()

@@ -160,6 +160,9 @@ class Loops(Protocol):
         `kind` is a reduction, of elements of 4 or 8 bytes, or "assign" if no two updates meet.
         """
 
+    def is_fixed(self, view: Strided) -> bool:
+        """Whether it stays the same from run to run. Work on such tensors alone is then done only once."""
+
     def has_library(self, name: str) -> bool:
         """Whether the back end supplies that kernel. All supply matmul."""
 

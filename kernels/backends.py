@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+_ON_THE_CPU = ("matmul", "any_matmul", "depthwise")
+
 
 class Backend(NamedTuple):
     """`libraries` are the kernels that its compiler supplies whole, and it may fuse epilogues into them.
 
-    "matmul" promises only what a BLAS does. With "any_matmul" it takes any strides, and integers too.
+    "matmul" promises only what a BLAS does. With "any_matmul" it takes any strides, and integers too,
+    and there is a "pack".
     """
 
     context_module: str
@@ -16,9 +19,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "cpu": Backend("oarlock.kernels.context", "CPUContext", ("matmul", "any_matmul"), True),
+    "cpu": Backend("oarlock.kernels.context", "CPUContext", _ON_THE_CPU, True),
     "gpu": Backend("oarlock.kernels.gpu.context", "GPUContext", ("matmul", "conv2d"), False),
-    "simulated": Backend(
-        "oarlock.kernels.simulated.context", "SimulatedContext", ("matmul", "any_matmul"), True
-    ),
+    "simulated": Backend("oarlock.kernels.simulated.context", "SimulatedContext", _ON_THE_CPU, True),
 }

@@ -13,5 +13,6 @@ def remember(cache: dict[Key, Entry], key: Key, entry: Entry, bound: int) -> Ent
     with _lock:
         cache[key] = entry
         if len(cache) > bound:
-            del cache[next(iter(cache))]
+            # Another thread may be clearing it.
+            cache.pop(next(iter(list(cache)[:1]), key), None)
     return entry

@@ -135,6 +135,10 @@ class LibraryCall:
     result: Buffer
     attributes: Mapping[str, Any]
 
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.name != "pack" and "target" not in self.attributes
+
 
 @dataclass(eq=False)
 class FusedKernel:

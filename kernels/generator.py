@@ -5,6 +5,8 @@ import threading
 
 import numpy as np
 
+from oarlock.kernels.versions import CHANGES
+
 
 class Generator:
     """Ops draw from a counter in their scope. This hands out the number that such a counter starts from."""
@@ -19,6 +21,7 @@ class Generator:
         with self._lock:
             self._source = np.random.default_rng(operator.index(seed) % 2**64)
             self.epoch += 1
+        CHANGES.rebound()
         return self
 
     def next_key(self) -> int:

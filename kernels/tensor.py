@@ -10,6 +10,7 @@ from oarlock.graph.places import HOST, Place, as_place
 from oarlock.kernels.context import Array, HostArray
 from oarlock.kernels.lod import Offsets, checked_offsets, covers, offsets_of_lengths
 from oarlock.kernels.pool import POOL
+from oarlock.kernels.versions import CHANGES
 
 
 class Tensor:
@@ -19,6 +20,9 @@ class Tensor:
     offsets: Offsets = ()
     # Runs update a scope's tensors in place, so one of those is copied when it is fed.
     is_state = False
+    # For state: the number of its last write. Updates in place count only once something `is_watched`.
+    version = -1
+    is_watched = False
     # Raises if the run that returned this tensor has failed on the device since.
     raise_pending: Callable[[], None] | None = None
 
@@ -31,6 +35,10 @@ class Tensor:
         self.place = place
         # All that a run checks, as one value to compare.
         self.signature = None if array is None else (array.shape, array.dtype, place)
+        # Whoever has its memory may write it at any time.
+        self.is_lent = False
+        if self.is_state:
+            self.version = CHANGES.rebound()
 
     def set(self, array: Any, place: Place | str | None = None) -> None:
         """Holds a copy of `array`. Python numbers and lists take the dtype that the tensor has."""
@@ -98,6 +106,9 @@ class Tensor:
 
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the memory. What a scope holds is updated in place by later runs."""
+        if self.is_state and not self.is_lent:
+            self.is_lent = True
+            CHANGES.rebound()
         return self._held().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:

@@ -1,5 +1,8 @@
 """Fixtures that isolate each test, and that cross it with places, modes and CPU targets."""
 
+import os
+import tempfile
+
 import pytest
 
 import oarlock
@@ -10,6 +13,14 @@ def pytest_addoption(parser):
     parser.addoption("--places", default="cpu", help="comma-separated places, such as cpu,simulated,gpu:0")
     parser.addoption("--random-graphs", type=int, default=120, help="how many random graphs to check")
     parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph")
+
+
+def pytest_configure(config):
+    """A run of the tests has a kernel cache of its own, which its workers and child processes share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="oarlock-kernels-")
+        os.environ["OARLOCK_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 def pytest_generate_tests(metafunc):

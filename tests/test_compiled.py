@@ -39,7 +39,7 @@ def classifier():
 
 def kernels(*fetches, **options):
     (segment,) = static.plan(static.default_main_program(), "cpu", list(fetches), **options).segments
-    return segment.general().kernels
+    return segment.general().main.kernels
 
 
 def test_a_training_step_is_one_native_call(monkeypatch):
@@ -94,7 +94,7 @@ def test_the_arena_reuses_the_memory_of_dead_values():
         x = oarlock.tanh(x @ x)
     (segment,) = static.plan(static.default_main_program(), "cpu", [x]).segments
     variant, size = segment.choose([])
-    assert variant.bind(size).arena_bytes == 2 * 64 * 64 * 4
+    assert variant.main.bind(size).arena_bytes == 2 * 64 * 64 * 4
 
 
 def test_a_dropped_program_takes_its_plans_along():

@@ -102,8 +102,8 @@ def test_a_library_gets_contiguous_operands_and_even_padding(monkeypatch, seed):
     real, called = LoopCollector.library, set()
 
     def library(loops, name, result, *operands, **attributes):
-        if name == "matmul":
-            return real(loops, name, result, *operands)
+        if not name.startswith("conv2d"):
+            return real(loops, name, result, *operands, **attributes)
         called.add(name)
         assert all(operand.is_contiguous for operand in operands)
         height, width = attributes.pop("paddings")
@@ -145,7 +145,8 @@ def test_new_batch_and_image_sizes_compile_nothing(monkeypatch):
         np.testing.assert_allclose(value, network(windows, images), atol=1e-12, strict=True)
         # The network is homogeneous, so its sum is the gradient times the input.
         np.testing.assert_allclose((gradient * images).sum(), value.sum())
-    assert len(compiled) == 1
+    # The step, and the packing of the filter.
+    assert len(compiled) == 2
 
 
 def test_ceil_mode_adds_no_window_that_is_wholly_outside(executor):
@@ -324,3 +325,33 @@ def test_a_small_network_learns_to_tell_rows_from_columns(executor):
     unseen = batch(200)
     (scores,) = executor.run(test_program, unseen, [logits])
     assert (scores.argmax(1) == unseen["label"]).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("channels", "writes", "groups", "side", "window", "options"),
+    [
+        (19, 19, 19, 45, 3, {"padding": 1}),
+        (200, 200, 200, 33, 5, {"padding": 2, "stride": (2, 1)}),
+        (8, 8, 8, 41, 3, {"padding": [0, 3, 2, 1], "stride": (3, 2), "dilation": 2}),
+        (50, 24, 1, 21, 3, {"padding": 1}),
+        (7, 40, 1, 30, 5, {}),
+        (6, 9, 3, 30, 3, {"stride": 2, "dilation": 2}),
+        (5, 3, 1, 40, 2, {"stride": 2}),
+    ],
+)
+def test_images_large_enough_for_several_tasks_strips_and_blocks(
+    cpu_target, channels, writes, groups, side, window, options
+):
+    generator, options = np.random.default_rng(0), options | {"groups": groups}
+    shapes = [(3, channels, side, side + 2), (writes, channels // groups, window, window)]
+    x, weight = declare("x", (None, channels, None, None), "float32"), declare("weight", shapes[1], "float32")
+    result = functional.conv2d(x, weight, **options).abs()
+    fetches = [result, *static.gradients(result, [x, weight])]
+    # Whole numbers, so that every order of addition gives the same result.
+    arrays = [generator.integers(-2, 3, shape).astype("float32") for shape in shapes]
+    feed = {"x": arrays[0], "weight": arrays[1]}
+    compiled, reference = (
+        static.Executor("cpu", mode).run(feed=feed, fetch_list=fetches) for mode in ("compiled", "reference")
+    )
+    for value, expected in zip(compiled, reference, strict=True):
+        np.testing.assert_array_equal(value, expected)

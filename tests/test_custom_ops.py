@@ -58,7 +58,7 @@ def test_an_elementwise_op_broadcasts_promotes_and_is_fused(executor):
     for result, expected in zip(results, [-(X * X + np.ones(3)), -2 * X, np.full(3, -2.0)], strict=True):
         np.testing.assert_array_equal(result, expected, strict=True)
     segment = static.plan(static.default_main_program(), executor.place, [z]).segments[-1]
-    assert [kernel.ops[-2:] for kernel in segment.general().kernels] == [[name, "neg"]]
+    assert [kernel.ops[-2:] for kernel in segment.general().main.kernels] == [[name, "neg"]]
 
 
 def test_a_transform_rule_has_an_input_cast(executor):

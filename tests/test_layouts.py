@@ -46,7 +46,7 @@ def transforms(fetches, kind="layout", place="cpu"):
 
 def kernels(fetches):
     (segment,) = static.plan(static.default_main_program(), "cpu", fetches).segments
-    return [kernel.ops for kernel in segment.general().kernels]
+    return [kernel.ops for kernel in segment.general().main.kernels]
 
 
 def check(executor, fetches, expected, **feed):
@@ -315,6 +315,8 @@ LINKS = {
         lambda x: functional.channel_shuffle(oarlock.concat([x, -x], 1), 2),
         lambda x: shuffled(np.concatenate([x, -x], 1)),
     ),
+    "split": (lambda x: oarlock.split(x, [1, 2], 1)[1], lambda x: x[:, 1:]),
+    "crop": (lambda x: oarlock.crop(x, [-1, -1, 2, 3]), lambda x: x[:, :, :2, :3]),
     "same shape": (lambda x: x.reshape([0, 0, 0, 0]), np.copy),
     "there and back": (lambda x: abs(x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2]), abs),
 }

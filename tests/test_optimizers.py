@@ -120,7 +120,7 @@ def test_an_update_is_one_pass_in_place(place, rule):
     RULES[rule][0]().apply_gradients([(weight, static.data("gradient", [7, 9]))])
     plan = static.plan(static.default_main_program(), place, strict=True)
     assert plan.uncompiled == []
-    passes = [each for each in plan.segments[-1].general().kernels if np.prod(each.nest.shape) == 63]
+    passes = [each for each in plan.segments[-1].general().main.kernels if np.prod(each.nest.shape) == 63]
     assert [each.ops for each in passes if "write-back" in each.ops] == []
     # Lamb first takes two norms.
     assert [each.commits for each in passes] == ([False, False, True] if rule == "lamb" else [True])

@@ -289,7 +289,7 @@ def test_no_kernel_of_a_sparse_step_walks_the_table(place, name, dtype):
     (segment,) = plan.segments
     assert plan.uncompiled == []
     assert "table" in segment.updates
-    assert max(np.prod(kernel.nest.shape) for kernel in segment.general().kernels) == 256 * 32
+    assert max(np.prod(kernel.nest.shape) for kernel in segment.general().main.kernels) == 256 * 32
 
 
 def test_rows_that_differ_in_any_one_bit_are_not_merged(executor):

@@ -144,4 +144,5 @@ def _segment(
         kept.update(value for node in flow.nodes if is_copy(node) for _, value in node.reads())
         still_needed = kept
     outputs = [value for value in computed if value in still_needed]
-    return Segment(place, nodes, outputs, updates, set(flow.state.values()))
+    unwritten = {*flow.constants, *(value for name, value in flow.state.items() if name not in flow.writes)}
+    return Segment(place, nodes, outputs, updates, set(flow.state.values()), unwritten)

@@ -38,6 +38,8 @@ def peak_memory(outline: Outline) -> dict[Place, Memory]:
         _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], outline.symbols)
         for step in each.steps:
             if isinstance(step, SegmentOutline):
+                for buffer in step.variant.preparation.results if step.variant.preparation else ():
+                    state[step.segment.place] += product(buffer.shape) * buffer.dtype.itemsize
                 _raise_to(arena, {step.segment.place: arena_bytes(step, outline.symbols)})
     arrays = _live_arrays(outline)
     _hold(arrays, outline.plan.flow.feeds.values(), outline.symbols)
@@ -47,7 +49,7 @@ def peak_memory(outline: Outline) -> dict[Place, Memory]:
 
 def arena_bytes(step: SegmentOutline, symbols: Symbols) -> Size:
     """Exact if the sizes are known. Otherwise the live buffers, without the padding and the gaps."""
-    events = step.variant.lifetimes
+    events = step.variant.main.lifetimes
     sizes = {each: symbols(product(each.shape)) * each.dtype.itemsize for born, _ in events for each in born}
     known = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
     if len(known) == len(sizes):

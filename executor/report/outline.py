@@ -128,10 +128,12 @@ def _outline_segment(segment: Segment, number: str, symbols: Symbols) -> Segment
     for meta in variant.metas.values():
         symbols.meta(meta)
     kernels = []
-    for count, kernel in enumerate(variant.kernels, 1):
+    once = variant.preparation.kernels if variant.preparation else []
+    for count, kernel in enumerate([*once, *variant.main.kernels], 1):
         assert isinstance(kernel, PlannedKernel)
         key = format_keys(segment.place.backend, kernel.nodes)
-        kernels.append(KernelOutline(f"{number}.{count}", counted(kernel.ops, " + "), key, kernel))
+        name = counted(kernel.ops, " + ") + " (once for these weights)" * (count <= len(once))
+        kernels.append(KernelOutline(f"{number}.{count}", name, key, kernel))
     return SegmentOutline(number, segment, variant, kernels)
 
 

@@ -80,7 +80,7 @@ def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bo
     for item in work:
         sources = dict.fromkeys(group_of[buffer] for buffer in item.reads if buffer in group_of)
         if isinstance(item, Call):
-            group = Group(None, head=item, is_open=with_epilogues)
+            group = Group(None, head=item, is_open=with_epilogues and item.call.takes_epilogue)
         else:
             group = Group(Space(item.shape, item.reduced), is_open=item.is_sole_writer, is_late=item in late)
             group.streams = {
@@ -116,7 +116,7 @@ def _absorb(
         or source.is_late != group.is_late
         or loop.scatter is not None
         or (source.head and group.head)
-        or (head and (space.reduced or not loop.is_sole_writer))
+        or (head and space.reduced)
         or group.parts + source.parts > _MOST_PARTS
         or len(streams) > _MOST_STREAMS
     ):

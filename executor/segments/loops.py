@@ -1,6 +1,7 @@
 """Collects the loops that ops lower to. Each is one formula or reduction, not yet fused."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,12 +9,13 @@ from oarlock.executor.dataflow import Node
 from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.formula import Expression, constant
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
-from oarlock.graph.sizes import Shape, Size, broadcast_shapes
+from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
 from oarlock.graph.strided import Buffer, Strided, row_major_strides
 from oarlock.kernels.compiler import Access, LibraryCall
 
 # A formula of scalars and positions up to this size is repeated in each reader instead of being stored.
 _MOST_INLINED = 40
+_FEW_ELEMENTS = 1 << 17
 
 
 @dataclass(eq=False)
@@ -48,6 +50,13 @@ class Loop:
         return [part.detail.buffer for part in self.parts if part.kind in ("load", "gather")]
 
     @property
+    def sizes(self) -> Iterator[Size]:
+        """Every size, stride and offset that it uses."""
+        yield from self.shape
+        for detail in (self.target, *(part.detail for part in self.parts)):
+            yield from (*detail.strides, detail.offset) if isinstance(detail, Access) else [detail]
+
+    @property
     def has_check(self) -> bool:
         return any(part.kind == "check" for part in self.parts)
 
@@ -64,6 +73,10 @@ class Call:
     @property
     def reads(self) -> list[Buffer]:
         return [operand.buffer for operand in self.call.operands]
+
+    @property
+    def sizes(self) -> Iterator[Size]:
+        return (size for each in self.call.operands for size in (*each.shape, *each.strides, each.offset))
 
 
 def walk(*roots: Expression) -> Iterator[Expression]:
@@ -92,6 +105,25 @@ def _access(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
     )
 
 
+def _order_in_memory(view: Strided) -> Sequence[int]:
+    """For a whole buffer with its outer axes permuted, the axes as they lie. Otherwise the view's own."""
+    order = [axis for axis in range(view.rank) if view.shape[axis] == 1]
+    step: Size = 1
+    while (
+        inner := next(
+            (axis for axis in range(view.rank) if axis not in order and view.strides[axis] == step), None
+        )
+    ) is not None:
+        order.insert(0, inner)
+        step = step * view.shape[inner]
+    keeps_rows = view.rank and view.strides[-1] == 1 and view.shape[-1] != 1
+    return (
+        order
+        if keeps_rows and len(order) == view.rank and step == product(view.buffer.shape)
+        else range(view.rank)
+    )
+
+
 def _positioned(formula: Expression, position: Access) -> Expression:
     """`formula`, with `position()` made the element's number in the buffer that `position` views."""
     rebuilt: dict[int, Expression] = {}
@@ -111,8 +143,12 @@ class LoopCollector:
 
     node: Node
 
-    def __init__(self, libraries: Collection[str] = ()) -> None:
+    def __init__(self, libraries: Collection[str] = (), fixed: Iterable[Buffer] = ()) -> None:
         self._libraries = libraries
+        # The fixed inputs, and what is computed from them alone.
+        self.fixed = set(fixed)
+        # The shape of the loop that wrote each buffer, element by element in row-major order.
+        self._spaces: dict[Buffer, Shape] = {}
         self.work: list[Loop | Call] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
         self._stored: dict[Buffer, Buffer] = {}
@@ -137,15 +173,54 @@ class LoopCollector:
         self, shape: Shape, formula: Expression, target: Strided, operands: Sequence[Strided], **options: Any
     ) -> None:
         squeezed = tuple(size for size in shape if size != 1)
-        self.work.append(
-            Loop(self.node, squeezed, formula, _access(target, shape), ops=self._ops(operands), **options)
-        )
+        loop = Loop(self.node, squeezed, formula, _access(target, shape), ops=self._ops(operands), **options)
+        self.work.append(loop)
+        if loop.is_sole_writer:
+            self._fix_if_possible([loop])
+            if not loop.reduced and target.is_whole:
+                self._spaces[target.buffer] = squeezed
+
+    def _fix_if_possible(self, writers: Sequence[Loop | Call]) -> None:
+        """`writers` are all that write one buffer. One far larger than its sources is not kept."""
+        reads, result = {buffer for each in writers for buffer in each.reads}, writers[0].result
+        if (
+            reads
+            and self.fixed.issuperset(reads)
+            and is_static([*result.shape, *(size for each in writers for size in each.sizes)])
+        ):
+            kept, sources = (
+                sum(math.prod(SizeValues({}).of(each.shape)) for each in side) for side in ([result], reads)
+            )
+            if kept <= 2 * sources + _FEW_ELEMENTS:
+                self.fixed.add(result)
+
+    def is_fixed(self, view: Strided) -> bool:
+        return view.buffer in self.fixed and is_static((*view.shape, *view.strides, view.offset))
+
+    def _finer_shape(self, operands: Sequence[Strided], shape: Shape) -> Shape | None:
+        """The shape in which one of the operands was written, if that splits axes which `shape` has whole."""
+        squeezed = [size for size in shape if size != 1]
+        for operand in operands:
+            space = self._spaces.get(operand.buffer, ())
+            if (
+                len(space) > len(squeezed) > 0
+                and space[-1] == squeezed[-1]
+                and operand.shape == shape
+                and operand.is_whole
+            ):
+                return space
+        return None
 
     def map(
         self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
     ) -> Strided:
         if shape is None:
             shape = broadcast_shapes(*(operand.shape for operand in operands))
+        if (finer := self._finer_shape(operands, shape)) is not None:
+            # In its producer's shape this loop can share a kernel with that.
+            split = [operand.broadcast_to(shape).reshaped(finer) for operand in operands]
+            if None not in split:
+                return self.reshape(self.map(formula, *filter(None, split), shape=finer), shape)
         element = formula(*(self._element(operand, shape) for operand in operands))
         result = Buffer(shape, element.dtype).whole()
         parts = list(walk(element))
@@ -164,7 +239,10 @@ class LoopCollector:
     def copy(self, source: Strided) -> Strided:
         """The elements in memory, in a buffer of their own."""
         result = Buffer(source.shape, source.dtype).whole()
-        self._append(source.shape, self._element(source, source.shape), result, [source])
+        # Walked in the order in which it was written, it can share a kernel with its producer.
+        order = _order_in_memory(source)
+        walked = source.take_axes(order)
+        self._append(walked.shape, self._element(walked, walked.shape), result.take_axes(order), [source])
         return result
 
     def in_memory(self, view: Strided) -> Strided:
@@ -217,6 +295,8 @@ class LoopCollector:
             self._append(
                 window.shape, self._element(source, window.shape), window, [source], is_sole_writer=False
             )
+        if pieces:
+            self._fix_if_possible(self.work[-len(pieces) :])
         return target.whole()
 
     def scatter(
@@ -248,5 +328,7 @@ class LoopCollector:
 
     def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
         call = LibraryCall(name, [self.in_memory(operand) for operand in operands], result, attributes)
-        self.work.append(Call(self.node, call))
+        self.work.append(item := Call(self.node, call))
+        if "target" not in attributes:
+            self._fix_if_possible([item])
         return result.whole()

@@ -8,7 +8,15 @@ from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.segments.variant import Variant
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
-from oarlock.graph.sizes import Guard, Size, SizeValues, SymbolicSize, recording_guards, unknown_size
+from oarlock.graph.sizes import (
+    Guard,
+    Size,
+    SizeValues,
+    SymbolicSize,
+    is_static,
+    recording_guards,
+    unknown_size,
+)
 from oarlock.kernels.caches import remember
 
 _MOST_VARIANTS = 16
@@ -16,6 +24,8 @@ _MOST_VARIANTS = 16
 
 class Segment:
     """`outputs` leave it as new arrays. `updates` map state to (old, new), and are made in place.
+
+    Its `fixed` inputs are literals, and state that the plan does not write.
 
     Each size of an input that the program leaves open, and each element of an input that is read as a
     size, is an unknown. A variant gives each unknown a symbol or a number.
@@ -28,6 +38,7 @@ class Segment:
         outputs: list[Value],
         updates: dict[str, tuple[Value, Value]],
         state: Collection[Value],
+        unwritten: Collection[Value],
     ) -> None:
         self.place, self.nodes, self.outputs, self.updates = place, nodes, outputs, updates
         inside = {value for node in nodes for value in node.outputs}
@@ -36,6 +47,15 @@ class Segment:
             dict.fromkeys([*(value for _, _, value in reads), *(old for old, _ in updates.values())])
         )
         self.state = {value for value in self.inputs if value in state}
+        # A lone number, such as a learning rate, may be set anew for each run, and is too cheap to matter.
+        self.fixed = [
+            value
+            for value in self.inputs
+            if value in unwritten
+            and value.place is place
+            and is_static(value.meta.shape)
+            and value.meta.size != 1
+        ]
         self.read_as_sizes = list(
             dict.fromkeys(
                 value

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from oarlock.executor.dataflow import Value
 from oarlock.executor.profile_events import Recording
 from oarlock.executor.report.wording import counted
+from oarlock.executor.segments.routine import Routine
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.variant import Variant
 from oarlock.graph.sizes import SizeValues
@@ -22,9 +23,11 @@ from oarlock.kernels.pool import POOL
 _MOST_BINDINGS = 128
 # Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
 _MOST_BYTES = 2**56
+# A preparation may be as large as the weights, and a segment seldom has more variants in use.
+_MOST_PREPARATIONS = 2
 
 
-class _Bound(NamedTuple):
+class Bound(NamedTuple):
     executable: Executable
     passed: list[int]
     variant: Variant
@@ -32,8 +35,10 @@ class _Bound(NamedTuple):
 
 
 class SegmentStep:
+    """The last of a run's arrays stands for the versions of the state that the plan does not write."""
+
     def __init__(self, segment: Segment, numbers: Mapping[Value, int]) -> None:
-        self._segment, self._numbers = segment, numbers
+        self.segment, self._numbers = segment, numbers
         self._context = POOL.get(segment.place)
         self._open_sizes = [(numbers[value], axis) for value, axis in segment.open_sizes]
         self._read_as_sizes = [numbers[value] for value in segment.read_as_sizes]
@@ -43,18 +48,21 @@ class SegmentStep:
         self._channels_last = [
             (numbers[each], each.meta) for each in segment.outputs if each.meta.channels_last
         ]
-        self._compiled: weakref.WeakKeyDictionary[Variant, Callable[[Binding], Executable]] = (
+        self._compiled: weakref.WeakKeyDictionary[Routine, Callable[[Binding], Executable]] = (
             weakref.WeakKeyDictionary()
         )
-        self._bindings: dict[tuple[int, ...], _Bound] = {}
+        self._bindings: dict[tuple[int, ...], Bound] = {}
+        self._prepared: dict[Variant, tuple[object, list[Array]]] = {}
 
     def run(self, arrays: list[Array]) -> None:
-        unknowns = self._unknowns(arrays)
-        bound = self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
+        bound = self.bound_for(arrays)
+        inputs = [arrays[number] for number in bound.passed]
+        if bound.variant.preparation is not None:
+            inputs += self.prepare(bound, arrays, arrays[-1])
         try:
-            arrays[self._outputs] = bound.executable.run([arrays[number] for number in bound.passed])
+            arrays[self._outputs] = bound.executable.run(inputs)
         except MemoryError as error:
-            raise bound.variant.out_of_memory(bound.size, error) from None
+            raise bound.variant.main.out_of_memory(bound.size, error) from None
         for number, meta in self._channels_last:
             arrays[number] = as_logical(arrays[number], meta)
 
@@ -64,19 +72,21 @@ class SegmentStep:
         if (bound := self._bindings.get(tuple(unknowns))) is None:
             with recording.event("compile and bind", "op"):
                 bound = self._bind(unknowns)
-        numbers = {kernel: number for number, kernel in enumerate(bound.variant.kernels)}
+        inputs, main = [arrays[number] for number in bound.passed], bound.variant.main
+        if bound.variant.preparation is not None:
+            with recording.event("prepare weights", "op"):
+                inputs += self.prepare(bound, arrays, arrays[-1])
+        numbers = {kernel: number for number, kernel in enumerate(main.kernels)}
 
         def observe(kernel: FusedKernel) -> AbstractContextManager[None]:
-            instance = f"{self._segment.nodes[-1].outputs[0].variable}#{numbers.get(kernel, 'extra')}"
+            instance = f"{self.segment.nodes[-1].outputs[0].variable}#{numbers.get(kernel, 'extra')}"
             return recording.event(counted(kernel.ops, " + "), "fused", self._context, instance)
 
         try:
             with uninterrupted():
-                arrays[self._outputs] = bound.executable.run_observed(
-                    [arrays[n] for n in bound.passed], observe
-                )
+                arrays[self._outputs] = bound.executable.run_observed(inputs, observe)
         except MemoryError as error:
-            raise bound.variant.out_of_memory(bound.size, error) from None
+            raise main.out_of_memory(bound.size, error) from None
         for number, meta in self._channels_last:
             arrays[number] = as_logical(arrays[number], meta)
 
@@ -86,27 +96,50 @@ class SegmentStep:
             unknowns += arrays[number].ravel().tolist()
         return unknowns
 
-    def _bind(self, unknowns: list[int]) -> _Bound:
-        segment = self._segment
-        variant, size = segment.choose(unknowns)
-        if variant not in self._compiled:
+    def bound_for(self, arrays: list[Array]) -> Bound:
+        unknowns = self._unknowns(arrays)
+        return self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
+
+    def prepare(self, bound: Bound, arrays: list[Array], versions: object) -> list[Array]:
+        variant = bound.variant
+        if (kept := self._prepared.get(variant)) is not None and kept[0] == versions:
+            return kept[1]
+        assert variant.preparation is not None
+        self._prepared.pop(variant, None)
+        executable, passed = self._executable(variant, variant.preparation, bound.size)
+        try:
+            prepared = executable.run([arrays[number] for number in passed])
+        except MemoryError as error:
+            raise variant.preparation.out_of_memory(bound.size, error) from None
+        # Other threads, which have other streams, may read the results at once.
+        self._context.wait()
+        return remember(self._prepared, variant, (versions, prepared), _MOST_PREPARATIONS)[1]
+
+    def _bind(self, unknowns: list[int]) -> Bound:
+        variant, size = self.segment.choose(unknowns)
+        bound = Bound(*self._executable(variant, variant.main, size), variant, size)
+        return remember(self._bindings, tuple(unknowns), bound, _MOST_BINDINGS)
+
+    def _executable(
+        self, variant: Variant, routine: Routine, size: SizeValues
+    ) -> tuple[Executable, list[int]]:
+        """With the numbers of the arrays that it is passed, ahead of any that were prepared."""
+        segment, values = self.segment, [variant.values.get(buffer) for buffer in routine.passed]
+        if routine not in self._compiled:
             inputs = [
-                SegmentInput(value in segment.state, value.place is not segment.place)
-                for value in variant.passed
+                SegmentInput(
+                    value is None or value in segment.state,
+                    value is not None and value.place is not segment.place,
+                )
+                for value in values
             ]
-            self._compiled[variant] = self._context.compiler.compile(variant.kernels, inputs)
-        binding = variant.bind(size)
+            self._compiled[routine] = self._context.compiler.compile(routine.kernels, inputs)
+        binding = routine.bind(size)
         results = (math.prod(shape) * dtype.itemsize for shape, dtype in binding.results)
         if binding.arena_bytes + sum(results) > _MOST_BYTES:
-            raise variant.out_of_memory(size, MemoryError("no machine has that much"))
+            raise routine.out_of_memory(size, MemoryError("no machine has that much"))
         try:
-            executable = self._compiled[variant](binding)
+            executable = self._compiled[routine](binding)
         except MemoryError as error:
-            raise variant.out_of_memory(size, error) from None
-        bound = _Bound(
-            executable,
-            [self._numbers[value] for value in variant.passed],
-            variant,
-            size,
-        )
-        return remember(self._bindings, tuple(unknowns), bound, _MOST_BINDINGS)
+            raise routine.out_of_memory(size, error) from None
+        return executable, [self._numbers[value] for value in values if value is not None]

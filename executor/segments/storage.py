@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from oarlock.graph.sizes import product
-from oarlock.graph.strided import Buffer
+from oarlock.graph.strided import Buffer, row_major_strides
 from oarlock.kernels.compiler import FusedKernel
 
 # A multiple of the cache line, and what cuBLAS asks for its fastest kernels.
@@ -61,10 +61,15 @@ def reuse_for_epilogues(kernels: Sequence[FusedKernel], results: Collection[Buff
             and kernel.call.result not in results
         ):
             made = kernel.call.result
+            written = (kernel.nest.accesses[store.access] for store in kernel.nest.stores)
+            in_order = (row_major_strides(kernel.nest.shape), 0)
             same = (
-                each
-                for each in kernel.writes[1:]
-                if each.dtype == made.dtype and product(each.shape) == product(made.shape)
+                each.buffer
+                for each in written
+                if each.buffer
+                and each.buffer.dtype == made.dtype
+                and each[1:] == in_order
+                and product(each.buffer.shape) == product(made.shape)
             )
             if output := next(same, None):
                 aliases[made] = output

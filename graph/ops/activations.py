@@ -63,6 +63,26 @@ class HardSwish(ElementwiseOp):
         return grad * choose(x <= -3, 0, choose(x >= 3, 1, widened(x) * (1 / 3) + 0.5))
 
 
+def _normal_cdf(x: Expression) -> Expression:
+    return call("normcdf", x) if x.dtype == FLOAT32 else (call("erf", x * math.sqrt(0.5)) + 1) * 0.5
+
+
+def _normal_density(x: Variable) -> Variable:
+    return apply("exp", x * x * -0.5) * (1 / math.sqrt(math.tau))
+
+
+@define_op
+class NormalCdf(ElementwiseOp):
+    name = "normal_cdf"
+    accepts = FLOATS
+
+    def formula(self, x: Expression) -> Expression:
+        return _normal_cdf(x)
+
+    def gradient(self, grad: Variable, out: Variable, x: Variable) -> Variable:
+        return grad * _normal_density(x)
+
+
 @define_op
 class Gelu(ElementwiseOp):
     """`x` times the normal distribution function, or with `approximate` a sigmoid that is close to that."""
@@ -73,7 +93,7 @@ class Gelu(ElementwiseOp):
     def formula(self, x: Expression, *, approximate: bool) -> Expression:
         if approximate:
             return x / (exp(x * (x * x * -_CUBIC - _LINEAR)) + 1)
-        return x * 0.5 * (call("erf", x * math.sqrt(0.5)) + 1)
+        return x * _normal_cdf(x)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, approximate: bool) -> Variable:
         x = widened(x)
@@ -82,8 +102,7 @@ class Gelu(ElementwiseOp):
             # Multiplied in this order, a flat gate gives 0 before a power of x can overflow.
             slope = gate * (1 - gate) * x
             return grad * (gate + slope * _LINEAR + slope * x * x * (3 * _CUBIC))
-        density = apply("exp", x * x * -0.5) * (1 / math.sqrt(math.tau))
-        return grad * ((apply("erf", x * math.sqrt(0.5)) + 1) * 0.5 + x * density)
+        return grad * (apply("normal_cdf", x) + x * _normal_density(x))
 
 
 @define_op

@@ -27,7 +27,8 @@ def _product_shape(left: Shape, right: Shape) -> Shape:
 
 def _product(loops: Loops, left: Strided, right: Strided) -> Strided:
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return multiply(loops, *(each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right)))
+    left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
+    return multiply(loops, left, right)
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bool = False) -> Variable:

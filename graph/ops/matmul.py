@@ -40,19 +40,52 @@ def _suits_blas(matrices: Strided) -> bool:
     return goes_forward and any(is_row_major(matrices.take_axes(axes)) for axes in ([-2, -1], [-1, -2]))
 
 
-def multiply(loops: Loops, left: Strided, right: Strided) -> Strided:
-    """The product of [..., rows, depth] and [..., depth, columns] with equal batch shapes."""
-    if not loops.has_library("any_matmul"):
-        batch = range(left.rank - 2)
-        if left.dtype not in FLOATS:
-            terms = loops.map(
-                operator.mul, left.take_axes([*batch, -2, None, -1]), right.take_axes([*batch, None, -1, -2])
-            )
-            return loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
-        left, right = (
-            each if _suits_blas(each) else loops.map(lambda element: element, each) for each in (left, right)
+def multiply(loops: Loops, left: Strided, right: Strided, row_axes: int = 1) -> Strided:
+    """The product, [..., rows, columns], of [..., rows, depth] and [..., depth, columns].
+
+    The batch shapes are equal. In `left` the rows may be several axes, and all after those are the depth.
+    """
+    batch, (depth, columns) = right.shape[:-2], right.shape[-2:]
+    rows = product(left.shape[len(batch) :][:row_axes])
+    result = Buffer((*batch, rows, columns), left.dtype)
+    if loops.has_library("any_matmul"):
+        right, options = _packed_if_fixed(loops, right)
+        return loops.library("matmul", result, left, right, row_axes=row_axes, **options)
+    left, outer = loops.reshape(left, (*batch, rows, depth)), range(len(batch))
+    if left.dtype not in FLOATS:
+        terms = loops.map(
+            operator.mul, left.take_axes([*outer, -2, None, -1]), right.take_axes([*outer, None, -1, -2])
         )
-    return loops.library("matmul", Buffer((*left.shape[:-1], right.shape[-1]), left.dtype), left, right)
+        return loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
+    left, right = (
+        each if _suits_blas(each) else loops.map(lambda element: element, each) for each in (left, right)
+    )
+    return loops.library("matmul", result, left, right)
+
+
+def multiply_into(
+    loops: Loops, target: Strided, left: Strided, right: Strided, row_axes: int, adds: bool
+) -> None:
+    """With "any_matmul": writes, or `adds`, the product to a view that has `left`'s batch and row axes.
+
+    Its columns are adjacent. What is added may overlap, except along the first of the row axes.
+    """
+    loops.library("matmul", target.buffer, left, right, row_axes=row_axes, target=target, adds=adds)
+
+
+def _packed_if_fixed(loops: Loops, right: Strided) -> tuple[Strided, dict[str, bool]]:
+    """One matrix for the whole batch is packed ahead, if it will serve many runs."""
+    matrix = right.take_axes([-2, -1])
+    if not loops.is_fixed(matrix) or any(
+        size != 1 and step != 0 for size, step in zip(right.shape[:-2], right.strides, strict=False)
+    ):
+        return right, {}
+    depth, columns = matrix.shape
+    # No panel is wider than 256 bytes.
+    packed = loops.library(
+        "pack", Buffer((depth * (columns + 256 // matrix.dtype.itemsize),), matrix.dtype), matrix
+    )
+    return Strided(packed.buffer, right.shape, (0,) * right.rank), {"packed": True}
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool, transpose_y: bool) -> Variable:
@@ -87,7 +120,7 @@ class Matmul(PromotingOp):
         batch = out.shape[: max(left.rank, right.rank) - 2]
         if right.rank == 2 and batch:
             # One matrix for the whole batch, as in a linear layer: that is one tall product.
-            left, batch = loops.reshape(left, (product(left.shape[:-1]), left.shape[-1])), ()
+            return loops.reshape(multiply(loops, left, right, row_axes=left.rank - 1), out.shape)
         left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
         return loops.reshape(multiply(loops, left, right), out.shape)
 

@@ -61,6 +61,9 @@ class Split(OpDefinition):
     inputs = (Slot("X"), size_slot("axis", "AxisTensor"), *sizes_slots("sections", "SectionsTensor"))
     outputs = (Slot("Out", many=True),)
 
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
+        return x.layout
+
     def infer_meta(self, x: TensorMeta, *, axis: Size, sections: int | Shape) -> list[TensorMeta]:
         count = sections if isinstance(sections, int) else len(sections)
         if count < 1:
@@ -123,6 +126,9 @@ class Narrow(OpDefinition):
 
     name = "narrow"
     inputs = (Slot("X"), size_slot("start", "Start"), size_slot("length", "Length"))
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
+        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, axis: int, start: Size, length: Size, rule: str) -> TensorMeta:
         axis = normalize_axis(axis, x.rank)

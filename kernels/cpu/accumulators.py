@@ -18,11 +18,14 @@ def combine(kind: str, a: Value, b: Value) -> Value:
 
 
 class Accumulator:
-    """float32 is summed and multiplied in float64. A float64 sum has its rounding errors beside it."""
+    """float32 is multiplied, and summed unless `is_short`, in float64. A float64 sum keeps its errors."""
 
-    def __init__(self, function: Function, kind: str, dtype: DType, result_dtype: DType, lanes: int) -> None:
+    def __init__(
+        self, function: Function, kind: str, dtype: DType, result_dtype: DType, lanes: int, is_short: bool
+    ) -> None:
         self._function, self._kind, self._dtype, self._lanes = function, kind, result_dtype, lanes
-        self.wide_dtype = FLOAT64 if kind in ("sum", "prod") and dtype in WIDE_FLOATS else dtype
+        is_wide = dtype in WIDE_FLOATS and (kind == "prod" or (kind == "sum" and not is_short))
+        self.wide_dtype = FLOAT64 if is_wide else result_dtype
         self._is_compensated = kind == "sum" and dtype == FLOAT64
         self._identity: float = int(kind == "prod")
         if kind in ("max", "min"):

@@ -43,6 +43,7 @@ _FLOAT32_FUNCTIONS = {
     "log": vector_math.log,
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
+    "normcdf": vector_math.normal_cdf,
 }
 
 

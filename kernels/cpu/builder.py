@@ -325,6 +325,10 @@ class Function:
         name = f"llvm.masked.{kind}.{_suffix(like.dtype, like.lanes)}.{pointers}"
         return name, [self._pointer(address), "i32 1", active]
 
+    def prefetch(self, address: Value) -> None:
+        """Into the second-level cache. Any address will do."""
+        self.call("llvm.prefetch.p0", [self._pointer(address), "i32 0", "i32 2", "i32 1"])
+
     def atomic_load(self, address: Value) -> Value:
         return self.emit(f"load atomic i64, {self._pointer(address)} seq_cst, align 8", INT64)
 

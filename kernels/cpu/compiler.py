@@ -17,21 +17,27 @@ from oarlock.kernels.compiler import (
     Check,
     Executable,
     FusedKernel,
+    LibraryCall,
     Location,
     LoopNest,
     SegmentInput,
 )
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu import loop_nest, matmul
+from oarlock.kernels.cpu import loop_nest
+from oarlock.kernels.cpu.depthwise import Depthwise
 from oarlock.kernels.cpu.jit import MachineCode, compile_once
 from oarlock.kernels.cpu.loop_nest import Part
 from oarlock.kernels.cpu.memory import lease_arena, result_allocator, return_arena
+from oarlock.kernels.cpu.products.binding import Packing, Product
 from oarlock.kernels.cpu.runtime import ARENA_HEADER, runtime, thread_count
 from oarlock.kernels.cpu.target import Target, current_target
+from oarlock.kernels.cpu.tasks import LibraryKernel, cut, task_count
 
-_LEAST_CYCLES_FOR_A_TASK = 12_000
-# Work this long no longer fits a core's cache, so it is cut finer and a slow core takes less of it.
-_CYCLES_FOR_A_QUEUED_TASK = 300_000
+_LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
+    "matmul": Product,
+    "pack": Packing,
+    "depthwise": Depthwise,
+}
 # Tasks that share a row cut it on whole cache lines, which are whole vectors too.
 _COLUMN_MULTIPLE = 64
 
@@ -41,10 +47,10 @@ Launch: TypeAlias = list[tuple[int, ...]]
 
 class _Compiled(NamedTuple):
     kernel: FusedKernel
-    call: MachineCode | None
-    nest: MachineCode | None
-    cycles_per_element: float
-    can_split: bool
+    call: LibraryKernel | None
+    nest: MachineCode | None = None
+    form: loop_nest.Form | None = None
+    cycles_per_element: float = 0
 
 
 class CPUCompiler:
@@ -52,25 +58,23 @@ class CPUCompiler:
         self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
     ) -> Callable[[Binding], Executable]:
         target = current_target()
-        return functools.partial(CPUExecutable, [_compile(kernel, target) for kernel in kernels], target)
+        return functools.partial(CPUExecutable, [_compile(kernel, target) for kernel in kernels])
 
 
 def _compile(kernel: FusedKernel, target: Target) -> _Compiled:
-    call, nest = None, kernel.nest
-    if kernel.call is not None:
-        tile = matmul.Tile.of(target, kernel.call.result.dtype)
-        call = compile_once(tile, target, lambda: matmul.write_matmul(tile))
-    if nest is None:
-        return _Compiled(kernel, call, None, 0, False)
-    code = compile_once(loop_nest.structure(nest, target), target, lambda: loop_nest.write_nest(nest, target))
-    return _Compiled(kernel, call, code, loop_nest.cycles_per_element(nest), loop_nest.can_split(nest))
+    call = _LIBRARY[kernel.call.name](kernel.call, target) if kernel.call else None
+    if (nest := kernel.nest) is None:
+        return _Compiled(kernel, call)
+    form = loop_nest.form_of(nest, target)
+    code = compile_once(loop_nest.structure(nest, form), target, lambda: loop_nest.write_nest(nest, form))
+    return _Compiled(kernel, call, code, form, loop_nest.cycles_per_element(nest))
 
 
 class CPUExecutable:
     """Everything in the table is an offset from the arena or from an array that the run passes in."""
 
-    def __init__(self, compiled: list[_Compiled], target: Target, binding: Binding) -> None:
-        self._compiled, self._target = compiled, target
+    def __init__(self, compiled: list[_Compiled], binding: Binding) -> None:
+        self._compiled = compiled
         locations = {
             buffer: Location(ARENA, at.offset + ARENA_HEADER) if at.slot == ARENA else at
             for buffer, at in binding.locations.items()
@@ -92,49 +96,51 @@ class CPUExecutable:
         self._argument_lists.append(array("q", words))
         return self._argument_lists[-1].buffer_info()[0]
 
-    def _reserve(self, index: int, size: int) -> Location:
-        """Scratch memory for one launch: the `index`th piece of that size."""
-        self._arena_bytes = max(self._arena_bytes, self._scratch + (index + 1) * size)
-        return Location(ARENA, self._scratch + index * size)
+    def _reserve(self, size: int) -> Location:
+        """Memory that the tasks of one kernel share."""
+        self._arena_bytes = max(self._arena_bytes, self._scratch + size)
+        return Location(ARENA, self._scratch)
 
     def _bind(self, compiled: _Compiled) -> list[Launch]:
-        call, nest, binding = compiled.kernel.call, compiled.kernel.nest, self._binding
+        nest, binding = compiled.kernel.nest, self._binding
         checks_before = len(self._checks)
         self._checks += nest.checks if nest else []
 
         def nest_task(part: Part) -> tuple[int, int]:
             assert nest is not None and compiled.nest is not None
-            return compiled.nest.addresses["kernel"], self._keep(
+            return compiled.nest.address(), self._keep(
                 loop_nest.arguments(nest, binding, checks_before, part)
             )
 
-        if call is not None and compiled.call is not None:
-            tile, epilogue = (
-                matmul.Tile.of(self._target, call.result.dtype),
-                nest_task(Part()) if nest else (0, 0),
-            )
-            launch: Launch = []
-            for index, bounds in enumerate(matmul.share(call, binding, tile, thread_count())):
-                scratch = self._reserve(index, matmul.SCRATCH_BYTES)
-                words = matmul.arguments(call, binding, tile, bounds[3] - bounds[2], scratch, epilogue)
-                launch.append((compiled.call.addresses["kernel"], self._keep(words), *bounds))
-            return [launch]
-        assert nest is not None
-        return self._bind_nest(nest, compiled, nest_task)
+        if compiled.call is not None:
+            epilogue, lanes = (nest_task(Part()), compiled.form.lanes) if compiled.form else ((0, 0), 1)
+            tasks = compiled.call.tasks(binding, thread_count(), epilogue, lanes)
+            kept = {id(task.arguments): task.arguments for task in tasks}
+            addresses = {key: self._keep(words) for key, words in kept.items()}
+            return [[(task.kernel, addresses[id(task.arguments)], *task.bounds) for task in tasks]]
+        assert nest is not None and compiled.form is not None
+        return self._bind_nest(nest, compiled.form, compiled.cycles_per_element, nest_task)
 
     def _bind_nest(
-        self, nest: LoopNest, compiled: _Compiled, task: Callable[[Part], tuple[int, int]]
+        self,
+        nest: LoopNest,
+        form: loop_nest.Form,
+        cycles_per_element: float,
+        task: Callable[[Part], tuple[int, int]],
     ) -> list[Launch]:
         shape, results = self._binding.size.of(nest.shape), self._binding.size(nest.extent(reduced=False))
         if not results:
             return []
         columns = 1 if nest.reduced[-1] else shape[-1]
         rows = results // columns
-        cycles = math.prod(shape) * compiled.cycles_per_element
-        tasks = max(1, min(thread_count(), int(cycles / _LEAST_CYCLES_FOR_A_TASK)))
-        if compiled.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= tasks:
-            spans = [range(*span) for span in matmul.cut(shape[first], tasks)]
-            scratch = self._reserve(0, len(spans) * loop_nest.part_bytes(nest))
+        finest = task_count(math.prod(shape) * cycles_per_element, thread_count())
+        tasks = min(finest, thread_count())
+        if form.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= tasks:
+            spans = [
+                range(*span)
+                for span in cut(shape[first], tasks, form.lanes if first == len(shape) - 1 else 1)
+            ]
+            scratch = self._reserve(len(spans) * loop_nest.part_bytes(nest))
             parts = [Part(span, number, 0, scratch) for number, span in enumerate(spans)]
             launches = (parts, [Part(range(0), -1, len(spans), scratch)])
             return [[(*task(part), 0, rows, 0, columns) for part in launch] for launch in launches]
@@ -142,8 +148,7 @@ class CPUExecutable:
             # Rows of a scatter may add to the same elements.
             row_parts, column_parts = 1, 1 if loop_nest.columns_collide(nest) else tasks
         else:
-            if tasks > 1:
-                tasks *= min(max(int(cycles / tasks / _CYCLES_FOR_A_QUEUED_TASK), 1), 32)
+            tasks = finest
             row_parts = (
                 tasks
                 if rows >= 8 * tasks or nest.reduced[-1] or columns < tasks * _COLUMN_MULTIPLE
@@ -151,14 +156,8 @@ class CPUExecutable:
             )
             column_parts = tasks // row_parts
         whole = task(Part())
-        column_ranges = matmul.cut(columns, column_parts, _COLUMN_MULTIPLE)
-        return [
-            [
-                (*whole, *some_rows, *some)
-                for some_rows in matmul.cut(rows, row_parts)
-                for some in column_ranges
-            ]
-        ]
+        column_ranges = cut(columns, column_parts, _COLUMN_MULTIPLE)
+        return [[(*whole, *some_rows, *some) for some_rows in cut(rows, row_parts) for some in column_ranges]]
 
     def run(self, inputs: list[HostArray]) -> list[HostArray]:
         results = [allocate() for allocate in self._allocators]
@@ -194,4 +193,5 @@ class CPUExecutable:
 
 
 def _table(launches: list[Launch]) -> list[int]:
-    return [word for launch in launches if launch for word in (len(launch), *itertools.chain(*launch))] + [0]
+    words = (word for launch in launches if launch for word in (len(launch), *itertools.chain(*launch)))
+    return [runtime().mailboxes, *words, 0]

@@ -1,36 +1,57 @@
-"""Compiling a module of IR text to machine code in this process."""
+"""Compiling a module of IR text to machine code, and loading that into this process."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable
 
 import llvmlite.binding as llvm
 
 from oarlock.kernels.caches import remember
+from oarlock.kernels.cpu import disk_cache
 from oarlock.kernels.cpu.builder import Module
 from oarlock.kernels.cpu.target import Target
 
 _MOST_CACHED = 2048
 
 
-class MachineCode:
-    """The code is freed with this object, so whatever holds one of its addresses must hold it too."""
+def _new_machine(target: Target) -> llvm.TargetMachine:
+    return llvm.Target.from_default_triple().create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
 
-    def __init__(self, module: Module, target: Target) -> None:
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            cpu=target.cpu, features=target.features, opt=2, jit=True
-        )
-        parsed = llvm.parse_assembly(str(module))
+
+# Most of a machine's cost is paid when it first generates code.
+_generating_machine = functools.cache(_new_machine)
+
+
+def object_code(module: Module, target: Target) -> bytes:
+    machine = _generating_machine(target)
+    # A context keeps every constant that it has seen, so each module has its own.
+    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
         # The builder emits finished vector code, so of the optimizer's passes only this one is needed.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        self._engine = llvm.create_mcjit_compiler(parsed, machine)
+        code: bytes = machine.emit_object(parsed)
+    return code
+
+
+class MachineCode:
+    """The code is freed with this object, so whatever holds one of its addresses must hold it too."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        self._engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), _new_machine(target._replace(features=""))
+        )
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self.addresses = {
-            each.name: self._engine.get_function_address(each.name) for each in module.functions
-        }
-        self._engine.remove_module(parsed)
+        self._addresses: dict[str, int] = {}
+
+    def address(self, function: str = "kernel") -> int:
+        if function not in self._addresses:
+            self._addresses[function] = self._engine.get_function_address(function)
+        return self._addresses[function]
 
 
 compile_lock = threading.RLock()
@@ -38,8 +59,13 @@ _cache: dict[Hashable, MachineCode] = {}
 
 
 def compile_once(key: Hashable, target: Target, write: Callable[[], Module]) -> MachineCode:
-    """The code for `key`, which must determine what `write` returns."""
+    """The code for `key`. That, and its `repr`, must determine what `write` returns."""
     with compile_lock:
-        return _cache.get((key, target)) or remember(
-            _cache, (key, target), MachineCode(write(), target), _MOST_CACHED
-        )
+        if (loaded := _cache.get((key, target))) is not None:
+            return loaded
+        entry = disk_cache.entry_for(repr((key, target, llvm.get_default_triple())))
+        if (code := disk_cache.read(entry) if entry else None) is None:
+            code = object_code(write(), target)
+            if entry:
+                disk_cache.write(entry, code)
+        return remember(_cache, (key, target), MachineCode(code, target), _MOST_CACHED)

@@ -5,15 +5,18 @@
             for each point of the reduced axes: accumulate, and store elements
         store the row's results
 
-Sizes and strides are arguments. Only whether a stride is 0 or 1 is built into the code.
+Sizes, strides and most constants are arguments, so that many kernels share their code. What is built
+into it is whether a stride is 0 or 1, and the `Form`.
 """
 
 import ast
+import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, WIDE_FLOATS
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
 from oarlock.kernels.cpu.accumulators import Accumulator, combine
@@ -23,11 +26,14 @@ from oarlock.kernels.cpu.target import Target
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
 _MOST_SPLIT_ROWS = 64
+_MOST_UNROLLED = 4
+_MOST_NARROW_TERMS = 32
 _CYCLES = {
     "exp": 8,
     "log": 10,
     "tanh": 12,
     "erf": 18,
+    "normcdf": 11,
     "divide": 4,
     "sqrt": 5,
     "gather": 4,
@@ -36,7 +42,32 @@ _CYCLES = {
 }
 
 
-def can_split(nest: LoopNest) -> bool:
+class Form(NamedTuple):
+    """What the code makes of the sizes that are known."""
+
+    lanes: int
+    # Whether a row may end within a vector.
+    has_tail: bool
+    # For each axis: its size if it is a short reduced one, whose loop is written out.
+    unrolled: tuple[int | None, ...]
+    # Whether each lane adds so few terms that float32 is as accurate as NumPy's pairwise sum.
+    has_short_sums: bool
+    can_split: bool
+
+
+def form_of(nest: LoopNest, target: Target) -> Form:
+    lanes, last, terms = _lanes(nest, target), nest.shape[-1], nest.extent(reduced=True)
+    is_window = isinstance(terms, int) and 0 < terms <= _MOST_UNROLLED and not nest.reduced[-1]
+    unrolled = tuple(
+        size if is_window and flag and isinstance(size, int) else None
+        for size, flag in zip(nest.shape, nest.reduced, strict=True)
+    )
+    is_short = isinstance(terms, int) and terms <= _MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
+    can_split = _can_split(nest) and not is_short
+    return Form(lanes, not (isinstance(last, int) and last % lanes == 0), unrolled, is_short, can_split)
+
+
+def _can_split(nest: LoopNest) -> bool:
     rows = nest.extent(reduced=False)
     passes = nest.passes()
     return any(nest.reduced) and isinstance(rows, int) and rows <= _MOST_SPLIT_ROWS and len(passes) == 1
@@ -72,21 +103,40 @@ def _lanes(nest: LoopNest, target: Target) -> int:
     body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
     widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
     has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
-    has_long_chain = any(each.kind in ("exp", "log", "tanh", "erf") for each in body)
+    has_long_chain = any(each.kind in ("exp", "log", "tanh", "erf", "normcdf") for each in body)
     registers = 1 if len(body) >= 48 else 4 if has_long_rows and has_long_chain else 2
-    return target.vector_bytes // widest * registers
+    lanes, length = target.vector_bytes // widest, nest.shape[-1]
+    # A short row is better off with fewer, if that leaves it no tail.
+    while (
+        registers > 1
+        and isinstance(length, int)
+        and length < 256
+        and length % (lanes * registers)
+        and (length % lanes == 0 or length < lanes)
+    ):
+        registers //= 2
+    return lanes * registers
 
 
 def _stride_class(stride: Size) -> int | None:
     return stride if isinstance(stride, int) and stride in (0, 1) else None
 
 
-def structure(nest: LoopNest, target: Target) -> Hashable:
+def _is_passed(instruction: Instruction) -> bool:
+    """Whether it is a constant that is an argument. The compiler makes something of the others."""
+    is_float = instruction.kind == "constant" and instruction.dtype in WIDE_FLOATS
+    return is_float and instruction.detail not in ("0.0", "1.0", "2.0", "0.5", "inf")
+
+
+def structure(nest: LoopNest, form: Form) -> Hashable:
     """All that the code depends on, so that equal kernels are compiled once."""
     accesses = tuple(
         (each.buffer and each.buffer.dtype, *map(_stride_class, each.strides)) for each in nest.accesses
     )
-    return nest.reduced, accesses, nest.instructions, nest.stores, can_split(nest), _lanes(nest, target)
+    instructions = tuple(
+        each._replace(detail=None) if _is_passed(each) else each for each in nest.instructions
+    )
+    return nest.reduced, accesses, instructions, nest.stores, form
 
 
 @dataclass
@@ -113,6 +163,8 @@ def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) 
     if part.span is not None:
         shape[cut] = len(part.span)
     words = [*shape, *size.of(nest.sizes), checks_before, part.number, part.earlier, *part.scratch]
+    constants = [float(each.detail) for each in nest.instructions if _is_passed(each)]
+    words += struct.unpack(f"{len(constants)}q", struct.pack(f"{len(constants)}d", *constants))
     for buffer, strides, offset in nest.accesses:
         start = size(offset) + skipped * size(strides[cut])
         words += (ARENA, start) if buffer is None else binding.locate(buffer, start)
@@ -120,13 +172,13 @@ def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) 
     return words
 
 
-def write_nest(nest: LoopNest, target: Target) -> Module:
+def write_nest(nest: LoopNest, form: Form) -> Module:
     """kernel(arguments, bases, first row, end of rows, first column, end of columns)
 
     Columns are the last axis if that is kept. Rows are the other kept axes, flattened.
     """
     module = Module()
-    _Writer(Function(module, "kernel", 6), nest, target).write()
+    _Writer(Function(module, "kernel", 6), nest, form).write()
     return module
 
 
@@ -142,11 +194,11 @@ class _Point:
 
 
 class _Writer:
-    def __init__(self, function: Function, nest: LoopNest, target: Target) -> None:
-        self._function, self._nest = function, nest
+    def __init__(self, function: Function, nest: LoopNest, form: Form) -> None:
+        self._function, self._nest, self._form = function, nest, form
         self._varies, _ = nest.dependence()
         self._last = len(nest.shape) - 1
-        self._lanes = _lanes(nest, target)
+        self._lanes = form.lanes
         given, self._bases, *self._bounds = function.parameters
         words = Words(given)
         self._shape, self._sizes = words.take(len(nest.shape)), words.take(len(nest.sizes))
@@ -154,6 +206,9 @@ class _Writer:
         self._scratch = words.location(self._bases)
         # A cursor is an address, or for a position the number itself. Steps are in the same unit.
         self._start = _Point([])
+        for number, instruction in enumerate(nest.instructions):
+            if _is_passed(instruction):
+                self._start.known[number] = words.take(1)[0].view(FLOAT64).astype(instruction.dtype)
         self._steps: list[list[Value | int]] = []
         for buffer, strides, _ in nest.accesses:
             self._start.cursors.append(words.take(2)[1] if buffer is None else words.location(self._bases))
@@ -167,8 +222,7 @@ class _Writer:
         roots += [each.operands[0] for each in nest.instructions if each.kind in REDUCTIONS]
         self._evaluate(self._start, roots)
         row_axes = [axis for axis in nest.axes(reduced=False) if axis != self._last]
-        with self._function.loop(first_row, end_row) as row:
-            point = self._unravelled(self._start, row_axes, row)
+        with self._rows(row_axes, first_row, end_row, roots) as (point, row):
             self._evaluate(point, roots)
             if nest.reduced[-1]:
                 self._write_row(point, row)
@@ -177,6 +231,23 @@ class _Writer:
                     inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
                     self._write_row(inner, row * self._shape[-1] + column)
         self._function.finish()
+
+    @contextmanager
+    def _rows(
+        self, axes: list[int], first: Value, end: Value, roots: list[int]
+    ) -> Iterator[tuple[_Point, Value]]:
+        """The innermost of the axes has a loop of its own, so that a short row costs no divisions."""
+        function = self._function
+        if len(axes) < 2:
+            with function.loop(first, end) as row:
+                yield self._unravelled(self._start, axes, row), row
+            return
+        size = self._shape[axes[-1]]
+        with function.loop(first / size, (end + size - 1) / size) as outer:
+            point, passed = self._unravelled(self._start, axes[:-1], outer), outer * size
+            self._evaluate(point, roots)
+            with function.loop((first - passed).at_least(0), (end - passed).at_most(size)) as index:
+                yield self._moved(point, axes[-1], index), passed + index
 
     def _moved(self, point: _Point, axis: int, index: Value) -> _Point:
         steps = (each[axis] for each in self._steps)
@@ -192,19 +263,23 @@ class _Writer:
             point, flat = self._moved(point, axis, flat % self._shape[axis]), flat / self._shape[axis]
         return self._moved(point, axes[0], flat) if axes else point
 
-    @contextmanager
-    def _reduced_loops(self, point: _Point, roots: list[int]) -> Iterator[_Point]:
-        with ExitStack() as loops:
-            for axis in self._nest.axes(reduced=True):
-                self._evaluate(point, roots)
-                index = loops.enter_context(
-                    self._function.loop(0, self._shape[axis], self._lanes if axis == self._last else 1)
-                )
-                point = self._moved(point, axis, index)
-                if axis == self._last:
-                    point.remaining = self._shape[axis] - index
-            self._evaluate(point, roots)
+    def _reduced_points(self, point: _Point, axes: Sequence[int], roots: list[int]) -> Iterator[_Point]:
+        """The caller's loop body is written once, or for each point of the axes that are unrolled."""
+        self._evaluate(point, roots)
+        if not axes:
             yield point
+        elif (size := self._form.unrolled[axes[0]]) is not None:
+            for number in range(size):
+                yield from self._reduced_points(
+                    self._moved(point, axes[0], self._function.word(number)), axes[1:], roots
+                )
+        else:
+            axis = axes[0]
+            with self._function.loop(0, self._shape[axis], self._lanes if axis == self._last else 1) as index:
+                inner = self._moved(point, axis, index)
+                if axis == self._last:
+                    inner.remaining = self._shape[axis] - index
+                yield from self._reduced_points(inner, axes[1:], roots)
 
     def _write_row(self, point: _Point, row_number: Value) -> None:
         nest, function = self._nest, self._function
@@ -213,14 +288,19 @@ class _Writer:
             sources = {number: nest.instructions[number] for number in reductions}
             accumulators = {
                 number: Accumulator(
-                    function, each.kind, nest.instructions[each.operands[0]].dtype, each.dtype, self._lanes
+                    function,
+                    each.kind,
+                    nest.instructions[each.operands[0]].dtype,
+                    each.dtype,
+                    self._lanes,
+                    self._form.has_short_sums,
                 )
                 for number, each in sources.items()
             }
             roots = [each.operands[0] for each in sources.values()] + [
                 number for store in stores for number in store.inputs
             ]
-            with self._reduced_loops(point, roots) as inner:
+            for inner in self._reduced_points(point, nest.axes(reduced=True), roots):
                 for mask in self._full_or_tail(inner):
                     for number, accumulator in accumulators.items():
                         accumulator.add(inner.known[sources[number].operands[0]], mask)
@@ -231,7 +311,7 @@ class _Writer:
                     accumulator.merge_lanes()
                 point.known[number] = accumulator.result()
         with ExitStack() as finishing:
-            if can_split(nest):
+            if self._form.can_split:
                 self._exchange_parts(point, accumulators, row_number)
                 finishing.enter_context(function.when(self._part < 0))
             stores = [store for store in nest.stores if not store.per_element]
@@ -243,7 +323,7 @@ class _Writer:
     def _exchange_parts(self, point: _Point, accumulators: dict[int, Accumulator], row_number: Value) -> None:
         function, mask = self._function, self._mask(point)
         for index, (number, accumulator) in enumerate(accumulators.items()):
-            dtype, lanes = accumulator.wide_dtype, 1 if mask is None else self._lanes
+            dtype, lanes = accumulator.wide_dtype, 1 if point.remaining is None else self._lanes
             first = self._scratch + index * _MOST_SPLIT_ROWS * WORD + row_number * dtype.itemsize
             with function.when(self._part >= 0):
                 function.store(first + self._part * part_bytes(self._nest), accumulator.wide_result(), mask)
@@ -254,13 +334,13 @@ class _Writer:
     def _mask(self, point: _Point) -> Value | None:
         return (
             None
-            if point.remaining is None or self._lanes == 1
+            if point.remaining is None or self._lanes == 1 or not self._form.has_tail
             else self._function.first_lanes(point.remaining, self._lanes)
         )
 
     def _full_or_tail(self, point: _Point) -> Iterator[Value | None]:
         """Writes the caller's loop body for a whole vector, and again, masked, for the last of a row."""
-        if point.remaining is None or self._lanes == 1:
+        if point.remaining is None or self._lanes == 1 or not self._form.has_tail:
             yield None
         else:
             for is_full in self._function.either(point.remaining >= self._lanes):
@@ -322,13 +402,12 @@ class _Writer:
         if kind == "gather":
             offset, valid = operands
             address = self._lane_cursors(point, detail, always=offset.lanes > 1) + offset * dtype.itemsize
-            mask = (
-                self._mask(point)
-                if offset.lanes > 1 or self._nest.accesses[detail].strides[-1] != 0
-                else None
+            is_vector = offset.lanes > 1 or (
+                point.remaining is not None and self._nest.accesses[detail].strides[-1] != 0
             )
+            mask = self._mask(point) if is_vector else None
             return function.load(
-                address, dtype, 1 if mask is None else self._lanes, valid if mask is None else valid & mask
+                address, dtype, self._lanes if is_vector else 1, valid if mask is None else valid & mask
             )
         if kind == "check":
             self._check(point, detail, *operands)

@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+_FOR_32_REGISTERS = ((6, 4), (8, 3), (8, 2), (8, 1))
+
 
 class Target(NamedTuple):
-    """`tile` is the matmul's accumulators, rows by vectors: as many as leave registers for the operands."""
+    """`tiles` are a product's sums, rows by vectors: as many as leave registers for the operands."""
 
     name: str
     cpu: str
     features: str
     vector_bytes: int
-    tile: tuple[int, int]
+    tiles: tuple[tuple[int, int], ...]
 
 
 @functools.cache
@@ -31,14 +33,14 @@ def _runnable() -> dict[str, Target]:
     if machine in ("x86_64", "amd64"):
         features = llvm.get_host_cpu_features()
         if all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq")):
-            targets.append(Target("avx512", "x86-64-v4", "", 64, (6, 4)))
+            targets.append(Target("avx512", "x86-64-v4", "", 64, _FOR_32_REGISTERS))
         if features.get("avx2") and features.get("fma"):
-            targets.append(Target("avx2", "x86-64-v3", "", 32, (6, 2)))
+            targets.append(Target("avx2", "x86-64-v3", "", 32, ((6, 2), (4, 3), (8, 1))))
         if targets:
             targets[0] = targets[0]._replace(cpu=llvm.get_host_cpu_name(), features=features.flatten())
     elif machine in ("aarch64", "arm64"):
-        targets.append(Target("neon", "generic", "+neon", 16, (6, 4)))
-    targets.append(Target("baseline", "generic", "", 16, (4, 2)))
+        targets.append(Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS))
+    targets.append(Target("baseline", "generic", "", 16, ((4, 2),)))
     return {target.name: target for target in targets}
 
 

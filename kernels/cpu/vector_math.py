@@ -32,6 +32,19 @@ _ERF_FAR = (
     0.000117626581,
 )
 
+# log2 of the normal distribution's tail beyond x >= 0, fitted for a GELU; and (2^r - 1) / r for |r| <= 1 / 2.
+_TAIL = (
+    -1.60828328e-06,
+    2.55059076e-05,
+    -0.00012467522,
+    -0.000273331333,
+    0.00722321035,
+    -0.0525919251,
+    -0.459182338,
+    -1.15110744,
+    -1.0,
+)
+_EXP2 = (0.0013264735, 0.00967151535, 0.0555073375, 0.24022242, 0.693146978)
 # ln(2) in two parts. The first has few enough bits that multiplying it by an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -107,3 +120,13 @@ def erf(x: Value) -> Value:
     exponent, fraction = _split_exp(_polynomial(size, _ERF_FAR))
     scale = _two_to(exponent)
     return _with_sign_of(x, (size < 1).choose(near, 1 - fraction.times_plus(scale, scale)))
+
+
+def normal_cdf(x: Value) -> Value:
+    """Within 2e-7, at about half the cost of going through `erf`."""
+    # Beyond this the tail is exactly 0, and the exponent would wrap.
+    power = _polynomial(x.intrinsic("fabs").at_most(11.0), _TAIL).at_least(-127.0)
+    rounded = power + (_ROUNDER + 127)
+    rest = power - (rounded - (_ROUNDER + 127))
+    tail = _polynomial(rest, (*_EXP2, 1.0)) * _two_to(rounded.view(INT32))
+    return (x > 0).choose(1 - tail, tail)

@@ -2,7 +2,7 @@
 
 import math
 
-from oarlock.graph.dtypes import FLOAT64
+from oarlock.graph.dtypes import FLOAT64, WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
@@ -30,3 +30,8 @@ def elu(context: DeviceContext, out: TensorMeta, x: Array, *, alpha: float) -> A
 def binary_cross_entropy(context: DeviceContext, out: TensorMeta, x: Array, label: Array) -> Array:
     xp = context.xp
     return -(label * xp.maximum(xp.log(x), -100) + (1 - label) * xp.maximum(xp.log1p(-x), -100))
+
+
+@array_kernel("normal_cdf", WIDE_FLOATS)
+def normal_cdf(context: DeviceContext, out: TensorMeta, x: Array) -> Array:
+    return (1 + context.erf(x / math.sqrt(2))) / 2

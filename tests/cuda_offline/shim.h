@@ -73,3 +73,4 @@ static bool launch(void (*kernel)(), bool has_barriers, const unsigned* shape, c
             if (!run_block(has_barriers)) return false;
     return true;
 }
+inline float normcdff(float x) { return 0.5 * erfc(-x * M_SQRT1_2); }

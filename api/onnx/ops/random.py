@@ -2,28 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
 from oarlock import tensor
-from oarlock.graph.builder import append_op, apply, shape_of, size_of
+from oarlock.graph.builder import apply, shape_of, size_of
 from oarlock.graph.dtypes import FLOAT64, DType
-from oarlock.graph.ops.random import next_key
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import current_model
 from oarlock.onnx.reading import TensorProto, dtype_of
 from oarlock.onnx.table import Ints, imports
 
 
-def _key(seed: float | None) -> Variable:
-    """A node with a seed has a counter of its own, so its draws differ by run and repeat with each load."""
-    if seed is None:
-        return next_key()
-    state = current_model().parameter("random_state", np.array(seed, np.float64).view(np.int64))
-    return append_op("next_key", [state], {}, outputs=[None, state]).outputs[0]
-
-
 def _fractions(shape: Any, seed: float | None) -> Variable:
-    return apply("uniform", _key(seed), shape=shape, dtype=FLOAT64, low=0.0, high=1.0)
+    return apply("uniform", current_model().random_key(seed), shape=shape, dtype=FLOAT64, low=0.0, high=1.0)
 
 
 def _dtype(number: int | None, like: Variable) -> DType:
@@ -39,14 +28,23 @@ def random_uniform(
     low: float = 0.0,
     seed: float | None = None,
 ) -> Variable:
-    return apply("uniform", _key(seed), shape=shape, dtype=dtype_of(dtype), low=low, high=high)
+    return apply(
+        "uniform", current_model().random_key(seed), shape=shape, dtype=dtype_of(dtype), low=low, high=high
+    )
 
 
 @imports("RandomUniformLike")
 def random_uniform_like(
     x: Variable, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float | None = None
 ) -> Variable:
-    return apply("uniform", _key(seed), shape=shape_of(x), dtype=_dtype(dtype, x), low=low, high=high)
+    return apply(
+        "uniform",
+        current_model().random_key(seed),
+        shape=shape_of(x),
+        dtype=_dtype(dtype, x),
+        low=low,
+        high=high,
+    )
 
 
 @imports("RandomNormal")
@@ -58,14 +56,23 @@ def random_normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Variable:
-    return apply("gaussian", _key(seed), shape=shape, dtype=dtype_of(dtype), mean=mean, std=scale)
+    return apply(
+        "gaussian", current_model().random_key(seed), shape=shape, dtype=dtype_of(dtype), mean=mean, std=scale
+    )
 
 
 @imports("RandomNormalLike")
 def random_normal_like(
     x: Variable, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Variable:
-    return apply("gaussian", _key(seed), shape=shape_of(x), dtype=_dtype(dtype, x), mean=mean, std=scale)
+    return apply(
+        "gaussian",
+        current_model().random_key(seed),
+        shape=shape_of(x),
+        dtype=_dtype(dtype, x),
+        mean=mean,
+        std=scale,
+    )
 
 
 @imports("Bernoulli")

@@ -3,23 +3,32 @@
 All three take `strides`, `paddings`, `dilations` and `groups`. A filter is [O, C / groups, height, width].
 
 Compiled, each is a matrix product with the image's windows, or a plain sum if each channel is a group. If the
-back end has a library, that is called instead, with contiguous [N, H, W, C] images, contiguous
+back end has a "conv2d" library, that is called instead, with contiguous [N, H, W, C] images, contiguous
 [O, height, width, C / groups] filters, and one padding for each axis.
 """
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, INT64
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, INT64, WIDE_FLOATS
 from oarlock.graph.formula import constant
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
-from oarlock.graph.ops.matmul import multiply
+from oarlock.graph.ops.matmul import multiply, multiply_into
 from oarlock.graph.ops.windows.geometry import Sweep, Sweeps, WindowOp, require_shape, sweeps
-from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, unpadded, windows
+from oarlock.graph.ops.windows.patches import (
+    WITHIN,
+    Coverage,
+    gathered,
+    padded,
+    unpadded,
+    windows,
+    windows_of,
+)
 from oarlock.graph.sizes import Shape, floor_divide, format_shape, same_size
 from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
@@ -48,15 +57,13 @@ class Convolution:
         self.shape = (self.batch, filter[0], rows.stops, columns.stops)
         self.stops, self.taps = rows.stops * columns.stops, rows.taps * columns.taps
 
-    def patch_matrices(self, loops: Loops, image: Strided) -> Strided:
-        """[groups, N * stops, taps * reads], from an [N, H, W, C] image."""
-        patches = windows(loops, image, self.sweeps).split_axis(5, self.groups, self.reads)
-        shape = (self.groups, self.batch * self.stops, self.taps * self.reads)
-        if image.shape[3] == 1 and self.sweeps[1].stride == 1:
-            # A row of one window is too short to copy well, so go tap by tap along a row of windows.
-            by_tap = patches.take_axes([5, 3, 4, 6, 0, 1, 2])
-            return _swapped(loops.reshape(by_tap, (shape[0], shape[2], shape[1])))
-        return loops.reshape(patches.take_axes([5, 0, 1, 2, 3, 4, 6]), shape)
+    def patches(self, loops: Loops, image: Strided) -> Strided:
+        """[groups, N, stops down, stops across, taps down, taps across, reads] of an [N, H, W, C] image."""
+        return (
+            windows(loops, image, self.sweeps)
+            .split_axis(5, self.groups, self.reads)
+            .take_axes([5, 0, 1, 2, 3, 4, 6])
+        )
 
     def filter_matrices(self, loops: Loops, filter: Strided) -> Strided:
         """[groups, writes, taps * reads], from an [O, height, width, reads] filter."""
@@ -98,6 +105,45 @@ def _by_tap(loops: Loops, filter: Strided) -> Strided:
 
 def _summed(loops: Loops, left: Strided, right: Strided, axes: Sequence[int]) -> Strided:
     return loops.reduce("sum", loops.map(operator.mul, left, right), axes)
+
+
+def _depthwise(loops: Loops, sweeps: Sweeps, x: Strided, filter: Strided) -> Strided:
+    (rows, columns), weights = sweeps, _by_tap(loops, filter)
+    spans = [(sweep.taps - 1) * sweep.dilation + 1 for sweep in sweeps]
+    # The kernel copies the rows under a few windows at a time to memory of a fixed size.
+    copied = spans[0] * (spans[1] + 10 * columns.stride) * (x.shape[3] + 16) * x.dtype.itemsize
+    if (
+        loops.has_library("depthwise")
+        and x.dtype in WIDE_FLOATS
+        and isinstance(copied, int)
+        and copied <= 512 * 1024
+    ):
+        result = Buffer((x.shape[0], rows.stops, columns.stops, x.shape[3]), x.dtype)
+        return loops.library(
+            "depthwise", result, x if x.strides[3] == 1 else loops.contiguous(x), weights, sweeps=sweeps
+        )
+    return _summed(loops, windows(loops, x, sweeps), weights, WITHIN).take_axes([0, 1, 2, 5])
+
+
+def _reversed(sweeps: Sweeps) -> Sweeps | None:
+    """The sweeps over the result that give the input's gradient, if there are any: with no stride."""
+    turned = []
+    for sweep in sweeps:
+        before, after = ((sweep.taps - 1) * sweep.dilation - each for each in (sweep.before, sweep.after))
+        if (
+            sweep.stride != 1
+            or not (isinstance(before, int) and isinstance(after, int))
+            or min(before, after) < 0
+        ):
+            return None
+        turned.append(Sweep(sweep.stops, sweep.taps, 1, sweep.dilation, before, after, sweep.size))
+    return turned[0], turned[1]
+
+
+def _flipped(filter: Strided) -> Strided:
+    """An [O, height, width, reads] filter turned by half a circle."""
+    _, height, width, _ = filter.shape
+    return filter.sliced(1, height - 1, height, -1).sliced(2, width - 1, width, -1)
 
 
 def _swapped(matrices: Strided) -> Strided:
@@ -154,15 +200,13 @@ class Conv2d(ConvolutionOp):
         return TensorMeta(self.sizes(x.shape, filter.shape, **attributes).shape, self.common_dtype(x, filter))
 
     def depthwise(self, loops: Loops, sweeps: Sweeps, x: Strided, filter: Strided) -> Strided:
-        return _summed(loops, windows(loops, x, sweeps), _by_tap(loops, filter), WITHIN).take_axes(
-            [0, 1, 2, 5]
-        )
+        return _depthwise(loops, sweeps, x, filter)
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, filter: Strided
     ) -> Strided:
         result = multiply(
-            loops, sizes.patch_matrices(loops, x), _swapped(sizes.filter_matrices(loops, filter))
+            loops, sizes.patches(loops, x), _swapped(sizes.filter_matrices(loops, filter)), row_axes=3
         )
         return loops.reshape(result.take_axes([1, 0, 2]), shape)
 
@@ -193,6 +237,8 @@ class Conv2dInputGrad(ConvolutionOp):
         return TensorMeta(like.shape, self.common_dtype(grad, filter))
 
     def depthwise(self, loops: Loops, sweeps: Sweeps, grad: Strided, filter: Strided) -> Strided:
+        if (turned := _reversed(sweeps)) is not None:
+            return _depthwise(loops, turned, grad, _flipped(filter))
         coverage = Coverage(loops, sweeps)
         slopes = gathered(loops, grad, coverage.numbered(lambda stop, _: stop))
         # Repeated for each image, so that both gathers have the shape of the sum and fuse with it.
@@ -203,9 +249,22 @@ class Conv2dInputGrad(ConvolutionOp):
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, grad: Strided, filter: Strided
     ) -> Strided:
+        turned = _reversed(sizes.sweeps)
+        # If the result were smaller than the input, that convolution would multiply many zeros.
+        if turned is not None and all(
+            isinstance(gain := each.size - each.stops, int) and gain >= 0 for each in turned
+        ):
+            under = (
+                windows(loops, grad, turned)
+                .split_axis(5, sizes.groups, sizes.writes)
+                .take_axes([5, 0, 1, 2, 3, 4, 6])
+            )
+            weights = _flipped(filter).split_axis(0, sizes.groups, sizes.writes).take_axes([0, 2, 3, 1, 4])
+            matrices = loops.reshape(weights, (sizes.groups, sizes.taps * sizes.writes, sizes.reads))
+            return loops.reshape(multiply(loops, under, matrices, row_axes=3).take_axes([1, 0, 2]), shape)
+        if loops.has_library("any_matmul"):
+            return self._added_to_windows(loops, sizes, shape, grad, filter)
         patches = multiply(loops, sizes.result_matrices(loops, grad), sizes.filter_matrices(loops, filter))
-        if all(each.taps == 1 and each.stride == 1 and each.extent == each.size for each in sizes.sweeps):
-            return loops.reshape(patches.take_axes([1, 0, 2]), shape)
         rows = loops.reshape(patches, (sizes.groups, sizes.batch, sizes.stops * sizes.taps, sizes.reads))
         index = Coverage(loops, sizes.sweeps).numbered(
             lambda stop, tap: stop * constant(sizes.taps, INT64) + tap
@@ -214,6 +273,41 @@ class Conv2dInputGrad(ConvolutionOp):
             rows.take_axes([1, None, None, None, None, 0, 3]), index.take_axes([*range(6), None]), sizes.reads
         )
         return loops.reshape(loops.reduce("sum", terms, WITHIN), shape)
+
+    def _added_to_windows(
+        self, loops: Loops, sizes: Convolution, shape: Shape, grad: Strided, filter: Strided
+    ) -> Strided:
+        """Each stop's gradient times the filter goes straight to its window, a row of taps at a time."""
+        rows, columns = sweeps = sizes.sweeps
+        canvas = Buffer((shape[0], rows.extent, columns.extent, shape[3]), grad.dtype).whole()
+        is_tiled = all(
+            each.dilation == 1 and each.taps == each.stride and each.stops * each.taps == each.extent
+            for each in sweeps
+        )
+        if not is_tiled:
+            loops.assemble(canvas.buffer, [(loops.map(lambda: constant(0, grad.dtype), shape=()), canvas)])
+        # Both are [groups, taps down, taps across, ...], and the taps across join the columns if they can.
+        target = (
+            windows_of(canvas, sweeps)
+            .split_axis(5, sizes.groups, sizes.reads)
+            .take_axes([5, 3, 4, 0, 1, 2, 6])
+        )
+        weights = (
+            loops.contiguous(filter).split_axis(0, sizes.groups, sizes.writes).take_axes([0, 2, 3, 1, 4])
+        )
+        if sizes.groups == 1 and columns.dilation == 1:
+            target, weights = (
+                replace(
+                    each,
+                    shape=(*each.shape[:2], 1, *each.shape[3:-1], columns.taps * sizes.reads),
+                    strides=(*each.strides[:-1], 1),
+                )
+                for each in (target, weights)
+            )
+        slopes = grad.split_axis(3, sizes.groups, sizes.writes).take_axes([3, None, None, 0, 1, 2, 4])
+        slopes = slopes.broadcast_to((*target.shape[:-1], sizes.writes))
+        multiply_into(loops, target, slopes, weights, row_axes=3, adds=not is_tiled)
+        return unpadded(canvas, sweeps)
 
     def with_library(
         self, loops: Loops, sizes: Convolution, shape: Shape, grad: Strided, filter: Strided
@@ -258,8 +352,10 @@ class Conv2dFilterGrad(ConvolutionOp):
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, grad: Strided
     ) -> Strided:
-        result = multiply(loops, _swapped(sizes.result_matrices(loops, grad)), sizes.patch_matrices(loops, x))
-        return loops.reshape(result, shape)
+        by_tap = sizes.patches(loops, x).take_axes([0, 4, 5, 6, 1, 2, 3])
+        return loops.reshape(
+            _swapped(multiply(loops, by_tap, sizes.result_matrices(loops, grad), row_axes=3)), shape
+        )
 
     def gradient(
         self, outer: Variable, out: Variable, x: Variable, grad: Variable, _: Variable, **attributes: Any

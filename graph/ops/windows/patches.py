@@ -18,19 +18,39 @@ def unpadded(canvas: Strided, sweeps: Sweeps) -> Strided:
     return canvas.sliced(1, rows.before, rows.size).sliced(2, columns.before, columns.size)
 
 
+def margins_of(canvas: Strided, sweeps: Sweeps) -> list[Strided]:
+    """Views that cover all of the canvas but the image. Two that are equally wide are one view."""
+    margins = []
+    for axis, sweep in enumerate(sweeps, 1):
+        start, after = sweep.before + sweep.size, sweep.after + sweep.overhang
+        first, last = canvas.sliced(axis, 0, sweep.before), canvas.sliced(axis, start, after)
+        if sweep.before == after:
+            both = Strided(
+                canvas.buffer, (2, *first.shape), (start * canvas.strides[axis], *first.strides), first.offset
+            )
+            margins.append(both)
+        else:
+            margins += [first, last]
+    return [margin for margin in margins if 0 not in margin.shape]
+
+
 def padded(loops: Loops, image: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:
     if all(sweep.extent == sweep.size for sweep in sweeps):
         return image
     rows, columns = sweeps
     canvas = Buffer((image.shape[0], rows.extent, columns.extent, image.shape[3]), image.dtype).whole()
     filler = loops.map(lambda: constant(fill, image.dtype), shape=())
-    return loops.assemble(canvas.buffer, [(filler, canvas), (image, unpadded(canvas, sweeps))])
+    margins = [(filler, margin) for margin in margins_of(canvas, sweeps)]
+    return loops.assemble(canvas.buffer, [*margins, (image, unpadded(canvas, sweeps))])
 
 
 def windows(loops: Loops, image: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:
     """A view, [N, stops down, stops across, taps down, taps across, C], of the padded image."""
+    return windows_of(padded(loops, image, sweeps, fill), sweeps)
+
+
+def windows_of(canvas: Strided, sweeps: Sweeps) -> Strided:
     rows, columns = sweeps
-    canvas = padded(loops, image, sweeps, fill)
     per_image, down, across, per_channel = canvas.strides
     return Strided(
         canvas.buffer,

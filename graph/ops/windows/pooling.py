@@ -11,10 +11,10 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
 from oarlock.graph.formula import Expression, call, constant, isnan, position, where
-from oarlock.graph.meta import TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweep, Sweeps, WindowOp, require_shape, sweeps
-from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, windows
+from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, windows
 from oarlock.graph.sizes import Shape
 from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
@@ -95,6 +95,22 @@ def _if_equal(winner: Expression, tap: Expression, value: Expression) -> Express
     return where(winner.equals(tap), value, 0)
 
 
+def _scattered_to_tiles(loops: Loops, sweeps: Sweeps, winners: Strided, grad: Strided) -> Strided:
+    """The gradient, [N, H, W, C], for windows that lie side by side: each pixel has at most one."""
+    (rows, columns), by_pixel = sweeps, [0, 1, 3, 2, 4, 5]
+    taps = _tap_numbers(loops, sweeps).take_axes([None, None, None, 0, 1, 2])
+    shares = loops.map(_if_equal, *(each.take_axes(by_pixel) for each in (winners, taps, grad)))
+    covered = loops.reshape(
+        shares, (grad.shape[0], rows.stops * rows.taps, columns.stops * columns.taps, grad.shape[5])
+    )
+    # What no window covers is as if it were padding.
+    left_over = [
+        Sweep(size, 1, 1, 1, 0, sweep.size - size, sweep.size)
+        for sweep, size in zip(sweeps, covered.shape[1:3], strict=True)
+    ]
+    return padded(loops, covered, (left_over[0], left_over[1]))
+
+
 @define_op
 class MaxPool2d(WindowOp):
     """NaN wins, and a window's gradient goes to its first maximum."""
@@ -157,7 +173,14 @@ class MaxPool2dGrad(WindowOp):
         self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, grad: Strided, **pooling: Any
     ) -> Strided:
         sweeps = pool_sweeps(x.shape, **pooling)
-        winners, coverage = _winners(loops, x, maxima, sweeps), Coverage(loops, sweeps)
+        winners = _winners(loops, x, maxima, sweeps)
+        if all(
+            each.dilation == 1 and each.taps == each.stride and each.extent == each.size for each in sweeps
+        ):
+            return _scattered_to_tiles(loops, sweeps, winners, _beside_windows(grad)).take_axes(
+                FROM_CHANNELS_LAST
+            )
+        coverage = Coverage(loops, sweeps)
         stops, taps = (
             coverage.numbered(lambda stop, _: stop),
             coverage.numbered(lambda _, tap: tap.astype(INT32)),

@@ -1,0 +1,183 @@
+"""Choosing a product's blocks and tasks for the sizes at hand."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from oarlock.graph.strided import Strided
+from oarlock.kernels.compiler import Binding, LibraryCall
+from oarlock.kernels.cpu.jit import compile_once
+from oarlock.kernels.cpu.products.blocks import (
+    BLOCK_BYTES,
+    MOST_BAND,
+    PACKED_STEP_BYTES,
+    Settings,
+    write_blocks,
+)
+from oarlock.kernels.cpu.products.packing import write_packing
+from oarlock.kernels.cpu.products.tiles import Tile, write_tiles
+from oarlock.kernels.cpu.target import Target
+from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
+
+# A tile's rows and one panel, at this depth, fit a 32 KiB cache.
+_DEPTH_BYTES = 1600
+# The results of one band of rows are still in that cache when the epilogue reads them.
+_BAND_BYTES = 16 * 1024
+_CACHE_LINE = 64
+
+
+class _Packer:
+    def __init__(self, call: LibraryCall, target: Target) -> None:
+        self._call, right = call, call.operands[-1]
+        self._tile = tile = Tile.of(target, right.dtype, right.shape[-1])
+        self._blocks = compile_once("blocks", target, write_blocks)
+        self._is_packed = call.attributes.get("packed", False)
+        key = ("packing", tile.dtype, tile.lanes)
+        self._packing = compile_once(key, target, lambda: write_packing(tile.dtype, tile.lanes))
+
+    def _block_depth(self, depth: int) -> int:
+        return max(1, ceiling(depth, max(1, ceiling(depth * self._tile.dtype.itemsize, _DEPTH_BYTES))))
+
+    def _padded(self, columns: int) -> int:
+        return ceiling(columns, self._tile.columns) * self._tile.columns
+
+
+class Packing(_Packer):
+    """The library kernel "pack": a matrix in the form that a product with `packed` reads."""
+
+    def tasks(
+        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
+    ) -> list[Task]:
+        (matrix,), tile = self._call.operands, self._tile
+        depth, columns = binding.size.of(matrix.shape)
+        words = [*binding.locate(matrix.buffer, matrix.offset), *binding.locate(self._call.result)]
+        words += [self._packing.address(), depth, self._block_depth(depth), self._padded(columns)]
+        words += [tile.columns, tile.dtype.itemsize, *_steps(matrix, binding)]
+        ranges = cut(columns, task_count(depth * columns, threads), tile.columns)
+        return [Task(self._blocks.address("packing_only"), words, (0, 0, *some)) for some in ranges]
+
+
+def _steps(view: Strided, binding: Binding) -> list[int]:
+    return [stride * view.dtype.itemsize for stride in binding.size.of(view.strides)]
+
+
+def _axes(sizes: Sequence[int], *steps: Sequence[int]) -> list[int]:
+    """As `Settings` lists them. Neighbours that are walked as one are merged."""
+    merged: list[list[int]] = []
+    for size, *own in reversed(list(zip(sizes, *steps, strict=True))):
+        if merged and own == [step * merged[-1][0] for step in merged[-1][1:]]:
+            merged[-1][0] *= size
+        elif size != 1:
+            merged.append([size, *own])
+    merged = merged or [[1, *[0] * len(steps)]]
+    return [len(merged), *(word for axis in merged for word in axis)]
+
+
+class Product(_Packer):
+    """The library kernel "matmul", with the attributes that `graph.ops.matmul.multiply` describes."""
+
+    def __init__(self, call: LibraryCall, target: Target) -> None:
+        super().__init__(call, target)
+        self._tiles = [
+            compile_once(tile, target, functools.partial(write_tiles, tile))
+            for tile in (self._tile, self._tile.short)
+        ]
+
+    def tasks(
+        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
+    ) -> list[Task]:
+        call, tile, size = self._call, self._tile, binding.size
+        left, right = call.operands
+        first_row, first_depth = right.rank - 2, right.rank - 2 + call.attributes.get("row_axes", 1)
+        shape, (depth, columns) = size.of(left.shape), size.of(right.shape[-2:])
+        batch, row_sizes = shape[:first_row], shape[first_row:first_depth]
+        members, rows = math.prod(batch), math.prod(row_sizes)
+        if not members * rows * columns:
+            return []
+        whole = call.result.whole()
+        result = call.attributes.get("target") or whole.reshaped((*left.shape[:first_depth], right.shape[-1]))
+        assert result is not None
+        left_steps, right_steps, result_steps = (_steps(each, binding) for each in (left, right, result))
+        if self._is_packed:
+            right_steps = [0] * right.rank
+        axes = _axes(batch, *(steps[:first_row] for steps in (left_steps, right_steps, result_steps)))
+        axes += (left_rows := _axes(row_sizes, left_steps[first_row:first_depth]))
+        axes += (left_depth := _axes(shape[first_depth:], left_steps[first_depth:]))
+        axes += _axes(row_sizes, result_steps[first_row:first_depth])
+        addresses = [
+            word for each in (left, right, result) for word in binding.locate(each.buffer, each.offset)
+        ]
+
+        itemsize, block_depth = tile.dtype.itemsize, self._block_depth(depth)
+        granule = math.lcm(tile.columns, column_multiple)
+        # Overlapping targets are kept apart by the outermost axis of the rows alone.
+        adds = call.attributes.get("adds", False)
+        row_multiple = rows // row_sizes[0] if adds else tile.rows if rows > 16 * tile.rows else 2
+        parts = self._grid(members, rows, depth, columns, threads, only_rows=adds)
+        row_ranges, column_ranges = cut(rows, parts[1], row_multiple), cut(columns, parts[2], granule)
+        granules = ceiling(max(end - start for start, end in column_ranges), granule)
+        most = max(1, BLOCK_BYTES // (2 if self._is_packed else 1) // (block_depth * granule * itemsize))
+        block_width = ceiling(granules, ceiling(granules, most)) * granule
+        row_tiles = ceiling(row_ranges[0][1], tile.rows)
+        is_across = left_rows[2] == itemsize != left_depth[2] and tile.rows * itemsize <= PACKED_STEP_BYTES
+        settings = Settings(
+            first_member=0,
+            end_member=members,
+            rows=rows,
+            depth=depth,
+            itemsize=itemsize,
+            tile_rows=tile.rows,
+            short_rows=tile.short.rows,
+            tile_columns=tile.columns,
+            block_depth=block_depth,
+            block_width=block_width,
+            band=min(max(_BAND_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_BAND),
+            packed_width=self._padded(columns) if self._is_packed else 0,
+            right_depth_step=right_steps[-2],
+            right_column_step=right_steps[-1],
+            packs_left=int(is_across and block_width >= 3 * tile.columns),
+            adds=int(adds),
+            prefetch_stride=min(ceiling(tile.columns * itemsize, row_tiles), _CACHE_LINE) * self._is_packed,
+            pack=self._packing.address(),
+            tiles=self._tiles[0].address(),
+            short_tiles=self._tiles[1].address(),
+            epilogue=epilogue[0],
+            epilogue_arguments=epilogue[1],
+        )
+        tasks = []
+        for first, end in cut(members, parts[0]):
+            words = [*addresses, *settings._replace(first_member=first, end_member=end), *axes]
+            bounds = ((*some_rows, *some) for some_rows in row_ranges for some in column_ranges)
+            tasks += [Task(self._blocks.address(), words, each) for each in bounds]
+        return tasks
+
+    def _grid(
+        self, members: int, rows: int, depth: int, columns: int, threads: int, only_rows: bool
+    ) -> tuple[int, int, int]:
+        """Into how many parts to cut the batch, the rows and the columns, so that all are done soonest."""
+        tile = self._tile
+        row_tiles, panels = ceiling(rows, tile.rows), ceiling(columns, tile.columns)
+        cycles = members * row_tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
+        most = task_count(cycles, threads)
+        if only_rows:
+            return 1, min(most, threads), 1
+
+        def cost(parts: tuple[int, int, int]) -> float:
+            # A task packs or fetches its own panels, each at the price of some tiles, and reads its own rows.
+            own = (ceiling(row_tiles, parts[1]) + (0.5 if self._is_packed else 2)) * (
+                ceiling(panels, parts[2]) + 0.3
+            )
+            count = math.prod(parts)
+            # Finer tasks even out what the threads' speeds differ by.
+            return ceiling(members, parts[0]) * own * (ceiling(count, threads) + 0.1)
+
+        counts = {min(most, threads) * factor for factor in (1, 2, 4, 8, 16, 32)}
+        grids = (
+            (member_parts, row_parts, count // member_parts // row_parts)
+            for count in sorted(counts)
+            if count <= most
+            for member_parts in {math.gcd(count, members), min(count, members)}
+            for row_parts in range(1, count // member_parts + 1)
+            if count // member_parts % row_parts == 0
+        )
+        return min(grids, key=cost)
