@@ -1,81 +1,93 @@
-"""The short way through a run, for a plan that is one segment on the host and for shapes that it has met.
+"""The short way through a run, for a plan that is one segment on the host and for feeds like the last.
 
 A small step takes less time than the general way's bookkeeping.
 """
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+import itertools
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope
-from oarlock.executor.segments.step import Bound, SegmentStep
-from oarlock.graph.dtypes import DType
+from oarlock.executor.segments.step import SegmentStep
+from oarlock.executor.state import MOST_SNAPSHOTS, Snapshot
 from oarlock.kernels.caches import remember
 from oarlock.kernels.context import HostArray
+from oarlock.kernels.versions import CHANGES
 
-_MOST_SHAPES = 128
+Shortcut = Callable[[dict[str, Any]], list[HostArray] | None]
+_MOST_SHAPES = 32
 
 
-def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """Unlike `itemgetter`'s, its result is a sequence for any number of positions."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+class Shortcuts:
+    """Those of one plan in one scope. They hold the state's arrays, so they go when a snapshot would."""
+
+    latest: Shortcut
+
+    def __init__(self, versions: object) -> None:
+        self.versions = versions
+        self.made: dict[tuple[Any, ...], Shortcut] = {}
 
 
 class DirectRun:
-    def __init__(self, runner: Runner, step: SegmentStep, order: list[int] | None) -> None:
-        """`order` gives each fetch's place among the step's outputs, unless those are in order already."""
-        self._state, self._rest, self._step, self._order = runner.state, runner.rest, step, order
-        self._known: dict[tuple[Any, ...], tuple[Bound, Callable[[list[Any]], Sequence[Any]]]] = {}
+    """`CHANGES.snapshots[self, id(scope)].latest(feed)` gives the fetches, or None with nothing done."""
+
+    def __init__(self, runner: Runner, step: SegmentStep) -> None:
+        self._state, self._rest, self._step = runner.state, runner.rest, step
+        self._order = [step.segment.outputs.index(each) for each in runner.plan.flow.fetches]
+        self._runs = itertools.count()
 
     @staticmethod
     def of(runner: Runner) -> "DirectRun | None":
         step, flow = runner.sole_segment, runner.plan.flow
         if step is None or not flow.place.is_host or step.segment.read_as_sizes:
             return None
-        outputs = step.segment.outputs
-        if flow.writes.keys() != step.segment.updates.keys() or sorted(map(id, outputs)) != sorted(
-            map(id, flow.fetches)
-        ):
-            return None
-        return DirectRun(
-            runner, step, None if outputs == flow.fetches else [outputs.index(each) for each in flow.fetches]
+        is_fetched_once = sorted(map(id, step.segment.outputs)) == sorted(map(id, flow.fetches))
+        return (
+            DirectRun(runner, step)
+            if is_fetched_once and flow.writes.keys() == step.segment.updates.keys()
+            else None
         )
+
+    def is_worth_it(self) -> bool:
+        return next(self._runs) >= 2
 
     def learn(self, feeds: list[HostArray], scope: Scope) -> None:
         """Feeds like these have just passed every check."""
-        bound = self._step.bound_for(
-            [*feeds, *(self._state.read(scope).arrays if self._state else ()), *self._rest]
-        )
-        key: tuple[tuple[int, ...] | DType, ...] = tuple(
-            each for array in feeds for each in (array.shape, array.dtype)
-        )
-        remember(self._known, key, (bound, _picker(bound.passed)), _MOST_SHAPES)
+        before, key = CHANGES.last_rebinding, (self, id(scope))
+        snapshot = self._state.read(scope) if self._state else Snapshot([], [], [])
+        versions, arrays = snapshot.versions(), [*feeds, *snapshot.arrays, *self._rest]
+        shapes = tuple([feed.shape for feed in feeds])
+        if (known := CHANGES.snapshots.get(key)) is None or known.versions != versions:
+            known = Shortcuts(versions)
+        if (shortcut := known.made.get(shapes)) is None:
+            bound = self._step.bound_for(arrays)
+            inputs = [None if number < len(feeds) else arrays[number] for number in bound.passed]
+            prepared = self._step.prepared(bound, versions)
+            if prepared is None:
+                return
+            places = {number: position for position, number in enumerate(bound.passed)}
+            examples = [(feed, places.get(number, -1)) for number, feed in enumerate(feeds)]
+            shortcut = bound.executable.shortcut([*inputs, *prepared], examples)  # type: ignore[attr-defined]
+            if prepared or snapshot.watched or self._order != sorted(self._order):
+                shortcut = self._attended(shortcut, snapshot, versions)
+            remember(known.made, shapes, shortcut, _MOST_SHAPES)
+        known.latest = shortcut
+        remember(CHANGES.snapshots, key, known, MOST_SNAPSHOTS)
+        if CHANGES.last_rebinding != before:
+            CHANGES.snapshots.pop(key, None)
 
-    def run(self, arrays: list[Any], scope: Scope) -> list[HostArray] | None:
-        """The fetches, or None, with nothing done, if the feeds have to go the general way."""
-        key: tuple[Any, ...] = ()
-        for array in arrays:
-            if type(array) is not np.ndarray or not ((flags := array.flags).c_contiguous and flags.aligned):
+    def _attended(self, native: Shortcut, snapshot: Snapshot, versions: object) -> Shortcut:
+        order = self._order
+
+        def run(feed: dict[str, Any]) -> list[HostArray] | None:
+            if (latest := snapshot.versions()) is not versions and latest != versions:
                 return None
-            key += (array.shape, array.dtype)
-        if (known := self._known.get(key)) is None:
-            return None
-        bound, pick = known
-        snapshot = self._state and self._state.read(scope)
-        arrays += snapshot.arrays + self._rest if snapshot else self._rest
-        inputs = [*pick(arrays)]
-        if bound.variant.preparation is not None:
-            inputs += self._step.prepare(bound, arrays, snapshot and snapshot.versions())
-        try:
-            results = bound.executable.run(inputs)
-        except MemoryError as error:
-            raise bound.variant.main.out_of_memory(bound.size, error) from None
-        finally:
-            if snapshot and snapshot.watched:
-                snapshot.mark_updated()
-        return results if self._order is None else [results[position] for position in self._order]
+            try:
+                results = native(feed)
+            finally:
+                if snapshot.watched:
+                    snapshot.mark_updated()
+            return results and [results[position] for position in order]
+
+        return run

@@ -31,9 +31,11 @@ from oarlock.kernels.context import Array
 from oarlock.kernels.lod import require_cover
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
+from oarlock.kernels.versions import CHANGES
 
 _MOST_PLANS = 32
 _MOST_SHAPES = 256
+_SHORTCUTS = CHANGES.snapshots
 _default_place: Place = HOST
 
 
@@ -140,12 +142,12 @@ class Executor:
                 return self._run_on_device(program, feed, fetch_list, scope, return_numpy)
 
         runner, feeds, direct = self._prepared(program, feed, (), fetch_list, return_numpy)
-        if (
-            direct
-            and Recording.active is None
-            and (results := direct.run([*feed.values()], scope)) is not None
-        ):
-            return results
+        if (known := _SHORTCUTS.get((direct, id(scope)))) is not None and Recording.active is None:
+            try:
+                if (results := known.latest(feed)) is not None:
+                    return results  # type: ignore[no-any-return]
+            except MemoryError:
+                pass  # The general way says which op asked for it.
         arrays = []
         for each, array in zip(feeds, feed.values()):  # noqa: B905 (the keyword costs as much as the loop)
             is_ready = type(array) is np.ndarray and array.dtype is each.dtype and array.shape in each.shapes
@@ -153,7 +155,8 @@ class Executor:
                 array = each.checked(array)
             arrays.append(array)
         results = runner.run(arrays.copy(), scope)
-        if direct:
+        # Making a shortcut takes a compile, which a program that runs only once or twice would not repay.
+        if direct and (known is not None or direct.is_worth_it()):
             direct.learn(arrays, scope)
         return results if return_numpy else as_tensors(runner.plan.flow, results)
 

@@ -47,7 +47,9 @@ class Runner:
         self.rest = [
             array if value.place.is_host else self._context.to_device(array)
             for value, array in flow.constants.items()
-        ] + [None] * (len(computed) + 1)
+        ] + [None] * len(computed)
+        # The last stands for the versions of the state, of which there may be none.
+        self.rest.append([])
 
         writes = {name: value for name, value in flow.writes.items() if name not in updated}
         self._writes = [(name, value.place) for name, value in writes.items()]

@@ -17,7 +17,7 @@ from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
 from oarlock.kernels.versions import CHANGES
 
-_MOST_SNAPSHOTS = 64
+MOST_SNAPSHOTS = 64
 _RATE = ((), FLOAT64, HOST)
 
 
@@ -68,7 +68,7 @@ class StateReader:
                 tensor.is_watched = True
             CHANGES.rebound()  # Plans that update them must see that.
         snapshot = remember(
-            CHANGES.snapshots, (self, id(scope)), Snapshot(tensors, fixed, updated), _MOST_SNAPSHOTS
+            CHANGES.snapshots, (self, id(scope)), Snapshot(tensors, fixed, updated), MOST_SNAPSHOTS
         )
         if CHANGES.last_rebinding != before:
             CHANGES.snapshots.pop((self, id(scope)), None)

@@ -6,7 +6,7 @@ Python number takes the dtype of the expression it meets.
 
 from typing import Any, TypeAlias
 
-from oarlock.graph.dtypes import BOOL, INT64, DType, exact_number
+from oarlock.graph.dtypes import BOOL, FLOAT32, INT64, DType, exact_number
 from oarlock.graph.sizes import Size, SymbolicSize
 
 # What `oarlock.ops.formula` offers to custom ops.
@@ -129,6 +129,11 @@ def isnan(x: Expression) -> Expression:
 
 def exp(x: Expression) -> Expression:
     return call("exp", x)
+
+
+def one_plus_exp(x: Expression) -> Expression:
+    """In float32 it may overflow from 88.4 on, where its reciprocal is no longer a normal number."""
+    return call("one_plus_exp", x) if x.dtype == FLOAT32 else exp(x) + 1
 
 
 def log(x: Expression) -> Expression:

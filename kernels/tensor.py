@@ -8,6 +8,7 @@ import numpy as np
 from oarlock.graph.dtypes import DType, as_dtype
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.kernels.context import Array, HostArray
+from oarlock.kernels.cpu.memory import on_cache_line
 from oarlock.kernels.lod import Offsets, checked_offsets, covers, offsets_of_lengths
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.versions import CHANGES
@@ -55,6 +56,7 @@ class Tensor:
                 else there.copy(order="C")
             )
         as_dtype(copy.dtype)
+        copy = on_cache_line(copy) if target.is_host else copy
         self.hold(context.to_device(copy) if there is None and not target.is_host else copy, target)
 
     def move_to(self, place: Place) -> None:

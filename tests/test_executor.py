@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -529,3 +530,33 @@ def test_an_unknown_mode(place):
     with pytest.raises(ValueError) as raised:
         static.Executor(place, mode="fast")
     assert_says(raised, "'fast'", "compiled", "reference")
+
+
+def test_a_program_that_has_run_often_still_checks_and_owns_everything(place):
+    total = static.create_global_var([], 0.0, "float32", persistable=True, name="total")
+    x, index = static.data("x", [None, 2]), static.data("index", [], "int64")
+    picked = oarlock.gather(x, index)
+    fetches = [picked * 2, x + oarlock.assign(total + picked.sum(), total)][::-1]
+    executor, values = static.Executor(place), np.float32([[1, 2], [3, 4], [5, 6]])
+    executor.run(static.default_startup_program())
+    kept, expected = [], 0
+    references = sys.getrefcount(values)
+    for fed in [values, values.T.copy().T, values[:2], values.tolist(), values.astype(">f4"), values[::-1]]:
+        for _ in range(5):
+            expected += np.sum(fed[1])
+            kept.append(
+                (
+                    executor.run(feed={"x": fed, "index": np.array(1)}, fetch_list=fetches),
+                    np.add(fed, expected),
+                )
+            )
+        with pytest.raises(IndexError, match="index 7"):
+            executor.run(feed={"x": fed, "index": np.array(7)}, fetch_list=fetches)
+        for wrong in (values.astype("float64"), values.view("int32"), values.ravel(), values.reshape(2, 3)):
+            with pytest.raises(ValueError, match="feed 'x' has"):
+                executor.run(feed={"x": wrong, "index": np.array(1)}, fetch_list=fetches)
+    for (shifted, doubled), wanted in kept:
+        np.testing.assert_array_equal(shifted, wanted)
+        assert doubled.tolist() == [6, 8]
+    del fed, wrong
+    assert sys.getrefcount(values) == references

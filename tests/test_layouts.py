@@ -115,7 +115,7 @@ def test_bias_and_activation_fuse_into_the_product(x):
 
 
 def test_a_sum_over_images_fuses_with_channels_last_arithmetic(x):
-    assert ["transfer_layout", "exp", "sum"] in kernels([oarlock.exp(channels_last(x)).sum([0, 2, 3])])
+    assert ["exp", "sum"] in [ops[-2:] for ops in kernels([oarlock.exp(channels_last(x)).sum([0, 2, 3])])]
 
 
 def softmax(values, axis):

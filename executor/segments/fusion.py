@@ -114,7 +114,7 @@ def _absorb(
     if (
         space is None
         or source.is_late != group.is_late
-        or loop.scatter is not None
+        or (loop.scatter is not None and not _can_feed_scatter(source, loop))
         or (source.head and group.head)
         or (head and space.reduced)
         or group.parts + source.parts > _MOST_PARTS
@@ -130,6 +130,12 @@ def _absorb(
     group.loops += source.loops
     group.parts += source.parts
     return True
+
+
+def _can_feed_scatter(source: Group, scatter: Loop) -> bool:
+    """Only plain elementwise work, and none that reads what the scatter may be updating in place."""
+    is_plain = source.head is None and source.space == Space(scatter.shape)
+    return is_plain and not any(scatter.base in loop.reads for loop in source.loops)
 
 
 def _lines_up(space: Space, loop: Loop, read: Access, writer: Loop | Call) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import FLOAT64, INT64
+from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
 from oarlock.graph.formula import Expression, constant
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
@@ -30,9 +30,11 @@ class Loop:
     formula: Expression
     target: Access
     reduced: tuple[int, ...] = ()
-    # For a scatter: the element offset and its validity, and how the formula meets what is there.
+    # For a scatter: the element offset and its validity, how the formula meets what is there, and whose
+    # copy that is.
     scatter: tuple[Expression, Expression] | None = None
     combine: str = "assign"
+    base: Buffer | None = None
     # False where several loops write one buffer, so that no reader can share a kernel with them.
     is_sole_writer: bool = True
     ops: list[Node] = field(default_factory=list)
@@ -149,6 +151,7 @@ class LoopCollector:
         self.fixed = set(fixed)
         # The shape of the loop that wrote each buffer, element by element in row-major order.
         self._spaces: dict[Buffer, Shape] = {}
+        self._tests: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
         self.work: list[Loop | Call] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
         self._stored: dict[Buffer, Buffer] = {}
@@ -194,6 +197,19 @@ class LoopCollector:
             if kept <= 2 * sources + _FEW_ELEMENTS:
                 self.fixed.add(result)
 
+    def _in_shape(self, operand: Strided, shape: Shape, finer: Shape) -> Strided | None:
+        """A comparison is made again in the finer shape, where it need not be stored."""
+        if (
+            operand.buffer in self._tests
+            and operand.is_whole
+            and operand.shape == shape == operand.buffer.shape
+        ):
+            formula, compared = self._tests[operand.buffer]
+            split = [each.broadcast_to(shape).reshaped(finer) for each in compared]
+            if None not in split:
+                return self.map(formula, *filter(None, split), shape=finer)
+        return operand.broadcast_to(shape).reshaped(finer)
+
     def is_fixed(self, view: Strided) -> bool:
         return view.buffer in self.fixed and is_static((*view.shape, *view.strides, view.offset))
 
@@ -218,11 +234,13 @@ class LoopCollector:
             shape = broadcast_shapes(*(operand.shape for operand in operands))
         if (finer := self._finer_shape(operands, shape)) is not None:
             # In its producer's shape this loop can share a kernel with that.
-            split = [operand.broadcast_to(shape).reshaped(finer) for operand in operands]
+            split = [self._in_shape(operand, shape, finer) for operand in operands]
             if None not in split:
                 return self.reshape(self.map(formula, *filter(None, split), shape=finer), shape)
         element = formula(*(self._element(operand, shape) for operand in operands))
         result = Buffer(shape, element.dtype).whole()
+        if element.dtype == BOOL:
+            self._tests[result.buffer] = (formula, operands)
         parts = list(walk(element))
         varies = any(
             part.kind == "check" or (isinstance(part.detail, Access) and part.detail.strides)
@@ -308,7 +326,12 @@ class LoopCollector:
         updates: Strided,
     ) -> Strided:
         result, shape = Buffer(base.shape, base.dtype).whole(), updates.shape
-        (rows, stride), row = view(result), self._element(index, shape)
+        rows, stride = view(result)
+        if (finer := self._finer_shape([updates], shape)) is not None:
+            split = [each.broadcast_to(shape).reshaped(finer) for each in (rows, index, updates)]
+            if None not in split:
+                (rows, index, updates), shape = filter(None, split), finer
+        row = self._element(index, shape)
         # If the result updates the base in place, this copies each element onto itself and is dropped.
         self._append(base.shape, self._element(base, base.shape), result, [base], is_sole_writer=False)
         scatter = (row * constant(stride, INT64), row >= 0)
@@ -319,6 +342,7 @@ class LoopCollector:
             [index, updates],
             scatter=scatter,
             combine=kind,
+            base=base.buffer,
             is_sole_writer=False,
         )
         return result

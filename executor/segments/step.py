@@ -58,7 +58,7 @@ class SegmentStep:
         bound = self.bound_for(arrays)
         inputs = [arrays[number] for number in bound.passed]
         if bound.variant.preparation is not None:
-            inputs += self.prepare(bound, arrays, arrays[-1])
+            inputs += self._prepare(bound, arrays)
         try:
             arrays[self._outputs] = bound.executable.run(inputs)
         except MemoryError as error:
@@ -75,7 +75,7 @@ class SegmentStep:
         inputs, main = [arrays[number] for number in bound.passed], bound.variant.main
         if bound.variant.preparation is not None:
             with recording.event("prepare weights", "op"):
-                inputs += self.prepare(bound, arrays, arrays[-1])
+                inputs += self._prepare(bound, arrays)
         numbers = {kernel: number for number, kernel in enumerate(main.kernels)}
 
         def observe(kernel: FusedKernel) -> AbstractContextManager[None]:
@@ -100,10 +100,17 @@ class SegmentStep:
         unknowns = self._unknowns(arrays)
         return self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
 
-    def prepare(self, bound: Bound, arrays: list[Array], versions: object) -> list[Array]:
-        variant = bound.variant
-        if (kept := self._prepared.get(variant)) is not None and kept[0] == versions:
-            return kept[1]
+    def prepared(self, bound: Bound, versions: object) -> list[Array] | None:
+        """What the preparation has made of these versions of the state, or None if it has yet to run."""
+        if bound.variant.preparation is None:
+            return []
+        kept = self._prepared.get(bound.variant)
+        return kept[1] if kept is not None and kept[0] == versions else None
+
+    def _prepare(self, bound: Bound, arrays: list[Array]) -> list[Array]:
+        variant, versions = bound.variant, arrays[-1]
+        if (kept := self.prepared(bound, versions)) is not None:
+            return kept
         assert variant.preparation is not None
         self._prepared.pop(variant, None)
         executable, passed = self._executable(variant, variant.preparation, bound.size)

@@ -9,7 +9,7 @@ from typing import Any
 from oarlock.graph.builder import apply, elementwise
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
-from oarlock.graph.formula import Expression, call, exp, log, where
+from oarlock.graph.formula import Expression, call, exp, log, one_plus_exp, where
 from oarlock.graph.ops.elementwise import ElementwiseOp, choose
 from oarlock.graph.variable import Variable
 
@@ -92,7 +92,7 @@ class Gelu(ElementwiseOp):
 
     def formula(self, x: Expression, *, approximate: bool) -> Expression:
         if approximate:
-            return x / (exp(x * (x * x * -_CUBIC - _LINEAR)) + 1)
+            return x / one_plus_exp(x * (x * x * -_CUBIC - _LINEAR))
         return x * _normal_cdf(x)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, approximate: bool) -> Variable:

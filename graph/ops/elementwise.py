@@ -21,7 +21,7 @@ from oarlock.graph.dtypes import (
     promote,
     promote_with_scalar,
 )
-from oarlock.graph.formula import Expression, call, constant, exp, isnan, sqrt, where
+from oarlock.graph.formula import Expression, call, constant, isnan, one_plus_exp, sqrt, where
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, broadcast_shapes
 from oarlock.graph.strided import Loops, Strided
@@ -202,7 +202,7 @@ _function("log2", lambda grad, out, x: grad / (x * math.log(2)))
 _function("log10", lambda grad, out, x: grad / (x * math.log(10)))
 _unary("rsqrt", lambda x: 1 / sqrt(x), lambda grad, out, x: grad * -0.5 * out / x, FLOATS)
 _unary("reciprocal", lambda x: 1 / x, lambda grad, out, x: -grad * out * out, FLOATS)
-_unary("sigmoid", lambda x: 1 / (exp(-x) + 1), lambda grad, out, x: grad * out * (1 - out), FLOATS)
+_unary("sigmoid", lambda x: 1 / one_plus_exp(-x), lambda grad, out, x: grad * out * (1 - out), FLOATS)
 _unary("relu", lambda x: where(x < 0, 0, x), lambda grad, out, x: choose(out > 0, grad, 0))
 _unary("square", lambda x: x * x, lambda grad, out, x: grad * 2 * x)
 _unary("neg", operator.neg, lambda grad, out, x: -grad, on_sizes=operator.neg)

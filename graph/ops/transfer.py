@@ -24,7 +24,9 @@ class TransferLayout(ElementwiseOp):
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
         """Within a segment a view may lie that way already, and is then not copied."""
         (x,) = operands
-        if x.take_axes(out.memory_order).is_contiguous:
+        # A few channels fill no vector, and a product that takes any strides reads them where they lie.
+        is_thin = out.channels_last and isinstance(x.shape[1], int) and x.shape[1] <= 4
+        if x.take_axes(out.memory_order).is_contiguous or (is_thin and loops.has_library("any_matmul")):
             return x
         return super().lower(loops, out, x, **attributes)
 

@@ -40,6 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
 _FLOAT32_FUNCTIONS = {
     "exp": vector_math.exp,
+    "one_plus_exp": vector_math.one_plus_exp,
     "log": vector_math.log,
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,

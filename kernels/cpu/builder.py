@@ -35,6 +35,13 @@ def _literal(number: float, dtype: DType) -> str:
     return str(int(np.array(number, dtype).view(np.int16) if dtype in HALVES else number))
 
 
+def _pieces(total: int) -> list[tuple[int, int]]:
+    """(start, length) for the powers of two that add up to `total`, the largest first."""
+    return [
+        (total & -(2 << bit), 1 << bit) for bit in reversed(range(total.bit_length())) if total >> bit & 1
+    ]
+
+
 class Value:
     __slots__ = ("dtype", "function", "lanes", "text")
 
@@ -209,6 +216,16 @@ class Value:
         )
 
 
+class _KnownMask(Value):
+    """The first `count` lanes."""
+
+    def __init__(self, function: "Function", count: int, lanes: int) -> None:
+        super().__init__(
+            function, f"<{', '.join(f'i1 {int(lane < count)}' for lane in range(lanes))}>", BOOL, lanes
+        )
+        self.count = count
+
+
 class Variable:
     """A value that loops and branches can change."""
 
@@ -258,8 +275,10 @@ class Function:
         listed = ", ".join(f"{_type(dtype)} {lane}" for lane in range(lanes))
         return Value(self, f"<{listed}>" if lanes > 1 else "0", dtype, lanes)
 
-    def first_lanes(self, count: Value, lanes: int) -> Value:
+    def first_lanes(self, count: Value | int, lanes: int) -> Value:
         """A mask of the first `count` lanes."""
+        if isinstance(count, int):
+            return _KnownMask(self, count, lanes)
         return self.lane_numbers(lanes, INT32) < count.at_most(lanes).astype(INT32)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
@@ -310,6 +329,10 @@ class Function:
             value = value.astype(UINT8)
         if mask is None and address.lanes == 1:
             self.write(f"store {value}, {self._pointer(address)}, align 1")
+        elif isinstance(mask, _KnownMask) and address.lanes == 1:
+            # Masked stores are very slow on some processors.
+            for start, count in _pieces(mask.count):
+                self.store(address + start * value.dtype.itemsize, value.shuffle(range(start, start + count)))
         elif mask is not None and value.lanes == 1:
             with self.when(mask):
                 self.store(address, value)
@@ -409,11 +432,12 @@ class Function:
             leave.when(following >= stop)
 
     def finish(self, result: Operand = 0) -> None:
-        self.write(f"ret {self.word(result)}")
+        """Returns. What is written after this is never reached, unless a branch ends there."""
+        self.write(f"ret {self.word(result)}\n{self._label()}:")
 
     def __str__(self) -> str:
         head = f"define i64 @{self.name}({', '.join(map(str, self.parameters))}) nounwind {{"
-        return "\n".join([head, *self._slots, *self._lines, "}"])
+        return "\n".join([head, *self._slots, *self._lines, "unreachable", "}"])
 
 
 class Exit:

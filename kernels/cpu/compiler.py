@@ -30,6 +30,7 @@ from oarlock.kernels.cpu.loop_nest import Part
 from oarlock.kernels.cpu.memory import lease_arena, result_allocator, return_arena
 from oarlock.kernels.cpu.products.binding import Packing, Product
 from oarlock.kernels.cpu.runtime import ARENA_HEADER, runtime, thread_count
+from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut
 from oarlock.kernels.cpu.target import Target, current_target
 from oarlock.kernels.cpu.tasks import LibraryKernel, cut, task_count
 
@@ -38,8 +39,7 @@ _LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
     "pack": Packing,
     "depthwise": Depthwise,
 }
-# Tasks that share a row cut it on whole cache lines, which are whole vectors too.
-_COLUMN_MULTIPLE = 64
+_CACHE_LINE = 64
 
 # The tasks that run side by side, as `runtime` describes them.
 Launch: TypeAlias = list[tuple[int, ...]]
@@ -135,28 +135,32 @@ class CPUExecutable:
         rows = results // columns
         finest = task_count(math.prod(shape) * cycles_per_element, thread_count())
         tasks = min(finest, thread_count())
-        if form.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= tasks:
+        if form.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= finest:
             spans = [
                 range(*span)
-                for span in cut(shape[first], tasks, form.lanes if first == len(shape) - 1 else 1)
+                for span in cut(shape[first], finest, form.lanes if first == len(shape) - 1 else 1)
             ]
             scratch = self._reserve(len(spans) * loop_nest.part_bytes(nest))
             parts = [Part(span, number, 0, scratch) for number, span in enumerate(spans)]
             launches = (parts, [Part(range(0), -1, len(spans), scratch)])
             return [[(*task(part), 0, rows, 0, columns) for part in launch] for launch in launches]
+        # Tasks that share a row cut it on whole vectors and whole cache lines.
+        written = (nest.accesses[store.access].buffer for store in nest.stores)
+        multiple = max(form.lanes, *(_CACHE_LINE // each.dtype.itemsize for each in written if each))
         if any(store.offset is not None for store in nest.stores):
             # Rows of a scatter may add to the same elements.
-            row_parts, column_parts = 1, 1 if loop_nest.columns_collide(nest) else tasks
+            shares_lines = loop_nest.columns_collide(nest) or columns % multiple
+            row_parts, column_parts = 1, 1 if shares_lines else tasks
         else:
             tasks = finest
             row_parts = (
                 tasks
-                if rows >= 8 * tasks or nest.reduced[-1] or columns < tasks * _COLUMN_MULTIPLE
+                if rows >= 8 * tasks or nest.reduced[-1] or columns < tasks * multiple
                 else math.gcd(rows, tasks)
             )
             column_parts = tasks // row_parts
         whole = task(Part())
-        column_ranges = cut(columns, column_parts, _COLUMN_MULTIPLE)
+        column_ranges = cut(columns, column_parts, multiple)
         return [[(*whole, *some_rows, *some) for some_rows in cut(rows, row_parts) for some in column_ranges]]
 
     def run(self, inputs: list[HostArray]) -> list[HostArray]:
@@ -170,6 +174,12 @@ class CPUExecutable:
         finally:
             return_arena(arena)
         return results
+
+    def shortcut(
+        self, inputs: Sequence[HostArray | None], feeds: Sequence[tuple[HostArray, int]]
+    ) -> Shortcut:
+        """See `make_shortcut`."""
+        return make_shortcut(self._table, self._arena_bytes, inputs, feeds, self._allocators, self)
 
     def run_observed(
         self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]

@@ -26,10 +26,13 @@ from oarlock.kernels.cpu.target import Target
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
 _MOST_SPLIT_ROWS = 64
+# The same if the results lie side by side. Each thread then reads the rows that it has written.
+_MOST_SPLIT_COLUMNS = 1024
 _MOST_UNROLLED = 4
 _MOST_NARROW_TERMS = 32
 _CYCLES = {
     "exp": 8,
+    "one_plus_exp": 6,
     "log": 10,
     "tanh": 12,
     "erf": 18,
@@ -46,8 +49,8 @@ class Form(NamedTuple):
     """What the code makes of the sizes that are known."""
 
     lanes: int
-    # Whether a row may end within a vector.
-    has_tail: bool
+    # How many elements are left after a row's whole vectors, if that is known.
+    tail: int | None
     # For each axis: its size if it is a short reduced one, whose loop is written out.
     unrolled: tuple[int | None, ...]
     # Whether each lane adds so few terms that float32 is as accurate as NumPy's pairwise sum.
@@ -64,13 +67,13 @@ def form_of(nest: LoopNest, target: Target) -> Form:
     )
     is_short = isinstance(terms, int) and terms <= _MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
     can_split = _can_split(nest) and not is_short
-    return Form(lanes, not (isinstance(last, int) and last % lanes == 0), unrolled, is_short, can_split)
+    return Form(lanes, last % lanes if isinstance(last, int) else None, unrolled, is_short, can_split)
 
 
 def _can_split(nest: LoopNest) -> bool:
     rows = nest.extent(reduced=False)
-    passes = nest.passes()
-    return any(nest.reduced) and isinstance(rows, int) and rows <= _MOST_SPLIT_ROWS and len(passes) == 1
+    passes, most = nest.passes(), _MOST_SPLIT_ROWS if nest.reduced[-1] else _MOST_SPLIT_COLUMNS
+    return any(nest.reduced) and isinstance(rows, int) and rows <= most and len(passes) == 1
 
 
 def columns_collide(nest: LoopNest) -> bool:
@@ -103,7 +106,7 @@ def _lanes(nest: LoopNest, target: Target) -> int:
     body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
     widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
     has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
-    has_long_chain = any(each.kind in ("exp", "log", "tanh", "erf", "normcdf") for each in body)
+    has_long_chain = any(_CYCLES.get(each.kind, 0) >= 6 for each in body)
     registers = 1 if len(body) >= 48 else 4 if has_long_rows and has_long_chain else 2
     lanes, length = target.vector_bytes // widest, nest.shape[-1]
     # A short row is better off with fewer, if that leaves it no tail.
@@ -153,7 +156,7 @@ class Part:
 
 
 def part_bytes(nest: LoopNest) -> int:
-    return sum(each.kind in REDUCTIONS for each in nest.instructions) * _MOST_SPLIT_ROWS * WORD
+    return sum(each.kind in REDUCTIONS for each in nest.instructions) * _MOST_SPLIT_COLUMNS * WORD
 
 
 def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) -> list[int]:
@@ -240,11 +243,25 @@ class _Writer:
         function = self._function
         if len(axes) < 2:
             with function.loop(first, end) as row:
-                yield self._unravelled(self._start, axes, row), row
+                yield (
+                    self._moved(self._start, axes[0], row)
+                    if axes
+                    else replace(self._start, known=dict(self._start.known)),
+                    row,
+                )
             return
-        size = self._shape[axes[-1]]
+        size, (slowest, *middle) = self._shape[axes[-1]], axes[:-1]
+        # The outer axes are counted with carries, so only the first point takes divisions.
+        rest, counters = first / size, {}
+        for axis in reversed(middle):
+            counters[axis], rest = Variable(rest % self._shape[axis]), rest / self._shape[axis]
+        counters[slowest] = Variable(rest)
         with function.loop(first / size, (end + size - 1) / size) as outer:
-            point, passed = self._unravelled(self._start, axes[:-1], outer), outer * size
+            point, passed, carry = self._start, outer * size, function.word(1)
+            for axis, counter in counters.items():
+                point, following = self._moved(point, axis, counter.value), counter.value + carry
+                wraps = following >= self._shape[axis]
+                counter.value, carry = wraps.choose(0, following), wraps.astype(INT64)
             self._evaluate(point, roots)
             with function.loop((first - passed).at_least(0), (end - passed).at_most(size)) as index:
                 yield self._moved(point, axes[-1], index), passed + index
@@ -256,12 +273,6 @@ class _Writer:
             for cursor, step in zip(point.cursors, steps, strict=True)
         ]
         return _Point(cursors, point.axes | {axis}, dict(point.known), point.remaining)
-
-    def _unravelled(self, point: _Point, axes: Sequence[int], flat: Value) -> _Point:
-        point = replace(point, known=dict(point.known))
-        for axis in reversed(axes[1:]):
-            point, flat = self._moved(point, axis, flat % self._shape[axis]), flat / self._shape[axis]
-        return self._moved(point, axes[0], flat) if axes else point
 
     def _reduced_points(self, point: _Point, axes: Sequence[int], roots: list[int]) -> Iterator[_Point]:
         """The caller's loop body is written once, or for each point of the axes that are unrolled."""
@@ -324,7 +335,7 @@ class _Writer:
         function, mask = self._function, self._mask(point)
         for index, (number, accumulator) in enumerate(accumulators.items()):
             dtype, lanes = accumulator.wide_dtype, 1 if point.remaining is None else self._lanes
-            first = self._scratch + index * _MOST_SPLIT_ROWS * WORD + row_number * dtype.itemsize
+            first = self._scratch + index * _MOST_SPLIT_COLUMNS * WORD + row_number * dtype.itemsize
             with function.when(self._part >= 0):
                 function.store(first + self._part * part_bytes(self._nest), accumulator.wide_result(), mask)
             with function.loop(0, self._earlier_parts) as part:
@@ -332,19 +343,19 @@ class _Writer:
             point.known[number] = accumulator.result()
 
     def _mask(self, point: _Point) -> Value | None:
-        return (
-            None
-            if point.remaining is None or self._lanes == 1 or not self._form.has_tail
-            else self._function.first_lanes(point.remaining, self._lanes)
-        )
+        """Of the lanes that are within the row, for a vector that may be its last."""
+        if point.remaining is None or self._lanes == 1 or self._form.tail == 0:
+            return None
+        return self._function.first_lanes(point.remaining, self._lanes)
 
     def _full_or_tail(self, point: _Point) -> Iterator[Value | None]:
         """Writes the caller's loop body for a whole vector, and again, masked, for the last of a row."""
-        if point.remaining is None or self._lanes == 1 or not self._form.has_tail:
+        if point.remaining is None or self._lanes == 1 or self._form.tail == 0:
             yield None
         else:
+            tail = self._form.tail
             for is_full in self._function.either(point.remaining >= self._lanes):
-                yield None if is_full else self._mask(point)
+                yield None if is_full else self._function.first_lanes(tail or point.remaining, self._lanes)
 
     def _lane_cursors(self, point: _Point, access: int, always: bool = False) -> Value:
         """One address if the lanes are adjacent or all the same, unless `always`; otherwise one for each."""

@@ -12,10 +12,11 @@ from oarlock.kernels.context import HostArray
 _ALIGNMENT = 128
 # Below this, aligning an array takes longer than it saves.
 _LEAST_ALIGNED_BYTES = 64 * 1024
+_LEAST_ALIGNED_STATE = 1024
 
 # One for each run that has been in progress at once. Popping and appending are atomic.
-_idle_arenas: list[HostArray] = []
-return_arena = _idle_arenas.append
+idle_arenas: list[HostArray] = []
+return_arena = idle_arenas.append
 
 
 def aligned_bytes(size: int) -> HostArray:
@@ -27,7 +28,7 @@ def aligned_bytes(size: int) -> HostArray:
 def lease_arena(size: int) -> HostArray:
     """At least `size` bytes, which are the caller's until it calls `return_arena`."""
     try:
-        arena = _idle_arenas.pop()
+        arena = idle_arenas.pop()
     except IndexError:
         return aligned_bytes(size)
     return arena if len(arena) >= size else aligned_bytes(size)
@@ -38,3 +39,12 @@ def result_allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostA
     if size < _LEAST_ALIGNED_BYTES:
         return functools.partial(np.empty, shape, dtype)
     return lambda: aligned_bytes(size).view(dtype).reshape(shape)
+
+
+def on_cache_line(array: HostArray) -> HostArray:
+    """The array, or a copy if it is large and starts within a line: half its vectors would straddle two."""
+    if array.nbytes < _LEAST_ALIGNED_STATE or not array.__array_interface__["data"][0] % 64:
+        return array
+    aligned: HostArray = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned

@@ -13,13 +13,14 @@ import os
 import platform
 import threading
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from oarlock.graph.dtypes import INT32, INT64
+from oarlock.kernels.cpu import python_objects
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
 from oarlock.kernels.cpu.jit import compile_lock, compile_once
 from oarlock.kernels.cpu.memory import aligned_bytes
+from oarlock.kernels.cpu.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.target import current_target
 from oarlock.kernels.cpu.tasks import SCRATCH_BYTES
 
@@ -37,10 +38,6 @@ _NEXT, _COUNT, _FIRST, _THREADS = (WORD * index for index in range(1, 5))
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
 _SPINS = 4000
-
-# Reading these fields natively saves a microsecond of Python for each array. `_check_layout` tests them.
-_ARRAY_DATA = _LIST_LENGTH = object.__basicsize__
-_LIST_ITEMS = object.__basicsize__ + WORD
 
 
 @functools.cache
@@ -136,11 +133,11 @@ def _write_run(module: Module) -> None:
     function = Function(module, "run", 2)
     table, arrays = function.parameters
     mailboxes = function.load(table)
-    length, items = function.load(arrays + _LIST_LENGTH), function.load(arrays + _LIST_ITEMS)
+    length = function.load(arrays + LIST_LENGTH)
     # The arena's slot is -1.
     bases = function.stack_memory((length + 1) * WORD) + WORD
-    with function.loop(0, length * WORD, WORD) as offset:
-        function.store(bases + offset, function.load(function.load(items + offset) + _ARRAY_DATA))
+    with function.loop(0, length) as number:
+        function.store(bases + number * WORD, function.load(item(arrays, number) + ARRAY_DATA))
     arena = function.load(bases + (length - 1) * WORD)
     function.store(bases - WORD, arena)
     function.store(arena, 0)
@@ -171,21 +168,9 @@ def _write_runtime() -> Module:
     return module
 
 
-def _check_layout() -> None:
-    array = np.empty(1)
-    arrays = [array]
-
-    def word(address: int) -> int:
-        return ctypes.c_int64.from_address(address).value
-
-    is_expected = ctypes.sizeof(ctypes.c_void_p) == WORD and word(id(arrays) + _LIST_LENGTH) == 1
-    if not (is_expected and word(id(array) + _ARRAY_DATA) == array.ctypes.data):
-        raise RuntimeError("compiled mode needs 64-bit CPython; use Executor(place, mode='reference')")
-
-
 class Runtime:
     def __init__(self) -> None:
-        _check_layout()
+        python_objects.check_layout()
         self._mailboxes = aligned_bytes(thread_count() * _MAILBOX).view(np.int64).reshape(thread_count(), -1)
         self._mailboxes[:] = 0
         self._lock = threading.Lock()
@@ -193,13 +178,11 @@ class Runtime:
         self._scratch = aligned_bytes(thread_count() * SCRATCH_BYTES).reshape(thread_count(), -1)
         self.mailboxes: int = self._mailboxes.ctypes.data
         self._mailboxes[0, _THREADS // WORD] = thread_count()
-        for name in ("PyThread_acquire_lock", "PyThread_release_lock"):
-            llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+        python_objects.link(["PyThread_acquire_lock", "PyThread_release_lock"])
         self._code = compile_once("runtime", current_target(), _write_runtime)
+        self.run_address = self._code.address("run")
         # Releases the GIL for the whole call.
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(
-            self._code.address("run")
-        )
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self.run_address)
         # Workers outlive the interpreter's clean-up, so their code and mailboxes must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         if hasattr(os, "register_at_fork"):

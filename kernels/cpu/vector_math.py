@@ -130,3 +130,12 @@ def normal_cdf(x: Value) -> Value:
     rest = power - (rounded - (_ROUNDER + 127))
     tail = _polynomial(rest, (*_EXP2, 1.0)) * _two_to(rounded.view(INT32))
     return (x > 0).choose(1 - tail, tail)
+
+
+def one_plus_exp(x: Value) -> Value:
+    """The divisor of a sigmoid. What would underflow is lost in the sum, so one scaling is enough."""
+    x = x.at_most(88.7).at_least(-87.0)
+    rounded = x.times_plus(1 / math.log(2), _ROUNDER + 127)
+    whole = rounded - (_ROUNDER + 127)
+    rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))
+    return _polynomial(rest, (*_EXP, 1.0, 1.0)).times_plus(_two_to(rounded.view(INT32)), 1.0)

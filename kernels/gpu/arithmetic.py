@@ -30,6 +30,7 @@ _OPERATORS = {
     "and": "{} & {}",
     "or": "{} | {}",
     "xor": "{} ^ {}",
+    "one_plus_exp": "expf({}) + 1.0f",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "equal": "{} == {}",

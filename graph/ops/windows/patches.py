@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from oarlock.graph.dtypes import INT64
 from oarlock.graph.formula import Expression, call, constant, position, where
+from oarlock.graph.meta import FROM_CHANNELS_LAST
 from oarlock.graph.ops.windows.geometry import Sweep, Sweeps
 from oarlock.graph.sizes import Size, floor_divide
 from oarlock.graph.strided import Buffer, Loops, Strided
@@ -18,8 +19,8 @@ def unpadded(canvas: Strided, sweeps: Sweeps) -> Strided:
     return canvas.sliced(1, rows.before, rows.size).sliced(2, columns.before, columns.size)
 
 
-def margins_of(canvas: Strided, sweeps: Sweeps) -> list[Strided]:
-    """Views that cover all of the canvas but the image. Two that are equally wide are one view."""
+def _margins(canvas: Strided, sweeps: Sweeps) -> list[Strided]:
+    """Views that cover all of the canvas but the image. A new first axis pairs two that are equally wide."""
     margins = []
     for axis, sweep in enumerate(sweeps, 1):
         start, after = sweep.before + sweep.size, sweep.after + sweep.overhang
@@ -30,7 +31,7 @@ def margins_of(canvas: Strided, sweeps: Sweeps) -> list[Strided]:
             )
             margins.append(both)
         else:
-            margins += [first, last]
+            margins += [each.take_axes([None, 0, 1, 2, 3]) for each in (first, last)]
     return [margin for margin in margins if 0 not in margin.shape]
 
 
@@ -38,10 +39,17 @@ def padded(loops: Loops, image: Strided, sweeps: Sweeps, fill: float = 0) -> Str
     if all(sweep.extent == sweep.size for sweep in sweeps):
         return image
     rows, columns = sweeps
-    canvas = Buffer((image.shape[0], rows.extent, columns.extent, image.shape[3]), image.dtype).whole()
+    # An image that lies channel by channel is padded that way.
+    order = FROM_CHANNELS_LAST if image.strides[2] == 1 and image.shape[3] != 1 else (0, 1, 2, 3)
+    shape = (image.shape[0], rows.extent, columns.extent, image.shape[3])
+    memory = Buffer(tuple(shape[axis] for axis in order), image.dtype)
+    canvas = memory.whole().take_axes([order.index(axis) for axis in range(4)])
     filler = loops.map(lambda: constant(fill, image.dtype), shape=())
-    margins = [(filler, margin) for margin in margins_of(canvas, sweeps)]
-    return loops.assemble(canvas.buffer, [*margins, (image, unpadded(canvas, sweeps))])
+    pieces = [
+        (filler, margin.take_axes([0, *(axis + 1 for axis in order)])) for margin in _margins(canvas, sweeps)
+    ]
+    loops.assemble(memory, [*pieces, (image.take_axes(order), unpadded(canvas, sweeps).take_axes(order))])
+    return canvas
 
 
 def windows(loops: Loops, image: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:

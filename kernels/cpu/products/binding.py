@@ -10,20 +10,21 @@ from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.products.blocks import (
     BLOCK_BYTES,
     MOST_BAND,
-    PACKED_STEP_BYTES,
+    MOST_PACKED_BAND_BYTES,
     Settings,
     write_blocks,
 )
 from oarlock.kernels.cpu.products.packing import write_packing
-from oarlock.kernels.cpu.products.tiles import Tile, write_tiles
+from oarlock.kernels.cpu.products.tiles import UNROLLED, Tile, write_tiles
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
-# A tile's rows and one panel, at this depth, fit a 32 KiB cache.
-_DEPTH_BYTES = 1600
+# At this depth a tile's rows take under half of a 32 KiB cache.
+_DEPTH_BYTES = 2048
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
+_SHARE = 0
 
 
 class _Packer:
@@ -36,7 +37,8 @@ class _Packer:
         self._packing = compile_once(key, target, lambda: write_packing(tile.dtype, tile.lanes))
 
     def _block_depth(self, depth: int) -> int:
-        return max(1, ceiling(depth, max(1, ceiling(depth * self._tile.dtype.itemsize, _DEPTH_BYTES))))
+        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, _DEPTH_BYTES))
+        return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
 
     def _padded(self, columns: int) -> int:
         return ceiling(columns, self._tile.columns) * self._tile.columns
@@ -119,7 +121,9 @@ class Product(_Packer):
         most = max(1, BLOCK_BYTES // (2 if self._is_packed else 1) // (block_depth * granule * itemsize))
         block_width = ceiling(granules, ceiling(granules, most)) * granule
         row_tiles = ceiling(row_ranges[0][1], tile.rows)
-        is_across = left_rows[2] == itemsize != left_depth[2] and tile.rows * itemsize <= PACKED_STEP_BYTES
+        is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
+        packs_left = is_transposed and block_width >= 3 * tile.columns
+        band = min(max(_BAND_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_BAND)
         settings = Settings(
             first_member=0,
             end_member=members,
@@ -131,13 +135,14 @@ class Product(_Packer):
             tile_columns=tile.columns,
             block_depth=block_depth,
             block_width=block_width,
-            band=min(max(_BAND_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_BAND),
+            band=MOST_PACKED_BAND_BYTES // itemsize if packs_left else band,
             packed_width=self._padded(columns) if self._is_packed else 0,
             right_depth_step=right_steps[-2],
             right_column_step=right_steps[-1],
-            packs_left=int(is_across and block_width >= 3 * tile.columns),
+            packs_left=int(packs_left),
             adds=int(adds),
-            prefetch_stride=min(ceiling(tile.columns * itemsize, row_tiles), _CACHE_LINE) * self._is_packed,
+            prefetch_stride=min(ceiling(UNROLLED * tile.columns * itemsize, row_tiles), _CACHE_LINE)
+            * self._is_packed,
             pack=self._packing.address(),
             tiles=self._tiles[0].address(),
             short_tiles=self._tiles[1].address(),
@@ -162,11 +167,15 @@ class Product(_Packer):
         if only_rows:
             return 1, min(most, threads), 1
 
+        is_ragged = columns * tile.dtype.itemsize % _CACHE_LINE
+
         def cost(parts: tuple[int, int, int]) -> float:
             # A task packs or fetches its own panels, each at the price of some tiles, and reads its own rows.
             own = (ceiling(row_tiles, parts[1]) + (0.5 if self._is_packed else 2)) * (
                 ceiling(panels, parts[2]) + 0.3
             )
+            # Tasks side by side share a cache line in every row, and the next kernel is mostly cut by rows.
+            own *= 1 + (parts[2] > 1) * min(_SHARE / (depth + 8), 1) * (2 if is_ragged else 1) * parts[2] / panels
             count = math.prod(parts)
             # Finer tasks even out what the threads' speeds differ by.
             return ceiling(members, parts[0]) * own * (ceiling(count, threads) + 0.1)

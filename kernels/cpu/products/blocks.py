@@ -4,15 +4,15 @@ from typing import Generic, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
-from oarlock.kernels.cpu.products.tiles import MOST_ROWS
 
 MOST_DEPTH, MOST_BAND = 512, 192
 BLOCK_BYTES = 256 * 1024
+MOST_PACKED_BAND_BYTES = 192
 # Tables are filled a vector at a time, and so may be overrun by one.
 _VECTOR = 4
 _TABLE_BYTES = (MOST_DEPTH + _VECTOR) * WORD
-# Left rows that are packed take one vector of this size for each step of depth.
-PACKED_STEP_BYTES = 32
+# A transposed left operand is packed, a band at a time, in groups of rows that fill one vector of this size.
+_GROUP_BYTES = 32
 
 # A number as the kernel is bound, and a `Value` as it is written.
 Word = TypeVar("Word")
@@ -99,47 +99,42 @@ def _write_product(function: Function) -> None:
     )
     packs_left, is_packed = at.packs_left > 0, at.packed_width > 0
     with function.when(packs_left):
-        with function.loop(0, MOST_ROWS) as row:
-            function.store(packed_rows + row * WORD, row * at.itemsize)
+        with function.loop(0, at.band) as row:
+            offset = row * at.itemsize
+            function.store(
+                packed_rows + row * WORD,
+                (offset & -_GROUP_BYTES) * at.block_depth + (offset & (_GROUP_BYTES - 1)),
+            )
         with function.loop(0, at.block_depth) as step:
-            function.store(packed_depths + step * WORD, step * PACKED_STEP_BYTES)
+            function.store(packed_depths + step * WORD, step * _GROUP_BYTES)
     tabled = Variable(function.word(-1))
 
+    def pack_left(first: Value, width: Value, length: Value) -> None:
+        whole, lanes = width & -_GROUP_BYTES, _GROUP_BYTES // 4
+        mask = function.first_lanes((width - whole) / 4, lanes)
+        with function.loop(0, length) as step:
+            source, target = first + function.load(depths + step * WORD), packed_left + step * _GROUP_BYTES
+            with function.loop(0, whole, _GROUP_BYTES) as offset:
+                function.store(target + offset * at.block_depth, function.load(source + offset, INT32, lanes))
+            with function.when(whole < width):
+                function.store(
+                    target + whole * at.block_depth, function.load(source + whole, INT32, lanes, mask)
+                )
+
     def sweep(
-        left: Value, panels: Value, result: Value, count: Value, sizes: list[Value], ahead: Variable
+        operand: list[Value], panels: Value, result: Value, count: Value, sizes: list[Value], ahead: Variable
     ) -> None:
         """One band of rows across one block."""
-        done = Variable(function.word(0))
+        (left, row_table, steps), done = operand, Variable(function.word(0))
         with function.forever() as leave:
             rest = count - done.value
             leave.when(rest <= 0)
             is_short = (rest <= at.short_rows) | ((rest > at.tile_rows) & (rest <= at.short_rows * 2))
             height, rows = (
                 rest.at_most(is_short.choose(at.short_rows, at.tile_rows)),
-                sources + done.value * WORD,
+                row_table + done.value * WORD,
             )
-            operand = [Variable(each) for each in (left, rows, depths)]
-            first = function.load(rows)
-            are_adjacent = (function.load(rows + (height - 1) * WORD) - first).equals(
-                (height - 1) * at.itemsize
-            )
-            with function.when(packs_left & are_adjacent):
-                mask = function.first_lanes(height * at.itemsize / 4, PACKED_STEP_BYTES // 4)
-                with function.loop(0, sizes[1]) as step:
-                    vector = function.load(
-                        left + first + function.load(depths + step * WORD), INT32, mask.lanes, mask
-                    )
-                    function.store(packed_left + step * PACKED_STEP_BYTES, vector)
-                for variable, packed in zip(operand, (packed_left, packed_rows, packed_depths), strict=True):
-                    variable.value = packed
-            arguments = [
-                *(each.value for each in operand),
-                panels,
-                result,
-                targets + done.value * WORD,
-                height,
-                *sizes,
-            ]
+            arguments = [left, rows, steps, panels, result, targets + done.value * WORD, height, *sizes]
             tiles = is_short.choose(at.short_tiles, at.tiles)
             ahead.value = function.call(tiles, [*arguments, ahead.value, at.prefetch_stride], INT64)
             done.value += height
@@ -187,8 +182,12 @@ def _write_product(function: Function) -> None:
                 count = (end_row - top).at_most(at.band)
                 function.call("offsets", [sources, left_rows, top, count], INT64)
                 function.call("offsets", [targets, result_rows, top, count], INT64)
+                with function.when(packs_left):
+                    pack_left(left + function.load(sources), count * at.itemsize, length)
+                choices = ((packed_left, left), (packed_rows, sources), (packed_depths, depths))
+                operand = [packs_left.choose(*each) for each in choices]
                 sweep(
-                    left,
+                    operand,
                     panels,
                     result + column * at.itemsize,
                     count,

@@ -8,7 +8,8 @@ from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.cpu.tasks import ceiling
 
-MOST_ROWS = 8
+# Fewer instructions for each step matter most on a core that runs another thread too.
+UNROLLED = 4
 
 
 class Tile(NamedTuple):
@@ -43,7 +44,7 @@ class Tile(NamedTuple):
 def write_tiles(tile: Tile) -> Module:
     """Step k of row i is at `left + rows[i] + depths[k]`, and the row goes to `result + targets[i]`.
 
-    Meanwhile it prefetches from `ahead`, which moves on by `stride` at each step and is returned.
+    Meanwhile it prefetches from `ahead`, which moves on by `stride` every `UNROLLED` steps and is returned.
     """
     module = Module()
     function = Function(module, "kernel", 12)
@@ -62,18 +63,24 @@ def write_tiles(tile: Tile) -> Module:
     with function.loop(0, width, tile.columns) as column:
         panel, corner = Variable(panels + column * length * size), result + column * size
         sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
-        with function.loop(depths, depths + length * WORD, WORD) as entry:
-            depth, across = (
-                function.load(entry),
-                [function.load(panel.value + each, dtype, lanes) for each in offsets],
-            )
-            for start, totals in zip(starts, sums, strict=True):
-                factor = function.load(start + depth, dtype).spread(lanes)
-                for total, vector in zip(totals, across, strict=True):
-                    total.value = vector.times_plus(factor, total.value)
-            panel.value += row_bytes
-            function.prefetch(ahead.value)
-            ahead.value += stride
+        end = depths + length * WORD
+        unrolled_end = depths + (length & -UNROLLED) * WORD
+        for first, last, count in ((depths, unrolled_end, UNROLLED), (unrolled_end, end, 1)):
+            with function.loop(first, last, count * WORD) as entry:
+                for step in range(count):
+                    depth = function.load(entry + step * WORD)
+                    across = [
+                        function.load(panel.value + (step * row_bytes + each), dtype, lanes)
+                        for each in offsets
+                    ]
+                    for start, totals in zip(starts, sums, strict=True):
+                        factor = function.load(start + depth, dtype).spread(lanes)
+                        for total, vector in zip(totals, across, strict=True):
+                            total.value = vector.times_plus(factor, total.value)
+                panel.value += count * row_bytes
+                if count == UNROLLED:
+                    function.prefetch(ahead.value)
+                    ahead.value += stride
         for is_whole in function.either(height.equals(tile.rows) & (width - column >= tile.columns)):
             if is_whole:
                 # Row by row, since the windows of a gradient overlap.
@@ -86,16 +93,18 @@ def write_tiles(tile: Tile) -> Module:
             for row, totals in enumerate(sums):
                 for offset, total in zip(offsets, totals, strict=True):
                     function.store(spill + (row * row_bytes + offset), total.value)
-            # Masked stores are very slow on some processors, so what is left of a vector goes singly.
+            # Masked stores are very slow on some processors, so a row goes in pieces of a power of two.
             end = (width - column).at_most(tile.columns) * size
-            whole = end & -(lanes * size)
-            with function.loop(0, height) as number:
-                target, spilled = corner + function.load(targets + number * WORD), spill + number * row_bytes
-                for start_at, stop_at, count in ((0, whole, lanes), (whole, end, 1)):
-                    with function.loop(start_at, stop_at, count * size) as at:
-                        for is_first in function.either(adds.equals(0)):
-                            (function.store if is_first else finish)(
-                                target + at, function.load(spilled + at, dtype, count)
-                            )
+            for is_first in function.either(adds.equals(0)):
+                put = function.store if is_first else finish
+                with function.loop(0, height) as number:
+                    target, spilled = (
+                        corner + function.load(targets + number * WORD),
+                        spill + number * row_bytes,
+                    )
+                    for count in (1 << power for power in reversed(range(tile.columns.bit_length()))):
+                        with function.when((end & (count * size)) > 0):
+                            at = end & (-2 * count * size)
+                            put(target + at, function.load(spilled + at, dtype, count))
     function.finish(ahead.value)
     return module
