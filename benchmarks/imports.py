@@ -4,6 +4,8 @@ import statistics
 import subprocess
 import sys
 
+from timing import compile_bytecode
+
 CLOCKED = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
 
 
@@ -13,6 +15,7 @@ def import_time(package):
 
 
 if __name__ == "__main__":
+    compile_bytecode()
     packages = ("oarlock", "paddle", "numpy")
     rounds = [[import_time(package) for package in packages] for _ in range(9)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from timing import format_seconds
 from worker import Start
 
-ROW = "{:<14}{:<20}{:<18}{:>9}{:>7}{:>12}{:>9}{:>9}{:>11}  {}"
+ROW = "{:<16}{:<20}{:<18}{:>9}{:>7}{:>12}{:>9}{:>9}{:>11}  {}"
 RIVALS = ("jax", "torch", "torch-compile", "onnxruntime")
 
 

@@ -18,6 +18,7 @@ from chart import write_chart
 from device_copy import copy_bandwidth
 from engines import ENGINES
 from engines.static_graph import build_programs, feed_names
+from timing import compile_bytecode
 from worker import Session, Start, Worker
 from workloads import MODELS, STEPS, WORKLOADS, Case
 
@@ -192,6 +193,7 @@ def demands(case: Case, start: Start) -> tuple[int, int]:
 def main() -> None:
     comparison = Comparison(parse_arguments())
     set_environment()
+    compile_bytecode()
     comparison.run()
     if comparison.failures:
         sys.exit(f"Failed: {'; '.join(comparison.failures)}")

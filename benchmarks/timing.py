@@ -1,5 +1,7 @@
 """Clocks, cold caches and the printing of times, for all the benchmarks."""
 
+import compileall
+import importlib.util
 import os
 import time
 
@@ -17,6 +19,12 @@ def use_cold_caches(folder: str) -> None:
     """Point every compiler's disk cache into an empty folder. Call it before anything is compiled."""
     os.environ.update({name: os.path.join(folder, name.lower()) for name in CACHE_VARIABLES})
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+
+
+def compile_bytecode() -> None:
+    """As pip has done for the peers. Python itself may have been told not to."""
+    for package in ("oarlock", "oarlock.graph", "oarlock.kernels", "oarlock.executor"):
+        compileall.compile_dir(importlib.util.find_spec(package).submodule_search_locations[0], quiet=2)
 
 
 def timed(function, *arguments, **keywords):

@@ -7,6 +7,7 @@ Shape rules ask `same_size`, `at_least` and `broadcast_size`. Where the answer d
 assume the usual case, and under `recording_guards` they record it so that a bind can check it.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -61,13 +62,18 @@ class SymbolicSize:
         return isinstance(other, SymbolicSize) and self.terms == other.terms
 
     def __add__(self, other: "Size") -> "Size":
+        if other == 0:
+            return self
         total = _collect([*self.terms.items(), *_terms(other).items()])
         # A running sum of many unknowns, as in a long concat, would otherwise take quadratic time.
         return total if len(_terms(total)) <= _MOST_TERMS else derive(int, total)
 
     def __mul__(self, other: "Size") -> "Size":
-        if other == 1:
-            return self
+        return self if other == 1 else self._times(other)
+
+    # Strides multiply the same few sizes over and over.
+    @functools.lru_cache(4096)  # noqa: B019
+    def _times(self, other: "Size") -> "Size":
         # Sums that are multiplied again and again would otherwise grow exponentially.
         longest = max(map(len, self.terms)) + max(map(len, _terms(other)))
         if len(self.terms) * len(_terms(other)) > _MOST_TERMS**2 or longest > _MOST_FACTORS:
@@ -166,7 +172,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def is_static(sizes: Iterable[Any]) -> bool:
-    return not any(isinstance(size, SymbolicSize) for size in sizes)
+    return SymbolicSize not in map(type, sizes)
 
 
 def may_be_negative(size: Size) -> bool:
@@ -246,10 +252,12 @@ def guards_are_recorded() -> bool:
 
 
 def _assume(guard: Guard) -> bool:
+    if (guards := _guards.get()) is not None and guard in guards:
+        return True
     difference = guard.left - guard.right
     if not isinstance(difference, SymbolicSize):
         return difference == 0 if guard.exact else difference >= 0
-    if (guards := _guards.get()) is not None:
+    if guards is not None:
         guards[guard] = None
     return True
 

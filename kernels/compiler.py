@@ -1,5 +1,6 @@
 """What the planner hands to a back end's compiler, and what it gets back."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -84,6 +85,7 @@ class LoopNest:
     def extent(self, *, reduced: bool) -> Size:
         return product(self.shape[axis] for axis in self.axes(reduced=reduced))
 
+    @functools.cached_property
     def dependence(self) -> tuple[list[frozenset[int]], list[int]]:
         """For each instruction: the axes along which it varies, and how many reductions deep it lies."""
         varies: list[frozenset[int]] = []
@@ -111,7 +113,7 @@ class LoopNest:
 
     def passes(self) -> list[tuple[list[int], list[Store]]]:
         """For each pass over the reduced axes: the reductions it accumulates and the elements it stores."""
-        _, phases = self.dependence()
+        _, phases = self.dependence
         passes = [
             (
                 [

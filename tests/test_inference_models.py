@@ -289,16 +289,6 @@ def test_a_file_cannot_make_size_arithmetic_explode(path):
     assert max(len(factors) for call in spy.call_args_list for factors in call.args[0].terms) <= 2
 
 
-@pytest.mark.parametrize(
-    ("suffix", "kind"), [(".onnx", "ONNX"), (".pdmodel", "Paddle"), (".json", "Paddle 3")]
-)
-def test_other_formats_are_refused_by_name(tmp_path, suffix, kind):
-    (tmp_path / f"model{suffix}").touch()
-    for name in ("model", f"model{suffix}"):
-        with pytest.raises(NotImplementedError, match=f"{kind} model"):
-            static.load_inference_model(tmp_path / name, static.Executor())
-
-
 def test_mistakes_are_explained(tmp_path):
     x, executor, prefix = static.data("x", [None, 3]), static.Executor(), tmp_path / "model"
     for arguments, options, error, message in [

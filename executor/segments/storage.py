@@ -1,6 +1,7 @@
 """Which buffers share memory, and where in the arena the rest go."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from oarlock.graph.sizes import product
@@ -9,6 +10,7 @@ from oarlock.kernels.compiler import FusedKernel
 
 # A multiple of the cache line, and what cuBLAS asks for its fastest kernels.
 ALIGNMENT = 256
+_MOST_SORTED = 1000
 
 
 def update_in_place(
@@ -98,14 +100,49 @@ def lifetimes(
 
 
 def lay_out(events: Lifetimes, bytes_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
-    """Offsets in one arena, and its size. A buffer takes the tightest gap that dead ones have left."""
+    """Offsets in one arena, and its size."""
+    lengths = {
+        each: max(-(-bytes_of(each) // ALIGNMENT), 1) * ALIGNMENT for born, _ in events for each in born
+    }
+    changes = (
+        sign * lengths[each]
+        for born, dead in events
+        for sign, some in ((1, born), (-1, dead))
+        for each in some
+    )
+    peak, in_order = max(itertools.accumulate(changes), default=0), _in_running_order(events, lengths)
+    if in_order[1] <= 1.1 * peak or len(lengths) > _MOST_SORTED:
+        return in_order
+    return min(in_order, _largest_first(events, lengths), key=lambda layout: layout[1])
+
+
+def _largest_first(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+    """A buffer takes the lowest gap among those that live at the same time. Tighter, but quadratic."""
+    births, deaths = (
+        {each: time for time, event in enumerate(events) for each in event[side]} for side in (0, 1)
+    )
     offsets: dict[Buffer, int] = {}
-    lengths: dict[Buffer, int] = {}
+    placed: list[tuple[int, int, int, int]] = []
+    for buffer in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        offset, length, birth, death = 0, lengths[buffer], births[buffer], deaths[buffer]
+        for start, end, other_birth, other_death in placed:
+            if start >= offset + length:
+                break
+            if other_birth <= death and birth <= other_death:
+                offset = max(offset, end)
+        bisect.insort(placed, (offset, offset + length, birth, death))
+        offsets[buffer] = offset
+    return offsets, max(end for _, end, _, _ in placed)
+
+
+def _in_running_order(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+    """A buffer takes the tightest gap that dead ones have left."""
+    offsets: dict[Buffer, int] = {}
     gaps: list[tuple[int, int]] = []
     top = 0
     for born, dead in events:
         for buffer in born:
-            length = lengths[buffer] = max(-(-bytes_of(buffer) // ALIGNMENT), 1) * ALIGNMENT
+            length = lengths[buffer]
             fitting = [gap for gap in gaps if gap[1] - gap[0] >= length]
             if fitting:
                 start, end = min(fitting, key=lambda gap: gap[1] - gap[0])

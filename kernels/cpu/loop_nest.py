@@ -78,7 +78,7 @@ def _can_split(nest: LoopNest) -> bool:
 
 def columns_collide(nest: LoopNest) -> bool:
     """Whether two columns of a scatter could write the same element."""
-    varies, _ = nest.dependence()
+    varies, _ = nest.dependence
     return any(
         len(nest.shape) - 1 in varies[store.offset] or nest.accesses[store.access].strides[-1] == 0
         for store in nest.stores
@@ -88,7 +88,7 @@ def columns_collide(nest: LoopNest) -> bool:
 
 def cycles_per_element(nest: LoopNest) -> float:
     """A rough cost, to decide how many threads are worth waking."""
-    varies, _ = nest.dependence()
+    varies, _ = nest.dependence
     inner = [
         each for each, axes in zip(nest.instructions, varies, strict=True) if axes or each.kind in REDUCTIONS
     ]
@@ -102,7 +102,7 @@ def _lanes(nest: LoopNest, target: Target) -> int:
     """Several registers at a time hide latency, but multiply the code and the waste at a row's end."""
     if columns_collide(nest):
         return 1
-    varies, _ = nest.dependence()
+    varies, _ = nest.dependence
     body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
     widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
     has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
@@ -199,7 +199,7 @@ class _Point:
 class _Writer:
     def __init__(self, function: Function, nest: LoopNest, form: Form) -> None:
         self._function, self._nest, self._form = function, nest, form
-        self._varies, _ = nest.dependence()
+        self._varies, _ = nest.dependence
         self._last = len(nest.shape) - 1
         self._lanes = form.lanes
         given, self._bases, *self._bounds = function.parameters

@@ -48,7 +48,7 @@ class NestKernel:
     def __init__(self, nest: LoopNest, commits: bool) -> None:
         self.nest = nest
         self.parameters: list[Parameter] = []
-        self._varies, _ = nest.dependence()
+        self._varies, _ = nest.dependence
         self._last = len(nest.shape) - 1
         self._passes = nest.passes()
         self._reductions = [number for reductions, _ in self._passes for number in reductions]

@@ -212,5 +212,7 @@ def test_arguments_have_paddles_names_order_and_defaults():
         if any(first != second for first, second in zip(*columns, strict=False)):
             different.append(".".join(path))
     assert compared > 150
-    # Only the framework constructs these.
-    assert different == ["static.Operator", "static.Parameter", "static.Variable"]
+    # Only the framework constructs the three classes. Paddle exports a dynamic-graph layer, and requires the
+    # executor that we do not need.
+    classes = ["static.Operator", "static.Parameter", "static.Variable"]
+    assert different == ["onnx.export", *classes, "static.load_inference_model"]

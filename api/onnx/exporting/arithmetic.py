@@ -150,6 +150,10 @@ def _gelu(x: Value, *, approximate: bool) -> Value:
     return x * (node("Erf", x / math.sqrt(2)) + 1) * 0.5
 
 
+def _normal_cdf(x: Value) -> Value:
+    return (node("Erf", x / math.sqrt(2)) + 1) * 0.5
+
+
 def _hard_swish(x: Value) -> Value:
     return node("HardSwish", x) if x.dtype == FLOAT32 else x * (node("Clip", x + 3, 0, 6) / 6)
 
@@ -233,6 +237,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "clip": lambda x, low, high: node("Clip", x, low, high),
     "hard_swish": _hard_swish,
     "gelu": _gelu,
+    "normal_cdf": _normal_cdf,
     "softplus": _softplus,
     "elu": _elu,
     "binary_cross_entropy": _binary_cross_entropy,

@@ -24,7 +24,8 @@ _DEPTH_BYTES = 2048
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
-_SHARE = 0
+# About what a tile's results cost to move to another core, in steps of depth.
+_STEPS_FOR_SHARING = 128
 
 
 class _Packer:
@@ -175,7 +176,14 @@ class Product(_Packer):
                 ceiling(panels, parts[2]) + 0.3
             )
             # Tasks side by side share a cache line in every row, and the next kernel is mostly cut by rows.
-            own *= 1 + (parts[2] > 1) * min(_SHARE / (depth + 8), 1) * (2 if is_ragged else 1) * parts[2] / panels
+            own *= (
+                1
+                + (parts[2] > 1)
+                * min(_STEPS_FOR_SHARING / (depth + 8), 1)
+                * (2 if is_ragged else 1)
+                * parts[2]
+                / panels
+            )
             count = math.prod(parts)
             # Finer tasks even out what the threads' speeds differ by.
             return ceiling(members, parts[0]) * own * (ceiling(count, threads) + 0.1)
