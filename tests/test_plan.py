@@ -150,8 +150,8 @@ def test_memory_is_state_and_arena_and_live_arrays():
     plan = plan_for("cpu", result, shapes={"x": (10, 64)})
     assert plan.memory == {oarlock.CPUPlace(): (state, 4 * 10 * 128, 4 * 10 * (64 + 8))}
     assert section(plan, "peak memory") == [
-        "cpu 44.3 KiB",
-        "state 36.5 KiB",
+        "cpu 128.3 KiB",
+        "state 120.5 KiB",
         "arena 5.0 KiB",
         "arrays 2.8 KiB",
     ]
