@@ -1,7 +1,9 @@
 """CuPy's RawModule without a GPU: NVRTC compiles for sm_90, and the host's C++ compiler for the CPU."""
 
 import ctypes
+import functools
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,6 +11,26 @@ from pathlib import Path
 from cupy.cuda import nvrtc
 
 SHIM = Path(__file__).with_name("shim.h")
+# A misaligned wide access would fault on the device, so it does here.
+COMPILER = [
+    "c++",
+    "-std=c++17",
+    "-w",
+    "-fPIC",
+    "-pipe",
+    "-fno-exceptions",
+    "-ffp-contract=off",
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
+]
+
+
+@functools.cache
+def precompiled_shim():
+    """Its folder. Reading the system's headers would otherwise be most of each compile."""
+    folder = tempfile.TemporaryDirectory()
+    subprocess.run([*COMPILER, "-x", "c++-header", shutil.copy(SHIM, folder.name)], check=True)
+    return folder
 
 
 def parameter_types(code, options):
@@ -36,21 +58,24 @@ class RawModule:
             f"{int('__shared__' in bodies[name])}, shape, words); }}"
             for name, types in self.types.items()
         ]
-        # A misaligned wide access would fault on the device, so it does here.
-        flags = ["-std=c++17", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fsanitize=alignment"]
         with tempfile.TemporaryDirectory() as folder:
             command = [
-                "c++",
-                *flags,
-                "-fsanitize-undefined-trap-on-error",
+                *COMPILER,
                 "-include",
-                SHIM,
+                f"{precompiled_shim().name}/shim.h",
+                "-shared",
+                "-nostdlib",
                 "-x",
                 "c++",
                 "-",
             ]
             source = "\n".join([code, *launchers])
-            subprocess.run([*command, "-o", f"{folder}/kernels.so"], input=source, text=True, check=True)
+            subprocess.run(
+                [*command, "-lm", "-lc", "-lgcc", "-o", f"{folder}/kernels.so"],
+                input=source,
+                text=True,
+                check=True,
+            )
             self.library = ctypes.CDLL(f"{folder}/kernels.so")
 
     def get_function(self, name):

@@ -29,7 +29,14 @@ from test_random_graphs import check_graph, check_replay
 from test_replay import *  # noqa: F403
 
 
-@test_ops.each_row_and_dtype()
+def is_telling(row, dtype):
+    """What is left out gets the code of a dtype that is checked, but for a type's name or a cast."""
+    return (
+        dtype == row.dtypes[0] or "cast" in row.name or dtype not in ("bfloat16", "int32", "int16", "uint8")
+    )
+
+
+@test_ops.each_row_and_dtype(is_telling)
 def test_values_in_each_dtype(executor, row, dtype):
     test_ops.check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
     if specials := row.specials(dtype):
