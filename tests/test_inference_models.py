@@ -168,6 +168,18 @@ def test_a_loaded_model_trains_as_the_original_does(executor, path):
     assert expected[1] != expected[0]
 
 
+def test_loading_never_overwrites_the_weights_of_another_model(tmp_path):
+    x, executor = static.data("x", [None, 3]), static.Executor(mode="reference")
+    y, main = x * static.create_parameter([3], "float32", name="w"), static.default_main_program()
+    for factor in (1, 2, 3):
+        static.set_program_state(main, {"w": np.full(3, factor, "float32")})
+        static.save_inference_model(tmp_path / str(factor), [x], [y], executor)
+    models = [*(static.load_inference_model(tmp_path / name) for name in "12"), (main, ["x"], [y])]
+    assert [program.all_parameters()[0].name for program, _, _ in models] == ["w@1", "w@2", "w"]
+    for factor, (program, _, fetches) in enumerate(models, 1):
+        np.testing.assert_array_equal(executor.run(program, {"x": X}, fetches)[0], X * factor)
+
+
 def test_a_custom_op_keeps_its_attributes_and_must_be_defined(path, monkeypatch):
     define("saved_custom")
     attributes = {

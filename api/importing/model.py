@@ -17,7 +17,7 @@ from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import next_key
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Program
+from oarlock.graph.program import Block, Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.importing.problems import MOST_RANK, ModelError, UnsupportedModelError
 
@@ -31,6 +31,12 @@ def current_model() -> "Model":
 def constant(array: Array) -> Variable:
     """One number is built into the kernels that read it."""
     return builder.full(array.shape, array.item(), array.dtype) if array.size == 1 else builder.literal(array)
+
+
+def free_name(name: str, block: Block, scope: Scope) -> str:
+    """For a loaded weight. A name that is taken gets a suffix, lest two models share weights."""
+    names = (f"{name}@{count}" if count else name for count in itertools.count())
+    return next(each for each in names if block.find(each) is None and not scope.find_var(each))
 
 
 class Model:
@@ -73,14 +79,8 @@ class Model:
         return builder.declare_data(name, shape, dtype)
 
     def parameter(self, name: str, array: Array, trainable: bool = True) -> Variable:
-        """Takes over the array. A name that the scope has gets a suffix, lest two models share weights."""
-        block = self.program.global_block()
-        names = (f"{name}@{count}" if count else name for count in itertools.count())
-        free = next(
-            each
-            for each in names
-            if builder.current_block().find(each) is None and not self._scope.find_var(each)
-        )
+        """Takes over the array."""
+        block, free = self.program.global_block(), free_name(name, builder.current_block(), self._scope)
         parameter = Parameter(block, free, TensorMeta(array.shape, array.dtype))
         parameter.trainable = trainable and array.dtype in FLOATS
         block.add_variable(parameter)

@@ -14,11 +14,12 @@ from oarlock.executor.requests import fed_variable, fetched_variables
 from oarlock.executor.scope import global_scope
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing, write_file
-from oarlock.graph.files.pruning import prune
+from oarlock.graph.files.pruning import Pruned, prune
 from oarlock.graph.files.to_json import program_to_json
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
+from oarlock.importing.model import free_name
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.static import readers, saved_state
 from oarlock.static.readers import PathName
@@ -158,23 +159,33 @@ def save_inference_model(
     feed_vars, fetch_vars = as_sequence(feed_vars), as_sequence(fetch_vars)
     for variable in (*feed_vars, *fetch_vars):
         _require(variable, Variable, "each entry of feed_vars and fetch_vars")
-    if not fetch_vars:
-        raise ValueError("fetch_vars is empty; a model needs at least one result")
-    program = kwargs.get("program") or _program_of(fetch_vars[0])
-    _require(program, Program, "program")
-    feeds = [fed_variable(program.global_block(), variable) for variable in feed_vars]
-    if len({each.name for each in feeds}) < len(feeds):
-        raise ValueError("feed_vars lists a variable twice; keep one")
-    pruned = prune(program, feeds, fetched_variables(program.global_block(), fetch_vars))
+    pruned = inference_part(kwargs.get("program"), feed_vars, fetch_vars)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
     tensors = saved_state.held_arrays(pruned.state, names)
     write_file(path, {"state": names, "program": program_to_json(pruned, tensors)}, tensors)
 
 
-def _program_of(variable: Variable) -> Program:
-    """The default program, unless the variable is from neither it nor one that it was cloned from."""
-    found = default_main_program().global_block().find(variable.name)
-    return (found if found is not None and found.identity is variable.identity else variable).block.program
+def inference_part(
+    program: Program | None, feed_vars: Sequence[Variable | str], fetch_vars: Sequence[Variable | str]
+) -> Pruned:
+    """What a saved or exported model keeps of `program`, which by default is that of the first fetch."""
+    if not fetch_vars:
+        raise ValueError("fetch_vars is empty; a model needs at least one result")
+    if program is None:
+        program = _program_of(fetch_vars[0])
+    _require(program, Program, "program")
+    feeds = [fed_variable(program.global_block(), each) for each in feed_vars]
+    if len({each.name for each in feeds}) < len(feeds):
+        raise ValueError("feed_vars lists a variable twice; keep one")
+    return prune(program, feeds, fetched_variables(program.global_block(), fetch_vars))
+
+
+def _program_of(fetch: Variable | str) -> Program:
+    """The default program, unless a variable is from neither it nor one that it was cloned from."""
+    if not isinstance(fetch, Variable):
+        return default_main_program()
+    found = default_main_program().global_block().find(fetch.name)
+    return (found if found is not None and found.identity is fetch.identity else fetch).block.program
 
 
 def load_inference_model(
@@ -183,7 +194,8 @@ def load_inference_model(
     """Returns [program, feed names, fetch variables], and puts the parameters in the global scope.
 
     The path is a model of ours, of ONNX or of Paddle: its file, its prefix, or a folder that holds no other.
-    `model_filename` and `params_filename` name files in that folder.
+    `model_filename` and `params_filename` name files in that folder. A parameter whose name the scope
+    already has gets a suffix, such as `@1`.
     """
     _require_known("load_inference_model", kwargs, "model_filename", "params_filename")
     _require_executor(executor)
@@ -212,5 +224,10 @@ def _load_own_model(path: Path) -> list[Any]:
         arrays = saved_state.matching(variables, state.arrays, required, "it")
     # A model draws from the stream of the scope that it runs in.
     arrays.pop(RANDOM_STATE, None)
+    block, scope = model.program.global_block(), global_scope()
+    for name in [name for name in arrays if scope.find_var(name)]:
+        free = free_name(name, block, scope)
+        block.rename(block.vars[name], free)
+        arrays[free] = arrays.pop(name)
     saved_state.restore_arrays(arrays)
     return list(model)

@@ -13,19 +13,17 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array, as_integer, as_sequence
-from oarlock.executor.requests import fed_variable, fetched_variables
-from oarlock.graph.builder import default_main_program
-from oarlock.graph.files.pruning import Pruned, prune
+from oarlock.graph.files.pruning import Pruned
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import Size
-from oarlock.graph.variable import Variable
 from oarlock.onnx.exporting.nodes import Value, Writer, as_value, element_type, onnx, stored, writer, writing
 from oarlock.onnx.exporting.subgraphs import described, names_read, needed_nodes
 from oarlock.onnx.exporting.table import NOT_DENSE, translate
 from oarlock.static.readers import PathName, with_suffix
 from oarlock.static.saved_state import held_arrays
+from oarlock.static.saving import inference_part
 
 # From the first in which 0 can be a size in a reshape.
 OPSETS = range(14, 24)
@@ -43,7 +41,10 @@ def export_model(
 ) -> None:
     if as_integer(opset, "opset_version") not in OPSETS:
         raise ValueError(f"opset_version must be from {OPSETS[0]} to {OPSETS[-1]}, but it is {opset}")
-    path, pruned = with_suffix(prefix, ".onnx"), _pruned(feed_vars, fetch_vars, program)
+    feeds, fetches = (
+        [each] if isinstance(each, str) else as_sequence(each) for each in (feed_vars, fetch_vars)
+    )
+    path, pruned = with_suffix(prefix, ".onnx"), inference_part(program, feeds, fetches)
     target = Writer(opset, {each.name for each in (*pruned.feeds, *pruned.fetches)})
     with writing(target):
         graph = _graph(pruned, path.stem)
@@ -60,27 +61,6 @@ def export_model(
     )
     read = {name for node in graph.node for name in names_read(node)}
     _write(path, model, {name: array for name, array in target.arrays.items() if name in read})
-
-
-def _pruned(feed_vars: Any, fetch_vars: Any, program: Program | None) -> Pruned:
-    fed, fetched = (
-        [each] if isinstance(each, str) else as_sequence(each) for each in (feed_vars, fetch_vars)
-    )
-    if not fetched:
-        raise ValueError("fetch_vars is empty; a model needs at least one result")
-    if program is None:
-        program, first = default_main_program(), fetched[0]
-        if isinstance(first, Variable):
-            found = program.global_block().find(first.name)
-            program = (
-                program if found is not None and found.identity is first.identity else first.block.program
-            )
-    elif not isinstance(program, Program):
-        raise TypeError(f"program must be a static.Program, but it is {type(program).__name__}")
-    feeds = [fed_variable(program.global_block(), each) for each in fed]
-    if len({each.name for each in feeds}) < len(feeds):
-        raise ValueError("feed_vars lists a variable twice; keep one")
-    return prune(program, feeds, fetched_variables(program.global_block(), fetched))
 
 
 def _problem(problem: str, sources: dict[str, None]) -> str:
