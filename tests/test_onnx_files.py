@@ -82,6 +82,38 @@ def test_arithmetic_on_sizes_keeps_them_known(load):
     assert others.meta.contents is not None
 
 
+def test_pads_that_are_reordered_as_a_matrix_stay_sizes(load):
+    """As PyTorch exports `pad(x, [n, 1, 0, 2])`."""
+    text = """g (float[N, 3] x) => (float[A, B] y) {
+        n = Shape <end = 1> (x)
+        given = Concat <axis = 0> (n, rest)
+        pairs = Reshape (given, two_columns)
+        backwards = Slice (pairs, minus, front, zero, minus)
+        sides = Transpose (backwards)
+        pads = Reshape (sides, minus)
+        y = Pad (x, pads)
+    }"""
+    lists = {"rest": [1, 0, 2], "two_columns": [-1, 2], "minus": [-1], "front": [1 - 2**63], "zero": [0]}
+    loaded = program, _, fetches = load(model_of(text, **{name: np.int64(v) for name, v in lists.items()}))
+    assert str(static.plan(program, oarlock.CPUPlace(), fetches)).count("segment on") == 1
+    np.testing.assert_array_equal(run(loaded, X)[0], np.pad(X, [(0, 2), (2, 1)]), strict=True)
+
+
+def test_a_real_signal_may_lack_its_last_axis(load):
+    text = "g (float[N, 3] x) => (float[N, 2, 2, 2] y) { y = STFT (x, step, , length) }"
+    (y,) = run(load(model_of(text, step=np.array(1), length=np.array(2))), X)
+    expected = np.fft.rfft(np.stack([X[:, :2], X[:, 1:]], 1))
+    np.testing.assert_allclose(y[..., 0] + 1j * y[..., 1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("opset", [11, 22])
+def test_ceil_mode_adds_no_window_that_is_wholly_outside(load, opset):
+    pool = "y = AveragePool <kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1> (x)"
+    image = np.arange(42, dtype="float32").reshape(1, 1, 6, 7)
+    (y,) = run(load(model_of(f"g (float[1, 1, H, W] x) => (float[] y) {{ {pool} }}", opset)), image)
+    np.testing.assert_array_equal(y, image[..., ::2, ::2], strict=True)
+
+
 def test_shapes_and_constants_fix_inputs(load):
     model = model_of(
         "g (float[N, M] x, int64[1] axes) => (float[K] y) { y = ReduceSum <keepdims = 0> (x, axes) }"

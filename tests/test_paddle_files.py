@@ -284,3 +284,12 @@ def test_loading_imports_no_paddle_and_importing_oarlock_no_protobuf(tmp_path):
         "oarlock.static.load_inference_model(sys.argv[1]); assert 'paddle' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script, model], timeout=120).returncode == 0
+
+
+def test_ceil_mode_keeps_paddles_window_that_is_wholly_outside(tmp_path):
+    window = {"pooling_type": "avg", "ksize": [1, 1], "strides": [2, 2], "paddings": [0, 0]}
+    ops = [("pool2d", {"X": "x"}, {"Out": "y"}, {**window, "ceil_mode": True, "exclusive": True})]
+    path = write_pdmodel(tmp_path / "pool.pdmodel", {"x": ("float32", [1, 1, -1, -1])}, {}, ops, ["y"])
+    image = np.arange(42, dtype="float32").reshape(1, 1, 6, 7)
+    expected = np.concatenate([image[..., ::2, ::2], np.full((1, 1, 1, 4), np.nan, "float32")], 2)
+    np.testing.assert_array_equal(run(path, image)[0], expected, strict=True)

@@ -6,7 +6,7 @@ from oarlock.graph.builder import apply, elementwise
 from oarlock.graph.dtypes import INDICES, INT64
 from oarlock.graph.sizes import is_static, normalize_axis
 from oarlock.graph.variable import Variable
-from oarlock.importing.values import integers, known
+from oarlock.importing.values import integers, known, rearranged_from
 
 
 def entries(sizes: Variable, what: str) -> list[Any]:
@@ -15,6 +15,10 @@ def entries(sizes: Variable, what: str) -> list[Any]:
         raise TypeError(f"{what} must be an integer tensor of rank 0 or 1, not {sizes.meta}")
     if known(sizes) is not None or not is_static(sizes.meta.shape) or not sizes.meta.is_tiny:
         return list(integers(sizes, what))
+    # PyTorch reorders the sizes of a padding as a matrix, and only a vector keeps track of sizes.
+    if sizes.meta.contents is None and (found := rearranged_from(sizes)):
+        listed = entries(found[0], what)
+        return [listed[position] for position in found[1]]
     if sizes.dtype not in INDICES:
         sizes = sizes.astype(INT64)
     if not sizes.ndim:

@@ -17,6 +17,7 @@ from oarlock.importing.problems import NeedsValueError
 
 # Larger results are left to the run, so that a small file cannot ask for much memory.
 _MOST_ELEMENTS, _MOST_ELEMENTS_IN_ALL = 1 << 20, 1 << 24
+_REARRANGING = ("reshape", "slice", "transpose")
 
 
 def known(variable: Variable) -> Array | None:
@@ -53,6 +54,21 @@ def integers(variable: Variable, what: str) -> tuple[int, ...]:
     if array.dtype.kind not in "iub":
         raise TypeError(f"{what} must be integers, not {array.dtype}")
     return tuple(map(int, array.flat))
+
+
+def rearranged_from(variable: Variable) -> tuple[Variable, list[int]] | None:
+    """The tensor of sizes that small `variable` only rearranges, and where in that each element is."""
+    source, operators = variable, list[Operator]()
+    while source.meta.contents is None:
+        operator = source.op
+        if operator is None or operator.type not in _REARRANGING or len(operator.input_variables) != 1:
+            return None
+        operators.append(operator)
+        (source,) = operator.input_variables
+        if not _is_small(source):
+            return None
+    positions = np.arange(len(source.meta.contents), dtype=source.dtype).reshape(source.shape)
+    return source, _evaluate(variable, {source: positions}, operators[::-1]).reshape(-1).tolist()
 
 
 def _at_hand(variable: Variable) -> Array | None:

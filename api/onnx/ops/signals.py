@@ -83,6 +83,8 @@ def stft(
     *,
     onesided: bool = True,
 ) -> Variable:
+    # PyTorch leaves out the last axis of a real signal, and ONNX Runtime accepts that.
+    signal = signal.unsqueeze(-1) if signal.ndim == 2 else signal
     if signal.ndim != 3:
         raise ValueError(f"the signal must be [batch, length, 1 or 2], but it is {signal.meta}")
     hop, usual = only_entry(step, "a step"), size_of(signal, 1) if window is None else size_of(window, 0)
