@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import oarlock
 from oarlock import static
 from oarlock.command_line import main
 from oarlock.kernels.gpu.devices import device_count
+from onnx_models import model_of
 
 X = np.arange(12, dtype="float32").reshape(4, 3) - 2
 IDS, MASK = np.array([[0, 0, 0]]), np.array([[1, 1, 0]])
@@ -246,3 +248,32 @@ def test_help_imports_no_compiler_and_no_extra(command):
         assert f"oarlock {name} " in finished.stdout
         assert f"examples:\n  oarlock {name} " in command(f"{name} --help")[1]
     assert command("--version") == (0, f"oarlock {oarlock.__version__}\n", "")
+
+
+def write_onnx(text, input_name="x"):
+    model = model_of(text)
+    model.graph.input[0].name = model.graph.node[0].input[0] = input_name
+    Path("made.onnx").write_bytes(model.SerializeToString())
+
+
+@pytest.mark.parametrize("declared", ["float[]", "float[N, M]"])
+def test_a_model_that_needs_shapes_to_load_takes_them_from_the_options(command, declared):
+    write_onnx(f"g ({declared} x) => (float[] y) {{ y = Squeeze (x) }}")
+    np.save("row", X[:1])
+    assert command("run made -i row.npy --mode reference") == (0, "y  float32  [3]  -2 -1 0\n", "")
+    for shape in ("5,1", "x=1,5"):
+        assert "y: float32[5]" in command(f"plan made.onnx -s {shape}")[1]
+    assert command("plan made.onnx")[2].endswith("Give ['x'] with --shape\n")
+    assert command("run made.onnx")[2].endswith("Give ['x'] with --input\n")
+
+
+def test_a_model_that_needs_values_to_load_says_so(command):
+    write_onnx("g (float[4, 3] x, int64[1] axes) => (float[] y) { y = Unsqueeze (x, axes) }")
+    assert "from Python, with the values of ['axes']" in command("plan made.onnx -s axes=1")[2]
+
+
+@pytest.mark.parametrize("name", ["plan", "dump"])
+def test_a_name_cannot_steer_the_terminal(command, name):
+    write_onnx("g (float[3] x) => (float[3] y) { y = Relu (x) }", "\x1b[2J")
+    status, out, _ = command(f"{name} made.onnx")
+    assert status == 0 and "\x1b" not in out and "\\x1b[2J" in out

@@ -64,7 +64,7 @@ def _converted(variable: Variable, array: Array, source: str) -> Array:
     return result
 
 
-def _assigned(model: Model, text: str) -> list[tuple[Variable, Array, str]]:
+def _assigned(model: Model, text: str, quiet: bool = False) -> list[tuple[Variable, Array, str]]:
     """What one `--input` gives: inputs, each with its array and the words for where that is from."""
     variable, path = model.split(text)
     if variable is None and "=" in text and not os.path.exists(os.path.expanduser(text)):
@@ -74,7 +74,8 @@ def _assigned(model: Model, text: str) -> list[tuple[Variable, Array, str]]:
     found, takers = _read(path), list(model.inputs.values()) if variable is None else [variable]
     if isinstance(found, dict):
         if named := [each for each in takers if each.name in found]:
-            if variable is None and (unused := [name for name in found if name not in model.inputs]):
+            unused = [name for name in found if name not in model.inputs]
+            if variable is None and unused and not quiet:
                 note(f"{path} also holds {', '.join(map(repr, unused))}, which the model does not take")
             return [(each, found[each.name], f"{each.name!r} of {path}") for each in named]
         if len(found) != 1:
@@ -94,6 +95,15 @@ def given_arrays(model: Model, texts: Sequence[str]) -> dict[str, Array]:
         require_fit(variable, array.shape, source)
         feed[variable.name] = _converted(variable, array, source)
     return feed
+
+
+def array_shapes(model: Model, texts: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for variable, array, source in (each for text in texts for each in _assigned(model, text, quiet=True)):
+        if variable.name not in model.rankless:
+            require_fit(variable, array.shape, source)
+        shapes[variable.name] = array.shape
+    return shapes
 
 
 def writable(text: str, suffixes: Sequence[str]) -> Path:

@@ -22,6 +22,10 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def print_lines(shown: object) -> None:
+    print("\n".join(map(printable, str(shown).split("\n"))))
+
+
 def shape_text(shape: Iterable[int]) -> str:
     return f"[{', '.join('?' if size < 0 else str(size) for size in shape)}]"
 

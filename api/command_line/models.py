@@ -1,12 +1,10 @@
-"""The options that name a model and a place, and loading what they name."""
+"""The options that name a model and a place, and the model as the commands see it."""
 
 import argparse
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from oarlock import onnx, static
+from oarlock import static
 from oarlock.arguments import Array
 from oarlock.command_line.messages import listed, shape_text
 from oarlock.executor.plan import Plan
@@ -21,6 +19,8 @@ class Model(NamedTuple):
     program: Program
     inputs: dict[str, Variable]
     outputs: list[Variable]
+    # Inputs that take any shape. Only a model that could not be loaded yet has them.
+    rankless: Collection[str] = ()
 
     def split(self, text: str) -> tuple[Variable | None, str]:
         """The input that `name=value` starts with, and the rest. A name may hold anything, even "="."""
@@ -72,24 +72,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def executor_for(options: argparse.Namespace) -> static.Executor:
     return static.Executor(options.place or HOST, options.mode or "compiled")
-
-
-@contextmanager
-def loaded(options: argparse.Namespace) -> Iterator[Model]:
-    """The model, with its weights in a scope of its own. That needs no device."""
-    path, executor = os.path.expanduser(options.model), static.Executor(HOST)
-    with static.scope_guard(static.Scope()):
-        is_onnx = path.lower().endswith(".onnx") and not os.path.isdir(path)
-        program, names, outputs = (onnx.load if is_onnx else static.load_inference_model)(path, executor)
-        variables = program.global_block().vars
-        for name in options.fetch or ():
-            if name not in variables:
-                raise ValueError(
-                    f"the model has no variable {name!r}{suggest(name, variables)}; "
-                    f"its outputs are {listed(outputs)}"
-                )
-        fetches = [variables[name] for name in options.fetch] if options.fetch else outputs
-        yield Model(program, {name: variables[name] for name in names}, fetches)
 
 
 def fits(variable: Variable, shape: Sequence[int]) -> bool:

@@ -54,10 +54,11 @@ def given_shapes(model: Model, texts: Sequence[str]) -> Shapes:
             raise model.no_such_input(text.rpartition("=")[0].strip())
         shape, inputs = _sizes(rest), list(model.inputs.values())
         if variable is not None:
-            require_fit(variable, shape, "--shape")
+            if variable.name not in model.rankless:
+                require_fit(variable, shape, "--shape")
             if named.setdefault(variable.name, shape) != shape:
                 raise ValueError(f"input {variable.name!r} is given two shapes")
-        elif fitting := [each.name for each in inputs if fits(each, shape)]:
+        elif fitting := [each.name for each in inputs if each.name in model.rankless or fits(each, shape)]:
             unnamed.update(dict.fromkeys(fitting, shape))
         else:
             raise ValueError(f"shape {shape_text(shape)} fits none of the model's inputs: {listed(inputs)}")

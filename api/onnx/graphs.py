@@ -19,12 +19,17 @@ Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
 class InputsNeededError(UnsupportedModelError):
-    """The model could be loaded if the values of `inputs` were known."""
+    """The model could be loaded if the shapes or values of `inputs` were known.
 
-    def __init__(self, model: Model, inputs: set[str]) -> None:
+    `declared` has all its inputs. Those that are `rankless` stand there without axes.
+    """
+
+    def __init__(self, model: Model, inputs: set[str], feeds: Sequence[Variable]) -> None:
         super().__init__(model.title, model.missing)
-        self.inputs = inputs
-        self.args = (f"{self.args[0]}. Fix the inputs {sorted(inputs)} with shapes= or constants=",)
+        self.inputs, self.problem = inputs, self.args[0]
+        self.declared = {each.name: each for each in model.program.list_vars() if each.is_data}
+        self.rankless = self.declared.keys() - {each.name for each in feeds}
+        self.args = (f"{self.problem}. Fix the inputs {sorted(inputs)} with shapes= or constants=",)
 
 
 def import_model(file: ModelFile, scope: Scope, shapes: Shapes, constants: Mapping[str, Array]) -> list[Any]:
@@ -45,7 +50,7 @@ def import_model(file: ModelFile, scope: Scope, shapes: Shapes, constants: Mappi
         graphs.add_initializers(graph, names, context)
         graphs.add_nodes(graph.node, names, context)
         if graphs.needed_inputs:
-            raise InputsNeededError(model, graphs.needed_inputs)
+            raise InputsNeededError(model, graphs.needed_inputs, feeds)
         model.refuse_if_incomplete()
         return model.finish(feeds, [_output(model, names[each.name], each.name) for each in graph.output])
 
@@ -76,6 +81,7 @@ def _input(
     if value.name in constants:
         return constant(np.asarray(constants[value.name], dtype))
     if value.name not in shapes and not tensor.HasField("shape"):
+        model.feed(value.name, [], dtype)
         raise NeedsValueError("an input whose rank is", {value.name})
     # Sizes that have the same name are not taken to be equal, since exporters reuse names freely.
     declared = (each.dim_value if each.HasField("dim_value") else None for each in tensor.shape.dim)

@@ -4,7 +4,9 @@ import argparse
 
 from oarlock import static
 from oarlock.command_line.arrays import writable
-from oarlock.command_line.models import add_model_arguments, loaded
+from oarlock.command_line.loading import loaded
+from oarlock.command_line.messages import print_lines
+from oarlock.command_line.models import add_model_arguments
 from oarlock.command_line.shapes import add_shape_argument, given_shapes
 
 SUMMARY = "write a model's graph as a page, a picture, JSON or text"
@@ -43,6 +45,6 @@ def run(options: argparse.Namespace) -> None:
     with loaded(options) as model:
         shown = model.plan(options, given_shapes(model, options.shape)) if wants_plan else model.program
         if path is None:
-            print(shown)
+            print_lines(shown)
         else:
             static.dump(shown, path)

@@ -2,7 +2,9 @@
 
 import argparse
 
-from oarlock.command_line.models import add_model_arguments, loaded
+from oarlock.command_line.loading import loaded
+from oarlock.command_line.messages import print_lines
+from oarlock.command_line.models import add_model_arguments
 from oarlock.command_line.shapes import add_shape_argument, given_shapes
 
 SUMMARY = "print the kernels, copies and memory that a run would take"
@@ -27,4 +29,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with loaded(options) as model:
-        print(model.plan(options, given_shapes(model, options.shape)))
+        print_lines(model.plan(options, given_shapes(model, options.shape)))

@@ -10,8 +10,9 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.command_line.arrays import add_input_argument, given_arrays, writable
+from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import print_table, shape_text
-from oarlock.command_line.models import Model, add_model_arguments, executor_for, loaded
+from oarlock.command_line.models import Model, add_model_arguments, executor_for
 from oarlock.command_line.shapes import add_shape_argument, completed, given_shapes
 from oarlock.executor.profile_report import SORT_KEYS, Profile
 from oarlock.graph.dtypes import FLOATS

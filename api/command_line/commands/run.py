@@ -6,8 +6,9 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.command_line.arrays import add_input_argument, given_arrays, save, writable
+from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import listed, print_table, shape_text
-from oarlock.command_line.models import add_model_arguments, executor_for, loaded
+from oarlock.command_line.models import add_model_arguments, executor_for
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS
 
 SUMMARY = "run a model on arrays from .npy or .npz files"

@@ -1,0 +1,56 @@
+"""Loading the model that the options name."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from oarlock import onnx, static
+from oarlock.command_line.arrays import array_shapes
+from oarlock.command_line.messages import listed
+from oarlock.command_line.models import Model
+from oarlock.command_line.shapes import given_shapes
+from oarlock.graph.errors import suggest
+from oarlock.graph.program import Program
+from oarlock.static.readers import find_model
+
+
+@contextmanager
+def loaded(options: argparse.Namespace) -> Iterator[Model]:
+    """The model, with its weights in a scope of its own. That needs no device."""
+    path = os.path.expanduser(options.model)
+    if not path.lower().endswith(".onnx") or os.path.isdir(path):
+        path = str(find_model(path))
+    with static.scope_guard(static.Scope()):
+        is_onnx = path.lower().endswith(".onnx")
+        program, names, outputs = _load_onnx(path, options) if is_onnx else static.load_inference_model(path)
+        variables = program.global_block().vars
+        for name in options.fetch or ():
+            if name not in variables:
+                raise ValueError(
+                    f"the model has no variable {name!r}{suggest(name, variables)}; "
+                    f"its outputs are {listed(outputs)}"
+                )
+        fetches = [variables[name] for name in options.fetch] if options.fetch else outputs
+        yield Model(program, {name: variables[name] for name in names}, fetches)
+
+
+def _load_onnx(path: str, options: argparse.Namespace) -> list[Any]:
+    """Sizes stay open, unless the model can be imported only with those that the options give."""
+    from oarlock.onnx.graphs import InputsNeededError
+
+    try:
+        return onnx.load(path)
+    except InputsNeededError as error:
+        outline = Model(Program(), error.declared, [], error.rankless)
+    shapes = given_shapes(outline, getattr(options, "shape", ()))
+    shapes |= array_shapes(outline, getattr(options, "input", ()))
+    try:
+        return onnx.load(path, shapes=shapes)
+    except InputsNeededError as error:
+        if unsized := sorted(error.inputs - shapes.keys()):
+            advice = f"Give {unsized} with {'--shape' if 'shape' in options else '--input'}"
+        else:
+            advice = f"Load it from Python, with the values of {sorted(error.inputs)} as constants="
+        raise NotImplementedError(f"{error.problem}. {advice}") from None
