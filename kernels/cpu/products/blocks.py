@@ -7,6 +7,8 @@ from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable,
 
 MOST_DEPTH, MOST_BAND = 512, 192
 BLOCK_BYTES = 256 * 1024
+# A block's width is a multiple of the tile's and of the epilogue's, which may make it 12 vectors.
+_MOST_BLOCK_BYTES = 384 * 1024
 MOST_PACKED_BAND_BYTES = 192
 # Tables are filled a vector at a time, and so may be overrun by one.
 _VECTOR = 4
@@ -95,7 +97,7 @@ def _write_product(function: Function) -> None:
     left_depth = _after(left_rows, 2)
     result_rows = _after(left_depth, 2)
     sources, depths, targets, packed_rows, packed_depths, packed_left = (
-        scratch + BLOCK_BYTES + index * _TABLE_BYTES for index in range(6)
+        scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(6)
     )
     packs_left, is_packed = at.packs_left > 0, at.packed_width > 0
     with function.when(packs_left):
