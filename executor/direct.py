@@ -10,7 +10,7 @@ from typing import Any
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope
 from oarlock.executor.segments.step import SegmentStep
-from oarlock.executor.state import MOST_SNAPSHOTS, Snapshot
+from oarlock.executor.state import Snapshot
 from oarlock.kernels.caches import remember
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.versions import CHANGES
@@ -55,10 +55,12 @@ class DirectRun:
     def learn(self, feeds: list[HostArray], scope: Scope) -> None:
         """Feeds like these have just passed every check."""
         before, key = CHANGES.last_rebinding, (self, id(scope))
+        # Before the snapshot, so that old arrays never get among shortcuts that are newer.
+        known = CHANGES.snapshots.get(key)
         snapshot = self._state.read(scope) if self._state else Snapshot([], [], [])
         versions, arrays = snapshot.versions(), [*feeds, *snapshot.arrays, *self._rest]
         shapes = tuple([feed.shape for feed in feeds])
-        if (known := CHANGES.snapshots.get(key)) is None or known.versions != versions:
+        if known is None or known.versions != versions:
             known = Shortcuts(versions)
         if (shortcut := known.made.get(shapes)) is None:
             bound = self._step.bound_for(arrays)
@@ -69,13 +71,13 @@ class DirectRun:
             places = {number: position for position, number in enumerate(bound.passed)}
             examples = [(feed, places.get(number, -1)) for number, feed in enumerate(feeds)]
             shortcut = bound.executable.shortcut([*inputs, *prepared], examples)  # type: ignore[attr-defined]
-            if prepared or snapshot.watched or self._order != sorted(self._order):
+            if snapshot.updated:
+                shortcut = _marking(shortcut, snapshot)
+            if prepared or self._order != sorted(self._order):
                 shortcut = self._attended(shortcut, snapshot, versions)
             remember(known.made, shapes, shortcut, _MOST_SHAPES)
         known.latest = shortcut
-        remember(CHANGES.snapshots, key, known, MOST_SNAPSHOTS)
-        if CHANGES.last_rebinding != before:
-            CHANGES.snapshots.pop(key, None)
+        CHANGES.keep(key, known, before)
 
     def _attended(self, native: Shortcut, snapshot: Snapshot, versions: object) -> Shortcut:
         order = self._order
@@ -83,11 +85,17 @@ class DirectRun:
         def run(feed: dict[str, Any]) -> list[HostArray] | None:
             if (latest := snapshot.versions()) is not versions and latest != versions:
                 return None
-            try:
-                results = native(feed)
-            finally:
-                if snapshot.watched:
-                    snapshot.mark_updated()
+            results = native(feed)
             return results and [results[position] for position in order]
 
         return run
+
+
+def _marking(native: Shortcut, snapshot: Snapshot) -> Shortcut:
+    def run(feed: dict[str, Any]) -> list[HostArray] | None:
+        try:
+            return native(feed)
+        finally:
+            snapshot.mark_updated()
+
+    return run

@@ -116,7 +116,7 @@ class Runner:
             try:
                 self._run_steps(arrays)
             finally:
-                if snapshot.watched:
+                if snapshot.updated:
                     snapshot.mark_updated()
         results = [arrays[number] for number in self._leaving]
         for index in self._shared:

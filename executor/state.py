@@ -10,14 +10,12 @@ from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST, Place
 from oarlock.graph.sizes import same_shape
-from oarlock.kernels.caches import remember
 from oarlock.kernels.context import Array
 from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
 from oarlock.kernels.versions import CHANGES
 
-MOST_SNAPSHOTS = 64
 _RATE = ((), FLOAT64, HOST)
 
 
@@ -28,21 +26,31 @@ class Snapshot:
         self._fixed, self._as_of = fixed, CHANGES.last_update
         # Before the arrays: a write between the two then only makes one preparation too many.
         self._versions = [tensor.version for tensor in fixed]
-        self._is_lent = any(tensor.is_lent for tensor in fixed)
+        self._is_unversioned = any(tensor.is_lent for tensor in fixed)
+        self._fixed_arrays = [tensor.array for tensor in fixed]
         self.arrays = [tensor.array for tensor in tensors]
-        self.watched = [tensor for tensor in updated if tensor.is_watched]
+        self.updated, self._taken_at = updated, CHANGES.last_rebinding
+        self._watched = [tensor for tensor in updated if tensor.is_watched]
 
     def versions(self) -> object:
         """Equal from run to run as long as no fixed value can have changed."""
         if self._as_of != (latest := CHANGES.last_update):
-            self._versions, self._as_of = [tensor.version for tensor in self._fixed], latest
-        return object() if self._is_lent else self._versions
+            versions = [tensor.version for tensor in self._fixed]
+            # The version of a tensor that has been set meanwhile says nothing of the array that is held here.
+            if any(
+                each.array is not held for each, held in zip(self._fixed, self._fixed_arrays, strict=True)
+            ):
+                self._is_unversioned = True
+            self._versions, self._as_of = versions, latest
+        return object() if self._is_unversioned else self._versions
 
     def mark_updated(self) -> None:
-        number = CHANGES.next_number()
-        for tensor in self.watched:
-            tensor.version = number
-        CHANGES.last_update = number
+        # Another thread may have begun to watch any of them while the run was under way.
+        if tensors := self._watched if CHANGES.last_rebinding == self._taken_at else self.updated:
+            number = CHANGES.next_number()
+            for tensor in tensors:
+                tensor.version = number
+            CHANGES.last_update = number
 
 
 class StateReader:
@@ -67,12 +75,9 @@ class StateReader:
             for tensor in fixed:
                 tensor.is_watched = True
             CHANGES.rebound()  # Plans that update them must see that.
-        snapshot = remember(
-            CHANGES.snapshots, (self, id(scope)), Snapshot(tensors, fixed, updated), MOST_SNAPSHOTS
-        )
-        if CHANGES.last_rebinding != before:
-            CHANGES.snapshots.pop((self, id(scope)), None)
-        return snapshot  # type: ignore[no-any-return]
+        snapshot = Snapshot(tensors, fixed, updated)
+        CHANGES.keep((self, id(scope)), snapshot, before)
+        return snapshot
 
     def _tensors(self, scope: Scope) -> list[Tensor]:
         """Checked, and on their places. State is moved once, and stays where it was moved."""

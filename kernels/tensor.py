@@ -39,7 +39,9 @@ class Tensor:
         # Whoever has its memory may write it at any time.
         self.is_lent = False
         if self.is_state:
-            self.version = CHANGES.rebound()
+            # In this order, so that no snapshot outlives this call with the old version.
+            self.version = CHANGES.next_number()
+            CHANGES.rebound()
 
     def set(self, array: Any, place: Place | str | None = None) -> None:
         """Holds a copy of `array`. Python numbers and lists take the dtype that the tensor has."""

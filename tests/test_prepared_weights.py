@@ -1,11 +1,17 @@
 """What is derived from weights is made once, and is never used after they have changed."""
 
+import sys
+import threading
+
 import numpy as np
 import pytest
 
 import oarlock
 from oarlock import static
 from oarlock.executor.segments.step import SegmentStep
+from oarlock.executor.state import StateReader
+from oarlock.kernels.cpu.compiler import CPUExecutable
+from oarlock.kernels.versions import CHANGES
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(5, 6)).astype("float32")
@@ -80,6 +86,99 @@ def test_nothing_is_kept_of_memory_that_was_lent_out(model):
     for _ in range(2):
         lent *= 0.5
         check()
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 5])
+def test_a_step_that_was_under_way_when_it_was_first_made_drops_it(earlier_steps, monkeypatch):
+    weight = static.create_parameter([6, 7], "float32")
+    scores = static.data("x", [5, 6]) @ weight
+    test = static.default_main_program().clone(for_test=True)
+    oarlock.optimizer.SGD(0.5).minimize(scores.sum())
+    executor, meanwhile = static.Executor("cpu"), []
+    executor.run(static.default_startup_program())
+
+    def overtaken(step):
+        def run(*arguments):
+            if meanwhile:
+                meanwhile.pop()()
+            return step(*arguments)
+
+        return run
+
+    def check():
+        (value,) = executor.run(test, {"x": X}, [scores])
+        np.testing.assert_allclose(value, X @ np.array(tensor(weight)), atol=1e-4)
+
+    shortcut = CPUExecutable.shortcut
+    monkeypatch.setattr(CPUExecutable, "run", overtaken(CPUExecutable.run))
+    monkeypatch.setattr(CPUExecutable, "shortcut", lambda *given: overtaken(shortcut(*given)))
+    for _ in range(earlier_steps):
+        executor.run(feed={"x": X})
+    meanwhile.append(check)
+    executor.run(feed={"x": X})
+    assert not meanwhile
+    check()
+
+
+def test_a_run_in_the_middle_of_a_set_leaves_nothing_stale(model, monkeypatch):
+    weight, check, _ = model
+    rebound = CHANGES.rebound
+
+    def overtaken():
+        monkeypatch.undo()
+        rebound()
+        check()
+
+    monkeypatch.setattr(CHANGES, "rebound", overtaken)
+    tensor(weight).set(np.ones((7, 6), "float32"))
+    check()
+
+
+def test_a_set_and_a_step_in_the_middle_of_a_run_leave_nothing_stale(model, monkeypatch):
+    weight, check, executor = model
+    read = StateReader.read
+
+    def overtaken(reader, scope):
+        monkeypatch.undo()
+        snapshot = read(reader, scope)
+        tensor(weight).set(np.ones((7, 6), "float32"))
+        executor.run(feed={"x": X})
+        return snapshot
+
+    CHANGES.rebound()
+    monkeypatch.setattr(StateReader, "read", overtaken)
+    # The run that was overtaken has the old weight.
+    with pytest.raises(AssertionError):
+        check()
+    check()
+
+
+def test_a_thread_sees_what_it_has_set_while_others_run():
+    weight = static.create_parameter([2, 2], "float32")
+    result, program = static.data("x", [1, 2]) @ weight, static.default_main_program()
+    executor, scope, is_over = static.Executor("cpu"), static.global_scope(), threading.Event()
+    executor.run(static.default_startup_program())
+
+    def run():
+        return executor.run(program, {"x": np.ones((1, 2), "float32")}, [result], scope=scope)[0]
+
+    def keep_running():
+        while not is_over.is_set():
+            run()
+
+    others, interval = [threading.Thread(target=keep_running) for _ in range(3)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for thread in others:
+            thread.start()
+        for number in range(300):
+            tensor(weight).set(np.full((2, 2), number, "float32"))
+            assert run().tolist() == [[2 * number] * 2]
+    finally:
+        is_over.set()
+        sys.setswitchinterval(interval)
+        for thread in others:
+            thread.join()
 
 
 def test_a_result_that_follows_from_weights_alone_is_still_a_new_array(place):
