@@ -36,6 +36,12 @@ def test_a_second_run_compiles_nothing_even_with_another_constant(compiled_by_a_
     assert compiled_by_a_run() == compiled_by_a_run(0.25) == 0
 
 
+def test_a_python_with_other_objects_shares_nothing(compiled_by_a_run, monkeypatch):
+    compiled_by_a_run()
+    monkeypatch.setattr(jit, "_OBJECT_HEADER", jit._OBJECT_HEADER + 16)
+    assert compiled_by_a_run() >= 2
+
+
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped", "swapped"])
 def test_a_damaged_entry_is_compiled_again(compiled_by_a_run, tmp_path, damage):
     compiled_by_a_run()

@@ -12,6 +12,8 @@ from oarlock.kernels.cpu.builder import Module
 from oarlock.kernels.cpu.target import Target
 
 _MOST_CACHED = 2048
+# Some code reads Python's objects, whose fields lie elsewhere in a build of Python with a longer header.
+_OBJECT_HEADER = object.__basicsize__
 
 
 def _new_machine(target: Target) -> llvm.TargetMachine:
@@ -63,7 +65,7 @@ def compile_once(key: Hashable, target: Target, write: Callable[[], Module]) -> 
     with compile_lock:
         if (loaded := _cache.get((key, target))) is not None:
             return loaded
-        entry = disk_cache.entry_for(repr((key, target, llvm.get_default_triple())))
+        entry = disk_cache.entry_for(repr((key, target, llvm.get_default_triple(), _OBJECT_HEADER)))
         if (code := disk_cache.read(entry) if entry else None) is None:
             code = object_code(write(), target)
             if entry:
