@@ -75,7 +75,7 @@ class Depthwise:
             size(down.before),
             size(across.before),
         )
-        settings = _Settings._make(
+        settings: _Settings[int] = _Settings._make(
             [*size.of(image.shape[1:]), *steps, rows, columns, *sliding, groups * _PIXELS, *epilogue]
         )
         operands = (
