@@ -76,6 +76,12 @@ class StateReader:
                 tensor.is_watched = True
             CHANGES.rebound()  # Plans that update them must see that.
         snapshot = Snapshot(tensors, fixed, updated)
+        # Another thread may have set an array of another size since the check, and kernels would overrun it.
+        held = zip(snapshot.arrays, self._signatures, strict=True)
+        if not all(
+            array.dtype == dtype and same_shape(array.shape, shape) for array, (shape, dtype, _) in held
+        ):
+            return self._new_snapshot(scope)
         CHANGES.keep((self, id(scope)), snapshot, before)
         return snapshot
 
