@@ -38,7 +38,7 @@ def make_shortcut(
     allocators: Sequence[Callable[[], HostArray]],
     owner: object,
 ) -> Shortcut:
-    """Each of `feeds` is an example, and its position among the `inputs` or -1. `owner` keeps `table` alive."""
+    """`feeds` are examples, each with its position among the `inputs` or -1. `owner` keeps `table`."""
     objects = [
         [*inputs, *[None] * (len(allocators) + 1)],
         list(allocators),

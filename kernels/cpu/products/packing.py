@@ -34,6 +34,7 @@ def write_packing(dtype: DType, lanes: int) -> Module:
                     for is_full in function.either(rest >= lanes):
                         mask = None if is_full else function.first_lanes(rest, lanes)
                         with function.loop(top, (top + 8).at_most(length)) as step:
+                            function.prefetch(origin + (step + 16) * depth_step)
                             function.store(
                                 first + step * row_bytes,
                                 function.load(origin + step * depth_step, dtype, lanes, mask),
