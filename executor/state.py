@@ -28,7 +28,7 @@ class Snapshot:
         self._versions = [tensor.version for tensor in fixed]
         self._is_unversioned = any(tensor.is_lent for tensor in fixed)
         self._fixed_arrays = [tensor.array for tensor in fixed]
-        self.arrays = [tensor.array for tensor in tensors]
+        self.arrays: list[Array] = [tensor.array for tensor in tensors]
         self.updated, self._taken_at = updated, CHANGES.last_rebinding
         self._watched = [tensor for tensor in updated if tensor.is_watched]
 
