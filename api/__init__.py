@@ -12,6 +12,7 @@ from oarlock import (
     ops as ops,
     optimizer as optimizer,
     profiler as profiler,
+    reader as reader,
     regularizer as regularizer,
     static as static,
     tensor as tensor,
@@ -48,6 +49,7 @@ from oarlock.lod import (
     to_dense as to_dense,
 )
 from oarlock.nn.parameters import ParamAttr as ParamAttr
+from oarlock.reader import batch as batch
 from oarlock.tensor import *
 
 __version__ = "0.1.0"
@@ -63,10 +65,15 @@ int32 = _dtypes.INT32
 int64 = _dtypes.INT64
 uint8 = _dtypes.UINT8
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from oarlock import fluid as fluid, inference as inference, io as io
+else:
     __all__ = exported_by(
         globals(),
         "device",
+        "fluid",
+        "inference",
+        "io",
         "linalg",
         "metric",
         "nn",
@@ -74,6 +81,7 @@ if not TYPE_CHECKING:
         "ops",
         "optimizer",
         "profiler",
+        "reader",
         "regularizer",
         "static",
         "tensor",

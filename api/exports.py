@@ -12,7 +12,8 @@ _PLUMBING = ("TYPE_CHECKING", "exported_by")
 def exported_by(namespace: MutableMapping[str, Any], *modules: str) -> list[str]:
     """The names that a package has imported, and of its modules only those listed.
 
-    From then on the package and those modules explain a name that they lack.
+    A listed module that the package has not imported is imported on first use, which keeps `import oarlock`
+    quick. From then on the package and those modules explain a name that they lack.
 
     Type checkers follow the imports themselves, and would trust a computed `__all__` to be empty, so a
     package assigns this under `if not TYPE_CHECKING`.

@@ -6,11 +6,12 @@ others that it answers to. docs/generate.py writes it, and it is read only once 
 
 import dis
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterable, MutableMapping
 from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
 
 from oarlock.graph.errors import suggest
 from oarlock.graph.variable import Variable
@@ -52,14 +53,16 @@ def _is_importing(frame: FrameType) -> bool:
 
 
 def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
-    """Gives the module that users know as `path` a `__getattr__`."""
+    """Gives the module that users know as `path` a `__getattr__`, which also imports its deferred modules."""
 
-    def missing(name: str) -> NoReturn:
+    def missing(name: str) -> ModuleType:
+        public: Iterable[str] = namespace.get("__all__", ())
+        if name in public:
+            return importlib.import_module(f"{namespace['__name__']}.{name}")
         message = f"module {path!r} has no attribute {name!r}"
         # On an AttributeError, a circular import finds its half-loaded module by itself.
         if name.startswith("_") or f"{namespace['__name__']}.{name}" in sys.modules:
             raise AttributeError(message)
-        public: Iterable[str] = namespace.get("__all__", ())
         message = _only_in_paddle(path, name) or message + suggest(name, public)
         # `from module import name` would put its own words in place of an AttributeError's.
         raise ImportError(message, name=path) if _is_importing(sys._getframe(1)) else AttributeError(message)
