@@ -37,7 +37,7 @@ class Value:
         return self.meta.place
 
     def put_on(self, place: Place) -> None:
-        self.meta = replace(self.meta, place=place)
+        self.meta = self.meta.on(place)
 
 
 @dataclass(eq=False, slots=True)

@@ -17,6 +17,7 @@ from oarlock.executor.passes.transforms import insert_transforms
 from oarlock.executor.plan import Plan
 from oarlock.executor.requests import check_feed_shape, fed_variable, fetched_variables, require_program
 from oarlock.graph.blocks import BlockOp
+from oarlock.graph.collector import collector_paused
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Block, Program
@@ -25,6 +26,7 @@ from oarlock.graph.variable import Variable
 MODES = ("compiled", "reference")
 
 
+@collector_paused()
 def plan_block(
     block: Block,
     place: Place,

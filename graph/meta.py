@@ -70,6 +70,12 @@ class TensorMeta:
     def can_hold_sizes(self) -> bool:
         return self.dtype in INDICES and self.rank <= 1 and self.is_tiny
 
+    def on(self, place: Place) -> "TensorMeta":
+        """Every value of a plan comes through here, and `replace` takes three times as long."""
+        return TensorMeta(
+            self.shape, self.dtype, self.contents, place, self.channels_last, self.lod_level, self.is_sparse
+        )
+
     def unknown_contents(self, name: str) -> tuple[Size, ...]:
         """A new symbol for each element."""
         size = self.size

@@ -65,7 +65,10 @@ def _paddings(x: Variable, slides: Sequence[Slide]) -> Any:
     """The attribute of a two-dimensional op, or None if that cannot say it."""
     if all(slide.pads == "SAME_UPPER" for slide in slides):
         return "SAME"
-    pads = tuple(pad for pair in _margins(x, slides) for pad in pair)
+    given = [slide.pads for slide in slides if isinstance(slide.pads, tuple)]
+    pads = tuple(
+        pad for pair in (given if len(given) == len(slides) else _margins(x, slides)) for pad in pair
+    )
     return pads if all(isinstance(pad, int) for pad in pads) else None
 
 

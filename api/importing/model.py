@@ -12,6 +12,7 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.executor.scope import Scope
 from oarlock.graph import builder, unique_name
+from oarlock.graph.collector import collector_paused
 from oarlock.graph.dtypes import FLOATS, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import TensorMeta
@@ -58,6 +59,7 @@ class Model:
                 builder.program_guard(self.program, Program()),
                 builder.building(device=None, name_scope=""),
                 unique_name.guard(),
+                collector_paused(),
             ):
                 yield
         except ModelError as error:

@@ -7,12 +7,14 @@ from typing import Any
 from oarlock.arguments import Array
 from oarlock.executor.executor import Executor
 from oarlock.executor.scope import global_scope
+from oarlock.graph.collector import collector_paused
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 
 __all__ = ["export", "load"]
 
 
+@collector_paused()
 def load(
     path: str | os.PathLike[str],
     executor: Executor | None = None,

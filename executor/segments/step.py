@@ -12,6 +12,7 @@ from oarlock.executor.report.wording import counted
 from oarlock.executor.segments.routine import Routine
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.variant import Variant
+from oarlock.graph.collector import collector_paused
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
@@ -122,6 +123,7 @@ class SegmentStep:
         self._context.wait()
         return remember(self._prepared, variant, (versions, prepared), _MOST_PREPARATIONS)[1]
 
+    @collector_paused()
     def _bind(self, unknowns: list[int]) -> Bound:
         variant, size = self.segment.choose(unknowns)
         bound = Bound(*self._executable(variant, variant.main, size), variant, size)

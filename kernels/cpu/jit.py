@@ -43,9 +43,10 @@ class MachineCode:
     """The code is freed with this object, so whatever holds one of its addresses must hold it too."""
 
     def __init__(self, code: bytes, target: Target) -> None:
-        self._engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), _new_machine(target._replace(features=""))
-        )
+        empty = llvm.parse_assembly("")
+        self._engine = llvm.create_mcjit_compiler(empty, _new_machine(target._replace(features="")))
+        # An engine must start with a module. Generating code for it would take longer than all the rest.
+        self._engine.remove_module(empty)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self._addresses: dict[str, int] = {}

@@ -11,7 +11,8 @@ from typing import Literal
 import numpy as np
 
 from oarlock import tensor
-from oarlock.graph.dtypes import FLOAT64, FLOATS
+from oarlock.graph.builder import apply
+from oarlock.graph.dtypes import FLOAT64, FLOATS, WIDE_FLOATS
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import Size, broadcast
 from oarlock.graph.variable import Variable
@@ -219,6 +220,8 @@ def _clipped(x: Variable, low: Variable | float | None, high: Variable | float |
         return x if high is None else tensor.minimum(x, high)
     if isinstance(low, int | float) and isinstance(high, int | float):
         low = min(low, high)
+        if x.dtype in WIDE_FLOATS and low <= high:
+            return apply("clip", x, low=low, high=high)
     return tensor.clip(x, low, high)
 
 
