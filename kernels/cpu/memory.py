@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
+from ctypes import addressof, c_char
 
 import numpy as np
 
-from oarlock.graph.dtypes import DType
+from oarlock.graph.dtypes import UINT8, DType
 from oarlock.kernels.context import HostArray
 
 _ALIGNMENT = 128
 # Below this, aligning an array takes longer than it saves.
-_LEAST_ALIGNED_BYTES = 64 * 1024
+_LEAST_ALIGNED_BYTES = 256 * 1024
 _LEAST_ALIGNED_STATE = 1024
 
 # One for each run that has been in progress at once. Popping and appending are atomic.
@@ -20,9 +21,13 @@ return_arena = idle_arenas.append
 
 
 def aligned_bytes(size: int) -> HostArray:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
-    return memory[start : start + size]
+    return _aligned((size,), UINT8, size)
+
+
+def _aligned(shape: tuple[int, ...], dtype: DType, size: int) -> HostArray:
+    memory = np.empty(size + _ALIGNMENT, UINT8)
+    # NumPy's own ways to an array's address take longer than all the rest.
+    return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory)) % _ALIGNMENT)
 
 
 def lease_arena(size: int) -> HostArray:
@@ -38,13 +43,13 @@ def result_allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostA
     size = math.prod(shape) * dtype.itemsize
     if size < _LEAST_ALIGNED_BYTES:
         return functools.partial(np.empty, shape, dtype)
-    return lambda: aligned_bytes(size).view(dtype).reshape(shape)
+    return functools.partial(_aligned, shape, dtype, size)
 
 
 def on_cache_line(array: HostArray) -> HostArray:
     """The array, or a copy if it is large and starts within a line: half its vectors would straddle two."""
     if array.nbytes < _LEAST_ALIGNED_STATE or not array.__array_interface__["data"][0] % 64:
         return array
-    aligned: HostArray = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    aligned = _aligned(array.shape, array.dtype, array.nbytes)
     aligned[...] = array
     return aligned

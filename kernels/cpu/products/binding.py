@@ -21,6 +21,8 @@ from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
 _DEPTH_BYTES = 2048
+# From this many rows and columns on, blocks are half as deep and twice as wide, so rows are fetched less.
+_LARGE_SIDE = 384
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
@@ -37,8 +39,8 @@ class _Packer:
         key = ("packing", tile.dtype, tile.lanes)
         self._packing = compile_once(key, target, lambda: write_packing(tile.dtype, tile.lanes))
 
-    def _block_depth(self, depth: int) -> int:
-        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, _DEPTH_BYTES))
+    def _block_depth(self, depth: int, most_bytes: int = _DEPTH_BYTES) -> int:
+        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, most_bytes))
         return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
 
     def _padded(self, columns: int) -> int:
@@ -111,12 +113,13 @@ class Product(_Packer):
             word for each in (left, right, result) for word in binding.locate(each.buffer, each.offset)
         ]
 
-        itemsize, block_depth = tile.dtype.itemsize, self._block_depth(depth)
+        is_large = min(rows, columns) >= _LARGE_SIDE and not self._is_packed
+        itemsize, block_depth = tile.dtype.itemsize, self._block_depth(depth, _DEPTH_BYTES >> is_large)
         granule = math.lcm(tile.columns, column_multiple)
         # Overlapping targets are kept apart by the outermost axis of the rows alone.
         adds = call.attributes.get("adds", False)
-        row_multiple = rows // row_sizes[0] if adds else tile.rows if rows > 16 * tile.rows else 2
         parts = self._grid(members, rows, depth, columns, threads, only_rows=adds)
+        row_multiple = rows // row_sizes[0] if adds else tile.rows if rows > 16 * tile.rows * parts[1] else 2
         row_ranges, column_ranges = cut(rows, parts[1], row_multiple), cut(columns, parts[2], granule)
         granules = ceiling(max(end - start for start, end in column_ranges), granule)
         most = max(1, BLOCK_BYTES // (2 if self._is_packed else 1) // (block_depth * granule * itemsize))
