@@ -29,15 +29,15 @@ class Machine(NamedTuple):
         return max(flops / self.flops, moved / self.bandwidth)
 
 
-def on_every_thread(work, repeats):
-    """The median time for all the threads to run `work(number)` at once."""
+def on_every_thread(work, repeats, summary=statistics.median):
+    """The time for all the threads to run `work(number)` at once."""
     times = []
     with ThreadPoolExecutor(thread_count()) as pool:
         for _ in range(repeats):
             start = time.perf_counter()
             list(pool.map(work, range(thread_count())))
             times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return summary(times)
 
 
 def peak_flops(turns=4_000_000):
@@ -71,7 +71,7 @@ def copy_bandwidth(copies=8):
         for _ in range(copies):
             np.bitwise_not(source[number], out=target[number])
 
-    return 2 * copies * COPIED_BYTES / on_every_thread(work, 7)
+    return 2 * copies * COPIED_BYTES / on_every_thread(work, 15, min)
 
 
 def measure_machine():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from timing import format_seconds
 from worker import Start
 
-ROW = "{:<16}{:<20}{:<18}{:>9}{:>7}{:>12}{:>9}{:>9}{:>11}  {}"
+ROW = "{:<16}{:<20}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
 RIVALS = ("jax", "torch", "torch-compile", "onnxruntime")
 
 
@@ -37,11 +37,8 @@ def print_heading(place: str, copy_bandwidth: float | None) -> None:
     if copy_bandwidth:
         print(f"A device-to-device copy reads and writes {copy_bandwidth / 1e9:.0f} GB/s.")
     print()
-    print(
-        ROW.format(
-            "workload", "sizes", "engine", "step", "ratio", "first step", "warm", "set-up", "new shape", ""
-        )
-    )
+    times = ("set-up", "warm", "first step", "warm", "new shape")
+    print(ROW.format("workload", "sizes", "engine", "step", "ratio", *times, ""))
 
 
 def print_result(result: Result) -> None:
@@ -49,7 +46,7 @@ def print_result(result: Result) -> None:
     for engine, step in result.steps.items():
         start, warm, new_shape = result.starts[engine], result.warm.get(engine), result.new_shapes.get(engine)
         labels = [result.name, ",".join(map(str, result.sizes))] if engine == baseline else ["", ""]
-        times = (start.first_step, warm and warm.first_step, start.set_up, new_shape)
+        times = (start.set_up, warm and warm.set_up, start.first_step, warm and warm.first_step, new_shape)
         cells = ["" if seconds is None else format_seconds(seconds) for seconds in times]
         note = result.note if engine == baseline else ""
         row = ROW.format(
