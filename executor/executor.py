@@ -8,6 +8,7 @@ import numpy as np
 
 from oarlock.executor.direct import DirectRun
 from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
+from oarlock.executor.nan_flag import NAN_FLAG
 from oarlock.executor.planner import is_compiled, plan_block
 from oarlock.executor.profile_events import Recording
 from oarlock.executor.requests import (
@@ -104,10 +105,14 @@ class Executor:
     ) -> None:
         self.place = default_place() if place is None else as_place(place)
         self.mode = mode
-        self._compiled = is_compiled(mode) and not check_nan_inf
-        self._strict, self._check_nan_inf = strict, check_nan_inf
-        self._options = (self.place, self._compiled, strict, check_nan_inf)
+        self._compiled, self._strict, self._check_nan_inf = is_compiled(mode), strict, check_nan_inf
         self._context = POOL.get(self.place)
+        NAN_FLAG.enrol(self)
+
+    def _follow_nan_flag(self, is_on: bool) -> None:
+        checks = self._check_nan_inf or is_on
+        # One value, so that a run in another thread sees all of a change or none.
+        self._options = (self.place, self._compiled and not checks, self._strict, checks)
 
     def run(
         self,
@@ -197,7 +202,7 @@ class Executor:
         except TypeError:  # Nested lists cannot be a key.
             flat = fetched_variables(program.global_block(), fetch_list)
             return self._prepared(program, feed, on_device, flat, return_numpy)
-        block = program.global_block()
+        block, (_, compiled, _, checks) = program.global_block(), key[0]
         variables = [fed_variable(block, name) for name in feed]
         metas = {
             variable.name: replace(
@@ -210,13 +215,13 @@ class Executor:
         fetched = fetched_variables(block, fetch_list)
         if return_numpy:
             refuse_lod_fetches(fetched)
-        plan = plan_block(block, self.place, metas, fetched, HOST if return_numpy else None, self._compiled)
+        plan = plan_block(block, self.place, metas, fetched, HOST if return_numpy else None, compiled)
         if self._strict:
             plan.require_no_detours()
         if all(each.meta.is_dense for each in (*variables, *fetched)):
-            runner = Runner(plan, self._check_nan_inf)
+            runner = Runner(plan, checks)
         else:
-            runner = PartsRunner(plan, self._check_nan_inf, return_numpy)
+            runner = PartsRunner(plan, checks, return_numpy)
         scheduled = _Scheduled(runner, program.schedules) if program.schedules else runner
         direct = DirectRun.of(runner) if return_numpy and type(scheduled) is Runner else None
         prepared = (scheduled, [_Feed(each) for each in variables], direct)
