@@ -58,11 +58,34 @@ class Operator:
         return [variable.name for variable in self.outputs]
 
     @property
+    def input_names(self) -> list[str]:
+        """The slots that have variables."""
+        return list(self.inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        return [slot.name for slot in self.definition.outputs]
+
+    @property
+    def attr_names(self) -> list[str]:
+        return list(self.attributes)
+
+    @property
+    def idx(self) -> int:
+        return self.block.ops.index(self)
+
+    @property
     def blocks(self) -> dict[str, "Block"]:
         return {name: value for name, value in self.attributes.items() if isinstance(value, Block)}
 
     def input(self, slot: str) -> list[str]:
         return [variable.name for variable in self.inputs.get(slot, ())]
+
+    def output(self, slot: str) -> list[str]:
+        if slot not in (slots := self.output_names):
+            raise ValueError(f"op {self.type} has no output {slot!r}; it has {slots}")
+        position = slots.index(slot)
+        return self.output_arg_names[position : None if position == len(slots) - 1 else position + 1]
 
     def has_attr(self, name: str) -> bool:
         return name in self.attributes
@@ -119,6 +142,10 @@ class Block:
         # While it is traced: the outer variables that it has written, each with its earlier meta and op.
         self.overwritten: dict[Variable, tuple[TensorMeta, Operator | None]] = {}
         program.blocks.append(self)
+
+    @property
+    def parent_idx(self) -> int:
+        return -1 if self.parent is None else self.parent.idx
 
     @property
     def ops(self) -> list[Operator]:
@@ -191,6 +218,9 @@ class Block:
     def all_parameters(self) -> list[Parameter]:
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
 
+    def iter_parameters(self) -> Iterator[Parameter]:
+        return iter(self.all_parameters())
+
     def __str__(self) -> str:
         arguments = f"({', '.join(map(repr, self.arguments))})" if self.parent else ""
         lines = [f"block {self.idx}{arguments}:"]
@@ -220,6 +250,9 @@ class Program:
 
     # Seeds the random numbers, which live in a higher layer. The API layer sets this.
     _seed_all: ClassVar[Callable[[int], object]]
+    # These read and write a scope, so the API layer sets them too.
+    state_dict: ClassVar[Callable[..., dict[str, Any]]]
+    set_state_dict: ClassVar[Callable[..., None]]
 
     def __init__(self) -> None:
         self._random_seed = 0
@@ -266,7 +299,7 @@ class Program:
         from oarlock.graph.builder import current_block  # The builder imports this module.
 
         block = current_block()
-        return block if block.program is self else self.global_block()
+        return block if block.program.blocks is self.blocks else self.global_block()
 
     def block(self, index: int) -> Block:
         return self.blocks[index]
@@ -296,6 +329,10 @@ class Program:
         return "\n".join(map(str, self.blocks))
 
     __repr__ = __str__
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        """A program is always complete, and its text has every detail."""
+        return str(self)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """What a notebook shows. The dump modules import this one."""

@@ -84,6 +84,10 @@ class Variable:
     def lod_level(self) -> int:
         return self.meta.lod_level
 
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self, Parameter)
+
     def is_selected_rows(self) -> bool:
         return self.meta.is_sparse
 

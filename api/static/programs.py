@@ -1,12 +1,11 @@
-"""Declaring a program's inputs, and handing it to an executor the Paddle 2 way."""
+"""Declaring a program's inputs."""
 
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
-from oarlock.arguments import as_integer, as_sequence, refuse
+from oarlock.arguments import as_integer, as_sequence
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
-from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 
 
@@ -32,11 +31,3 @@ def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lo
     return builder.declare_data(
         name, [None if size == -1 else size for size in sizes], dtype_or_default(dtype), levels
     )
-
-
-def CompiledProgram(program_or_graph: Program, build_strategy: None = None) -> Program:
-    """The program itself, since the executor compiles every program."""
-    refuse("CompiledProgram", build_strategy=build_strategy)
-    if not isinstance(program_or_graph, Program):
-        raise TypeError(f"CompiledProgram takes a Program, not {type(program_or_graph).__name__}")
-    return program_or_graph

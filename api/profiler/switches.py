@@ -1,4 +1,4 @@
-"""Where a run's time goes: by op and phase in reference mode, by fused kernel in compiled mode."""
+"""The profiler that is switched on and off by hand."""
 
 import json
 import os

@@ -1,0 +1,67 @@
+"""The methods by which a program or a variable reads and writes its state in a scope."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock.executor.scope import Scope, global_scope, scope_guard
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Parameter, Variable
+from oarlock.kernels.tensor import Tensor
+from oarlock.static import saved_state
+from oarlock.static.saving import set_program_state
+
+
+def _or_global(scope: Scope | None) -> Scope:
+    if not isinstance(scope, Scope | None):
+        raise TypeError(f"scope must be a Scope, but it is {type(scope).__name__}")
+    return global_scope() if scope is None else scope
+
+
+def get_value(variable: Variable, scope: Scope | None = None) -> Tensor:
+    """The scope's own tensor, which later runs update. `numpy.array` takes a copy of it."""
+    if not variable.persistable:
+        raise ValueError(f"no scope holds {variable!r}, which is not persistable; fetch it with Executor.run")
+    found = _or_global(scope).find_var(variable.name)
+    if found is None or found.tensor.array is None:
+        raise ValueError(f"the scope has no value for {variable.name!r}; run the startup program first")
+    return found.tensor
+
+
+def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> None:
+    """`value` is an array or a tensor of the variable's shape and dtype."""
+    if isinstance(value, Variable) or not hasattr(value, "__array__"):
+        raise TypeError(f"set_value takes an array or a tensor, but got {type(value).__name__}")
+    # Otherwise the startup program would overwrite it.
+    held, array = get_value(variable, scope), np.asarray(value)
+    saved_state.matching([variable], {variable.name: array}, (), "the value")
+    held.set(array)
+
+
+def state_dict(program: Program, mode: str = "all", scope: Scope | None = None) -> dict[str, Tensor]:
+    """Copies of the parameters ("param"), of the state that only optimizers use ("opt"), or of "all"."""
+    if mode not in ("param", "opt", "all"):
+        raise ValueError(f"mode must be 'param', 'opt' or 'all', but it is {mode!r}")
+    variables = saved_state.state_of(program)
+    if mode == "param":
+        variables = [each for each in variables if isinstance(each, Parameter)]
+    elif mode == "opt":
+        ops = program.global_block().ops
+        used = {
+            name for op in ops if op.role != "optimize" for name in op.input_arg_names + op.output_arg_names
+        }
+        variables = [each for each in variables if each.name not in used and not isinstance(each, Parameter)]
+    required = {each.name for each in variables}.intersection(saved_state.needing_values(program))
+    with scope_guard(_or_global(scope)):
+        arrays = saved_state.held_arrays(variables, sorted(required))
+    return {name: Tensor(array.copy()) for name, array in arrays.items()}
+
+
+def set_state_dict(program: Program, state_dict: Mapping[str, Any], scope: Scope | None = None) -> None:
+    with scope_guard(_or_global(scope)):
+        set_program_state(program, state_dict)
+
+
+Program.state_dict, Program.set_state_dict = state_dict, set_state_dict
+Variable.methods.update(get_value=get_value, set_value=set_value)
