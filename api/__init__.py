@@ -11,24 +11,32 @@ from oarlock import (
     onnx as onnx,
     ops as ops,
     optimizer as optimizer,
-    profiler as profiler,
     reader as reader,
     regularizer as regularizer,
     static as static,
     tensor as tensor,
     utils as utils,
+    version as version,
 )
 from oarlock.device import (
     get_device as get_device,
+    is_compiled_with_cinn as is_compiled_with_cinn,
     is_compiled_with_cuda as is_compiled_with_cuda,
+    is_compiled_with_custom_device as is_compiled_with_custom_device,
+    is_compiled_with_ipu as is_compiled_with_ipu,
+    is_compiled_with_rocm as is_compiled_with_rocm,
+    is_compiled_with_xpu as is_compiled_with_xpu,
     set_device as set_device,
 )
 from oarlock.exports import exported_by
+from oarlock.flags import get_flags as get_flags, set_flags as set_flags
 from oarlock.framework import (
+    disable_signal_handler as disable_signal_handler,
     disable_static as disable_static,
     enable_static as enable_static,
     get_default_dtype as get_default_dtype,
     in_dynamic_mode as in_dynamic_mode,
+    no_grad as no_grad,
     seed as seed,
     set_default_dtype as set_default_dtype,
 )
@@ -38,6 +46,7 @@ from oarlock.graph.places import (
     CUDAPlace as CUDAPlace,
     SimulatedPlace as SimulatedPlace,
 )
+from oarlock.graph.variable import Variable as _Variable
 from oarlock.kernels.context import CPUContext as CPUContext, DeviceContext as DeviceContext
 from oarlock.kernels.pool import DeviceContextPool as DeviceContextPool
 from oarlock.lod import (
@@ -48,12 +57,13 @@ from oarlock.lod import (
     merge_selected_rows as merge_selected_rows,
     to_dense as to_dense,
 )
-from oarlock.nn.parameters import ParamAttr as ParamAttr
+from oarlock.nn.parameters import ParamAttr as ParamAttr, create_parameter as create_parameter
 from oarlock.reader import batch as batch
 from oarlock.tensor import *
 
 __version__ = "0.1.0"
 newaxis = None
+Tensor = _Variable
 bfloat16 = _dtypes.BFLOAT16
 bool = _dtypes.BOOL
 float16 = _dtypes.FLOAT16
@@ -66,7 +76,7 @@ int64 = _dtypes.INT64
 uint8 = _dtypes.UINT8
 
 if TYPE_CHECKING:
-    from oarlock import fluid as fluid, inference as inference, io as io
+    from oarlock import fluid as fluid, inference as inference, io as io, profiler as profiler
 else:
     __all__ = exported_by(
         globals(),
@@ -86,6 +96,7 @@ else:
         "static",
         "tensor",
         "utils",
+        "version",
     )
     __all__.remove("fill_constant")
     __all__.append("__version__")

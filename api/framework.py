@@ -1,11 +1,15 @@
 """Process-wide settings that a script's opening lines choose."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import as_integer
-from oarlock.graph import dtypes
+from oarlock.executor.executor import Executor
+from oarlock.graph import builder, dtypes
 from oarlock.graph.program import Program
 from oarlock.kernels.generator import GENERATOR
+from oarlock.out_of_scope import refusing
 
 _default_dtype = dtypes.FLOAT32
 
@@ -14,14 +18,38 @@ def enable_static() -> None:
     """Does nothing: programs are always static."""
 
 
-def disable_static(place: object = None) -> None:
-    raise NotImplementedError(
-        "Oarlock runs static programs only; remove disable_static() and fetch values with static.Executor"
-    )
+disable_static = refusing("paddle.disable_static")
+
+
+def disable_signal_handler() -> None:
+    """Does nothing: Oarlock installs none."""
 
 
 def in_dynamic_mode() -> bool:
     return False
+
+
+def in_pir_mode() -> bool:
+    """False, since scripts ask this to learn whether they must do without names, blocks and test clones."""
+    return False
+
+
+use_pir_api = in_dynamic_or_pir_mode = in_pir_mode
+
+
+def no_grad(func: Callable[..., Any] | None = None) -> Any:
+    """Variables made inside the `with` block or the decorated function have `stop_gradient`.
+
+    Parameters stay trainable. As a decorator it works with or without its parentheses.
+    """
+    guard = _stopping_gradients()
+    return guard if func is None else guard(func)
+
+
+@contextmanager
+def _stopping_gradients() -> Iterator[None]:
+    with builder.building(stops_gradient=True):
+        yield
 
 
 def seed(seed: SupportsIndex) -> None:
@@ -46,3 +74,5 @@ def dtype_or_default(dtype: Any) -> dtypes.DType:
 
 
 Program._seed_all = seed
+for _method in ("train_from_dataset", "infer_from_dataset"):
+    setattr(Executor, _method, refusing(f"Executor.{_method}"))

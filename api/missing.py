@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from oarlock.graph.errors import suggest
 from oarlock.graph.variable import Variable
+from oarlock.out_of_scope import refusal
 
 NAMES_FILE = Path(__file__).with_name("paddle_names.txt")
 VARIABLE = "oarlock.static.Variable"
@@ -42,9 +43,13 @@ def paddle_names() -> dict[str, PaddleNames]:
 def _only_in_paddle(owner: str, name: str) -> str | None:
     """The message, if Paddle has the name."""
     # Python and its tools ask for private names all the time.
-    if name.startswith("_") or owner not in paddle_names() or name not in paddle_names()[owner].every:
+    if name.startswith("_"):
         return None
     theirs = "Tensor" if owner == VARIABLE else owner.replace("oarlock", "paddle", 1)
+    if message := refusal(f"{theirs}.{name}"):
+        return message
+    if owner not in paddle_names() or name not in paddle_names()[owner].every:
+        return None
     return f"Paddle has {theirs}.{name}, but Oarlock does not; docs/paddle.md lists what is covered"
 
 

@@ -28,6 +28,7 @@ class BuildState:
     role: Role = "forward"
     device: str | None = None
     name_scope: str = ""
+    stops_gradient: bool = False
     # Gradient ops carry the line of the op they differentiate.
     source: SourceLine | None = None
 
@@ -163,6 +164,7 @@ def append_op(
     for output, meta in zip(targets, metas, strict=True):
         if output is None:
             output = Variable(block, block.program.fresh_name(op_type), meta)
+            output.stop_gradient = state.stops_gradient
             block.add_variable(output)
         elif output.block is not block:
             block.overwritten.setdefault(output, (output.meta, output.op))

@@ -27,7 +27,7 @@ def test_opening_lines_of_a_script():
     assert bool(static.cuda_places()) == oarlock.is_compiled_with_cuda()
     with pytest.raises(ValueError, match="no device gpu:99"):
         oarlock.set_device("gpu:99")
-    with pytest.raises(NotImplementedError, match="static programs only"):
+    with pytest.raises(NotImplementedError, match="is for dynamic-graph mode"):
         oarlock.disable_static()
 
 

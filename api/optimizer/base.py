@@ -24,6 +24,7 @@ from oarlock.optimizer.settings import (
     checked,
     non_negative,
 )
+from oarlock.out_of_scope import refusing
 from oarlock.static.backward import Variables, append_backward, block_of
 from oarlock.tensor.creation import assign
 
@@ -46,6 +47,8 @@ class Optimizer:
     """A subclass passes its own settings by keyword, and describes one parameter's update in `_update`."""
 
     _checks: ClassVar[Mapping[str, Check]] = CHECKS
+    step = refusing("Optimizer.step")
+    clear_grad = refusing("Optimizer.clear_grad")
 
     def __init__(
         self,

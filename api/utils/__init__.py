@@ -1,5 +1,10 @@
 """Utilities, under Paddle's module path."""
 
-from oarlock.utils import unique_name
+from typing import TYPE_CHECKING
 
-__all__ = ["unique_name"]
+from oarlock.exports import exported_by
+from oarlock.utils import unique_name as unique_name
+from oarlock.utils.checks import *
+
+if not TYPE_CHECKING:
+    __all__ = exported_by(globals(), "unique_name")

@@ -4,16 +4,45 @@ import os
 from collections.abc import Sequence
 
 from oarlock.arguments import as_integer, as_integers
+from oarlock.device import cuda
 from oarlock.executor.executor import default_place, set_default_place
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place, as_place
 from oarlock.kernels.gpu import devices
+from oarlock.kernels.pool import DeviceContextPool
 
-__all__ = ["get_device", "is_compiled_with_cuda", "set_device"]
+__all__ = [
+    "cuda",
+    "get_all_custom_device_type",
+    "get_device",
+    "is_compiled_with_cinn",
+    "is_compiled_with_cuda",
+    "is_compiled_with_custom_device",
+    "is_compiled_with_ipu",
+    "is_compiled_with_rocm",
+    "is_compiled_with_xpu",
+    "set_device",
+    "synchronize",
+]
 
 
 def is_compiled_with_cuda() -> bool:
     """Whether a GPU can be used: CuPy is installed and its driver finds one."""
     return devices.device_count() > 0
+
+
+def is_compiled_with_xpu() -> bool:
+    return False
+
+
+is_compiled_with_cinn = is_compiled_with_ipu = is_compiled_with_rocm = is_compiled_with_xpu
+
+
+def is_compiled_with_custom_device(device_type: str) -> bool:
+    return False
+
+
+def get_all_custom_device_type() -> list[str]:
+    return []
 
 
 def set_device(device: Place | str) -> Place:
@@ -29,6 +58,11 @@ def set_device(device: Place | str) -> Place:
 
 def get_device() -> str:
     return str(default_place())
+
+
+def synchronize(device: Place | str | None = None) -> None:
+    """Waits for the work queued on a device, by default the one that `set_device` chose."""
+    DeviceContextPool.instance().get(default_place() if device is None else as_place(device)).wait()
 
 
 def cpu_places(device_count: int | None = None) -> list[CPUPlace]:

@@ -1,0 +1,97 @@
+"""The parts of Paddle that Oarlock leaves out on purpose, each with what to use instead.
+
+Errors at run time, `oarlock script --check` and the table in docs/paddle.md all come from `SUBJECTS`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+
+class Subject(NamedTuple):
+    title: str
+    instead: str
+    # Paths below `paddle`, with spaces between them. A module stands for everything in it.
+    names: str
+    # Each as its class and its name.
+    methods: str = ""
+
+
+SUBJECTS = (
+    Subject(
+        "dynamic-graph mode",
+        "build a static program, train it with optimizer.minimize(loss), and fetch values with "
+        "static.Executor",
+        "disable_static Model callbacks hapi summary flops DataParallel enable_grad set_grad_enabled "
+        "fluid.dygraph fluid.enable_dygraph fluid.enable_imperative",
+        "Tensor.backward Tensor.clear_gradient Optimizer.step Optimizer.clear_grad",
+    ),
+    Subject(
+        "dynamic-graph gradients",
+        "use static.gradients, which can be nested",
+        "grad autograd incubate.autograd",
+    ),
+    Subject(
+        "dynamic-graph saving and tracing",
+        "call the layer on static.data, and use static.save, static.load_program_state or "
+        "static.save_inference_model; onnx.export writes a model for other runtimes",
+        "jit save load",
+    ),
+    Subject(
+        "parameter-server training",
+        "train in one process, with embedding(sparse=True) for a large table",
+        "distributed.ps distributed.transpiler distributed.CountFilterEntry distributed.ProbabilityEntry "
+        "distributed.ShowClickEntry distributed.fleet.init_server distributed.fleet.run_server "
+        "distributed.fleet.init_worker distributed.fleet.stop_worker incubate.distributed.fleet "
+        "static.nn.sparse_embedding fluid.DistributeTranspiler fluid.DistributeTranspilerConfig "
+        "fluid.transpiler fluid.incubate",
+    ),
+    Subject(
+        "training from a file data set",
+        "loop over an io.DataLoader, and pass each batch to Executor.run",
+        "distributed.InMemoryDataset distributed.QueueDataset distributed.fleet.MultiSlotDataGenerator "
+        "distributed.fleet.MultiSlotStringDataGenerator fluid.DatasetFactory fluid.dataset",
+        "Executor.train_from_dataset Executor.infer_from_dataset",
+    ),
+    Subject(
+        "auto-parallel training",
+        "keep the whole model on one place",
+        "distributed.auto_parallel distributed.fleet.auto distributed.ProcessMesh distributed.DistAttr "
+        "distributed.DistModel distributed.Strategy distributed.Shard distributed.Replicate "
+        "distributed.Partial distributed.parallelize distributed.reshard distributed.shard_tensor "
+        "distributed.shard_layer distributed.shard_optimizer distributed.shard_dataloader "
+        "distributed.to_static",
+    ),
+    Subject(
+        "mixed-precision decoration",
+        "train in float32, or cast to float16 or bfloat16 yourself and give the optimizer "
+        "multi_precision=True",
+        "amp static.amp fluid.contrib.mixed_precision",
+    ),
+    Subject(
+        "downloading data sets and weights",
+        "fetch the files yourself, and read them in an io.Dataset",
+        "dataset vision.datasets text.datasets text.Conll05st text.Imdb text.Imikolov text.Movielens "
+        "text.UCIHousing text.WMT14 text.WMT16 audio.datasets hub utils.download",
+    ),
+)
+NAMES = {name: subject for subject in SUBJECTS for name in subject.names.split()}
+METHODS = {method: subject for subject in SUBJECTS for method in subject.methods.split()}
+
+
+def refusal(path: str) -> str | None:
+    """The message, if a path such as `paddle.jit.save` or `Tensor.backward` is out of scope."""
+    top, *parts = path.split(".")
+    subject = METHODS.get(path)
+    while top == "paddle" and parts and not subject:
+        subject = NAMES.get(".".join(parts))
+        parts.pop()
+    return subject and f"{path} is for {subject.title}, which Oarlock leaves out; instead, {subject.instead}"
+
+
+def refusing(path: str) -> Callable[..., NoReturn]:
+    """A function or method that exists only to say that it is out of scope."""
+
+    def refuse(*arguments: object, **options: object) -> NoReturn:
+        raise NotImplementedError(refusal(path))
+
+    return refuse
