@@ -1,6 +1,6 @@
 """The executor: checks a request, finds or makes its plan, and runs it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -117,7 +117,7 @@ class Executor:
     def run(
         self,
         program: Program | None = None,
-        feed: Mapping[str, Any] | None = None,
+        feed: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         fetch_list: Any = None,
         feed_var_name: str = "feed",
         fetch_var_name: str = "fetch",
@@ -233,6 +233,9 @@ class Executor:
 
 
 def _as_feed(feed: Any) -> dict[str, Any]:
+    # A loader gives a feed for each of its places.
+    if isinstance(feed, list | tuple) and len(feed) == 1 and isinstance(feed[0], Mapping):
+        return dict(feed[0])
     if feed is not None and not isinstance(feed, Mapping):
         raise TypeError(f"feed must be a dict from names to arrays, but it is {type(feed).__name__}")
     return dict(feed or {})

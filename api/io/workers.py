@@ -1,0 +1,218 @@
+"""The processes that make batches while a step runs.
+
+Each has a pipe of its own, so its death is an end of file and never a lock left held. Requests go to the
+workers in turn and are answered in order, so a seed decides every batch.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import pickle
+import queue
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.io.batches import BatchMaker, Exhausted
+
+__all__ = ["get_worker_info"]
+
+# Seconds in which a worker may finish its batch, and so let go of any file or lock, before it is killed.
+_GRACE = 1.0
+_STOP = b""
+
+
+class WorkerInfo(NamedTuple):
+    """`seed` is the same for all the workers of a pass, as in Paddle. `dataset` is this worker's copy."""
+
+    id: int
+    num_workers: int
+    dataset: Any
+    seed: int
+
+
+_this_worker: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """None outside a loader's worker."""
+    return _this_worker
+
+
+class _Failure(NamedTuple):
+    error: BaseException
+
+
+def _failure(error: BaseException, number: int) -> _Failure:
+    """The error as one that can be sent, with a note of the traceback, which cannot."""
+    lines = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        sent = pickle.loads(
+            pickle.dumps(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+        )
+    except Exception:
+        sent = RuntimeError(f"{type(error).__name__}: {error}")
+    sent.add_note(f"Raised in DataLoader worker {number}:\n{lines}")
+    return _Failure(sent)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _serve(pipe: Connection, make: BatchMaker, info: WorkerInfo, start: Callable[[int], None] | None) -> None:
+    global _this_worker
+    _this_worker = info
+    # Ctrl-C reaches every process of the terminal. The parent reports it, and stops the workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # These are the seeds that Paddle's workers get.
+    random.seed(info.seed + info.id)
+    np.random.seed(np.random.SeedSequence([info.id, info.seed % 2**32, info.seed >> 32, 0]).generate_state(4))
+    while (request := pipe.recv_bytes()) != _STOP:
+        try:
+            if start is not None:
+                start(info.id)
+                start = None
+            reply = pickle.dumps(make(pickle.loads(request)), pickle.HIGHEST_PROTOCOL)
+        except BaseException as error:
+            reply = pickle.dumps(_failure(error, info.id))
+        pipe.send_bytes(reply)
+
+
+class _Worker:
+    """A process, and the thread that talks to it, so that a batch has arrived before it is asked for."""
+
+    def __init__(self, make: BatchMaker, info: WorkerInfo, start: Callable[[int], None] | None) -> None:
+        # Forking lets a script use workers with no `__main__` guard, and with a data set of any class.
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, make, info, start), daemon=True)
+        with theirs:
+            self.process.start()
+        self.thread = threading.Thread(target=self._relay, daemon=True)
+        self._number, self._is_stopping, self.unanswered = info.id, False, 0
+        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def _relay(self) -> None:
+        with self._pipe:
+            try:
+                while (request := self._requests.get()) != _STOP and not self._is_stopping:
+                    self._pipe.send_bytes(request)
+                    self._replies.put(self._unpickled(self._pipe.recv_bytes()))
+                self._pipe.send_bytes(_STOP)
+            except (EOFError, OSError):
+                self._replies.put(self)
+            except MemoryError as error:
+                self._replies.put(_Failure(error))
+
+    @staticmethod
+    def _unpickled(reply: bytes) -> Any:
+        try:
+            return pickle.loads(reply)
+        except Exception as error:
+            return _Failure(error)
+
+    def ask(self, request: Any) -> None:
+        self._requests.put(pickle.dumps(request))
+        self.unanswered += 1
+
+    def answer(self, timeout: float) -> Any:
+        """The reply to the oldest request."""
+        try:
+            reply = self._replies.get(timeout=timeout or None)
+        except queue.Empty:
+            raise TimeoutError(
+                f"DataLoader worker {self._number} made no batch within the timeout of {timeout} s"
+            ) from None
+        if reply is self:
+            raise RuntimeError(f"DataLoader worker {self._number} (process {self.process.pid}) {self._end()}")
+        self.unanswered -= 1
+        return reply
+
+    def _end(self) -> str:
+        self.process.join(_GRACE)
+        code = self.process.exitcode
+        if code is None or code >= 0:
+            return "closed its pipe" if code is None else f"exited with status {code}"
+        hint = "; the system may have run out of memory" if -code == signal.SIGKILL else ""
+        return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+    def ask_to_stop(self) -> None:
+        self._is_stopping = True
+        self._requests.put(_STOP)
+
+
+def _stop(workers: list[_Worker], owner: int) -> None:
+    # A process that was forked later has a copy of these objects, but the workers are not its own.
+    if os.getpid() != owner:
+        return
+    deadline = time.monotonic() + _GRACE
+    try:
+        for worker in workers:
+            worker.ask_to_stop()
+        for worker in workers:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+    finally:
+        for worker in workers:
+            worker.process.kill()
+        for worker in workers:
+            worker.process.join()
+
+
+class Workers:
+    """They run until `stop` is called, this object is dropped, or the process that made them ends."""
+
+    def __init__(self, count: int, make: BatchMaker, start: Callable[[int], None] | None) -> None:
+        # Paddle makes this draw before it shuffles, so the orders would differ without it.
+        seed = int(np.random.randint(sys.maxsize))
+        self._workers: list[_Worker] = []
+        self.stop = weakref.finalize(self, _stop, self._workers, os.getpid())
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.stop)
+            for number in range(count):
+                self._workers.append(_Worker(make, WorkerInfo(number, count, make.dataset, seed), start))
+            # Only now, as a fork copies the locks that other threads hold.
+            for worker in self._workers:
+                worker.thread.start()
+            on_failure.pop_all()
+
+    def batches(self, requests: Iterator[Any], ahead: int, timeout: float) -> Iterator[Any]:
+        """Starts on `ahead` requests for each worker now, and gives the replies in the requests' order."""
+        for worker in self._workers:
+            while worker.unanswered:  # They are left from a pass that was broken off.
+                worker.answer(timeout)
+        asked: deque[_Worker] = deque()
+
+        def ask(worker: _Worker) -> None:
+            for request in itertools.islice(requests, 1):
+                worker.ask(request)
+                asked.append(worker)
+
+        def replies() -> Iterator[Any]:
+            while asked:
+                reply = (worker := asked.popleft()).answer(timeout)
+                if isinstance(reply, _Failure):
+                    raise reply.error
+                if reply is not Exhausted:
+                    ask(worker)
+                    yield reply
+
+        for worker in self._workers * ahead:
+            ask(worker)
+        return replies()
