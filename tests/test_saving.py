@@ -310,5 +310,5 @@ def test_mistakes_are_explained(tmp_path):
         static.load(program, tmp_path)
     assert not list(tmp_path.iterdir())
     (tmp_path / "run.pdparams").touch()
-    with pytest.raises(NotImplementedError, match="a Paddle checkpoint"):
+    with pytest.raises(ValueError, match="not a pickle"):
         static.load(program, tmp_path / "run")

@@ -1,9 +1,12 @@
 """Finding the file that a path or prefix means, and reading it with the reader for its format."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.graph.files.container import Contents, read_file, refusing
@@ -11,11 +14,12 @@ from oarlock.graph.files.from_json import Model, program_from_json
 from oarlock.graph.files.values import decode, expect, named_tensor
 
 MODEL_SUFFIX, CHECKPOINT_SUFFIX = ".oarlock", ".oarlock-state"
-PARAMETERS_SUFFIX = ".pdiparams"
+PARAMETERS_SUFFIX, WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX = ".pdiparams", ".pdparams", ".pdopt"
+# Where a layer's state dict lists the variable's name for each of its keys, such as "features.0.weight".
+NAME_TABLE = "StructuredToParameterName@@"
 # In the order in which a prefix tries them.
 MODEL_SUFFIXES = (MODEL_SUFFIX, ".onnx", ".pdmodel", ".json")
 PathName: TypeAlias = str | os.PathLike[str]
-Read = TypeVar("Read")
 
 
 class State(NamedTuple):
@@ -33,16 +37,6 @@ def with_suffix(prefix: PathName, suffix: str) -> Path:
     if os.path.basename(name) in ("", ".", ".."):
         raise ValueError(f"the path must end in a file's name, as in 'folder/model', but it is {name!r}")
     return Path(name.removesuffix(suffix) + suffix)
-
-
-def read(prefix: PathName, readers: Mapping[str, Callable[[Path], Read]]) -> tuple[Path, Read]:
-    """A path that has one of the readers' suffixes is that file. Otherwise the first that exists is read."""
-    candidates = [(with_suffix(prefix, suffix), reader) for suffix, reader in readers.items()]
-    for path, reader in sorted(candidates, key=lambda candidate: candidate[0] != Path(prefix)):
-        if path.is_file():
-            return path, reader(path)
-    hint = "; the path is a folder, so add the name that was saved in it" if Path(prefix).is_dir() else ""
-    raise FileNotFoundError(f"there is no file {candidates[0][0]}{hint}")
 
 
 def find_model(given: PathName) -> Path:
@@ -103,10 +97,14 @@ def _state(contents: Contents) -> State:
     return State({name: named_tensor(name, tensors) for name in names}, schedules)
 
 
-def _read_state(path: Path) -> State:
+def read_own_state(path: Path) -> State:
     contents = read_file(path)
     with refusing(path):
         return _state(contents)
+
+
+def is_own(path: Path) -> bool:
+    return path.suffix in (CHECKPOINT_SUFFIX, MODEL_SUFFIX)
 
 
 def read_own_model(path: Path) -> tuple[Model, State]:
@@ -117,17 +115,72 @@ def read_own_model(path: Path) -> tuple[Model, State]:
         return program_from_json(contents.document["program"], contents.tensors, path.name), _state(contents)
 
 
-def _unsupported(kind: str, advice: str) -> Callable[[Path], NoReturn]:
-    def refuse(path: Path) -> NoReturn:
-        raise NotImplementedError(f"{path} is {kind}, which Oarlock does not read; {advice}")
+def read_object(path: Path) -> Any:
+    """What `oarlock.save` or Paddle wrote. Scripts give both the same names, so the contents decide."""
+    with path.open("rb") as file:
+        # Ours starts with the length of its header, in eight bytes, and then that header.
+        is_ours = file.read(9)[4:] == b"\0\0\0\0{"
+    if not is_ours:
+        from oarlock.paddle_files.checkpoints import read_checkpoint
 
-    return refuse
+        with refusing(path):
+            return read_checkpoint(path)
+    contents = read_file(path)
+    with refusing(path):
+        if "object" not in contents.document:
+            return _state(contents).arrays
+        return _writable(decode(contents.document["object"], contents.tensors))
 
 
-STATE_READERS: dict[str, Callable[[Path], State]] = {
-    CHECKPOINT_SUFFIX: _read_state,
-    MODEL_SUFFIX: _read_state,
-    ".pdparams": _unsupported(
-        "a Paddle checkpoint", "read it with Paddle and pass its arrays to static.set_program_state"
-    ),
-}
+def _writable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = True
+    elif isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            _writable(member)
+    return value
+
+
+def read_state_dict(path: Path) -> dict[str, Any]:
+    """A .pdparams together with the .pdopt beside it, if there is one. Any other file stands alone."""
+    files, merged = [path], dict[str, Any]()
+    if path.suffix == WEIGHTS_SUFFIX and path.with_suffix(OPTIMIZER_SUFFIX).is_file():
+        files.append(path.with_suffix(OPTIMIZER_SUFFIX))
+    for file in files:
+        if not isinstance(saved := read_object(file), dict):
+            raise ValueError(f"cannot load {file}: it holds a {type(saved).__name__}, not a state dict")
+        if isinstance(earlier := merged.get(NAME_TABLE), dict) and isinstance(saved.get(NAME_TABLE), dict):
+            saved[NAME_TABLE] = earlier | saved[NAME_TABLE]
+        merged |= saved
+    return merged
+
+
+def later_saved(own: Path, paddles: Path) -> Path | None:
+    """Under Paddle a script's save would have replaced Paddle's file, so the later of the two counts."""
+    found = [path for path in (own, paddles) if path.is_file()]
+    later = max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+    if len(found) > 1:
+        warnings.warn(
+            f"both {own} and {paddles} exist; reading {later}, which was saved last. Move one away to choose",
+            stacklevel=4,
+        )
+    return later
+
+
+def find_state(given: PathName) -> Path:
+    """The checkpoint that a prefix or a file's name stands for, or else the model of ours."""
+    path = with_suffix(given, "")
+    if is_own(path) and path.is_file():
+        return path
+    # As in Paddle, the name of any file that its `static.save` writes stands for the prefix.
+    is_paddles = path.suffix in (WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX, ".pdmodel")
+    prefix = path.with_suffix("") if is_paddles else path
+    own, model = with_suffix(prefix, CHECKPOINT_SUFFIX), with_suffix(prefix, MODEL_SUFFIX)
+    if found := later_saved(own, paddles := with_suffix(prefix, WEIGHTS_SUFFIX)):
+        return found
+    if model.is_file():
+        return model
+    if path.suffix == OPTIMIZER_SUFFIX and path.is_file():
+        return path
+    hint = "; the path is a folder, so add the name that was saved in it" if path.is_dir() else ""
+    raise FileNotFoundError(f"there is no file {own}, nor {paddles.name}{hint}")

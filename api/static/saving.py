@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from oarlock import onnx
-from oarlock.arguments import Array, as_sequence, refuse
+from oarlock.arguments import as_sequence, refuse
 from oarlock.executor.executor import Executor
 from oarlock.executor.requests import fed_variable, fetched_variables
 from oarlock.executor.scope import global_scope
@@ -21,7 +21,7 @@ from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import free_name
 from oarlock.kernels.interrupts import uninterrupted
-from oarlock.static import readers, saved_state
+from oarlock.static import readers, saved_state, state_dicts
 from oarlock.static.readers import PathName
 
 __all__ = [
@@ -95,7 +95,7 @@ def load(
 ) -> None:
     """Gives `program` its saved state, or raises and changes nothing. The file may hold more than it needs.
 
-    With a `var_list`, only those variables are loaded.
+    With a `var_list`, only those variables are loaded. The file is ours, or Paddle's .pdparams and .pdopt.
     """
     _require(program, Program, "program")
     _require_executor(executor)
@@ -104,23 +104,42 @@ def load(
     else:
         variables = _listed_state(var_list)
         required = [variable.name for variable in variables]
-    path, state = readers.read(model_path, readers.STATE_READERS)
+    path = readers.find_state(model_path)
+    if readers.is_own(path):
+        state = readers.read_own_state(path)
+    else:
+        state = _paddles_state(path, program, variables)
+        # A dynamic-graph optimizer saves no rate, and the startup program has set it.
+        required = [name for name in required if var_list or not state_dicts.RATE.fullmatch(name)]
     with uninterrupted():
         with refusing(path):
             arrays = saved_state.matching(variables, state.arrays, required, "it")
-            if var_list is None:
+            if var_list is None and (readers.is_own(path) or state.schedules):
                 saved_state.restore_schedules(program, state.schedules)
         saved_state.restore_arrays(arrays)
 
 
-def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None = None) -> dict[str, Array]:
-    """The saved variables by name. The scope is left alone."""
-    variables = None if var_list is None else _listed_state(var_list)
-    path, state = readers.read(model_path, readers.STATE_READERS)
-    if variables is None:
-        return state.arrays
+def _paddles_state(path: Path, program: Program, variables: Sequence[Variable]) -> readers.State:
+    saved = readers.read_state_dict(path)
     with refusing(path):
-        return saved_state.matching(variables, state.arrays, [each.name for each in variables], "it")
+        values = state_dicts.by_variable_name(saved)
+        arrays = {name: each for name, each in values.items() if isinstance(each, np.ndarray)}
+        return readers.State(
+            arrays | state_dicts.copies_for(variables, arrays), state_dicts.schedules_for(program, values)
+        )
+
+
+def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None = None) -> dict[str, Any]:
+    """The saved variables by name, or all the entries of Paddle's files. The scope is left alone."""
+    variables = None if var_list is None else _listed_state(var_list)
+    path = readers.find_state(model_path)
+    saved = readers.read_own_state(path).arrays if readers.is_own(path) else readers.read_state_dict(path)
+    if variables is None:
+        return saved
+    with refusing(path):
+        values = state_dicts.by_variable_name(saved)
+        arrays = values | state_dicts.copies_for(variables, values)
+        return saved_state.matching(variables, arrays, [each.name for each in variables], "it")
 
 
 def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
@@ -128,18 +147,18 @@ def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
     _require(program, Program, "program")
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to arrays, but it is {type(state_dict).__name__}")
-    variables = {variable.name: variable for variable in saved_state.state_of(program)}
-    copies = {
-        name: np.array(value, None if hasattr(value, "dtype") else variables[name].dtype, order="C")
-        for name, value in state_dict.items()
-        if name in variables
-    }
-    arrays = saved_state.matching(variables.values(), copies, (), "state_dict")
+    variables, values = saved_state.state_of(program), state_dicts.by_variable_name(state_dict)
+    arrays = saved_state.matching(variables, state_dicts.copies_for(variables, values), (), "state_dict")
+    schedules = state_dicts.schedules_for(program, values)
+    used = {*arrays, RANDOM_STATE, *([state_dicts.SCHEDULER] if schedules else [])}
     if missing := [name for name in saved_state.needing_values(program) if name not in arrays]:
         warnings.warn(f"missing from state_dict, and left unset: {saved_state.listed(missing)}", stacklevel=2)
-    if unused := [name for name in state_dict if name not in arrays and name != RANDOM_STATE]:
+    if unused := [name for name in values if name not in used]:
         warnings.warn(f"unused, as the program has no such state: {saved_state.listed(unused)}", stacklevel=2)
-    saved_state.restore_arrays(arrays)
+    with uninterrupted():
+        if schedules:
+            saved_state.restore_schedules(program, schedules)
+        saved_state.restore_arrays(arrays)
 
 
 def save_inference_model(
