@@ -31,10 +31,10 @@ SUBJECTS = (
         "grad autograd incubate.autograd",
     ),
     Subject(
-        "dynamic-graph saving and tracing",
-        "call the layer on static.data, and use static.save, static.load_program_state or "
-        "static.save_inference_model; onnx.export writes a model for other runtimes",
-        "jit save load",
+        "converting dynamic graphs",
+        "call the layer on static.data, and save with static.save_inference_model, or with onnx.export for "
+        "other runtimes",
+        "jit",
     ),
     Subject(
         "parameter-server training",

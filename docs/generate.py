@@ -14,16 +14,19 @@ from types import ModuleType
 
 import oarlock
 from oarlock.missing import NAMES_FILE, VARIABLE, PaddleNames, paddle_names
+from oarlock.out_of_scope import SUBJECTS, refusal
 
 DOCS = Path(__file__).parent
 # Paddle has a module of this name too, but an unrelated one.
 OWN_MODULES = ("oarlock.ops", "oarlock.ops.formula")
+# Paddle 3 has no such module to compare with, and fluid.md lists its names.
+FLUID = "oarlock.fluid"
 
 
 def public_modules(module: ModuleType = oarlock, path: str = "oarlock") -> Iterator[tuple[str, ModuleType]]:
     yield path, module
     for name in sorted(module.__all__):
-        if inspect.ismodule(member := getattr(module, name)):
+        if inspect.ismodule(member := getattr(module, name)) and f"{path}.{name}" != FLUID:
             yield from public_modules(member, f"{path}.{name}")
 
 
@@ -34,6 +37,7 @@ def public(names: Iterable[str]) -> set[str]:
 def our_names() -> dict[str, set[str]]:
     """A tensor function counts where users call it, which is at the top level if it is there."""
     names = {path: public(module.__all__) for path, module in public_modules()}
+    names["oarlock"] = {name for name in names["oarlock"] if not refusal(f"paddle.{name}")}
     names["oarlock.tensor"] -= names["oarlock"]
     variable = oarlock.static.Variable(oarlock.static.Program().global_block(), "x", None)
     return names | {VARIABLE: public([*dir(variable), *variable.methods])}
@@ -108,15 +112,28 @@ def additions_table() -> list[str]:
     return rows
 
 
+def out_of_scope_table() -> list[str]:
+    rows = ["| Left out | Instead | Names |", "|---|---|---|"]
+    for title, instead, names, methods in SUBJECTS:
+        rows.append(
+            f"| {title} | {instead} | {spelled(names.split())} {spelled(methods.split())}".rstrip() + " |"
+        )
+    return rows
+
+
 def fresh_pages() -> dict[Path, str]:
     """What each page should hold."""
     pages = {}
-    for name, table in (("paddle.md", coverage_table()), ("api.md", additions_table())):
-        before, start, _, end, after = re.split(
+    for name, tables in (
+        ("paddle.md", [coverage_table(), out_of_scope_table()]),
+        ("api.md", [additions_table()]),
+    ):
+        parts = re.split(
             r"(<!-- begin generated.*?-->\n|<!-- end generated -->)",
             (DOCS / name).read_text(encoding="utf-8"),
         )
-        pages[DOCS / name] = "".join([before, start, "\n", "\n".join(table), "\n\n", end, after])
+        parts[2::4] = ["\n" + "\n".join(table) + "\n\n" for table in tables]
+        pages[DOCS / name] = "".join(parts)
     return pages
 
 

@@ -1,17 +1,19 @@
 """The small names that scripts open with, and those that are out of scope."""
 
+import pkgutil
+
 import numpy as np
 import pytest
 
 import oarlock
-from oarlock import static
+from oarlock import out_of_scope, static
 from oarlock.static.input_spec import InputSpec
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("oarlock.jit", "paddle.jit is for dynamic-graph .* instead, call the layer on static.data"),
+        ("oarlock.jit", "paddle.jit is for converting .* instead, call the layer on static.data"),
         ("import oarlock.dataset", "paddle.dataset is for downloading .* instead, .* io.Dataset"),
         ("from oarlock.static import amp", "paddle.static.amp is for mixed-precision"),
         ("oarlock.fluid.dygraph", "paddle.fluid.dygraph is for dynamic-graph mode"),
@@ -23,6 +25,13 @@ from oarlock.static.input_spec import InputSpec
 def test_a_name_that_is_out_of_scope_says_what_to_use(source, message):
     with pytest.raises((AttributeError, ImportError, NotImplementedError), match=message):
         exec(source)
+
+
+def test_nothing_that_oarlock_has_is_listed_as_out_of_scope():
+    """`oarlock script` would hide it."""
+    for name in out_of_scope.NAMES.keys() - {"disable_static"}:
+        with pytest.raises(AttributeError):
+            pkgutil.resolve_name(f"oarlock:{name}")
 
 
 @pytest.mark.parametrize("decorator", [oarlock.no_grad, oarlock.no_grad()])

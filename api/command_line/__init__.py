@@ -24,6 +24,7 @@ examples:
   oarlock profile model.onnx --shape x=1,3,640,640
   oarlock plan inference.pdmodel --place gpu
   oarlock dump model.oarlock -o graph.html
+  oarlock script train.py --epochs 3
 
 `oarlock COMMAND --help` says more about each.
 """
@@ -44,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    description = "Runs and inspects ONNX, Paddle and Oarlock models."
+    description = "Runs and inspects ONNX, Paddle and Oarlock models, and runs Paddle scripts."
     parser = _Parser(prog="oarlock", description=description, epilog=_EXAMPLES)
     parser.add_argument("--version", action="version", version=f"oarlock {oarlock.__version__}")
     parser.set_defaults(command=lambda _: parser.print_help(), traceback=False)
@@ -68,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _parser().parse_args(arguments, options)
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: note(one_line(message))
-                return int(options.command(options) or 0)
+                outcome = options.command(options)
         finally:
             _flush()
     except BrokenPipeError:
@@ -80,6 +81,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _INTERRUPTED
         print(f"oarlock: error: {one_line(error)}", file=sys.stderr)
         return 1
+    if callable(outcome):
+        outcome = outcome()
+    return int(outcome or 0)
 
 
 def _flush() -> None:
