@@ -1,5 +1,6 @@
 """What an op is: its slots, shape rule, gradient, transform rule and lowering."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -157,7 +158,11 @@ class OpDefinition:
         return whole.dense(*inputs)
 
     def slot(self, name: str) -> Slot:
-        return next(slot for slot in self.inputs if slot.name == name)
+        return self._slots[name]
+
+    @functools.cached_property
+    def _slots(self) -> dict[str, Slot]:
+        return {slot.name: slot for slot in self.inputs}
 
     def arguments(self, inputs: Mapping[str, Sequence[Item]]) -> list[Any]:
         """The positional arguments of a rule or kernel."""

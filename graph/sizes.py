@@ -62,8 +62,11 @@ class SymbolicSize:
         return isinstance(other, SymbolicSize) and self.terms == other.terms
 
     def __add__(self, other: "Size") -> "Size":
-        if other == 0:
-            return self
+        return self if other == 0 else self._plus(other)
+
+    # Strides and windows combine the same few sizes over and over.
+    @functools.lru_cache(4096)  # noqa: B019
+    def _plus(self, other: "Size") -> "Size":
         total = _collect([*self.terms.items(), *_terms(other).items()])
         # A running sum of many unknowns, as in a long concat, would otherwise take quadratic time.
         return total if len(_terms(total)) <= _MOST_TERMS else derive(int, total)
@@ -71,7 +74,6 @@ class SymbolicSize:
     def __mul__(self, other: "Size") -> "Size":
         return self if other == 1 else self._times(other)
 
-    # Strides multiply the same few sizes over and over.
     @functools.lru_cache(4096)  # noqa: B019
     def _times(self, other: "Size") -> "Size":
         # Sums that are multiplied again and again would otherwise grow exponentially.
@@ -165,10 +167,7 @@ def exact_divide(dividend: Size, divisor: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def is_static(sizes: Iterable[Any]) -> bool:
@@ -189,10 +188,16 @@ class SizeValues:
 
     def __init__(self, given: dict[Symbol, int]) -> None:
         self._known = dict(given)
+        self._totals: dict[SymbolicSize, int] = {}
 
     def __call__(self, size: Size) -> int:
         if not isinstance(size, SymbolicSize):
             return size
+        if size not in self._totals:
+            self._totals[size] = self._evaluate(size)
+        return self._totals[size]
+
+    def _evaluate(self, size: SymbolicSize) -> int:
         # Derived symbols nest as deep as the program is long, hence a stack and no recursion.
         pending = self._missing([size])
         while pending:
@@ -273,6 +278,8 @@ def same_shape(first: Sequence[Size], second: Sequence[Size]) -> bool:
 
 def at_least(size: Size, minimum: Size) -> bool:
     """False only if `size` is known to be less."""
+    if type(size) is type(minimum) is int:
+        return size >= minimum
     return _assume(Guard(size, minimum, exact=False))
 
 
@@ -301,6 +308,8 @@ def broadcast_size(first: Size, second: Size) -> Size | None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(distinct := set(map(tuple, shapes)) - {()}) <= 1:
+        return distinct.pop() if distinct else ()
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):

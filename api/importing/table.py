@@ -61,6 +61,8 @@ class Importer:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
+    if type(value) is annotation is not bool:
+        return True
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return isinstance(value, int | float | str | None) and value in arguments

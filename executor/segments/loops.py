@@ -40,7 +40,7 @@ class Loop:
     ops: list[Node] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.parts = list(walk(self.formula, *(self.scatter or ())))
+        self.parts = walk(self.formula, *(self.scatter or ()))
 
     @property
     def result(self) -> Buffer:
@@ -81,30 +81,25 @@ class Call:
         return (size for each in self.call.operands for size in (*each.shape, *each.strides, each.offset))
 
 
-def walk(*roots: Expression) -> Iterator[Expression]:
+def walk(*roots: Expression) -> list[Expression]:
     """Each part once, after its operands."""
-    seen: set[int] = set()
-
-    def visit(part: Expression) -> Iterator[Expression]:
-        if id(part) not in seen:
-            seen.add(id(part))
-            for operand in part.operands:
-                yield from visit(operand)
-            yield part
-
+    parts: dict[int, Expression] = {}
     for root in roots:
-        yield from visit(root)
+        _visit(root, parts)
+    return list(parts.values())
+
+
+def _visit(part: Expression, parts: dict[int, Expression]) -> None:
+    if id(part) not in parts:
+        for operand in part.operands:
+            _visit(operand, parts)
+        parts[id(part)] = part
 
 
 def _access(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
-    strides = tuple(
-        stride for stride, size in zip(view.broadcast_to(shape).strides, shape, strict=True) if size != 1
-    )
-    return Access(
-        view.buffer if with_buffer else None,
-        strides if any(each != 0 for each in strides) else (),
-        view.offset,
-    )
+    stretched = view if view.shape == shape else view.broadcast_to(shape)
+    strides = tuple([stride for stride, size in zip(stretched.strides, shape, strict=True) if size != 1])
+    return Access(view.buffer if with_buffer else None, strides if any(strides) else (), view.offset)
 
 
 def _order_in_memory(view: Strided) -> Sequence[int]:
@@ -126,10 +121,13 @@ def _order_in_memory(view: Strided) -> Sequence[int]:
     )
 
 
-def _positioned(formula: Expression, position: Access) -> Expression:
-    """`formula`, with `position()` made the element's number in the buffer that `position` views."""
-    rebuilt: dict[int, Expression] = {}
-    for part in walk(formula):
+def _positioned(formula: Expression, view: Strided, shape: Shape) -> Expression:
+    """`formula`, with `position()` made the element's number in the buffer of `view`."""
+    parts = walk(formula)
+    if "position" not in [part.kind for part in parts]:
+        return formula
+    position, rebuilt = _access(view, shape, with_buffer=False), dict[int, Expression]()
+    for part in parts:
         operands = [rebuilt[id(operand)] for operand in part.operands]
         if part.kind == "position" and part.detail is None:
             rebuilt[id(part)] = Expression("position", INT64, detail=position)
@@ -160,7 +158,7 @@ class LoopCollector:
 
     def _element(self, view: Strided, shape: Shape) -> Expression:
         if view.buffer in self._inlined:
-            return _positioned(self._inlined[view.buffer][0], _access(view, shape, with_buffer=False))
+            return _positioned(self._inlined[view.buffer][0], view, shape)
         return Expression("load", view.dtype, detail=_access(view, shape))
 
     def _ops(self, operands: Sequence[Strided]) -> list[Node]:
@@ -241,15 +239,13 @@ class LoopCollector:
         result = Buffer(shape, element.dtype).whole()
         if element.dtype == BOOL:
             self._tests[result.buffer] = (formula, operands)
-        parts = list(walk(element))
+        parts = walk(element)
         varies = any(
             part.kind == "check" or (isinstance(part.detail, Access) and part.detail.strides)
             for part in parts
         )
         if varies or max(len(parts), len(self._ops(operands))) > _MOST_INLINED or 0 in shape:
-            self._append(
-                shape, _positioned(element, _access(result, shape, with_buffer=False)), result, operands
-            )
+            self._append(shape, _positioned(element, result, shape), result, operands)
         else:
             self._inlined[result.buffer] = (element, self._ops(operands))
         return result

@@ -36,6 +36,9 @@ class PromotingOp(OpDefinition):
     unpromoted: tuple[str, ...] = ()
 
     def common_dtype(self, *operands: TensorMeta) -> DType:
+        dtype = operands[0].dtype
+        if dtype in self.accepts and all(operand.dtype is dtype for operand in operands):
+            return dtype
         dtype = functools.reduce(promote, (operand.dtype for operand in operands))
         if shaped := [operand.dtype for operand in operands if operand.rank]:
             dtype = promote_with_scalar(functools.reduce(promote, shaped), dtype)

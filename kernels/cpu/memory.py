@@ -27,7 +27,7 @@ def aligned_bytes(size: int) -> HostArray:
 def _aligned(shape: tuple[int, ...], dtype: DType, size: int) -> HostArray:
     memory = np.empty(size + _ALIGNMENT, UINT8)
     # NumPy's own ways to an array's address take longer than all the rest.
-    return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory)) % _ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory.data)) % _ALIGNMENT)
 
 
 def lease_arena(size: int) -> HostArray:
