@@ -39,7 +39,7 @@ FIXED: Mapping[str, tuple[Any, str]] = {
     "FLAGS_check_nan_inf_level": (0, "the check always stops at the first value that is not finite"),
     "FLAGS_cudnn_deterministic": (False, "only runs on the CPU promise the same bits every time"),
     "FLAGS_embedding_deterministic": (0, "only runs on the CPU promise the same bits every time"),
-    "FLAGS_paddle_num_threads": (1, "set the environment variable OMP_NUM_THREADS before the first run"),
+    "FLAGS_paddle_num_threads": (1, "call oarlock.set_num_threads"),
 }
 _values = {**HINTS, **{name: value for name, (value, _) in FIXED.items()}}
 

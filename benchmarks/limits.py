@@ -13,8 +13,8 @@ from oarlock import static
 from oarlock.graph.dtypes import FLOAT32
 from oarlock.kernels.cpu.builder import Function, Module, Variable
 from oarlock.kernels.cpu.jit import compile_once
-from oarlock.kernels.cpu.runtime import thread_count
 from oarlock.kernels.cpu.target import current_target
+from oarlock.kernels.cpu.threads import get_num_threads
 
 # Enough independent sums to keep two multipliers busy.
 CHAINS = 12
@@ -32,10 +32,10 @@ class Machine(NamedTuple):
 def on_every_thread(work, repeats, summary=statistics.median):
     """The time for all the threads to run `work(number)` at once."""
     times = []
-    with ThreadPoolExecutor(thread_count()) as pool:
+    with ThreadPoolExecutor(get_num_threads()) as pool:
         for _ in range(repeats):
             start = time.perf_counter()
-            list(pool.map(work, range(thread_count())))
+            list(pool.map(work, range(get_num_threads())))
             times.append(time.perf_counter() - start)
     return summary(times)
 
@@ -61,11 +61,11 @@ def peak_flops(turns=4_000_000):
     code, zeros = compile_once("peak", target, write), np.zeros(64, np.float32)
     kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(code.address())
     seconds = on_every_thread(lambda _: kernel(turns, zeros.ctypes.data), 7)
-    return thread_count() * turns * CHAINS * lanes * 2 / seconds
+    return get_num_threads() * turns * CHAINS * lanes * 2 / seconds
 
 
 def copy_bandwidth(copies=8):
-    source, target = (np.array_split(np.ones(COPIED_BYTES, np.uint8), thread_count()) for _ in range(2))
+    source, target = (np.array_split(np.ones(COPIED_BYTES, np.uint8), get_num_threads()) for _ in range(2))
 
     def work(number):
         for _ in range(copies):

@@ -8,7 +8,6 @@ to whoever is free. The split is fixed at bind, so the result does not depend on
 """
 
 import ctypes
-import functools
 import os
 import platform
 import threading
@@ -23,6 +22,7 @@ from oarlock.kernels.cpu.memory import aligned_bytes
 from oarlock.kernels.cpu.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.target import current_target
 from oarlock.kernels.cpu.tasks import SCRATCH_BYTES
+from oarlock.kernels.cpu.threads import get_num_threads as thread_count
 
 TASK_WORDS = 6
 # The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
@@ -38,13 +38,6 @@ _NEXT, _COUNT, _FIRST, _THREADS = (WORD * index for index in range(1, 5))
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
 _SPINS = 4000
-
-
-@functools.cache
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(requested) if requested.isdecimal() and int(requested) > 0 else cores
 
 
 def _pause(function: Function) -> None:
