@@ -81,7 +81,7 @@ class BatchMaker:
             size, samples = self._batch_size, iter(self.dataset)
             self._pass = number
             self._stream = samples if size is None else grouped(samples, size, self._drop_last)
-        found = next(self._stream, Exhausted)
+        found: Any = next(self._stream, Exhausted)
         return found if found is Exhausted else self._collate(found)
 
 

@@ -94,7 +94,7 @@ class WeightedRandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         chances = self._chances()
-        return iter(np.random.choice(len(chances), self.num_samples, self.replacement, chances).tolist())
+        yield from np.random.choice(len(chances), self.num_samples, self.replacement, chances).tolist()
 
     def __len__(self) -> int:
         return self.num_samples

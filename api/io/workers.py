@@ -12,6 +12,7 @@ import pickle
 import queue
 import random
 import signal
+import socket
 import sys
 import threading
 import time
@@ -19,8 +20,8 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from io import BufferedRWPair
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,7 +31,8 @@ __all__ = ["get_worker_info"]
 
 # Seconds in which a worker may finish its batch, and so let go of any file or lock, before it is killed.
 _GRACE = 1.0
-_STOP = b""
+# A value as a pickle, and the memory of its arrays. Apart, that memory is sent without being copied first.
+_Message: TypeAlias = tuple[bytes, list[pickle.PickleBuffer]]
 
 
 class WorkerInfo(NamedTuple):
@@ -48,6 +50,30 @@ _this_worker: WorkerInfo | None = None
 def get_worker_info() -> WorkerInfo | None:
     """None outside a loader's worker."""
     return _this_worker
+
+
+def _packed(value: Any) -> _Message:
+    buffers: list[pickle.PickleBuffer] = []
+    return pickle.dumps(value, 5, buffer_callback=buffers.append), buffers
+
+
+def _unpacked(message: _Message) -> Any:
+    return pickle.loads(message[0], buffers=message[1])
+
+
+def _send(pipe: BufferedRWPair, message: _Message | None) -> None:
+    """None asks a worker to stop."""
+    pickle.dump(message, pipe, 5)
+    pipe.flush()
+
+
+def _new_pipe() -> tuple[BufferedRWPair, BufferedRWPair]:
+    one, other = socket.socketpair()
+    with one, other:  # Each stays open as long as its file does.
+        # A script may have set a default timeout for its downloads.
+        one.settimeout(None)
+        other.settimeout(None)
+        return one.makefile("rwb"), other.makefile("rwb")
 
 
 class _Failure(NamedTuple):
@@ -74,24 +100,28 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(pipe: Connection, make: BatchMaker, info: WorkerInfo, start: Callable[[int], None] | None) -> None:
+def _serve(
+    pipe: BufferedRWPair, make: BatchMaker, info: WorkerInfo, start: Callable[[int], None] | None
+) -> None:
     global _this_worker
     _this_worker = info
     # Ctrl-C reaches every process of the terminal. The parent reports it, and stops the workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A handler that the script set is for its own process, and might keep this one from ending.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # These are the seeds that Paddle's workers get.
     random.seed(info.seed + info.id)
     np.random.seed(np.random.SeedSequence([info.id, info.seed % 2**32, info.seed >> 32, 0]).generate_state(4))
-    while (request := pipe.recv_bytes()) != _STOP:
+    while (request := pickle.load(pipe)) is not None:
         try:
             if start is not None:
                 start(info.id)
                 start = None
-            reply = pickle.dumps(make(pickle.loads(request)), pickle.HIGHEST_PROTOCOL)
+            reply = _packed(make(_unpacked(request)))
         except BaseException as error:
-            reply = pickle.dumps(_failure(error, info.id))
-        pipe.send_bytes(reply)
+            reply = _packed(_failure(error, info.id))
+        _send(pipe, reply)
 
 
 class _Worker:
@@ -100,36 +130,28 @@ class _Worker:
     def __init__(self, make: BatchMaker, info: WorkerInfo, start: Callable[[int], None] | None) -> None:
         # Forking lets a script use workers with no `__main__` guard, and with a data set of any class.
         context = multiprocessing.get_context("fork")
-        self._pipe, theirs = context.Pipe()
+        self._pipe, theirs = _new_pipe()
         self.process = context.Process(target=_serve, args=(theirs, make, info, start), daemon=True)
         with theirs:
             self.process.start()
         self.thread = threading.Thread(target=self._relay, daemon=True)
         self._number, self._is_stopping, self.unanswered = info.id, False, 0
-        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def _relay(self) -> None:
-        with self._pipe:
-            try:
-                while (request := self._requests.get()) != _STOP and not self._is_stopping:
-                    self._pipe.send_bytes(request)
-                    self._replies.put(self._unpickled(self._pipe.recv_bytes()))
-                self._pipe.send_bytes(_STOP)
-            except (EOFError, OSError):
-                self._replies.put(self)
-            except MemoryError as error:
-                self._replies.put(_Failure(error))
-
-    @staticmethod
-    def _unpickled(reply: bytes) -> Any:
         try:
-            return pickle.loads(reply)
+            with self._pipe as pipe:
+                while (request := self._requests.get()) is not None and not self._is_stopping:
+                    _send(pipe, request)
+                    self._replies.put(pickle.load(pipe))
+                _send(pipe, None)
         except Exception as error:
-            return _Failure(error)
+            self._replies.put(error)
 
     def ask(self, request: Any) -> None:
-        self._requests.put(pickle.dumps(request))
+        # Whole, since a sampler may fill one array again and again.
+        self._requests.put((pickle.dumps(request), []))
         self.unanswered += 1
 
     def answer(self, timeout: float) -> Any:
@@ -140,10 +162,12 @@ class _Worker:
             raise TimeoutError(
                 f"DataLoader worker {self._number} made no batch within the timeout of {timeout} s"
             ) from None
-        if reply is self:
+        if isinstance(reply, MemoryError):
+            raise reply
+        if isinstance(reply, Exception):
             raise RuntimeError(f"DataLoader worker {self._number} (process {self.process.pid}) {self._end()}")
         self.unanswered -= 1
-        return reply
+        return _unpacked(reply)
 
     def _end(self) -> str:
         self.process.join(_GRACE)
@@ -155,7 +179,7 @@ class _Worker:
 
     def ask_to_stop(self) -> None:
         self._is_stopping = True
-        self._requests.put(_STOP)
+        self._requests.put(None)
 
 
 def _stop(workers: list[_Worker], owner: int) -> None:
