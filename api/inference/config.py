@@ -79,8 +79,8 @@ class Config:
         if path.suffix in (".pdmodel", ".json"):
             # A script names Paddle's files, though its own save_inference_model wrote ours.
             own = path.with_suffix(readers.MODEL_SUFFIX)
-            path = readers.later_saved(own, path) or path
-        if not path.is_file():
+            path = readers.later_saved(own, path) or readers.find_model(path.with_suffix(""))
+        elif not path.is_file():
             path = readers.find_model(path)
         is_implied = Path(self._parameters) == path.with_suffix(readers.PARAMETERS_SUFFIX)
         return path, None if is_implied or not self._parameters else Path(self._parameters)

@@ -50,21 +50,18 @@ class Predictor:
 
     def run(self, inputs: Sequence[Any] | None = None) -> list[LoDTensor] | None:
         """Runs on what the input handles hold. Given a list of inputs instead, it returns the outputs."""
+        # A server that goes on after an error must not answer with the results of another request.
+        for handle in self._outputs.values():
+            handle._array = None
         if inputs is None:
             feed = {name: handle._as_feed() for name, handle in self._inputs.items()}
         elif isinstance(inputs, list | tuple) and len(inputs) == len(self._inputs):
             feed = dict(zip(self._inputs, inputs, strict=True))
         else:
             raise ValueError(f"run takes a list with an array for each of the inputs {list(self._inputs)}")
-        try:
-            results = self._executor.run(
-                self._program, feed, self._fetches, scope=self._scope, return_numpy=self._is_dense
-            )
-        except BaseException:
-            # A server that goes on after the error must not answer with the results of another request.
-            for handle in self._outputs.values():
-                handle._array = None
-            raise
+        results = self._executor.run(
+            self._program, feed, self._fetches, scope=self._scope, return_numpy=self._is_dense
+        )
         for variable, result in zip(self._fetches, results, strict=True):
             self._outputs[variable.name]._hold(np.asarray(result), getattr(result, "offsets", ()))
         if inputs is None:

@@ -14,6 +14,7 @@ import numpy as np
 from oarlock.paddle_files.pickled_arrays import Allowance, StandIn, Unbuilt, stand_in
 
 _MOST_DEPTH = 16
+_LONGEST_KEY = 4096
 _LITERALS = frozenset(
     {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "BINFLOAT"}
     | {"BINSTRING", "SHORT_BINSTRING", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
@@ -139,9 +140,10 @@ def _fill(target: dict[Any, Any], members: list[Any]) -> None:
     if len(members) % 2:
         raise ValueError("it is damaged: a dict has a key with no value")
     for key, value in zip(members[::2], members[1::2], strict=True):
-        # Hashing a deep tuple would overflow the stack, and huge numbers can be made to collide.
-        if not (isinstance(key, str | bytes) or (isinstance(key, int) and key.bit_length() <= 64)):
-            raise ValueError(f"a dict's keys must be strings or integers, but one is a {type(key).__name__}")
+        # Hashing a deep tuple would overflow the stack, and huge keys can be made slow to compare.
+        is_name = isinstance(key, str | bytes) and len(key) <= _LONGEST_KEY
+        if not (is_name or (isinstance(key, int) and key.bit_length() <= 64)):
+            raise ValueError(f"a dict's keys must be short strings or integers, not {type(key).__name__}")
         target[key] = value
 
 
