@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from oarlock.arguments import as_sequence
 from oarlock.executor import nan_flag
 from oarlock.graph.errors import suggest
 
@@ -66,7 +67,7 @@ def set_flags(flags: Mapping[str, Any]) -> None:
 
 
 def get_flags(flags: str | Sequence[str]) -> dict[str, Any]:
-    names = flags if isinstance(flags, list | tuple) else [flags]
+    names = as_sequence(flags)
     for name in names:
         _require_known(name)
     return {name: nan_flag.NAN_FLAG.get() if name == nan_flag.NAME else _values[name] for name in names}

@@ -66,6 +66,9 @@ def _share(part: float, whole: float) -> float:
 class Accuracy(Metric):
     """For each of `topk`, the share of rows whose label is among that many highest scores."""
 
+    total: list[int]
+    count: list[int]
+
     def __init__(self, topk: Sequence[int] = (1,), name: str | None = None) -> None:
         self.topk = as_integers(topk, "each of topk")
         if min(self.topk, default=0) < 1:
@@ -74,7 +77,7 @@ class Accuracy(Metric):
         self._names = [stem] if self.maxk == 1 else [f"{stem}_top{k}" for k in self.topk]
         self.reset()
 
-    def compute(self, pred: Any, label: Any, *args: Any) -> Any:  # type: ignore[override]
+    def compute(self, pred: Any, label: Any, *args: Any) -> Any:
         """float32 [..., maxk], with a 1 at each label's rank. Variables give a variable, and arrays an array.
 
         A label is a class or a one-hot row. Ties and NaN rank as in `accuracy`.
@@ -103,7 +106,7 @@ class Accuracy(Metric):
         firsts = [hits[0], *(wider - narrower for narrower, wider in itertools.pairwise(hits))]
         return tensor.concat(firsts, -1)
 
-    def update(self, correct: Any, *args: Any) -> float | list[float]:  # type: ignore[override]
+    def update(self, correct: Any, *args: Any) -> float | list[float]:
         """Adds what `compute` gave for a batch, and returns that batch's own accuracy."""
         ranks = _fetched(correct, "correct")
         if ranks.ndim < 2:
@@ -118,8 +121,8 @@ class Accuracy(Metric):
         return shares[0] if len(shares) == 1 else shares
 
     def reset(self) -> None:
-        self.total: list[int] = [0] * len(self.topk)
-        self.count: list[int] = [0] * len(self.topk)
+        self.total = [0] * len(self.topk)
+        self.count = [0] * len(self.topk)
 
     def accumulate(self) -> float | list[float]:
         return self._shares(self.total, self.count[0])
@@ -147,7 +150,7 @@ class _Decisions(Metric):
         self._name = name
         self.reset()
 
-    def update(self, preds: Any, labels: Any) -> None:  # type: ignore[override]
+    def update(self, preds: Any, labels: Any) -> None:
         chances, is_positive = _binary(_fetched(preds, "preds"), labels)
         says_yes = chances >= 0.5
         self.tp += int((says_yes & is_positive).sum())
@@ -190,7 +193,7 @@ class Auc(Metric):
             raise ValueError(f"num_thresholds must be at least 1, but it is {num_thresholds}")
         self.reset()
 
-    def update(self, preds: Any, labels: Any) -> None:  # type: ignore[override]
+    def update(self, preds: Any, labels: Any) -> None:
         """The last column of `preds` is the probability of label 1."""
         scores = _fetched(preds, "preds")
         if scores.ndim != 2 or scores.shape[1] not in (1, 2):

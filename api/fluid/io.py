@@ -1,0 +1,217 @@
+"""Saving and loading by folder, and the readers and loaders under fluid's module path."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oarlock import static
+from oarlock.arguments import Array, as_sequence, refuse
+from oarlock.executor.executor import Executor
+from oarlock.executor.requests import fed_variable, fetched_variables
+from oarlock.executor.scope import global_scope
+from oarlock.fluid import variable_files
+from oarlock.fluid.uncovered import advising
+from oarlock.graph.builder import default_main_program
+from oarlock.graph.files.container import refusing
+from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.program import Program
+from oarlock.graph.variable import Parameter, Variable
+from oarlock.io import DataLoader
+from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
+from oarlock.static import saved_state
+from oarlock.static.readers import MODEL_SUFFIX, PathName
+from oarlock.static.saving import load, load_program_state, save, set_program_state
+
+__all__ = [
+    "DataLoader",
+    "batch",
+    "buffered",
+    "cache",
+    "chain",
+    "compose",
+    "firstn",
+    "get_program_parameter",
+    "get_program_persistable_vars",
+    "is_parameter",
+    "is_persistable",
+    "load",
+    "load_inference_model",
+    "load_params",
+    "load_persistables",
+    "load_program_state",
+    "load_vars",
+    "map_readers",
+    "save",
+    "save_inference_model",
+    "save_params",
+    "save_persistables",
+    "save_vars",
+    "set_program_state",
+    "shuffle",
+    "xmap_readers",
+]
+__getattr__ = advising("io", __all__)
+
+_MODEL_NAME = "__model__"
+Predicate = Callable[[Variable], bool]
+
+
+def is_parameter(var: Variable) -> bool:
+    return isinstance(var, Parameter)
+
+
+def is_persistable(var: Variable) -> bool:
+    return var.persistable
+
+
+def get_program_parameter(program: Program) -> list[Parameter]:
+    return program.all_parameters()
+
+
+def get_program_persistable_vars(program: Program) -> list[Variable]:
+    return saved_state.state_of(program)
+
+
+def _is_weight(program: Program | None) -> Predicate:
+    """Fluid counts the running statistics of a batch norm among the parameters."""
+    ops = _main(program).global_block().ops
+    statistics = {name for op in ops if op.type.startswith("batch_norm") for name in op.input_arg_names}
+    return lambda variable: is_parameter(variable) or variable.name in statistics
+
+
+def _main(program: Program | None) -> Program:
+    if not isinstance(program, Program | None):
+        raise TypeError(f"main_program must be a Program, but it is {type(program).__name__}")
+    return default_main_program() if program is None else program
+
+
+def _chosen(
+    executor: object, program: Program, listed: Sequence[Variable] | None, predicate: Predicate | None
+) -> tuple[list[Variable], list[str]]:
+    """The variables, and the names of those that cannot be done without."""
+    if not isinstance(executor, Executor):
+        raise TypeError(f"the first argument must be an Executor, but it is {type(executor).__name__}")
+    if listed is None:
+        variables = [*filter(predicate, saved_state.state_of(program))] if predicate else None
+        variables = saved_state.state_of(program) if variables is None else variables
+        needed = set(saved_state.needing_values(program))
+        return variables, [each.name for each in variables if each.name in needed]
+    variables = as_sequence(listed)
+    for variable in variables:
+        if not (isinstance(variable, Variable) and variable.persistable):
+            raise TypeError(f"vars takes persistable variables, and {variable!r} is not one")
+    return variables, [each.name for each in variables]
+
+
+def save_vars(
+    executor: Executor,
+    dirname: PathName,
+    main_program: Program | None = None,
+    vars: Sequence[Variable] | None = None,
+    predicate: Predicate | None = None,
+    filename: str | None = None,
+) -> None:
+    """Writes `vars`, or the state that `predicate` picks, to a file each or all to `filename`."""
+    variables, required = _chosen(executor, _main(main_program), vars, predicate)
+    arrays = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
+    if any(each.name == RANDOM_STATE for each in variables):
+        arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
+    if filename is not None:
+        variable_files.write_arrays(Path(dirname, filename), arrays)
+        return
+    for name, path in {name: variable_files.file_of(Path(dirname), name) for name in arrays}.items():
+        variable_files.write_arrays(path, {name: arrays[name]})
+
+
+def load_vars(
+    executor: Executor,
+    dirname: PathName,
+    main_program: Program | None = None,
+    vars: Sequence[Variable] | None = None,
+    predicate: Predicate | None = None,
+    filename: str | None = None,
+) -> None:
+    """Reads what `save_vars` wrote, here or in Paddle, or raises and changes nothing."""
+    folder, (variables, required) = Path(dirname), _chosen(executor, _main(main_program), vars, predicate)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {folder}")
+    found: dict[str, Array] = {}
+    if filename is not None:
+        found.update(variable_files.read_arrays(folder / filename, variables))
+    else:
+        for variable in variables:
+            path = variable_files.file_of(folder, variable.name)
+            if variable.name in required or path.is_file():
+                found.update(variable_files.read_arrays(path, [variable]))
+    with refusing(folder / (filename or "")):
+        arrays = saved_state.matching(variables, found, required, "it")
+    saved_state.restore_arrays(arrays)
+
+
+def save_params(
+    executor: Executor, dirname: PathName, main_program: Program | None = None, filename: str | None = None
+) -> None:
+    save_vars(executor, dirname, main_program, None, _is_weight(main_program), filename)
+
+
+def load_params(
+    executor: Executor, dirname: PathName, main_program: Program | None = None, filename: str | None = None
+) -> None:
+    load_vars(executor, dirname, main_program, None, _is_weight(main_program), filename)
+
+
+def save_persistables(
+    executor: Executor, dirname: PathName, main_program: Program | None = None, filename: str | None = None
+) -> None:
+    save_vars(executor, dirname, main_program, filename=filename)
+
+
+def load_persistables(
+    executor: Executor, dirname: PathName, main_program: Program | None = None, filename: str | None = None
+) -> None:
+    load_vars(executor, dirname, main_program, filename=filename)
+
+
+def save_inference_model(
+    dirname: PathName,
+    feeded_var_names: str | Sequence[str],
+    target_vars: Variable | Sequence[Variable],
+    executor: Executor,
+    main_program: Program | None = None,
+    model_filename: str | None = None,
+    params_filename: str | None = None,
+    export_for_deployment: bool = True,
+    program_only: bool = False,
+    clip_extra: bool = False,
+) -> list[str]:
+    """Writes `<dirname>/<model_filename>.oarlock`, and returns the results' names.
+
+    That file holds the parameters too, so `params_filename` names nothing.
+    """
+    refuse("save_inference_model", "a model's file holds its parameters", program_only=program_only)
+    block = _main(main_program).global_block()
+    feeds = [fed_variable(block, name) for name in as_sequence(feeded_var_names)]
+    fetches = fetched_variables(block, target_vars)
+    path = Path(dirname, model_filename or _MODEL_NAME)
+    static.save_inference_model(path, feeds, fetches, executor, program=block.program)
+    return [each.name for each in fetches]
+
+
+def load_inference_model(
+    dirname: PathName,
+    executor: Executor,
+    model_filename: str | None = None,
+    params_filename: str | None = None,
+    pserver_endpoints: None = None,
+) -> list[Any]:
+    """[program, feed names, fetch variables] of a model that was saved in `dirname`, here or by Paddle."""
+    refuse("load_inference_model", "there are no parameter servers", pserver_endpoints=pserver_endpoints)
+    path = Path(dirname, model_filename or _MODEL_NAME)
+    if (own := path.with_name(path.name.removesuffix(MODEL_SUFFIX) + MODEL_SUFFIX)).is_file():
+        return static.load_inference_model(own, executor)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}, nor {own.name} beside it")
+    parameters = None if params_filename is None else Path(dirname, params_filename)
+    return variable_files.import_paddles_model(path, parameters)

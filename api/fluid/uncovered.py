@@ -1,0 +1,62 @@
+"""What to use in place of the well-known names of fluid that Oarlock lacks."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+from oarlock.graph.errors import suggest
+from oarlock.missing import _is_importing
+
+_LOADER = "loop over fluid.io.DataLoader.from_generator(feed_list), and feed each batch"
+# By module: the names, with spaces between them, and the advice.
+INSTEAD = {
+    "layers": {
+        "While": "use layers.while_loop",
+        "Switch IfElse": "use layers.case, layers.cond or paddle.where",
+        "StaticRNN DynamicRNN rnn RNNCell GRUCell LSTMCell lstm_unit gru_unit": (
+            "use paddle.nn.RNN with a cell, or layers.while_loop, on a batch from layers.sequence_pad"
+        ),
+        "dynamic_lstm dynamic_lstmp dynamic_gru lstm": (
+            "use paddle.nn.LSTM or paddle.nn.GRU with sequence_length, on a batch from layers.sequence_pad"
+        ),
+        "create_array array_write array_read array_length tensor_array_to_tensor": (
+            "carry a tensor through layers.while_loop, and grow it with layers.concat"
+        ),
+        "beam_search beam_search_decode dynamic_decode BeamSearchDecoder": (
+            "write the search with layers.while_loop and layers.topk"
+        ),
+        "py_reader create_py_reader_by_data read_file double_buffer": _LOADER,
+        "lod_reset lod_append": "feed the sequences with fluid.create_lod_tensor",
+        "nce hsigmoid sampled_softmax_with_cross_entropy": "use layers.softmax_with_cross_entropy",
+        "data_norm inplace_abn": "use layers.batch_norm",
+    },
+    "io": {"PyReader": _LOADER},
+    "optimizer": {
+        "DGCMomentumOptimizer LarsMomentum LarsMomentumOptimizer": "use Momentum or Lamb",
+        "DecayedAdagrad DecayedAdagradOptimizer": "use RMSProp",
+        "Ftrl FtrlOptimizer": "use Adagrad",
+        "ExponentialMovingAverage ModelAverage": (
+            "keep each average in a persistable layers.create_global_var, and update it with layers.assign"
+        ),
+        "RecomputeOptimizer PipelineOptimizer LookaheadOptimizer": "use the inner optimizer by itself",
+    },
+}
+
+
+def advising(module: str, public: Iterable[str]) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for `fluid.<module>`."""
+    advice = {name: text for names, text in INSTEAD[module].items() for name in names.split()}
+
+    def missing(name: str) -> NoReturn:
+        message = f"Oarlock has no fluid.{module}.{name}"
+        if name.startswith("_"):
+            raise AttributeError(message)
+        message += (
+            f"; instead, {advice[name]}"
+            if name in advice
+            else f"{suggest(name, public)}; docs/fluid.md lists what is covered"
+        )
+        # `from module import name` would put its own words in place of an AttributeError's.
+        raise ImportError(message) if _is_importing(sys._getframe(1)) else AttributeError(message)
+
+    return missing
