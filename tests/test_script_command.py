@@ -102,7 +102,7 @@ def test_paddles_modules_are_oarlocks_own():
         import importlib.util, pickle, sys
         print(importlib.util.find_spec("paddle") is not None, importlib.util.find_spec("paddle.fft"))
         import paddle, paddle.base, paddle.fluid.layers, paddle.static.nn.control_flow, model, oarlock
-        from paddle.framework import ParamAttr, in_dynamic_mode
+        from paddle.framework import ParamAttr, core, in_dynamic_mode
         from paddle.nn.layer import Conv2D, norm
         from paddle.nn.layer.common import Linear
         from paddle.optimizer.adam import Adam
@@ -196,6 +196,7 @@ CHECKED = {
         from paddle import fluid, static as S
         from paddle.nn import Linear, CTCLoss as Loss  # Paddle has paddle.nn.CTCLoss
         from paddle.linalg import *
+        from paddle.fluid.layers import *
         from paddle.jit import to_static  # note: can be imported, but paddle.jit.to_static is for converting
         from tools.common import optimizers
         import tools.old
@@ -204,7 +205,8 @@ CHECKED = {
         layers = fluid.layers
         x = S.data("x", [None, 3])
         F.ctc_loss(x)  # Paddle has paddle.nn.functional.ctc_loss
-        layers.no_such_layer(x)  # module 'paddle.fluid.layers' has no attribute 'no_such_layer'
+        layers.While(x)  # Oarlock has no fluid.layers.While; instead, use layers.while_loop
+        lod_reset(fc(x, 2, act=None))  # Oarlock has no fluid.layers.lod_reset; instead
         svd(norm(x))  # Paddle has paddle.linalg.svd
         optimizers.LBFGS()  # Paddle has paddle.optimizer.LBFGS
         pd.disable_static()  # paddle.disable_static is for dynamic-graph mode

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from oarlock.fluid.uncovered import INSTEAD
 from oarlock.graph.errors import suggest
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
@@ -114,7 +115,8 @@ def result_of(function: Known) -> Instance | None:
 def everything_in(module: Known) -> Iterator[tuple[str, Known]]:
     ours = getattr(module.value, "__all__", [])
     theirs = paddle_names().get(module.path.replace("paddle", "oarlock", 1))
-    for name in {*ours, *(theirs.listed if theirs else ())}:
+    old = " ".join(INSTEAD.get(module.value.__name__.removeprefix("oarlock.fluid."), ())).split()
+    for name in {*ours, *old, *(theirs.listed if theirs else ())}:
         path = f"{module.path}.{name}"
         try:
             yield name, Known(path, getattr(module.value, name))

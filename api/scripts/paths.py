@@ -64,8 +64,7 @@ def add_paddle_paths() -> None:
     oarlock.__version__ = version.full_version
     vars(static).update(InputSpec=InputSpec)
     vars(framework).update(Program=static.Program, Block=static.Block, Parameter=static.Parameter)
-    if hasattr(oarlock.fluid, "core"):
-        vars(framework).update(core=oarlock.fluid.core)
+    vars(framework).update(core=oarlock.fluid.core)
     for folder, public, files in _SOURCE_FILES:
         for name in files.split():
             _add_source_file(_module(folder), name, _module(public))
