@@ -28,7 +28,7 @@ def set_gradient_clip(
     for parameter in parameters:
         if not isinstance(parameter, Parameter):
             raise TypeError(f"param_list takes parameters or their names, and {parameter!r} is not one")
-        if parameter.name in updated:
+        if parameter.trainable and parameter.name in updated:
             raise RuntimeError(f"{parameter.name!r} has its update already; set the clip before minimize")
     for parameter in parameters:
         vars(parameter)["gradient_clip_attr"] = clip

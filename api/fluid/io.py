@@ -74,13 +74,6 @@ def get_program_persistable_vars(program: Program) -> list[Variable]:
     return saved_state.state_of(program)
 
 
-def _is_weight(program: Program | None) -> Predicate:
-    """Fluid counts the running statistics of a batch norm among the parameters."""
-    ops = _main(program).global_block().ops
-    statistics = {name for op in ops if op.type.startswith("batch_norm") for name in op.input_arg_names}
-    return lambda variable: is_parameter(variable) or variable.name in statistics
-
-
 def _main(program: Program | None) -> Program:
     if not isinstance(program, Program | None):
         raise TypeError(f"main_program must be a Program, but it is {type(program).__name__}")
@@ -94,8 +87,7 @@ def _chosen(
     if not isinstance(executor, Executor):
         raise TypeError(f"the first argument must be an Executor, but it is {type(executor).__name__}")
     if listed is None:
-        variables = [*filter(predicate, saved_state.state_of(program))] if predicate else None
-        variables = saved_state.state_of(program) if variables is None else variables
+        variables = [*filter(predicate or is_persistable, saved_state.state_of(program))]
         needed = set(saved_state.needing_values(program))
         return variables, [each.name for each in variables if each.name in needed]
     variables = as_sequence(listed)
@@ -153,13 +145,13 @@ def load_vars(
 def save_params(
     executor: Executor, dirname: PathName, main_program: Program | None = None, filename: str | None = None
 ) -> None:
-    save_vars(executor, dirname, main_program, None, _is_weight(main_program), filename)
+    save_vars(executor, dirname, main_program, None, is_parameter, filename)
 
 
 def load_params(
     executor: Executor, dirname: PathName, main_program: Program | None = None, filename: str | None = None
 ) -> None:
-    load_vars(executor, dirname, main_program, None, _is_weight(main_program), filename)
+    load_vars(executor, dirname, main_program, None, is_parameter, filename)
 
 
 def save_persistables(

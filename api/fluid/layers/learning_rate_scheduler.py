@@ -50,6 +50,13 @@ def _decay_step_counter(begin: int = 0) -> Variable:
         return step.astype(FLOAT32)
 
 
+def _kept(rate: Variable, name: str) -> Variable:
+    """The rate as state, under the name by which scripts fetch it, unless another schedule has that."""
+    if builder.default_main_program().global_block().has_var(name):
+        return rate
+    return tensor.assign(rate, create_global_var([1], 0, rate.dtype, True, name=name))
+
+
 def _periods(step: Variable, decay_steps: float, staircase: bool) -> Variable:
     periods = step / positive(decay_steps, "decay_steps")
     return tensor.floor(periods) if staircase else periods
@@ -100,7 +107,7 @@ def piecewise_decay(boundaries: Sequence[int], values: Sequence[float]) -> Varia
         rate = tensor.full([1], values[-1], FLOAT32)
         for boundary, value in reversed(list(zip(boundaries, values[:-1], strict=True))):
             rate = tensor.where(step < as_number(boundary, "a boundary"), as_number(value, "a value"), rate)
-        return rate
+        return _kept(rate, "learning_rate")
 
 
 def noam_decay(d_model: float, warmup_steps: float, learning_rate: Rate = 1.0) -> Variable:
@@ -121,4 +128,4 @@ def linear_lr_warmup(learning_rate: Rate, warmup_steps: int, start_lr: float, en
     length = non_negative(warmup_steps, "warmup_steps")
     with _counting() as step:
         rising = (step * ((end_lr - start_lr) / (length or 1)) + start_lr).astype(FLOAT32)
-        return tensor.where(step < length, rising, learning_rate)
+        return _kept(tensor.where(step < length, rising, learning_rate), "learning_rate_warmup")
