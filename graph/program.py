@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
@@ -300,6 +301,15 @@ class Program:
 
         block = current_block()
         return block if block.program.blocks is self.blocks else self.global_block()
+
+    def _optimized_guard(self, param_and_grads: object = None) -> AbstractContextManager[None]:
+        """Paddle's name for making ops that count as the optimizer's, which a clone for testing leaves out."""
+        from oarlock.graph.builder import building
+
+        return building(role="optimize")
+
+    def _lr_schedule_guard(self, is_with_opt: bool = False) -> AbstractContextManager[None]:
+        return self._optimized_guard()
 
     def block(self, index: int) -> Block:
         return self.blocks[index]

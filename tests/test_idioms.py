@@ -133,6 +133,15 @@ def test_state_through_programs_variables_and_scopes(executor):
             weight.set_value(wrong)
 
 
+def test_a_test_clone_leaves_out_updates_made_under_the_optimizers_guard(executor):
+    program, weight = static.default_main_program(), static.create_global_var([1], 8, "float32", True)
+    with program._optimized_guard([weight, None]):
+        oarlock.assign(weight / 2, weight)
+    for each in (static.default_startup_program(), program.clone(for_test=True), program):
+        executor.run(each)
+    np.testing.assert_array_equal(weight.get_value(), [4])
+
+
 def test_walking_a_program():
     x = static.data("x", [2, 4])
     parts = oarlock.split(static.nn.fc(x, 2, bias_attr=False), 2)

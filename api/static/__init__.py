@@ -24,6 +24,7 @@ from oarlock.static.backward import append_backward as append_backward, gradient
 from oarlock.static.compiled import *
 from oarlock.static.dumping import dump as dump
 from oarlock.static.effects import *
+from oarlock.static.input_spec import InputSpec as InputSpec
 from oarlock.static.metrics import auc as auc
 from oarlock.static.programs import data as data
 from oarlock.static.saving import *
