@@ -303,7 +303,7 @@ class Program:
         return block if block.program.blocks is self.blocks else self.global_block()
 
     def _optimized_guard(self, param_and_grads: object = None) -> AbstractContextManager[None]:
-        """Paddle's name for making ops that count as the optimizer's, which a clone for testing leaves out."""
+        """Paddle's name for making ops count as the optimizer's, so that a clone for testing has none."""
         from oarlock.graph.builder import building
 
         return building(role="optimize")
