@@ -3,6 +3,7 @@
 A small step takes less time than the general way's bookkeeping.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,12 @@ from oarlock.executor.segments.step import SegmentStep
 from oarlock.executor.state import Snapshot
 from oarlock.kernels.caches import remember
 from oarlock.kernels.context import HostArray
+from oarlock.kernels.turns import Claim, in_turn
 from oarlock.kernels.versions import CHANGES
 
 Shortcut = Callable[[dict[str, Any]], list[HostArray] | None]
 _MOST_SHAPES = 32
+_NO_STATE = Snapshot([], [], [], Claim(frozenset(), frozenset()))
 
 
 class Shortcuts:
@@ -54,10 +57,16 @@ class DirectRun:
 
     def learn(self, feeds: list[HostArray], scope: Scope) -> None:
         """Feeds like these have just passed every check."""
+        if self._state is None:
+            self._learn(feeds, scope)
+        else:  # Reading the state may move or seed it.
+            in_turn(self._state.claim(scope), functools.partial(self._learn, feeds), scope)
+
+    def _learn(self, feeds: list[HostArray], scope: Scope) -> None:
         before, key = CHANGES.last_rebinding, (self, id(scope))
         # Before the snapshot, so that old arrays never get among shortcuts that are newer.
         known = CHANGES.snapshots.get(key)
-        snapshot = self._state.read(scope) if self._state else Snapshot([], [], [])
+        snapshot = self._state.read(scope) if self._state else _NO_STATE
         versions, arrays = snapshot.versions(), [*feeds, *snapshot.arrays, *self._rest]
         shapes = tuple([feed.shape for feed in feeds])
         if known is None or known.versions != versions:
@@ -75,18 +84,20 @@ class DirectRun:
                 shortcut = _marking(shortcut, snapshot)
             if prepared or self._order != sorted(self._order):
                 shortcut = self._attended(shortcut, snapshot, versions)
+            if self._state:
+                shortcut = bound.executable.taking_turns(shortcut, snapshot.claim, before)  # type: ignore[attr-defined]
             remember(known.made, shapes, shortcut, _MOST_SHAPES)
         known.latest = shortcut
         CHANGES.keep(key, known, before)
 
     def _attended(self, native: Shortcut, snapshot: Snapshot, versions: object) -> Shortcut:
-        order = self._order
+        order = None if self._order == sorted(self._order) else self._order
 
         def run(feed: dict[str, Any]) -> list[HostArray] | None:
             if (latest := snapshot.versions()) is not versions and latest != versions:
                 return None
             results = native(feed)
-            return results and [results[position] for position in order]
+            return results if order is None else results and [results[position] for position in order]
 
         return run
 
@@ -94,8 +105,11 @@ class DirectRun:
 def _marking(native: Shortcut, snapshot: Snapshot) -> Shortcut:
     def run(feed: dict[str, Any]) -> list[HostArray] | None:
         try:
-            return native(feed)
-        finally:
+            results = native(feed)
             snapshot.mark_updated()
+        except BaseException:  # Unlike `finally`, this covers an interrupt in the marking itself.
+            snapshot.mark_updated()
+            raise
+        return results
 
     return run

@@ -4,9 +4,10 @@ Executors are told of a change, so a run never has to ask.
 """
 
 import os
-import threading
 import weakref
 from typing import Protocol
+
+from oarlock.graph.locks import new_lock
 
 NAME = "FLAGS_check_nan_inf"
 _SPELLINGS = {
@@ -30,7 +31,7 @@ class _NanFlag:
     def __init__(self) -> None:
         self._chosen: bool | None = None
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def get(self) -> bool:
         """The environment is read each time, since a script may set it after Oarlock was imported."""

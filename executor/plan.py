@@ -1,6 +1,5 @@
 """A plan: the steps that a run takes, and why."""
 
-import functools
 from dataclasses import dataclass
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform
@@ -11,6 +10,7 @@ from oarlock.executor.report.picture import plan_picture
 from oarlock.executor.report.text import plan_text
 from oarlock.executor.segments.segment import Segment
 from oarlock.graph.dump.notebook import mime_bundle
+from oarlock.graph.locks import cached_property
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Size
 
@@ -67,7 +67,7 @@ class Plan:
         if detours:
             raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))
 
-    @functools.cached_property
+    @cached_property
     def outline(self) -> Outline:
         """The steps with their fused kernels. Making it fuses each segment, so a run never asks for it."""
         return outline_plan(self)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from oarlock.graph.locks import new_lock
 from oarlock.graph.places import HOST
 from oarlock.kernels.context import CopyCounts, DeviceContext, DeviceTimer
 
@@ -46,7 +47,7 @@ class Recording:
     """Takes events from all threads while it is `active`, which at most one is."""
 
     active: ClassVar["Recording | None"] = None
-    _switch = threading.Lock()
+    _switch = new_lock()
 
     def __init__(self, times_devices: bool) -> None:
         self._times_devices = times_devices

@@ -1,7 +1,7 @@
 """A plan made ready to run: its contexts looked up, its literals in place, its values numbered."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from oarlock.executor.dataflow import Node, Value
@@ -10,16 +10,18 @@ from oarlock.executor.passes.blocks import passed_values
 from oarlock.executor.passes.schedule import is_copy
 from oarlock.executor.plan import Plan
 from oarlock.executor.profile_events import Recording
-from oarlock.executor.profiled_run import ProfiledRun
+from oarlock.executor.profiled_run import Entry, ProfiledRun
 from oarlock.executor.requests import check_shared_sizes, shared_sizes
 from oarlock.executor.scope import Scope
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.step import SegmentStep
-from oarlock.executor.state import StateReader, write_state
+from oarlock.executor.state import Snapshot, StateReader, write_state
 from oarlock.executor.steps import CopyStep, KernelStep, Step
+from oarlock.graph.locks import cached_property
 from oarlock.kernels.context import Array
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.pool import POOL
+from oarlock.kernels.turns import in_turn
 
 
 class Runner:
@@ -39,7 +41,9 @@ class Runner:
         self._context = POOL.get(flow.place)
         updated = {name for segment in plan.segments for name in segment.updates}
         fixed = {value for segment in plan.segments for value in segment.fixed}
-        self.state = StateReader(flow.state, fixed, updated) if flow.state else None
+        self.state = (
+            StateReader(flow.state, fixed, updated, flow.writes) if flow.state or flow.writes else None
+        )
         self._shared_sizes = [] if lent else shared_sizes(flow.feeds)
         given = [*flow.feeds.values(), *flow.state.values(), *flow.constants]
         computed = [value for step in plan.steps for value in step.outputs]
@@ -71,6 +75,15 @@ class Runner:
             alive.update(read)
             self._steps.append((self._make_step(step, numbers), sorted(dead)))
         self._steps.reverse()
+        # Only the last segment updates state in place, and only downloads follow it.
+        cut = next(
+            (number for number, step in enumerate(plan.steps) if isinstance(step, Segment) and step.updates),
+            len(plan.steps),
+        )
+        self._reading = _Stretch(plan.steps[:cut], self._steps[:cut])
+        self._updating = _Stretch(plan.steps[cut:], self._steps[cut:])
+        self._updater = self._steps[cut][0] if updated else None
+        self._calls_back = _calls_back(plan)
 
     @property
     def sole_segment(self) -> SegmentStep | None:
@@ -97,47 +110,105 @@ class Runner:
         pairs = zip(plan.flow.feeds.values(), passed_values(owner), strict=True)
         return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
 
-    @functools.cached_property
-    def _profiled(self) -> ProfiledRun:
-        return ProfiledRun(self.plan.steps, self._steps)
-
     def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
         """Takes over the list of checked feeds, and returns the fetches."""
         if self._shared_sizes:
             check_shared_sizes(self._shared_sizes, arrays)
         if (state := self.state) is None:
             arrays += self.rest
-            self._run_steps(arrays)
-        else:
-            snapshot = state.read(scope)
-            arrays += snapshot.arrays
-            arrays += self.rest
-            arrays[-1] = snapshot.versions()
-            try:
-                self._run_steps(arrays)
-            finally:
-                if snapshot.updated:
-                    snapshot.mark_updated()
+            self._reading.run(arrays)
+            return self._results(arrays)
+        claim = state.claim(scope)
+        if not self._calls_back:
+            return in_turn(claim, self._step, (arrays, scope))
+        # The user's function may wait for a run in another thread, so it is called between two turns.
+        snapshot = in_turn(claim, self._begin, (arrays, scope))
+        self._reading.run(arrays)
+        return in_turn(claim, functools.partial(self._finish, (arrays, scope)), snapshot)
+
+    def _step(self, run: tuple[list[Array], Scope]) -> list[Array]:
+        snapshot = self._begin(run)
+        if self._reading.entries:
+            self._reading.run(run[0])
+        return self._finish(run, snapshot)
+
+    def _begin(self, run: tuple[list[Array], Scope]) -> Snapshot:
+        arrays, scope = run
+        assert self.state is not None
+        snapshot = self.state.read(scope)
+        arrays += snapshot.arrays
+        arrays += self.rest
+        arrays[-1] = snapshot.versions()
+        return snapshot
+
+    def _finish(self, run: tuple[list[Array], Scope], snapshot: Snapshot) -> list[Array]:
+        arrays, scope = run
+        if not self._writes:
+            if snapshot.updated:
+                self._update(arrays, snapshot)
+            return self._results(arrays)
+        # Updates in place and the other writes must not be parted. The native loop lets signals through
+        # until it comes to the updates, and compiling is done beforehand.
+        if not snapshot.updated:
+            results = self._settled_results(arrays)
+        elif Recording.active is None and isinstance(self._updater, SegmentStep):
+            self._updater.make_ready(arrays)
+        with uninterrupted():
+            if snapshot.updated:
+                self._update(arrays, snapshot)
+                results = self._settled_results(arrays)
+            for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
+                write_state(scope, name, array, place)
+        return results[: -len(self._writes)]
+
+    def _update(self, arrays: list[Array], snapshot: Snapshot) -> None:
+        try:
+            self._updating.run(arrays)
+            snapshot.mark_updated()
+        except BaseException:  # Unlike `finally`, this covers an interrupt in the marking itself.
+            snapshot.mark_updated()
+            raise
+
+    def _results(self, arrays: list[Array]) -> list[Array]:
         results = [arrays[number] for number in self._leaving]
         for index in self._shared:
             results[index] = results[index].copy(order="C")
-        if self._writes:
-            # A device reports a bad index only now, and a failed step must leave the scope as it was.
-            self._context.raise_pending()
-            with uninterrupted():
-                for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
-                    write_state(scope, name, array, place)
-            del results[-len(self._writes) :]
         return results
 
-    def _run_steps(self, arrays: list[Array]) -> None:
+    def _settled_results(self, arrays: list[Array]) -> list[Array]:
+        results = self._results(arrays)
+        # A device reports a bad index only now, and a failed step must leave the scope as it was.
+        self._context.raise_pending()
+        return results
+
+
+class _Stretch:
+    """Some of a plan's steps in a row."""
+
+    def __init__(self, planned: Sequence[Node | Segment], entries: Sequence[Entry]) -> None:
+        self._planned, self.entries = planned, entries
+
+    @cached_property
+    def _profiled(self) -> ProfiledRun:
+        return ProfiledRun(self._planned, self.entries)
+
+    def run(self, arrays: list[Array]) -> None:
         if (recording := Recording.active) is not None:
             self._profiled.run(arrays, recording)
             return
-        for step, dead in self._steps:
+        for step, dead in self.entries:
             step.run(arrays)
             for number in dead:
                 arrays[number] = None
+
+
+def _calls_back(plan: Plan) -> bool:
+    """Whether an op has a function of the user's among its attributes."""
+    return any(
+        any(map(callable, step.attributes.values())) or any(map(_calls_back, step.blocks.values()))
+        for step in plan.steps
+        if isinstance(step, Node)
+    )
 
 
 _NO_STATE = Scope()

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from oarlock.graph.locks import new_lock
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
 from oarlock.kernels.generator import GENERATOR
@@ -32,7 +33,7 @@ class Scope:
         self.parent = parent
         self.variables: dict[str, ScopeVariable] = {}
         # Held while state is moved between places or seeded.
-        self.lock: threading.Lock = threading.Lock() if parent is None else parent.lock
+        self.lock: threading.RLock = new_lock() if parent is None else parent.lock
         self.random_epoch = -1
 
     @property

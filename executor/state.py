@@ -1,6 +1,6 @@
 """Reading a plan's state from a scope, and writing it back."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from oarlock.kernels.context import Array
 from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
+from oarlock.kernels.turns import Claim
 from oarlock.kernels.versions import CHANGES
 
 _RATE = ((), FLOAT64, HOST)
@@ -22,7 +23,10 @@ _RATE = ((), FLOAT64, HOST)
 class Snapshot:
     """A plan's state in one scope. It holds until a tensor of any scope is given another array."""
 
-    def __init__(self, tensors: list[Tensor], fixed: list[Tensor], updated: list[Tensor]) -> None:
+    def __init__(
+        self, tensors: list[Tensor], fixed: list[Tensor], updated: list[Tensor], claim: Claim
+    ) -> None:
+        self.claim = claim
         self._fixed, self._as_of = fixed, CHANGES.last_update
         # Before the arrays: a write between the two then only makes one preparation too many.
         self._versions = [tensor.version for tensor in fixed]
@@ -55,9 +59,14 @@ class Snapshot:
 
 class StateReader:
     def __init__(
-        self, state: Mapping[str, Value], fixed: Collection[Value], updated: Collection[str]
+        self,
+        state: Mapping[str, Value],
+        fixed: Collection[Value],
+        updated: Collection[str],
+        written: Collection[str],
     ) -> None:
-        """What is derived from the `fixed` values may be kept. The `updated` are written in place."""
+        """What is derived from `fixed` values may be kept. Some `written` are `updated` in place."""
+        self._written = list(written)
         self._state = state
         self._names = list(state)
         self._signatures = [(value.meta.shape, value.meta.dtype, value.place) for value in state.values()]
@@ -65,21 +74,32 @@ class StateReader:
         self._fixed = [position for position, value in enumerate(state.values()) if value in fixed]
         self._updated = [position for position, name in enumerate(state) if name in updated]
 
+    def claim(self, scope: Scope) -> Claim:
+        """What a run must wait its turn for. It changes nothing, so it needs no turn itself."""
+        known: Snapshot | None = CHANGES.snapshots.get((self, id(scope)))
+        return known.claim if known else claim_on(scope, self._names, self._written)
+
     def read(self, scope: Scope) -> Snapshot:
         return CHANGES.snapshots.get((self, id(scope))) or self._new_snapshot(scope)
 
     def _new_snapshot(self, scope: Scope) -> Snapshot:
         before, tensors = CHANGES.last_rebinding, self._tensors(scope)
         fixed, updated = ([tensors[position] for position in each] for each in (self._fixed, self._updated))
-        if not all(tensor.is_watched for tensor in fixed):
+        if not all(tensor.is_known_to_be_watched for tensor in fixed):
             for tensor in fixed:
                 tensor.is_watched = True
             CHANGES.rebound()  # Plans that update them must see that.
-        snapshot = Snapshot(tensors, fixed, updated)
-        # Another thread may have set an array of another size since the check, and kernels would overrun it.
+            for tensor in fixed:
+                tensor.is_known_to_be_watched = True
+        snapshot = Snapshot(tensors, fixed, updated, claim_on(scope, self._names, self._written))
+        # Since the check, another thread may have set an array of another size, which kernels would overrun,
+        # or moved one to another place.
         held = zip(snapshot.arrays, self._signatures, strict=True)
         if not all(
-            array.dtype == dtype and same_shape(array.shape, shape) for array, (shape, dtype, _) in held
+            array.dtype == dtype
+            and same_shape(array.shape, shape)
+            and isinstance(array, np.ndarray) is place.is_host
+            for array, (shape, dtype, place) in held
         ):
             return self._new_snapshot(scope)
         CHANGES.keep((self, id(scope)), snapshot, before)
@@ -130,6 +150,19 @@ class StateReader:
         context = POOL.get(place)
         with context.activate():
             tensor.hold(context.xp.full((), key, np.int64), place)
+
+
+def claim_on(scope: Scope, read: Iterable[str], written: Iterable[str] = ()) -> Claim:
+    """State is known by its name and by the scope that holds it, or that will."""
+
+    def key(name: str) -> tuple[int, str]:
+        holder = scope
+        while holder.parent is not None and name not in holder.variables:
+            holder = holder.parent
+        return id(holder), name
+
+    changed = frozenset(map(key, written))
+    return Claim(changed.union(map(key, read)), changed)
 
 
 def write_state(scope: Scope, name: str, array: Array, place: Place) -> None:

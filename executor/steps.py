@@ -15,6 +15,9 @@ from oarlock.kernels.context import Array
 from oarlock.kernels.layouts import as_logical, as_memory
 from oarlock.kernels.pool import POOL
 
+# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
+MOST_BYTES = 2**56
+
 
 class Step(Protocol):
     def run(self, arrays: list[Array]) -> None: ...
@@ -33,6 +36,14 @@ class CopyStep:
             arrays[self._target] = as_logical(self._copy(as_memory(arrays[self._source], meta)), meta)
         except MemoryError as error:
             raise self._node.explain(error) from None
+
+
+def _too_large(outputs: list[TensorMeta]) -> MemoryError | None:
+    """NumPy raises other errors for an array whose bytes, or those of its temporaries, overflow 64 bits."""
+    for meta in outputs:
+        if isinstance(size := meta.size, int) and (taken := size * meta.dtype.itemsize) > MOST_BYTES:
+            return MemoryError(f"out of memory: its result, {meta}, takes {taken:,} bytes")
+    return None
 
 
 class KernelStep:
@@ -108,8 +119,12 @@ class KernelStep:
         except RULE_ERRORS as error:
             if self._blocks:  # The op inside the block has explained itself.
                 raise
-            raise node.explain(self._with_signature(error, attributes), metas) from error
+            raise node.explain(
+                _too_large(outputs) or self._with_signature(error, attributes), metas
+            ) from error
         except Exception as error:
+            if isinstance(error, OverflowError) and (too_large := _too_large(outputs)):
+                raise node.explain(too_large, metas) from error
             if not self._blocks:
                 error.add_note(f"in the kernel of op {node.type}, which was added at {node.source}")
             raise

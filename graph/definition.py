@@ -1,12 +1,12 @@
 """What an op is: its slots, shape rule, gradient, transform rule and lowering."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import FLOAT32, DType, names
 from oarlock.graph.errors import suggest
+from oarlock.graph.locks import cached_property
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, at_least
 
@@ -160,7 +160,7 @@ class OpDefinition:
     def slot(self, name: str) -> Slot:
         return self._slots[name]
 
-    @functools.cached_property
+    @cached_property
     def _slots(self) -> dict[str, Slot]:
         return {slot.name: slot for slot in self.inputs}
 

@@ -17,6 +17,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
+from oarlock.graph.locks import new_lock
+
 _serials = itertools.count()
 _MOST_TERMS = 16
 _MOST_FACTORS = 32
@@ -127,6 +129,7 @@ def unknown_size(name: str = "?") -> SymbolicSize:
 
 
 _derived: "weakref.WeakValueDictionary[tuple[Any, ...], Symbol]" = weakref.WeakValueDictionary()
+_deriving = new_lock()
 
 
 def derive(function: Callable[..., int], *arguments: Any) -> Size:
@@ -137,7 +140,8 @@ def derive(function: Callable[..., int], *arguments: Any) -> Size:
     if symbol is None:
         listed = ",".join(map(str, arguments))
         name = f"{function.__name__.lstrip('_')}({listed if len(listed) < 40 else '...'})"
-        symbol = _derived[function, arguments] = Symbol(name, function, arguments)
+        with _deriving:  # Threads that plan one program must agree on the symbol.
+            symbol = _derived.setdefault((function, arguments), Symbol(name, function, arguments))
     return SymbolicSize({(symbol,): 1})
 
 

@@ -6,19 +6,33 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from oarlock.graph.locks import new_lock
+
 
 class UniqueNameGenerator:
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
         self.counts: Counter[str] = Counter()
+        # For each key: the thread that took the last name, and since which count it has taken them all.
+        self._takers: dict[str, tuple[int, int]] = {}
 
     def __call__(self, key: str) -> str:
         with _lock:
-            self.counts[key] += 1
-            return f"{self._prefix}{key}_{self.counts[key] - 1}"
+            thread, count = threading.get_ident(), self.counts[key]
+            if key not in self._takers or self._takers[key][0] != thread:
+                self._takers[key] = (thread, count)
+            self.counts[key] = count + 1
+            return f"{self._prefix}{key}_{count}"
+
+    def take_back(self, counts: Counter[str]) -> None:
+        """Goes back towards earlier `counts`, but not past a name that another thread has taken."""
+        with _lock:
+            for key, (thread, since) in self._takers.items():
+                if thread == threading.get_ident():
+                    self.counts[key] = max(counts[key], since)
 
 
-_lock = threading.Lock()
+_lock = new_lock()
 _shared = UniqueNameGenerator()
 _generator: ContextVar[UniqueNameGenerator] = ContextVar("name generator", default=_shared)
 
@@ -28,10 +42,11 @@ def generate(key: str) -> str:
 
 
 def checkpoint() -> Callable[[], None]:
-    """A function that makes the names generated from now until its call come up again."""
+    """A function that makes the names that this thread generates from now until its call come up again."""
     generator = _generator.get()
-    counts = generator.counts.copy()
-    return lambda: setattr(generator, "counts", counts)
+    with _lock:
+        counts = generator.counts.copy()
+    return lambda: generator.take_back(counts)
 
 
 def switch(new_generator: UniqueNameGenerator | None = None) -> UniqueNameGenerator:

@@ -1,12 +1,12 @@
 """What the planner hands to a back end's compiler, and what it gets back."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from oarlock.graph.dtypes import DType
+from oarlock.graph.locks import cached_property
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.strided import Buffer, Strided
 from oarlock.kernels.context import Array
@@ -85,7 +85,7 @@ class LoopNest:
     def extent(self, *, reduced: bool) -> Size:
         return product(self.shape[axis] for axis in self.axes(reduced=reduced))
 
-    @functools.cached_property
+    @cached_property
     def dependence(self) -> tuple[list[frozenset[int]], list[int]]:
         """For each instruction: the axes along which it varies, and how many reductions deep it lies."""
         varies: list[frozenset[int]] = []
@@ -173,6 +173,8 @@ class Binding:
     locations: Mapping[Buffer, Location]
     arena_bytes: int
     results: list[tuple[tuple[int, ...], DType]]
+    # How many of the CPU's threads to split the work for.
+    threads: int = 1
 
     def locate(self, buffer: Buffer, offset: Size = 0) -> Location:
         slot, start = self.locations[buffer]

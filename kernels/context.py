@@ -1,9 +1,7 @@
 """Device contexts: all that a kernel knows of the place it runs on."""
 
 import contextlib
-import functools
 import math
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 import numpy as np
 
 from oarlock.graph.dtypes import DType
+from oarlock.graph.locks import FORK_LOCK, cached_property, new_lock
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.generator import GENERATOR
 
@@ -42,7 +41,7 @@ class CopyCounts:
         self.to_device = 0
         self.to_host = 0
         self._context = context
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def making(self, *, to_host: bool) -> AbstractContextManager[Any]:
         """A context makes each real copy inside this, so that it is counted, and timed in a profile."""
@@ -148,8 +147,9 @@ class CPUContext(DeviceContext):
     def erf(self, array: HostArray) -> HostArray:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(array), array.dtype)
 
-    @functools.cached_property
+    @cached_property
     def compiler(self) -> "Compiler":
-        from oarlock.kernels.cpu.compiler import CPUCompiler  # LLVM is loaded only when it is needed.
+        with FORK_LOCK:  # LLVM is loaded only when it is needed.
+            from oarlock.kernels.cpu.compiler import CPUCompiler
 
         return CPUCompiler()

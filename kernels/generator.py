@@ -1,10 +1,10 @@
 """The source of each scope's first random key."""
 
 import operator
-import threading
 
 import numpy as np
 
+from oarlock.graph.locks import FORK_LOCK
 from oarlock.kernels.versions import CHANGES
 
 
@@ -12,7 +12,8 @@ class Generator:
     """Ops draw from a counter in their scope. This hands out the number that such a counter starts from."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # NumPy's generator has a lock of its own, which a child must not find held.
+        self._lock = FORK_LOCK
         self._source = np.random.default_rng()
         # Goes up with each seeding, which tells a scope that its counter is out of date.
         self.epoch = 0

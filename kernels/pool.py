@@ -1,9 +1,9 @@
 """The process's device contexts, one for each place."""
 
 import importlib
-import threading
 from collections.abc import Callable
 
+from oarlock.graph.locks import FORK_LOCK
 from oarlock.graph.places import Place, as_place
 from oarlock.kernels.backends import BACKENDS
 from oarlock.kernels.context import DeviceContext
@@ -12,13 +12,12 @@ from oarlock.kernels.context import DeviceContext
 class DeviceContextPool(dict[Place | str, DeviceContext]):
     """`DeviceContextPool.instance().get(place)` builds the place's context on first use, in any thread."""
 
-    _lock = threading.RLock()
     # The dictionary's own method: a warm look-up takes no lock and runs no Python code.
     get: Callable[[Place | str], DeviceContext] = dict.__getitem__  # type: ignore[assignment]
 
     def __missing__(self, key: Place | str) -> DeviceContext:
         place = as_place(key)
-        with self._lock:
+        with FORK_LOCK:
             if place not in self:
                 backend = BACKENDS[place.backend]
                 self[place] = getattr(importlib.import_module(backend.context_module), backend.context_class)(

@@ -24,6 +24,8 @@ class Tensor:
     # For state: the number of its last write. Updates in place count only once something `is_watched`.
     version = -1
     is_watched = False
+    # Whether the plans that update it have been told so.
+    is_known_to_be_watched = False
     # Raises if the run that returned this tensor has failed on the device since.
     raise_pending: Callable[[], None] | None = None
 

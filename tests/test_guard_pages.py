@@ -14,6 +14,7 @@ import oarlock
 from oarlock import static
 from oarlock.graph.places import HOST
 from oarlock.kernels.cpu import compiler, target
+from oarlock.kernels.cpu.threads import THREADS
 from oarlock.nn import functional
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
@@ -82,7 +83,7 @@ def test_products(check, rows, depth, columns, is_fed):
 
 def test_the_widest_block_stays_clear_of_the_tables(check, monkeypatch):
     """Three vectors to a tile and four to the epilogue leave no narrower block than twelve."""
-    monkeypatch.setattr(compiler, "thread_count", lambda: 1)
+    monkeypatch.setattr(THREADS, "count", 1)
     check(lambda x, y: (x @ y / 64).tanh(), [9, 512], [512, 141], is_fed=True)
 
 

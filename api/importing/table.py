@@ -5,12 +5,13 @@ the attributes that it honours. Their annotations say which values it takes, so 
 and all that is unsupported listed at once, before any op is built.
 """
 
-import functools
 import inspect
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
+
+from oarlock.graph.locks import cached_property
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,7 +22,7 @@ class Importer:
     def __init__(self, function: Callable[..., Any], supplied: tuple[str, ...]) -> None:
         self.function, self._supplied = function, supplied
 
-    @functools.cached_property
+    @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
@@ -29,7 +30,7 @@ class Importer:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return self._signature.parameters
 
-    @functools.cached_property
+    @cached_property
     def attributes(self) -> dict[str, inspect.Parameter]:
         listed = self.parameters.items()
         return {

@@ -80,11 +80,14 @@ def save(program: Program, model_path: PathName, protocol: int = 4, **configs: A
     _require(program, Program, "program")
     refuse("static.save", **configs)
     path = readers.with_suffix(model_path, readers.CHECKPOINT_SUFFIX)
-    tensors = saved_state.held_arrays(saved_state.state_of(program), saved_state.needing_values(program))
-    if program.global_block().has_var(RANDOM_STATE):
-        tensors[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
-    names = list(tensors)
-    write_file(path, {"state": names, "schedules": saved_state.encoded_schedules(program, tensors)}, tensors)
+    with saved_state.at_rest(variables := saved_state.state_of(program)):
+        tensors = saved_state.held_arrays(variables, saved_state.needing_values(program))
+        if program.global_block().has_var(RANDOM_STATE):
+            tensors[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
+        names = list(tensors)
+        write_file(
+            path, {"state": names, "schedules": saved_state.encoded_schedules(program, tensors)}, tensors
+        )
 
 
 def load(
@@ -180,8 +183,9 @@ def save_inference_model(
         _require(variable, Variable, "each entry of feed_vars and fetch_vars")
     pruned = inference_part(kwargs.get("program"), feed_vars, fetch_vars)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
-    tensors = saved_state.held_arrays(pruned.state, names)
-    write_file(path, {"state": names, "program": program_to_json(pruned, tensors)}, tensors)
+    with saved_state.at_rest(pruned.state):
+        tensors = saved_state.held_arrays(pruned.state, names)
+        write_file(path, {"state": names, "program": program_to_json(pruned, tensors)}, tensors)
 
 
 def inference_part(

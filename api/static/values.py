@@ -53,9 +53,9 @@ def state_dict(program: Program, mode: str = "all", scope: Scope | None = None) 
         }
         variables = [each for each in variables if each.name not in used and not isinstance(each, Parameter)]
     required = {each.name for each in variables}.intersection(saved_state.needing_values(program))
-    with scope_guard(_or_global(scope)):
+    with scope_guard(_or_global(scope)), saved_state.at_rest(variables):
         arrays = saved_state.held_arrays(variables, sorted(required))
-    return {name: Tensor(array.copy()) for name, array in arrays.items()}
+        return {name: Tensor(array.copy()) for name, array in arrays.items()}
 
 
 def set_state_dict(program: Program, state_dict: Mapping[str, Any], scope: Scope | None = None) -> None:

@@ -65,7 +65,7 @@ class Routine:
                 kernels[-1].ops, kernels[-1].commits = ["write-back"], True
         return kernels, aliases | storage.reuse_for_epilogues(kernels, self.results)
 
-    def bind(self, size: SizeValues) -> Binding:
+    def bind(self, size: SizeValues, threads: int = 1) -> Binding:
         offsets, arena_bytes = storage.lay_out(self.lifetimes, lambda buffer: _bytes(buffer, size))
         locations = self._slots | {buffer: Location(ARENA, offset) for buffer, offset in offsets.items()}
         locations |= {
@@ -76,6 +76,7 @@ class Routine:
             locations,
             arena_bytes,
             [(size.of(shape), buffer.dtype) for buffer, shape in self.results.items()],
+            threads,
         )
 
     def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:

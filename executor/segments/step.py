@@ -12,18 +12,18 @@ from oarlock.executor.report.wording import counted
 from oarlock.executor.segments.routine import Routine
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.variant import Variant
+from oarlock.executor.steps import MOST_BYTES
 from oarlock.graph.collector import collector_paused
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
 from oarlock.kernels.context import Array
+from oarlock.kernels.cpu.threads import THREADS, get_num_threads
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
 
 _MOST_BINDINGS = 128
-# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
-_MOST_BYTES = 2**56
 # A preparation may be as large as the weights, and a segment seldom has more variants in use.
 _MOST_PREPARATIONS = 2
 
@@ -33,6 +33,7 @@ class Bound(NamedTuple):
     passed: list[int]
     variant: Variant
     size: SizeValues
+    threads: int
 
 
 class SegmentStep:
@@ -53,7 +54,7 @@ class SegmentStep:
             weakref.WeakKeyDictionary()
         )
         self._bindings: dict[tuple[int, ...], Bound] = {}
-        self._prepared: dict[Variant, tuple[object, list[Array]]] = {}
+        self._prepared: dict[Variant, tuple[object, int, list[Array]]] = {}
 
     def run(self, arrays: list[Array]) -> None:
         bound = self.bound_for(arrays)
@@ -67,10 +68,15 @@ class SegmentStep:
         for number, meta in self._channels_last:
             arrays[number] = as_logical(arrays[number], meta)
 
+    def make_ready(self, arrays: list[Array]) -> None:
+        """Compiles, binds and prepares, so that `run` has only the native call left to make."""
+        if (bound := self.bound_for(arrays)).variant.preparation is not None:
+            self._prepare(bound, arrays)
+
     def run_profiled(self, arrays: list[Array], recording: Recording) -> None:
         """Like `run`, but kernel by kernel, with an event for each."""
         unknowns = self._unknowns(arrays)
-        if (bound := self._bindings.get(tuple(unknowns))) is None:
+        if (bound := self._bindings.get((THREADS.count, *unknowns))) is None:
             with recording.event("compile and bind", "op"):
                 bound = self._bind(unknowns)
         inputs, main = [arrays[number] for number in bound.passed], bound.variant.main
@@ -99,14 +105,14 @@ class SegmentStep:
 
     def bound_for(self, arrays: list[Array]) -> Bound:
         unknowns = self._unknowns(arrays)
-        return self._bindings.get(tuple(unknowns)) or self._bind(unknowns)
+        return self._bindings.get((THREADS.count, *unknowns)) or self._bind(unknowns)
 
     def prepared(self, bound: Bound, versions: object) -> list[Array] | None:
         """What the preparation has made of these versions of the state, or None if it has yet to run."""
         if bound.variant.preparation is None:
             return []
         kept = self._prepared.get(bound.variant)
-        return kept[1] if kept is not None and kept[0] == versions else None
+        return kept[2] if kept is not None and kept[0] == versions and kept[1] == bound.threads else None
 
     def _prepare(self, bound: Bound, arrays: list[Array]) -> list[Array]:
         variant, versions = bound.variant, arrays[-1]
@@ -114,23 +120,26 @@ class SegmentStep:
             return kept
         assert variant.preparation is not None
         self._prepared.pop(variant, None)
-        executable, passed = self._executable(variant, variant.preparation, bound.size)
+        executable, passed = self._executable(variant, variant.preparation, bound.size, bound.threads)
         try:
             prepared = executable.run([arrays[number] for number in passed])
         except MemoryError as error:
             raise variant.preparation.out_of_memory(bound.size, error) from None
         # Other threads, which have other streams, may read the results at once.
         self._context.wait()
-        return remember(self._prepared, variant, (versions, prepared), _MOST_PREPARATIONS)[1]
+        return remember(self._prepared, variant, (versions, bound.threads, prepared), _MOST_PREPARATIONS)[2]
 
     @collector_paused()
     def _bind(self, unknowns: list[int]) -> Bound:
+        key = (threads := get_num_threads(), *unknowns)
+        if (bound := self._bindings.get(key)) is not None:  # The default count has come out the same again.
+            return bound
         variant, size = self.segment.choose(unknowns)
-        bound = Bound(*self._executable(variant, variant.main, size), variant, size)
-        return remember(self._bindings, tuple(unknowns), bound, _MOST_BINDINGS)
+        bound = Bound(*self._executable(variant, variant.main, size, threads), variant, size, threads)
+        return remember(self._bindings, key, bound, _MOST_BINDINGS)
 
     def _executable(
-        self, variant: Variant, routine: Routine, size: SizeValues
+        self, variant: Variant, routine: Routine, size: SizeValues, threads: int
     ) -> tuple[Executable, list[int]]:
         """With the numbers of the arrays that it is passed, ahead of any that were prepared."""
         segment, values = self.segment, [variant.values.get(buffer) for buffer in routine.passed]
@@ -143,12 +152,12 @@ class SegmentStep:
                 for value in values
             ]
             self._compiled[routine] = self._context.compiler.compile(routine.kernels, inputs)
-        binding = routine.bind(size)
+        binding = routine.bind(size, threads)
         results = (math.prod(shape) * dtype.itemsize for shape, dtype in binding.results)
-        if binding.arena_bytes + sum(results) > _MOST_BYTES:
+        if binding.arena_bytes + sum(results) > MOST_BYTES:
             raise routine.out_of_memory(size, MemoryError("no machine has that much"))
         try:
             executable = self._compiled[routine](binding)
-        except MemoryError as error:
+        except (MemoryError, OverflowError) as error:
             raise routine.out_of_memory(size, error) from None
         return executable, [self._numbers[value] for value in values if value is not None]

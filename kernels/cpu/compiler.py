@@ -3,14 +3,16 @@
 import functools
 import itertools
 import math
+import operator
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.compiler import (
     ARENA,
     Binding,
@@ -23,16 +25,25 @@ from oarlock.kernels.compiler import (
     SegmentInput,
 )
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu import loop_nest
+from oarlock.kernels.cpu import arenas, loop_nest
 from oarlock.kernels.cpu.depthwise import Depthwise
 from oarlock.kernels.cpu.jit import MachineCode, compile_once
 from oarlock.kernels.cpu.loop_nest import Part
-from oarlock.kernels.cpu.memory import lease_arena, result_allocator, return_arena
+from oarlock.kernels.cpu.memory import result_allocator
 from oarlock.kernels.cpu.products.binding import Packing, Product
-from oarlock.kernels.cpu.runtime import ARENA_HEADER, runtime, thread_count
-from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut
+from oarlock.kernels.cpu.runtime import ARENA_HEADER, ERROR_BYTES, Header, runtime
+from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut, taking_turns
 from oarlock.kernels.cpu.target import Target, current_target
-from oarlock.kernels.cpu.tasks import LibraryKernel, cut, task_count
+from oarlock.kernels.cpu.tasks import (
+    MOST_CYCLES_FOR_A_TASK,
+    MOST_TASKS,
+    Launch,
+    LibraryKernel,
+    cut,
+    in_short_rounds,
+    task_count,
+)
+from oarlock.kernels.interrupts import allow_interrupts
 
 _LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
     "matmul": Product,
@@ -40,9 +51,8 @@ _LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
     "depthwise": Depthwise,
 }
 _CACHE_LINE = 64
-
-# The tasks that run side by side, as `runtime` describes them.
-Launch: TypeAlias = list[tuple[int, ...]]
+# A shorter run is over so soon that it need not look at the clock, even if this is 500 times too low.
+_LEAST_CYCLES_TO_INTERRUPT = 1_000_000
 
 
 class _Compiled(NamedTuple):
@@ -51,6 +61,7 @@ class _Compiled(NamedTuple):
     nest: MachineCode | None = None
     form: loop_nest.Form | None = None
     cycles_per_element: float = 0
+    vector_bytes: int = 0
 
 
 class CPUCompiler:
@@ -64,14 +75,33 @@ class CPUCompiler:
 def _compile(kernel: FusedKernel, target: Target) -> _Compiled:
     call = _LIBRARY[kernel.call.name](kernel.call, target) if kernel.call else None
     if (nest := kernel.nest) is None:
-        return _Compiled(kernel, call)
+        return _Compiled(kernel, call, vector_bytes=target.vector_bytes)
     form = loop_nest.form_of(nest, target)
     code = compile_once(loop_nest.structure(nest, form), target, lambda: loop_nest.write_nest(nest, form))
-    return _Compiled(kernel, call, code, form, loop_nest.cycles_per_element(nest))
+    return _Compiled(kernel, call, code, form, loop_nest.cycles_per_element(nest), target.vector_bytes)
+
+
+def _cycles(compiled: _Compiled, size: SizeValues) -> float:
+    """Errs on the high side, as for memory that is in no cache."""
+    call, nest, cycles = compiled.kernel.call, compiled.kernel.nest, 0.0
+    if nest is not None:
+        cycles += math.prod(size.of(nest.shape)) * max(compiled.cycles_per_element, 2)
+    if call is not None:
+        left, right = size.of(call.operands[0].shape), size.of(call.operands[-1].shape)
+        results, dtype = math.prod(size.of(call.result.shape)), call.result.dtype
+        lanes = compiled.vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
+        if call.name == "matmul":
+            cycles += math.prod(left) * (right[-1] / lanes + 1)
+        elif call.name == "depthwise":
+            cycles += results * math.prod(right[:2]) / lanes
+        cycles += results
+    return cycles
 
 
 class CPUExecutable:
     """Everything in the table is an offset from the arena or from an array that the run passes in."""
+
+    _own_scratch = ERROR_BYTES
 
     def __init__(self, compiled: list[_Compiled], binding: Binding) -> None:
         self._compiled = compiled
@@ -84,13 +114,27 @@ class CPUExecutable:
         self._checks: list[Check] = []
         # The table holds these arrays' addresses.
         self._argument_lists: list[array[int]] = []
-        self._launches = [self._bind(each) for each in compiled]
-        self._table = self._keep(_table([launch for launches in self._launches for launch in launches]))
+        cycles = [_cycles(each, binding.size) for each in compiled]
+        self._launches = [self._bind(each, cost) for each, cost in zip(compiled, cycles, strict=True)]
+        self._is_long = sum(cycles) >= _LEAST_CYCLES_TO_INTERRUPT
+        # Once a kernel has written state, the rest must follow.
+        self._stoppable = next((n for n, each in enumerate(compiled) if each.kernel.commits), len(compiled))
+        self._table = self._keep(self._words(0, len(compiled)))
         self._allocators = [result_allocator(shape, dtype) for shape, dtype in binding.results]
-        self._native = runtime().run
-        runtime().start_workers(
-            max((len(each) for launches in self._launches for each in launches), default=1) - 1
-        )
+        self._arenas = arenas.pool_for(self._arena_bytes)
+        self._runtime = runtime()
+        widest = max((len(launch) for launches in self._launches for launch in launches), default=1)
+        self._workers = min(widest, binding.threads) - 1
+
+    def _words(self, first: int, end: int) -> list[int]:
+        """The table for some of the kernels."""
+        kernels = [
+            [word for launch in launches for word in (len(launch), *itertools.chain(*launch))]
+            for launches in self._launches[first:end]
+        ]
+        stoppable = sum(map(len, kernels[: max(self._stoppable - first, 0)])) if self._is_long else 0
+        header = Header(runtime().mailboxes, self._binding.threads, self._own_scratch, stoppable)
+        return [*header, *itertools.chain(*kernels), 0]
 
     def _keep(self, words: list[int]) -> int:
         self._argument_lists.append(array("q", words))
@@ -101,7 +145,17 @@ class CPUExecutable:
         self._arena_bytes = max(self._arena_bytes, self._scratch + size)
         return Location(ARENA, self._scratch)
 
-    def _bind(self, compiled: _Compiled) -> list[Launch]:
+    def _bind(self, compiled: _Compiled, cycles: float) -> list[Launch]:
+        launches, call = [each for each in self._split(compiled, cycles) if each], compiled.kernel.call
+        if not launches:
+            return []
+        # Any launch after the first only merges its parts.
+        return [
+            *in_short_rounds(launches[0], cycles, call is not None and call.name == "matmul"),
+            *launches[1:],
+        ]
+
+    def _split(self, compiled: _Compiled, cycles: float) -> list[Launch]:
         nest, binding = compiled.kernel.nest, self._binding
         checks_before = len(self._checks)
         self._checks += nest.checks if nest else []
@@ -114,18 +168,19 @@ class CPUExecutable:
 
         if compiled.call is not None:
             epilogue, lanes = (nest_task(Part()), compiled.form.lanes) if compiled.form else ((0, 0), 1)
-            tasks = compiled.call.tasks(binding, thread_count(), epilogue, lanes)
+            tasks = compiled.call.tasks(binding, binding.threads, epilogue, lanes)
             kept = {id(task.arguments): task.arguments for task in tasks}
             addresses = {key: self._keep(words) for key, words in kept.items()}
             return [[(task.kernel, addresses[id(task.arguments)], *task.bounds) for task in tasks]]
         assert nest is not None and compiled.form is not None
-        return self._bind_nest(nest, compiled.form, compiled.cycles_per_element, nest_task)
+        return self._bind_nest(nest, compiled.form, compiled.cycles_per_element, cycles, nest_task)
 
     def _bind_nest(
         self,
         nest: LoopNest,
         form: loop_nest.Form,
         cycles_per_element: float,
+        most_cycles: float,
         task: Callable[[Part], tuple[int, int]],
     ) -> list[Launch]:
         shape, results = self._binding.size.of(nest.shape), self._binding.size(nest.extent(reduced=False))
@@ -133,13 +188,13 @@ class CPUExecutable:
             return []
         columns = 1 if nest.reduced[-1] else shape[-1]
         rows = results // columns
-        finest = task_count(math.prod(shape) * cycles_per_element, thread_count())
-        tasks = min(finest, thread_count())
-        if form.can_split and tasks > 1 and shape[first := nest.reduced.index(True)] >= finest:
-            spans = [
-                range(*span)
-                for span in cut(shape[first], finest, form.lanes if first == len(shape) - 1 else 1)
-            ]
+        finest = task_count(math.prod(shape) * cycles_per_element, self._binding.threads)
+        tasks = min(finest, self._binding.threads)
+        # A reduction with few results has no rows to cut into short tasks.
+        count = max(finest, min(int(most_cycles / MOST_CYCLES_FOR_A_TASK), MOST_TASKS // 16))
+        if form.can_split and count > 1 and shape[first := nest.reduced.index(True)] >= finest:
+            multiple = form.lanes if first == len(shape) - 1 else 1
+            spans = [range(*span) for span in cut(shape[first], count, multiple)]
             scratch = self._reserve(len(spans) * loop_nest.part_bytes(nest))
             parts = [Part(span, number, 0, scratch) for number, span in enumerate(spans)]
             launches = (parts, [Part(range(0), -1, len(spans), scratch)])
@@ -163,45 +218,56 @@ class CPUExecutable:
         column_ranges = cut(columns, column_parts, multiple)
         return [[(*whole, *some_rows, *some) for some_rows in cut(rows, row_parts) for some in column_ranges]]
 
-    def run(self, inputs: list[HostArray]) -> list[HostArray]:
-        results = [allocate() for allocate in self._allocators]
-        arena = lease_arena(self._arena_bytes)
+    def _allocate(self, inputs: list[HostArray]) -> list[HostArray]:
+        """Returns the results, and appends them and an arena to `inputs`."""
+        if self._workers > self._runtime.workers:
+            self._runtime.start_workers(self._workers)
+        try:
+            results = list(map(operator.call, self._allocators))
+            arena = arenas.lease(self._arenas, self._arena_bytes)
+        except MemoryError:
+            if not arenas.free_idle():
+                raise
+            return self._allocate(inputs)
         inputs += results
         inputs.append(arena)
+        return results
+
+    def run(self, inputs: list[HostArray]) -> list[HostArray]:
+        results = self._allocate(inputs)
         try:
-            if self._native(self._table, inputs):
-                raise self._error(arena)
+            if self._runtime.run(self._table, inputs):
+                raise self._error(inputs[-1])
         finally:
-            return_arena(arena)
+            self._arenas.append(inputs.pop())
         return results
 
     def shortcut(
         self, inputs: Sequence[HostArray | None], feeds: Sequence[tuple[HostArray, int]]
     ) -> Shortcut:
         """See `make_shortcut`."""
-        return make_shortcut(self._table, self._arena_bytes, inputs, feeds, self._allocators, self)
+        return make_shortcut(
+            self._table, self._arenas, self._arena_bytes, inputs, feeds, self._allocators, self
+        )
+
+    taking_turns = staticmethod(taking_turns)
 
     def run_observed(
         self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
     ) -> list[HostArray]:
-        results = [allocate() for allocate in self._allocators]
-        arena = lease_arena(self._arena_bytes)
-        inputs += [*results, arena]
+        results = self._allocate(inputs)
         try:
-            for compiled, launches in zip(self._compiled, self._launches, strict=True):
-                table = array("q", _table(launches))
+            for number, compiled in enumerate(self._compiled):
+                if number <= self._stoppable:
+                    allow_interrupts()
+                table = array("q", self._words(number, number + 1))
                 with observe(compiled.kernel):
-                    if self._native(table.buffer_info()[0], inputs):
-                        raise self._error(arena)
+                    if self._runtime.run(table.buffer_info()[0], inputs):
+                        raise self._error(inputs[-1])
         finally:
-            return_arena(arena)
+            self._arenas.append(inputs.pop())
         return results
 
     def _error(self, arena: HostArray) -> Exception:
         number, index, limit = arena[:24].view(np.int64).tolist()
         return self._checks[int(number) - 1].error(index, limit)
-
-
-def _table(launches: list[Launch]) -> list[int]:
-    words = (word for launch in launches if launch for word in (len(launch), *itertools.chain(*launch)))
-    return [runtime().mailboxes, *words, 0]

@@ -1,15 +1,16 @@
 """Compiling a module of IR text to machine code, and loading that into this process."""
 
 import functools
-import threading
 from collections.abc import Callable, Hashable
 
 import llvmlite.binding as llvm
 
+from oarlock.graph.locks import FORK_LOCK, hold_over_forks
 from oarlock.kernels.caches import remember
 from oarlock.kernels.cpu import disk_cache
 from oarlock.kernels.cpu.builder import Module
 from oarlock.kernels.cpu.target import Target
+from oarlock.kernels.interrupts import uninterrupted
 
 _MOST_CACHED = 2048
 # Some code reads Python's objects, whose fields lie elsewhere in a build of Python with a longer header.
@@ -57,13 +58,17 @@ class MachineCode:
         return self._addresses[function]
 
 
-compile_lock = threading.RLock()
+# Any thread takes llvmlite's own lock when it frees code, as does any other user of that library.
+hold_over_forks(llvm.ffi.lib._lock._lock)
 _cache: dict[Hashable, MachineCode] = {}
 
 
 def compile_once(key: Hashable, target: Target, write: Callable[[], Module]) -> MachineCode:
     """The code for `key`. That, and its `repr`, must determine what `write` returns."""
-    with compile_lock:
+    if (loaded := _cache.get((key, target))) is not None:
+        return loaded
+    # An exception in the middle of llvmlite could leave its lock held, or an object with two owners.
+    with FORK_LOCK, uninterrupted():
         if (loaded := _cache.get((key, target))) is not None:
             return loaded
         entry = disk_cache.entry_for(repr((key, target, llvm.get_default_triple(), _OBJECT_HEADER)))

@@ -1,4 +1,4 @@
-"""Memory for compiled runs: the arenas, and the arrays that are returned."""
+"""Aligned memory for compiled runs."""
 
 import functools
 import math
@@ -15,10 +15,6 @@ _ALIGNMENT = 128
 _LEAST_ALIGNED_BYTES = 256 * 1024
 _LEAST_ALIGNED_STATE = 1024
 
-# One for each run that has been in progress at once. Popping and appending are atomic.
-idle_arenas: list[HostArray] = []
-return_arena = idle_arenas.append
-
 
 def aligned_bytes(size: int) -> HostArray:
     return _aligned((size,), UINT8, size)
@@ -28,15 +24,6 @@ def _aligned(shape: tuple[int, ...], dtype: DType, size: int) -> HostArray:
     memory = np.empty(size + _ALIGNMENT, UINT8)
     # NumPy's own ways to an array's address take longer than all the rest.
     return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory.data)) % _ALIGNMENT)
-
-
-def lease_arena(size: int) -> HostArray:
-    """At least `size` bytes, which are the caller's until it calls `return_arena`."""
-    try:
-        arena = idle_arenas.pop()
-    except IndexError:
-        return aligned_bytes(size)
-    return arena if len(arena) >= size else aligned_bytes(size)
 
 
 def result_allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostArray]:

@@ -1,43 +1,69 @@
 """The native loop that walks a launch table, and the worker threads that it hands tasks to.
 
-A table is the address of the mailboxes, and then a series of launches that ends with a 0. A launch is a count
-and that many tasks, each [function, arguments, four bounds].
- Task i is offered to worker i, and the caller takes back what no
-worker has started, so a sleeping or descheduled worker delays nobody. Tasks beyond one for each thread go
+A table is a `Header`, and then a series of launches that ends with a 0. A launch is a count and that many
+tasks, each [function, arguments, four bounds]. Task i is offered to worker i, and the caller takes back what
+no worker has started, so a sleeping or descheduled worker delays nobody. Tasks beyond one for each thread go
 to whoever is free. The split is fixed at bind, so the result does not depend on who ran what.
+
+Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers.
 """
 
 import ctypes
 import os
 import platform
 import threading
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from oarlock.graph.dtypes import INT32, INT64
+from oarlock.graph.locks import FORK_LOCK, at_fork
+from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu import python_objects
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
-from oarlock.kernels.cpu.jit import compile_lock, compile_once
+from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.memory import aligned_bytes
 from oarlock.kernels.cpu.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.target import current_target
 from oarlock.kernels.cpu.tasks import SCRATCH_BYTES
-from oarlock.kernels.cpu.threads import get_num_threads as thread_count
+from oarlock.kernels.cpu.threads import MOST_THREADS
+from oarlock.kernels.interrupts import allow_interrupts
+from oarlock.kernels.versions import CHANGES
 
 TASK_WORDS = 6
 # The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
 # The caller's scratch memory follows.
-_ERROR_BYTES = 256
-ARENA_HEADER = _ERROR_BYTES + SCRATCH_BYTES
+ERROR_BYTES = 256
+ARENA_HEADER = ERROR_BYTES + SCRATCH_BYTES
+# In the error slot: a signal handler has raised.
+INTERRUPTED = -1
 
-# Each mailbox has two cache lines to itself. Number 0 has the flag that a caller has the workers, and the
-# queue of further tasks.
+# Each mailbox has two cache lines to itself. Number 0 has the flag that a caller has the workers, the queue
+# of further tasks, the main thread's identity and `allow_interrupts`.
 _MAILBOX = 128
 _STATE, _TASK, _BASES, _ASLEEP, _LOCK, _SCRATCH, _QUEUE = (WORD * index for index in range(7))
-_NEXT, _COUNT, _FIRST, _THREADS = (WORD * index for index in range(1, 5))
+_NEXT, _COUNT, _FIRST = (WORD * index for index in range(1, 4))
+_MAIN_THREAD, _ALLOW_INTERRUPTS = 8 * WORD, 9 * WORD
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
 _SPINS = 4000
+_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
+_PYTHON = (
+    "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
+    "PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
+)
+
+# A number as a table is made, and a `Value` as it is read.
+Word = TypeVar("Word")
+
+
+class Header(NamedTuple, Generic[Word]):
+    mailboxes: Word
+    threads: Word
+    # The caller's scratch memory, as an offset from the arena.
+    scratch: Word
+    # How many words of launches come before any that writes state. 0 for a run too short to interrupt.
+    stoppable_words: Word
 
 
 def _pause(function: Function) -> None:
@@ -48,18 +74,54 @@ def _pause(function: Function) -> None:
         function.call("llvm.aarch64.isb", ["i32 15"])
 
 
-def _run_task(task: Value, bases: Value, scratch: Value) -> None:
+def _has_failed(bases: Value) -> Value:
+    return ~bases.function.atomic_load(bases.function.load(bases - WORD)).equals(0)
+
+
+def _run_task(task: Value, bases: Value, scratch: Value, watch: Value | None = None) -> None:
+    """`watch` is the argument of `check_signals`, or 0 where the run must not stop."""
+    function = task.function
     kernel, arguments, *bounds = Words(task).take(TASK_WORDS)
-    task.function.call(kernel, [arguments, bases, *bounds, scratch], INT64)
+    function.call(kernel, [arguments, bases, *bounds, scratch], INT64)
+    if watch is not None:
+        with function.when(~watch.equals(0)):
+            function.call("check_signals", [watch], INT64)
 
 
-def _run_queued(queue: Value, bases: Value, scratch: Value) -> None:
+def _run_queued(queue: Value, bases: Value, scratch: Value, watch: Value | None = None) -> None:
     function = queue.function
     with function.forever() as leave:
         leave.when(function.atomic_load(queue + _NEXT) >= function.load(queue + _COUNT))
         number = function.take_number(queue + _NEXT)
-        leave.when(number >= function.load(queue + _COUNT))
-        _run_task(function.load(queue + _FIRST) + number * (TASK_WORDS * WORD), bases, scratch)
+        leave.when((number >= function.load(queue + _COUNT)) | _has_failed(bases))
+        _run_task(function.load(queue + _FIRST) + number * (TASK_WORDS * WORD), bases, scratch, watch)
+
+
+def _nanoseconds(function: Function) -> Value:
+    time = function.stack_memory(2 * WORD)
+    function.call("timespec_get", [time, "i32 1"], INT32)
+    return function.load(time) * 1_000_000_000 + function.load(time + WORD, INT32).astype(INT64)
+
+
+def _write_check_signals(module: Module) -> None:
+    """check_signals([time of the last check, Python's thread state, arena, `allow_interrupts`])"""
+    function = Function(module, "check_signals", 1)
+    (watch,) = function.parameters
+    last, thread, arena, allow = Words(watch).take(4)
+    elapsed = _nanoseconds(function) - last
+    # The clock may have been set back.
+    is_due = (elapsed > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS) | (elapsed < 0)
+    with function.when(is_due & function.atomic_load(arena).equals(0)):
+        function.call("PyEval_RestoreThread", [thread])
+        returned = Variable(function.word(0))
+        with function.when(function.call("PyErr_CheckSignals", [], INT32).equals(0)):
+            returned.value = function.call("PyObject_CallNoArgs", [allow], INT64)
+            function.call("Py_DecRef", [returned.value])
+        with function.when(returned.value.equals(0)):
+            function.exchange(arena, INTERRUPTED)
+        function.call("PyEval_SaveThread", [], INT64)
+        function.store(watch, _nanoseconds(function))
+    function.finish()
 
 
 def _write_worker(module: Module) -> None:
@@ -87,11 +149,12 @@ def _write_worker(module: Module) -> None:
 
 
 def _share_tasks(
-    function: Function, tasks: Value, count: Value, bases: Value, scratch: Value, mailboxes: Value
+    tasks: Value, count: Value, header: Header[Value], bases: Value, scratch: Value, watch: Value
 ) -> None:
+    function, mailboxes = tasks.function, header.mailboxes
     function.store(mailboxes + _FIRST, tasks)
     function.store(mailboxes + _COUNT, count)
-    count = count.at_most(function.load(mailboxes + _THREADS))
+    count = count.at_most(header.threads)
     function.store(mailboxes + _NEXT, count)
     with function.loop(1, count) as worker:
         mailbox = mailboxes + worker * _MAILBOX
@@ -101,15 +164,16 @@ def _share_tasks(
         with function.when(function.atomic_load(mailbox + _ASLEEP).equals(1)):
             function.exchange(mailbox + _ASLEEP, 0)
             function.call("PyThread_release_lock", [function.load(mailbox + _LOCK)])
-    _run_task(tasks, bases, scratch)
-    _run_queued(mailboxes, bases, scratch)
+    _run_task(tasks, bases, scratch, watch)
+    _run_queued(mailboxes, bases, scratch, watch)
     with function.loop(1, count) as worker:
         state = mailboxes + worker * _MAILBOX + _STATE
         with (
             function.when(function.atomic_load(state).equals(_OFFERED)),
             function.when(function.replace_if(state, _OFFERED, _IDLE)),
+            function.when(~_has_failed(bases)),
         ):
-            _run_task(tasks + worker * (TASK_WORDS * WORD), bases, scratch)
+            _run_task(tasks + worker * (TASK_WORDS * WORD), bases, scratch, watch)
     with function.loop(1, count) as worker:
         spins = Variable(function.word(0))
         with function.forever() as leave:
@@ -122,10 +186,12 @@ def _share_tasks(
 
 
 def _write_run(module: Module) -> None:
-    """run(table, list of arrays with the arena last) returns the number of the check that failed, or 0."""
+    """run(table, list of arrays with the arena last) releases the GIL, and returns the error slot."""
     function = Function(module, "run", 2)
     table, arrays = function.parameters
-    mailboxes = function.load(table)
+    words = Words(table)
+    header = Header(*words.take(len(Header._fields)))
+    mailboxes = header.mailboxes
     length = function.load(arrays + LIST_LENGTH)
     # The arena's slot is -1.
     bases = function.stack_memory((length + 1) * WORD) + WORD
@@ -135,28 +201,41 @@ def _write_run(module: Module) -> None:
     function.store(bases - WORD, arena)
     function.store(arena, 0)
 
-    launch, has_workers = Variable(table + WORD), Variable(function.word(0).equals(1))
+    scratch, thread = arena + header.scratch, function.call("PyEval_SaveThread", [], INT64)
+    watched, stoppable_end = function.stack_memory(4 * WORD), Variable(function.word(0))
+    with function.when(header.stoppable_words > 0):
+        caller = function.call("PyThread_get_thread_ident", [], INT64)
+        with function.when(caller.equals(function.load(mailboxes + _MAIN_THREAD))):
+            stoppable_end.value = words.rest() + header.stoppable_words * WORD
+            allow = function.load(mailboxes + _ALLOW_INTERRUPTS)
+            for position, word in enumerate((_nanoseconds(function), thread, arena, allow)):
+                function.store(watched + position * WORD, word)
+
+    launch, has_workers = Variable(words.rest()), Variable(function.word(0).equals(1))
     with function.forever() as leave:
         count, tasks = function.load(launch.value), launch.value + WORD
         # State is written by the last launches, so stopping here leaves it as it was.
         leave.when(count.equals(0) | ~function.load(arena).equals(0))
         with function.when((count > 1) & ~has_workers.value):
             has_workers.value = function.replace_if(mailboxes, 0, 1)
+        watch = (launch.value < stoppable_end.value).choose(watched, 0)
         launch.value = end = tasks + count * (TASK_WORDS * WORD)
         for is_shared in function.either((count > 1) & has_workers.value):
             if is_shared:
-                _share_tasks(function, tasks, count, bases, arena + _ERROR_BYTES, mailboxes)
+                _share_tasks(tasks, count, header, bases, scratch, watch)
             else:
-                with function.loop(tasks, end, TASK_WORDS * WORD) as task:
-                    _run_task(task, bases, arena + _ERROR_BYTES)
+                with function.loop(tasks, end, TASK_WORDS * WORD) as task, function.when(~_has_failed(bases)):
+                    _run_task(task, bases, scratch, watch)
     with function.when(has_workers.value):
         function.exchange(mailboxes, 0)
+    function.call("PyEval_RestoreThread", [thread])
     function.finish(function.load(arena))
 
 
 def _write_runtime() -> Module:
     module = Module()
     _write_run(module)
+    _write_check_signals(module)
     _write_worker(module)
     return module
 
@@ -164,25 +243,32 @@ def _write_runtime() -> Module:
 class Runtime:
     def __init__(self) -> None:
         python_objects.check_layout()
-        self._mailboxes = aligned_bytes(thread_count() * _MAILBOX).view(np.int64).reshape(thread_count(), -1)
-        self._mailboxes[:] = 0
-        self._lock = threading.Lock()
-        self._workers = 0
-        self._scratch = aligned_bytes(thread_count() * SCRATCH_BYTES).reshape(thread_count(), -1)
+        self._mailboxes = aligned_bytes(MOST_THREADS * _MAILBOX).view(np.int64).reshape(MOST_THREADS, -1)
         self.mailboxes: int = self._mailboxes.ctypes.data
-        self._mailboxes[0, _THREADS // WORD] = thread_count()
-        python_objects.link(["PyThread_acquire_lock", "PyThread_release_lock"])
+        self._scratch: dict[int, HostArray] = {}
+        self._reset(threading.main_thread().ident or 0)
+        python_objects.link(_PYTHON.split())
         self._code = compile_once("runtime", current_target(), _write_runtime)
         self.run_address = self._code.address("run")
-        # Releases the GIL for the whole call.
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self.run_address)
+        # It is called with the GIL, so that what a signal handler raises comes out of the call.
+        self.run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self.run_address)
         # Workers outlive the interpreter's clean-up, so their code and mailboxes must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._restart)
+        at_fork(after_in_child=self._reset_in_child)
+
+    def _reset(self, main_thread: int) -> None:
+        self.workers = 0
+        self._mailboxes[:] = 0
+        self._mailboxes[0, _MAIN_THREAD // WORD] = main_thread
+        self._mailboxes[0, _ALLOW_INTERRUPTS // WORD] = id(allow_interrupts)
+
+    def _reset_in_child(self) -> None:
+        """A child has none of our threads. Its first runs, which take no shortcut, start new ones."""
+        self._reset(threading.get_ident())
+        CHANGES.rebound()
 
     def start_workers(self, count: int) -> None:
-        """Makes sure that there are that many, or as many as make `thread_count()` with the caller."""
+        """Makes sure that there are that many. They never end, and sleep when no run needs them."""
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
             ("PyThread_acquire_lock", ctypes.pythonapi)
@@ -190,30 +276,25 @@ class Runtime:
         start = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(
             ("PyThread_start_new_thread", ctypes.pythonapi)
         )
-        with self._lock:
-            while self._workers < min(count, thread_count() - 1):
-                self._workers += 1
-                mailbox = self._mailboxes[self._workers]
+        with FORK_LOCK:
+            while self.workers < count:
+                scratch = self._scratch.setdefault(self.workers, aligned_bytes(SCRATCH_BYTES))
+                self.workers += 1
+                mailbox = self._mailboxes[self.workers]
                 mailbox[_LOCK // WORD] = lock = allocate()
-                mailbox[_SCRATCH // WORD] = self._scratch[self._workers].ctypes.data
+                mailbox[_SCRATCH // WORD] = scratch.ctypes.data
                 mailbox[_QUEUE // WORD] = self.mailboxes
                 acquire(lock, 1)
                 # If no thread can be started, the caller takes back that worker's tasks.
                 start(self._code.address("work"), mailbox.ctypes.data)
-
-    def _restart(self) -> None:
-        """A forked child has none of its parent's threads."""
-        count, self._workers, self._lock = self._workers, 0, threading.Lock()
-        self._mailboxes[:] = 0
-        self._mailboxes[0, _THREADS // WORD] = thread_count()
-        self.start_workers(count)
 
 
 _runtime: list[Runtime] = []
 
 
 def runtime() -> Runtime:
-    with compile_lock:
-        if not _runtime:
-            _runtime.append(Runtime())
-        return _runtime[0]
+    if not _runtime:
+        with FORK_LOCK:
+            if not _runtime:
+                _runtime.append(Runtime())
+    return _runtime[0]

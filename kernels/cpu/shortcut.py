@@ -5,7 +5,6 @@ it leaves to the caller, by returning None with nothing done: other feeds, no id
 after which the state is still as it was.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,25 +12,28 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.graph.dtypes import INT32, INT64
+from oarlock.kernels import turns
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu import python_objects
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
 from oarlock.kernels.cpu.jit import compile_once
-from oarlock.kernels.cpu.memory import idle_arenas
-from oarlock.kernels.cpu.python_objects import ARRAY_DATA, ARRAY_SHAPE, LIST_LENGTH, item
-from oarlock.kernels.cpu.runtime import runtime
+from oarlock.kernels.cpu.python_functions import Builtin, bound_words
+from oarlock.kernels.cpu.python_objects import ARRAY_SHAPE, LIST_LENGTH, item
+from oarlock.kernels.cpu.runtime import INTERRUPTED, runtime
 from oarlock.kernels.cpu.target import current_target
+from oarlock.kernels.versions import CHANGES
 
 Shortcut: TypeAlias = Callable[[dict[str, Any]], list[HostArray] | None]
-_ONE_ARGUMENT = 8
 _PYTHON = (
-    "PyDict_Next PyEval_RestoreThread PyEval_SaveThread PyList_Append PyList_GetSlice PyList_SetItem "
-    "PyObject_CallNoArgs Py_DecRef Py_IncRef"
+    "PyDict_Next PyList_Append PyList_GetSlice PyList_SetItem "
+    "PyObject_CallNoArgs Py_DecRef Py_IncRef PyDict_DelItem PyDict_SetItem PyDict_Size "
+    "PyLong_FromUnsignedLongLong PyObject_CallOneArg PyObject_GetAttr PyThread_get_thread_ident"
 )
 
 
 def make_shortcut(
     table: int,
+    idle_arenas: list[HostArray],
     arena_bytes: int,
     inputs: Sequence[HostArray | None],
     feeds: Sequence[tuple[HostArray, int]],
@@ -39,7 +41,7 @@ def make_shortcut(
     owner: object,
 ) -> Shortcut:
     """`feeds` are examples, each with its position among the `inputs` or -1. `owner` keeps `table`."""
-    objects = [
+    objects: list[object] = [
         [*inputs, *[None] * (len(allocators) + 1)],
         list(allocators),
         idle_arenas,
@@ -47,36 +49,81 @@ def make_shortcut(
         np.ndarray,
         None,
     ]
-    words = [*map(id, objects), runtime().run_address, table, arena_bytes, len(feeds)]
+    words = [runtime().run_address, table, arena_bytes, len(feeds)]
     for example, position in feeds:
         words += [position, id(example.dtype), example.ndim, *example.shape]
-    kept = [np.array(words, np.int64), objects, [example.dtype for example, _ in feeds], owner]
-    new_function, definition, _ = _definition()
-    shortcut: Shortcut = new_function(definition, kept, None)
+    dtypes = [example.dtype for example, _ in feeds]
+    shortcut: Shortcut = _builtins()[0].bound_to(objects, words, (dtypes, owner))
     return shortcut
 
 
+def taking_turns(shortcut: Shortcut, claim: turns.Claim, as_of: int) -> Shortcut:
+    """The shortcut in its turn, unless a rebinding after number `as_of` has replaced arrays that it holds."""
+
+    def if_current(feed: dict[str, Any]) -> list[HostArray] | None:
+        return shortcut(feed) if CHANGES.last_rebinding == as_of else None
+
+    in_python = functools.partial(turns.in_turn, claim, if_current)
+    objects = [
+        shortcut,
+        in_python,
+        claim,
+        turns.queue,
+        turns.sleepers,
+        turns.wake,
+        CHANGES,
+        "last_rebinding",
+        as_of,
+    ]
+    alone: Shortcut = _builtins()[1].bound_to(objects, [])
+    return alone
+
+
 @functools.cache
-def _definition() -> tuple[Any, Any, object]:
-    """What makes a built-in function, its `PyMethodDef`, and what that points to."""
+def _builtins() -> tuple[Builtin, Builtin]:
     python_objects.link(_PYTHON.split())
-    code, name = (
-        compile_once("shortcut", current_target(), _write_shortcut),
-        ctypes.create_string_buffer(b"run"),
-    )
-    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), code.address(), _ONE_ARGUMENT, 0)
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    made = signature(("PyCFunction_NewEx", ctypes.pythonapi)), definition, (code, name)
-    # Python reads the definition as it frees a function, which may be after it has cleared this module.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
-    return made
+    code = compile_once("shortcut", current_target(), _write_module)
+    return Builtin(code, "shortcut"), Builtin(code, "shortcut_in_turn")
 
 
-def _write_shortcut() -> Module:
+def _write_module() -> Module:
     module = Module()
-    function = Function(module, "kernel", 2)
-    kept, feed = function.parameters
-    words = Words(function.load(item(kept, 0) + ARRAY_DATA))
+    _write_shortcut(Function(module, "shortcut", 2))
+    _write_turn(Function(module, "shortcut_in_turn", 2))
+    return module
+
+
+def _write_turn(function: Function) -> None:
+    """What `turns.in_turn` does when no other run is under way, in a tenth of the time."""
+    feed = function.parameters[1]
+    shortcut, in_python, claim, queue, sleepers, wake, changes, attribute, as_of = bound_words(function).take(
+        9
+    )
+    latest = function.call("PyObject_GetAttr", [changes, attribute], INT64)
+    function.call("Py_DecRef", [latest])
+    with function.when(~latest.equals(as_of) | (function.call("PyDict_Size", [queue], INT64) > 0)):
+        function.finish(function.call("PyObject_CallOneArg", [in_python, feed], INT64))
+    thread = function.call(
+        "PyLong_FromUnsignedLongLong", [function.call("PyThread_get_thread_ident", [], INT64)], INT64
+    )
+    results = Variable(function.word(0))
+    with (
+        function.when(~thread.equals(0)),
+        function.when(function.call("PyDict_SetItem", [queue, thread, claim], INT32).equals(0)),
+    ):
+        results.value = function.call("PyObject_CallOneArg", [shortcut, feed], INT64)
+        function.call("PyDict_DelItem", [queue, thread], INT32)
+    function.call("Py_DecRef", [thread])
+    # Python cannot be called with an exception set. The sleepers then wake by themselves.
+    with function.when(~results.value.equals(0) & (function.call("PyDict_Size", [sleepers], INT64) > 0)):
+        returned = function.call("PyObject_CallNoArgs", [wake], INT64)
+        function.call("Py_DecRef", [returned.equals(0).choose(results.value, returned)])
+        results.value = returned.equals(0).choose(0, results.value)
+    function.finish(results.value)
+
+
+def _write_shortcut(function: Function) -> None:
+    feed, words = function.parameters[1], bound_words(function)
     template, allocators, idle, pop_idle, ndarray, none, run, table, arena_bytes, feed_count = words.take(10)
     length, result_count = function.load(template + LIST_LENGTH), function.load(allocators + LIST_LENGTH)
     first_result = length - 1 - result_count
@@ -128,13 +175,11 @@ def _write_shortcut() -> Module:
         arena = function.call("PyObject_CallNoArgs", [pop_idle], INT64)
         function.call("PyList_SetItem", [arrays, length - 1, arena], INT32)
         with function.when(function.load(function.load(arena + ARRAY_SHAPE)) >= arena_bytes):
-            thread = function.call("PyEval_SaveThread", [], INT64)
             outcome.value = function.call(run, [table, arrays], INT64)
-            function.call("PyEval_RestoreThread", [thread])
         function.call("PyList_Append", [idle, arena], INT32)
-    with function.when(outcome.value > 0):
+    with function.when(~outcome.value.equals(0)):
         function.call("Py_DecRef", [results])
+    leave_if(outcome.value.equals(INTERRUPTED), 0)
     leave_if(outcome.value > 0, none)
     function.call("Py_DecRef", [arrays])
     function.finish(results)
-    return module

@@ -1,7 +1,8 @@
 """How a kernel's work is cut into tasks, and what a library kernel offers to the compiler."""
 
 import itertools
-from typing import NamedTuple, Protocol
+import math
+from typing import NamedTuple, Protocol, TypeAlias
 
 from oarlock.kernels.compiler import Binding
 
@@ -11,6 +12,15 @@ SCRATCH_BYTES = 512 * 1024
 _LEAST_CYCLES_FOR_A_TASK = 5_000
 # Work this long is cut finer, so that a core that is slow or shared takes less of it.
 _CYCLES_FOR_A_QUEUED_TASK = 1_200_000
+# A run can stop only between tasks, so none should take much more than a tenth of a second.
+MOST_CYCLES_FOR_A_TASK = 200_000_000
+# This bounds the table for a shape that is about to be refused as too large.
+MOST_TASKS = 16_384
+# A multiple of every tile's width and of every loop nest's lanes.
+_WHOLE_COLUMNS = 768
+
+# The tasks that run side by side, as `runtime` describes them.
+Launch: TypeAlias = list[tuple[int, ...]]
 
 
 class Task(NamedTuple):
@@ -48,3 +58,31 @@ def cut(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
     units = ceiling(total, multiple)
     edges = sorted({min(units * part // parts * multiple, total) for part in range(parts + 1)})
     return list(itertools.pairwise(edges))
+
+
+def in_short_rounds(launch: Launch, cycles: float, is_product: bool) -> list[Launch]:
+    """Launches that do the same, with no long task. The pieces of one task still run one after the other.
+
+    A product is cut into squares, which have the least to fetch. Anything else keeps its elements' order.
+    """
+    count = min(math.ceil(cycles / MOST_CYCLES_FOR_A_TASK / len(launch)), MOST_TASKS // len(launch))
+    if count <= 1:
+        return [launch]
+    rounds = itertools.zip_longest(*(_pieces(task, count, is_product) for task in launch))
+    return [[piece for piece in pieces if piece] for pieces in rounds]
+
+
+def _pieces(task: tuple[int, ...], count: int, is_product: bool) -> Launch:
+    kernel, arguments, top, bottom, left, right = task
+    rows, columns = bottom - top, right - left
+    across = ceiling(count, max(rows, 1))
+    if is_product:
+        across = max(across, round(math.sqrt(count * columns / rows)))
+    # A kernel that has no rows, or no columns, is given an empty range of them.
+    column_ranges = cut(columns, min(across, count), _WHOLE_COLUMNS) or [(0, 0)]
+    down = ceiling(count, len(column_ranges)) if is_product or across == 1 else rows
+    return [
+        (kernel, arguments, top + first, top + end, left + start, left + stop)
+        for first, end in cut(rows, max(down, 1)) or [(0, 0)]
+        for start, stop in column_ranges
+    ]

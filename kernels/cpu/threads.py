@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Iterator
 
+from oarlock.graph.locks import at_fork
 from oarlock.kernels.versions import CHANGES
 
 MOST_THREADS = 1024
@@ -59,6 +60,10 @@ def forget_default() -> None:
     """The next run works out the default again."""
     if not THREADS.is_set:
         _change(0)
+
+
+# A pool's worker often narrows its affinity before it runs anything.
+at_fork(after_in_child=forget_default)
 
 
 def _change(count: int) -> None:

@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 import math
+import os
 import threading
 from array import array
 from collections.abc import Callable, Sequence
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.dtypes import UINT8, DType
+from oarlock.graph.locks import at_fork
 from oarlock.graph.places import Place
 from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
 from oarlock.kernels.gpu import cublas, cudnn
 from oarlock.kernels.gpu.branches import BRANCHES, Footprint, assign_branches
 from oarlock.kernels.gpu.compiler import GPUCompiler
-from oarlock.kernels.gpu.devices import load_cupy
+from oarlock.kernels.gpu.devices import load_cupy, refuse_after_fork
 from oarlock.kernels.gpu.errors import ErrorSlot
 
 _DLPACK_CUDA = 2
@@ -56,6 +58,11 @@ class _Activation(threading.local):
                 self._cuda.runtime.setDevice(self._outer_device)
 
 
+class _Refusal(_Activation):
+    def __enter__(self) -> None:
+        refuse_after_fork()
+
+
 class _EventTimer:
     def __init__(self, context: "GPUContext") -> None:
         self._context = context
@@ -79,6 +86,7 @@ class GPUContext(DeviceContext):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         cupy = self.xp = load_cupy(place.device_id)
+        self._process = os.getpid()
         self.device = cupy.cuda.Device(place.device_id)
         self.memory_pool = cupy.get_default_memory_pool()
         # Lets compiled float32 products and convolutions round their operands to 10 bits.
@@ -95,6 +103,15 @@ class GPUContext(DeviceContext):
         self._held: collections.deque[tuple[Any, Any]] = collections.deque()
         self._compiler = GPUCompiler(self)
         self._per_thread = threading.local()
+        at_fork(after_in_child=self._disown)
+
+    def require_own_process(self) -> None:
+        if isinstance(self._activation, _Refusal):
+            refuse_after_fork()
+
+    def _disown(self) -> None:
+        """In a forked child. Every use of the device begins by entering the activation, or by waiting."""
+        self._activation = _Refusal(self)
 
     @property
     def errors(self) -> ErrorSlot:
@@ -113,6 +130,7 @@ class GPUContext(DeviceContext):
         return self._activation
 
     def wait(self) -> None:
+        self.require_own_process()
         self.stream.synchronize()
         if (errors := self.errors).pending:
             errors.raise_recorded()
@@ -125,6 +143,9 @@ class GPUContext(DeviceContext):
 
     def hold(self, memory: Any) -> None:
         """Keeps memory that our pool does not own alive until the work queued so far is done."""
+        # A child frees what its parent's other threads had, even before `_disown`.
+        if self._process != os.getpid():
+            return
         with self.lock, self.device:
             self._held.append((self.stream.record(), memory))
             while self._held and self._held[0][0].done:

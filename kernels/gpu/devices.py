@@ -1,12 +1,25 @@
 """Finding out whether there is a GPU, and if not, why."""
 
-from typing import Any
+import os
+from typing import Any, NoReturn
 
 _INSUFFICIENT_DRIVER = 35
+# The process that first called CUDA, if any has.
+_owner: list[int] = []
+
+
+def refuse_after_fork() -> NoReturn:
+    raise RuntimeError(
+        "cannot use a GPU in this process: it was forked from one that had already started CUDA, which does "
+        "not survive a fork. Start it with multiprocessing's 'spawn' or 'forkserver' method, or fork before "
+        "the first use of a GPU"
+    )
 
 
 def load_cupy(device_id: int) -> Any:
     """The CuPy module, once it is certain that the device exists."""
+    if _owner and _owner[0] != os.getpid():
+        refuse_after_fork()
     try:
         import cupy
     except ImportError as error:
@@ -20,6 +33,7 @@ def load_cupy(device_id: int) -> Any:
         no_driver = error.status == _INSUFFICIENT_DRIVER
         cause = "the NVIDIA driver is missing, or too old for this CuPy" if no_driver else "CUDA found no GPU"
         raise RuntimeError(f"cannot use GPU {device_id}: {cause} ({error})") from None
+    _owner[:] = [os.getpid()]
     if device_id >= count:
         raise RuntimeError(f"there is no GPU {device_id}: this machine has {count}, numbered from 0")
     return cupy
