@@ -78,11 +78,18 @@ int64 = _dtypes.INT64
 uint8 = _dtypes.UINT8
 
 if TYPE_CHECKING:
-    from oarlock import fluid as fluid, inference as inference, io as io, profiler as profiler
+    from oarlock import (
+        distributed as distributed,
+        fluid as fluid,
+        inference as inference,
+        io as io,
+        profiler as profiler,
+    )
 else:
     __all__ = exported_by(
         globals(),
         "device",
+        "distributed",
         "fluid",
         "inference",
         "io",

@@ -10,10 +10,17 @@ import oarlock
 from oarlock.graph.definition import DEFINITIONS
 from op_table import FLOATS, ROWS, build, gradient_cases, objective, programs, sampled, weights
 
-# Ops that no single call makes, and that the tests of transforms, control flow, optimizers and tensor
-# kinds cover.
+# Ops that no single call makes, and that the tests of transforms, control flow, optimizers, tensor
+# kinds and distributed training cover.
 TESTED_ELSEWHERE = {
     "add_rows",
+    "all_gather",
+    "all_gather_rows",
+    "all_reduce",
+    "all_reduce_start",
+    "all_reduce_wait",
+    "broadcast",
+    "compare_weights",
     "get_tensor_from_selected_rows",
     "lod_like",
     "lod_part",

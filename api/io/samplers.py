@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from oarlock.distributed import get_rank, get_world_size
 from oarlock.io.datasets import IterableDataset, seeded_permutation
 from oarlock.reader import at_least, grouped
 
@@ -163,8 +164,8 @@ class DistributedBatchSampler(BatchSampler):
     ) -> None:
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
         self.batch_size = at_least(1, batch_size, "batch_size")
-        self.nranks = at_least(1, 1 if num_replicas is None else num_replicas, "num_replicas")
-        self.local_rank = at_least(0, 0 if rank is None else rank, "rank")
+        self.nranks = at_least(1, get_world_size() if num_replicas is None else num_replicas, "num_replicas")
+        self.local_rank = at_least(0, get_rank() if rank is None else rank, "rank")
         if self.local_rank >= self.nranks:
             raise ValueError(f"rank must be below num_replicas, {self.nranks}, but it is {self.local_rank}")
         self.epoch = 0

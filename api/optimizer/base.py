@@ -162,7 +162,7 @@ class Optimizer:
         callbacks: None = None,
     ) -> list[tuple[Variable, Variable]]:
         """The first half of `minimize`: each of this optimizer's parameters with its gradient."""
-        with builder.program_guard(_program_of(loss), startup_program):
+        with builder.program_guard(program_of(loss), startup_program):
             chosen = self._groups.parameters if parameters is None else parameters
             return append_backward(loss, chosen, no_grad_set, callbacks)
 
@@ -170,12 +170,12 @@ class Optimizer:
         self, loss: Variable, startup_program: Program | None, params_grads: Pairs
     ) -> list[Operator]:
         """The second half of `minimize`: `apply_gradients` in the loss's program."""
-        with builder.program_guard(_program_of(loss), startup_program):
+        with builder.program_guard(program_of(loss), startup_program):
             return self.apply_gradients(params_grads)
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
         """Appends the updates. A pair whose gradient is None, or whose parameter is frozen, is skipped."""
-        pairs = [pair for pair in map(_as_pair, params_grads) if pair is not None]
+        pairs = [pair for pair in map(as_pair, params_grads) if pair is not None]
         with builder.building(role="optimize"):
             rate, devices = self._rate_variable(), update_devices()
             # Every gradient is final before any parameter changes.
@@ -287,7 +287,7 @@ def _as_rate(rate: Any) -> Rate:
     return non_negative(rate, "learning_rate")
 
 
-def _as_pair(pair: Any) -> tuple[Variable, Variable] | None:
+def as_pair(pair: Any) -> tuple[Variable, Variable] | None:
     is_pair = isinstance(pair, tuple | list) and len(pair) == 2
     if not (is_pair and isinstance(pair[0], Variable) and isinstance(pair[1], Variable | None)):
         raise TypeError(f"params_grads must hold (parameter, gradient) pairs, but one entry is {pair!r}")
@@ -296,7 +296,7 @@ def _as_pair(pair: Any) -> tuple[Variable, Variable] | None:
     return None if gradient is None or is_frozen else (parameter, gradient)
 
 
-def _program_of(loss: Variable) -> Program:
+def program_of(loss: Variable) -> Program:
     if block_of(loss).parent is not None:
         raise NotImplementedError("a branch cannot update parameters; return the loss and minimize that")
     return loss.block.program

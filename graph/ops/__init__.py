@@ -3,6 +3,7 @@
 from oarlock.graph.ops import (  # noqa: F401
     activations,
     attention,
+    collectives,
     control_flow,
     creation,
     effects,

@@ -5,6 +5,7 @@ from oarlock.kernels.reference import (  # noqa: F401
     arranging,
     attention,
     clipping,
+    collectives,
     control_flow,
     effects,
     elementwise,

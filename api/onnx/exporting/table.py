@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from oarlock.graph.blocks import BlockOp
-from oarlock.graph.definition import OpDefinition, as_list
+from oarlock.graph.definition import DEFINITIONS, OpDefinition, as_list
 from oarlock.graph.dtypes import INT64
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.collectives import Collective
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.program import Operator
 from oarlock.graph.sizes import is_static
@@ -31,6 +32,11 @@ REFUSALS = {
     "uniform": _RANDOM,
     "gaussian": _RANDOM,
     "py_func": "it calls a Python function",
+    **{
+        name: "it talks to other ranks, which ONNX cannot; export a result that comes before it"
+        for name, definition in DEFINITIONS.items()
+        if isinstance(definition, Collective)
+    },
 }
 NOT_DENSE = "ONNX has neither LoD nor SelectedRows; use dense tensors"
 

@@ -1,0 +1,82 @@
+"""The ops that keep all ranks' state the same between steps, so that any rank's checkpoint is the job's."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from oarlock.distributed.environment import get_rank
+from oarlock.graph import builder
+from oarlock.graph.builder import append_op
+from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.ops.collectives import Label
+from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.program import Block, Program
+from oarlock.graph.variable import Variable
+from oarlock.tensor.creation import assign
+
+Devices = Mapping[str, str | None]
+
+NAME_SCOPE = "data_parallel"
+# How far apart the ranks' random counters are during a step. The counter is below 2**62.
+_RANK_STRIDE = 2**44
+_comparisons = itertools.count()
+
+
+def _on_each_device(variables: Iterable[Variable], devices: Devices) -> Iterator[list[Variable]]:
+    """So that a table that lives on the host is not sent through the device."""
+    groups: dict[str | None, list[Variable]] = {}
+    for each in variables:
+        groups.setdefault(devices[each.name], []).append(each)
+    for device, members in groups.items():
+        with builder.building(device=device):
+            yield members
+
+
+def _label(variables: Iterable[Variable]) -> Label:
+    return tuple(each.name for each in variables)
+
+
+def broadcast_first_values(startup: Program, main: Block, devices: Devices) -> None:
+    """Makes the startup program give every rank the parameters and the random state of rank 0."""
+    variables: list[Variable] = [
+        each for each in startup.all_parameters() if each.op is not None and each.op.name_scope != NAME_SCOPE
+    ]
+    if main.has_var(RANDOM_STATE):
+        variables.append(main.var(RANDOM_STATE))
+    with builder.program_guard(startup), builder.building(name_scope=NAME_SCOPE):
+        for members in _on_each_device(variables, devices):
+            received = append_op("broadcast", [members], {"source": 0, "label": _label(members)}).outputs
+            # What compiled code writes starts on a cache line, which every later step gains by.
+            for value, variable in zip(received, members, strict=True):
+                assign(value, variable)
+
+
+def separate_draws(block: Block) -> None:
+    """Makes the ranks draw different numbers in the ops so far, all from rank 0's counter."""
+    ops = block.ops
+    writes = [position for position, op in enumerate(ops) if RANDOM_STATE in op.output_arg_names]
+    # An earlier optimizer has seen to the draws before it.
+    start = max((each + 1 for each in writes if ops[each].name_scope == NAME_SCOPE), default=0)
+    if not writes or writes[-1] < start:
+        return
+    counter, offset = block.var(RANDOM_STATE), get_rank() * _RANK_STRIDE
+    (common,) = append_op("broadcast", [[counter]], {"source": 0, "label": (RANDOM_STATE,)}).outputs
+    assign(common + offset, counter)
+    block.set_ops([*ops[:start], *block.ops[len(ops) :], *ops[start:]])
+    assign(counter - offset, counter)
+
+
+def running_statistics(block: Block) -> list[Variable]:
+    """The parameters that a step moves with no optimizer, such as batch norm's, and has yet to average."""
+    return [
+        each
+        for each in block.all_parameters()
+        if not each.trainable and each.dtype in FLOATS and each.op and each.op.name_scope != NAME_SCOPE
+    ]
+
+
+def compare_weights(block: Block, devices: Devices) -> None:
+    """Covers the parameters that the ops so far read and do not write, frozen ones too."""
+    read = {name for op in block.ops for name in op.input_arg_names}
+    weights = (each for each in block.all_parameters() if each.op is None and each.name in read)
+    for members in _on_each_device(weights, devices):
+        append_op("compare_weights", [members], {"label": _label(members), "key": next(_comparisons)})

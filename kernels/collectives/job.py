@@ -1,0 +1,212 @@
+"""This rank's link to the others: MPI collectives that are checked, make progress, and cannot hang.
+
+MPI trusts every rank to issue the same collectives, and to stay. So each of ours begins with a header, in
+which the ranks compare what they are about to do, and a rank that exits says how many it has joined.
+"""
+
+import functools
+import hashlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from oarlock.kernels.caches import remember
+from oarlock.kernels.context import HostArray
+
+# How long a rank yields its core to others, but does not sleep, while it waits for them to arrive.
+_SPIN_SECONDS = 0.02
+_NAP_SECONDS = 0.0005
+_MOST_AGREED = 1024
+# The columns of a header.
+_DIGEST, _LENGTH, _COUNT = range(3)
+_yield_core: Callable[[], None] = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
+
+# Given each rank's count, issues the MPI calls of a collective and returns their requests.
+Post = Callable[[list[int]], list[Any]]
+
+
+@dataclass(eq=False)
+class Collective:
+    number: int
+    description: str
+    headers: HostArray
+    arrival: Any
+    requests: list[Any] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return self.description.partition("\n")[0]
+
+    @property
+    def counts(self) -> list[int]:
+        """Valid once every rank has arrived."""
+        return list(self.headers[:, _COUNT].tolist())
+
+
+class Job:
+    """One thread at a time may issue collectives, since all ranks must issue them in one order."""
+
+    def __init__(self, mpi: Any) -> None:
+        self.mpi, self.process = mpi, os.getpid()
+        self.rank: int = mpi.COMM_WORLD.rank
+        self.size: int = mpi.COMM_WORLD.size
+        # Each has an order of its own, and none meets the script's own MPI calls.
+        self.data, self._headers, self._failures = (mpi.COMM_WORLD.Dup() for _ in range(3))
+        self._announced = self._joined = 0
+        self._unchecked: list[Collective] = []
+        self._agreed: dict[str, None] = {}
+        # For each rank that has exited, how many collectives it had joined.
+        self._departed: dict[int, int] = {}
+        self._failure: str | None = None
+        # Those whose buffers MPI may still be using. The lock guards them and their requests.
+        self._under_way: list[Collective] = []
+        self._lock = threading.Lock()
+        self._has_work = threading.Event()
+        if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+            threading.Thread(target=self._make_progress, name="oarlock-mpi", daemon=True).start()
+
+    def start(self, description: str, post: Post, count: int = 0, overlaps: bool = False) -> Collective:
+        """The ranks must give the same `description`, whose first line is its title, and any `count`.
+
+        One that `overlaps` other work has no counts, and waits for the other ranks only the first time.
+        """
+        if self._failure is None and self._announced != self._joined:
+            self._failure = f"rank {self.rank} was interrupted in the middle of a collective"
+        if self._failure is not None:
+            raise RuntimeError(f"the job cannot go on: {self._failure}")
+        own, headers = np.array([*_summary(description), count], np.int64), np.empty((self.size, 3), np.int64)
+        self._announced += 1
+        collective = Collective(self._announced, description, headers, self._headers.Iallgather(own, headers))
+        self._unchecked.append(collective)
+        counts = []
+        if not (overlaps and description in self._agreed):
+            self._check_up_to(collective)
+            counts = collective.counts
+        if overlaps:
+            remember(self._agreed, description, None, _MOST_AGREED)
+        with self._lock:
+            collective.requests = post(counts)
+            self._under_way.append(collective)
+            self._joined += 1
+        if overlaps and collective.requests:
+            self._has_work.set()
+        return collective
+
+    def finish(self, collective: Collective) -> None:
+        self._check_up_to(collective)
+        # Every rank has arrived, and the data moves only while MPI is called.
+        while not self._is_done(collective):
+            self._require_ranks(collective)
+            _yield_core()
+
+    def run(self, description: str, post: Post, count: int = 0) -> None:
+        self.finish(self.start(description, post, count))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._under_way
+
+    def _is_done(self, collective: Collective) -> bool:
+        with self._lock:
+            if collective in self._under_way and self.mpi.Request.Testall(collective.requests):
+                self._under_way.remove(collective)
+            return collective not in self._under_way
+
+    def _make_progress(self) -> None:
+        """Calls MPI while the main thread computes. It naps, since the cores belong to the computation."""
+        while self._has_work.wait():
+            self._has_work.clear()
+            while self._under_way:
+                time.sleep(_NAP_SECONDS)
+                try:
+                    for collective in self._under_way.copy():
+                        self._is_done(collective)
+                except self.mpi.Exception as error:
+                    self._failure = f"MPI reported an error: {error}"
+                    return
+
+    def _await(self, is_ready: Callable[[], bool], check: Callable[[], None]) -> None:
+        """MPI's own waits would hold a core, and keep Ctrl-C out."""
+        spin_until = time.perf_counter() + _SPIN_SECONDS
+        while not is_ready():
+            check()
+            if time.perf_counter() < spin_until:
+                _yield_core()
+            else:
+                time.sleep(_NAP_SECONDS)
+
+    def _check_up_to(self, last: Collective) -> None:
+        """In order, so that all ranks stumble over the same one."""
+        while self._unchecked and (collective := self._unchecked[0]).number <= last.number:
+            self._await(collective.arrival.Test, functools.partial(self._require_ranks, collective))
+            if len(set(collective.headers[:, _DIGEST].tolist())) > 1:
+                self._fail(self._disagreement(collective))
+            del self._unchecked[0]
+
+    def _disagreement(self, collective: Collective) -> str:
+        lengths = collective.headers[:, _LENGTH]
+        texts = np.empty(lengths.sum(), np.uint8)
+        request = self._failures.Iallgatherv(collective.description.encode(), [texts, lengths.tolist()])
+        self._await(request.Test, functools.partial(self._require_ranks, collective, stay=True))
+        first, *others = (
+            each.tobytes().decode().split("\n") for each in np.split(texts, lengths.cumsum()[:-1])
+        )
+        rank, other = next((rank, lines) for rank, lines in enumerate(others, 1) if lines != first)
+        pairs = itertools.zip_longest(first, other, fillvalue="nothing more")
+        ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+        where = f"in {first[0]}" if first[0] == other[0] else "on what comes next"
+        return (
+            f"the ranks disagree {where}:\n  rank 0: {ours}\n  rank {rank}: {theirs}\nAll ranks must build "
+            "the same programs, run those with collectives in one order, and take equally many steps"
+        )
+
+    def _note_departures(self) -> None:
+        while self._failures.Iprobe():
+            rank, joined = self._failures.recv()
+            self._departed[rank] = joined
+
+    def _require_ranks(self, collective: Collective, stay: bool = False) -> None:
+        """A rank that has exited still serves the collectives that it had joined."""
+        if self._failure is not None:
+            self._fail(self._failure)
+        self._note_departures()
+        for rank, joined in self._departed.items():
+            if stay or joined < collective.number:
+                self._fail(
+                    f"rank {rank} has exited while rank {self.rank} waits for it in {collective.title}. If "
+                    "it reported no error, it took fewer steps; io.DistributedBatchSampler gives all ranks "
+                    "equally many"
+                )
+
+    def _fail(self, reason: str) -> NoReturn:
+        self._failure = reason
+        raise RuntimeError(reason)
+
+    def leave(self) -> str | None:
+        """Waits until all ranks have left. Returns why MPI cannot shut down in good order, if so."""
+        if self._failure is not None:
+            return self._failure
+        self._failure = f"rank {self.rank} is exiting"
+        others = (rank for rank in range(self.size) if rank != self.rank)
+        farewells = [self._failures.isend((self.rank, self._joined), rank) for rank in others]
+        self._await(lambda: len(self._departed) == self.size - 1, self._note_departures)
+        self.mpi.Request.Waitall(farewells)
+        if (
+            self._unchecked
+            or self._under_way
+            or {self._announced, *self._departed.values()} != {self._joined}
+        ):
+            return "the ranks have stopped in the middle of a collective"
+        return None
+
+
+@functools.lru_cache(_MOST_AGREED)
+def _summary(description: str) -> tuple[int, int]:
+    text = description.encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True), len(text)

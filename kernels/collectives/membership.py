@@ -1,0 +1,149 @@
+"""Joining the job, and ending all of it when this rank fails."""
+
+import atexit
+import contextlib
+import math
+import multiprocessing
+import os
+import sys
+import time
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from oarlock.kernels.collectives.job import Job
+from oarlock.kernels.collectives.launcher import has_process_manager, launch
+from oarlock.kernels.cpu import threads
+
+# Children inherit the launcher's variables, and tell by this one that they are not the rank.
+_OWNER = "OARLOCK_RANK_PROCESS"
+# A launcher drops what it has not yet read from a rank that it kills.
+_FLUSH_SECONDS = 0.1
+_INTERRUPTED = 130
+
+_job: Job | None = None
+_local_rank = 0
+
+
+def world_size() -> int:
+    return current_job().size if (known := launch()) is None else known.size
+
+
+def rank() -> int:
+    return current_job().rank if (known := launch()) is None else known.rank
+
+
+def local_rank() -> int:
+    """The rank among those on this host."""
+    if (known := launch()) is not None and known.local_rank is not None:
+        return known.local_rank
+    if world_size() > 1:
+        current_job()
+    return _local_rank
+
+
+def current_job() -> Job:
+    """The first call starts MPI, and returns once all ranks have made theirs."""
+    global _job
+    if not _is_the_rank() or (_job is not None and _job.process != os.getpid()):
+        raise RuntimeError(
+            "only the process that the launcher started can talk to other ranks, not its child"
+        )
+    if _job is None:
+        _job = Job(_load_mpi())
+        _abort_on_errors(_job)
+        # From here on, whatever the script registers runs while it can still use collectives.
+        atexit.unregister(_leave)
+        atexit.register(_leave)
+        _share_host(_job.mpi)
+        _keep_freed_memory()
+    return _job
+
+
+def expect_job() -> None:
+    """From now on this rank tells the others if it exits, even before it has joined them.
+
+    They would otherwise wait for it in MPI's start-up, where launchers notice no exit.
+    """
+    if not has_process_manager() or ((known := launch()) is not None and known.size == 1):
+        return
+    if _job is None and _is_the_rank():
+        atexit.register(_leave)
+
+
+def _is_the_rank() -> bool:
+    own = str(os.getpid())
+    return multiprocessing.parent_process() is None and os.environ.setdefault(_OWNER, own) == own
+
+
+def _load_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # The second if mpi4py finds no MPI library.
+        raise RuntimeError(
+            "this process is one of several that a launcher has started, and they need mpi4py to train "
+            f"together; install Oarlock with the extra [mpi], and an MPI library such as mpich ({error})"
+        ) from None
+    if (known := launch()) is not None and known.size != MPI.COMM_WORLD.size:
+        raise RuntimeError(
+            f"the launcher has started {known.size} ranks, but MPI sees {MPI.COMM_WORLD.size}; use the "
+            f"mpiexec of the library that mpi4py has loaded, {MPI.get_vendor()[0]}"
+        )
+    return MPI
+
+
+def _share_host(mpi: Any) -> None:
+    global _local_rank
+    host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    _local_rank, affinities = host.rank, host.allgather(own)
+    host.Free()
+    # Ranks that the launcher has bound to cores of their own still share the host's quota.
+    by_quota = math.ceil(threads.usable_cores() * len(affinities) / threads.cpu_quota())
+    threads.share_cores(max(sum(not own.isdisjoint(each) for each in affinities), by_quota))
+
+
+def _keep_freed_memory() -> None:
+    """Each step frees its gradients, and MPI its buffers; paging them in again would outlast their transfer.
+
+    glibc keeps twice as much as the largest block that it has freed, counting those up to 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+def _abort_on_errors(job: Job) -> None:
+    report = sys.excepthook
+
+    def report_and_abort(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            report(kind, error, trace)
+        finally:
+            if job.process == os.getpid() and not (sys.flags.inspect or job.mpi.Is_finalized()):
+                _abort(job, f"it raised {kind.__name__}", _INTERRUPTED if kind is KeyboardInterrupt else 1)
+
+    sys.excepthook = report_and_abort
+
+
+def _leave() -> None:
+    try:
+        job = current_job()
+    except RuntimeError:  # This is a child, or has no MPI; nobody waits for it.
+        return
+    if job.mpi.Is_finalized():
+        return
+    try:
+        if (reason := job.leave()) is not None:
+            _abort(job, reason, 1)
+    except KeyboardInterrupt:
+        _abort(job, "it was interrupted", _INTERRUPTED)
+
+
+def _abort(job: Job, reason: str, status: int) -> None:
+    with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
+        print(f"Rank {job.rank} of {job.size} ends the job: {reason}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        time.sleep(_FLUSH_SECONDS)
+    job.mpi.COMM_WORLD.Abort(status)

@@ -1,0 +1,160 @@
+"""Collectives on the arrays of one place. Arrays are row-major, and results are new ones."""
+
+import functools
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.graph.dtypes import UINT8, DType
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.collectives import Label
+from oarlock.graph.places import HOST
+from oarlock.kernels.collectives.job import Collective, Job
+from oarlock.kernels.collectives.membership import current_job
+from oarlock.kernels.context import Array, DeviceContext, HostArray
+from oarlock.kernels.pool import POOL
+
+# What is sent, and where its result goes.
+Pairs = Sequence[tuple[Array, Array]]
+
+
+class _Started(NamedTuple):
+    collective: Collective
+    pairs: Pairs
+    # Orders later work on the place after the transfer.
+    rejoin: Callable[[], None]
+
+
+class Transport:
+    """Over MPI, for the host's memory. The methods that take `Pairs` issue the calls."""
+
+    def __init__(self, job: Job, context: DeviceContext) -> None:
+        self.job, self.context = job, context
+        self._started: dict[Label, _Started] = {}
+
+    def all_reduce(self, array: Array, reduction: str, label: Label) -> Array:
+        pairs = self._paired([array])
+        self._run(f"all_reduce ({reduction})", label, pairs, lambda _: self._reduce(pairs, reduction))
+        return pairs[0][1]
+
+    def start_sums(self, arrays: Sequence[Array], label: Label) -> None:
+        if (abandoned := self._started.pop(label, None)) is not None:  # Its step has failed.
+            self._finish(abandoned)
+        pairs = self._paired(arrays)
+        description = self._described("all_reduce_start", label, pairs)
+        collective = self.job.start(description, lambda _: self._reduce(pairs, "sum"), overlaps=True)
+        self._started[label] = _Started(collective, pairs, self._mark())
+
+    def wait_for_sums(self, label: Label) -> list[Array]:
+        if label not in self._started:
+            raise ValueError("no all_reduce_start with its label has run")
+        self._finish(self._started[label])
+        return [result for _, result in self._started.pop(label).pairs]
+
+    def broadcast(self, arrays: Sequence[Array], source: int, label: Label) -> list[Array]:
+        pairs = self._paired(arrays)
+        self._run(f"broadcast from rank {source}", label, pairs, lambda _: self._broadcast(pairs, source))
+        return [result for _, result in pairs]
+
+    def gather_rows(self, arrays: Sequence[Array], label: Label) -> tuple[list[Array], list[int]]:
+        """The ranks' rows, one rank after another, and how many each has given."""
+        pairs: list[tuple[Array, Array]] = []
+
+        def post(counts: list[int]) -> list[Any]:
+            for each in arrays:
+                pairs.append((each, self.context.allocate((sum(counts), *each.shape[1:]), each.dtype)))
+            return self._gather(pairs, counts)
+
+        metas = tuple((each.shape[1:], each.dtype) for each in arrays)
+        description = describe("all_gather", self.context.place.backend, label, metas, "rows of ")
+        collective = self.job.start(description, post, len(arrays[0]))
+        self._finish(_Started(collective, pairs, self._mark()))
+        return [result for _, result in pairs], collective.counts
+
+    def _paired(self, arrays: Sequence[Array]) -> Pairs:
+        return [(each, self.context.allocate(each.shape, each.dtype)) for each in arrays]
+
+    def _described(self, name: str, label: Label, pairs: Pairs) -> str:
+        metas = tuple([(each.shape, each.dtype) for each, _ in pairs])
+        return describe(name, self.context.place.backend, label, metas)
+
+    def _run(self, name: str, label: Label, pairs: Pairs, post: Callable[[list[int]], list[Any]]) -> None:
+        collective = self.job.start(self._described(name, label, pairs), post)
+        self._finish(_Started(collective, pairs, self._mark()))
+
+    def _finish(self, started: _Started) -> None:
+        self.job.finish(started.collective)
+        started.rejoin()
+
+    def _mark(self) -> Callable[[], None]:
+        """The `rejoin` of what has just been issued."""
+        return lambda: None
+
+    def _memory(self, array: Array) -> HostArray:
+        return np.asarray(array).reshape(-1)
+
+    def _bytes(self, array: Array) -> HostArray:
+        """MPI has no 16-bit floats, and need not know what it only moves."""
+        return self._memory(array).view(UINT8)
+
+    def _reduce(self, pairs: Pairs, reduction: str) -> list[Any]:
+        operation = getattr(self.job.mpi, reduction.upper())
+        return [self.job.data.Iallreduce(*map(self._memory, pair), operation) for pair in pairs]
+
+    def _broadcast(self, pairs: Pairs, source: int) -> list[Any]:
+        for given, result in pairs if self.job.rank == source else ():
+            result[...] = given
+        return [self.job.data.Ibcast(self._bytes(result), source) for _, result in pairs]
+
+    def _gather(self, pairs: Pairs, counts: list[int]) -> list[Any]:
+        return [
+            self.job.data.Iallgatherv(
+                self._bytes(given), [self._bytes(result), [count * row_bytes(given) for count in counts]]
+            )
+            for given, result in pairs
+        ]
+
+
+class SimulatedTransport(Transport):
+    """Like GPUs, simulated devices reach each other's memory with no copy to the host."""
+
+    def _memory(self, array: Array) -> HostArray:
+        return super()._memory(array._memory)
+
+
+def row_bytes(array: Array) -> int:
+    return int(math.prod(array.shape[1:]) * array.dtype.itemsize)
+
+
+@functools.lru_cache(1024)
+def describe(
+    name: str, backend: str, label: Label, metas: tuple[tuple[tuple[int, ...], DType], ...], kind: str = ""
+) -> str:
+    """A title, and a line for each tensor."""
+    names = [*[""] * len(metas), *label][-len(metas) :]
+    listed = (f"{each} ({kind}{TensorMeta(*meta)})" for each, meta in zip(names, metas, strict=False))
+    others = " and others" * (1 < len(label) <= len(metas))
+    return "\n".join([f"{name} of {', '.join(label[:1])}{others} on {backend}", *listed])
+
+
+@functools.cache
+def _transport(job: Job, context: DeviceContext) -> Transport:
+    if context.place.backend == "gpu":
+        from oarlock.kernels.gpu.nccl import NCCLTransport  # It imports this module.
+
+        return NCCLTransport(job, context)
+    return (Transport if context.place.is_host else SimulatedTransport)(job, context)
+
+
+def transport_of(context: DeviceContext) -> Transport:
+    return _transport(current_job(), context)
+
+
+def gather_objects(value: Any, what: str) -> list[Any]:
+    """Every rank's `value`. The ranks of a job trust each other, so it travels as a pickle."""
+    own = np.frombuffer(pickle.dumps(value), UINT8)
+    (gathered,), counts = transport_of(POOL.get(HOST)).gather_rows([own], (what,))
+    return [pickle.loads(each.data) for each in np.split(gathered, np.cumsum(counts)[:-1])]
