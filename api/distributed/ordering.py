@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from oarlock.executor.passes.trace import has_side_effects
+from oarlock.graph.ops.collectives import Collective
 from oarlock.graph.program import Block, Operator
 
 
@@ -11,23 +11,27 @@ def earliest_positions(block: Block, movable: Collection[Operator]) -> dict[Oper
     positions: dict[Operator, int] = {}
     written: dict[str, int] = {}
     touched: dict[str, int] = {}
-    last_effect = 0
+    last_collective = 0
     for position, op in enumerate(block.ops):
-        reads, writes, is_effect = op.input_arg_names, op.output_arg_names, has_side_effects(op)
+        reads, writes, is_collective = (
+            op.input_arg_names,
+            op.output_arg_names,
+            isinstance(op.definition, Collective),
+        )
         if op in movable:
             position = max(
-                last_effect if is_effect else 0,
+                last_collective if is_collective else 0,
                 *(written.get(name, 0) for name in reads),
                 *(touched.get(name, 0) for name in writes),
             )
         positions[op] = position
         written.update(dict.fromkeys(writes, position))
         touched.update({name: max(touched.get(name, 0), position) for name in (*reads, *writes)})
-        if is_effect:
-            last_effect = position
+        if is_collective:
+            last_collective = position
     return positions
 
 
 def hoist(block: Block, movable: Collection[Operator]) -> None:
-    """Side effects keep their order."""
+    """Collectives keep their order."""
     block.set_ops(sorted(block.ops, key=earliest_positions(block, movable).__getitem__))
