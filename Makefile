@@ -5,7 +5,7 @@ CUDA ?= cuda13
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 
-.PHONY: demo test test-browser test-peers test-cuda-offline check-gpu lint check-wheel bench peers clean
+.PHONY: demo test test-browser test-peers test-cuda-offline soak check-gpu lint check-wheel bench peers clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -13,7 +13,8 @@ demo: $(VENV)/.with-samples
 	$(BIN)/python samples/train_digits.py $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) --places=cpu,simulated --ignore=tests/browser --ignore=tests/peers --ignore=tests/cuda_offline $(ARGS)
+	$(PYTEST) --places=cpu,simulated --ignore=tests/browser --ignore=tests/peers --ignore=tests/cuda_offline \
+		--ignore=tests/soak $(ARGS)
 
 # Needs Graphviz's dot and Chromium on PATH.
 test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser
@@ -24,6 +25,10 @@ test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
 
 test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
 	$(PYTEST) tests/cuda_offline $(ARGS)
+
+# Takes minutes and 8 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
+soak: $(VENV)/.with-test
+	$(BIN)/pytest tests/soak $(ARGS)
 
 # Needs a GPU, and the extra for its CUDA version: make check-gpu CUDA=cuda12.
 check-gpu: $(VENV)/.with-test $(VENV)/.with-$(CUDA)

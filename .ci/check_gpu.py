@@ -30,7 +30,7 @@ def main() -> None:
     options, passed_on = parser.parse_known_args()
     # Most of the time goes to compiling, so the tests take a process for each core.
     tests = ["-m", "pytest", "-q", "--places=gpu", "-k", "gpu", "--numprocesses=auto", "--maxprocesses=16"]
-    tests += [f"--ignore=tests/{folder}" for folder in ("peers", "cuda_offline", "browser")]
+    tests += [f"--ignore=tests/{folder}" for folder in ("peers", "cuda_offline", "browser", "soak")]
     commands = {"tests": tests, "benchmarks": ["benchmarks/run.py", "--place", "gpu"]}
     failed = False
     with tempfile.TemporaryDirectory() as folder:

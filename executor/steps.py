@@ -38,12 +38,11 @@ class CopyStep:
             raise self._node.explain(error) from None
 
 
-def _too_large(outputs: list[TensorMeta]) -> MemoryError | None:
-    """NumPy raises other errors for an array whose bytes, or those of its temporaries, overflow 64 bits."""
+def _refuse_too_large(outputs: list[TensorMeta]) -> None:
+    """NumPy raises other errors once bytes overflow 64 bits, and may fill all memory on its way there."""
     for meta in outputs:
         if isinstance(size := meta.size, int) and (taken := size * meta.dtype.itemsize) > MOST_BYTES:
-            return MemoryError(f"out of memory: its result, {meta}, takes {taken:,} bytes")
-    return None
+            raise MemoryError(f"out of memory: its result, {meta}, takes {taken:,} bytes")
 
 
 class KernelStep:
@@ -101,6 +100,8 @@ class KernelStep:
                 replace(meta, place=each.place) for meta, each in zip(outputs, node.outputs, strict=True)
             ]
         try:
+            if not self._blocks:
+                _refuse_too_large(outputs)
             # NaN and infinity are results like any other.
             with np.errstate(all="ignore"):
                 computed = node.kernel(
@@ -119,12 +120,8 @@ class KernelStep:
         except RULE_ERRORS as error:
             if self._blocks:  # The op inside the block has explained itself.
                 raise
-            raise node.explain(
-                _too_large(outputs) or self._with_signature(error, attributes), metas
-            ) from error
+            raise node.explain(self._with_signature(error, attributes), metas) from error
         except Exception as error:
-            if isinstance(error, OverflowError) and (too_large := _too_large(outputs)):
-                raise node.explain(too_large, metas) from error
             if not self._blocks:
                 error.add_note(f"in the kernel of op {node.type}, which was added at {node.source}")
             raise

@@ -7,6 +7,8 @@ import pytest
 
 import oarlock
 from oarlock.graph.places import as_place
+from oarlock.kernels.cpu.threads import THREADS
+from oarlock.kernels.versions import CHANGES
 
 
 def pytest_addoption(parser):
@@ -84,3 +86,14 @@ def cpu_target(request):
 
     with using_target(request.param):
         yield request.param
+
+
+@pytest.fixture
+def thread_setting():
+    """Starts from the default thread count, and undoes what the test sets."""
+    before = vars(THREADS).copy()
+    THREADS.__init__()
+    CHANGES.rebound()
+    yield
+    vars(THREADS).update(before)
+    CHANGES.rebound()

@@ -1,14 +1,9 @@
 """What compiled mode promises beyond right answers: fusion, one call, no recompiles, updates in place."""
 
 import gc
-import multiprocessing
-import os
-import subprocess
-import sys
 import weakref
 
 import numpy as np
-import pytest
 
 import oarlock
 from oarlock import static
@@ -107,37 +102,3 @@ def test_a_dropped_program_takes_its_plans_along():
     del program, result
     gc.collect()
     assert reference() is None
-
-
-THREADED = """
-import numpy as np, oarlock
-from oarlock import static
-x = static.data("x", [None, 301])
-values = np.random.default_rng(0).normal(size=(5003, 301)).astype("float32")
-wide = values.astype("float64")
-fetches = [x.T @ x, oarlock.tanh(x), x.sum(), x.sum(0), x.max(1), x[:, :3].sum(0)]
-expected = [wide.T @ wide, np.tanh(wide), wide.sum(), wide.sum(0), wide.max(1), wide[:, :3].sum(0)]
-first, *others = [static.Executor().run(feed={"x": values}, fetch_list=fetches) for _ in range(20)]
-for index, wanted in enumerate(expected):
-    np.testing.assert_allclose(first[index], wanted, rtol=1e-5, atol=1e-3)
-    assert all(np.array_equal(first[index], results[index]) for results in others)
-"""
-
-
-@pytest.mark.parametrize("threads", [1, 3, 7])
-def test_any_number_of_threads_gives_the_right_answer_and_the_same_bits_each_time(threads):
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    assert subprocess.run([sys.executable, "-c", THREADED], env=environment).returncode == 0
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
-def test_a_forked_child_runs_without_its_parents_workers():
-    step = classifier()
-    loss = step(5001)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(0 if step(5001) < loss else 1)
-    )
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0

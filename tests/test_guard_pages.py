@@ -1,77 +1,84 @@
-"""No kernel touches memory that it does not own: feeds, weights and results lie against forbidden pages.
+"""No kernel touches memory that it does not own. `soak/test_guarded_ops.py` does the same for every op."""
 
-Code for instruction sets that this processor lacks runs too, since LLVM splits and joins their vectors.
-"""
-
-import ctypes
-import mmap
+import faulthandler
+import multiprocessing
 import os
+import resource
+import signal
 
 import numpy as np
 import pytest
 
 import oarlock
+from guarded_memory import SHAPES, guard_pages, vectors_like
 from oarlock import static
 from oarlock.graph.places import HOST
-from oarlock.kernels.cpu import compiler, target
-from oarlock.kernels.cpu.threads import THREADS
+from oarlock.kernels.compiler import ARENA, Binding
 from oarlock.nn import functional
+from random_graphs import random_graph
+from test_random_graphs import check_graph
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 RANDOM = np.random.default_rng(0)
 
 
-def guarded(array, at_end):
-    """A copy that ends where a forbidden page begins, or begins where one ends."""
-    page = mmap.PAGESIZE
-    length = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page), np.uint8)
-    for offset in (0, page + length):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    start = page + (length - array.nbytes if at_end else 0)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-@pytest.fixture(params=["this processor", "64-byte vectors"])
-def vectors(request, monkeypatch):
-    chosen = target.current_target()
-    if request.param == "64-byte vectors":
-        chosen = chosen._replace(name="wide", vector_bytes=64, tiles=target._FOR_32_REGISTERS)
-        monkeypatch.setitem(target._runnable(), chosen.name, chosen)
-    with target.using_target(chosen.name):
+@pytest.fixture(params=[name for name in SHAPES if name != "neon"])
+def guarded(request, thread_setting):
+    """Each width of vector, with work split for three threads."""
+    oarlock.set_num_threads(3)
+    with vectors_like(request.param), guard_pages():
         yield
 
 
 @pytest.fixture
-def check(vectors, monkeypatch):
+def check(guarded):
     """Compares `build(x, weight)` with reference mode. Small integers keep the sums exact."""
 
     def run(build, x_shape, weight_shape, is_fed=False):
         x, weight = (RANDOM.integers(-2, 3, shape).astype("float32") for shape in (x_shape, weight_shape))
-        for at_end in (False, True):
-            monkeypatch.setattr(
-                compiler,
-                "result_allocator",
-                lambda shape, dtype, at_end=at_end: lambda: guarded(np.full(shape, 77, dtype), at_end),
-            )
-            feed, scope = {"x": guarded(x, at_end)}, static.Scope()
-            with static.program_guard(program := static.Program(), static.Program()):
-                if is_fed:
-                    second, feed["weight"] = static.data("weight", weight_shape), guarded(weight, at_end)
-                else:
-                    second = static.create_parameter(weight_shape, "float32")
-                    scope.var(second.name).get_tensor().hold(guarded(weight, at_end), HOST)
-                result = build(static.data("x", x_shape), second)
-            value, expected = (
-                static.Executor("cpu", mode).run(program, feed, [result], scope=scope)[0]
-                for mode in ("compiled", "reference")
-            )
-            np.testing.assert_allclose(value, expected, rtol=1e-5, atol=1e-6)
+        feed, scope = {"x": x}, static.Scope()
+        with static.program_guard(program := static.Program(), static.Program()):
+            if is_fed:
+                second, feed["weight"] = static.data("weight", weight_shape), weight
+            else:
+                second = static.create_parameter(weight_shape, "float32")
+                scope.var(second.name).get_tensor().set(weight, HOST)
+            result = build(static.data("x", x_shape), second)
+        value, expected = (
+            static.Executor("cpu", mode).run(program, feed, [result], scope=scope)[0]
+            for mode in ("compiled", "reference")
+        )
+        np.testing.assert_allclose(value, expected, rtol=1e-5, atol=1e-6)
 
     return run
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("elements", [-1, 0, 1])
+@pytest.mark.parametrize("in_arena", [False, True])
+def test_an_access_that_is_off_by_one_does_crash(monkeypatch, in_arena, elements):
+    locate, x = Binding.locate, static.data("x", [3, 3])
+
+    def misplaced(binding, buffer, offset=0):
+        return locate(
+            binding, buffer, offset + elements * ((binding.locations[buffer].slot == ARENA) is in_arena)
+        )
+
+    def run():
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        monkeypatch.setattr(Binding, "locate", misplaced)
+        with guard_pages():
+            static.Executor("cpu").run(feed={"x": np.ones((3, 3), "float32")}, fetch_list=[(x + 1) @ x])
+
+    (child := multiprocessing.get_context("fork").Process(target=run)).start()
+    child.join()
+    assert child.exitcode in ((-signal.SIGSEGV, -signal.SIGBUS) if elements else (0,))
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_random_graphs(guarded, number):
+    check_graph(random_graph(number), static.Executor("cpu"))
 
 
 @pytest.mark.parametrize("is_fed", [False, True])
@@ -81,9 +88,9 @@ def test_products(check, rows, depth, columns, is_fed):
     check(lambda x, y: oarlock.matmul(x, y, True, True), [depth, rows], [columns, depth], is_fed)
 
 
-def test_the_widest_block_stays_clear_of_the_tables(check, monkeypatch):
+def test_the_widest_block_stays_clear_of_the_tables(check):
     """Three vectors to a tile and four to the epilogue leave no narrower block than twelve."""
-    monkeypatch.setattr(THREADS, "count", 1)
+    oarlock.set_num_threads(1)
     check(lambda x, y: (x @ y / 64).tanh(), [9, 512], [512, 141], is_fed=True)
 
 
@@ -102,3 +109,7 @@ def test_tails(check, columns):
     check(lambda x, y: x * y, [3, columns], [columns])
     check(lambda x, y: (x * y).sum(1), [3, columns], [columns])
     check(lambda x, y: (x * y).max(0), [3, columns], [columns])
+
+
+def test_a_sum_that_is_split_between_threads(check):
+    check(lambda x, y: (x * y).sum(0), [4001, 37], [37])

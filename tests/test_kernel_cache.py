@@ -1,6 +1,8 @@
 """The disk cache saves compiling, and whatever state it is in, results are right."""
 
+import errno
 import os
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ import pytest
 
 from oarlock import static
 from oarlock.kernels.cpu import disk_cache, jit
+from oarlock.kernels.cpu.target import runnable_targets, using_target
 
 
 @pytest.fixture
@@ -56,6 +59,66 @@ def test_a_damaged_entry_is_compiled_again(compiled_by_a_run, tmp_path, damage):
     assert compiled_by_a_run() == 0
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs pipes, links and modes")
+@pytest.mark.parametrize("kind", ["folder", "pipe", "huge", "endless", "dangling", "writable by a group"])
+def test_an_entry_that_is_not_a_file_of_our_own_is_not_read(compiled_by_a_run, tmp_path, kind):
+    compiled_by_a_run()
+    for entry in list((tmp_path / "cache").iterdir()):
+        if kind == "huge":
+            os.truncate(entry, 2**40)
+        elif kind == "writable by a group":
+            entry.chmod(0o664)
+        else:
+            entry.unlink()
+            if kind in ("folder", "pipe"):
+                (os.mkdir if kind == "folder" else os.mkfifo)(entry)
+            else:
+                entry.symlink_to("/dev/zero" if kind == "endless" else "nowhere")
+    assert compiled_by_a_run() == 2
+    assert compiled_by_a_run() == (2 if kind == "folder" else 0)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs owners")
+def test_in_a_groups_folder_only_our_own_entries_count(compiled_by_a_run, monkeypatch, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache").chmod(0o775)
+    compiled_by_a_run()
+    assert compiled_by_a_run() == 0
+    real = os.fstat
+    monkeypatch.setattr(
+        os, "fstat", lambda file: os.stat_result((*real(file)[:4], os.geteuid() + 1, *real(file)[5:]))
+    )
+    assert compiled_by_a_run() == 2
+
+
+def test_a_folder_that_is_deleted_comes_back(compiled_by_a_run, tmp_path):
+    compiled_by_a_run()
+    shutil.rmtree(tmp_path / "cache")
+    assert [compiled_by_a_run(), compiled_by_a_run()] == [2, 0]
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES, errno.ENOSPC])
+@pytest.mark.parametrize("failing", ["open", "replace"])
+def test_a_folder_that_refuses_a_write_is_left_clean(
+    compiled_by_a_run, monkeypatch, tmp_path, failing, number
+):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, failing, refuse)
+        compiled_by_a_run()
+        assert compiled_by_a_run() == 2
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_each_cpu_target_has_entries_of_its_own(compiled_by_a_run):
+    for expected in (True, False):
+        for name in runnable_targets():
+            with using_target(name):
+                assert (compiled_by_a_run() >= 2) is expected
+
+
 @pytest.mark.parametrize("folder", ["", "file/below", "open"])
 def test_without_a_usable_folder_nothing_is_kept(compiled_by_a_run, monkeypatch, tmp_path, folder):
     (tmp_path / "file").touch()
@@ -72,8 +135,10 @@ def test_the_oldest_entries_go_first(monkeypatch, tmp_path):
     for age, name in enumerate("abcde"):
         disk_cache.write(entry := tmp_path / f"{name}.kernel", b"code")
         os.utime(entry, (age, age))
+    (tmp_path / "folder.kernel").mkdir()
+    os.utime(tmp_path / "folder.kernel", (0, 0))
     disk_cache.write(tmp_path / "00.kernel", b"code")
-    assert sorted(each.stem for each in tmp_path.iterdir()) == ["00", "d", "e"]
+    assert sorted(each.stem for each in tmp_path.iterdir()) == ["00", "d", "e", "folder"]
 
 
 SHARING = """
@@ -82,6 +147,15 @@ from oarlock import static
 x = static.data("x", [3, 3])
 assert static.Executor().run(feed={"x": np.ones((3, 3), "float32")}, fetch_list=[(x @ x).sum()]) == [27]
 """
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_a_write_that_stops_halfway_leaves_nothing(tmp_path):
+    limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)){SHARING}"
+    subprocess.run(
+        [sys.executable, "-Bc", limited], env=os.environ | {"OARLOCK_CACHE_DIR": str(tmp_path)}, check=True
+    )
+    assert not list(tmp_path.iterdir())
 
 
 def test_processes_can_fill_one_cache_at_once(tmp_path):

@@ -19,7 +19,6 @@ from test_edge_cases import (
     test_an_index_out_of_range_is_an_error_and_the_next_run_works,  # noqa: F401
     test_logarithms_of_exact_powers_are_whole,  # noqa: F401
 )
-from test_executor import test_a_check_that_comes_after_a_write_still_guards_it  # noqa: F401
 from test_matmul import test_matmul  # noqa: F401
 from test_ops import (  # noqa: F401
     test_gradients_with_unknown_sizes,
@@ -27,6 +26,7 @@ from test_ops import (  # noqa: F401
 )
 from test_random_graphs import check_graph, check_replay
 from test_replay import *  # noqa: F403
+from test_scopes import test_a_check_that_comes_after_a_write_still_guards_it  # noqa: F401
 
 
 def is_telling(row, dtype):

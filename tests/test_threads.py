@@ -1,0 +1,191 @@
+"""Threads share executors, programs and weights, and build programs side by side."""
+
+import queue
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oarlock
+from concurrency import PATIENCE, Counters, in_thread, repeating, together, wait_until
+from oarlock import static
+from oarlock.graph import unique_name
+from oarlock.kernels import turns
+from oarlock.kernels.versions import CHANGES
+from small_programs import counter, start, tensor
+
+
+def test_each_thread_gets_its_own_answers_from_its_first_run_on(executor):
+    """With prepared weights, a loop, a branch and a LoD, and with a new shape in most runs."""
+    x, turns_fed = static.data("x", [None, 6], lod_level=1), static.data("turns", [], "int64")
+    weight = static.create_parameter([6, 5], "float32")
+    pooled = static.nn.sequence_pool(x, "sum") @ weight
+    _, grown = static.nn.while_loop(
+        lambda turn, _: turn < turns_fed,
+        lambda turn, value: [turn + 1, value * 2],
+        [oarlock.zeros([], "int64"), pooled],
+    )
+    result = static.nn.cond(turns_fed > 1, lambda: -grown, lambda: grown)
+    start(executor)
+    program, scope, weights = (
+        static.default_main_program(),
+        static.global_scope(),
+        tensor(weight.name).numpy(),
+    )
+
+    def serve(number):
+        for run in range(12):
+            rows = (
+                np.random.default_rng([number, run]).normal(size=(number + run + 1, 2, 6)).astype("float32")
+            )
+            fed = oarlock.create_lod_tensor(rows.reshape(-1, 6), [[2] * len(rows)])
+            (value,) = executor.run(program, {"x": fed, "turns": number}, [result], scope=scope)
+            expected = rows.sum(1) @ weights * 2**number * (-1 if number > 1 else 1)
+            assert_allclose(value, expected, atol=1e-4)
+
+    together(4, serve)
+
+
+def test_no_two_threads_draw_the_same_numbers(executor):
+    drawn, program, scope = oarlock.rand([5000], "float64"), static.default_main_program(), static.Scope()
+    oarlock.seed(7)
+    in_threads = together(
+        4, lambda _: [executor.run(program, {}, [drawn], scope=scope)[0] for _ in range(20)]
+    )
+    oarlock.seed(7)
+    in_a_row = [executor.run(program, {}, [drawn], scope=scope)[0].tobytes() for _ in range(80)]
+    assert sorted(each.tobytes() for draws in in_threads for each in draws) == sorted(in_a_row)
+
+
+@pytest.mark.parametrize("splits_step", [False, True])
+def test_training_steps_take_turns_and_inference_sees_whole_steps(executor, splits_step):
+    counters = Counters(executor, splits_step)
+    outcomes = together(4, lambda number: [(counters.step, counters.seen)[number % 2]() for _ in range(40)])
+    assert sorted(outcomes[0] + outcomes[2]) == list(range(1, 81))
+    for seen in outcomes[1::2]:
+        assert all(len(values) == 1 for values in seen)
+        assert sorted(seen, key=min) == seen
+    assert counters.seen() == {80}
+
+
+def test_saving_and_loading_take_turns_with_runs(tmp_path):
+    counters = Counters(static.Executor("cpu"))
+    with repeating(counters.step):
+        for _ in range(10):
+            static.save(counters.training, tmp_path / "state")
+            for state in (static.load_program_state(tmp_path / "state"), counters.training.state_dict()):
+                assert len(np.unique(np.hstack([np.array(each) for each in state.values()]))) == 1
+    seen = []
+    with repeating(lambda: seen.append(counters.seen())):
+        for number in range(50):
+            filled = {name: np.full_like(each, number) for name, each in state.items()}
+            static.set_program_state(counters.training, filled)
+    assert {len(each) for each in seen} == {1}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "waits"),
+    [("ra", "ra", False), ("wa", "wb", False), ("wa", "rb", False), ("ra", "wa", True), ("wa", "ra", True)],
+)
+def test_a_run_waits_only_for_one_that_conflicts_with_it(first, second, waits):
+    """Each `r`eads or `w`rites the state `a` or `b`."""
+    claims = [turns.Claim(frozenset(name), frozenset(name * (use == "w"))) for use, name in (first, second)]
+    with turns.turn(claims[0]):
+        later = in_thread(turns.in_turn, claims[1], abs, -1)
+        wait_until(lambda: later.done() or turns.sleepers)
+        assert later.done() is not waits
+    assert later.result(PATIENCE) == 1
+
+
+def test_readers_that_keep_arriving_do_not_starve_a_writer():
+    reading, writing = (turns.Claim(frozenset("a"), frozenset(written)) for written in ("", "a"))
+    order, futures = [], []
+    with turns.turn(reading):
+        for claim in (writing, reading):
+            futures.append(in_thread(turns.in_turn, claim, order.append, claim))
+            wait_until(lambda: len(turns.sleepers) == len(futures))
+    assert [future.result(PATIENCE) for future in futures] == [None, None]
+    assert order == [writing, reading]
+
+
+def test_a_py_func_may_wait_for_a_run_in_another_thread(executor):
+    count, program, scope = counter(), static.default_main_program(), static.global_scope()
+    other, answers, is_waiting = program.clone(), queue.Queue(), threading.Event()
+    answer = program.global_block().create_var(shape=[2])
+    static.py_func(lambda _: is_waiting.set() or answers.get(timeout=PATIENCE), count, answer)
+    start(executor)
+    waiting = in_thread(lambda: executor.run(program, {}, [answer], scope=scope))
+    assert is_waiting.wait(PATIENCE)
+    answers.put(in_thread(lambda: executor.run(other, {}, [count], scope=scope)).result(PATIENCE)[0])
+    assert_array_equal(waiting.result(PATIENCE), [[1, 1]])
+
+
+def test_a_step_between_two_first_preparations_leaves_nothing_stale(monkeypatch):
+    """The first has begun to watch the weights but has yet to say so, when the second and a step come by."""
+    counters, rebound = Counters(static.Executor("cpu")), CHANGES.rebound
+    counters.step()
+
+    def overtaken():
+        monkeypatch.undo()
+        assert counters.seen() == {1}
+        counters.step()
+        assert counters.seen() == {2}
+        rebound()
+
+    monkeypatch.setattr(CHANGES, "rebound", overtaken)
+    assert counters.seen() == {2}
+
+
+def test_programs_are_built_saved_loaded_and_run_in_several_threads_at_once(tmp_path):
+    executor, outer = static.Executor("cpu"), static.default_main_program()
+
+    def work(number):
+        with static.program_guard(static.Program(), static.Program()), static.scope_guard(static.Scope()):
+            y = x = static.data("x", [None, 3])
+            for _ in range(10):
+                y = static.nn.fc(y, 3, weight_attr=oarlock.nn.initializer.Constant(1 / 3)) + number
+            names = [each.name for each in static.default_main_program().all_parameters()]
+            start(executor)
+            static.save_inference_model(tmp_path / str(number), [x], [y], executor)
+        with static.scope_guard(static.Scope()):
+            program, _, fetches = static.load_inference_model(tmp_path / str(number), executor)
+            (value,) = executor.run(program, {"x": np.ones((2, 3), "float32")}, fetches)
+        assert_allclose(value, np.full((2, 3), 1 + 10 * number), rtol=1e-5)
+        return names
+
+    assert len({name for names in together(4, work) for name in names}) == 80
+    assert static.default_main_program() is outer and not outer.global_block().ops
+
+
+def test_a_loop_that_is_traced_again_takes_back_no_name_of_another_thread():
+    with unique_name.guard(shared := unique_name.UniqueNameGenerator()):
+        restore = unique_name.checkpoint()
+        names = [unique_name.generate("fc"), in_thread(shared, "fc").result(PATIENCE)]
+        names += [unique_name.generate(key) for key in ("fc", "conv")]
+        restore()
+        assert names == ["fc_0", "fc_1", "fc_2", "conv_0"]
+        assert [unique_name.generate(key) for key in ("fc", "conv")] == ["fc_2", "conv_0"]
+
+
+EXITING = """
+import threading, numpy as np
+from oarlock import static
+x, executor, is_warm = static.data("x", [300, 300]), static.Executor(), threading.Semaphore(0)
+y, feed = x @ x, {"x": np.ones((300, 300), "float32")}
+def serve():
+    while True:
+        executor.run(feed=feed, fetch_list=[y])
+        is_warm.release()
+for _ in range(3):
+    threading.Thread(target=serve, daemon=True).start()
+for _ in range(30):
+    is_warm.acquire()
+"""
+
+
+def test_a_process_ends_cleanly_while_daemon_threads_are_in_native_code():
+    ended = subprocess.run([sys.executable, "-c", EXITING], capture_output=True, timeout=PATIENCE)
+    assert (ended.returncode, ended.stderr) == (0, b"")
