@@ -125,6 +125,7 @@ class Executor:
         return_numpy: bool = True,
         use_program_cache: bool = False,
         use_prune: bool = False,
+        return_merged: bool = True,
     ) -> list[Any]:
         """Runs what the fetches and the state updates need, and returns one new array for each fetch.
 
@@ -138,9 +139,11 @@ class Executor:
             scope = global_scope()
         elif not isinstance(scope, Scope):
             raise TypeError(f"scope must be a Scope, but it is {type(scope).__name__}")
-        if use_prune:
+        if use_prune or not return_merged:
             raise NotImplementedError(
                 "use_prune is not supported; to skip training, run clone(for_test=True)"
+                if use_prune
+                else "return_merged=False is not supported; there is one place, so one result for each fetch"
             )
         if self.place is not HOST:
             with self._context.activate():
@@ -150,6 +153,8 @@ class Executor:
         if (known := _SHORTCUTS.get((direct, id(scope)))) is not None and Recording.active is None:
             try:
                 if (results := known.latest(feed)) is not None:
+                    return results  # type: ignore[no-any-return]
+                if (bare := _bare_arrays(feed)) and (results := known.latest(bare)) is not None:
                     return results  # type: ignore[no-any-return]
             except MemoryError:
                 pass  # The general way says which op asked for it.
@@ -232,9 +237,19 @@ class Executor:
         """Does nothing: plans belong to their programs, and memory to the place's context."""
 
 
+def _bare_arrays(feed: dict[str, Any]) -> dict[str, Any] | None:
+    """The feed with arrays in place of a loader's tensors, which a shortcut does not take, if it has any."""
+    bare = None
+    for name, value in feed.items():
+        if type(value) is Tensor and not (value.offsets or value.is_state):
+            bare = bare or feed.copy()
+            bare[name] = value.array
+    return bare
+
+
 def _as_feed(feed: Any) -> dict[str, Any]:
-    # A loader gives a feed for each of its places.
-    if isinstance(feed, list | tuple) and len(feed) == 1 and isinstance(feed[0], Mapping):
+    # A loader gives a feed for each of its places. `dict` is tested first, as `Mapping` is slow.
+    if isinstance(feed, (list, tuple)) and len(feed) == 1 and isinstance(feed[0], (dict, Mapping)):
         return dict(feed[0])
     if feed is not None and not isinstance(feed, Mapping):
         raise TypeError(f"feed must be a dict from names to arrays, but it is {type(feed).__name__}")

@@ -12,7 +12,7 @@ from oarlock.graph.program import Block, Operator, Program
 from oarlock.graph.sizes import Size
 from oarlock.graph.variable import Variable
 from oarlock.kernels.context import Array, HostArray
-from oarlock.kernels.lod import Offsets
+from oarlock.kernels.lod import Offsets, require_cover
 from oarlock.kernels.tensor import Tensor
 
 
@@ -120,6 +120,10 @@ def check_feed(variable: Variable, array: Array) -> None:
 def fed_offsets(variable: Variable, value: Any) -> Offsets:
     """The LoD of what is fed, which must have as many levels as the variable declares."""
     offsets = value.offsets if isinstance(value, Tensor) else ()
+    # Sequences of one row each are just a batch, which is how fluid's scripts feed single words.
+    if offsets and not variable.lod_level and all(np.all(np.diff(level) == 1) for level in offsets):
+        require_cover(offsets, tuple(value.shape()), f"feed {variable.name!r}")
+        return ()
     if len(offsets) != variable.lod_level:
         advice = (
             "feed the result of create_lod_tensor(rows, lengths), with a list of lengths for each level"

@@ -79,6 +79,9 @@ class Tensor:
     def shape(self) -> list[int]:
         return list(self._held().shape)
 
+    # Scripts use this private name of Paddle's to zero a metric's counts.
+    _get_dims = shape
+
     @property
     def dtype(self) -> DType:
         dtype: DType = np.dtype(self._held().dtype)
