@@ -199,6 +199,17 @@ def test_adam_resumes_from_paddles_state(tmp_path, executor, through_a_dict):
     np.testing.assert_allclose(held("fc_0.w_0"), WEIGHTS["fc_0.w_0"] - step, rtol=2e-5)
 
 
+def test_an_optimizer_takes_a_dynamic_graph_optimizers_state(tmp_path):
+    linear(adam := oarlock.optimizer.Adam(0.25))
+    state = {f"{name}_moment{n}_0": weight * n for name, weight in WEIGHTS.items() for n in (1, 2)}
+    state |= {f"{name}_beta{n}_pow_acc_0": np.float32([0.5]) for name in WEIGHTS for n in (1, 2)}
+    write(tmp_path / "run.pdopt", state)
+    adam.set_state_dict(oarlock.load(tmp_path / "run.pdopt"))
+    assert adam.get_lr() == 0.25
+    np.testing.assert_array_equal(held("fc_0.b_0_beta2_pow_acc_0"), np.array(0.5), strict=True)
+    np.testing.assert_array_equal(held("fc_0.w_0_moment2_0"), WEIGHTS["fc_0.w_0"] * 2)
+
+
 def test_a_layers_state_dict_fits_a_layer_and_a_program(tmp_path):
     layer, schedule = oarlock.nn.Linear(3, 2), oarlock.optimizer.lr.StepDecay(1.0, 2, 0.5)
     oarlock.optimizer.SGD(schedule).minimize(layer(static.data("x", [None, 3])).sum())

@@ -26,13 +26,13 @@ from oarlock.optimizer.settings import (
 )
 from oarlock.out_of_scope import refusing
 from oarlock.static.backward import Variables, append_backward, block_of
+from oarlock.static.state_dicts import SCHEDULER, copies_for
 from oarlock.tensor.creation import assign
 
 __all__ = ["Optimizer"]
 
 Rate: TypeAlias = float | LRScheduler | Variable
 Clip: TypeAlias = Callable[[Pairs], Pairs] | None
-_SCHEDULER = "LR_Scheduler"
 
 
 class Update(NamedTuple):
@@ -107,25 +107,29 @@ class Optimizer:
         """Copies of this optimizer's state in the current global scope, and its scheduler's state."""
         state: dict[str, Any] = {name: tensor.numpy() for name, tensor in self._tensors().items()}
         if isinstance(self._learning_rate, LRScheduler):
-            state[_SCHEDULER] = self._learning_rate.state_dict()
+            state[SCHEDULER] = self._learning_rate.state_dict()
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The reverse of `state_dict`. A mismatch changes nothing."""
+        """The reverse of `state_dict`, which also takes Paddle's. A mismatch changes nothing."""
         tensors, scheduler = self._tensors(), self._learning_rate
-        expected = {*tensors, *([_SCHEDULER] if isinstance(scheduler, LRScheduler) else [])}
+        # A dynamic-graph optimizer saves no rate.
+        if (rate := self._states.get("learning_rate")) is not None and rate.name not in state_dict:
+            del tensors[rate.name]
+        expected = {*tensors, *([SCHEDULER] if isinstance(scheduler, LRScheduler) else [])}
         if expected != set(state_dict):
             raise ValueError(
                 f"the state does not fit this optimizer: it lacks {sorted(expected - set(state_dict))} and "
                 f"has the unknown {sorted(set(state_dict) - expected)}. Call minimize first, under "
                 "unique_name.guard() if this process has built a model before"
             )
-        arrays = {name: np.array(state_dict[name], tensor.dtype) for name, tensor in tensors.items()}
+        copies = copies_for(self._states.values(), state_dict)
+        arrays = {name: np.asarray(copies[name], tensor.dtype) for name, tensor in tensors.items()}
         for name, array in arrays.items():
             if list(array.shape) != tensors[name].shape():
                 raise ValueError(f"{name!r} must have shape {tensors[name].shape()}, not {list(array.shape)}")
         if isinstance(scheduler, LRScheduler):
-            scheduler.set_state_dict(state_dict[_SCHEDULER])
+            scheduler.set_state_dict(state_dict[SCHEDULER])
         for name, array in arrays.items():
             tensors[name].set(array)
 
