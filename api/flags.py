@@ -1,4 +1,4 @@
-"""Paddle's global flags. One is honoured, some are hints that cannot change a result, and the rest raise."""
+"""Paddle's global flags. Some are honoured, some are hints that change no result, and the rest raise."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from oarlock.arguments import as_sequence
 from oarlock.executor import nan_flag
 from oarlock.graph.errors import suggest
+from oarlock.kernels.gpu import devices
 
 # Each is about something that Oarlock decides for itself, or always does. The values are Paddle's defaults.
 HINTS: Mapping[str, Any] = {
@@ -35,14 +36,14 @@ HINTS: Mapping[str, Any] = {
     "FLAGS_use_pinned_memory": True,
     "FLAGS_use_system_allocator": False,
 }
+# Runs on the CPU give the same bits every time, so these hold wherever there is no GPU.
+DETERMINISM: Mapping[str, Any] = {"FLAGS_cudnn_deterministic": False, "FLAGS_embedding_deterministic": 0}
 # The only value that each of these can have, and what to do instead.
 FIXED: Mapping[str, tuple[Any, str]] = {
     "FLAGS_check_nan_inf_level": (0, "the check always stops at the first value that is not finite"),
-    "FLAGS_cudnn_deterministic": (False, "only runs on the CPU promise the same bits every time"),
-    "FLAGS_embedding_deterministic": (0, "only runs on the CPU promise the same bits every time"),
     "FLAGS_paddle_num_threads": (1, "call oarlock.set_num_threads"),
 }
-_values = {**HINTS, **{name: value for name, (value, _) in FIXED.items()}}
+_values = {**HINTS, **DETERMINISM, **{name: value for name, (value, _) in FIXED.items()}}
 
 
 def _require_known(name: object) -> None:
@@ -61,9 +62,14 @@ def set_flags(flags: Mapping[str, Any]) -> None:
         _require_known(name)
         if name in FIXED and value != FIXED[name][0]:
             raise NotImplementedError(f"{name} can only be {FIXED[name][0]}: {FIXED[name][1]}")
+        if name in DETERMINISM and value and devices.device_count():
+            raise NotImplementedError(
+                f"{name} cannot be set where a GPU is usable: only runs on the CPU promise the same bits "
+                "every time. To stay on it, set the environment variable CUDA_VISIBLE_DEVICES to nothing"
+            )
     if nan_flag.NAME in flags:
         nan_flag.NAN_FLAG.set(nan_flag.as_switch(flags[nan_flag.NAME], nan_flag.NAME))
-    _values.update({name: value for name, value in flags.items() if name in HINTS})
+    _values.update({name: value for name, value in flags.items() if name in _values})
 
 
 def get_flags(flags: str | Sequence[str]) -> dict[str, Any]:

@@ -53,8 +53,10 @@ def _only_in_paddle(owner: str, name: str) -> str | None:
     return f"Paddle has {theirs}.{name}, but Oarlock does not; docs/paddle.md lists what is covered"
 
 
-def _is_importing(frame: FrameType) -> bool:
-    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
+def error_for(asker: FrameType, message: str, module: str) -> Exception:
+    """`from module import name` would put its own words in place of an AttributeError's."""
+    is_importing = asker.f_code.co_code[asker.f_lasti] == dis.opmap["IMPORT_FROM"]
+    return ImportError(message, name=module) if is_importing else AttributeError(message)
 
 
 def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
@@ -69,8 +71,7 @@ def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
         if name.startswith("_") or f"{namespace['__name__']}.{name}" in sys.modules:
             raise AttributeError(message)
         message = _only_in_paddle(path, name) or message + suggest(name, public)
-        # `from module import name` would put its own words in place of an AttributeError's.
-        raise ImportError(message, name=path) if _is_importing(sys._getframe(1)) else AttributeError(message)
+        raise error_for(sys._getframe(1), message, path)
 
     namespace.setdefault("__getattr__", missing)
 

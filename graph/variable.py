@@ -200,6 +200,7 @@ class Parameter(Variable):
         self.optimize_attr = {"learning_rate": 1.0}
         self.regularizer: Any = None
         self.need_clip = True
+        self.do_model_average = True
 
     @property
     def trainable(self) -> bool:

@@ -69,6 +69,17 @@ def _doubled_thrice(f, t):
     )
 
 
+def _switched(f, x):
+    result = f.layers.zeros([1], "float32")
+    with f.layers.Switch() as switch:
+        for limit in (1, 2):
+            with switch.case(x < limit):
+                f.layers.assign(x * limit, result)
+        with switch.default():
+            f.layers.fill_constant([1], "float32", -1, out=result)
+    return result
+
+
 _HITS = (np.argsort(-X)[:, :2] == LABELS).sum()
 _LOGISTIC = np.where(BITS == -1, 0, np.log1p(np.exp(X)) - X * BITS)
 _ERRORS = (X - Y) * POSITIVE
@@ -77,6 +88,13 @@ _NEIGHBOURS = sum(np.pad(IMAGES**2, [(0, 0), (1, 1), (0, 0), (0, 0)])[:, i : i +
 # Functions of one tensor: the arguments after it, and the result for X.
 UNARY = {
     "abs": ((), abs(X)),
+    **{name: ((), getattr(np, name)(X)) for name in ("ceil", "cosh", "floor", "sin", "sinh", "square")},
+    "atan": ((), np.arctan(X)),
+    "cast": (("int32",), X.astype("int32")),
+    "sigmoid": ((), _sigmoid(X)),
+    "softsign": ((), X / (1 + abs(X))),
+    "stanh": ((), 1.7159 * np.tanh(0.67 * X)),
+    "zeros_like": ((), X * 0),
     "brelu": ((-1.0, 2.0), X.clip(-1, 2)),
     "clip": ((-1.0, 0.5), X.clip(-1, 0.5)),
     "clip_by_norm": ((2.0,), X * 2 / np.linalg.norm(X)),
@@ -324,6 +342,75 @@ CASES = {
         lambda f, t: f.nets.sequence_conv_pool(t(ROWS, LENGTHS), 5, 3, _holding(f, WEIGHT[:6])),
         _sigmoid(np.array([(np.array(_window_rows(each, -1, 3)) @ WEIGHT[:6]).max(0) for each in SEQUENCES])),
     ),
+    "sequence steps": (
+        lambda f, t: [f.layers.sequence_first_step(t(ROWS, LENGTHS)),
+                      f.layers.sequence_last_step(t(ROWS, LENGTHS))],
+        [ROWS[[0, 2, 3]], ROWS[[1, 2, 5]]],
+    ),
+    "sequence_mask": (
+        lambda f, t: f.layers.sequence_mask(t(LABELS[:, 0])), (np.arange(3) < LABELS).astype("int64"),
+    ),
+    "inverse sines": (
+        lambda f, t: [f.layers.acos(t(CHANCES)), f.layers.asin(t(CHANCES))],
+        [np.arccos(CHANCES), np.arcsin(CHANCES)],
+    ),
+    "inverses": (
+        lambda f, t: [f.layers.reciprocal(t(POSITIVE)), f.layers.rsqrt(t(POSITIVE))],
+        [1 / POSITIVE, POSITIVE**-0.5],
+    ),
+    "comparisons with ties": (
+        lambda f, t: [compare(t(BITS), t(BITS[::-1].copy())) for compare in (
+            f.layers.equal, f.layers.not_equal, f.layers.less_equal, f.layers.greater_than)],
+        [compare(BITS, BITS[::-1]) for compare in (np.equal, np.not_equal, np.less_equal, np.greater)],
+    ),
+    "logic": (
+        lambda f, t: [combine(t(X > 0), t(Y > 0)) for combine in (
+            f.layers.logical_and, f.layers.logical_or, f.layers.logical_xor)]
+        + [f.layers.logical_not(t(X > 0)), f.layers.reduce_all(t(BITS >= 0), 1)],
+        [(X > 0) & (Y > 0), (X > 0) | (Y > 0), (X > 0) ^ (Y > 0), X <= 0, (BITS >= 0).all(1)],
+    ),
+    "elementwise_floordiv": (
+        lambda f, t: f.layers.elementwise_floordiv(t(abs(SIGNED)), t(SIGNED * 0 + 2)), abs(SIGNED) // 2,
+    ),
+    "linspace": (lambda f, t: f.layers.linspace(1, 2, 5, "float32"), np.linspace(1, 2, 5)),
+    "multiplex": (
+        lambda f, t: f.layers.multiplex([t(X), t(Y)], t(np.int32([[1], [0], [1]]))),
+        np.array([Y[0], X[1], Y[2]]),
+    ),
+    "scatter_nd": (
+        lambda f, t: [f.layers.scatter_nd(t(LABELS // 2), t(Y), [3, 4]),
+                      f.layers.scatter_nd_add(t(X), t(LABELS // 2), t(Y))],
+        [start + np.array([Y[0] + Y[2], Y[1], Y[0] * 0]) for start in (0, X)],
+    ),
+    "shard_index": (lambda f, t: f.layers.shard_index(t(LABELS), 4, 2, 1), np.array([[-1], [1], [-1]])),
+    "maxout": (lambda f, t: f.layers.maxout(t(IMAGES), 2), IMAGES.reshape(2, 2, 2, 5, 6).max(2)),
+    "pixel_shuffle": (
+        lambda f, t: f.layers.pixel_shuffle(t(IMAGES), 2),
+        IMAGES.reshape(2, 2, 2, 5, 6).transpose(0, 3, 1, 4, 2).reshape(2, 1, 10, 12),
+    ),
+    "image_resize keeps the corners": (
+        lambda f, t: f.layers.image_resize(t(IMAGES), [2, 2]), IMAGES[:, :, ::4, ::5],
+    ),
+    "conv2d_transpose": (
+        lambda f, t: f.layers.conv2d_transpose(
+            t(IMAGES), 1, filter_size=2, stride=2, param_attr=_holding(f, np.ones((4, 1, 2, 2)))),
+        IMAGES.sum(1, keepdims=True).repeat(2, 2).repeat(2, 3),
+    ),
+    "group_norm": (
+        lambda f, t: f.layers.group_norm(t(IMAGES), 2),
+        _normalized(IMAGES.reshape(2, 2, -1), 2).reshape(IMAGES.shape),
+    ),
+    "case and switch_case": (
+        lambda f, t: [f.layers.case([(t(_one(False)), lambda: f.layers.ones([1], "int64"))],
+                                    lambda: f.layers.zeros([1], "int64")),
+                      f.layers.switch_case(t(np.int32([3])), {3: lambda: f.layers.ones([1], "int64")},
+                                           lambda: f.layers.zeros([1], "int64"))],
+        [_one(0), _one(1)],
+    ),
+    "Switch": (
+        lambda f, t: [_switched(f, t(_one(x))) for x in (0.5, 1.5, 2.5)], [_one(x) for x in (0.5, 3.0, -1.0)],
+    ),
+    "step counter": (lambda f, t: f.layers.autoincreased_step_counter(begin=3, step=2), _one(4)),
     "sequence_softmax": (
         lambda f, t: f.layers.sequence_softmax(t(ROWS[:, :1], LENGTHS)),
         np.vstack([_softmax(each[:, :1], 0) for each in SEQUENCES]),

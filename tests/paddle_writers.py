@@ -35,7 +35,8 @@ def _write(path, program, weights):
 
 def _proto_attribute(name, value):
     kinds = {int: (0, "int"), float: (1, "float"), str: (2, "string"), list: (3, "ints"), bool: (6, "bool")}
-    kind, field = kinds[type(value)]
+    are_floats = isinstance(value, list) and any(isinstance(each, float) for each in value)
+    kind, field = (4, "floats") if are_floats else kinds[type(value)]
     return {"name": name.encode(), "type": kind, field: value.encode() if kind == 2 else value}
 
 

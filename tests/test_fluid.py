@@ -10,6 +10,7 @@ import pytest
 
 from oarlock import fluid, static
 from oarlock.fluid import initializer, layers, optimizer
+from oarlock.importing.problems import UnsupportedModelError
 
 START, SLOPE = np.array([1.0, -2.0]), np.array([3.0, -4.0])
 PAGE = (Path(__file__).parent.parent / "docs" / "fluid.md").read_text(encoding="utf-8")
@@ -71,6 +72,18 @@ def test_a_clip_that_is_set_pools_norms_and_yields_to_the_optimizers(own, step):
         fluid.clip.set_gradient_clip(fluid.clip.GradientClipByNorm(1.0))
 
 
+def switched_warm_up():
+    with fluid.default_main_program()._lr_schedule_guard():
+        rate = layers.create_global_var([1], 0, "float32", persistable=True)
+        step = layers.learning_rate_scheduler._decay_step_counter()
+        with layers.Switch() as switch:
+            with switch.case(step < 2):
+                layers.assign(step / 2, rate)
+            with switch.default():
+                layers.assign(layers.inverse_time_decay(1.0, 1, 1.0), rate)
+    return rate
+
+
 SCHEDULES = {
     "constant": (lambda: 0.25, lambda n: 0.25),
     "exponential": (lambda: layers.exponential_decay(0.1, 2, 0.5, True), lambda n: 0.1 * 0.5 ** (n // 2)),
@@ -87,6 +100,7 @@ SCHEDULES = {
     "piecewise": (lambda: layers.piecewise_decay([1, 3], [3.0, 2.0, 1.0]), [3, 2, 2, 1, 1, 1].__getitem__),
     "noam": (lambda: layers.noam_decay(64, 4), lambda n: min((n + 1) ** -0.5, (n + 1) / 8) / 8),
     "cosine": (lambda: layers.cosine_decay(2.0, 2, 4), lambda n: math.cos(n // 2 * math.pi / 4) + 1),
+    "by hand": (switched_warm_up, lambda n: n / 2 if n < 2 else 1 / (1 + n)),
     "warm-up": (
         lambda: layers.linear_lr_warmup(layers.inverse_time_decay(1.0, 1, 1.0), 2, 0.0, 1.0),
         lambda n: n / 2 if n < 2 else 1 / (1 + n),
@@ -193,6 +207,51 @@ def test_paddles_own_files_are_read(tmp_path):
     (tmp_path / "w").write_bytes(paddles_record(1, 2, 3))
     with pytest.raises(ValueError, match=r"float32\[3\]"):
         fluid.io.load_params(executor, tmp_path)
+
+
+def test_paddles_model_with_fc_is_read(tmp_path):
+    pytest.importorskip("google.protobuf")
+    from paddle_writers import write_pdmodel
+
+    weight, x = np.float32([[1, 2], [3, 4]]), np.float32([[1, -1]])
+
+    def load(scale_y):
+        attributes = {"x_num_col_dims": 1, "scale_x": 1.0, "scale_y": [scale_y], "scale_out": 1.0}
+        ops = [("mul", {"X": "x", "Y": "w"}, {"Out": "y"}, attributes)]
+        write_pdmodel(tmp_path / "__model__", {"x": ("float32", (-1, 2))}, {"w": weight}, ops, ["y"])
+        return fluid.io.load_inference_model(tmp_path, fluid.Executor(), None, "__model__.pdiparams")
+
+    model, _, fetches = load(1.0)
+    np.testing.assert_array_equal(started().run(model, {"x": x}, fetches), [x @ weight])
+    with pytest.raises(UnsupportedModelError, match="scale_y"):
+        load(2.0)
+
+
+@pytest.mark.parametrize("layer", [layers.conv2d, layers.conv2d_transpose])
+def test_a_convolution_of_one_channel_has_paddles_name(layer):
+    layer(layers.data("x", [1, 4, 4]), 1, filter_size=2, use_cudnn=False)
+    assert fluid.default_main_program().all_parameters()[0].name == f"{layer.__name__}_0.w_0"
+
+
+def test_single_words_may_be_fed_as_sequences(executor):
+    doubled = layers.data("word", [1], dtype="int64") * 2
+    for _ in range(5):
+        words = fluid.create_lod_tensor([[3], [4]], [[1, 1]], fluid.CPUPlace())
+        np.testing.assert_array_equal(executor.run(feed={"word": words}, fetch_list=[doubled]), [[[6], [8]]])
+    for lengths, message in (([2], "has 1 levels of LoD"), ([1], "feed 'word'")):
+        words.set_recursive_sequence_lengths([lengths])
+        with pytest.raises(ValueError, match=message):
+            executor.run(feed={"word": words}, fetch_list=[doubled])
+
+
+def test_the_oldest_idioms():
+    fluid.require_version("1.6.0")
+    total = layers.reduce_sum(x := layers.data("x", [1]))
+    fluid.memory_optimize(fluid.default_main_program(), skip_opt_set=[total.name])
+    reader, executor = fluid.io.PyReader([x], capacity=4), started()
+    reader.decorate_sample_generator(lambda: zip(range(5)), 2, places=fluid.cpu_places(1))
+    sums = [executor.run(feed=each, fetch_list=[total], return_merged=True)[0] for each in reader()]
+    assert sums == [1, 5]
 
 
 def test_a_variables_name_cannot_lead_out_of_the_folder(tmp_path):

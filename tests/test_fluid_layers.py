@@ -52,6 +52,13 @@ def test_random_tensors_follow_the_batch(executor):
     np.testing.assert_allclose([flat.min(), flat.max(), bell.mean(), bell.std()], [-1, 1, 5, 2], atol=0.15)
 
 
+def test_random_tensors_have_fluids_ranges(executor):
+    flat, bell = executor.run(
+        fetch_list=[layers.uniform_random([6000]), layers.gaussian_random([6000], 5, 2)]
+    )
+    np.testing.assert_allclose([flat.min(), flat.max(), bell.mean(), bell.std()], [-1, 1, 5, 2], atol=0.15)
+
+
 def test_layers_write_to_given_variables(executor):
     x, total = fluid.data("x", [None, 4]), layers.create_global_var([1], 1, "float32", persistable=True)
     copy, flag = layers.create_tensor("float32"), layers.fill_constant([1], "bool", False)
@@ -119,7 +126,8 @@ def test_sequences_that_do_not_fit(executor, call, message):
         (lambda x: layers.While, AttributeError, "no fluid.layers.While; instead, use layers.while_loop"),
         (lambda x: layers.dynamic_lstm, AttributeError, "paddle.nn.LSTM"),
         (lambda x: layers.reduce_summ, AttributeError, "did you mean 'reduce_sum'"),
-        (lambda x: fluid.io.PyReader, AttributeError, "from_generator"),
+        (lambda x: fluid.io.multiprocess_reader, AttributeError, "num_workers"),
+        (lambda x: layers.Switch().default(), ValueError, "a case before its default"),
         (lambda x: fluid.optimizer.Ftrl, AttributeError, "use Adagrad"),
         (lambda x: exec("from oarlock.fluid.layers import py_reader"), ImportError, "from_generator"),
     ],

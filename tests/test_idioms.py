@@ -1,11 +1,14 @@
 """What Paddle 2 scripts do around a program: strategies, flags, and reading and writing state."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import oarlock
 from oarlock import flags, static
 from oarlock.executor.nan_flag import NAN_FLAG
+from oarlock.executor.runner import Runner
 
 BAD = {"x": np.float32([-1])}
 
@@ -61,7 +64,10 @@ def parallel(**options):
         (lambda: parallel(loss_name="loss"), ValueError, "no variable named 'loss'"),
         (lambda: oarlock.set_flags({"FLAGS_check_nan": 1}), ValueError, "mean 'FLAGS_check_nan_inf'"),
         (lambda: oarlock.set_flags({"FLAGS_check_nan_inf": "maybe"}), ValueError, "true or false"),
-        (lambda: oarlock.set_flags({"FLAGS_cudnn_deterministic": 1}), NotImplementedError, "same bits"),
+        (lambda: oarlock.set_flags({"FLAGS_paddle_num_threads": 2}), NotImplementedError, "set_num_threads"),
+        (lambda: static.Executor().run(use_prune=True), NotImplementedError, "for_test=True"),
+        (lambda: static.Executor().run(return_merged=False), NotImplementedError, "one place"),
+        (lambda: static.ExponentialMovingAverage(1), ValueError, "below 1"),
         (lambda: oarlock.set_flags("FLAGS_check_nan_inf"), TypeError, "takes a dict"),
         (lambda: oarlock.get_flags("FLAGS_other"), ValueError, "no flag"),
         (lambda: static.Program().state_dict("weights"), ValueError, "mode must be"),
@@ -102,6 +108,65 @@ def test_the_nan_flag_comes_from_the_environment_unless_it_is_set(monkeypatch):
         static.Executor().run(feed=BAD, fetch_list=[y])
     oarlock.set_flags({"FLAGS_check_nan_inf": False})
     assert np.isnan(static.Executor().run(feed=BAD, fetch_list=[y]))
+
+
+def test_determinism_is_promised_only_without_a_gpu(monkeypatch):
+    wanted = {"FLAGS_cudnn_deterministic": True}
+    monkeypatch.setattr(flags.devices, "device_count", lambda: 1)
+    with pytest.raises(NotImplementedError, match="CUDA_VISIBLE_DEVICES"):
+        oarlock.set_flags(wanted)
+    monkeypatch.setattr(flags.devices, "device_count", lambda: 0)
+    oarlock.set_flags(wanted)
+    assert oarlock.get_flags(list(wanted)) == wanted
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_parameters_give_way_to_their_averages(executor, is_scheduled):
+    one, opted_out = oarlock.nn.initializer.Constant(1), oarlock.ParamAttr(do_model_average=False)
+    weight = static.create_parameter([], "float32", default_initializer=one)
+    other = static.create_parameter([], "float32", attr=opted_out, default_initializer=one)
+    oarlock.optimizer.SGD(1.0).minimize(weight + other)
+    count = static.create_global_var([1], 2, "int64", True) if is_scheduled else None
+    averages = static.ExponentialMovingAverage(0.5, count)
+    averages.update()
+    test = {"program": static.default_main_program().clone(for_test=True), "fetch_list": [weight, other]}
+    executor.run(static.default_startup_program())
+    with pytest.raises(RuntimeError, match="no averages yet"), averages.apply(executor):
+        pass
+    for _ in range(4):
+        executor.run()
+    decay = 3 / 12 if is_scheduled else 0.5
+    mean = np.average([0, -1, -2, -3], weights=decay ** np.arange(3, -1, -1))
+    for need_restore, after in ((True, -3), (False, mean)):
+        with averages.apply(executor, need_restore):
+            np.testing.assert_allclose(executor.run(**test), [mean, -3], 1e-6)
+        np.testing.assert_allclose(executor.run(**test), [after, -3], 1e-6)
+    averages.restore(executor)
+    executor.run()
+    assert executor.run(**test) == [-4, -4]
+
+
+def test_tensors_take_the_shortcut_unless_they_need_more(monkeypatch):
+    executor, y = static.Executor(oarlock.CPUPlace()), static.data("x", [None]) * 2
+    (batch,) = oarlock.io.DataLoader([[np.float32(1)], [np.float32(2)]], batch_size=2)
+    run = functools.partial(executor.run, feed=[{"x": batch[0]}], fetch_list=[y])
+    for _ in range(5):
+        run()
+    monkeypatch.setattr(Runner, "run", None)
+    np.testing.assert_array_equal(run(), [[2, 4]])
+    assert batch[0]._get_dims() == [2]
+    batch[0].set_lod([[0, 2]])
+    with pytest.raises(ValueError, match="levels of LoD"):
+        run()
+
+
+def test_a_deprecated_function_is_silent_then_warns_then_raises():
+    silent, warning, removed = (oarlock.utils.deprecated("new", "2.0", level=n)(abs) for n in range(3))
+    assert silent(-1) == 1
+    with pytest.warns(FutureWarning, match=r"abs is deprecated since 2\.0; use new"):
+        assert warning(-1) == 1
+    with pytest.raises(RuntimeError, match="deprecated"):
+        removed(-1)
 
 
 def test_flags_are_set_together_or_not_at_all():

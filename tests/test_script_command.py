@@ -102,6 +102,10 @@ def test_paddles_modules_are_oarlocks_own():
         import importlib.util, pickle, sys
         print(importlib.util.find_spec("paddle") is not None, importlib.util.find_spec("paddle.fft"))
         import paddle, paddle.base, paddle.fluid.layers, paddle.static.nn.control_flow, model, oarlock
+        from paddle.fluid.data_feeder import DataFeeder
+        from paddle.fluid.layers.nn import elementwise_mul, reshape
+        from paddle.fluid.layers.tensor import concat
+        from paddle.io.dataloader.collate import default_collate_fn
         from paddle.framework import ParamAttr, core, in_dynamic_mode
         from paddle.nn.layer import Conv2D, norm
         from paddle.nn.layer.common import Linear

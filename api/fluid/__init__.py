@@ -39,6 +39,7 @@ from oarlock.fluid.param_attr import *
 from oarlock.io.feeder import DataFeeder as DataFeeder
 from oarlock.lod import create_lod_tensor as create_lod_tensor
 from oarlock.static.saving import load as load, save as save
+from oarlock.utils import require_version as require_version
 
 if not TYPE_CHECKING:
     __all__ = exported_by(

@@ -19,6 +19,7 @@ from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.io import DataLoader
+from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
 from oarlock.static import saved_state
 from oarlock.static.readers import MODEL_SUFFIX, PathName
@@ -26,6 +27,7 @@ from oarlock.static.saving import load, load_program_state, save, set_program_st
 
 __all__ = [
     "DataLoader",
+    "PyReader",
     "batch",
     "buffered",
     "cache",

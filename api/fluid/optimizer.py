@@ -12,6 +12,7 @@ from oarlock.graph.variable import Variable
 from oarlock.nn.clip import Pairs
 from oarlock.optimizer.base import Clip, Rate
 from oarlock.optimizer.settings import Decay, checked
+from oarlock.static.averaging import ExponentialMovingAverage
 from oarlock.static.backward import Variables
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "AdamOptimizer",
     "Adamax",
     "AdamaxOptimizer",
+    "ExponentialMovingAverage",
     "Lamb",
     "LambOptimizer",
     "Momentum",

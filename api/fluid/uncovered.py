@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from oarlock.graph.errors import suggest
-from oarlock.missing import _is_importing
+from oarlock.missing import error_for
 
-_LOADER = "loop over fluid.io.DataLoader.from_generator(feed_list), and feed each batch"
 # By module: the names, with spaces between them, and the advice.
 INSTEAD = {
     "layers": {
         "While": "use layers.while_loop",
-        "Switch IfElse": "use layers.case, layers.cond or paddle.where",
+        "IfElse": "use paddle.where",
         "StaticRNN DynamicRNN rnn RNNCell GRUCell LSTMCell lstm_unit gru_unit": (
             "use paddle.nn.RNN with a cell, or layers.while_loop, on a batch from layers.sequence_pad"
         ),
@@ -25,19 +24,19 @@ INSTEAD = {
         "beam_search beam_search_decode dynamic_decode BeamSearchDecoder": (
             "write the search with layers.while_loop and layers.topk"
         ),
-        "py_reader create_py_reader_by_data read_file double_buffer": _LOADER,
+        "py_reader create_py_reader_by_data read_file double_buffer": (
+            "loop over fluid.io.DataLoader.from_generator(feed_list), and feed each batch"
+        ),
         "lod_reset lod_append": "feed the sequences with fluid.create_lod_tensor",
         "nce hsigmoid sampled_softmax_with_cross_entropy": "use layers.softmax_with_cross_entropy",
         "data_norm inplace_abn": "use layers.batch_norm",
     },
-    "io": {"PyReader": _LOADER},
+    "io": {"multiprocess_reader": "use xmap_readers, or paddle.io.DataLoader with num_workers"},
     "optimizer": {
         "DGCMomentumOptimizer LarsMomentum LarsMomentumOptimizer": "use Momentum or Lamb",
         "DecayedAdagrad DecayedAdagradOptimizer": "use RMSProp",
         "Ftrl FtrlOptimizer": "use Adagrad",
-        "ExponentialMovingAverage ModelAverage": (
-            "keep each average in a persistable layers.create_global_var, and update it with layers.assign"
-        ),
+        "ModelAverage": "use ExponentialMovingAverage",
         "RecomputeOptimizer PipelineOptimizer LookaheadOptimizer": "use the inner optimizer by itself",
     },
 }
@@ -56,7 +55,6 @@ def advising(module: str, public: Iterable[str]) -> Callable[[str], NoReturn]:
             if name in advice
             else f"{suggest(name, public)}; docs/fluid.md lists what is covered"
         )
-        # `from module import name` would put its own words in place of an AttributeError's.
-        raise ImportError(message) if _is_importing(sys._getframe(1)) else AttributeError(message)
+        raise error_for(sys._getframe(1), message, f"oarlock.fluid.{module}")
 
     return missing

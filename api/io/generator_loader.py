@@ -30,7 +30,7 @@ class GeneratorLoader:
     ) -> None:
         if not iterable:
             raise NotImplementedError(
-                "from_generator does not support iterable=False; in place of start() and reset(), write "
+                "a loader does not support iterable=False; in place of start() and reset(), write "
                 "`for data in loader(): executor.run(program, feed=data)`"
             )
         self.iterable, self._return_list = iterable, return_list
@@ -76,3 +76,25 @@ class GeneratorLoader:
 
     def __call__(self) -> Iterator[list[Any]]:
         return iter(self)
+
+
+class PyReader(GeneratorLoader):
+    """The loader under its first name."""
+
+    def __init__(
+        self,
+        feed_list: Sequence[Variable] | None = None,
+        capacity: int | None = None,
+        use_double_buffer: bool = True,
+        iterable: bool = True,
+        return_list: bool = False,
+    ) -> None:
+        super().__init__(feed_list, capacity, use_double_buffer, iterable, return_list)
+
+    def decorate_sample_generator(
+        self, sample_generator: Reader, batch_size: int, drop_last: bool = True, places: Any = None
+    ) -> Self:
+        return self.set_sample_generator(sample_generator, batch_size, drop_last, places)
+
+    decorate_sample_list_generator = GeneratorLoader.set_sample_list_generator
+    decorate_batch_generator = GeneratorLoader.set_batch_generator

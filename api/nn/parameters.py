@@ -27,7 +27,7 @@ class ParamAttr:
     learning_rate: float = 1.0
     regularizer: WeightDecayRegularizer | None = None
     trainable: bool = True
-    # It opts out of model averaging, which no optimizer does.
+    # Whether `static.ExponentialMovingAverage` follows it.
     do_model_average: bool = True
     need_clip: bool = True
 
@@ -91,6 +91,7 @@ def new_parameter(
     parameter.trainable = attr.trainable
     parameter.optimize_attr = {"learning_rate": attr.learning_rate}
     parameter.regularizer, parameter.need_clip = attr.regularizer, attr.need_clip
+    parameter.do_model_average = attr.do_model_average
     usual = Constant() if is_bias or meta.dtype not in FLOATS else XavierUniform()
     chosen = attr.initializer or global_initializer(is_bias, meta.dtype) or default_initializer or usual
     declared = _declare(parameter, chosen)

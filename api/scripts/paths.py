@@ -5,14 +5,17 @@ from types import ModuleType
 
 import oarlock
 from oarlock import framework, out_of_scope, static, version
+from oarlock.io.batches import collate
 from oarlock.scripts.stand_ins import StandIn
-from oarlock.static.input_spec import InputSpec
 
 # Paddle's source files, which scripts import from: their folder, the public module that has their names,
 # and the files. Each becomes that public module, unless Oarlock has a file there too.
 _SOURCE_FILES = (
     ("", "", "framework"),
     ("", "fluid", "base"),
+    ("fluid", "fluid", "data_feeder lod_tensor parallel_executor"),
+    ("fluid", "fluid.io", "reader"),
+    ("fluid.layers", "fluid.layers", "control_flow io loss metric_op nn ops tensor"),
     ("framework", "", "framework random"),
     ("io", "io", "dataloader reader"),
     ("io.dataloader", "io", "batch_sampler collate dataset sampler worker"),
@@ -62,9 +65,9 @@ def _add_stand_in(path: str) -> None:
 def add_paddle_paths() -> None:
     """This lasts for the rest of the process."""
     oarlock.__version__ = version.full_version
-    vars(static).update(InputSpec=InputSpec)
     vars(framework).update(Program=static.Program, Block=static.Block, Parameter=static.Parameter)
     vars(framework).update(core=oarlock.fluid.core)
+    vars(oarlock.io).update(default_collate_fn=collate)
     for folder, public, files in _SOURCE_FILES:
         for name in files.split():
             _add_source_file(_module(folder), name, _module(public))

@@ -20,6 +20,7 @@ from oarlock.graph.variable import Parameter as Parameter, Variable as Variable
 from oarlock.metric import accuracy as accuracy
 from oarlock.nn.parameters import create_global_var as create_global_var, create_parameter as create_parameter
 from oarlock.static import nn as nn, values as _values  # noqa: F401 (it gives programs and variables methods)
+from oarlock.static.averaging import *
 from oarlock.static.backward import append_backward as append_backward, gradients as gradients
 from oarlock.static.compiled import *
 from oarlock.static.dumping import dump as dump

@@ -146,6 +146,6 @@ class CompiledProgram(Program):
             source = "the environment variable CPU_NUM asks for" if places is None else "it was given"
             raise NotImplementedError(
                 f"with_data_parallel takes one place, but {source} {count}. {_ONE_PLACE}, and uses all of "
-                "the CPU's cores by itself; feed it the whole batch"
+                "the CPU's cores by itself; ask for one place, and feed it the whole batch"
             )
         return self

@@ -41,11 +41,12 @@ def conv2d(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Variable:
-    images, groups = as_batch(input, 2), 1 if groups is None else groups
+    images = as_batch(input, 2)
     channels = known_channels(images, data_format)
-    shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 2)
-    # Paddle's names, by which checkpoints find the parameters.
+    # Paddle's names, by which checkpoints find the parameters. For them, None is not 1.
     is_depthwise = channels == groups and not use_cudnn
+    groups = 1 if groups is None else groups
+    shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 2)
     owner = name or unique_name.generate("depthwise_conv2d" if is_depthwise else "conv2d")
     weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
     bias = _bias(owner, num_filters, images, bias_attr)
@@ -98,12 +99,13 @@ def conv2d_transpose(
     data_format: str = "NCHW",
 ) -> Variable:
     """Without a `filter_size`, that follows from `output_size`."""
-    images, groups = as_batch(input, 2), 1 if groups is None else groups
+    images = as_batch(input, 2)
     channels = known_channels(images, data_format)
+    is_depthwise = channels == groups == num_filters and not use_cudnn
+    groups = 1 if groups is None else groups
     if filter_size is None:
         filter_size = _fitting_window(images, output_size, padding, stride, dilation, data_format)
     shape = transposed_filter(channels, num_filters, filter_size, groups, 2)
-    is_depthwise = channels == groups == num_filters and not use_cudnn
     owner = name or unique_name.generate("depthwise_conv2d_transpose" if is_depthwise else "conv2d_transpose")
     weight = new_parameter(owner, shape, images.dtype, param_attr)
     bias = _bias(owner, num_filters, images, bias_attr)

@@ -42,6 +42,7 @@ def batch_norm(
     )
     weight, bias = scale_and_shift(*sized, param_attr, bias_attr)
     mean, variance = running_statistics(*sized, moving_mean_name, moving_variance_name)
+    mean.do_model_average = variance.do_model_average = do_model_average_for_mean_and_var
     training = not (is_test or use_global_stats)
     return activate(
         norms.batch_norm(x, mean, variance, weight, bias, training, momentum, epsilon, data_layout), act

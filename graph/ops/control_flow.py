@@ -1,6 +1,7 @@
 """The branch."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from oarlock.graph import builder
@@ -49,6 +50,19 @@ def append_cond(
         return _append_branches(predicate, branches, returned)
     except BaseException:
         branches[0].discard()
+        raise
+
+
+@contextmanager
+def only_if(predicate: Variable) -> Iterator[None]:
+    """The ops made in the `with` block become the one branch of a `cond`, which acts by what it writes."""
+    opened = OpenBlock()
+    try:
+        with opened.tracing():
+            yield
+        _append_branches(predicate, [opened, OpenBlock()], [[], []])
+    except BaseException:
+        opened.discard()
         raise
 
 

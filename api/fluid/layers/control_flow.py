@@ -1,11 +1,13 @@
 """Comparisons, which can write to a variable that exists, and branches and loops."""
 
 from collections.abc import Callable
-from typing import Protocol
+from contextlib import AbstractContextManager
+from typing import Protocol, Self
 
 from oarlock import tensor
 from oarlock.arguments import Tensor
 from oarlock.fluid.layers.conventions import into, ranked
+from oarlock.graph.ops.control_flow import only_if
 from oarlock.graph.variable import Variable
 from oarlock.static.control_flow import case, cond, switch_case, while_loop
 from oarlock.static.effects import Print, py_func
@@ -13,6 +15,7 @@ from oarlock.tensor.creation import on_host
 
 __all__ = [
     "Print",
+    "Switch",
     "case",
     "cond",
     "equal",
@@ -86,3 +89,27 @@ def is_empty(x: Tensor, cond: Variable | None = None) -> Variable:
 
 def increment(x: Variable, value: float = 1.0, in_place: bool = True) -> Variable:
     return tensor.increment(x if in_place else tensor.assign(x), value)
+
+
+class Switch:
+    """Runs the first `with switch.case(condition)` block whose condition holds, else `switch.default()`."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._none_held: Variable | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def case(self, condition: Variable) -> AbstractContextManager[None]:
+        before = self._none_held
+        chosen = condition if before is None else tensor.logical_and(before, condition)
+        self._none_held = tensor.logical_not(chosen) if before is None else tensor.logical_xor(before, chosen)
+        return only_if(chosen)
+
+    def default(self) -> AbstractContextManager[None]:
+        if self._none_held is None:
+            raise ValueError("a Switch needs a case before its default")
+        return only_if(self._none_held)

@@ -134,6 +134,7 @@ class BatchNorm(Layer):
         sized = (self.full_name(), num_channels, self._dtype)
         self.weight, self.bias = scale_and_shift(*sized, param_attr, bias_attr)
         self._mean, self._variance = running_statistics(*sized, moving_mean_name, moving_variance_name)
+        self._mean.do_model_average = self._variance.do_model_average = do_model_average_for_mean_and_var
         stored = True if use_global_stats else False if trainable_statistics else None
         self._options, self._act = (momentum, epsilon, data_layout, stored), act
         self.training = not is_test
