@@ -45,7 +45,7 @@ def train(place, epochs, checkpoint=None):
         print(f"Resuming after epoch {done}", flush=True)
 
     sampler = io.DistributedBatchSampler(train_images, max(BATCH_SIZE // fleet.worker_num(), 1), shuffle=True)
-    title = f"Training on {fleet.worker_num()} ranks"
+    title = f"Training, world size {fleet.worker_num()}"
     progress = trange(done, epochs, desc=title, unit="epoch", disable=not fleet.is_first_worker())
     for epoch in progress:
         sampler.set_epoch(epoch)

@@ -35,6 +35,9 @@ def test_a_healthy_job(ranks, tmp_path):
     check_reports(by_part["reports"], tmp_path)
     check_overlap(by_part["overlap"])
     check_later_weights(by_part["later weights"])
+    for before, after in by_part["branch"]:
+        np.testing.assert_equal((before, after), by_part["branch"][0])
+        assert all((before[name] != after[name]).any() for name in before if "learning_rate" not in name)
     check_resuming(by_part["unbroken"], by_part["all"], by_part["first"])
 
 

@@ -59,10 +59,15 @@ def separate_draws(block: Block) -> None:
     if not writes or writes[-1] < start:
         return
     counter, offset = block.var(RANDOM_STATE), get_rank() * _RANK_STRIDE
-    (common,) = append_op("broadcast", [[counter]], {"source": 0, "label": (RANDOM_STATE,)}).outputs
-    assign(common + offset, counter)
+
+    def first_ranks() -> Variable:
+        return append_op("broadcast", [[counter]], {"source": 0, "label": (RANDOM_STATE,)}).outputs[0]
+
+    assign(first_ranks() + offset, counter)
     block.set_ops([*ops[:start], *block.ops[len(ops) :], *ops[start:]])
-    assign(counter - offset, counter)
+    # In branches and loops, each rank makes a number of draws of its own.
+    may_differ = any(ops[each].blocks for each in writes)
+    assign(first_ranks() if may_differ else counter - offset, counter)
 
 
 def running_statistics(block: Block) -> list[Variable]:

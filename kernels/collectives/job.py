@@ -22,6 +22,7 @@ from oarlock.kernels.context import HostArray
 # How long a rank yields its core to others, but does not sleep, while it waits for them to arrive.
 _SPIN_SECONDS = 0.02
 _NAP_SECONDS = 0.0005
+_PROGRESS_SECONDS = 0.001
 _MOST_AGREED = 1024
 # The columns of a header.
 _DIGEST, _LENGTH, _COUNT = range(3)
@@ -123,7 +124,7 @@ class Job:
         while self._has_work.wait():
             self._has_work.clear()
             while self._under_way:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_PROGRESS_SECONDS)
                 try:
                     for collective in self._under_way.copy():
                         self._is_done(collective)

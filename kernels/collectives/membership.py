@@ -46,7 +46,7 @@ def local_rank() -> int:
 def current_job() -> Job:
     """The first call starts MPI, and returns once all ranks have made theirs."""
     global _job
-    if not _is_the_rank() or (_job is not None and _job.process != os.getpid()):
+    if not (_is_the_rank() if _job is None else _job.process == os.getpid()):
         raise RuntimeError(
             "only the process that the launcher started can talk to other ranks, not its child"
         )

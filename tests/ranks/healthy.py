@@ -147,6 +147,22 @@ def later_weights():
     return found, stored(main.all_parameters())
 
 
+def two_optimizers_and_a_branch():
+    """Only rank 0 takes the branch that draws, and has a gradient for its layer."""
+    x, first, second = static.data("x", [None, 16]), nn.Linear(16, 16), nn.Linear(16, 1)
+    is_first = static.data("is_first", [], "bool")
+    for layer in (first, second):
+        hidden = static.nn.cond(is_first, lambda: nn.functional.dropout(first(x)), lambda: x)
+        trainer = fleet.distributed_optimizer(optimizer.SGD(0.1, parameters=layer.parameters()))
+        trainer.minimize(second(hidden).square().mean())
+    executor = static.Executor(mode="reference")
+    executor.run(static.default_startup_program())
+    state = [each for each in static.default_main_program().list_vars() if each.persistable]
+    before = stored(state)
+    executor.run(feed=share(0) | {"is_first": np.array(fleet.is_first_worker())})
+    return before, stored(state)
+
+
 def resumable(folder, steps, load=None, seed=0):
     """With dropout, batch norm and a schedule. Every rank saves to `all`, and rank 0 also to `first`."""
     with fresh():
@@ -183,6 +199,7 @@ def main(folder):
         "reports": lambda: reports(folder),
         "overlap": overlap,
         "later weights": later_weights,
+        "branch": two_optimizers_and_a_branch,
         "unbroken": lambda: resumable(folder, range(4)),
         "all": lambda: resumable(folder, range(2, 4), "all", seed=7),
         "first": lambda: resumable(folder, range(2, 4), "first", seed=8),

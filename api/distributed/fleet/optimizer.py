@@ -94,9 +94,13 @@ class DistributedOptimizer:
         usual = strategy.fuse_grad_size_in_MB if strategy.fuse_all_reduce_ops else 0
         limits = Limits(usual * _MEBIBYTE, strategy.last_comm_group_size_MB * _MEBIBYTE)
         replication.broadcast_first_values(builder.default_startup_program(), block, devices)
-        with builder.building(role="optimize", name_scope=replication.NAME_SCOPE):
+
+        def before_waiting() -> None:
             replication.separate_draws(block)
-            return append_averages(entries, limits, lambda: replication.compare_weights(block, devices))
+            replication.compare_weights(block, devices)
+
+        with builder.building(role="optimize", name_scope=replication.NAME_SCOPE):
+            return append_averages(entries, limits, before_waiting)
 
 
 def _following_from_averages(block: Block) -> set[str]:

@@ -119,7 +119,7 @@ def save_inference_model(
     mode: int = 0,
 ) -> None:
     """On rank 0, `static.save_inference_model` to `<dirname>/model`. The others neither write nor wait."""
-    refuse("save_inference_model", mode=mode or None)
+    refuse("save_inference_model", mode=mode or None, export_for_deployment=not export_for_deployment)
     if is_first_worker():
         program = static.default_main_program() if main_program is None else main_program
         feeds = [program.global_block().var(name) for name in feeded_var_names]
