@@ -47,6 +47,7 @@ _MAIN_THREAD, _ALLOW_INTERRUPTS = 8 * WORD, 9 * WORD
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
 _SPINS = 4000
+_SPINS_BETWEEN_YIELDS = 128
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
 _PYTHON = (
     "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
@@ -66,7 +67,12 @@ class Header(NamedTuple, Generic[Word]):
     stoppable_words: Word
 
 
-def _pause(function: Function) -> None:
+def _spin(function: Function, spins: Variable) -> None:
+    """One turn of a wait. Another process, or the very thread that is awaited, may need this core."""
+    spins.value += 1
+    if os.name == "posix":
+        with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
+            function.call("sched_yield", [], INT32)
     machine = platform.machine().lower()
     if machine in ("x86_64", "amd64"):
         function.call("llvm.x86.sse2.pause", [])
@@ -138,8 +144,7 @@ def _write_worker(module: Module) -> None:
                     function.exchange(mailbox + _STATE, _IDLE)
                 spins.value = function.word(0)
             else:
-                _pause(function)
-                spins.value += 1
+                _spin(function, spins)
         with function.when(spins.value > _SPINS):
             # An offer that slips in just before this is taken back by the caller, and the next one wakes us.
             function.exchange(mailbox + _ASLEEP, 1)
@@ -178,11 +183,7 @@ def _share_tasks(
         spins = Variable(function.word(0))
         with function.forever() as leave:
             leave.when(function.atomic_load(mailboxes + worker * _MAILBOX + _STATE).equals(_IDLE))
-            _pause(function)
-            spins.value += 1
-            if os.name == "posix":  # The worker may be waiting for this very core.
-                with function.when(spins.value > _SPINS):
-                    function.call("sched_yield", [], INT32)
+            _spin(function, spins)
 
 
 def _write_run(module: Module) -> None:

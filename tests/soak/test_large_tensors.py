@@ -1,4 +1,4 @@
-"""Tensors of more than 2^31 elements. Inputs are untouched pages of zeros, with marks beyond each 32-bit limit."""
+"""Tensors of more than 2^31 elements: untouched pages of zeros, with marks beyond the 32-bit limits."""
 
 import numpy as np
 import pytest
