@@ -342,6 +342,11 @@ CASES = {
         lambda f, t: f.nets.sequence_conv_pool(t(ROWS, LENGTHS), 5, 3, _holding(f, WEIGHT[:6])),
         _sigmoid(np.array([(np.array(_window_rows(each, -1, 3)) @ WEIGHT[:6]).max(0) for each in SEQUENCES])),
     ),
+    "joining sizes": (
+        lambda f, t: [join([f.layers.shape(t(X))[i] for i in (1, 0)])
+                      for join in (f.layers.concat, f.layers.stack)],
+        [np.int32([4, 3]), np.int32([[4], [3]])],
+    ),
     "sequence steps": (
         lambda f, t: [f.layers.sequence_first_step(t(ROWS, LENGTHS)),
                       f.layers.sequence_last_step(t(ROWS, LENGTHS))],

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from oarlock import fluid, static
+from oarlock import fluid, inference, static
 from oarlock.fluid import initializer, layers, optimizer
 from oarlock.importing.problems import UnsupportedModelError
 
@@ -209,6 +209,30 @@ def test_paddles_own_files_are_read(tmp_path):
         fluid.io.load_params(executor, tmp_path)
 
 
+@pytest.mark.parametrize("is_paddles", [False, True])
+def test_a_folder_of_variables_is_a_checkpoint(tmp_path, is_paddles):
+    weight, loss = linear_loss()
+    optimizer.SGD(0.1).minimize(loss)
+    executor, program = started(), fluid.default_main_program()
+    weight.set_value(np.float32([5, 6]))
+    fluid.io.save_persistables(executor, tmp_path)
+    (tmp_path / "notes.txt").write_text("no tensor")
+    if is_paddles:
+        (tmp_path / "w").write_bytes(paddles_record(5, 6))
+        (tmp_path / "learning_rate_0").write_bytes(paddles_record(0.1))
+    state = fluid.load_program_state(f"{tmp_path}/")
+    assert sorted(state) == ["learning_rate_0", "w"]
+    for load in (lambda: fluid.load(program, tmp_path), lambda: fluid.set_program_state(program, state)):
+        started()
+        load()
+        np.testing.assert_array_equal(weight.get_value(), [5, 6])
+    fluid.io.save_persistables(executor, tmp_path, filename="all")
+    if is_paddles:
+        (tmp_path / "all").write_bytes(paddles_record(0.5) + paddles_record(7, 8))
+    with pytest.raises(ValueError, match="not the file of one variable"):
+        fluid.load(program, tmp_path)
+
+
 def test_paddles_model_with_fc_is_read(tmp_path):
     pytest.importorskip("google.protobuf")
     from paddle_writers import write_pdmodel
@@ -223,6 +247,9 @@ def test_paddles_model_with_fc_is_read(tmp_path):
 
     model, _, fetches = load(1.0)
     np.testing.assert_array_equal(started().run(model, {"x": x}, fetches), [x @ weight])
+    (tmp_path / "__model__.pdiparams").rename(tmp_path / "w")
+    predictor = inference.create_predictor(inference.Config(tmp_path))
+    np.testing.assert_array_equal(predictor.run([x])[0], x @ weight)
     with pytest.raises(UnsupportedModelError, match="scale_y"):
         load(2.0)
 

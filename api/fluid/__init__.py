@@ -38,7 +38,12 @@ from oarlock.fluid.input import *
 from oarlock.fluid.param_attr import *
 from oarlock.io.feeder import DataFeeder as DataFeeder
 from oarlock.lod import create_lod_tensor as create_lod_tensor
-from oarlock.static.saving import load as load, save as save
+from oarlock.static.saving import (
+    load as load,
+    load_program_state as load_program_state,
+    save as save,
+    set_program_state as set_program_state,
+)
 from oarlock.utils import require_version as require_version
 
 if not TYPE_CHECKING:

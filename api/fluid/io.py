@@ -11,7 +11,6 @@ from oarlock.arguments import Array, as_sequence, refuse
 from oarlock.executor.executor import Executor
 from oarlock.executor.requests import fed_variable, fetched_variables
 from oarlock.executor.scope import global_scope
-from oarlock.fluid import variable_files
 from oarlock.fluid.uncovered import advising
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing
@@ -21,7 +20,7 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.io import DataLoader
 from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
-from oarlock.static import saved_state
+from oarlock.static import saved_state, variable_files
 from oarlock.static.readers import MODEL_SUFFIX, PathName
 from oarlock.static.saving import load, load_program_state, save, set_program_state
 
@@ -56,7 +55,6 @@ __all__ = [
 ]
 __getattr__ = advising("io", __all__)
 
-_MODEL_NAME = "__model__"
 Predicate = Callable[[Variable], bool]
 
 
@@ -188,7 +186,7 @@ def save_inference_model(
     block = _main(main_program).global_block()
     feeds = [fed_variable(block, name) for name in as_sequence(feeded_var_names)]
     fetches = fetched_variables(block, target_vars)
-    path = Path(dirname, model_filename or _MODEL_NAME)
+    path = Path(dirname, model_filename or variable_files.MODEL_NAME)
     static.save_inference_model(path, feeds, fetches, executor, program=block.program)
     return [each.name for each in fetches]
 
@@ -202,7 +200,7 @@ def load_inference_model(
 ) -> list[Any]:
     """[program, feed names, fetch variables] of a model that was saved in `dirname`, here or by Paddle."""
     refuse("load_inference_model", "there are no parameter servers", pserver_endpoints=pserver_endpoints)
-    path = Path(dirname, model_filename or _MODEL_NAME)
+    path = Path(dirname, model_filename or variable_files.MODEL_NAME)
     if (own := path.with_name(path.name.removesuffix(MODEL_SUFFIX) + MODEL_SUFFIX)).is_file():
         return static.load_inference_model(own, executor)
     if not path.is_file():

@@ -38,6 +38,13 @@ def read_parameters(path: Path, weights: Sequence[Source]) -> dict[str, Array]:
     return arrays
 
 
+def read_variable(path: Path) -> Array | None:
+    """The tensor of a file that has one, whatever its type, or None if more follows it."""
+    with path.open("rb") as file, blaming(path.name):
+        array = (reader := _Reader(file)).tensor(None)
+    return None if reader.left else array
+
+
 class _Reader:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.left = file, os.fstat(file.fileno()).st_size
@@ -51,13 +58,14 @@ class _Reader:
     def _number(self, width: int) -> int:
         return int.from_bytes(self._bytes(width).tobytes(), "little")
 
-    def tensor(self, expected: Declared) -> Array:
+    def tensor(self, expected: Declared | None) -> Array:
         version, lod_levels, second_version = self._number(4), self._number(8), self._number(4)
         if version or lod_levels or second_version:
             raise ValueError(
                 "it does not start as a plain tensor does, so the file is damaged or not Paddle's"
             )
         found = tensor_type(parse("Tensor", self._bytes(self._number(4)).tobytes()))
+        expected = expected or found
         fits = len(found.shape) == len(expected.shape) and all(
             size >= 0 and wanted in (size, -1)
             for size, wanted in zip(found.shape, expected.shape, strict=True)

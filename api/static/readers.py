@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.graph.files.container import Contents, read_file, refusing
+from oarlock.graph.files.container import Contents, is_container, read_file, refusing
 from oarlock.graph.files.from_json import Model, program_from_json
 from oarlock.graph.files.values import decode, expect, named_tensor
+from oarlock.static import variable_files
 
 MODEL_SUFFIX, CHECKPOINT_SUFFIX = ".oarlock", ".oarlock-state"
 PARAMETERS_SUFFIX, WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX = ".pdiparams", ".pdparams", ".pdopt"
@@ -66,6 +67,8 @@ def _only_model(folder: Path) -> Path:
         for file in files
         if file.suffix != ".json" or (file.with_suffix(".pdmodel") not in files and _is_paddles_json(file))
     ]
+    if not models and (fluids := folder / variable_files.MODEL_NAME).is_file():
+        return fluids
     if not models:
         raise FileNotFoundError(f"the folder {folder} holds no model ({', '.join(MODEL_SUFFIXES)})")
     if len(models) > 1:
@@ -117,10 +120,7 @@ def read_own_model(path: Path) -> tuple[Model, State]:
 
 def read_object(path: Path) -> Any:
     """What `oarlock.save` or Paddle wrote. Scripts give both the same names, so the contents decide."""
-    with path.open("rb") as file:
-        # Ours starts with the length of its header, in eight bytes, and then that header.
-        is_ours = file.read(9)[4:] == b"\0\0\0\0{"
-    if not is_ours:
+    if not is_container(path):
         from oarlock.paddle_files.checkpoints import read_checkpoint
 
         with refusing(path):
@@ -143,6 +143,8 @@ def _writable(value: Any) -> Any:
 
 def read_state_dict(path: Path) -> dict[str, Any]:
     """A .pdparams together with the .pdopt beside it, if there is one. Any other file stands alone."""
+    if path.is_dir():
+        return variable_files.read_folder(path)
     files, merged = [path], dict[str, Any]()
     if path.suffix == WEIGHTS_SUFFIX and path.with_suffix(OPTIMIZER_SUFFIX).is_file():
         files.append(path.with_suffix(OPTIMIZER_SUFFIX))
@@ -168,8 +170,9 @@ def later_saved(own: Path, paddles: Path) -> Path | None:
 
 
 def find_state(given: PathName) -> Path:
-    """The checkpoint that a prefix or a file's name stands for, or else the model of ours."""
-    path = with_suffix(given, "")
+    """The checkpoint that a prefix or a file's name stands for, else our model or a folder of variables."""
+    is_folder = isinstance(given, str | os.PathLike) and any(variable_files.files_in(Path(given)))
+    path = with_suffix(os.path.abspath(given) if is_folder else given, "")
     if is_own(path) and path.is_file():
         return path
     # As in Paddle, the name of any file that its `static.save` writes stands for the prefix.
@@ -180,7 +183,7 @@ def find_state(given: PathName) -> Path:
         return found
     if model.is_file():
         return model
-    if path.suffix == OPTIMIZER_SUFFIX and path.is_file():
+    if is_folder or (path.suffix == OPTIMIZER_SUFFIX and path.is_file()):
         return path
     hint = "; the path is a folder, so add the name that was saved in it" if path.is_dir() else ""
     raise FileNotFoundError(f"there is no file {own}, nor {paddles.name}{hint}")

@@ -21,7 +21,7 @@ from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import free_name
 from oarlock.kernels.interrupts import uninterrupted
-from oarlock.static import readers, saved_state, state_dicts
+from oarlock.static import readers, saved_state, state_dicts, variable_files
 from oarlock.static.readers import PathName
 
 __all__ = [
@@ -98,7 +98,8 @@ def load(
 ) -> None:
     """Gives `program` its saved state, or raises and changes nothing. The file may hold more than it needs.
 
-    With a `var_list`, only those variables are loaded. The file is ours, or Paddle's .pdparams and .pdopt.
+    With a `var_list`, only those variables are loaded. The path is our file, Paddle's .pdparams and .pdopt,
+    or a folder with a file for each variable.
     """
     _require(program, Program, "program")
     _require_executor(executor)
@@ -236,6 +237,8 @@ def load_inference_model(
     if parameters_name is not None:
         folder = path.parent if model_name is None else path_prefix
         parameters = readers.find_named(folder, parameters_name, [readers.PARAMETERS_SUFFIX])
+    elif path.name == variable_files.MODEL_NAME and not parameters.is_file():
+        return variable_files.import_paddles_model(path, None)
     return import_model(path, parameters, global_scope())
 
 

@@ -69,6 +69,12 @@ def refusing(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot load {path}: {reason}") from error
 
 
+def is_container(path: Path) -> bool:
+    """By its start, which is the length of its header, in eight bytes, and then that header."""
+    with path.open("rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+
+
 def read_file(path: Path) -> Contents:
     """The arrays are new, and belong to the caller."""
     import safetensors

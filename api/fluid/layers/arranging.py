@@ -10,7 +10,7 @@ from oarlock.fluid.layers.conventions import as_matrix, ranked
 from oarlock.graph.builder import size_of
 from oarlock.graph.dtypes import INT32
 from oarlock.graph.variable import Variable
-from oarlock.tensor import flip as reverse, multiplex, scatter_nd, shard_index, slice, stack, transpose
+from oarlock.tensor import flip as reverse, multiplex, scatter_nd, shard_index, slice, transpose
 from oarlock.tensor.arranging import pad_axes
 
 __all__ = [
@@ -81,7 +81,16 @@ def unsqueeze(input: Tensor, axes: Axes, name: str | None = None) -> Variable:
 
 
 def concat(input: Sequence[Tensor], axis: Size = 0, name: str | None = None) -> Variable:
-    return tensor.concat([input] if isinstance(input, Variable) else input, axis)
+    return tensor.concat(_members(input), axis)
+
+
+def stack(x: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Variable:
+    return tensor.stack(_members(x), axis)
+
+
+def _members(given: Sequence[Tensor]) -> list[Variable]:
+    """Indexing a vector, as in `shape(x)[0]`, gives no axis here and one in fluid."""
+    return [ranked(as_variable(each)) for each in ([given] if isinstance(given, Variable) else given)]
 
 
 def split(input: Tensor, num_or_sections: Any, dim: Size = -1, name: str | None = None) -> list[Variable]:

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,16 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
 from oarlock.graph.dtypes import FLOAT64
-from oarlock.graph.files.container import read_file, refusing, write_file
+from oarlock.graph.files.container import is_container, read_file, refusing, write_file
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.variable import Variable
 from oarlock.importing.problems import blaming
 
 # Paddle's files start with a version of 0, and ours with the length of their header.
 _PADDLES_START = bytes(4)
+MODEL_NAME = "__model__"
+# Files in the same two formats that are not one variable's.
+_OTHER_SUFFIXES = (".oarlock", ".oarlock-state", ".pdiparams", ".pdparams", ".pdopt")
 
 
 def file_of(folder: Path, name: str) -> Path:
@@ -32,13 +35,45 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     write_file(path, {"state": list(arrays)}, dict(arrays))
 
 
+def _is_paddles(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_PADDLES_START)) == _PADDLES_START
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        is_candidate = path.is_file() and path.suffix not in _OTHER_SUFFIXES and path.name[0] != "."
+        if is_candidate and (_is_paddles(path) or is_container(path)):
+            yield path
+
+
+def read_folder(folder: Path) -> dict[str, Array]:
+    """Each variable that has a file there, by that file's name."""
+    arrays = {}
+    for path in sorted(files_in(folder)):
+        name = path.relative_to(folder).as_posix()
+        if _is_paddles(path):
+            from oarlock.paddle_files.parameters import read_variable
+
+            with refusing(path):
+                array = read_variable(path)
+        else:
+            array = read_file(path).tensors.get(name)
+        if array is None:
+            raise ValueError(
+                f"cannot load {path}: it is not the file of one variable of that name. If it holds them all, "
+                "pass it as the filename of fluid.io.load_params or load_persistables"
+            )
+        arrays[name] = array
+    return arrays
+
+
 def read_arrays(path: Path, variables: Sequence[Variable]) -> Mapping[str, Array]:
     """Paddle's file has no names, so it must hold exactly these variables."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
-    with path.open("rb") as file:
-        if file.read(len(_PADDLES_START)) != _PADDLES_START:
-            return read_file(path).tensors
+    if not _is_paddles(path):
+        return read_file(path).tensors
     with refusing(path):
         return _read_paddles(path, [each for each in variables if each.name != RANDOM_STATE])
 
