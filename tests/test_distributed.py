@@ -127,7 +127,8 @@ FAULTS = {
     "exit": ["this rank gives up", "rank 1 has exited while rank 0 waits for it in all_reduce_start"],
     "fewer steps": ["rank 1 has exited", "it took fewer steps"],
     "SIGINT": ["KeyboardInterrupt", "Rank 1 of 2 ends the job"],
-    "SIGKILL": ["BAD TERMINATION"],
+    # The launcher interrupts the other rank, which must not be deaf to that while it waits.
+    "SIGKILL": ["Rank 0 of 2 ends the job"],
 }
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
+# A background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 fault = sys.argv[1] if paddle.distributed.get_rank() == 1 else None
 if fault == "before joining":
     raise FileNotFoundError("this rank has no data")
@@ -30,7 +32,6 @@ for step in range(4):
     if now == "out of turn":
         fleet.barrier_worker()
     if now in ("SIGKILL", "SIGINT"):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         os.kill(os.getpid(), getattr(signal, now))
     executor.run(feed={"ids": np.array([1, 99 if now == "bad index" else 2])})
 else:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,28 +21,21 @@ def environment(**more):
 
 def launch(ranks, *arguments):
     """Runs Python with `arguments` on each rank. The launcher itself kills a job that hangs."""
-    mpiexec = shutil.which("mpiexec.hydra", path=Path(sys.executable).parent)
+    # Unlike MPICH's usual launcher, this one listens on no port.
+    mpiexec = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)
     if mpiexec is None:
         pytest.skip("this needs the mpich wheel, which is in the test extra")
-    command = [
-        mpiexec,
-        "-launcher",
-        "fork",
-        "-hosts",
-        "127.0.0.1",
-        "-localhost",
-        "127.0.0.1",
-        "-n",
-        str(ranks),
-    ]
-    job = subprocess.run(
-        [*command, sys.executable, *map(str, arguments)],
-        env=environment(MPIEXEC_TIMEOUT=str(TIMEOUT_SECONDS), UCX_TLS="self,sm", FI_PROVIDER="shm"),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=TIMEOUT_SECONDS + 30,
-    )
-    assert "timed out" not in job.stdout.lower(), job.stdout
-    return job
+    with tempfile.NamedTemporaryFile() as log:
+        # The launcher drops output when it ends a job, so the ranks write to a file.
+        redirected = ["/bin/sh", "-c", 'exec "$@" >>"$0" 2>&1', log.name, sys.executable]
+        job = subprocess.run(
+            [mpiexec, "-n", str(ranks), *redirected, *map(str, arguments)],
+            env=environment(MPIEXEC_TIMEOUT=str(TIMEOUT_SECONDS), UCX_TLS="self,sm", FI_PROVIDER="shm"),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=TIMEOUT_SECONDS + 30,
+        )
+        output = log.read().decode(errors="replace")
+    assert b"Timeout" not in job.stdout, f"the job hung:\n{output}"
+    return subprocess.CompletedProcess(job.args, job.returncode, output)
