@@ -26,7 +26,7 @@ test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
 test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
 	$(PYTEST) tests/cuda_offline $(ARGS)
 
-# Takes minutes and 8 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
+# Takes minutes and 10 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
 soak: $(VENV)/.with-test
 	$(BIN)/pytest tests/soak $(ARGS)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from oarlock.graph.locks import at_fork
+
 _SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, name)]
 
 
@@ -16,7 +18,7 @@ class uninterrupted:
     def __enter__(self) -> None:
         self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
         self._arrived: dict[int, FrameType | None] = {}
-        self._is_over = False
+        self._is_over, self._thread = False, threading.get_ident()
         if threading.current_thread() is not threading.main_thread():
             return
         try:
@@ -60,3 +62,14 @@ def allow_interrupts() -> None:
     if _holds and threading.current_thread() is threading.main_thread():
         for hold in _holds[::-1]:
             hold.deliver()
+
+
+def _end_in_child() -> None:
+    """If another thread has forked, the one that would have ended the holds is gone."""
+    for hold in _holds[::-1]:
+        hold._arrived.clear()
+        if hold._thread != threading.get_ident():
+            hold.__exit__()
+
+
+at_fork(after_in_child=_end_in_child)

@@ -5,6 +5,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ from oarlock.graph import sizes, unique_name
 from oarlock.graph.collector import collector_paused
 from oarlock.graph.locks import FORK_LOCK
 from oarlock.kernels.cpu import arenas, jit
+from oarlock.kernels.interrupts import uninterrupted
 from oarlock.nn.initializer import Constant
 
 pytestmark = [
@@ -103,6 +105,12 @@ def test_a_child_has_whole_steps_while_other_threads_train_and_compile(thread_se
 
     with repeating(counters.step), repeating(compile_anew):
         assert [in_child(child) for _ in range(5)] == [([1, 2, 3, 4], 32)] * 5
+
+
+def test_a_child_of_another_thread_holds_back_no_signal():
+    handler = signal.getsignal(signal.SIGINT)
+    with uninterrupted():
+        assert in_thread(in_child, lambda: signal.getsignal(signal.SIGINT) is handler).result(PATIENCE)
 
 
 def test_a_pool_of_forked_workers():

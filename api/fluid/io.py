@@ -107,14 +107,15 @@ def save_vars(
 ) -> None:
     """Writes `vars`, or the state that `predicate` picks, to a file each or all to `filename`."""
     variables, required = _chosen(executor, _main(main_program), vars, predicate)
-    arrays = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
-    if any(each.name == RANDOM_STATE for each in variables):
-        arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
-    if filename is not None:
-        variable_files.write_arrays(Path(dirname, filename), arrays)
-        return
-    for name, path in {name: variable_files.file_of(Path(dirname), name) for name in arrays}.items():
-        variable_files.write_arrays(path, {name: arrays[name]})
+    with saved_state.at_rest(variables):
+        arrays = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
+        if any(each.name == RANDOM_STATE for each in variables):
+            arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
+        if filename is not None:
+            variable_files.write_arrays(Path(dirname, filename), arrays)
+            return
+        for name, path in {name: variable_files.file_of(Path(dirname), name) for name in arrays}.items():
+            variable_files.write_arrays(path, {name: arrays[name]})
 
 
 def load_vars(
