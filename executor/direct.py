@@ -80,12 +80,14 @@ class DirectRun:
             places = {number: position for position, number in enumerate(bound.passed)}
             examples = [(feed, places.get(number, -1)) for number, feed in enumerate(feeds)]
             shortcut = bound.executable.shortcut([*inputs, *prepared], examples)  # type: ignore[attr-defined]
-            if snapshot.updated:
+            if snapshot.watched:
                 shortcut = _marking(shortcut, snapshot)
             if prepared or self._order != sorted(self._order):
                 shortcut = self._attended(shortcut, snapshot, versions)
             if self._state:
-                shortcut = bound.executable.taking_turns(shortcut, snapshot.claim, before)  # type: ignore[attr-defined]
+                taking_turns = bound.executable.taking_turns  # type: ignore[attr-defined]
+                # A signal handler may run a program that begins to watch the weights in the middle of a step.
+                shortcut = taking_turns(shortcut, snapshot.claim, before, snapshot.mark_updated)
             remember(known.made, shapes, shortcut, _MOST_SHAPES)
         known.latest = shortcut
         CHANGES.keep(key, known, before)

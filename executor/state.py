@@ -34,7 +34,7 @@ class Snapshot:
         self._fixed_arrays = [tensor.array for tensor in fixed]
         self.arrays: list[Array] = [tensor.array for tensor in tensors]
         self.updated, self._taken_at = updated, CHANGES.last_rebinding
-        self._watched = [tensor for tensor in updated if tensor.is_watched]
+        self.watched = [tensor for tensor in updated if tensor.is_watched]
 
     def versions(self) -> object:
         """Equal from run to run as long as no fixed value can have changed."""
@@ -50,7 +50,7 @@ class Snapshot:
 
     def mark_updated(self) -> None:
         # Another thread may have begun to watch any of them while the run was under way.
-        if tensors := self._watched if CHANGES.last_rebinding == self._taken_at else self.updated:
+        if tensors := self.watched if CHANGES.last_rebinding == self._taken_at else self.updated:
             number = CHANGES.next_number()
             for tensor in tensors:
                 tensor.version = number

@@ -57,24 +57,26 @@ def make_shortcut(
     return shortcut
 
 
-def taking_turns(shortcut: Shortcut, claim: turns.Claim, as_of: int) -> Shortcut:
-    """The shortcut in its turn, unless a rebinding after number `as_of` has replaced arrays that it holds."""
+def taking_turns(
+    shortcut: Shortcut, claim: turns.Claim, as_of: int, overtaken: Callable[[], None]
+) -> Shortcut:
+    """The shortcut in its turn, unless a rebinding after number `as_of` has replaced arrays that it holds.
+
+    If there is a rebinding while it runs, `overtaken` is called before the turn ends.
+    """
 
     def if_current(feed: dict[str, Any]) -> list[HostArray] | None:
-        return shortcut(feed) if CHANGES.last_rebinding == as_of else None
+        if CHANGES.last_rebinding != as_of:
+            return None
+        try:
+            return shortcut(feed)
+        finally:
+            if CHANGES.last_rebinding != as_of:
+                overtaken()
 
     in_python = functools.partial(turns.in_turn, claim, if_current)
-    objects = [
-        shortcut,
-        in_python,
-        claim,
-        turns.queue,
-        turns.sleepers,
-        turns.wake,
-        CHANGES,
-        "last_rebinding",
-        as_of,
-    ]
+    objects: list[object] = [shortcut, in_python, overtaken, claim, as_of]
+    objects += [turns.queue, turns.sleepers, turns.wake, CHANGES, "last_rebinding"]
     alone: Shortcut = _builtins()[1].bound_to(objects, [])
     return alone
 
@@ -95,30 +97,38 @@ def _write_module() -> Module:
 
 def _write_turn(function: Function) -> None:
     """What `turns.in_turn` does when no other run is under way, in a tenth of the time."""
-    feed = function.parameters[1]
-    shortcut, in_python, claim, queue, sleepers, wake, changes, attribute, as_of = bound_words(function).take(
-        9
-    )
-    latest = function.call("PyObject_GetAttr", [changes, attribute], INT64)
-    function.call("Py_DecRef", [latest])
-    with function.when(~latest.equals(as_of) | (function.call("PyDict_Size", [queue], INT64) > 0)):
+    feed, words = function.parameters[1], bound_words(function)
+    shortcut, in_python, overtaken, claim, as_of = words.take(5)
+    queue, sleepers, wake, changes, attribute = words.take(5)
+    results = Variable(function.word(0))
+
+    def is_stale() -> Value:
+        latest = function.call("PyObject_GetAttr", [changes, attribute], INT64)
+        function.call("Py_DecRef", [latest])
+        return ~latest.equals(as_of)
+
+    def call_if(condition: Callable[[], Value], callee: Value) -> None:
+        """Python cannot be called with an exception set, and a run that raises has changed no state."""
+        with function.when(~results.value.equals(0)), function.when(condition()):
+            returned = function.call("PyObject_CallNoArgs", [callee], INT64)
+            function.call("Py_DecRef", [returned.equals(0).choose(results.value, returned)])
+            results.value = returned.equals(0).choose(0, results.value)
+
+    with function.when(is_stale() | (function.call("PyDict_Size", [queue], INT64) > 0)):
         function.finish(function.call("PyObject_CallOneArg", [in_python, feed], INT64))
     thread = function.call(
         "PyLong_FromUnsignedLongLong", [function.call("PyThread_get_thread_ident", [], INT64)], INT64
     )
-    results = Variable(function.word(0))
     with (
         function.when(~thread.equals(0)),
         function.when(function.call("PyDict_SetItem", [queue, thread, claim], INT32).equals(0)),
     ):
         results.value = function.call("PyObject_CallOneArg", [shortcut, feed], INT64)
+        call_if(is_stale, overtaken)
         function.call("PyDict_DelItem", [queue, thread], INT32)
     function.call("Py_DecRef", [thread])
-    # Python cannot be called with an exception set. The sleepers then wake by themselves.
-    with function.when(~results.value.equals(0) & (function.call("PyDict_Size", [sleepers], INT64) > 0)):
-        returned = function.call("PyObject_CallNoArgs", [wake], INT64)
-        function.call("Py_DecRef", [returned.equals(0).choose(results.value, returned)])
-        results.value = returned.equals(0).choose(0, results.value)
+    # After an exception, the sleepers wake by themselves.
+    call_if(lambda: function.call("PyDict_Size", [sleepers], INT64) > 0, wake)
     function.finish(results.value)
 
 
