@@ -193,8 +193,15 @@ def public_callables(module, path=()):
             yield (*path, name), member
 
 
+def names_and_defaults(parameters):
+    # `name` and `out` trade places from one of Paddle's functions to the next.
+    kept = (each for each in parameters if each.name not in ("name", "out"))
+    # Where Paddle's default is an empty list, ours is one that no call can change.
+    return [(each.name, () if each.default == [] else each.default) for each in kept]
+
+
 def test_arguments_have_paddles_names_order_and_defaults():
-    """Paddle may take more arguments after ours."""
+    """Paddle may take more arguments after ours, and we may spell out what it collects in `**options`."""
     different, compared = [], 0
     for path, ours in public_callables(oarlock):
         if path[0] == "ops":  # Paddle's module of that name answers to anything, and is unrelated.
@@ -204,15 +211,15 @@ def test_arguments_have_paddles_names_order_and_defaults():
         except (AttributeError, TypeError, ValueError):  # In Paddle it is missing, a module, or in C++.
             continue
         compared += 1
-        # `name` and `out` trade places from one of Paddle's functions to the next.
-        columns = (
-            [(each.name, each.default) for each in parameters if each.name not in ("name", "out")]
-            for parameters in (inspect.signature(ours).parameters.values(), theirs)
-        )
+        named = (each for each in theirs if each.kind != each.VAR_KEYWORD)
+        columns = map(names_and_defaults, (inspect.signature(ours).parameters.values(), named))
         if any(first != second for first, second in zip(*columns, strict=False)):
             different.append(".".join(path))
     assert compared > 150
-    # Only the framework constructs the three classes. Paddle exports a dynamic-graph layer, and requires the
-    # executor that we do not need.
-    classes = ["static.Operator", "static.Parameter", "static.Variable"]
-    assert different == ["onnx.export", *classes, "static.load_inference_model"]
+    assert set(different) == {
+        *("Tensor", "static.Operator", "static.Parameter", "static.Variable"),  # Users construct none.
+        "disable_static",  # It refuses, whatever it is given.
+        "distributed.fleet.distributed_optimizer",  # Paddle's is hidden behind `*args`.
+        "onnx.export",  # Paddle exports a dynamic-graph layer.
+        "static.load_inference_model",  # Paddle requires the executor that we do not need.
+    }
