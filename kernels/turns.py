@@ -1,7 +1,7 @@
 """Runs that share state take turns, in the order in which they arrive.
 
 Runs that only read it, or that have none in common, go side by side. A run inside another one on the same
-thread, from a kernel or a signal handler, never waits.
+thread, from a kernel or a signal handler, shares its turn: a turn of its own could wait for ever.
 """
 
 import contextlib
@@ -42,6 +42,7 @@ sleepers: dict[int, threading.Lock] = {}
 def in_turn(claim: Claim, work: Callable[[Given], Result], given: Given) -> Result:
     """`work(given)`, once every earlier run that it would disturb, or be disturbed by, is over."""
     if (thread := get_ident()) in queue:
+        _wait(thread, queue[thread])  # A signal may have come while the outer run was waiting.
         return work(given)
     try:
         is_crowded = True if queue else False  # noqa: SIM210 (a call would let another thread in)
@@ -59,6 +60,7 @@ def in_turn(claim: Claim, work: Callable[[Given], Result], given: Given) -> Resu
 def turn(claim: Claim) -> Iterator[None]:
     """The same for a `with` block, where a microsecond does not matter."""
     if (thread := get_ident()) in queue:
+        _wait(thread, queue[thread])
         yield
         return
     try:
@@ -88,7 +90,7 @@ def _wait(thread: int, claim: Claim, deadline: float = math.inf) -> None:
         while _must_wait(thread, claim) and time.monotonic() < deadline:
             bell.acquire(timeout=_PATIENCE)
     finally:
-        del sleepers[thread]
+        sleepers.pop(thread, None)  # A signal handler's wait inside this one may have removed it.
 
 
 def wake() -> None:

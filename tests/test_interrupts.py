@@ -209,3 +209,23 @@ def test_a_run_that_waits_for_its_turn_can_be_interrupted():
     is_over.set()
     blocker.result(PATIENCE)
     assert counters.step() == 1
+
+
+def test_a_handler_that_saves_waits_with_the_run_that_it_interrupts():
+    counters, main, saved = Counters(static.Executor("cpu")), threading.get_ident(), []
+    first, second = map(tensor, counters.names)
+    signal.signal(signal.SIGINT, lambda *_: saved.extend(counters.training.state_dict().values()))
+
+    def step_with_a_signal_halfway(_):
+        first.set(np.array(first) + 1)
+        wait_until(lambda: main in turns.sleepers)
+        bell = turns.sleepers[main]
+        signal.pthread_kill(main, signal.SIGINT)
+        wait_until(lambda: saved or turns.sleepers.get(main) is not bell)
+        second.set(np.array(second) + 1)
+
+    step = in_thread(turns.in_turn, turns.Claim(None, frozenset()), step_with_a_signal_halfway, None)
+    wait_until(lambda: turns.queue)
+    assert counters.step() == 2
+    step.result(PATIENCE)
+    assert [set(np.array(each).flat) for each in saved] == [{1}, {1}]

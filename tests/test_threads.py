@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oarlock
 from concurrency import PATIENCE, Counters, in_thread, repeating, together, wait_until
 from oarlock import static
+from oarlock.executor.state import claim_on
 from oarlock.graph import unique_name
 from oarlock.kernels import turns
 from oarlock.kernels.versions import CHANGES
@@ -84,6 +85,31 @@ def test_saving_and_loading_take_turns_with_runs(tmp_path):
             filled = {name: np.full_like(each, number) for name, each in state.items()}
             static.set_program_state(counters.training, filled)
     assert {len(each) for each in seen} == {1}
+
+
+@pytest.mark.parametrize("way", ["save", "layer", "optimizer's state", "optimizer", "averages"])
+def test_state_dicts_wait_for_a_step(way, tmp_path):
+    layer, optimizer = oarlock.nn.Linear(2, 2), oarlock.optimizer.Momentum(0.1)
+    optimizer.minimize(layer(oarlock.ones([1, 2])).sum())
+    (averages := static.ExponentialMovingAverage()).update()
+    start(executor := static.Executor("cpu", "reference"))
+    executor.run()
+    scope, velocities = static.global_scope(), optimizer.state_dict()
+    weights = {key: np.array(each.get_value()) for key, each in layer.state_dict().items()}
+    call = {
+        "save": lambda: oarlock.save({"model": [layer.state_dict()]}, tmp_path / "saved"),
+        "layer": lambda: layer.set_state_dict(weights),
+        "optimizer's state": optimizer.state_dict,
+        "optimizer": lambda: optimizer.set_state_dict(velocities),
+        "averages": averages.apply(executor).__enter__,
+    }[way]
+    # Only the averages are claimed for the last, so that it cannot pass by waiting to write the weights.
+    names = [name for name in scope.local_var_names() if way != "averages" or "_ema" in name]
+    with turns.turn(claim_on(scope, (), names)):
+        later = in_thread(static.scope_guard(scope)(call))
+        wait_until(lambda: later.done() or turns.sleepers)
+        assert not later.done()
+    later.result(PATIENCE)
 
 
 @pytest.mark.parametrize(

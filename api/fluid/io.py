@@ -20,6 +20,7 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.io import DataLoader
 from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
+from oarlock.state_turns import at_rest
 from oarlock.static import saved_state, variable_files
 from oarlock.static.readers import MODEL_SUFFIX, PathName
 from oarlock.static.saving import load, load_program_state, save, set_program_state
@@ -107,7 +108,7 @@ def save_vars(
 ) -> None:
     """Writes `vars`, or the state that `predicate` picks, to a file each or all to `filename`."""
     variables, required = _chosen(executor, _main(main_program), vars, predicate)
-    with saved_state.at_rest(variables):
+    with at_rest(variables):
         arrays = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
         if any(each.name == RANDOM_STATE for each in variables):
             arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)

@@ -13,6 +13,7 @@ from oarlock.graph.program import Operator
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
+from oarlock.state_turns import at_rest, writing
 from oarlock.tensor.creation import assign
 
 
@@ -98,7 +99,9 @@ def _checked(key: str, variable: Variable, value: Any) -> Array:
 
 def load(entries: Iterable[tuple[str, Variable, Any]]) -> None:
     """Writes each (key, variable, value) to the global scope, or none if any value does not fit."""
-    arrays = {variable.name: _checked(key, variable, value) for key, variable, value in entries}
-    scope = global_scope()
-    for name, array in arrays.items():
-        (scope.find_var(name) or scope.root.var(name)).tensor.set(array)
+    entries, scope = list(entries), global_scope()
+    with at_rest(value for _, _, value in entries if isinstance(value, Variable)):
+        arrays = {variable.name: _checked(key, variable, value) for key, variable, value in entries}
+    with writing(arrays):
+        for name, array in arrays.items():
+            (scope.find_var(name) or scope.root.var(name)).tensor.set(array)

@@ -25,6 +25,7 @@ from oarlock.optimizer.settings import (
     non_negative,
 )
 from oarlock.out_of_scope import refusing
+from oarlock.state_turns import at_rest, writing
 from oarlock.static.backward import Variables, append_backward, block_of
 from oarlock.static.state_dicts import SCHEDULER, copies_for
 from oarlock.tensor.creation import assign
@@ -105,7 +106,8 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of this optimizer's state in the current global scope, and its scheduler's state."""
-        state: dict[str, Any] = {name: tensor.numpy() for name, tensor in self._tensors().items()}
+        with at_rest(self._states.values()):
+            state: dict[str, Any] = {name: tensor.numpy() for name, tensor in self._tensors().items()}
         if isinstance(self._learning_rate, LRScheduler):
             state[SCHEDULER] = self._learning_rate.state_dict()
         return state
@@ -128,10 +130,11 @@ class Optimizer:
         for name, array in arrays.items():
             if list(array.shape) != tensors[name].shape():
                 raise ValueError(f"{name!r} must have shape {tensors[name].shape()}, not {list(array.shape)}")
-        if isinstance(scheduler, LRScheduler):
-            scheduler.set_state_dict(state_dict[SCHEDULER])
-        for name, array in arrays.items():
-            tensors[name].set(array)
+        with writing(arrays):
+            if isinstance(scheduler, LRScheduler):
+                scheduler.set_state_dict(state_dict[SCHEDULER])
+            for name, array in arrays.items():
+                tensors[name].set(array)
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {}

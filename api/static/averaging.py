@@ -12,6 +12,7 @@ from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.variable import Variable
 from oarlock.nn.parameters import create_global_var
+from oarlock.state_turns import at_rest
 from oarlock.static.saved_state import restore_arrays
 from oarlock.static.values import get_value
 
@@ -53,14 +54,17 @@ class ExponentialMovingAverage:
     @contextmanager
     def apply(self, executor: Executor, need_restore: bool = True) -> Iterator[None]:
         """Gives the parameters in the global scope their averages, corrected for having started at 0."""
-        decay, steps = (np.array(get_value(each)).item() for each in (self._decay, self._steps))
-        if not steps:
-            raise RuntimeError("there are no averages yet; call update() after minimize, and run the program")
-        averages = {
-            parameter.name: np.asarray(np.array(get_value(average)) / (1 - decay**steps), parameter.dtype)
-            for parameter, average in self._pairs
-        }
-        self._set_aside = {parameter.name: np.array(get_value(parameter)) for parameter, _ in self._pairs}
+        with at_rest([self._decay, self._steps, *(each for pair in self._pairs for each in pair)]):
+            decay, steps = (np.array(get_value(each)).item() for each in (self._decay, self._steps))
+            if not steps:
+                raise RuntimeError(
+                    "there are no averages yet; call update() after minimize, and run the program"
+                )
+            averages = {
+                each.name: np.asarray(np.array(get_value(average)) / (1 - decay**steps), each.dtype)
+                for each, average in self._pairs
+            }
+            self._set_aside = {each.name: np.array(get_value(each)) for each, _ in self._pairs}
         restore_arrays(averages)
         try:
             yield

@@ -1,12 +1,11 @@
 """Taking a program's state out of the scope and its schedulers, and putting it back whole or not at all."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
 from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
-from oarlock.executor.state import claim_on, write_state
+from oarlock.executor.state import write_state
 from oarlock.graph.files.values import encode
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -14,8 +13,7 @@ from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Parameter, Variable
-from oarlock.kernels.interrupts import uninterrupted
-from oarlock.kernels.turns import turn
+from oarlock.state_turns import writing
 
 _MOST_LISTED = 8
 
@@ -55,11 +53,6 @@ def needing_values(program: Program) -> list[str]:
         if isinstance(each, Parameter) or is_read_first.get(each.name)
         if each.name != RANDOM_STATE and each.name not in program.schedules
     ]
-
-
-def at_rest(variables: Iterable[Variable]) -> AbstractContextManager[None]:
-    """No other thread's run writes the variables inside the `with` block."""
-    return turn(claim_on(global_scope(), [each.name for each in variables]))
 
 
 def held_arrays(variables: Iterable[Variable], required: Iterable[str]) -> dict[str, Array]:
@@ -131,7 +124,7 @@ def restore_schedules(program: Program, states: Mapping[str, Mapping[str, Any]])
 def restore_arrays(arrays: Mapping[str, Array]) -> None:
     """Takes over row-major arrays. They stay on the host, where nothing can fail, until a run needs them."""
     scope = global_scope()
-    with turn(claim_on(scope, (), arrays)), uninterrupted(), scope.lock:
+    with writing(arrays), scope.lock:
         for name, array in arrays.items():
             if name == RANDOM_STATE:
                 scope.set_random_counter(int(array))

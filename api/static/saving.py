@@ -21,6 +21,7 @@ from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import free_name
 from oarlock.kernels.interrupts import uninterrupted
+from oarlock.state_turns import at_rest
 from oarlock.static import readers, saved_state, state_dicts, variable_files
 from oarlock.static.readers import PathName
 
@@ -80,7 +81,7 @@ def save(program: Program, model_path: PathName, protocol: int = 4, **configs: A
     _require(program, Program, "program")
     refuse("static.save", **configs)
     path = readers.with_suffix(model_path, readers.CHECKPOINT_SUFFIX)
-    with saved_state.at_rest(variables := saved_state.state_of(program)):
+    with at_rest(variables := saved_state.state_of(program)):
         tensors = saved_state.held_arrays(variables, saved_state.needing_values(program))
         if program.global_block().has_var(RANDOM_STATE):
             tensors[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
@@ -184,7 +185,7 @@ def save_inference_model(
         _require(variable, Variable, "each entry of feed_vars and fetch_vars")
     pruned = inference_part(kwargs.get("program"), feed_vars, fetch_vars)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
-    with saved_state.at_rest(pruned.state):
+    with at_rest(pruned.state):
         tensors = saved_state.held_arrays(pruned.state, names)
         write_file(path, {"state": names, "program": program_to_json(pruned, tensors)}, tensors)
 

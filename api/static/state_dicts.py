@@ -1,7 +1,7 @@
 """`oarlock.save` and `oarlock.load`, and fitting a state dict of Paddle's to a program's variables."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from oarlock.graph.files.values import encode
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
+from oarlock.state_turns import at_rest
 from oarlock.static import readers
 from oarlock.static.readers import NAME_TABLE, PathName
 
@@ -30,11 +31,21 @@ def save(obj: Any, path: PathName, protocol: int = 4, **configs: Any) -> None:
     A variable stands for its value in the global scope. `protocol` changes nothing, as nothing is pickled.
     """
     refuse("save", **configs)
-    file, values = readers.with_suffix(path, ""), _with_arrays(obj)
+    file = readers.with_suffix(path, "")
+    with at_rest(_variables_in(obj)):
+        values = _with_arrays(obj)
     if isinstance(obj, Mapping) and any(isinstance(each, Variable) for each in obj.values()):
         values[NAME_TABLE] = {key: each.name for key, each in obj.items() if isinstance(each, Variable)}
     tensors: dict[str, Array] = {}
     write_file(file, {"state": [], "object": encode(values, tensors)}, tensors)
+
+
+def _variables_in(value: Any) -> Iterator[Variable]:
+    if isinstance(value, Variable):
+        yield value
+    elif isinstance(value, Mapping) or type(value) in (list, tuple):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            yield from _variables_in(member)
 
 
 def _with_arrays(value: Any) -> Any:

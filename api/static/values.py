@@ -9,6 +9,7 @@ from oarlock.executor.scope import Scope, global_scope, scope_guard
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
+from oarlock.state_turns import at_rest
 from oarlock.static import saved_state
 from oarlock.static.saving import set_program_state
 
@@ -53,7 +54,7 @@ def state_dict(program: Program, mode: str = "all", scope: Scope | None = None) 
         }
         variables = [each for each in variables if each.name not in used and not isinstance(each, Parameter)]
     required = {each.name for each in variables}.intersection(saved_state.needing_values(program))
-    with scope_guard(_or_global(scope)), saved_state.at_rest(variables):
+    with scope_guard(_or_global(scope)), at_rest(variables):
         arrays = saved_state.held_arrays(variables, sorted(required))
         return {name: Tensor(array.copy()) for name, array in arrays.items()}
 
