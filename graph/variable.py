@@ -35,6 +35,8 @@ class Variable:
     methods: ClassVar[dict[str, Callable[..., Any]]] = {}
     # Makes `array * variable` call our reflected operator instead of NumPy's loop.
     __array_ufunc__ = None
+    # In a startup program: whether it is part of a layer's state, though no parameter.
+    is_buffer = False
 
     def __init__(
         self, block: "Block", name: str, meta: TensorMeta, *, persistable: bool = False, is_data: bool = False

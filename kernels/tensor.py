@@ -1,5 +1,6 @@
 """The tensor that a scope holds, and that a run returns with `return_numpy=False`."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,25 @@ from oarlock.kernels.cpu.memory import on_cache_line
 from oarlock.kernels.lod import Offsets, checked_offsets, covers, offsets_of_lengths
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.versions import CHANGES
+
+# By `id`, the owners of the state's memory that was set or loaded, and not computed by a run.
+_given: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def owner_of(array: Array) -> Any:
+    """The same object for all views of an array on the host."""
+    return array.base if isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray) else array
+
+
+def was_given(array: Array) -> bool:
+    return id(owner_of(array)) in _given
+
+
+def as_given(array: Array) -> Array:
+    """Returns the array, which `was_given` from now on."""
+    owner = owner_of(array)
+    _given[id(owner)] = owner
+    return array
 
 
 class Tensor:
@@ -61,12 +81,14 @@ class Tensor:
             )
         as_dtype(copy.dtype)
         copy = on_cache_line(copy) if target.is_host else copy
-        self.hold(context.to_device(copy) if there is None and not target.is_host else copy, target)
+        copy = context.to_device(copy) if there is None and not target.is_host else copy
+        self.hold(as_given(copy) if self.is_state else copy, target)
 
     def move_to(self, place: Place) -> None:
         if place is not self.place:
             on_host = self.numpy()
-            self.hold(on_host if place.is_host else POOL.get(place).to_device(on_host), place)
+            moved = on_host if place.is_host else POOL.get(place).to_device(on_host)
+            self.hold(as_given(moved) if was_given(self.array) else moved, place)
 
     def _held(self) -> Array:
         if self.array is None:

@@ -35,6 +35,9 @@ def test_a_healthy_job(ranks, tmp_path):
     check_reports(by_part["reports"], tmp_path)
     check_overlap(by_part["overlap"])
     check_later_weights(by_part["later weights"])
+    for after_set, after_load, after_rate in (*by_part["differences"], *by_part["differences on a device"]):
+        assert all("different values for 'fc_0.b_0'" in each for each in (after_set, after_load))
+        assert "rank 0 has the learning rate 0.25 and rank 1 has 0.5" in after_rate
     for before, after in by_part["branch"]:
         np.testing.assert_equal((before, after), by_part["branch"][0])
         assert all((before[name] != after[name]).any() for name in before if "learning_rate" not in name)

@@ -10,7 +10,7 @@ from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.ops.collectives import Label
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Block, Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.variable import Parameter, Variable
 from oarlock.tensor.creation import assign
 
 Devices = Mapping[str, str | None]
@@ -36,9 +36,12 @@ def _label(variables: Iterable[Variable]) -> Label:
 
 
 def broadcast_first_values(startup: Program, main: Block, devices: Devices) -> None:
-    """Makes the startup program give every rank the parameters and the random state of rank 0."""
-    variables: list[Variable] = [
-        each for each in startup.all_parameters() if each.op is not None and each.op.name_scope != NAME_SCOPE
+    """Makes the startup program give every rank the parameters, buffers and random state of rank 0."""
+    variables = [
+        each
+        for each in startup.global_block().vars.values()
+        if isinstance(each, Parameter) or each.is_buffer
+        if each.op is not None and each.op.name_scope != NAME_SCOPE
     ]
     if main.has_var(RANDOM_STATE):
         variables.append(main.var(RANDOM_STATE))
@@ -84,4 +87,15 @@ def compare_weights(block: Block, devices: Devices) -> None:
     read = {name for op in block.ops for name in op.input_arg_names}
     weights = (each for each in block.all_parameters() if each.op is None and each.name in read)
     for members in _on_each_device(weights, devices):
-        append_op("compare_weights", [members], {"label": _label(members), "key": next(_comparisons)})
+        append_op("compare_weights", [members, None], {"label": _label(members), "key": next(_comparisons)})
+
+
+def compare_rate(block: Block, rate: Variable) -> None:
+    """Adds the rate, which exists only once the updates do, to the last comparison, where it travels free."""
+    ops = block.ops
+    for position, op in reversed([*enumerate(ops)]):
+        if op.type == "compare_weights" and not op.inputs.get("LearningRate"):
+            with builder.building(block=block, role=op.role), builder.marked_as(op):
+                ops[position] = append_op(op.type, [op.inputs["X"], rate], dict(op.attributes))
+            block.set_ops(ops)
+            return

@@ -53,7 +53,7 @@ def new_buffer(owner: str, tensor: Tensor) -> Variable:
     ops, name = _ops_behind(variable), unique_name.generate(f"{owner}.buffer")
     buffer = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
     with builder.program_guard(builder.default_startup_program()):
-        assign(_recompute(variable, ops), buffer)
+        assign(_recompute(variable, ops), buffer).is_buffer = True
     return buffer
 
 
@@ -69,7 +69,7 @@ def copy_state(variable: Variable) -> Variable:
     else:
         twin = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
     with builder.program_guard(builder.default_startup_program()):
-        assign(variable, twin)
+        assign(variable, twin).is_buffer = not isinstance(twin, Parameter)
     if _held(variable) is not None:
         load([(name, twin, variable)])
     return twin

@@ -13,6 +13,7 @@ from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Parameter, Variable
+from oarlock.kernels.tensor import as_given
 from oarlock.state_turns import writing
 
 _MOST_LISTED = 8
@@ -129,4 +130,4 @@ def restore_arrays(arrays: Mapping[str, Array]) -> None:
             if name == RANDOM_STATE:
                 scope.set_random_counter(int(array))
             else:
-                write_state(scope, name, array, HOST)
+                write_state(scope, name, as_given(array), HOST)

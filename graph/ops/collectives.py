@@ -137,13 +137,16 @@ class AllGatherRows(Collective):
 
 @define_op
 class CompareWeights(Collective):
-    """Raises on every rank if they differ in a tensor that one of them has set or loaded since the last run.
+    """Raises on every rank if they differ in the rate, or in a tensor that one has just set or loaded.
 
     It runs after a step's gradients and before its updates, so it also keeps a step that has failed on one
     rank's device from changing any rank's state. `key` tells it from other uses of the op.
     """
 
     name = "compare_weights"
+    inputs = (Slot("X", many=True), Slot("LearningRate", "host", optional=True))
 
-    def infer_meta(self, tensors: list[TensorMeta], *, label: Label, key: int) -> list[TensorMeta]:
+    def infer_meta(
+        self, tensors: list[TensorMeta], rate: TensorMeta | None, *, label: Label, key: int
+    ) -> list[TensorMeta]:
         return []

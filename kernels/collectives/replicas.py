@@ -1,4 +1,4 @@
-"""Noticing that ranks hold different weights, without reading them at every step.
+"""Noticing that ranks hold different weights or learning rates, without reading the weights at every step.
 
 A step updates a weight where it lies, so one that is in another array has been set or loaded.
 """
@@ -15,6 +15,7 @@ from oarlock.kernels.caches import remember
 from oarlock.kernels.collectives.membership import current_job
 from oarlock.kernels.collectives.transport import gather_objects
 from oarlock.kernels.context import Array, DeviceContext
+from oarlock.kernels.tensor import owner_of, was_given
 
 _MOST_PROGRAMS = 64
 # For each use of the op: the arrays of its last run, and the positions of those that were new then.
@@ -22,11 +23,8 @@ _last_seen: dict[int, tuple[list["weakref.ref[Any]"], set[int]]] = {}
 
 
 def _newly_set(weights: Sequence[Array], key: int) -> set[int]:
-    """A weight that is in a new array at every run is the work of a plan that cannot update in place."""
-    # On the host a kernel gets a new view each time.
-    owners = [
-        each.base if isinstance(each, np.ndarray) and each.base is not None else each for each in weights
-    ]
+    """A weight that is computed anew in every run is the work of a plan that cannot update in place."""
+    owners = [*map(owner_of, weights)]  # On the host a kernel gets a new view each time.
     if key not in _last_seen:
         remember(_last_seen, key, ([*map(weakref.ref, owners)], set()), _MOST_PROGRAMS)
         return set(range(len(weights)))
@@ -34,7 +32,7 @@ def _newly_set(weights: Sequence[Array], key: int) -> set[int]:
     new = {position for position, each in enumerate(owners) if references[position]() is not each}
     if new or were_new:
         _last_seen[key] = ([*map(weakref.ref, owners)], new)
-    return new - were_new
+    return {each for each in new if each not in were_new or was_given(weights[each])}
 
 
 def _checksum(context: DeviceContext, weight: Array) -> int:
@@ -42,13 +40,31 @@ def _checksum(context: DeviceContext, weight: Array) -> int:
     return zlib.crc32(on_host.reshape(-1).view(UINT8).data)
 
 
-def compare_weights(context: DeviceContext, weights: Sequence[Array], names: Sequence[str], key: int) -> None:
+def compare_weights(
+    context: DeviceContext, weights: Sequence[Array], names: Sequence[str], key: int, rate: float
+) -> None:
     context.raise_pending()
     own, job = _newly_set(weights, key), current_job()
-    collective = job.start("\n".join(["compare_weights", *names]), lambda _: [], len(own))
+    # Both travel in the header. The rate is a float32, as hosts may differ in a scheduler's last bits.
+    summary = 2 * np.float32(rate).view(np.uint32).item() + bool(own)
+    collective = job.start("\n".join(["compare_weights", *names]), lambda _: [], summary)
     job.finish(collective)
-    if not any(collective.counts):
-        return
+    if any(each % 2 for each in collective.counts):
+        _compare_checksums(context, weights, names, key, own)
+    bits = [each // 2 for each in collective.counts]
+    if len(set(bits)) > 1:
+        rates = np.array(bits, np.uint32).view(np.float32)
+        rank = next(rank for rank, each in enumerate(bits) if each != bits[0])
+        raise ValueError(
+            f"rank 0 has the learning rate {rates[0]!s} and rank {rank} has {rates[rank]!s}, so they would "
+            "train different models; step the scheduler or call set_lr alike on every rank, and give "
+            "ReduceOnPlateau a metric that they share, such as one from fleet.util.all_reduce"
+        )
+
+
+def _compare_checksums(
+    context: DeviceContext, weights: Sequence[Array], names: Sequence[str], key: int, own: set[int]
+) -> None:
     positions = sorted(set().union(*gather_objects(own, "the weights that were set")))
     first, *others = gather_objects([_checksum(context, weights[each]) for each in positions], "checksums")
     for rank, checksums in enumerate(others, 1):

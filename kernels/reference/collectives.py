@@ -81,9 +81,15 @@ def all_gather_rows(
 
 @_moving
 def compare_weights(
-    context: DeviceContext, out: list[TensorMeta], weights: list[Array], *, label: Label, key: int
+    context: DeviceContext,
+    out: list[TensorMeta],
+    weights: list[Array],
+    rate: Array | None,
+    *,
+    label: Label,
+    key: int,
 ) -> None:
     if _transport(context):
         from oarlock.kernels.collectives import replicas
 
-        replicas.compare_weights(context, weights, label, key)
+        replicas.compare_weights(context, weights, label, key, 0.0 if rate is None else rate.item())

@@ -1,6 +1,7 @@
 """Models that any number of ranks must train to the weights of one process on the whole batch."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -87,6 +88,22 @@ def in_two_halves(trainer, loss):
     trainer.apply_gradients([(each, slope.clip(-0.3, 0.2)) for each, slope in trainer.backward(loss)])
 
 
+def accumulating(trainer, loss):
+    """Every second step updates, in a branch."""
+    steps = oarlock.increment(static.create_global_var([], 0, "int64", persistable=True))
+    pairs = []
+    for each, slope in trainer.backward(loss):
+        total = static.create_global_var(each.shape, 0, each.dtype, persistable=True)
+        pairs.append((each, oarlock.assign(total / 2 + slope, total)))
+    static.nn.cond(steps % 2 == 0, lambda: trainer.apply_gradients(pairs) and None)
+
+
+def random_features():
+    x, y = static.data("x", [None, 16]), static.data("y", [None, 1])
+    (layer := nn.Layer()).register_buffer("projection", oarlock.randn([16, 16]))
+    return F.mse_loss(static.nn.fc((x @ layer.projection @ copy.deepcopy(layer).projection).tanh(), 1), y)
+
+
 class Case(NamedTuple):
     model: Callable
     optimizer: Callable
@@ -121,6 +138,8 @@ CASES = {
     ),
     "bfloat16": Case(functools.partial(layers, "bfloat16"), sgd, mode="reference", tolerance=2e-2),
     "backward_then_apply": Case(layers, sgd, append=in_two_halves),
+    "updates_in_a_branch": Case(linear, sgd, mode="reference", tolerance=1e-14, append=accumulating),
+    "a_drawn_buffer": Case(random_features, sgd, mode="reference", tolerance=1e-5),
     "gradients_from_elsewhere": Case(
         layers, sgd, append=lambda trainer, loss: trainer.apply_gradients(static.append_backward(loss))
     ),

@@ -12,7 +12,19 @@ from oarlock import distributed, io, nn, optimizer, static
 from oarlock.distributed import ReduceOp, fleet
 from oarlock.fluid import profiler
 from oarlock.kernels.collectives.membership import current_job
-from ranks.cases import CASES, SUMMED, UNFUSED, embedding, fresh, layers, share, stored, strategy, trained
+from ranks.cases import (
+    CASES,
+    SUMMED,
+    UNFUSED,
+    embedding,
+    fresh,
+    layers,
+    linear,
+    share,
+    stored,
+    strategy,
+    trained,
+)
 
 REDUCED = ("float32", "float64", "float16", "bfloat16", "int16", "int64", "uint8")
 
@@ -147,6 +159,32 @@ def later_weights():
     return found, stored(main.all_parameters())
 
 
+def differences(place, mode):
+    """The errors of the steps that follow a change on rank 1 alone."""
+    trainer = fleet.distributed_optimizer(optimizer.SGD(0.25))
+    trainer.minimize(linear())
+    executor, main, errors = static.Executor(place, mode), static.default_main_program(), []
+    executor.run(static.default_startup_program())
+    bias = main.global_block().var("fc_0.b_0")
+    for change in (
+        lambda: bias.set_value(np.ones(1)),
+        lambda: main.set_state_dict({**main.state_dict(), bias.name: np.ones(1)}),
+        lambda: trainer.set_lr(0.5),
+    ):
+        # Weights that are set in one step after another must not pass for those of a plan that copies.
+        for step in range(2):
+            bias.set_value(np.zeros(1))
+            executor.run(feed=share(step))
+        if distributed.get_rank() == 1:
+            change()
+        try:
+            executor.run(feed=share(0))
+        except ValueError as error:
+            errors.append(str(error))
+            distributed.broadcast_state(main)
+    return errors
+
+
 def two_optimizers_and_a_branch():
     """Only rank 0 takes the branch that draws, and has a gradient for its layer."""
     x, first, second = static.data("x", [None, 16]), nn.Linear(16, 16), nn.Linear(16, 1)
@@ -199,6 +237,8 @@ def main(folder):
         "reports": lambda: reports(folder),
         "overlap": overlap,
         "later weights": later_weights,
+        "differences": lambda: differences("cpu", "compiled"),
+        "differences on a device": lambda: differences("simulated", "reference"),
         "branch": two_optimizers_and_a_branch,
         "unbroken": lambda: resumable(folder, range(4)),
         "all": lambda: resumable(folder, range(2, 4), "all", seed=7),

@@ -73,7 +73,12 @@ class DistributedOptimizer:
         pairs = [pair for pair in map(as_pair, params_grads) if pair is not None]
         shared = _following_from_averages(builder.current_block())
         averages = self._averaged([pair for pair in pairs if pair[1].name not in shared], in_place=False)
-        return self._optimizer.apply_gradients([(each, averages.get(each.name, own)) for each, own in pairs])
+        pairs = [(each, averages.get(each.name, own)) for each, own in pairs]
+        updates = self._optimizer.apply_gradients(pairs)
+        # A rate that the program computes or is fed may lie on a device.
+        if (rate := self._optimizer._states.get("learning_rate")) is not None:
+            replication.compare_rate(builder.default_main_program().global_block(), rate)
+        return updates
 
     def _averaged(self, pairs: Pairs, in_place: bool) -> dict[str, Variable]:
         """By the parameters' names."""
@@ -81,7 +86,9 @@ class DistributedOptimizer:
         if ranks == 1 or not pairs:
             return {}
         if block.parent is not None:
-            raise NotImplementedError("a branch or a loop cannot average gradients; do that outside it")
+            raise NotImplementedError(
+                "a branch or a loop cannot average gradients; call this optimizer's backward before it"
+            )
         devices = update_devices()
 
         def entry(owner: Variable, value: Variable, divisor: int, target: Variable | None) -> Entry:
@@ -106,8 +113,11 @@ class DistributedOptimizer:
 def _following_from_averages(block: Block) -> set[str]:
     """The variables that follow from averaged gradients, and from nothing that a rank is fed or draws."""
     shared: set[str] = set()
-    own = {RANDOM_STATE, *(name for name, each in block.vars.items() if each.is_data)}
-    for op in block.ops:
+    blocks = [block]
+    while (parent := blocks[0].parent) is not None:
+        blocks.insert(0, parent)
+    own = {RANDOM_STATE, *(name for name, each in blocks[0].vars.items() if each.is_data)}
+    for op in (op for each in blocks for op in each.ops):
         is_sum = op.type in ("all_reduce", "all_reduce_wait", "all_gather_rows")
         is_own = not is_sum and not own.isdisjoint(op.input_arg_names)
         is_shared = is_sum or (not is_own and not shared.isdisjoint(op.input_arg_names))
