@@ -38,7 +38,7 @@ SUBJECTS = (
     ),
     Subject(
         "parameter-server training",
-        "train in one process, with embedding(sparse=True) for a large table",
+        "use embedding(sparse=True) for a large table, and fleet's collective mode for several machines",
         "distributed.ps distributed.transpiler distributed.CountFilterEntry distributed.ProbabilityEntry "
         "distributed.ShowClickEntry distributed.fleet.init_server distributed.fleet.run_server "
         "distributed.fleet.init_worker distributed.fleet.stop_worker incubate.distributed.fleet "
@@ -54,7 +54,7 @@ SUBJECTS = (
     ),
     Subject(
         "auto-parallel training",
-        "keep the whole model on one place",
+        "keep the whole model on each rank, and share out the batch with fleet.distributed_optimizer",
         "distributed.auto_parallel distributed.fleet.auto distributed.ProcessMesh distributed.DistAttr "
         "distributed.DistModel distributed.Strategy distributed.Shard distributed.Replicate "
         "distributed.Partial distributed.parallelize distributed.reshard distributed.shard_tensor "

@@ -58,6 +58,9 @@ def check_between_steps(found):
     assert sorted(sample for each in found for sample in each.pop("samples")) == [*range(12)]
     for rank, each in enumerate(found):
         assert each == {
+            "is synchronised": False,
+            "as Paddle says": (str(rank), str(ranks)),
+            "places": [rank],
             "objects": ["x" * other for other in range(ranks)],
             "sent": [{"from": 1}],
             "largest": [ranks - 1, 0],

@@ -43,7 +43,7 @@ def parallel(**options):
     ("call", "error", "message"),
     [
         (lambda: setattr(static.BuildStrategy(), "enable_inplce", 1), AttributeError, "'enable_inplace'"),
-        (lambda: setattr(static.BuildStrategy(), "num_trainers", 2), NotImplementedError, "one process"),
+        (lambda: setattr(static.BuildStrategy(), "num_trainers", 2), NotImplementedError, "mpiexec"),
         (lambda: setattr(static.BuildStrategy(), "debug_graphviz_path", "a"), NotImplementedError, "dump"),
         (
             lambda: setattr(static.ExecutionStrategy(), "num_iteration_per_run", 2),

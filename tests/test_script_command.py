@@ -102,6 +102,8 @@ def test_paddles_modules_are_oarlocks_own():
         import importlib.util, pickle, sys
         print(importlib.util.find_spec("paddle") is not None, importlib.util.find_spec("paddle.fft"))
         import paddle, paddle.base, paddle.fluid.layers, paddle.static.nn.control_flow, model, oarlock
+        import paddle.distributed.fleet.base.role_maker as role_maker
+        from paddle.distributed.parallel import ParallelEnv
         from paddle.fluid.data_feeder import DataFeeder
         from paddle.fluid.layers.nn import elementwise_mul, reshape
         from paddle.fluid.layers.tensor import concat
@@ -116,6 +118,7 @@ def test_paddles_modules_are_oarlocks_own():
         from paddle.version import full_version
 
         assert paddle is oarlock and paddle.base is oarlock.fluid and model.F is oarlock.nn.functional
+        assert role_maker.PaddleCloudRoleMaker is oarlock.distributed.fleet.PaddleCloudRoleMaker
         assert Linear is oarlock.nn.Linear and norm.LayerNorm is oarlock.nn.LayerNorm
         assert paddle.static.nn.control_flow.cond is nn.cond and Executor is oarlock.static.Executor
         assert paddle.nn.functional.loss.cross_entropy is model.F.cross_entropy

@@ -72,6 +72,8 @@ def cpu_places(device_count: int | None = None) -> list[CPUPlace]:
 
 
 def cuda_places(device_ids: Sequence[int] | None = None) -> list[CUDAPlace]:
-    """The listed GPUs, by default all that are usable."""
+    """The listed GPUs, by default those in FLAGS_selected_gpus, or else all that are usable."""
+    if device_ids is None and (selected := os.environ.get("FLAGS_selected_gpus")):  # noqa: SIM112
+        device_ids = [*map(int, selected.split(","))]
     numbers = range(devices.device_count()) if device_ids is None else device_ids
     return [CUDAPlace(number) for number in as_integers(numbers, "a device id")]

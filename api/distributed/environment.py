@@ -30,7 +30,8 @@ def init_parallel_env(nccl_config: None = None) -> None:
     refuse("init_parallel_env", "set NCCL's environment variables", nccl_config=nccl_config)
     if membership.world_size() > 1:
         membership.current_job()
-        # Paddle's launcher sets this, and scripts choose their place by it.
+        # Paddle's launcher sets these, and scripts choose their place and their share of the data by them.
+        os.environ.update(PADDLE_TRAINER_ID=str(get_rank()), PADDLE_TRAINERS_NUM=str(get_world_size()))
         os.environ.setdefault("FLAGS_selected_gpus", str(ParallelEnv().device_id))
     _is_initialized = True
 

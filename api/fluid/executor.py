@@ -31,7 +31,10 @@ class ParallelExecutor:
         scope: Scope | None = None,
     ) -> None:
         if (num_trainers, trainer_id) != (1, 0):
-            raise NotImplementedError("Oarlock trains in one process; leave num_trainers and trainer_id out")
+            raise NotImplementedError(
+                "leave num_trainers and trainer_id out; to train in several processes, use "
+                "fleet.distributed_optimizer under mpiexec"
+            )
         if not isinstance(share_vars_from, ParallelExecutor | None):
             raise TypeError(f"share_vars_from must be a ParallelExecutor, not {share_vars_from!r}")
         program = CompiledProgram(default_main_program() if main_program is None else main_program)

@@ -13,6 +13,9 @@ from oarlock.scripts.stand_ins import StandIn
 _SOURCE_FILES = (
     ("", "", "framework"),
     ("", "fluid", "base"),
+    ("distributed", "distributed", "collective communication parallel"),
+    ("distributed.fleet", "distributed.fleet", "base"),
+    ("distributed.fleet.base", "distributed.fleet", "distributed_strategy role_maker"),
     ("fluid", "fluid", "data_feeder lod_tensor parallel_executor"),
     ("fluid", "fluid.io", "reader"),
     ("fluid.layers", "fluid.layers", "control_flow io loss metric_op nn ops tensor"),

@@ -11,7 +11,7 @@ from oarlock.graph.program import Program
 
 __all__ = ["BuildStrategy", "CompiledProgram", "ExecutionStrategy"]
 
-_ONE_PLACE = "Oarlock runs on one place, in one process"
+_SEVERAL_RANKS = "to train on several places or machines, use fleet.distributed_optimizer under mpiexec"
 
 
 class _Strategy:
@@ -72,7 +72,7 @@ class BuildStrategy(_Strategy):
         "memory_optimize": None,
         "remove_unnecessary_lock": True,
         "sequential_run": False,
-        # With one place, these have nothing to act on.
+        # These act among the places of one process, and there is one.
         "gradient_scale_strategy": GradientScaleStrategy.CoeffNumDevice,
         "nccl_comm_num": 1,
         "reduce_strategy": ReduceStrategy.AllReduce,
@@ -80,16 +80,21 @@ class BuildStrategy(_Strategy):
         "use_hierarchical_allreduce": False,
     }
     _fixed: ClassVar[Mapping[str, tuple[Any, str]]] = {
-        "async_mode": (False, _ONE_PLACE),
+        "async_mode": (False, _SEVERAL_RANKS),
         "debug_graphviz_path": ("", "draw the graph with static.dump"),
-        "is_distribution": (False, _ONE_PLACE),
-        "num_trainers": (1, _ONE_PLACE),
-        "trainer_id": (0, _ONE_PLACE),
+        "is_distribution": (False, _SEVERAL_RANKS),
+        "num_trainers": (1, _SEVERAL_RANKS),
+        "trainer_id": (0, _SEVERAL_RANKS),
     }
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gradient_scale_strategy" and value is self.GradientScaleStrategy.Customized:
             raise NotImplementedError("GradientScaleStrategy.Customized is not supported; scale the loss")
+        if name == "sync_batch_norm" and value and (ranks := _world_size()) > 1:
+            raise NotImplementedError(
+                f"sync_batch_norm is not supported, and this job has {ranks} ranks; leave it off, and each "
+                "normalises by its own batch"
+            )
         super().__setattr__(name, value)
 
 
@@ -106,6 +111,12 @@ class ExecutionStrategy(_Strategy):
     _fixed: ClassVar[Mapping[str, tuple[Any, str]]] = {
         "num_iteration_per_run": (1, "call Executor.run once for each step")
     }
+
+
+def _world_size() -> int:
+    from oarlock.kernels.collectives import membership  # Imported here, since few processes need it.
+
+    return membership.world_size()
 
 
 def _require_strategy(strategy: object, kind: type, what: str) -> None:
@@ -145,7 +156,7 @@ class CompiledProgram(Program):
         if count != 1:
             source = "the environment variable CPU_NUM asks for" if places is None else "it was given"
             raise NotImplementedError(
-                f"with_data_parallel takes one place, but {source} {count}. {_ONE_PLACE}, and uses all of "
-                "the CPU's cores by itself; ask for one place, and feed it the whole batch"
+                f"with_data_parallel takes one place, but {source} {count}. Ask for one, which uses all of "
+                f"the CPU's cores by itself, and feed it the whole batch; or, {_SEVERAL_RANKS}"
             )
         return self

@@ -1,5 +1,6 @@
 """What the ranks of a healthy job do. Each pickles its findings into the folder that it is given."""
 
+import os
 import pickle
 import sys
 import time
@@ -70,7 +71,14 @@ def between_steps(folder):
     distributed.broadcast_object_list(sent := [{"from": rank}], 1)
     (folder / f"arrived-{rank}").touch()
     fleet.barrier_worker()
+    try:
+        fleet.DistributedStrategy().build_strategy.sync_batch_norm = is_synchronised = True
+    except NotImplementedError:
+        is_synchronised = False
     return {
+        "is synchronised": is_synchronised,
+        "as Paddle says": (os.environ["PADDLE_TRAINER_ID"], os.environ["PADDLE_TRAINERS_NUM"]),
+        "places": [each.device_id for each in static.cuda_places()],
         "objects": objects,
         "sent": sent,
         "largest": fleet.util.all_reduce([rank, -rank], "max").tolist(),

@@ -5,16 +5,15 @@ from typing import Any
 
 from oarlock.arguments import as_number
 from oarlock.graph.errors import suggest
+from oarlock.static.compiled import BuildStrategy, ExecutionStrategy
 
 __all__ = ["DistributedStrategy"]
 
 # These tune Paddle's own machinery and cannot change a result, so any value is taken and none is read.
 _HINTS = {
-    "build_strategy": None,
     "conv_workspace_size_limit": 512,
     "cudnn_batchnorm_spatial_persistent": False,
     "cudnn_exhaustive_search": False,
-    "execution_strategy": None,
     "find_unused_parameters": False,
     "fuse_grad_merge": False,
     "fuse_grad_size_in_num": 8,
@@ -60,6 +59,7 @@ class DistributedStrategy:
         self.fuse_grad_size_in_MB: float = 32
         self.last_comm_group_size_MB: float = 1
         self.gradient_scale_configs: Mapping[str, str] = {"scale_strategy": "avg"}
+        self.build_strategy, self.execution_strategy = BuildStrategy(), ExecutionStrategy()
         vars(self).update(_HINTS | dict.fromkeys(_SWITCHES, False))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -73,7 +73,11 @@ class DistributedStrategy:
                 raise NotImplementedError(
                     f"DistributedStrategy does not support {name}; Oarlock has plain data-parallel training"
                 )
-        elif name not in _HINTS and name != "fuse_all_reduce_ops":
+        elif name not in _HINTS and name not in (
+            "fuse_all_reduce_ops",
+            "build_strategy",
+            "execution_strategy",
+        ):
             raise AttributeError(f"DistributedStrategy has no setting {name!r}{suggest(name, vars(self))}")
         super().__setattr__(name, value)
 
