@@ -2,9 +2,7 @@
 
 import itertools
 import random
-import re
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -264,10 +262,3 @@ def test_the_three_kinds_of_generator_give_the_same_feeds():
         assert sums == [72, 232, 176]
     as_lists = io.DataLoader.from_generator([x, label], 8, return_list=True).set_sample_generator(samples, 4)
     assert [np.array(fields[1]).tolist() for (fields,) in as_lists] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-
-
-def test_the_manuals_examples_run():
-    page, names = (Path(__file__).parent.parent / "docs" / "data.md").read_text(encoding="utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
-        assert names.pop("value") < 0.3

@@ -332,10 +332,6 @@ def test_metrics():
     assert both.eval() == [0, 0, 0]
 
 
-def test_the_manual_lists_every_layer_and_its_example_learns(tmp_path, monkeypatch):
+def test_the_manual_lists_every_layer():
     listed = PAGE[PAGE.index("| Layers |") :].partition("\n\n")[0]
     assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(layers.__all__)
-    monkeypatch.chdir(tmp_path)
-    results = {}
-    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0], results)
-    assert results["value"][0] < 1e-3

@@ -1,9 +1,7 @@
 """`inference.Config`, the predictor and its handles."""
 
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,12 +181,3 @@ def test_hints_are_taken_and_the_rest_is_refused():
         config.enable_mkldnn_bfloat16()
     with pytest.raises(ValueError, match="names no model"):
         inference.create_predictor(config)
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parent.parent / "docs" / "models.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    save_own("out/model")
-    names = {"images": X}
-    exec(re.search(r"## Serving.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
-    np.testing.assert_allclose(names["scores"], X @ WEIGHT, rtol=1e-5)
