@@ -18,6 +18,8 @@ from oarlock.kernels.cpu.threads import get_num_threads
 
 # Enough independent sums to keep two multipliers busy.
 CHAINS = 12
+# With fewer, starting the threads would count for much, and the peak come out too low.
+TURNS = 4_000_000
 COPIED_BYTES = 16 << 20
 
 
@@ -40,7 +42,7 @@ def on_every_thread(work, repeats, summary=statistics.median):
     return summary(times)
 
 
-def peak_flops(turns=4_000_000):
+def peak_flops():
     """Of float32 multiply-adds that touch no memory."""
     target = current_target()
     lanes = target.vector_bytes // 4
@@ -60,8 +62,8 @@ def peak_flops(turns=4_000_000):
 
     code, zeros = compile_once("peak", target, write), np.zeros(64, np.float32)
     kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(code.address())
-    seconds = on_every_thread(lambda _: kernel(turns, zeros.ctypes.data), 7)
-    return get_num_threads() * turns * CHAINS * lanes * 2 / seconds
+    seconds = on_every_thread(lambda _: kernel(TURNS, zeros.ctypes.data), 7)
+    return get_num_threads() * TURNS * CHAINS * lanes * 2 / seconds
 
 
 def copy_bandwidth(copies=8):

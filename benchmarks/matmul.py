@@ -26,8 +26,7 @@ def share_of_peak(side, transposes):
     np.testing.assert_allclose(run(*arguments)[0][::37], x[::37].astype("float64") @ y, atol=side * 1e-6)
     # The machine's speed drifts, so each round has a peak of its own.
     rounds = (
-        2 * side**3 / statistics.median(time_steps(run, arguments, 0.15)) / peak_flops(500_000)
-        for _ in range(5)
+        2 * side**3 / statistics.median(time_steps(run, arguments, 0.15)) / peak_flops() for _ in range(5)
     )
     return statistics.median(rounds)
 

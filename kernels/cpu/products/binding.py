@@ -21,13 +21,14 @@ from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
 _DEPTH_BYTES = 2048
-# From this many rows and columns on, blocks are half as deep and twice as wide, so rows are fetched less.
-_LARGE_SIDE = 384
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
-# About what a tile's results cost to move to another core, in steps of depth.
-_STEPS_FOR_SHARING = 128
+# About what a tile's results cost to move to another core, in steps of depth. They move once for each block of
+# depth, and the processor's prefetcher drags their neighbours along.
+_STEPS_FOR_SHARING = 256
+# The share of its last task by which the slower thread is late.
+_UNEVENNESS = 0.03
 
 
 class _Packer:
@@ -39,8 +40,8 @@ class _Packer:
         key = ("packing", tile.dtype, tile.lanes)
         self._packing = compile_once(key, target, lambda: write_packing(tile.dtype, tile.lanes))
 
-    def _block_depth(self, depth: int, most_bytes: int = _DEPTH_BYTES) -> int:
-        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, most_bytes))
+    def _block_depth(self, depth: int) -> int:
+        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, _DEPTH_BYTES))
         return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
 
     def _padded(self, columns: int) -> int:
@@ -113,8 +114,7 @@ class Product(_Packer):
             word for each in (left, right, result) for word in binding.locate(each.buffer, each.offset)
         ]
 
-        is_large = min(rows, columns) >= _LARGE_SIDE and not self._is_packed
-        itemsize, block_depth = tile.dtype.itemsize, self._block_depth(depth, _DEPTH_BYTES >> is_large)
+        itemsize, block_depth = tile.dtype.itemsize, self._block_depth(depth)
         granule = math.lcm(tile.columns, column_multiple)
         # Overlapping targets are kept apart by the outermost axis of the rows alone.
         adds = call.attributes.get("adds", False)
@@ -182,14 +182,14 @@ class Product(_Packer):
             own *= (
                 1
                 + (parts[2] > 1)
-                * min(_STEPS_FOR_SHARING / (depth + 8), 1)
+                * min(_STEPS_FOR_SHARING / (self._block_depth(depth) + 8), 1)
                 * (2 if is_ragged else 1)
                 * parts[2]
                 / panels
             )
             count = math.prod(parts)
             # Finer tasks even out what the threads' speeds differ by.
-            return ceiling(members, parts[0]) * own * (ceiling(count, threads) + 0.1)
+            return ceiling(members, parts[0]) * own * (ceiling(count, threads) + _UNEVENNESS)
 
         counts = {min(most, threads) * factor for factor in (1, 2, 4, 8, 16, 32)}
         grids = (
