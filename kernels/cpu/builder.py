@@ -352,6 +352,10 @@ class Function:
         """Into the second-level cache. Any address will do."""
         self.call("llvm.prefetch.p0", [self._pointer(address), "i32 0", "i32 2", "i32 1"])
 
+    def claim(self, address: Value) -> None:
+        """Prefetches a line to write it. Stores ask other cores for their lines only one after another."""
+        self.call("llvm.prefetch.p0", [self._pointer(address), "i32 1", "i32 3", "i32 1"])
+
     def atomic_load(self, address: Value) -> Value:
         return self.emit(f"load atomic i64, {self._pointer(address)} seq_cst, align 8", INT64)
 

@@ -373,6 +373,10 @@ class _Writer:
             return
         with function.when(point.known[store.valid]):
             address += point.known[store.offset] * value.dtype.itemsize
+            if address.lanes == 1 and value.lanes > 1:
+                # A row of a table, which any thread may have read since it was last written.
+                function.claim(address)
+                function.claim(address + (value.lanes * value.dtype.itemsize - 1))
             if store.combine != "assign":
                 value = combine(store.combine, function.load(address, value.dtype, value.lanes, mask), value)
             function.store(address, value, mask)
