@@ -1,7 +1,8 @@
 """Compiling a module of IR text to machine code, and loading that into this process."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
@@ -27,6 +28,20 @@ def _new_machine(target: Target) -> llvm.TargetMachine:
 _generating_machine = functools.cache(_new_machine)
 
 
+@contextmanager
+def _without_strength_reduction() -> Iterator[None]:
+    """That pass takes a third of the code generator's time, and makes the builder's loops no faster.
+
+    The option is the whole process's, so the lock keeps it from other users of llvmlite, such as Numba.
+    """
+    with llvm.ffi.lib._lock:
+        llvm.set_option("oarlock", "-disable-lsr=true")
+        try:
+            yield
+        finally:
+            llvm.set_option("oarlock", "-disable-lsr=false")
+
+
 def object_code(module: Module, target: Target) -> bytes:
     machine = _generating_machine(target)
     # A context keeps every constant that it has seen, so each module has its own.
@@ -36,7 +51,8 @@ def object_code(module: Module, target: Target) -> bytes:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        code: bytes = machine.emit_object(parsed)
+        with _without_strength_reduction():
+            code: bytes = machine.emit_object(parsed)
     return code
 
 
