@@ -85,7 +85,7 @@ def empty_sizes(executor):
 
 def large_enough_for_threads(executor):
     for pair in TRANSPOSES:
-        check_products(executor, [(203, 301, 259), (3, 600, 1100), (1100, 600, 3)], pair)
+        check_products(executor, [(203, 301, 259), (263, 401, 701), (3, 600, 1100), (1100, 600, 3)], pair)
     check_products(executor, [(37, 65, 70)], (False, True), batches=((3, 11), (3, 11)))
 
 

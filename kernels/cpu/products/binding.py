@@ -21,6 +21,9 @@ from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
 _DEPTH_BYTES = 2048
+# A transposed left operand is packed anew for each block, so from this many rows and columns on, blocks are
+# shallower and wider.
+_LARGE_SIDE, _SHALLOW_BYTES = 256, 768
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
@@ -40,8 +43,8 @@ class _Packer:
         key = ("packing", tile.dtype, tile.lanes)
         self._packing = compile_once(key, target, lambda: write_packing(tile.dtype, tile.lanes))
 
-    def _block_depth(self, depth: int) -> int:
-        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, _DEPTH_BYTES))
+    def _block_depth(self, depth: int, most_bytes: int = _DEPTH_BYTES) -> int:
+        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, most_bytes))
         return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
 
     def _padded(self, columns: int) -> int:
@@ -114,7 +117,10 @@ class Product(_Packer):
             word for each in (left, right, result) for word in binding.locate(each.buffer, each.offset)
         ]
 
-        itemsize, block_depth = tile.dtype.itemsize, self._block_depth(depth)
+        itemsize = tile.dtype.itemsize
+        is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
+        is_shallow = is_transposed and not self._is_packed and min(rows, columns) >= _LARGE_SIDE
+        block_depth = self._block_depth(depth, _SHALLOW_BYTES if is_shallow else _DEPTH_BYTES)
         granule = math.lcm(tile.columns, column_multiple)
         # Overlapping targets are kept apart by the outermost axis of the rows alone.
         adds = call.attributes.get("adds", False)
@@ -125,7 +131,6 @@ class Product(_Packer):
         most = max(1, BLOCK_BYTES // (2 if self._is_packed else 1) // (block_depth * granule * itemsize))
         block_width = ceiling(granules, ceiling(granules, most)) * granule
         row_tiles = ceiling(row_ranges[0][1], tile.rows)
-        is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
         packs_left = is_transposed and block_width >= 3 * tile.columns
         band = min(max(_BAND_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_BAND)
         settings = Settings(
