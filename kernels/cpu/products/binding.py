@@ -27,8 +27,8 @@ _LARGE_SIDE, _SHALLOW_BYTES = 256, 768
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
-# About what a tile's results cost to move to another core, in steps of depth. They move once for each block of
-# depth, and the processor's prefetcher drags their neighbours along.
+# About what a tile's results cost to move to another core, in steps of depth. They move once for each block
+# of depth, and the processor's prefetcher drags their neighbours along.
 _STEPS_FOR_SHARING = 256
 # The share of its last task by which the slower thread is late.
 _UNEVENNESS = 0.03
