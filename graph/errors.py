@@ -42,6 +42,9 @@ def op_error(error: Exception, op_type: str, inputs: Iterable[str], source: Sour
 
 def suggest(name: str, candidates: Iterable[str]) -> str:
     """The end of a sentence that offers the nearest spelling, or nothing."""
+    # No typing mistake: `copy` and NumPy probe for special names all the time, and a search is slow.
+    if name.startswith("__"):
+        return ""
     by_lower_case = {candidate.lower(): candidate for candidate in candidates}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""
