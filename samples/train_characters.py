@@ -76,7 +76,8 @@ def train(place, text=DEFAULT_TEXT, steps=STEPS, length=400, seed=0):
     executor.run(startup)
     progress = trange(steps, desc="Training", unit="step")
     for _ in progress:
-        (value,) = executor.run(training, {"window": generator.choice(learned, BATCH_SIZE)}, [loss])
+        windows = learned[generator.integers(len(learned), size=BATCH_SIZE)]
+        (value,) = executor.run(training, {"window": windows}, [loss])
         schedule.step()
         progress.set_postfix(loss=f"{value:.3f}", refresh=False)
 
