@@ -81,7 +81,7 @@ class DirectRun:
             examples = [(feed, places.get(number, -1)) for number, feed in enumerate(feeds)]
             shortcut = bound.executable.shortcut([*inputs, *prepared], examples)  # type: ignore[attr-defined]
             if snapshot.watched:
-                shortcut = _marking(shortcut, snapshot)
+                shortcut = functools.partial(snapshot.updating, shortcut)
             if prepared or self._order != sorted(self._order):
                 shortcut = self._attended(shortcut, snapshot, versions)
             if self._state:
@@ -102,16 +102,3 @@ class DirectRun:
             return results if order is None else results and [results[position] for position in order]
 
         return run
-
-
-def _marking(native: Shortcut, snapshot: Snapshot) -> Shortcut:
-    def run(feed: dict[str, Any]) -> list[HostArray] | None:
-        try:
-            results = native(feed)
-            snapshot.mark_updated()
-        except BaseException:  # Unlike `finally`, this covers an interrupt in the marking itself.
-            snapshot.mark_updated()
-            raise
-        return results
-
-    return run

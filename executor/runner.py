@@ -145,7 +145,7 @@ class Runner:
         arrays, scope = run
         if not self._writes:
             if snapshot.updated:
-                self._update(arrays, snapshot)
+                snapshot.updating(self._updating.run, arrays)
             return self._results(arrays)
         # Updates in place and the other writes must not be parted. The native loop lets signals through
         # until it comes to the updates, and compiling is done beforehand.
@@ -155,19 +155,11 @@ class Runner:
             self._updater.make_ready(arrays)
         with uninterrupted():
             if snapshot.updated:
-                self._update(arrays, snapshot)
+                snapshot.updating(self._updating.run, arrays)
                 results = self._settled_results(arrays)
             for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
                 write_state(scope, name, array, place)
         return results[: -len(self._writes)]
-
-    def _update(self, arrays: list[Array], snapshot: Snapshot) -> None:
-        try:
-            self._updating.run(arrays)
-            snapshot.mark_updated()
-        except BaseException:  # Unlike `finally`, this covers an interrupt in the marking itself.
-            snapshot.mark_updated()
-            raise
 
     def _results(self, arrays: list[Array]) -> list[Array]:
         results = [arrays[number] for number in self._leaving]

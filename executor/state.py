@@ -1,6 +1,7 @@
 """Reading a plan's state from a scope, and writing it back."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
 from oarlock.kernels.turns import Claim
 from oarlock.kernels.versions import CHANGES
+
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 
 _RATE = ((), FLOAT64, HOST)
 
@@ -47,6 +51,16 @@ class Snapshot:
                 self._is_unversioned = True
             self._versions, self._as_of = versions, latest
         return object() if self._is_unversioned else self._versions
+
+    def updating(self, work: Callable[[Given], Result], given: Given) -> Result:
+        """`work(given)`, which updates the state in place. That is marked however it ends."""
+        try:
+            result = work(given)
+            self.mark_updated()
+        except BaseException:  # Unlike `finally`, this covers an interrupt in the marking itself.
+            self.mark_updated()
+            raise
+        return result
 
     def mark_updated(self) -> None:
         # Another thread may have begun to watch any of them while the run was under way.
