@@ -177,6 +177,7 @@ class Product(_Packer):
             return 1, min(most, threads), 1
 
         is_ragged = columns * tile.dtype.itemsize % _CACHE_LINE
+        sharing = min(_STEPS_FOR_SHARING / (self._block_depth(depth) + 8), 1)
 
         def cost(parts: tuple[int, int, int]) -> float:
             # A task packs or fetches its own panels, each at the price of some tiles, and reads its own rows.
@@ -184,14 +185,7 @@ class Product(_Packer):
                 ceiling(panels, parts[2]) + 0.3
             )
             # Tasks side by side share a cache line in every row, and the next kernel is mostly cut by rows.
-            own *= (
-                1
-                + (parts[2] > 1)
-                * min(_STEPS_FOR_SHARING / (self._block_depth(depth) + 8), 1)
-                * (2 if is_ragged else 1)
-                * parts[2]
-                / panels
-            )
+            own *= 1 + (parts[2] > 1) * sharing * (2 if is_ragged else 1) * parts[2] / panels
             count = math.prod(parts)
             # Finer tasks even out what the threads' speeds differ by.
             return ceiling(members, parts[0]) * own * (ceiling(count, threads) + _UNEVENNESS)
