@@ -1,6 +1,7 @@
 """The source of each scope's first random key."""
 
 import operator
+import os
 
 import numpy as np
 
@@ -14,19 +15,23 @@ class Generator:
     def __init__(self) -> None:
         # NumPy's generator has a lock of its own, which a child must not find held.
         self._lock = FORK_LOCK
-        self._source = np.random.default_rng()
+        self._seed = int.from_bytes(os.urandom(16))
+        # Made on first use, since `np.random` is slow to import and serving a model needs none.
+        self._source: np.random.Generator | None = None
         # Goes up with each seeding, which tells a scope that its counter is out of date.
         self.epoch = 0
 
     def manual_seed(self, seed: int) -> "Generator":
         with self._lock:
-            self._source = np.random.default_rng(operator.index(seed) % 2**64)
+            self._seed, self._source = operator.index(seed) % 2**64, None
             self.epoch += 1
         CHANGES.rebound()
         return self
 
     def next_key(self) -> int:
         with self._lock:
+            if self._source is None:
+                self._source = np.random.default_rng(self._seed)
             return int(self._source.integers(2**62))
 
 

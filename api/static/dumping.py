@@ -5,7 +5,6 @@ from pathlib import Path
 
 from oarlock.executor.plan import Plan
 from oarlock.executor.report.picture import plan_picture
-from oarlock.graph.dump.files import write_picture
 from oarlock.graph.dump.of_program import program_picture
 from oarlock.graph.program import Program
 
@@ -17,6 +16,8 @@ def dump(program_or_plan: Program | Plan, path: str | os.PathLike[str]) -> None:
 
     The last two need Graphviz's `dot` program. If the dump fails, a file that was there stays as it was.
     """
+    from oarlock.graph.dump.files import write_picture  # It is slow to import.
+
     if isinstance(program_or_plan, Program):
         picture = program_picture(program_or_plan)
     elif isinstance(program_or_plan, Plan):

@@ -2,7 +2,6 @@
 
 import contextlib
 
-from oarlock.graph.dump.as_svg import GraphvizError, to_svg
 from oarlock.graph.dump.picture import Picture
 
 # A cell cannot be zoomed or searched, so a larger picture says less than the text does.
@@ -11,6 +10,8 @@ _MOST_BOXES = 300
 
 def mime_bundle(picture: Picture) -> dict[str, str]:
     """The text, and the picture too if it is small and Graphviz is there to draw it."""
+    from oarlock.graph.dump.as_svg import GraphvizError, to_svg  # It is slow to import.
+
     bundle = {"text/plain": picture.text}
     if 0 < len(picture.boxes) <= _MOST_BOXES:
         with contextlib.suppress(GraphvizError):
