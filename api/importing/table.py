@@ -8,11 +8,13 @@ and all that is unsupported listed at once, before any op is built.
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from oarlock.graph.locks import cached_property
+from oarlock.kernels.caches import remember
 
+_MOST_FORMS = 64
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -21,12 +23,14 @@ class Importer:
 
     def __init__(self, function: Callable[..., Any], supplied: tuple[str, ...]) -> None:
         self.function, self._supplied = function, supplied
+        # The forms of call that have passed `_check`, which takes as long as building a small op.
+        self._checked: dict[Hashable, None] = {}
 
     @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
-    @property
+    @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return self._signature.parameters
 
@@ -39,17 +43,29 @@ class Importer:
             if each.kind is each.KEYWORD_ONLY and name not in self._supplied
         }
 
+    @cached_property
+    def _tests(self) -> dict[str, Callable[[Any], bool]]:
+        return {name: _test_for(each.annotation) for name, each in self.attributes.items()}
+
     def unsupported(self, attributes: Mapping[str, Any]) -> Iterator[str]:
         """Each attribute, or value of one, that it does not honour."""
         for name, value in attributes.items():
             if name not in self.attributes:
                 yield f"attribute {name}"
-            elif not _fits(value, self.attributes[name].annotation):
+            elif not self._tests[name](value):
                 yield f"attribute {name} = {value!r:.60}"
 
     def __call__(self, *inputs: Any, attributes: Mapping[str, Any], **supplied: Any) -> list[Any]:
         """The node's outputs. An input that the file leaves out is None."""
         given = {name: value for name, value in supplied.items() if name in self.parameters}
+        form = (tuple([each is None for each in (*inputs, *given.values())]), *attributes, *given)
+        if form not in self._checked:
+            self._check(inputs, attributes, given)
+            remember(self._checked, form, None, _MOST_FORMS)
+        results = self.function(*inputs, **attributes, **given)
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+    def _check(self, inputs: Sequence[Any], attributes: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         try:
             bound = self._signature.bind(*inputs, **attributes, **given)
         except TypeError as error:
@@ -57,25 +73,23 @@ class Importer:
         for name, value in bound.arguments.items():
             if value is None and self.parameters[name].default is not None and name not in self.attributes:
                 raise ValueError(f"its input {name!r} is missing")
-        results = self.function(*bound.args, **bound.kwargs)
-        return list(results) if isinstance(results, list | tuple) else [results]
 
 
-def _fits(value: Any, annotation: Any) -> bool:
-    if type(value) is annotation is not bool:
-        return True
+def _test_for(annotation: Any) -> Callable[[Any], bool]:
+    """A function that says whether a value fits the annotation."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
-        return isinstance(value, int | float | str | None) and value in arguments
+        return lambda value: isinstance(value, int | float | str | None) and value in arguments
     if origin in (types.UnionType, typing.Union):
-        return any(_fits(value, each) for each in arguments)
+        tests = [_test_for(each) for each in arguments]
+        return lambda value: any(test(value) for test in tests)
     if origin is tuple:
-        return isinstance(value, tuple) and all(_fits(each, arguments[0]) for each in value)
-    if annotation is float:
-        return isinstance(value, int | float)
+        test = _test_for(arguments[0])
+        return lambda value: isinstance(value, tuple) and all(map(test, value))
     if annotation is bool:
-        return isinstance(value, int) and value in (0, 1)
-    return annotation is Any or isinstance(value, origin or annotation)
+        return lambda value: isinstance(value, int) and value in (0, 1)
+    kind = object if annotation is Any else (int, float) if annotation is float else origin or annotation
+    return lambda value: isinstance(value, kind)
 
 
 class Table:
@@ -99,7 +113,7 @@ class Table:
 
     def find(self, name: str, version: int = 0) -> Importer | None:
         versions = self._importers.get(name, {})
-        return versions.get(max((since for since in versions if since <= version), default=-1))
+        return versions.get(max(filter(version.__ge__, versions), default=-1))
 
     def names(self) -> list[str]:
         return sorted(self._importers)

@@ -248,7 +248,8 @@ class Survey:
         if meaning is None:
             self._missing[f"op {op_name(node)}"] += 1
         elif isinstance(meaning, Importer):
-            self._missing.update(f"{op_name(node)} with {what}" for what in meaning.unsupported(values))
+            for what in meaning.unsupported(values):
+                self._missing[f"{op_name(node)} with {what}"] += 1
         else:
             self._missing.update(
                 f"{op_name(node)} with attribute {name}" for name in values.keys() - meaning.attributes.keys()
