@@ -10,7 +10,7 @@ from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.registry import Kernel
+from oarlock.kernels.registry import Kernel, kernels_of
 
 if TYPE_CHECKING:
     from oarlock.executor.plan import Plan
@@ -56,7 +56,6 @@ class Node:
     # Arithmetic on sizes, which a compiled segment works out when it is bound.
     at_bind: bool = False
     key: KernelKey | None = None
-    kernel: Kernel | None = None
     fallback_reason: str | None = None
     uncompiled_reason: str | None = None
     blocks: "dict[str, Plan]" = field(default_factory=dict)
@@ -64,6 +63,11 @@ class Node:
     @property
     def type(self) -> str:
         return self.definition.name
+
+    @property
+    def kernel(self) -> Kernel:
+        assert self.key is not None, f"{self.type} has no kernel yet"
+        return kernels_of(self.type)[self.key]
 
     @property
     def title(self) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 from oarlock.executor.direct import DirectRun
 from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
 from oarlock.executor.nan_flag import NAN_FLAG
-from oarlock.executor.planner import is_compiled, plan_block
+from oarlock.executor.plan_cache import cached_plan
+from oarlock.executor.planner import is_compiled
 from oarlock.executor.profile_events import Recording
 from oarlock.executor.requests import (
     check_feed,
@@ -220,7 +221,7 @@ class Executor:
         fetched = fetched_variables(block, fetch_list)
         if return_numpy:
             refuse_lod_fetches(fetched)
-        plan = plan_block(block, self.place, metas, fetched, HOST if return_numpy else None, compiled)
+        plan = cached_plan(block, self.place, metas, fetched, HOST if return_numpy else None, compiled)
         if self._strict:
             plan.require_no_detours()
         if all(each.meta.is_dense for each in (*variables, *fetched)):

@@ -36,7 +36,10 @@ def plan_block(
     compiled: bool,
     host_fetches: Collection[int] = (),
 ) -> Plan:
-    """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches are not moved."""
+    """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches are not moved.
+
+    The result must follow from what `plan_cache` makes its key of.
+    """
     flow = trace(block, place, feeds, fetches)
     flow.host_fetches = host_fetches
     take_apart(flow, feeds)

@@ -94,7 +94,6 @@ class KernelStep:
         attributes: dict[str, Any],
     ) -> None:
         node, definition = self.node, self.node.definition
-        assert node.kernel is not None
         if self._blocks:  # A loop leaves its counters on the host.
             outputs = [
                 replace(meta, place=each.place) for meta, each in zip(outputs, node.outputs, strict=True)

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ from oarlock.graph.sizes import is_static, same_shape, unknown_size
 from oarlock.graph.variable import Variable
 
 
-@dataclass(frozen=True)
-class BuildState:
+class BuildState(NamedTuple):
     """Where new ops go and how they are marked. Each thread has its own once it enters a guard."""
 
     block: Block
@@ -40,7 +38,7 @@ _state: ContextVar[BuildState] = ContextVar("build state", default=_default)
 @contextmanager
 def building(**changes: Any) -> Iterator[None]:
     """Changes fields of the `BuildState` inside the `with` block."""
-    token = _state.set(replace(_state.get(), **changes))
+    token = _state.set(_state.get()._replace(**changes))
     try:
         yield
     finally:
@@ -58,6 +56,10 @@ def current_block() -> Block:
 
 def current_device() -> str | None:
     return _state.get().device
+
+
+def stops_gradient() -> bool:
+    return _state.get().stops_gradient
 
 
 def default_main_program() -> Program:

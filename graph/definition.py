@@ -167,7 +167,7 @@ class OpDefinition:
     def arguments(self, inputs: Mapping[str, Sequence[Item]]) -> list[Any]:
         """The positional arguments of a rule or kernel."""
         return [
-            list(inputs.get(slot.name, ())) if slot.many else next(iter(inputs.get(slot.name, ())), None)
+            list(inputs.get(slot.name, ())) if slot.many else (inputs.get(slot.name) or (None,))[0]
             for slot in self.inputs
             if not slot.attribute
         ]
@@ -294,6 +294,10 @@ def define_op(definition: Definition) -> Definition:
     """Class decorator that makes the op available under its `name`."""
     register(definition())
     return definition
+
+
+def is_built_in(definition: OpDefinition) -> bool:
+    return type(definition).__module__.startswith("oarlock.")
 
 
 def find_definition(name: str) -> OpDefinition:

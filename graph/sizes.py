@@ -124,6 +124,11 @@ def _collect(terms: Iterable[tuple[tuple[Symbol, ...], int]]) -> Size:
     return SymbolicSize(total) if any(total) else total.get((), 0)
 
 
+def from_terms(terms: Terms) -> Size:
+    """The size with these terms, whatever the order of their factors."""
+    return _collect((tuple(sorted(factors)), count) for factors, count in terms.items())
+
+
 def unknown_size(name: str = "?") -> SymbolicSize:
     return SymbolicSize({(Symbol(name),): 1})
 
@@ -308,7 +313,7 @@ def broadcast_size(first: Size, second: Size) -> Size | None:
     for wide, narrow in ((first, second), (second, first)):
         if wide.symbol and wide.symbol.function is broadcast and narrow in wide.symbol.arguments:
             return wide
-    return derive(broadcast, *sorted((first, second), key=hash))
+    return derive(broadcast, *sorted((first, second), key=lambda size: sorted(size.terms.items())))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

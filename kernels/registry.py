@@ -14,6 +14,8 @@ Kernel: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
 
 _kernels: dict[str, dict[KernelKey, Kernel]] = {}
+# The ops that a user has registered a kernel for.
+EXTENDED: set[str] = set()
 
 
 def register_kernel(
@@ -34,6 +36,7 @@ def register_kernel(
         if taken := next((key for key in keys if key in registered), None):
             raise ValueError(f"op {op_type} already has a kernel for {taken}")
         registered.update(dict.fromkeys(keys, kernel))
+        EXTENDED.add(op_type)
         return kernel
 
     return register
@@ -43,11 +46,11 @@ def kernels_of(op_type: str) -> dict[KernelKey, Kernel]:
     return _kernels.get(op_type, {})
 
 
-def find_kernel(op_type: str, key: KernelKey) -> tuple[KernelKey, Kernel] | None:
-    """The kernel for the key's backend and dtype: in its layout, else in any, else in the one there is."""
+def find_kernel(op_type: str, key: KernelKey) -> KernelKey | None:
+    """A kernel's key for this backend and dtype: in its layout, else in any, else in the one there is."""
     registered = kernels_of(op_type)
     for candidate in (key, key._replace(layout=ANY_LAYOUT)):
         if candidate in registered:
-            return candidate, registered[candidate]
-    others = (item for item in registered.items() if item[0]._replace(layout=key.layout) == key)
+            return candidate
+    others = (each for each in registered if each._replace(layout=key.layout) == key)
     return next(others, None)

@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """A run of the tests has a kernel cache of its own, which its workers and child processes share."""
+    """A run of the tests has a disk cache of its own, which its workers and child processes share."""
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="oarlock-kernels-")
         os.environ["OARLOCK_CACHE_DIR"] = folder.name

@@ -50,7 +50,7 @@ def test_a_new_batch_size_needs_no_plan_and_no_compile(monkeypatch):
     for _ in range(3):  # The third run of a process compiles the shortcut.
         step(8)
     plans, compiles = (
-        counted(monkeypatch, executor_module, "plan_block"),
+        counted(monkeypatch, executor_module, "cached_plan"),
         counted(monkeypatch, jit, "MachineCode"),
     )
     monkeypatch.setattr(jit, "_cache", {})

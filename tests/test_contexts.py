@@ -84,9 +84,9 @@ def test_reference_kernels_allocate_through_their_context(monkeypatch):
 
 
 def test_kernels_are_found_by_op_backend_layout_and_dtype():
-    key, _ = find_kernel("matmul", KernelKey("gpu", "NCHW", FLOAT32))
+    key = find_kernel("matmul", KernelKey("gpu", "NCHW", FLOAT32))
     assert key == KernelKey("gpu", "any", FLOAT32)
-    assert find_kernel("conv2d", KernelKey("cpu", "NCHW", FLOAT32))[0].layout == "NHWC"
+    assert find_kernel("conv2d", KernelKey("cpu", "NCHW", FLOAT32)).layout == "NHWC"
     assert find_kernel("matmul", KernelKey("cpu", "any", INT8)) is None
     with pytest.raises(ValueError, match="already has a kernel for cpu float32"):
         register_kernel("matmul", "cpu", [FLOAT32])(print)

@@ -9,16 +9,19 @@ import sys
 import numpy as np
 import pytest
 
+import oarlock
 from oarlock import static
-from oarlock.kernels.cpu import disk_cache, jit
+from oarlock.kernels import disk_cache
+from oarlock.kernels.cpu import jit
+from oarlock.kernels.cpu.builder import Module
 from oarlock.kernels.cpu.target import runnable_targets, using_target
 
 
 @pytest.fixture
 def compiled_by_a_run(monkeypatch, tmp_path):
     """Runs a program as a new process would, and returns how many kernels that compiled."""
-    real, compiled = jit.object_code, []
-    monkeypatch.setattr(jit, "object_code", lambda *given: compiled.append(given) or real(*given))
+    real, compiled = Module.include, []
+    monkeypatch.setattr(Module, "include", lambda *given: compiled.append(given) or real(*given))
     monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path / "cache"))
 
     def run(factor=3.0):
@@ -37,6 +40,20 @@ def compiled_by_a_run(monkeypatch, tmp_path):
 def test_a_second_run_compiles_nothing_even_with_another_constant(compiled_by_a_run):
     assert compiled_by_a_run() >= 2
     assert compiled_by_a_run() == compiled_by_a_run(0.25) == 0
+
+
+def test_kernels_that_were_compiled_together_are_found_alone(compiled_by_a_run, monkeypatch):
+    names, values = (
+        ["sin", "cos", "exp", "tanh", "sqrt", "log", "floor", "abs", "square"],
+        np.float32([1, 2.5]),
+    )
+    for chosen in (names, *([name] for name in reversed(names))):
+        monkeypatch.setattr(jit, "_cache", {})
+        with static.program_guard(program := static.Program()):
+            results = [getattr(oarlock, name)(static.data(name, [None])) for name in chosen]
+        computed = static.Executor("cpu").run(program, dict.fromkeys(chosen, values), results)
+        np.testing.assert_allclose(computed, [getattr(np, name)(values) for name in chosen], rtol=1e-6)
+        monkeypatch.setattr(jit, "object_code", None)
 
 
 def test_a_python_with_other_objects_shares_nothing(compiled_by_a_run, monkeypatch):
@@ -130,14 +147,14 @@ def test_without_a_usable_folder_nothing_is_kept(compiled_by_a_run, monkeypatch,
     assert not list(tmp_path.rglob("*.kernel"))
 
 
-def test_the_oldest_entries_go_first(monkeypatch, tmp_path):
-    monkeypatch.setattr(disk_cache, "_MOST_ENTRIES", 4)
+def test_the_oldest_entries_go_first(tmp_path):
+    shelf = disk_cache.KERNELS._replace(most=4)
     for age, name in enumerate("abcde"):
-        disk_cache.write(entry := tmp_path / f"{name}.kernel", b"code")
+        disk_cache.write(shelf, entry := tmp_path / f"{name}.kernel", b"code")
         os.utime(entry, (age, age))
     (tmp_path / "folder.kernel").mkdir()
     os.utime(tmp_path / "folder.kernel", (0, 0))
-    disk_cache.write(tmp_path / "00.kernel", b"code")
+    disk_cache.write(shelf, tmp_path / "00.kernel", b"code")
     assert sorted(each.stem for each in tmp_path.iterdir()) == ["00", "d", "e", "folder"]
 
 

@@ -357,7 +357,7 @@ def test_training_is_one_segment_and_a_new_lod_is_neither_planned_nor_compiled(p
     assert (len(plan.segments), plan.uncompiled) == (1, [])
     executor.run(static.default_startup_program())
     (first,) = executor.run(feed=batch([3, 4, 2]), fetch_list=[loss])
-    monkeypatch.setattr(executor_module, "plan_block", None)
+    monkeypatch.setattr(executor_module, "cached_plan", None)
     monkeypatch.setattr(Segment, "_build", None)
     for step in range(60):
         (last,) = executor.run(feed=batch([1 + step % 7, 2, *[3] * (step % 4)]), fetch_list=[loss])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from oarlock.arguments import Array
@@ -10,6 +11,7 @@ from oarlock.executor.scope import global_scope
 from oarlock.graph.collector import collector_paused
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
+from oarlock.onnx.cache import cached_import
 
 __all__ = ["export", "load"]
 
@@ -27,10 +29,15 @@ def load(
     `shapes` replaces the shapes that the model declares for inputs. `constants` fixes the values of inputs,
     which are then no longer fed.
     """
-    from oarlock.onnx.graphs import import_model
-    from oarlock.onnx.reading import read_model
+    file, scope = Path(path), global_scope()
 
-    return import_model(read_model(path), global_scope(), shapes or {}, constants or {})
+    def imported(content: bytes | None) -> list[Any]:
+        from oarlock.onnx.graphs import import_model
+        from oarlock.onnx.reading import read_model
+
+        return import_model(read_model(file, content), scope, shapes or {}, constants or {})
+
+    return imported(None) if constants else cached_import(file, scope, shapes or {}, imported)
 
 
 def export(

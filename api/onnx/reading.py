@@ -47,14 +47,13 @@ class ModelFile(NamedTuple):
         return self.path.name if self.path else "the ONNX model"
 
 
-def read_model(path: str | os.PathLike[str]) -> ModelFile:
-    file = Path(path)
+def read_model(file: Path, content: bytes | None = None) -> ModelFile:
     if file.stat().st_size >= _MOST_BYTES:
         raise ModelError(
             f"cannot load {file.name}: an ONNX file is under 2 GiB, with any more as external data"
         )
     try:
-        proto = onnx.ModelProto.FromString(file.read_bytes())
+        proto = onnx.ModelProto.FromString(file.read_bytes() if content is None else content)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"cannot load {file.name}: it is cut short, damaged, or not an ONNX model") from None
     return ModelFile(proto, file)

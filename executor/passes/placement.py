@@ -125,7 +125,7 @@ def select_kernel(node: Node) -> None:
     for backend in dict.fromkeys([expected.backend, "cpu"]):
         for dtype in dtypes:
             if found := find_kernel(node.type, KernelKey(backend, expected.layout, dtype)):
-                node.key, node.kernel = found
+                node.key = found
                 if backend != expected.backend:
                     node.fallback_reason = f"it has no kernel for {expected}"
                 if backend == "cpu":

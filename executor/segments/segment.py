@@ -1,7 +1,7 @@
 """A straight-line run of compiled nodes, and the choice of a variant for the sizes at hand."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from oarlock.executor.dataflow import Node, Value
@@ -73,6 +73,8 @@ class Segment:
         for value in self.read_as_sizes:
             self._symbols += value.meta.unknown_contents(value.name)
         self._variants: dict[tuple[int | None, ...], tuple[Variant, list[Guard]] | None] = {}
+        # Called once, when it first has a variant to run.
+        self.when_lowered: Callable[[], None] | None = None
 
     def general(self) -> Variant:
         """The variant that assumes the least: no unknown is 1, and sizes that meet are equal."""
@@ -94,6 +96,9 @@ class Segment:
                     found = self._build(sizes)
                 remember(self._variants, pinned, found, _MOST_VARIANTS)
             if isinstance(found, tuple) and all(guard.holds(size) for guard in found[1]):
+                notify, self.when_lowered = self.when_lowered, None
+                if notify is not None:
+                    notify()
                 return found[0], size
         raise AssertionError("a variant without symbols has no guards")
 

@@ -460,6 +460,18 @@ class Module:
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
 
+    @property
+    def length(self) -> int:
+        return sum(len(function._lines) for function in self.functions)
+
+    def include(self, other: "Module", suffix: str) -> None:
+        """Takes over its functions, with a suffix on their names. Calls among them keep the old names."""
+        assert not suffix or len(other.functions) == 1
+        for function in other.functions:
+            function.name += suffix
+        self.functions += other.functions
+        self.declarations |= other.declarations
+
     def __str__(self) -> str:
         defined = {function.name for function in self.functions}
         declared = (text for name, text in self.declarations.items() if name not in defined)

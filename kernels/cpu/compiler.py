@@ -27,7 +27,7 @@ from oarlock.kernels.compiler import (
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu import arenas, loop_nest
 from oarlock.kernels.cpu.depthwise import Depthwise
-from oarlock.kernels.cpu.jit import MachineCode, compile_once
+from oarlock.kernels.cpu.jit import Code, compile_together
 from oarlock.kernels.cpu.loop_nest import Part
 from oarlock.kernels.cpu.memory import result_allocator
 from oarlock.kernels.cpu.products.binding import Packing, Product
@@ -58,7 +58,7 @@ _LEAST_CYCLES_TO_INTERRUPT = 1_000_000
 class _Compiled(NamedTuple):
     kernel: FusedKernel
     call: LibraryKernel | None
-    nest: MachineCode | None = None
+    nest: Code | None = None
     form: loop_nest.Form | None = None
     cycles_per_element: float = 0
     vector_bytes: int = 0
@@ -69,16 +69,22 @@ class CPUCompiler:
         self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
     ) -> Callable[[Binding], Executable]:
         target = current_target()
-        return functools.partial(CPUExecutable, [_compile(kernel, target) for kernel in kernels])
-
-
-def _compile(kernel: FusedKernel, target: Target) -> _Compiled:
-    call = _LIBRARY[kernel.call.name](kernel.call, target) if kernel.call else None
-    if (nest := kernel.nest) is None:
-        return _Compiled(kernel, call, vector_bytes=target.vector_bytes)
-    form = loop_nest.form_of(nest, target)
-    code = compile_once(loop_nest.structure(nest, form), target, lambda: loop_nest.write_nest(nest, form))
-    return _Compiled(kernel, call, code, form, loop_nest.cycles_per_element(nest), target.vector_bytes)
+        nests = {kernel: kernel.nest for kernel in kernels if kernel.nest is not None}
+        forms = {kernel: loop_nest.form_of(nest, target) for kernel, nest in nests.items()}
+        keys = {kernel: loop_nest.structure(nest, forms[kernel]) for kernel, nest in nests.items()}
+        writers = {
+            keys[kernel]: functools.partial(loop_nest.write_nest, nest, forms[kernel])
+            for kernel, nest in nests.items()
+        }
+        codes, compiled = compile_together(writers, target), []
+        for kernel in kernels:
+            call = _LIBRARY[kernel.call.name](kernel.call, target) if kernel.call else None
+            each = _Compiled(kernel, call, vector_bytes=target.vector_bytes)
+            if kernel.nest is not None:
+                cycles = loop_nest.cycles_per_element(kernel.nest)
+                each = each._replace(nest=codes[keys[kernel]], form=forms[kernel], cycles_per_element=cycles)
+            compiled.append(each)
+        return functools.partial(CPUExecutable, compiled)
 
 
 def _cycles(compiled: _Compiled, size: SizeValues) -> float:

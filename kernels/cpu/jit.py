@@ -1,19 +1,26 @@
 """Compiling a module of IR text to machine code, and loading that into this process."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from oarlock.graph.locks import FORK_LOCK, hold_over_forks
+from oarlock.kernels import disk_cache
 from oarlock.kernels.caches import remember
-from oarlock.kernels.cpu import disk_cache
 from oarlock.kernels.cpu.builder import Module
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.interrupts import uninterrupted
 
 _MOST_CACHED = 2048
+# Starting the code generator takes as long as 150 lines do, so small kernels share one start. Ctrl-C waits
+# for a whole batch, and a kernel's number in it must fit a byte.
+_BATCH_LINES = 1200
 # Some code reads Python's objects, whose fields lie elsewhere in a build of Python with a longer header.
 _OBJECT_HEADER = object.__basicsize__
 
@@ -68,28 +75,69 @@ class MachineCode:
         self._engine.finalize_object()
         self._addresses: dict[str, int] = {}
 
-    def address(self, function: str = "kernel") -> int:
+    def address(self, function: str) -> int:
         if function not in self._addresses:
             self._addresses[function] = self._engine.get_function_address(function)
         return self._addresses[function]
 
 
+class Code(NamedTuple):
+    """One module's share of some machine code. Unless it is the first there, its function has a `number`."""
+
+    loaded: MachineCode
+    number: int
+
+    def address(self, function: str = "kernel") -> int:
+        return self.loaded.address(f"{function}{self.number or ''}")
+
+
 # Any thread takes llvmlite's own lock when it frees code, as does any other user of that library.
 hold_over_forks(llvm.ffi.lib._lock._lock)
-_cache: dict[Hashable, MachineCode] = {}
+_cache: dict[Hashable, Code] = {}
+_loaded: "weakref.WeakValueDictionary[bytes, MachineCode]" = weakref.WeakValueDictionary()
 
 
-def compile_once(key: Hashable, target: Target, write: Callable[[], Module]) -> MachineCode:
+def compile_once(key: Hashable, target: Target, write: Callable[[], Module]) -> Code:
     """The code for `key`. That, and its `repr`, must determine what `write` returns."""
-    if (loaded := _cache.get((key, target))) is not None:
-        return loaded
-    # An exception in the middle of llvmlite could leave its lock held, or an object with two owners.
-    with FORK_LOCK, uninterrupted():
-        if (loaded := _cache.get((key, target))) is not None:
-            return loaded
-        entry = disk_cache.entry_for(repr((key, target, llvm.get_default_triple(), _OBJECT_HEADER)))
-        if (code := disk_cache.read(entry) if entry else None) is None:
-            code = object_code(write(), target)
-            if entry:
-                disk_cache.write(entry, code)
-        return remember(_cache, (key, target), MachineCode(code, target), _MOST_CACHED)
+    return _cache.get((key, target)) or compile_together({key: write}, target)[key]
+
+
+def compile_together(
+    writers: Mapping[Hashable, Callable[[], Module]], target: Target
+) -> dict[Hashable, Code]:
+    """`compile_once` for each. If there are several, each module must have only one function."""
+    found = {key: code for key in writers if (code := _cache.get((key, target))) is not None}
+    missing = [key for key in reversed(list(writers)) if key not in found]
+    while missing:
+        # An exception in the middle of llvmlite could leave its lock held, or an object with two owners.
+        with FORK_LOCK, uninterrupted():
+            batch: list[tuple[Hashable, Path | None]] = []
+            module = Module()
+            while missing and module.length < _BATCH_LINES:
+                entry = _entry_for(key := missing.pop(), target)
+                if (code := _cache.get((key, target))) is not None:
+                    found[key] = code
+                elif entry and (content := disk_cache.read(entry)):
+                    found[key] = _load(key, target, content)
+                else:
+                    module.include(writers[key](), str(len(batch) or ""))
+                    batch.append((key, entry))
+            compiled = object_code(module, target) if batch else b""
+            for number, (key, entry) in enumerate(batch):
+                found[key] = _load(key, target, content := bytes([number]) + compiled)
+                if entry:
+                    disk_cache.write(disk_cache.KERNELS, entry, content)
+    return found
+
+
+def _entry_for(key: Hashable, target: Target) -> Path | None:
+    description = (key, target, llvmlite.__version__, llvm.get_default_triple(), _OBJECT_HEADER)
+    return disk_cache.entry_for(disk_cache.KERNELS, repr(description).encode())
+
+
+def _load(key: Hashable, target: Target, content: bytes) -> Code:
+    """`content` is a function's number, and the object file of its whole batch."""
+    number, compiled = content[0], content[1:]
+    if (loaded := _loaded.get(compiled)) is None:
+        loaded = _loaded[compiled] = MachineCode(compiled, target)
+    return remember(_cache, (key, target), Code(loaded, number), _MOST_CACHED)

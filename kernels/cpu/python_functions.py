@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.kernels.cpu.builder import Function, Value, Words
-from oarlock.kernels.cpu.jit import MachineCode
+from oarlock.kernels.cpu.jit import Code
 from oarlock.kernels.cpu.python_objects import ARRAY_DATA, item
 
 _ONE_ARGUMENT = 8
@@ -18,7 +18,7 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 class Builtin:
     """Of `function(kept, argument)`, which returns a new reference, or 0 with an exception set."""
 
-    def __init__(self, code: MachineCode, function: str) -> None:
+    def __init__(self, code: Code, function: str) -> None:
         self._code, self._name = code, ctypes.create_string_buffer(function.encode())
         self._definition = (ctypes.c_int64 * 4)(
             ctypes.addressof(self._name), code.address(function), _ONE_ARGUMENT, 0

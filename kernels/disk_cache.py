@@ -1,0 +1,136 @@
+"""Compiled kernels, plans and imported models kept on disk, so that a new process need not make them again.
+
+An entry is a checksum and its content. It is named by a hash of what that was made from and for, and appears
+by a rename, so processes can share the folder. The cache is only ever an aid: an entry that is damaged, or a
+folder that cannot be used, costs the work again and nothing else.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import platformdirs
+
+_LOWER_LAYERS = ("graph", "kernels", "executor")
+_CHECKSUM_BYTES = 32
+_MOST_ENTRY_BYTES = 16 * 2**20
+# Opening a pipe must not wait for a writer.
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+class Shelf(NamedTuple):
+    """The entries of one kind. Writing one whose name starts with `trimming` removes the surplus."""
+
+    suffix: str
+    most: int
+    trimming: str
+    mode: int
+
+
+# Listing the folder takes as long as a compile, so only one kernel in 256 does it, and one other entry in 16.
+KERNELS = Shelf(".kernel", 20_000, "00", 0o644)
+# These have the user's names, paths and numbers in them, so nobody else may read them.
+PLANS, MODELS = Shelf(".plan", 200, "0", 0o600), Shelf(".model", 200, "0", 0o600)
+# A program with fewer ops is built and planned in too little time to be worth an entry.
+FEWEST_OPS = 100
+
+
+def _source_digest() -> bytes | None:
+    """Stands for the code that makes entries. None if that is installed without its source."""
+    digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
+    # In a checkout the layers lie beside the top package, and not inside it.
+    top, beside = sys.modules["oarlock"].__path__[0], os.path.dirname(os.path.dirname(__file__))
+    try:
+        for root in (top, *(os.path.join(beside, layer) for layer in _LOWER_LAYERS)):
+            os.stat(os.path.join(root, "__init__.py"))
+            for folder, inner, names in os.walk(root):
+                inner[:] = sorted(set(inner) - {"__pycache__", *(_LOWER_LAYERS if folder == top else ())})
+                for name in sorted(name for name in names if name.endswith(".py")):
+                    with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                        digest.update(file.read())
+    except OSError:
+        return None
+    return digest.digest()
+
+
+# Taken at import, since an upgrade may replace the files under a process that goes on.
+_SOURCE = _source_digest()
+
+
+def _is_private(status: os.stat_result, forbidden: int) -> bool:
+    return os.name != "posix" or (status.st_uid in (0, os.geteuid()) and not status.st_mode & forbidden)
+
+
+@functools.cache
+def _trusted(folder: str) -> Path | None:
+    """Code is loaded from the folder, so it must be our own. `read` sees to a group's entries."""
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        status = os.stat(folder)
+    except OSError:
+        return None
+    return Path(folder).absolute() if _is_private(status, stat.S_IWOTH) else None
+
+
+def entry_for(shelf: Shelf, description: bytes) -> Path | None:
+    """Where the content with this description is kept, or None if there is no cache."""
+    setting = os.environ.get("OARLOCK_CACHE_DIR")
+    folder = platformdirs.user_cache_dir("oarlock") if setting is None else setting
+    if not folder or _SOURCE is None or (trusted := _trusted(folder)) is None:
+        return None
+    return trusted / (hashlib.sha256(_SOURCE + description).hexdigest()[:40] + shelf.suffix)
+
+
+def _checksum(entry: Path, content: bytes) -> bytes:
+    return hashlib.sha256(entry.name.encode() + content).digest()
+
+
+def read(entry: Path) -> bytes | None:
+    try:
+        with open(entry, "rb", opener=lambda path, _: os.open(path, _READING)) as file:
+            status = os.fstat(file.fileno())
+            is_sound = stat.S_ISREG(status.st_mode) and status.st_size <= _MOST_ENTRY_BYTES
+            if not (is_sound and _is_private(status, stat.S_IWGRP | stat.S_IWOTH)):
+                return None
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read(status.st_size)
+    except OSError:
+        return None
+    return content if checksum == _checksum(entry, content) else None
+
+
+def write(shelf: Shelf, entry: Path, content: bytes) -> None:
+    if _CHECKSUM_BYTES + len(content) > _MOST_ENTRY_BYTES:
+        return
+    # Processes in two containers can have the same number.
+    partial = entry.with_suffix(f".{os.urandom(8).hex()}{shelf.suffix}")
+    with contextlib.suppress(OSError):
+        os.makedirs(entry.parent, 0o700, exist_ok=True)  # It may have been deleted.
+        try:
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, shelf.mode)) as file:
+                file.write(_checksum(entry, content) + content)
+            partial.replace(entry)
+        finally:
+            partial.unlink(missing_ok=True)
+        if entry.name.startswith(shelf.trimming):
+            _trim(shelf, entry.parent)
+
+
+def _trim(shelf: Shelf, folder: Path) -> None:
+    entries = list(folder.glob(f"*{shelf.suffix}"))
+    if len(entries) > shelf.most:
+        for oldest in sorted(entries, key=_written_at)[: len(entries) - shelf.most * 3 // 4]:
+            with contextlib.suppress(OSError):
+                oldest.unlink()
+
+
+def _written_at(entry: Path) -> float:
+    try:
+        return entry.lstat().st_mtime
+    except OSError:  # Another process has removed it.
+        return 0
