@@ -89,6 +89,19 @@ def large_enough_for_threads(executor):
     check_products(executor, [(37, 65, 70)], (False, True), batches=((3, 11), (3, 11)))
 
 
+def transposed_rows_across_blocks(executor):
+    """Several blocks of columns and of depth share the packed rows, unless there are too many of those."""
+    for dtype in ("float32", "float64"):
+        check_products(executor, [(101, 515, 777), (261, 389, 1403)], (True, False), dtype)
+    check_products(executor, [(3001, 511, 250)], (True, True))
+    check_products(executor, [(13, 515, 300)], (True, False), batches=((3,), (3,)))
+
+    def layer(x, y, bias):
+        return abs(x.T @ y + bias)
+
+    check(executor, layer, layer, [((515, 53), (515, 777), (777,)), ((128, 70), (128, 133), (133,))])
+
+
 def batches(executor):
     pairs = [((3,), (3,)), ((3,), ()), ((), (3,)), ((1,), (3,)), ((2, 1), (3,)), ((2, 1, 2), (1, 3, 2))]
     for pair, batch in itertools.product(TRANSPOSES, pairs):
@@ -206,6 +219,7 @@ each_scenario = pytest.mark.parametrize(
         depths,
         empty_sizes,
         large_enough_for_threads,
+        transposed_rows_across_blocks,
         batches,
         vectors,
         integers,

@@ -10,6 +10,7 @@ from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.products.blocks import (
     BLOCK_BYTES,
     MOST_BAND,
+    MOST_KEPT_BYTES,
     MOST_PACKED_BAND_BYTES,
     Settings,
     write_blocks,
@@ -21,9 +22,11 @@ from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
 _DEPTH_BYTES = 2048
-# A transposed left operand is packed anew for each block, so from this many rows and columns on, blocks are
-# shallower and wider.
+# With a transposed left operand, from this many rows and columns on, shallower and wider blocks are faster.
 _LARGE_SIDE, _SHALLOW_BYTES = 256, 768
+# Packing into the first-level cache is cheaper. That pays if a task's rows, which are read again for each
+# such narrow block, are few.
+_NARROW_BLOCK_BYTES, _FEW_ROWS_BYTES = 16 * 1024, 64 * 1024
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
 _CACHE_LINE = 64
@@ -40,8 +43,8 @@ class _Packer:
         self._tile = tile = Tile.of(target, right.dtype, right.shape[-1])
         self._blocks = compile_once("blocks", target, write_blocks)
         self._is_packed = call.attributes.get("packed", False)
-        key = ("packing", tile.dtype, tile.lanes)
-        self._packing = compile_once(key, target, lambda: write_packing(tile.dtype, tile.lanes))
+        panel = (tile.dtype, tile.lanes, tile.columns)
+        self._packing = compile_once(("packing", *panel), target, lambda: write_packing(*panel))
 
     def _block_depth(self, depth: int, most_bytes: int = _DEPTH_BYTES) -> int:
         blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, most_bytes))
@@ -61,7 +64,7 @@ class Packing(_Packer):
         depth, columns = binding.size.of(matrix.shape)
         words = [*binding.locate(matrix.buffer, matrix.offset), *binding.locate(self._call.result)]
         words += [self._packing.address(), depth, self._block_depth(depth), self._padded(columns)]
-        words += [tile.columns, tile.dtype.itemsize, *_steps(matrix, binding)]
+        words += [tile.dtype.itemsize, *_steps(matrix, binding)]
         ranges = cut(columns, task_count(depth * columns, threads), tile.columns)
         return [Task(self._blocks.address("packing_only"), words, (0, 0, *some)) for some in ranges]
 
@@ -127,11 +130,16 @@ class Product(_Packer):
         parts = self._grid(members, rows, depth, columns, threads, only_rows=adds)
         row_multiple = rows // row_sizes[0] if adds else tile.rows if rows > 16 * tile.rows * parts[1] else 2
         row_ranges, column_ranges = cut(rows, parts[1], row_multiple), cut(columns, parts[2], granule)
-        granules = ceiling(max(end - start for start, end in column_ranges), granule)
-        most = max(1, BLOCK_BYTES // (2 if self._is_packed else 1) // (block_depth * granule * itemsize))
-        block_width = ceiling(granules, ceiling(granules, most)) * granule
+        most_rows, most_columns = (
+            max(end - start for start, end in each) for each in (row_ranges, column_ranges)
+        )
+        block_width = self._block_width(most_rows * depth, block_depth, most_columns, granule)
         row_tiles = ceiling(row_ranges[0][1], tile.rows)
         packs_left = is_transposed and block_width >= 3 * tile.columns
+        packed_rows_bytes = ceiling(most_rows * itemsize, MOST_PACKED_BAND_BYTES) * MOST_PACKED_BAND_BYTES
+        fits = packed_rows_bytes * block_depth <= MOST_KEPT_BYTES
+        # A right operand that is packed already is prefetched in the other order.
+        keeps_left = packs_left and fits and most_columns > block_width and not self._is_packed
         band = min(max(_BAND_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_BAND)
         settings = Settings(
             first_member=0,
@@ -141,7 +149,6 @@ class Product(_Packer):
             itemsize=itemsize,
             tile_rows=tile.rows,
             short_rows=tile.short.rows,
-            tile_columns=tile.columns,
             block_depth=block_depth,
             block_width=block_width,
             band=MOST_PACKED_BAND_BYTES // itemsize if packs_left else band,
@@ -149,6 +156,7 @@ class Product(_Packer):
             right_depth_step=right_steps[-2],
             right_column_step=right_steps[-1],
             packs_left=int(packs_left),
+            keeps_left=int(keeps_left),
             adds=int(adds),
             prefetch_stride=min(ceiling(UNROLLED * tile.columns * itemsize, row_tiles), _CACHE_LINE)
             * self._is_packed,
@@ -164,6 +172,18 @@ class Product(_Packer):
             bounds = ((*some_rows, *some) for some_rows in row_ranges for some in column_ranges)
             tasks += [Task(self._blocks.address(), words, each) for each in bounds]
         return tasks
+
+    def _block_width(self, left_elements: int, block_depth: int, columns: int, granule: int) -> int:
+        """For a task that reads so many of the left operand's elements. Its blocks are as even as can be."""
+        itemsize = self._tile.dtype.itemsize
+        granule_bytes, granules = block_depth * granule * itemsize, ceiling(columns, granule)
+        if self._is_packed:
+            most_bytes = BLOCK_BYTES // 2
+        elif left_elements * itemsize <= _FEW_ROWS_BYTES and 2 * granule_bytes <= _NARROW_BLOCK_BYTES:
+            most_bytes = _NARROW_BLOCK_BYTES
+        else:
+            most_bytes = BLOCK_BYTES
+        return ceiling(granules, ceiling(granules, max(1, most_bytes // granule_bytes))) * granule
 
     def _grid(
         self, members: int, rows: int, depth: int, columns: int, threads: int, only_rows: bool

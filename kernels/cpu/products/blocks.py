@@ -4,6 +4,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.products.tiles import UNROLLED
+from oarlock.kernels.cpu.tasks import SCRATCH_BYTES, ceiling
 
 MOST_DEPTH, MOST_BAND = 512, 192
 BLOCK_BYTES = 256 * 1024
@@ -15,6 +17,9 @@ _VECTOR = 4
 _TABLE_BYTES = (MOST_DEPTH + _VECTOR) * WORD
 # A transposed left operand is packed, a band at a time, in groups of rows that fill one vector of this size.
 _GROUP_BYTES = 32
+# Scratch memory holds a block, five tables, and then those packed rows.
+_PACKED_LEFT = _MOST_BLOCK_BYTES + ceiling(5 * _TABLE_BYTES, 4096) * 4096
+MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
 
 # A number as the kernel is bound, and a `Value` as it is written.
 Word = TypeVar("Word")
@@ -35,7 +40,6 @@ class Settings(NamedTuple, Generic[Word]):
     itemsize: Word
     tile_rows: Word
     short_rows: Word
-    tile_columns: Word
     block_depth: Word
     block_width: Word
     band: Word
@@ -44,6 +48,8 @@ class Settings(NamedTuple, Generic[Word]):
     right_depth_step: Word
     right_column_step: Word
     packs_left: Word
+    # Whether all of a task's packed rows stay in its scratch memory, to serve every block of columns.
+    keeps_left: Word
     adds: Word
     prefetch_stride: Word
     # The addresses of functions, and of the epilogue's arguments.
@@ -96,10 +102,10 @@ def _write_product(function: Function) -> None:
     left_rows = _after(batch, 4)
     left_depth = _after(left_rows, 2)
     result_rows = _after(left_depth, 2)
-    sources, depths, targets, packed_rows, packed_depths, packed_left = (
-        scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(6)
+    sources, depths, targets, packed_rows, packed_depths = (
+        scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(5)
     )
-    packs_left, is_packed = at.packs_left > 0, at.packed_width > 0
+    packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
     with function.when(packs_left):
         with function.loop(0, at.band) as row:
             offset = row * at.itemsize
@@ -109,37 +115,43 @@ def _write_product(function: Function) -> None:
             )
         with function.loop(0, at.block_depth) as step:
             function.store(packed_depths + step * WORD, step * _GROUP_BYTES)
-    tabled = Variable(function.word(-1))
+    # Where the tables of the depth and of the rows now start.
+    tabled, tabled_top = Variable(function.word(-1)), Variable(function.word(-1))
 
-    def pack_left(first: Value, width: Value, length: Value) -> None:
+    def pack_left(packed_left: Value, first: Value, width: Value, length: Value) -> None:
         whole, lanes = width & -_GROUP_BYTES, _GROUP_BYTES // 4
         mask = function.first_lanes((width - whole) / 4, lanes)
-        with function.loop(0, length) as step:
-            source, target = first + function.load(depths + step * WORD), packed_left + step * _GROUP_BYTES
+        # A few steps at a time, so that whole cache lines are written. Any past the end repeat the last.
+        with function.loop(0, length, UNROLLED) as step:
+            steps = [(step + number).at_most(length - 1) for number in range(UNROLLED)]
+            origins = [first + function.load(depths + each * WORD) for each in steps]
+
+            def copy(offset: Value, mask: Value | None = None) -> None:
+                target = packed_left + step * _GROUP_BYTES + offset * at.block_depth
+                vectors = [function.load(origin + offset, INT32, lanes, mask) for origin in origins]
+                for number, vector in enumerate(vectors):
+                    function.store(target + number * _GROUP_BYTES, vector)
+
             with function.loop(0, whole, _GROUP_BYTES) as offset:
-                function.store(target + offset * at.block_depth, function.load(source + offset, INT32, lanes))
+                copy(offset)
             with function.when(whole < width):
-                function.store(
-                    target + whole * at.block_depth, function.load(source + whole, INT32, lanes, mask)
-                )
+                copy(whole, mask)
 
     def sweep(
         operand: list[Value], panels: Value, result: Value, count: Value, sizes: list[Value], ahead: Variable
     ) -> None:
         """One band of rows across one block."""
-        (left, row_table, steps), done = operand, Variable(function.word(0))
-        with function.forever() as leave:
-            rest = count - done.value
-            leave.when(rest <= 0)
-            is_short = (rest <= at.short_rows) | ((rest > at.tile_rows) & (rest <= at.short_rows * 2))
-            height, rows = (
-                rest.at_most(is_short.choose(at.short_rows, at.tile_rows)),
-                row_table + done.value * WORD,
-            )
-            arguments = [left, rows, steps, panels, result, targets + done.value * WORD, height, *sizes]
-            tiles = is_short.choose(at.short_tiles, at.tiles)
-            ahead.value = function.call(tiles, [*arguments, ahead.value, at.prefetch_stride], INT64)
-            done.value += height
+        left, row_table, steps = operand
+        # The last rows go in short tiles, if one or two of those waste less.
+        rest = count % at.tile_rows
+        takes_two = (rest > 0) & (count > rest) & (rest + at.tile_rows <= at.short_rows * 2)
+        short = takes_two.choose(rest + at.tile_rows, (rest <= at.short_rows).choose(rest, 0))
+        long = count - short
+        for tiles, first, rows in ((at.tiles, function.word(0), long), (at.short_tiles, long, short)):
+            with function.when(rows > 0):
+                arguments = [left, row_table + first * WORD, steps, panels, result, targets + first * WORD]
+                arguments += [rows, *sizes, ahead.value, at.prefetch_stride]
+                ahead.value = function.call(tiles, arguments, INT64)
 
     with function.loop(at.first_member, at.end_member) as member:
         cursors, rest = [Variable(each) for each in matrices], Variable(member)
@@ -151,9 +163,13 @@ def _write_product(function: Function) -> None:
         left, right, result = (each.value for each in cursors)
         depth = at.depth
         # An empty sum still has to write its zeros, so there is always one block of depth.
+        end = depth.at_least(1)
+        # Rows that are kept are those of one block of depth, so then the depth is the outer loop.
+        span = keeps_left.choose(at.block_depth, end)
         with (
+            function.loop(0, end, span) as outer,
             function.loop(first_column, end_column, at.block_width) as column,
-            function.loop(0, depth.at_least(1), at.block_depth) as start,
+            function.loop(outer, outer + span, at.block_depth) as start,
         ):
             width, length = (
                 (end_column - column).at_most(at.block_width),
@@ -179,13 +195,17 @@ def _write_product(function: Function) -> None:
             with function.when(~is_packed):
                 source = right + start * at.right_depth_step + column * at.right_column_step
                 steps = [at.right_depth_step, at.right_column_step]
-                function.call(at.pack, [scratch, source, *steps, length, width, at.tile_columns], INT64)
+                function.call(at.pack, [scratch, source, *steps, length, width], INT64)
             with function.loop(first_row, end_row, at.band) as top:
                 count = (end_row - top).at_most(at.band)
-                function.call("offsets", [sources, left_rows, top, count], INT64)
-                function.call("offsets", [targets, result_rows, top, count], INT64)
-                with function.when(packs_left):
-                    pack_left(left + function.load(sources), count * at.itemsize, length)
+                with function.when(~tabled_top.value.equals(top)):
+                    function.call("offsets", [sources, left_rows, top, count], INT64)
+                    function.call("offsets", [targets, result_rows, top, count], INT64)
+                    tabled_top.value = top
+                earlier = keeps_left.choose(top - first_row, 0)
+                packed_left = scratch + _PACKED_LEFT + earlier * at.block_depth * at.itemsize
+                with function.when(packs_left & (~keeps_left | column.equals(first_column))):
+                    pack_left(packed_left, left + function.load(sources), count * at.itemsize, length)
                 choices = ((packed_left, left), (packed_rows, sources), (packed_depths, depths))
                 operand = [packs_left.choose(*each) for each in choices]
                 sweep(
@@ -208,14 +228,14 @@ def _write_packing_only(function: Function) -> None:
     given, bases, _, _, first_column, end_column, _ = function.parameters
     words = Words(given)
     source, packed = words.location(bases), words.location(bases)
-    pack, depth, block_depth, packed_width, tile_columns, itemsize, depth_step, column_step = words.take(8)
+    pack, depth, block_depth, packed_width, itemsize, depth_step, column_step = words.take(7)
     with function.loop(0, depth, block_depth) as start:
         length = (depth - start).at_most(block_depth)
         target = packed + (start * packed_width + first_column * length) * itemsize
         origin = source + start * depth_step + first_column * column_step
         function.call(
             pack,
-            [target, origin, depth_step, column_step, length, end_column - first_column, tile_columns],
+            [target, origin, depth_step, column_step, length, end_column - first_column],
             INT64,
         )
     function.finish()

@@ -3,53 +3,54 @@
 from oarlock.graph.dtypes import DType
 from oarlock.kernels.cpu.builder import Function, Module, Value
 
+# Row-major operands go this many rows at a time, so that both sides are walked in whole cache lines.
+_ROWS = 8
+# x86 shuffles are cheap only within pieces of this size.
+_PIECE_BYTES = 16
 
-def write_packing(dtype: DType, lanes: int) -> Module:
+
+def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
     """Copies [length, width] into panels of [length, panel_width], with zeros past the last column."""
     module = Module()
-    function = Function(module, "kernel", 7)
-    packed, source, depth_step, column_step, length, width, panel_width = function.parameters
-    size, row_bytes = dtype.itemsize, panel_width * dtype.itemsize
+    function = Function(module, "kernel", 6)
+    packed, source, depth_step, column_step, length, width = function.parameters
+    size = dtype.itemsize
+    row_bytes = panel_width * size
 
     def first_row(column: Value) -> Value:
         within = column % panel_width
         return packed + ((column - within) * length + within) * size
 
-    whole, padded_width = width & -lanes, (width + panel_width - 1) / panel_width * panel_width
-    with function.loop(whole, padded_width, lanes) as column:
-        first = first_row(column)
-        with function.loop(0, length) as step:
-            function.store(first + step * row_bytes, function.constant(0, dtype, lanes))
+    whole, padded_width = (each / panel_width * panel_width for each in (width, width + (panel_width - 1)))
     for is_row_major in function.either(column_step.equals(size)):
         if is_row_major:
-            # A few rows at a time, so that both sides are walked in whole cache lines.
-            with function.loop(0, length, 8) as top, function.loop(0, width, panel_width) as left:
-                corner = packed + left * length * size
-                with function.loop(0, (width - left).at_most(panel_width), lanes) as within:
-                    origin, first, rest = (
-                        source + (left + within) * size,
-                        corner + within * size,
-                        width - left - within,
-                    )
-                    for is_full in function.either(rest >= lanes):
-                        mask = None if is_full else function.first_lanes(rest, lanes)
-                        with function.loop(top, (top + 8).at_most(length)) as step:
-                            function.prefetch(origin + (step + 16) * depth_step)
-                            function.store(
-                                first + step * row_bytes,
-                                function.load(origin + step * depth_step, dtype, lanes, mask),
-                            )
+            with function.loop(0, length, _ROWS) as top:
+                steps = top, (top + _ROWS).at_most(length)
+                with function.loop(0, whole * size, row_bytes) as left, function.loop(*steps) as step:
+                    origin, row = source + left + step * depth_step, packed + left * length + step * row_bytes
+                    for within in range(0, row_bytes, lanes * size):
+                        function.store(row + within, function.load(origin + within, dtype, lanes))
+                with function.loop(whole, padded_width, lanes) as column:
+                    mask, first = function.first_lanes(width - column, lanes), first_row(column)
+                    with function.loop(*steps) as step:
+                        origin = source + column * size + step * depth_step
+                        function.store(first + step * row_bytes, function.load(origin, dtype, lanes, mask))
             continue
+        with function.loop(width & -lanes, padded_width, lanes) as column:
+            first = first_row(column)
+            with function.loop(0, length) as step:
+                function.store(first + step * row_bytes, function.constant(0, dtype, lanes))
         side = min(lanes, 8)
-        # Squares of a transposed operand are turned in registers, and what is left goes element by element.
-        turned_steps, turned_columns = depth_step.equals(size).choose(length & -side, 0), width & -side
+        piece = min(side, _PIECE_BYTES // size)
+        # A transposed operand is turned in registers, and what is left goes element by element.
+        turned_steps, turned_columns = depth_step.equals(size).choose(length & -piece, 0), width & -side
         with function.loop(0, turned_columns, side) as column:
             first = first_row(column)
-            with function.loop(0, turned_steps, side) as step:
-                corner = source + column * column_step + step * size
-                square = [function.load(corner + column_step * index, dtype, side) for index in range(side)]
-                for index, vector in enumerate(_transposed(square)):
-                    function.store(first + (step + index) * row_bytes, vector)
+            starts = [source + (column + index) * column_step for index in range(side)]
+            with function.loop(0, turned_steps * size, piece * size) as offset:
+                pieces = [function.load(start + offset, dtype, piece) for start in starts]
+                for index, vector in enumerate(_transposed(pieces)):
+                    function.store(first + offset * panel_width + index * row_bytes, vector)
         with function.loop(0, width) as column:
             first, origin = first_row(column), source + column * column_step
             with function.loop((column < turned_columns).choose(turned_steps, 0), length) as step:
@@ -58,13 +59,21 @@ def write_packing(dtype: DType, lanes: int) -> Module:
     return module
 
 
-def _transposed(square: list[Value]) -> list[Value]:
-    """Swaps each bit of the row's number with the same bit of the lane's."""
-    side = len(square)
-    for bit in (1 << power for power in range(side.bit_length() - 1)):
-        low = [side + (lane ^ bit) if lane & bit else lane for lane in range(side)]
-        high = [side + lane if lane & bit else lane | bit for lane in range(side)]
-        square = [
-            square[row & ~bit].shuffle(high if row & bit else low, square[row | bit]) for row in range(side)
+def _transposed(rows: list[Value]) -> list[Value]:
+    """The columns of a matrix that has a whole number of squares below each other."""
+    side, lanes = rows[0].lanes, len(rows)
+    squares = [rows[start : start + side] for start in range(0, lanes, side)]
+    while len(squares) > 1:  # They go side by side, and then all are turned at once.
+        squares = [
+            [first.shuffle(range(2 * first.lanes), second) for first, second in zip(*pair, strict=True)]
+            for pair in zip(squares[::2], squares[1::2], strict=True)
         ]
-    return square
+    (rows,) = squares
+    zips = [
+        [lane // side * side + start + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for start in (0, side // 2)
+    ]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+        rows = [first.shuffle(order, second) for first, second in pairs for order in zips]
+    return rows

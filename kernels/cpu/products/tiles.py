@@ -1,4 +1,4 @@
-"""The innermost loops: a few rows times the panels of a block."""
+"""The innermost loops: a band of rows times the panels of a block."""
 
 from typing import NamedTuple
 
@@ -48,19 +48,17 @@ def write_tiles(tile: Tile) -> Module:
     """
     module = Module()
     function = Function(module, "kernel", 12)
-    left, rows, depths, panels, result, targets, height, width, length, adds, first_ahead, stride = (
+    left, rows, depths, panels, result, all_targets, row_count, width, length, adds, first_ahead, stride = (
         function.parameters
     )
     dtype, lanes, size = tile.dtype, tile.lanes, tile.dtype.itemsize
     row_bytes, offsets = tile.columns * size, range(0, tile.columns * size, lanes * size)
-    # Rows past the edge repeat the last one, so that nothing outside the operand is read.
-    starts = [left + function.load(rows + (height - 1).at_most(row) * WORD) for row in range(tile.rows)]
     spill, ahead = function.stack_memory(tile.rows * row_bytes), Variable(first_ahead)
 
     def finish(address: Value, total: Value) -> None:
         function.store(address, total + function.load(address, dtype, total.lanes))
 
-    with function.loop(0, width, tile.columns) as column:
+    def multiply(starts: list[Value], targets: Value, height: Value, column: Value) -> None:
         panel, corner = Variable(panels + column * length * size), result + column * size
         sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
         end = depths + length * WORD
@@ -106,5 +104,13 @@ def write_tiles(tile: Tile) -> Module:
                         with function.when((end & (count * size)) > 0):
                             at = end & (-2 * count * size)
                             put(target + at, function.load(spilled + at, dtype, count))
+
+    with function.loop(0, row_count, tile.rows) as top:
+        height = (row_count - top).at_most(tile.rows)
+        # Rows past the edge repeat the last one, so that nothing outside the operand is read.
+        numbers = [top, *((row_count - 1).at_most(top + row) for row in range(1, tile.rows))]
+        starts = [left + function.load(rows + number * WORD) for number in numbers]
+        with function.loop(0, width, tile.columns) as column:
+            multiply(starts, all_targets + top * WORD, height, column)
     function.finish(ahead.value)
     return module
