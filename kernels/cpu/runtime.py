@@ -137,10 +137,12 @@ def _write_worker(module: Module) -> None:
     with function.forever():
         for is_offered in function.either(function.atomic_load(mailbox + _STATE).equals(_OFFERED)):
             if is_offered:
+                function.prefetch(function.load(mailbox + _BASES))
                 with function.when(function.replace_if(mailbox + _STATE, _OFFERED, _RUNNING)):
                     memory = function.load(mailbox + _BASES), function.load(mailbox + _SCRATCH)
                     _run_task(function.load(mailbox + _TASK), *memory)
-                    _run_queued(function.load(mailbox + _QUEUE), *memory)
+                    with function.when((queue := function.load(mailbox + _QUEUE)) > 0):
+                        _run_queued(queue, *memory)
                     function.exchange(mailbox + _STATE, _IDLE)
                 spins.value = function.word(0)
             else:
@@ -157,20 +159,25 @@ def _share_tasks(
     tasks: Value, count: Value, header: Header[Value], bases: Value, scratch: Value, watch: Value
 ) -> None:
     function, mailboxes = tasks.function, header.mailboxes
-    function.store(mailboxes + _FIRST, tasks)
-    function.store(mailboxes + _COUNT, count)
+    # Each line that passes between two cores delays the launch, so a queue that is not needed is not touched.
+    has_queue = count > header.threads
+    with function.when(has_queue):
+        function.store(mailboxes + _FIRST, tasks)
+        function.store(mailboxes + _COUNT, count)
+        function.store(mailboxes + _NEXT, header.threads)
     count = count.at_most(header.threads)
-    function.store(mailboxes + _NEXT, count)
     with function.loop(1, count) as worker:
         mailbox = mailboxes + worker * _MAILBOX
         function.store(mailbox + _TASK, tasks + worker * (TASK_WORDS * WORD))
         function.store(mailbox + _BASES, bases)
+        function.store(mailbox + _QUEUE, has_queue.choose(mailboxes, 0))
         function.exchange(mailbox + _STATE, _OFFERED)
         with function.when(function.atomic_load(mailbox + _ASLEEP).equals(1)):
             function.exchange(mailbox + _ASLEEP, 0)
             function.call("PyThread_release_lock", [function.load(mailbox + _LOCK)])
     _run_task(tasks, bases, scratch, watch)
-    _run_queued(mailboxes, bases, scratch, watch)
+    with function.when(has_queue):
+        _run_queued(mailboxes, bases, scratch, watch)
     with function.loop(1, count) as worker:
         state = mailboxes + worker * _MAILBOX + _STATE
         with (
@@ -284,7 +291,6 @@ class Runtime:
                 mailbox = self._mailboxes[self.workers]
                 mailbox[_LOCK // WORD] = lock = allocate()
                 mailbox[_SCRATCH // WORD] = scratch.ctypes.data
-                mailbox[_QUEUE // WORD] = self.mailboxes
                 acquire(lock, 1)
                 # If no thread can be started, the caller takes back that worker's tasks.
                 start(self._code.address("work"), mailbox.ctypes.data)
