@@ -6,20 +6,36 @@ A small step takes less time than the general way's bookkeeping.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope
 from oarlock.executor.segments.step import SegmentStep
 from oarlock.executor.state import Snapshot
+from oarlock.graph.variable import Variable
 from oarlock.kernels.caches import remember
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.turns import Claim, in_turn
 from oarlock.kernels.versions import CHANGES
 
 Shortcut = Callable[[dict[str, Any]], list[HostArray] | None]
+Repeat = Callable[[list[Any]], list[HostArray] | None]
 _MOST_SHAPES = 32
 _NO_STATE = Snapshot([], [], [], Claim(frozenset(), frozenset()))
+
+
+class Asked(NamedTuple):
+    """A program's revision, and the other arguments of `Executor.run`: the feed, the fetches, and so on."""
+
+    revision: object
+    request: list[Any]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a request with the very same items is certainly the same."""
+        feed, fetches, *_ = self.request
+        is_listed = type(fetches) is list and all(isinstance(each, str | Variable) for each in fetches)
+        return is_listed and type(feed) is dict
 
 
 class Shortcuts:
@@ -29,11 +45,14 @@ class Shortcuts:
 
     def __init__(self, versions: object) -> None:
         self.versions = versions
-        self.made: dict[tuple[Any, ...], Shortcut] = {}
+        self.made: dict[tuple[Any, ...], tuple[Shortcut, Repeat | None]] = {}
 
 
 class DirectRun:
-    """`CHANGES.snapshots[self, id(scope)].latest(feed)` gives the fetches, or None with nothing done."""
+    """`CHANGES.snapshots[self, id(scope)].latest(feed)` gives the fetches, or None with nothing done.
+
+    So does `CHANGES.snapshots[program.revision](request)`, for the request that was learned last.
+    """
 
     def __init__(self, runner: Runner, step: SegmentStep) -> None:
         self._state, self._rest, self._step = runner.state, runner.rest, step
@@ -55,14 +74,14 @@ class DirectRun:
     def is_worth_it(self) -> bool:
         return next(self._runs) >= 2
 
-    def learn(self, feeds: list[HostArray], scope: Scope) -> None:
+    def learn(self, feeds: list[HostArray], scope: Scope, asked: Asked | None) -> None:
         """Feeds like these have just passed every check."""
         if self._state is None:
-            self._learn(feeds, scope)
+            self._learn(feeds, asked, scope)
         else:  # Reading the state may move or seed it.
-            in_turn(self._state.claim(scope), functools.partial(self._learn, feeds), scope)
+            in_turn(self._state.claim(scope), functools.partial(self._learn, feeds, asked), scope)
 
-    def _learn(self, feeds: list[HostArray], scope: Scope) -> None:
+    def _learn(self, feeds: list[HostArray], asked: Asked | None, scope: Scope) -> None:
         before, key = CHANGES.last_rebinding, (self, id(scope))
         # Before the snapshot, so that old arrays never get among shortcuts that are newer.
         known = CHANGES.snapshots.get(key)
@@ -71,7 +90,7 @@ class DirectRun:
         shapes = tuple([feed.shape for feed in feeds])
         if known is None or known.versions != versions:
             known = Shortcuts(versions)
-        if (shortcut := known.made.get(shapes)) is None:
+        if (made := known.made.get(shapes)) is None:
             bound = self._step.bound_for(arrays)
             inputs = [None if number < len(feeds) else arrays[number] for number in bound.passed]
             prepared = self._step.prepared(bound, versions)
@@ -88,9 +107,13 @@ class DirectRun:
                 taking_turns = bound.executable.taking_turns  # type: ignore[attr-defined]
                 # A signal handler may run a program that begins to watch the weights in the middle of a step.
                 shortcut = taking_turns(shortcut, snapshot.claim, before, snapshot.mark_updated)
-            remember(known.made, shapes, shortcut, _MOST_SHAPES)
-        known.latest = shortcut
+            for_request = bound.executable.for_request  # type: ignore[attr-defined]
+            repeat = for_request(shortcut, asked.request) if asked and asked.is_flat else None
+            made = remember(known.made, shapes, (shortcut, repeat), _MOST_SHAPES)
+        known.latest, repeat = made
         CHANGES.keep(key, known, before)
+        if asked and repeat:
+            CHANGES.keep(asked.revision, repeat, before)
 
     def _attended(self, native: Shortcut, snapshot: Snapshot, versions: object) -> Shortcut:
         order = None if self._order == sorted(self._order) else self._order

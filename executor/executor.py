@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.executor.direct import DirectRun
+from oarlock.executor.direct import Asked, DirectRun
 from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
 from oarlock.executor.nan_flag import NAN_FLAG
 from oarlock.executor.plan_cache import cached_plan
@@ -134,11 +134,19 @@ class Executor:
         """
         if type(program) is not Program:
             program = default_main_program() if program is None else require_program(program)
-        if type(feed) is not dict:
-            feed = _as_feed(feed)
         if scope is None:
             scope = global_scope()
-        elif not isinstance(scope, Scope):
+        # A small step takes less time than checking and looking up its arguments here would.
+        request = [feed, fetch_list, scope, options := self._options, return_numpy, use_prune, return_merged]
+        if (repeat := _SHORTCUTS.get(revision := program.revision)) is not None and Recording.active is None:
+            try:
+                if (results := repeat(request)) is not None:
+                    return results  # type: ignore[no-any-return]
+            except MemoryError:
+                pass  # The general way says which op asked for it.
+        if type(feed) is not dict:
+            feed = _as_feed(feed)
+        if not isinstance(scope, Scope):
             raise TypeError(f"scope must be a Scope, but it is {type(scope).__name__}")
         if use_prune or not return_merged:
             raise NotImplementedError(
@@ -158,7 +166,7 @@ class Executor:
                 if (bare := _bare_arrays(feed)) and (results := known.latest(bare)) is not None:
                     return results  # type: ignore[no-any-return]
             except MemoryError:
-                pass  # The general way says which op asked for it.
+                pass
         arrays = []
         for each, array in zip(feeds, feed.values()):  # noqa: B905 (the keyword costs as much as the loop)
             is_ready = type(array) is np.ndarray and array.dtype is each.dtype and array.shape in each.shapes
@@ -168,7 +176,8 @@ class Executor:
         results = runner.run(arrays.copy(), scope)
         # Making a shortcut takes a compile, which a program that runs only once or twice would not repay.
         if direct and (known is not None or direct.is_worth_it()):
-            direct.learn(arrays, scope)
+            # If a flag has changed meanwhile, this is the plan of another request.
+            direct.learn(arrays, scope, Asked(revision, request) if self._options is options else None)
         return results if return_numpy else as_tensors(runner.plan.flow, results)
 
     def _run_on_device(

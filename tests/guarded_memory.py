@@ -109,6 +109,7 @@ class GuardedExecutable:
     def shortcut(self, inputs, feeds):
         return lambda feed: None
 
+    for_request = staticmethod(compiler.CPUExecutable.for_request)
     taking_turns = staticmethod(compiler.taking_turns)
 
 

@@ -81,18 +81,63 @@ def taking_turns(
     return alone
 
 
+def for_request(shortcut: Shortcut, request: list[Any]) -> Callable[[list[Any]], list[HostArray] | None]:
+    """The shortcut as a function of [feed dict, fetch list, scope, ...], for requests like this one.
+
+    Names, fetches and all the rest must be the very same objects. The scope is not kept alive, so the
+    function must not outlive it.
+    """
+    feed, fetches, scope, *others = request
+    kept = [list(feed), list(fetches), others]
+    repeat: Callable[[list[Any]], list[HostArray] | None] = _builtins()[2].bound_to(
+        [shortcut, dict, list, None, *kept], [id(scope)]
+    )
+    return repeat
+
+
 @functools.cache
-def _builtins() -> tuple[Builtin, Builtin]:
+def _builtins() -> list[Builtin]:
     python_objects.link(_PYTHON.split())
     code = compile_once("shortcut", current_target(), _write_module)
-    return Builtin(code, "shortcut"), Builtin(code, "shortcut_in_turn")
+    return [Builtin(code, name) for name in ("shortcut", "shortcut_in_turn", "shortcut_for_request")]
 
 
 def _write_module() -> Module:
     module = Module()
     _write_shortcut(Function(module, "shortcut", 2))
     _write_turn(Function(module, "shortcut_in_turn", 2))
+    _write_request_check(Function(module, "shortcut_for_request", 2))
     return module
+
+
+def _write_request_check(function: Function) -> None:
+    request, words = function.parameters[1], bound_words(function)
+    shortcut, dict_type, list_type, none, names, fetches, others, scope = words.take(8)
+    feed, given = item(request, 0), item(request, 1)
+
+    def require(first: Value, second: Value) -> None:
+        with function.when(~first.equals(second)):
+            function.call("Py_IncRef", [none])
+            function.finish(none)
+
+    def length(items: Value) -> Value:
+        return function.load(items + LIST_LENGTH)
+
+    require(item(request, 2), scope)
+    with function.loop(0, length(others)) as number:
+        require(item(request, number + 3), item(others, number))
+    require(function.load(given + python_objects.TYPE), list_type)
+    require(length(given), length(fetches))
+    with function.loop(0, length(fetches)) as number:
+        require(item(given, number), item(fetches, number))
+    require(function.load(feed + python_objects.TYPE), dict_type)
+    require(function.call("PyDict_Size", [feed], INT64), length(names))
+    cursor = function.stack_memory(2 * WORD)
+    function.store(cursor, 0)
+    with function.loop(0, length(names)) as number:
+        function.call("PyDict_Next", [feed, cursor, cursor + WORD, function.word(0)], INT32)
+        require(function.load(cursor + WORD), item(names, number))
+    function.finish(function.call("PyObject_CallOneArg", [shortcut, feed], INT64))
 
 
 def _write_turn(function: Function) -> None:

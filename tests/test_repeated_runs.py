@@ -1,0 +1,92 @@
+"""A run like the last takes a short way, and any difference in the request must lead off it."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.kernels.tensor import Tensor
+
+X, Y = np.float32([1, 2]), np.float32([10, 30])
+
+
+class Warm:
+    """`x - y + count` and `x * y`, after enough equal runs for every short way to be learned."""
+
+    def __init__(self):
+        x, y = static.data("x", [None]), static.data("y", [None])
+        self.count = static.create_global_var([1], 0, "float32", persistable=True, name="count")
+        self.scaled = oarlock.scale(x - y + self.count, 1.0)
+        self.product, self.executor = x * y, static.Executor("cpu")
+        self.executor.run(static.default_startup_program())
+        self.feed, self.fetches = {"x": X, "y": Y}, [self.scaled]
+        self.repeat()
+
+    def run(self, **changes):
+        return self.executor.run(**{"feed": self.feed, "fetch_list": self.fetches, **changes})
+
+    def repeat(self, expected=X - Y):
+        for _ in range(5):
+            np.testing.assert_array_equal(self.run(), [expected])
+
+
+@pytest.fixture
+def warm():
+    return Warm()
+
+
+def test_a_repeated_run_looks_nothing_up(warm, monkeypatch):
+    monkeypatch.setattr(static.Executor, "_prepared", None)
+    np.testing.assert_array_equal(warm.run(feed={"x": Y, "y": X}, fetch_list=[warm.scaled]), [Y - X])
+
+
+def test_feeds_go_by_name(warm):
+    np.testing.assert_array_equal(warm.run(feed={"y": X, "x": Y}), [Y - X])
+    for feed in ({"x": X}, {"x": X, "z": Y}, {"x": X, "y": Y, "z": Y}):
+        warm.repeat()
+        with pytest.raises(ValueError, match=r"'[yz]'"):
+            warm.run(feed=feed)
+
+
+def test_a_fetch_list_may_be_changed_in_place(warm):
+    warm.fetches[0] = warm.product
+    warm.repeat(X * Y)
+    warm.fetches.append(warm.scaled)
+    np.testing.assert_array_equal(warm.run(), [X * Y, X - Y])
+    warm.fetches[:] = [inner := [warm.scaled]]
+    warm.repeat()
+    inner[0] = warm.product
+    warm.repeat(X * Y)
+
+
+def test_each_scope_has_its_own_state(warm):
+    for count in range(4):
+        (scope := static.Scope()).var("count").get_tensor().set(np.float32([count]), "cpu")
+        for _ in range(3):
+            np.testing.assert_array_equal(warm.run(scope=scope), [X - Y + count])
+        with static.scope_guard(scope):
+            warm.repeat(X - Y + count)
+        warm.repeat()
+
+
+def test_a_changed_program_or_state_is_seen(warm):
+    warm.scaled.op._set_attr("scale", 2.0)
+    warm.repeat(2 * (X - Y))
+    static.global_scope().find_var("count").get_tensor().set(np.float32([1]), "cpu")
+    warm.repeat(2 * (X - Y + 1))
+
+
+def test_the_other_arguments_still_count(warm):
+    assert isinstance(warm.run(return_numpy=False)[0], Tensor)
+    for change in ({"use_prune": True}, {"return_merged": False}, {"scope": 0}):
+        warm.repeat()
+        with pytest.raises((NotImplementedError, TypeError), match=next(iter(change))):
+            warm.run(**change)
+
+
+def test_another_executor_keeps_its_own_options(warm):
+    warm.feed = {"x": np.float32([np.inf, 0]), "y": np.float32([np.inf, 0])}
+    warm.repeat([np.nan, 0])
+    warm.executor = static.Executor("cpu", check_nan_inf=True)
+    with pytest.raises(Exception, match="subtract"):
+        warm.run()
