@@ -41,26 +41,48 @@ PLANS, MODELS = Shelf(".plan", 200, "0", 0o600), Shelf(".model", 200, "0", 0o600
 FEWEST_OPS = 100
 
 
-def _source_digest() -> bytes | None:
-    """Stands for the code that makes entries. None if that is installed without its source."""
-    digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
-    # In a checkout the layers lie beside the top package, and not inside it.
-    top, beside = sys.modules["oarlock"].__path__[0], os.path.dirname(os.path.dirname(__file__))
-    try:
+class _Source:
+    """The code that makes entries, as it was at import. Some of it is imported only later."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[str, tuple[int, int]] = {}
+        self._modules = 0
+        self._digest: bytes | None = None
+        with contextlib.suppress(OSError):
+            self._digest = self._read()
+
+    def _read(self) -> bytes:
+        digest = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
+        # In a checkout the layers lie beside the top package, and not inside it.
+        top, beside = sys.modules["oarlock"].__path__[0], os.path.dirname(os.path.dirname(__file__))
         for root in (top, *(os.path.join(beside, layer) for layer in _LOWER_LAYERS)):
             os.stat(os.path.join(root, "__init__.py"))
             for folder, inner, names in os.walk(root):
                 inner[:] = sorted(set(inner) - {"__pycache__", *(_LOWER_LAYERS if folder == top else ())})
                 for name in sorted(name for name in names if name.endswith(".py")):
-                    with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    with open(path := os.path.join(folder, name), "rb", buffering=0) as file:
+                        self._stamps[path] = _stamp(path)
                         digest.update(file.read())
+        return digest.digest()
+
+    def digest(self) -> bytes | None:
+        """None for an install without source, or if an import may have met files that have changed."""
+        if self._digest is not None and self._modules != (modules := len(sys.modules)):
+            if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+                self._digest = None
+            self._modules = modules
+        return self._digest
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
     except OSError:
-        return None
-    return digest.digest()
+        return -1, -1
+    return status.st_mtime_ns, status.st_size
 
 
-# Taken at import, since an upgrade may replace the files under a process that goes on.
-_SOURCE = _source_digest()
+_SOURCE = _Source()
 
 
 def _is_private(status: os.stat_result, forbidden: int) -> bool:
@@ -82,9 +104,9 @@ def entry_for(shelf: Shelf, description: bytes) -> Path | None:
     """Where the content with this description is kept, or None if there is no cache."""
     setting = os.environ.get("OARLOCK_CACHE_DIR")
     folder = platformdirs.user_cache_dir("oarlock") if setting is None else setting
-    if not folder or _SOURCE is None or (trusted := _trusted(folder)) is None:
+    if not folder or (source := _SOURCE.digest()) is None or (trusted := _trusted(folder)) is None:
         return None
-    return trusted / (hashlib.sha256(_SOURCE + description).hexdigest()[:40] + shelf.suffix)
+    return trusted / (hashlib.sha256(source + description).hexdigest()[:40] + shelf.suffix)
 
 
 def _checksum(entry: Path, content: bytes) -> bytes:

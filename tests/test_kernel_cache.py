@@ -56,6 +56,19 @@ def test_kernels_that_were_compiled_together_are_found_alone(compiled_by_a_run, 
         monkeypatch.setattr(jit, "object_code", None)
 
 
+def test_nothing_is_shared_once_a_late_import_may_have_met_other_source(
+    compiled_by_a_run, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(disk_cache, "_SOURCE", source := disk_cache._Source())
+    (file := tmp_path / "generator.py").write_text("old")
+    source._stamps[str(file)] = disk_cache._stamp(str(file))
+    compiled_by_a_run()
+    file.write_text("newer")
+    assert compiled_by_a_run() == 0
+    monkeypatch.setitem(sys.modules, "generator", sys)
+    assert compiled_by_a_run() == compiled_by_a_run() == 2
+
+
 def test_a_python_with_other_objects_shares_nothing(compiled_by_a_run, monkeypatch):
     compiled_by_a_run()
     monkeypatch.setattr(jit, "_OBJECT_HEADER", jit._OBJECT_HEADER + 16)
