@@ -25,6 +25,7 @@ X = np.float32([[1, -2, 3], [0, 1, 0.5]])
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(disk_cache, "FEWEST_OPS", 1)
     monkeypatch.setattr(plan_cache, "EXTENDED", extended := set())
     monkeypatch.setattr(registry, "EXTENDED", extended)
@@ -224,6 +225,23 @@ def test_a_stored_model_keeps_clear_of_the_scopes_names_and_follows_its_options(
     assert len(imported) == 3
 
 
+def test_a_load_that_another_overtakes_is_not_stored(tmp_path, cache, monkeypatch):
+    onnx.save(wide(0)[0], path := tmp_path / "model.onnx")
+    real = graphs.import_model
+    monkeypatch.setattr(graphs, "import_model", lambda *given: real(*given) and real(*given))
+    assert "a@1" in oarlock.onnx.load(path)[0].global_block().vars
+    assert not list(cache.glob("*.model"))
+
+
+def test_integer_weights_stay_in_the_file_too(tmp_path, cache, imported):
+    table = np.random.default_rng(0).integers(-99, 99, (500, 100), "int8")
+    model = model_of("g (int64[N] ids) => (int8[N, 100] y) { y = Gather (table, ids) }", table=table)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    for _ in range(2):
+        np.testing.assert_array_equal(load_and_run(path, np.int64([499, 3]))[1][0], table[[499, 3]])
+    assert len(imported) == 1 and sum(entry.stat().st_size for entry in cache.glob("*.model")) < 10_000
+
+
 def test_a_stored_model_can_be_trained(tmp_path, imported):
     onnx.save(wide(0)[0], path := tmp_path / "model.onnx")
     losses = []
@@ -241,10 +259,11 @@ SERVING = """
 import sys, numpy as np, oarlock
 from oarlock.executor import plan_cache
 if sys.argv[2] == "warm":
-    plan_cache.plan_block, sys.modules["onnx"] = lambda *_: sys.exit("it was planned again"), None
+    plan_cache.plan_block = lambda *_: sys.exit("it was planned again")
 program, _, fetches = oarlock.onnx.load(sys.argv[1])
 feed = {"x": np.zeros((2, 1), "float32"), "z": np.ones((1, 3), "float32")}
 assert oarlock.static.Executor("cpu").run(program, feed, fetches)[0].tolist() == [[120] * 3] * 2
+assert ("onnx" in sys.modules) == (sys.argv[2] == "cold")
 """
 
 

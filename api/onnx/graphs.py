@@ -37,7 +37,8 @@ def import_model(file: ModelFile, scope: Scope, shapes: Shapes, constants: Mappi
     declared = [each.name for each in graph.input]
     if stranger := next((name for name in (*shapes, *constants) if name not in declared), None):
         raise ValueError(f"{file.title} has no input {stranger!r}{suggest(stranger, map(str, declared))}")
-    with model.building(), blaming("its graph"):
+    # Ops that come from no node, such as constants, name the file too, so that all callers get one program.
+    with model.building(), model.at_node(0, ""), blaming("its graph"):
         context = _surveyed(file, model)
         graphs, names = GraphBuilder(model, graph), Names()
         # Old models list their weights among the inputs too.
