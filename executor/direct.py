@@ -6,7 +6,7 @@ A small step takes less time than the general way's bookkeeping.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope
@@ -19,23 +19,8 @@ from oarlock.kernels.turns import Claim, in_turn
 from oarlock.kernels.versions import CHANGES
 
 Shortcut = Callable[[dict[str, Any]], list[HostArray] | None]
-Repeat = Callable[[list[Any]], list[HostArray] | None]
 _MOST_SHAPES = 32
 _NO_STATE = Snapshot([], [], [], Claim(frozenset(), frozenset()))
-
-
-class Asked(NamedTuple):
-    """A program's revision, and the other arguments of `Executor.run`: the feed, the fetches, and so on."""
-
-    revision: object
-    request: list[Any]
-
-    @property
-    def is_flat(self) -> bool:
-        """Whether a request with the very same items is certainly the same."""
-        feed, fetches, *_ = self.request
-        is_listed = type(fetches) is list and all(isinstance(each, str | Variable) for each in fetches)
-        return is_listed and type(feed) is dict
 
 
 class Shortcuts:
@@ -45,14 +30,11 @@ class Shortcuts:
 
     def __init__(self, versions: object) -> None:
         self.versions = versions
-        self.made: dict[tuple[Any, ...], tuple[Shortcut, Repeat | None]] = {}
+        self.made: dict[tuple[Any, ...], Shortcut] = {}
 
 
 class DirectRun:
-    """`CHANGES.snapshots[self, id(scope)].latest(feed)` gives the fetches, or None with nothing done.
-
-    So does `CHANGES.snapshots[program.revision](request)`, for the request that was learned last.
-    """
+    """`CHANGES.snapshots[self, id(scope)].latest(feed)` gives the fetches, or None with nothing done."""
 
     def __init__(self, runner: Runner, step: SegmentStep) -> None:
         self._state, self._rest, self._step = runner.state, runner.rest, step
@@ -74,14 +56,23 @@ class DirectRun:
     def is_worth_it(self) -> bool:
         return next(self._runs) >= 2
 
-    def learn(self, feeds: list[HostArray], scope: Scope, asked: Asked | None) -> None:
+    def recogniser(self, request: list[Any]) -> Callable[[list[Any]], object] | None:
+        """A function that gives this plan's key in `snapshots` for such a [feed, fetch list, scope, ...]."""
+        from oarlock.kernels.cpu.shortcut import recogniser  # The back end is imported on first use.
+
+        feed, fetches, scope, *_ = request
+        # A list inside the list could change and still be the same object.
+        is_flat = type(fetches) is list and all(isinstance(each, str | Variable) for each in fetches)
+        return recogniser(request, (self, id(scope))) if is_flat and type(feed) is dict else None
+
+    def learn(self, feeds: list[HostArray], scope: Scope) -> None:
         """Feeds like these have just passed every check."""
         if self._state is None:
-            self._learn(feeds, asked, scope)
+            self._learn(feeds, scope)
         else:  # Reading the state may move or seed it.
-            in_turn(self._state.claim(scope), functools.partial(self._learn, feeds, asked), scope)
+            in_turn(self._state.claim(scope), functools.partial(self._learn, feeds), scope)
 
-    def _learn(self, feeds: list[HostArray], asked: Asked | None, scope: Scope) -> None:
+    def _learn(self, feeds: list[HostArray], scope: Scope) -> None:
         before, key = CHANGES.last_rebinding, (self, id(scope))
         # Before the snapshot, so that old arrays never get among shortcuts that are newer.
         known = CHANGES.snapshots.get(key)
@@ -90,7 +81,7 @@ class DirectRun:
         shapes = tuple([feed.shape for feed in feeds])
         if known is None or known.versions != versions:
             known = Shortcuts(versions)
-        if (made := known.made.get(shapes)) is None:
+        if (shortcut := known.made.get(shapes)) is None:
             bound = self._step.bound_for(arrays)
             inputs = [None if number < len(feeds) else arrays[number] for number in bound.passed]
             prepared = self._step.prepared(bound, versions)
@@ -107,13 +98,9 @@ class DirectRun:
                 taking_turns = bound.executable.taking_turns  # type: ignore[attr-defined]
                 # A signal handler may run a program that begins to watch the weights in the middle of a step.
                 shortcut = taking_turns(shortcut, snapshot.claim, before, snapshot.mark_updated)
-            for_request = bound.executable.for_request  # type: ignore[attr-defined]
-            repeat = for_request(shortcut, asked.request) if asked and asked.is_flat else None
-            made = remember(known.made, shapes, (shortcut, repeat), _MOST_SHAPES)
-        known.latest, repeat = made
+            remember(known.made, shapes, shortcut, _MOST_SHAPES)
+        known.latest = shortcut
         CHANGES.keep(key, known, before)
-        if asked and repeat:
-            CHANGES.keep(asked.revision, repeat, before)
 
     def _attended(self, native: Shortcut, snapshot: Snapshot, versions: object) -> Shortcut:
         order = None if self._order == sorted(self._order) else self._order

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.executor.direct import Asked, DirectRun
+from oarlock.executor.direct import DirectRun
 from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
 from oarlock.executor.nan_flag import NAN_FLAG
 from oarlock.executor.plan_cache import cached_plan
@@ -38,6 +38,8 @@ from oarlock.kernels.versions import CHANGES
 _MOST_PLANS = 32
 _MOST_SHAPES = 256
 _SHORTCUTS = CHANGES.snapshots
+# The key in `Program.derived` of the function that knows the request which last got a shortcut.
+_RECOGNISER = "recogniser"
 _default_place: Place = HOST
 
 
@@ -138,12 +140,15 @@ class Executor:
             scope = global_scope()
         # A small step takes less time than checking and looking up its arguments here would.
         request = [feed, fetch_list, scope, options := self._options, return_numpy, use_prune, return_merged]
-        if (repeat := _SHORTCUTS.get(revision := program.revision)) is not None and Recording.active is None:
+        recognise = (derived := program.derived).get(_RECOGNISER)
+        known = None if recognise is None else _SHORTCUTS.get(recognise(request))
+        if known is not None and Recording.active is None:
             try:
-                if (results := repeat(request)) is not None:
+                if (results := known.latest(feed)) is not None:
                     return results  # type: ignore[no-any-return]
             except MemoryError:
                 pass  # The general way says which op asked for it.
+
         if type(feed) is not dict:
             feed = _as_feed(feed)
         if not isinstance(scope, Scope):
@@ -176,8 +181,10 @@ class Executor:
         results = runner.run(arrays.copy(), scope)
         # Making a shortcut takes a compile, which a program that runs only once or twice would not repay.
         if direct and (known is not None or direct.is_worth_it()):
+            direct.learn(arrays, scope)
             # If a flag has changed meanwhile, this is the plan of another request.
-            direct.learn(arrays, scope, Asked(revision, request) if self._options is options else None)
+            if known is None and self._options is options and (recognise := direct.recogniser(request)):
+                derived[_RECOGNISER] = recognise
         return results if return_numpy else as_tensors(runner.plan.flow, results)
 
     def _run_on_device(

@@ -32,7 +32,7 @@ def cached_plan(
 ) -> Plan:
     """What `plan_block` returns, or has returned to an earlier process."""
     make = functools.partial(plan_block, block, place, feeds, fetches, fetch_place, compiled)
-    operators, revision = block.ops, block.program.revision
+    operators, derived = block.ops, block.program.derived
     if not (compiled and len(operators) >= disk_cache.FEWEST_OPS and _can_be_kept(operators)):
         return make()
     request = (place, feeds, [each.name for each in fetches], fetch_place)
@@ -46,7 +46,7 @@ def cached_plan(
         return stored
     plan = make()
     # If another thread has changed the program, the plan may not be that of the key.
-    if (segments := plan.segments) and block.program.revision is revision:
+    if (segments := plan.segments) and block.program.derived is derived:
         # By then the segments before it have been lowered too.
         segments[-1].when_lowered = functools.partial(_store, entry, plan, literals)
     return plan

@@ -259,8 +259,6 @@ class Program:
         self._random_seed = 0
         # What executors have derived from the program as it is now. It dies with the program.
         self.derived: dict[Any, Any] = {}
-        # Stands for the program as it is now in keys elsewhere.
-        self.revision = object()
         # State that each run sets afresh, by name: a learning rate, and the scheduler that gives its value.
         self.schedules: dict[str, Callable[[], float]] = {}
         self.blocks: list[Block] = []
@@ -270,8 +268,6 @@ class Program:
     def changed(self) -> None:
         # A new dictionary, so that a plan still being made in another thread lands in the old one.
         self.derived = {}
-        # Last, so that no old plan is found for the new revision.
-        self.revision = object()
 
     def fresh_name(self, stem: str) -> str:
         """A name for a temporary. Temporaries are counted per program, since no scope ever holds them."""

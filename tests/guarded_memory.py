@@ -109,7 +109,6 @@ class GuardedExecutable:
     def shortcut(self, inputs, feeds):
         return lambda feed: None
 
-    for_request = staticmethod(compiler.CPUExecutable.for_request)
     taking_turns = staticmethod(compiler.taking_turns)
 
 

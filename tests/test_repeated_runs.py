@@ -1,5 +1,8 @@
 """A run like the last takes a short way, and any difference in the request must lead off it."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -90,3 +93,11 @@ def test_another_executor_keeps_its_own_options(warm):
     warm.executor = static.Executor("cpu", check_nan_inf=True)
     with pytest.raises(Exception, match="subtract"):
         warm.run()
+
+
+def test_a_program_that_has_run_often_is_still_freed():
+    with static.program_guard(program := static.Program()):
+        warm = weakref.ref(Warm().scaled.block)
+    del program
+    gc.collect()
+    assert warm() is None

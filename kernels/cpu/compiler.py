@@ -32,7 +32,7 @@ from oarlock.kernels.cpu.loop_nest import Part
 from oarlock.kernels.cpu.memory import result_allocator
 from oarlock.kernels.cpu.products.binding import Packing, Product
 from oarlock.kernels.cpu.runtime import ARENA_HEADER, ERROR_BYTES, Header, runtime
-from oarlock.kernels.cpu.shortcut import Shortcut, for_request, make_shortcut, taking_turns
+from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut, taking_turns
 from oarlock.kernels.cpu.target import Target, current_target
 from oarlock.kernels.cpu.tasks import (
     MOST_CYCLES_FOR_A_TASK,
@@ -256,7 +256,7 @@ class CPUExecutable:
             self._table, self._arenas, self._arena_bytes, inputs, feeds, self._allocators, self
         )
 
-    taking_turns, for_request = staticmethod(taking_turns), staticmethod(for_request)
+    taking_turns = staticmethod(taking_turns)
 
     def run_observed(
         self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]

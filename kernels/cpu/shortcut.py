@@ -81,38 +81,35 @@ def taking_turns(
     return alone
 
 
-def for_request(shortcut: Shortcut, request: list[Any]) -> Callable[[list[Any]], list[HostArray] | None]:
-    """The shortcut as a function of [feed dict, fetch list, scope, ...], for requests like this one.
+def recogniser(request: list[Any], answer: object) -> Callable[[list[Any]], object]:
+    """A function of [feed dict, fetch list, scope, ...] that gives `answer` for this request, or else None.
 
-    Names, fetches and all the rest must be the very same objects. The scope is not kept alive, so the
-    function must not outlive it.
+    Names, fetches and all the rest must be the very same objects. Of the scope it keeps only the address.
     """
     feed, fetches, scope, *others = request
-    kept = [list(feed), list(fetches), others]
-    repeat: Callable[[list[Any]], list[HostArray] | None] = _builtins()[2].bound_to(
-        [shortcut, dict, list, None, *kept], [id(scope)]
-    )
-    return repeat
+    objects = [answer, dict, list, None, list(feed), list(fetches), others]
+    recognise: Callable[[list[Any]], object] = _builtins()[2].bound_to(objects, [id(scope)])
+    return recognise
 
 
 @functools.cache
 def _builtins() -> list[Builtin]:
     python_objects.link(_PYTHON.split())
     code = compile_once("shortcut", current_target(), _write_module)
-    return [Builtin(code, name) for name in ("shortcut", "shortcut_in_turn", "shortcut_for_request")]
+    return [Builtin(code, name) for name in ("shortcut", "shortcut_in_turn", "recognise")]
 
 
 def _write_module() -> Module:
     module = Module()
     _write_shortcut(Function(module, "shortcut", 2))
     _write_turn(Function(module, "shortcut_in_turn", 2))
-    _write_request_check(Function(module, "shortcut_for_request", 2))
+    _write_recogniser(Function(module, "recognise", 2))
     return module
 
 
-def _write_request_check(function: Function) -> None:
+def _write_recogniser(function: Function) -> None:
     request, words = function.parameters[1], bound_words(function)
-    shortcut, dict_type, list_type, none, names, fetches, others, scope = words.take(8)
+    answer, dict_type, list_type, none, names, fetches, others, scope = words.take(8)
     feed, given = item(request, 0), item(request, 1)
 
     def require(first: Value, second: Value) -> None:
@@ -137,7 +134,8 @@ def _write_request_check(function: Function) -> None:
     with function.loop(0, length(names)) as number:
         function.call("PyDict_Next", [feed, cursor, cursor + WORD, function.word(0)], INT32)
         require(function.load(cursor + WORD), item(names, number))
-    function.finish(function.call("PyObject_CallOneArg", [shortcut, feed], INT64))
+    function.call("Py_IncRef", [answer])
+    function.finish(answer)
 
 
 def _write_turn(function: Function) -> None:
