@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from oarlock.kernels.compiler import Binding
 
-# Each thread has this much memory of its own, whose address is a kernel's last parameter.
-SCRATCH_BYTES = 1280 * 1024
+# Each thread has this much memory of its own, whose address is a kernel's last parameter. Most of it is
+# for the transposed rows of large products, and is otherwise never touched.
+SCRATCH_BYTES = 2560 * 1024
 # Handing a task to a spinning worker, and its data to another core, is worth it from here on.
 _LEAST_CYCLES_FOR_A_TASK = 5_000
 # Work this long is cut finer, so that a core that is slow or shared takes less of it.

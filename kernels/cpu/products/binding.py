@@ -23,7 +23,8 @@ from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 # At this depth a tile's rows take under half of a 32 KiB cache.
 _DEPTH_BYTES = 2048
 # With a transposed left operand, from this many rows and columns on, shallower and wider blocks are faster.
-_LARGE_SIDE, _SHALLOW_BYTES = 256, 768
+# They pass over the result more often, so that must be small enough to stay in a cache.
+_LARGE_SIDE, _SHALLOW_BYTES, _CACHED_RESULT_BYTES = 256, 768, 2 * 2**20
 # Packing into the first-level cache is cheaper. That pays if a task's rows, which are read again for each
 # such narrow block, are few.
 _NARROW_BLOCK_BYTES, _FEW_ROWS_BYTES = 16 * 1024, 64 * 1024
@@ -122,7 +123,8 @@ class Product(_Packer):
 
         itemsize = tile.dtype.itemsize
         is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
-        is_shallow = is_transposed and not self._is_packed and min(rows, columns) >= _LARGE_SIDE
+        is_middling = min(rows, columns) >= _LARGE_SIDE and rows * columns * itemsize <= _CACHED_RESULT_BYTES
+        is_shallow = is_transposed and is_middling and not self._is_packed
         block_depth = self._block_depth(depth, _SHALLOW_BYTES if is_shallow else _DEPTH_BYTES)
         granule = math.lcm(tile.columns, column_multiple)
         # Overlapping targets are kept apart by the outermost axis of the rows alone.
