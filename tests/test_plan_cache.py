@@ -13,6 +13,7 @@ from oarlock import ops, static
 from oarlock.executor import plan_cache
 from oarlock.graph import pickling
 from oarlock.graph.sizes import unknown_size
+from oarlock.importing.model import Model
 from oarlock.kernels import disk_cache, registry
 from oarlock.onnx import graphs
 from onnx_models import FUNCTIONS, NESTED, SIZES, model_of
@@ -212,6 +213,27 @@ def test_weights_come_from_the_file_as_it_is_now(tmp_path, cache, imported, exte
     assert all(entry.stat().st_size < 3 * 3600 for entry in cache.glob("*.model"))
 
 
+def test_other_large_weights_share_an_entry_and_are_read_from_the_file(tmp_path, imported):
+    x, path = np.ones((2, 70), "float32"), tmp_path / "model.onnx"
+    text = "g (float[N, 70] x) => (float[N, 70] y) { p = MatMul (x, b)  y = MatMul (p, a) }"
+    for seed in range(3):
+        a, b = np.random.default_rng(seed).normal(size=(2, 70, 70)).astype("float32") * [[[seed]], [[1]]]
+        onnx.save(model_of(text, a=np.float32(a), b=np.float32(b)), path)
+        np.testing.assert_allclose(load_and_run(path, x)[1][0], x @ b @ a, atol=1e-3)
+    assert len(imported) == 1
+
+
+def test_a_program_that_depends_on_a_large_weight_is_not_stored(tmp_path, cache):
+    text = """g (float[1, 1, 2, 2] x) => (float[] y) {
+        scales = Slice (table, start, end)  y = Resize (x, , scales) }"""
+    for scale in (2, 3):
+        table = np.float32([1, 1, *[scale] * 5000])
+        model = model_of(text, table=table, start=np.int64([0]), end=np.int64([4]))
+        onnx.save(model, path := tmp_path / "model.onnx")
+        assert load_and_run(path, np.ones((1, 1, 2, 2), "f"))[1][0].shape == (1, 1, 2 * scale, 2 * scale)
+    assert not list(cache.glob("*.model"))
+
+
 def test_a_stored_model_keeps_clear_of_the_scopes_names_and_follows_its_options(tmp_path, imported):
     (model, expected), x = wide(0), np.ones((2, 30), "float32")
     onnx.save(model, path := tmp_path / "model.onnx")
@@ -228,7 +250,12 @@ def test_a_stored_model_keeps_clear_of_the_scopes_names_and_follows_its_options(
 def test_a_load_that_another_overtakes_is_not_stored(tmp_path, cache, monkeypatch):
     onnx.save(wide(0)[0], path := tmp_path / "model.onnx")
     real = graphs.import_model
-    monkeypatch.setattr(graphs, "import_model", lambda *given: real(*given) and real(*given))
+
+    def overtaken(file, model, *options):
+        real(file, Model(file.title, static.global_scope()), *options)
+        return real(file, model, *options)
+
+    monkeypatch.setattr(graphs, "import_model", overtaken)
     assert "a@1" in oarlock.onnx.load(path)[0].global_block().vars
     assert not list(cache.glob("*.model"))
 

@@ -49,6 +49,8 @@ class Model:
         self.weights: dict[Variable, Array] = {}
         # Results of `values.known`, with None for what is not.
         self.evaluated: dict[Variable, Array | None] = {}
+        # The weights whose values went into the program.
+        self.consulted: set[Variable] = set()
         self.missing: Counter[str] = Counter()
 
     @contextmanager

@@ -33,6 +33,7 @@ def known_number(variable: Variable) -> int | float | None:
     """The one element of a setting such as an exponent. A file may keep that among its weights."""
     if variable.meta.size != 1:
         return None
+    # Such a weight is never lifted out of its file, so it need not count as consulted.
     array = current_model().weights.get(variable) if variable.persistable else known(variable)
     if array is None:
         return None
@@ -46,6 +47,7 @@ def required(variable: Variable, what: str) -> Array:
     leaves, operators, unknown = _dependencies(variable, with_weights=True)
     if unknown:
         raise NeedsValueError(what, _feeds_behind(unknown))
+    current_model().consulted.update(each for each in leaves if each.persistable)
     return _evaluate(variable, leaves, operators)
 
 

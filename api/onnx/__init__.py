@@ -12,6 +12,7 @@ from oarlock.graph.collector import collector_paused
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.onnx.cache import cached_import
+from oarlock.onnx.outline import read_outline
 
 __all__ = ["export", "load"]
 
@@ -30,14 +31,18 @@ def load(
     which are then no longer fed.
     """
     file, scope = Path(path), global_scope()
+    outline = read_outline(file)
 
-    def imported(content: bytes | None) -> list[Any]:
+    def imported() -> tuple[list[Any], list[Array]]:
+        from oarlock.importing.model import Model
         from oarlock.onnx.graphs import import_model
         from oarlock.onnx.reading import read_model
 
-        return import_model(read_model(file, content), scope, shapes or {}, constants or {})
+        parsed = read_model(file, outline)
+        loaded = import_model(parsed, model := Model(parsed.title, scope), shapes or {}, constants or {})
+        return loaded, [model.weights[each] for each in model.consulted]
 
-    return imported(None) if constants else cached_import(file, scope, shapes or {}, imported)
+    return imported()[0] if constants else cached_import(file, outline, scope, shapes or {}, imported)
 
 
 def export(

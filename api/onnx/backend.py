@@ -10,6 +10,7 @@ from oarlock.device import is_compiled_with_cuda
 from oarlock.executor.executor import Executor
 from oarlock.executor.scope import Scope
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
+from oarlock.importing.model import Model
 from oarlock.kernels.caches import remember
 from oarlock.onnx.graphs import InputsNeededError, import_model
 from oarlock.onnx.reading import ModelFile, onnx
@@ -43,9 +44,8 @@ class BackendRep(base.BackendRep):
         key = tuple((name, array.shape, array.tobytes()) for name, array in sorted(constants.items()))
         if (found := self._imported.get(key)) is None:
             scope = Scope()
-            found = remember(
-                self._imported, key, (scope, import_model(self._file, scope, {}, constants)), _MOST_PROGRAMS
-            )
+            loaded = import_model(self._file, Model(self._file.title, scope), {}, constants)
+            found = remember(self._imported, key, (scope, loaded), _MOST_PROGRAMS)
         return found
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:

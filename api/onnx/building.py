@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from oarlock.arguments import Array
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.variable import Variable
@@ -87,16 +88,18 @@ class GraphBuilder:
             if isinstance(error, NeedsValueError):
                 self.needed_inputs |= error.feeds
 
-    def add_initializers(self, graph: onnx.GraphProto, names: Names, context: Context) -> None:
+    def add_initializers(
+        self, graph: onnx.GraphProto, names: Names, context: Context, lifted: Mapping[int, Array]
+    ) -> None:
         """Those that are not yet among the names. Floats with axes are the model's weights."""
         if graph.sparse_initializer:
             self._model.missing["sparse initializers"] += 1
             names.refuse(each.values.name for each in graph.sparse_initializer)
         # Of two with one name the last counts, as in ONNX Runtime.
-        for name, tensor in {each.name: each for each in graph.initializer}.items():
+        for name, position in {each.name: number for number, each in enumerate(graph.initializer)}.items():
             if name not in names.own:
                 with self.attempting(f"initializer {name!r}", names, [name]):
-                    array = array_of(tensor, context.path)
+                    array = array_of(graph.initializer[position], context.path, lifted.get(position))
                     is_weight = array.dtype in FLOATS and array.ndim and not context.depth
                     names.define(
                         [name], [self._model.parameter(name, array) if is_weight else constant(array)]
@@ -130,7 +133,7 @@ class GraphBuilder:
             raise ValueError(f"its graph takes {len(graph.input)} inputs, but is given {len(inputs)}")
         names = Names(outer)
         names.define((each.name for each in graph.input), inputs)
-        self.add_initializers(graph, names, context)
+        self.add_initializers(graph, names, context, {})
         self.add_nodes(graph.node, names, context)
         return [names[each.name] for each in graph.output]
 

@@ -1,6 +1,7 @@
 """Imported programs kept on disk, so that a new process need not parse the file or build its ops again.
 
-An entry does not hold the weights and large literals, but says where in the file their bytes lie.
+An entry does not hold the weights and large literals, but says where in the file their bytes lie. It is found
+by the file's outline, so it also serves the same model with its large weights trained further.
 """
 
 import hashlib
@@ -19,35 +20,46 @@ from oarlock.graph import builder, pickling
 from oarlock.graph.dtypes import DType
 from oarlock.graph.places import HOST
 from oarlock.kernels import disk_cache
+from oarlock.onnx.outline import Outline
 
-# Hashing a longer file takes as long as parsing it and building its ops.
-_MOST_FILE_BYTES = 64 * 2**20
+# Hashing a longer outline takes as long as parsing it and building its ops.
+_MOST_OUTLINE_BYTES = 64 * 2**20
 # Enough of an array to search for. One that is no longer is kept in the entry.
 _SOUGHT_BYTES = 256
 
 
-class _InFile(NamedTuple):
+class _InContent(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     offset: int
     is_writeable: bool
 
-    def read(self, content: bytes) -> Array:
-        array = np.ndarray(self.shape, self.dtype, content, self.offset).copy()
+    def read(self, outline: Outline) -> Array:
+        array = np.ndarray(self.shape, self.dtype, outline.content, self.offset).copy()
         array.flags.writeable = self.is_writeable
         return array
 
 
+class _Lifted(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    position: int
+
+    def read(self, outline: Outline) -> Array:
+        return outline.weights[self.position].view(self.dtype).reshape(self.shape)
+
+
 def cached_import(
     file: Path,
+    outline: Outline,
     scope: Scope,
     shapes: Mapping[str, Sequence[int | None]],
-    make: Callable[[bytes | None], list[Any]],
+    make: Callable[[], tuple[list[Any], list[Array]]],
 ) -> list[Any]:
-    """What `make` returns and puts in the scope. It is given the file's content, if that has been read."""
-    if file.stat().st_size > _MOST_FILE_BYTES or (package := importlib.util.find_spec("onnx")) is None:
-        return make(None)
-    content, taken = file.read_bytes(), _names_in(scope)
+    """What `make` loads and puts in the scope. It also returns the weights that the program depends on."""
+    content, taken = outline.content, _names_in(scope)
+    if len(content) > _MOST_OUTLINE_BYTES or (package := importlib.util.find_spec("onnx")) is None:
+        return make()[0]
     # Weights avoid the names that are taken, and some ops are built as the package defines them.
     circumstances = (
         sorted(taken),
@@ -55,25 +67,28 @@ def cached_import(
         get_default_dtype(),
         builder.stops_gradient(),
     )
-    key = pickling.fingerprint((hashlib.sha256(content).digest(), file.name, shapes, circumstances))
+    sizes = {position: len(raw) for position, raw in outline.weights.items()}
+    key = pickling.fingerprint((hashlib.sha256(content).digest(), sizes, file.name, shapes, circumstances))
     if key is None or (entry := disk_cache.entry_for(disk_cache.MODELS, key)) is None:
-        return make(content)
+        return make()[0]
     if (stored := disk_cache.read(entry)) is not None:
         located, rest = pickling.from_bytes(stored)
-        loaded, weights = pickling.from_bytes(rest, [each.read(content) for each in located])
+        loaded, weights = pickling.from_bytes(rest, [each.read(outline) for each in located])
         for name, array in weights.items():
             scope.root.var(name).tensor.hold(array, HOST)
         return list(loaded)
-    program, *_ = loaded = make(content)
+    loaded, consulted = make()
+    program = loaded[0]
     weights = {each.name: scope.root.var(each.name).tensor.array for each in program.all_parameters()}
     if (
         len(program.global_block().ops) >= disk_cache.FEWEST_OPS
         # External data, which may change while this file does not, is named under the key "location".
         and b"\x08location" not in content
+        and _positions(outline).keys().isdisjoint(map(_address, consulted))
         # Otherwise another thread has taken names meanwhile.
         and _names_in(scope) == taken | weights.keys()
     ):
-        _store(entry, loaded, weights, content)
+        _store(entry, loaded, weights, outline)
     return list(loaded)
 
 
@@ -81,26 +96,39 @@ def _names_in(scope: Scope | None) -> set[str]:
     return set() if scope is None else {*scope.local_var_names(), *_names_in(scope.parent)}
 
 
-def _store(entry: Path, loaded: list[Any], weights: Mapping[str, Any], content: bytes) -> None:
+def _store(entry: Path, loaded: list[Any], weights: Mapping[str, Any], outline: Outline) -> None:
     operators = (operator for block in loaded[0].blocks for operator in block.ops)
     values = (*weights.values(), *(each for operator in operators for each in operator.attributes.values()))
     arrays = [each for each in values if type(each) is np.ndarray and each.nbytes > _SOUGHT_BYTES]
-    if (located := _located(arrays, content)) is None:
+    if (located := _located(arrays, outline)) is None:
         return
     rest = pickling.to_bytes((loaded, weights), arrays)
     if stored := rest and pickling.to_bytes((located, rest)):
         disk_cache.write(disk_cache.MODELS, entry, stored)
 
 
-def _located(arrays: Sequence[Array], content: bytes) -> list[_InFile] | None:
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _positions(outline: Outline) -> dict[int, int]:
+    """Of the lifted weights, by their addresses."""
+    return {_address(raw): position for position, raw in outline.weights.items()}
+
+
+def _located(arrays: Sequence[Array], outline: Outline) -> list[_InContent | _Lifted] | None:
     """None if one of them was computed, or the file has it in another encoding."""
-    located, end = [], 0
+    located: list[_InContent | _Lifted] = []
+    content, positions, end = outline.content, _positions(outline), 0
     for array in arrays:
+        if (position := positions.get(_address(array))) is not None:
+            located.append(_Lifted(array.shape, array.dtype, position))
+            continue
         sought = array.ravel().view(np.uint8).data
         # They mostly follow each other.
         offset = content.find(sought[:_SOUGHT_BYTES], end)
         if (offset < 0 or not content.startswith(sought, offset)) and (offset := content.find(sought)) < 0:
             return None
-        located.append(_InFile(array.shape, array.dtype, offset, array.flags.writeable))
+        located.append(_InContent(array.shape, array.dtype, offset, array.flags.writeable))
         end = offset + array.nbytes
     return located

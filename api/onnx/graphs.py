@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import Scope
 from oarlock.graph.errors import suggest
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import Model, constant
@@ -32,8 +31,8 @@ class InputsNeededError(UnsupportedModelError):
         self.args = (f"{self.problem}. Fix the inputs {sorted(inputs)} with shapes= or constants=",)
 
 
-def import_model(file: ModelFile, scope: Scope, shapes: Shapes, constants: Mapping[str, Array]) -> list[Any]:
-    graph, model = file.proto.graph, Model(file.title, scope)
+def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mapping[str, Array]) -> list[Any]:
+    graph = file.proto.graph
     declared = [each.name for each in graph.input]
     if stranger := next((name for name in (*shapes, *constants) if name not in declared), None):
         raise ValueError(f"{file.title} has no input {stranger!r}{suggest(stranger, map(str, declared))}")
@@ -48,7 +47,7 @@ def import_model(file: ModelFile, scope: Scope, shapes: Shapes, constants: Mappi
                 with graphs.attempting(f"input {value.name!r}", names, [value.name]):
                     names.define([value.name], [_input(model, value, shapes, constants)])
         feeds = [each for each in names.own.values() if each is not None and each.is_data]
-        graphs.add_initializers(graph, names, context)
+        graphs.add_initializers(graph, names, context, file.weights)
         graphs.add_nodes(graph.node, names, context)
         if graphs.needed_inputs:
             raise InputsNeededError(model, graphs.needed_inputs, feeds)

@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from oarlock.arguments import Array
 from oarlock.graph import dtypes
 from oarlock.graph.dtypes import DType
 from oarlock.importing.problems import MOST_RANK, ModelError
+from oarlock.onnx.outline import Outline
 
 try:
     import onnx as onnx
@@ -32,8 +35,6 @@ DTYPES: dict[int, DType] = {
     TensorProto.DOUBLE: dtypes.FLOAT64,
 }
 ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
-# Protocol buffers can be no longer.
-_MOST_BYTES = 2**31
 
 
 class ModelFile(NamedTuple):
@@ -41,22 +42,20 @@ class ModelFile(NamedTuple):
 
     proto: onnx.ModelProto
     path: Path | None = None
+    # As in an `Outline`.
+    weights: Mapping[int, Array] = MappingProxyType({})
 
     @property
     def title(self) -> str:
         return self.path.name if self.path else "the ONNX model"
 
 
-def read_model(file: Path, content: bytes | None = None) -> ModelFile:
-    if file.stat().st_size >= _MOST_BYTES:
-        raise ModelError(
-            f"cannot load {file.name}: an ONNX file is under 2 GiB, with any more as external data"
-        )
+def read_model(file: Path, outline: Outline) -> ModelFile:
     try:
-        proto = onnx.ModelProto.FromString(file.read_bytes() if content is None else content)
+        proto = onnx.ModelProto.FromString(outline.content)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"cannot load {file.name}: it is cut short, damaged, or not an ONNX model") from None
-    return ModelFile(proto, file)
+    return ModelFile(proto, file, outline.weights)
 
 
 def dtype_of(number: int) -> DType:
@@ -68,8 +67,8 @@ def dtype_of(number: int) -> DType:
     return DTYPES[number]
 
 
-def array_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
-    """A new, writable array."""
+def array_of(tensor: onnx.TensorProto, model_path: Path | None, lifted: Array | None = None) -> Array:
+    """A new, writable array. It takes over `lifted`, which stands for the tensor's `raw_data`."""
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     if len(shape) > MOST_RANK or min(shape, default=0) < 0:
         raise ValueError(
@@ -78,10 +77,10 @@ def array_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
     count = math.prod(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
         flat = _external(tensor, model_path, count * dtype.itemsize).view(dtype)
-    elif tensor.HasField("raw_data"):
-        raw = np.frombuffer(tensor.raw_data, np.uint8)
+    elif lifted is not None or tensor.HasField("raw_data"):
+        raw = np.frombuffer(tensor.raw_data, np.uint8).copy() if lifted is None else lifted
         _require_size(len(raw), count * dtype.itemsize, "bytes")
-        flat = raw.view(dtype).copy()
+        flat = raw.view(dtype)
     else:
         _require_size(
             len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))), count, "elements"
