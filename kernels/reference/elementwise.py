@@ -49,7 +49,8 @@ def _divmod(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
 
 
 def _logarithm(base: int, xp: Any, x: Array) -> Array:
-    result = getattr(xp, f"log{base}")(x if xp is np else x.astype(FLOAT64))
+    # With AVX-512, NumPy's float32 log10 misses exact powers.
+    result = getattr(xp, f"log{base}")(x.astype(FLOAT64))
     if xp is np:
         return result
     # CUDA misses some exact powers by a unit in the last place.
