@@ -7,6 +7,7 @@ from oarlock.kernels.cpu.builder import Function, Module, Value
 _ROWS = 8
 # x86 shuffles are cheap only within pieces of this size.
 _PIECE_BYTES = 16
+_LINE, _PAGE = 64, 4096
 
 
 def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
@@ -44,10 +45,18 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
         piece = min(side, _PIECE_BYTES // size)
         # A transposed operand is turned in registers, and what is left goes element by element.
         turned_steps, turned_columns = depth_step.equals(size).choose(length & -piece, 0), width & -side
-        with function.loop(0, turned_columns, side) as column:
+        # It goes in squares of a cache line each way, so that no line is fetched twice. But columns that are
+        # whole pages apart share one set of the cache, which cannot hold so many.
+        shares_set, end = (column_step % _PAGE).equals(0), turned_steps * size
+        across, down = shares_set.choose(side, _LINE // size), shares_set.choose(end, _LINE)
+        with (
+            function.loop(0, turned_columns, across) as left,
+            function.loop(0, end, down) as top,
+            function.loop(left, (left + across).at_most(turned_columns), side) as column,
+        ):
             first = first_row(column)
             starts = [source + (column + index) * column_step for index in range(side)]
-            with function.loop(0, turned_steps * size, piece * size) as offset:
+            with function.loop(top, (top + down).at_most(end), piece * size) as offset:
                 pieces = [function.load(start + offset, dtype, piece) for start in starts]
                 for index, vector in enumerate(_transposed(pieces)):
                     function.store(first + offset * panel_width + index * row_bytes, vector)
