@@ -20,10 +20,10 @@ from oarlock.kernels.cpu.tasks import SCRATCH_BYTES
 
 # The shapes of code for instruction sets that this processor may lack. LLVM splits and joins their vectors.
 SHAPES = {
-    "baseline": (16, ((4, 2),)),
+    "baseline": (16, (target.TileShape(4, 2),)),
     "neon": (16, target._FOR_32_REGISTERS),
-    "avx2": (32, ((6, 2), (4, 3), (8, 1))),
-    "avx512": (64, target._FOR_32_REGISTERS),
+    "avx2": (32, target._FOR_16_REGISTERS),
+    "avx512": (64, (*target._FOR_32_REGISTERS, target._OF_HALVES)),
 }
 
 

@@ -68,6 +68,12 @@ def known_sizes(executor):
         check_products(executor, [(13, 17, 65), (33, 1, 10)], pair, known=True)
 
 
+def known_widths(executor):
+    """A known width chooses the tile."""
+    for dtype, columns in itertools.product(("float32", "float64"), (9, 12, 21, 24, 32, 48, 70, 93)):
+        check_products(executor, [(35, 37, columns)], TRANSPOSES[columns % 4], dtype, known=True)
+
+
 def depths(executor):
     sizes = [(7, depth, 19) for depth in (1, 2, 255, 256, 257, 513, 1031, 4099)]
     for pair in TRANSPOSES:
@@ -216,6 +222,7 @@ each_scenario = pytest.mark.parametrize(
         edge_tiles,
         transposes,
         known_sizes,
+        known_widths,
         depths,
         empty_sizes,
         large_enough_for_threads,

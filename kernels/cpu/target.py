@@ -10,17 +10,39 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-_FOR_32_REGISTERS = ((6, 4), (8, 3), (8, 2), (8, 1))
+
+class TileShape(NamedTuple):
+    """A product's sums, rows by vectors: as many as leave registers for the operands.
+
+    `cost` is its time for each sum, over that of the target's first shape. The last rows of a product go
+    `short_rows` at a time, if that is given: it wastes less, but is one more kernel to compile.
+    """
+
+    rows: int
+    vectors: int
+    cost: float = 1.0
+    short_rows: int | None = None
+    has_half_vectors: bool = False
+
+
+_FOR_16_REGISTERS = (TileShape(6, 2, short_rows=4), TileShape(4, 3, 1.2), TileShape(8, 1, 1.2))
+# With eight rows of several vectors, LLVM loads their factors so early that it runs out of registers.
+_FOR_32_REGISTERS = (
+    TileShape(6, 4, short_rows=4),
+    TileShape(6, 3, 1.03),
+    TileShape(6, 2, 1.06),
+    TileShape(8, 1, 1.2),
+)
+# These take as long over a 64-byte vector as over its two halves, which need less padding.
+_SPLITTING_CPUS, _OF_HALVES = ("znver4",), TileShape(6, 3, 1.12, has_half_vectors=True)
 
 
 class Target(NamedTuple):
-    """`tiles` are a product's sums, rows by vectors: as many as leave registers for the operands."""
-
     name: str
     cpu: str
     features: str
     vector_bytes: int
-    tiles: tuple[tuple[int, int], ...]
+    tiles: tuple[TileShape, ...]
 
 
 @functools.cache
@@ -31,16 +53,17 @@ def _runnable() -> dict[str, Target]:
     machine = platform.machine().lower()
     targets = []
     if machine in ("x86_64", "amd64"):
-        features = llvm.get_host_cpu_features()
+        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
         if all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq")):
-            targets.append(Target("avx512", "x86-64-v4", "", 64, _FOR_32_REGISTERS))
+            tiles = (*_FOR_32_REGISTERS, _OF_HALVES) if cpu in _SPLITTING_CPUS else _FOR_32_REGISTERS
+            targets.append(Target("avx512", "x86-64-v4", "", 64, tiles))
         if features.get("avx2") and features.get("fma"):
-            targets.append(Target("avx2", "x86-64-v3", "", 32, ((6, 2), (4, 3), (8, 1))))
+            targets.append(Target("avx2", "x86-64-v3", "", 32, _FOR_16_REGISTERS))
         if targets:
-            targets[0] = targets[0]._replace(cpu=llvm.get_host_cpu_name(), features=features.flatten())
+            targets[0] = targets[0]._replace(cpu=cpu, features=features.flatten())
     elif machine in ("aarch64", "arm64"):
         targets.append(Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS))
-    targets.append(Target("baseline", "generic", "", 16, ((4, 2),)))
+    targets.append(Target("baseline", "generic", "", 16, (TileShape(4, 2),)))
     return {target.name: target for target in targets}
 
 

@@ -16,7 +16,7 @@ from oarlock.kernels.cpu.products.blocks import (
     write_blocks,
 )
 from oarlock.kernels.cpu.products.packing import write_packing
-from oarlock.kernels.cpu.products.tiles import UNROLLED, Tile, write_tiles
+from oarlock.kernels.cpu.products.tiles import UNROLLED, tiles_for, write_tiles
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
@@ -41,7 +41,8 @@ _UNEVENNESS = 0.03
 class _Packer:
     def __init__(self, call: LibraryCall, target: Target) -> None:
         self._call, right = call, call.operands[-1]
-        self._tile = tile = Tile.of(target, right.dtype, right.shape[-1])
+        tile, self._short_tile = tiles_for(target, right.dtype, right.shape[-1])
+        self._tile = tile
         self._blocks = compile_once("blocks", target, write_blocks)
         self._is_packed = call.attributes.get("packed", False)
         panel = (tile.dtype, tile.lanes, tile.columns)
@@ -93,7 +94,7 @@ class Product(_Packer):
         super().__init__(call, target)
         self._tiles = [
             compile_once(tile, target, functools.partial(write_tiles, tile))
-            for tile in (self._tile, self._tile.short)
+            for tile in (self._tile, self._short_tile)
         ]
 
     def tasks(
@@ -150,7 +151,7 @@ class Product(_Packer):
             depth=depth,
             itemsize=itemsize,
             tile_rows=tile.rows,
-            short_rows=tile.short.rows,
+            short_rows=self._short_tile.rows,
             block_depth=block_depth,
             block_width=block_width,
             band=MOST_PACKED_BAND_BYTES // itemsize if packs_left else band,

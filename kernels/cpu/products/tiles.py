@@ -5,7 +5,7 @@ from typing import NamedTuple
 from oarlock.graph.dtypes import DType
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable
-from oarlock.kernels.cpu.target import Target
+from oarlock.kernels.cpu.target import Target, TileShape
 from oarlock.kernels.cpu.tasks import ceiling
 
 # Fewer instructions for each step matter most on a core that runs another thread too.
@@ -20,25 +20,24 @@ class Tile(NamedTuple):
     lanes: int
     dtype: DType
 
-    @staticmethod
-    def of(target: Target, dtype: DType, columns: Size) -> "Tile":
-        """The target's first tile, unless another wastes clearly less on a result this narrow."""
-        tiles = [Tile(*shape, target.vector_bytes // dtype.itemsize, dtype) for shape in target.tiles]
-        if not isinstance(columns, int):
-            return tiles[0]
-        return min(
-            tiles,
-            key=lambda tile: ceiling(columns, tile.columns) * tile.columns * (1 if tile is tiles[0] else 1.2),
-        )
-
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-    @property
-    def short(self) -> "Tile":
-        """For the last rows. It still has enough sums to keep the multipliers busy."""
-        return self._replace(rows=4) if self.rows == 6 else self
+
+def tiles_for(target: Target, dtype: DType, columns: Size) -> tuple[Tile, Tile]:
+    """The tile that is done soonest with so many columns, padding included, and that for the last rows."""
+
+    def tile_of(shape: TileShape) -> Tile:
+        lanes = target.vector_bytes // dtype.itemsize // (2 if shape.has_half_vectors else 1)
+        return Tile(shape.rows, shape.vectors, lanes, dtype)
+
+    def cost(shape: TileShape) -> float:
+        width = tile_of(shape).columns
+        return ceiling(columns, width) * width * shape.cost if isinstance(columns, int) else shape.cost
+
+    shape = min(target.tiles, key=cost)
+    return tile_of(shape), tile_of(shape._replace(rows=shape.short_rows or shape.rows))
 
 
 def write_tiles(tile: Tile) -> Module:
