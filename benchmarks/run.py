@@ -27,6 +27,14 @@ DEFAULT_ENGINES = {
     "gpu": ["oarlock", "jax", "torch"],
 }
 ROUNDS = 5
+# ONNX Runtime and Paddle have no such setting of their own.
+HELD_TO_AVX2 = {
+    "OARLOCK_CPU_TARGET": "avx2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: all that are installed")
     parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--odd", action="store_true", help="use sizes that no vector or tile divides")
+    parser.add_argument("--avx2", action="store_true", help="hold the engines to AVX2, where they allow it")
     parser.add_argument("--seconds", type=float, help="timing for each row (default: 1, on a GPU 0.5)")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiply each workload's first size")
     parser.add_argument("--chart", metavar="FILE.svg", help="also draw the ratios")
@@ -53,13 +62,14 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def set_environment() -> None:
+def set_environment(avx2: bool) -> None:
     """Settings that the workers inherit."""
     # These would hold OpenBLAS to kernels other than the best for this processor.
     os.environ.pop("OPENBLAS_CORETYPE", None)
     os.environ.pop("OPENBLAS_L2_SIZE", None)
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.update(HELD_TO_AVX2 if avx2 else {})
 
 
 def check_agreement(starts: dict[str, Start], tolerance: float) -> None:
@@ -192,7 +202,7 @@ def demands(case: Case, start: Start) -> tuple[int, int]:
 
 def main() -> None:
     comparison = Comparison(parse_arguments())
-    set_environment()
+    set_environment(comparison.arguments.avx2)
     compile_bytecode()
     comparison.run()
     if comparison.failures:

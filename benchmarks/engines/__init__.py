@@ -9,10 +9,20 @@ An engine is a class built from the place ("cpu" or "gpu") and its options, with
 - `to_numpy(result)` brings that result to the host.
 """
 
+import ctypes
 import importlib
 import importlib.util
 import os
+import platform
 from dataclasses import dataclass, field
+
+
+def keep_freed_memory() -> None:
+    """By glibc's defaults, a peer gets fresh pages for each large result in some runs and not in others."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in {trim_threshold: 1 << 30, top_pad: 64 << 20, mmap_threshold: 32 << 20}.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class Entry:
 
     def load(self, place: str):
         os.environ.update(self.environment)
+        if self.package != "oarlock":
+            keep_freed_memory()
         return importlib.import_module(f"engines.{self.module}").Engine(place, **self.options)
 
 
