@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-_ON_THE_CPU = ("matmul", "any_matmul", "depthwise")
+_ON_THE_CPU = ("matmul", "any_matmul", "depthwise", "attention")
 
 
 class Backend(NamedTuple):

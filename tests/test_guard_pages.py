@@ -16,6 +16,7 @@ from oarlock.graph.places import HOST
 from oarlock.kernels.compiler import ARENA, Binding
 from oarlock.nn import functional
 from random_graphs import random_graph
+from test_attention import check as check_attention, normal, operands
 from test_random_graphs import check_graph
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
@@ -92,6 +93,11 @@ def test_the_widest_block_stays_clear_of_the_tables(check):
     """Three vectors to a tile and four to the epilogue leave no narrower block than twelve."""
     oarlock.set_num_threads(1)
     check(lambda x, y: (x @ y / 64).tanh(), [9, 512], [512, 141], is_fed=True)
+
+
+def test_attention(guarded):
+    cases = [[*operands(queries, keys), *normal((queries, keys))] for queries, keys in ((2, 3), (29, 261))]
+    check_attention(static.Executor("cpu"), cases)
 
 
 @pytest.mark.parametrize("channels", [3, 19])

@@ -6,14 +6,17 @@ from typing import Any
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOAT32, FLOATS
 from oarlock.graph.formula import exp, where
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.matmul import multiply
 from oarlock.graph.sizes import Shape, broadcast_shapes, format_shape, same_shape, same_size
-from oarlock.graph.strided import Loops, Strided
+from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
+
+# The library kernel packs at least a panel of keys, and one of values, into a block.
+_MOST_HEAD_SIZE = 512
 
 
 def _product_shape(left: Shape, right: Shape) -> Shape:
@@ -29,6 +32,29 @@ def _product(loops: Loops, left: Strided, right: Strided) -> Strided:
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
     return multiply(loops, left, right)
+
+
+def _in_one_kernel(
+    loops: Loops,
+    shape: Shape,
+    query: Strided,
+    key: Strided,
+    value: Strided,
+    mask: Strided | None,
+    scale: float,
+) -> Strided:
+    """The library kernel takes operands with the whole batch's shape, and a mask whose keys are adjacent."""
+    *batch, queries, width = shape
+    size, keys = query.shape[-1], value.shape[-2]
+    operands = [
+        each.broadcast_to((*batch, *matrix))
+        for each, matrix in ((query, (queries, size)), (key, (keys, size)), (value, (keys, width)))
+    ]
+    if mask is not None:
+        mask = mask.broadcast_to((*mask.shape[:-1], keys))
+        mask = mask if mask.strides[-1] == 1 else loops.contiguous(mask)
+        operands.append(mask.broadcast_to((*batch, queries, keys)))
+    return loops.library("attention", Buffer(shape, query.dtype), *operands, scale=scale)
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bool = False) -> Variable:
@@ -81,6 +107,10 @@ class Attention(OpDefinition):
         scale: float,
         **_: str,
     ) -> Strided:
+        head_sizes = (query.shape[-1], value.shape[-1])
+        is_usual = all(isinstance(each, int) and 0 < each <= _MOST_HEAD_SIZE for each in head_sizes)
+        if loops.has_library("attention") and query.dtype == FLOAT32 and is_usual:
+            return _in_one_kernel(loops, out.shape, query, key, value, mask, scale)
         scores = _product(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
         if scale != 1:
             scores = loops.map(lambda each: each * scale, scores)

@@ -30,6 +30,7 @@ from oarlock.kernels.cpu.depthwise import Depthwise
 from oarlock.kernels.cpu.jit import Code, compile_together
 from oarlock.kernels.cpu.loop_nest import Part
 from oarlock.kernels.cpu.memory import result_allocator
+from oarlock.kernels.cpu.products.attention import Attention
 from oarlock.kernels.cpu.products.binding import Packing, Product
 from oarlock.kernels.cpu.runtime import ARENA_HEADER, ERROR_BYTES, Header, runtime
 from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut, taking_turns
@@ -49,6 +50,7 @@ _LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
     "matmul": Product,
     "pack": Packing,
     "depthwise": Depthwise,
+    "attention": Attention,
 }
 _CACHE_LINE = 64
 # A shorter run is over so soon that it need not look at the clock, even if this is 500 times too low.
@@ -100,6 +102,9 @@ def _cycles(compiled: _Compiled, size: SizeValues) -> float:
             cycles += math.prod(left) * (right[-1] / lanes + 1)
         elif call.name == "depthwise":
             cycles += results * math.prod(right[:2]) / lanes
+        elif call.name == "attention":
+            keys, width = size.of(call.operands[2].shape[-2:])
+            cycles += math.prod(left[:-1]) * keys * ((left[-1] + width) / lanes + 2)
         cycles += results
     return cycles
 

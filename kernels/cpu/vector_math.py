@@ -132,10 +132,21 @@ def normal_cdf(x: Value) -> Value:
     return (x > 0).choose(1 - tail, tail)
 
 
-def one_plus_exp(x: Value) -> Value:
-    """The divisor of a sigmoid. What would underflow is lost in the sum, so one scaling is enough."""
-    x = x.at_most(88.7).at_least(-87.0)
+def _exp_in_factors(x: Value) -> tuple[Value, Value]:
+    """exp(x) as a fraction and a power of two. That power is 0 from -88 to about -87.7, and wrong below."""
     rounded = x.times_plus(1 / math.log(2), _ROUNDER + 127)
     whole = rounded - (_ROUNDER + 127)
     rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))
-    return _polynomial(rest, (*_EXP, 1.0, 1.0)).times_plus(_two_to(rounded.view(INT32)), 1.0)
+    return _polynomial(rest, (*_EXP, 1.0, 1.0)), _two_to(rounded.view(INT32))
+
+
+def one_plus_exp(x: Value) -> Value:
+    """The divisor of a sigmoid. What would underflow is lost in the sum, so one scaling is enough."""
+    fraction, power = _exp_in_factors(x.at_most(88.7).at_least(-87.0))
+    return fraction.times_plus(power, 1.0)
+
+
+def exp_up_to_one(x: Value) -> Value:
+    """For x <= 0. It gives 0 for most subnormal results, which some processors multiply very slowly."""
+    fraction, power = _exp_in_factors(x.at_least(-88.0))
+    return fraction * power

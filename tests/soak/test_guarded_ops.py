@@ -1,4 +1,4 @@
-"""The op table, products, convolutions, updates and random graphs against guard pages, at each width."""
+"""The op table, library kernels, updates and random graphs against guard pages, at each width."""
 
 import pytest
 
@@ -6,6 +6,7 @@ import oarlock
 from guarded_memory import SHAPES, guard_pages, vectors_like
 from oarlock import static
 from random_graphs import random_graph
+from test_attention import test_attention  # noqa: F401
 from test_convolution import (  # noqa: F401
     test_images_large_enough_for_several_tasks_strips_and_blocks,
     test_random_convolutions,

@@ -1,6 +1,5 @@
 """Choosing a product's blocks and tasks for the sizes at hand."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -15,8 +14,8 @@ from oarlock.kernels.cpu.products.blocks import (
     Settings,
     write_blocks,
 )
-from oarlock.kernels.cpu.products.packing import write_packing
-from oarlock.kernels.cpu.products.tiles import UNROLLED, tiles_for, write_tiles
+from oarlock.kernels.cpu.products.tiles import UNROLLED
+from oarlock.kernels.cpu.products.tiling import Tiling
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
@@ -41,19 +40,14 @@ _UNEVENNESS = 0.03
 class _Packer:
     def __init__(self, call: LibraryCall, target: Target) -> None:
         self._call, right = call, call.operands[-1]
-        tile, self._short_tile = tiles_for(target, right.dtype, right.shape[-1])
-        self._tile = tile
+        self._tiling = Tiling(target, right.dtype, right.shape[-1])
+        self._tile = self._tiling.tile
         self._blocks = compile_once("blocks", target, write_blocks)
         self._is_packed = call.attributes.get("packed", False)
-        panel = (tile.dtype, tile.lanes, tile.columns)
-        self._packing = compile_once(("packing", *panel), target, lambda: write_packing(*panel))
 
     def _block_depth(self, depth: int, most_bytes: int = _DEPTH_BYTES) -> int:
         blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, most_bytes))
         return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
-
-    def _padded(self, columns: int) -> int:
-        return ceiling(columns, self._tile.columns) * self._tile.columns
 
 
 class Packing(_Packer):
@@ -65,17 +59,17 @@ class Packing(_Packer):
         (matrix,), tile = self._call.operands, self._tile
         depth, columns = binding.size.of(matrix.shape)
         words = [*binding.locate(matrix.buffer, matrix.offset), *binding.locate(self._call.result)]
-        words += [self._packing.address(), depth, self._block_depth(depth), self._padded(columns)]
-        words += [tile.dtype.itemsize, *_steps(matrix, binding)]
+        words += [self._tiling.words.pack, depth, self._block_depth(depth), self._tiling.padded(columns)]
+        words += [tile.dtype.itemsize, *byte_steps(matrix, binding)]
         ranges = cut(columns, task_count(depth * columns, threads), tile.columns)
         return [Task(self._blocks.address("packing_only"), words, (0, 0, *some)) for some in ranges]
 
 
-def _steps(view: Strided, binding: Binding) -> list[int]:
+def byte_steps(view: Strided, binding: Binding) -> list[int]:
     return [stride * view.dtype.itemsize for stride in binding.size.of(view.strides)]
 
 
-def _axes(sizes: Sequence[int], *steps: Sequence[int]) -> list[int]:
+def listed_axes(sizes: Sequence[int], *steps: Sequence[int]) -> list[int]:
     """As `Settings` lists them. Neighbours that are walked as one are merged."""
     merged: list[list[int]] = []
     for size, *own in reversed(list(zip(sizes, *steps, strict=True))):
@@ -89,13 +83,6 @@ def _axes(sizes: Sequence[int], *steps: Sequence[int]) -> list[int]:
 
 class Product(_Packer):
     """The library kernel "matmul", with the attributes that `graph.ops.matmul.multiply` describes."""
-
-    def __init__(self, call: LibraryCall, target: Target) -> None:
-        super().__init__(call, target)
-        self._tiles = [
-            compile_once(tile, target, functools.partial(write_tiles, tile))
-            for tile in (self._tile, self._short_tile)
-        ]
 
     def tasks(
         self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
@@ -111,13 +98,13 @@ class Product(_Packer):
         whole = call.result.whole()
         result = call.attributes.get("target") or whole.reshaped((*left.shape[:first_depth], right.shape[-1]))
         assert result is not None
-        left_steps, right_steps, result_steps = (_steps(each, binding) for each in (left, right, result))
+        left_steps, right_steps, result_steps = (byte_steps(each, binding) for each in (left, right, result))
         if self._is_packed:
             right_steps = [0] * right.rank
-        axes = _axes(batch, *(steps[:first_row] for steps in (left_steps, right_steps, result_steps)))
-        axes += (left_rows := _axes(row_sizes, left_steps[first_row:first_depth]))
-        axes += (left_depth := _axes(shape[first_depth:], left_steps[first_depth:]))
-        axes += _axes(row_sizes, result_steps[first_row:first_depth])
+        axes = listed_axes(batch, *(steps[:first_row] for steps in (left_steps, right_steps, result_steps)))
+        axes += (left_rows := listed_axes(row_sizes, left_steps[first_row:first_depth]))
+        axes += (left_depth := listed_axes(shape[first_depth:], left_steps[first_depth:]))
+        axes += listed_axes(row_sizes, result_steps[first_row:first_depth])
         addresses = [
             word for each in (left, right, result) for word in binding.locate(each.buffer, each.offset)
         ]
@@ -150,12 +137,10 @@ class Product(_Packer):
             rows=rows,
             depth=depth,
             itemsize=itemsize,
-            tile_rows=tile.rows,
-            short_rows=self._short_tile.rows,
             block_depth=block_depth,
             block_width=block_width,
             band=MOST_PACKED_BAND_BYTES // itemsize if packs_left else band,
-            packed_width=self._padded(columns) if self._is_packed else 0,
+            packed_width=self._tiling.padded(columns) if self._is_packed else 0,
             right_depth_step=right_steps[-2],
             right_column_step=right_steps[-1],
             packs_left=int(packs_left),
@@ -163,15 +148,13 @@ class Product(_Packer):
             adds=int(adds),
             prefetch_stride=min(ceiling(UNROLLED * tile.columns * itemsize, row_tiles), _CACHE_LINE)
             * self._is_packed,
-            pack=self._packing.address(),
-            tiles=self._tiles[0].address(),
-            short_tiles=self._tiles[1].address(),
             epilogue=epilogue[0],
             epilogue_arguments=epilogue[1],
         )
         tasks = []
         for first, end in cut(members, parts[0]):
-            words = [*addresses, *settings._replace(first_member=first, end_member=end), *axes]
+            own = settings._replace(first_member=first, end_member=end)
+            words = [*addresses, *self._tiling.words, *own, *axes]
             bounds = ((*some_rows, *some) for some_rows in row_ranges for some in column_ranges)
             tasks += [Task(self._blocks.address(), words, each) for each in bounds]
         return tasks

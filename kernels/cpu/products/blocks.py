@@ -1,10 +1,12 @@
 """The loops around the tiles: members of the batch, blocks of columns and of depth, and bands of rows."""
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
 from oarlock.kernels.cpu.products.tiles import UNROLLED
+from oarlock.kernels.cpu.products.tiling import multiply_band, read_tiling
 from oarlock.kernels.cpu.tasks import SCRATCH_BYTES, ceiling
 
 MOST_DEPTH, MOST_BAND = 512, 192
@@ -26,7 +28,7 @@ Word = TypeVar("Word")
 
 
 class Settings(NamedTuple, Generic[Word]):
-    """The words that follow a product's three addresses. Sizes count elements, and steps bytes.
+    """The words that follow a product's addresses and tiling. Sizes count elements, and steps bytes.
 
     After them come four lists of axes: the batch's, the left operand's rows and depth, and the result's rows.
     Each is a count and then, innermost first, an axis's size and its steps. The batch has a step for each of
@@ -38,8 +40,6 @@ class Settings(NamedTuple, Generic[Word]):
     rows: Word
     depth: Word
     itemsize: Word
-    tile_rows: Word
-    short_rows: Word
     block_depth: Word
     block_width: Word
     band: Word
@@ -52,10 +52,7 @@ class Settings(NamedTuple, Generic[Word]):
     keeps_left: Word
     adds: Word
     prefetch_stride: Word
-    # The addresses of functions, and of the epilogue's arguments.
-    pack: Word
-    tiles: Word
-    short_tiles: Word
+    # The addresses of a function and of its arguments.
     epilogue: Word
     epilogue_arguments: Word
 
@@ -70,6 +67,18 @@ def write_blocks() -> Module:
 
 def _after(axes: Value, words_for_each: int) -> Value:
     return axes + (axes.function.load(axes) * words_for_each + 1) * WORD
+
+
+def member_of(batch: Value, matrices: Sequence[Value], member: Value) -> list[Value]:
+    """Where that member of each of the matrices lies. `batch` lists axes with a step for each of them."""
+    function, words = batch.function, 1 + len(matrices)
+    cursors, rest = [Variable(each) for each in matrices], Variable(member)
+    with function.loop(0, function.load(batch)) as axis:
+        size, *steps = Words(batch + (axis * words + 1) * WORD).take(words)
+        for cursor, step in zip(cursors, steps, strict=True):
+            cursor.value += rest.value % size * step
+        rest.value /= size
+    return [each.value for each in cursors]
 
 
 def _write_offsets(function: Function) -> None:
@@ -97,6 +106,7 @@ def _write_product(function: Function) -> None:
     given, bases, first_row, end_row, first_column, end_column, scratch = function.parameters
     words = Words(given)
     matrices = [words.location(bases) for _ in range(3)]
+    tiling = read_tiling(words)
     at = Settings(*words.take(len(Settings._fields)))
     batch = words.rest()
     left_rows = _after(batch, 4)
@@ -137,30 +147,8 @@ def _write_product(function: Function) -> None:
             with function.when(whole < width):
                 copy(whole, mask)
 
-    def sweep(
-        operand: list[Value], panels: Value, result: Value, count: Value, sizes: list[Value], ahead: Variable
-    ) -> None:
-        """One band of rows across one block."""
-        left, row_table, steps = operand
-        # The last rows go in short tiles, if one or two of those waste less.
-        rest = count % at.tile_rows
-        takes_two = (rest > 0) & (count > rest) & (rest + at.tile_rows <= at.short_rows * 2)
-        short = takes_two.choose(rest + at.tile_rows, (rest <= at.short_rows).choose(rest, 0))
-        long = count - short
-        for tiles, first, rows in ((at.tiles, function.word(0), long), (at.short_tiles, long, short)):
-            with function.when(rows > 0):
-                arguments = [left, row_table + first * WORD, steps, panels, result, targets + first * WORD]
-                arguments += [rows, *sizes, ahead.value, at.prefetch_stride]
-                ahead.value = function.call(tiles, arguments, INT64)
-
     with function.loop(at.first_member, at.end_member) as member:
-        cursors, rest = [Variable(each) for each in matrices], Variable(member)
-        with function.loop(0, function.load(batch)) as axis:
-            size, *steps = Words(batch + (axis * 4 + 1) * WORD).take(4)
-            for cursor, step in zip(cursors, steps, strict=True):
-                cursor.value += rest.value % size * step
-            rest.value /= size
-        left, right, result = (each.value for each in cursors)
+        left, right, result = member_of(batch, matrices, member)
         depth = at.depth
         # An empty sum still has to write its zeros, so there is always one block of depth.
         end = depth.at_least(1)
@@ -195,7 +183,7 @@ def _write_product(function: Function) -> None:
             with function.when(~is_packed):
                 source = right + start * at.right_depth_step + column * at.right_column_step
                 steps = [at.right_depth_step, at.right_column_step]
-                function.call(at.pack, [scratch, source, *steps, length, width], INT64)
+                function.call(tiling.pack, [scratch, source, *steps, length, width], INT64)
             with function.loop(first_row, end_row, at.band) as top:
                 count = (end_row - top).at_most(at.band)
                 with function.when(~tabled_top.value.equals(top)):
@@ -208,14 +196,11 @@ def _write_product(function: Function) -> None:
                     pack_left(packed_left, left + function.load(sources), count * at.itemsize, length)
                 choices = ((packed_left, left), (packed_rows, sources), (packed_depths, depths))
                 operand = [packs_left.choose(*each) for each in choices]
-                sweep(
-                    operand,
-                    panels,
-                    result + column * at.itemsize,
-                    count,
-                    [width, length, start | at.adds],
-                    ahead,
+                target, sizes = (
+                    [result + column * at.itemsize, targets],
+                    [count, width, length, start | at.adds],
                 )
+                multiply_band(tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride))
                 with function.when(is_last & (at.epilogue > 0)):
                     number = member * at.rows + top
                     arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]
