@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -45,6 +46,16 @@ def test_damage_reads_as_it_does_to_the_parser(tmp_path, monkeypatch):
         assert parsed(*found) == parsed(content), seed
         lifted += bool(found.weights)
     assert lifted > 500
+
+
+@pytest.mark.parametrize(("filling", "most_steps"), [(b"\0", 100), (b"\x08\x01", 3000)])
+def test_endless_small_fields_are_left_to_the_parser(tmp_path, monkeypatch, filling, most_steps):
+    monkeypatch.setattr(outline, "_MOST_FIELDS", 1000)
+    monkeypatch.setattr(outline, "_decoded", decoded := Mock(wraps=outline._decoded))
+    content = model_of(LINEAR, w=WEIGHTS).SerializeToString() + filling * 100_000
+    (path := tmp_path / "model.onnx").write_bytes(content)
+    assert outline.read_outline(path) == (content, {})
+    assert decoded.call_count < most_steps
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int32"])

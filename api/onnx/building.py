@@ -95,7 +95,7 @@ class GraphBuilder:
         if graph.sparse_initializer:
             self._model.missing["sparse initializers"] += 1
             names.refuse(each.values.name for each in graph.sparse_initializer)
-        # Of two with one name the last counts, as in ONNX Runtime.
+        # Of two with one name the last counts.
         for name, position in {each.name: number for number, each in enumerate(graph.initializer)}.items():
             if name not in names.own:
                 with self.attempting(f"initializer {name!r}", names, [name]):

@@ -17,6 +17,8 @@ from oarlock.kernels.cpu.memory import aligned_bytes
 LEAST_LIFTED_BYTES = 16 * 1024
 # Protocol buffers can be no longer.
 _MOST_BYTES = 2**31
+# Each field takes a step in Python, so beyond these the parser's copies are the quicker way.
+_MOST_FIELDS = 500_000
 # A tag is a field's number and its wire type. These are of ModelProto, GraphProto and TensorProto.
 _NUMBER, _DELIMITED = 0, 2
 _GRAPH, _INITIALIZER = 7 << 3 | _DELIMITED, 5 << 3 | _DELIMITED
@@ -43,7 +45,7 @@ class _Field(NamedTuple):
 
 
 class _UnusualError(Exception):
-    """The file is damaged, or has groups, which no writer of ONNX makes."""
+    """The file is damaged, has very many fields, or has groups, which no writer of ONNX makes."""
 
 
 def read_outline(path: Path) -> Outline:
@@ -63,7 +65,7 @@ def read_outline(path: Path) -> Outline:
 
 class _Lifter:
     def __init__(self, file: BufferedReader) -> None:
-        self._file, self._position = file, -1
+        self._file, self._position, self._fields_left = file, -1, _MOST_FIELDS
         self._weights: dict[int, Array] = {}
 
     def outline(self, size: int) -> Outline:
@@ -103,6 +105,10 @@ class _Lifter:
         while start < end:
             head = self._read(start, start + 20)
             tag, length = _decoded(head, 0)
+            self._fields_left -= 1
+            # No field has the number 0, which is how the zeros of an unfinished download read.
+            if tag >> 3 == 0 or self._fields_left < 0:
+                raise _UnusualError
             if (wire_type := tag & 7) in _FIXED_SIZES:
                 number, length = 0, length + _FIXED_SIZES[wire_type]
             else:
