@@ -1,5 +1,6 @@
 """The CPU's attention kernel: blocks of keys, bands of queries, masks, strides and memory."""
 
+import functools
 import itertools
 import tracemalloc
 
@@ -25,15 +26,15 @@ def check(executor, cases, scale=0.5, known=False, around=lambda attend, *arrays
     """One program serves all the cases, whose head sizes must be the same."""
     with static.program_guard(program := static.Program()):
         declared = [
-            static.data(f"x{number}", each.shape if known else _open(each.shape, is_mask=number == 3))
+            static.data(f"x{number}", each.shape if known else _open(each.shape, number >= 3), each.dtype)
             for number, each in enumerate(cases[0])
         ]
-        result = around(lambda *inputs: apply("attention", *inputs, scale=scale), *declared)
+        result = around(functools.partial(apply, "attention", scale=scale), *declared)
     for arrays in cases:
         (value,) = executor.run(program, {f"x{number}": each for number, each in enumerate(arrays)}, [result])
         with np.errstate(invalid="ignore"):
-            wide = (each.astype("float64") for each in arrays)
-            expected = around(lambda *inputs: attention(*inputs, scale=scale), *wide)
+            wide = (each if each.dtype == bool else each.astype("float64") for each in arrays)
+            expected = around(functools.partial(attention, scale=scale), *wide)
         assert value.shape == expected.shape
         np.testing.assert_allclose(value, expected, rtol=2e-5, atol=2e-5, err_msg=str(arrays[1].shape))
 
@@ -74,6 +75,19 @@ def hidden_keys(executor):
     check(executor, [[*operands(700, 700, batch=()), mask] for mask in masks])
 
 
+def boolean_masks(executor):
+    shapes = ((2, 30, 300), (2, 1, 300), (1, 30, 1))
+    seen = [np.tri(30, 300, k, bool)[None] for k in (0, -1, 280)] + [each > 0 for each in normal(*shapes)]
+    cases = [[*operands(30, 300), each] for each in seen]
+    cases += [[*operands(keys, keys), np.tri(keys, dtype=bool)[None]] for keys in (1, 15, 33, 530)]
+    for case in cases[:2]:
+        # What is hidden does not count, whatever it is.
+        case[1][:, -2:] = [[np.nan], [np.inf]]
+    for fill in (-np.inf, -1e4, 0.5):
+        check(executor, cases, around=lambda attend, *x, fill=fill: attend(*x[:3], None, x[3], fill=fill))
+    check(executor, [[*case[:3], *normal(case[3].shape), case[3]] for case in cases])
+
+
 def scores_that_keep_rising_or_falling(executor):
     ramps = (np.linspace(0, end, 900, dtype="float32")[None] for end in (5, -5, 150, -150))
     check(executor, [[*operands(9, 900), ramp - ramp.max()] for ramp in ramps])
@@ -108,6 +122,7 @@ each_scenario = pytest.mark.parametrize(
         known_lengths,
         masks_that_broadcast,
         hidden_keys,
+        boolean_masks,
         scores_that_keep_rising_or_falling,
         nan_and_infinity,
         strided_operands_and_an_epilogue,
@@ -126,15 +141,18 @@ def test_attention_on_each_cpu_target(cpu_target, thread_setting, scenario):
     scenario(static.Executor("cpu"))
 
 
-def test_memory_does_not_grow_with_the_number_of_scores():
-    query, key, value = (static.data(name, [None, 8]) for name in "qkv")
-    result = oarlock.nn.functional.softmax(query @ key.T) @ value
-    run, (x,) = static.Executor("cpu").run, normal((6000, 8))
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_memory_does_not_grow_with_the_number_of_scores(is_causal):
+    """But for a causal mask's byte for each pair of tokens, which all heads share."""
+    inputs = [static.data(name, [None, 4, 8]) for name in "qkv"]
+    result = oarlock.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal, scale=1)
+    run, (x,) = static.Executor("cpu").run, normal((3000, 4, 8))
     run(feed=dict.fromkeys("qkv", x[:600]), fetch_list=[result])
     tracemalloc.start()
     try:
         (mixed,) = run(feed=dict.fromkeys("qkv", x), fetch_list=[result])
-        assert tracemalloc.get_traced_memory()[1] < 6000 * 6000 * 4 / 10
+        assert tracemalloc.get_traced_memory()[1] < 4 * 3000 * 3000 * 4 / 10
     finally:
         tracemalloc.stop()
-    np.testing.assert_allclose(mixed[::97], attention(np.float64(x[::97]), x, x), atol=2e-5)
+    head, visible = np.float64(x[:, 2]), np.tri(3000, dtype=bool)[::97] if is_causal else True
+    np.testing.assert_allclose(mixed[::97, 2], attention(head[::97], head, head, None, visible), atol=2e-5)

@@ -98,6 +98,7 @@ def test_the_widest_block_stays_clear_of_the_tables(check):
 def test_attention(guarded):
     cases = [[*operands(queries, keys), *normal((queries, keys))] for queries, keys in ((2, 3), (29, 261))]
     check_attention(static.Executor("cpu"), cases)
+    check_attention(static.Executor("cpu"), [[*each, each[3] < 1] for each in cases])
 
 
 @pytest.mark.parametrize("channels", [3, 19])

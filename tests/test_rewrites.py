@@ -31,7 +31,7 @@ def numpy_softmax(x, axis=-1):
 OURS = SimpleNamespace(
     **{
         name: getattr(oarlock, name)
-        for name in ["erf", "tanh", "sqrt", "rsqrt", "square", "clip", "maximum", "minimum"]
+        for name in ["erf", "tanh", "sqrt", "rsqrt", "square", "clip", "maximum", "minimum", "where"]
     },
     softmax=functional.softmax,
     hardsigmoid=functional.hardsigmoid,
@@ -41,7 +41,7 @@ OURS = SimpleNamespace(
     conv2d=functional.conv2d,
 )
 NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in ["tanh", "sqrt", "square", "clip", "maximum", "minimum"]},
+    **{name: getattr(np, name) for name in ["tanh", "sqrt", "square", "clip", "maximum", "minimum", "where"]},
     erf=erf,
     rsqrt=lambda x: 1 / np.sqrt(x),
     softmax=numpy_softmax,
@@ -198,6 +198,8 @@ def test_near_misses_of_layer_norm(place, function):
         "scaled before": lambda p, q, k, v, mask: p.softmax(mask + (q * 2) @ (p.swapped(k) * 0.25)) @ v,
         "a mask that adds an axis": lambda p, q, k, v, mask: p.softmax(q @ p.swapped(k) + mask[:, None]) @ v,
         "all keys hidden": lambda p, q, k, v, mask: p.softmax(q @ p.swapped(k) + mask[..., 1:2]) @ v,
+        "hidden by where": lambda p, q, k, v, m: p.softmax(p.where(m >= 0, q @ p.swapped(k), -np.inf)) @ v,
+        "filled by where": lambda p, q, k, v, m: p.softmax(p.where(m < 0, 0.3, q @ p.swapped(k) / 2 + m)) @ v,
     }
 )
 def test_attention(place, function):
@@ -215,6 +217,12 @@ def test_attention_broadcasts_sizes_that_were_left_open(place):
         "weights on the right": lambda p, q, k, v: p.swapped(v) @ p.softmax(q @ p.swapped(k)),
         "the weights are fetched": lambda p, q, k, v: [w := p.softmax(q @ p.swapped(k)), w @ v],
         "the scores are read": lambda p, q, k, v: p.softmax(s := q @ p.swapped(k)) @ v + p.mean(s),
+        "filled from a tensor": lambda p, q, k, v: (
+            p.softmax(p.where(q[..., 1:] > 0, q @ p.swapped(k), k[..., 1:])) @ v
+        ),
+        "hidden by its scores": lambda p, q, k, v: (
+            p.softmax(p.where((s := q @ p.swapped(k)) > 0, s, -9.0)) @ v
+        ),
         "a vector of values": lambda p, q, k, v: p.softmax(q @ p.swapped(k)) @ v[0, :, 0],
     }
 )
@@ -232,6 +240,13 @@ def test_the_attention_layer_becomes_one_op_and_still_checks_its_mask(place):
     np.testing.assert_allclose(value, expected, atol=1e-5)
     with pytest.raises(ValueError, match="the attention mask must broadcast"):
         run(place, [result], x=feed["x"][:1], mask=feed["mask"])
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_causal_attention_becomes_one_op(is_padded):
+    inputs = [static.data(name, [None, None, 2, 4]) for name in "qkv"]
+    mask = static.data("mask", [None, 1, 1, None], "bool") if is_padded else None
+    assert fired([functional.scaled_dot_product_attention(*inputs, mask, is_causal=True)]) == {"attention": 1}
 
 
 def channels(vector):

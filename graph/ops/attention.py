@@ -1,22 +1,24 @@
 """Attention as one op, which the planner makes of two products with a softmax between them."""
 
+import math
 import operator
 from typing import Any
 
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import FLOAT32, FLOATS
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS
 from oarlock.graph.formula import exp, where
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
+from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.matmul import multiply
 from oarlock.graph.sizes import Shape, broadcast_shapes, format_shape, same_shape, same_size
 from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
 
 # The library kernel packs at least a panel of keys, and one of values, into a block.
-_MOST_HEAD_SIZE = 512
+MOST_HEAD_SIZE = 512
 
 
 def _product_shape(left: Shape, right: Shape) -> Shape:
@@ -40,21 +42,21 @@ def _in_one_kernel(
     query: Strided,
     key: Strided,
     value: Strided,
-    mask: Strided | None,
-    scale: float,
+    masks: list[Strided],
+    **attributes: float,
 ) -> Strided:
-    """The library kernel takes operands with the whole batch's shape, and a mask whose keys are adjacent."""
+    """The library kernel takes operands with the whole batch's shape, and masks whose keys are adjacent."""
     *batch, queries, width = shape
     size, keys = query.shape[-1], value.shape[-2]
     operands = [
         each.broadcast_to((*batch, *matrix))
         for each, matrix in ((query, (queries, size)), (key, (keys, size)), (value, (keys, width)))
     ]
-    if mask is not None:
-        mask = mask.broadcast_to((*mask.shape[:-1], keys))
+    for given in masks:
+        mask = given.broadcast_to((*given.shape[:-1], keys))
         mask = mask if mask.strides[-1] == 1 else loops.contiguous(mask)
         operands.append(mask.broadcast_to((*batch, queries, keys)))
-    return loops.library("attention", Buffer(shape, query.dtype), *operands, scale=scale)
+    return loops.library("attention", Buffer(shape, query.dtype), *operands, **attributes)
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bool = False) -> Variable:
@@ -63,14 +65,20 @@ def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bo
 
 @define_op
 class Attention(OpDefinition):
-    """`softmax(Query @ Key^T * scale + Mask) @ Value`, for operands of [..., length, size].
+    """`softmax(where(Visible, Query @ Key^T * scale + Mask, fill)) @ Value`, all [..., length, size].
 
-    Batch axes broadcast, and so does the mask with the scores. With a `mask_rule` the mask must not stretch
+    Batch axes broadcast, and so do both masks with the scores. With a `mask_rule`, `Mask` must not stretch
     the scores, and that text says why. A query whose scores are all -inf gives NaN.
     """
 
     name = "attention"
-    inputs = (Slot("Query"), Slot("Key"), Slot("Value"), Slot("Mask", optional=True))
+    inputs = (
+        Slot("Query"),
+        Slot("Key"),
+        Slot("Value"),
+        Slot("Mask", optional=True),
+        Slot("Visible", optional=True),
+    )
 
     def infer_meta(
         self,
@@ -78,8 +86,10 @@ class Attention(OpDefinition):
         key: TensorMeta,
         value: TensorMeta,
         mask: TensorMeta | None,
+        visible: TensorMeta | None,
         *,
         scale: float,
+        fill: float = -math.inf,
         mask_rule: str = "",
     ) -> TensorMeta:
         require_dtype(query, FLOATS, "the query")
@@ -93,6 +103,9 @@ class Attention(OpDefinition):
             raise ValueError(
                 f"{mask_rule}, but the shapes are {format_shape(masked)} and {format_shape(scores)}"
             )
+        if visible is not None:
+            require_dtype(visible, [BOOL], "the mask of visible keys")
+            masked = broadcast_shapes(masked, visible.shape)
         return TensorMeta(_product_shape(masked, value.shape), query.dtype)
 
     def lower(
@@ -103,19 +116,24 @@ class Attention(OpDefinition):
         key: Strided,
         value: Strided,
         mask: Strided | None,
+        visible: Strided | None,
         *,
         scale: float,
+        fill: float = -math.inf,
         **_: str,
     ) -> Strided:
         head_sizes = (query.shape[-1], value.shape[-1])
-        is_usual = all(isinstance(each, int) and 0 < each <= _MOST_HEAD_SIZE for each in head_sizes)
+        is_usual = all(isinstance(each, int) and 0 < each <= MOST_HEAD_SIZE for each in head_sizes)
         if loops.has_library("attention") and query.dtype == FLOAT32 and is_usual:
-            return _in_one_kernel(loops, out.shape, query, key, value, mask, scale)
+            masks = [each for each in (mask, visible) if each is not None]
+            return _in_one_kernel(loops, out.shape, query, key, value, masks, scale=scale, fill=fill)
         scores = _product(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
         if scale != 1:
             scores = loops.map(lambda each: each * scale, scores)
         if mask is not None:
             scores = loops.map(operator.add, scores, mask)
+        if visible is not None:
+            scores = loops.map(lambda seen, each: where(seen, each, fill), visible, scores)
         last = [scores.rank - 1]
         weights = loops.map(lambda each, peak: exp(each - peak), scores, loops.reduce("max", scores, last))
         # Scaling the result spares the weights a third pass. A total is below 1 only if there are no keys.
@@ -130,20 +148,26 @@ class Attention(OpDefinition):
         key: Variable,
         value: Variable,
         mask: Variable | None,
+        visible: Variable | None,
         *,
         scale: float,
+        fill: float = -math.inf,
         **_: str,
     ) -> Any:
         grad, query, key, value = map(widened, (grad, query, key, value))
         products = _matmul(query, key, transpose_y=True)
-        weights = apply("softmax", products * scale if mask is None else products * scale + mask, axis=-1)
+        scores = products * scale if mask is None else products * scale + mask
+        weights = apply("softmax", scores if visible is None else choose(visible, scores, fill), axis=-1)
         of_weights = sum_like(_matmul(grad, value, transpose_y=True), weights)
         expected = apply("sum", of_weights * weights, axes=(weights.ndim - 1,), keepdim=True)
         of_scores = weights * (of_weights - expected)
+        if visible is not None:
+            of_scores = choose(visible, of_scores, 0)
         of_products = sum_like(of_scores, products) * scale
         return (
             sum_like(_matmul(of_products, key), query),
             sum_like(_matmul(of_products, query, transpose_x=True), key),
             sum_like(_matmul(weights, grad, transpose_x=True), value),
             None if mask is None else sum_like(of_scores, mask),
+            None,
         )

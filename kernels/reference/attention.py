@@ -1,5 +1,7 @@
 """Attention, with its weights written out."""
 
+import math
+
 from oarlock.graph.dtypes import WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
@@ -14,14 +16,18 @@ def attention(
     key: Array,
     value: Array,
     mask: Array | None,
+    visible: Array | None,
     *,
     scale: float,
+    fill: float = -math.inf,
     **_: str,
 ) -> Array:
     xp = context.xp
     scores = xp.matmul(query, xp.swapaxes(key, -1, -2)) * scale
     if mask is not None:
         scores = scores + mask
+    if visible is not None:
+        scores = xp.where(visible, scores, scores.dtype.type(fill))
     if scores.size:
         scores = scores - scores.max(-1, keepdims=True)
     weights = xp.exp(scores)

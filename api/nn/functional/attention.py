@@ -77,6 +77,8 @@ def scaled_dot_product_attention(
             f"keys and values need as many heads as the queries, or with enable_gqa a divisor of that, but "
             f"got {inputs}"
         )
+    # Reading the lengths off the scores would keep those from staying inside the attention kernel.
+    lengths = [size_of(each, 1) for each in (query, key)] if is_causal else []
     if scale is not None:
         query = query * as_number(scale, "scale")
     elif query.shape[3] > 0:
@@ -88,6 +90,6 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         scores = masked(scores, attn_mask, -math.inf)
     if is_causal:
-        rows, columns = (tensor.arange(size_of(scores, axis), dtype="int32") for axis in (2, 3))
+        rows, columns = (tensor.arange(length, dtype="int32") for length in lengths)
         scores = tensor.where(columns <= tensor.unsqueeze(rows, 1), scores, -math.inf)
     return swap_heads(dropout(softmax(scores), dropout_p, training=training) @ value)

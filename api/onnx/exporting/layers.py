@@ -1,6 +1,7 @@
 """Matrix products, norms, softmax, losses and resizing."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -39,10 +40,21 @@ def matmul(out: TensorMeta, x: Value, y: Value, *, transpose_x: bool, transpose_
 
 @translates("attention")
 def attention(
-    out: TensorMeta, query: Value, key: Value, value: Value, mask: Value | None, *, scale: float, **_: str
+    out: TensorMeta,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    visible: Value | None,
+    *,
+    scale: float,
+    fill: float = -math.inf,
+    **_: str,
 ) -> Value:
     scores = node("MatMul", query, _swapped(key)) * scale
-    return node("MatMul", node("Softmax", scores if mask is None else scores + mask, axis=-1), value)
+    scores = scores if mask is None else scores + mask
+    scores = scores if visible is None else where(visible, scores, fill)
+    return node("MatMul", node("Softmax", scores, axis=-1), value)
 
 
 def _moments(x: Value, axes: Sequence[int], keepdim: bool = True) -> tuple[Value, Value]:

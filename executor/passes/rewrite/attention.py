@@ -1,15 +1,26 @@
 """The rule for attention that arrives as small ops."""
 
+from typing import NamedTuple
+
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.passes.rewrite.graph import Graph, Match, operands
 from oarlock.graph.builder import apply
 from oarlock.graph.variable import Variable
 
 
-def attention(graph: Graph, node: Node) -> Match | None:
-    """`softmax(query @ key^T * scale + mask) @ value` -> `attention(query, key, value, mask, scale)`
+class _Hiding(NamedTuple):
+    """`where(condition, scores, fill)`, or with `is_inverted` the other way round."""
 
-    The scale may be on the query or the key instead. It and the mask may be absent.
+    scores: Value
+    condition: Value
+    fill: float
+    is_inverted: bool
+
+
+def attention(graph: Graph, node: Node) -> Match | None:
+    """`softmax(where(visible, query @ key^T * scale + mask, fill)) @ value` -> `attention(...)`
+
+    The scale may be on the query or the key instead. It, the mask and the `where` may be absent.
     """
     (scores,), (weights,) = operands(node), node.outputs
     second = graph.reader(weights, "matmul")
@@ -17,6 +28,8 @@ def attention(graph: Graph, node: Node) -> Match | None:
         return None
     if not (value := graph.beside(second, weights)) or value is not second.inputs["Y"][0]:
         return None
+    if hiding := _hiding(graph, scores):
+        scores = hiding.scores
     check = graph.producer(scores, "require_shape")
     if not (found := _masked_product(graph, check.inputs["X"][0] if check else scores)):
         return None
@@ -33,13 +46,27 @@ def attention(graph: Graph, node: Node) -> Match | None:
     if min(query.meta.rank, key.meta.rank, value.meta.rank) < min(max(weights.meta.rank, 2), 3):
         return None
 
-    def build(query: Variable, key: Variable, value: Variable, mask: Variable | None) -> Variable:
+    def build(
+        query: Variable, key: Variable, value: Variable, mask: Variable | None, condition: Variable | None
+    ) -> Variable:
         key = key if first.attributes["transpose_y"] else _swapped(key)
         value = _swapped(value) if second.attributes["transpose_y"] else value
-        rule = {"mask_rule": check.attributes["rule"]} if check else {}
-        return apply("attention", query, key, value, mask, scale=scale * of_query * of_key, **rule)
+        visible = apply("logical_not", condition) if hiding and hiding.is_inverted else condition
+        attributes = {"scale": scale * of_query * of_key}
+        attributes |= {"mask_rule": check.attributes["rule"]} if check else {}
+        attributes |= {"fill": hiding.fill} if hiding else {}
+        return apply("attention", query, key, value, mask, visible, **attributes)
 
-    return Match(second.outputs[0], inputs, build)
+    return Match(second.outputs[0], [*inputs, hiding.condition if hiding else None], build)
+
+
+def _hiding(graph: Graph, scores: Value) -> _Hiding | None:
+    if choice := graph.producer(scores, "where"):
+        condition, first, second = operands(choice)
+        for kept, other, is_inverted in ((first, second, False), (second, first, True)):
+            if other.meta.rank <= kept.meta.rank and (fill := graph.number(other, kept)) is not None:
+                return _Hiding(kept, condition, fill, is_inverted)
+    return None
 
 
 def _swapped(matrices: Variable) -> Variable:

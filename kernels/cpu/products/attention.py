@@ -10,7 +10,8 @@ import math
 import struct
 from typing import Generic, NamedTuple, TypeVar
 
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT64
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from oarlock.graph.ops.attention import MOST_HEAD_SIZE
 from oarlock.kernels.compiler import Binding, LibraryCall
 from oarlock.kernels.cpu.accumulators import Accumulator
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
@@ -29,38 +30,45 @@ _REGISTERS = 2
 _MOST_QUERIES = 20 * _BAND
 # A row of scores has room for a last whole vector, which also keeps the rows in different sets of the cache.
 _SCORE_ROW_BYTES = _MOST_KEYS * _SIZE + 192
+# A table of offsets has a word for each element of a query, and for each key of a block.
+assert max(MOST_HEAD_SIZE, _MOST_KEYS) <= MOST_DEPTH
 
 Word = TypeVar("Word")
 
 
 class _Settings(NamedTuple, Generic[Word]):
-    """They follow the addresses and the two tilings, and the batch's axes follow them. Steps are in bytes."""
+    """They follow the addresses and the two tilings. Then come each mask's step from query to query, and
+    the batch's axes. Steps are in bytes.
+    """
 
     queries: Word
     keys: Word
     size: Word
     block: Word
     scale: Word
+    fill: Word
     query_step: Word
     query_element_step: Word
     key_step: Word
     key_element_step: Word
     value_step: Word
     value_element_step: Word
-    mask_step: Word
     epilogue: Word
     epilogue_arguments: Word
 
 
 class Attention:
-    """The library kernel "attention", as `graph.ops.attention` calls it."""
+    """The library kernel "attention", as `graph.ops.attention` calls it.
+
+    A mask of floats is added to the scores. A boolean one says which of them stay, and the rest are `fill`.
+    """
 
     def __init__(self, call: LibraryCall, target: Target) -> None:
         self._call, self._lanes = call, target.vector_bytes // _SIZE
         keys, width = call.operands[2].shape[-2:]
         assert isinstance(width, int)
         self._tilings = [Tiling(target, FLOAT32, columns) for columns in (keys, width)]
-        form = (self._lanes, width, len(call.operands) == 4)
+        form = (self._lanes, width, tuple(each.dtype for each in call.operands[3:]))
         self._code = compile_once(("attention", *form), target, functools.partial(_write_attention, *form))
 
     def tasks(
@@ -73,15 +81,17 @@ class Attention:
             return []
         panel = scoring.tile.columns
         most_panels = min(_MOST_KEYS, BLOCK_BYTES // _SIZE // max(size, mixing.padded(width))) // panel
+        assert most_panels, "a block holds a panel at the largest head size"
         panels = max(ceiling(keys, panel), 1)
         block = ceiling(panels, ceiling(panels, most_panels)) * panel
         steps = [byte_steps(each, binding) for each in operands]
-        (scale,) = struct.unpack("q", struct.pack("d", self._call.attributes["scale"]))
+        numbers = struct.unpack("2q", struct.pack("2d", *map(self._call.attributes.get, ("scale", "fill"))))
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
-        settings = [queries, keys, size, block, scale, *matrix_steps, steps[-1][-2], *epilogue]
+        settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
         views = (self._call.result.whole(), *operands)
         words = [word for each in views for word in binding.locate(each.buffer, each.offset)]
         words += [*scoring.words, *mixing.words, *_Settings._make(settings)]
+        words += [each[-2] for each in steps[3:]]
         words += listed_axes(batch, *(each[:-2] for each in steps))
         count = task_count(rows * keys * (size + width + 16) / self._lanes, threads)
         # Each task packs all the keys of its members, which a few queries would not repay.
@@ -89,9 +99,9 @@ class Attention:
         return [Task(self._code.address(), words, (*some, 0, 0)) for some in cut(rows, count)]
 
 
-def _write_attention(lanes: int, width: int, has_mask: bool) -> Module:
+def _write_attention(lanes: int, width: int, masks: tuple[DType, ...]) -> Module:
     module = Module()
-    _Writer(Function(module, "kernel", 7), lanes, width, has_mask).write()
+    _Writer(Function(module, "kernel", 7), lanes, width, masks).write()
     return module
 
 
@@ -102,13 +112,14 @@ def _largest_lane(vector: Value) -> Value:
 
 
 class _Writer:
-    def __init__(self, function: Function, lanes: int, width: int, has_mask: bool) -> None:
+    def __init__(self, function: Function, lanes: int, width: int, masks: tuple[DType, ...]) -> None:
         self._function, self._lanes, self._width = function, lanes, width
         given, self._bases, self._first, self._end, _, _, scratch = function.parameters
         words = Words(given)
-        self._result, *self._operands = (words.location(self._bases) for _ in range(4 + has_mask))
+        self._result, *self._operands = (words.location(self._bases) for _ in range(4 + len(masks)))
         self._scoring, self._mixing = (read_tiling(words) for _ in range(2))
         self._at = _Settings(*words.take(len(_Settings._fields)))
+        self._mask_forms = list(zip(masks, words.take(len(masks)), strict=True))
         self._batch = words.rest()
         self._packed_keys, self._packed_values, self._scores = (scratch + n * BLOCK_BYTES for n in range(3))
         self._free = self._scores + _BAND * _SCORE_ROW_BYTES
@@ -130,7 +141,7 @@ class _Writer:
         score_rows, score_columns = self._table(_BAND, _SCORE_ROW_BYTES), self._table(at.block, _SIZE)
         result_rows, zero, width = self._table(_BAND, row_bytes), function.word(0), function.word(self._width)
         with function.loop(self._first / at.queries, (self._end - 1) / at.queries + 1) as member:
-            query, key, value, *mask = member_of(self._batch, self._operands, member)
+            query, key, value, *masks = member_of(self._batch, self._operands, member)
             passed = member * at.queries
             end = (self._end - passed).at_most(at.queries)
             # With no keys there are still zeros to write.
@@ -151,9 +162,7 @@ class _Writer:
                     left = [query + top * at.query_step, query_rows, elements]
                     sizes = [count, padded, at.size, zero]
                     multiply_band(self._scoring, left, self._packed_keys, [self._scores, score_rows], sizes)
-                    self._add_mask(
-                        [each + top * at.mask_step + start * _SIZE for each in mask], count, length
-                    )
+                    self._mask_and_find_peaks(masks, top, start, count, length)
                     self._weigh(result, state, count, length, start > 0)
                     left, sizes = [self._scores, score_rows, score_columns], [count, width, length, start]
                     multiply_band(self._mixing, left, self._packed_values, [result, result_rows], sizes)
@@ -161,10 +170,12 @@ class _Writer:
                         self._finish(result, state, number, count)
         function.finish()
 
-    def _add_mask(self, masks: list[Value], count: Value, length: Value) -> None:
-        """Scales the scores first, and finds each row's largest. Those past the last key become -inf."""
+    def _mask_and_find_peaks(
+        self, masks: list[Value], top: Value, start: Value, count: Value, length: Value
+    ) -> None:
+        """Scales the scores first. Those past the last key become -inf."""
         function, lanes = self._function, self._lanes * _REGISTERS
-        scale = self._at.scale.view(FLOAT64).astype(FLOAT32)
+        scale, fill = (each.view(FLOAT64).astype(FLOAT32) for each in (self._at.scale, self._at.fill))
         with function.loop(0, count) as row:
             # It passes over a NaN, whose weight is NaN all the same.
             peak = Variable(function.constant(-math.inf, FLOAT32, lanes))
@@ -173,9 +184,10 @@ class _Writer:
                 for is_whole in function.either(length - column >= lanes):
                     present = None if is_whole else function.first_lanes(length - column, lanes)
                     scores = function.load(address, FLOAT32, lanes) * scale
-                    for mask in masks:
-                        origin = mask + row * self._at.mask_step + column * _SIZE
-                        scores += function.load(origin, FLOAT32, lanes, present)
+                    for mask, (dtype, step) in zip(masks, self._mask_forms, strict=True):
+                        origin = mask + (top + row) * step + (start + column) * dtype.itemsize
+                        given = function.load(origin, dtype, lanes, present)
+                        scores = given.choose(scores, fill) if dtype == BOOL else scores + given
                     scores = scores if present is None else present.choose(scores, -math.inf)
                     function.store(address, scores)
                     peak.value = peak.value.at_least(scores)
