@@ -1,12 +1,15 @@
 """Fixtures that isolate each test, and that cross it with places, modes and CPU targets."""
 
 import os
+import signal
 import tempfile
+import threading
 
 import pytest
 
 import oarlock
 from oarlock.graph.places import as_place
+from oarlock.kernels.cpu import sweeper
 from oarlock.kernels.cpu.threads import THREADS
 from oarlock.kernels.versions import CHANGES
 
@@ -42,6 +45,20 @@ def _is_parametrized(metafunc, name):
     return any(
         name in (names.replace(",", " ").split() if isinstance(names, str) else names) for names in listed
     )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A background job inherits an ignored SIGINT."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def no_sweeper():
+    """Keeps the thread that sweeps by the clock waiting."""
+    with sweeper._lock:
+        yield
 
 
 @pytest.fixture(autouse=True)

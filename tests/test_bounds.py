@@ -20,7 +20,7 @@ from oarlock.executor.segments.variant import Variant
 from oarlock.graph import collector
 from oarlock.graph.collector import collector_paused
 from oarlock.kernels import versions
-from oarlock.kernels.cpu import arenas, jit
+from oarlock.kernels.cpu import arenas, jit, sweeper
 from oarlock.kernels.cpu.compiler import CPUExecutable
 from small_programs import X, counter, doubled, start, tensor
 
@@ -106,25 +106,23 @@ def run_with_arena():
     return run
 
 
-def test_a_large_arena_stays_while_large_runs_use_it_and_no_longer(run_with_arena, monkeypatch):
-    sweep = arenas.sweep
-    monkeypatch.setattr(arenas, "sweep", lambda: None)  # For the thread that calls it by the clock.
+def test_a_large_arena_stays_while_large_runs_use_it_and_no_longer(run_with_arena, no_sweeper):
     arena = run_with_arena(12)
     for _ in range(4):
-        sweep()
+        arenas.sweep()
         assert run_with_arena(12)() is arena()
     for _ in range(2):
         run_with_arena(1)
-        sweep()
+        arenas.sweep()
     assert arena() is None
 
 
 def test_an_idle_process_frees_its_large_arenas_and_stops_sweeping(run_with_arena, monkeypatch):
     run_with_arena(1)
-    monkeypatch.setattr(arenas, "_SECONDS_BETWEEN_SWEEPS", 0.05)
-    monkeypatch.setattr(arenas, "_sweepers", [])
+    monkeypatch.setattr(sweeper, "_SECONDS_BETWEEN_SWEEPS", 0.05)
+    monkeypatch.setattr(sweeper, "_threads", [])
     arena = run_with_arena(12)
-    wait_until(lambda: arena() is None and not arenas._sweepers)
+    wait_until(lambda: arena() is None and not sweeper._threads)
 
 
 class Cycle:

@@ -22,7 +22,7 @@ from oarlock.executor.profile_events import Recording
 from oarlock.graph import sizes, unique_name
 from oarlock.graph.collector import collector_paused
 from oarlock.graph.locks import FORK_LOCK
-from oarlock.kernels.cpu import arenas, jit
+from oarlock.kernels.cpu import jit, sweeper
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.nn.initializer import Constant
 
@@ -51,7 +51,7 @@ def test_locks_that_another_thread_holds_are_free_in_the_child():
     threshold = gc.get_threshold()
 
     def hold():
-        locks = scope.lock, copies._lock, unique_name._lock, sizes._deriving, NAN_FLAG._lock, arenas._lock
+        locks = scope.lock, copies._lock, unique_name._lock, sizes._deriving, NAN_FLAG._lock, sweeper._lock
         with contextlib.ExitStack() as stack:
             for each in (*locks, Recording._switch, collector_paused()):
                 stack.enter_context(each)

@@ -29,9 +29,9 @@ from oarlock.kernels.cpu import arenas, loop_nest
 from oarlock.kernels.cpu.depthwise import Depthwise
 from oarlock.kernels.cpu.jit import Code, compile_together
 from oarlock.kernels.cpu.loop_nest import Part
-from oarlock.kernels.cpu.memory import result_allocator
 from oarlock.kernels.cpu.products.attention import Attention
 from oarlock.kernels.cpu.products.binding import Packing, Product
+from oarlock.kernels.cpu.results import free_idle as free_idle_results, result_allocator
 from oarlock.kernels.cpu.runtime import ARENA_HEADER, ERROR_BYTES, Header, runtime
 from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut, taking_turns
 from oarlock.kernels.cpu.target import Target, current_target
@@ -234,15 +234,19 @@ class CPUExecutable:
         if self._workers > self._runtime.workers:
             self._runtime.start_workers(self._workers)
         try:
-            results = list(map(operator.call, self._allocators))
-            arena = arenas.lease(self._arenas, self._arena_bytes)
+            memory = self._results_and_arena()
         except MemoryError:
-            if not arenas.free_idle():
-                raise
-            return self._allocate(inputs)
-        inputs += results
-        inputs.append(arena)
-        return results
+            # The second try is outside this clause, whose exception holds what the first had got.
+            memory = []
+        if not memory:
+            arenas.free_idle()
+            free_idle_results()
+            memory = self._results_and_arena()
+        inputs += memory
+        return memory[:-1]
+
+    def _results_and_arena(self) -> list[HostArray]:
+        return [*map(operator.call, self._allocators), arenas.lease(self._arenas, self._arena_bytes)]
 
     def run(self, inputs: list[HostArray]) -> list[HostArray]:
         results = self._allocate(inputs)

@@ -1,8 +1,5 @@
 """Aligned memory for compiled runs."""
 
-import functools
-import math
-from collections.abc import Callable
 from ctypes import addressof, c_char
 
 import numpy as np
@@ -12,31 +9,23 @@ from oarlock.kernels.context import HostArray
 
 _ALIGNMENT = 128
 # Below this, aligning an array takes longer than it saves.
-_LEAST_ALIGNED_BYTES = 256 * 1024
 _LEAST_ALIGNED_STATE = 1024
 
 
 def aligned_bytes(size: int) -> HostArray:
-    return _aligned((size,), UINT8, size)
+    return aligned_array((size,), UINT8, size)
 
 
-def _aligned(shape: tuple[int, ...], dtype: DType, size: int) -> HostArray:
+def aligned_array(shape: tuple[int, ...], dtype: DType, size: int) -> HostArray:
     memory = np.empty(size + _ALIGNMENT, UINT8)
     # NumPy's own ways to an array's address take longer than all the rest.
     return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory.data)) % _ALIGNMENT)
-
-
-def result_allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], HostArray]:
-    size = math.prod(shape) * dtype.itemsize
-    if size < _LEAST_ALIGNED_BYTES:
-        return functools.partial(np.empty, shape, dtype)
-    return functools.partial(_aligned, shape, dtype, size)
 
 
 def on_cache_line(array: HostArray) -> HostArray:
     """The array, or a copy if it is large and starts within a line: half its vectors would straddle two."""
     if array.nbytes < _LEAST_ALIGNED_STATE or not array.__array_interface__["data"][0] % 64:
         return array
-    aligned = _aligned(array.shape, array.dtype, array.nbytes)
+    aligned = aligned_array(array.shape, array.dtype, array.nbytes)
     aligned[...] = array
     return aligned
