@@ -55,10 +55,10 @@ def interruptible():
 
 
 @pytest.fixture
-def no_sweeper():
-    """Keeps the thread that sweeps by the clock waiting."""
-    with sweeper._lock:
-        yield
+def no_sweeper(monkeypatch):
+    """Leaves the thread that sweeps by the clock nothing to do."""
+    monkeypatch.setattr(sweeper, "_sweeps", set())
+    monkeypatch.setattr(sweeper, "keep_calling", lambda sweep: None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """The memory of a large result serves again, but never while the caller can still reach it."""
 
 import gc
+import queue
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -11,7 +13,7 @@ import pytest
 
 import oarlock
 from oarlock import static
-from oarlock.kernels.cpu import arenas, results
+from oarlock.kernels.cpu import arenas, results, sweeper
 
 ROWS = 2200
 
@@ -107,6 +109,23 @@ def test_few_blocks_outlive_their_results_and_not_for_long(filled, no_sweeper):
     assert [results.sweep(), results.sweep()] == [True, False]
     assert [each() is not None for each in memories] == [False] * 6 + [True]
     assert (last == 6).all()
+
+
+def test_a_run_does_not_wait_for_a_sweep_that_a_finalizer_holds_up(filled, monkeypatch):
+    has_begun, has_run, waits = threading.Event(), threading.Event(), queue.SimpleQueue()
+
+    def held_up():
+        has_begun.set()
+        waits.put(has_run.wait(30))
+        return False
+
+    monkeypatch.setattr(sweeper, "_SECONDS_BETWEEN_SWEEPS", 0.05)
+    monkeypatch.setattr(sweeper, "_threads", [])
+    sweeper.keep_calling(held_up)
+    assert has_begun.wait(30)
+    assert (filled(1) == 1).all()
+    has_run.set()
+    assert waits.get()
 
 
 def test_threads_never_share_a_block(filled):

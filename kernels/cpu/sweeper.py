@@ -17,7 +17,7 @@ _lock = new_lock()
 def keep_calling(sweep: Callable[[], bool]) -> None:
     """Calls `sweep` every few seconds, for as long as it says that something is left."""
     # Without a thread, as at shutdown, the memory merely stays.
-    with _lock, contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError), _lock:
         _sweeps.add(sweep)
         if not _threads:
             _threads.append(_thread.start_new_thread(_run, ()))
@@ -26,8 +26,12 @@ def keep_calling(sweep: Callable[[], bool]) -> None:
 def _run() -> None:
     while True:
         time.sleep(_SECONDS_BETWEEN_SWEEPS)
+        # Outside the lock: a sweep can set off a finalizer, which may wait for a thread that is in a run.
+        for sweep in list(_sweeps):
+            _sweeps.discard(sweep)
+            if sweep():
+                _sweeps.add(sweep)
         with _lock:
-            _sweeps.difference_update([sweep for sweep in list(_sweeps) if not sweep()])
             if not _sweeps:
                 _threads.clear()
                 return
