@@ -84,7 +84,7 @@ def cached_import(
         len(program.global_block().ops) >= disk_cache.FEWEST_OPS
         # External data, which may change while this file does not, is named under the key "location".
         and b"\x08location" not in content
-        and _positions(outline).keys().isdisjoint(map(_address, consulted))
+        and _positions(outline).keys().isdisjoint(each.ctypes.data for each in consulted)
         # Otherwise another thread has taken names meanwhile.
         and _names_in(scope) == taken | weights.keys()
     ):
@@ -107,13 +107,9 @@ def _store(entry: Path, loaded: list[Any], weights: Mapping[str, Any], outline: 
         disk_cache.write(disk_cache.MODELS, entry, stored)
 
 
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
 def _positions(outline: Outline) -> dict[int, int]:
     """Of the lifted weights, by their addresses."""
-    return {_address(raw): position for position, raw in outline.weights.items()}
+    return {raw.ctypes.data: position for position, raw in outline.weights.items()}
 
 
 def _located(arrays: Sequence[Array], outline: Outline) -> list[_InContent | _Lifted] | None:
@@ -121,7 +117,7 @@ def _located(arrays: Sequence[Array], outline: Outline) -> list[_InContent | _Li
     located: list[_InContent | _Lifted] = []
     content, positions, end = outline.content, _positions(outline), 0
     for array in arrays:
-        if (position := positions.get(_address(array))) is not None:
+        if (position := positions.get(array.ctypes.data)) is not None:
             located.append(_Lifted(array.shape, array.dtype, position))
             continue
         sought = array.ravel().view(np.uint8).data

@@ -8,7 +8,7 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, U
 
 Operand: TypeAlias = "Value | int | float"
 WORD = 8
+# A field of a kernel's arguments: a number as the kernel is bound, and a `Value` as it is written.
+Word = TypeVar("Word")
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
@@ -476,6 +478,11 @@ class Module:
         defined = {function.name for function in self.functions}
         declared = (text for name, text in self.declarations.items() if name not in defined)
         return "\n".join([*map(str, self.functions), *declared, '!0 = !{!"branch_weights", i32 30, i32 1}'])
+
+
+def float_words(numbers: Sequence[float]) -> tuple[int, ...]:
+    """As arguments, which a kernel reads back with `view(FLOAT64)`."""
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 
 class Words:

@@ -34,7 +34,7 @@ from oarlock.kernels.cpu.products.binding import Packing, Product
 from oarlock.kernels.cpu.results import free_idle as free_idle_results, result_allocator
 from oarlock.kernels.cpu.runtime import ARENA_HEADER, ERROR_BYTES, Header, runtime
 from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut, taking_turns
-from oarlock.kernels.cpu.target import Target, current_target
+from oarlock.kernels.cpu.target import CACHE_LINE, Target, current_target
 from oarlock.kernels.cpu.tasks import (
     MOST_CYCLES_FOR_A_TASK,
     MOST_TASKS,
@@ -52,7 +52,6 @@ _LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
     "depthwise": Depthwise,
     "attention": Attention,
 }
-_CACHE_LINE = 64
 # A shorter run is over so soon that it need not look at the clock, even if this is 500 times too low.
 _LEAST_CYCLES_TO_INTERRUPT = 1_000_000
 
@@ -212,7 +211,7 @@ class CPUExecutable:
             return [[(*task(part), 0, rows, 0, columns) for part in launch] for launch in launches]
         # Tasks that share a row cut it on whole vectors and whole cache lines.
         written = (nest.accesses[store.access].buffer for store in nest.stores)
-        multiple = max(form.lanes, *(_CACHE_LINE // each.dtype.itemsize for each in written if each))
+        multiple = max(form.lanes, *(CACHE_LINE // each.dtype.itemsize for each in written if each))
         if any(store.offset is not None for store in nest.stores):
             # Rows of a scatter may add to the same elements.
             shares_lines = loop_nest.columns_collide(nest) or columns % multiple

@@ -4,11 +4,11 @@ The rows that a window covers are first copied into a ring in the thread's scrat
 written out and the channels rounded up to whole vectors. The sums then meet no edge.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT64, DType
 from oarlock.kernels.compiler import Binding, LibraryCall
-from oarlock.kernels.cpu.builder import Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.builder import Function, Module, Value, Variable, Word, Words
 from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.cpu.tasks import SCRATCH_BYTES, Task, ceiling, cut, task_count
@@ -17,8 +17,6 @@ from oarlock.kernels.cpu.tasks import SCRATCH_BYTES, Task, ceiling, cut, task_co
 _PIXELS = 10
 # A ring this small is still in the second-level cache beside the image and the result.
 _RING_BYTES = 96 * 1024
-
-Word = TypeVar("Word")
 
 
 class _Settings(NamedTuple, Generic[Word]):

@@ -10,7 +10,6 @@ into it is whether a stride is 0 or 1, and the `Form`.
 """
 
 import ast
-import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,7 +20,7 @@ from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
 from oarlock.kernels.cpu.accumulators import Accumulator, combine
 from oarlock.kernels.cpu.arithmetic import compute, is_slow
-from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words, float_words
 from oarlock.kernels.cpu.target import Target
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
@@ -166,8 +165,7 @@ def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) 
     if part.span is not None:
         shape[cut] = len(part.span)
     words = [*shape, *size.of(nest.sizes), checks_before, part.number, part.earlier, *part.scratch]
-    constants = [float(each.detail) for each in nest.instructions if _is_passed(each)]
-    words += struct.unpack(f"{len(constants)}q", struct.pack(f"{len(constants)}d", *constants))
+    words += float_words([float(each.detail) for each in nest.instructions if _is_passed(each)])
     for buffer, strides, offset in nest.accesses:
         start = size(offset) + skipped * size(strides[cut])
         words += (ARENA, start) if buffer is None else binding.locate(buffer, start)

@@ -12,7 +12,7 @@ import ctypes
 import os
 import platform
 import threading
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from oarlock.graph.dtypes import INT32, INT64
 from oarlock.graph.locks import FORK_LOCK, at_fork
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu import python_objects
-from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Word, Words
 from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.memory import aligned_bytes
 from oarlock.kernels.cpu.python_objects import ARRAY_DATA, LIST_LENGTH, item
@@ -53,9 +53,6 @@ _PYTHON = (
     "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
     "PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
 )
-
-# A number as a table is made, and a `Value` as it is read.
-Word = TypeVar("Word")
 
 
 class Header(NamedTuple, Generic[Word]):

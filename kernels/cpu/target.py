@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+CACHE_LINE = 64
+
 
 class TileShape(NamedTuple):
     """A product's sums, rows by vectors: as many as leave registers for the operands.

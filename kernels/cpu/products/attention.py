@@ -7,14 +7,13 @@ its weights from block to block, and what it has gathered is scaled down wheneve
 
 import functools
 import math
-import struct
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from oarlock.graph.ops.attention import MOST_HEAD_SIZE
 from oarlock.kernels.compiler import Binding, LibraryCall
 from oarlock.kernels.cpu.accumulators import Accumulator
-from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Word, Words, float_words
 from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.products.binding import byte_steps, listed_axes
 from oarlock.kernels.cpu.products.blocks import BLOCK_BYTES, MOST_DEPTH, member_of
@@ -32,8 +31,6 @@ _MOST_QUERIES = 20 * _BAND
 _SCORE_ROW_BYTES = _MOST_KEYS * _SIZE + 192
 # A table of offsets has a word for each element of a query, and for each key of a block.
 assert max(MOST_HEAD_SIZE, _MOST_KEYS) <= MOST_DEPTH
-
-Word = TypeVar("Word")
 
 
 class _Settings(NamedTuple, Generic[Word]):
@@ -85,7 +82,7 @@ class Attention:
         panels = max(ceiling(keys, panel), 1)
         block = ceiling(panels, ceiling(panels, most_panels)) * panel
         steps = [byte_steps(each, binding) for each in operands]
-        numbers = struct.unpack("2q", struct.pack("2d", *map(self._call.attributes.get, ("scale", "fill"))))
+        numbers = float_words([self._call.attributes[name] for name in ("scale", "fill")])
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
         settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
         views = (self._call.result.whole(), *operands)

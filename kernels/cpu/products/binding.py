@@ -16,7 +16,7 @@ from oarlock.kernels.cpu.products.blocks import (
 )
 from oarlock.kernels.cpu.products.tiles import UNROLLED
 from oarlock.kernels.cpu.products.tiling import Tiling
-from oarlock.kernels.cpu.target import Target
+from oarlock.kernels.cpu.target import CACHE_LINE, Target
 from oarlock.kernels.cpu.tasks import Task, ceiling, cut, task_count
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
@@ -29,7 +29,6 @@ _LARGE_SIDE, _SHALLOW_BYTES, _CACHED_RESULT_BYTES = 256, 768, 2 * 2**20
 _NARROW_BLOCK_BYTES, _FEW_ROWS_BYTES = 16 * 1024, 64 * 1024
 # The results of one band of rows are still in that cache when the epilogue reads them.
 _BAND_BYTES = 16 * 1024
-_CACHE_LINE = 64
 # About what a tile's results cost to move to another core, in steps of depth. They move once for each block
 # of depth, and the processor's prefetcher drags their neighbours along.
 _STEPS_FOR_SHARING = 256
@@ -146,7 +145,7 @@ class Product(_Packer):
             packs_left=int(packs_left),
             keeps_left=int(keeps_left),
             adds=int(adds),
-            prefetch_stride=min(ceiling(UNROLLED * tile.columns * itemsize, row_tiles), _CACHE_LINE)
+            prefetch_stride=min(ceiling(UNROLLED * tile.columns * itemsize, row_tiles), CACHE_LINE)
             * self._is_packed,
             epilogue=epilogue[0],
             epilogue_arguments=epilogue[1],
@@ -182,7 +181,7 @@ class Product(_Packer):
         if only_rows:
             return 1, min(most, threads), 1
 
-        is_ragged = columns * tile.dtype.itemsize % _CACHE_LINE
+        is_ragged = columns * tile.dtype.itemsize % CACHE_LINE
         sharing = min(_STEPS_FOR_SHARING / (self._block_depth(depth) + 8), 1)
 
         def cost(parts: tuple[int, int, int]) -> float:

@@ -1,10 +1,10 @@
 """The loops around the tiles: members of the batch, blocks of columns and of depth, and bands of rows."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT32, INT64
-from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Words
+from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Word, Words
 from oarlock.kernels.cpu.products.tiles import UNROLLED
 from oarlock.kernels.cpu.products.tiling import multiply_band, read_tiling
 from oarlock.kernels.cpu.tasks import SCRATCH_BYTES, ceiling
@@ -22,9 +22,6 @@ _GROUP_BYTES = 32
 # Scratch memory holds a block, five tables, and then those packed rows.
 _PACKED_LEFT = _MOST_BLOCK_BYTES + ceiling(5 * _TABLE_BYTES, 4096) * 4096
 MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
-
-# A number as the kernel is bound, and a `Value` as it is written.
-Word = TypeVar("Word")
 
 
 class Settings(NamedTuple, Generic[Word]):

@@ -2,12 +2,13 @@
 
 from oarlock.graph.dtypes import DType
 from oarlock.kernels.cpu.builder import Function, Module, Value
+from oarlock.kernels.cpu.target import CACHE_LINE
 
 # Row-major operands go this many rows at a time, so that both sides are walked in whole cache lines.
 _ROWS = 8
 # x86 shuffles are cheap only within pieces of this size.
 _PIECE_BYTES = 16
-_LINE, _PAGE = 64, 4096
+_PAGE = 4096
 
 
 def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
@@ -48,7 +49,7 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
         # It goes in squares of a cache line each way, so that no line is fetched twice. But columns that are
         # whole pages apart share one set of the cache, which cannot hold so many.
         shares_set, end = (column_step % _PAGE).equals(0), turned_steps * size
-        across, down = shares_set.choose(side, _LINE // size), shares_set.choose(end, _LINE)
+        across, down = shares_set.choose(side, CACHE_LINE // size), shares_set.choose(end, CACHE_LINE)
         with (
             function.loop(0, turned_columns, across) as left,
             function.loop(0, end, down) as top,

@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT64, DType
 from oarlock.graph.sizes import Size
-from oarlock.kernels.cpu.builder import WORD, Value, Variable, Words
+from oarlock.kernels.cpu.builder import WORD, Value, Variable, Word, Words
 from oarlock.kernels.cpu.jit import compile_once
 from oarlock.kernels.cpu.products.packing import write_packing
 from oarlock.kernels.cpu.products.tiles import tiles_for, write_tiles
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.cpu.tasks import ceiling
-
-# A number as a kernel is bound, and a `Value` as it is written.
-Word = TypeVar("Word")
 
 
 class TilingWords(NamedTuple, Generic[Word]):
