@@ -4,6 +4,7 @@ import argparse
 import gc
 import statistics
 import tempfile
+import tracemalloc
 
 import numpy as np
 
@@ -31,6 +32,19 @@ def time_chain(length: int) -> list[float]:
     return [build, plan, first_run]
 
 
+def peak_bytes(length: int) -> int:
+    """Of Python's objects and NumPy's arrays. Tracing them is slow, so this is a run of its own."""
+    tracemalloc.start()
+    try:
+        case = chain(np.random.default_rng(0), 16, links=length // OPS_IN_A_LINK)
+        program, _, result, _ = build_programs(oarlock, case)
+        feed = dict(zip(feed_names(case), case.feeds, strict=True))
+        oarlock.static.Executor(oarlock.CPUPlace()).run(program, feed, [result])
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def print_growth(lengths: list[int]) -> None:
     print("Growth is linear if the time per op stays level. A first run plans, compiles, binds and runs;")
     print("it can reuse the kernels that a shorter chain compiled.")
@@ -41,6 +55,10 @@ def print_growth(lengths: list[int]) -> None:
             f"{format_seconds(time):>12}{format_seconds(time / length):>10}" for time in time_chain(length)
         )
         print(f"{length:>7}" + "".join(cells), flush=True)
+    for length in (lengths[0], lengths[-1]):
+        print(
+            f"Building and running {length} ops peaks at {peak_bytes(length) / length / 1000:.1f} KB an op."
+        )
 
 
 def time_new_batch_sizes(engine) -> tuple[float, float]:
