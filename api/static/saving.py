@@ -19,10 +19,10 @@ from oarlock.graph.files.to_json import program_to_json
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
-from oarlock.importing.model import free_name
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.state_turns import at_rest
 from oarlock.static import readers, saved_state, state_dicts, variable_files
+from oarlock.static.own_models import load_own_model
 from oarlock.static.readers import PathName
 
 __all__ = [
@@ -231,7 +231,7 @@ def load_inference_model(
         path = readers.find_named(path_prefix, model_name, readers.MODEL_SUFFIXES)
     if path.suffix in (readers.MODEL_SUFFIX, readers.CHECKPOINT_SUFFIX, ".onnx"):
         refuse("load_inference_model", f"{path.name} holds its parameters", params_filename=parameters_name)
-        return onnx.load(path) if path.suffix == ".onnx" else _load_own_model(path)
+        return onnx.load(path) if path.suffix == ".onnx" else load_own_model(path)
     from oarlock.paddle_files.building import import_model
 
     parameters = path.with_suffix(readers.PARAMETERS_SUFFIX)
@@ -241,20 +241,3 @@ def load_inference_model(
     elif path.name == variable_files.MODEL_NAME and not parameters.is_file():
         return variable_files.import_paddles_model(path, None)
     return import_model(path, parameters, global_scope())
-
-
-def _load_own_model(path: Path) -> list[Any]:
-    model, state = readers.read_own_model(path)
-    variables = saved_state.state_of(model.program)
-    with refusing(path):
-        required = [each.name for each in variables if each.name != RANDOM_STATE]
-        arrays = saved_state.matching(variables, state.arrays, required, "it")
-    # A model draws from the stream of the scope that it runs in.
-    arrays.pop(RANDOM_STATE, None)
-    block, scope = model.program.global_block(), global_scope()
-    for name in [name for name in arrays if scope.find_var(name)]:
-        free = free_name(name, block, scope)
-        block.rename(block.vars[name], free)
-        arrays[free] = arrays.pop(name)
-    saved_state.restore_arrays(arrays)
-    return list(model)
