@@ -9,6 +9,7 @@ from oarlock.graph.dtypes import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     HALVES,
     INT16,
     INT32,
@@ -69,6 +70,8 @@ def compute(kind: str, dtype: DType, operands: list[Value]) -> Value:
         return _integer_power(*operands[0].function.unify(*operands))
     if dtype == FLOAT32 and kind in _FLOAT32_FUNCTIONS:
         return _FLOAT32_FUNCTIONS[kind](operands[0])
+    if dtype == FLOAT32 and kind == "hypot":  # Windows' C library has no `hypotf`.
+        return compute(kind, FLOAT64, [each.astype(FLOAT64) for each in operands]).astype(FLOAT32)
     return _from_c_library(kind + "f" * (dtype == FLOAT32), operands[0].function.unify(*operands))
 
 

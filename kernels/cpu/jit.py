@@ -1,6 +1,7 @@
 """Compiling a module of IR text to machine code, and loading that into this process."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from oarlock.graph.locks import FORK_LOCK, hold_over_forks
 from oarlock.kernels import disk_cache
 from oarlock.kernels.caches import remember
 from oarlock.kernels.cpu.builder import Module
+from oarlock.kernels.cpu.object_files import undefined_symbols
 from oarlock.kernels.cpu.target import Target
 from oarlock.kernels.interrupts import uninterrupted
 
@@ -23,6 +25,22 @@ _MOST_CACHED = 2048
 _BATCH_LINES = 1200
 # Some code reads Python's objects, whose fields lie elsewhere in a build of Python with a longer header.
 _OBJECT_HEADER = object.__basicsize__
+
+
+def _find_llvmlite_lock() -> "threading.RLock | None":
+    """The lock that llvmlite takes around each call of LLVM. It is private, so a release may move it.
+
+    Oarlock itself calls LLVM only under `FORK_LOCK`. This lock matters for other users, such as Numba.
+    """
+    try:
+        lock = llvm.ffi.lib._lock._lock
+    except AttributeError:
+        return None
+    return lock if isinstance(lock, type(FORK_LOCK)) else None
+
+
+if (_llvmlite_lock := _find_llvmlite_lock()) is not None:
+    hold_over_forks(_llvmlite_lock)
 
 
 def _new_machine(target: Target) -> llvm.TargetMachine:
@@ -39,9 +57,12 @@ _generating_machine = functools.cache(_new_machine)
 def _without_strength_reduction() -> Iterator[None]:
     """That pass takes a third of the code generator's time, and makes the builder's loops no faster.
 
-    The option is the whole process's, so the lock keeps it from other users of llvmlite, such as Numba.
+    The option is the whole process's, so it is left alone unless the lock can keep it from other users.
     """
-    with llvm.ffi.lib._lock:
+    if _llvmlite_lock is None:
+        yield
+        return
+    with _llvmlite_lock:
         llvm.set_option("oarlock", "-disable-lsr=true")
         try:
             yield
@@ -63,21 +84,39 @@ def object_code(module: Module, target: Target) -> bytes:
     return code
 
 
+# Engines whose code is no longer used. Any thread may drop a `MachineCode`, but freeing its engine calls LLVM,
+# so that is left to the next load, which holds `FORK_LOCK`.
+_unused_engines: list[llvm.ExecutionEngine] = []
+
+
 class MachineCode:
-    """The code is freed with this object, so whatever holds one of its addresses must hold it too."""
+    """The code lasts as long as this object, so whatever holds one of its addresses must hold it too."""
 
     def __init__(self, code: bytes, target: Target) -> None:
+        while _unused_engines:
+            _unused_engines.pop().close()
         empty = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(empty, _new_machine(target._replace(features="")))
+        weakref.finalize(self, _unused_engines.append, self._engine).atexit = False
         # An engine must start with a module. Generating code for it would take longer than all the rest.
         self._engine.remove_module(empty)
+        # The engine would link a missing function to address 0, and report nothing. Making it has told LLVM
+        # to search this process's libraries.
+        if missing := sorted(name for name in undefined_symbols(code) if not llvm.address_of_symbol(name)):
+            raise RuntimeError(
+                f"compiled code calls {', '.join(missing)}, which no library of this process defines. Check "
+                "the names in any custom op's formula, or use Executor(place, mode='reference')"
+            )
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self._addresses: dict[str, int] = {}
 
     def address(self, function: str) -> int:
         if function not in self._addresses:
-            self._addresses[function] = self._engine.get_function_address(function)
+            with FORK_LOCK:
+                if not (address := self._engine.get_function_address(function)):
+                    raise RuntimeError(f"compiled code has no function called {function}")
+            self._addresses[function] = address
         return self._addresses[function]
 
 
@@ -91,8 +130,6 @@ class Code(NamedTuple):
         return self.loaded.address(f"{function}{self.number or ''}")
 
 
-# Any thread takes llvmlite's own lock when it frees code, as does any other user of that library.
-hold_over_forks(llvm.ffi.lib._lock._lock)
 _cache: dict[Hashable, Code] = {}
 _loaded: "weakref.WeakValueDictionary[bytes, MachineCode]" = weakref.WeakValueDictionary()
 

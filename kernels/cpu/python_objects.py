@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import llvmlite.binding as llvm
 import numpy as np
 
+from oarlock.graph.locks import FORK_LOCK
 from oarlock.kernels.cpu.builder import WORD, Value
 
 _HEAD = object.__basicsize__
@@ -25,8 +26,9 @@ def item(items: Value, index: Value | int) -> Value:
 
 def link(names: Iterable[str]) -> None:
     """Lets compiled code call these functions of Python's C API by name."""
-    for name in names:
-        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+    with FORK_LOCK:
+        for name in names:
+            llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
 
 
 def check_layout() -> None:

@@ -9,9 +9,10 @@ Between the tasks of a long run, the main thread takes the GIL now and then to r
 """
 
 import ctypes
-import os
 import platform
+import sys
 import threading
+import time
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ class Header(NamedTuple, Generic[Word]):
 def _spin(function: Function, spins: Variable) -> None:
     """One turn of a wait. Another process, or the very thread that is awaited, may need this core."""
     spins.value += 1
-    if os.name == "posix":
+    if sys.platform != "win32":
         with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
             function.call("sched_yield", [], INT32)
     machine = platform.machine().lower()
@@ -101,9 +102,12 @@ def _run_queued(queue: Value, bases: Value, scratch: Value, watch: Value | None 
 
 
 def _nanoseconds(function: Function) -> Value:
-    time = function.stack_memory(2 * WORD)
-    function.call("timespec_get", [time, "i32 1"], INT32)
-    return function.load(time) * 1_000_000_000 + function.load(time + WORD, INT32).astype(INT64)
+    """On a clock that never goes back. The C libraries have none in common."""
+    if sys.platform == "win32":
+        return function.call("GetTickCount64", [], INT64) * 1_000_000
+    now = function.stack_memory(2 * WORD)
+    function.call("clock_gettime", [f"i32 {time.CLOCK_MONOTONIC}", now], INT32)
+    return function.load(now) * 1_000_000_000 + function.load(now + WORD)
 
 
 def _write_check_signals(module: Module) -> None:
@@ -111,9 +115,7 @@ def _write_check_signals(module: Module) -> None:
     function = Function(module, "check_signals", 1)
     (watch,) = function.parameters
     last, thread, arena, allow = Words(watch).take(4)
-    elapsed = _nanoseconds(function) - last
-    # The clock may have been set back.
-    is_due = (elapsed > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS) | (elapsed < 0)
+    is_due = _nanoseconds(function) - last > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
     with function.when(is_due & function.atomic_load(arena).equals(0)):
         function.call("PyEval_RestoreThread", [thread])
         returned = Variable(function.word(0))

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from oarlock.graph.locks import FORK_LOCK
+
 CACHE_LINE = 64
 
 
@@ -50,6 +52,11 @@ class Target(NamedTuple):
 @functools.cache
 def _runnable() -> dict[str, Target]:
     """What this machine can run, best first."""
+    with FORK_LOCK:  # A child must not find llvmlite's lock held.
+        return {target.name: target for target in _detect_targets()}
+
+
+def _detect_targets() -> list[Target]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = platform.machine().lower()
@@ -66,7 +73,7 @@ def _runnable() -> dict[str, Target]:
     elif machine in ("aarch64", "arm64"):
         targets.append(Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS))
     targets.append(Target("baseline", "generic", "", 16, (TileShape(4, 2),)))
-    return {target.name: target for target in targets}
+    return targets
 
 
 def runnable_targets() -> list[str]:
