@@ -22,6 +22,7 @@ from oarlock import (
     optimizer as optimizer,
     reader as reader,
     regularizer as regularizer,
+    shuffling as _shuffling,  # noqa: F401 (it must see every fork, even before `io` is imported)
     static as static,
     tensor as tensor,
     utils as utils,

@@ -53,7 +53,7 @@ def _stopping_gradients() -> Iterator[None]:
 
 
 def seed(seed: SupportsIndex) -> None:
-    """Makes initializers and random ops repeat their draws."""
+    """Makes initializers and random ops repeat their draws. Each later fork gets other, repeatable ones."""
     GENERATOR.manual_seed(as_integer(seed, "the seed"))
 
 

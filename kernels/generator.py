@@ -1,37 +1,63 @@
 """The source of each scope's first random key."""
 
+import itertools
 import operator
 import os
+import threading
 
 import numpy as np
 
-from oarlock.graph.locks import FORK_LOCK
+from oarlock.graph.locks import FORK_LOCK, at_fork
 from oarlock.kernels.versions import CHANGES
 
 
 class Generator:
-    """Ops draw from a counter in their scope. This hands out the number that such a counter starts from."""
+    """Ops draw from a counter in their scope. This hands out the number that such a counter starts from.
+
+    A forked child gets a stream of its own, which follows from its parent's seed and from how many forks the
+    parent has made since that seed. Forking takes nothing from the parent's stream.
+    """
 
     def __init__(self) -> None:
         # NumPy's generator has a lock of its own, which a child must not find held.
         self._lock = FORK_LOCK
-        self._seed = int.from_bytes(os.urandom(16))
+        self._entropy = int.from_bytes(os.urandom(16))
+        # What `manual_seed` was last given, in this process or before it was forked.
+        self.seed: int | None = None
+        # Goes up with each new stream, which tells a scope that its counter is out of date.
+        self.epoch = 0
+        self._forking = threading.local()
+        self._start_stream(())
+        at_fork(before=self._count_fork, after_in_child=self._branch_off)
+
+    def _start_stream(self, lineage: tuple[int, ...]) -> None:
+        # The number of each fork that lies between the seeding and this process.
+        self.lineage, self._forks = lineage, itertools.count()
         # Made on first use, since `np.random` is slow to import and serving a model needs none.
         self._source: np.random.Generator | None = None
-        # Goes up with each seeding, which tells a scope that its counter is out of date.
-        self.epoch = 0
 
     def manual_seed(self, seed: int) -> "Generator":
         with self._lock:
-            self._seed, self._source = operator.index(seed) % 2**64, None
+            self.seed = operator.index(seed) % 2**64
+            self._start_stream(())
             self.epoch += 1
         CHANGES.rebound()
         return self
 
+    def _count_fork(self) -> None:
+        # Kept by thread, since two may be forking at once.
+        self._forking.number = next(self._forks)
+
+    def _branch_off(self) -> None:
+        self._start_stream((*self.lineage, getattr(self._forking, "number", 0)))
+        self.epoch += 1
+        CHANGES.rebound()
+
     def next_key(self) -> int:
         with self._lock:
             if self._source is None:
-                self._source = np.random.default_rng(self._seed)
+                entropy = self._entropy if self.seed is None else self.seed
+                self._source = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=self.lineage))
             return int(self._source.integers(2**62))
 
 

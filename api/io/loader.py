@@ -115,6 +115,9 @@ class DataLoader:
                     return
                 yield self._finished(batch, make.makes_new_arrays)
             return
+        if self._idle_workers is not None and not self._idle_workers.are_current:
+            self._idle_workers.stop()
+            self._idle_workers = None
         # A pass has its workers to itself, so that two passes can be under way at once.
         workers = self._idle_workers or Workers(self.num_workers, make, self.worker_init_fn)
         self._idle_workers, keeps = None, self._keeps_workers

@@ -12,6 +12,7 @@ import numpy as np
 from oarlock.distributed import get_rank, get_world_size
 from oarlock.io.datasets import IterableDataset, seeded_permutation
 from oarlock.reader import at_least, grouped
+from oarlock.shuffling import random_source
 
 __all__ = [
     "BatchSampler",
@@ -71,7 +72,8 @@ class RandomSampler(Sampler[int]):
         if self.generator is not None:
             yield from itertools.islice(self.generator, self.num_samples)
         else:
-            yield from np.random.choice(len(self.data_source), self.num_samples, self.replacement).tolist()
+            order = random_source().choice(len(self.data_source), self.num_samples, self.replacement)
+            yield from order.tolist()
 
     def __len__(self) -> int:
         return self.num_samples
@@ -95,7 +97,7 @@ class WeightedRandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         chances = self._chances()
-        yield from np.random.choice(len(chances), self.num_samples, self.replacement, chances).tolist()
+        yield from random_source().choice(len(chances), self.num_samples, self.replacement, chances).tolist()
 
     def __len__(self) -> int:
         return self.num_samples

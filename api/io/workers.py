@@ -26,6 +26,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from oarlock.io.batches import BatchMaker, Exhausted
+from oarlock.kernels.collectives.membership import known_rank
+from oarlock.kernels.generator import GENERATOR
+from oarlock.shuffling import random_source
 
 __all__ = ["get_worker_info"]
 
@@ -100,6 +103,15 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
+def _seed_worker(info: WorkerInfo) -> None:
+    """Ranks often share a seed, so workers are numbered across them. Rank 0's get Paddle's seeds."""
+    number = known_rank() * info.num_workers + info.id
+    random.seed(info.seed + number)
+    np.random.seed(np.random.SeedSequence([number, info.seed % 2**32, info.seed >> 32, 0]).generate_state(4))
+    # If the script has called `oarlock.seed`, the fork has given this process a stream that follows from it.
+    GENERATOR.manual_seed((info.seed if GENERATOR.seed is None else GENERATOR.next_key()) + number)
+
+
 def _serve(
     pipe: BufferedRWPair, make: BatchMaker, info: WorkerInfo, start: Callable[[int], None] | None
 ) -> None:
@@ -110,15 +122,15 @@ def _serve(
     # A handler that the script set is for its own process, and might keep this one from ending.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # These are the seeds that Paddle's workers get.
-    random.seed(info.seed + info.id)
-    np.random.seed(np.random.SeedSequence([info.id, info.seed % 2**32, info.seed >> 32, 0]).generate_state(4))
-    while (request := pickle.load(pipe)) is not None:
+    _seed_worker(info)
+    while (message := pickle.load(pipe)) is not None:
         try:
+            seed, request = _unpacked(message)
+            _this_worker = info._replace(seed=seed)
             if start is not None:
                 start(info.id)
                 start = None
-            reply = _packed(make(_unpacked(request)))
+            reply = _packed(make(request))
         except BaseException as error:
             reply = _packed(_failure(error, info.id))
         _send(pipe, reply)
@@ -204,7 +216,8 @@ class Workers:
 
     def __init__(self, count: int, make: BatchMaker, start: Callable[[int], None] | None) -> None:
         # Paddle makes this draw before it shuffles, so the orders would differ without it.
-        seed = int(np.random.randint(sys.maxsize))
+        seed = self._next_seed = int(random_source().randint(sys.maxsize))
+        self._epoch = GENERATOR.epoch
         self._workers: list[_Worker] = []
         self.stop = weakref.finalize(self, _stop, self._workers, os.getpid())
         with contextlib.ExitStack() as on_failure:
@@ -216,16 +229,23 @@ class Workers:
                 worker.thread.start()
             on_failure.pop_all()
 
+    @property
+    def are_current(self) -> bool:
+        """False once the script has called `seed`, which they have not seen, and in a forked child."""
+        return self._epoch == GENERATOR.epoch
+
     def batches(self, requests: Iterator[Any], ahead: int, timeout: float) -> Iterator[Any]:
         """Starts on `ahead` requests for each worker now, and gives the replies in the requests' order."""
         for worker in self._workers:
             while worker.unanswered:  # They are left from a pass that was broken off.
                 worker.answer(timeout)
         asked: deque[_Worker] = deque()
+        # Paddle draws nothing for persistent workers' later passes, so those seeds follow from the first.
+        seed, self._next_seed = self._next_seed, random.Random(self._next_seed).randrange(sys.maxsize)
 
         def ask(worker: _Worker) -> None:
             for request in itertools.islice(requests, 1):
-                worker.ask(request)
+                worker.ask((seed, request))
                 asked.append(worker)
 
         def replies() -> Iterator[Any]:

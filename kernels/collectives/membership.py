@@ -34,6 +34,16 @@ def rank() -> int:
     return current_job().rank if (known := launch()) is None else known.rank
 
 
+def known_rank() -> int:
+    """The rank if that can be told without starting MPI, and otherwise 0."""
+    if _job is not None:
+        return _job.rank
+    with contextlib.suppress(RuntimeError):  # A launcher that we cannot work with.
+        if (known := launch()) is not None:
+            return known.rank
+    return 0
+
+
 def local_rank() -> int:
     """The rank among those on this host."""
     if (known := launch()) is not None and known.local_rank is not None:

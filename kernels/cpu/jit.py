@@ -84,8 +84,8 @@ def object_code(module: Module, target: Target) -> bytes:
     return code
 
 
-# Engines whose code is no longer used. Any thread may drop a `MachineCode`, but freeing its engine calls LLVM,
-# so that is left to the next load, which holds `FORK_LOCK`.
+# Engines whose code is no longer used. Any thread may drop a `MachineCode`, but freeing its engine calls
+# LLVM, so that is left to the next load, which holds `FORK_LOCK`.
 _unused_engines: list[llvm.ExecutionEngine] = []
 
 
