@@ -38,10 +38,25 @@ def test_a_healthy_job(ranks, tmp_path):
     for after_set, after_load, after_rate in (*by_part["differences"], *by_part["differences on a device"]):
         assert all("different values for 'fc_0.b_0'" in each for each in (after_set, after_load))
         assert "rank 0 has the learning rate 0.25 and rank 1 has 0.5" in after_rate
+    for errors in (*by_part["optimizer differences"], *by_part["optimizer differences on a device"]):
+        of_table, of_weight, of_stored_rate, of_fed_rate = errors
+        assert "different values for 'embedding_0.w_0_moment1" in of_table
+        assert "different values for 'fc_0.w_0_moment1" in of_weight
+        assert "rank 0 has the learning rate 0.25 and rank 1 has 0.5" in of_stored_rate
+        assert "rank 0 has the learning rate 0.25 and rank 1 has 0.75" in of_fed_rate
+    check_short_messages(*zip(*by_part["short messages"], strict=True))
     for before, after in by_part["branch"]:
         np.testing.assert_equal((before, after), by_part["branch"][0])
         assert all((before[name] != after[name]).any() for name in before if "learning_rate" not in name)
     check_resuming(by_part["unbroken"], by_part["all"], by_part["first"])
+
+
+def check_short_messages(collectives, between_steps, trained, later_weights):
+    for results in collectives:
+        healthy.assert_collectives(results, len(collectives))
+    check_between_steps(between_steps)
+    cases.assert_as_on_the_whole_batch("sparse_lazy_adam_uneven", trained)
+    check_later_weights(later_weights)
 
 
 def check_against_numpy(before, after):

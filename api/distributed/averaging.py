@@ -137,9 +137,10 @@ def append_averages(
     gathered = []
     for entry in (each for each in entries if each.value.meta.is_sparse):
         with builder.building(device=entry.device):
-            gathered.append(
-                (entry, append_op("all_gather_rows", [[entry.value]], {"label": (entry.name,)}).outputs[0])
-            )
+            # Divided first, since the gather may add up repeated rows, which could overflow 16 bits.
+            share = entry.value if entry.divisor == 1 else entry.value / entry.divisor
+            (mean,) = append_op("all_gather_rows", [[share]], {"label": (entry.name,)}).outputs
+            gathered.append((entry._replace(divisor=1), mean))
     before_waiting()
     totals: list[tuple[Entry, Variable]] = []
     for messages, label, sent, ticket in started:

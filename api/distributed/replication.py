@@ -90,12 +90,25 @@ def compare_weights(block: Block, devices: Devices) -> None:
         append_op("compare_weights", [members, None], {"label": _label(members), "key": next(_comparisons)})
 
 
-def compare_rate(block: Block, rate: Variable) -> None:
-    """Adds the rate, which exists only once the updates do, to the last comparison, where it travels free."""
+def compare_optimizer(
+    block: Block, state: Iterable[Variable], devices: Devices, rate: Variable | None
+) -> None:
+    """Adds what exists only once the updates do to the comparisons before them, where it travels free."""
+    groups: dict[str | None, list[Variable]] = {}
+    for each in state:
+        groups.setdefault(devices[each.name], []).append(each)
     ops = block.ops
     for position, op in reversed([*enumerate(ops)]):
-        if op.type == "compare_weights" and not op.inputs.get("LearningRate"):
-            with builder.building(block=block, role=op.role), builder.marked_as(op):
-                ops[position] = append_op(op.type, [op.inputs["X"], rate], dict(op.attributes))
-            block.set_ops(ops)
-            return
+        if op.type != "compare_weights":
+            continue
+        tensors, its_rate = [*op.inputs["X"], *groups.pop(op.device, ())], op.inputs.get("LearningRate")
+        inputs, rate = ([tensors, its_rate[0]], rate) if its_rate else ([tensors, rate], None)
+        with builder.building(block=block, role=op.role), builder.marked_as(op):
+            ops[position] = append_op(op.type, inputs, {**op.attributes, "label": _label(tensors)})
+    block.set_ops(ops)
+
+
+def compare_variable_rate(rate: Variable) -> None:
+    """The program may compute such a rate as late as just before the updates, so it has an op of its own."""
+    with builder.building(role="optimize", name_scope=NAME_SCOPE, device="cpu"):
+        append_op("compare_weights", [[], rate], {"label": (), "key": next(_comparisons)})

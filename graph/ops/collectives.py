@@ -111,13 +111,16 @@ class AllGather(Collective):
 class AllGatherRows(Collective):
     """For each tensor, the rows of all ranks, one rank after another. Each rank has a count of its own.
 
-    For one SelectedRows, that is the sum over the ranks.
+    For one SelectedRows, that is the sum over the ranks. In a plan the op then takes the values and the row
+    numbers, with `is_sparse`.
     """
 
     name = "all_gather_rows"
     infers_kinds = True
 
-    def infer_meta(self, tensors: list[TensorMeta], *, label: Label) -> list[TensorMeta]:
+    def infer_meta(
+        self, tensors: list[TensorMeta], *, label: Label, is_sparse: bool = False
+    ) -> list[TensorMeta]:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return tensors
         for each in tensors:
@@ -130,7 +133,7 @@ class AllGatherRows(Collective):
         if not isinstance(sparse := tensors[0], SparseRows):
             return whole.dense(tensors)
         # The height is part of what the ranks compare, so that every row that arrives is in range.
-        attributes = {"label": (f"{label[0]} of height {sparse.height}", "its rows")}
+        attributes = {"label": (f"{label[0]} of height {sparse.height}", "its rows"), "is_sparse": True}
         values, rows = append_op(self.name, [[sparse.values, sparse.rows]], attributes).outputs
         return sparse._replace(values=values, rows=rows)
 

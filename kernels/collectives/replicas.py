@@ -1,4 +1,4 @@
-"""Noticing that ranks hold different weights or learning rates, without reading the weights at every step.
+"""Noticing that ranks hold different weights, optimizer state or rates, without reading all at every step.
 
 A step updates a weight where it lies, so one that is in another array has been set or loaded.
 """
@@ -75,6 +75,6 @@ def _compare_checksums(
             more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
             raise ValueError(
                 f"ranks 0 and {rank} hold different values for {differing[0]!r}{more}, so they would train "
-                "different models; load or set the same weights on every rank, or then call "
+                "different models; load or set the same state on every rank, or then call "
                 "distributed.broadcast_state(program) on all of them"
             )

@@ -3,7 +3,7 @@
 import functools
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from oarlock.kernels.pool import POOL
 
 # What is sent, and where its result goes.
 Pairs = Sequence[tuple[Array, Array]]
+# Up to MPI 3.1, as in Open MPI 5, counts and offsets are C ints. Anything larger goes in several messages.
+_MOST_MESSAGE_BYTES = 2**30
 
 
 class _Started(NamedTuple):
@@ -74,6 +76,10 @@ class Transport:
         self._finish(_Started(collective, pairs, self._mark()))
         return [result for _, result in pairs], collective.counts
 
+    def gather_sparse(self, values_and_rows: Sequence[Array], label: Label) -> list[Array]:
+        """The sum of the ranks' SelectedRows, in a form that adds up to the same bits on every rank."""
+        return self.gather_rows(values_and_rows, label)[0]
+
     def _paired(self, arrays: Sequence[Array]) -> Pairs:
         return [(each, self.context.allocate(each.shape, each.dtype)) for each in arrays]
 
@@ -102,20 +108,32 @@ class Transport:
 
     def _reduce(self, pairs: Pairs, reduction: str) -> list[Any]:
         operation = getattr(self.job.mpi, reduction.upper())
-        return [self.job.data.Iallreduce(*map(self._memory, pair), operation) for pair in pairs]
+        return [
+            self.job.data.Iallreduce(sent, received, operation)
+            for pair in pairs
+            for sent, received in zip(*(_messages(self._memory(each)) for each in pair), strict=True)
+        ]
 
     def _broadcast(self, pairs: Pairs, source: int) -> list[Any]:
         for given, result in pairs if self.job.rank == source else ():
             result[...] = given
-        return [self.job.data.Ibcast(self._bytes(result), source) for _, result in pairs]
+        return [each for _, result in pairs for each in self._spread(self._bytes(result), source)]
+
+    def _spread(self, memory: HostArray, source: int) -> list[Any]:
+        return [self.job.data.Ibcast(each, source) for each in _messages(memory)]
 
     def _gather(self, pairs: Pairs, counts: list[int]) -> list[Any]:
-        return [
-            self.job.data.Iallgatherv(
-                self._bytes(given), [self._bytes(result), [count * row_bytes(given) for count in counts]]
-            )
-            for given, result in pairs
-        ]
+        requests = []
+        for given, result in pairs:
+            own, whole = self._bytes(given), self._bytes(result)
+            sizes = [count * row_bytes(given) for count in counts]
+            if whole.nbytes <= _MOST_MESSAGE_BYTES:
+                requests.append(self.job.data.Iallgatherv(own, [whole, sizes]))
+                continue
+            parts = np.split(whole, np.cumsum(sizes)[:-1])
+            parts[self.job.rank][...] = own
+            requests += [each for source, part in enumerate(parts) for each in self._spread(part, source)]
+        return requests
 
 
 class SimulatedTransport(Transport):
@@ -123,6 +141,11 @@ class SimulatedTransport(Transport):
 
     def _memory(self, array: Array) -> HostArray:
         return super()._memory(array._memory)
+
+
+def _messages(memory: HostArray) -> Iterator[HostArray]:
+    step = _MOST_MESSAGE_BYTES // memory.itemsize
+    return (memory[start : start + step] for start in range(0, memory.size, step))
 
 
 def row_bytes(array: Array) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
+from oarlock.kernels import disk_cache
 from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
 from oarlock.kernels.gpu.executable import CompiledKernel, GPUExecutable
@@ -35,10 +36,23 @@ class GPUCompiler:
         }
         if names:
             code = "\n".join([PRELUDE, *(source.replace(NAME, name) for source, name in names.items())])
-            module = self._context.xp.RawModule(code=code, options=OPTIONS)
+            module = self._module(code)
             for source, name in names.items():
                 found[source] = remember(self._functions, source, module.get_function(name), _MOST_CACHED)
         return [found[source] for source in sources]
+
+    def _module(self, code: str) -> Any:
+        """CuPy's `RawModule` makes these same calls, but adds an option that flushes subnormals to zero."""
+        cuda = self._context.xp.cuda
+        description = (code, OPTIONS, self._context.device.compute_capability, cuda.nvrtc.getVersion())
+        entry = disk_cache.entry_for(disk_cache.KERNELS, repr(description).encode())
+        if entry is None or (binary := disk_cache.read(entry)) is None:
+            binary, _ = cuda.compiler.compile_using_nvrtc(code, OPTIONS)
+            if entry is not None:
+                disk_cache.write(disk_cache.KERNELS, entry, binary)
+        module = cuda.Module()
+        module.load(binary)
+        return module
 
     def compile(
         self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]

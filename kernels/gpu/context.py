@@ -1,13 +1,14 @@
 """An NVIDIA GPU's context: its stream, memory, library handles and copies."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import math
 import os
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_i
 from oarlock.kernels.gpu import cublas, cudnn
 from oarlock.kernels.gpu.branches import BRANCHES, Footprint, assign_branches
 from oarlock.kernels.gpu.compiler import GPUCompiler
-from oarlock.kernels.gpu.devices import load_cupy, refuse_after_fork
+from oarlock.kernels.gpu.devices import load_cupy, refuse_after_fork, switch_device
 from oarlock.kernels.gpu.errors import ErrorSlot
+from oarlock.kernels.interrupts import uninterrupted
 
 _DLPACK_CUDA = 2
 
@@ -37,9 +39,7 @@ class _Activation(threading.local):
         self._depth += 1
         if self._depth == 1:
             cuda = self._cuda
-            self._outer_device = cuda.runtime.getDevice()
-            if self._outer_device != self._device_id:
-                cuda.runtime.setDevice(self._device_id)
+            self._outer_device = switch_device(cuda, self._device_id)
             self._outer_stream = cuda.get_current_stream()
             self._stream.__enter__()
             if self._outer_stream.ptr:
@@ -54,7 +54,7 @@ class _Activation(threading.local):
             if self._outer_stream.ptr:
                 self._outer_stream.wait_event(self._stream.record())
             self._stream.__exit__(None, None, None)
-            if self._outer_device != self._device_id:
+            if self._outer_device is not None:
                 self._cuda.runtime.setDevice(self._outer_device)
 
 
@@ -66,14 +66,19 @@ class _Refusal(_Activation):
 class _EventTimer:
     def __init__(self, context: "GPUContext") -> None:
         self._context = context
-        self._start = self._end = context.stream.record(context.xp.cuda.Event())
+        self._start = self._end = self._record()
+
+    def _record(self) -> Any:
+        with self._context.on_device():
+            return self._context.stream.record(self._context.xp.cuda.Event())
 
     def stop(self) -> None:
-        self._end = self._context.stream.record(self._context.xp.cuda.Event())
+        self._end = self._record()
 
     def seconds(self) -> float:
-        self._end.synchronize()
-        return float(self._context.xp.cuda.get_elapsed_time(self._start, self._end)) / 1000
+        with self._context.on_device():
+            self._end.synchronize()
+            return float(self._context.xp.cuda.get_elapsed_time(self._start, self._end)) / 1000
 
 
 class GPUContext(DeviceContext):
@@ -93,7 +98,7 @@ class GPUContext(DeviceContext):
         self.allow_tf32 = False
         # Held while a segment is queued, so that its launches stay together.
         self.lock = threading.RLock()
-        with self.device:
+        with self.on_device():
             self.stream = cupy.cuda.Stream()
             # Capturing on the working stream would swallow other threads' work.
             self._branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
@@ -105,12 +110,8 @@ class GPUContext(DeviceContext):
         self._per_thread = threading.local()
         at_fork(after_in_child=self._disown)
 
-    def require_own_process(self) -> None:
-        if isinstance(self._activation, _Refusal):
-            refuse_after_fork()
-
     def _disown(self) -> None:
-        """In a forked child. Every use of the device begins by entering the activation, or by waiting."""
+        """In a forked child. Every use of the device begins by entering the activation."""
         self._activation = _Refusal(self)
 
     @property
@@ -129,9 +130,19 @@ class GPUContext(DeviceContext):
     def activate(self) -> _Activation:
         return self._activation
 
+    @contextlib.contextmanager
+    def on_device(self) -> Iterator[None]:
+        """For calls of CUDA outside `activate`. Any such call opens the thread's current device."""
+        previous = switch_device(self.xp.cuda, self.place.device_id)
+        try:
+            yield
+        finally:
+            if previous is not None:
+                self.xp.cuda.runtime.setDevice(previous)
+
     def wait(self) -> None:
-        self.require_own_process()
-        self.stream.synchronize()
+        with self._activation:
+            self.stream.synchronize()
         if (errors := self.errors).pending:
             errors.raise_recorded()
 
@@ -146,7 +157,7 @@ class GPUContext(DeviceContext):
         # A child frees what its parent's other threads had, even before `_disown`.
         if self._process != os.getpid():
             return
-        with self.lock, self.device:
+        with self.lock, self.on_device():
             self._held.append((self.stream.record(), memory))
             while self._held and self._held[0][0].done:
                 self._held.popleft()
@@ -168,7 +179,8 @@ class GPUContext(DeviceContext):
         """Host memory that the device can reach directly."""
         count = math.prod(shape)
         try:
-            memory = self.xp.cuda.alloc_pinned_memory(max(count * dtype.itemsize, 1))
+            with self._activation:
+                memory = self.xp.cuda.alloc_pinned_memory(max(count * dtype.itemsize, 1))
         except self.xp.cuda.runtime.CUDARuntimeError as error:
             raise MemoryError(
                 f"cannot pin {count * dtype.itemsize:,} bytes of host memory ({error})"
@@ -234,25 +246,46 @@ class GPUContext(DeviceContext):
         )
 
     def capture(self, launches: Sequence[Callable[[Any], None]], footprints: Sequence[Footprint]) -> Any:
-        """A CUDA graph of what each `launch(stream)` queues."""
+        """A CUDA graph of what each `launch(stream)` queues, or None if the capture was invalidated.
+
+        Another thread does that by waiting for the whole device. Every call on the capturing streams then
+        fails until the capture is ended, so it is ended whatever happens.
+        """
+        with uninterrupted():
+            self._branches[0].begin_capture()
+            try:
+                self._issue_on_branches(launches, footprints)
+            except BaseException as error:
+                if self._end_capture() is None and isinstance(error, RuntimeError):
+                    return None
+                raise
+            return self._end_capture()
+
+    def _issue_on_branches(
+        self, launches: Sequence[Callable[[Any], None]], footprints: Sequence[Footprint]
+    ) -> None:
         trunk, *others = self._branches
-        trunk.begin_capture()
-        try:
-            start = trunk.record()
-            done: list[Any] = []
-            for stream in others:
-                stream.wait_event(start)
-            for launch, (branch, awaited) in zip(launches, assign_branches(footprints), strict=True):
-                stream = self._branches[branch]
-                for number in awaited:
-                    stream.wait_event(done[number])
-                launch(stream)
-                done.append(stream.record())
-        finally:
+        start = trunk.record()
+        done: list[Any] = []
+        for stream in others:
+            stream.wait_event(start)
+        for launch, (branch, awaited) in zip(launches, assign_branches(footprints), strict=True):
+            stream = self._branches[branch]
+            for number in awaited:
+                stream.wait_event(done[number])
+            launch(stream)
+            done.append(stream.record())
+
+    def _end_capture(self) -> Any:
+        """The graph, or None. CuPy's errors are `RuntimeError`s."""
+        trunk, *others = self._branches
+        with contextlib.suppress(RuntimeError):
             for stream in others:
                 trunk.wait_event(stream.record())
-            graph = trunk.end_capture()
-        return graph
+        try:
+            return trunk.end_capture()
+        except RuntimeError:
+            return None
 
     def check_indices(self, valid: Array, indices: Array, limit: int, message: str) -> None:
         raise_for_invalid(valid, indices, limit, message)

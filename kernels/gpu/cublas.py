@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.compiler import LibraryCall
-from oarlock.kernels.gpu.libraries import Library, one_and_zero
+from oarlock.kernels.gpu.libraries import Library, one_and_zero, require_ints
 
 if TYPE_CHECKING:
     from oarlock.kernels.gpu.context import GPUContext
@@ -59,15 +59,14 @@ class Matmul:
 
     def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
         self._context, self._dtype = context, call.result.dtype
-        # Making the handles takes memory, so it is done here and not in the middle of a step.
-        context.cublas(context.stream)
         *batch, self._rows, self._columns = size.of(call.result.shape)
         self._batch, self._depth = math.prod(batch), size(call.operands[0].shape[-1])
         self._left, self._right = (
             _described(size.of(each.shape), size.of(each.strides)) for each in call.operands
         )
-        if max(self._batch, self._rows, self._columns, self._depth, self._left[1], self._right[1]) >= 2**31:
-            raise ValueError("cuBLAS cannot multiply matrices with a side of 2^31 or more")
+        require_ints(self._batch, self._rows, self._columns, self._depth, self._left[1], self._right[1])
+        # Making the handles takes memory, so it is done here and not in the middle of a step.
+        context.cublas(context.stream)
 
     def launch(self, stream: Any, left: int, right: int, result: int, scratch: int) -> None:
         data, is_double = _DATA_TYPES[self._dtype], self._dtype == FLOAT64

@@ -1,13 +1,16 @@
 """Convolution and its two gradients on cuDNN. Activations are [N, H, W, C] and filters [O, kh, kw, I]."""
 
 import ctypes
+import math
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.compiler import LibraryCall
-from oarlock.kernels.gpu.libraries import Library, one_and_zero
+from oarlock.kernels.gpu import libraries
+from oarlock.kernels.gpu.libraries import Library, Unsupported, one_and_zero, require_ints
 
 if TYPE_CHECKING:
     from oarlock.kernels.gpu.context import GPUContext
@@ -45,12 +48,15 @@ CUDNN = Library(
     },
     describe="cudnnGetErrorString",
     out_of_memory=(4004, 4005),
+    unsupported=range(3000, 4000),
 )
 _DATA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 9}
 _NHWC = _CROSS_CORRELATION = 1
 # cuDNN's default math lets float32 be rounded to TF32.
 _TENSOR_OP_MATH, _FMA_MATH = 1, 3
 _MOST_WORKSPACE_BYTES = 2**30
+# This many images take a multiple of 16 bytes, the alignment that cuDNN's fast kernels need.
+_ALIGNED_IMAGES = 8
 
 
 class _Candidate(ctypes.Structure):
@@ -70,14 +76,51 @@ def create_handle(stream: int) -> ctypes.c_void_p:
 
 
 class Convolution:
-    """The algorithm and its workspace are fixed here, so that the launch can be captured."""
+    """A cuDNN tensor must have fewer than 2^31 elements, so a larger batch goes in several calls."""
 
     def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
+        shapes = [size.of(each.shape) for each in (*call.operands, call.result)]
+        self._filter_at = at = _DIRECTIONS[call.name].filter_at
+        filter_shape, images = shapes[at], shapes[:at] + shapes[at + 1 :]
+        image_size = max(math.prod(shape[1:]) for shape in images)
+        strides, paddings, dilations = (
+            call.attributes[name] for name in ("strides", "paddings", "dilations")
+        )
+        padded_sides = (shape[1 + axis] + 2 * paddings[axis] for shape in images for axis in (0, 1))
+        require_ints(image_size, math.prod(filter_shape), *strides, *dilations, *padded_sides)
+
+        batch, step = images[0][0], libraries.LARGEST_INT // image_size
+        if _ALIGNED_IMAGES < step < batch:
+            step -= step % _ALIGNED_IMAGES
+        counts = {first: min(step, batch - first) for first in range(0, batch, step)}
+        plans = {
+            count: _Plan(
+                context, call, [each if n == at else (count, *each[1:]) for n, each in enumerate(shapes)]
+            )
+            for count in set(counts.values())
+        }
+        self._parts = [(first, plans[count]) for first, count in counts.items()]
+        self.scratch_bytes = max(plan.scratch_bytes for plan in plans.values())
+        # How far each tensor's address moves from one image to the next.
+        itemsize = call.result.dtype.itemsize
+        self._steps = [0 if n == at else math.prod(each[1:]) * itemsize for n, each in enumerate(shapes)]
+
+    def launch(self, stream: Any, first: int, second: int, result: int, scratch: int) -> None:
+        for image, plan in self._parts:
+            starts = zip((first, second, result), self._steps, strict=True)
+            # The filter's gradient is a sum over the images.
+            adds = image > 0 and self._filter_at == 2
+            plan.launch(stream, [address + image * step for address, step in starts], scratch, adds)
+
+
+class _Plan:
+    """One call of cuDNN. The algorithm and its workspace are fixed here, so that it can be captured."""
+
+    def __init__(self, context: "GPUContext", call: LibraryCall, shapes: Sequence[Sequence[int]]) -> None:
         self._context, self._direction, dtype = context, _DIRECTIONS[call.name], call.result.dtype
         data = _DATA_TYPES[dtype]
         descriptors = []
-        for index, tensor in enumerate([*call.operands, call.result.whole()]):
-            count, height, width, channels = size.of(tensor.shape)
+        for index, (count, height, width, channels) in enumerate(shapes):
             kind, formats = (
                 ("Filter", (data, _NHWC)) if index == self._direction.filter_at else ("Tensor", (_NHWC, data))
             )
@@ -119,14 +162,16 @@ class Convolution:
             )
             if not candidate.status and not CUDNN.status(*query) and needed.value <= _MOST_WORKSPACE_BYTES:
                 return candidate.algorithm, needed.value
-        raise NotImplementedError("cuDNN has no algorithm for this convolution")
+        raise Unsupported
 
-    def launch(self, stream: Any, first: int, second: int, result: int, scratch: int) -> None:
+    def launch(self, stream: Any, addresses: Sequence[int], scratch: int, adds: bool) -> None:
+        first, second, result = addresses
         if self._direction.is_swapped:
             first, second = second, first
         one, zero = one_and_zero(is_double=False)
         CUDNN(
             f"cudnnConvolution{self._direction.stem}",
             *(self._context.cudnn(stream), one, self._first, first, self._second, second),
-            *(self._convolution, self._algorithm, scratch, self.scratch_bytes, zero, self._result, result),
+            *(self._convolution, self._algorithm, scratch, self.scratch_bytes),
+            *(one if adds else zero, self._result, result),
         )

@@ -39,6 +39,20 @@ def load_cupy(device_id: int) -> Any:
     return cupy
 
 
+def switch_device(cuda: Any, device_id: int) -> int | None:
+    """Makes that device the calling thread's. Returns the one to go back to afterwards, if any.
+
+    A thread that has used no device reports device 0. Going back to that would open a context on it, which
+    takes hundreds of MiB of a GPU that may be another rank's, so such a thread stays where it was put.
+    """
+    previous: int = cuda.runtime.getDevice()
+    if previous == device_id:
+        return None
+    was_in_use = cuda.driver.ctxGetCurrent()
+    cuda.runtime.setDevice(device_id)
+    return previous if was_in_use else None
+
+
 def device_count() -> int:
     try:
         return int(load_cupy(0).cuda.runtime.getDeviceCount())

@@ -46,8 +46,7 @@ class ErrorSlot:
             return
         # Another thread takes the lock first, so that the slot's own cannot launch more meanwhile.
         context = self._context
-        context.require_own_process()
-        with contextlib.nullcontext() if context.errors is self else context.lock:
+        with context.activate(), contextlib.nullcontext() if context.errors is self else context.lock:
             context.stream.synchronize()
             self.raise_recorded()
 

@@ -22,6 +22,8 @@ from oarlock.kernels.context import Array
 from oarlock.kernels.gpu.branches import Footprint, Span
 from oarlock.kernels.gpu.cublas import Matmul
 from oarlock.kernels.gpu.cudnn import Convolution
+from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
+from oarlock.kernels.gpu.libraries import Unsupported
 from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS, NAME, NestKernel
 from oarlock.kernels.interrupts import uninterrupted
 
@@ -203,7 +205,13 @@ class GPUExecutable:
                 self._footprint(kernel),
                 slot not in self._moving,
             )
-        routine = (Matmul if call.name == "matmul" else Convolution)(self._context, call, size)
+        is_matmul = call.name == "matmul"
+        try:
+            routine = (Matmul if is_matmul else Convolution)(self._context, call, size)
+        except Unsupported:
+            nest = NestKernel((matmul_nest if is_matmul else convolution_nest)(call, size), kernel.commits)
+            (function,) = self._load([nest.source])
+            return self._bind_nest(CompiledKernel(kernel, nest, function), nest, self._first_check)
 
         def issue(stream: Any, addresses: list[int]) -> None:
             first, second, result = (addresses[slot] + offset for slot, offset in locations)
@@ -245,25 +253,29 @@ class GPUExecutable:
             frozen = (addresses[ARENA], *[addresses[slot] for slot in self._state])
             if frozen not in self._graphs:
                 # What runs only once, as a startup program does, is not worth capturing.
+                pieces = remember(self._graphs, frozen, None, _MOST_GRAPHS)
+            elif (pieces := self._graphs[frozen]) is None:
+                pieces = self._graphs[frozen] = self._capture(addresses)
+            if pieces is None:
                 with uninterrupted():
                     for launch in self._launches:
                         launch.issue(context.stream, addresses)
-                remember(self._graphs, frozen, None, _MOST_GRAPHS)
                 return results
-            if (pieces := self._graphs[frozen]) is None:
-                pieces = self._graphs[frozen] = self._capture(addresses)
             # All state writes are in the last piece, so an interrupt comes before or after them.
             for issue in pieces:
                 issue(context.stream, addresses)
         return results
 
-    def _capture(self, addresses: list[int]) -> list[_Issue]:
+    def _capture(self, addresses: list[int]) -> list[_Issue] | None:
+        """None if a capture was invalidated. The next run then tries again."""
         pieces: list[_Issue] = []
         for can_capture, group in itertools.groupby(self._launches, lambda launch: launch.can_capture):
             launches = list(group)
             if can_capture:
                 issues = [functools.partial(launch.issue, addresses=addresses) for launch in launches]
                 graph = self._context.capture(issues, [launch.footprint for launch in launches])
+                if graph is None:
+                    return None
                 pieces.append(functools.partial(_replay, graph))
             else:
                 pieces += [launch.issue for launch in launches]

@@ -2,21 +2,37 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 # One letter for each argument: int, long long, size_t, pointer.
 _TYPES = {"i": ctypes.c_int, "l": ctypes.c_longlong, "z": ctypes.c_size_t, "p": ctypes.c_void_p}
+LARGEST_INT = 2**31 - 1
+
+
+class Unsupported(RuntimeError):
+    """The library cannot do this call, so a generated kernel must."""
+
+
+def require_ints(*numbers: int) -> None:
+    """The libraries take sizes as C ints, and ctypes would silently keep the low bits of a larger one."""
+    if max(numbers) > LARGEST_INT:
+        raise Unsupported
 
 
 class Library:
     """`library("name", ...)` calls a function that `signatures` lists, and raises unless it succeeds."""
 
     def __init__(
-        self, name: str, signatures: Mapping[str, str], describe: str, out_of_memory: tuple[int, ...]
+        self,
+        name: str,
+        signatures: Mapping[str, str],
+        describe: str,
+        out_of_memory: Container[int],
+        unsupported: Container[int] = (),
     ) -> None:
         self.name, self.signatures, self.describe = name, signatures, describe
-        self._out_of_memory = out_of_memory
+        self._out_of_memory, self._unsupported = out_of_memory, unsupported
 
     @functools.cached_property
     def _loaded(self) -> ctypes.CDLL:
@@ -40,7 +56,8 @@ class Library:
 
     def __call__(self, name: str, *arguments: Any) -> None:
         if status := self.status(name, *arguments):
-            kind = MemoryError if status in self._out_of_memory else RuntimeError
+            failure = Unsupported if status in self._unsupported else RuntimeError
+            kind = MemoryError if status in self._out_of_memory else failure
             raise kind(f"{name} failed: {getattr(self._loaded, self.describe)(status).decode()}")
 
     def create(self, name: str) -> ctypes.c_void_p:

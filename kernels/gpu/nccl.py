@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from oarlock.graph.dtypes import FLOAT32, HALVES
+from oarlock.graph.ops.collectives import Label
 from oarlock.kernels.collectives.job import Job
 from oarlock.kernels.collectives.transport import Pairs, Transport, gather_objects, row_bytes
-from oarlock.kernels.context import DeviceContext
+from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.gpu.context import GPUContext
 
 
@@ -41,6 +43,21 @@ class NCCLTransport(Transport):
                     f"NCCL could not start on {context.place} ({error}). Each rank needs a GPU of its own, "
                     "as in CUDAPlace(distributed.ParallelEnv().device_id)"
                 ) from None
+
+    def gather_sparse(self, values_and_rows: Sequence[Array], label: Label) -> list[Array]:
+        """A GPU adds repeated rows in no fixed order, so the ranks' tables would drift apart.
+
+        Rank 0 therefore moves each row's sum to its first listing, leaves zeros in the others, and sends it.
+        """
+        values, rows = super().gather_sparse(values_and_rows, label)
+        if self.job.rank == 0 and values.size:
+            xp, dtype = self.context.xp, values.dtype
+            with self.context.activate():
+                _, first, inverse = xp.unique(rows, return_index=True, return_inverse=True)
+                sums = xp.zeros(values.shape, FLOAT32 if dtype in HALVES else dtype)
+                xp.add.at(sums, first[inverse], values.astype(sums.dtype, copy=False))
+                values = sums.astype(dtype, copy=False)
+        return [*self.broadcast([values], 0, label[:1]), rows]
 
     @contextlib.contextmanager
     def _group(self) -> Iterator[None]:

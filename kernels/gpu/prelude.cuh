@@ -152,6 +152,12 @@ template <class T, bool IS_MAX> struct Extreme {
     __device__ T result() const { return value; }
 };
 
+// The hardware's atomic sum flushes subnormal floats to zero. That can change only a sum with so small a term.
+__device__ inline void add_at(float* to, float value) {
+    if (fabsf(value) < 0x1p-100f) merge_at(to, Sum<float>{value});
+    else atomicAdd(to, value);
+}
+
 // The threads of a block that reduce one item together. Their number is a power of two.
 struct Team {
     int member, size, spacing;

@@ -73,10 +73,16 @@ def all_gather(context: DeviceContext, out: TensorMeta, x: Array, *, ranks: int,
 
 @_moving
 def all_gather_rows(
-    context: DeviceContext, out: list[TensorMeta], tensors: list[Array], *, label: Label
+    context: DeviceContext,
+    out: list[TensorMeta],
+    tensors: list[Array],
+    *,
+    label: Label,
+    is_sparse: bool = False,
 ) -> list[Array]:
-    transport = _transport(context)
-    return transport.gather_rows(tensors, label)[0] if transport else tensors
+    if (transport := _transport(context)) is None:
+        return tensors
+    return transport.gather_sparse(tensors, label) if is_sparse else transport.gather_rows(tensors, label)[0]
 
 
 @_moving

@@ -5,27 +5,66 @@ Work runs at once, except under capture, where it is recorded with its arguments
 
 import contextlib
 import ctypes
+import threading
 import time
 from types import SimpleNamespace
 
 import numpy as np
+from cupy.cuda import nvrtc
 
-from cuda_offline.emulated_kernels import RawModule
+from cuda_offline.emulated_kernels import Module, compile_using_nvrtc
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+class Devices(threading.local):
+    """Each thread's current device. Setting one opens a context on it, and so does any use of CUDA."""
+
+    # Those that any thread has opened.
+    opened = set()  # noqa: RUF012
+    current, has_context = 0, False
+
+    def set(self, device):
+        self.current = device
+        self.use()
+
+    def use(self):
+        self.has_context = True
+        self.opened.add(self.current)
+
+
+DEVICES = Devices()
+
+
+class Device:
+    compute_capability = "emulated"
+
+    def __init__(self, device):
+        self.id = device
+
+    def __enter__(self):
+        self._previous = DEVICES.current
+        DEVICES.set(self.id)
+
+    def __exit__(self, *_):
+        DEVICES.set(self._previous)
 
 
 class Event:
     done = True
 
     def synchronize(self):
-        pass
+        DEVICES.use()
 
 
 class Graph:
     """Runs its nodes in the order least like the one they came in, so that a missing dependency shows."""
 
     def __init__(self):
-        self.nodes = []
+        self.nodes, self.is_invalidated = [], False
 
     def launch(self, stream):
         done = set()
@@ -42,8 +81,15 @@ class Stream(contextlib.nullcontext):
         super().__init__()
         self.ptr, self.graph, self.after = len(Stream.by_pointer) + 1, None, frozenset()
         Stream.by_pointer[self.ptr] = self
+        DEVICES.use()
+
+    def _check(self, graph):
+        DEVICES.use()
+        if graph is not None and graph.is_invalidated:
+            raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated")
 
     def issue(self, work):
+        self._check(self.graph)
         if self.graph is None:
             work()
         else:
@@ -51,25 +97,43 @@ class Stream(contextlib.nullcontext):
             self.after |= {len(self.graph.nodes) - 1}
 
     def begin_capture(self):
+        if self.graph is not None:
+            raise CUDARuntimeError("cudaErrorIllegalState")
         self.graph = Graph()
 
     def end_capture(self):
-        graph = self.graph
-        assert len(self.after) == len(graph.nodes), "a branch was not joined"
+        graph, joined = self.graph, self.after
         for stream in Stream.by_pointer.values():
             stream.graph, stream.after = None, frozenset()
+        self._check(graph)
+        assert len(joined) == len(graph.nodes), "a branch was not joined"
         return graph
 
     def synchronize(self):
+        DEVICES.use()
         assert self.graph is None
 
     def record(self, event=None):
+        self._check(self.graph)
         event = event or Event()
         event.time, event.graph, event.after = time.perf_counter(), self.graph, self.after
         return event
 
     def wait_event(self, event):
+        self._check(self.graph or event.graph)
         self.graph, self.after = event.graph, self.after | event.after
+
+
+def synchronize_device():
+    """From any thread, this invalidates the captures under way. Their streams fail until those are ended."""
+    for stream in Stream.by_pointer.values():
+        if stream.graph is not None:
+            stream.graph.is_invalidated = True
+
+
+def pinned_memory(size):
+    DEVICES.use()
+    return bytearray(size)
 
 
 def copy_async(to, source, size, kind, stream):
@@ -81,8 +145,6 @@ def set_async(to, byte, size, stream):
 
 
 class EmulatedCuPy(ArrayModule):
-    RawModule = RawModule
-
     def __init__(self, place):
         super().__init__(place)
 
@@ -91,6 +153,7 @@ class EmulatedCuPy(ArrayModule):
                 return isinstance(value, SimulatedArray) and value.place is place
 
             def __call__(cls, shape, dtype):
+                DEVICES.use()
                 # Poisoned, so that an element that is never written shows.
                 memory = np.empty(shape, dtype)
                 ctypes.memset(memory.ctypes.data, 0xFF, memory.nbytes)
@@ -98,15 +161,20 @@ class EmulatedCuPy(ArrayModule):
 
         self.ndarray = Arrays("ndarray", (), {})
         self.cuda = SimpleNamespace(
-            Device=contextlib.nullcontext,
+            Device=Device,
             Event=Event,
+            Module=Module,
             Stream=Stream,
-            alloc_pinned_memory=bytearray,
+            alloc_pinned_memory=pinned_memory,
+            compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
+            driver=SimpleNamespace(ctxGetCurrent=lambda: int(DEVICES.has_context)),
+            nvrtc=nvrtc,
             get_current_stream=lambda: SimpleNamespace(ptr=0),
             get_elapsed_time=lambda start, end: 1000 * (end.time - start.time),
             runtime=SimpleNamespace(
-                getDevice=lambda: 0,
-                setDevice=lambda device: None,
+                CUDARuntimeError=CUDARuntimeError,
+                getDevice=lambda: DEVICES.current,
+                setDevice=DEVICES.set,
                 memcpyAsync=copy_async,
                 memsetAsync=set_async,
                 memcpyHostToDevice=1,
@@ -119,4 +187,4 @@ class EmulatedCuPy(ArrayModule):
 
 
 def pointer(array):
-    return SimpleNamespace(ptr=array._memory.ctypes.data, device_id=0)
+    return SimpleNamespace(ptr=array._memory.ctypes.data, device_id=array.place.device_id)

@@ -1,7 +1,8 @@
-"""CuPy's RawModule without a GPU: NVRTC compiles for sm_90, and the host's C++ compiler for the CPU."""
+"""CuPy's modules without a GPU: NVRTC compiles for sm_90, and the host's C++ compiler for the CPU."""
 
 import ctypes
 import functools
+import json
 import re
 import shutil
 import subprocess
@@ -37,7 +38,7 @@ def parameter_types(code, options):
     """Each kernel's parameters, as NVRTC's PTX declares them."""
     program = nvrtc.createProgram(code, "kernels.cu", [], [])
     try:
-        nvrtc.compileProgram(program, ["-arch=sm_90", *options, "-ftz=true"])
+        nvrtc.compileProgram(program, ["-arch=sm_90", *options])
         assert nvrtc.getCUBIN(program)
         ptx = nvrtc.getPTX(program).decode()
     except nvrtc.NVRTCError:
@@ -48,8 +49,17 @@ def parameter_types(code, options):
     return {name: re.findall(r"\.param \.(\w+)", parameters) for name, parameters in entries}
 
 
-class RawModule:
-    def __init__(self, code, options):
+def compile_using_nvrtc(source, options):
+    """The work is left to `Module.load`, so this binary is the source."""
+    return json.dumps([source, options]).encode(), None
+
+
+class Module:
+    # A GPU runs threads in no fixed order. Ranks set this differently, so that they do not agree by luck.
+    is_mirrored = False
+
+    def load(self, cubin):
+        code, options = json.loads(cubin)
         self.types = parameter_types(code, options)
         bodies = dict(re.findall(r"(kernel_\w+)\((.*?)\n}", code, re.DOTALL))
         launchers = [
@@ -87,11 +97,14 @@ class RawModule:
             assert all(type(argument) is int for argument in arguments), arguments
             assert len(arguments) == len(self.types[name]) and set(self.types[name]) <= {"u64", "b64"}
             shape = (*grid, 1)[:2] + (*block, 1)[:2]
-            assert min(shape) >= 1 and shape[1] < 2**16 and shape[2] * shape[3] <= 256, shape
+            assert min(shape) >= 1 and shape[0] < 2**31 and shape[1] < 2**16 and shape[2] * shape[3] <= 256, (
+                shape
+            )
             words = (ctypes.c_int64 * len(arguments))(*arguments)
 
             def work():
-                assert run((ctypes.c_uint * 4)(*shape), words), "threads disagree about a barrier"
+                geometry = (ctypes.c_uint * 5)(*shape, self.is_mirrored)
+                assert run(geometry, words), "threads disagree about a barrier"
 
             stream.issue(work)
 

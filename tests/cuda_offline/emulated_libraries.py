@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -11,6 +12,8 @@ from oarlock.kernels.gpu.libraries import Library
 
 CUBLAS_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 CUDNN_TYPES = {0: np.float32, 2: np.float16, 9: ml_dtypes.bfloat16}
+REAL_STATUS = Library.status
+NOT_SUPPORTED = 3000
 
 
 def at(address, dtype, shape, strides=None):
@@ -20,20 +23,36 @@ def at(address, dtype, shape, strides=None):
 
 
 class Emulation:
-    """Stands in for a loaded library. Handles and descriptors are numbers of entries in `objects`."""
+    """Stands in for a loaded library. Handles and descriptors are numbers of entries in `objects`.
+
+    cuDNN's descriptors need no GPU, so the real library makes and checks them too.
+    """
+
+    # Tests lower this, so that small tensors meet the limits of large ones.
+    largest_int = 2**31 - 1
 
     def __init__(self, streams):
         self.streams, self.objects = streams, [None]
 
     def status(self, library: Library, name, *arguments):
         assert len(arguments) == len(library.signatures[name]), name
+        ints = [
+            each for each, letter in zip(arguments, library.signatures[name], strict=True) if letter == "i"
+        ]
+        assert max(ints, default=0) <= self.largest_int, f"{name} takes C ints"
         if "Create" in name:
             arguments[0]._obj.value = len(self.objects)
-            self.objects.append(SimpleNamespace())
-        elif "Destroy" not in name:
-            given = [
-                self.objects[each.value] if isinstance(each, ctypes.c_void_p) else each for each in arguments
-            ]
+            self.objects.append(created := SimpleNamespace(real=ctypes.c_void_p()))
+            return REAL_STATUS(library, name, ctypes.byref(created.real)) if "Descriptor" in name else 0
+        given = [
+            self.objects[each.value] if isinstance(each, ctypes.c_void_p) else each for each in arguments
+        ]
+        is_real = name.startswith(("cudnnSet", "cudnnDestroy")) and name != "cudnnSetStream"
+        if is_real and (status := REAL_STATUS(library, name, given[0].real, *given[1:])):
+            return status
+        if name == "cudnnSetTensor4dDescriptor" and math.prod(given[3:]) > self.largest_int:
+            return NOT_SUPPORTED
+        if "Destroy" not in name:
             for direction in ("Forward", "BackwardData", "BackwardFilter"):
                 if direction in name:
                     name, given = name.replace(direction, ""), [direction, *given]
@@ -101,7 +120,7 @@ class Emulation:
         arguments[-1]._obj.value = 64
 
     def cudnnConvolution(self, direction, handle, alpha, *rest):
-        convolution, workspace, workspace_bytes = rest[4], rest[6], rest[7]
+        convolution, workspace, workspace_bytes, adds = rest[4], rest[6], rest[7], rest[8]._obj.value
         first, second, result = (
             at(rest[index + 1], rest[index].dtype, rest[index].shape) for index in (0, 2, 9)
         )
@@ -113,7 +132,7 @@ class Emulation:
 
         def work():
             ctypes.memset(workspace, 0xFF, workspace_bytes)
-            result[...] = convolve(direction, convolution, image, filters, output)
+            result[...] = convolve(direction, convolution, image, filters, output) + (result if adds else 0)
 
         handle.stream.issue(work)
 

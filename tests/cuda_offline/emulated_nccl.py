@@ -19,7 +19,7 @@ from oarlock.kernels.gpu.libraries import Library
 from oarlock.kernels.simulated.arrays import SimulatedArray
 from ranks import cases, healthy
 
-TRAINED = ["sparse_lazy_adam_uneven", "momentum_with_decay_and_global_clip"]
+TRAINED = ["sparse_sgd", "sparse_lazy_adam_uneven", "momentum_with_decay_and_global_clip"]
 DTYPES = {0: "int8", 1: "uint8", 2: "int32", 4: "int64", 7: "float32", 8: "float64"}
 REDUCTIONS = ["SUM", "PROD", "MAX", "MIN"]
 CONSTANTS = {
@@ -97,7 +97,7 @@ class NCCL(type("Constants", (), CONSTANTS)):
 def main(folder):
     gpu, libraries = oarlock.CUDAPlace(0), Emulation(Stream.by_pointer)
     cupy = emulated_cupy.EmulatedCuPy(gpu)
-    cupy.cuda.Stream = Stream
+    cupy.cuda.Stream, cupy.cuda.Module.is_mirrored = Stream, fleet.worker_index() == 1
     context.load_cupy, nccl.load_nccl = lambda device_id: cupy, lambda: NCCL
     SimulatedArray.data = property(emulated_cupy.pointer)
     Library.status = lambda *arguments: libraries.status(*arguments)

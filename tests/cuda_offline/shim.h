@@ -1,5 +1,6 @@
 // Enough of CUDA to run generated kernels on the CPU. A block's threads are coroutines that take turns
-// between barriers, and blocks run one after another, last first, since no order may be assumed.
+// between barriers, and blocks run one after another, last first, since no order may be assumed. A
+// launch can also mirror the order of a block's threads.
 
 #include <math.h>
 #include <stdlib.h>
@@ -31,6 +32,9 @@ static float from_float16(unsigned short bits) { return __builtin_bit_cast(_Floa
 static unsigned short to_float16(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 
 template <class T> void atomicAdd(T* to, T value) { *to += value; }
+// As on a GPU's global memory, subnormal floats count as zero.
+static float flushed(float value) { return fpclassify(value) == FP_SUBNORMAL ? 0 : value; }
+static void atomicAdd(float* to, float value) { *to = flushed(flushed(*to) + flushed(value)); }
 template <class T> T atomicCAS(T* to, T expected, T value) { return __sync_val_compare_and_swap(to, expected, value); }
 
 static unsigned atomicInc(unsigned* to, unsigned most) {
@@ -45,7 +49,7 @@ static void run_thread() {
 }
 
 // False if some threads ended while others wait at a barrier.
-static bool run_block(bool has_barriers) {
+static bool run_block(bool has_barriers, bool is_mirrored) {
     unsigned count = blockDim.x * blockDim.y, ended = 0;
     for (unsigned thread = 0; has_barriers && thread < count; ++thread) {
         getcontext(&threads[thread]);
@@ -56,7 +60,8 @@ static bool run_block(bool has_barriers) {
     }
     while (!ended)
         for (running = 0; running < count; ++running) {
-            threadIdx = {running % blockDim.x, running / blockDim.x};
+            unsigned thread = is_mirrored ? count - 1 - running : running;
+            threadIdx = {thread % blockDim.x, thread / blockDim.x};
             if (has_barriers) swapcontext(&scheduler, &threads[running]);
             else run_thread();
             ended += finished[running];
@@ -70,7 +75,7 @@ static bool launch(void (*kernel)(), bool has_barriers, const unsigned* shape, c
     body = kernel, arguments = words, gridDim = {shape[0], shape[1]}, blockDim = {shape[2], shape[3]};
     for (blockIdx.y = gridDim.y; blockIdx.y-- > 0;)
         for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;)
-            if (!run_block(has_barriers)) return false;
+            if (!run_block(has_barriers, shape[4])) return false;
     return true;
 }
 inline float normcdff(float x) { return 0.5 * erfc(-x * M_SQRT1_2); }

@@ -29,7 +29,7 @@ ROOTS = {
     "_stream": cupy.cuda.Stream,
     "_outer_stream": cupy.cuda.Stream,
     "graph": cupy.cuda.Graph,
-    "module": cupy.RawModule,
+    "module": cupy.cuda.Module,
 }
 
 

@@ -5,6 +5,7 @@ import pickle
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -12,6 +13,7 @@ import oarlock
 from oarlock import distributed, io, nn, optimizer, static
 from oarlock.distributed import ReduceOp, fleet
 from oarlock.fluid import profiler
+from oarlock.kernels.collectives import transport
 from oarlock.kernels.collectives.membership import current_job
 from ranks.cases import (
     CASES,
@@ -28,6 +30,8 @@ from ranks.cases import (
 )
 
 REDUCED = ("float32", "float64", "float16", "bfloat16", "int16", "int64", "uint8")
+# Parameters of `embedding("cpu")`: one on the host, one on the executor's place.
+TWO_PLACES = ("embedding_0.w_0", "fc_0.w_0")
 
 
 def own_values(rank):
@@ -193,6 +197,57 @@ def differences(place, mode):
     return errors
 
 
+def optimizer_differences(place, mode):
+    """The errors of steps in which rank 1 alone has another moment, stored rate or fed factor."""
+    rate, factor = static.create_global_var([1], 0.25, "float32", True), static.data("factor", [])
+    adam = optimizer.Adam(rate * factor)
+    fleet.distributed_optimizer(adam).minimize(embedding("cpu"))
+    executor, main, errors = static.Executor(place, mode), static.default_main_program(), []
+    executor.run(static.default_startup_program())
+    names = [next(each for each in adam.state_dict() if f"{stem}_moment1" in each) for stem in TWO_PLACES]
+    for name in (*names, rate.name, None):
+        for step in range(3):
+            executor.run(feed=share(step) | {"factor": 1})
+        before, is_odd = stored(main.all_parameters()), distributed.get_rank() == 1
+        if is_odd and name:
+            tensor = static.global_scope().find_var(name).get_tensor()
+            tensor.set(np.array(tensor) + 0.25)
+        try:
+            executor.run(feed=share(0) | {"factor": 3 if is_odd and not name else 1})
+        except ValueError as error:
+            errors.append(str(error))
+            np.testing.assert_equal(stored(main.all_parameters()), before)
+            distributed.broadcast_state(main)
+    return errors
+
+
+class ShortMessages:
+    """A communicator whose counts and offsets end at `MOST_BYTES`, as those of MPI 3.1 do at 2 GiB."""
+
+    MOST_BYTES = 16
+
+    def __init__(self, communicator):
+        self._communicator = communicator
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            buffers = [each[0] if isinstance(each, list) else each for each in arguments]
+            assert all(getattr(each, "nbytes", 0) <= self.MOST_BYTES for each in buffers), name
+            return getattr(self._communicator, name)(*arguments)
+
+        return call
+
+
+def in_short_messages(folder):
+    with (
+        mock.patch.object(job := current_job(), "data", ShortMessages(job.data)),
+        mock.patch.object(transport, "_MOST_MESSAGE_BYTES", ShortMessages.MOST_BYTES),
+    ):
+        found = collectives("cpu", "reference"), between_steps(folder), trained("sparse_lazy_adam_uneven")
+        with fresh():
+            return *found, later_weights()
+
+
 def two_optimizers_and_a_branch():
     """Only rank 0 takes the branch that draws, and has a gradient for its layer."""
     x, first, second = static.data("x", [None, 16]), nn.Linear(16, 16), nn.Linear(16, 1)
@@ -247,6 +302,9 @@ def main(folder):
         "later weights": later_weights,
         "differences": lambda: differences("cpu", "compiled"),
         "differences on a device": lambda: differences("simulated", "reference"),
+        "optimizer differences": lambda: optimizer_differences("cpu", "compiled"),
+        "optimizer differences on a device": lambda: optimizer_differences("simulated", "reference"),
+        "short messages": lambda: in_short_messages(folder),
         "branch": two_optimizers_and_a_branch,
         "unbroken": lambda: resumable(folder, range(4)),
         "all": lambda: resumable(folder, range(2, 4), "all", seed=7),

@@ -74,10 +74,19 @@ class DistributedOptimizer:
         shared = _following_from_averages(builder.current_block())
         averages = self._averaged([pair for pair in pairs if pair[1].name not in shared], in_place=False)
         pairs = [(each, averages.get(each.name, own)) for each, own in pairs]
+        if get_world_size() == 1:
+            return self._optimizer.apply_gradients(pairs)
+        if isinstance(self._optimizer._learning_rate, Variable):
+            replication.compare_variable_rate(self._optimizer._learning_rate)
+        block = builder.current_block()
+        first = len(block.ops)
         updates = self._optimizer.apply_gradients(pairs)
-        # A rate that the program computes or is fed may lie on a device.
-        if (rate := self._optimizer._states.get("learning_rate")) is not None:
-            replication.compare_rate(builder.default_main_program().global_block(), rate)
+        # State is compared where the updates read it, so that it is not copied.
+        devices = {name: op.device for op in block.ops[first:] for name in op.input_arg_names}
+        states = dict(self._optimizer._states)
+        rate = states.pop("learning_rate", None)
+        used = [each for each in states.values() if each.name in devices]
+        replication.compare_optimizer(block.program.global_block(), used, devices, rate)
         return updates
 
     def _averaged(self, pairs: Pairs, in_place: bool) -> dict[str, Variable]:
