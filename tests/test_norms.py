@@ -91,10 +91,10 @@ def test_layer_norm_and_its_input_gradient_are_one_kernel_each():
     assert len(kernels_of(static.gradients(y, x, grad))) <= 2
 
 
-def test_batch_norm_in_a_test_leaves_only_a_bias_in_the_epilogue_of_a_convolution():
+def test_batch_norm_in_a_test_is_in_the_epilogue_of_a_convolution():
     network = nn.Sequential(nn.Conv2D(4, 8, 3, bias_attr=False), nn.BatchNorm2D(8), nn.ReLU())
     y = network(static.data("x", [None, 4, None, None]))
-    assert "conv2d + add + relu" in kernels_of([y], static.default_main_program().clone(for_test=True))
+    assert "conv2d + batch_norm + relu" in kernels_of([y], static.default_main_program().clone(for_test=True))
 
 
 def test_dropout_makes_the_same_choices_in_every_mode_place_and_layout(executor):

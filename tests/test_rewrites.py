@@ -233,7 +233,7 @@ def test_near_misses_of_attention(place, function):
 def test_the_attention_layer_becomes_one_op_and_still_checks_its_mask(place):
     x, mask = static.data("x", [None, None, 4]), static.data("mask", [None, 1, 1, None])
     result = nn.MultiHeadAttention(4, 2, dropout=0.5).eval()(x, attn_mask=mask)
-    assert fired([result]) == {"fold_into_matrix": 1, "attention": 1}
+    assert fired([result]) == {"attention": 1}
     feed = {"x": QUERY.astype("float32"), "mask": MASK[:, None].astype("float32")}
     (value,) = run(place, [result], **feed)
     (expected,) = static.Executor(place, mode="reference").run(feed=feed, fetch_list=[result])
@@ -262,10 +262,9 @@ def numpy_batch_norm(x):
 
 
 @pytest.mark.parametrize("bias", [None, BIAS], ids=["no bias", "bias"])
-def test_batch_norm_is_folded_and_follows_its_weights(place, bias):
+def test_batch_norm_after_a_convolution_follows_its_weights(place, bias):
     x = static.data("x", [None, 4, None, None], "float64")
     result = batch_norm(functional.conv2d(x, parameter(FILTER, "filter"), bias)) * 3 - 1
-    assert fired([result]) == {"fold_into_filter": 1}
     executor = static.Executor(place)
     executor.run(static.default_startup_program())
     for weight in (FILTER, FILTER[::-1] * 2):
@@ -274,20 +273,18 @@ def test_batch_norm_is_folded_and_follows_its_weights(place, bias):
         np.testing.assert_allclose(value, numpy_batch_norm(conv2d(IMAGES, weight, bias)) * 3 - 1, rtol=1e-11)
 
 
-def test_batch_norm_is_folded_through_a_change_of_format(place):
+def test_batch_norm_after_a_change_of_format(place):
     x = static.data("x", [None, 5, 4], "float64")
     result = batch_norm(functional.conv1d(x, FILTER[:, :, 0], BIAS, data_format="NLC"), data_format="NLC")
-    assert fired([result]) == {"fold_into_filter": 1}
     expected = numpy_batch_norm(conv2d(IMAGES[:, :, :1], FILTER[:, :, :1], BIAS))
     (value,) = run(place, [result], x=IMAGES[:, :, 0].mT)
     np.testing.assert_allclose(value, expected[:, :, 0].mT, rtol=1e-11)
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_batch_norm_is_folded_into_a_transposed_convolution(place, groups):
+def test_batch_norm_after_a_transposed_convolution(place, groups):
     x, weight = static.data("x", [None, 4, 3, 5], "float64"), FILTER[:, : 4 // groups]
     result = batch_norm(functional.conv2d_transpose(x, parameter(weight), BIAS, stride=2, groups=groups))
-    assert fired([result]) == {"fold_into_filter": 1}
     grouped = IMAGES.reshape(2, groups, -1, 3, 5), weight.reshape(groups, -1, *weight.shape[1:])
     spread = np.einsum("ngihw,gioyx->ngohywx", *grouped).reshape(2, 4, 6, 10)
     (value,) = run(place, [result], x=IMAGES)
@@ -302,8 +299,8 @@ def test_batch_norm_is_folded_into_a_transposed_convolution(place, groups):
         "up to a second reader": lambda p, x: (y := p.conv2d(x, FILTER) * 2) * 3 + y,
     }
 )
-def test_arithmetic_is_folded_into_a_filter(place, function):
-    check(place, function, [IMAGES], {"fold_into_filter": 1})
+def test_arithmetic_after_a_convolution(place, function):
+    check(place, function, [IMAGES], {})
 
 
 @each(
@@ -313,40 +310,62 @@ def test_arithmetic_is_folded_into_a_filter(place, function):
         "on the left": lambda p, x: p.tensor(FILTER[:, :3, 0, 0]) @ x / GAIN[:, None],
     }
 )
-def test_arithmetic_is_folded_into_a_matrix(place, function):
-    check(place, function, [ROWS], {"fold_into_matrix": 1})
+def test_arithmetic_after_a_matmul(place, function):
+    check(place, function, [ROWS], {})
+
+
+@pytest.mark.parametrize("divisor", [41, 47, 55, 49])
+def test_an_exact_quotient_after_a_matmul_stays_exact(executor, divisor):
+    x = static.data("x", [None, 1])
+    products = [x @ parameter(np.float32([[1]])), x @ np.float32([[1]]), (np.float32([[1]]) @ x.T).T]
+    multiples = np.arange(100, dtype="float32")[:, None]
+    executor.run(static.default_startup_program())
+    for value in executor.run(
+        feed={"x": multiples * divisor}, fetch_list=[(y / divisor).floor() for y in products]
+    ):
+        np.testing.assert_array_equal(value, multiples)
 
 
 @each(
     {
-        "only a bias": lambda p, x: p.conv2d(x, FILTER, BIAS),
-        "along the columns": lambda p, x: p.conv2d(x, FILTER) * GAIN,
-        "a fed factor": lambda p, x: p.conv2d(x, FILTER) * x[0, :, :1, :1],
-        "a fed filter": lambda p, x: p.conv2d(x, x) * 2,
-        "the convolution is fetched": lambda p, x: [y := p.conv2d(x, FILTER), y * 2],
-        "a divisor": lambda p, x: 2 / p.conv2d(x, FILTER),
-        "an infinite factor": lambda p, x: p.conv2d(x, FILTER) * math.inf,
-        "a division by zero": lambda p, x: p.conv2d(x, FILTER) / channels(np.arange(4.0)),
-        "a factor that adds an axis": lambda p, x: p.conv2d(x, FILTER) * np.full((1,) * 5, 2.0),
-        "one channel stretched": lambda p, x: p.conv2d(x, FILTER[:1]) * channels(GAIN),
+        "a convolution": lambda x: functional.conv2d(x, parameter(np.ones((1, 1, 5, 5), "float32"))) / 25,
+        "a depthwise one": lambda x: (
+            functional.conv2d(x.tile([1, 8, 1, 1]), np.ones((8, 1, 5, 5), "f"), groups=8) / 25
+        ),
+        "a shift first": lambda x: (functional.conv2d(x, np.ones((1, 1, 5, 5), "float32")) + 50) / 25 - 2,
+        "pooling": lambda x: functional.avg_pool2d(x, 5),
+        "adaptive pooling": lambda x: functional.adaptive_avg_pool2d(x, 1),
+        "a mean": lambda x: x.mean([2, 3], keepdim=True),
     }
 )
-def test_near_misses_of_folding(place, function):
-    check(place, function, [IMAGES], {})
+def test_the_mean_of_one_grey_level_is_that_level(place, function):
+    levels = np.arange(256, dtype="uint8")
+    blurred = function(static.data("x", [None, 1, 5, 5])).astype("uint8")
+    (value,) = run(place, [blurred], x=np.float32(levels).repeat(25).reshape(256, 1, 5, 5))
+    np.testing.assert_array_equal(value[:, -1, 0, 0], levels)
 
 
-def test_a_factor_that_promotes_is_not_folded():
-    x = static.data("x", [None, 4, 3, 5], "float32")
-    assert fired([functional.conv2d(x, FILTER.astype("float32")) * channels(GAIN)]) == {}
+def test_a_layer_norm_keeps_the_exact_quotients_of_its_small_ops(place):
+    centred = (x := static.data("x", [None, 2])) - x.mean(-1, keepdim=True)
+    signs = (centred / (centred**2).mean(-1, keepdim=True).sqrt()).astype("int32")
+    assert fired([signs]) == {"layer_norm": 1}
+    (value,) = run(place, [signs], x=np.arange(1, 200, dtype="float32")[:, None] * np.float32([-1, 1]))
+    np.testing.assert_array_equal(value, [[-1, 1]] * 199)
 
 
-def test_only_a_test_clone_folds_what_training_writes():
-    x = static.data("x", [None, 4, 3, 5])
-    loss = nn.BatchNorm2D(4)(nn.Conv2D(4, 4, 2)(x) * 2).mean()
-    oarlock.optimizer.SGD(0.1).minimize(loss)
-    assert fired([loss]) == {}
-    clone = static.default_main_program().clone(for_test=True)
-    assert static.plan(clone, "cpu", [loss]).flow.rewrites == {"fold_into_filter": 1}
+def test_a_factor_in_the_scope_that_is_not_finite_gives_an_infinity(place):
+    x = static.data("x", [None, 2])
+    y = x @ parameter(np.float32([[1, 1], [0, 0]]), "w") * parameter(np.float32([np.inf, 1]), "factor")
+    np.testing.assert_array_equal(run(place, [y], x=np.float32([[1, 1]]))[0], [[np.inf, 1]])
+
+
+@pytest.mark.parametrize("size", [4, 600], ids=["in one kernel", "in several"])
+def test_attention_overflows_only_where_its_small_ops_do(place, size):
+    query, key, value = (static.data(name, [None, None, size]) for name in "qkv")
+    result = functional.softmax((query / 1024) @ OURS.swapped(key)) @ value
+    assert fired([result]) == {"attention": 1}
+    large, largest = (np.full((1, 700, size), each, "float32") for each in (1e19, 3e38))
+    np.testing.assert_allclose(run(place, [result], q=large, k=large, v=largest)[0], largest, rtol=1e-5)
 
 
 def test_a_device_guard_divides_a_pattern():
@@ -366,12 +385,11 @@ def test_names_lines_and_scopes_are_kept_and_the_plan_counts_the_rules():
     with static.name_scope("head"):
         result = normalized(OURS, normalized(OURS, scaled))
     planned = plan([result])
-    assert "  rules  fold_into_filter, 2 layer_norm\n" in str(planned)
+    assert "  rules  2 layer_norm\n" in str(planned)
     assert planned.flow.fetches[0].name == result.name
     nodes = {node.type: node for node in planned.flow.nodes}
     assert (nodes["conv2d"].name_scope, nodes["conv2d"].source) == ("stem", hidden.op.source)
-    assert (nodes["add"].name_scope, nodes["add"].source) == ("norm", scaled.op.source)
-    assert nodes["add"].outputs[0].name == scaled.name
+    assert (nodes["batch_norm"].name_scope, nodes["batch_norm"].source) == ("norm", scaled.op.source)
     assert (nodes["layer_norm"].name_scope, nodes["layer_norm"].source) == ("head", result.op.source)
 
 

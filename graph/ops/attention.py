@@ -8,12 +8,12 @@ from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS
-from oarlock.graph.formula import exp, where
+from oarlock.graph.formula import constant, exp, where
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.matmul import multiply
-from oarlock.graph.sizes import Shape, broadcast_shapes, format_shape, same_shape, same_size
+from oarlock.graph.sizes import Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
 from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
 
@@ -61,6 +61,14 @@ def _in_one_kernel(
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bool = False) -> Variable:
     return apply("matmul", x, y, transpose_x=transpose_x, transpose_y=transpose_y)
+
+
+def weight_divisor(keys: int) -> int:
+    """A power of two that brings the total of a row's weights, each at most 1, down to at most 1.
+
+    The weighted sum of the values is taken before the division by that total, and so cannot overflow.
+    """
+    return 1 << max(keys - 1, 0).bit_length()
 
 
 @define_op
@@ -135,9 +143,12 @@ class Attention(OpDefinition):
         if visible is not None:
             scores = loops.map(lambda seen, each: where(seen, each, fill), visible, scores)
         last = [scores.rank - 1]
-        weights = loops.map(lambda each, peak: exp(each - peak), scores, loops.reduce("max", scores, last))
-        # Scaling the result spares the weights a third pass. A total is below 1 only if there are no keys.
-        shares = loops.map(lambda total: 1 / where(total < 1, 1, total), loops.reduce("sum", weights, last))
+        divisor = derive(weight_divisor, scores.shape[-1])
+        unit = loops.map(lambda: 1 / constant(divisor, out.dtype), shape=())
+        peaks = loops.reduce("max", scores, last)
+        weights = loops.map(lambda each, peak, factor: exp(each - peak) * factor, scores, peaks, unit)
+        # Scaling the result spares the weights a third pass. A total is 0 only if there are no keys.
+        shares = loops.map(lambda total: 1 / where(total <= 0, 1, total), loops.reduce("sum", weights, last))
         return loops.map(operator.mul, _product(loops, weights, value), shares, shape=out.shape)
 
     def gradient(

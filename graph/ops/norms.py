@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.graph.builder import apply, full, shape_of
+from oarlock.graph.builder import apply, cast_to as cast_to, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.formula import Expression, constant, position, sqrt, where
@@ -22,10 +22,6 @@ DROPOUT_BITS = 32
 def statistics_dtype(dtype: DType) -> DType:
     """That of a norm's parameters too. A variance overflows float16."""
     return promote(dtype, FLOAT32)
-
-
-def cast_to(x: Variable, dtype: DType) -> Variable:
-    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def _check(x: TensorMeta, epsilon: float, shape: Shape, **parameters: TensorMeta | None) -> None:
@@ -122,10 +118,11 @@ class LayerNorm(OpDefinition):
     ) -> list[Strided]:
         mean, variance = _moments(loops, x, range(axis % x.rank, x.rank))
         y = loops.map(
-            lambda each, centre, factor, gain, shift: (each - centre) * factor * gain + shift,
+            # A product with the reciprocal would miss quotients that are exact, such as 41 / 41.
+            lambda each, centre, spread, gain, shift: (each - centre) / spread * gain + shift,
             x,
             mean,
-            loops.map(lambda each: 1 / sqrt(each + epsilon), variance),
+            loops.map(lambda each: sqrt(each + epsilon), variance),
             _or_constant(loops, scale, 1, x.dtype),
             _or_constant(loops, bias, 0, x.dtype),
         )

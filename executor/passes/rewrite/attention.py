@@ -20,7 +20,7 @@ class _Hiding(NamedTuple):
 def attention(graph: Graph, node: Node) -> Match | None:
     """`softmax(where(visible, query @ key^T * scale + mask, fill)) @ value` -> `attention(...)`
 
-    The scale may be on the query or the key instead. It, the mask and the `where` may be absent.
+    The scale, the mask and the `where` may be absent.
     """
     (scores,), (weights,) = operands(node), node.outputs
     second = graph.reader(weights, "matmul")
@@ -38,7 +38,7 @@ def attention(graph: Graph, node: Node) -> Match | None:
         return None
     if check and not (mask and _asks_for_shape_of(graph, check, first)):
         return None
-    (query, of_query), (key, of_key) = (_without_scale(graph, each) for each in operands(first))
+    query, key = operands(first)
     inputs = [query, key, value, mask]
     if any(each and each.meta.dtype != weights.meta.dtype for each in inputs):
         return None
@@ -52,7 +52,7 @@ def attention(graph: Graph, node: Node) -> Match | None:
         key = key if first.attributes["transpose_y"] else _swapped(key)
         value = _swapped(value) if second.attributes["transpose_y"] else value
         visible = apply("logical_not", condition) if hiding and hiding.is_inverted else condition
-        attributes = {"scale": scale * of_query * of_key}
+        attributes = {"scale": scale}
         attributes |= {"mask_rule": check.attributes["rule"]} if check else {}
         attributes |= {"fill": hiding.fill} if hiding else {}
         return apply("attention", query, key, value, mask, visible, **attributes)
@@ -97,15 +97,6 @@ def _asks_for_shape_of(graph: Graph, check: Node, product: Node) -> bool:
     )
 
 
-def _without_scale(graph: Graph, value: Value) -> tuple[Value, float]:
-    """Takes off a factor that only the product sees. That of a fixed value costs nothing where it is."""
-    node = graph.producers.get(value)
-    step = graph.affine(node) if value not in graph.fixed and len(graph.readers[value]) == 1 else None
-    if step and not step.shift and _is_moderate(step.factor):
-        return step.operand, step.factor
-    return value, 1.0
-
-
 def _is_moderate(factor: float) -> bool:
-    """Whether applying it at another point changes which scores overflow by little."""
+    """Whether several factors in a row can be taken as this one without overflowing at another point."""
     return 2**-10 <= abs(factor) <= 2**10

@@ -1,4 +1,9 @@
-"""Offers each node to the rules for its op, and puts what they build in place of what they match."""
+"""Offers each node to the rules for its op, and puts what they build in place of what they match.
+
+A rule may change how a result rounds, but what the small ops give exactly must stay exact, since a `floor` or
+a cast may follow. So no rule moves a factor across a sum: `(41 @ [[1]]) / 41` is 1, and `41 @ [[1 / 41]]` is
+not. A scale or a batch norm after a matmul or a convolution is fused as its epilogue instead.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -7,16 +12,12 @@ from oarlock.executor.passes.rewrite.activations import clip, gelu, hard_swish
 from oarlock.executor.passes.rewrite.attention import attention
 from oarlock.executor.passes.rewrite.graph import Graph, Match, operands
 from oarlock.executor.passes.rewrite.layer_norm import layer_norm
-from oarlock.executor.passes.rewrite.weights import fold_into_filter, fold_into_matrix
 from oarlock.graph.dtypes import WIDE_FLOATS
 
 Rule = Callable[[Graph, Node], Match | None]
 
 # A rule starts from the rarest op of its pattern and looks both ways, so most nodes cost one look-up.
 RULES: Mapping[str, Sequence[Rule]] = {
-    "conv2d": [fold_into_filter],
-    "conv2d_input_grad": [fold_into_filter],
-    "matmul": [fold_into_matrix],
     "sqrt": [layer_norm],
     "rsqrt": [layer_norm],
     "power": [layer_norm],

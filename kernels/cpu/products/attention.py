@@ -10,7 +10,7 @@ import math
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from oarlock.graph.ops.attention import MOST_HEAD_SIZE
+from oarlock.graph.ops.attention import MOST_HEAD_SIZE, weight_divisor
 from oarlock.kernels.compiler import Binding, LibraryCall
 from oarlock.kernels.cpu.accumulators import Accumulator
 from oarlock.kernels.cpu.builder import WORD, Function, Module, Value, Variable, Word, Words, float_words
@@ -44,6 +44,7 @@ class _Settings(NamedTuple, Generic[Word]):
     block: Word
     scale: Word
     fill: Word
+    weight_factor: Word
     query_step: Word
     query_element_step: Word
     key_step: Word
@@ -82,7 +83,8 @@ class Attention:
         panels = max(ceiling(keys, panel), 1)
         block = ceiling(panels, ceiling(panels, most_panels)) * panel
         steps = [byte_steps(each, binding) for each in operands]
-        numbers = float_words([self._call.attributes[name] for name in ("scale", "fill")])
+        attributes = self._call.attributes
+        numbers = float_words([attributes["scale"], attributes["fill"], 1 / weight_divisor(keys)])
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
         settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
         views = (self._call.result.whole(), *operands)
@@ -193,6 +195,7 @@ class _Writer:
     def _weigh(self, result: Value, state: Value, count: Value, length: Value, goes_on: Value) -> None:
         """Turns scores into weights, and brings what earlier blocks have left to the same scale."""
         function, lanes = self._function, self._lanes * _REGISTERS
+        weight_factor = self._at.weight_factor.view(FLOAT64).astype(FLOAT32)
         with function.loop(0, count) as row:
             peak_at, total_at = (each + state + row * _SIZE for each in (self._peaks, self._totals))
             earlier = goes_on.choose(function.load(peak_at, FLOAT32), -math.inf)
@@ -203,9 +206,8 @@ class _Writer:
             total = Accumulator(function, "sum", FLOAT32, FLOAT32, lanes, is_short=True)
             scores = self._scores + row * _SCORE_ROW_BYTES
             with function.loop(scores, scores + length * _SIZE, lanes * _SIZE) as address:
-                function.store(
-                    address, weights := exp_up_to_one(function.load(address, FLOAT32, lanes) - shift)
-                )
+                weights = exp_up_to_one(function.load(address, FLOAT32, lanes) - shift) * weight_factor
+                function.store(address, weights)
                 total.add(weights)
             total.merge_lanes()
             with function.when(goes_on):
