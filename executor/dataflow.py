@@ -9,6 +9,7 @@ from oarlock.graph.definition import OpDefinition, Slot
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.places import HOST, Place
+from oarlock.graph.program import CallSite
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import Kernel, kernels_of
 
@@ -52,6 +53,7 @@ class Node:
     device: str | None = None
     name_scope: str = ""
     role: str = "forward"
+    call_site: CallSite | None = None
     place: Place = HOST
     # Arithmetic on sizes, which a compiled segment works out when it is bound.
     at_bind: bool = False

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.executor.defaults import with_fed_defaults
 from oarlock.executor.direct import DirectRun
 from oarlock.executor.kinds import FedSequences, PartsRunner, as_tensors
 from oarlock.executor.nan_flag import NAN_FLAG
@@ -23,6 +24,7 @@ from oarlock.executor.requests import (
 )
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope, global_scope
+from oarlock.executor.startup import record_run, without_needless_initializers
 from oarlock.executor.state import write_rates
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.places import HOST, Place, as_place
@@ -70,7 +72,8 @@ class _Feed:
             check_feed(self.variable, on_device)
             array = on_device if on_device.flags.c_contiguous else on_device.copy(order="C")
         if type(value) is Tensor and value.is_state:
-            array = array.copy(order="C")
+            with value.between_steps():
+                array = array.copy(order="C")
         if offsets:
             # Its shape is not remembered, so that no later feed of that shape skips these checks.
             require_cover(offsets, array.shape, f"feed {self.variable.name!r}")
@@ -139,8 +142,8 @@ class Executor:
         if scope is None:
             scope = global_scope()
         # A small step takes less time than checking and looking up its arguments here would.
-        request = [feed, fetch_list, scope, options := self._options, return_numpy, use_prune, return_merged]
-        recognise = (derived := program.derived).get(_RECOGNISER)
+        request = [feed, fetch_list, scope, self._options, return_numpy, use_prune, return_merged]
+        recognise = program.derived.get(_RECOGNISER)
         known = None if recognise is None else _SHORTCUTS.get(recognise(request))
         if known is not None and Recording.active is None:
             try:
@@ -159,10 +162,29 @@ class Executor:
                 if use_prune
                 else "return_merged=False is not supported; there is one place, so one result for each fetch"
             )
+        if program.defaults is not None and (other := with_fed_defaults(program, feed, fetch_list)):
+            return self.run(*other, scope=scope, return_numpy=return_numpy)
+        if not program.initializations:
+            return self._run(program, feed, fetch_list, scope, return_numpy, request)
+        needed = without_needless_initializers(program, scope)
+        results = self._run(needed, feed, fetch_list, scope, return_numpy, request)
+        record_run(program, scope)
+        return results
+
+    def _run(
+        self,
+        program: Program,
+        feed: dict[str, Any],
+        fetch_list: Any,
+        scope: Scope,
+        return_numpy: bool,
+        request: list[Any],
+    ) -> list[Any]:
         if self.place is not HOST:
             with self._context.activate():
                 return self._run_on_device(program, feed, fetch_list, scope, return_numpy)
 
+        derived, options = program.derived, request[3]
         runner, feeds, direct = self._prepared(program, feed, (), fetch_list, return_numpy)
         if (known := _SHORTCUTS.get((direct, id(scope)))) is not None and Recording.active is None:
             try:

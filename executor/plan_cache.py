@@ -43,6 +43,12 @@ def cached_plan(
     literals = [each for each in attributes if type(each) is np.ndarray]
     if (content := disk_cache.read(entry)) is not None:
         stored: Plan = pickling.from_bytes(content, literals)
+        # A loaded weight's name was stored as a plain string, which does not say whose weight it is.
+        flow = stored.flow
+        flow.state, flow.writes = (
+            {block.vars[name].name: value for name, value in each.items()}
+            for each in (flow.state, flow.writes)
+        )
         return stored
     plan = make()
     # If another thread has changed the program, the plan may not be that of the key.

@@ -94,7 +94,9 @@ def plan(
     for name, shape in (shapes or {}).items():
         variable = fed_variable(block, name)
         check_feed_shape(variable, tuple(shape))
-        feeds[name] = TensorMeta(tuple(shape), variable.dtype, place=HOST, lod_level=variable.lod_level)
+        feeds[variable.name] = TensorMeta(
+            tuple(shape), variable.dtype, place=HOST, lod_level=variable.lod_level
+        )
     result = plan_block(
         block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
     )

@@ -8,6 +8,7 @@ import numpy as np
 from oarlock.executor.dataflow import Value
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.errors import suggest
+from oarlock.graph.known_sizes import decides_shapes
 from oarlock.graph.program import Block, Operator, Program
 from oarlock.graph.sizes import Size
 from oarlock.graph.variable import Variable
@@ -23,10 +24,7 @@ def require_program(program: Any) -> Program:
 
 
 def _own_variable(block: Block, variable: Variable, verb: str) -> Variable:
-    found = block.vars.get(variable.name)
-    if found is not None and (
-        found.identity is variable.identity or (found.persistable and variable.persistable)
-    ):
+    if (found := block.counterpart(variable)) is not None:
         return found
     if variable.block.program is block.program:
         raise ValueError(
@@ -39,21 +37,35 @@ def _own_variable(block: Block, variable: Variable, verb: str) -> Variable:
     )
 
 
+def fed_name(key: Any) -> Any:
+    return key.name if isinstance(key, Variable) else key
+
+
 def fed_variable(block: Block, name: Any) -> Variable:
     variable = _named_feed(block, name)
     if variable.meta.is_sparse:
         raise NotImplementedError(
             f"cannot feed {variable!r}; feed the ids and values that it is computed from"
         )
+    if decides_shapes(variable):
+        raise ValueError(
+            f"cannot feed {variable!r}: the program's shapes were worked out from its value while it was "
+            "built. Declare it with static.data, so that they stay open"
+        )
     return variable
 
 
 def _named_feed(block: Block, name: Any) -> Variable:
+    if (text := fed_name(name)) in block.program.built_in_names:
+        raise ValueError(
+            f"cannot feed {text!r}: the import has built its value into the ops that read it. Feed the "
+            "model's inputs, or what those ops compute"
+        )
     if isinstance(name, Variable):
         return _own_variable(block, name, "feed")
     if not isinstance(name, str):
         raise TypeError(f"a feed's key must be a variable's name, but it is {name!r}")
-    if name not in block.vars:
+    if (variable := block.named(name)) is None:
         inputs = [each.name for each in block.vars.values() if each.is_data]
         advice = (
             f"Feed its inputs: {', '.join(map(repr, inputs))}"
@@ -63,7 +75,7 @@ def _named_feed(block: Block, name: Any) -> Variable:
         raise ValueError(
             f"cannot feed {name!r}: the program has no such variable{suggest(name, inputs)}. {advice}"
         )
-    return block.vars[name]
+    return variable
 
 
 def fetched_variables(block: Block, fetch_list: Any) -> list[Variable]:
@@ -74,12 +86,12 @@ def _fetched(block: Block, entry: Any) -> Iterator[Variable]:
     if isinstance(entry, Variable):
         yield _own_variable(block, entry, "fetch")
     elif isinstance(entry, str):
-        if entry not in block.vars:
+        if (variable := block.named(entry)) is None:
             raise ValueError(
                 f"cannot fetch {entry!r}: the program has no such variable{suggest(entry, block.vars)}. "
                 "Pass the variable itself, or print the program to see its names"
             )
-        yield block.vars[entry]
+        yield variable
     elif isinstance(entry, list | tuple):
         # What `minimize` returned may be listed, as in Paddle. Its ops run anyway, and it gives no result.
         if not (isinstance(entry, tuple) and len(entry) == 2 and _are_operators(entry[0])):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from oarlock.executor.calls import has_replayed_calls, in_iteration, recording_calls
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.finite_check import FiniteCheck, unchecked_values
 from oarlock.executor.passes.blocks import passed_values
@@ -15,13 +16,13 @@ from oarlock.executor.requests import check_shared_sizes, shared_sizes
 from oarlock.executor.scope import Scope
 from oarlock.executor.segments.segment import Segment
 from oarlock.executor.segments.step import SegmentStep
-from oarlock.executor.state import Snapshot, StateReader, write_state
+from oarlock.executor.state import Snapshot, StateReader
 from oarlock.executor.steps import CopyStep, KernelStep, Step
 from oarlock.graph.locks import cached_property
 from oarlock.kernels.context import Array
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.pool import POOL
-from oarlock.kernels.turns import in_turn
+from oarlock.kernels.turns import in_turn, reserved, turn
 
 
 class Runner:
@@ -34,6 +35,8 @@ class Runner:
         flow = plan.flow
         # A block may yield its arguments, since the step of its owner sees to who owns what.
         lent = set() if unchecked is None else set(flow.feeds.values())
+        self.has_replayed_calls = has_replayed_calls(plan)
+        self._starts_record = self.has_replayed_calls and unchecked is None
         if unchecked is None:
             unchecked = [*flow.feeds.values(), *flow.state.values()]
         self._unchecked = unchecked_values(flow, unchecked) if check_nan_inf else None
@@ -112,6 +115,12 @@ class Runner:
 
     def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
         """Takes over the list of checked feeds, and returns the fetches."""
+        if self._starts_record:
+            with recording_calls():
+                return self._run(arrays, scope)
+        return self._run(arrays, scope)
+
+    def _run(self, arrays: list[Array], scope: Scope) -> list[Array]:
         if self._shared_sizes:
             check_shared_sizes(self._shared_sizes, arrays)
         if (state := self.state) is None:
@@ -122,9 +131,15 @@ class Runner:
         if not self._calls_back:
             return in_turn(claim, self._step, (arrays, scope))
         # The user's function may wait for a run in another thread, so it is called between two turns.
-        snapshot = in_turn(claim, self._begin, (arrays, scope))
-        self._reading.run(arrays)
-        return in_turn(claim, functools.partial(self._finish, (arrays, scope)), snapshot)
+        with reserved(claim.written) as reservation:
+            with turn(claim):
+                snapshot = self._begin((arrays, scope))
+                reservation.before_write = snapshot.keep_apart
+            self._reading.run(arrays)
+            with turn(claim):
+                results = self._finish((arrays, scope), snapshot)
+                snapshot.put_back_updated()
+        return results
 
     def _step(self, run: tuple[list[Array], Scope]) -> list[Array]:
         snapshot = self._begin(run)
@@ -158,7 +173,7 @@ class Runner:
                 snapshot.updating(self._updating.run, arrays)
                 results = self._settled_results(arrays)
             for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
-                write_state(scope, name, array, place)
+                scope.tensor_for(name).hold(array, place)
         return results[: -len(self._writes)]
 
     def _results(self, arrays: list[Array]) -> list[Array]:
@@ -206,5 +221,8 @@ def _calls_back(plan: Plan) -> bool:
 _NO_STATE = Scope()
 
 
-def _run_block(runner: Runner, arguments: list[Array]) -> list[Array]:
+def _run_block(runner: Runner, arguments: list[Array], iteration: int | None = None) -> list[Array]:
+    if iteration is not None and runner.has_replayed_calls:
+        with in_iteration(iteration):
+            return runner.run(list(arguments), _NO_STATE)
     return runner.run(list(arguments), _NO_STATE)

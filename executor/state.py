@@ -1,6 +1,6 @@
 """Reading a plan's state from a scope, and writing it back."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -8,10 +8,12 @@ import numpy as np
 from oarlock.executor.dataflow import Value
 from oarlock.executor.scope import Scope
 from oarlock.graph.dtypes import FLOAT64
+from oarlock.graph.loaded import WeightName
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.places import HOST, Place
+from oarlock.graph.places import HOST
 from oarlock.graph.sizes import same_shape
 from oarlock.kernels.context import Array
+from oarlock.kernels.cpu.memory import on_cache_line
 from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
@@ -30,7 +32,8 @@ class Snapshot:
     def __init__(
         self, tensors: list[Tensor], fixed: list[Tensor], updated: list[Tensor], claim: Claim
     ) -> None:
-        self.claim = claim
+        self.claim, self._tensors = claim, tensors
+        self._places = [tensor.place for tensor in tensors]
         self._fixed, self._as_of = fixed, CHANGES.last_update
         # Before the arrays: a write between the two then only makes one preparation too many.
         self._versions = [tensor.version for tensor in fixed]
@@ -51,6 +54,21 @@ class Snapshot:
                 self._is_unversioned = True
             self._versions, self._as_of = versions, latest
         return object() if self._is_unversioned else self._versions
+
+    def keep_apart(self, keys: Collection[Hashable]) -> None:
+        """Gives the scope copies of that state, so that updates in place leave these arrays as they are."""
+        for tensor, array in zip(self._tensors, self.arrays, strict=True):
+            if tensor.state_key in keys and array is not None and tensor.array is array:
+                with POOL.get(tensor.place).activate():
+                    twin = array.copy()
+                    tensor.hold(on_cache_line(twin) if tensor.place.is_host else twin, tensor.place)
+
+    def put_back_updated(self) -> None:
+        """For after updates in place, if a reader on another place may have moved the state meanwhile."""
+        updated = set(self.updated)
+        for tensor, array, place in zip(self._tensors, self.arrays, self._places, strict=True):
+            if tensor in updated and tensor.array is not array:
+                tensor.hold(array, place)
 
     def updating(self, work: Callable[[Given], Result], given: Given) -> Result:
         """`work(given)`, which updates the state in place. That is marked however it ends."""
@@ -121,12 +139,8 @@ class StateReader:
 
     def _tensors(self, scope: Scope) -> list[Tensor]:
         """Checked, and on their places. State is moved once, and stays where it was moved."""
-        variables = scope.variables
-        try:
-            tensors = [variables[name].tensor for name in self._names]
-        except KeyError:
-            return self._prepare(scope)
-        is_seeded = not self._draws or scope.random_epoch == GENERATOR.epoch
+        tensors = [found.tensor for found in map(scope.find, self._names) if found is not None]
+        is_seeded = not self._draws or scope.root.random_epoch == GENERATOR.epoch
         if is_seeded and [tensor.signature for tensor in tensors] == self._signatures:
             return tensors
         return self._prepare(scope)
@@ -136,18 +150,20 @@ class StateReader:
             root = scope.root
             if self._draws and (root.random_epoch != GENERATOR.epoch or RANDOM_STATE not in root.variables):
                 root.random_epoch = GENERATOR.epoch
-                self._seed(root.var(RANDOM_STATE).tensor)
-            found = {name: scope.find_var(name) for name in self._names}
-            tensors = {
-                name: each.tensor for name, each in found.items() if each and each.tensor.array is not None
-            }
+                self._seed(root.tensor_for(RANDOM_STATE))
+            tensors = {name: held for name in self._names if (held := scope.held(name)) is not None}
             if missing := [name for name in self._names if name not in tensors]:
                 others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+                advice = (
+                    "run a loaded model in the scope that it was loaded into"
+                    if isinstance(missing[0], WeightName)
+                    else "run the startup program first, in the same scope, as in "
+                    "exe.run(static.default_startup_program()). Add all layers and call minimize before "
+                    "that, since running it again gives every weight a new first value"
+                )
                 raise RuntimeError(
-                    f"the scope has no value for {missing[0]!r}{others}: run the startup program first, in "
-                    "the same scope, as in exe.run(static.default_startup_program()). If you did, run it "
-                    "again after adding layers or calling minimize. A new thread does not inherit a "
-                    "scope_guard, so pass scope= there"
+                    f"the scope has no value for {missing[0]!r}{others}: {advice}. A new thread does not "
+                    "inherit a scope_guard, so pass scope= there"
                 )
             for name, value in self._state.items():
                 tensor = tensors[name]
@@ -167,25 +183,13 @@ class StateReader:
 
 
 def claim_on(scope: Scope, read: Iterable[str], written: Iterable[str] = ()) -> Claim:
-    """State is known by its name and by the scope that holds it, or that will."""
-
-    def key(name: str) -> tuple[int, str]:
-        holder = scope
-        while holder.parent is not None and name not in holder.variables:
-            holder = holder.parent
-        return id(holder), name
-
-    changed = frozenset(map(key, written))
-    return Claim(changed.union(map(key, read)), changed)
-
-
-def write_state(scope: Scope, name: str, array: Array, place: Place) -> None:
-    (scope.find_var(name) or scope.root.var(name)).tensor.hold(array, place)
+    changed = frozenset(map(scope.key_of, written))
+    return Claim(changed.union(map(scope.key_of, read)), changed)
 
 
 def write_rates(scope: Scope, schedules: Mapping[str, Callable[[], float]]) -> None:
     """Gives each learning rate its scheduler's value. Rates live on the host, so this copies no tensor."""
     for name, scheduler in schedules.items():
-        rate, tensor = scheduler(), (scope.find_var(name) or scope.root.var(name)).tensor
+        rate, tensor = scheduler(), scope.tensor_for(name)
         if tensor.array is None or tensor.signature != _RATE or tensor.array.item() != rate:
             tensor.hold(np.array(rate, FLOAT64), HOST)

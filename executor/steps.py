@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from oarlock.executor.calls import called_once, is_replayed
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.definition import as_list
 from oarlock.graph.errors import RULE_ERRORS
@@ -57,6 +58,7 @@ class KernelStep:
     ) -> None:
         self.node, self._numbers, self._blocks, self.check = node, numbers, blocks, check
         self.context = POOL.get(node.place)
+        self._kernel = called_once(node) if is_replayed(node) else node.kernel
 
     def run(self, arrays: list[Array]) -> None:
         inputs, metas = self.prepare_data(arrays)
@@ -103,7 +105,7 @@ class KernelStep:
                 _refuse_too_large(outputs)
             # NaN and infinity are results like any other.
             with np.errstate(all="ignore"):
-                computed = node.kernel(
+                computed = self._kernel(
                     self.context,
                     definition.as_argument(outputs),
                     *definition.arguments(inputs),

@@ -110,8 +110,7 @@ class _ReverseWalk:
         return version.snapshot
 
     def _accumulate(self, version: _Version, gradient: Variable) -> None:
-        if gradient.dtype != version.variable.dtype:
-            gradient = gradient.astype(version.variable.dtype)
+        gradient = builder.cast_to(gradient, version.variable.dtype)
         if gradient.lod_level and not version.variable.lod_level:
             gradient = apply("to_dense", gradient)
         version.gradient = gradient if version.gradient is None else version.gradient + gradient

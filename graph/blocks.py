@@ -165,7 +165,7 @@ def with_results(block: Block, results: Sequence[Variable]) -> Block:
 def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
     """Appends an owned block's ops to the current block, reading `arguments`, and returns its results.
 
-    This is how a gradient gets at the values inside a block, so the ops are those of `for_replay`.
+    This is how a gradient gets at the values inside a block. No side effect happens a second time.
     """
     current = {old.name: new for old, new in zip(block.arguments, arguments, strict=True)}
     for operator in _for_replay(block).ops:
@@ -174,7 +174,7 @@ def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
             slot: [current[each.name] for each in variables] for slot, variables in operator.inputs.items()
         }
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
-        with builder.marked_as(operator):
+        with builder.copying(operator):
             again = builder.append_op(operator.type, definition.arguments(inputs), attributes)
         for old, new in zip(operator.outputs, again.outputs, strict=True):
             new.stop_gradient = old.stop_gradient
@@ -183,17 +183,14 @@ def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
 
 
 def _for_replay(block: Block) -> Block:
+    ops = []
+    for op in block.ops:
+        attributes = op.definition.without_effects(op.attributes) if op.call_site else op.attributes
+        if attributes is None:
+            assert op.call_site is not None
+            op.call_site.is_replayed, attributes = True, op.attributes
+        owned = {name: _for_replay(each) for name, each in op.blocks.items()}
+        ops.append(replace(op, attributes={**attributes, **owned}))
     changed = copy.copy(block)
-    changed.set_ops(
-        [
-            replace(
-                op,
-                attributes={
-                    **op.definition.for_replay(op.attributes),
-                    **{name: _for_replay(owned) for name, owned in op.blocks.items()},
-                },
-            )
-            for op in block.ops
-        ]
-    )
+    changed.set_ops(ops)
     return changed

@@ -1,6 +1,7 @@
 """Appending ops to the program that is being built."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from oarlock.graph.definition import OpDefinition, find_definition
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error, user_line
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import as_place
-from oarlock.graph.program import Block, Operator, Program, Role
+from oarlock.graph.program import Block, CallSite, Operator, Program, Role
 from oarlock.graph.sizes import is_static, same_shape, unknown_size
 from oarlock.graph.variable import Variable
 
@@ -29,6 +30,8 @@ class BuildState(NamedTuple):
     stops_gradient: bool = False
     # Gradient ops carry the line of the op they differentiate.
     source: SourceLine | None = None
+    # Given while an op is being copied.
+    call_site: CallSite | None = None
 
 
 _default = BuildState(Program().global_block(), Program())
@@ -48,6 +51,13 @@ def building(**changes: Any) -> Iterator[None]:
 def marked_as(operator: Operator) -> AbstractContextManager[None]:
     """Ops made inside the `with` block have the operator's source line, device and name scope."""
     return building(source=operator.source, device=operator.device, name_scope=operator.name_scope)
+
+
+@contextmanager
+def copying(operator: Operator) -> Iterator[None]:
+    """Ops made inside the `with` block do the operator's work, and are marked as it is."""
+    with marked_as(operator), building(call_site=operator.call_site):
+        yield
 
 
 def current_block() -> Block:
@@ -111,14 +121,15 @@ def declare_data(name: str, shape: Sequence[int | None], dtype: dtypes.DType, lo
 
 def resolve(variable: Variable, block: Block) -> Variable:
     """`block`'s own variable for one that may come from the program it was cloned from."""
-    found = block.find(variable.name)
-    if found is not None and (
-        found.identity is variable.identity or (found.persistable and variable.persistable)
-    ):
+    if (found := block.counterpart(variable)) is not None:
         return found
-    if variable.persistable and found is None:
+    if variable.persistable:
         # Programs share state by name, so a layer can be used in several.
-        return block.program.global_block().adopt(variable)
+        outermost = block.program.global_block()
+        if not variable.is_loaded_weight:
+            outermost.make_room(variable.name)
+        if variable.is_loaded_weight or block.find(variable.name) is None:
+            return outermost.adopt(variable)
     if variable.block.program is block.program:
         raise ValueError(
             f"variable {variable.name!r} was made inside a branch or a loop; return it to use it outside"
@@ -176,6 +187,8 @@ def append_op(
     operator = Operator(
         block, definition, inputs, written, attributes, source, state.role, state.device, state.name_scope
     )
+    if definition.has_side_effects:
+        operator.call_site = state.call_site or CallSite()
     block.append(operator)
     for output in written:
         output.op = operator
@@ -257,6 +270,17 @@ def full(shape: Any, value: Any, dtype: dtypes.DType) -> Variable:
     return apply("fill_constant", shape=shape, value=value, dtype=dtype)
 
 
+def cast_to(x: Variable, dtype: dtypes.DType) -> Variable:
+    """`x` as an operand or a result of that dtype, for Oarlock's own functions and gradients.
+
+    Unlike a user's `astype`, it does not round for the ops that read it: like any 16-bit value that is
+    computed in float32, it is rounded only where it is fetched or stored.
+    """
+    if x.dtype == dtype:
+        return x
+    return apply("cast", x, dtype=dtype, is_implicit=True) if dtype in dtypes.HALVES else x.astype(dtype)
+
+
 def shape_of(variable: Variable) -> Any:
     """A value for a `shape` attribute: the sizes if they are known, otherwise a tensor of them."""
     return variable.meta.shape if is_static(variable.meta.shape) else apply("shape", variable)
@@ -284,4 +308,11 @@ def as_operands(*operands: Any) -> list[Any]:
     numbers = [each for each in values if isinstance(each, int | float)]
     dtype = functools.reduce(dtypes.promote, tensors, dtypes.BOOL)
     dtype = functools.reduce(dtypes.promote_with_number, numbers, dtype)
-    return [full((), each, dtype) if isinstance(each, int | float) else each for each in values]
+    return [_number(each, dtype) if isinstance(each, int | float) else each for each in values]
+
+
+def _number(number: float, dtype: dtypes.DType) -> Variable:
+    if dtype == dtypes.FLOAT16 and (0 < abs(number) <= 2**-25 or 65520 <= abs(number) < math.inf):
+        # It would round to 0 or to an infinity, although the op that reads it computes in float32.
+        return cast_to(full((), number, dtypes.FLOAT32), dtype)
+    return full((), number, dtype)

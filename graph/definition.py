@@ -72,6 +72,8 @@ class OpDefinition:
     outputs: tuple[Slot, ...] = (Slot("Out"),)
     # An op with side effects runs even if nothing reads its outputs, and is never merged with its twin.
     has_side_effects = False
+    # Whether it takes a 16-bit input as that would be stored, even if it was computed in float32.
+    reads_rounded = False
     # Optional slots that a clone for testing leaves out, along with the op that made their value.
     training_inputs: tuple[str, ...] = ()
 
@@ -96,9 +98,12 @@ class OpDefinition:
 
     broadcasts = False
 
-    def for_replay(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The attributes for when the gradient of a branch or a loop runs the op a second time."""
-        return attributes
+    def without_effects(self, attributes: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """Attributes with which an op that has side effects gives the same results and has none, if any do.
+
+        The gradient of a branch or a loop needs those results again. Failing this, the run records them.
+        """
+        return None
 
     def get_expected_kernel_type(
         self, backend: str, inputs: Mapping[str, Sequence[TensorMeta]], outputs: Sequence[TensorMeta]
@@ -117,6 +122,10 @@ class OpDefinition:
         if use == "data" or (use == "scalar" and not meta.place.is_host):
             return KernelKey(meta.place.backend, meta.layout, expected.dtype)
         return expected
+
+    def only_rounds(self, attributes: Mapping[str, Any]) -> bool:
+        """Whether the 16-bit result merely stands for the op's one input, which readers may take instead."""
+        return False
 
     def infer_layout(self, *kernel_layout_inputs: Any, **attributes: Any) -> str:
         """Given (the kernel's layout, *inputs' metas), the layout of rank-4 outputs. "any" is row-major."""

@@ -130,7 +130,7 @@ def replay_apart(block: Block, metas: Sequence[TensorMeta], arguments: Sequence[
         inputs = {slot: [known[name] for name in read[slot]] for slot in read}
         outputs, _ = operator.definition.infer(inputs, operator.attributes)
         whole = WholeOp(operator.definition, inputs, operator.attributes, outputs)
-        with builder.marked_as(operator):
+        with builder.copying(operator):
             results = whole.taken_apart({slot: [current[name] for name in read[slot]] for slot in read})
         known.update(zip(operator.output_arg_names, whole.outputs, strict=True))
         current.update(zip(operator.output_arg_names, results, strict=True))

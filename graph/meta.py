@@ -70,6 +70,10 @@ class TensorMeta:
     def can_hold_sizes(self) -> bool:
         return self.dtype in INDICES and self.rank <= 1 and self.is_tiny
 
+    @property
+    def has_known_elements(self) -> bool:
+        return any(isinstance(each, int) for each in self.contents or ())
+
     def on(self, place: Place) -> "TensorMeta":
         """Every value of a plan comes through here, and `replace` takes three times as long."""
         return TensorMeta(

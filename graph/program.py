@@ -5,18 +5,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from oarlock.graph.definition import OpDefinition
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.errors import SourceLine, suggest
+from oarlock.graph.initialization import Initialization
+from oarlock.graph.loaded import first_free, renamed
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import unknown_size
 from oarlock.graph.variable import Parameter, Variable
 
 Role = Literal["forward", "backward", "optimize"]
+
+
+class CallSite:
+    """Shared by an op with side effects and the copies of it that gradients make (`executor/calls.py`)."""
+
+    is_replayed = False
 
 
 @dataclass(eq=False, repr=False)
@@ -32,6 +40,7 @@ class Operator:
     role: Role = "forward"
     device: str | None = None
     name_scope: str = ""
+    call_site: CallSite | None = None
     # What this op wrote. A variable's own `meta` is that of its last write.
     output_metas: Sequence[TensorMeta] = ()
 
@@ -176,13 +185,41 @@ class Block:
 
     def rename(self, variable: Variable, name: str) -> None:
         del self.vars[variable.name]
-        variable._name = name
+        variable._set_name(name)
         self.add_variable(variable)
+
+    def free_name(self, name: str) -> str:
+        """`name` with a suffix such as `@1` that neither the block nor the program's file has."""
+        return first_free(name, lambda each: each in self.vars or each in self.program.file_names, start=1)
+
+    def make_room(self, name: str) -> None:
+        """Frees `name` for state of another program, if a loaded model's variable has it.
+
+        That variable gets a suffix, and can still be fed and fetched by its name in the file.
+        """
+        holder, program = self.vars.get(name), self.program
+        if holder is None or holder.is_data or not program.is_from_file(name):
+            return
+        free = self.free_name(name)
+        self.rename(holder, renamed(holder.name, free))
+        names = program.file_names.items()
+        program.file_names = {in_file: free if own == name else own for in_file, own in names}
+
+    def counterpart(self, variable: Variable) -> Variable | None:
+        """What stands here for a variable that may be of a clone, or state of another program."""
+        found = self.find(variable.name)
+        if found is not None and found.is_same_as(variable):
+            return found
+        if variable.is_loaded_weight:  # It may have another suffix here.
+            return next(filter(variable.is_same_as, self.program.global_block().vars.values()), None)
+        return None
 
     def adopt(self, variable: Variable) -> Variable:
         """Adds this block's own copy of a variable of another program."""
         twin = copy.copy(variable)
         twin.block, twin.op = self, None
+        if twin.is_loaded_weight and twin.name in self.vars:
+            twin._set_name(renamed(twin.name, self.free_name(twin.name)))
         self.vars[twin.name] = twin
         self.program.changed()
         return twin
@@ -211,10 +248,14 @@ class Block:
     def has_var(self, name: str) -> bool:
         return name in self.vars
 
+    def named(self, name: str) -> Variable | None:
+        """The variable that a user means by `name`. A name in a model's file means the file's value."""
+        return self.vars.get(self.program.file_names.get(name, name))
+
     def var(self, name: str) -> Variable:
-        if name not in self.vars:
+        if (variable := self.named(name)) is None:
             raise ValueError(f"the block has no variable named {name!r}{suggest(name, self.vars)}")
-        return self.vars[name]
+        return variable
 
     def all_parameters(self) -> list[Parameter]:
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
@@ -246,6 +287,16 @@ class Block:
         return "\n".join(lines)
 
 
+class Defaults(NamedTuple):
+    """Inputs of a loaded model whose default values, or the shapes of those, are built into the program."""
+
+    # By name: the one shape that the program can be fed, or None if it cannot be fed at all.
+    shapes: Mapping[str, tuple[int, ...] | None]
+    # Imports the model again for other values, with the same weights. It is None once the program has been
+    # changed, since the result would lack the changes.
+    import_with: Callable[[Mapping[str, Any]], "Program"] | None = None
+
+
 class Program:
     """A graph of variables and ops. Build it under `program_guard` and run it with an `Executor`."""
 
@@ -263,18 +314,32 @@ class Program:
         self.schedules: dict[str, Callable[[], float]] = {}
         self.blocks: list[Block] = []
         self._name_counts: dict[str, int] = {}
+        # Of a startup program: the state that it gives first values to, by name.
+        self.initializations: dict[str, Initialization] = {}
+        # Of a loaded model: for each name in its file, the name of the variable that has that value.
+        self.file_names: dict[str, str] = {}
+        # The names in the file that cannot be fed, since the import has relied on their values.
+        self.built_in_names: frozenset[str] = frozenset()
+        self.defaults: Defaults | None = None
         Block(self)
 
     def changed(self) -> None:
         # A new dictionary, so that a plan still being made in another thread lands in the old one.
         self.derived = {}
+        if self.defaults is not None:
+            self.defaults = Defaults(self.defaults.shapes)
+
+    def is_from_file(self, name: str) -> bool:
+        """Whether a loaded model has this name, so that nothing that is built may be given it by chance."""
+        variable = self.global_block().vars.get(name)
+        return name in self.file_names or (variable is not None and variable.is_loaded_weight)
 
     def fresh_name(self, stem: str) -> str:
         """A name for a temporary. Temporaries are counted per program, since no scope ever holds them."""
         while True:
             count = self._name_counts[stem] = self._name_counts.get(stem, -1) + 1
             name = f"{stem}_{count}.tmp_0"
-            if not self.global_block().has_var(name):
+            if not self.global_block().has_var(name) and name not in self.file_names:
                 return name
 
     @property
@@ -330,6 +395,8 @@ class Program:
         clone.schedules = {} if for_test else dict(self.schedules)
         clone._name_counts = dict(self._name_counts)
         _copy_block(self.global_block(), clone.global_block(), for_test)
+        clone.initializations, clone.file_names = dict(self.initializations), dict(self.file_names)
+        clone.built_in_names, clone.defaults = self.built_in_names, self.defaults
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":

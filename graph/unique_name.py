@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from oarlock.graph.builder import default_main_program
 from oarlock.graph.locks import new_lock
 
 
@@ -38,7 +39,11 @@ _generator: ContextVar[UniqueNameGenerator] = ContextVar("name generator", defau
 
 
 def generate(key: str) -> str:
-    return _generator.get()(key)
+    """The next name for `key`. In a loaded model's program, the names that its file has are skipped."""
+    generator, program = _generator.get(), default_main_program()
+    while program.is_from_file(name := generator(key)):
+        pass
+    return name
 
 
 def checkpoint() -> Callable[[], None]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from oarlock.graph.dtypes import INT64, DType, as_dtype, promote_with_number
 from oarlock.graph.errors import suggest
+from oarlock.graph.loaded import WeightName, state_key
 from oarlock.graph.meta import TensorMeta
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Variable:
         self, block: "Block", name: str, meta: TensorMeta, *, persistable: bool = False, is_data: bool = False
     ) -> None:
         self.block = block
-        self._name = name
+        self._set_name(name)
         self.meta = meta
         self._persistable = persistable
         self.is_data = is_data
@@ -54,6 +55,21 @@ class Variable:
     @property
     def name(self) -> str:
         return self._name
+
+    def _set_name(self, name: str) -> None:
+        self._name = name
+        # A loaded model's weights stay in their scope for as long as some variable refers to the model.
+        self._model = name.model() if isinstance(name, WeightName) else None
+
+    @property
+    def is_loaded_weight(self) -> bool:
+        return isinstance(self._name, WeightName)
+
+    def is_same_as(self, other: "Variable") -> bool:
+        """Whether one is a copy of the other, as in a clone, or both stand for the same state."""
+        return self.identity is other.identity or (
+            self.persistable and other.persistable and state_key(self.name) == state_key(other.name)
+        )
 
     @property
     def persistable(self) -> bool:

@@ -1,17 +1,20 @@
 """The tensor that a scope holds, and that a run returns with `return_numpy=False`."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from oarlock.graph.dtypes import DType, as_dtype
+from oarlock.graph.initialization import now
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.kernels.context import Array, HostArray
 from oarlock.kernels.cpu.memory import on_cache_line
 from oarlock.kernels.lod import Offsets, checked_offsets, covers, offsets_of_lengths
 from oarlock.kernels.pool import POOL
+from oarlock.kernels.turns import Claim, turn
 from oarlock.kernels.versions import CHANGES
 
 # By `id`, the owners of the state's memory that was set or loaded, and not computed by a run.
@@ -39,8 +42,10 @@ class Tensor:
 
     # Always sound in itself, and never written. Whether it covers the rows is checked when it is fed.
     offsets: Offsets = ()
-    # Runs update a scope's tensors in place, so one of those is copied when it is fed.
-    is_state = False
+    # Of a scope's tensor: what its readers and writers take turns for.
+    state_key: Hashable = None
+    # When the user last set or loaded it.
+    given_at = -1
     # For state: the number of its last write. Updates in place count only once something `is_watched`.
     version = -1
     is_watched = False
@@ -51,6 +56,16 @@ class Tensor:
 
     def __init__(self, array: Array | None = None, place: Place = HOST) -> None:
         self.hold(array, place)
+
+    @property
+    def is_state(self) -> bool:
+        """Runs update a scope's tensors in place, so one of those is copied when it is fed."""
+        return self.state_key is not None
+
+    def between_steps(self, writing: bool = False) -> AbstractContextManager[None]:
+        """Inside the `with` block, no other thread's run is halfway through updating this tensor."""
+        keys = frozenset([self.state_key])
+        return turn(Claim(keys, keys if writing else frozenset())) if self.is_state else nullcontext()
 
     def hold(self, array: Array | None, place: Place) -> None:
         """Takes a row-major array that nobody else will write."""
@@ -65,11 +80,16 @@ class Tensor:
             self.version = CHANGES.next_number()
             CHANGES.rebound()
 
+    def give(self, array: Array, place: Place) -> None:
+        """`hold`, for a value that comes from the user and not from a run."""
+        self.hold(as_given(array) if self.is_state else array, place)
+        self.given_at = now()
+
     def set(self, array: Any, place: Place | str | None = None) -> None:
         """Holds a copy of `array`. Python numbers and lists take the dtype that the tensor has."""
         target = self.place if place is None else as_place(place)
         context = POOL.get(target)
-        with context.activate():
+        with context.activate(), array.between_steps() if isinstance(array, Tensor) else nullcontext():
             there = (
                 None if target.is_host else context.adopt(array.array if isinstance(array, Tensor) else array)
             )
@@ -82,11 +102,12 @@ class Tensor:
         as_dtype(copy.dtype)
         copy = on_cache_line(copy) if target.is_host else copy
         copy = context.to_device(copy) if there is None and not target.is_host else copy
-        self.hold(as_given(copy) if self.is_state else copy, target)
+        with self.between_steps(writing=True):
+            self.give(copy, target)
 
     def move_to(self, place: Place) -> None:
         if place is not self.place:
-            on_host = self.numpy()
+            on_host = self.copy_to_host()
             moved = on_host if place.is_host else POOL.get(place).to_device(on_host)
             self.hold(as_given(moved) if was_given(self.array) else moved, place)
 
@@ -126,6 +147,11 @@ class Tensor:
         return covers(self.offsets, () if self.array is None else self.array.shape)
 
     def numpy(self) -> HostArray:
+        with self.between_steps():
+            return self.copy_to_host()
+
+    def copy_to_host(self) -> HostArray:
+        """`numpy`, for callers that have a turn already, or that hold a lock and so must not wait for one."""
         if self.raise_pending is not None:
             self.raise_pending()
         return POOL.get(self.place).to_host(self._held())

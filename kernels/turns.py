@@ -1,18 +1,21 @@
 """Runs that share state take turns, in the order in which they arrive.
 
 Runs that only read it, or that have none in common, go side by side. A run inside another one on the same
-thread, from a kernel or a signal handler, shares its turn: a turn of its own could wait for ever.
+thread, from a kernel or a signal handler, keeps the outer one's place: from the back it could wait for ever.
+
+A run that calls a user's function has no turn while it does, since the function may wait for another thread's
+run. It has a `Reservation` instead.
 """
 
 import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from threading import get_ident
 from typing import NamedTuple, TypeVar
 
-from oarlock.graph.locks import at_fork
+from oarlock.graph.locks import at_fork, new_lock
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
@@ -20,6 +23,8 @@ Result = TypeVar("Result")
 # A waiting thread looks again this often, in case an interrupt has kept another from waking it.
 _PATIENCE = 0.1
 _MOST_SECONDS_BEFORE_A_FORK = 10
+# A function that keeps a reservation for this long is taken to be waiting for the thread that waits for it.
+_MOST_SECONDS_FOR_A_RESERVATION = 60
 
 
 class Claim(NamedTuple):
@@ -31,6 +36,24 @@ class Claim(NamedTuple):
     def disturbs(self, other: "Claim") -> bool:
         return bool(self.written) and (other.used is None or not self.written.isdisjoint(other.used))
 
+    def joined_with(self, other: "Claim") -> "Claim":
+        used = None if self.used is None or other.used is None else self.used | other.used
+        return Claim(used, self.written | other.written)
+
+
+class Reservation:
+    """Keeps other threads from writing what a run will write. They may read it until the run writes."""
+
+    def __init__(self, written: frozenset[Hashable]) -> None:
+        self.thread, self.written, self.is_granted = get_ident(), written, False
+        # Called before anyone else writes some state, so that the run can keep the values that it began with.
+        self.before_write: Callable[[Collection[Hashable]], None] | None = None
+
+
+_NOTHING = Claim(frozenset(), frozenset())
+# In order of arrival, with those that are still waited for.
+_reservations: list[Reservation] = []
+_reservations_changed = threading.Condition(new_lock())
 
 # By thread, in order of arrival: the runs that are under way or waiting. No lock guards these two, since each
 # change and each copy is one step under the GIL. `cpu.shortcut` takes a turn in compiled code when
@@ -41,35 +64,117 @@ sleepers: dict[int, threading.Lock] = {}
 
 def in_turn(claim: Claim, work: Callable[[Given], Result], given: Given) -> Result:
     """`work(given)`, once every earlier run that it would disturb, or be disturbed by, is over."""
-    if (thread := get_ident()) in queue:
-        _wait(thread, queue[thread])  # A signal may have come while the outer run was waiting.
+    if (thread := get_ident()) not in queue:
+        try:
+            is_crowded = True if queue else False  # noqa: SIM210 (a call would let another thread in)
+            queue[thread] = claim
+            if is_crowded:
+                _wait(thread, claim)
+            if not _reservations:
+                return work(given)
+        finally:
+            del queue[thread]
+            if sleepers:
+                wake()
+    with turn(claim):
         return work(given)
-    try:
-        is_crowded = True if queue else False  # noqa: SIM210 (a call would let another thread in)
-        queue[thread] = claim
-        if is_crowded:
-            _wait(thread, claim)
-        return work(given)
-    finally:
-        del queue[thread]
-        if sleepers:
-            wake()
 
 
 @contextlib.contextmanager
 def turn(claim: Claim) -> Iterator[None]:
     """The same for a `with` block, where a microsecond does not matter."""
-    if (thread := get_ident()) in queue:
-        _wait(thread, queue[thread])
+    with _queued(claim):
+        if not _needs_reservation(claim.written):
+            _announce_write(claim.written)
+            yield
+            return
+    # It waits outside the queue, where it would hold up the very run that it waits for.
+    with reserved(claim.written), _queued(claim):
+        _announce_write(claim.written)
         yield
-        return
+
+
+@contextlib.contextmanager
+def reserved(written: frozenset[Hashable]) -> Iterator[Reservation]:
+    """Waits for other threads' reservations of any of that state. Take a turn before reading it."""
+    reservation = Reservation(written)
+    try:
+        # Compiled code looks only at the queue, and leaves turns to this module unless that is empty.
+        queue[-id(reservation)] = _NOTHING
+        with _reservations_changed:
+            _reservations.append(reservation)
+            while (holder := _in_the_way_of(reservation)) is not None:
+                _wait_for_end(holder)
+            reservation.is_granted = True
+        yield reservation
+    finally:
+        with _reservations_changed:
+            _reservations[:] = [each for each in _reservations if each is not reservation]
+            queue.pop(-id(reservation), None)
+            _reservations_changed.notify_all()
+
+
+def _needs_reservation(written: frozenset[Hashable]) -> bool:
+    thread, listed = get_ident(), _reservations.copy()
+    if any(each.thread == thread and each.is_granted and written <= each.written for each in listed):
+        return False
+    return any(each.thread != thread and not written.isdisjoint(each.written) for each in listed)
+
+
+def _in_the_way_of(reservation: Reservation) -> Reservation | None:
+    earlier = _reservations[: _reservations.index(reservation)]
+    # Those that are waiting may be waiting for this thread's outer reservation, so an inner one passes them.
+    waiting = [] if any(each.thread == reservation.thread for each in earlier) else earlier
+    for other in (*(each for each in _reservations if each.is_granted), *waiting):
+        if other.thread != reservation.thread and not other.written.isdisjoint(reservation.written):
+            return other
+    return None
+
+
+def _wait_for_end(holder: Reservation) -> None:
+    if not holder.is_granted:
+        _reservations_changed.wait(_PATIENCE)
+    elif not _reservations_changed.wait_for(
+        lambda: holder not in _reservations, _MOST_SECONDS_FOR_A_RESERVATION
+    ):
+        raise TimeoutError(
+            f"a py_func in another thread has not returned for {_MOST_SECONDS_FOR_A_RESERVATION} s, and its "
+            "program writes state that is to be written here too. It cannot wait for such a write, since one "
+            "of the two would be lost; give each thread a scope of its own"
+        )
+
+
+def _announce_write(written: frozenset[Hashable]) -> None:
+    for each in _reservations.copy():
+        if each.before_write is not None and (keys := written - each.written):
+            each.before_write(keys)
+
+
+@contextlib.contextmanager
+def _queued(claim: Claim) -> Iterator[None]:
+    if (outer := queue.get(thread := get_ident())) is not None:
+        _wait(thread, outer)  # A signal may have come while the outer run was waiting.
+        claim = outer.joined_with(claim)
     try:
         queue[thread] = claim
         _wait(thread, claim)
+        # Runs that arrived later may have begun, when the outer claim did not stand in their way.
+        while outer is not None and claim != outer and _meets_a_run(thread, claim):
+            time.sleep(_PATIENCE / 100)
         yield
     finally:
-        del queue[thread]
+        if outer is None:
+            del queue[thread]
+        else:
+            queue[thread] = outer
         wake()
+
+
+def _meets_a_run(thread: int, claim: Claim) -> bool:
+    return any(
+        other != thread and other not in sleepers and (each.disturbs(claim) or claim.disturbs(each))
+        for other, each in queue.copy().items()
+    )
 
 
 def _must_wait(thread: int, claim: Claim) -> bool:
@@ -82,15 +187,15 @@ def _must_wait(thread: int, claim: Claim) -> bool:
 
 
 def _wait(thread: int, claim: Claim, deadline: float = math.inf) -> None:
-    if not _must_wait(thread, claim):
-        return
-    bell = threading.Lock()
-    try:
-        sleepers[thread] = bell
-        while _must_wait(thread, claim) and time.monotonic() < deadline:
-            bell.acquire(timeout=_PATIENCE)
-    finally:
-        sleepers.pop(thread, None)  # A signal handler's wait inside this one may have removed it.
+    # It looks again after leaving the sleepers, since an earlier claim may have grown while it was one.
+    while _must_wait(thread, claim) and time.monotonic() < deadline:
+        bell = threading.Lock()
+        try:
+            sleepers[thread] = bell
+            while _must_wait(thread, claim) and time.monotonic() < deadline:
+                bell.acquire(timeout=_PATIENCE)
+        finally:
+            sleepers.pop(thread, None)  # A signal handler's wait inside this one may have removed it.
 
 
 def wake() -> None:
@@ -119,6 +224,8 @@ def _after_fork_in_child() -> None:
     for table in (queue, sleepers):
         for thread in table.keys() - {get_ident()}:
             del table[thread]
+    _reservations[:] = [each for each in _reservations if each.thread == get_ident()]
+    queue.update((-id(each), _NOTHING) for each in _reservations)
     _after_fork()
 
 

@@ -1,5 +1,7 @@
 """`Print` and `py_func`."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -87,3 +89,61 @@ def test_a_function_that_misbehaves_is_named(executor, x, function, error, messa
     out = static.py_func(function, x, result([2], "int64"))
     with pytest.raises(error, match=message):
         executor.run(feed={"x": [1, 2]}, fetch_list=[out])
+
+
+def scaled_by_next(x, factors):
+    """`x` times what a `py_func` returns, which is the next of the factors at each call."""
+    factor = static.default_main_program().current_block().create_var(shape=[], dtype="float64")
+    return x * static.py_func(lambda: next(factors), None, factor)
+
+
+def repeated(count, step, x):
+    return static.nn.while_loop(lambda i, _: i < count, lambda i, y: (i + 1, step(y, i)), [0, x])[1]
+
+
+def test_the_gradient_of_a_branch_calls_no_function_again(executor):
+    x, factors = static.data("x", [], "float64"), itertools.count(2)
+    x.stop_gradient = False
+    y = static.nn.cond(x > 0, lambda: scaled_by_next(x, factors), lambda: x)
+    (slope,) = static.gradients(y, x)
+    for factor in (2, 3, 4):
+        assert executor.run(feed={"x": 5.0}, fetch_list=[y, slope]) == [5 * factor, factor]
+
+
+def test_gradients_of_any_order_see_each_iterations_own_call(executor):
+    x, factors = static.data("x", [], "float64"), itertools.count(2)
+    x.stop_gradient = False
+
+    def inner(y, number):
+        return static.nn.cond(number != 1, lambda: scaled_by_next(y * x, factors) + 1, lambda: y)
+
+    y = repeated(3, lambda y, number: repeated(number + 1, inner, y), x)
+    (slope,) = static.gradients(y, x)
+    (curvature,) = static.gradients(slope, x)
+    for first in (2, 6):
+        polynomial = variable = np.polynomial.Polynomial([0, 1])
+        for factor in range(first, first + 4):
+            polynomial = polynomial * variable * factor + 1
+        values = executor.run(feed={"x": 0.5}, fetch_list=[y, slope, curvature])
+        np.testing.assert_allclose(values, [polynomial.deriv(order)(0.5) for order in range(3)], rtol=1e-12)
+
+
+def test_a_function_and_its_backward_function_are_called_once_an_iteration(executor):
+    x, calls = static.data("x", [None, 1], "float64", lod_level=1), []
+    x.stop_gradient = False
+
+    def step(y, _):
+        out = static.default_main_program().current_block().create_var(shape=[], dtype="float64")
+        static.py_func(lambda: calls.append("only an effect"), None, None)
+        static.py_func(
+            lambda y: calls.append("forward") or y * 3,
+            y * x.sum(),
+            out,
+            lambda y, out, grad: calls.append("backward") or grad * 3,
+        )
+        return out
+
+    (slope,) = static.gradients(repeated(2, step, oarlock.ones([], "float64")), x)
+    feed = {"x": oarlock.create_lod_tensor(np.float64([[1], [1]]), [[2]])}
+    assert executor.run(feed=feed, fetch_list=[oarlock.to_dense(slope)])[0].tolist() == [[36], [36]]
+    assert calls == ["only an effect", "forward"] * 2 + ["backward"] * 2

@@ -13,7 +13,6 @@ from oarlock import ops, static
 from oarlock.executor import plan_cache
 from oarlock.graph import pickling
 from oarlock.graph.sizes import unknown_size
-from oarlock.importing.model import Model
 from oarlock.kernels import disk_cache, registry
 from oarlock.onnx import graphs
 from onnx_models import FUNCTIONS, NESTED, SIZES, model_of
@@ -244,20 +243,7 @@ def test_a_stored_model_keeps_clear_of_the_scopes_names_and_follows_its_options(
             np.testing.assert_allclose(y, expected(x), atol=1e-2)
             assert program.global_block().var("x").shape[0] == (2 if "shapes" in options else -1)
         np.testing.assert_array_equal(np.array(scope.find_var("a").get_tensor()), X)
-    assert len(imported) == 3
-
-
-def test_a_load_that_another_overtakes_is_not_stored(tmp_path, cache, monkeypatch):
-    onnx.save(wide(0)[0], path := tmp_path / "model.onnx")
-    real = graphs.import_model
-
-    def overtaken(file, model, *options):
-        real(file, Model(file.title, static.global_scope()), *options)
-        return real(file, model, *options)
-
-    monkeypatch.setattr(graphs, "import_model", overtaken)
-    assert "a@1" in oarlock.onnx.load(path)[0].global_block().vars
-    assert not list(cache.glob("*.model"))
+    assert len(imported) == 2
 
 
 def test_integer_weights_stay_in_the_file_too(tmp_path, cache, imported):

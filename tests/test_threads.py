@@ -6,6 +6,7 @@ import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -137,16 +138,132 @@ def test_readers_that_keep_arriving_do_not_starve_a_writer():
     assert order == [writing, reading]
 
 
-def test_a_py_func_may_wait_for_a_run_in_another_thread(executor):
+def waiting_for(answers, is_waiting, x):
+    """A `py_func` that says that it has been called, and then gives the next of the answers."""
+    answer = static.default_main_program().global_block().create_var(shape=x.shape)
+    return static.py_func(lambda _: is_waiting.set() or answers.get(timeout=PATIENCE), x, answer)
+
+
+def test_a_py_func_may_wait_for_a_run_that_reads_what_its_program_writes(executor):
     count, program, scope = counter(), static.default_main_program(), static.global_scope()
-    other, answers, is_waiting = program.clone(), queue.Queue(), threading.Event()
-    answer = program.global_block().create_var(shape=[2])
-    static.py_func(lambda _: is_waiting.set() or answers.get(timeout=PATIENCE), count, answer)
+    answers, is_waiting = queue.Queue(), threading.Event()
+    answer = waiting_for(answers, is_waiting, count)
+    with static.program_guard(reader := static.Program()):
+        seen = count + 7
     start(executor)
     waiting = in_thread(lambda: executor.run(program, {}, [answer], scope=scope))
     assert is_waiting.wait(PATIENCE)
-    answers.put(in_thread(lambda: executor.run(other, {}, [count], scope=scope)).result(PATIENCE)[0])
-    assert_array_equal(waiting.result(PATIENCE), [[1, 1]])
+    # Not even a writer that has to wait holds the reader up.
+    writer = in_thread(count.set_value, np.float32([5, 5]), scope)
+    wait_until(lambda: len(turns._reservations) == 2)
+    answers.put(in_thread(lambda: executor.run(reader, {}, [seen], scope=scope)).result(PATIENCE)[0])
+    assert_array_equal(waiting.result(PATIENCE), [[7, 7]])
+    writer.result(PATIENCE)
+    assert_array_equal(count.get_value(), [5, 5])
+
+
+def test_a_py_func_may_wait_for_steps_that_write_what_its_program_reads(executor):
+    count, training, scope = counter(), static.default_main_program(), static.global_scope()
+    answers, is_waiting = queue.Queue(), threading.Event()
+    with static.program_guard(program := static.Program()):
+        later = waiting_for(answers, is_waiting, count * 1) + count
+    start(executor)
+    for _ in range(4):
+        executor.run(training)
+    waiting = in_thread(lambda: executor.run(program, {}, [later], scope=scope))
+    assert is_waiting.wait(PATIENCE)
+    for _ in range(4):
+        executor.run(training)
+    answers.put(np.zeros(2, "float32"))
+    assert_array_equal(waiting.result(PATIENCE), [[4, 4]])
+    assert_array_equal(count.get_value(), [8, 8])
+
+
+def test_a_py_func_that_waits_for_a_write_to_its_own_state_gets_an_error(executor, monkeypatch):
+    monkeypatch.setattr(turns, "_MOST_SECONDS_FOR_A_RESERVATION", 0.01)
+    count, scope = counter(), static.global_scope()
+    other = static.default_main_program().clone()
+    static.py_func(
+        lambda _: in_thread(lambda: executor.run(other, scope=scope)).result(PATIENCE), count, None
+    )
+    start(executor)
+    with pytest.raises(TimeoutError, match="a py_func in another thread has not returned"):
+        executor.run()
+    assert_array_equal(count.get_value(), [0, 0])
+
+
+def test_threads_that_update_state_through_a_py_func_lose_nothing(executor):
+    count, scope = static.create_global_var([1], 0, "float32", persistable=True), static.global_scope()
+    with static.program_guard(plain := static.Program()):
+        oarlock.assign(count + 1, count)
+    program, draws = static.default_main_program(), []
+    raised = program.global_block().create_var(shape=[1])
+    static.py_func(
+        lambda old, drawn: draws.append(drawn.tobytes()) or old + 1, [count, oarlock.rand([4])], raised
+    )
+    oarlock.assign(raised, count)
+    start(executor)
+    together(5, lambda number: [executor.run(program if number else plain, scope=scope) for _ in range(200)])
+    assert_array_equal(count.get_value(), [1000])
+    assert len(set(draws)) == 800 and not turns.queue
+
+
+@pytest.mark.parametrize("way", ["numpy", "feed", "set", "export"])
+def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
+    """The turn stands for a step that has raised half of the elements so far."""
+    count, scope, executor = counter(), static.global_scope(), static.Executor("cpu")
+    with static.program_guard(reader := static.Program()):
+        x = static.data("x", [2])
+        copied, total = x * 1, x + count
+    start(executor)
+    held = count.get_value()
+
+    def read():
+        if way == "feed":
+            return executor.run(reader, {"x": held}, [copied], scope=scope)[0]
+        if way == "set":
+            (other := oarlock.LoDTensor()).set(held)
+            return np.array(other)
+        if way == "export":
+            with static.scope_guard(scope):
+                oarlock.onnx.export(tmp_path / "m.onnx", [x], [total], program=reader)
+            return onnx.numpy_helper.to_array(onnx.load(tmp_path / "m.onnx").graph.initializer[0])
+        return np.array(held)
+
+    with turns.turn(claim_on(scope, (), [count.name])):
+        held.array[0] += 1
+        reading = in_thread(read)
+        wait_until(lambda: reading.done() or turns.sleepers)
+        held.array[1] += 1
+    assert_array_equal(reading.result(PATIENCE), [1, 1])
+
+
+def test_setting_a_tensor_waits_for_the_step_that_updates_it():
+    count, scope = counter(), static.global_scope()
+    start(static.Executor("cpu"))
+    with turns.turn(claim_on(scope, (), [count.name])):
+        setting = in_thread(count.get_value().set, np.float32([5, 5]))
+        wait_until(lambda: setting.done() or turns.sleepers)
+        assert not setting.done()
+    setting.result(PATIENCE)
+
+
+def test_a_turn_inside_another_waits_for_a_later_run_that_has_begun():
+    """As when a signal handler saves state that the interrupted run does not use."""
+    own, other = (turns.Claim(frozenset(name), frozenset(name)) for name in "ab")
+    has_begun, order = threading.Event(), []
+
+    def step(_):
+        has_begun.set()
+        wait_until(lambda: any(claim.used == {"a", "b"} for claim in turns.queue.copy().values()))
+        order.append("step")
+
+    with turns.turn(own):
+        stepping = in_thread(turns.in_turn, other, step, None)
+        assert has_begun.wait(PATIENCE)
+        turns.in_turn(other, order.append, "save")
+    stepping.result(PATIENCE)
+    assert order == ["step", "save"]
 
 
 def test_a_step_between_two_first_preparations_leaves_nothing_stale(monkeypatch):

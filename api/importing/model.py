@@ -1,25 +1,23 @@
 """A model on its way into a program."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from types import MappingProxyType
 
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import Scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.collector import collector_paused
 from oarlock.graph.dtypes import FLOATS, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.random import next_key
-from oarlock.graph.places import HOST
-from oarlock.graph.program import Block, Program
+from oarlock.graph.ops.random import RANDOM_STATE, next_key
+from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
+from oarlock.importing.loading import ReadModel
 from oarlock.importing.problems import MOST_RANK, ModelError, UnsupportedModelError
 
 _current: ContextVar["Model"] = ContextVar("model being imported")
@@ -34,24 +32,26 @@ def constant(array: Array) -> Variable:
     return builder.full(array.shape, array.item(), array.dtype) if array.size == 1 else builder.literal(array)
 
 
-def free_name(name: str, block: Block, scope: Scope) -> str:
-    """For a loaded weight. A name that is taken gets a suffix, lest two models share weights."""
-    names = (f"{name}@{count}" if count else name for count in itertools.count())
-    return next(each for each in names if block.find(each) is None and not scope.find_var(each))
-
-
 class Model:
-    """Nothing reaches the scope before `finish`, so a refused model leaves it as it was."""
+    """It touches no scope, so a refused model leaves every scope as it was."""
 
-    def __init__(self, title: str, scope: Scope) -> None:
-        self.title, self._scope = title, scope
-        self.program = Program()
+    def __init__(self, title: str, weight_names: Container[str] | None = None) -> None:
+        """With `weight_names`, the file's other weights become constants."""
+        self.title, self.program, self._weight_names = title, Program(), weight_names
         self.weights: dict[Variable, Array] = {}
         # Results of `values.known`, with None for what is not.
         self.evaluated: dict[Variable, Array | None] = {}
-        # The weights whose values went into the program.
-        self.consulted: set[Variable] = set()
+        # The variables whose values went into the program, with all that they are computed from.
+        self.built_in: set[Variable] = set()
+        # Constants that stand for inputs with a default, and whose values the import may not count on.
+        self.replaceable: set[Variable] = set()
         self.missing: Counter[str] = Counter()
+        # What each name in the file stands for.
+        self._named: dict[str, Variable] = {}
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keeps generated names from being any of the file's. Call it before building anything."""
+        self.program.file_names.update((name, name) for name in names if name)
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -78,34 +78,51 @@ class Model:
             raise UnsupportedModelError(self.title, self.missing)
 
     def feed(self, name: str, shape: Sequence[int | None], dtype: DType) -> Variable:
-        if len(shape) > MOST_RANK or not name or self.program.global_block().has_var(name):
+        if len(shape) > MOST_RANK or not name or not self._is_free(name):
             raise ModelError(f"input {name!r} needs a name of its own, and at most {MOST_RANK} axes")
-        return builder.declare_data(name, shape, dtype)
+        return self._named.setdefault(name, builder.declare_data(name, shape, dtype))
 
     def parameter(self, name: str, array: Array, trainable: bool = True) -> Variable:
         """Takes over the array."""
-        block, free = self.program.global_block(), free_name(name, builder.current_block(), self._scope)
-        parameter = Parameter(block, free, TensorMeta(array.shape, array.dtype))
+        return self._named.setdefault(name, self._weight(name, array, trainable, self._is_free(name)))
+
+    def _weight(self, name: str, array: Array, trainable: bool, is_free: bool) -> Variable:
+        block, meta = self.program.global_block(), TensorMeta(array.shape, array.dtype)
+        parameter = Parameter(block, name if is_free else block.free_name(name), meta)
         parameter.trainable = trainable and array.dtype in FLOATS
         block.add_variable(parameter)
         self.weights[parameter] = array
         return parameter
+
+    def _is_free(self, name: str) -> bool:
+        return name != RANDOM_STATE and not self.program.global_block().has_var(name)
 
     def random_key(self, seed: float | None) -> Variable:
         """The key of a new draw. With a seed, each load gives the same sequence of draws."""
         if seed is None:
             return next_key()
         bits = np.array(seed, "int64" if isinstance(seed, int) else "float64").view("int64")
-        state = self.parameter("@seeded_random_state", bits)
+        name = "@seeded_random_state"
+        state = self._weight(name, bits, False, self._is_free(name) and name not in self.program.file_names)
         return builder.append_op("next_key", [state], {}, outputs=[None, state]).outputs[0]
 
     def name(self, variable: Variable, name: str) -> None:
-        """Gives a result its name in the file, if that is free, so that it can be fetched by that."""
-        if variable.block is builder.current_block() and variable.block.find(name) is None:
+        """Makes `name` mean the variable. One that has a name from the file already keeps that as its own."""
+        if name in self._named and self._named[name].is_data:
+            return  # A .pdmodel may overwrite an input, whose name must still serve to feed it.
+        has_own = self._named.get(variable.name) is variable or variable.persistable
+        self._named[name] = variable
+        if not has_own and self._is_free(name):
             variable.block.rename(variable, name)
 
-    def finish(self, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> list[Any]:
-        """Drops what no fetch needs, sets the weights, and returns what `load_inference_model` does."""
+    def output(self, variable: Variable, name: str) -> Variable:
+        """The variable under that name, although it may be an input, a weight or another output too."""
+        if variable.name != name and self._is_free(name):
+            self.name(variable := variable.clone(), name)
+        return variable
+
+    def finish(self, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> ReadModel:
+        """Drops what no fetch needs."""
         self.refuse_if_incomplete()
         block, needed, kept = self.program.global_block(), {*feeds, *fetches}, []
         for operator in reversed(block.ops):
@@ -114,7 +131,36 @@ class Model:
                 needed.update(operator.input_variables, operator.outputs)
         block.vars = {name: variable for name, variable in block.vars.items() if variable in needed}
         block.set_ops(kept[::-1])
-        for parameter, array in self.weights.items():
-            if parameter in needed:
-                self._scope.root.var(parameter.name).tensor.hold(array, HOST)
-        return [self.program, [each.name for each in feeds], list(fetches)]
+        # A setting that the program cannot follow must not change in its other uses either.
+        for weight in filter(needed.__contains__, self.weights):
+            if weight in self.built_in or not (
+                self._weight_names is None or weight.name in self._weight_names
+            ):
+                self._make_constant(weight)
+        named, program = self._named.items(), self.program
+        program.file_names = {name: each.name for name, each in named if each.name in block.vars}
+        # Feeding a variable's second name would also change what the readers of its first one see.
+        program.built_in_names = frozenset(
+            name
+            for name, each in named
+            if each in self.built_in or (each.name != name and name != RANDOM_STATE)
+        )
+        weights = {
+            each.name: array for each, array in self.weights.items() if block.vars.get(each.name) is each
+        }
+        return ReadModel(
+            program, [each.name for each in feeds], [block.vars[each.name] for each in fetches], weights
+        )
+
+    def _make_constant(self, weight: Variable) -> None:
+        """A constant takes the weight's name, and its place in every op."""
+        block = weight.block
+        ops, value = block.ops, builder.literal(self.weights[weight])
+        for op in ops:
+            inputs = op.inputs.items()
+            op.inputs = MappingProxyType(
+                {slot: tuple(value if each is weight else each for each in given) for slot, given in inputs}
+            )
+        block.set_ops([*block.ops[len(ops) :], *ops])
+        del block.vars[weight.name]
+        block.rename(value, weight.name)

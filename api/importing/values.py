@@ -1,6 +1,7 @@
 """Values that an importer can know while it builds: other formats pass axes and modes as tensors."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -21,34 +22,48 @@ _REARRANGING = ("reshape", "slice", "transpose")
 
 
 def known(variable: Variable) -> Array | None:
-    """The elements, if they follow from constants and known sizes. Weights can change, so do not count."""
+    """The elements, if they follow from constants and known sizes. What can be set or fed does not count."""
     model = current_model()
     if variable not in model.evaluated:
         leaves, operators, unknown = _dependencies(variable, with_weights=False)
         model.evaluated[variable] = None if unknown else _evaluate(variable, leaves, operators)
+        if not unknown:
+            _rely_on(leaves, operators)
     return model.evaluated[variable]
 
 
 def known_number(variable: Variable) -> int | float | None:
-    """The one element of a setting such as an exponent. A file may keep that among its weights."""
-    if variable.meta.size != 1:
-        return None
-    # Such a weight is never lifted out of its file, so it need not count as consulted.
-    array = current_model().weights.get(variable) if variable.persistable else known(variable)
-    if array is None:
+    """The one element of a setting such as an exponent, if it is `known`."""
+    if variable.meta.size != 1 or (array := known(variable)) is None:
         return None
     return int(array.item()) if array.dtype.kind in "iub" else float(array.item())
 
 
 def required(variable: Variable, what: str) -> Array:
-    """The elements, which the importer cannot do without. `what` names them, as in "axes"."""
+    """The elements, which the importer cannot do without. `what` names them, as in "axes".
+
+    A weight that they are computed from becomes a constant of the model.
+    """
     if (array := known(variable)) is not None:
         return array
     leaves, operators, unknown = _dependencies(variable, with_weights=True)
     if unknown:
         raise NeedsValueError(what, _feeds_behind(unknown))
-    current_model().consulted.update(each for each in leaves if each.persistable)
+    _rely_on(leaves, operators)
     return _evaluate(variable, leaves, operators)
+
+
+def _rely_on(leaves: Iterable[Variable], operators: Iterable[Operator]) -> None:
+    """Records that these values go into the program, so that none of them is fed or set later."""
+    built_in, pending = current_model().built_in, list(leaves)
+    built_in.update(each for operator in operators for each in operator.outputs)
+    while pending:
+        if (leaf := pending.pop()) not in built_in:
+            built_in.add(leaf)
+            # A leaf's elements may be known from the size arithmetic that has made it.
+            pending += (
+                [each for each in leaf.op.input_variables if each.meta.has_known_elements] if leaf.op else []
+            )
 
 
 def integers(variable: Variable, what: str) -> tuple[int, ...]:
@@ -114,7 +129,7 @@ def _dependencies(
             continue
         seen.add(item)
         elements += math.prod(item.shape) if _is_small(item) else 0
-        if elements > _MOST_ELEMENTS_IN_ALL:
+        if elements > _MOST_ELEMENTS_IN_ALL or (item in model.replaceable and not with_weights):
             unknown.append(item)
             continue
         array = model.weights.get(item) if with_weights and item.persistable else _at_hand(item)

@@ -74,11 +74,11 @@ class Predictor:
         scope = Scope()
         # Weights are moved to the device under this lock.
         scope.lock = self._scope.lock
-        for name, variable in self._scope.variables.items():
+        for name in self._scope.local_var_names():
             if name not in written:
-                scope.variables[name] = variable
+                scope.put(name, self._scope.var(name))
             elif name != RANDOM_STATE:
-                scope.var(name).tensor.set(variable.tensor)
+                scope.tensor_for(name).set(self._scope.tensor_for(name))
         return Predictor(self._program, list(self._inputs), self._fetches, scope, self._executor)
 
     def clear_intermediate_tensor(self) -> None:

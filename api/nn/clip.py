@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from oarlock.arguments import as_number
 from oarlock.graph import builder
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.variable import Variable
@@ -98,7 +98,7 @@ class ClipGradByNorm(GradientClip):
 
     def _clipped(self, gradient: Variable, measure: Variable) -> Variable:
         if gradient.dtype in HALVES:  # The factor may be too small for 16 bits.
-            return (gradient.astype(FLOAT32) * measure.astype(FLOAT32)).astype(gradient.dtype)
+            return cast_to(gradient.astype(FLOAT32) * measure.astype(FLOAT32), gradient.dtype)
         return gradient * measure.astype(gradient.dtype)
 
 

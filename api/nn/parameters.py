@@ -8,6 +8,7 @@ from oarlock.arguments import Shape, as_integers, as_number
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.initialization import Initialization
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn.initializer import Constant, Initializer, XavierUniform, global_initializer
@@ -62,18 +63,29 @@ def _fixed_shape(shape: Shape) -> tuple[int, ...]:
 def _declare(variable: Variable, initializer: Initializer) -> Variable:
     """Adds state to the main and startup programs, or to whichever does not have it yet."""
     name, startup = variable.name, builder.default_startup_program()
+    # A loaded weight that is asked for by its name is shared, and keeps the value that it has.
+    loaded = variable if variable.is_loaded_weight else variable.block.named(name)
+    if loaded is not None and loaded.is_loaded_weight:
+        _require_alike(variable, loaded := builder.resolve(loaded, variable.block))
+        return loaded
+    startup.global_block().make_room(name)
     for block in (variable.block, startup.global_block()):
-        known = block.find(name)
-        if known is not None and (type(known), known.meta) != (type(variable), variable.meta):
-            raise ValueError(f"cannot create {variable!r}, since {known!r} exists; choose another name")
+        if (known := block.find(name)) is not None:
+            _require_alike(variable, known)
     if not startup.global_block().has_var(name):
         if not isinstance(initializer, Initializer):
             raise TypeError(f"an initializer must be an instance from nn.initializer, not {initializer!r}")
         with builder.program_guard(startup):
             assign(initializer.values(tuple(variable.shape), variable.dtype), variable)
+        startup.initializations[name] = Initialization()
     if not variable.block.has_var(name):
         variable.block.add_variable(variable)
-    return variable.block.var(name)
+    return variable.block.vars[name]
+
+
+def _require_alike(variable: Variable, known: Variable) -> None:
+    if (type(known), known.meta) != (type(variable), variable.meta):
+        raise ValueError(f"cannot create {variable!r}, since {known!r} exists; choose another name")
 
 
 def new_parameter(

@@ -9,8 +9,10 @@ from oarlock.arguments import Array, Tensor, as_variable
 from oarlock.executor.scope import global_scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
+from oarlock.graph.places import HOST
 from oarlock.graph.program import Operator
 from oarlock.graph.variable import Parameter, Variable
+from oarlock.kernels.cpu.memory import on_cache_line
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
 from oarlock.state_turns import at_rest, writing
@@ -63,26 +65,23 @@ def copy_state(variable: Variable) -> Variable:
     twin: Variable
     if isinstance(variable, Parameter):
         twin = new_parameter(name, variable.shape, variable.dtype, name, default_initializer=Constant())
-        own = ("block", "_name", "op", "identity")
+        own = ("block", "_name", "_model", "op", "identity")
         vars(twin).update({key: value for key, value in vars(variable).items() if key not in own})
         twin.optimize_attr = dict(variable.optimize_attr)
     else:
         twin = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
     with builder.program_guard(builder.default_startup_program()):
         assign(variable, twin).is_buffer = not isinstance(twin, Parameter)
-    if _held(variable) is not None:
-        load([(name, twin, variable)])
+    scope = global_scope()
+    if (original := scope.held(variable.name)) is not None:
+        # It does not count as set by the user, so the startup program still makes the two equal.
+        scope.tensor_for(twin.name).hold(on_cache_line(original.numpy()), HOST)
     return twin
-
-
-def _held(variable: Variable) -> Any:
-    found = global_scope().find_var(variable.name)
-    return None if found is None or found.tensor.array is None else found.tensor
 
 
 def _checked(key: str, variable: Variable, value: Any) -> Array:
     if isinstance(value, Variable):
-        name, value = value.name, _held(value)
+        name, value = value.name, global_scope().held(value.name)
         if value is None:
             raise RuntimeError(
                 f"{key!r} is to be copied from {name!r}, which has no value in the global scope; "
@@ -101,7 +100,7 @@ def load(entries: Iterable[tuple[str, Variable, Any]]) -> None:
     """Writes each (key, variable, value) to the global scope, or none if any value does not fit."""
     entries, scope = list(entries), global_scope()
     with at_rest(value for _, _, value in entries if isinstance(value, Variable)):
-        arrays = {variable.name: _checked(key, variable, value) for key, variable, value in entries}
-    with writing(arrays):
-        for name, array in arrays.items():
-            (scope.find_var(name) or scope.root.var(name)).tensor.set(array)
+        arrays = [(variable.name, _checked(key, variable, value)) for key, variable, value in entries]
+    with writing(name for name, _ in arrays):
+        for name, array in arrays:
+            scope.tensor_for(name).set(array)

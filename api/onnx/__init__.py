@@ -1,9 +1,10 @@
 """Reading and writing ONNX models. The `onnx` package is imported on first use."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oarlock.arguments import Array
 from oarlock.executor.executor import Executor
@@ -11,8 +12,13 @@ from oarlock.executor.scope import global_scope
 from oarlock.graph.collector import collector_paused
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
+from oarlock.importing.loading import ReadModel
 from oarlock.onnx.cache import cached_import
 from oarlock.onnx.outline import read_outline
+
+if TYPE_CHECKING:
+    from oarlock.onnx.defaults import Reimporter
+    from oarlock.onnx.reading import ModelFile
 
 __all__ = ["export", "load"]
 
@@ -30,19 +36,34 @@ def load(
     `shapes` replaces the shapes that the model declares for inputs. `constants` fixes the values of inputs,
     which are then no longer fed.
     """
-    file, scope = Path(path), global_scope()
+    file, shapes, constants = Path(path), dict(shapes or {}), dict(constants or {})
     outline = read_outline(file)
 
-    def imported() -> tuple[list[Any], list[Array]]:
-        from oarlock.importing.model import Model
-        from oarlock.onnx.graphs import import_model
+    def parsed() -> "ModelFile":
         from oarlock.onnx.reading import read_model
 
-        parsed = read_model(file, outline)
-        loaded = import_model(parsed, model := Model(parsed.title, scope), shapes or {}, constants or {})
-        return loaded, [model.weights[each] for each in model.consulted]
+        return read_model(file, outline)
 
-    return imported()[0] if constants else cached_import(file, outline, scope, shapes or {}, imported)
+    def imported() -> tuple[ReadModel, list[Array]]:
+        from oarlock.importing.model import Model
+        from oarlock.onnx.graphs import import_model
+
+        read = import_model(parsed(), model := Model(file.name), shapes, constants)
+        return read, [array for weight, array in model.weights.items() if weight in model.built_in]
+
+    @functools.cache
+    def reimporter() -> "Reimporter":
+        from oarlock.onnx.defaults import Reimporter
+
+        return Reimporter(parsed(), shapes, constants, weight_names)
+
+    read = imported()[0] if constants else cached_import(file, outline, shapes, imported)
+    variables = {name: read.program.global_block().vars[name] for name in read.weights}
+    loaded = read.into(global_scope())
+    weight_names = {name: variable.name for name, variable in variables.items()}
+    if (defaults := read.program.defaults) is not None:
+        read.program.defaults = defaults._replace(import_with=lambda values: reimporter()(values))
+    return loaded
 
 
 def export(

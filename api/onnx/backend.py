@@ -44,7 +44,7 @@ class BackendRep(base.BackendRep):
         key = tuple((name, array.shape, array.tobytes()) for name, array in sorted(constants.items()))
         if (found := self._imported.get(key)) is None:
             scope = Scope()
-            loaded = import_model(self._file, Model(self._file.title, scope), {}, constants)
+            loaded = import_model(self._file, Model(self._file.title), {}, constants).into(scope)
             found = remember(self._imported, key, (scope, loaded), _MOST_PROGRAMS)
         return found
 

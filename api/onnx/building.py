@@ -1,12 +1,12 @@
 """Building the ops for the nodes of an ONNX graph, its subgraphs and its functions."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from oarlock.arguments import Array
-from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import Model, constant
@@ -95,15 +95,17 @@ class GraphBuilder:
         if graph.sparse_initializer:
             self._model.missing["sparse initializers"] += 1
             names.refuse(each.values.name for each in graph.sparse_initializer)
-        # Of two with one name the last counts.
-        for name, position in {each.name: number for number, each in enumerate(graph.initializer)}.items():
-            if name not in names.own:
+        for name, count in Counter(each.name for each in graph.initializer).items():
+            if count > 1:
+                raise ModelError(f"it has {count} initializers named {name!r}")
+        for position, tensor in enumerate(graph.initializer):
+            if (name := tensor.name) not in names.own:
                 with self.attempting(f"initializer {name!r}", names, [name]):
-                    array = array_of(graph.initializer[position], context.path, lifted.get(position))
+                    array = array_of(tensor, context.path, lifted.get(position))
                     is_weight = array.dtype in FLOATS and array.ndim and not context.depth
-                    names.define(
-                        [name], [self._model.parameter(name, array) if is_weight else constant(array)]
-                    )
+                    variable = self._model.parameter(name, array) if is_weight else constant(array)
+                    names.define([name], [variable])
+                    self._name([name], [variable], context)
 
     def add_nodes(self, nodes: Sequence[onnx.NodeProto], names: Names, context: Context) -> None:
         # The survey has not seen the standard's definitions, nor that a loop's body may be traced again.
@@ -119,12 +121,10 @@ class GraphBuilder:
                 nullcontext() if context.depth else self._model.at_node(number, scope),
                 self.attempting(describe(node), names, node.output, f"{op_name(node)}{within} with {{}}"),
             ):
-                earlier = len(builder.current_block().vars)
                 results = self._results(node, names, context)
                 _check_results(node, results)
                 names.define(node.output, results)
-                if not context.depth:
-                    self._name_results(node, results, earlier)
+                self._name(node.output, results, context)
 
     def add_subgraph(
         self, graph: onnx.GraphProto, inputs: Sequence[Variable], outer: Names, context: Context
@@ -185,14 +185,11 @@ class GraphBuilder:
         pairs = zip(function.output, node.output, strict=False)
         return [names[inner] if outer else None for inner, outer in pairs]
 
-    def _name_results(self, node: onnx.NodeProto, results: Sequence[Variable | None], earlier: int) -> None:
-        """Only those that the node made, after the `earlier` variables: a result may be one of its inputs."""
-        variables = builder.current_block().vars
-        made = set(itertools.islice(reversed(variables.values()), len(variables) - earlier))
-        for name, result in zip(node.output, results, strict=False):
-            if name and result is not None and result in made and not result.persistable:
-                made.remove(result)
-                self._model.name(result, name)
+    def _name(self, names: Iterable[str], variables: Iterable[Variable | None], context: Context) -> None:
+        """Only the main graph's names can be fetched and fed."""
+        for name, variable in zip(names, variables, strict=False):
+            if name and variable is not None and not context.depth:
+                self._model.name(variable, name)
 
 
 def _plain_value(attribute: onnx.AttributeProto, context: Context) -> Any:

@@ -9,16 +9,15 @@ import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import Scope
 from oarlock.framework import get_default_dtype
 from oarlock.graph import builder, pickling
 from oarlock.graph.dtypes import DType
-from oarlock.graph.places import HOST
+from oarlock.importing.loading import ReadModel
 from oarlock.kernels import disk_cache
 from oarlock.onnx.outline import Outline
 
@@ -52,17 +51,15 @@ class _Lifted(NamedTuple):
 def cached_import(
     file: Path,
     outline: Outline,
-    scope: Scope,
     shapes: Mapping[str, Sequence[int | None]],
-    make: Callable[[], tuple[list[Any], list[Array]]],
-) -> list[Any]:
-    """What `make` loads and puts in the scope. It also returns the weights that the program depends on."""
-    content, taken = outline.content, _names_in(scope)
+    make: Callable[[], tuple[ReadModel, list[Array]]],
+) -> ReadModel:
+    """The model that `make` imports. It also returns the weights whose values are built into the program."""
+    content = outline.content
     if len(content) > _MOST_OUTLINE_BYTES or (package := importlib.util.find_spec("onnx")) is None:
         return make()[0]
-    # Weights avoid the names that are taken, and some ops are built as the package defines them.
+    # Some ops are built as the package defines them.
     circumstances = (
-        sorted(taken),
         int(os.stat(package.origin or "").st_mtime),
         get_default_dtype(),
         builder.stops_gradient(),
@@ -73,36 +70,27 @@ def cached_import(
         return make()[0]
     if (stored := disk_cache.read(entry)) is not None:
         located, rest = pickling.from_bytes(stored)
-        loaded, weights = pickling.from_bytes(rest, [each.read(outline) for each in located])
-        for name, array in weights.items():
-            scope.root.var(name).tensor.hold(array, HOST)
-        return list(loaded)
-    loaded, consulted = make()
-    program = loaded[0]
-    weights = {each.name: scope.root.var(each.name).tensor.array for each in program.all_parameters()}
+        found: ReadModel = pickling.from_bytes(rest, [each.read(outline) for each in located])
+        return found
+    model, built_in = make()
     if (
-        len(program.global_block().ops) >= disk_cache.FEWEST_OPS
+        len(model.program.global_block().ops) >= disk_cache.FEWEST_OPS
         # External data, which may change while this file does not, is named under the key "location".
         and b"\x08location" not in content
-        and _positions(outline).keys().isdisjoint(each.ctypes.data for each in consulted)
-        # Otherwise another thread has taken names meanwhile.
-        and _names_in(scope) == taken | weights.keys()
+        and _positions(outline).keys().isdisjoint(each.ctypes.data for each in built_in)
     ):
-        _store(entry, loaded, weights, outline)
-    return list(loaded)
+        _store(entry, model, outline)
+    return model
 
 
-def _names_in(scope: Scope | None) -> set[str]:
-    return set() if scope is None else {*scope.local_var_names(), *_names_in(scope.parent)}
-
-
-def _store(entry: Path, loaded: list[Any], weights: Mapping[str, Any], outline: Outline) -> None:
-    operators = (operator for block in loaded[0].blocks for operator in block.ops)
-    values = (*weights.values(), *(each for operator in operators for each in operator.attributes.values()))
+def _store(entry: Path, model: ReadModel, outline: Outline) -> None:
+    operators = (operator for block in model.program.blocks for operator in block.ops)
+    attributes = (each for operator in operators for each in operator.attributes.values())
+    values = (*model.weights.values(), *attributes)
     arrays = [each for each in values if type(each) is np.ndarray and each.nbytes > _SOUGHT_BYTES]
     if (located := _located(arrays, outline)) is None:
         return
-    rest = pickling.to_bytes((loaded, weights), arrays)
+    rest = pickling.to_bytes(model, arrays)
     if stored := rest and pickling.to_bytes((located, rest)):
         disk_cache.write(disk_cache.MODELS, entry, stored)
 

@@ -1,13 +1,16 @@
 """From an ONNX model to a program: its opset, its inputs and its outputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.graph.errors import suggest
+from oarlock.graph.known_sizes import decides_shapes
+from oarlock.graph.program import Defaults, Program
 from oarlock.graph.variable import Variable
+from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import ModelError, NeedsValueError, UnsupportedModelError, blaming
 from oarlock.onnx.building import GraphBuilder, Names
@@ -15,6 +18,8 @@ from oarlock.onnx.nodes import OLDEST_OPSET, Context, Survey, opsets_of
 from oarlock.onnx.reading import ModelFile, dtype_of, onnx
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
+# Older files had to list every initializer among the inputs, so that says nothing of what will be fed.
+_FIRST_IR_WITH_DEFAULTS = 4
 
 
 class InputsNeededError(UnsupportedModelError):
@@ -31,7 +36,7 @@ class InputsNeededError(UnsupportedModelError):
         self.args = (f"{self.problem}. Fix the inputs {sorted(inputs)} with shapes= or constants=",)
 
 
-def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mapping[str, Array]) -> list[Any]:
+def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mapping[str, Array]) -> ReadModel:
     graph = file.proto.graph
     declared = [each.name for each in graph.input]
     if stranger := next((name for name in (*shapes, *constants) if name not in declared), None):
@@ -40,19 +45,54 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
     with model.building(), model.at_node(0, ""), blaming("its graph"):
         context = _surveyed(file, model)
         graphs, names = GraphBuilder(model, graph), Names()
-        # Old models list their weights among the inputs too.
-        weights = {each.name for each in graph.initializer} - shapes.keys() - constants.keys()
+        initializers = {each.name: tuple(each.dims) for each in graph.initializer}
+        model.reserve([*declared, *initializers, *(name for node in graph.node for name in node.output)])
+        # An initializer that is an input too is that input's default.
+        given = shapes.keys() | constants.keys()
+        defaults = {
+            each.name: each for each in graph.input if each.name in initializers and each.name not in given
+        }
         for value in graph.input:
-            if value.name not in weights:
+            if value.name not in defaults:
                 with graphs.attempting(f"input {value.name!r}", names, [value.name]):
                     names.define([value.name], [_input(model, value, shapes, constants)])
         feeds = [each for each in names.own.values() if each is not None and each.is_data]
         graphs.add_initializers(graph, names, context, file.weights)
+        if file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+            # Integers may still be built in: most are sizes and axes, which kernels gain by knowing.
+            values = (names.own.get(name) for name in defaults)
+            model.replaceable = {each for each in values if each is not None and each.dtype.kind not in "iu"}
         graphs.add_nodes(graph.node, names, context)
         if graphs.needed_inputs:
             raise InputsNeededError(model, graphs.needed_inputs, feeds)
         model.refuse_if_incomplete()
-        return model.finish(feeds, [_output(model, names[each.name], each.name) for each in graph.output])
+        outputs = dict.fromkeys(each.name for each in graph.output)
+        fetches = {name: model.output(names[name], name) for name in outputs}
+        read = model.finish(feeds, [fetches[each.name] for each in graph.output])
+    feedable: dict[str, tuple[int, ...] | None] = {}
+    for name, value in defaults.items():
+        if not _can_be_fed(read.program, name):
+            feedable[name] = None
+        elif declared_shape(value) != initializers[name]:
+            feedable[name] = initializers[name]
+    read.program.defaults = Defaults(feedable) if feedable else None
+    return read
+
+
+def _can_be_fed(program: Program, name: str) -> bool:
+    variable = program.global_block().named(name)
+    return variable is not None and name not in program.built_in_names and not decides_shapes(variable)
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | None, ...] | None:
+    """None for a size, or a rank, that is left open."""
+    if not (tensor := value.type.tensor_type).HasField("shape"):
+        return None
+    # Sizes that have the same name are not taken to be equal, since exporters reuse names freely.
+    return tuple(
+        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else None
+        for each in tensor.shape.dim
+    )
 
 
 def _surveyed(file: ModelFile, model: Model) -> Context:
@@ -76,21 +116,11 @@ def _input(
         raise ValueError("it has no type")
     if kind != "tensor_type":
         raise NotImplementedError(f"inputs of {kind}".replace("_", " "))
-    tensor = value.type.tensor_type
-    dtype = dtype_of(tensor.elem_type)
+    dtype = dtype_of(value.type.tensor_type.elem_type)
     if value.name in constants:
-        return constant(np.asarray(constants[value.name], dtype))
-    if value.name not in shapes and not tensor.HasField("shape"):
+        model.name(variable := constant(np.asarray(constants[value.name], dtype)), value.name)
+        return variable
+    if (shape := shapes.get(value.name, declared_shape(value))) is None:
         model.feed(value.name, [], dtype)
         raise NeedsValueError("an input whose rank is", {value.name})
-    # Sizes that have the same name are not taken to be equal, since exporters reuse names freely.
-    declared = (each.dim_value if each.HasField("dim_value") else None for each in tensor.shape.dim)
-    shape = [None if size is None or size < 0 else size for size in shapes.get(value.name, declared)]
-    return model.feed(value.name, shape, dtype)
-
-
-def _output(model: Model, variable: Variable, name: str) -> Variable:
-    """Under its own name, although it may be an input, a weight or another output too."""
-    if variable.name != name and not variable.block.has_var(name):
-        model.name(variable := variable.clone(), name)
-    return variable
+    return model.feed(value.name, [None if size is None or size < 0 else size for size in shape], dtype)

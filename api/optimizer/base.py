@@ -310,5 +310,4 @@ def program_of(loss: Variable) -> Program:
 
 
 def _held(variable: Variable | None) -> Tensor | None:
-    found = None if variable is None else global_scope().find_var(variable.name)
-    return None if found is None or found.tensor.array is None else found.tensor
+    return None if variable is None else global_scope().held(variable.name)

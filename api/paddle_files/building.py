@@ -10,6 +10,7 @@ from oarlock.executor.scope import Scope
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.variable import Variable
+from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, blaming
 from oarlock.paddle_files import ops  # noqa: F401
@@ -34,7 +35,7 @@ def import_model(path: Path, parameters: Path, scope: Scope) -> list[Any]:
     """[program, feed names, fetch variables], with the weights in the scope."""
     if path.stat().st_size > _MOST_BYTES:
         raise ModelError(f"cannot load {path.name}: a program has at most {_MOST_BYTES >> 20} MiB")
-    model, data = Model(path.name, scope), path.read_bytes()
+    model, data = Model(path.name), path.read_bytes()
     with model.building():
         with blaming("reading the file"):
             contents = (read_json if path.suffix == ".json" else read_pdmodel)(data)
@@ -47,7 +48,7 @@ def import_model(path: Path, parameters: Path, scope: Scope) -> list[Any]:
         if contents.missing:
             # The parameters may not even be readable.
             model.refuse_if_incomplete()
-        return _Builder(model, contents).build(parameters)
+        return _Builder(model, contents).build(parameters).into(scope)
 
 
 def _unsupported(node: Node) -> list[str]:
@@ -71,9 +72,13 @@ class _Builder:
         # A loop's body may be built several times, and so may each loop inside it.
         self._nodes_left = min(MOST_NODES, 64 * _count(contents.nodes)) + MOST_NODES // 100
 
-    def build(self, parameters: Path) -> list[Any]:
+    def build(self, parameters: Path) -> ReadModel:
         model, contents, values = self._model, self._contents, Values()
         arrays = read_parameters(parameters, contents.weights)
+        model.reserve(each.name for each in (*contents.feeds, *contents.weights))
+        model.reserve(name for _, name in contents.fetches)
+        if contents.is_pdmodel:
+            model.reserve(str(key) for node in contents.nodes for each in node.outputs for key in each.keys)
         with blaming("its inputs and parameters"):
             for key, name, (dtype, shape), _ in contents.feeds:
                 values[key] = model.feed(
@@ -97,22 +102,16 @@ class _Builder:
         model.missing.update(str(each) for each in unbuilt if type(each) is NotImplementedError)
         model.refuse_if_incomplete()
         with blaming("its outputs"):
-            fetches = [self._named(_read(values, key), name) for key, name in contents.fetches]
+            results = [(_read(values, key), name) for key, name in contents.fetches]
+            fetches = [model.output(result, name) if name else result for result, name in results]
             if contents.is_pdmodel:
-                self._name_the_rest(values, fetches)
+                self._name_the_rest(values, {name for _, name in results})
             return model.finish(feeds, fetches)
 
-    def _named(self, variable: Variable, name: str) -> Variable:
-        if name and not variable.block.has_var(name):
-            self._model.name(variable := variable.clone(), name)
-        return variable
-
-    def _name_the_rest(self, values: Values, fetches: Sequence[Variable]) -> None:
+    def _name_the_rest(self, values: Values, outputs: set[str]) -> None:
         """So that any can be fetched by the name that the file has for it."""
-        named = set(fetches)
         for key, each in values.items():
-            if key and isinstance(each, Variable) and each.op is not None and each not in named:
-                named.add(each)
+            if key and isinstance(each, Variable) and key not in outputs:
                 self._model.name(each, str(key))
 
     def _add(self, node: Node, values: Values) -> None:

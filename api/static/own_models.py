@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.executor.scope import global_scope
 from oarlock.graph.files.container import refusing
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.importing.model import free_name
+from oarlock.importing.loading import ReadModel
 from oarlock.static import readers, saved_state
 
 
@@ -18,10 +18,6 @@ def load_own_model(path: Path) -> list[Any]:
         arrays = saved_state.matching(variables, state.arrays, required, "it")
     # A model draws from the stream of the scope that it runs in.
     arrays.pop(RANDOM_STATE, None)
-    block, scope = model.program.global_block(), global_scope()
-    for name in [name for name in arrays if scope.find_var(name)]:
-        free = free_name(name, block, scope)
-        block.rename(block.vars[name], free)
-        arrays[free] = arrays.pop(name)
-    saved_state.restore_arrays(arrays)
-    return list(model)
+    program = model.program
+    program.file_names = {name: name for name in program.global_block().vars if name != RANDOM_STATE}
+    return ReadModel(program, model.feed_names, model.fetches, arrays).into(global_scope())

@@ -5,7 +5,6 @@ from typing import Any, Protocol, cast
 
 from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
-from oarlock.executor.state import write_state
 from oarlock.graph.files.values import encode
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -13,7 +12,6 @@ from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Parameter, Variable
-from oarlock.kernels.tensor import as_given
 from oarlock.state_turns import writing
 
 _MOST_LISTED = 8
@@ -58,10 +56,9 @@ def needing_values(program: Program) -> list[str]:
 
 def held_arrays(variables: Iterable[Variable], required: Iterable[str]) -> dict[str, Array]:
     """What the scope holds for the variables. An array on the host is not copied."""
-    scope, arrays, variables = global_scope(), {}, list(variables)
+    scope, arrays, variables = global_scope(), dict[str, Any](), list(variables)
     for variable in variables:
-        found = None if variable.name == RANDOM_STATE else scope.find_var(variable.name)
-        if found is not None and (tensor := found.tensor).array is not None:
+        if variable.name != RANDOM_STATE and (tensor := scope.held(variable.name)) is not None:
             arrays[variable.name] = tensor.array if tensor.place.is_host else tensor.numpy()
     if missing := [name for name in required if name not in arrays]:
         raise RuntimeError(
@@ -130,4 +127,4 @@ def restore_arrays(arrays: Mapping[str, Array]) -> None:
             if name == RANDOM_STATE:
                 scope.set_random_counter(int(array))
             else:
-                write_state(scope, name, as_given(array), HOST)
+                scope.tensor_for(name).give(array, HOST)

@@ -20,24 +20,27 @@ def _or_global(scope: Scope | None) -> Scope:
     return global_scope() if scope is None else scope
 
 
-def get_value(variable: Variable, scope: Scope | None = None) -> Tensor:
-    """The scope's own tensor, which later runs update. `numpy.array` takes a copy of it."""
+def _require_state(variable: Variable) -> None:
     if not variable.persistable:
         raise ValueError(f"no scope holds {variable!r}, which is not persistable; fetch it with Executor.run")
-    found = _or_global(scope).find_var(variable.name)
-    if found is None or found.tensor.array is None:
+
+
+def get_value(variable: Variable, scope: Scope | None = None) -> Tensor:
+    """The scope's own tensor, which later runs update. `numpy.array` takes a copy of it."""
+    _require_state(variable)
+    if (held := _or_global(scope).held(variable.name)) is None:
         raise ValueError(f"the scope has no value for {variable.name!r}; run the startup program first")
-    return found.tensor
+    return held
 
 
 def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> None:
     """`value` is an array or a tensor of the variable's shape and dtype."""
     if isinstance(value, Variable) or not hasattr(value, "__array__"):
         raise TypeError(f"set_value takes an array or a tensor, but got {type(value).__name__}")
-    # Otherwise the startup program would overwrite it.
-    held, array = get_value(variable, scope), np.asarray(value)
+    _require_state(variable)
+    array = np.asarray(value)
     saved_state.matching([variable], {variable.name: array}, (), "the value")
-    held.set(array)
+    _or_global(scope).tensor_for(variable.name).set(array)
 
 
 def state_dict(program: Program, mode: str = "all", scope: Scope | None = None) -> dict[str, Tensor]:

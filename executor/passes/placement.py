@@ -6,6 +6,7 @@ from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.passes.blocks import loop_places, reads_in_blocks
 from oarlock.executor.passes.trace import has_side_effects
 from oarlock.graph.blocks import BlockOp
+from oarlock.graph.definition import is_built_in
 from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.meta import KernelKey
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -109,19 +110,62 @@ def _is_for_the_host(owner: Node, reads: Collection[str]) -> bool:
 
 
 def select_kernels(flow: Dataflow) -> None:
+    # The 16-bit values that are computed in float32, and that their readers get unrounded.
+    wide: set[Value] = set()
+    stored = set(flow.writes.values())
+    between = _moves_before_arithmetic(flow, stored)
     for node in flow.nodes:
-        select_kernel(node)
+        reads_wide = node in between and any(
+            value in wide for slot, value in node.reads() if slot.use == "data"
+        )
+        is_widened = select_kernel(node, prefers_float32=reads_wide)
+        if is_widened or node.definition.only_rounds(node.attributes):
+            wide.update(each for each in node.outputs if each.meta.dtype in HALVES and each not in stored)
         if (places := loop_places(node)) is not None:
             for output, place in zip(reversed(node.outputs), reversed(places[1]), strict=False):
                 output.put_on(place)
 
 
-def select_kernel(node: Node) -> None:
-    """The expected kernel; else, for a 16-bit float, the float32 one; else the same two on the CPU."""
+def _moves_before_arithmetic(flow: Dataflow, stored: Collection[Value]) -> set[Node]:
+    """The nodes that only move 16-bit elements, on their way to an op that computes with them.
+
+    Moving them in float32 on their way to the scope would gain nothing, and might widen a whole table.
+    """
+    found: set[Node] = set()
+    computed_with: set[Value] = set()
+    for node in reversed(flow.nodes):
+        halves = [value for slot, value in node.reads() if value.meta.dtype in HALVES and slot.use == "data"]
+        if halves and _only_moves_data(node):
+            # A cast to another dtype has no such results, and counts as arithmetic.
+            results = [each for each in node.outputs if each.meta.dtype == halves[0].meta.dtype]
+            if results and not any(each in computed_with and each not in stored for each in results):
+                continue
+            found.add(node)
+        computed_with.update(halves)
+    return found
+
+
+def _only_moves_data(node: Node) -> bool:
+    """Whether it has 16-bit kernels only because it does no arithmetic, as a reshape or a gather does.
+
+    Built-in arithmetic has none on the CPU. A GPU's products have them for speed, and take rounded operands.
+    """
+    definition = node.definition
+    has_kernel = any(key.backend == "cpu" and key.dtype in HALVES for key in kernels_of(node.type))
+    return has_kernel and is_built_in(definition) and not definition.has_side_effects
+
+
+def select_kernel(node: Node, prefers_float32: bool = False) -> bool:
+    """The expected kernel; else, for a 16-bit float, the float32 one; else the same two on the CPU.
+
+    Returns whether it is a float32 kernel in place of a 16-bit one.
+    """
     expected = node.definition.get_expected_kernel_type(
         node.place.backend, node.input_metas(), [output.meta for output in node.outputs]
     )
-    dtypes = [expected.dtype, FLOAT32] if expected.dtype in HALVES else [expected.dtype]
+    dtypes = [expected.dtype]
+    if expected.dtype in HALVES:
+        dtypes.insert(0 if prefers_float32 else 1, FLOAT32)
     for backend in dict.fromkeys([expected.backend, "cpu"]):
         for dtype in dtypes:
             if found := find_kernel(node.type, KernelKey(backend, expected.layout, dtype)):
@@ -132,7 +176,7 @@ def select_kernel(node: Node) -> None:
                     node.place = HOST
                 for output in node.outputs:
                     output.put_on(node.place)
-                return
+                return dtype != expected.dtype
     known = "; ".join(sorted(map(str, kernels_of(node.type)))) or "none"
     advice = f"add one with register_kernel({node.type!r}, {expected.backend!r}, [{expected.dtype.name!r}])"
     raise node.explain(

@@ -13,6 +13,7 @@ from oarlock.executor.passes.transforms import insert_transforms
 from oarlock.executor.steps import KernelStep
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import read_contents
+from oarlock.graph.dtypes import HALVES
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST
 from oarlock.kernels.context import HostArray
@@ -26,7 +27,9 @@ def precompute(flow: Dataflow) -> None:
     literal = set(flow.constants)
     candidates = []
     for node in flow.nodes:
-        if all(map(literal.issuperset, node.inputs.values())) and _is_pure(node):
+        # Run one at a time, ops would round the 16-bit results that a plan keeps in float32.
+        is_rounded = bool(node.inputs) and any(each.meta.dtype in HALVES for each in node.outputs)
+        if all(map(literal.issuperset, node.inputs.values())) and _is_pure(node) and not is_rounded:
             literal.update(node.outputs)
             candidates.append(node)
     uncompiled = {node for node in candidates if _is_uncompiled(node)}

@@ -28,6 +28,7 @@ class Scratch:
             device=origin.device,
             name_scope=origin.name_scope,
             role=origin.role,
+            call_site=origin.call_site,
         )
 
     def collect(self, given: Mapping[Variable, Value], stem: str) -> list[Node]:
@@ -39,7 +40,7 @@ class Scratch:
                 self.values[output] = given.get(output) or Value(stem, output.meta, suffix)
             inputs = {slot: [self.values[each] for each in passed] for slot, passed in op.inputs.items()}
             outputs = [self.values[output] for output in op.outputs]
-            marks = op.source, op.device, op.name_scope, op.role
+            marks = op.source, op.device, op.name_scope, op.role, op.call_site
             nodes.append(Node(op.definition, inputs, outputs, op.attributes, *marks))
         self._block.set_ops([])
         return nodes

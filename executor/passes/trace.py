@@ -47,6 +47,7 @@ def trace(
             operator.device,
             operator.name_scope,
             operator.role,
+            operator.call_site,
         )
         flow.nodes.append(node)
         for variable, meta in zip(operator.outputs, node.infer()[0], strict=True):

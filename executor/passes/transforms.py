@@ -14,6 +14,7 @@ from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import ANY_LAYOUT, NCHW, NHWC
 from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.graph.places import HOST, Place
+from oarlock.kernels.registry import kernels_of
 
 _NOWHERE = SourceLine("<plan>", 0)
 _WHY_NO_COPY = {
@@ -64,6 +65,13 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None, is_owned: bool)
         )
         for number, value in enumerate(flow.fetches)
     ]
+    inserter.drop_unread_roundings()
+
+
+def _why_widened(node: Node, dtype: DType) -> str:
+    assert node.key is not None
+    has_kernel = node.key._replace(dtype=dtype) in kernels_of(node.type)
+    return "an input was computed in float32" if has_kernel else f"there is no {dtype} kernel"
 
 
 class _Inserter:
@@ -84,6 +92,11 @@ class _Inserter:
         # Views of a channels-last image with its axes split, as in a channel shuffle. Merged again, they
         # are channels-last too.
         self._split_images: set[Value] = set()
+        # For each 16-bit value that was computed in float32: that result, which a reader that would cast the
+        # value takes instead. So an intermediate does not overflow, and two casts that meet cancel.
+        self._unrounded: dict[Value, Value] = {}
+        self._roundings: dict[Node, Transform | None] = {}
+        self._stored = set(flow.writes.values())
 
     def add(self, node: Node) -> None:
         planned = node.input_metas()
@@ -109,6 +122,8 @@ class _Inserter:
             self._sizes.update(output for output in node.outputs if output.place.is_host)
         if widened is not None:
             self._narrow_outputs(node)
+        if node.definition.only_rounds(node.attributes):
+            self._note_rounding(node, None)
 
     def _lay_out_outputs(self, node: Node, layout: str) -> None:
         if isinstance(node.definition, ReshapingOp | Transpose):
@@ -136,9 +151,11 @@ class _Inserter:
         actual = node.definition.get_kernel_type_for_var(slot.name, value.meta, expected)
         dtype, why_cast = value.meta.dtype, f"the operands are computed in {expected.dtype}"
         if widened is not None and slot.use == "data" and dtype in HALVES:
-            dtype, why_cast = FLOAT32, f"there is no {widened} kernel"
+            dtype, why_cast = FLOAT32, _why_widened(node, widened)
         elif actual.dtype != expected.dtype:
             dtype = expected.dtype
+        if dtype != value.meta.dtype and not node.definition.reads_rounded:
+            value = self._unrounded.get(value, value)
         place, why_move = value.place, node.fallback_reason or f"the kernel runs on {node.place}"
         if slot.is_read_on_host and actual.backend == expected.backend:
             place, why_move = HOST, "it is read on the host"
@@ -231,11 +248,34 @@ class _Inserter:
         for index, (output, computed) in enumerate(zip(list(node.outputs), node.infer()[0], strict=True)):
             if computed.dtype != output.meta.dtype:
                 wide = node.outputs[index] = output.changed(computed.dtype, dtype=computed.dtype)
-                self._append("cast", {"X": [wide]}, output, {"dtype": output.meta.dtype}, reader)
-                reason = f"there is no {output.meta.dtype} kernel"
+                cast = self._append("cast", {"X": [wide]}, output, {"dtype": output.meta.dtype}, reader)
+                reason = _why_widened(node, output.meta.dtype)
                 self._note(
                     self._flow.transforms, wide, "dtype", computed.dtype, output.meta.dtype, reader, reason
                 )
+                self._note_rounding(cast, self._flow.transforms[-1])
+                if output in self._split_images:
+                    self._split_images.add(wide)
+
+    def _note_rounding(self, cast: Node, transform: Transform | None) -> None:
+        (exact,), (rounded,) = cast.inputs["X"], cast.outputs
+        self._roundings[cast] = transform
+        if rounded not in self._stored:  # Whatever reads state sees the value that the scope gets.
+            self._unrounded[rounded] = exact
+
+    def drop_unread_roundings(self) -> None:
+        flow = self._flow
+        if not self._roundings:
+            return
+        read, unread = {*flow.fetches, *flow.writes.values()}, set()
+        for node in reversed(flow.nodes):
+            if node in self._roundings and node.outputs[0] not in read:
+                unread.add(node)
+            else:
+                read.update(value for _, value in node.reads())
+        notes = {id(self._roundings[node]) for node in unread}
+        flow.nodes = [node for node in flow.nodes if node not in unread]
+        flow.transforms = [each for each in flow.transforms if id(each) not in notes]
 
     def _append(
         self,

@@ -31,7 +31,7 @@ class Print(OpDefinition):
     def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
         return "it prints from Python"
 
-    def for_replay(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    def without_effects(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**attributes, "forward": False}
 
     def gradient(self, grad: Variable, out: Variable, *_: Variable, **attributes: Any) -> Any:
@@ -85,7 +85,7 @@ class PyFunc(OpDefinition):
         shown = [each for position, each in enumerate([*inputs, *outs]) if position not in skipped]
         floats = [each for each in inputs if each.dtype in FLOATS]
 
-        def call(*arrays: Any) -> list[Any]:
+        def call(*arrays: Any) -> tuple[Any, ...]:
             rest = iter(arrays[len(floats) :])
             passed = [None if each is None else next(rest) for each in (*shown, *grads)]
             returned = backward(*passed)
@@ -93,10 +93,10 @@ class PyFunc(OpDefinition):
             if len(slopes) != len(inputs):
                 raise ValueError(f"backward_func returned {len(slopes)} gradients for {len(inputs)} inputs")
             wanted = (slope for slope, each in zip(slopes, inputs, strict=True) if each.dtype in FLOATS)
-            return [
+            return tuple(
                 np.zeros_like(like) if slope is None else slope
                 for slope, like in zip(wanted, arrays, strict=False)
-            ]
+            )
 
         given = [*floats, *shown, *(grad for grad in grads if grad is not None)]
         results = tuple((each.dtype, tuple(each.shape)) for each in floats)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oarlock.graph.builder import apply, elementwise, full, shape_of
+from oarlock.graph.builder import apply, cast_to, elementwise, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, DType
 from oarlock.graph.formula import Expression, call, checked, constant, position, where
@@ -37,7 +37,7 @@ def digamma(x: Variable) -> Variable:
     # The whole part goes before pi comes in, which keeps the angle exact near the poles.
     fraction = choose(is_reflected, wide - apply("round", wide), 0.25)
     reflected = choose(fraction == 0, math.nan, result - math.pi / apply("tan", fraction * math.pi))
-    return choose(is_reflected, reflected, result).astype(x.dtype)
+    return cast_to(choose(is_reflected, reflected, result), x.dtype)
 
 
 def _library(name: str, gradient: Callable[..., Any], arity: int = 1) -> None:

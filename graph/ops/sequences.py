@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.graph.builder import apply, full, shape_of, size_of
+from oarlock.graph.builder import apply, cast_to, full, shape_of, size_of
 from oarlock.graph.definition import (
     OpDefinition,
     Slot,
@@ -127,7 +127,7 @@ class SequencePool(OpDefinition):
             terms = values if wide == values.dtype else values.astype(wide)
             totals = apply("index_add", full(shape, 0, wide), level.owners, terms, axis=0)
             pooled = _normalized(totals, level, pool_type)
-            pooled = pooled if wide == values.dtype else pooled.astype(values.dtype)
+            pooled = cast_to(pooled, values.dtype)
         if pad_value != 0:
             pooled = choose(_column(level.lengths > 0, values.ndim), pooled, pad_value)
         return Sequences(pooled, tuple(outer)) if outer else pooled

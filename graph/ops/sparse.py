@@ -203,7 +203,7 @@ def _without_bias(x: TensorMeta, *, bias: float, **_: Any) -> bool:
     return _of_floats(x)
 
 
-def _between_floats(x: TensorMeta, *, dtype: DType) -> bool:
+def _between_floats(x: TensorMeta, *, dtype: DType, **_: bool) -> bool:
     if dtype not in FLOATS:
         raise TypeError(f"SelectedRows can be cast only to a float; {DENSIFY}")
     return _of_floats(x)

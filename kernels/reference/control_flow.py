@@ -1,5 +1,6 @@
 """Branches and loops. A block arrives as a function from a list of arrays to a list of arrays."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,8 @@ from oarlock.kernels.pool import POOL
 from oarlock.kernels.registry import register_kernel
 
 RunBlock: TypeAlias = Callable[[list[Array]], list[Array]]
+# A loop's body is also told the number of its iteration, or of its slice.
+RunBody: TypeAlias = Callable[[list[Array], int], list[Array]]
 
 
 @register_kernel("cond", dtypes=[BOOL])
@@ -51,12 +54,12 @@ def while_(
     carried: list[Array],
     captured: list[Array],
     *,
-    body: RunBlock,
+    body: RunBody,
     **_: Any,
 ) -> list[Array]:
-    end, steps = 1 + len(carried), []
+    end, steps, numbers = 1 + len(carried), [], itertools.count()
     while condition.item():
-        results = body(carried + captured)
+        results = body(carried + captured, next(numbers))
         condition, carried = results[0], results[1:end]
         if len(results) > end:
             steps.append(results[end:])
@@ -71,13 +74,13 @@ def scan(
     scanned: list[Array],
     captured: list[Array],
     *,
-    body: RunBlock,
+    body: RunBody,
     reverse: bool,
     **_: Any,
 ) -> list[Array]:
     count, direction, steps = len(carried), -1 if reverse else 1, []
     for number in range(len(scanned[0]))[::direction]:
-        results = body(carried + [each[number, ...] for each in scanned] + captured)
+        results = body(carried + [each[number, ...] for each in scanned] + captured, number)
         carried = results[:count]
         steps.append(results[count:])
     return _outputs(out, carried, steps[::direction])

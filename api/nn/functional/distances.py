@@ -2,6 +2,7 @@
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_number, as_variable
+from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import same_shape
@@ -100,7 +101,7 @@ def cosine_embedding_loss(
     lengths = [tensor.sqrt(tensor.sum(each * each, -1) + 1e-11) for each in (first, second)]
     cosine = tensor.sum(first * second, -1) / (lengths[0] * lengths[1])
     losses = _by_sign(label, 1 - cosine, tensor.clip(cosine - as_number(margin, "margin"), 0))
-    return reduce_losses(losses, reduction).astype(promote(input1.dtype, input2.dtype))
+    return cast_to(reduce_losses(losses, reduction), promote(input1.dtype, input2.dtype))
 
 
 def triplet_margin_loss(

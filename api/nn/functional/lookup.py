@@ -4,7 +4,7 @@ from typing import Any, SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Size, Tensor, as_integer, as_number, as_size, as_variable, refuse
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, INTEGERS
 from oarlock.graph.sizes import same_size
 from oarlock.graph.variable import Variable
@@ -78,7 +78,8 @@ def label_smooth(
     if label.dtype not in FLOATS or not label.ndim:
         raise TypeError(f"label_smooth takes distributions, but got {label!r}; make them with one_hot")
     if prior_dist is None:
-        return label * (1 - epsilon) + epsilon / apply("count", label, axes=(-1,), dtype=label.dtype)
+        classes = cast_to(apply("count", label, axes=(-1,), dtype=INT64), label.dtype)
+        return label * (1 - epsilon) + epsilon / classes
     prior = tensor.flatten(as_variable(prior_dist, "prior_dist"))
     if not same_size(prior.meta.shape[0], label.meta.shape[-1]):
         raise ValueError(f"prior_dist needs one entry for each class of {label!r}, but is {prior_dist!r}")

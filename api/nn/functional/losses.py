@@ -5,7 +5,7 @@ from typing import SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INDICES, INT64
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.views import with_shape_of
@@ -43,7 +43,7 @@ def with_label(input: Tensor, label: Tensor) -> tuple[Variable, Variable]:
         raise TypeError(f"the input of a loss must be of a float dtype, but it is {input!r}; cast it first")
     if not same_shape(input.meta.shape, label.meta.shape):
         raise ValueError(f"the label must have the shape of the input {input!r}, but is {label!r}")
-    label = label if label.dtype == input.dtype else label.astype(input.dtype)
+    label = cast_to(label, input.dtype)
     if label.lod_level or input.lod_level:
         return input, label
     return input, with_shape_of(label, input, "the label must have the shape of the input")
@@ -78,9 +78,9 @@ class _SoftLabels:
     def __init__(self, label: Variable, scores: Variable, axis: int, smoothing: float) -> None:
         if not same_shape(label.meta.shape, scores.meta.shape):
             raise ValueError(f"soft labels must have the shape of the scores {scores!r}, but are {label!r}")
-        self._label, self._axis = label.astype(scores.dtype), axis
+        self._label, self._axis = cast_to(label, scores.dtype), axis
         if smoothing:
-            classes = apply("count", scores, axes=(axis,), dtype=scores.dtype)
+            classes = cast_to(apply("count", scores, axes=(axis,), dtype=INT64), scores.dtype)
             self._label = self._label * (1 - smoothing) + smoothing / classes
 
     def expectation(self, values: Variable) -> Variable:
@@ -105,7 +105,7 @@ def _class_weights(weight: Variable, scores: Variable, axis: int) -> Variable:
         raise ValueError(
             f"weight needs one entry for each class on axis {axis} of {scores!r}, but is {weight!r}"
         )
-    column = tensor.unsqueeze(weight.astype(scores.dtype), [-1] * (scores.ndim - axis - 1))
+    column = tensor.unsqueeze(cast_to(weight, scores.dtype), [-1] * (scores.ndim - axis - 1))
     return tensor.expand_as(column, scores)
 
 
@@ -289,4 +289,4 @@ def dice_loss(input: Tensor, label: Tensor, epsilon: float = 1e-05, name: str | 
     found, wanted = with_label(widened(input), one_hot(tensor.squeeze(label, -1), size_of(input, -1)))
     axes = range(1, input.ndim)
     total = tensor.sum(found + wanted, axes) + as_number(epsilon, "epsilon")
-    return tensor.mean(1 - tensor.sum(found * wanted, axes) * 2 / total).astype(input.dtype)
+    return cast_to(tensor.mean(1 - tensor.sum(found * wanted, axes) * 2 / total), input.dtype)

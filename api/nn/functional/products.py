@@ -5,6 +5,7 @@ from typing import SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
+from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import FLOATS, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.views import expand_like
@@ -47,7 +48,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, axis: SupportsIndex = 1, eps: floa
     x1, x2, eps = widened(x1), widened(x2), as_number(eps, "eps")
     products = x1 * x2
     first, second = (_norm(expand_like(each, products), 2, axis, False) for each in (x1, x2))
-    return (tensor.sum(products, axis) / tensor.clip(first * second, eps)).astype(dtype)
+    return cast_to(tensor.sum(products, axis) / tensor.clip(first * second, eps), dtype)
 
 
 def _norm(x: Variable, p: float, axis: int, keepdim: bool) -> Variable:
@@ -78,4 +79,4 @@ def pairwise_distance(
     """The `p`-norm of `x - y + epsilon` along the last axis."""
     difference = _require_floats(as_variable(x) - as_variable(y))
     shifted = widened(difference) + as_number(epsilon, "epsilon")
-    return _norm(shifted, as_number(p, "p"), -1, keepdim).astype(difference.dtype)
+    return cast_to(_norm(shifted, as_number(p, "p"), -1, keepdim), difference.dtype)

@@ -21,6 +21,7 @@ from oarlock.graph.sizes import Size
 from oarlock.onnx.exporting.nodes import Value, Writer, as_value, element_type, onnx, stored, writer, writing
 from oarlock.onnx.exporting.subgraphs import described, names_read, needed_nodes
 from oarlock.onnx.exporting.table import NOT_DENSE, translate
+from oarlock.state_turns import at_rest
 from oarlock.static.readers import PathName, with_suffix
 from oarlock.static.saved_state import held_arrays
 from oarlock.static.saving import inference_part
@@ -75,7 +76,10 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
         if not each.meta.is_dense:
             target.refuse(f"a feed: {NOT_DENSE}", each.name)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
-    state = {name: stored(name, array) for name, array in held_arrays(pruned.state, names).items()}
+    with at_rest(pruned.state):
+        # Copies, since a training step in another thread updates the scope's arrays in place.
+        arrays = {name: array.copy() for name, array in held_arrays(pruned.state, names).items()}
+    state = {name: stored(name, array) for name, array in arrays.items()}
     # A branch or a loop passes the random state along even if, in a clone for testing, nothing draws.
     values = {RANDOM_STATE: as_value(0), **state, **{each.name: each for each in inputs}}
     translate(pruned.ops, values, [*names, *(each.name for each in pruned.fetches)], pruned.replaced)
