@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,55 @@ def test_several_inputs_and_outputs(command, inputs):
     }
     assert command(f"run two {inputs} --mode reference --fetch count -o out.npy")[0] == 0
     assert np.load("out.npy") == 2
+
+
+@pytest.mark.parametrize("given", ["in.npz", "x=in.npz", "unnamed.npz", "x=unnamed.npz"])
+def test_members_that_the_model_does_not_take_are_skipped(command, given):
+    others = {"settings": np.array({"size": 3}), "ragged": np.array([[1], []], object), "names": ["cat"]}
+    np.savez("in", x=X, **others)
+    np.savez_compressed("unnamed", X, **others)
+    for name in ("in.npz", "unnamed.npz"):
+        with zipfile.ZipFile(name, "a") as archive:
+            archive.writestr("README.txt", "no array")
+            archive.writestr("__MACOSX/._x.npy", b"\0\5\x16\7")
+    with zipfile.ZipFile("in.npz", "a") as archive:
+        archive.writestr("cut.npy", Path("x.npy").read_bytes()[:-9])
+    assert command(f"run one -i {given} --mode reference -o y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), X * 2, strict=True)
+
+
+def test_bfloat16_is_read_as_numpy_saves_it(command):
+    half = static.data("half", [None, 3], "bfloat16")
+    static.save_inference_model("halves", half, half * 2, static.Executor())
+    np.save("half", X.astype(oarlock.bfloat16))
+    assert command("run halves -i half.npy --mode reference -o y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), X * 2, strict=True)
+
+
+def test_no_output_replaces_a_file_that_is_read(command, tmp_path):
+    np.savez("in", x=X, labels=IDS)
+    Path("alias.npy").symlink_to("x.npy")
+    Path("alias.json").symlink_to("one.oarlock")
+    Path("program.json").write_text('{"base_code": {}}')
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for line in (
+        "run one -i in.npz -o in.npz",
+        "run one -i 'x = x.npy' -o ./x.npy",
+        "run one -i x.npy -o alias.npy",
+        "dump one -o alias.json",
+        "dump one -o program.json",
+        "profile one --trace alias.json",
+    ):
+        status, _, err = command(line)
+        assert (status, "that would replace" in err) == (1, True), line
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_prefix_of_two_models_is_an_error_and_a_full_name_is_not(command):
+    shutil.copy("other.onnx", "two.onnx")
+    status, _, err = command("plan two")
+    assert (status, "two.oarlock, two.onnx" in err) == (1, True)
+    assert command("run two.onnx -i x.npy --mode reference")[1].startswith("y  float32")
 
 
 def test_names_may_hold_anything(command):

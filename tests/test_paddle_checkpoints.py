@@ -261,28 +261,15 @@ def test_slices_are_joined_and_uint16_is_bfloat16(tmp_path):
             oarlock.load(write(tmp_path / "big.pdparams", saved, 2))
 
 
-def test_of_our_file_and_paddles_the_later_is_read(tmp_path):
-    program, prefix = linear(), tmp_path / "run"
-    static.save(program, prefix)
-    ours, theirs = held("fc_0.w_0"), WEIGHTS["fc_0.w_0"]
-    np.testing.assert_array_equal(static.load_program_state(f"{prefix}.pdparams")["fc_0.w_0"], ours)
-    path = write(tmp_path / "run.pdparams", WEIGHTS)
-    for seconds, expected in ((1, ours), (2**32, theirs)):
-        os.utime(path, (seconds, seconds))
-        with pytest.warns(UserWarning, match="saved last"):
-            static.load(program, prefix)
-        np.testing.assert_array_equal(held("fc_0.w_0"), expected)
-    np.testing.assert_array_equal(static.load_program_state(f"{prefix}.oarlock-state")["fc_0.w_0"], ours)
-
-
-def test_a_state_dict_is_saved_under_any_name_and_is_no_pickle(tmp_path):
-    layer, path = oarlock.nn.Linear(3, 2), tmp_path / "new" / "net.pdparams"
+@pytest.mark.parametrize("name", ["net.pdparams", "net", "net.bin", "net.oarlock-state"])
+def test_a_state_dict_is_saved_under_any_name(tmp_path, name):
+    layer, path = oarlock.nn.Linear(3, 2), tmp_path / "new" / name
     with pytest.raises(RuntimeError, match="run the startup program"):
         oarlock.save(layer.state_dict(), path)
     static.Executor().run(static.default_startup_program())
     weight = held(layer.weight.name)
     oarlock.save(layer.state_dict(), path)
-    assert b"numpy" not in path.read_bytes()
+    assert (b"numpy" in path.read_bytes()) == (name == "net.pdparams")
     with static.scope_guard(static.Scope()):
         static.load(static.default_main_program(), path)
         np.testing.assert_array_equal(held(layer.weight.name), weight)

@@ -96,8 +96,7 @@ def test_mistaken_paths_are_explained(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             static.load_inference_model(path)
-    for name in ("first.pdmodel", "first.json"):
-        write(tmp_path / name)
+    write(tmp_path / "first.pdmodel")
     np.testing.assert_allclose(run(tmp_path, X)[0], EXPECTED, atol=1e-6)
     write(tmp_path / "second.json")
     with pytest.raises(ValueError, match=r"several models.*: first\.pdmodel, second\.json$"):

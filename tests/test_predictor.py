@@ -64,15 +64,6 @@ def test_parameters_may_lie_elsewhere(tmp_path, monkeypatch):
         predictor_of("a/__model__", "absent")
 
 
-def test_of_our_model_and_paddles_the_later_is_served(tmp_path):
-    save_own(tmp_path / "net")
-    save_paddles(path := tmp_path / "net.pdmodel", -WEIGHT)
-    for seconds, weight in ((1, WEIGHT), (2**32, -WEIGHT)):
-        os.utime(path, (seconds, seconds))
-        with pytest.warns(UserWarning, match="saved last"):
-            assert_multiplies(predictor_of(path, path.with_suffix(".pdiparams")), weight)
-
-
 def test_handles_copy_and_stay_valid(tmp_path):
     save_own(tmp_path / "net")
     predictor = predictor_of(tmp_path)

@@ -1,9 +1,10 @@
-"""The version-1 files in tests/saved/, which every later release must open with these tests unchanged."""
+"""The files in tests/saved/, which every later release must open with these tests unchanged."""
 
 import math
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import oarlock
 from oarlock import static
@@ -66,3 +67,59 @@ def test_the_model_gives_its_results(executor):
         assert [(each.dtype, each.tobytes()) for each in rest] == [
             (each.dtype, each.tobytes()) for each in constants
         ]
+
+
+def layer_and_optimizer():
+    layer = oarlock.nn.Linear(3, 2)
+    optimizer = oarlock.optimizer.Adam(oarlock.optimizer.lr.ExponentialDecay(0.1, gamma=0.5))
+    optimizer.minimize(layer(static.data("x", [None, 3])).sum())
+    static.Executor().run(static.default_startup_program())
+    return layer, optimizer
+
+
+def assert_one_step_was_taken(layer, optimizer=None):
+    """Adam's first step on a gradient of ones moves each weight by the rate."""
+    np.testing.assert_allclose(np.array(layer.weight.get_value()), wave(3, 2) - 0.1, atol=1e-6)
+    np.testing.assert_allclose(np.array(layer.bias.get_value()), [-0.1, -0.1], atol=1e-6)
+    if optimizer is not None:
+        state = optimizer.state_dict()
+        np.testing.assert_allclose(state["linear_0.w_0_moment1_0"], np.full((3, 2), 0.1), rtol=1e-6)
+        assert state["linear_0.w_0_beta2_pow_acc_0"] == 0.999 * 0.999
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def release(request):
+    return PREFIX.with_name(f"release_{request.param}")
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_state_dicts_under_paddles_names(release, is_whole):
+    layer, optimizer = layer_and_optimizer()
+    if is_whole:
+        static.load(static.default_main_program(), release / "net")
+    else:
+        layer.set_state_dict(oarlock.load(release / "net.pdparams"))
+        optimizer.set_state_dict(oarlock.load(release / "net.pdopt"))
+    assert_one_step_was_taken(layer, optimizer)
+    assert optimizer.get_lr() == 0.05
+    nested = oarlock.load(release / "nested.pdstates")
+    halves, rest = nested["halves"]
+    assert (nested["epoch"], halves.dtype, halves.tolist()) == (3, oarlock.bfloat16, [1.5, -2])
+    assert rest == (2, None) and type(rest[0]) is np.float32
+
+
+def test_fluids_files(release):
+    (layer, optimizer), executor = layer_and_optimizer(), static.Executor()
+    oarlock.fluid.io.load_params(executor, release / "variables")
+    assert_one_step_was_taken(layer)
+    assert sorted(static.load_program_state(release / "variables")) == ["linear_0.b_0", "linear_0.w_0"]
+    with static.scope_guard(static.Scope()):
+        oarlock.fluid.io.load_persistables(executor, release, filename="combined")
+        assert_one_step_was_taken(layer, optimizer)
+
+
+def test_a_checkpoint_in_paddles_two_files():
+    layer, optimizer = layer_and_optimizer()
+    static.load(static.default_main_program(), PREFIX.with_name("release_0.2.0") / "run")
+    assert_one_step_was_taken(layer, optimizer)
+    assert optimizer.get_lr() == 0.05

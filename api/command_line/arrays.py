@@ -4,8 +4,10 @@ import argparse
 import io
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,14 @@ from oarlock.command_line.models import Model, require_fit
 from oarlock.graph.dtypes import BFLOAT16, FLOAT32, FLOATS
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.variable import Variable
+from oarlock.static.finding import find_model, is_paddles_program
+
+# NumPy's files have no bfloat16, so `numpy.save` writes it as records of two bytes.
+_SAVED_BFLOAT16 = np.dtype("V2")
+
+
+class _NotNumbersError(ValueError):
+    """What no model can take, and so may be skipped if the model does not ask for it."""
 
 
 def add_input_argument(parser: argparse.ArgumentParser) -> None:
@@ -29,27 +39,48 @@ def add_input_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _read(path: str) -> Array | dict[str, Array]:
-    contents = Path(os.path.expanduser(path)).read_bytes()
-    if not contents.startswith((b"\x93NUMPY", b"PK")):
-        raise ValueError(f"{path} is not a .npy or .npz file; write one with numpy.save")
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
     try:
-        found = np.load(io.BytesIO(contents), allow_pickle=False)
-        arrays = found if isinstance(found, np.ndarray) else dict(found)
+        yield
     # A damaged file fails in NumPy, zipfile, zlib or Python's tokenizer, each with errors of its own.
     except Exception as error:
         if "allow_pickle" in str(error):
-            raise ValueError(
-                f"{path} holds pickled objects, and reading those could run code; save an array of numbers"
+            raise _NotNumbersError(
+                f"{source} holds pickled objects, and reading those could run code; save an array of numbers"
             ) from None
-        raise ValueError(f"{path} is cut short or damaged ({error})") from None
-    if isinstance(arrays, dict) and not all(isinstance(each, np.ndarray) for each in arrays.values()):
-        raise ValueError(f"{path} is a ZIP file, but not of arrays; write one with numpy.savez")
-    return arrays
+        raise ValueError(f"{source} is cut short or damaged ({error})") from None
+
+
+def _read(path: str) -> Array | Mapping[str, Any]:
+    """The members of a .npz file are not read until `_member` asks for one."""
+    contents = Path(os.path.expanduser(path)).read_bytes()
+    if not contents.startswith((b"\x93NUMPY", b"PK")):
+        raise ValueError(f"{path} is not a .npy or .npz file; write one with numpy.save")
+    with _reading(path):
+        found: Array | Mapping[str, Any] = np.load(io.BytesIO(contents), allow_pickle=False)
+    return found
+
+
+def _member(archive: Mapping[str, Any], name: str, path: str) -> Array:
+    with _reading(source := f"{name!r} of {path}"):
+        array = archive[name]
+    if not isinstance(array, np.ndarray):
+        raise _NotNumbersError(f"{source} is not an array; write the file with numpy.savez")
+    return array
+
+
+def _arrays_of_numbers(archive: Mapping[str, Any], path: str) -> Iterator[str]:
+    for name in archive:
+        with suppress(_NotNumbersError):
+            if (dtype := _member(archive, name, path).dtype).kind in "biuf" or dtype == _SAVED_BFLOAT16:
+                yield name
 
 
 def _converted(variable: Variable, array: Array, source: str) -> Array:
     """Floats are rounded to other floats, and integers and booleans converted if no value changes."""
+    if array.dtype == _SAVED_BFLOAT16 and variable.dtype == BFLOAT16:
+        return array.view(BFLOAT16)
     given, wanted = array.dtype.newbyteorder("="), variable.dtype
     if given == wanted:
         return array.astype(wanted, copy=False)
@@ -72,16 +103,19 @@ def _assigned(model: Model, text: str, quiet: bool = False) -> list[tuple[Variab
     if not path:
         raise ValueError(f"--input {text} names no file")
     found, takers = _read(path), list(model.inputs.values()) if variable is None else [variable]
-    if isinstance(found, dict):
+    if not isinstance(found, np.ndarray):
         if named := [each for each in takers if each.name in found]:
             unused = [name for name in found if name not in model.inputs]
             if variable is None and unused and not quiet:
                 note(f"{path} also holds {', '.join(map(repr, unused))}, which the model does not take")
-            return [(each, found[each.name], f"{each.name!r} of {path}") for each in named]
-        if len(found) != 1:
+            return [(each, _member(found, each.name, path), f"{each.name!r} of {path}") for each in named]
+        usable = list(found) if len(found) == 1 else list(_arrays_of_numbers(found, path))
+        if len(usable) != 1:
             names = ", ".join(map(repr, found)) or "nothing"
             raise ValueError(f"{path} holds {names}, but no array named after an input: {listed(takers)}")
-        (found,) = found.values()
+        if len(found) > 1 and not quiet:
+            note(f"took {usable[0]!r} of {path}, which is its only array of numbers")
+        found = _member(found, usable[0], path)
     if len(takers) != 1:
         raise ValueError(f"say which input {path} is for, as in NAME={path}; the inputs are {listed(takers)}")
     return [(takers[0], found, path)]
@@ -106,7 +140,15 @@ def array_shapes(model: Model, texts: Sequence[str]) -> dict[str, tuple[int, ...
     return shapes
 
 
-def writable(text: str, suffixes: Sequence[str]) -> Path:
+def _files_read(options: argparse.Namespace) -> Iterator[str | Path]:
+    """An input's name may hold "=" too, so its path may start after any of them."""
+    yield find_model(os.path.expanduser(options.model))
+    for text in getattr(options, "input", ()):
+        parts = text.split("=")
+        yield from (os.path.expanduser("=".join(parts[start:]).strip()) for start in range(len(parts)))
+
+
+def writable(text: str, suffixes: Sequence[str], options: argparse.Namespace) -> Path:
     """The path of an output, checked before any work is spent on what goes in it."""
     path = Path(os.path.expanduser(text))
     folder = Path(os.path.realpath(path)).parent
@@ -116,8 +158,11 @@ def writable(text: str, suffixes: Sequence[str]) -> Path:
         raise FileNotFoundError(f"cannot write {text}: there is no folder {folder}")
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {text}: it is {'a folder' if path.is_dir() else 'not a plain file'}")
-    if path.suffix == ".json" and path.exists() and path.with_suffix(".pdiparams").exists():
-        raise ValueError(f"cannot write {text}: that would replace a Paddle model")
+    if path.exists():
+        if path.suffix == ".json" and (is_paddles_program(path) or path.with_suffix(".pdiparams").exists()):
+            raise ValueError(f"cannot write {text}: that would replace a Paddle model")
+        if any(os.path.exists(each) and path.samefile(each) for each in _files_read(options)):
+            raise ValueError(f"cannot write {text}: that would replace a file that the command reads")
     if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise PermissionError(f"cannot write {text}: permission denied")
     return path

@@ -13,15 +13,13 @@ from oarlock.command_line.models import Model
 from oarlock.command_line.shapes import given_shapes
 from oarlock.graph.errors import suggest
 from oarlock.graph.program import Program
-from oarlock.static.readers import find_model
+from oarlock.static.finding import find_model
 
 
 @contextmanager
 def loaded(options: argparse.Namespace) -> Iterator[Model]:
     """The model, with its weights in a scope of its own. That needs no device."""
-    path = os.path.expanduser(options.model)
-    if not path.lower().endswith(".onnx") or os.path.isdir(path):
-        path = str(find_model(path))
+    path = str(find_model(os.path.expanduser(options.model)))
     with static.scope_guard(static.Scope()):
         is_onnx = path.lower().endswith(".onnx")
         program, names, outputs = _load_onnx(path, options) if is_onnx else static.load_inference_model(path)

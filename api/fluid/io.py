@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock import static
-from oarlock.arguments import Array, as_sequence, refuse
+from oarlock.arguments import as_sequence, refuse
 from oarlock.executor.executor import Executor
 from oarlock.executor.requests import fed_variable, fetched_variables
 from oarlock.executor.scope import global_scope
@@ -21,9 +20,10 @@ from oarlock.io import DataLoader
 from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
 from oarlock.state_turns import at_rest
-from oarlock.static import saved_state, variable_files
-from oarlock.static.readers import MODEL_SUFFIX, PathName
-from oarlock.static.saving import load, load_program_state, save, set_program_state
+from oarlock.static import finding, saved_state, variable_files
+from oarlock.static.checkpoints import Checkpoint, read_checkpoint
+from oarlock.static.readers import PathName
+from oarlock.static.saving import load, load_program_state, read_model, save, set_program_state, write_model
 
 __all__ = [
     "DataLoader",
@@ -81,12 +81,16 @@ def _main(program: Program | None) -> Program:
     return default_main_program() if program is None else program
 
 
+def _require_executor(executor: object) -> None:
+    if not isinstance(executor, Executor):
+        raise TypeError(f"executor must be an Executor, but it is {type(executor).__name__}")
+
+
 def _chosen(
     executor: object, program: Program, listed: Sequence[Variable] | None, predicate: Predicate | None
 ) -> tuple[list[Variable], list[str]]:
     """The variables, and the names of those that cannot be done without."""
-    if not isinstance(executor, Executor):
-        raise TypeError(f"the first argument must be an Executor, but it is {type(executor).__name__}")
+    _require_executor(executor)
     if listed is None:
         variables = [*filter(predicate or is_persistable, saved_state.state_of(program))]
         needed = set(saved_state.needing_values(program))
@@ -108,15 +112,16 @@ def save_vars(
 ) -> None:
     """Writes `vars`, or the state that `predicate` picks, to a file each or all to `filename`."""
     variables, required = _chosen(executor, _main(main_program), vars, predicate)
+    superseded = finding.marks_for_state(dirname, Path(dirname)) if filename is None else []
     with at_rest(variables):
-        arrays = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
+        held = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
+        arrays = {str(name): array for name, array in held.items()}
         if any(each.name == RANDOM_STATE for each in variables):
             arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
-        if filename is not None:
-            variable_files.write_arrays(Path(dirname, filename), arrays)
-            return
-        for name, path in {name: variable_files.file_of(Path(dirname), name) for name in arrays}.items():
-            variable_files.write_arrays(path, {name: arrays[name]})
+        if filename is None:
+            variable_files.write_folder(Path(dirname), arrays, superseded)
+        else:
+            variable_files.write_combined(Path(dirname, filename), arrays)
 
 
 def load_vars(
@@ -131,16 +136,15 @@ def load_vars(
     folder, (variables, required) = Path(dirname), _chosen(executor, _main(main_program), vars, predicate)
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
-    found: dict[str, Array] = {}
+    names = [each.name for each in variables]
     if filename is not None:
-        found.update(variable_files.read_arrays(folder / filename, variables))
+        saved = Checkpoint(variable_files.read_combined(path := folder / filename, names), {})
+    elif (path := finding.find_state_in(folder)) == folder:
+        saved = Checkpoint(variable_files.read_named(folder, names, required), {})
     else:
-        for variable in variables:
-            path = variable_files.file_of(folder, variable.name)
-            if variable.name in required or path.is_file():
-                found.update(variable_files.read_arrays(path, [variable]))
-    with refusing(folder / (filename or "")):
-        arrays = saved_state.matching(variables, found, required, "it")
+        saved = read_checkpoint(path, names)
+    with refusing(path):
+        arrays = saved.arrays_for(variables, required)
     saved_state.restore_arrays(arrays)
 
 
@@ -188,8 +192,13 @@ def save_inference_model(
     block = _main(main_program).global_block()
     feeds = [fed_variable(block, name) for name in as_sequence(feeded_var_names)]
     fetches = fetched_variables(block, target_vars)
-    path = Path(dirname, model_filename or variable_files.MODEL_NAME)
-    static.save_inference_model(path, feeds, fetches, executor, program=block.program)
+    _require_executor(executor)
+    prefix, weights = (
+        Path(dirname, model_filename or finding.FLUID_MODEL),
+        Path(dirname, params_filename or ""),
+    )
+    folder = None if model_filename else dirname
+    write_model(prefix, feeds, fetches, block.program, folder, [weights] if weights.is_file() else [])
     return [each.name for each in fetches]
 
 
@@ -202,10 +211,12 @@ def load_inference_model(
 ) -> list[Any]:
     """[program, feed names, fetch variables] of a model that was saved in `dirname`, here or by Paddle."""
     refuse("load_inference_model", "there are no parameter servers", pserver_endpoints=pserver_endpoints)
-    path = Path(dirname, model_filename or variable_files.MODEL_NAME)
-    if (own := path.with_name(path.name.removesuffix(MODEL_SUFFIX) + MODEL_SUFFIX)).is_file():
-        return static.load_inference_model(own, executor)
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}, nor {own.name} beside it")
-    parameters = None if params_filename is None else Path(dirname, params_filename)
-    return variable_files.import_paddles_model(path, parameters)
+    named = Path(dirname, model_filename or finding.FLUID_MODEL)
+    path = (
+        finding.find_model(named, any_name=True) if model_filename else finding.find_fluid_model(named.parent)
+    )
+    if params_filename is not None:
+        return read_model(path, finding.find_parameters(named, path, Path(dirname, params_filename)))
+    if path.suffix == ".pdmodel" and not path.with_suffix(".pdiparams").is_file():
+        return variable_files.import_paddles_model(path, None)
+    return read_model(path, None)

@@ -9,8 +9,8 @@ from typing import NoReturn
 from oarlock.graph.errors import suggest
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
 from oarlock.reader import at_least
-from oarlock.static import readers
-from oarlock.static.readers import PathName
+from oarlock.static import finding
+from oarlock.static.readers import PARAMETERS_SUFFIX, PathName
 
 __all__ = ["Config", "PrecisionType"]
 
@@ -74,16 +74,14 @@ class Config:
         if not self._model:
             raise ValueError("the config names no model; pass its files to Config or to set_model")
         if self.model_dir():
-            return readers.find_model(Path(self._model, self._parameters)), None
-        path = Path(self._model)
-        if path.suffix in (".pdmodel", ".json"):
-            # A script names Paddle's files, though its own save_inference_model wrote ours.
-            own = path.with_suffix(readers.MODEL_SUFFIX)
-            path = readers.later_saved(own, path) or readers.find_model(path.with_suffix(""))
-        elif not path.is_file():
-            path = readers.find_model(path)
-        is_implied = Path(self._parameters) == path.with_suffix(readers.PARAMETERS_SUFFIX)
-        return path, None if is_implied or not self._parameters else Path(self._parameters)
+            return finding.find_model(
+                Path(self._model, self._parameters) if self._parameters else self._model
+            ), None
+        named = Path(self._model)
+        path = finding.find_model(named, any_name=True)
+        if not self._parameters or Path(self._parameters) == path.with_suffix(PARAMETERS_SUFFIX):
+            return path, None
+        return path, finding.find_parameters(named, path, Path(self._parameters))
 
     def _place(self) -> Place:
         return CUDAPlace(self._gpu_id) if self.use_gpu() else CPUPlace()

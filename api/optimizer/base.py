@@ -25,6 +25,7 @@ from oarlock.optimizer.settings import (
     non_negative,
 )
 from oarlock.out_of_scope import refusing
+from oarlock.paddle_files.optimizer_state import unused_means
 from oarlock.state_turns import at_rest, writing
 from oarlock.static.backward import Variables, append_backward, block_of
 from oarlock.static.state_dicts import SCHEDULER, copies_for
@@ -119,10 +120,11 @@ class Optimizer:
         if (rate := self._states.get("learning_rate")) is not None and rate.name not in state_dict:
             del tensors[rate.name]
         expected = {*tensors, *([SCHEDULER] if isinstance(scheduler, LRScheduler) else [])}
-        if expected != set(state_dict):
+        given = set(state_dict).difference(unused_means(tensors).values())
+        if expected != given:
             raise ValueError(
-                f"the state does not fit this optimizer: it lacks {sorted(expected - set(state_dict))} and "
-                f"has the unknown {sorted(set(state_dict) - expected)}. Call minimize first, under "
+                f"the state does not fit this optimizer: it lacks {sorted(expected - given)} and "
+                f"has the unknown {sorted(given - expected)}. Call minimize first, under "
                 "unique_name.guard() if this process has built a model before"
             )
         copies = copies_for(self._states.values(), state_dict)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.paddle_files.nodes import Declared, declared
+from oarlock.paddle_files.nodes import DTYPE_NAMES, Declared, declared
 
 try:
     from google.protobuf import (  # type: ignore[import-untyped, unused-ignore]
@@ -51,20 +51,6 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "Dense": {"tensor": (1, "Tensor"), "lod_level": (2, "int32")},
     "Tensor": {"dtype": (1, "int32"), "shape": (2, "int64*")},
 }
-_DTYPES = {
-    0: "bool",
-    1: "int16",
-    2: "int32",
-    3: "int64",
-    4: "float16",
-    5: "float32",
-    6: "float64",
-    20: "uint8",
-    21: "int8",
-    22: "bfloat16",
-    23: "complex64",
-    24: "complex128",
-}
 
 
 def _classes() -> dict[str, Any]:
@@ -97,7 +83,7 @@ def parse(name: str, data: bytes) -> Any:
 
 
 def dtype_name(number: int) -> str:
-    return _DTYPES.get(number, f"number {number}")
+    return DTYPE_NAMES.get(number, f"number {number}")
 
 
 def tensor_type(tensor: Any) -> Declared:

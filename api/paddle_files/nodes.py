@@ -9,6 +9,21 @@ from oarlock.importing.problems import MOST_RANK
 
 # A value's name in a .pdmodel, and its number in a .json.
 Key: TypeAlias = str | int
+# The numbers that Paddle's protocol buffers have for dtypes.
+DTYPE_NAMES = {
+    0: "bool",
+    1: "int16",
+    2: "int32",
+    3: "int64",
+    4: "float16",
+    5: "float32",
+    6: "float64",
+    20: "uint8",
+    21: "int8",
+    22: "bfloat16",
+    23: "complex64",
+    24: "complex128",
+}
 
 
 class Declared(NamedTuple):

@@ -38,11 +38,13 @@ def read_parameters(path: Path, weights: Sequence[Source]) -> dict[str, Array]:
     return arrays
 
 
-def read_variable(path: Path) -> Array | None:
-    """The tensor of a file that has one, whatever its type, or None if more follows it."""
+def read_tensors(path: Path) -> list[Array]:
+    """All the tensors of a file, whatever their types."""
     with path.open("rb") as file, blaming(path.name):
-        array = (reader := _Reader(file)).tensor(None)
-    return None if reader.left else array
+        reader, arrays = _Reader(file), []
+        while reader.left:
+            arrays.append(reader.tensor(None))
+    return arrays
 
 
 class _Reader:

@@ -13,6 +13,7 @@ import numpy as np
 
 from oarlock.paddle_files.pickled_arrays import Allowance, StandIn, Unbuilt, stand_in
 
+PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _MOST_DEPTH = 16
 _LONGEST_KEY = 4096
 _LITERALS = frozenset(
@@ -21,14 +22,18 @@ _LITERALS = frozenset(
     | {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic)
+_PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, np.dtype)
 
 
 def read_pickle(file: BinaryIO) -> Any:
-    """Raises ValueError for all that it does not admit. Arrays are new, but one may be in several places."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    if file.read(2) not in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+    """Reads the rest of the file, and raises ValueError for all that it does not admit.
+
+    Arrays are new, but one may be in several places.
+    """
+    start = file.tell()
+    size = file.seek(0, os.SEEK_END) - start
+    file.seek(start)
+    if file.read(2) not in PICKLE_STARTS:
         raise ValueError("it is not a pickle of protocol 2 to 5, as Paddle's checkpoints are")
     source, machine = _Source(file, size - 2), _Machine(Allowance(size))
     for opcode, argument, _ in pickletools.genops(cast(BinaryIO, source)):
@@ -142,8 +147,9 @@ def _fill(target: dict[Any, Any], members: list[Any]) -> None:
     for key, value in zip(members[::2], members[1::2], strict=True):
         # Hashing a deep tuple would overflow the stack, and huge keys can be made slow to compare.
         is_name = isinstance(key, str | bytes) and len(key) <= _LONGEST_KEY
-        if not (is_name or (isinstance(key, int) and key.bit_length() <= 64)):
-            raise ValueError(f"a dict's keys must be short strings or integers, not {type(key).__name__}")
+        is_number = isinstance(key, float | np.generic) or (isinstance(key, int) and key.bit_length() <= 64)
+        if not (is_name or is_number or key is None):
+            raise ValueError(f"a dict's keys must be short strings or numbers, not {type(key).__name__}")
         target[key] = value
 
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import oarlock
+from oarlock.scripts import mode
 from oarlock.scripts.paths import add_paddle_paths
 from oarlock.scripts.stand_ins import StandIn
 
@@ -86,4 +87,5 @@ def alias_paddle() -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] == "paddle"]:
         del sys.modules[name]
     sys.meta_path.insert(0, _Alias())
+    mode.is_script = True
     _pass_on_to_children()

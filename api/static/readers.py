@@ -1,8 +1,6 @@
-"""Finding the file that a path or prefix means, and reading it with the reader for its format."""
+"""The names of saved files, and reading one file with the reader for its format."""
 
 import os
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,14 +10,14 @@ from oarlock.arguments import Array
 from oarlock.graph.files.container import Contents, is_container, read_file, refusing
 from oarlock.graph.files.from_json import Model, program_from_json
 from oarlock.graph.files.values import decode, expect, named_tensor
-from oarlock.static import variable_files
+from oarlock.paddle_files.checkpoints import read_checkpoint
+from oarlock.paddle_files.tensor_files import is_tensor_file
+from oarlock.static import saved_regularizers, variable_files
 
 MODEL_SUFFIX, CHECKPOINT_SUFFIX = ".oarlock", ".oarlock-state"
 PARAMETERS_SUFFIX, WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX = ".pdiparams", ".pdparams", ".pdopt"
 # Where a layer's state dict lists the variable's name for each of its keys, such as "features.0.weight".
 NAME_TABLE = "StructuredToParameterName@@"
-# In the order in which a prefix tries them.
-MODEL_SUFFIXES = (MODEL_SUFFIX, ".onnx", ".pdmodel", ".json")
 PathName: TypeAlias = str | os.PathLike[str]
 
 
@@ -30,67 +28,32 @@ class State(NamedTuple):
     schedules: dict[str, dict[str, Any]]
 
 
+def path_text(path: PathName) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise TypeError(f"the path must be a string or a pathlib.Path, but it is {path!r}")
+    return text
+
+
 def with_suffix(prefix: PathName, suffix: str) -> Path:
     """The file of a prefix, which may end in the suffix already."""
-    name = os.fspath(prefix) if isinstance(prefix, os.PathLike) else prefix
-    if not isinstance(name, str):
-        raise TypeError(f"the path must be a string or a pathlib.Path, but it is {prefix!r}")
+    name = path_text(prefix)
     if os.path.basename(name) in ("", ".", ".."):
         raise ValueError(f"the path must end in a file's name, as in 'folder/model', but it is {name!r}")
     return Path(name.removesuffix(suffix) + suffix)
 
 
-def find_model(given: PathName) -> Path:
-    """The model that a file's name, a prefix or a folder stands for."""
-    if not isinstance(given, str | os.PathLike):
-        raise TypeError(f"the path must be a string or a pathlib.Path, but it is {given!r}")
-    path, suffixes = Path(given), (*MODEL_SUFFIXES, CHECKPOINT_SUFFIX)
-    if path.suffix in suffixes and path.is_file():
-        return path
-    prefix = os.fspath(given).removesuffix(PARAMETERS_SUFFIX)
-    if found := [file for suffix in suffixes if (file := Path(prefix + suffix)).is_file()]:
-        return found[0]
-    if path.is_dir():
-        return _only_model(path)
-    endings = ", ".join(MODEL_SUFFIXES)
-    if path.is_file():
-        raise ValueError(f"{path} is not a model, as its name ends in none of {endings}")
-    nor = "" if path.suffix in suffixes else f", nor one with any of {endings} added"
-    raise FileNotFoundError(f"there is no file {path}{nor}")
+def has_own_suffix(path: Path) -> bool:
+    return path.suffix in (CHECKPOINT_SUFFIX, MODEL_SUFFIX)
 
 
-def _only_model(folder: Path) -> Path:
-    files = sorted(file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES and file.is_file())
-    # Paddle may save one model in both of its formats, and folders hold settings in JSON too.
-    models = [
-        file
-        for file in files
-        if file.suffix != ".json" or (file.with_suffix(".pdmodel") not in files and _is_paddles_json(file))
-    ]
-    if not models and (fluids := folder / variable_files.MODEL_NAME).is_file():
-        return fluids
-    if not models:
-        raise FileNotFoundError(f"the folder {folder} holds no model ({', '.join(MODEL_SUFFIXES)})")
-    if len(models) > 1:
-        names = ", ".join(file.name for file in models)
-        raise ValueError(f"the folder {folder} holds several models, so name one of them: {names}")
-    return models[0]
+def has_paddles_suffix(path: Path) -> bool:
+    """Such as .pdparams, .pdopt or .pdema, also in `net.pdparams.tmp` and at the other end of a link."""
+    suffixes = (*path.suffixes, *Path(os.path.realpath(path)).suffixes)
+    return not has_own_suffix(path) and any(each.lower().startswith(".pd") for each in suffixes)
 
 
-def _is_paddles_json(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b'"base_code"' in file.read(256)
-
-
-def find_named(folder: PathName, name: str, suffixes: Sequence[str]) -> Path:
-    """The file that `model_filename` or `params_filename` names, with or without its suffix."""
-    for suffix in ("", *suffixes):
-        if (path := Path(folder, name + suffix)).is_file():
-            return path
-    raise FileNotFoundError(f"there is no file {Path(folder, name)}")
-
-
-def _state(contents: Contents) -> State:
+def state_in(contents: Contents) -> State:
     document, tensors = contents
     names = expect(document.get("state"), list, "'state'")
     schedules = {
@@ -100,36 +63,34 @@ def _state(contents: Contents) -> State:
     return State({name: named_tensor(name, tensors) for name in names}, schedules)
 
 
-def read_own_state(path: Path) -> State:
-    contents = read_file(path)
-    with refusing(path):
-        return _state(contents)
-
-
-def is_own(path: Path) -> bool:
-    return path.suffix in (CHECKPOINT_SUFFIX, MODEL_SUFFIX)
-
-
 def read_own_model(path: Path) -> tuple[Model, State]:
     contents = read_file(path)
     with refusing(path):
         if "program" not in contents.document:
             raise ValueError("it is a checkpoint, which has no program; read it with static.load")
-        return program_from_json(contents.document["program"], contents.tensors, path.name), _state(contents)
+        model = program_from_json(contents.document["program"], contents.tensors, path.name)
+        saved_regularizers.restore(model.program, contents.document.get("regularizers", {}))
+        return model, state_in(contents)
 
 
-def read_object(path: Path) -> Any:
-    """What `oarlock.save` or Paddle wrote. Scripts give both the same names, so the contents decide."""
-    if not is_container(path):
-        from oarlock.paddle_files.checkpoints import read_checkpoint
+def read_object(path: Path) -> tuple[Any, Contents | None]:
+    """What was saved, and the document of a file that Oarlock wrote.
 
+    The contents tell the format, since release 0.1.0 wrote ours under Paddle's names too.
+    """
+    if not (has_own_suffix(path) or is_container(path)):
+        if is_tensor_file(path):
+            return variable_files.read_whole(path), None
         with refusing(path):
-            return read_checkpoint(path)
+            saved, note = read_checkpoint(path)
+            for name in [] if note is None else note.document.get("only_for_paddle", []):
+                del saved[name]
+            return saved, note
     contents = read_file(path)
     with refusing(path):
         if "object" not in contents.document:
-            return _state(contents).arrays
-        return _writable(decode(contents.document["object"], contents.tensors))
+            return state_in(contents).arrays, contents
+        return _writable(decode(contents.document["object"], contents.tensors)), None
 
 
 def _writable(value: Any) -> Any:
@@ -139,51 +100,3 @@ def _writable(value: Any) -> Any:
         for member in value.values() if isinstance(value, dict) else value:
             _writable(member)
     return value
-
-
-def read_state_dict(path: Path) -> dict[str, Any]:
-    """A .pdparams together with the .pdopt beside it, if there is one. Any other file stands alone."""
-    if path.is_dir():
-        return variable_files.read_folder(path)
-    files, merged = [path], dict[str, Any]()
-    if path.suffix == WEIGHTS_SUFFIX and path.with_suffix(OPTIMIZER_SUFFIX).is_file():
-        files.append(path.with_suffix(OPTIMIZER_SUFFIX))
-    for file in files:
-        if not isinstance(saved := read_object(file), dict):
-            raise ValueError(f"cannot load {file}: it holds a {type(saved).__name__}, not a state dict")
-        if isinstance(earlier := merged.get(NAME_TABLE), dict) and isinstance(saved.get(NAME_TABLE), dict):
-            saved[NAME_TABLE] = earlier | saved[NAME_TABLE]
-        merged |= saved
-    return merged
-
-
-def later_saved(own: Path, paddles: Path) -> Path | None:
-    """Under Paddle a script's save would have replaced Paddle's file, so the later of the two counts."""
-    found = [path for path in (own, paddles) if path.is_file()]
-    later = max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
-    if len(found) > 1:
-        warnings.warn(
-            f"both {own} and {paddles} exist; reading {later}, which was saved last. Move one away to choose",
-            stacklevel=4,
-        )
-    return later
-
-
-def find_state(given: PathName) -> Path:
-    """The checkpoint that a prefix or a file's name stands for, else our model or a folder of variables."""
-    is_folder = isinstance(given, str | os.PathLike) and any(variable_files.files_in(Path(given)))
-    path = with_suffix(os.path.abspath(given) if is_folder else given, "")
-    if is_own(path) and path.is_file():
-        return path
-    # As in Paddle, the name of any file that its `static.save` writes stands for the prefix.
-    is_paddles = path.suffix in (WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX, ".pdmodel")
-    prefix = path.with_suffix("") if is_paddles else path
-    own, model = with_suffix(prefix, CHECKPOINT_SUFFIX), with_suffix(prefix, MODEL_SUFFIX)
-    if found := later_saved(own, paddles := with_suffix(prefix, WEIGHTS_SUFFIX)):
-        return found
-    if model.is_file():
-        return model
-    if is_folder or (path.suffix == OPTIMIZER_SUFFIX and path.is_file()):
-        return path
-    hint = "; the path is a folder, so add the name that was saved in it" if path.is_dir() else ""
-    raise FileNotFoundError(f"there is no file {own}, nor {paddles.name}{hint}")

@@ -5,13 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-import numpy as np
-
 from oarlock import onnx
 from oarlock.arguments import as_sequence, refuse
 from oarlock.executor.executor import Executor
 from oarlock.executor.requests import fed_variable, fetched_variables
-from oarlock.executor.scope import global_scope
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing, write_file
 from oarlock.graph.files.pruning import Pruned, prune
@@ -20,8 +17,18 @@ from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.kernels.interrupts import uninterrupted
+from oarlock.paddle_files.optimizer_state import RATE
 from oarlock.state_turns import at_rest
-from oarlock.static import readers, saved_state, state_dicts, variable_files
+from oarlock.static import (
+    finding,
+    marks,
+    readers,
+    saved_regularizers,
+    saved_state,
+    state_dicts,
+    variable_files,
+)
+from oarlock.static.checkpoints import read_checkpoint, write_checkpoint
 from oarlock.static.own_models import load_own_model
 from oarlock.static.readers import PathName
 
@@ -73,22 +80,14 @@ def _listed_state(var_list: Sequence[Variable]) -> list[Variable]:
 
 
 def save(program: Program, model_path: PathName, protocol: int = 4, **configs: Any) -> None:
-    """Writes all that resuming `program` needs to `<model_path>.oarlock-state`.
+    """Writes all that resuming `program` needs: its state in the global scope, and its schedulers'.
 
-    That is its persistable variables in the global scope, its schedulers and the random state. `protocol`
-    changes nothing, as nothing is pickled.
+    The file is `<model_path>.oarlock-state`. Under `oarlock script`, or if the path ends in Paddle's suffix,
+    it is Paddle's .pdparams and .pdopt. `protocol` changes nothing.
     """
     _require(program, Program, "program")
     refuse("static.save", **configs)
-    path = readers.with_suffix(model_path, readers.CHECKPOINT_SUFFIX)
-    with at_rest(variables := saved_state.state_of(program)):
-        tensors = saved_state.held_arrays(variables, saved_state.needing_values(program))
-        if program.global_block().has_var(RANDOM_STATE):
-            tensors[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
-        names = list(tensors)
-        write_file(
-            path, {"state": names, "schedules": saved_state.encoded_schedules(program, tensors)}, tensors
-        )
+    write_checkpoint(program, model_path)
 
 
 def load(
@@ -109,42 +108,30 @@ def load(
     else:
         variables = _listed_state(var_list)
         required = [variable.name for variable in variables]
-    path = readers.find_state(model_path)
-    if readers.is_own(path):
-        state = readers.read_own_state(path)
-    else:
-        state = _paddles_state(path, program, variables)
+    path, restores_schedules = finding.find_state(model_path), var_list is None and bool(program.schedules)
+    saved = read_checkpoint(path, [each.name for each in variables], restores_schedules)
+    if not saved.is_own:
         # A dynamic-graph optimizer saves no rate, and the startup program has set it.
-        required = [name for name in required if var_list or not state_dicts.RATE.fullmatch(name)]
+        required = [name for name in required if var_list or not RATE.fullmatch(name)]
     with uninterrupted():
         with refusing(path):
-            arrays = saved_state.matching(variables, state.arrays, required, "it")
-            if var_list is None and (readers.is_own(path) or state.schedules):
-                saved_state.restore_schedules(program, state.schedules)
+            arrays = saved.arrays_for(variables, required)
+            if restores_schedules:
+                schedules = saved.schedules or state_dicts.schedules_for(program, saved.entries)
+                if saved.is_own or schedules:
+                    saved_state.restore_schedules(program, schedules)
         saved_state.restore_arrays(arrays)
-
-
-def _paddles_state(path: Path, program: Program, variables: Sequence[Variable]) -> readers.State:
-    saved = readers.read_state_dict(path)
-    with refusing(path):
-        values = state_dicts.by_variable_name(saved)
-        arrays = {name: each for name, each in values.items() if isinstance(each, np.ndarray)}
-        return readers.State(
-            arrays | state_dicts.copies_for(variables, arrays), state_dicts.schedules_for(program, values)
-        )
 
 
 def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None = None) -> dict[str, Any]:
     """The saved variables by name, or all the entries of Paddle's files. The scope is left alone."""
     variables = None if var_list is None else _listed_state(var_list)
-    path = readers.find_state(model_path)
-    saved = readers.read_own_state(path).arrays if readers.is_own(path) else readers.read_state_dict(path)
+    path = finding.find_state(model_path)
     if variables is None:
-        return saved
+        return read_checkpoint(path, None).entries
+    saved = read_checkpoint(path, names := [each.name for each in variables])
     with refusing(path):
-        values = state_dicts.by_variable_name(saved)
-        arrays = values | state_dicts.copies_for(variables, values)
-        return saved_state.matching(variables, arrays, [each.name for each in variables], "it")
+        return {str(name): array for name, array in saved.arrays_for(variables, names).items()}
 
 
 def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
@@ -179,15 +166,34 @@ def save_inference_model(
     options: dict[str, Any] = {name: kwargs.get(name) for name in refused}
     refuse("save_inference_model", **options)
     _require_executor(executor)
-    path = readers.with_suffix(path_prefix, readers.MODEL_SUFFIX)
+    write_model(path_prefix, feed_vars, fetch_vars, kwargs.get("program"))
+
+
+def write_model(
+    prefix: PathName,
+    feed_vars: Variable | Sequence[Variable],
+    fetch_vars: Variable | Sequence[Variable],
+    program: Program | None,
+    folder: PathName | None = None,
+    replaced: Sequence[Path] = (),
+) -> None:
+    """If the caller was given a `folder` and chose the prefix itself, that folder will mean this save too.
+
+    The model also stands for the files `replaced`, which are left as they are.
+    """
+    path = readers.with_suffix(prefix, readers.MODEL_SUFFIX)
     feed_vars, fetch_vars = as_sequence(feed_vars), as_sequence(fetch_vars)
     for variable in (*feed_vars, *fetch_vars):
         _require(variable, Variable, "each entry of feed_vars and fetch_vars")
-    pruned = inference_part(kwargs.get("program"), feed_vars, fetch_vars)
+    pruned = inference_part(program, feed_vars, fetch_vars)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
+    superseded = finding.marks_for_model(prefix if folder is None else folder, path)
+    fields = marks.as_field(superseded + marks.marks_for(replaced)) | saved_regularizers.as_field(
+        pruned.state
+    )
     with at_rest(pruned.state):
         tensors = saved_state.held_arrays(pruned.state, names)
-        write_file(path, {"state": names, "program": program_to_json(pruned, tensors)}, tensors)
+        write_file(path, {"state": names, "program": program_to_json(pruned, tensors), **fields}, tensors)
 
 
 def inference_part(
@@ -219,25 +225,26 @@ def load_inference_model(
     """Returns [program, feed names, fetch variables], and puts the parameters in the global scope.
 
     The path is a model of ours, of ONNX or of Paddle: its file, its prefix, or a folder that holds no other.
-    `model_filename` and `params_filename` name files in that folder. A parameter whose name the scope
-    already has gets a suffix, such as `@1`.
+    `model_filename` and `params_filename` name files in that folder.
     """
     _require_known("load_inference_model", kwargs, "model_filename", "params_filename")
     _require_executor(executor)
     model_name, parameters_name = kwargs.get("model_filename"), kwargs.get("params_filename")
-    if model_name is None:
-        path = readers.find_model(path_prefix)
-    else:
-        path = readers.find_named(path_prefix, model_name, readers.MODEL_SUFFIXES)
-    if path.suffix in (readers.MODEL_SUFFIX, readers.CHECKPOINT_SUFFIX, ".onnx"):
-        refuse("load_inference_model", f"{path.name} holds its parameters", params_filename=parameters_name)
-        return onnx.load(path) if path.suffix == ".onnx" else load_own_model(path)
-    from oarlock.paddle_files.building import import_model
-
-    parameters = path.with_suffix(readers.PARAMETERS_SUFFIX)
+    named = path_prefix if model_name is None else Path(path_prefix, model_name)
+    path, parameters = finding.find_model(named, any_name=model_name is not None), None
     if parameters_name is not None:
         folder = path.parent if model_name is None else path_prefix
-        parameters = readers.find_named(folder, parameters_name, [readers.PARAMETERS_SUFFIX])
-    elif path.name == variable_files.MODEL_NAME and not parameters.is_file():
-        return variable_files.import_paddles_model(path, None)
-    return import_model(path, parameters, global_scope())
+        parameters = finding.find_parameters(Path(named), path, Path(folder, parameters_name))
+    return read_model(path, parameters)
+
+
+def read_model(path: Path, parameters: Path | None) -> list[Any]:
+    """Loads what `find_model` and `find_parameters` found."""
+    is_onnx = path.suffix.lower() == ".onnx"
+    if is_onnx or path.suffix.lower() in (readers.MODEL_SUFFIX, readers.CHECKPOINT_SUFFIX):
+        refuse("load_inference_model", f"{path.name} holds its parameters", params_filename=parameters)
+        return onnx.load(path) if is_onnx else load_own_model(path)
+    beside = path.with_suffix(readers.PARAMETERS_SUFFIX)
+    if parameters is None and (beside.is_file() or path.suffix in finding.PROGRAM_SUFFIXES):
+        parameters = beside
+    return variable_files.import_paddles_model(path, parameters)

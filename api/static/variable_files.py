@@ -1,8 +1,13 @@
-"""A folder with a file for each variable, or one file for all. We write our format, and read Paddle's too."""
+"""A folder with a file for each variable, or one file for all.
 
+They are written in Paddle's format. Release 0.1.0 wrote them in ours, so both are read.
+"""
+
+import contextlib
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +15,19 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
-from oarlock.graph.dtypes import FLOAT64
-from oarlock.graph.files.container import is_container, read_file, refusing, write_file
+from oarlock.graph.files.container import is_container, read_file, refusing
+from oarlock.graph.files.replacing import Pieces, replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.variable import Variable
 from oarlock.importing.problems import blaming
+from oarlock.paddle_files.optimizer_state import as_paddle_holds, unused_means
+from oarlock.paddle_files.tensor_files import has_note, is_tensor_file, read_noted, tensor_pieces
+from oarlock.static import marks
+from oarlock.static.file_sets import read_together, replace_files
 
-# Paddle's files start with a version of 0, and ours with the length of their header.
-_PADDLES_START = bytes(4)
-MODEL_NAME = "__model__"
 # Files in the same two formats that are not one variable's.
 _OTHER_SUFFIXES = (".oarlock", ".oarlock-state", ".pdiparams", ".pdparams", ".pdopt")
+# Near the start of a container that lists variables, as a state dict and others' safetensors do not.
+_LISTS_STATE = rb"\"state\":[\""
 
 
 def file_of(folder: Path, name: str) -> Path:
@@ -31,63 +38,132 @@ def file_of(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    write_file(path, {"state": list(arrays)}, dict(arrays))
+def _for_paddle(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Fluid has no master weights, and no tensors without axes, so its rate has one too."""
+    forms = as_paddle_holds(arrays, with_masters=False).values()
+    return {**arrays, **{name: np.atleast_1d(array) for form in forms for name, array in form.items()}}
 
 
-def _is_paddles(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_PADDLES_START)) == _PADDLES_START
+def _pieces(shown: Mapping[str, Array], arrays: Mapping[str, Array], **fields: Any) -> Pieces:
+    exact = {name: array for name, array in arrays.items() if shown.get(name) is not array}
+    return tensor_pieces(shown, exact, **fields)
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    for path in folder.rglob("*"):
-        is_candidate = path.is_file() and path.suffix not in _OTHER_SUFFIXES and path.name[0] != "."
-        if is_candidate and (_is_paddles(path) or is_container(path)):
-            yield path
+def write_folder(folder: Path, arrays: Mapping[str, Array], superseded: Sequence[str]) -> None:
+    files: dict[Path, Pieces] = {}
+    for name, array in _for_paddle(arrays).items():
+        pieces = _pieces({name: array}, {name: arrays.get(name, array)}, **marks.as_field(superseded))
+        if files.setdefault(file_of(folder, name), pieces) is not pieces:
+            raise ValueError(f"the variable {name!r} would share its file with another; pass a filename")
+    replace_files(folder, files)
 
 
-def read_folder(folder: Path) -> dict[str, Array]:
-    """Each variable that has a file there, by that file's name."""
-    arrays = {}
-    for path in sorted(files_in(folder)):
-        name = path.relative_to(folder).as_posix()
-        if _is_paddles(path):
-            from oarlock.paddle_files.parameters import read_variable
-
-            with refusing(path):
-                array = read_variable(path)
-        else:
-            array = read_file(path).tensors.get(name)
-        if array is None:
-            raise ValueError(
-                f"cannot load {path}: it is not the file of one variable of that name. If it holds them all, "
-                "pass it as the filename of fluid.io.load_params or load_persistables"
-            )
-        arrays[name] = array
-    return arrays
+def write_combined(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Paddle matches tensors to variables by their order, so it must not see the random state."""
+    shown = {name: each for name, each in _for_paddle(arrays).items() if name != RANDOM_STATE}
+    replace_file(path, _pieces(shown or arrays, arrays) if arrays else [])
 
 
-def read_arrays(path: Path, variables: Sequence[Variable]) -> Mapping[str, Array]:
-    """Paddle's file has no names, so it must hold exactly these variables."""
+def _holds_variables(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file() and path.suffix not in _OTHER_SUFFIXES:
+            with path.open("rb") as file:
+                return is_tensor_file(path) or (is_container(path) and _LISTS_STATE in file.read(256))
+    return False
+
+
+def files_in(folder: Path, at_any_depth: bool = False) -> list[Path]:
+    """The files of variables, but no hidden ones. A name with a slash has its file in a subfolder."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [each for each in folders if at_any_depth and not each.startswith(".")]
+        found += [Path(parent, each) for each in names if not each.startswith(".")]
+    return sorted(filter(_holds_variables, found))
+
+
+def _read(path: Path) -> dict[str, Array] | list[Array]:
+    """Only the files that Oarlock wrote have names."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
-    if not _is_paddles(path):
+    if not path.stat().st_size:
+        return []
+    if not is_tensor_file(path):
         return read_file(path).tensors
+    if has_note(path):
+        with refusing(path):
+            return read_noted(path).tensors
+    from oarlock.paddle_files.parameters import read_tensors
+
     with refusing(path):
-        return _read_paddles(path, [each for each in variables if each.name != RANDOM_STATE])
+        return read_tensors(path)
 
 
-def _read_paddles(path: Path, variables: Sequence[Variable]) -> dict[str, Array]:
-    from oarlock.paddle_files.nodes import Declared, Source
-    from oarlock.paddle_files.parameters import read_parameters
+def _arrays_in(path: Path) -> list[Array]:
+    return list(found.values()) if isinstance(found := _read(path), dict) else found
 
-    # An optimizer's rate and its powers of beta.
-    scalars = {each.name for each in variables if each.dtype == FLOAT64 and not each.ndim}
-    types = {each.name: Declared(each.dtype.name, tuple(each.shape)) for each in variables}
-    types |= dict.fromkeys(scalars, Declared("float32", (1,)))
-    arrays = read_parameters(path, [Source(name, name, declared) for name, declared in types.items()])
-    return arrays | {name: np.array(arrays[name].item(), FLOAT64) for name in scalars}
+
+def _not_one_variable(path: Path) -> ValueError:
+    return ValueError(
+        f"cannot load {path}: it is not the file of one variable. If it holds them all, pass it as the "
+        "filename of fluid.io.load_params or load_persistables"
+    )
+
+
+def read_variable(path: Path) -> Array:
+    if len(arrays := _arrays_in(path)) != 1:
+        raise _not_one_variable(path)
+    return arrays[0]
+
+
+def read_whole(path: Path) -> Array | dict[str, Array]:
+    """The array of a file that has one, or else the arrays by name."""
+    if len(found := _read(path)) == 1:
+        return next(iter(found.values() if isinstance(found, dict) else found))
+    if not isinstance(found, dict):
+        raise _not_one_variable(path)
+    return found
+
+
+def read_combined(path: Path, names: Collection[str] | None) -> dict[str, Array]:
+    """A file that Paddle wrote has no names, so it must hold exactly these, in their sorted order."""
+    if isinstance(found := _read(path), dict):
+        return found
+    if names is None:
+        raise ValueError(f"cannot load {path}: its tensors have no names, so list them in var_list")
+    ordered = sorted({*names, *unused_means(set(names)).values()} - {RANDOM_STATE})
+    if len(ordered) != len(found):
+        raise ValueError(
+            f"cannot load {path}: it has {len(found)} tensors with no names, and {len(ordered)} variables "
+            "are to be loaded; choose just those that were saved"
+        )
+    return dict(zip(ordered, found, strict=True))
+
+
+def read_named(folder: Path, names: Collection[str], required: Collection[str] = ()) -> dict[str, Array]:
+    """Each of the variables that has a file there. Those that are `required` must have one."""
+    paths, needed = {str(name): file_of(folder, name) for name in names}, set(required)
+    return read_together(
+        folder,
+        paths.values,
+        lambda: {
+            name: read_variable(path) for name, path in paths.items() if name in needed or path.is_file()
+        },
+    )
+
+
+def read_folder(folder: Path, names: Collection[str] | None) -> dict[str, Array]:
+    """Each of the variables that has a file there, or all that have one if `names` is None."""
+    if names is None:
+        names = [each.relative_to(folder).as_posix() for each in files_in(folder, at_any_depth=True)]
+    for other in sorted(set(files_in(folder)).difference(file_of(folder, name) for name in names)):
+        try:
+            count = len(_arrays_in(other))
+        except (OSError, ValueError):
+            continue
+        # A file of all the variables could be meant just as well.
+        if count > 1:
+            raise _not_one_variable(other)
+    return read_named(folder, names)
 
 
 def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
@@ -96,6 +172,7 @@ def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
     from oarlock.paddle_files.pdmodel import read_pdmodel
 
     if parameters is not None:
+        _require_undamaged(parameters)
         return import_model(path, parameters, global_scope())
     with refusing(path), blaming("reading the file"):
         names = sorted(weight.name for weight in read_pdmodel(path.read_bytes()).weights)
@@ -107,6 +184,13 @@ def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
                     raise FileNotFoundError(
                         f"there is no file {single}; if all weights are in one file, pass params_filename"
                     )
+                _require_undamaged(single)
                 with single.open("rb") as part:
                     shutil.copyfileobj(part, whole)
         return import_model(path, joined, global_scope())
+
+
+def _require_undamaged(path: Path) -> None:
+    """The importer reads as Paddle does, and so skips our checksum."""
+    if path.is_file() and has_note(path):
+        _read(path)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
 from oarlock.graph import dtypes
-from oarlock.graph.files.replacing import replace_file
+from oarlock.graph.files.replacing import Pieces, replace_file
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -41,6 +41,10 @@ class Contents(NamedTuple):
 
 
 def write_file(path: Path, document: Mapping[str, Any], tensors: Mapping[str, Array]) -> None:
+    replace_file(path, serialize(document, tensors))
+
+
+def serialize(document: Mapping[str, Any], tensors: Mapping[str, Array]) -> Pieces:
     import safetensors.numpy
 
     if "__metadata__" in tensors:
@@ -48,12 +52,12 @@ def write_file(path: Path, document: Mapping[str, Any], tensors: Mapping[str, Ar
     text = json.dumps(
         {"sha256": _BLANK, "version": VERSION, **document}, allow_nan=False, separators=(",", ":")
     )
-    row_major = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    row_major = {str(name): np.asarray(array, order="C") for name, array in tensors.items()}
     data = safetensors.numpy.save(row_major, {_KEY: text})
-    replace_file(path, _with_checksum(data, _BLANK, hashlib.sha256(data).hexdigest()))
+    return _with_checksum(data, _BLANK, hashlib.sha256(data).hexdigest())
 
 
-def _with_checksum(data: bytes, old: str, new: str) -> list[bytes | memoryview]:
+def _with_checksum(data: bytes, old: str, new: str) -> Pieces:
     """The file in pieces, so that it is not copied."""
     start, whole = data.index(old.encode()), memoryview(data)
     return [whole[:start], new.encode(), whole[start + len(old) :]]
@@ -69,31 +73,35 @@ def refusing(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot load {path}: {reason}") from error
 
 
-def is_container(path: Path) -> bool:
+def is_container(path: Path, offset: int = 0) -> bool:
     """By its start, which is the length of its header, in eight bytes, and then that header."""
     with path.open("rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"
+        return file.read(offset + 9)[offset + 4 :] == b"\0\0\0\0{"
 
 
 def read_file(path: Path) -> Contents:
-    """The arrays are new, and belong to the caller."""
+    with path.open("rb") as file, refusing(path):
+        return read_contents(file)
+
+
+def read_contents(file: BinaryIO, size: int = -1) -> Contents:
+    """Reads `size` bytes, or the rest of the file. The arrays are new, and belong to the caller."""
     import safetensors
 
-    data = path.read_bytes()
-    with refusing(path):
-        document = _checked_document(data)
-        deserialize: Any = safetensors.deserialize  # It has no annotations.
-        entries = deserialize(data)
-        del data
-        tensors = {}
-        while entries:
-            name, entry = entries.pop()
-            if entry["dtype"] not in _DTYPES:
-                raise ValueError(f"tensor {name!r} has dtype {entry['dtype']}, which is not supported")
-            dtype = _DTYPES[entry["dtype"]]
-            # Kernels rely on a bool being 0 or 1.
-            stored = np.frombuffer(entry["data"], dtypes.UINT8 if dtype == dtypes.BOOL else dtype)
-            tensors[name] = stored.reshape(entry["shape"]).astype(dtype)
+    data = file.read(size)
+    document = _checked_document(data)
+    deserialize: Any = safetensors.deserialize  # It has no annotations.
+    entries = deserialize(data)
+    del data
+    tensors = {}
+    while entries:
+        name, entry = entries.pop()
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"tensor {name!r} has dtype {entry['dtype']}, which is not supported")
+        dtype = _DTYPES[entry["dtype"]]
+        # Kernels rely on a bool being 0 or 1.
+        stored = np.frombuffer(entry["data"], dtypes.UINT8 if dtype == dtypes.BOOL else dtype)
+        tensors[name] = stored.reshape(entry["shape"]).astype(dtype)
     return Contents(document, tensors)
 
 

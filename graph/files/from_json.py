@@ -121,6 +121,7 @@ class _Reader:
             training = expect(described["parameter"], dict, "'parameter'")
             variable = Parameter(block, name, meta)
             variable.optimize_attr = {"learning_rate": expect(training["learning_rate"], float, "a rate")}
+            variable.need_clip = not expect(training.get("is_unclipped", False), bool, "is_unclipped")
         variable.stop_gradient = expect(described.get("stop_gradient", False), bool, "stop_gradient")
         block.add_variable(variable)
         return variable

@@ -93,7 +93,8 @@ class _Writer:
 def _training(variable: Variable) -> Json:
     if not isinstance(variable, Parameter):
         return {}
-    return {"parameter": {"learning_rate": float(variable.optimize_attr["learning_rate"])}}
+    rate = float(variable.optimize_attr["learning_rate"])
+    return {"parameter": {"learning_rate": rate} | _if_set(is_unclipped=not variable.need_clip)}
 
 
 def _if_set(**fields: Any) -> Json:

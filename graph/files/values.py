@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,6 +33,28 @@ def named_tensor(name: Any, tensors: Mapping[str, Array]) -> Array:
     if expect(name, str, "a tensor's name") not in tensors:
         raise ValueError(f"it refers to a tensor {name!r} that it does not hold")
     return tensors[name]
+
+
+def rebuilt(
+    root: Any,
+    on_leaf: Callable[[Any], Any] = lambda leaf: leaf,
+    on_dict: Callable[[dict[Any, Any]], dict[Any, Any]] = lambda entries: entries,
+) -> Any:
+    """A copy in plain dicts, lists, tuples and strings. `on_dict` gets each dict after its members."""
+
+    def plain(value: Any) -> Any:
+        return str.__str__(value) if isinstance(value, str) else value
+
+    def walk(value: Any, depth: int) -> Any:
+        if depth > _MOST_DEPTH:
+            raise TypeError(f"a file cannot hold values that nest more than {_MOST_DEPTH} deep")
+        if isinstance(value, Mapping):
+            return on_dict({plain(key): walk(member, depth + 1) for key, member in value.items()})
+        if type(value) in (list, tuple):
+            return type(value)(walk(member, depth + 1) for member in value)
+        return on_leaf(plain(value))
+
+    return walk(root, 0)
 
 
 def encode(value: Any, tensors: dict[str, Array], depth: int = 0) -> Any:

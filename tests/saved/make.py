@@ -1,4 +1,4 @@
-"""What wrote the version-1 files in this folder. They never change: a later format adds files of its own."""
+"""What wrote the files in this folder. They never change: a later format adds files of its own."""
 
 import math
 import sys
@@ -76,7 +76,35 @@ def write_model(folder):
     static.save_inference_model(folder / "version_1", [image, count], [result, *constants], static.Executor())
 
 
+def trained_layer():
+    """One step of Adam on a gradient of ones, at a rate of 0.1, after which the scheduler halves that."""
+    layer = nn.Linear(3, 2, nn.initializer.Assign(wave(3, 2)))
+    scheduler = oarlock.optimizer.lr.ExponentialDecay(0.1, gamma=0.5)
+    optimizer = oarlock.optimizer.Adam(scheduler)
+    optimizer.minimize(layer(static.data("x", [None, 3])).sum())
+    executor = static.Executor()
+    executor.run(static.default_startup_program())
+    executor.run(feed={"x": np.ones((1, 3), "float32")})
+    scheduler.step()
+    return layer, optimizer, executor
+
+
+def write_paddles_names(folder):
+    """Release 0.1.0 wrote these in our format, and later releases write Paddle's, with a note in each."""
+    layer, optimizer, executor = trained_layer()
+    folder /= f"release_{oarlock.__version__}"
+    oarlock.save(layer.state_dict(), folder / "net.pdparams")
+    oarlock.save(optimizer.state_dict(), folder / "net.pdopt")
+    nested = {"epoch": 3, "halves": [np.array([1.5, -2], oarlock.bfloat16), (np.float32(2), None)]}
+    oarlock.save(nested, folder / "nested.pdstates")
+    oarlock.fluid.io.save_params(executor, folder / "variables")
+    oarlock.fluid.io.save_persistables(executor, folder, filename="combined")
+    if oarlock.__version__ != "0.1.0":
+        static.save(static.default_main_program(), folder / "run.pdparams")
+
+
 if __name__ == "__main__":
-    for write in (write_checkpoint, write_model):
+    # The folder, and then the names of the functions to run.
+    for name in sys.argv[2:]:
         with static.program_guard(static.Program(), static.Program()), oarlock.utils.unique_name.guard():
-            write(Path(sys.argv[1]))
+            globals()[name](Path(sys.argv[1]))

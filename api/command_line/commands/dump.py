@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     path = (
         None
         if options.output is None
-        else writable(options.output, (".html", ".svg", ".dot", ".json", ".txt"))
+        else writable(options.output, (".html", ".svg", ".dot", ".json", ".txt"), options)
     )
     wants_plan = options.plan or options.place or options.mode or options.shape or options.fetch
     with loaded(options) as model:

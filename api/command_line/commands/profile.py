@@ -86,7 +86,7 @@ def _milliseconds(work: Callable[[], object]) -> float:
 
 
 def run(options: argparse.Namespace) -> None:
-    trace = None if options.trace is None else writable(options.trace, (".json",))
+    trace = None if options.trace is None else writable(options.trace, (".json",), options)
     executor = executor_for(options)
     with loaded(options) as model:
         model.require_dense()

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    path = None if options.output is None else writable(options.output, (".npz", ".npy"))
+    path = None if options.output is None else writable(options.output, (".npz", ".npy"), options)
     executor = executor_for(options)
     with loaded(options) as model:
         model.require_dense()

@@ -11,12 +11,16 @@ from oarlock.arguments import Array, refuse
 from oarlock.distributed.collectives import all_gather_object, barrier
 from oarlock.distributed.environment import get_rank, get_world_size, init_parallel_env
 from oarlock.distributed.fleet.strategy import DistributedStrategy, require_strategy
+from oarlock.executor.requests import require_program
 from oarlock.graph.dtypes import FLOAT32, HALVES, NUMBERS
 from oarlock.graph.places import HOST
 from oarlock.graph.variable import Variable
 from oarlock.kernels.collectives import membership
 from oarlock.kernels.collectives.transport import transport_of
 from oarlock.kernels.pool import POOL
+from oarlock.static.checkpoints import write_checkpoint
+from oarlock.static.finding import FLEET_MODEL, FLEET_STATE
+from oarlock.static.saving import write_model
 
 __all__ = [
     "PaddleCloudRoleMaker",
@@ -105,8 +109,8 @@ def save_persistables(
     """On rank 0, `static.save` to `<dirname>/persistables`. The other ranks neither write nor wait."""
     refuse("save_persistables", mode=mode or None)
     if is_first_worker():
-        program = static.default_main_program() if main_program is None else main_program
-        static.save(program, Path(dirname, "persistables"))
+        program = static.default_main_program() if main_program is None else require_program(main_program)
+        write_checkpoint(program, Path(dirname, FLEET_STATE), dirname)
 
 
 def save_inference_model(
@@ -123,7 +127,7 @@ def save_inference_model(
     if is_first_worker():
         program = static.default_main_program() if main_program is None else main_program
         feeds = [program.global_block().var(name) for name in feeded_var_names]
-        static.save_inference_model(Path(dirname, "model"), feeds, target_vars, executor, program=program)
+        write_model(Path(dirname, FLEET_MODEL), feeds, target_vars, program, dirname)
 
 
 def _require_workers(comm_world: str) -> None:

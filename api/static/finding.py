@@ -1,0 +1,262 @@
+"""Which file a path means. Every loader asks here, and so does every save whose path is not a full name.
+
+A full name means that file. A prefix or a folder means the one file that fits it. If several fit, those that
+another has marked as superseded drop out, and if several are still left, that is an error. A save marks
+the other files that its path could mean, so what is saved to a path comes back from it.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from oarlock.graph.files.container import is_container
+from oarlock.paddle_files.checkpoints import is_pickle
+from oarlock.paddle_files.tensor_files import has_note, is_tensor_file
+from oarlock.scripts import mode
+from oarlock.static import variable_files
+from oarlock.static.file_sets import finish_killed_saves
+from oarlock.static.marks import REPLACES, are_marked, marks_for, marks_in
+from oarlock.static.readers import (
+    CHECKPOINT_SUFFIX,
+    MODEL_SUFFIX,
+    OPTIMIZER_SUFFIX,
+    PARAMETERS_SUFFIX,
+    WEIGHTS_SUFFIX,
+    PathName,
+    path_text,
+)
+
+PROGRAM_SUFFIXES = (".pdmodel", ".json")
+MODEL_SUFFIXES = (MODEL_SUFFIX, ".onnx", *PROGRAM_SUFFIXES)
+_STATE_SUFFIXES = (CHECKPOINT_SUFFIX, WEIGHTS_SUFFIX)
+# What fluid calls a folder's model, and what fleet calls its model and its checkpoint.
+FLUID_MODEL, FLEET_MODEL, FLEET_STATE = "__model__", "model", "persistables"
+
+
+class _Candidates(NamedTuple):
+    """What a path could mean. One of `others` counts only if all of `likely` are superseded."""
+
+    likely: list[Path]
+    others: Sequence[Path] = ()
+
+
+def _choose(given: PathName, what: str, candidates: _Candidates) -> Path | None:
+    everything = [*candidates.likely, *candidates.others]
+    if len(everything) < 2:
+        return everything[0] if everything else None
+    marks = marks_in(file for each in everything for file in _marked_files(each))
+    left = [each for each in everything if not are_marked(_files_of(each), marks)] or everything
+    left = [each for each in left if each in candidates.likely] or left
+    if len(left) > 1:
+        home = Path(given) if all(each.parent == Path(given) for each in left) else Path(given).parent
+        names = ", ".join(os.path.relpath(each, home) + os.sep * each.is_dir() for each in left)
+        advice = "move all but one away" if Path(given) in left and Path(given).is_file() else "name one"
+        raise ValueError(f"{os.fspath(given)} could mean several {what}, so {advice} of them: {names}")
+    return left[0]
+
+
+def _marked_files(candidate: Path) -> list[Path]:
+    return variable_files.files_in(candidate) if candidate.is_dir() else [candidate]
+
+
+def _files_of(candidate: Path) -> list[Path]:
+    """All that loading it would read, so that new weights under an old program count as a change."""
+    if candidate.is_dir():
+        return variable_files.files_in(candidate)
+    if candidate.suffix == WEIGHTS_SUFFIX:
+        return _existing(candidate, candidate.with_suffix(OPTIMIZER_SUFFIX))
+    if candidate.suffix in PROGRAM_SUFFIXES:
+        return _existing(candidate, candidate.with_suffix(PARAMETERS_SUFFIX))
+    if is_paddles_program(candidate):
+        weights = filter(is_tensor_file, variable_files.files_in(candidate.parent))
+        return [candidate, *(each for each in weights if not has_note(each))]
+    return [candidate]
+
+
+def _marks_over(rivals: Iterable[Path], written: Path) -> list[str]:
+    # A file that the save writes through a link is replaced, not superseded.
+    kept = (each for each in rivals if os.path.realpath(each) != os.path.realpath(written))
+    return marks_for(dict.fromkeys(file for each in kept for file in _files_of(each)))
+
+
+def _existing(*paths: Path) -> list[Path]:
+    return [path for path in paths if path.is_file()]
+
+
+def _with_each(prefix: Path, suffixes: Iterable[str]) -> list[Path]:
+    return _existing(*(Path(f"{prefix}{suffix}") for suffix in suffixes))
+
+
+def _names_folder(given: PathName) -> bool:
+    return os.path.basename(path_text(given)) in ("", ".", "..")
+
+
+def _states_in(folder: Path) -> _Candidates:
+    """The folder itself stands for its files of one variable each."""
+    likely = [folder] if variable_files.files_in(folder) else []
+    likely += _with_each(folder / FLEET_STATE, _STATE_SUFFIXES)
+    return _Candidates(likely, _with_each(folder / FLUID_MODEL, [MODEL_SUFFIX]))
+
+
+def _states_at(given: PathName) -> _Candidates:
+    path = Path(path_text(given))
+    finish_killed_saves(path.parent)
+    finish_killed_saves(path)
+    if _names_folder(given):
+        return _states_in(path)
+    by_prefix = _with_each(path, _STATE_SUFFIXES)
+    if not path.is_file():
+        inside = _states_in(path)
+        return _Candidates(by_prefix + inside.likely, inside.others)
+    if path.suffix in (*_STATE_SUFFIXES, OPTIMIZER_SUFFIX, MODEL_SUFFIX):
+        return _Candidates([path], by_prefix)
+    is_state = is_container(path) or is_pickle(path) or is_tensor_file(path)
+    return _Candidates([path, *by_prefix] if is_state else by_prefix)
+
+
+def find_state(given: PathName) -> Path:
+    """A checkpoint's file or a folder of variables; if there is none, our model, for its parameters."""
+    if found := _choose(given, "checkpoints", _states_at(given)):
+        return found
+    path = Path(given)
+    if variable_files.files_in(path, at_any_depth=True):
+        return path
+    if _names_folder(given):
+        raise FileNotFoundError(f"there is no checkpoint in {path}; add the name that was saved in it")
+    # As in Paddle, the name of any file that its `static.save` writes stands for the prefix.
+    if path.suffix in (WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX, *PROGRAM_SUFFIXES):
+        path = path.with_suffix("")
+        if found := _choose(path, "checkpoints", _Candidates(_with_each(path, _STATE_SUFFIXES))):
+            return found
+    if last_resorts := _with_each(path, [MODEL_SUFFIX]) or _existing(Path(given)):
+        return last_resorts[0]
+    if path.suffix in (CHECKPOINT_SUFFIX, MODEL_SUFFIX):
+        raise FileNotFoundError(f"there is no file {path}")
+    hint = "; the path is a folder, so add the name that was saved in it" if path.is_dir() else ""
+    raise FileNotFoundError(
+        f"there is no file {path}{CHECKPOINT_SUFFIX}, nor {path.name}{WEIGHTS_SUFFIX}{hint}"
+    )
+
+
+def find_state_in(folder: Path) -> Path:
+    """The folder itself, for its files of variables, unless a checkpoint in it is what was saved there."""
+    finish_killed_saves(folder)
+    return _choose(folder, "checkpoints", _states_in(folder)) or folder
+
+
+def marks_for_state(given: PathName, written: Path) -> list[str]:
+    """What a save to the path `given` puts in its file, so that `find_state(given)` finds `written`."""
+    rivals = _states_at(given).likely
+    if Path(given).suffix == ".pdmodel":  # No such file is written, so the name will stand for its prefix.
+        rivals += _with_each(Path(given).with_suffix(""), _STATE_SUFFIXES)
+    return _marks_over(rivals, written)
+
+
+def is_paddles_program(path: Path) -> bool:
+    """Folders hold settings in JSON too. A protocol buffer starts with the tag of the first block."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    if path.suffix == ".json":
+        return b'"base_code"' in start
+    return start.startswith(b"\x0a") and not is_container(path)
+
+
+def _only_models(paths: Iterable[Path]) -> list[Path]:
+    return [each for each in paths if each.suffix != ".json" or is_paddles_program(each)]
+
+
+def _models_in(folder: Path) -> list[Path]:
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    fitting = (each for each in files if each.suffix.lower() in MODEL_SUFFIXES or each.name == FLUID_MODEL)
+    # macOS leaves a hidden `._model.onnx` beside `model.onnx` in archives and on foreign disks.
+    return _only_models(each for each in _existing(*fitting) if not each.name.startswith("."))
+
+
+def _models_at(given: PathName) -> _Candidates:
+    path = Path(path_text(given))
+    if _names_folder(given):
+        return _Candidates(_models_in(path))
+    by_prefix = _only_models(_with_each(path, MODEL_SUFFIXES))
+    if not path.is_file():
+        return _Candidates(by_prefix + _models_in(path))
+    if path.suffix.lower() in MODEL_SUFFIXES:
+        return _Candidates([path], by_prefix)
+    if path.suffix == PARAMETERS_SUFFIX:
+        return _Candidates(_only_models(_with_each(path.with_suffix(""), PROGRAM_SUFFIXES)), by_prefix)
+    return _Candidates([path, *by_prefix] if is_paddles_program(path) else by_prefix)
+
+
+def _as_script_means(model: Path) -> Path:
+    """A script names Paddle's files, which under Paddle its own `save_inference_model` would have written."""
+    if mode.is_script and model.suffix in PROGRAM_SUFFIXES:
+        own = _existing(model.with_suffix(MODEL_SUFFIX))
+        if are_marked(_files_of(model), marks_in(own, REPLACES), REPLACES):
+            return own[0]
+    return model
+
+
+def find_model(given: PathName, any_name: bool = False) -> Path:
+    """The model that a name, a prefix or a folder means. With `any_name`, a file needs no known suffix."""
+    if found := _choose(given, "models", _models_at(given)):
+        return _as_script_means(found)
+    path = Path(given)
+    if path.suffix in (*PROGRAM_SUFFIXES, PARAMETERS_SUFFIX):
+        at_prefix = _only_models(_with_each(path.with_suffix(""), MODEL_SUFFIXES))
+        if found := _choose(path.with_suffix(""), "models", _Candidates(at_prefix)):
+            return found
+    endings = ", ".join(MODEL_SUFFIXES)
+    if path.is_dir():
+        raise FileNotFoundError(f"the folder {path} holds no model ({endings})")
+    if path.is_file() and not (any_name or path.suffix == CHECKPOINT_SUFFIX):
+        raise ValueError(f"{path} is not a model, as its name ends in none of {endings}")
+    # Their readers say what is wrong with these.
+    if last_resorts := _with_each(path, ("", ".json", CHECKPOINT_SUFFIX)):
+        return last_resorts[0]
+    nor = "" if path.suffix in MODEL_SUFFIXES else f", nor one with any of {endings} added"
+    raise FileNotFoundError(f"there is no file {path}{nor}")
+
+
+def find_fluid_model(folder: Path) -> Path:
+    """The model that fluid or fleet saves in a folder when it is given no name for it."""
+    path = folder / FLUID_MODEL
+    likely = _with_each(path, ("", MODEL_SUFFIX))
+    if found := _choose(
+        path, "models", _Candidates(likely, _with_each(folder / FLEET_MODEL, [MODEL_SUFFIX]))
+    ):
+        return found
+    raise FileNotFoundError(f"there is no file {path}, nor {path.name}{MODEL_SUFFIX} beside it")
+
+
+def find_parameters(named: Path, model: Path, parameters: Path) -> Path | None:
+    """The file of weights that was named beside `named`, which `find_model` took for `model`.
+
+    It is None where our model stands for both of Paddle's files.
+    """
+    if model.suffix == MODEL_SUFFIX and model != named:
+        if parameters == model.with_suffix(PARAMETERS_SUFFIX):
+            return None
+        # Fluid's `save_inference_model` takes both names, and writes one file.
+        if model.stem == named.name and (
+            not parameters.is_file() or are_marked([parameters], marks_in([model]))
+        ):
+            return None
+    if model.suffix.lower() in (MODEL_SUFFIX, CHECKPOINT_SUFFIX, ".onnx"):
+        return parameters
+    if found := _with_each(parameters, ("", PARAMETERS_SUFFIX)):
+        return found[0]
+    # A model with no weights has no such file.
+    if parameters == model.with_suffix(PARAMETERS_SUFFIX):
+        return parameters
+    raise FileNotFoundError(f"there is no file {parameters}")
+
+
+def marks_for_model(given: PathName, written: Path) -> list[str]:
+    """What a save to the path `given` puts in its file, so that `find_model(given)` finds `written`."""
+    rivals = _models_at(given).likely
+    marks = _marks_over(rivals, written)
+    if mode.is_script:
+        paddles = (each for each in rivals if each.suffix in PROGRAM_SUFFIXES)
+        replaced = (each for each in paddles if each.with_suffix(MODEL_SUFFIX) == written)
+        marks += marks_for((file for each in replaced for file in _files_of(each)), REPLACES)
+    return marks
