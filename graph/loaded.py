@@ -5,6 +5,7 @@ names that layers generate, so a scope keeps them apart from all other state.
 """
 
 import itertools
+import re
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -46,6 +47,11 @@ def state_key(name: str) -> Hashable:
 def renamed(name: str, text: str) -> str:
     """Another name for the same weight, if `name` is a loaded weight's."""
     return WeightName(text, name.model, name.key) if isinstance(name, WeightName) else text
+
+
+def without_suffixes(name: str) -> str:
+    """Of a weight's name, or of a name that is made from it, such as `w@1_moment1_0`."""
+    return re.sub(r"@\d+(?=$|[_@])", "", name)
 
 
 def first_free(name: str, is_taken: Callable[[str], bool], start: int = 0) -> str:

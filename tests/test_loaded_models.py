@@ -139,6 +139,29 @@ def test_a_second_load_answers_to_the_files_names(executor, path):
     assert type(pickle.loads(pickle.dumps(weight_of(second).name))) is str
 
 
+@pytest.mark.parametrize("name", ["run", "run.pdparams"])
+def test_a_checkpoint_of_one_load_fits_another(executor, path, tmp_path, name):
+    loads = [static.load_inference_model(path) for _ in range(2)]
+    for program, _, (y,) in loads:
+        with static.program_guard(program, startup := static.Program()), unique_name.guard():
+            oarlock.optimizer.Momentum(0.5).minimize(y.sum())
+        executor.run(startup)
+    result(executor, loads[0])
+    static.save(loads[0][0], tmp_path / name)
+    static.load(loads[1][0], tmp_path / name)
+    for _ in range(2):
+        assert_array_equal(*(result(executor, each) for each in loads))
+    with pytest.warns(UserWarning, match="missing"):
+        static.set_program_state(loads[1][0], {"fc_0.w_0": np.eye(2, dtype="float32")})
+    assert_array_equal(weight_of(loads[1]).get_value(), np.eye(2))
+
+
+def test_an_export_comes_back_from_its_prefix(executor, path, tmp_path):
+    y = (x := static.data("x", [None, 2])) * 3
+    oarlock.onnx.export(tmp_path / "m", [x], [y])
+    assert_array_equal(result(executor, static.load_inference_model(tmp_path / "m")), X * 3)
+
+
 @pytest.mark.parametrize("made", ["inside", "beforehand"])
 def test_a_new_layer_on_a_loaded_model_has_weights_of_its_own(executor, path, made):
     program, _, (y,) = loaded = static.load_inference_model(path)

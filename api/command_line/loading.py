@@ -23,15 +23,15 @@ def loaded(options: argparse.Namespace) -> Iterator[Model]:
     with static.scope_guard(static.Scope()):
         is_onnx = path.lower().endswith(".onnx")
         program, names, outputs = _load_onnx(path, options) if is_onnx else static.load_inference_model(path)
-        variables = program.global_block().vars
+        block = program.global_block()
         for name in options.fetch or ():
-            if name not in variables:
+            if block.named(name) is None:
                 raise ValueError(
-                    f"the model has no variable {name!r}{suggest(name, variables)}; "
+                    f"the model has no variable {name!r}{suggest(name, block.vars)}; "
                     f"its outputs are {listed(outputs)}"
                 )
-        fetches = [variables[name] for name in options.fetch] if options.fetch else outputs
-        yield Model(program, {name: variables[name] for name in names}, fetches)
+        fetches = [block.var(name) for name in options.fetch] if options.fetch else outputs
+        yield Model(program, {name: block.var(name) for name in names}, fetches)
 
 
 def _load_onnx(path: str, options: argparse.Namespace) -> list[Any]:

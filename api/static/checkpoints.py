@@ -103,7 +103,7 @@ class Checkpoint(NamedTuple):
 
     def arrays_for(self, variables: Sequence[Variable], required: Iterable[str]) -> dict[str, Array]:
         """Raises ValueError if one does not fit its variable, or one that is `required` is missing."""
-        values = state_dicts.by_variable_name(self.entries)
+        values = state_dicts.with_suffixes_of(variables, state_dicts.by_variable_name(self.entries))
         arrays = {
             name: np.asarray(each)
             for name, each in values.items()

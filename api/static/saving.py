@@ -139,7 +139,8 @@ def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
     _require(program, Program, "program")
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to arrays, but it is {type(state_dict).__name__}")
-    variables, values = saved_state.state_of(program), state_dicts.by_variable_name(state_dict)
+    variables = saved_state.state_of(program)
+    values = state_dicts.with_suffixes_of(variables, state_dicts.by_variable_name(state_dict))
     arrays = saved_state.matching(variables, state_dicts.copies_for(variables, values), (), "state_dict")
     schedules = state_dicts.schedules_for(program, values)
     used = {*arrays, RANDOM_STATE, *([state_dicts.SCHEDULER] if schedules else [])}

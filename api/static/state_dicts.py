@@ -1,6 +1,7 @@
 """`oarlock.save` and `oarlock.load`, and fitting a state dict of Paddle's to a program's variables."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from oarlock.graph.dtypes import BFLOAT16, FLOATS
 from oarlock.graph.files.container import write_file
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.files.values import encode, rebuilt
+from oarlock.graph.loaded import without_suffixes
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
@@ -51,12 +53,11 @@ def save(obj: Any, path: PathName, protocol: int = 4, **configs: Any) -> None:
 
 def _array_of(leaf: Any) -> Any:
     if isinstance(leaf, Variable):
-        found = global_scope().find_var(leaf.name)
-        if found is None or found.tensor.array is None:
+        if (held := global_scope().held(leaf.name)) is None:
             raise RuntimeError(
                 f"cannot save: the scope has no value for {leaf.name!r}; run the startup program"
             )
-        return found.tensor.numpy()
+        return held.numpy()
     return leaf.numpy() if isinstance(leaf, Tensor) else leaf
 
 
@@ -77,6 +78,21 @@ def by_variable_name(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     return without_masters(
         {table.get(key, key): each for key, each in state_dict.items() if key != NAME_TABLE}
     )
+
+
+def with_suffixes_of(variables: Sequence[Variable], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values, under the names that a loaded model's weights and their optimizer state have this time.
+
+    A suffix such as `@1` says only what else the scope held when the model was loaded.
+    """
+    if not any(each.is_loaded_weight for each in variables):
+        return dict(values)
+    groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate(([each.name for each in variables], values)):
+        for name in names:
+            groups[without_suffixes(str(name))][side].append(name)
+    renamed = {saved[0]: own[0] for own, saved in groups.values() if len(own) == len(saved) == 1}
+    return {renamed.get(name, name): each for name, each in values.items()}
 
 
 def schedules_for(program: Program, values: Mapping[str, Any]) -> dict[str, Any]:

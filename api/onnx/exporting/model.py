@@ -22,6 +22,7 @@ from oarlock.onnx.exporting.nodes import Value, Writer, as_value, element_type, 
 from oarlock.onnx.exporting.subgraphs import described, names_read, needed_nodes
 from oarlock.onnx.exporting.table import NOT_DENSE, translate
 from oarlock.state_turns import at_rest
+from oarlock.static.finding import marks_for_model
 from oarlock.static.readers import PathName, with_suffix
 from oarlock.static.saved_state import held_arrays
 from oarlock.static.saving import inference_part
@@ -60,6 +61,8 @@ def export_model(
         producer_name="oarlock",
         producer_version=version("oarlock"),
     )
+    for index, mark in enumerate(marks_for_model(prefix, path)):
+        model.metadata_props.add(key=f"oarlock.supersedes.{index}", value=mark)
     read = {name for node in graph.node for name in names_read(node)}
     _write(path, model, {name: array for name, array in target.arrays.items() if name in read})
 
