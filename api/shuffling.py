@@ -20,7 +20,7 @@ _identity: tuple[int, ...] = ()
 
 def _is_inherited() -> bool:
     """`numpy.random.seed` takes the seed sequence away from the bit generator."""
-    return np.random.get_bit_generator() is _inherited and _inherited.seed_seq is not None
+    return np.random.mtrand.get_bit_generator() is _inherited and _inherited.seed_seq is not None
 
 
 def _note_fork() -> None:
@@ -28,7 +28,7 @@ def _note_fork() -> None:
     # If it is yet to be imported, this process will seed it afresh.
     if not hasattr(sys.modules.get("numpy.random"), "get_bit_generator"):
         return
-    current = np.random.get_bit_generator()
+    current = np.random.mtrand.get_bit_generator()
     # Its lock stays held if another thread of the parent was drawing.
     if type(current) is not np.random.MT19937 or not current.lock.acquire(blocking=False):
         return
@@ -36,7 +36,7 @@ def _note_fork() -> None:
     _identity = (*(_identity if _is_inherited() else ()), GENERATOR.seed or 0, *GENERATOR.lineage)
     # The same state, in a bit generator that has a seed sequence.
     state, _inherited = np.random.get_state(), np.random.MT19937(0)
-    np.random.set_bit_generator(_inherited)
+    np.random.mtrand.set_bit_generator(_inherited)
     np.random.set_state(state)
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import oarlock
 from oarlock import ops, static
-from oarlock.graph.definition import DEFINITIONS
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT64
 from oarlock.kernels.cpu import jit, runtime
 from oarlock.kernels.cpu.builder import Function, Module
@@ -54,25 +53,27 @@ def test_undefined_symbols_include_those_that_the_code_generator_adds(triple):
     assert symbols_for(module, triple) - {"_fltused"} == {"elsewhere", "fmodf"}
 
 
+@ops.define_op
+class Misspelt(ops.ElementwiseOp):
+    name = "misspelt"
+
+    def formula(self, x):
+        return ops.formula.call("hyperbolic_sine", x)
+
+
+@ops.register_kernel("misspelt")
+def misspelt(context, out, x):
+    return context.xp.sinh(x)
+
+
 def test_a_formula_that_calls_a_missing_function_is_an_error_each_time():
-    @ops.define_op
-    class Misspelt(ops.ElementwiseOp):
-        name = "misspelt"
-
-        def formula(self, x):
-            return ops.formula.call("hyperbolic_sine", x)
-
-    try:
-        ops.register_kernel("misspelt")(lambda context, out, x: np.sinh(x))
-        x, executor = static.data("x", [2]), static.Executor("cpu")
-        broken, sound = ops.apply("misspelt", x), x.sinh()
-        for _ in range(2):
-            with pytest.raises(RuntimeError, match="calls hyperbolic_sinef, which no library"):
-                executor.run(feed={"x": [0, 1]}, fetch_list=[broken, sound])
-        (value,) = executor.run(feed={"x": [0, 1]}, fetch_list=[sound])
-        np.testing.assert_allclose(value, np.sinh([0, 1]), rtol=1e-6)
-    finally:
-        del DEFINITIONS["misspelt"]
+    x, executor = static.data("x", [2]), static.Executor("cpu")
+    broken, sound = ops.apply("misspelt", x), x.sinh()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="calls hyperbolic_sinef, which no library"):
+            executor.run(feed={"x": [0, 1]}, fetch_list=[broken, sound])
+    (value,) = executor.run(feed={"x": [0, 1]}, fetch_list=[sound])
+    np.testing.assert_allclose(value, np.sinh([0, 1]), rtol=1e-6)
 
 
 CACHED = """

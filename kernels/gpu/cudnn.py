@@ -79,7 +79,7 @@ class Convolution:
     """A cuDNN tensor must have fewer than 2^31 elements, so a larger batch goes in several calls."""
 
     def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
-        shapes = [size.of(each.shape) for each in (*call.operands, call.result)]
+        shapes = [size.of(each.shape) for each in (*call.operands, call.result.whole())]
         self._filter_at = at = _DIRECTIONS[call.name].filter_at
         filter_shape, images = shapes[at], shapes[:at] + shapes[at + 1 :]
         image_size = max(math.prod(shape[1:]) for shape in images)

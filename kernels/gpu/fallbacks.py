@@ -89,7 +89,7 @@ def convolution_nest(convolution: LibraryCall, size: SizeValues) -> LoopNest:
     tensors, attributes = _TENSORS[convolution.name], convolution.attributes
     (first, second), groups = convolution.operands, attributes["groups"]
     extents: dict[str, int] = {}
-    for axes, tensor in zip(tensors, (first, second, convolution.result), strict=True):
+    for axes, tensor in zip(tensors, (first, second, convolution.result.whole()), strict=True):
         shape, at = size.of(tensor.shape), axes.index("group")
         extents.update(zip(axes, (*shape[:at], groups, shape[at] // groups, *shape[at + 1 :]), strict=True))
     first_strides, second_strides, result_strides = (_row_major(axes, extents) for axes in tensors)
