@@ -1,5 +1,11 @@
-"""Element types, which are NumPy's dtypes, and how mixed ones combine."""
+"""Element types, which are NumPy's dtypes, and how mixed ones combine.
 
+The rule: operands give the dtype that `result_dtype` says, and none of them loses its fraction or its high
+bits on the way. A float may be rounded to a narrower float. An integer that must take a narrower dtype is
+checked: a Python number by `exact_number`, and a tensor as the program runs.
+"""
+
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -54,6 +60,22 @@ def promote(first: DType, second: DType) -> DType:
     if first in FLOATS or second in FLOATS:
         return first if first in FLOATS else second
     return np.promote_types(first, second)
+
+
+def promote_all(dtypes: Iterable[DType]) -> DType:
+    return functools.reduce(promote, dtypes)
+
+
+def result_dtype(operands: Iterable[tuple[DType, int]]) -> DType:
+    """The dtype that tensors of these dtypes and ranks give together."""
+    listed = list(operands)
+    widest, shaped = promote_all(dtype for dtype, _ in listed), [dtype for dtype, rank in listed if rank]
+    return promote_with_scalar(promote_all(shaped), widest) if shaped else widest
+
+
+def may_wrap(source: DType, target: DType) -> bool:
+    """Whether both are integer types, and `source` has values that `target` lacks."""
+    return source in INTEGERS and target in INTEGERS and promote(source, target) != target
 
 
 def promote_with_scalar(dtype: DType, scalar: DType) -> DType:

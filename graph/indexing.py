@@ -18,7 +18,7 @@ from oarlock.graph.builder import (
     shape_of,
     size_of,
 )
-from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, INT64, DType
+from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, INT64, INTEGERS, DType, exact_number
 from oarlock.graph.variable import Variable
 
 
@@ -30,7 +30,12 @@ def as_value(value: Any, dtype: DType) -> Variable:
         return full((), value, dtype)
     if not isinstance(value, np.ndarray | np.generic | list | tuple):
         raise TypeError(f"the value must be a variable, an array or a number, but it is {value!r}")
-    return as_value(literal(np.asarray(value)), dtype)
+    array = np.asarray(value)
+    # As in NumPy, an array is cast whatever it holds, but numbers must fit.
+    if not isinstance(value, np.ndarray) and dtype in INTEGERS and array.dtype.kind in "iuf" and array.size:
+        for extreme in (array.min(), array.max()):
+            exact_number(extreme.item(), dtype)
+    return as_value(literal(array), dtype)
 
 
 def sizes_of(x: Variable, start: int = 0, end: int | None = None) -> list[Any]:

@@ -1,13 +1,25 @@
 """Functions of each element of their broadcast operands."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Protocol, overload
+
+import numpy as np
 
 from oarlock.arguments import Operand, Tensor, as_integer, as_number, as_variable
 from oarlock.graph import builder
 from oarlock.graph.builder import apply
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, DType, promote, promote_with_scalar
+from oarlock.graph.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    DType,
+    may_wrap,
+    promote,
+    promote_all,
+    promote_with_number,
+    result_dtype,
+)
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.sizes import same_shape
@@ -183,8 +195,7 @@ negative, sgn, gammaln = neg, sign, lgamma
 
 
 def converted(x: Variable, dtype: DType) -> Variable:
-    """`x.astype(dtype)`, with no op if there is nothing to do."""
-    return x if x.dtype == dtype else x.astype(dtype)
+    return builder.cast_to(x, dtype)
 
 
 def float_dtype(x: Variable) -> DType:
@@ -197,23 +208,40 @@ def widened(x: Variable) -> Variable:
     return converted(x, promote(x.dtype, FLOAT32))
 
 
+def as_tensors(*operands: Operand) -> list[Variable]:
+    """Arrays and numbers become constants."""
+    return [as_variable(each, "an operand") for each in builder.as_operands(*operands)]
+
+
+def dtype_of_result(*tensors: Variable) -> DType:
+    return result_dtype((each.dtype, each.ndim) for each in tensors)
+
+
 def unified(*operands: Operand) -> list[Variable]:
-    """The operands in one dtype. Unlike in arithmetic, a 0-d float can widen a float with axes."""
-    tensors = [as_variable(each, "an operand") for each in builder.as_operands(*operands)]
-    floats = [each.dtype for each in tensors if each.dtype in FLOATS]
-    shaped = [each.dtype for each in tensors if each.ndim]
-    dtype = functools.reduce(promote, floats or [each.dtype for each in tensors])
-    if shaped and not floats:
-        dtype = promote_with_scalar(functools.reduce(promote, shaped), dtype)
+    """The operands in the widest of their dtypes. Unlike in arithmetic, a 0-d tensor counts as any other."""
+    tensors = as_tensors(*operands)
+    dtype = promote_all(each.dtype for each in tensors)
     return [converted(each, dtype) for each in tensors]
 
 
+def fitted(x: Variable, dtype: DType, what: str) -> Variable:
+    """`x` in that dtype. An integer that would wrap round fails the run."""
+    if may_wrap(x.dtype, dtype):
+        rule = f"{what} must fit in {dtype}, the dtype of the result"
+        limits, wide = np.iinfo(dtype), converted(x, INT64)
+        x = apply("require_elements", x, (wide >= limits.min) & (wide <= limits.max), rule=rule)
+    return converted(x, dtype)
+
+
+def whole_as_integer(number: float) -> float:
+    """For an argument that Paddle declares as a float, whose 1.0 must not turn integers into floats."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
 def _extreme(op_type: str, x: Operand, y: Operand) -> Variable:
-    first, second = builder.as_operands(x, y)
+    first, second = as_tensors(x, y)
     # The op's own rule does every other cast, and the plan can then share it between readers.
-    if all(isinstance(each, Variable) for each in (first, second)) and (first.ndim == 0) != (
-        second.ndim == 0
-    ):
+    if (first.ndim == 0) != (second.ndim == 0):
         first, second = unified(first, second)
     return apply(op_type, first, second)
 
@@ -253,15 +281,27 @@ def scale(
     act: str | None = None,
     name: str | None = None,
 ) -> Variable:
+    """Integers stay integers, unless the scale is a float tensor or one of the numbers has a fraction."""
     x, bias = as_variable(x), as_number(bias, "bias")
     if not isinstance(scale, Variable):
         factor = as_number(scale, "scale")
+        x = _able_to_take(x, factor, bias)
         return activate(apply("scale", x, scale=factor, bias=bias, bias_after_scale=bias_after_scale), act)
-    tensor = builder.full((), scale, x.dtype)
+    tensor = _as_scalar(scale)
+    x = _able_to_take(converted(x, dtype_of_result(x, tensor)), bias)
     if x.meta.is_sparse and not bias:
         return activate(x * tensor, act)
-    shift = builder.full((), bias, x.dtype)
+    shift = bias if x.dtype in FLOATS else int(bias)
     return activate(x * tensor + shift if bias_after_scale else (x + shift) * tensor, act)
+
+
+def _able_to_take(x: Variable, *numbers: float) -> Variable:
+    return converted(x, promote_all(promote_with_number(x.dtype, whole_as_integer(each)) for each in numbers))
+
+
+def _as_scalar(x: Variable) -> Variable:
+    """A tensor of one element as a 0-d one. If it is on the host, it reaches a device by value."""
+    return builder.full((), x, x.dtype)
 
 
 def activate(x: Variable, activation: str | None) -> Variable:
@@ -289,22 +329,49 @@ def where(
         return nonzero(condition, as_tuple=True)
     if x is None or y is None:
         raise ValueError("where needs both x and y, or neither")
-    return choose(as_variable(condition, "the condition"), x, y)
+    mask, choices = as_variable(condition, "the condition"), as_tensors(x, y)
+    dtype = dtype_of_result(*choices)
+    return choose(
+        mask, *(fitted(each, dtype, "x and y") if may_wrap(each.dtype, dtype) else each for each in choices)
+    )
 
 
 def clip(
     x: Tensor, min: Operand | None = None, max: Operand | None = None, name: str | None = None
 ) -> Variable:
-    """NaN stays NaN, and an element that lies on a bound keeps its gradient."""
+    """NaN stays NaN, and an element that lies on a bound keeps its gradient.
+
+    The result has the dtype that arithmetic would give, where a bound of one element counts as 0-d.
+    """
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
         raise ValueError(f"clip needs min <= max, but they are {min} and {max}")
-    result = apply("assign", x)
-    for bound, is_beyond in ((min, less_than), (max, greater_than)):
-        if isinstance(bound, Variable):
-            bound = builder.full((), bound, result.dtype) if bound.shape in ([], [1]) else bound
-        if bound is not None:
-            result = choose(is_beyond(result, bound), bound, result)
+    given = {
+        side: _as_scalar(bound) if isinstance(bound, Variable) and bound.shape in ([], [1]) else bound
+        for side, bound in (("min", min), ("max", max))
+        if bound is not None
+    }
+    x = as_variable(x)
+    tensors = [(each.dtype, each.ndim) for each in given.values() if isinstance(each, Variable | np.ndarray)]
+    numbers = [
+        as_number(each, "a bound") for each in given.values() if not isinstance(each, Variable | np.ndarray)
+    ]
+    # Even a 0-d `x` counts for more than such a bound.
+    dtype = result_dtype([(x.dtype, 1), *tensors])
+    dtype = promote_all([dtype, *(promote_with_number(dtype, each) for each in numbers)])
+    result = converted(apply("assign", x), dtype)
+    for side, bound in given.items():
+        if isinstance(bound, Variable | np.ndarray):
+            bound = _bound_in(result.dtype, as_variable(bound), side)
+        result = choose((less_than if side == "min" else greater_than)(result, bound), bound, result)
     return result
+
+
+def _bound_in(dtype: DType, bound: Variable, side: str) -> Variable:
+    """An integer bound that lies beyond the dtype's range on its own side clips nothing."""
+    if may_wrap(bound.dtype, dtype):
+        limits, wide = np.iinfo(dtype), converted(bound, INT64)
+        bound = maximum(wide, limits.min) if side == "min" else minimum(wide, limits.max)
+    return fitted(bound, dtype, f"clip's {side}")
 
 
 clamp = clip

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.arguments import Axes, Operand, Shape, Size, Tensor, as_integer, as_shape, as_size, as_variable
 from oarlock.graph.builder import apply, elementwise, full, shape_of, size_of
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import BOOL, FLOATS, INT64, INTEGERS, DType
+from oarlock.graph.dtypes import BOOL, FLOATS, INT64, INTEGERS, DType, exact_number
 from oarlock.graph.indexing import (
     as_value,
     combine_along_axis,
@@ -21,6 +21,7 @@ from oarlock.graph.indexing import (
 )
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
+from oarlock.tensor.elementwise import fitted, whole_as_integer
 from oarlock.tensor.manipulation import (
     broadcast_tensors,
     expand_as,
@@ -96,6 +97,19 @@ def _identity(kind: str, dtype: DType) -> float:
     return lowest if kind == "max" else highest
 
 
+def _as_terms(values: Operand, dtype: DType) -> Variable:
+    """Values to combine with a tensor of `dtype`. Unlike those that are assigned, they must lose nothing."""
+    given: Any = whole_as_integer(float(values)) if isinstance(values, float | np.floating) else values
+    own = given.dtype if isinstance(given, Variable) else np.asarray(given).dtype
+    if own in FLOATS and dtype not in FLOATS:
+        raise TypeError(
+            f"float values cannot be combined with a tensor of {dtype}; cast one of the two first"
+        )
+    if isinstance(given, Variable | np.ndarray):
+        return fitted(as_variable(given), dtype, "the values")
+    return as_value(values, dtype)
+
+
 def put_along_axis(
     arr: Tensor,
     indices: Tensor,
@@ -109,7 +123,7 @@ def put_along_axis(
     if reduce not in _KINDS:
         raise ValueError(f"reduce must be one of {', '.join(_KINDS)}, but it is {reduce!r}")
     (x, index, axis), kind = _aligned(arr, indices, axis), _KINDS[reduce]
-    updates = as_value(values, x.dtype)
+    updates = (as_value if kind == "assign" else _as_terms)(values, x.dtype)
     if broadcast:
         index = _stretched(index, x, axis)
     elif updates.ndim == x.ndim and updates.meta.size != 1:
@@ -235,7 +249,7 @@ def index_put(
             arrays += list(apply("nonzero", apply("require_shape", index, shape=shape, rule=rule)).T)
         else:
             arrays.append(index)
-    return scatter_at(x, arrays, as_value(value, x.dtype), 0, "sum")
+    return scatter_at(x, arrays, _as_terms(value, x.dtype), 0, "sum")
 
 
 def _as_mask(mask: Tensor) -> Variable:
@@ -296,5 +310,5 @@ def shard_index(
         raise ValueError(f"shard_id must be at least 0 and below nshards, {count}, but it is {shard}")
     size = -(-total // count)
     local = apply("in_range", input, limit=total, what="the indices") - shard * size
-    ignored = full((), as_integer(ignore_value, "ignore_value"), INT64)
+    ignored = full((), exact_number(as_integer(ignore_value, "ignore_value"), input.dtype), INT64)
     return apply("where", (local >= 0) & (local < size), local, ignored).astype(input.dtype)

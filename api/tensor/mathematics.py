@@ -11,12 +11,34 @@ from oarlock.arguments import Operand, Tensor, as_integer, as_integers, as_numbe
 from oarlock.graph import builder, sizes
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT32, INTEGERS, NUMBERS, as_dtype
+from oarlock.graph.dtypes import (
+    BOOL,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    as_dtype,
+    may_wrap,
+    promote,
+    result_dtype,
+)
 from oarlock.graph.ops import functions
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.variable import Variable
-from oarlock.tensor.elementwise import clip, converted, float_dtype, minimum, unified, widened
+from oarlock.tensor.elementwise import (
+    as_tensors,
+    clip,
+    converted,
+    dtype_of_result,
+    fitted,
+    float_dtype,
+    minimum,
+    unified,
+    widened,
+)
 from oarlock.tensor.manipulation import concat, flatten, numel, shape
 from oarlock.tensor.reductions import all
 
@@ -75,11 +97,11 @@ def hypot(x: Operand, y: Operand, name: str | None = None) -> Variable:
 
 
 def copysign(x: Operand, y: Operand, name: str | None = None) -> Variable:
-    first, second = (as_variable(each, "an operand") for each in builder.as_operands(x, y))
+    first, second = as_tensors(x, y)
     if first.dtype in FLOATS or second.dtype in FLOATS:
         return apply("copysign", first, second)
-    first, second = unified(first, second)
-    return choose((first < 0) ^ (second < 0), -first, first)
+    dtype, (first, second) = dtype_of_result(first, second), unified(first, second)
+    return fitted(choose((first < 0) ^ (second < 0), -first, first), dtype, "x")
 
 
 def signbit(x: Tensor, name: str | None = None) -> Variable:
@@ -149,6 +171,9 @@ def logaddexp(x: Operand, y: Operand, name: str | None = None) -> Variable:
 def lerp(x: Tensor, y: Tensor, weight: Operand, name: str | None = None) -> Variable:
     """x + weight * (y - x), counted from the nearer end, so that weights of 0 and 1 are exact."""
     x, y = unified(x, y)
+    if isinstance(weight, Variable | np.ndarray):
+        dtype = result_dtype([(x.dtype, 1), (weight.dtype, weight.ndim)])
+        x, y = converted(x, dtype), converted(y, dtype)
     dtype, x, y = float_dtype(x), widened(x), widened(y)
     weight = converted(unified(weight, x)[0], x.dtype)
     span = y - x
@@ -230,7 +255,11 @@ def bitwise_right_shift(
 ) -> Variable:
     """An arithmetic shift brings in copies of the sign bit, and a logical one zeros."""
     refuse("bitwise_right_shift", "use the result", out=out)
-    x, y = unified(x, y)
+    x, y = as_tensors(x, y)
+    # The width of `x` decides which bits come in, so a wider count must not widen it. 64 leaves no bit.
+    dtype = promote(x.dtype, dtype_of_result(x, y))
+    y = clip(converted(y, INT64), -1, 64) if may_wrap(y.dtype, dtype) else y
+    x, y = converted(x, dtype), converted(y, dtype)
     logical = apply("shift_right", x, y)
     return choose(x < 0, ~apply("shift_right", ~x, y), logical) if is_arithmetic else logical
 
@@ -299,7 +328,7 @@ def isclose(
     name: str | None = None,
 ) -> Variable:
     """Whether |x - y| <= atol + rtol * |y|. An infinity is close only to itself."""
-    x, y = (converted(each, FLOAT64) for each in unified(x, y))
+    x, y = (converted(each, FLOAT64) for each in as_tensors(x, y))
     distance = abs(x - y)
     is_near = distance <= abs(y) * as_number(rtol, "rtol") + as_number(atol, "atol")
     result = (x == y) | (is_near & apply("isfinite", distance))

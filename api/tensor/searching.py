@@ -11,6 +11,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
+from oarlock.tensor.elementwise import converted, unified
 from oarlock.tensor.manipulation import concat, flatten, moveaxis, reshape, squeeze, unsqueeze
 
 __all__ = [
@@ -157,7 +158,11 @@ def searchsorted(
 ) -> Variable:
     if side not in (None, "left", "right") or (right and side == "left"):
         raise ValueError(f"side must be 'left' or 'right', and agree with right={right}, but it is {side!r}")
-    found = apply("searchsorted", sorted_sequence, values, right=bool(right) or side == "right")
+    operands = [as_variable(sorted_sequence, "sorted_sequence"), as_variable(values, "the values")]
+    # Rounding either would move a value to the other side of an element that is close to it.
+    if len(dtypes := {each.dtype for each in operands}) > 1 and not dtypes.isdisjoint(FLOATS):
+        operands = [converted(each, FLOAT64) for each in operands]
+    found = apply("searchsorted", *unified(*operands), right=bool(right) or side == "right")
     return found.astype(INT32) if out_int32 else found
 
 

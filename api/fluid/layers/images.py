@@ -7,7 +7,7 @@ from oarlock import tensor
 from oarlock.arguments import Shape, Tensor, as_integers, as_variable, refuse
 from oarlock.fluid.layers.activation import activated, with_old_act
 from oarlock.graph.builder import size_of
-from oarlock.graph.dtypes import INT64
+from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.variable import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional import pixel_shuffle
@@ -145,7 +145,9 @@ def image_resize(
     if size is None:
         if scale is None:
             raise ValueError("resizing needs an out_shape or a scale")
-        scaled = [size_of(images, axis) * scale for axis in axes]
+        # In float64 whether or not a size is known yet, so that both give one result.
+        sizes = (size_of(images, axis) for axis in axes)
+        scaled = [(each.astype(FLOAT64) if isinstance(each, Variable) else each) * scale for each in sizes]
         size = [each.astype(INT64) if isinstance(each, Variable) else int(each) for each in scaled]
     if mode == "bilinear" or not align_corners:
         return functional.interpolate(images, size, None, mode, align_corners, align_mode, data_format)

@@ -4,8 +4,8 @@ import math
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_number, as_variable, refuse
-from oarlock.graph.builder import apply, size_of
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.builder import apply, cast_to, size_of
+from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.sizes import format_shape, same_size
 from oarlock.graph.variable import Variable
@@ -31,8 +31,12 @@ def masked(scores: Variable, mask: Tensor, penalty: float) -> Variable:
         )
     if mask.dtype not in FLOATS:
         mask = tensor.where(mask.astype("bool"), tensor.zeros([], scores.dtype), penalty)
+    elif mask.dtype == FLOAT64 != scores.dtype:
+        # A finite penalty must stay finite, or a row that has it everywhere would give NaN.
+        largest = tensor.finfo("float32").max
+        mask = tensor.where(tensor.isinf(mask), mask, tensor.clip(mask, -largest, largest))
     rule = "the attention mask must broadcast to [batch, heads, queries, keys]"
-    return with_shape_of(scores + mask.astype(scores.dtype), scores, rule)
+    return with_shape_of(scores + cast_to(mask, scores.dtype), scores, rule)
 
 
 def _for_each_query_head(x: Variable, heads: int) -> Variable:

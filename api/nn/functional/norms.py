@@ -10,7 +10,7 @@ from oarlock.arguments import Axes, Tensor, as_integer, as_integers, as_number, 
 from oarlock.graph import builder
 from oarlock.graph.builder import append_op, apply, size_of
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.norms import cast_to, statistics_dtype
 from oarlock.graph.sizes import floor_divide, normalize_axis, same_shape, same_size
@@ -37,6 +37,13 @@ def _as_floats(x: Tensor) -> Variable:
 
 def _widened(x: Variable) -> Variable:
     return cast_to(x, statistics_dtype(x.dtype))
+
+
+def _as_wide_as(x: Variable, *parameters: Tensor | None) -> Variable:
+    """`x` in float64 if a parameter is, so that only the result is rounded to the input's dtype."""
+    return (
+        cast_to(x, FLOAT64) if any(getattr(each, "dtype", x.dtype) == FLOAT64 for each in parameters) else x
+    )
 
 
 def _parameter(given: Tensor | None, what: str, x: Variable) -> Variable | None:
@@ -76,10 +83,11 @@ def layer_norm(
     name: str | None = None,
 ) -> Variable:
     """Gives mean 0 and variance 1 along the last axes. `weight` and `bias` have their shape, or are flat."""
-    x, sizes = _with_last_sizes(_as_floats(x), normalized_shape)
+    given = _as_floats(x)
+    x, sizes = _with_last_sizes(_as_wide_as(given, weight, bias), normalized_shape)
     inputs = [x, _per_element(weight, "weight", x, sizes), _per_element(bias, "bias", x, sizes)]
     attributes = {"axis": x.ndim - len(sizes), "epsilon": float(as_number(epsilon, "epsilon"))}
-    return append_op("layer_norm", inputs, attributes).outputs[0]
+    return cast_to(append_op("layer_norm", inputs, attributes).outputs[0], given.dtype)
 
 
 def rms_norm(
@@ -93,7 +101,7 @@ def rms_norm(
     x, sizes = _with_last_sizes(_as_floats(input), normalized_shape)
     wide, axes = _widened(x), tuple(range(x.ndim - len(sizes), x.ndim))
     factor = apply("rsqrt", _mean(apply("square", wide), axes) + as_number(eps, "eps"))
-    scale, y = _per_element(weight, "weight", x, sizes), wide * factor
+    scale, y = _per_element(weight, "weight", _as_wide_as(x, weight), sizes), wide * factor
     return cast_to(y if scale is None else y * scale, x.dtype), apply("squeeze", factor, axes=axes)
 
 
@@ -114,7 +122,8 @@ def batch_norm(
 
     The running variance is the biased one. `use_global_stats` overrides both `training` and a test clone.
     """
-    x = _as_floats(x)
+    given = _as_floats(x)
+    x = _as_wide_as(given, weight, bias, running_mean, running_var)
     momentum = momentum if isinstance(momentum, Variable) else as_number(momentum, "momentum")
     is_test = not training if use_global_stats is None else bool(use_global_stats)
     if is_test and (running_mean is None or running_var is None):
@@ -134,7 +143,7 @@ def batch_norm(
                 # An empty batch has no statistics to learn from.
                 average = choose(x.size > 0, running * momentum + latest * (1 - momentum), running)
                 append_op("assign", [cast_to(average, running.dtype)], {}, outputs=[running])
-    return y
+    return cast_to(y, given.dtype)
 
 
 def _normalized_in_groups(
@@ -154,10 +163,10 @@ def _normalized_in_groups(
         values = as_variable(given, what)
         if not same_shape(values.meta.shape, x.meta.shape[axis : axis + 1]):
             raise ValueError(f"{what} must have an element for each channel of {x!r}, but it is {values!r}")
-        values = cast_to(values, statistics_dtype(x.dtype))
+        values = cast_to(values, wide.dtype)
         return apply("unsqueeze", values, axes=tuple(range(1, x.ndim - axis)))
 
-    wide = _widened(x)
+    wide = _widened(_as_wide_as(x, weight, bias))
     centred = wide - group_mean(wide)
     factor = apply("rsqrt", group_mean(apply("square", centred)) + as_number(epsilon, "epsilon"))
     y = centred * (factor if weight is None else factor * per_channel(weight, "weight"))
