@@ -22,6 +22,7 @@ from oarlock.graph.locks import new_lock
 _serials = itertools.count()
 _MOST_TERMS = 16
 _MOST_FACTORS = 32
+_LARGE_FACTOR = 1 << 16
 
 
 class Symbol:
@@ -161,6 +162,29 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     return derive(_quotient, dividend, divisor)
 
 
+def _truncated_quotient(dividend: int, divisor: int) -> int:
+    magnitude = _quotient(abs(dividend), abs(divisor))
+    return magnitude if (dividend < 0) == (divisor < 0) else -magnitude
+
+
+def trunc_divide(dividend: Size, divisor: Size) -> Size:
+    """Rounds towards 0. Where that is the same as rounding down, the result is that of `floor_divide`."""
+    floored = floor_divide(dividend, divisor)
+    if guards_are_recorded():
+        is_same = at_least(dividend, 0) and at_least(divisor, 0)
+    else:
+        is_same = is_never_negative(dividend) and is_never_negative(divisor)
+    if is_same or floored * divisor == dividend:
+        return floored
+    return derive(_truncated_quotient, dividend, divisor)
+
+
+def remainder(dividend: Size, divisor: Size) -> Size:
+    """Has the sign of the divisor, and is 0 for a zero divisor, as the `remainder` op does."""
+    rest = dividend - floor_divide(dividend, divisor) * divisor
+    return rest * derive(min, divisor * divisor, 1)
+
+
 def exact_divide(dividend: Size, divisor: Size) -> Size:
     """Like `floor_divide`, but cancels symbols too. The caller makes sure that the divisor is not zero."""
     (cancelled, scale), *others = _terms(divisor).items()
@@ -186,6 +210,19 @@ def is_static(sizes: Iterable[Any]) -> bool:
 def may_be_negative(size: Size) -> bool:
     """False only if no symbols that are sizes can make it so."""
     return any(count < 0 for count in _terms(size).values())
+
+
+def is_never_negative(size: Size) -> bool:
+    """Whether a size follows from tensors' sizes in a way that cannot give a negative number.
+
+    A derived symbol may have any sign, and so may a product with a large factor once it overflows.
+    """
+    if isinstance(size, int):
+        return size >= 0
+    return all(
+        0 < count < _LARGE_FACTOR and all(symbol.function in (None, broadcast) for symbol in symbols)
+        for symbols, count in size.terms.items()
+    )
 
 
 def format_shape(shape: Iterable[Size]) -> str:

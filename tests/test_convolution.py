@@ -276,7 +276,7 @@ def test_resizing_takes_sizes_and_scales_from_tensors_and_any_dtype(executor):
         static.data("scale", []),
     )
     results = [functional.interpolate(x, size), functional.interpolate(x, scale_factor=scale)]
-    for length in (7, 20):
+    for length in (6, 20):
         feed = {"x": np.arange(10, dtype="uint8").reshape(1, 1, 10), "size": [length], "scale": length / 10}
         for result in executor.run(feed=feed, fetch_list=results):
             np.testing.assert_array_equal(

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.arguments import Tensor, as_integer, as_integers, as_variable
@@ -188,15 +188,25 @@ def einsum(equation: str, *operands: Tensor) -> Variable:
     """
     if not isinstance(equation, str):
         raise TypeError(f"einsum takes an equation such as 'ij,jk->ik' first, not {type(equation).__name__}")
+    # Paddle takes these for one label and NumPy for two, so either answer would surprise someone.
+    if both := [each for each in equation if each.islower() and each.upper() in equation]:
+        raise ValueError(
+            f"cannot compute einsum {equation!r}: labels {both[0]} and {both[0].upper()} differ only in "
+            "case; rename one"
+        )
+    return case_sensitive_einsum(equation, operands, str.lower)
+
+
+def case_sensitive_einsum(
+    equation: str, operands: Sequence[Tensor], order: Callable[[str], str] | None = None
+) -> Variable:
+    """NumPy's `einsum`. Without "->", the labels are sorted by `order`, or else with capitals first."""
     problem = f"cannot compute einsum {equation!r}"
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     subscripts = inputs.split(",")
     for subscript in (*subscripts, result):
         if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", subscript):
             raise ValueError(f"{problem}: {subscript!r} may hold only letters and one ellipsis (...)")
-    # Paddle takes these for one label and NumPy for two, so either answer would surprise someone.
-    if both := [each for each in equation if each.islower() and each.upper() in equation]:
-        raise ValueError(f"{problem}: labels {both[0]} and {both[0].upper()} differ only in case; rename one")
     if len(subscripts) != len(operands):
         raise ValueError(f"{problem}: it describes {len(subscripts)} operands, but got {len(operands)}")
     tensors = unified(*(as_variable(each, "each operand of einsum") for each in operands))
@@ -209,7 +219,7 @@ def einsum(equation: str, *operands: Tensor) -> Variable:
         widest = max(widest, spare)
     if not arrow:
         once = [each for each in inputs if each.isalpha() and inputs.count(each) == 1]
-        result = "..." + "".join(sorted(once, key=str.lower))
+        result = "..." + "".join(sorted(once, key=order))
     if unknown := [each for each in result if each.isalpha() and each not in inputs]:
         raise ValueError(f"{problem}: the output's label {unknown[0]} is on no operand")
     return _contract(terms, _labels(result, _ellipsis(widest)), problem)

@@ -104,9 +104,10 @@ class TabledOp(ElementwiseOp):
         accepts: Sequence[DType] = NUMBERS,
         returns_bool: bool = False,
         on_sizes: Callable[..., Size] | None = None,
+        reads_rounded: bool = False,
     ) -> None:
         self.name, self.inputs = name, (Slot("X"), Slot("Y"))[:arity]
-        self.accepts, self.returns_bool = accepts, returns_bool
+        self.accepts, self.returns_bool, self.reads_rounded = accepts, returns_bool, reads_rounded
         self._formula, self._gradient, self._on_sizes = formula, gradient, on_sizes
 
     def formula(self, *operands: Expression) -> Expression:
@@ -117,9 +118,7 @@ class TabledOp(ElementwiseOp):
             zeros = builder.full(builder.shape_of(out), 0, out.dtype)
             return zeros if len(operands) == 1 else [zeros] * len(operands)
         # An integer or narrower operand takes part in the arithmetic as the kernel saw it.
-        return self._gradient(
-            grad, out, *(x if x.dtype == out.dtype else x.astype(out.dtype) for x in operands)
-        )
+        return self._gradient(grad, out, *(builder.cast_to(x, out.dtype) for x in operands))
 
     def infer_contents(self, *operands: TensorMeta) -> Sequence[Size] | None:
         contents = [operand.contents for operand in operands if operand.contents is not None]
@@ -169,13 +168,19 @@ def _divmod(x: Expression, y: Expression) -> tuple[Expression, Expression]:
         zero = where(y < 0, constant(-0.0, x.dtype), 0.0)
         quotient = where(y.equals(0), x / y, where(quotient.equals(0), x / y * 0, quotient))
         return quotient, where(wrong_side, rest + y, where(rest.equals(0), zero, rest))
+    quotient, rest = _truncated_divmod(x, y)
+    wrong_side = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
+    return quotient - wrong_side.astype(x.dtype), where(wrong_side, rest + y, rest)
+
+
+def _truncated_divmod(x: Expression, y: Expression) -> tuple[Expression, Expression]:
+    """C's `/` and `%` of integers. Both are 0 where the divisor is 0."""
     # The machine's division traps on 0, and on -1 when the dividend is the smallest integer.
     negates = y.equals(-1) if x.dtype.kind == "i" else constant(False, BOOL)
     divisor = where(y.equals(0) | negates, 1, y)
-    rest = call("modulus", x, divisor)
-    wrong_side = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
-    quotient = call("quotient", x, divisor) - wrong_side.astype(x.dtype)
-    return where(y.equals(0), 0, where(negates, -x, quotient)), where(wrong_side, rest + y, rest)
+    return where(y.equals(0), 0, where(negates, -x, call("quotient", x, divisor))), call(
+        "modulus", x, divisor
+    )
 
 
 def _pow_gradient(grad: Variable, out: Variable, x: Variable, y: Variable) -> Any:
@@ -215,8 +220,9 @@ _unary("floor", _rounding("floor"))
 _unary("ceil", _rounding("ceil"))
 _unary("round", _rounding("rint"))
 _unary("isnan", isnan, accepts=ALL, returns_bool=True)
-_unary("isinf", _isinf, accepts=ALL, returns_bool=True)
-_unary("isfinite", lambda x: ~(isnan(x) | _isinf(x)), accepts=ALL, returns_bool=True)
+# These two are how a program finds out that a value will overflow its dtype.
+_unary("isinf", _isinf, accepts=ALL, returns_bool=True, reads_rounded=True)
+_unary("isfinite", lambda x: ~(isnan(x) | _isinf(x)), accepts=ALL, returns_bool=True, reads_rounded=True)
 _unary("logical_not", lambda x: ~x.astype(BOOL), accepts=ALL, returns_bool=True)
 _unary("bitwise_not", operator.invert, accepts=(BOOL, *INTEGERS))
 
@@ -237,7 +243,15 @@ _binary(
 )
 _binary("divide", operator.truediv, lambda grad, out, x, y: (grad / y, -grad * out / y), FLOATS)
 _binary("floor_divide", lambda x, y: _divmod(x, y)[0], on_sizes=sizes.floor_divide)
-_binary("remainder", lambda x, y: _divmod(x, y)[1], lambda grad, out, x, y: (grad, -grad * (x // y)))
+_binary(
+    "trunc_divide", lambda x, y: _truncated_divmod(x, y)[0], accepts=INTEGERS, on_sizes=sizes.trunc_divide
+)
+_binary(
+    "remainder",
+    lambda x, y: _divmod(x, y)[1],
+    lambda grad, out, x, y: (grad, -grad * (x // y)),
+    on_sizes=sizes.remainder,
+)
 _binary("pow", functools.partial(call, "pow"), _pow_gradient)
 _binary(
     "maximum",
@@ -290,22 +304,28 @@ class Where(ElementwiseOp):
 
 @define_op
 class Cast(ElementwiseOp):
-    """A float that does not fit the integer type saturates, and NaN becomes 0."""
+    """A float that does not fit the integer type saturates, and NaN becomes 0.
+
+    If it `is_implicit`, a reader that computes in another dtype takes the value from before the cast.
+    """
 
     name = "cast"
     accepts = ALL
 
-    def infer_meta(self, x: TensorMeta, *, dtype: DType) -> TensorMeta:  # type: ignore[override]
+    def infer_meta(self, x: TensorMeta, *, dtype: DType, **_: bool) -> TensorMeta:  # type: ignore[override]
         return TensorMeta(x.shape, dtype)
 
-    def infer_contents(self, x: TensorMeta, *, dtype: DType) -> Sequence[Size] | None:
+    def infer_contents(self, x: TensorMeta, *, dtype: DType, **_: bool) -> Sequence[Size] | None:
         return x.contents
 
-    def formula(self, x: Expression, *, dtype: DType) -> Expression:
+    def formula(self, x: Expression, *, dtype: DType, **_: bool) -> Expression:
         return x.astype(dtype)
 
-    def gradient(self, grad: Variable, out: Variable, x: Variable, *, dtype: DType) -> Variable:
+    def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Variable:
         return grad
+
+    def only_rounds(self, attributes: Mapping[str, Any]) -> bool:
+        return bool(attributes.get("is_implicit"))
 
 
 @define_op

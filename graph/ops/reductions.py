@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
 from oarlock.graph.dtypes import (
     BOOL,
@@ -39,11 +39,17 @@ class Reduction(OpDefinition):
         return loops.reduce(self.name, x, axes)
 
     def infer_meta(
-        self, x: TensorMeta, *, axes: tuple[int, ...], keepdim: bool, **attributes: Any
+        self,
+        x: TensorMeta,
+        *,
+        axes: tuple[int, ...],
+        keepdim: bool,
+        allow_empty: bool = False,
+        **attributes: Any,
     ) -> TensorMeta:
         if len({normalize_axis(axis, x.rank) for axis in axes}) < len(axes):
             raise ValueError(f"an axis can be reduced only once, but the axes are {list(axes)}")
-        if self.needs_elements and not all(at_least(x.shape[axis], 1) for axis in axes):
+        if self.needs_elements and not allow_empty and not all(at_least(x.shape[axis], 1) for axis in axes):
             raise ValueError(
                 f"there is no {self.name} of nothing: {format_shape(x.shape)} is empty along {list(axes)}"
             )
@@ -115,7 +121,7 @@ def product_of_others(x: Variable, over_group: Callable[[str, Variable], Variabl
     others = over_group("sum", ones) - ones
     # One other zero is a factor that has a slope. With two, the slope is 0 as well.
     other_zero = choose(others == 1, over_group("sum", zeros) - zeros, 0)
-    return (over_group("prod", factors) / factors * choose(others == 0, 1, other_zero)).astype(x.dtype)
+    return cast_to(over_group("prod", factors) / factors * choose(others == 0, 1, other_zero), x.dtype)
 
 
 @define_op
@@ -142,7 +148,10 @@ class Mean(Reduction):
 
 
 class Extreme(Reduction):
-    """max or min. NaN wins, and the elements that tie share the gradient equally, as in Paddle."""
+    """max or min. NaN wins, and the elements that tie share the gradient equally, as in Paddle.
+
+    With `allow_empty`, the max of no elements is the dtype's lowest value, and their min is its highest.
+    """
 
     needs_elements = True
 
@@ -150,7 +159,7 @@ class Extreme(Reduction):
         self.name = name
 
     def gradient(
-        self, grad: Variable, out: Variable, x: Variable, *, axes: tuple[int, ...], keepdim: bool
+        self, grad: Variable, out: Variable, x: Variable, *, axes: tuple[int, ...], keepdim: bool, **_: Any
     ) -> Variable:
         ties = x == _with_axes(out, axes, keepdim)
         return choose(ties, _with_axes(grad, axes, keepdim) / apply("sum", ties, axes=axes, keepdim=True), 0)

@@ -39,9 +39,9 @@ def _resampled(x: TensorMeta, index: TensorMeta, weight: TensorMeta | None, axis
     if weight is not None:
         require_dtype(x, FLOATS)
         require_dtype(weight, [promote(x.dtype, FLOAT32)], "the weights")
-    if not (at_least(x.shape[axis], 1) and at_least(index.shape[0], 1)):
+    if index.shape[0] != 0 and not (at_least(x.shape[axis], 1) and at_least(index.shape[0], 1)):
         raise ValueError(
-            f"a resized axis needs at least one pixel before and after, but axis {axis} of "
+            f"an axis needs at least one pixel to be resized to some, but axis {axis} of "
             f"{format_shape(x.shape)} is to have {index.shape[0]}"
         )
     return (*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :])

@@ -9,7 +9,18 @@ import numpy as np
 
 from oarlock.graph.builder import apply, full, shape_of, size_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot, sizes_slots
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, NUMBERS, DType, exact_number
+from oarlock.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INDICES,
+    INT64,
+    NUMBERS,
+    WIDE_FLOATS,
+    DType,
+    exact_number,
+)
 from oarlock.graph.formula import constant, position
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
@@ -28,6 +39,9 @@ from oarlock.graph.sizes import (
 )
 from oarlock.graph.strided import Loops, Strided, new_view
 from oarlock.graph.variable import Variable
+
+_LARGEST_SCALE = 2**31
+_MOST_EXACT_DENOMINATOR = 64
 
 
 def _section(given: int, rest: int) -> int:
@@ -275,3 +289,49 @@ class ArangeOfFloats(OpDefinition):
 
     def why_not_compiled(self, attributes: Any) -> str:
         return "its length depends on the values of float tensors"
+
+
+def _scaled(size: int, scale: float, precision: DType) -> int:
+    return int(precision.type(size) * precision.type(scale))
+
+
+@define_op
+class ScaleSize(OpDefinition):
+    """The 0-d integer `X` times `scale`, rounded to the float type `precision` and then towards 0.
+
+    Unlike the same steps as separate ops, it keeps track of sizes, so no run has to stop to read the result.
+    """
+
+    name = "scale_size"
+
+    def infer_meta(self, x: TensorMeta, *, scale: float, precision: DType) -> TensorMeta:
+        require_dtype(x, INDICES, "the size")
+        require_dtype(TensorMeta((), precision), WIDE_FLOATS, "the precision")
+        if x.rank or not 0 < scale < _LARGEST_SCALE:
+            raise ValueError(f"it needs one size and a positive scale below 2**31, but has {x} and {scale}")
+        return TensorMeta((), INT64)
+
+    def infer_contents(self, x: TensorMeta, *, scale: float, precision: DType) -> Sequence[Size] | None:
+        return None if x.contents is None else [derive(_scaled, *x.contents, scale, precision)]
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, scale: float, precision: DType) -> Strided:
+        return loops.map(lambda size: (size.astype(precision) * scale).astype(INT64), x)
+
+
+def scaled_size(size: Any, scale: float | Variable, precision: DType) -> Any:
+    """`int(size * scale)` with the product in `precision`. A size is an int or a 0-d tensor.
+
+    The product is rounded before it is truncated, so in float64 720 * 0.7 gives 503 and 10 * 0.7 gives 7.
+    """
+    if isinstance(scale, Variable):
+        return (full((), size, precision) * scale.astype(precision)).astype(INT64)
+    if not 0 < scale < _LARGEST_SCALE:
+        raise ValueError(f"each scale must be positive, and below 2**31, but one is {scale}")
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator <= _MOST_EXACT_DENOMINATOR:
+        # Such a product is exact. As integer arithmetic, it lets shape rules see that 2 * n * 0.5 is n.
+        size = size if numerator == 1 else size * numerator
+        return size if denominator == 1 else size // denominator
+    if isinstance(size, int):
+        return _scaled(size, scale, precision)
+    return apply("scale_size", size, scale=scale, precision=precision)

@@ -27,6 +27,9 @@ from oarlock.graph.sizes import (
 from oarlock.graph.strided import Buffer, Loops, Strided, new_view
 from oarlock.graph.variable import Variable
 
+# A known step below this stays a number, which kernels gain by knowing.
+_HUGE_STEP = 1 << 20
+
 
 class ReshapingOp(OpDefinition):
     """An op that keeps the elements in their order."""
@@ -273,6 +276,11 @@ def _length(size: int, start: int | None, end: int | None, step: int) -> int:
     return len(range(size)[start : end : step or 1])
 
 
+def _step(size: int, step: int) -> int:
+    """Any step beyond the axis takes one element. A huge one would overflow when multiplied by a stride."""
+    return step if abs(step) <= size else 1
+
+
 def _wrapped(size: int, index: int) -> int:
     return index + size if index < 0 else index
 
@@ -283,9 +291,9 @@ def sliced(x: Strided, axis: int, start: Size | None, end: Size | None, step: Si
     size = x.shape[axis]
     if start in (0, None) and end is None and step == 1:
         return x
-    return x.sliced(
-        axis, derive(_first, size, start, end, step), derive(_length, size, start, end, step), step
-    )
+    first, length = (derive(function, size, start, end, step) for function in (_first, _length))
+    is_ordinary = isinstance(step, int) and abs(step) < _HUGE_STEP
+    return x.sliced(axis, first, length, step if is_ordinary else derive(_step, size, step))
 
 
 def view_of(meta: TensorMeta) -> Strided:

@@ -48,6 +48,11 @@ def _divmod(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
     return quotient, xp.copysign(xp.where(crosses, rest + y, rest), y)
 
 
+def _trunc_divide(xp: Any, x: Array, y: Array) -> Array:
+    quotient, rest = _divmod(xp, x, y)
+    return quotient + ((rest != 0) & ((x < 0) != (y < 0))).astype(x.dtype)
+
+
 def _logarithm(base: int, xp: Any, x: Array) -> Array:
     # With AVX-512, NumPy's float32 log10 misses exact powers.
     result = getattr(xp, f"log{base}")(x.astype(FLOAT64))
@@ -59,9 +64,24 @@ def _logarithm(base: int, xp: Any, x: Array) -> Array:
     return xp.where(xp.where(whole < 0, 1 / power, power) == x, whole, result)
 
 
+def _exact_where_whole(xp: Any, result: Array, x: Array, y: Array) -> Array:
+    """CUDA's `pow` misses some whole results, such as 2 ** 11, so those are multiplied out as integers."""
+    inverts = (y < 0) & (xp.abs(xp.frexp(x)[0]) == 0.5)
+    x, y = xp.where(inverts, 1 / x, x), xp.where(inverts, -y, y)
+    # 4 ** 5.5 is 2 ** 11. No int64 is a 64th power, so five square roots are enough.
+    for _ in range(5):
+        root = xp.rint(xp.sqrt(xp.abs(x)))
+        has_root = (y != xp.rint(y)) & (root * root == x)
+        x, y = xp.where(has_root, root, x), xp.where(has_root, y * 2, y)
+    size = xp.abs(result)
+    is_whole = (size > 1.5) & (size < 9e18) & (y > 0) & (y == xp.rint(y)) & (x == xp.rint(x))
+    base, exponent = (xp.where(is_whole, each, 1).astype(INT64) for each in (x, y))
+    return xp.where(is_whole, xp.power(base, exponent).astype(result.dtype), result)
+
+
 def _pow(xp: Any, x: Array, y: Array) -> Array:
     if x.dtype in FLOATS:
-        return xp.power(x, y)
+        return xp.power(x, y) if xp is np else _exact_where_whole(xp, xp.power(x, y), x, y)
     # An integer to a negative power is the true result rounded towards zero.
     return xp.where(y < 0, xp.where(xp.abs(x) == 1, xp.power(x, y & 1), 0), xp.power(x, xp.maximum(y, 0)))
 
@@ -72,6 +92,7 @@ _EXPRESSIONS: dict[str, Callable[..., Array]] = {
     "sigmoid": lambda xp, x: xp.exp(-xp.logaddexp(0, -x.astype(FLOAT64))),
     "relu": lambda xp, x: xp.maximum(x, 0),
     "floor_divide": lambda xp, x, y: _divmod(xp, x, y)[0],
+    "trunc_divide": _trunc_divide,
     "remainder": lambda xp, x, y: _divmod(xp, x, y)[1],
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),
@@ -119,5 +140,5 @@ def converted(xp: Any, x: Array, dtype: DType) -> Array:
 
 
 @array_kernel("cast", ALL)
-def cast(context: DeviceContext, out: TensorMeta, x: Array, *, dtype: DType) -> Array:
+def cast(context: DeviceContext, out: TensorMeta, x: Array, *, dtype: DType, **_: bool) -> Array:
     return converted(context.xp, x, dtype)

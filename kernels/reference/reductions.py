@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, HALVES, INDICES, INT64, WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import broadcast_axes
@@ -44,6 +46,9 @@ def _reduce(
 ) -> Any:
     if not out.size:
         return 0
+    if not x.size and method in ("max", "min"):
+        ends = (-math.inf, math.inf) if x.dtype in FLOATS else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        return ends[method == "min"]
     return getattr(x, method)(axes[0] if method.startswith("arg") else axes).reshape(out.shape)
 
 

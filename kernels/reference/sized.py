@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, INT64, NUMBERS, DType
+from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, INDICES, INT64, NUMBERS, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.sized import float_steps
 from oarlock.kernels.context import Array, DeviceContext, HostArray
@@ -62,3 +62,8 @@ def arange(context: DeviceContext, out: TensorMeta, *, start: float, step: float
 def arange_of_floats(context: DeviceContext, out: TensorMeta, *bounds: HostArray, dtype: DType) -> Array:
     start, end, step = (float(bound.item()) for bound in bounds)
     return arange(context, TensorMeta((float_steps(start, end, step, dtype),), dtype), start=start, step=step)
+
+
+@array_kernel("scale_size", INDICES)
+def scale_size(context: DeviceContext, out: TensorMeta, x: Array, *, scale: float, precision: DType) -> Array:
+    return (x.astype(precision) * scale).astype(INT64)

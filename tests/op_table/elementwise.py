@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 import oarlock
+from oarlock.graph.builder import apply
 from oarlock.nn import functional
 from op_table.rows import (
     ALL,
@@ -123,6 +124,28 @@ binary("subtract", np.subtract)
 binary("multiply", np.multiply, cases=BINARY + BROADCASTS[:4], dtypes=ALL, order=2)
 binary("divide", np.true_divide, result=floating, domain=[(-3, 3), (0.5, 3)], order=2)
 binary("floor_divide", np.floor_divide, order=0, specials=lambda dtype: special_pairs(dtype, extremes=False))
+
+
+def truncated_quotient(x, y):
+    """In Python's integers, which are exact."""
+    quotient = np.frompyfunc(
+        lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0, 2, 1
+    )
+    exact = np.asarray(quotient(x.astype(object), y.astype(object)) % 2**64, np.uint64)
+    return exact.astype(x.dtype)
+
+
+row(
+    "trunc_divide",
+    lambda x, y: apply("trunc_divide", x, y),
+    truncated_quotient,
+    BINARY,
+    dtypes=INTEGERS,
+    domain=[(-99, 99), (-4, 4)],
+    order=0,
+    specials=special_pairs,
+    bad=[Bad(Case((2,), (2,)), TypeError, "must be one of")],
+)
 binary("remainder", np.remainder, domain=[(-9, 9), (0.5, 3)])
 binary("pow", np.power, domain=[(0.3, 3), (0, 2)], specials=only(FLOATS, special_pairs), order=2)
 # Which of 0.0 and -0.0 NumPy calls the larger depends on the processor.

@@ -3,6 +3,7 @@
 import numpy as np
 
 import oarlock
+from oarlock.graph.builder import apply
 from op_table.rows import ALL, FLOATS, NUMBERS, Bad, Case, always, only, row, special_rows
 
 ONE_AXIS = [
@@ -81,3 +82,22 @@ row(
 for _name in ("any", "all"):
     _cases = [Case((67, 2), axis=1), Case((2, 67), axis=0), *SEVERAL_AXES, *OF_NOTHING, Case(())]
     reduction(_name, _cases, dtypes=("bool", "float32", "int64"), result=always("bool"), order=0)
+
+
+def extremes_or_ends(x, axis):
+    lowest, highest = (
+        (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    )
+    return [x.max(axis, initial=lowest), x.min(axis, initial=highest)]
+
+
+row(
+    "extremes_that_allow_nothing",
+    lambda x, axis: [
+        apply(kind, x, axes=(axis,), keepdim=False, allow_empty=True) for kind in ("max", "min")
+    ],
+    extremes_or_ends,
+    [Case((2, 0), axis=1), Case((3, 5), axis=0), Case((0, 19), axis=0)],
+    dtypes=("float32", "float16", "int64", "uint8"),
+    exact=True,
+)

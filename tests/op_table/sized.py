@@ -3,6 +3,7 @@
 import numpy as np
 
 import oarlock
+from oarlock.graph.builder import apply
 from oarlock.tensor.arranging import pad_axes
 from op_table.rows import NUMBERS, Bad, Case, KnownCase, always, integers, row, scalar
 
@@ -156,6 +157,24 @@ row(
     [Case((5,)), Case((1,)), Case((0,))],
     dtypes=("float32",),
     order=0,
+)
+row(
+    "scale_size",
+    lambda x, scale, precision: [
+        apply("scale_size", size, scale=scale, precision=np.dtype(precision))
+        for size in (oarlock.shape(x)[0], oarlock.ones_like(x).sum().astype("int32"))
+    ],
+    lambda x, scale, precision: [np.int64(np.array(len(x), precision) * np.array(scale, precision))] * 2,
+    [
+        Case((720,), scale=0.7, precision="float64"),
+        Case((720,), scale=0.7, precision="float32"),
+        Case((100,), scale=1.05, precision="float32"),
+        Case((0,), scale=2.3, precision="float64"),
+    ],
+    dtypes=("float32",),
+    result=always("int64"),
+    order=0,
+    bad=[Bad(Case((3,), scale=-1.0, precision="float32"), ValueError, "positive scale")],
 )
 row(
     "arange_of_float_tensors",

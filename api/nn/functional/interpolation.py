@@ -4,15 +4,15 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape, Tensor, as_integer, as_number, as_variable
 from oarlock.graph.builder import apply, elementwise, full, size_of
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64
+from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.formats import as_batch, is_channels_last, one_for_each, pixel_axes
@@ -41,15 +41,6 @@ def _as_scale(value: Any) -> float | Variable:
     if not 0 < scale < math.inf:
         raise ValueError(f"scale_factor must be positive, but it is {value}")
     return scale
-
-
-def _scaled(size: Any, scale: float | Variable) -> Any:
-    """`size * scale`, rounded down. A number is used as a fraction, so that this stays size arithmetic."""
-    if isinstance(scale, Variable):
-        # A float32 scale may be half a unit in its last place short of the one meant.
-        return (scale * (1 + 2**-24) * size).astype(INT64)
-    fraction = Fraction(scale).limit_denominator(10**6)
-    return size * fraction.numerator // fraction.denominator
 
 
 def _steps(old: Sequence[Any], new: Sequence[Any], scales: Sequence[Any] | None) -> list[Any]:
@@ -94,6 +85,8 @@ def interpolate(
 ) -> Variable:
     """Resizes to `size`, or by `scale_factor` and rounded down. Either may be or hold tensors.
 
+    As in Paddle, a size is multiplied by its scale in float64, where 720 * 0.7 is just short of 504.
+
     The outer edges of the two images coincide. With `align_corners` the centres of their corner pixels do,
     and with `align_mode=1`, in a linear mode, the centres of their first pixels.
     """
@@ -105,7 +98,7 @@ def interpolate(
     old, scales = [size_of(x, axis) for axis in axes], None
     if size is None:
         scales = [_as_scale(each) for each in one_for_each(scale_factor, len(axes), "scale_factor", "number")]
-        size = list(map(_scaled, old, scales))
+        size = [scaled_size(*pair, FLOAT64) for pair in zip(old, scales, strict=True)]
     new = as_lengths(size, len(axes), "the result's size")
     if mode == "area":
         return resampling.averaged(x, axes, new)
@@ -113,6 +106,9 @@ def interpolate(
         return apply("repeat_pixels", x, factors=for_every_axis(x, axes, factors))
 
     steps = _steps(old, new, None if recompute_scale_factor else scales)
+    if mode == "nearest" and any(isinstance(scale, Variable) for scale in scales or ()):
+        # A float32 scale may be half a unit in its last place above the one meant.
+        steps = [step * (1 + 2**-24) for step in steps]
     result = x if mode == "nearest" else cast_to(x, statistics_dtype(x.dtype))
     filter = resampling.cubic(-0.5 if antialias else -0.75) if mode == "bicubic" else resampling.LINEAR
     # Rows last: that pass copies whole rows, so it suits the larger result.

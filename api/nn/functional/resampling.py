@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.graph.builder import apply, elementwise, size_of
-from oarlock.graph.dtypes import FLOAT64, INT64
+from oarlock.graph.builder import apply, elementwise, full, size_of
+from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.norms import cast_to, statistics_dtype
 from oarlock.graph.variable import Variable
@@ -40,7 +40,16 @@ def as_lengths(value: Any, dimensions: int, what: str) -> list[Any]:
     sizes = as_sizes(value, dimensions, what)
     if any(isinstance(size, int) and size < 1 for size in sizes):
         raise ValueError(f"each of {what} must be at least 1, but it is {value!r}")
-    return [size if isinstance(size, int) else cast_to(size, INT64) for size in sizes]
+    return [size if isinstance(size, int) else _at_least_one(cast_to(size, INT64), what) for size in sizes]
+
+
+def _at_least_one(size: Variable, what: str) -> Any:
+    """The same size, read from an op whose shape rule refuses 0. The check costs no kernel."""
+    rule = f"each of {what} must be at least 1"
+    return (
+        size_of(apply("narrow", full([size], False, BOOL), axis=0, start=1, length=size - 1, rule=rule), 0)
+        + 1
+    )
 
 
 def whole_factors(small: Sequence[Any], large: Sequence[Any]) -> list[int] | None:
