@@ -62,6 +62,8 @@ def compute(kind: str, dtype: DType, operands: Sequence[str], operand_dtype: DTy
         return f"((u64){operands[0]} & {2 ** (8 * dtype.itemsize) - 1:#x}ull) >> {operands[1]}"
     if kind in ("log2", "log10"):
         return f"exact_{kind}({operands[0]})"
+    if kind == "pow" and dtype in FLOATS:
+        return f"exact_pow<{C_TYPES[dtype]}>({', '.join(operands)})"
     if kind == "cast":
         return _cast(operands[0], operand_dtype, dtype)
     function = (

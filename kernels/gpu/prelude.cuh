@@ -120,6 +120,21 @@ template <class T> __device__ inline T integer_power(T base, T exponent) {
     return (T)result;
 }
 
+// CUDA's own misses some whole results by a unit in the last place, which a cast to an integer then makes a
+// whole one. Such a result is also a whole power of a whole number, as 4^5.5 and 0.5^-11 are 2^11.
+template <class T> __device__ inline T exact_pow(T x, T y) {
+    T result = pow(x, y), size = fabs(result);
+    if (!(size > T(1.5) && size < T(9e18)) || y * 32 != rint(y * 32)) return result;
+    int exponent;
+    if (y < 0 && fabs(frexp(x, &exponent)) == T(0.5)) x = 1 / x, y = -y;
+    while (y != rint(y)) {
+        T root = rint(sqrt(x));
+        if (root * root != x) return result;
+        x = root, y *= 2;
+    }
+    return y > 0 && x == rint(x) ? (T)integer_power((i64)x, (i64)y) : result;
+}
+
 // Accumulators. float32 is summed in double, and double with its rounding errors beside it.
 
 template <class T> struct Sum {

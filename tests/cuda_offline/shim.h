@@ -79,3 +79,11 @@ static bool launch(void (*kernel)(), bool has_barriers, const unsigned* shape, c
     return true;
 }
 inline float normcdff(float x) { return 0.5 * erfc(-x * M_SQRT1_2); }
+
+// CUDA's pow may be a unit in the last place short, even of a whole result. This one is, from 2 on.
+template <class T> T short_pow(T x, T y) {
+    T result = pow(x, y);
+    return fabs(result) >= 2 && isfinite(result) ? nextafter(result, T(0)) : result;
+}
+#define pow short_pow
+#define powf short_pow

@@ -24,6 +24,7 @@ from test_ops import (  # noqa: F401
     test_gradients_with_unknown_sizes,
     test_values_with_known_sizes,
 )
+from test_powers import test_whole_powers_are_exact  # noqa: F401
 from test_random_graphs import check_graph, check_replay
 from test_replay import *  # noqa: F403
 from test_scopes import test_a_check_that_comes_after_a_write_still_guards_it  # noqa: F401
