@@ -86,9 +86,7 @@ def table_programs(row):
     is_elementwise = all(isinstance(op.definition, ElementwiseOp) for op in known.program.global_block().ops)
     if not is_elementwise:
         yield "known sizes", known
-    # What NaN does to a max pool is left to the runtime.
-    specials = () if row.name == "max_pool2d" else row.specials(first)
-    yield "unknown sizes", build(row, [*row.cases, *specials], first, unknown_sizes=True)
+    yield "unknown sizes", build(row, [*row.cases, *row.specials(first)], first, unknown_sizes=True)
     if row.order and not is_elementwise:
         yield "gradient", build(row, gradient_cases(row)[:2], "float32", unknown_sizes=True, order=1)
     for dtype in [each for each in ("int64", "int8", "bool") if each in row.dtypes[1:]]:
@@ -312,3 +310,46 @@ def test_large_weights_go_beside_the_model_and_a_failed_export_changes_nothing(p
     assert {each: each.read_bytes() for each in path.parent.iterdir()} == before
     check(path, [y], feed)
     assert set(path.parent.iterdir()) & set(before) == {path} and len(list(path.parent.iterdir())) == 2
+
+
+@pytest.mark.parametrize("padding", [1, "SAME"])
+def test_a_max_pool_keeps_nan_and_infinities(path, padding):
+    lowest, odd = np.finfo("float32").min, normal(2, 8, 6, 7)
+    odd[0, :, :3], odd[1, :, :3] = -np.inf, lowest
+    odd[0, 0, 0, 0], odd[0, 1, 0, 0], odd[0, 2, 4, 4], odd[1, 3, 5, 6] = np.inf, np.nan, np.nan, np.nan
+    pooled = F.max_pool2d(static.data("x", [None, 8, None, None]), 3, 2, padding)
+    check(path, [pooled], {"x": odd}, {"x": normal(1, 8, 5, 5)}, {"x": np.full((1, 8, 4, 4), lowest)})
+
+
+CHECKED = {
+    "embedding": (lambda x, ids: F.embedding(ids, x), [-1, 0]),
+    "label": (lambda x, ids: F.cross_entropy(x, ids), [-1, 0]),
+    "one hot": (lambda x, ids: F.one_hot(ids, 3), [3, 0]),
+    "multiplex": (lambda x, ids: oarlock.multiplex([x, x], ids.unsqueeze(1)), [-1, 0]),
+    "same shapes": (lambda x, ids: oarlock.add_n([x[:, 0], ids.astype("float32")]), [0]),
+    "max of nothing": (lambda x, ids: ids.max(), []),
+}
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_an_input_that_fails_a_check_fails_in_the_exported_model_too(path, name):
+    compute, bad = CHECKED[name]
+    result = compute(static.data("x", [None, 3]), static.data("ids", [None], "int64"))
+    check(path, [result], {"x": normal(2, 3), "ids": np.array([1, 0])})
+    feed = {"x": normal(2, 3), "ids": np.array(bad, "int64")}
+    with pytest.raises((IndexError, ValueError)):
+        reference(None, feed, [result])
+    with pytest.raises(
+        onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, match="out of data bounds"
+    ):
+        opened(path).run(None, feed)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row.bad], ids=lambda row: row.name)
+def test_the_bad_inputs_of_the_op_table_give_no_result(row, path):
+    for bad in row.bad:
+        # Most are refused as the program is built. ONNX Runtime's errors share no base class.
+        with pytest.raises(Exception):  # noqa: B017
+            built = build(row, [bad.case], bad.dtype, unknown_sizes=True)
+            oarlock.onnx.export(path, list(built.feed), built.fetches, program=built.program)
+            opened(path).run(None, built.feed)

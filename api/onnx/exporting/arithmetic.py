@@ -109,6 +109,13 @@ def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     return where(y.equals(0), 0, quotient), where(crosses, rest + y, rest)
 
 
+def _trunc_divide(x: Value, y: Value) -> Value:
+    if y.array is not None and (y.array > 0).all():
+        return x / y
+    quotient = x / where(y.equals(0) | y.equals(-1), 1, y)
+    return where(y.equals(0), 0, where(y.equals(-1), -x, quotient))
+
+
 def _pow(x: Value, y: Value) -> Value:
     """Integers are multiplied out bit by bit, since a runtime's `Pow` rounds them to float64."""
     if x.dtype in FLOATS:
@@ -213,6 +220,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "multiply": lambda x, y: x & y if x.dtype == BOOL else x * y,
     "not_equal": lambda x, y: ~_compared("Equal", x, y),
     "floor_divide": lambda x, y: _divmod(x, y)[0],
+    "trunc_divide": _trunc_divide,
     "remainder": lambda x, y: _divmod(x, y)[1],
     "relu": lambda x: node("Relu", x) if x.dtype in FLOATS else larger(x, 0),
     "sign": lambda x: where(isnan(x), x, node("Sign", x)) if x.dtype in FLOATS else node("Sign", x),
@@ -272,5 +280,5 @@ def converted(x: Value, dtype: DType) -> Value:
 
 
 @translates("cast", widens=False)
-def cast(out: TensorMeta, x: Value, *, dtype: DType) -> Value:
+def cast(out: TensorMeta, x: Value, *, dtype: DType, is_implicit: bool = False) -> Value:
     return converted(x, dtype)

@@ -10,6 +10,7 @@ from oarlock.onnx.exporting.nodes import (
     Integer,
     Value,
     as_value,
+    checked,
     counted,
     expanded,
     filled,
@@ -129,15 +130,31 @@ def index_add(out: TensorMeta, x: Value, index: Value, updates: Value, *, axis: 
     return added_at(x, index, updates, axis % x.rank)
 
 
+def in_bounds(index: Value, limit: Integer | None, least: Integer = 0) -> Value:
+    """The indices as int64. The run fails unless they are at least `least`, and below any `limit`."""
+    index = index.astype(INT64)
+    return checked(index, index >= least if limit is None else (index >= least) & (index < limit))
+
+
 @translates("checked_index")
 def checked_index(out: TensorMeta, index: Value, like: Value, *, axis: int) -> Value:
-    index = index.astype(INT64)
+    index = in_bounds(index, like.size(axis), -like.size(axis))
     return where(index < 0, index + like.size(axis), index)
 
 
-@translates("in_range", "embedding_rows", widens=False)
-def as_int64(out: TensorMeta, x: Value, *_: Any, **__: Any) -> Value:
-    return x
+@translates("in_range")
+def in_range(out: TensorMeta, x: Value, *, limit: int | None, what: str) -> Value:
+    return in_bounds(x, limit)
+
+
+@translates("embedding_rows")
+def embedding_rows(out: TensorMeta, ids: Value, table: Value) -> Value:
+    return in_bounds(ids, table.size(0))
+
+
+def _or_spare(rows: Value, x: Value) -> Value:
+    """Row -1 for each negative one. No other may reach the spare row."""
+    return in_bounds(larger(rows, -1), x.size(0), -1).like(rows.meta)
 
 
 def _with_spare_row(x: Value) -> Value:
@@ -148,17 +165,17 @@ def _with_spare_row(x: Value) -> Value:
 
 @translates("take_rows")
 def take_rows(out: TensorMeta, x: Value, rows: Value) -> Value:
-    return gathered(_with_spare_row(x), larger(rows, -1), 0)
+    return gathered(_with_spare_row(x), _or_spare(rows, x), 0)
 
 
 @translates("add_rows")
 def add_rows(out: TensorMeta, x: Value, rows: Value, updates: Value) -> Value:
-    return cut(added_at(_with_spare_row(x), larger(rows, -1).like(rows.meta), updates, 0), 0, 0, -1)
+    return cut(added_at(_with_spare_row(x), _or_spare(rows, x), updates, 0), 0, 0, -1)
 
 
 @translates("embedding", widens=False)
 def embedding(out: TensorMeta, table: Value, ids: Value, *, padding_idx: int | None, sparse: bool) -> Value:
-    rows = gathered(table, ids, 0)
+    rows = gathered(table, in_bounds(ids, None), 0)
     if padding_idx is None:
         return rows
     return where(unsqueezed(ids.astype(INT64).equals(padding_idx), [-1]), 0, rows)

@@ -9,10 +9,12 @@ from typing import Any
 from oarlock.graph.dtypes import FLOAT32, INT64
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.arithmetic import exp, log, sqrt
-from oarlock.onnx.exporting.indexing import added_at, gathered, taken, zeros
+from oarlock.onnx.exporting.indexing import added_at, gathered, in_bounds, taken, zeros
 from oarlock.onnx.exporting.nodes import (
     Value,
+    are_known,
     as_value,
+    checked_sizes,
     constant,
     counted,
     filled,
@@ -49,9 +51,18 @@ def attention(
     *,
     scale: float,
     fill: float = -math.inf,
-    **_: str,
+    **options: str,
 ) -> Value:
     scores = node("MatMul", query, _swapped(key)) * scale
+    if mask is not None and options.get("mask_rule"):
+        # A mask may be broadcast to the scores, but they not to it.
+        pairs = zip(reversed(mask.sizes), (key.size(-2), query.size(-2)), strict=False)
+        fits = (
+            as_value(size).equals(1) | as_value(size).equals(own)
+            for size, own in pairs
+            if not are_known((size, own))
+        )
+        mask = checked_sizes(mask, fits)
     scores = scores if mask is None else scores + mask
     scores = scores if visible is None else where(visible, scores, fill)
     return node("MatMul", node("Softmax", scores, axis=-1), value)
@@ -134,9 +145,11 @@ def log_softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
 @translates("pick")
 def pick(out: TensorMeta, scores: Value, label: Value, *, axis: int, ignore_index: int | None) -> Value:
     if ignore_index is None:
-        return taken(scores, label, axis % scores.rank)
+        return taken(scores, in_bounds(label, None), axis % scores.rank)
     is_ignored = label.astype(INT64).equals(ignore_index)
-    return where(is_ignored, 0, taken(scores, where(is_ignored, 0, label), axis % scores.rank))
+    return where(
+        is_ignored, 0, taken(scores, in_bounds(where(is_ignored, 0, label), None), axis % scores.rank)
+    )
 
 
 @translates("unpick")
@@ -144,13 +157,17 @@ def unpick(
     out: TensorMeta, x: Value, label: Value, like: Value, *, axis: int, ignore_index: int | None
 ) -> Value:
     label = label.astype(INT64)
-    is_hit = label.equals(counted(like.size(axis), like.rank - axis % like.rank - 1))
+    in_use = label if ignore_index is None else where(label.equals(ignore_index), 0, label)
+    is_hit = in_bounds(in_use, like.size(axis)).equals(
+        counted(like.size(axis), like.rank - axis % like.rank - 1)
+    )
     return where(is_hit if ignore_index is None else is_hit & ~label.equals(ignore_index), x, 0)
 
 
 @translates("in_top_k")
 def in_top_k(out: TensorMeta, scores: Value, label: Value, *, k: int) -> Value:
-    own, is_earlier = taken(scores, label, -1), counted(scores.size(-1)) < label.astype(INT64)
+    label = checked_sizes(in_bounds(label, None), [scores.size(-1) >= k])
+    own, is_earlier = taken(scores, label, -1), counted(scores.size(-1)) < label
     outranks = (scores > own) | isnan(scores) | (scores.equals(own) & is_earlier)
     return (reduced("Sum", outranks.astype(INT64), [scores.rank - 1]) < k) & ~isnan(own)
 

@@ -1,5 +1,6 @@
 """Ops that create tensors, or rearrange them by their sizes alone."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from oarlock.onnx.exporting.nodes import (
     append_node,
     are_known,
     as_value,
+    checked,
+    checked_sizes,
     constant,
     counted,
     expanded,
@@ -34,11 +37,21 @@ from oarlock.onnx.exporting.table import translates
 LONGEST = int(np.iinfo(INT64).max)
 
 
-@translates("assign", "transfer_layout", "memcpy", widens=False)
-@translates("require_shape", "require_elements", "print", widens=False)
+@translates("assign", "transfer_layout", "memcpy", "print", widens=False)
 def unchanged(out: TensorMeta, x: Value, *_: Any, **__: Any) -> Value:
-    """ONNX can neither check nor print."""
+    """ONNX cannot print."""
     return x
+
+
+@translates("require_shape", widens=False)
+def require_shape(out: TensorMeta, x: Value, *, shape: Sequence[Integer], rule: str) -> Value:
+    doubtful = (axis for axis in range(x.rank) if x.shape[axis] != out.shape[axis])
+    return checked_sizes(x, (as_value(x.size(axis)).equals(shape[axis]) for axis in doubtful))
+
+
+@translates("require_elements", widens=False)
+def require_elements(out: TensorMeta, x: Value, valid: Value, *, rule: str) -> Value:
+    return checked(x, valid)
 
 
 @translates("assign_value")
@@ -76,7 +89,8 @@ def _float_steps(dtype: DType, *bounds: Any) -> Value:
     """Counted in the result's precision."""
     precision = FLOAT64 if dtype == FLOAT64 else FLOAT32
     start, end, step = (as_value(each, precision).astype(precision) for each in bounds)
-    return larger(node("Ceil", (end - start) / step).astype(INT64), 0)
+    count = node("Ceil", (end - start) / step)
+    return larger(checked(count, abs(count) < math.inf).astype(INT64), 0)
 
 
 def _stepped(dtype: DType, length: Integer, *start_and_step: Any) -> Value:
@@ -100,6 +114,11 @@ def arange(out: TensorMeta, *, start: Any, end: Any, step: Any, dtype: DType) ->
 def arange_of_floats(out: TensorMeta, *bounds: Value, dtype: DType) -> Value:
     start, end, step = (reshaped(each, []).widened() for each in bounds)
     return _stepped(dtype, _float_steps(dtype, start, end, step), start, step)
+
+
+@translates("scale_size")
+def scale_size(out: TensorMeta, x: Value, *, scale: float, precision: DType) -> Value:
+    return x.astype(precision) * scale
 
 
 def _plain_shape(out: TensorMeta) -> list[int] | None:
@@ -231,7 +250,8 @@ def cut(x: Value, axis: int, start: Integer, end: Integer = LONGEST, step: int =
 
 @translates("narrow", widens=False)
 def narrow(out: TensorMeta, x: Value, *, axis: int, start: Integer, length: Integer, rule: str) -> Value:
-    return cut(x, axis % x.rank, start, start + length)
+    part = cut(x, axis % x.rank, start, start + length)
+    return checked_sizes(part, [start >= 0, length >= 0, start + length <= x.size(axis)])
 
 
 def padded(x: Value, befores: Sequence[Integer], afters: Sequence[Integer], fill: Any = 0) -> Value:
@@ -248,6 +268,7 @@ def pad(out: TensorMeta, x: Value, value: Value, *, pads: Sequence[Integer]) -> 
     kept = x
     for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
         if not are_known((before, after)) or smaller(before, after) < 0:
-            kept = cut(kept, axis, larger(-before, 0), x.size(axis) + smaller(after, 0))
+            start, end = larger(-before, 0), x.size(axis) + smaller(after, 0)
+            kept = cut(kept, axis, checked_sizes(as_value(start), [start <= end]), end)
     added = [larger(each, 0) for each in pads]
     return padded(kept, added[::2], added[1::2], value)

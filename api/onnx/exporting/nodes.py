@@ -301,6 +301,18 @@ def unsqueezed(x: Value, axes: Sequence[int]) -> Value:
     return node("Unsqueeze", x, axes) if axes else x
 
 
+def checked(x: Value, valid: Value) -> Value:
+    """`x`, unless an element of `valid` is false. Then the run fails, at an index that is out of range."""
+    failures = node("ReduceSum", (~valid).astype(INT64), keepdims=0)
+    return node("Gather", unsqueezed(x, [0]), failures, axis=0).like(x.meta)
+
+
+def checked_sizes(x: Value, conditions: Iterable[Value | bool]) -> Value:
+    """`checked`, for conditions on sizes. A shape rule has already refused any that is known to be false."""
+    open_ones = [each for each in conditions if isinstance(each, Value)]
+    return checked(x, functools.reduce(Value.__and__, open_ones)) if open_ones else x
+
+
 def ranged(start: Integer, end: Integer, step: Integer) -> Value:
     """ONNX Runtime makes a `Gather` by a bare `Range` a `Slice`, which counts negative bounds back."""
     if isinstance(start, int) and isinstance(step, int) and start >= 0 and step > 0:

@@ -13,6 +13,7 @@ from oarlock.onnx.exporting.nodes import (
     Integer,
     Value,
     as_value,
+    checked,
     counted,
     expanded,
     isnan,
@@ -104,8 +105,12 @@ def all_(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Va
     return ~any_of(~x.astype(BOOL), axes, keepdim)
 
 
-def _extreme(kind: str, out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
+def _extreme(
+    kind: str, out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool, allow_empty: bool = False
+) -> Value:
     found = reduced(kind, x, axes, keepdim)
+    if not allow_empty and isinstance(count := product(map(x.size, axes)), Value):
+        found = checked(found, count > 0)
     return where(any_of(isnan(x), axes, keepdim), math.nan, found) if x.dtype in FLOATS else found
 
 
@@ -124,7 +129,7 @@ for _kind in ("Max", "Min"):
 
 @translates("finite_max")
 def finite_max(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
-    largest = _extreme("Max", out, x, axes=axes, keepdim=keepdim)
+    largest = _extreme("Max", out, x, axes=axes, keepdim=keepdim, allow_empty=True)
     return where(abs(largest) < math.inf, largest, 0)
 
 

@@ -15,7 +15,9 @@ from oarlock.onnx.exporting.movement import LONGEST, cut, padded
 from oarlock.onnx.exporting.nodes import (
     Integer,
     Value,
+    append_node,
     are_known,
+    checked_sizes,
     counted,
     filled,
     isnan,
@@ -25,6 +27,7 @@ from oarlock.onnx.exporting.nodes import (
     reshaped,
     where,
 )
+from oarlock.onnx.exporting.subgraphs import inner_nodes, subgraph
 from oarlock.onnx.exporting.table import translates
 
 
@@ -148,18 +151,41 @@ def _is_plain(x: Value, sliding: Sliding) -> bool:
 
 
 def _pooled(op_type: str, x: Value, sliding: Sliding, **attributes: Any) -> Value:
-    return node(op_type, x, kernel_shape=sliding.window, strides=sliding.strides, **attributes)
+    """ONNX Runtime accepts a window that is a little larger than the padded image, so that is checked."""
+    result = node(op_type, x, kernel_shape=sliding.window, strides=sliding.strides, **attributes)
+    sides = zip(sliding.sizes, sliding.window, sliding.befores, sliding.afters, strict=True)
+    needs = ((size, taps - before - after) for size, taps, before, after in sides)
+    return checked_sizes(
+        result, (size >= least for size, least in needs if isinstance(least, int) and least > 1)
+    )
 
 
 @translates("max_pool2d")
 def max_pool2d(out: TensorMeta, x: Value, **pooling: Any) -> Value:
-    """What `MaxPool` makes of NaN, or of a window of -inf, is left to the runtime."""
+    """`MaxPool` may skip a NaN, and may give the lowest finite float for a window of -inf.
+
+    A second pooling finds both. It is slow, so it runs only if the sum of the input is not finite.
+    """
     sliding = _sliding(x, **pooling)
     if not _is_plain(x, sliding):
         return functools.reduce(larger, sliding.taps(sliding.padded(x, -math.inf)))
-    if are_known(sliding.pads):
-        return _pooled("MaxPool", x, sliding, pads=sliding.pads)
-    return _pooled("MaxPool", sliding.padded(x, -math.inf), sliding)
+
+    def pooled(op_type: str, image: Value, fill: float) -> Value:
+        if are_known(sliding.pads):
+            return _pooled(op_type, image, sliding, pads=sliding.pads)
+        return _pooled(op_type, sliding.padded(image, fill), sliding)
+
+    maxima = pooled("MaxPool", x, -math.inf)
+    with inner_nodes() as mending:
+        # This is positive for a number, 0 for -inf and NaN for NaN, and so is its mean over a window.
+        means = pooled("AveragePool", node("Relu", x * 2.0**-100 + 2.0**29), 0)
+        mended = where(means.equals(0), -math.inf, where(isnan(means), math.nan, maxima))
+    is_finite = abs(node("ReduceSum", x, keepdims=0)) < math.inf
+    branches = {
+        "then_branch": subgraph([], [], [maxima.like(out)]),
+        "else_branch": subgraph(mending, [], [mended.like(out)]),
+    }
+    return append_node("If", [is_finite], [x.dtype], **branches)[0]
 
 
 def _winners(x: Value, maxima: Value, sliding: Sliding) -> Value:
