@@ -26,9 +26,9 @@ ROUNDED = "The expected values have larger rounding errors than ours; within twi
 # A dropout whose ratio is 0 draws nothing.
 _APART = {
     r"test_(bernoulli|training_dropout(?!_zero_ratio))": RANDOM,
-    r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$": UNREACHABLE,
-    # A softmax that rounds each step to float16, and a float32 transform that gives 2e-7 for 0.
-    r"test_(attention_4d_causal_fp16|dft_inverse(_opset19)?$)": ROUNDED,
+    r"test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?$": UNREACHABLE,
+    # A float32 transform that gives 2e-7 for 0.
+    r"test_dft_inverse(_opset19)?$": ROUNDED,
 }
 _DRAWS = 200
 

@@ -13,7 +13,7 @@ from oarlock import static
 from oarlock.importing.problems import ModelError, UnsupportedModelError
 from oarlock.paddle_files.messages import CLASSES
 
-CODES = {"int32": 2, "int64": 3, "float32": 5, "complex64": 23}
+CODES = {"int32": 2, "int64": 3, "float32": 5, "uint8": 20, "complex64": 23}
 ELEMENTS = {"int64": "0.t_i64", "float32": "0.t_f32"}
 
 
@@ -40,7 +40,7 @@ def _proto_attribute(name, value):
     return {"name": name.encode(), "type": kind, field: value.encode() if kind == 2 else value}
 
 
-def write_pdmodel(path, feeds, weights, ops, fetches, declared=None):
+def write_pdmodel(path, feeds, weights, ops, fetches, declared=None, version=0):
     """An op is (type, inputs, outputs, attributes), with a slot's names in one string.
 
     `feeds` and `declared` map names to (dtype, shape).
@@ -72,7 +72,9 @@ def write_pdmodel(path, feeds, weights, ops, fetches, declared=None):
             for kind, inputs, outputs, attributes in every
         ],
     }
-    return _write(path, CLASSES["Program"](blocks=[block]).SerializeToString(), weights)
+    return _write(
+        path, CLASSES["Program"](blocks=[block], version={"number": version}).SerializeToString(), weights
+    )
 
 
 def _json_attribute(value):

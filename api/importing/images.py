@@ -3,6 +3,7 @@
 Images are [N, C, ...]. A size is an int or a 0-d tensor throughout.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -11,10 +12,11 @@ from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import larger
-from oarlock.importing.values import integers
 from oarlock.nn.functional.convolution import conv2d_transpose
 from oarlock.nn.functional.resampling import column, numbers
 from oarlock.tensor.arranging import pad_axes
+
+_NO_PADDING = (0, 0, 0, 0)
 
 
 class Slide(NamedTuple):
@@ -50,11 +52,11 @@ class Slide(NamedTuple):
         return column(numbers(self.taps) * self.dilation) + numbers(stops) * self.stride
 
 
-def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]]) -> Variable:
-    """With zeros around its first axes after the channels. A negative margin cuts."""
+def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float = 0) -> Variable:
+    """With `value` around its first axes after the channels. A negative margin cuts."""
     if all(isinstance(pad, int) and pad == 0 for pair in margins for pad in pair):
         return x
-    return pad_axes(x, [(0, 0), (0, 0), *margins, *[(0, 0)] * (x.ndim - 2 - len(margins))])
+    return pad_axes(x, [(0, 0), (0, 0), *margins, *[(0, 0)] * (x.ndim - 2 - len(margins))], value=value)
 
 
 def _margins(x: Variable, slides: Sequence[Slide]) -> list[tuple[Any, Any]]:
@@ -96,8 +98,9 @@ def convolved(x: Variable, filter: Variable, slides: Sequence[Slide], groups: in
         row = convolved(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(slides), groups)
         return tensor.squeeze(row, 2)
     if len(slides) == 2:
-        if (paddings := _paddings(x, slides)) is None:
-            x, paddings = padded_on(x, _margins(x, slides)), (0, 0, 0, 0)
+        # The op refuses an image of no pixels, even if its padding has some.
+        if (paddings := _paddings(x, slides)) is None or 0 in x.shape[2:]:
+            x, paddings = padded_on(x, _margins(x, slides)), _NO_PADDING
         return apply("conv2d", x, filter, paddings=paddings, groups=groups, **_steps(slides))
     # Along the first axis, the taps become channels and the stops become images of the batch.
     first, size = slides[0], size_of(x, 2)
@@ -143,12 +146,37 @@ def transposed(x: Variable, filter: Variable, slides: Sequence[Slide], groups: i
     return padded_on(whole, [(-margins[0][0], -margins[0][1])])
 
 
-def _pooling(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> dict[str, Any]:
-    if (paddings := _paddings(x, slides)) is None:
-        sizes = integers(tensor.shape(x)[2:], "SAME_LOWER padding, and image sizes")
-        paddings = [pad for slide, size in zip(slides, sizes, strict=True) for pad in slide.margins(size)]
+def _pooling(slides: Sequence[Slide], paddings: Any, ceil_mode: bool) -> dict[str, Any]:
     window = [slide.taps for slide in slides]
     return {"window": window, "paddings": paddings, "ceil_mode": bool(ceil_mode), **_steps(slides)}
+
+
+def _pooled_planes(
+    op_type: str, x: Variable, slides: Sequence[Slide], ceil_mode: bool, **options: Any
+) -> Variable:
+    if (paddings := _paddings(x, slides)) is not None:
+        return apply(op_type, x, **_pooling(slides, paddings, ceil_mode), **options)
+
+    # The padding depends on sizes that only a run knows, so it cannot be an attribute.
+    def padded_and_pooled(images: Variable) -> Variable:
+        canvas = padded_on(images, _margins(x, slides), -math.inf if op_type == "max_pool2d" else 0)
+        return apply(op_type, canvas, **_pooling(slides, _NO_PADDING, False), **options)
+
+    if not options.get("exclusive"):
+        return padded_and_pooled(x)
+    return padded_and_pooled(x) / padded_and_pooled(full([1, 1, *sizes_of(x, 2)], 1, x.dtype))
+
+
+def _first_maxima_of_planes(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Variable:
+    if (paddings := _paddings(x, slides)) is not None:
+        pooling = _pooling(slides, paddings, ceil_mode)
+        return apply("max_pool2d_mask", x, apply("max_pool2d", x, **pooling), **pooling).astype("int64")
+    (top, _), (left, _) = margins = _margins(x, slides)
+    canvas = padded_on(x, margins, -math.inf)
+    pixels = _first_maxima_of_planes(canvas, [slide._replace(pads=(0, 0)) for slide in slides], False)
+    # Where a window holds only -inf, its first maximum may lie in the padding.
+    rows, columns = pixels // size_of(canvas, 3) - top, pixels % size_of(canvas, 3) - left
+    return tensor.maximum(rows, 0) * size_of(x, 3) + tensor.maximum(columns, 0)  # type: ignore[no-any-return]
 
 
 def _as_planes(x: Variable, inner: Variable) -> Variable:
@@ -166,7 +194,7 @@ def pooled(op_type: str, x: Variable, slides: Sequence[Slide], ceil_mode: bool, 
         row = pooled(op_type, tensor.unsqueeze(x, 2), _with_one_row(slides), ceil_mode, **options)
         return tensor.squeeze(row, 2)
     if len(slides) == 2:
-        return apply(op_type, x, **_pooling(x, slides, ceil_mode), **options)
+        return _pooled_planes(op_type, x, slides, ceil_mode, **options)
     inner = pooled(op_type, tensor.flatten(x, 1, 2), slides[1:], ceil_mode, **options)
     outer = pooled(op_type, _as_planes(x, inner), _with_one_column(slides[0]), ceil_mode, **options)
     return tensor.unflatten(outer, 3, sizes_of(inner, 2))
@@ -177,8 +205,7 @@ def first_maxima(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Varia
     if len(slides) == 1:
         return tensor.squeeze(first_maxima(tensor.unsqueeze(x, 2), _with_one_row(slides), ceil_mode), 2)
     if len(slides) == 2:
-        pooling = _pooling(x, slides, ceil_mode)
-        return apply("max_pool2d_mask", x, apply("max_pool2d", x, **pooling), **pooling).astype("int64")
+        return _first_maxima_of_planes(x, slides, ceil_mode)
     slabs = tensor.flatten(x, 1, 2)
     inner = pooled("max_pool2d", slabs, slides[1:], ceil_mode)
     planes = _as_planes(x, inner)

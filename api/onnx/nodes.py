@@ -1,5 +1,6 @@
 """What an ONNX node stands for, and the survey of a whole model for what we lack."""
 
+import copy
 import graphlib
 import heapq
 from collections import Counter
@@ -178,6 +179,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
         if attribute.type == Attribute.GRAPH:
             graph = attribute.g
             own = {each.name for each in (*graph.input, *graph.initializer)}
+            own.update(each.values.name for each in graph.sparse_initializer)
             own.update(name for inner in graph.node for name in inner.output)
             inner_reads = (name for inner in graph.node for name in _reads(inner))
             yield from (
@@ -185,9 +187,22 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
             )
 
 
+def _without_absent_outputs(node: onnx.NodeProto) -> onnx.NodeProto:
+    """An optional output named "" is one left out. Split has none: it makes a part for every name."""
+    if not any(node.output) or node.output[-1] or op_name(node) == "Split":
+        return node
+    trimmed = copy.copy(node)
+    while not trimmed.output[-1]:
+        trimmed.output.pop()
+    return trimmed
+
+
 def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.NodeProto]]:
-    """Numbered as in the file, and in its order as far as that is sound. Some tools write them in any."""
-    nodes = list(nodes)
+    """Numbered as in the file, and in its order as far as that is sound. Some tools write them in any.
+
+    Optional outputs that a node ends with and leaves unnamed are removed.
+    """
+    nodes = [_without_absent_outputs(node) for node in nodes]
     writers: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -212,6 +227,22 @@ def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.No
     return order
 
 
+def _check_reads_of_subgraphs(body: Body) -> None:
+    """A subgraph's other errors may wait until it runs, but a name that nothing makes is a damaged file."""
+    owners = [node for node in body.node if any(each.type == Attribute.GRAPH for each in node.attribute)]
+    if not owners:
+        return
+    defined = {"", *(name for node in body.node for name in node.output)}
+    if isinstance(body, onnx.FunctionProto):
+        defined.update(body.input)
+    else:
+        defined.update(each.name for each in (*body.input, *body.initializer))
+        defined.update(each.values.name for each in body.sparse_initializer)
+    for node in owners:
+        if unknown := [name for name in _reads(node) if name not in defined]:
+            raise ModelError(f"{describe(node)}: nothing makes {unknown[0]!r}")
+
+
 class Survey:
     """Counts every op and attribute that has no importer, in subgraphs and functions too."""
 
@@ -219,6 +250,11 @@ class Survey:
         self._missing, self._nodes = missing, 0
 
     def add(self, body: Body, context: Context) -> None:
+        """For the main graph or a function."""
+        _check_reads_of_subgraphs(body)
+        self._add_nodes(body, context)
+
+    def _add_nodes(self, body: Body, context: Context) -> None:
         self._nodes += len(body.node) + 1
         if self._nodes > MOST_NODES:
             raise ModelError(f"with its functions written out it has more than {MOST_NODES:,} nodes")
@@ -233,7 +269,7 @@ class Survey:
             return
         for name, attribute in context.attributes(node).items():
             if attribute.type == Attribute.GRAPH:
-                self.add(attribute.g, context.inside())
+                self._add_nodes(attribute.g, context.inside())
                 values[name] = Subgraph()
             elif meaning is not None:
                 try:

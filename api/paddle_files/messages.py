@@ -19,7 +19,8 @@ except ImportError as error:
 # Each field is (number, type), with a * for one that repeats. Enumerations are read as integers, and text as
 # bytes, since the package's implementations disagree about invalid UTF-8.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
-    "Program": {"blocks": (1, "Block*")},
+    "Program": {"blocks": (1, "Block*"), "version": (4, "Version")},
+    "Version": {"number": (1, "int64")},
     "Block": {"vars": (3, "Var*"), "ops": (4, "Op*")},
     "Op": {"inputs": (1, "Slot*"), "outputs": (2, "Slot*"), "type": (3, "bytes"), "attrs": (4, "Attr*")},
     "Slot": {"name": (1, "bytes"), "variables": (2, "bytes*")},

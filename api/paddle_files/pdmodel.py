@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.importing.problems import MOST_NODES, ModelError, blaming
 from oarlock.paddle_files.messages import dtype_name, parse, tensor_type
 from oarlock.paddle_files.nodes import Contents, Key, Node, Source, Value
-from oarlock.paddle_files.slots import FORMS
+from oarlock.paddle_files.slots import Form, forms_for
 
 _DENSE = 7
 # The holders of feeds and fetches, readers and raw variables: persistable, but not among the parameters.
@@ -23,7 +23,8 @@ _SCALAR_FIELDS = {1: "bool", 2: "long", 3: "double"}
 
 
 def read_pdmodel(data: bytes) -> Contents:
-    blocks = parse("Program", data).blocks
+    program = parse("Program", data)
+    blocks, forms = program.blocks, forms_for(program.version.number)
     if not blocks:
         raise ValueError("it has no program, so it is empty or not Paddle's")
     if sum(len(block.ops) for block in blocks) > MOST_NODES:
@@ -36,7 +37,7 @@ def read_pdmodel(data: bytes) -> Contents:
     for number, op in enumerate(blocks[0].ops):
         with blaming(f"op {number} ({(label := op.type.decode())})"):
             if label not in ends:
-                nodes.append(_node(op, variables))
+                nodes.append(_node(op, variables, forms))
                 continue
             (name,) = _slots(op.outputs)["Out"] if label == "feed" else _slots(op.inputs)["X"]
             column = next((each.int for each in op.attrs if each.name == b"col"), None)
@@ -48,7 +49,7 @@ def read_pdmodel(data: bytes) -> Contents:
     contents.fetches = [(name, name) for _, name in sorted(ends["fetch"].items())]
     # The ops that own these blocks are refused, but the message should list what is inside them too.
     inner = (op.type.decode() for block in blocks[1:] for op in block.ops)
-    contents.missing.update(f"op {label}" for label in inner if label not in FORMS)
+    contents.missing.update(f"op {label}" for label in inner if label not in forms)
     return contents
 
 
@@ -110,9 +111,9 @@ def _value(slot: str, names: tuple[Key, ...]) -> Value:
     return Value(names, is_list=slot.endswith("*"))
 
 
-def _node(op: Any, variables: dict[str, Any]) -> Node:
+def _node(op: Any, variables: dict[str, Any], forms: dict[str, Form]) -> Node:
     label, read, written = op.type.decode(), _slots(op.inputs), _slots(op.outputs)
-    if (form := FORMS.get(label)) is None:
+    if (form := forms.get(label)) is None:
         return Node("", label, (), [Value(names, is_list=True) for names in written.values()], {})
     attributes = _by_name([(each.name.decode(), _attribute(each)) for each in op.attrs])
     read_names = {name for names in read.values() for name in names}

@@ -24,6 +24,13 @@ def _form(ops: str, inputs: str = "X", outputs: str = "Out", **renamed: str) -> 
         FORMS[name] = Form(importer or name, inputs.split(), outputs.split(), renamed)
 
 
+def forms_for(version: int) -> dict[str, Form]:
+    """For a file that this version of Paddle wrote. Version 2.4.1 is the number 2,004,001."""
+    if version >= 3_000_000:
+        return FORMS
+    return FORMS | {"strided_slice": FORMS["strided_slice"]._replace(op="strided_slice_v1")}
+
+
 def _sizes(name: str) -> str:
     return f"{name.title()}Tensor|{name.title()}TensorList*|.{name}"
 
@@ -87,7 +94,7 @@ _form("unstack", "X", "Y*")
 _form("unbind", "X", "Out*")
 _form("meshgrid", "X*", "Out*")
 _form("slice", f"Input {_sizes('starts')} {_sizes('ends')}")
-_form("strided_slice:strided_slice_v1", f"Input {_sizes('starts')} {_sizes('ends')} {_sizes('strides')}")
+_form("strided_slice", f"Input {_sizes('starts')} {_sizes('ends')} {_sizes('strides')}")
 _form(
     "set_value:set_value_with_tensor",
     f"Input ValueTensor|{_VALUES} {_sizes('starts')} {_sizes('ends')} {_sizes('steps')}",

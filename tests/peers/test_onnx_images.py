@@ -43,6 +43,7 @@ def one_node(op, *inputs, fed=1, outputs=1, opset=22, **attributes):
                 name, helper.np_dtype_to_tensor_dtype(each.dtype), [None] * each.ndim
             )
             for name, each in arrays[:fed]
+            if name
         ],
         [onnx.ValueInfoProto(name=name) for name in results],
         [numpy_helper.from_array(each, name) for name, each in arrays[fed:] if name],
@@ -88,6 +89,12 @@ CASES = {
     "transposed same": one_node("ConvTranspose", LINE, floats(4, 2, 3), strides=[2], auto_pad="SAME_UPPER"),
     "max pool with ties": one_node(
         "MaxPool", VOLUME.round(), outputs=2, kernel_shape=[2, 2, 3], ceil_mode=1, **UNEVEN
+    ),
+    "max pool same lower": one_node(
+        "MaxPool", VOLUME, outputs=2, kernel_shape=[2, 3, 3], strides=[2, 2, 2], auto_pad="SAME_LOWER"
+    ),
+    "average same lower": one_node(
+        "AveragePool", IMAGE, kernel_shape=[2, 4], strides=[2, 3], auto_pad="SAME_LOWER"
     ),
     "max pool by columns": one_node("MaxPool", IMAGE, outputs=2, kernel_shape=[2, 3], storage_order=1),
     "no window outside": one_node(
@@ -136,6 +143,24 @@ def test_a_node_matches(name, place, load):
     model, feed = CASES[name]
     program, _, fetches = load(model)
     compare(static.Executor(place).run(program, feed, fetches), model, feed)
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+@pytest.mark.parametrize("rule", ["half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"])
+def test_the_nearest_pixel_is_the_same_on_every_boundary(rule, rounding, place, load):
+    """The scales are fed, so that one program serves them all."""
+    options = {"axes": [0], "coordinate_transformation_mode": rule, "nearest_mode": rounding}
+    model, _ = one_node("Resize", floats(1), None, scales(1), fed=3, **options)
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_value = 1
+    (program, _, fetches), executor = load(model), static.Executor(place)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for length in (20, 29, 53, 100):
+        for twentieths in range(1, 60):
+            feed = {"in0": np.arange(length, dtype="float32"), "in2": scales(twentieths / 20)}
+            (ours,), (theirs,) = executor.run(program, feed, fetches), session.run(None, feed)
+            # ONNX Runtime copies an input that keeps its size, whatever the scale.
+            if len(theirs) != length:
+                np.testing.assert_array_equal(ours, theirs, f"{length} by {twentieths / 20}")
 
 
 def from_text(graph):
@@ -221,11 +246,6 @@ def test_draws_have_the_right_mean(case, mean, place):
         (resize(None, scales(2, 2), ints(4, 4)), ModelError, "either scales or sizes"),
         (resize(None, scales(2, np.nan)), ModelError, "must be positive"),
         (resize(None, scales(2, 2), mode="area"), UnsupportedModelError, "mode = 'area'"),
-        (
-            one_node("MaxPool", LINE, kernel_shape=[2], strides=[2], auto_pad="SAME_LOWER"),
-            UnsupportedModelError,
-            "SAME_LOWER padding, and image sizes known only at run time",
-        ),
         (one_node("Squeeze", LINE), UnsupportedModelError, "Squeeze with no axes.*shapes="),
         (
             one_node("Resize", IMAGE, scales(1, 1, 2, 2), fed=2, opset=10),

@@ -10,16 +10,18 @@ from typing import Literal
 
 import numpy as np
 
-from oarlock import tensor
+from oarlock import finfo, tensor
 from oarlock.graph.builder import apply
-from oarlock.graph.dtypes import FLOAT64, FLOATS, WIDE_FLOATS
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, WIDE_FLOATS, DType, exact_number, promote
 from oarlock.graph.ops.activations import widened
-from oarlock.graph.sizes import Size, broadcast
+from oarlock.graph.sizes import Size, is_never_negative
 from oarlock.graph.variable import Variable
+from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import constant
 from oarlock.importing.values import known, known_number
 from oarlock.onnx.table import imports
-from oarlock.tensor.elementwise import converted, unified
+from oarlock.tensor.contraction import case_sensitive_einsum
+from oarlock.tensor.elementwise import converted
 
 _UNARY: dict[str, Callable[..., Variable]] = {
     "Abs": tensor.abs,
@@ -92,46 +94,40 @@ def _are_tracked(*operands: Variable) -> bool:
     return all(each.meta.contents is not None for each in operands)
 
 
-def _is_never_negative(size: Size) -> bool:
-    """A derived symbol may come from arithmetic on sizes, and so have any sign."""
-    if isinstance(size, int):
-        return size >= 0
-    return all(
-        count > 0 and all(symbol.function in (None, broadcast) for symbol in symbols)
-        for symbols, count in size.terms.items()
-    )
-
-
 @imports("Div")
 def divide(a: Variable, b: Variable) -> Variable:
     """Integers are rounded towards 0."""
-    if a.dtype in FLOATS:
-        return a / b
-    if not _are_tracked(a, b):
-        return a // b + ((a % b != 0) & ((a < 0) ^ (b < 0))).astype(a.dtype)
-    if all(_is_never_negative(size) for each in (a, b) for size in each.meta.contents or ()):
-        return a // b
-    sign = tensor.maximum(tensor.minimum(b, 1), -1)
-    # One of the two terms is 0, and the other has operands that are not negative.
-    return (tensor.maximum(a, 0) // (b * sign) - tensor.maximum(-a, 0) // (b * sign)) * sign
+    return a / b if a.dtype in FLOATS else apply("trunc_divide", a, b)
 
 
 @imports("Mod")
 def modulo(a: Variable, b: Variable, *, fmod: bool = False) -> Variable:
     """With `fmod` the result has the sign of `a`, and otherwise that of `b`."""
     if not fmod:
-        return a - a // b * b if _are_tracked(a, b) else a % b
+        return a % b
     return tensor.copysign(abs(a) % abs(b), a) if a.dtype in FLOATS else a - divide(a, b) * b
+
+
+def _power_dtype(base: DType, exponent: DType) -> DType:
+    """One that holds both. float32 would make an odd exponent above 2**24 even, and so lose a sign."""
+    if (base in FLOATS) == (exponent in FLOATS):
+        return promote(base, exponent)
+    return FLOAT64 if exponent in (*FLOATS, *INDICES) else promote(base, FLOAT32)
+
+
+def _holds(dtype: DType, number: float) -> bool:
+    if dtype in FLOATS:
+        return exact_number(number, dtype) == number
+    return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
 @imports("Pow")
 def power(x: Variable, y: Variable) -> Variable:
-    if x.dtype not in FLOATS and y.dtype in FLOATS:
-        return power(x.astype(FLOAT64), y).astype(x.dtype)
-    if y.ndim <= x.ndim and (exponent := known_number(y)) is not None:
+    """The result has the dtype of the base."""
+    if y.ndim <= x.ndim and (exponent := known_number(y)) is not None and _holds(x.dtype, exponent):
         return x**exponent
-    base, exponents = unified(x, y)
-    return converted(base**exponents, x.dtype)
+    dtype = _power_dtype(x.dtype, y.dtype)
+    return wrapping_cast(converted(x, dtype) ** converted(y, dtype), x.dtype)
 
 
 @imports("Erf")
@@ -163,14 +159,15 @@ def _compare_sizes(first: Size, second: Size) -> bool | None:
     difference = first - second
     if isinstance(difference, int):
         return difference == 0
-    return False if any(_is_never_negative(gap - 1) for gap in (difference, -difference)) else None
+    return False if any(is_never_negative(gap - 1) for gap in (difference, -difference)) else None
 
 
 @imports("Equal")
 def equal(a: Variable, b: Variable) -> Variable:
     """Before an Expand, PyTorch asks which sizes of a shape are -1."""
     result = a == b
-    if _are_tracked(a, b):
+    # `known` records the constants that the answer relies on. With both known, the op itself is as good.
+    if _are_tracked(a, b) and any([known(a) is None, known(b) is None]):
         pairs = np.broadcast(np.array(a.meta.contents, object), np.array(b.meta.contents, object))
         if None not in (answers := [_compare_sizes(*pair) for pair in pairs]):
             return constant(np.array(answers, bool).reshape(result.shape))
@@ -187,7 +184,8 @@ def _tracked_truth(condition: Variable) -> Variable | None:
     if operator is None or operator.type != "equal" or not _are_tracked(*operator.input_variables):
         return None
     a, b = operator.input_variables
-    return 1 - tensor.minimum(tensor.maximum(a - b, b - a), 1)
+    sign = tensor.maximum(tensor.minimum(a - b, 1), -1)
+    return 1 - sign * sign
 
 
 @imports("Where")
@@ -200,7 +198,8 @@ def where(condition: Variable, x: Variable, y: Variable) -> Variable:
 
 @imports("Clip")
 def clip_to_attributes(x: Variable, *, min: float | None = None, max: float | None = None) -> Variable:
-    return _clipped(x, min, max)
+    """The defaults are the limits of float32, whatever the input's dtype."""
+    return _clipped(x, min, max, FLOAT32)
 
 
 @imports("Clip", since=11)
@@ -210,11 +209,13 @@ def clip(x: Variable, low: Variable | None = None, high: Variable | None = None)
             return None
         return given.reshape([]) if (number := known_number(given)) is None else number
 
-    return _clipped(x, bound(low), bound(high))
+    return _clipped(x, bound(low), bound(high), x.dtype)
 
 
-def _clipped(x: Variable, low: Variable | float | None, high: Variable | float | None) -> Variable:
-    """Where the bounds cross, the upper one wins."""
+def _clipped(
+    x: Variable, low: Variable | float | None, high: Variable | float | None, limits: DType
+) -> Variable:
+    """Where the bounds cross, the upper one wins. A missing bound is the finite limit of `limits`."""
     if _are_tracked(x):
         x = x if low is None else tensor.maximum(x, low)
         return x if high is None else tensor.minimum(x, high)
@@ -222,7 +223,12 @@ def _clipped(x: Variable, low: Variable | float | None, high: Variable | float |
         low = min(low, high)
         if x.dtype in WIDE_FLOATS and low <= high:
             return apply("clip", x, low=low, high=high)
-    return tensor.clip(x, low, high)
+    if x.dtype not in FLOATS:
+        return tensor.clip(x, low, high)
+    largest = float(finfo(limits).max)
+    # Two steps, since `clip` refuses bounds that cross.
+    raised = tensor.clip(x, min=-largest if low is None else low)
+    return tensor.clip(raised, max=largest if high is None else high)
 
 
 @imports("MatMul")
@@ -254,4 +260,4 @@ def gemm(
 
 @imports("Einsum")
 def einsum(first: Variable, *others: Variable, equation: str) -> Variable:
-    return converted(tensor.einsum(equation, first, *others), first.dtype)
+    return converted(case_sensitive_einsum(equation, [first, *others]), first.dtype)

@@ -6,12 +6,17 @@ import numpy as np
 
 from oarlock import tensor
 from oarlock.arguments import Array
-from oarlock.graph.ops.control_flow import append_cond
+from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.dtypes import BOOL, FLOAT32
+from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.loops import Yield, append_scan, append_while
 from oarlock.graph.variable import Variable
+from oarlock.importing.branches import append_branches, can_wait, failing_if
 from oarlock.importing.model import constant
+from oarlock.importing.problems import ModelError
+from oarlock.importing.shapes import smaller
 from oarlock.importing.values import known, required
-from oarlock.onnx.table import Floats, Ints, Subgraph, imports
+from oarlock.onnx.table import Declared, Floats, Ints, Subgraph, imports
 
 
 @imports("Constant")
@@ -48,7 +53,7 @@ def if_(condition: Variable, *, then_branch: Subgraph, else_branch: Subgraph) ->
             return results
 
         try:
-            return list(append_cond(condition, lambda: traced(then_branch), lambda: traced(else_branch)))
+            return append_branches(condition, lambda: traced(then_branch), lambda: traced(else_branch))
         except NotImplementedError:
             if not ranks:  # The refusal should list what the other branch lacks too.
                 else_branch([])
@@ -74,7 +79,14 @@ def loop(
         return has_turns if condition is None else has_turns & holds
 
     def step(values: list[Variable]) -> Yield:
-        holds, *results = body(values)
+        # The iteration number and the condition are scalars, or vectors if the body declares them so.
+        steering = [
+            each.reshape([1]) if declared.shape and len(declared.shape) == 1 else each
+            for each, declared in zip(values[:2], body.input_types, strict=False)
+        ]
+        holds, *results = body([*steering, *values[len(steering) :]])
+        if any(old.ndim != new.ndim for old, new in zip(first, results, strict=False)):
+            raise NotImplementedError("a carried value whose rank changes")
         following = [values[0] + 1, holds.reshape([]), *results[: len(first)]]
         return Yield(following, results[len(first) :], goes_on(*following[:2]))
 
@@ -82,8 +94,34 @@ def loop(
         tensor.zeros([], "int64"),
         tensor.ones([], "bool") if condition is None else condition.reshape([]),
     ]
-    last, stacked = append_while(goes_on(*start), step, [*start, *first])
-    return [*last[2:], *stacked]
+    starts, scan_types = goes_on(*start), body.output_types[1 + len(first) :]
+    try:
+        last, stacked = append_while(starts, step, [*start, *first])
+    except ModelError as error:
+        if not can_wait(error):
+            raise
+        return failing_if(starts, error, [*first, *map(_empty_stack, scan_types)])
+    return [*last[2:], *map(_as_declared_if_empty, stacked, scan_types)]
+
+
+def _empty_stack(declared: Declared) -> Variable:
+    shape = [0, *(size or 0 for size in declared.shape or ())]
+    return full(shape, 0, FLOAT32 if declared.dtype is None else declared.dtype)
+
+
+def _as_declared_if_empty(stack: Variable, declared: Declared) -> Variable:
+    """After no iteration, only the body's declaration can tell the sizes that the model leaves open."""
+    if declared.shape is None or len(declared.shape) != stack.ndim - 1:
+        return stack
+    pairs = list(zip(stack.shape[1:], declared.shape, strict=True))
+    if not any(own < 0 and size for own, size in pairs):
+        return stack
+    has_run = smaller(size_of(stack, 0), 1)
+    sizes = [
+        found * has_run + size * (1 - has_run) if own < 0 and size else found
+        for found, (own, size) in zip(sizes_of(stack, 1), pairs, strict=True)
+    ]
+    return apply("reshape_like", stack, full([size_of(stack, 0), *sizes], False, BOOL))
 
 
 @imports("Scan", since=9)

@@ -6,12 +6,12 @@ from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
-from oarlock.graph.dtypes import FLOAT32, INT8, UINT8
+from oarlock.graph.dtypes import FLOAT32, INT8, INT64, UINT8
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.importing.images import Slide, convolved, first_maxima, overlapped, pooled, transposed, with_bias
-from oarlock.importing.shapes import entries, larger
+from oarlock.importing.shapes import entries, is_exactly, larger, smaller
 from oarlock.onnx.table import Ints, imports
 from oarlock.tensor.elementwise import widened
 
@@ -111,6 +111,22 @@ def conv_transpose(
     return with_bias(transposed(x, filter, slides, group), bias)
 
 
+def _without_windows(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Variable | None:
+    """The empty result of pooling, if the standard's formula is known to give an axis no window."""
+    counts = []
+    for slide, size in zip(slides, sizes_of(x, 2), strict=True):
+        count = slide.stops(size)
+        if ceil_mode and isinstance(slide.pads, tuple):
+            # Rounding up adds no window that starts beyond the image.
+            count = smaller(
+                slide.stops(size + slide.stride - 1), (slide.pads[0] + size - 1) // slide.stride + 1
+            )
+        counts.append(count)
+    if not any(is_exactly(count, 0) for count in counts):
+        return None
+    return full([*sizes_of(x, 0, 2), *counts], 0, x.dtype)
+
+
 @imports("MaxPool")
 def max_pool(
     x: Variable,
@@ -125,6 +141,8 @@ def max_pool(
     outputs: int,
 ) -> list[Variable]:
     slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if (empty := _without_windows(x, slides, ceil_mode)) is not None:
+        return [empty, empty.astype(INT64)]
     images = x.astype(FLOAT32) if x.dtype in (INT8, UINT8) else x
     maxima = cast_to(pooled("max_pool2d", images, slides, ceil_mode), x.dtype)
     if outputs < 2:
@@ -152,9 +170,12 @@ def average_pool(
     strides: Ints = (),
 ) -> Variable:
     slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if (empty := _without_windows(x, slides, ceil_mode)) is not None:
+        return empty
     if ceil_mode and count_include_pad and max(dilations, default=1) > 1:
-        # The standard's test of this counts what hangs over the padding, and ONNX Runtime never does.
-        raise NotImplementedError("dilations, ceil_mode and count_include_pad together")
+        # Here alone, the standard's test and evaluator count what hangs over the padding.
+        totals = pooled("avg_pool2d", widened(x), slides, ceil_mode, exclusive=False, divisor=1.0)
+        return cast_to(totals / math.prod(kernel_shape), x.dtype)
     return pooled("avg_pool2d", x, slides, ceil_mode, exclusive=not count_include_pad, divisor=None)
 
 
@@ -182,6 +203,8 @@ def lp_pool(
     strides: Ints = (),
 ) -> Variable:
     slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if (empty := _without_windows(x, slides, ceil_mode)) is not None:
+        return empty
     totals = pooled("avg_pool2d", _powers(x, p), slides, ceil_mode, exclusive=False, divisor=1.0)
     return cast_to(_root(totals, p), x.dtype)
 

@@ -1,17 +1,18 @@
 """Activations, norms and losses."""
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import append_op, apply, size_of
-from oarlock.graph.dtypes import FLOAT64, promote
+from oarlock.graph.builder import append_op, apply, shape_of, size_of
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Parameter, Variable
+from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import current_model
-from oarlock.importing.values import required
+from oarlock.importing.values import known, known_number
 from oarlock.nn import functional
 from oarlock.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from oarlock.onnx.ops.arithmetic import unary
@@ -26,6 +27,7 @@ StashType: TypeAlias = Literal[1, 10, 11, 16]
 # Each neighbour is an op of its own.
 _MOST_NEIGHBOURS = 1024
 _NO_LABEL = -(2**31)
+_RATIO_RULE = "the ratio must be at least 0 and less than 1"
 
 imports("Relu")(unary(functional.relu))
 imports("Sigmoid")(unary(functional.sigmoid))
@@ -86,11 +88,15 @@ def gelu(x: Variable, *, approximate: Literal["none", "tanh"] = "none") -> Varia
 
 @imports("Shrink")
 def shrink(x: Variable, *, bias: float = 0.0, lambd: float = 0.5) -> Variable:
-    return converted(tensor.where(x < -lambd, x + bias, tensor.where(x > lambd, x - bias, 0)), x.dtype)
+    return wrapping_cast(tensor.where(x < -lambd, x + bias, tensor.where(x > lambd, x - bias, 0)), x.dtype)
 
 
 def _hardmax(x: Variable, axis: int) -> Variable:
-    return (apply("positions", x, axis=axis) == tensor.argmax(x, axis, keepdim=True)).astype(x.dtype)
+    """Unlike `argmax`, this takes an axis of size 0."""
+    options: dict[str, Any] = {"axes": (axis,), "keepdim": True, "allow_empty": True}
+    positions, is_peak = apply("positions", x, axis=axis), (x == apply("max", x, **options)) | tensor.isnan(x)
+    first = apply("min", tensor.where(is_peak, positions, size_of(x, axis)), **options)
+    return (positions == first).astype(x.dtype)
 
 
 def _log_softmax(x: Variable, axis: int) -> Variable:
@@ -126,15 +132,27 @@ def dropout_for_inference(x: Variable, *, ratio: float = 0.5, opset: int) -> lis
     return [x, tensor.ones_like(x, "bool" if opset >= 10 else x.dtype)]
 
 
+def _dropout_by_tensors(x: Variable, ratio: Variable, training: Variable, seed: int | None) -> list[Variable]:
+    p = tensor.where(training.reshape([]), widened(ratio.reshape([])), 0)
+    p = apply("require_elements", p, (p >= 0) & (p < 1), rule=_RATIO_RULE)
+    key = current_model().random_key(seed)
+    kept = apply("uniform", key, shape=shape_of(x), dtype=p.dtype, low=0.0, high=1.0) >= p
+    return [converted(tensor.where(kept, widened(x) / (1 - p), 0), x.dtype), kept]
+
+
 @imports("Dropout", since=12)
 def dropout(
     x: Variable, ratio: Variable | None = None, training: Variable | None = None, *, seed: int | None = None
 ) -> list[Variable]:
-    if training is None or not required(training, "a training mode").item():
+    if training is None or known_number(training) == 0:
         return [x, tensor.ones_like(x, "bool")]
-    p = 0.5 if ratio is None else float(required(ratio, "a ratio").item())
+    p = 0.5 if ratio is None else known_number(ratio)
+    if p is None or known(training) is None:
+        return _dropout_by_tensors(
+            x, tensor.full([], 0.5, FLOAT32) if ratio is None else ratio, training, seed
+        )
     if not 0 <= p < 1:
-        raise ValueError(f"the ratio must be at least 0 and less than 1, but it is {p}")
+        raise ValueError(f"{_RATIO_RULE}, but it is {p}")
     key, axes = current_model().random_key(seed), tuple(range(x.ndim))
     y, kept = (
         apply("dropout", each, key, p=p, axes=axes, scale=1 / (1 - p), test_scale=1.0, is_test=False)
@@ -256,6 +274,19 @@ def local_response_norm(
     return tensor.flip(functional.local_response_norm(tensor.flip(x, 1), size, alpha, beta, bias), 1)
 
 
+def _likelihood_loss(
+    logarithms: Variable, labels: Variable, weights: Variable | None, ignore_index: int, reduction: Reduction
+) -> Variable:
+    """The mean is the sum over the labels' total weight, and so is NaN if that is 0."""
+    if reduction != "mean":
+        return functional.nll_loss(logarithms, labels, weights, ignore_index, reduction)
+    total, weight = (
+        functional.nll_loss(each, labels, weights, ignore_index, "sum")
+        for each in (logarithms, tensor.full_like(logarithms, -1))
+    )
+    return total / weight
+
+
 @imports("NegativeLogLikelihoodLoss")
 def negative_log_likelihood(
     x: Variable,
@@ -265,7 +296,7 @@ def negative_log_likelihood(
     ignore_index: int = _NO_LABEL,
     reduction: Reduction = "mean",
 ) -> Variable:
-    return converted(functional.nll_loss(widened(x), labels, weights, ignore_index, reduction), x.dtype)
+    return converted(_likelihood_loss(widened(x), labels, weights, ignore_index, reduction), x.dtype)
 
 
 @imports("SoftmaxCrossEntropyLoss")
@@ -278,5 +309,5 @@ def cross_entropy(
     reduction: Reduction = "mean",
 ) -> list[Variable]:
     logarithms = _log_softmax(widened(scores), 1)
-    loss = functional.nll_loss(logarithms, labels, weights, ignore_index, reduction)
+    loss = _likelihood_loss(logarithms, labels, weights, ignore_index, reduction)
     return [converted(each, scores.dtype) for each in (loss, logarithms)]

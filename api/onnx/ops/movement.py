@@ -13,6 +13,7 @@ from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.sizes import is_static, may_be_negative, normalize_axis
 from oarlock.graph.variable import Variable
+from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import constant
 from oarlock.importing.shapes import as_shape, distinct_axes, entries, is_exactly, larger, only_entry, smaller
 from oarlock.importing.values import integers, known
@@ -31,12 +32,12 @@ def identity(x: Variable) -> Variable:
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused as element types.
 @imports("Cast")
 def cast(x: Variable, *, to: int, saturate: bool = True, round_mode: str = "up") -> Variable:
-    return cast_to(x, dtype_of(to))
+    return wrapping_cast(x, dtype_of(to))
 
 
 @imports("CastLike")
 def cast_like(x: Variable, like: Variable, *, saturate: bool = True, round_mode: str = "up") -> Variable:
-    return cast_to(x, like.dtype)
+    return wrapping_cast(x, like.dtype)
 
 
 @imports("Shape")
@@ -66,13 +67,17 @@ def _bound(bound: Variable) -> Any:
         return int(number) if (number := float(value.item())).is_integer() else number
     if bound.op is not None and bound.op.type == "cast" and bound.dtype in (FLOAT32, FLOAT64):
         (source,) = bound.op.input_variables
-        return bound if source.meta.contents is None else source
+        if source.meta.contents is not None:
+            # The cast rounds a size above 2**24, and so does this.
+            return apply("scale_size", source.reshape([]), scale=1.0, precision=bound.dtype)
     return bound
 
 
 @imports("Range")
 def range_(start: Variable, limit: Variable, delta: Variable, *, stash_type: Literal[1] = 1) -> Variable:
-    return tensor.arange(_bound(start), _bound(limit), _bound(delta), start.dtype)
+    """Floats are counted in float64: from 0 to 1 by float32(1 / 25), which is less than 0.04, has 26."""
+    dtype = FLOAT64 if start.dtype in FLOATS else start.dtype
+    return cast_to(tensor.arange(_bound(start), _bound(limit), _bound(delta), dtype), start.dtype)
 
 
 @imports("Reshape")
@@ -97,8 +102,9 @@ def flatten(x: Variable, *, axis: int = 1) -> Variable:
 
 
 @imports("Squeeze")
-def squeeze_by_attribute(x: Variable, *, axes: Ints | None = None) -> Variable:
-    if axes is None:
+def squeeze_by_attribute(x: Variable, *, axes: Ints = ()) -> Variable:
+    """An empty list of axes stands for all those of size 1, as no list does."""
+    if not axes:
         sizes = integers(shape_(x), "no axes, and sizes")
         axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
     return apply("squeeze", x, axes=axes)
@@ -106,7 +112,7 @@ def squeeze_by_attribute(x: Variable, *, axes: Ints | None = None) -> Variable:
 
 @imports("Squeeze", since=13)
 def squeeze(x: Variable, axes: Variable | None = None) -> Variable:
-    return squeeze_by_attribute(x, axes=None if axes is None else integers(axes, "axes"))
+    return squeeze_by_attribute(x, axes=() if axes is None or axes.shape == [0] else integers(axes, "axes"))
 
 
 @imports("Unsqueeze")

@@ -1,9 +1,10 @@
 """Quantized ops, for integer types. They give exact results, and are no faster than their float forms."""
 
+import math
 from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import size_of
+from oarlock.graph.builder import apply, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT32, INTEGERS, UINT8, DType
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import normalize_axis
@@ -30,11 +31,12 @@ def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> V
 
 
 def _rounded(steps: Variable, zero: Variable | None, dtype: DType) -> Variable:
-    """The cast saturates."""
+    """The cast saturates. NaN becomes the lowest value."""
     if dtype not in INTEGERS:
         raise NotImplementedError(f"results of type {dtype}")
     whole = tensor.round(widened(steps))
-    return (whole if zero is None else whole + zero.astype(whole.dtype)).astype(dtype)
+    whole = whole if zero is None else whole + zero.astype(whole.dtype)
+    return tensor.where(tensor.isnan(whole), -math.inf, whole).astype(dtype)
 
 
 def _centred(x: Variable, zero: Variable | None) -> Variable:
@@ -77,7 +79,8 @@ def dequantize(
 
 @imports("DynamicQuantizeLinear")
 def quantize_to_range(x: Variable) -> list[Variable]:
-    low, high = tensor.minimum(tensor.min(x), 0), tensor.maximum(tensor.max(x), 0)
+    options: dict[str, Any] = {"axes": tuple(range(x.ndim)), "keepdim": False, "allow_empty": True}
+    low, high = tensor.minimum(apply("min", x, **options), 0), tensor.maximum(apply("max", x, **options), 0)
     scale = tensor.where(high == low, 1, (high - low) / 255)
     zero = _rounded(-low / scale, None, UINT8)
     return [_rounded(x / scale, zero, UINT8), scale, zero]

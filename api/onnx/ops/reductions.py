@@ -1,14 +1,11 @@
 """Reductions, scans and sorting."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-import numpy as np
-
 from oarlock import tensor
-from oarlock.graph.builder import apply, full, shape_of, size_of
+from oarlock.graph.builder import apply, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import normalize_axis
@@ -69,11 +66,9 @@ def _floating(x: Variable) -> Variable:
 def _extreme(kind: str, x: Variable, axes: Ints, keepdim: bool) -> Variable:
     if x.dtype == BOOL:
         return apply("any" if kind == "max" else "all", x, axes=axes, keepdim=keepdim)
-    if all(x.shape[axis] for axis in axes):
+    if axes and x.meta.contents:
         return _reduced(kind, x, axes, keepdim)
-    # The extreme of nothing is the far end of the dtype.
-    ends = (-math.inf, math.inf) if x.dtype in FLOATS else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    return full(shape_of(_reduced("sum", x, axes, keepdim)), ends[kind == "min"], x.dtype)
+    return apply(kind, x, axes=axes, keepdim=keepdim, allow_empty=True)
 
 
 _reduces("ReduceSum")(functools.partial(_reduced, "sum"))

@@ -1,19 +1,17 @@
 """Resize, and Upsample, which it replaced."""
 
 import functools
-from fractions import Fraction
 from typing import Any, Literal, NamedTuple, TypeAlias
-
-import numpy as np
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from oarlock.graph.ops.norms import cast_to
+from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.sizes import exact_divide
 from oarlock.graph.variable import Variable
-from oarlock.importing.shapes import distinct_axes, entries, larger, smaller
-from oarlock.importing.values import required
+from oarlock.importing.settings import floats
+from oarlock.importing.shapes import distinct_axes, entries, is_exactly, larger, smaller
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.resampling import numbers
 from oarlock.onnx.table import Floats, Ints, imports
@@ -30,34 +28,35 @@ Rule: TypeAlias = Literal[
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 OldMode: TypeAlias = Literal["nearest", "linear", "bilinear"]
+# In ONNX Runtime, a coordinate this close to the middle between two pixels counts as lying on it.
+_TIE_TOLERANCE = 1e-6
 
 
 class _Axis(NamedTuple):
-    """An axis goes from `old` pixels to `new`, and `source` of the former span `target` of the latter.
+    """An axis goes from `old` pixels to `new`, which are ints or 0-d tensors.
 
-    The scale is kept as these two, so that a coordinate that should be a whole number is one. `factor` is
-    the scale if that is known to be a whole number, and `crop` the part of the input that is resized.
+    `scale` is a 0-d float64 tensor, and `factor` is the same number if it is known to be whole. `crop` is the
+    part of the input that is resized, if that is not known to be all of it.
     """
 
     axis: int
     old: Any
     new: Any
-    source: Any
-    target: Any
+    scale: Variable
     factor: int | None = None
-    crop: tuple[float, float] = (0, 1)
+    crop: tuple[float | Variable, float | Variable] | None = None
 
 
-def _by_scale(x: Variable, axis: int, scale: float) -> _Axis:
-    """A scale stands for the simple fraction that rounds to it, if there is one: 0.7 of 10 pixels is 7."""
-    if not 0 < scale < 2**31:
-        raise ValueError(f"each scale must be positive, and below 2**31, but one is {scale}")
-    simple = Fraction(scale).limit_denominator(4096)
-    target, source = (simple if np.float32(float(simple)) == scale else Fraction(scale)).as_integer_ratio()
+def _real(number: Any, dtype: DType = FLOAT64) -> Variable:
+    return full((), number, dtype)
+
+
+def _by_scale(x: Variable, axis: int, scale: float | Variable) -> _Axis:
+    """The new size is a float32 product, as in ONNX Runtime: 100 by 1.05 gives 104, and 10 by 0.7 gives 7."""
     old = size_of(x, axis)
-    if source == 1:
-        return _Axis(axis, old, old if target == 1 else old * target, source, target, target)
-    return _Axis(axis, old, old * target // source, source, target)
+    new = scaled_size(old, scale, FLOAT32)
+    factor = int(scale) if isinstance(scale, float) and scale.is_integer() else None
+    return _Axis(axis, old, new, _real(scale), factor)
 
 
 def _by_size(x: Variable, axis: int, new: Any) -> _Axis:
@@ -66,7 +65,7 @@ def _by_size(x: Variable, axis: int, new: Any) -> _Axis:
     if contents is not None and before != 0:
         ratio = exact_divide(contents[0], before)
         factor = ratio if isinstance(ratio, int) and ratio > 0 and ratio * before == contents[0] else None
-    return _Axis(axis, old, new, old, new, factor)
+    return _Axis(axis, old, new, _real(new) / _real(old), factor)
 
 
 def _in_proportion(axes: list[_Axis], is_within: bool) -> list[_Axis]:
@@ -76,41 +75,45 @@ def _in_proportion(axes: list[_Axis], is_within: bool) -> list[_Axis]:
         sizes = ((2 * each.new * own.old + each.old) // (2 * each.old) for each in axes)
         return functools.reduce(smaller if is_within else larger, sizes)
 
-    steps = (_real(each.old) / _real(each.new) for each in axes)
-    step = functools.reduce(tensor.maximum if is_within else tensor.minimum, steps)
-    return [_Axis(each.axis, each.old, fitted(each), step, 1) for each in axes]
+    scale = functools.reduce(tensor.minimum if is_within else tensor.maximum, (each.scale for each in axes))
+    return [_Axis(each.axis, each.old, fitted(each), scale) for each in axes]
 
 
-def _real(size: Any) -> Variable:
-    return full((), size, FLOAT64)
+def _coordinates(along: _Axis, rule: Rule, dtype: DType) -> Variable:
+    """Where each pixel of the result lies in the input.
 
-
-def _coordinates(along: _Axis, rule: Rule) -> Variable:
-    """Where each pixel of the result lies in the input."""
-    pixels = numbers(along.new, FLOAT64)
-    old, source, target = map(_real, (along.old, along.source, along.target))
+    Rounding decides which pixel is nearest, and which lies outside a crop. For those two, `dtype` is float32
+    and the order of the steps matters, so that both come out as in ONNX Runtime.
+    """
+    pixels, scale = numbers(along.new, dtype), cast_to(along.scale, dtype)
     if rule == "asymmetric":
-        return pixels * source / target
-    gaps = _real(larger(along.new - 1, 1))
-    # 1 if the result has one pixel, and otherwise 0.
-    is_lone = _real(larger(2 - along.new, 0))
+        return pixels / scale
+    last, gaps = _real(along.old - 1, dtype), _real(larger(along.new - 1, 1), dtype)
+    is_lone = _real(along.new, dtype) == 1
     if rule == "align_corners":
-        return pixels * (old - 1) / gaps
+        return pixels * last / gaps
     if rule == "tf_crop_and_resize":
-        start, end = along.crop
-        return (pixels + is_lone / 2) * (end - start) * (old - 1) / gaps + start * (old - 1)
-    centres = (pixels + 0.5) * source / target
+        start, end = (_real(each, dtype) for each in along.crop or (0, 1))
+        return tensor.where(
+            is_lone, (start + end) / 2 * last, start * last + pixels * (end - start) * last / gaps
+        )
     if rule == "half_pixel_symmetric":
-        centres = centres + (old - _real(along.new) * source / target) / 2
-    if rule == "pytorch_half_pixel":
-        return (centres - 0.5) * (1 - is_lone)
-    return centres if rule == "tf_half_pixel_for_nn" else centres - 0.5
+        old = _real(along.old, dtype)
+        offset = old / 2 * (1 - _real(along.new, dtype) / (scale * old))
+        wide_offset, wide_pixels, wide_scale = (cast_to(each, FLOAT64) for each in (offset, pixels, scale))
+        return cast_to(wide_offset + (wide_pixels + 0.5) / wide_scale - 0.5, dtype)
+    centres = (pixels + 0.5) / scale
+    if rule == "tf_half_pixel_for_nn":
+        # An axis that keeps its scale is not shifted, even if only the run shows that it does.
+        return tensor.where(scale == 1, pixels, centres)
+    return tensor.where(is_lone, 0, centres - 0.5) if rule == "pytorch_half_pixel" else centres - 0.5
 
 
 def _nearest(coordinates: Variable, rounding: Rounding) -> Variable:
-    if rounding in ("floor", "round_prefer_ceil"):
-        return apply("floor", coordinates if rounding == "floor" else coordinates + 0.5)
-    return apply("ceil", coordinates if rounding == "ceil" else coordinates - 0.5)
+    if rounding in ("floor", "ceil"):
+        return apply(rounding, coordinates)
+    wide, reach = coordinates.astype(FLOAT64), 0.5 + _TIE_TOLERANCE
+    return apply("floor", wide + reach) if rounding == "round_prefer_ceil" else apply("ceil", wide - reach)
 
 
 def _repeats_pixels(factor: int, rule: Rule, rounding: Rounding) -> bool:
@@ -128,18 +131,37 @@ def _picked(x: Variable, axes: list[_Axis], rule: Rule, rounding: Rounding) -> V
         if along.factor and _repeats_pixels(along.factor, rule, rounding):
             factors[along.axis] = along.factor
         else:
-            pixels = _nearest(_coordinates(along, rule), rounding)
+            pixels = _nearest(_coordinates(along, rule, FLOAT32), rounding)
             x = apply("resample", x, resampling.column(pixels.astype(INT64)), axis=along.axis)
     return apply("repeat_pixels", x, factors=factors) if max(factors, default=1) > 1 else x
+
+
+def _filtered(
+    x: Variable,
+    axes: list[_Axis],
+    rule: Rule,
+    filter: resampling.Filter,
+    antialias: bool = False,
+    exclude_outside: bool = False,
+) -> Variable:
+    result = widened(x) if x.dtype in FLOATS else x.astype(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
+    # Rows last: that pass copies whole rows, so it suits the larger result.
+    for along in reversed(axes):
+        stretch = 1 / along.scale if antialias and not is_exactly(along.new, 0) else None
+        coordinates = _coordinates(along, rule, FLOAT64)
+        result = resampling.filtered(result, along.axis, coordinates, filter, stretch, exclude_outside)
+    # The cast saturates.
+    return cast_to(result if x.dtype in FLOATS else tensor.round(result), x.dtype)
+
+
+def _cropped(along: _Axis, start: float | Variable, end: float | Variable) -> _Axis:
+    is_whole = isinstance(start, float) and isinstance(end, float) and (start, end) == (0, 1)
+    return along if is_whole else along._replace(crop=(start, end))
 
 
 def _given(variable: Variable | None) -> Variable | None:
     """Before inputs could be left out, an empty tensor stood for that."""
     return None if variable is None or variable.meta.size == 0 else variable
-
-
-def _floats(variable: Variable, what: str) -> list[float]:
-    return [float(each) for each in required(variable, what).flat]
 
 
 def _for_axes(values: list[Any], count: int, what: str) -> list[Any]:
@@ -169,7 +191,7 @@ def resize(
     roi, scales, sizes, count = _given(roi), _given(scales), _given(sizes), len(listed)
     filter = resampling.LINEAR if mode == "linear" else resampling.cubic(cubic_coeff_a)
     if scales is not None and sizes is None:
-        given = _for_axes(_floats(scales, "scales"), count, "scales")
+        given = _for_axes(floats(scales, "scales"), count, "scales")
         changes = [_by_scale(x, *each) for each in zip(listed, given, strict=True)]
     elif sizes is not None and scales is None:
         given = _for_axes(entries(sizes, "sizes"), count, "sizes")
@@ -181,41 +203,42 @@ def resize(
     else:
         raise ValueError("it needs either scales or sizes, and not both")
     if rule == "tf_crop_and_resize" and roi is not None:
-        corners = _for_axes(_floats(roi, "a roi"), 2 * count, "roi")
-        changes = [each._replace(crop=(corners[at], corners[count + at])) for at, each in enumerate(changes)]
-    changes = [each for each in changes if each.factor != 1 or each.crop != (0, 1)]
+        corners = _for_axes(floats(roi, "a roi"), 2 * count, "roi")
+        changes = [_cropped(each, corners[at], corners[count + at]) for at, each in enumerate(changes)]
+    changes = [each for each in changes if each.factor != 1 or each.crop is not None]
 
     if mode == "nearest":
         result = _picked(x, changes, rule, nearest_mode)
     else:
-        result = widened(x) if x.dtype in FLOATS else x.astype(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
-        # Rows last: that pass copies whole rows, so it suits the larger result.
-        for along in reversed(changes):
-            stretch = _real(along.source) / _real(along.target) if antialias else None
-            coordinates = _coordinates(along, rule)
-            result = resampling.filtered(result, along.axis, coordinates, filter, stretch, exclude_outside)
-        if x.dtype not in FLOATS:
-            result = tensor.clip(tensor.round(result), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-        result = cast_to(result, x.dtype)
+        result = _filtered(x, changes, rule, filter, antialias, exclude_outside)
     for along in changes if rule == "tf_crop_and_resize" else ():
-        coordinates = _coordinates(along, rule)
-        is_outside = (coordinates < 0) | (coordinates > _real(along.old) - 1)
+        coordinates = _coordinates(along, rule, FLOAT32)
+        is_outside = (coordinates < 0) | (coordinates > _real(along.old - 1, FLOAT32))
         outside = full((), extrapolation_value, FLOAT32).astype(x.dtype)
         result = tensor.where(tensor.unsqueeze(is_outside, [-1] * (x.ndim - along.axis - 1)), outside, result)
     return result
 
 
+def _upsampled(x: Variable, scales: list[Any], mode: OldMode) -> Variable:
+    axes = [_by_scale(x, *each) for each in enumerate(_for_axes(scales, x.ndim, "scales"))]
+    changes = [each for each in axes if each.factor != 1]
+    if mode != "nearest":
+        return _filtered(x, changes, "asymmetric", resampling.LINEAR)
+    # These opsets do not say how to round. ONNX Runtime rounds up when it shrinks, and otherwise down.
+    for along in changes:
+        if not along.factor:
+            coordinates = _coordinates(along, "asymmetric", FLOAT32)
+            x = resampling.picked(
+                x, along.axis, tensor.where(along.scale < 1, coordinates.ceil(), coordinates)
+            )
+    return _picked(x, [each for each in changes if each.factor], "asymmetric", "floor")
+
+
 @imports("Upsample")
 def upsample_by_attribute(x: Variable, *, scales: Floats, mode: OldMode = "nearest") -> Variable:
-    if mode != "nearest":
-        factors = tensor.to_tensor(np.array(scales, np.float32))
-        return resize(x, None, factors, mode="linear", coordinate_transformation_mode="asymmetric")
-    axes = [_by_scale(x, *each) for each in enumerate(_for_axes(list(scales), x.ndim, "scales"))]
-    # These opsets do not say how to round, so this is ONNX Runtime's way.
-    x = _picked(x, [each for each in axes if each.target < each.source], "asymmetric", "ceil")
-    return _picked(x, [each for each in axes if each.target > each.source], "asymmetric", "floor")
+    return _upsampled(x, list(scales), mode)
 
 
 @imports("Upsample", "Resize", since=9)
 def upsample(x: Variable, scales: Variable, *, mode: OldMode = "nearest") -> Variable:
-    return upsample_by_attribute(x, scales=tuple(_floats(scales, "scales")), mode=mode)
+    return _upsampled(x, floats(scales, "scales"), mode)

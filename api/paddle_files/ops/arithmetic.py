@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, elementwise
+from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOATS, INDICES, as_dtype
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
+from oarlock.importing.casts import wrapping_cast
 from oarlock.paddle_files.nodes import Declared
 from oarlock.paddle_files.operands import Number, number
 from oarlock.paddle_files.table import DTypeName, imports
@@ -62,10 +63,7 @@ def divide(x: Variable, y: Variable, *, axis: int = -1, types: Sequence[Declared
     x, y = _aligned(x, y, axis)
     if x.dtype in FLOATS or y.dtype in FLOATS or (types and "int" not in types[0].dtype):
         return x / y
-    if y.meta.contents and all(isinstance(each, int) and each > 0 for each in y.meta.contents):
-        # This form keeps track of sizes.
-        return elementwise("maximum", x, 0) // y + (elementwise("minimum", x, 0) + y - 1) // y
-    return x // y + ((x % y != 0) & ((x < 0) != (y < 0))).astype(x.dtype)
+    return apply("trunc_divide", x, y)
 
 
 @imports("round")
@@ -75,20 +73,24 @@ def round_(x: Variable, *, decimals: int = 0) -> Variable:
 
 @imports("cast")
 def cast(x: Variable, *, dtype: DTypeName) -> Variable:
-    return cast_to(x, as_dtype(dtype))
+    return wrapping_cast(x, as_dtype(dtype))
 
 
 @imports("scale")
 def scale(x: Variable, scale: Number = 1.0, *, bias: float = 0.0, bias_after_scale: bool = True) -> Variable:
+    """The scale and the bias take the dtype of `x`, so for integers they are rounded towards 0."""
     factor = number(scale, "the scale")
     if isinstance(factor, Variable):
-        return tensor.scale(x, factor, bias, bool(bias_after_scale))
-    if (factor, bias) == (1, 0):
+        factor = cast_to(factor, x.dtype)
+    elif (factor, bias) == (1, 0):
         return x
-    if x.dtype not in INDICES:
-        return tensor.scale(x, factor, bias, bool(bias_after_scale))
-    # Paddle writes arithmetic on sizes with this op, and only our operators keep track of those.
-    return x * int(factor) + int(bias) if bias_after_scale else (x + int(bias)) * int(factor)
+    elif x.dtype not in INDICES:
+        return apply("scale", x, scale=factor, bias=bias, bias_after_scale=bool(bias_after_scale))
+    else:
+        # Paddle writes arithmetic on sizes with this op, and only our operators keep track of those.
+        factor = int(factor)
+    shift = bias if x.dtype in FLOATS else int(bias)
+    return x * factor + shift if bias_after_scale else (x + shift) * factor  # type: ignore[no-any-return]
 
 
 @imports("increment")
@@ -98,10 +100,12 @@ def increment(x: Variable, *, value: float = 1.0) -> Variable:
 
 @imports("pow")
 def pow_(x: Variable, exponent: Number | None = None, *, y: float = 1.0) -> Variable:
+    """The exponent takes the dtype of `x`, so for integers it is rounded towards 0."""
     power = y if exponent is None else number(exponent, "the exponent")
-    if isinstance(power, float) and power.is_integer() and abs(power) < 2**31:
-        power = int(power)
-    return cast_to(x**power, x.dtype)
+    if isinstance(power, Variable):
+        return x ** cast_to(power, x.dtype)
+    is_whole = isinstance(power, float) and power.is_integer() and abs(power) < 2**31
+    return x ** (int(power) if is_whole or x.dtype not in FLOATS else power)
 
 
 @imports("clip")
@@ -114,7 +118,8 @@ def clip(x: Variable, low: Number, high: Number) -> Variable:
             (int(each) if math.fabs(each) < limit else None) if isinstance(each, float) else each
             for each in bounds
         ]
-    return tensor.clip(x, bounds[0], bounds[1])
+    least, most = (cast_to(each, x.dtype) if isinstance(each, Variable) else each for each in bounds)
+    return tensor.clip(x, least, most)
 
 
 @imports("where")

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from oarlock.graph.ops.control_flow import append_cond
 from oarlock.graph.ops.loops import Yield, append_while
 from oarlock.graph.variable import Variable
+from oarlock.importing.branches import append_branches, can_wait, failing_if
+from oarlock.importing.problems import ModelError
 from oarlock.importing.values import known
 from oarlock.paddle_files.table import imports
 
@@ -32,7 +33,7 @@ def if_(condition: Variable, *, blocks: Blocks) -> list[Variable]:
     if_true, if_false = blocks
     if (value := known(condition)) is not None:
         return (if_true if value.item() else if_false)([])
-    return list(append_cond(condition, lambda: if_true([]), lambda: if_false([])))
+    return append_branches(condition, lambda: if_true([]), lambda: if_false([]))
 
 
 @imports("while")
@@ -43,4 +44,9 @@ def while_(condition: Variable, *first: Variable, blocks: Blocks) -> list[Variab
         goes_on, *following = body(values)
         return Yield(following, condition=goes_on)
 
-    return append_while(condition, step, first)[0]
+    try:
+        return append_while(condition, step, first)[0]
+    except ModelError as error:
+        if not can_wait(error):
+            raise
+        return failing_if(condition, error, first)

@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from oarlock import finfo, tensor
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import is_exactly, larger
 from oarlock.nn import functional
@@ -122,7 +122,9 @@ def _pooled(
     rounds_up = (ceil_mode and paddings != "SAME") or is_too_large
     sliding = {"window": window, "strides": strides, "paddings": paddings, "ceil_mode": rounds_up}
     if exclusive is None:
-        result, of_nothing = apply("max_pool2d", x, **sliding), float(finfo(x.dtype).min)
+        # Paddle starts each maximum from the lowest float, so a window of -inf gives that too.
+        of_nothing = float(finfo(x.dtype).min)
+        result = tensor.maximum(apply("max_pool2d", x, **sliding), of_nothing)
     else:
         result = apply("avg_pool2d", x, exclusive=exclusive, divisor=1 if is_lopsided else None, **sliding)
         of_nothing = math.nan if exclusive or paddings == (0, 0, 0, 0) else 0.0
@@ -131,7 +133,7 @@ def _pooled(
         result = result[:, :, :rows, :columns]
     if is_lopsided:
         down, across = (_divisors(each, size_of(result, axis)) for axis, each in enumerate(sweeps, 2))
-        result = result / (resampling.column(down) * across).astype(x.dtype)
+        result = result / cast_to(resampling.column(down) * across, x.dtype)
     for axis, each in enumerate(sweeps, 2):
         # Rounding up may add a window that holds no pixel.
         if ceil_mode and each.stride + (0 if paddings == "SAME" else each.after) > each.taps:

@@ -115,7 +115,12 @@ def softmax(x: Variable, *, axis: int = -1) -> Variable:
 
 @imports("log_softmax")
 def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
-    return functional.log_softmax(x, axis)
+    """Paddle takes no score to be more than 64 below the largest."""
+    result = functional.log_softmax(x, axis)
+    if not x.ndim:
+        return result
+    largest = apply("max", result, axes=(axis % x.ndim,), keepdim=True, allow_empty=True)
+    return tensor.maximum(result, largest - 64)
 
 
 @imports("dropout")

@@ -147,7 +147,7 @@ def strided_slice(
 def strided_slice_v1(
     x: Variable, starts: Sizes, ends: Sizes, steps: Sizes, *, axes: Ints, decrease_axis: Ints = ()
 ) -> Variable:
-    """In a .pdmodel, going backwards to -1 means all the way to the front."""
+    """Before Paddle 3, going backwards to -1 means all the way to the front."""
     pairs = zip(sizes(ends, "ends"), known_sizes(steps, "steps"), strict=True)
     stops = tuple(-_ENDLESS if step < 0 and is_exactly(end, -1) else end for end, step in pairs)
     return strided_slice(x, starts, stops, steps, axes=axes, decrease_axis=decrease_axis)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from oarlock import tensor
-from oarlock.graph.dtypes import as_dtype
+from oarlock.graph.builder import apply
+from oarlock.graph.dtypes import INT64, INTEGERS, as_dtype
 from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.paddle_files.operands import Sizes, known_integer, known_sizes, sizes
@@ -45,7 +46,16 @@ def _search(name: str, function: Callable[..., Variable]) -> None:
         )
 
 
-for _name in ("sum", "mean", "max", "min", "amax", "amin", "prod", "all", "any", "logsumexp"):
+def _mean(x: Variable, axis: list[int] | None, keepdim: bool) -> Variable:
+    """The mean of integers is rounded towards 0."""
+    if x.dtype not in INTEGERS:
+        return tensor.mean(x, axis, keepdim)
+    count = apply("count", x, axes=tuple(axis or range(x.ndim)), dtype=INT64)
+    return cast_to(apply("trunc_divide", tensor.sum(x, axis, keepdim=keepdim), count), x.dtype)
+
+
+_reduction("mean", _mean)
+for _name in ("sum", "max", "min", "amax", "amin", "prod", "all", "any", "logsumexp"):
     _reduction(_name, getattr(tensor, _name))
 _search("argmax", tensor.argmax)
 _search("argmin", tensor.argmin)

@@ -2,16 +2,18 @@
 
 import functools
 import operator
-from fractions import Fraction
 from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, DType
 from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.variable import Variable
+from oarlock.importing.settings import floats
 from oarlock.importing.shapes import larger, smaller
-from oarlock.importing.values import required
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.formats import FORMATS, pixel_axes
 from oarlock.paddle_files.operands import sizes
@@ -25,7 +27,7 @@ def _real(size: Any, dtype: DType) -> Variable:
 
 
 def _resized(
-    x: Variable, axes: range, new: list[Any], scales: list[Fraction], mode: Mode, corners: bool, centres: bool
+    x: Variable, axes: range, new: list[Any], scales: list[Any], mode: Mode, corners: bool, centres: bool
 ) -> Variable:
     """`corners` lines up the first and last pixels, `centres` the outer edges, and neither just the first."""
     old = [size_of(x, axis) for axis in axes]
@@ -43,7 +45,7 @@ def _resized(
             step = _real(before, dtype) / _real(after, dtype)
             if scales:
                 # A scale that changes no size changes no pixel.
-                scaled = 1 / _real(float(scales[index]), dtype)
+                scaled = cast_to(1 / _real(scales[index], FLOAT64), dtype)
                 step = scaled if is_same is False else apply("where", is_same, step, scaled)
             # One pixel is taken from the edge, and not from the middle.
             step = step * _real(smaller(after - 1 + is_same, 1), dtype)
@@ -55,6 +57,15 @@ def _resized(
             filter = resampling.cubic(-0.75) if mode == "bicubic" else resampling.LINEAR
             result = resampling.filtered(result, axes[index], coordinates, filter)
     return cast_to(result, x.dtype)
+
+
+def _repeats(old: list[Any], new: list[Any], scales: list[Any]) -> list[int] | None:
+    """The whole factor of each axis, if finding the nearest pixels comes to repeating each that often."""
+    if not all(isinstance(each, int | float) and float(each).is_integer() for each in scales):
+        return None
+    factors = list(map(int, scales)) or resampling.whole_factors(old, new)
+    # For some factors, such as 41, the float32 step is so short that a pixel is taken once more.
+    return factors if factors and all(np.float32(1 / each) * each >= 1 for each in factors) else None
 
 
 def _interpolation(name: str, steps_by_scale: bool) -> None:
@@ -80,23 +91,18 @@ def _interpolation(name: str, steps_by_scale: bool) -> None:
         axes = pixel_axes(x, FORMATS[count][data_format.endswith("C")])
         old, given = [size_of(x, axis) for axis in axes], size if listed_size is None else listed_size
         factors = scale if isinstance(scale, tuple) else (scale,)
-        if scale_tensor is not None:
-            factors = tuple(map(float, required(scale_tensor, "a scale").flat))
-        scales = []
-        if given is None and factors and min(factors) > 0:
-            # The file has 0.7 as a float32, which is a little less. A fraction also keeps to size arithmetic.
-            scales = [Fraction(factor).limit_denominator(10**4) for factor in factors] * (
-                count // len(factors)
-            )
-            new = [size * each.numerator // each.denominator for size, each in zip(old, scales, strict=True)]
+        scales: list[Any] = []
+        if given is None:
+            scales = list(factors) if scale_tensor is None else floats(scale_tensor, "a scale")
+        if scales and all(isinstance(each, Variable) or each > 0 for each in scales):
+            scales *= count // len(scales)
+            new = [scaled_size(*pair, FLOAT64) for pair in zip(old, scales, strict=True)]
         else:
+            scales = []
             new = sizes((out_d, out_h, out_w)[-count:] if given is None else given, "the result's size")
         new = resampling.as_lengths(new, count, "the result's size")
-        if interp_method == "nearest" and not align_corners:
-            are_whole = scales and all(each.denominator == 1 for each in scales)
-            repeats = list(map(int, scales)) if are_whole else resampling.whole_factors(old, new)
-            if repeats and (are_whole or not scales):
-                return apply("repeat_pixels", x, factors=resampling.for_every_axis(x, axes, repeats))
+        if interp_method == "nearest" and not align_corners and (repeats := _repeats(old, new, scales)):
+            return apply("repeat_pixels", x, factors=resampling.for_every_axis(x, axes, repeats))
         centres = not align_corners and (align_mode == 0 or interp_method == "bicubic")
         steps = scales if steps_by_scale else []
         return _resized(x, axes, new, steps, interp_method, bool(align_corners), centres)
