@@ -73,7 +73,7 @@ from oarlock.reader import batch as batch
 from oarlock.static.state_dicts import load as load, save as save
 from oarlock.tensor import *
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 newaxis = None
 Tensor = _Variable
 bfloat16 = _dtypes.BFLOAT16

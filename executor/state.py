@@ -58,7 +58,7 @@ class Snapshot:
     def keep_apart(self, keys: Collection[Hashable]) -> None:
         """Gives the scope copies of that state, so that updates in place leave these arrays as they are."""
         for tensor, array in zip(self._tensors, self.arrays, strict=True):
-            if tensor.state_key in keys and array is not None and tensor.array is array:
+            if tensor.state_key in keys and tensor.array is array and array is not None:
                 with POOL.get(tensor.place).activate():
                     twin = array.copy()
                     tensor.hold(on_cache_line(twin) if tensor.place.is_host else twin, tensor.place)

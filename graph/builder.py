@@ -296,9 +296,24 @@ def is_operand(value: Any) -> bool:
     return isinstance(value, Variable | np.ndarray | np.generic | int | float)
 
 
+# These give the same low bits whether an integer is narrowed before or after.
+_MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
+
+
 def elementwise(op_type: str, *operands: Any) -> Variable:
-    """Appends an op whose operands may be numbers too."""
-    return apply(op_type, *as_operands(*operands))
+    """Appends an op whose operands may be numbers too. Only its result is ever narrowed, not an integer."""
+    values = as_operands(*operands)
+    if op_type in _MODULAR or not all(isinstance(each, Variable | np.ndarray) for each in values):
+        return apply(op_type, *values)
+    wide = dtype = dtypes.result_dtype((each.dtype, each.ndim) for each in values)
+    if any(dtypes.may_wrap(each.dtype, dtype) for each in values):
+        wide = dtypes.promote_all(each.dtype for each in values)
+    elif op_type == "pow" and dtype in dtypes.FLOATS and values[1].dtype in dtypes.INDICES:
+        wide = dtypes.FLOAT64  # float32 would make an odd exponent above 2**24 even, and so lose a sign.
+    if wide == dtype:
+        return apply(op_type, *values)
+    result = apply(op_type, *(cast_to(_as_variable(each, "X"), wide) for each in values))
+    return cast_to(result, dtype) if result.dtype == wide else result
 
 
 def as_operands(*operands: Any) -> list[Any]:

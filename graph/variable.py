@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from oarlock.graph.dtypes import INT64, DType, as_dtype, promote_with_number
+from oarlock.graph.dtypes import FLOATS, INT64, DType, as_dtype, promote_with_number
 from oarlock.graph.errors import suggest
 from oarlock.graph.loaded import WeightName, state_key
 from oarlock.graph.meta import TensorMeta
@@ -158,6 +158,8 @@ class Variable:
     __hash__ = object.__hash__
 
     def __pow__(self, exponent: Any) -> "Variable":
+        if isinstance(exponent, int) and self.dtype in FLOATS and 2**24 < abs(exponent) < 2**63:
+            exponent = _apply("fill_constant", shape=(), value=exponent, dtype=INT64)  # No float32 holds it.
         if isinstance(exponent, int | float):
             dtype = promote_with_number(self.dtype, exponent)
             return _apply("power", self if dtype == self.dtype else self.astype(dtype), exponent=exponent)

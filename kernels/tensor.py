@@ -166,7 +166,9 @@ class Tensor:
         if self.is_state and not self.is_lent:
             self.is_lent = True
             CHANGES.rebound()
-        return self._held().__dlpack__(**options)
+        # CuPy makes the consumer's stream wait for the current one, which must be the one that wrote this.
+        with POOL.get(self.place).activate():
+            return self._held().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._held().__dlpack_device__()

@@ -291,6 +291,18 @@ DEFAULTS = {
     "axes": ([("ReduceSum", "x d", "y")], np.int64([0]), np.int64([1]), X, [[3]]),
     "a condition": ([("Neg", "x", "n"), ("Where", "d x n", "y")], np.bool_(True), np.bool_(False), X, -X),
     "an unused one": ([("Neg", "x", "y")], np.int64(1), np.int64(2), -X, -X),
+    "beside an output that is an input": ([("Identity", "x", "y")], np.int64(1), np.int64(2), X, X),
+    "part of the repeats": (
+        [
+            ("Shape", "x", "rows", {"end": 1}),
+            ("Concat", "rows d", "counts", {"axis": 0}),
+            ("Tile", "x counts", "y"),
+        ],
+        np.int64([1]),
+        np.int64([2]),
+        X,
+        [[1, 2, 1, 2]],
+    ),
     "part of a shape": (
         [
             ("Shape", "x", "rows", {"end": 1}),

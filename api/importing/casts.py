@@ -3,8 +3,8 @@
 import numpy as np
 
 from oarlock import tensor
+from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import FLOATS, INT32, INTEGERS, DType, promote
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 
 

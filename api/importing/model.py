@@ -108,7 +108,7 @@ class Model:
 
     def name(self, variable: Variable, name: str) -> None:
         """Makes `name` mean the variable. One that has a name from the file already keeps that as its own."""
-        if name in self._named and self._named[name].is_data:
+        if (fed := self.program.global_block().vars.get(name)) is not None and fed.is_data:
             return  # A .pdmodel may overwrite an input, whose name must still serve to feed it.
         has_own = self._named.get(variable.name) is variable or variable.persistable
         self._named[name] = variable

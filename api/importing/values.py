@@ -29,6 +29,8 @@ def known(variable: Variable) -> Array | None:
         model.evaluated[variable] = None if unknown else _evaluate(variable, leaves, operators)
         if not unknown:
             _rely_on(leaves, operators)
+        elif variable.meta.has_known_elements:  # The caller may go on to use those.
+            _rely_on([variable], [])
     return model.evaluated[variable]
 
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.arguments import Tensor, as_integer, as_integers, as_variable
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOATS
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 from oarlock.tensor.arranging import diagonal
-from oarlock.tensor.elementwise import converted, maximum, minimum, unified, widened
+from oarlock.tensor.elementwise import maximum, minimum, unified, widened
 from oarlock.tensor.manipulation import expand, transpose, unsqueeze
 from oarlock.tensor.reductions import sum
 from oarlock.tensor.sized import arange
@@ -51,7 +51,7 @@ def sum_of_products(x: Variable, y: Variable, axes: Sequence[int]) -> Variable:
     """`(x * y).sum(axes)` in the operands' dtype, with 16-bit floats rounded only once."""
     x, y = unified(x, y)
     products = widened(x) * y if x.dtype in FLOATS else x * y
-    return converted(sum(products, axes) if axes else products, x.dtype)
+    return cast_to(sum(products, axes) if axes else products, x.dtype)
 
 
 def _without_repeats(term: _Term) -> _Term:
@@ -72,7 +72,7 @@ def _summed(term: _Term, needed: Collection[str]) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     if not axes:
         return term
-    total = converted(sum(term.tensor, axes), term.tensor.dtype)
+    total = cast_to(sum(term.tensor, axes), term.tensor.dtype)
     return _Term(total, [label for label in term.labels if label in needed])
 
 

@@ -176,8 +176,10 @@ def assign(x: Any, output: Variable | None = None) -> Variable:
     return builder.append_op("assign", [x], {}, None if output is None else [output]).outputs[0]
 
 
-def _holds_variables(data: Any) -> bool:
-    return isinstance(data, Variable) or (isinstance(data, list | tuple) and any(map(_holds_variables, data)))
+def _holds_variables(data: Any, dtype: Any = None) -> bool:
+    if isinstance(data, Variable):
+        return dtype is None or data.dtype == dtype
+    return isinstance(data, list | tuple) and any(_holds_variables(each, dtype) for each in data)
 
 
 def _from_values(data: Any, dtype: Any) -> Variable:
@@ -185,6 +187,8 @@ def _from_values(data: Any, dtype: Any) -> Variable:
     if isinstance(data, Variable):
         return data.astype(data.dtype if dtype is None else dtype)
     if _holds_variables(data):
+        # Python floats beside a float64 variable must not pass through the default dtype.
+        dtype = FLOAT64 if dtype is None and _holds_variables(data, FLOAT64) else dtype
         return stack([to_tensor(each, dtype, stop_gradient=False) for each in data])
     return builder.literal(np.asarray(data, None if dtype is None else as_dtype(dtype)))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.arguments import Operand, Tensor, as_integer, as_number, as_variable
 from oarlock.graph import builder
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -194,10 +194,6 @@ gt = greater = greater_than
 negative, sgn, gammaln = neg, sign, lgamma
 
 
-def converted(x: Variable, dtype: DType) -> Variable:
-    return builder.cast_to(x, dtype)
-
-
 def float_dtype(x: Variable) -> DType:
     """The dtype of a function of `x` that has fractions for results."""
     return x.dtype if x.dtype in FLOATS else FLOAT32
@@ -205,7 +201,7 @@ def float_dtype(x: Variable) -> DType:
 
 def widened(x: Variable) -> Variable:
     """`x` in at least float32, for a function of several steps that should round to 16 bits only once."""
-    return converted(x, promote(x.dtype, FLOAT32))
+    return cast_to(x, promote(x.dtype, FLOAT32))
 
 
 def as_tensors(*operands: Operand) -> list[Variable]:
@@ -221,16 +217,16 @@ def unified(*operands: Operand) -> list[Variable]:
     """The operands in the widest of their dtypes. Unlike in arithmetic, a 0-d tensor counts as any other."""
     tensors = as_tensors(*operands)
     dtype = promote_all(each.dtype for each in tensors)
-    return [converted(each, dtype) for each in tensors]
+    return [cast_to(each, dtype) for each in tensors]
 
 
 def fitted(x: Variable, dtype: DType, what: str) -> Variable:
     """`x` in that dtype. An integer that would wrap round fails the run."""
     if may_wrap(x.dtype, dtype):
         rule = f"{what} must fit in {dtype}, the dtype of the result"
-        limits, wide = np.iinfo(dtype), converted(x, INT64)
+        limits, wide = np.iinfo(dtype), cast_to(x, INT64)
         x = apply("require_elements", x, (wide >= limits.min) & (wide <= limits.max), rule=rule)
-    return converted(x, dtype)
+    return cast_to(x, dtype)
 
 
 def whole_as_integer(number: float) -> float:
@@ -288,7 +284,7 @@ def scale(
         x = _able_to_take(x, factor, bias)
         return activate(apply("scale", x, scale=factor, bias=bias, bias_after_scale=bias_after_scale), act)
     tensor = _as_scalar(scale)
-    x = _able_to_take(converted(x, dtype_of_result(x, tensor)), bias)
+    x = _able_to_take(cast_to(x, dtype_of_result(x, tensor)), bias)
     if x.meta.is_sparse and not bias:
         return activate(x * tensor, act)
     shift = bias if x.dtype in FLOATS else int(bias)
@@ -296,7 +292,7 @@ def scale(
 
 
 def _able_to_take(x: Variable, *numbers: float) -> Variable:
-    return converted(x, promote_all(promote_with_number(x.dtype, whole_as_integer(each)) for each in numbers))
+    return cast_to(x, promote_all(promote_with_number(x.dtype, whole_as_integer(each)) for each in numbers))
 
 
 def _as_scalar(x: Variable) -> Variable:
@@ -358,7 +354,7 @@ def clip(
     # Even a 0-d `x` counts for more than such a bound.
     dtype = result_dtype([(x.dtype, 1), *tensors])
     dtype = promote_all([dtype, *(promote_with_number(dtype, each) for each in numbers)])
-    result = converted(apply("assign", x), dtype)
+    result = cast_to(apply("assign", x), dtype)
     for side, bound in given.items():
         if isinstance(bound, Variable | np.ndarray):
             bound = _bound_in(result.dtype, as_variable(bound), side)
@@ -369,7 +365,7 @@ def clip(
 def _bound_in(dtype: DType, bound: Variable, side: str) -> Variable:
     """An integer bound that lies beyond the dtype's range on its own side clips nothing."""
     if may_wrap(bound.dtype, dtype):
-        limits, wide = np.iinfo(dtype), converted(bound, INT64)
+        limits, wide = np.iinfo(dtype), cast_to(bound, INT64)
         bound = maximum(wide, limits.min) if side == "min" else minimum(wide, limits.max)
     return fitted(bound, dtype, f"clip's {side}")
 

@@ -3,14 +3,13 @@
 from typing import SupportsIndex
 
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like, with_shape_of
 from oarlock.graph.sizes import normalize_axis, same_shape, same_size
 from oarlock.graph.variable import Variable
 from oarlock.tensor.arranging import diagonal
 from oarlock.tensor.contraction import sum_of_products, unflattened
-from oarlock.tensor.elementwise import converted
 from oarlock.tensor.manipulation import concat, flatten, unsqueeze
 from oarlock.tensor.reductions import sum
 from oarlock.tensor.sized import arange, split
@@ -169,7 +168,7 @@ def cdist(
 
 def trace(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, name: str | None = None) -> Variable:
     elements = diagonal(x, offset, axis1, axis2)
-    return converted(sum(elements, -1), elements.dtype)
+    return cast_to(sum(elements, -1), elements.dtype)
 
 
 def _around(vector: Variable, offset: int, padding: float) -> Variable:

@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.arguments import Operand, Tensor, as_integer, as_integers, as_number, as_variable, refuse
 from oarlock.graph import builder, sizes
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import (
     BOOL,
@@ -31,7 +31,6 @@ from oarlock.graph.variable import Variable
 from oarlock.tensor.elementwise import (
     as_tensors,
     clip,
-    converted,
     dtype_of_result,
     fitted,
     float_dtype,
@@ -155,7 +154,7 @@ def logit(x: Tensor, eps: float | None = None, name: str | None = None) -> Varia
         if not 0 < eps <= 0.5:
             raise ValueError(f"logit needs an eps between 0 and 0.5, but it is {eps}")
         share = clip(share, eps, 1 - eps)
-    return converted(apply("log", share) - apply("log1p", -share), float_dtype(x))
+    return cast_to(apply("log", share) - apply("log1p", -share), float_dtype(x))
 
 
 def logaddexp(x: Operand, y: Operand, name: str | None = None) -> Variable:
@@ -165,7 +164,7 @@ def logaddexp(x: Operand, y: Operand, name: str | None = None) -> Variable:
     is_first = x >= y
     larger, smaller = choose(is_first, x, y), choose(is_first, y, x)
     gap = choose((x == y) & apply("isinf", x), 0, smaller - larger)
-    return converted(larger + apply("log1p", apply("exp", gap)), dtype)
+    return cast_to(larger + apply("log1p", apply("exp", gap)), dtype)
 
 
 def lerp(x: Tensor, y: Tensor, weight: Operand, name: str | None = None) -> Variable:
@@ -173,26 +172,26 @@ def lerp(x: Tensor, y: Tensor, weight: Operand, name: str | None = None) -> Vari
     x, y = unified(x, y)
     if isinstance(weight, Variable | np.ndarray):
         dtype = result_dtype([(x.dtype, 1), (weight.dtype, weight.ndim)])
-        x, y = converted(x, dtype), converted(y, dtype)
+        x, y = cast_to(x, dtype), cast_to(y, dtype)
     dtype, x, y = float_dtype(x), widened(x), widened(y)
-    weight = converted(unified(weight, x)[0], x.dtype)
+    weight = cast_to(unified(weight, x)[0], x.dtype)
     span = y - x
-    return converted(choose(weight < 0.5, x + weight * span, y - (1 - weight) * span), dtype)
+    return cast_to(choose(weight < 0.5, x + weight * span, y - (1 - weight) * span), dtype)
 
 
 def deg2rad(x: Tensor, name: str | None = None) -> Variable:
     x = as_variable(x)
-    return converted(widened(x) * (math.pi / 180), float_dtype(x))
+    return cast_to(widened(x) * (math.pi / 180), float_dtype(x))
 
 
 def rad2deg(x: Tensor, name: str | None = None) -> Variable:
     x = as_variable(x)
-    return converted(widened(x) * (180 / math.pi), float_dtype(x))
+    return cast_to(widened(x) * (180 / math.pi), float_dtype(x))
 
 
 def stanh(x: Tensor, scale_a: float = 0.67, scale_b: float = 1.7159, name: str | None = None) -> Variable:
     x, scale_a, scale_b = as_variable(x), as_number(scale_a, "scale_a"), as_number(scale_b, "scale_b")
-    return converted(apply("tanh", widened(x) * scale_a) * scale_b, float_dtype(x))
+    return cast_to(apply("tanh", widened(x) * scale_a) * scale_b, float_dtype(x))
 
 
 def sinc(x: Tensor, name: str | None = None) -> Variable:
@@ -204,12 +203,12 @@ def sinc(x: Tensor, name: str | None = None) -> Variable:
     series = 1 - square / 110
     for divisor in (72, 42, 20, 6):
         series = 1 - square / divisor * series
-    return converted(choose(is_near, series, apply("sin", far) / far), float_dtype(x))
+    return cast_to(choose(is_near, series, apply("sin", far) / far), float_dtype(x))
 
 
 def digamma(x: Tensor, name: str | None = None) -> Variable:
     x = as_variable(x)
-    return functions.digamma(converted(x, float_dtype(x)))
+    return functions.digamma(cast_to(x, float_dtype(x)))
 
 
 def isposinf(x: Tensor, name: str | None = None) -> Variable:
@@ -258,8 +257,8 @@ def bitwise_right_shift(
     x, y = as_tensors(x, y)
     # The width of `x` decides which bits come in, so a wider count must not widen it. 64 leaves no bit.
     dtype = promote(x.dtype, dtype_of_result(x, y))
-    y = clip(converted(y, INT64), -1, 64) if may_wrap(y.dtype, dtype) else y
-    x, y = converted(x, dtype), converted(y, dtype)
+    y = clip(cast_to(y, INT64), -1, 64) if may_wrap(y.dtype, dtype) else y
+    x, y = cast_to(x, dtype), cast_to(y, dtype)
     logical = apply("shift_right", x, y)
     return choose(x < 0, ~apply("shift_right", ~x, y), logical) if is_arithmetic else logical
 
@@ -328,7 +327,7 @@ def isclose(
     name: str | None = None,
 ) -> Variable:
     """Whether |x - y| <= atol + rtol * |y|. An infinity is close only to itself."""
-    x, y = (converted(each, FLOAT64) for each in as_tensors(x, y))
+    x, y = (cast_to(each, FLOAT64) for each in as_tensors(x, y))
     distance = abs(x - y)
     is_near = distance <= abs(y) * as_number(rtol, "rtol") + as_number(atol, "atol")
     result = (x == y) | (is_near & apply("isfinite", distance))

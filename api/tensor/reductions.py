@@ -3,7 +3,7 @@
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import Axes, Tensor, as_integer, as_integers, as_variable
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
@@ -28,7 +28,7 @@ def sum(
 ) -> Variable:
     if dtype is None:
         return _reduce("sum", x, axis, keepdim)
-    return _reduce("sum", as_variable(x).astype(dtype), axis, keepdim).astype(dtype)
+    return cast_to(_reduce("sum", x := as_variable(x).astype(dtype), axis, keepdim), x.dtype)
 
 
 def mean(

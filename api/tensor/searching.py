@@ -3,7 +3,7 @@
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import Size, Tensor, as_integer, as_number, as_size, as_variable
-from oarlock.graph.builder import apply, elementwise, full, size_of
+from oarlock.graph.builder import apply, cast_to, elementwise, full, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, INT32, INT64, as_dtype
 from oarlock.graph.indexing import as_value, combine_along_axis, flat_positions, scatter_at
@@ -11,7 +11,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
-from oarlock.tensor.elementwise import converted, unified
+from oarlock.tensor.elementwise import unified
 from oarlock.tensor.manipulation import concat, flatten, moveaxis, reshape, squeeze, unsqueeze
 
 __all__ = [
@@ -161,7 +161,7 @@ def searchsorted(
     operands = [as_variable(sorted_sequence, "sorted_sequence"), as_variable(values, "the values")]
     # Rounding either would move a value to the other side of an element that is close to it.
     if len(dtypes := {each.dtype for each in operands}) > 1 and not dtypes.isdisjoint(FLOATS):
-        operands = [converted(each, FLOAT64) for each in operands]
+        operands = [cast_to(each, FLOAT64) for each in operands]
     found = apply("searchsorted", *unified(*operands), right=bool(right) or side == "right")
     return found.astype(INT32) if out_int32 else found
 

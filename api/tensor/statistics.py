@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from oarlock.arguments import Axes, Tensor, as_integers, as_number, as_variable, refuse
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS, as_dtype
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
-from oarlock.tensor.elementwise import converted, float_dtype, maximum, widened
+from oarlock.tensor.elementwise import float_dtype, maximum, widened
 from oarlock.tensor.reductions import max, mean, min, reduced_axes, sum
 
 __all__ = ["count_nonzero", "dist", "logsumexp", "nanmean", "nansum", "norm", "std", "var"]
@@ -24,7 +24,7 @@ def _floats(x: Tensor, function: str) -> Variable:
 
 def _finished(result: Variable, x: Variable, axes: list[int], keepdim: bool) -> Variable:
     """A reduction of `x` that kept its axes and was worked out in a wider dtype, as the user gets it."""
-    return converted(result if keepdim else apply("squeeze", result, axes=axes), float_dtype(x))
+    return cast_to(result if keepdim else apply("squeeze", result, axes=axes), float_dtype(x))
 
 
 def _root(total: Variable, degree: float) -> Variable:
@@ -91,7 +91,7 @@ def nansum(
 def nanmean(x: Tensor, axis: Axes | None = None, keepdim: bool = False, name: str | None = None) -> Variable:
     x = _floats(x, "nanmean")
     count = sum(~apply("isnan", x), axis, keepdim=keepdim)
-    return converted(nansum(widened(x), axis, keepdim=keepdim) / count, x.dtype)
+    return cast_to(nansum(widened(x), axis, keepdim=keepdim) / count, x.dtype)
 
 
 def count_nonzero(
@@ -103,7 +103,7 @@ def count_nonzero(
 def _p_norm(x: Variable, p: float, axes: list[int]) -> Variable:
     if p == 2:
         # No square of a float32 leaves float64's range, and sums are accumulated in float64 anyway.
-        return _root(sum(converted(x, FLOAT64) ** 2, axes, keepdim=True), 2)
+        return _root(sum(cast_to(x, FLOAT64) ** 2, axes, keepdim=True), 2)
     size = abs(widened(x))
     if p in (0, 1):
         return sum(size if p else apply("sign", size), axes, keepdim=True)

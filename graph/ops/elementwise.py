@@ -18,8 +18,7 @@ from oarlock.graph.dtypes import (
     INTEGERS,
     NUMBERS,
     DType,
-    promote,
-    promote_with_scalar,
+    result_dtype,
 )
 from oarlock.graph.formula import Expression, call, constant, isnan, one_plus_exp, sqrt, where
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, KernelKey, TensorMeta
@@ -39,9 +38,7 @@ class PromotingOp(OpDefinition):
         dtype = operands[0].dtype
         if dtype in self.accepts and all(operand.dtype is dtype for operand in operands):
             return dtype
-        dtype = functools.reduce(promote, (operand.dtype for operand in operands))
-        if shaped := [operand.dtype for operand in operands if operand.rank]:
-            dtype = promote_with_scalar(functools.reduce(promote, shaped), dtype)
+        dtype = result_dtype((operand.dtype, operand.rank) for operand in operands)
         if self.accepts is FLOATS and dtype not in FLOATS:
             return FLOAT32
         require_dtype(TensorMeta((), dtype), self.accepts, "the operands' dtype")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.graph.builder import apply, cast_to as cast_to, full, shape_of
+from oarlock.graph.builder import apply, cast_to, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.formula import Expression, constant, position, sqrt, where

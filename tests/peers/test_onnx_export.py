@@ -353,3 +353,20 @@ def test_the_bad_inputs_of_the_op_table_give_no_result(row, path):
             built = build(row, [bad.case], bad.dtype, unknown_sizes=True)
             oarlock.onnx.export(path, list(built.feed), built.fetches, program=built.program)
             opened(path).run(None, built.feed)
+
+
+def test_float16_intermediates_stay_in_float32(tmp_path):
+    x = static.data("x", [1, 4], "float16")
+    squares = x * x
+    fetches = [
+        squares.T.sqrt().T,
+        x * 131072 / 65536,
+        oarlock.isinf(squares),
+        squares.astype("float16").sqrt(),
+    ]
+    oarlock.onnx.export(tmp_path / "m.onnx", [x], fetches)
+    fed = np.float16([[400, -400, 2, 0]])
+    results = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": fed})
+    expected = [abs(fed), fed * 2, abs(fed) > 256, np.float16([[np.inf, np.inf, 2, 0]])]
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)

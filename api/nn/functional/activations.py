@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable, refuse
-from oarlock.graph.builder import apply, shape_of
+from oarlock.graph.builder import apply, cast_to, shape_of
 from oarlock.graph.dtypes import FLOAT32, FLOATS
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
@@ -239,7 +239,7 @@ def gumbel_softmax(
         ones = tensor.ones_like(chosen, sample.dtype)
         one_hot = apply("unpick", ones, chosen, sample.detach(), axis=axis, ignore_index=-1)
         sample = one_hot + (sample - sample.detach())
-    return sample.astype(x.dtype)
+    return cast_to(sample, x.dtype)
 
 
 # What an `activation` or `act` argument can name: every function here that needs only its input.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape, Tensor, as_integer, as_number, as_variable
-from oarlock.graph.builder import apply, elementwise, full, size_of
+from oarlock.graph.builder import apply, cast_to, elementwise, full, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional import resampling

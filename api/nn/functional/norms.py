@@ -8,11 +8,11 @@ from typing import SupportsIndex
 
 from oarlock.arguments import Axes, Tensor, as_integer, as_integers, as_number, as_variable, refuse
 from oarlock.graph import builder
-from oarlock.graph.builder import append_op, apply, size_of
+from oarlock.graph.builder import append_op, apply, cast_to, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.sizes import floor_divide, normalize_axis, same_shape, same_size
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import channel_axis

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.graph.builder import apply, elementwise, full, size_of
+from oarlock.graph.builder import apply, cast_to, elementwise, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import as_sizes
 

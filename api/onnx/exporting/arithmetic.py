@@ -281,4 +281,4 @@ def converted(x: Value, dtype: DType) -> Value:
 
 @translates("cast", widens=False)
 def cast(out: TensorMeta, x: Value, *, dtype: DType, is_implicit: bool = False) -> Value:
-    return converted(x, dtype)
+    return x if is_implicit else converted(x, dtype)

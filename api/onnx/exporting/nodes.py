@@ -43,6 +43,8 @@ class Value:
     meta: TensorMeta | None = None
     # What a small constant holds.
     array: Array | None = None
+    # Of a 16-bit value that was computed in another dtype: that result, from which any cast starts.
+    unrounded: "Value | None" = None
 
     @property
     def shape(self) -> Shape:
@@ -68,6 +70,8 @@ class Value:
         """ONNX's cast: integers wrap, and a float that does not fit an integer gives anything."""
         if dtype == self.dtype:
             return self
+        if self.unrounded is not None:
+            return self.unrounded.astype(dtype).like(self.meta)
         if self.array is not None:
             with np.errstate(all="ignore"):
                 return constant(self.array.astype(dtype)).like(self.meta)

@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import DEFINITIONS, OpDefinition, as_list
-from oarlock.graph.dtypes import INT64
+from oarlock.graph.dtypes import FLOAT32, HALVES, INT64, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.collectives import Collective
 from oarlock.graph.ops.elementwise import PromotingOp
@@ -102,9 +102,14 @@ def _translated(op: Operator, inputs: Mapping[str, list[Value]], read: list[int]
         writer().refuse(f"{op.type}: {error}", op.source)
         results = [None] * len(metas)
     return [
-        (argument(meta.dtype) if result is None else result.astype(meta.dtype)).like(meta)
+        (argument(meta.dtype) if result is None else _as_result(result, meta.dtype)).like(meta)
         for result, meta in zip(results, metas, strict=True)
     ]
+
+
+def _as_result(computed: Value, dtype: DType) -> Value:
+    result = computed.astype(dtype)
+    return replace(result, unrounded=computed) if dtype in HALVES and computed.dtype != dtype else result
 
 
 def _integers(tensor: Value) -> list[Integer]:
@@ -121,10 +126,15 @@ def _operands(
 ) -> dict[str, list[Value]]:
     operands = dict(inputs)
     data = [slot for slot in inputs if definition.slot(slot).use == "data"]
+    if definition.reads_rounded or isinstance(definition, BlockOp):
+        operands.update({slot: [replace(each, unrounded=None) for each in inputs[slot]] for slot in data})
+    # An op that only moves elements must not round them.
+    widens = widens or any(each.unrounded is not None for slot in data for each in operands[slot])
     if isinstance(definition, PromotingOp):
         promoted = [slot for slot in data if slot not in definition.unpromoted]
         dtype = definition.common_dtype(*(meta for slot in promoted for meta in metas_of(inputs[slot])))
-        operands.update({slot: [each.astype(dtype) for each in inputs[slot]] for slot in promoted})
+        dtype = FLOAT32 if widens and dtype in HALVES else dtype
+        operands.update({slot: [each.astype(dtype) for each in operands[slot]] for slot in promoted})
     if widens:
         operands.update({slot: [each.widened() for each in operands[slot]] for slot in data})
     return operands

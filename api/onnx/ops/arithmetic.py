@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from oarlock import finfo, tensor
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, WIDE_FLOATS, DType, exact_number, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import Size, is_never_negative
@@ -21,7 +21,6 @@ from oarlock.importing.model import constant
 from oarlock.importing.values import known, known_number
 from oarlock.onnx.table import imports
 from oarlock.tensor.contraction import case_sensitive_einsum
-from oarlock.tensor.elementwise import converted
 
 _UNARY: dict[str, Callable[..., Variable]] = {
     "Abs": tensor.abs,
@@ -127,17 +126,17 @@ def power(x: Variable, y: Variable) -> Variable:
     if y.ndim <= x.ndim and (exponent := known_number(y)) is not None and _holds(x.dtype, exponent):
         return x**exponent
     dtype = _power_dtype(x.dtype, y.dtype)
-    return wrapping_cast(converted(x, dtype) ** converted(y, dtype), x.dtype)
+    return wrapping_cast(cast_to(x, dtype) ** cast_to(y, dtype), x.dtype)
 
 
 @imports("Erf")
 def erf(x: Variable) -> Variable:
-    return converted(tensor.erf(x), x.dtype)
+    return cast_to(tensor.erf(x), x.dtype)
 
 
 @imports("Mean")
 def mean(first: Variable, *others: Variable) -> Variable:
-    return converted(sum(map(widened, others), widened(first)) / (len(others) + 1), first.dtype)
+    return cast_to(sum(map(widened, others), widened(first)) / (len(others) + 1), first.dtype)
 
 
 @imports("BitShift")
@@ -191,7 +190,7 @@ def _tracked_truth(condition: Variable) -> Variable | None:
 @imports("Where")
 def where(condition: Variable, x: Variable, y: Variable) -> Variable:
     if _are_tracked(x, y) and (truth := _tracked_truth(condition)) is not None:
-        truth = converted(truth, x.dtype)
+        truth = cast_to(truth, x.dtype)
         return x * truth + y * (1 - truth)
     return tensor.where(condition, x, y)
 
@@ -255,9 +254,9 @@ def gemm(
     if b.ndim != 2:
         raise ValueError(f"its second input must be a matrix, but it is {b!r}")
     result = scaled(tensor.matmul(a, b, bool(transA), bool(transB)), alpha)
-    return converted(result if c is None or beta == 0 else result + scaled(c, beta), a.dtype)
+    return cast_to(result if c is None or beta == 0 else result + scaled(c, beta), a.dtype)
 
 
 @imports("Einsum")
 def einsum(first: Variable, *others: Variable, equation: str) -> Variable:
-    return converted(case_sensitive_einsum(equation, [first, *others]), first.dtype)
+    return cast_to(case_sensitive_einsum(equation, [first, *others]), first.dtype)

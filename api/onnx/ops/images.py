@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, INT8, INT64, UINT8
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.importing.images import Slide, convolved, first_maxima, overlapped, pooled, transposed, with_bias
 from oarlock.importing.shapes import entries, is_exactly, larger, smaller

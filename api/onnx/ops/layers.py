@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import append_op, apply, shape_of, size_of
+from oarlock.graph.builder import append_op, apply, cast_to, shape_of, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.norms import statistics_dtype
@@ -18,7 +18,6 @@ from oarlock.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from oarlock.onnx.ops.arithmetic import unary
 from oarlock.onnx.reading import dtype_of
 from oarlock.onnx.table import Ints, imports
-from oarlock.tensor.elementwise import converted
 from oarlock.tensor.statistics import vector_norm
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
@@ -68,7 +67,7 @@ def selu(x: Variable, *, alpha: float = SELU_ALPHA, gamma: float = SELU_SCALE) -
 
 @imports("Celu")
 def celu(x: Variable, *, alpha: float = 1.0) -> Variable:
-    return converted(functional.celu(widened(x), alpha), x.dtype)
+    return cast_to(functional.celu(widened(x), alpha), x.dtype)
 
 
 @imports("HardSigmoid")
@@ -137,7 +136,7 @@ def _dropout_by_tensors(x: Variable, ratio: Variable, training: Variable, seed: 
     p = apply("require_elements", p, (p >= 0) & (p < 1), rule=_RATIO_RULE)
     key = current_model().random_key(seed)
     kept = apply("uniform", key, shape=shape_of(x), dtype=p.dtype, low=0.0, high=1.0) >= p
-    return [converted(tensor.where(kept, widened(x) / (1 - p), 0), x.dtype), kept]
+    return [cast_to(tensor.where(kept, widened(x) / (1 - p), 0), x.dtype), kept]
 
 
 @imports("Dropout", since=12)
@@ -181,18 +180,18 @@ def batch_norm(
         if isinstance(statistic, Parameter):
             statistic.trainable = False
     is_test = not training_mode if opset >= 14 else outputs == 1
-    others = [converted(each, statistics_dtype(x.dtype)) for each in (scale, bias, mean, variance)]
+    others = [cast_to(each, statistics_dtype(x.dtype)) for each in (scale, bias, mean, variance)]
     attributes = {"axis": 1, "epsilon": float(epsilon), "is_test": is_test}
     y, *latest = append_op("batch_norm", [x[:, None] if x.ndim == 1 else x, *others], attributes).outputs
     y = y[:, 0] if x.ndim == 1 else y
     if is_test:
         return [y]
     pairs = zip((mean, variance), latest, strict=True)
-    return [y, *(converted(widened(old) * momentum + new * (1 - momentum), old.dtype) for old, new in pairs)]
+    return [y, *(cast_to(widened(old) * momentum + new * (1 - momentum), old.dtype) for old, new in pairs)]
 
 
 def _stashed(x: Variable, stash_type: int) -> Variable:
-    return converted(x, promote(statistics_dtype(x.dtype), dtype_of(stash_type)))
+    return cast_to(x, promote(statistics_dtype(x.dtype), dtype_of(stash_type)))
 
 
 @imports("LayerNormalization")
@@ -206,7 +205,7 @@ def layer_norm(
     stash_type: StashType = 1,
 ) -> list[Variable]:
     axis, wide = normalize_axis(axis, x.ndim), _stashed(x, stash_type)
-    given = [converted(each, wide.dtype) for each in (scale, bias) if each is not None]
+    given = [cast_to(each, wide.dtype) for each in (scale, bias) if each is not None]
     # The op takes weights of exactly the normalized shape, while these need only broadcast.
     fits = all(each.meta.shape == x.meta.shape[axis:] for each in given)
     attributes = {"axis": axis, "epsilon": float(epsilon)}
@@ -214,7 +213,7 @@ def layer_norm(
     if not fits:
         y = y * scale if bias is None else y * scale + bias
     statistics = (mean, tensor.rsqrt(variance + epsilon))
-    return [converted(y, x.dtype), *(converted(each, dtype_of(stash_type)) for each in statistics)]
+    return [cast_to(y, x.dtype), *(cast_to(each, dtype_of(stash_type)) for each in statistics)]
 
 
 @imports("RMSNormalization")
@@ -223,7 +222,7 @@ def rms_norm(
 ) -> Variable:
     wide, axes = _stashed(x, stash_type), range(normalize_axis(axis, x.ndim), x.ndim)
     factor = tensor.rsqrt(tensor.mean(tensor.square(wide), axes, keepdim=True) + epsilon)
-    return converted(wide * factor * converted(scale, wide.dtype), scale.dtype)
+    return cast_to(wide * factor * cast_to(scale, wide.dtype), scale.dtype)
 
 
 @imports("InstanceNormalization")
@@ -246,20 +245,20 @@ def group_norm(
         members = size_of(x, 1) // num_groups
         scale, bias = (tensor.flatten(tensor.expand(each[:, None], [-1, members])) for each in (scale, bias))
     y = functional.group_norm(_stashed(x, stash_type), num_groups, epsilon, scale, bias)
-    return converted(y, x.dtype)
+    return cast_to(y, x.dtype)
 
 
 @imports("MeanVarianceNormalization")
 def standardize(x: Variable, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Variable:
     centred = widened(x) - tensor.mean(widened(x), axes, keepdim=True)
     deviation = tensor.sqrt(tensor.mean(tensor.square(centred), axes, keepdim=True))
-    return converted(centred / (deviation + epsilon), x.dtype)
+    return cast_to(centred / (deviation + epsilon), x.dtype)
 
 
 @imports("LpNormalization")
 def lp_norm(x: Variable, *, axis: int = -1, p: Literal[1, 2] = 2) -> Variable:
     norm = vector_norm(widened(x), p, normalize_axis(axis, x.ndim), keepdim=True)
-    return converted(widened(x) / tensor.where(norm == 0, 1, norm), x.dtype)
+    return cast_to(widened(x) / tensor.where(norm == 0, 1, norm), x.dtype)
 
 
 @imports("LRN")
@@ -296,7 +295,7 @@ def negative_log_likelihood(
     ignore_index: int = _NO_LABEL,
     reduction: Reduction = "mean",
 ) -> Variable:
-    return converted(_likelihood_loss(widened(x), labels, weights, ignore_index, reduction), x.dtype)
+    return cast_to(_likelihood_loss(widened(x), labels, weights, ignore_index, reduction), x.dtype)
 
 
 @imports("SoftmaxCrossEntropyLoss")
@@ -310,4 +309,4 @@ def cross_entropy(
 ) -> list[Variable]:
     logarithms = _log_softmax(widened(scores), 1)
     loss = _likelihood_loss(logarithms, labels, weights, ignore_index, reduction)
-    return [converted(each, scores.dtype) for each in (loss, logarithms)]
+    return [cast_to(each, scores.dtype) for each in (loss, logarithms)]

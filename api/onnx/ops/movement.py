@@ -7,10 +7,9 @@ import numpy as np
 
 from oarlock import tensor
 from oarlock.arguments import Array
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.sizes import is_static, may_be_negative, normalize_axis
 from oarlock.graph.variable import Variable
 from oarlock.importing.casts import wrapping_cast

@@ -4,14 +4,13 @@ import math
 from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT32, INTEGERS, UINT8, DType
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 from oarlock.onnx.reading import dtype_of
 from oarlock.onnx.table import Ints, imports
-from oarlock.tensor.elementwise import converted
 
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
@@ -40,7 +39,7 @@ def _rounded(steps: Variable, zero: Variable | None, dtype: DType) -> Variable:
 
 
 def _centred(x: Variable, zero: Variable | None) -> Variable:
-    return converted(x, INT32) if zero is None else converted(x, INT32) - converted(zero, INT32)
+    return cast_to(x, INT32) if zero is None else cast_to(x, INT32) - cast_to(zero, INT32)
 
 
 @imports("QuantizeLinear")
@@ -58,7 +57,7 @@ def quantize(
     """`saturate` is only for 8-bit floats."""
     dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
     working = dtype_of(precision) if precision else scale.dtype
-    steps = converted(x, working) / converted(_spread(scale, x, axis, block_size), working)
+    steps = cast_to(x, working) / cast_to(_spread(scale, x, axis, block_size), working)
     return _rounded(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
@@ -74,7 +73,7 @@ def dequantize(
 ) -> Variable:
     steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
     values = steps.astype(FLOAT32) * widened(_spread(scale, x, axis, block_size))
-    return converted(values, dtype_of(output_dtype) if output_dtype else scale.dtype)
+    return cast_to(values, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
 @imports("DynamicQuantizeLinear")

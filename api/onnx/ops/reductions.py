@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import normalize_axis
@@ -13,7 +13,6 @@ from oarlock.graph.variable import Variable
 from oarlock.importing.values import integers, known_number
 from oarlock.onnx.ops.arithmetic import divide
 from oarlock.onnx.table import Ints, imports
-from oarlock.tensor.elementwise import converted
 from oarlock.tensor.statistics import vector_norm
 
 # Takes the input, the axes and whether to keep them. With no axes, each element is reduced on its own.
@@ -44,7 +43,7 @@ def _reduces(name: str) -> Callable[[Reduction], Reduction]:
             if not axes and not noop_with_empty_axes:
                 axes = tuple(range(x.ndim))
             distinct = sorted({normalize_axis(axis, x.ndim) for axis in axes})
-            return converted(reduction(x, tuple(distinct), bool(keepdims)), x.dtype)
+            return cast_to(reduction(x, tuple(distinct), bool(keepdims)), x.dtype)
 
         return reduction
 

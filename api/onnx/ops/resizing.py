@@ -4,9 +4,8 @@ import functools
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.sizes import exact_divide
 from oarlock.graph.variable import Variable

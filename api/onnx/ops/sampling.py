@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.importing.images import with_bias
 from oarlock.importing.shapes import entries, larger
@@ -162,7 +161,7 @@ def roi_align(
     terms, counts = _terms(x, images, [rows, columns]), tensor.unsqueeze(row_counts & column_counts, [-1, -1])
     total = tensor.sum(counts, [3, 4, 5])
     if mode == "avg":
-        result = tensor.sum(terms, [3, 4, 5]) / tensor.maximum(total, 1).astype(terms.dtype)
+        result = tensor.sum(terms, [3, 4, 5]) / cast_to(tensor.maximum(total, 1), terms.dtype)
     else:
         result = tensor.where(total > 0, tensor.max(tensor.where(counts, terms, -math.inf), [3, 4, 5]), 0)
     return cast_to(tensor.moveaxis(result, -1, 1), x.dtype)

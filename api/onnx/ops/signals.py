@@ -4,9 +4,8 @@ import math
 from typing import Any
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT64
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import only_entry, smaller

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from oarlock import tensor
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOATS, INDICES, as_dtype
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.importing.casts import wrapping_cast
 from oarlock.paddle_files.nodes import Declared

@@ -6,8 +6,8 @@ import numpy as np
 
 from oarlock import tensor
 from oarlock.graph import builder
+from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import INT32, INT64, INTEGERS, DType, as_dtype
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.importing.model import constant
 from oarlock.paddle_files.operands import Number, Sizes, number, sizes

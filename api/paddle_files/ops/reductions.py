@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from oarlock import tensor
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import INT64, INTEGERS, as_dtype
-from oarlock.graph.ops.norms import cast_to
 from oarlock.graph.variable import Variable
 from oarlock.paddle_files.operands import Sizes, known_integer, known_sizes, sizes
 from oarlock.paddle_files.table import DTypeName, Ints, imports

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, size_of
+from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, DType
-from oarlock.graph.ops.norms import cast_to, statistics_dtype
+from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.variable import Variable
 from oarlock.importing.settings import floats
