@@ -29,7 +29,7 @@ SETTERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*missing")
+@pytest.mark.filterwarnings("ignore:.*(missing|no value)")
 @pytest.mark.parametrize("setter", SETTERS.values(), ids=SETTERS)
 def test_only_the_first_run_keeps_what_was_set(executor, setter):
     setter(layer := linear())
