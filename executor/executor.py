@@ -21,6 +21,7 @@ from oarlock.executor.requests import (
     host_feed,
     refuse_lod_fetches,
     require_program,
+    with_state_copied,
 )
 from oarlock.executor.runner import Runner
 from oarlock.executor.scope import Scope, global_scope
@@ -71,9 +72,6 @@ class _Feed:
         else:
             check_feed(self.variable, on_device)
             array = on_device if on_device.flags.c_contiguous else on_device.copy(order="C")
-        if type(value) is Tensor and value.is_state:
-            with value.between_steps():
-                array = array.copy(order="C")
         if offsets:
             # Its shape is not remembered, so that no later feed of that shape skips these checks.
             require_cover(offsets, array.shape, f"feed {self.variable.name!r}")
@@ -162,6 +160,10 @@ class Executor:
                 if use_prune
                 else "return_merged=False is not supported; there is one place, so one result for each fetch"
             )
+        for value in feed.values():
+            if type(value) is Tensor and value.is_state:
+                feed = with_state_copied(feed)
+                break
         if program.defaults is not None and (other := with_fed_defaults(program, feed, fetch_list)):
             return self.run(*other, scope=scope, return_numpy=return_numpy)
         if not program.initializations:
@@ -221,7 +223,7 @@ class Executor:
         arrays = []
         for each, array, value in zip(feeds, adopted, feed.values(), strict=True):
             is_ready = array is not None and array.dtype is each.dtype and array.shape in each.shapes
-            is_special = type(value) is Tensor and (value.offsets or value.is_state)
+            is_special = type(value) is Tensor and value.offsets
             if is_special or not (is_ready and array.flags.c_contiguous):
                 array = each.checked(value, array)
             arrays.append(array)
@@ -280,7 +282,7 @@ def _bare_arrays(feed: dict[str, Any]) -> dict[str, Any] | None:
     """The feed with arrays in place of a loader's tensors, which a shortcut does not take, if it has any."""
     bare = None
     for name, value in feed.items():
-        if type(value) is Tensor and not (value.offsets or value.is_state):
+        if type(value) is Tensor and not value.offsets:
             bare = bare or feed.copy()
             bare[name] = value.array
     return bare

@@ -1,5 +1,6 @@
 """Checking what a caller asks of a run: the program, the feeds and the fetches."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from oarlock.graph.variable import Variable
 from oarlock.kernels.context import Array, HostArray
 from oarlock.kernels.lod import Offsets, require_cover
 from oarlock.kernels.tensor import Tensor
+from oarlock.kernels.turns import Claim, turn
 
 
 def require_program(program: Any) -> Program:
@@ -58,8 +60,8 @@ def fed_variable(block: Block, name: Any) -> Variable:
 def _named_feed(block: Block, name: Any) -> Variable:
     if (text := fed_name(name)) in block.program.built_in_names:
         raise ValueError(
-            f"cannot feed {text!r}: the import has built its value into the ops that read it. Feed the "
-            "model's inputs, or what those ops compute"
+            f"cannot feed {text!r}: the import has built it into the ops that read it. Feed the model's "
+            "inputs, or what those ops compute"
         )
     if isinstance(name, Variable):
         return _own_variable(block, name, "feed")
@@ -147,6 +149,13 @@ def fed_offsets(variable: Variable, value: Any) -> Offsets:
             f"{variable.lod_level}; {advice}"
         )
     return offsets
+
+
+def with_state_copied(feed: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Runs update a scope's tensors in place, so a feed takes copies, all from between the same steps."""
+    state = {name: each for name, each in feed.items() if type(each) is Tensor and each.is_state}
+    with turn(Claim(frozenset(each.state_key for each in state.values()), frozenset())):
+        return {**feed, **{name: copy.copy(each) for name, each in state.items()}}
 
 
 def refuse_lod_fetches(fetched: list[Variable]) -> None:

@@ -22,7 +22,8 @@ from oarlock.graph.locks import cached_property
 from oarlock.kernels.context import Array
 from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.pool import POOL
-from oarlock.kernels.turns import in_turn, reserved, turn
+from oarlock.kernels.reservations import Reservation
+from oarlock.kernels.turns import Claim, in_turn, with_reservation
 
 
 class Runner:
@@ -130,16 +131,28 @@ class Runner:
         claim = state.claim(scope)
         if not self._calls_back:
             return in_turn(claim, self._step, (arrays, scope))
-        # The user's function may wait for a run in another thread, so it is called between two turns.
-        with reserved(claim.written) as reservation:
-            with turn(claim):
-                snapshot = self._begin((arrays, scope))
-                reservation.before_write = snapshot.keep_apart
-            self._reading.run(arrays)
-            with turn(claim):
-                results = self._finish((arrays, scope), snapshot)
-                snapshot.put_back_updated()
-        return results
+        return with_reservation(
+            claim.written, functools.partial(self._step_between_turns, (arrays, scope), claim)
+        )
+
+    def _step_between_turns(
+        self, run: tuple[list[Array], Scope], claim: Claim, reservation: Reservation
+    ) -> list[Array]:
+        """The user's function may wait for a run in another thread, so it is called with no turn held."""
+
+        def begin(_: None) -> Snapshot:
+            snapshot = self._begin(run)
+            reservation.before_write, reservation.is_computing = snapshot.keep_apart, True
+            return snapshot
+
+        def finish(snapshot: Snapshot) -> list[Array]:
+            snapshot.put_back_updated()
+            return self._finish(run, snapshot)
+
+        snapshot = in_turn(claim, begin, None)
+        self._reading.run(run[0])
+        reservation.is_computing = False
+        return in_turn(claim, finish, snapshot)
 
     def _step(self, run: tuple[list[Array], Scope]) -> list[Array]:
         snapshot = self._begin(run)

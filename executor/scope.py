@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
+from oarlock.graph.initialization import awaited
 from oarlock.graph.loaded import LoadedModel, WeightName, state_key
 from oarlock.graph.locks import new_lock
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -54,7 +55,8 @@ class Scope:
 
     def var(self, name: str) -> ScopeVariable:
         """This scope's variable of that name, which is created if need be."""
-        return self._own(self._meant(name))
+        # A layer's weight may be set this way before its startup program runs. That is no loaded weight.
+        return self._own(name if name in awaited else self._meant(name))
 
     def find_var(self, name: str) -> ScopeVariable | None:
         return self.find(self._meant(name))
@@ -98,7 +100,7 @@ class Scope:
             self._weights.setdefault(model, {})
         slots, key = self._slots(name)
         variable = slots.setdefault(key, variable)
-        CHANGES.rebound()  # It may hide one of the parent's.
+        CHANGES.rebound()  # Runs may have looked the name up in a parent, whose slot this one hides.
         return variable
 
     def _own(self, name: str) -> ScopeVariable:

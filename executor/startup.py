@@ -5,14 +5,15 @@ Later runs give everything a new first value, which is how a model is reset.
 
 from oarlock.executor.passes.trace import has_side_effects
 from oarlock.executor.scope import Scope
+from oarlock.graph.initialization import awaited
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Operator, Program
 from oarlock.graph.sizes import same_shape
 
 
 def without_needless_initializers(startup: Program, scope: Scope) -> Program:
-    """The program itself, or a copy whose ops read from the scope the state that has been set."""
-    kept = {name for name in startup.initializations if _was_set(startup, name, scope)}
+    """The program itself, or a copy without the initializers of the state that has been set."""
+    kept = {name for name in startup.initializations if is_kept(startup, name, scope)}
     if not kept:
         return startup
     block = startup.clone().global_block()
@@ -31,16 +32,26 @@ def without_needless_initializers(startup: Program, scope: Scope) -> Program:
 
 def record_run(startup: Program, scope: Scope) -> None:
     for name, initialization in startup.initializations.items():
+        if awaited.get(name) is initialization:
+            awaited.pop(name, None)
         if (tensor := scope.held(name)) is not None:
             initialization.has_run_for.add(tensor)
 
 
-def _was_set(startup: Program, name: str, scope: Scope) -> bool:
-    tensor, initialization = scope.held(name), startup.initializations[name]
-    if tensor is None or tensor.given_at < initialization.declared_at or tensor in initialization.has_run_for:
+def is_kept(startup: Program, name: str, scope: Scope) -> bool:
+    """Whether the scope has a value from the user that the program's next run must leave."""
+    tensor, initialization = scope.held(name), startup.initializations.get(name)
+    if tensor is None or initialization is None:
+        return False
+    if tensor.given_at < initialization.declared_at or tensor in initialization.has_run_for:
         return False
     meta = startup.global_block().vars[name].meta
-    return tensor.dtype == meta.dtype and same_shape(tensor.shape(), meta.shape)
+    if tensor.dtype != meta.dtype or not same_shape(tensor.shape(), meta.shape):
+        raise ValueError(
+            f"{name!r} was set to {tensor.dtype}{tensor.shape()}, but the program needs {meta}; set a "
+            "matching array, or erase it from the scope to have it initialized"
+        )
+    return True
 
 
 def _is_received(write: Operator) -> bool:

@@ -64,7 +64,7 @@ class Snapshot:
                     tensor.hold(on_cache_line(twin) if tensor.place.is_host else twin, tensor.place)
 
     def put_back_updated(self) -> None:
-        """For after updates in place, if a reader on another place may have moved the state meanwhile."""
+        """Gives the scope back the arrays that are about to be updated, if a reader has moved them."""
         updated = set(self.updated)
         for tensor, array, place in zip(self._tensors, self.arrays, self._places, strict=True):
             if tensor in updated and tensor.array is not array:
@@ -155,7 +155,8 @@ class StateReader:
             if missing := [name for name in self._names if name not in tensors]:
                 others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
                 advice = (
-                    "run a loaded model in the scope that it was loaded into"
+                    "run a loaded model in the scope that it was loaded into, after the startup program of "
+                    "any optimizer"
                     if isinstance(missing[0], WeightName)
                     else "run the startup program first, in the same scope, as in "
                     "exe.run(static.default_startup_program()). Add all layers and call minimize before "

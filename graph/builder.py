@@ -302,7 +302,7 @@ _MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise
 
 def elementwise(op_type: str, *operands: Any) -> Variable:
     """Appends an op whose operands may be numbers too. Only its result is ever narrowed, not an integer."""
-    values = as_operands(*operands)
+    values = as_operands(*operands, are_factors=op_type in ("multiply", "divide"))
     if op_type in _MODULAR or not all(isinstance(each, Variable | np.ndarray) for each in values):
         return apply(op_type, *values)
     wide = dtype = dtypes.result_dtype((each.dtype, each.ndim) for each in values)
@@ -316,18 +316,21 @@ def elementwise(op_type: str, *operands: Any) -> Variable:
     return cast_to(result, dtype) if result.dtype == wide else result
 
 
-def as_operands(*operands: Any) -> list[Any]:
+def as_operands(*operands: Any, are_factors: bool = False) -> list[Any]:
     """The operands, with each number made a constant of the dtype that it takes beside the tensors."""
     values = [each.item() if isinstance(each, np.generic) else each for each in operands]
     tensors = [each.dtype for each in values if isinstance(each, Variable | np.ndarray)]
     numbers = [each for each in values if isinstance(each, int | float)]
     dtype = functools.reduce(dtypes.promote, tensors, dtypes.BOOL)
     dtype = functools.reduce(dtypes.promote_with_number, numbers, dtype)
-    return [_number(each, dtype) if isinstance(each, int | float) else each for each in values]
+    return [_number(each, dtype, are_factors) if isinstance(each, int | float) else each for each in values]
 
 
-def _number(number: float, dtype: dtypes.DType) -> Variable:
-    if dtype == dtypes.FLOAT16 and (0 < abs(number) <= 2**-25 or 65520 <= abs(number) < math.inf):
-        # It would round to 0 or to an infinity, although the op that reads it computes in float32.
+def _number(number: float, dtype: dtypes.DType, is_factor: bool) -> Variable:
+    """Ops on 16-bit floats compute in float32, so a factor or a number out of range need not be rounded."""
+    is_out_of_range = dtype == dtypes.FLOAT16 and (
+        0 < abs(number) <= 2**-25 or 65520 <= abs(number) < math.inf
+    )
+    if is_out_of_range or (is_factor and dtype in dtypes.HALVES):
         return cast_to(full((), number, dtypes.FLOAT32), dtype)
     return full((), number, dtype)

@@ -72,8 +72,6 @@ class OpDefinition:
     outputs: tuple[Slot, ...] = (Slot("Out"),)
     # An op with side effects runs even if nothing reads its outputs, and is never merged with its twin.
     has_side_effects = False
-    # Whether it takes a 16-bit input as that would be stored, even if it was computed in float32.
-    reads_rounded = False
     # Optional slots that a clone for testing leaves out, along with the op that made their value.
     training_inputs: tuple[str, ...] = ()
 
@@ -122,6 +120,10 @@ class OpDefinition:
         if use == "data" or (use == "scalar" and not meta.place.is_host):
             return KernelKey(meta.place.backend, meta.layout, expected.dtype)
         return expected
+
+    def reads_rounded(self, are_unrounded: Sequence[bool]) -> bool:
+        """Whether it takes its 16-bit inputs rounded, given which of them were computed in float32."""
+        return False
 
     def only_rounds(self, attributes: Mapping[str, Any]) -> bool:
         """Whether the 16-bit result merely stands for the op's one input, which readers may take instead."""

@@ -11,11 +11,16 @@ def now() -> int:
     return next(_moments)
 
 
+# By the variable's name: initializers that have yet to run in any scope.
+awaited: "weakref.WeakValueDictionary[str, Initialization]" = weakref.WeakValueDictionary()
+
+
 class Initialization:
     """The record of one variable's initializer."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        awaited[str(name)] = self
         # A value that was set before this moment was meant for an earlier variable of the same name.
         self.declared_at = now()
-        # The tensors, at most one in each scope, for which the startup program has run.
+        # Where it has run. Scopes are known by their tensors, so that one that is erased starts afresh.
         self.has_run_for: weakref.WeakSet[object] = weakref.WeakSet()

@@ -16,7 +16,7 @@ class LoadedModel:
 
 
 class WeightName(str):
-    """The name of a loaded weight, which also says whose it is.
+    """The name of a loaded weight, or of state that serves one, which also says whose it is.
 
     It equals the plain string, and is saved as that. It is what lets `scope.find_var(variable.name)` find
     this model's weight even when a layer that was built later has one of the same name.
@@ -42,6 +42,11 @@ class WeightName(str):
 def state_key(name: str) -> Hashable:
     """Equal for two names if, and only if, they mean the same state in a scope."""
     return (name.model, name.key) if isinstance(name, WeightName) else name
+
+
+def beside(name: str, text: str) -> str:
+    """A name for new state, such as an optimizer's, that belongs to the same model as `name`, if to any."""
+    return WeightName(text, name.model, text) if isinstance(name, WeightName) else text
 
 
 def renamed(name: str, text: str) -> str:

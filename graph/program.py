@@ -13,7 +13,7 @@ from oarlock.graph.definition import OpDefinition
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.errors import SourceLine, suggest
 from oarlock.graph.initialization import Initialization
-from oarlock.graph.loaded import first_free, renamed
+from oarlock.graph.loaded import WeightName, first_free, renamed, state_key
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import unknown_size
 from oarlock.graph.variable import Parameter, Variable
@@ -21,10 +21,11 @@ from oarlock.graph.variable import Parameter, Variable
 Role = Literal["forward", "backward", "optimize"]
 
 
+@dataclass(eq=False)
 class CallSite:
     """Shared by an op with side effects and the copies of it that gradients make (`executor/calls.py`)."""
 
-    is_replayed = False
+    is_replayed: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -210,7 +211,10 @@ class Block:
         found = self.find(variable.name)
         if found is not None and found.is_same_as(variable):
             return found
-        if variable.is_loaded_weight:  # It may have another suffix here.
+        # It may have another suffix here, but only if its first name was taken, here or in its own program.
+        if isinstance(name := variable.name, WeightName) and (
+            name != name.key or self.find(name) is not None
+        ):
             return next(filter(variable.is_same_as, self.program.global_block().vars.values()), None)
         return None
 
@@ -250,7 +254,16 @@ class Block:
 
     def named(self, name: str) -> Variable | None:
         """The variable that a user means by `name`. A name in a model's file means the file's value."""
-        return self.vars.get(self.program.file_names.get(name, name))
+        own, in_file = self.vars.get(name), self.vars.get(self.program.file_names.get(name, name))
+        if isinstance(name, WeightName) and (own is None or state_key(own.name) != state_key(name)):
+            return next(
+                (each for each in self.vars.values() if state_key(each.name) == state_key(name)), in_file
+            )
+        if own is not None and in_file is not own and not isinstance(name, WeightName):
+            raise ValueError(
+                f"{name!r} could mean the loaded model's {in_file!r} or {own!r}; pass the variable itself"
+            )
+        return in_file if own is None else own
 
     def var(self, name: str) -> Variable:
         if (variable := self.named(name)) is None:
@@ -318,7 +331,8 @@ class Program:
         self.initializations: dict[str, Initialization] = {}
         # Of a loaded model: for each name in its file, the name of the variable that has that value.
         self.file_names: dict[str, str] = {}
-        # The names in the file that cannot be fed, since the import has relied on their values.
+        # The names in the file that cannot be fed: the import has relied on their values, or they are second
+        # names of a variable, as the result of an ONNX `Identity` is.
         self.built_in_names: frozenset[str] = frozenset()
         self.defaults: Defaults | None = None
         Block(self)

@@ -161,6 +161,13 @@ class Tensor:
             raise ValueError("a Tensor is read by copying it, since a later run may update it in place")
         return np.asarray(self.numpy(), dtype)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy belongs to no scope."""
+        if self.array is None or not self.is_state:
+            return Tensor, (self.array, self.place), {"offsets": self.offsets}
+        with self.between_steps(), POOL.get(self.place).activate():
+            return Tensor, (self.array.copy(), self.place), {"offsets": self.offsets}
+
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the memory. What a scope holds is updated in place by later runs."""
         if self.is_state and not self.is_lent:

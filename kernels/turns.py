@@ -11,11 +11,13 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from threading import get_ident
 from typing import NamedTuple, TypeVar
 
-from oarlock.graph.locks import at_fork, new_lock
+from oarlock.graph.locks import at_fork
+from oarlock.kernels import reservations
+from oarlock.kernels.reservations import Reservation
 
 Given = TypeVar("Given")
 Result = TypeVar("Result")
@@ -23,8 +25,6 @@ Result = TypeVar("Result")
 # A waiting thread looks again this often, in case an interrupt has kept another from waking it.
 _PATIENCE = 0.1
 _MOST_SECONDS_BEFORE_A_FORK = 10
-# A function that keeps a reservation for this long is taken to be waiting for the thread that waits for it.
-_MOST_SECONDS_FOR_A_RESERVATION = 60
 
 
 class Claim(NamedTuple):
@@ -41,23 +41,11 @@ class Claim(NamedTuple):
         return Claim(used, self.written | other.written)
 
 
-class Reservation:
-    """Keeps other threads from writing what a run will write. They may read it until the run writes."""
-
-    def __init__(self, written: frozenset[Hashable]) -> None:
-        self.thread, self.written, self.is_granted = get_ident(), written, False
-        # Called before anyone else writes some state, so that the run can keep the values that it began with.
-        self.before_write: Callable[[Collection[Hashable]], None] | None = None
-
-
 _NOTHING = Claim(frozenset(), frozenset())
-# In order of arrival, with those that are still waited for.
-_reservations: list[Reservation] = []
-_reservations_changed = threading.Condition(new_lock())
 
 # By thread, in order of arrival: the runs that are under way or waiting. No lock guards these two, since each
 # change and each copy is one step under the GIL. `cpu.shortcut` takes a turn in compiled code when
-# the queue is empty.
+# the queue is empty, so each reservation keeps an entry there too, under a negative number.
 queue: dict[int, Claim] = {}
 sleepers: dict[int, threading.Lock] = {}
 
@@ -70,12 +58,13 @@ def in_turn(claim: Claim, work: Callable[[Given], Result], given: Given) -> Resu
             queue[thread] = claim
             if is_crowded:
                 _wait(thread, claim)
-            if not _reservations:
+            if not reservations.listed or reservations.allow_write(claim.written):
                 return work(given)
         finally:
             del queue[thread]
             if sleepers:
                 wake()
+        return with_reservation(claim.written, lambda _: in_turn(claim, work, given))
     with turn(claim):
         return work(given)
 
@@ -84,70 +73,34 @@ def in_turn(claim: Claim, work: Callable[[Given], Result], given: Given) -> Resu
 def turn(claim: Claim) -> Iterator[None]:
     """The same for a `with` block, where a microsecond does not matter."""
     with _queued(claim):
-        if not _needs_reservation(claim.written):
-            _announce_write(claim.written)
+        if reservations.allow_write(claim.written):
             yield
             return
     # It waits outside the queue, where it would hold up the very run that it waits for.
-    with reserved(claim.written), _queued(claim):
-        _announce_write(claim.written)
-        yield
-
-
-@contextlib.contextmanager
-def reserved(written: frozenset[Hashable]) -> Iterator[Reservation]:
-    """Waits for other threads' reservations of any of that state. Take a turn before reading it."""
-    reservation = Reservation(written)
+    key = -id(reservation := Reservation(claim.written))
     try:
-        # Compiled code looks only at the queue, and leaves turns to this module unless that is empty.
-        queue[-id(reservation)] = _NOTHING
-        with _reservations_changed:
-            _reservations.append(reservation)
-            while (holder := _in_the_way_of(reservation)) is not None:
-                _wait_for_end(holder)
-            reservation.is_granted = True
-        yield reservation
+        queue[key], reservations.listed[key] = _NOTHING, reservation
+        reservation.wait()
+        with turn(claim):
+            yield
     finally:
-        with _reservations_changed:
-            _reservations[:] = [each for each in _reservations if each is not reservation]
-            queue.pop(-id(reservation), None)
-            _reservations_changed.notify_all()
+        del queue[key], reservations.listed[key]
+        reservation.ended.release()
 
 
-def _needs_reservation(written: frozenset[Hashable]) -> bool:
-    thread, listed = get_ident(), _reservations.copy()
-    if any(each.thread == thread and each.is_granted and written <= each.written for each in listed):
-        return False
-    return any(each.thread != thread and not written.isdisjoint(each.written) for each in listed)
+def with_reservation(written: frozenset[Hashable], work: Callable[[Reservation], Result]) -> Result:
+    """`work(reservation)`, which takes turns to read and to write the state.
 
-
-def _in_the_way_of(reservation: Reservation) -> Reservation | None:
-    earlier = _reservations[: _reservations.index(reservation)]
-    # Those that are waiting may be waiting for this thread's outer reservation, so an inner one passes them.
-    waiting = [] if any(each.thread == reservation.thread for each in earlier) else earlier
-    for other in (*(each for each in _reservations if each.is_granted), *waiting):
-        if other.thread != reservation.thread and not other.written.isdisjoint(reservation.written):
-            return other
-    return None
-
-
-def _wait_for_end(holder: Reservation) -> None:
-    if not holder.is_granted:
-        _reservations_changed.wait(_PATIENCE)
-    elif not _reservations_changed.wait_for(
-        lambda: holder not in _reservations, _MOST_SECONDS_FOR_A_RESERVATION
-    ):
-        raise TimeoutError(
-            f"a py_func in another thread has not returned for {_MOST_SECONDS_FOR_A_RESERVATION} s, and its "
-            "program writes state that is to be written here too. It cannot wait for such a write, since one "
-            "of the two would be lost; give each thread a scope of its own"
-        )
-
-
-def _announce_write(written: frozenset[Hashable]) -> None:
-    for each in _reservations.copy():
-        if each.before_write is not None and (keys := written - each.written):
-            each.before_write(keys)
+    Like `in_turn` it is no context manager, since Ctrl-C can come between a `with` block and its exit.
+    """
+    key = -id(reservation := Reservation(written))
+    try:
+        queue[key], reservations.listed[key] = _NOTHING, reservation
+        reservation.wait()
+        return work(reservation)
+    finally:
+        del queue[key], reservations.listed[key]
+        reservation.ended.release()
 
 
 @contextlib.contextmanager
@@ -224,8 +177,11 @@ def _after_fork_in_child() -> None:
     for table in (queue, sleepers):
         for thread in table.keys() - {get_ident()}:
             del table[thread]
-    _reservations[:] = [each for each in _reservations if each.thread == get_ident()]
-    queue.update((-id(each), _NOTHING) for each in _reservations)
+    for key, reservation in list(reservations.listed.items()):
+        if reservation.thread == get_ident():
+            queue[key] = _NOTHING
+        else:
+            del reservations.listed[key]
     _after_fork()
 
 

@@ -92,6 +92,20 @@ def test_several_outputs_whose_sizes_depend_on_the_data(executor):
         assert count == (x < 0).sum()
 
 
+def test_a_saved_gradient_repeats_no_side_effect(executor, tmp_path):
+    factors = iter(range(2, 99))
+    name = define(lambda context, out, x: context.xp.full((), next(factors), x.dtype), has_side_effects=True)
+    x = static.data("x", [])
+    x.stop_gradient = False
+    _, y = static.nn.while_loop(
+        lambda i, _: i < 2, lambda i, y: (i + 1, y * ops.apply(name, y.detach())), [0, x]
+    )
+    static.save_inference_model(tmp_path / "model", [x], [y, *static.gradients(y, x)], None)
+    program, _, fetches = static.load_inference_model(tmp_path / "model")
+    assert executor.run(program, {"x": 1.0}, fetches) == [6, 6]
+    assert next(factors) == 4
+
+
 def test_side_effects_run_unfetched_unmerged_and_in_order(executor):
     seen = []
     name = define(

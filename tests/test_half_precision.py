@@ -67,6 +67,22 @@ def test_a_number_that_float16_cannot_hold_keeps_its_value(executor):
     assert_array_equal(values, np.float16([X / np.float32(1e5), np.sign(X), X / 100]), strict=True)
 
 
+def test_tests_and_numbers_agree_with_the_values_that_are_fetched(executor):
+    x = static.data("x", [2], "float16")
+    squares = x * x
+    cases = [
+        (oarlock.nan_to_num(squares, posinf=7), [1, 7]),
+        (oarlock.isneginf(-squares), [False, True]),
+        (x / 10 == 0.1, [True, False]),
+        ((x[0] * 0.3 * 10).ceil(), 3),
+        (squares.sum(dtype="float16").sqrt(), 400),
+        (x / 3 == static.nn.cond(x[0] > 0, lambda: (x / 3).max(), lambda: x[0]), [False, True]),
+        (squares > squares / 2, [True, True]),
+    ]
+    values = executor.run(feed={"x": np.float16([1, 400])}, fetch_list=[each for each, _ in cases])
+    assert [each.tolist() for each in values] == [expected for _, expected in cases]
+
+
 def test_casts_that_meet_are_not_in_the_plan():
     x = static.data("x", [1, 4], "float16")
     plan = static.plan(static.default_main_program(), "cpu", [((x * x).T + x.T).sqrt()])

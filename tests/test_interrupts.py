@@ -167,12 +167,14 @@ def test_an_endless_loop_stops(executor):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("splits_step", [False, True])
-def test_a_signal_at_any_call_of_a_step_leaves_it_whole(splits_step, number, request):
+@pytest.mark.parametrize(("splits_step", "calls_back"), [(False, False), (True, False), (False, True)])
+def test_a_signal_at_any_call_of_a_step_leaves_it_whole(splits_step, calls_back, number, request):
     """Python handles signals where a function begins and where a built-in one returns. This tries each."""
     before = signal.signal(number, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(number, before))
     counters, outcomes = Counters(static.Executor("cpu"), splits_step), set()
+    if calls_back:
+        static.py_func(lambda: None, None, None)
     for moment in itertools.count():
         count, events = [counters.step() for _ in range(3)][-1], itertools.count()
         assert counters.seen() == {count}

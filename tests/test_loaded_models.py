@@ -116,6 +116,27 @@ def test_setting_or_loading_a_built_program_leaves_a_loaded_one_alone(executor, 
     assert_array_equal(executor.run(feed={"x": X}, fetch_list=[built])[0], BUILT)
 
 
+def test_a_built_weight_is_set_by_name_before_its_startup_program_runs(executor, path):
+    loaded, built = static.load_inference_model(path), build_layer()
+    static.global_scope().var("fc_0.w_0").get_tensor().set(np.eye(2, dtype="float32"))
+    executor.run(static.default_startup_program())
+    assert_array_equal(executor.run(feed={"x": X}, fetch_list=[built])[0], X)
+    assert_array_equal(result(executor, loaded), LOADED)
+
+
+def test_an_optimizers_state_goes_with_the_model(executor, path):
+    program, _, (y,) = static.load_inference_model(path)
+    with static.program_guard(program):
+        oarlock.optimizer.Adam().minimize(y.sum())
+    executor.run(static.default_startup_program())
+    executor.run(program, {"x": X})
+    assert static.global_scope().find_var("fc_0.w_0_moment1_0") is not None
+    del program, y
+    gc.collect()
+    executor.run(static.default_startup_program())
+    assert static.global_scope().local_var_names() == ["learning_rate_0"]
+
+
 def test_a_loaded_model_takes_no_weights_from_another_scope(executor, path):
     with static.scope_guard(own := static.Scope()):
         loaded = static.load_inference_model(path)
@@ -165,6 +186,7 @@ def test_an_export_comes_back_from_its_prefix(executor, path, tmp_path):
 @pytest.mark.parametrize("made", ["inside", "beforehand"])
 def test_a_new_layer_on_a_loaded_model_has_weights_of_its_own(executor, path, made):
     program, _, (y,) = loaded = static.load_inference_model(path)
+    backbone = weight_of(loaded)
     if made == "beforehand":
         build_layer()
         weight, bias = static.default_main_program().all_parameters()
@@ -175,7 +197,11 @@ def test_a_new_layer_on_a_loaded_model_has_weights_of_its_own(executor, path, ma
     assert len(program.all_parameters()) == 4
     assert_array_equal(executor.run(program, {"x": X}, [head])[0], [[70, 70]])
     # Each output of the model has a gradient of 10.
-    assert_array_equal(weight_of(loaded).get_value(), [[-3, -3], [-8, -8]])
+    assert_array_equal(backbone.get_value(), [[-3, -3], [-8, -8]])
+    assert program.global_block().var(backbone.name) is backbone
+    if made == "beforehand":
+        with pytest.raises(ValueError, match=r"'fc_0\.w_0' could mean the loaded model's"):
+            executor.run(program, {"x": X}, [weight.name])
 
 
 def test_a_loaded_weight_is_shared_on_request(executor, path):
@@ -279,8 +305,21 @@ def test_a_weight_that_decides_a_shape_is_a_constant_in_every_use(executor, tmp_
     loaded = oarlock.onnx.load(onnx_file(tmp_path / "m.onnx", nodes, {"x": X}, ["y"], scales, opset=9))
     assert loaded[0].all_parameters() == static.global_scope().local_var_names() == []
     assert_array_equal(result(executor, loaded), [[3, 3, 6, 6]])
-    with pytest.raises(ValueError, match="cannot feed 'scales': the import has built its value"):
+    with pytest.raises(ValueError, match="cannot feed 'scales': the import has built it into"):
         executor.run(loaded[0], {"x": X, "scales": np.float32([1, 3])}, loaded[2])
+
+
+def test_a_built_in_constant_cannot_be_fed_after_a_save_either(executor, tmp_path):
+    nodes = [("Pow", "x e", "a"), ("Mul", "a e", "y")]
+    program, _, fetches = oarlock.onnx.load(
+        onnx_file(tmp_path / "m.onnx", nodes, {"x": X}, ["y"], {"e": np.float32(2)})
+    )
+    static.save_inference_model(
+        tmp_path / "saved", [program.global_block().var("x")], fetches, None, program=program
+    )
+    program, _, fetches = static.load_inference_model(tmp_path / "saved")
+    with pytest.raises(ValueError, match="cannot feed 'e'"):
+        executor.run(program, {"x": X, "e": 3.0}, fetches)
 
 
 DEFAULTS = {

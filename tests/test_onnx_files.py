@@ -322,3 +322,12 @@ def test_damaged_files_end_in_a_program_or_a_refusal():
     assert child.returncode == 0, child.stderr[-3000:]
     counts = re.fullmatch(r"(\d+) loaded, (\d+) refused\n", child.stdout)
     assert counts and min(map(int, counts.groups())) > 50, child.stdout
+
+
+def test_bfloat16_that_is_stored_as_integers_has_its_values():
+    """Before onnx 1.19, the package's reader gave the bits."""
+    model = model_of("g () => (float[2] y) { y = Cast <to = 1> (w) }")
+    model.graph.initializer.add(
+        name="w", data_type=onnx.TensorProto.BFLOAT16, dims=[2], int32_data=[16256, 49184]
+    )
+    assert backend.prepare(model).run([])[0].tolist() == [1, -2.5]

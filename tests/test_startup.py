@@ -71,6 +71,20 @@ def test_a_copy_of_a_layer_starts_from_what_was_set(executor):
     assert_array_equal(twin.bias.get_value(), WEIGHT[0])
 
 
+def test_a_copy_keeps_what_the_original_was_set_to(executor):
+    (layer := linear()).weight.set_value(WEIGHT)
+    twin = copy.deepcopy(layer)
+    layer.weight.set_value(WEIGHT * 0)
+    start(executor)
+    assert_array_equal(twin.weight.get_value(), WEIGHT)
+
+
+def test_a_value_that_does_not_fit_is_not_replaced_silently(executor):
+    static.global_scope().var(linear().weight.name).get_tensor().set(np.eye(2))
+    with pytest.raises(ValueError, match=r"was set to float64\[2, 2\], but the program needs float32"):
+        start(executor)
+
+
 def test_a_checkpoint_that_is_loaded_first_resumes_with_the_same_bits(executor, tmp_path):
     loss = nn.functional.dropout(nn.Linear(2, 64)(oarlock.assign(WEIGHT))).square().mean()
     oarlock.optimizer.Adam(0.1).minimize(loss)

@@ -1,5 +1,7 @@
 """Threads share executors, programs and weights, and build programs side by side."""
 
+import copy
+import pickle
 import queue
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from concurrency import PATIENCE, Counters, in_thread, repeating, together, wait
 from oarlock import static
 from oarlock.executor.state import claim_on
 from oarlock.graph import unique_name
-from oarlock.kernels import turns
+from oarlock.kernels import reservations, turns
 from oarlock.kernels.versions import CHANGES
 from small_programs import counter, start, tensor
 
@@ -155,7 +157,7 @@ def test_a_py_func_may_wait_for_a_run_that_reads_what_its_program_writes(executo
     assert is_waiting.wait(PATIENCE)
     # Not even a writer that has to wait holds the reader up.
     writer = in_thread(count.set_value, np.float32([5, 5]), scope)
-    wait_until(lambda: len(turns._reservations) == 2)
+    wait_until(lambda: len(reservations.listed) == 2)
     answers.put(in_thread(lambda: executor.run(reader, {}, [seen], scope=scope)).result(PATIENCE)[0])
     assert_array_equal(waiting.result(PATIENCE), [[7, 7]])
     writer.result(PATIENCE)
@@ -180,7 +182,7 @@ def test_a_py_func_may_wait_for_steps_that_write_what_its_program_reads(executor
 
 
 def test_a_py_func_that_waits_for_a_write_to_its_own_state_gets_an_error(executor, monkeypatch):
-    monkeypatch.setattr(turns, "_MOST_SECONDS_FOR_A_RESERVATION", 0.01)
+    monkeypatch.setattr(reservations, "_MOST_SECONDS", 0.01)
     count, scope = counter(), static.global_scope()
     other = static.default_main_program().clone()
     static.py_func(
@@ -208,7 +210,7 @@ def test_threads_that_update_state_through_a_py_func_lose_nothing(executor):
     assert len(set(draws)) == 800 and not turns.queue
 
 
-@pytest.mark.parametrize("way", ["numpy", "feed", "set", "export"])
+@pytest.mark.parametrize("way", ["numpy", "feed", "set", "export", "pickle"])
 def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
     """The turn stands for a step that has raised half of the elements so far."""
     count, scope, executor = counter(), static.global_scope(), static.Executor("cpu")
@@ -221,6 +223,8 @@ def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
     def read():
         if way == "feed":
             return executor.run(reader, {"x": held}, [copied], scope=scope)[0]
+        if way == "pickle":
+            return np.array(pickle.loads(pickle.dumps(held)))
         if way == "set":
             (other := oarlock.LoDTensor()).set(held)
             return np.array(other)
@@ -236,6 +240,29 @@ def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
         wait_until(lambda: reading.done() or turns.sleepers)
         held.array[1] += 1
     assert_array_equal(reading.result(PATIENCE), [1, 1])
+
+
+def test_several_tensors_are_fed_or_copied_from_one_step():
+    executor, scope = static.Executor("cpu"), static.global_scope()
+    counters = Counters(executor)
+    layer = oarlock.nn.Layer()
+    layer.first, layer.second = map(counters.training.global_block().var, counters.names)
+    with static.program_guard(reader := static.Program(), static.Program()), repeating(counters.step):
+        gap = static.data("a", layer.first.shape).max() - static.data("b", layer.second.shape).max()
+        for _ in range(30):
+            feed = {"a": layer.first.get_value(), "b": layer.second.get_value()}
+            assert executor.run(reader, feed, [gap], scope=scope)[0] == 0
+            twin = copy.deepcopy(layer)
+            assert np.max(twin.first.get_value()) == np.max(twin.second.get_value())
+
+
+def test_a_py_func_cannot_write_what_its_program_writes(executor):
+    count = counter()
+    static.py_func(lambda _: count.set_value(np.float32([5, 5])), count, None)
+    start(executor)
+    with pytest.raises(RuntimeError, match="one of the two writes would be lost"):
+        executor.run()
+    assert_array_equal(count.get_value(), [0, 0])
 
 
 def test_setting_a_tensor_waits_for_the_step_that_updates_it():

@@ -1,6 +1,6 @@
 """Gradient clipping, given to an optimizer or set on the parameters beforehand."""
 
-from oarlock.graph.builder import default_main_program
+from oarlock.graph.builder import default_main_program, resolve
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn.clip import (
@@ -23,7 +23,7 @@ def set_gradient_clip(
         raise TypeError(f"clip must be an instance from fluid.clip, but it is {clip!r}")
     block = (default_main_program() if program is None else program).global_block()
     given = block.all_parameters() if param_list is None else listed(param_list)
-    parameters = [block.var(each.name if isinstance(each, Variable) else each) for each in given]
+    parameters = [resolve(each, block) if isinstance(each, Variable) else block.var(each) for each in given]
     updated = {name for op in block.ops if op.role == "optimize" for name in op.output_arg_names}
     for parameter in parameters:
         if not isinstance(parameter, Parameter):

@@ -13,10 +13,12 @@ from typing import Any, Self, TypeVar
 from oarlock.arguments import Shape, Tensor
 from oarlock.framework import get_default_dtype
 from oarlock.graph import unique_name
+from oarlock.graph.loaded import state_key
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn import state
 from oarlock.nn.initializer import Initializer
 from oarlock.nn.parameters import Attribute, new_parameter
+from oarlock.state_turns import at_rest
 from oarlock.tensor.creation import assign
 
 __all__ = ["Layer"]
@@ -228,12 +230,12 @@ class Layer:
         include_sublayers: bool,
         remove_duplicate: bool,
     ) -> Iterator[tuple[str, Member]]:
-        seen: set[str] = set()
+        seen: set[object] = set()
         layers = self.named_sublayers(prefix, True, None, remove_duplicate)
         for path, layer in layers if include_sublayers else [(prefix, self)]:
             for name, member in members(layer).items():
-                if not remove_duplicate or member.name not in seen:
-                    seen.add(member.name)
+                if not remove_duplicate or state_key(member.name) not in seen:
+                    seen.add(state_key(member.name))
                     yield _joined(path, name), member
 
     def named_parameters(
@@ -277,7 +279,7 @@ class Layer:
         """Writes arrays, tensors or the values of other state to the global scope.
 
         The keys are those of `state_dict()`, or else the variables' names. Returns the keys that are missing
-        and those that are unexpected. The startup program would overwrite the values, so run it first.
+        and those that are unexpected.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"set_state_dict takes a dictionary, not {type(state_dict).__name__}")
@@ -313,10 +315,12 @@ class Layer:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has state of its own, with the same values. Other variables are shared."""
         twin = memo[id(self)] = copy.copy(self)
-        for variable in _variables_in(vars(self)):
-            if id(variable) not in memo:
-                memo[id(variable)] = state.copy_state(variable) if variable.persistable else variable
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        layers = self.sublayers(include_self=True)
+        with at_rest(each for layer in layers for each in _variables_in(vars(layer)) if each.persistable):
+            for variable in _variables_in(vars(self)):
+                if id(variable) not in memo:
+                    memo[id(variable)] = state.copy_state(variable) if variable.persistable else variable
+            vars(twin).update(copy.deepcopy(vars(self), memo))
         twin._full_name = unique_name.generate(f"{self.full_name()}_deepcopy")
         return twin
 

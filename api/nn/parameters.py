@@ -62,25 +62,34 @@ def _fixed_shape(shape: Shape) -> tuple[int, ...]:
 
 def _declare(variable: Variable, initializer: Initializer) -> Variable:
     """Adds state to the main and startup programs, or to whichever does not have it yet."""
-    name, startup = variable.name, builder.default_startup_program()
+    name, block, startup = variable.name, variable.block, builder.default_startup_program()
     # A loaded weight that is asked for by its name is shared, and keeps the value that it has.
-    loaded = variable if variable.is_loaded_weight else variable.block.named(name)
-    if loaded is not None and loaded.is_loaded_weight:
-        _require_alike(variable, loaded := builder.resolve(loaded, variable.block))
-        return loaded
-    startup.global_block().make_room(name)
-    for block in (variable.block, startup.global_block()):
-        if (known := block.find(name)) is not None:
+    if variable.is_loaded_weight:
+        shared = builder.resolve(variable, block) if isinstance(variable, Parameter) else None
+    else:
+        shared = block.named(name) if block.program.is_from_file(name) else None
+        startup.global_block().make_room(name)
+    if shared is not None and shared.is_loaded_weight:
+        _require_alike(variable, shared)
+        return shared
+    own, first = (
+        each.counterpart(variable) if variable.is_loaded_weight else each.find(name)
+        for each in (block, startup.global_block())
+    )
+    for known in (own, first):
+        if known is not None:
             _require_alike(variable, known)
-    if not startup.global_block().has_var(name):
+    if first is None:
         if not isinstance(initializer, Initializer):
             raise TypeError(f"an initializer must be an instance from nn.initializer, not {initializer!r}")
         with builder.program_guard(startup):
-            assign(initializer.values(tuple(variable.shape), variable.dtype), variable)
-        startup.initializations[name] = Initialization()
-    if not variable.block.has_var(name):
-        variable.block.add_variable(variable)
-    return variable.block.vars[name]
+            first = assign(initializer.values(tuple(variable.shape), variable.dtype), variable)
+        startup.initializations[first.name] = Initialization(first.name)
+        if startup is not block.program:
+            first._model = None  # A startup program must not keep a dropped model's weights.
+    if own is None and not block.has_var(name):
+        block.add_variable(variable)
+    return block.vars[name] if own is None else own
 
 
 def _require_alike(variable: Variable, known: Variable) -> None:

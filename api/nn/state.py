@@ -7,6 +7,7 @@ import numpy as np
 
 from oarlock.arguments import Array, Tensor, as_variable
 from oarlock.executor.scope import global_scope
+from oarlock.executor.startup import is_kept
 from oarlock.graph import builder, unique_name
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
@@ -74,8 +75,10 @@ def copy_state(variable: Variable) -> Variable:
         assign(variable, twin).is_buffer = not isinstance(twin, Parameter)
     scope = global_scope()
     if (original := scope.held(variable.name)) is not None:
-        # It does not count as set by the user, so the startup program still makes the two equal.
-        scope.tensor_for(twin.name).hold(on_cache_line(original.numpy()), HOST)
+        # The startup program keeps the copy if it keeps the original. Otherwise it makes the two equal anew.
+        held = scope.tensor_for(twin.name)
+        write = held.give if is_kept(builder.default_startup_program(), variable.name, scope) else held.hold
+        write(on_cache_line(original.numpy()), HOST)
     return twin
 
 

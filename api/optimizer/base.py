@@ -8,6 +8,7 @@ import numpy as np
 from oarlock.executor.scope import global_scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES
+from oarlock.graph.loaded import beside
 from oarlock.graph.program import Operator, Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
@@ -249,20 +250,21 @@ class Optimizer:
         return update
 
     def _state(
-        self, stem: str, shape: Sequence[int], value: float, dtype: Any, on_host: bool = False
+        self, stem: str, shape: Sequence[int], value: float, dtype: Any, on_host: bool = False, of: str = ""
     ) -> Variable:
-        name = self._states[stem].name if stem in self._states else unique_name.generate(stem)
+        """`of` names the parameter that it serves."""
+        name = self._states[stem].name if stem in self._states else beside(of, unique_name.generate(stem))
         self._states[stem] = create_global_var(shape, value, dtype, True, on_host, name)
         return self._states[stem]
 
     def _accumulator(self, parameter: Variable, name: str, value: float = 0.0) -> Variable:
         # In 16 bits a small gradient's square rounds to 0, and a moment times 0.999 rounds back to itself.
         dtype = FLOAT32 if parameter.dtype in HALVES else parameter.dtype
-        return self._state(f"{parameter.name}_{name}", parameter.shape, value, dtype)
+        return self._state(f"{parameter.name}_{name}", parameter.shape, value, dtype, of=parameter.name)
 
     def _power(self, parameter: Variable, beta: str, settings: Settings) -> Variable:
         # In float32, 1 - 0.999 would be off by 1 part in 80,000.
-        return self._state(f"{parameter.name}_{beta}_pow_acc", [], settings[beta], FLOAT64)
+        return self._state(f"{parameter.name}_{beta}_pow_acc", [], settings[beta], FLOAT64, of=parameter.name)
 
     def _rate_variable(self) -> Variable:
         """Unless the program computes it, it stays on the host, from where a kernel takes it by value."""

@@ -10,6 +10,7 @@ from oarlock.arguments import Array, as_number, as_variable
 from oarlock.executor.executor import Executor
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
+from oarlock.graph.loaded import beside
 from oarlock.graph.variable import Variable
 from oarlock.nn.parameters import create_global_var
 from oarlock.state_turns import at_rest
@@ -86,4 +87,4 @@ def _state(name: str, value: float, dtype: DType) -> Variable:
 def _average_of(parameter: Variable, prefix: str) -> Variable:
     # In 16 bits, an average times 0.999 would round back to itself.
     dtype, name = promote(parameter.dtype, FLOAT32), unique_name.generate(f"{prefix}{parameter.name}_ema")
-    return create_global_var(parameter.shape, 0, dtype, True, name=name)
+    return create_global_var(parameter.shape, 0, dtype, True, name=beside(parameter.name, name))

@@ -35,7 +35,8 @@ def _named(gradient: Variable, source: Variable) -> Variable:
     """The gradient as `<source>@GRAD`. Later ones of the same source are `<source>@GRAD@1` and so on."""
     block = builder.current_block()
     names = (f"{source.name}@GRAD{f'@{count}' if count else ''}" for count in itertools.count())
-    named = Variable(block, next(name for name in names if block.find(name) is None), gradient.meta)
+    free = (name for name in names if block.find(name) is None and not block.program.is_from_file(name))
+    named = Variable(block, next(free), gradient.meta)
     block.add_variable(named)
     with builder.building(role="backward"):
         return assign(gradient, named)

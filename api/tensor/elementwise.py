@@ -14,6 +14,7 @@ from oarlock.graph.dtypes import (
     FLOATS,
     INT64,
     DType,
+    as_dtype,
     may_wrap,
     promote,
     promote_all,
@@ -197,6 +198,12 @@ negative, sgn, gammaln = neg, sign, lgamma
 def float_dtype(x: Variable) -> DType:
     """The dtype of a function of `x` that has fractions for results."""
     return x.dtype if x.dtype in FLOATS else FLOAT32
+
+
+def in_dtype(x: Tensor, dtype: Any) -> Variable:
+    """For a function's `dtype` argument. None, or the dtype that `x` has, rounds nothing."""
+    x = as_variable(x)
+    return x if dtype is None or as_dtype(dtype) == x.dtype else x.astype(dtype)
 
 
 def widened(x: Variable) -> Variable:

@@ -7,6 +7,7 @@ from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
+from oarlock.tensor.elementwise import in_dtype
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "mean", "min", "sum"]
 
@@ -28,13 +29,13 @@ def sum(
 ) -> Variable:
     if dtype is None:
         return _reduce("sum", x, axis, keepdim)
-    return cast_to(_reduce("sum", x := as_variable(x).astype(dtype), axis, keepdim), x.dtype)
+    return cast_to(_reduce("sum", x := in_dtype(x, dtype), axis, keepdim), x.dtype)
 
 
 def mean(
     x: Tensor, axis: Axes | None = None, keepdim: bool = False, name: str | None = None, *, dtype: Any = None
 ) -> Variable:
-    return _reduce("mean", x if dtype is None else as_variable(x).astype(dtype), axis, keepdim)
+    return _reduce("mean", in_dtype(x, dtype), axis, keepdim)
 
 
 def max(x: Tensor, axis: Axes | None = None, keepdim: bool = False, name: str | None = None) -> Variable:

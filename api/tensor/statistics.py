@@ -6,11 +6,11 @@ from typing import Any
 from oarlock.arguments import Axes, Tensor, as_integers, as_number, as_variable, refuse
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import FLOAT64, FLOATS, as_dtype
+from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
-from oarlock.tensor.elementwise import float_dtype, maximum, widened
+from oarlock.tensor.elementwise import float_dtype, in_dtype, maximum, widened
 from oarlock.tensor.reductions import max, mean, min, reduced_axes, sum
 
 __all__ = ["count_nonzero", "dist", "logsumexp", "nanmean", "nansum", "norm", "std", "var"]
@@ -127,7 +127,7 @@ def vector_norm(
     dtype: Any = None,
 ) -> Variable:
     """The p-norm of the elements along `axis`, taken as one vector. At zero its gradient is 0."""
-    x = _floats(x if dtype is None else as_variable(x).astype(as_dtype(dtype)), "a norm")
+    x = _floats(in_dtype(x, dtype), "a norm")
     axes = reduced_axes(x, axis, "a norm")
     if math.isnan(p := as_number(p, "p")):
         raise ValueError("the order p of a norm cannot be NaN")
@@ -171,7 +171,7 @@ def norm(
 ) -> Variable:
     """A matrix norm if `axis` lists two axes, and otherwise a vector norm."""
     refuse("norm", "use the result", out=out)
-    x = as_variable(x) if dtype is None else as_variable(x).astype(dtype)
+    x = in_dtype(x, dtype)
     count = 0 if axis is None else len(as_integers(axis, "an axis of a norm"))
     if count > 2:
         raise ValueError(f"norm takes one axis or two, but got {axis}; use linalg.vector_norm")

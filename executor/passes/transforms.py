@@ -154,8 +154,9 @@ class _Inserter:
             dtype, why_cast = FLOAT32, _why_widened(node, widened)
         elif actual.dtype != expected.dtype:
             dtype = expected.dtype
-        if dtype != value.meta.dtype and not node.definition.reads_rounded:
-            value = self._unrounded.get(value, value)
+        if dtype != value.meta.dtype and value in self._unrounded:
+            halves = [each in self._unrounded for _, each in node.reads() if each.meta.dtype in HALVES]
+            value = value if node.definition.reads_rounded(halves) else self._unrounded[value]
         place, why_move = value.place, node.fallback_reason or f"the kernel runs on {node.place}"
         if slot.is_read_on_host and actual.backend == expected.backend:
             place, why_move = HOST, "it is read on the host"

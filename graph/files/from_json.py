@@ -14,7 +14,7 @@ from oarlock.graph.files.to_json import MOST_NESTED_BLOCKS, Json
 from oarlock.graph.files.values import decode, expect, named_dtype
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import as_place
-from oarlock.graph.program import Block, Program
+from oarlock.graph.program import Block, CallSite, Program
 from oarlock.graph.sizes import Size, unknown_size
 from oarlock.graph.variable import Parameter, Variable
 
@@ -48,6 +48,7 @@ class _Reader:
     def __init__(self, tensors: Mapping[str, Array], file_name: str) -> None:
         self._tensors = tensors
         self._sources = (SourceLine(f"<{file_name}>", number) for number in itertools.count(1))
+        self._call_sites: dict[int, CallSite] = {}
         self._symbols: dict[str, Size] = {}
 
     def model(self, described: Json) -> Model:
@@ -58,6 +59,8 @@ class _Reader:
         for op in _objects(described, "ops"):
             self._append(block, op, depth=0)
         fetches = _variables(block, described.get("fetches"), "the fetches")
+        built_in = _variables(block, described.get("built_in", []), "the built-in values")
+        block.program.built_in_names = frozenset(each.name for each in built_in)
         return Model(block.program, [each.name for each in feeds], fetches)
 
     def _block(self, parent: Block, described: Json, depth: int) -> Block:
@@ -97,7 +100,9 @@ class _Reader:
             outputs.append(output)
             declared.append(output.meta)
         device = described.get("device")
+        site = expect(described.get("call_site", 0), int, "a call site")
         marks = builder.building(
+            call_site=self._call_sites.setdefault(site, CallSite(is_replayed=True)) if site else None,
             block=block,
             role="forward",
             source=source,

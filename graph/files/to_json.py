@@ -27,6 +27,7 @@ class _Writer:
         variables = (*pruned.feeds, *pruned.state, *(each for op in pruned.ops for each in op.outputs))
         self._outermost_names = {each.name for each in variables}
         self._serials = itertools.count()
+        self._call_sites: dict[object, int] = {}
         self._labels: dict[SymbolicSize, str] = {}
 
     def program(self) -> Json:
@@ -39,7 +40,14 @@ class _Writer:
                 self._new_name(name) if name in pruned.replaced else name for name in op.output_arg_names
             ]
             ops.append(self._op(op, {slot: op.input(slot) for slot in op.inputs}, outputs, depth=0))
-        return {"feeds": feeds, "state": state, "ops": ops, "fetches": [each.name for each in pruned.fetches]}
+        required = {
+            "feeds": feeds,
+            "state": state,
+            "ops": ops,
+            "fetches": [each.name for each in pruned.fetches],
+        }
+        built_in = pruned.fetches[0].block.program.built_in_names
+        return required | _if_set(built_in=sorted(built_in & self._outermost_names))
 
     def _block(self, block: Block, depth: int) -> Json:
         """Closed, and with a name for each write: it reads only its arguments, and changes nothing."""
@@ -64,6 +72,7 @@ class _Writer:
             except (TypeError, ValueError) as error:
                 explained = type(error)(f"its attribute {name!r} cannot be saved: {error}")
                 raise op_error(explained, op.type, (), op.source) from None
+        is_shared = (site := op.call_site) is not None and site.is_replayed
         written = zip(op.outputs, outputs, op.output_metas, strict=True)
         required = {"type": op.type, "inputs": inputs, "outputs": [self._variable(*each) for each in written]}
         return required | _if_set(
@@ -71,6 +80,7 @@ class _Writer:
             blocks={name: self._block(block, depth + 1) for name, block in op.blocks.items()},
             device=op.device,
             name_scope=op.name_scope,
+            call_site=self._call_sites.setdefault(site, len(self._call_sites) + 1) if is_shared else 0,
         )
 
     def _variable(self, variable: Variable, name: str, meta: TensorMeta) -> Json:

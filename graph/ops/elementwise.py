@@ -101,11 +101,15 @@ class TabledOp(ElementwiseOp):
         accepts: Sequence[DType] = NUMBERS,
         returns_bool: bool = False,
         on_sizes: Callable[..., Size] | None = None,
-        reads_rounded: bool = False,
+        finds_overflow: bool = False,
     ) -> None:
         self.name, self.inputs = name, (Slot("X"), Slot("Y"))[:arity]
-        self.accepts, self.returns_bool, self.reads_rounded = accepts, returns_bool, reads_rounded
+        self.accepts, self.returns_bool, self._finds_overflow = accepts, returns_bool, finds_overflow
         self._formula, self._gradient, self._on_sizes = formula, gradient, on_sizes
+
+    def reads_rounded(self, are_unrounded: Sequence[bool]) -> bool:
+        """A comparison with a value that has been rounded, such as a fed one, must round the other too."""
+        return self._finds_overflow or (self.returns_bool and not all(are_unrounded))
 
     def formula(self, *operands: Expression) -> Expression:
         return self._formula(*operands)
@@ -218,8 +222,8 @@ _unary("ceil", _rounding("ceil"))
 _unary("round", _rounding("rint"))
 _unary("isnan", isnan, accepts=ALL, returns_bool=True)
 # These two are how a program finds out that a value will overflow its dtype.
-_unary("isinf", _isinf, accepts=ALL, returns_bool=True, reads_rounded=True)
-_unary("isfinite", lambda x: ~(isnan(x) | _isinf(x)), accepts=ALL, returns_bool=True, reads_rounded=True)
+_unary("isinf", _isinf, accepts=ALL, returns_bool=True, finds_overflow=True)
+_unary("isfinite", lambda x: ~(isnan(x) | _isinf(x)), accepts=ALL, returns_bool=True, finds_overflow=True)
 _unary("logical_not", lambda x: ~x.astype(BOOL), accepts=ALL, returns_bool=True)
 _unary("bitwise_not", operator.invert, accepts=(BOOL, *INTEGERS))
 

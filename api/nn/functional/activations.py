@@ -13,6 +13,7 @@ from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis, same_size
 from oarlock.graph.variable import Variable
 from oarlock.tensor import sigmoid, tanh
+from oarlock.tensor.elementwise import in_dtype
 
 __all__ = [
     "celu",
@@ -209,7 +210,7 @@ def maxout(x: Tensor, groups: SupportsIndex, axis: SupportsIndex = 1, name: str 
 
 def _normalize(op_type: str, x: Tensor, axis: SupportsIndex, dtype: Any) -> Variable:
     x, axis = as_variable(x), as_integer(axis, "axis")
-    x = x if dtype is None else x.astype(dtype)
+    x = in_dtype(x, dtype)
     return apply(op_type, x, axis=axis) if x.ndim else apply(op_type, x[None], axis=axis)[0]
 
 

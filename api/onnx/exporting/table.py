@@ -126,7 +126,8 @@ def _operands(
 ) -> dict[str, list[Value]]:
     operands = dict(inputs)
     data = [slot for slot in inputs if definition.slot(slot).use == "data"]
-    if definition.reads_rounded or isinstance(definition, BlockOp):
+    halves = [each.unrounded is not None for slot in data for each in inputs[slot] if each.dtype in HALVES]
+    if definition.reads_rounded(halves) or isinstance(definition, BlockOp):
         operands.update({slot: [replace(each, unrounded=None) for each in inputs[slot]] for slot in data})
     # An op that only moves elements must not round them.
     widens = widens or any(each.unrounded is not None for slot in data for each in operands[slot])
