@@ -1,12 +1,12 @@
 """Paddle 2's readers: functions that return a fresh iterator over samples. Each call here wraps some."""
 
 import itertools
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from oarlock.arguments import as_integer
+from oarlock.shuffling import shuffle_samples
 
 __all__ = [
     "ComposeNotAligned",
@@ -65,7 +65,7 @@ def shuffle(reader: Reader, buf_size: int) -> Reader:
 
     def shuffled() -> Iterator[Any]:
         for group in grouped(reader(), size):
-            random.shuffle(group)
+            shuffle_samples(group)
             yield from group
 
     return shuffled

@@ -1,10 +1,14 @@
-"""Where loaders and samplers get their random numbers.
+"""Where loaders, samplers and readers get their random numbers, in a forked child too.
 
-As in Paddle that is NumPy's global generator, which every forked child inherits in the same state. What it
-gives the script is not ours to change, so in a child our own draws are mixed with which fork that is, until
-the child calls `numpy.random.seed`.
+As in Paddle, loaders and samplers draw from NumPy's global generator, which every child inherits in the same
+state. What it gives the script is not ours to change, so in a child our own draws are mixed with which fork
+that is, until the child seeds it or sets its state.
+
+Readers draw from Python's, which Python seeds afresh in every child. If the child has not seeded it by its
+first shuffle, it is then seeded from the parent's state and which fork that is.
 """
 
+import random
 import sys
 from typing import Any
 
@@ -13,34 +17,56 @@ import numpy as np
 from oarlock.graph.locks import at_fork
 from oarlock.kernels.generator import GENERATOR
 
-# NumPy's global bit generator as the last fork left it, and the numbers that set this process apart.
-_inherited: Any = None
+# The numbers that set this process apart from the others that have inherited NumPy's state.
 _identity: tuple[int, ...] = ()
+# Python's state before the last fork, and what a child's first shuffle seeds it with.
+_parents_state: object = None
+_childs_seed = ""
+# Python's state includes a normal sample that it holds in reserve, and seeding drops that. So a child is
+# given one, and while it is still there the child has not seeded.
+_reserve: float | None = None
 
 
 def _is_inherited() -> bool:
-    """`numpy.random.seed` takes the seed sequence away from the bit generator."""
-    return np.random.mtrand.get_bit_generator() is _inherited and _inherited.seed_seq is not None
+    return bool(getattr(np.random.mtrand.get_bit_generator(), "is_inherited", False))
 
 
-def _note_fork() -> None:
-    global _inherited, _identity
+def _is_unseeded_child() -> bool:
+    return _reserve is not None and random.getstate()[2] == _reserve
+
+
+def _before_fork() -> None:
+    global _parents_state
+    _parents_state = _childs_seed if _is_unseeded_child() else random.getstate()
+
+
+def _after_fork() -> None:
+    global _childs_seed, _reserve
+    fork = (GENERATOR.seed or 0, *GENERATOR.lineage)
+    _childs_seed, _reserve = repr((_parents_state, fork)), random.Random().gauss()
+    random.setstate((*random.getstate()[:2], _reserve))
     # If it is yet to be imported, this process will seed it afresh.
-    if not hasattr(sys.modules.get("numpy.random"), "get_bit_generator"):
-        return
+    if hasattr(sys.modules.get("numpy.random"), "get_bit_generator"):
+        _inherit_numpys_state(fork)
+
+
+def _inherit_numpys_state(fork: tuple[int, ...]) -> None:
+    from oarlock.inherited_generator import MT19937
+
+    global _identity
     current = np.random.mtrand.get_bit_generator()
     # Its lock stays held if another thread of the parent was drawing.
-    if type(current) is not np.random.MT19937 or not current.lock.acquire(blocking=False):
+    if type(current) not in (np.random.MT19937, MT19937) or not current.lock.acquire(blocking=False):
         return
     current.lock.release()
-    _identity = (*(_identity if _is_inherited() else ()), GENERATOR.seed or 0, *GENERATOR.lineage)
-    # The same state, in a bit generator that has a seed sequence.
-    state, _inherited = np.random.get_state(), np.random.MT19937(0)
-    np.random.mtrand.set_bit_generator(_inherited)
+    _identity = (*(_identity if _is_inherited() else ()), *fork)
+    state, inherited = np.random.get_state(), MT19937()
+    np.random.mtrand.set_bit_generator(inherited)
     np.random.set_state(state)
+    inherited.is_inherited = True
 
 
-at_fork(after_in_child=_note_fork)
+at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def random_source() -> Any:
@@ -49,3 +75,10 @@ def random_source() -> Any:
         return np.random
     entropy = np.random.randint(2**62, dtype=np.int64).item()
     return np.random.RandomState(np.random.MT19937(np.random.SeedSequence(entropy, spawn_key=_identity)))
+
+
+def shuffle_samples(samples: list[Any]) -> None:
+    """`random.shuffle`, which in a forked child follows from the parent's seeds."""
+    if _is_unseeded_child():
+        random.seed(_childs_seed)
+    random.shuffle(samples)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import random
 
 import numpy as np
@@ -46,6 +47,7 @@ def draw_in_a_new_scope(_=None):
 def seed_all(seed):
     oarlock.seed(seed)
     np.random.seed(seed)
+    random.seed(seed)
 
 
 def are_distinct(values):
@@ -113,13 +115,14 @@ ORDERS = {
     "random": lambda: io.RandomSampler(range(40)),
     "weighted": lambda: io.WeightedRandomSampler(np.ones(40), 40),
     "loader": lambda: (np.array(each).item() for each in io.DataLoader(range(40), shuffle=True)),
+    "reader": lambda: oarlock.reader.shuffle(lambda: range(40), 40)(),
 }
 
 
 @pytest.mark.parametrize("name", ORDERS)
 def test_forks_shuffle_in_their_own_ways(name):
     def order():
-        np.random.rand(1000)
+        np.random.rand(1000), random.getrandbits(100_000)
         return tuple(ORDERS[name]())
 
     def orders():
@@ -128,6 +131,40 @@ def test_forks_shuffle_in_their_own_ways(name):
 
     assert are_distinct(found := orders())
     assert found == orders()
+
+
+@pytest.mark.parametrize(
+    ("name", "get", "put", "seed"),
+    [
+        ("random", np.random.get_state, np.random.set_state, np.random.seed),
+        ("reader", random.getstate, random.setstate, random.seed),
+    ],
+)
+def test_a_child_that_sets_a_state_gets_that_states_shuffle(name, get, put, seed):
+    def order(state):
+        put(state)
+        return tuple(ORDERS[name]())
+
+    def with_its_own_state():
+        state = get()
+        first = tuple(ORDERS[name]())
+        seed(0)
+        assert order(state) == first
+        return first
+
+    seed_all(12)
+    state = get()
+    assert in_child(lambda: order(state)) == in_child(lambda: (seed(12), order(get()))[1]) == order(state)
+    assert in_child(with_its_own_state) != in_child(with_its_own_state)
+
+
+def test_numpys_generator_can_be_copied_in_a_child():
+    def drawn():
+        copied = pickle.loads(pickle.dumps(np.random.get_bit_generator()))
+        return type(copied) is np.random.MT19937, np.random.RandomState(copied).rand(), np.random.rand()
+
+    np.random.seed(13)
+    assert in_child(drawn) == drawn()
 
 
 def test_a_fork_leaves_numpys_own_numbers_alone():
