@@ -221,6 +221,8 @@ class Parameter(Variable):
         self.regularizer: Any = None
         self.need_clip = True
         self.do_model_average = True
+        # Paddle's recurrent layers also join their weights into one: its name, and its parts' names.
+        self.flat_weight: tuple[str, tuple[str, ...]] | None = None
 
     @property
     def trainable(self) -> bool:

@@ -13,6 +13,7 @@ import safetensors.numpy
 import oarlock
 from oarlock import fluid, inference, static
 from oarlock.distributed import fleet
+from oarlock.graph.files.container import read_file, write_file
 from oarlock.scripts import mode
 from paddle_writers import record, write_pdmodel
 
@@ -217,10 +218,71 @@ def test_a_file_with_the_prefixs_own_name():
 @pytest.mark.parametrize("save", [save_state, save_state_as_script])
 def test_a_checkpoint_comes_back_from_a_path_with_any_suffix(save, name):
     save_state("m", 7)
-    write_pickle("m.pdopt", 8)
     for value in (1, 2):
         save(name, value)
         assert state(name) == value
+
+
+@pytest.mark.parametrize("name", ["1abc.pdb", "heat.pde_solver.3", "m.pdiparams", "m.pdmodel", "m.pdema"])
+@pytest.mark.parametrize("save", [save_state, save_state_as_script])
+def test_a_checkpoint_replaces_no_file_that_it_was_not_asked_to(save, name):
+    Path(name).write_text("the user's")
+    write_pickle("m.pdparams", 1)
+    before = contents()
+    save(name, 2)
+    assert before.items() < contents().items()
+    assert (state(name), state("m")) == (2, 1)
+
+
+def test_a_suffix_that_only_starts_like_paddles_is_not_one():
+    oarlock.save({"w": X}, "1abc.pdb")
+    assert safetensors.numpy.load_file("1abc.pdb")
+
+
+@pytest.mark.parametrize("name", ["a.pdparams", "a.pdopt"])
+def test_a_script_that_saves_to_a_checkpoints_full_name_gets_what_paddle_gives(name):
+    with as_script():
+        save_state("a", 1)
+        with pytest.warns(UserWarning, match=r"still reads a\.pdparams"):
+            save_state(name, 2)
+        assert (state("a"), state(name), state(f"{name}.pdparams")) == (1, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("write", "name", "paths"),
+    [
+        (export, "d/m.onnx", ["d/m", "d", "d/"]),
+        (write_paddles_model, "d/m.pdmodel", ["d/m", "d", "d/"]),
+        (save_model, "d/m.oarlock", ["d/m", "d", "d/", "d/m.pdmodel", "d/m.pdiparams"]),
+    ],
+)
+def test_a_models_parameters_load_into_a_built_program(write, name, paths):
+    write(name, 2)
+    assert {state(path) for path in (name, *paths)} == {2}
+    save_state("d/m", 3)
+    assert (state(name), state("d/m")) == (2, 3)
+
+
+def test_the_parameters_of_two_models_are_not_chosen_between():
+    export("m.onnx", 1)
+    write_paddles_model("m.pdmodel", 2)
+    with pytest.raises(ValueError, match=r"m\.onnx, m\.pdmodel"):
+        state("m")
+
+
+def test_a_models_ops_need_not_be_supported_for_its_parameters():
+    ops = [("unheard_of", {"X": "x", "Y": "w"}, {"Out": "y"}, {})]
+    write_pdmodel(Path("m.pdmodel"), {"x": ("float32", [-1, 1])}, {"w": X * 2}, ops, ["y"])
+    assert state("m") == 2
+
+
+def test_a_program_with_no_parameters_beside_it_stands_for_its_checkpoint():
+    write_paddles_model("m.pdmodel", 1)
+    write_pickle("m.pdparams", 2)
+    with as_script():
+        assert state("m.pdmodel") == 2
+    os.remove("m.pdiparams")
+    assert state("m.pdmodel") == 2
 
 
 def test_weights_alone_keep_an_older_optimizers_file_but_are_not_paired_with_it():
@@ -295,6 +357,7 @@ def test_a_script_serves_what_it_saved_under_paddles_names():
         assert (
             result(static.load_inference_model(".", model_filename=names[0], params_filename=names[1])) == 3
         )
+        assert state("m.pdmodel") == state("m.pdiparams") == 3
         shutil.copy("m.pdiparams", "other.pdiparams")
         with pytest.raises(NotImplementedError, match="holds its parameters"):
             served("m.pdmodel", "other.pdiparams")
@@ -302,6 +365,24 @@ def test_a_script_serves_what_it_saved_under_paddles_names():
     write_paddles_model("m.pdmodel", 4)
     with as_script():
         assert served(*names) == 4
+
+
+def as_release_0_1_saved(path):
+    document, tensors = read_file(Path(path))
+    write_file(Path(path), {key: document[key] for key in ("state", "program")}, tensors)
+
+
+def test_a_script_does_not_choose_between_paddles_model_and_one_with_no_marks():
+    save_model("m", 1)
+    write_paddles_model("m.pdmodel", 2)
+    with as_script():
+        assert served("m.pdmodel", "m.pdiparams") == 2
+        as_release_0_1_saved("m.oarlock")
+        for load in (served, model, state):
+            with pytest.raises(ValueError, match=r"m\.pdmodel could also mean m\.oarlock"):
+                load("m.pdmodel")
+        assert served("m.oarlock") == 1
+    assert served("m.pdmodel") == 2
 
 
 @pytest.mark.parametrize("save", [save_fluid_model, save_fleet_model])
@@ -322,7 +403,59 @@ def test_a_fluid_models_parameters_come_back_from_its_folder():
     save_fluid_model("d", 2)
     assert fluids_state("d") == state("d") == 2
     save_variables("d", 3)
-    assert (fluids_state("d"), fluids_model("d")) == (3, 2)
+    assert (fluids_state("d"), fluids_model("d")) == (3, 3)
+
+
+@pytest.mark.parametrize("names", [(None, None), ("net", None), (None, "params"), ("net", "params")])
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_last_save_to_a_fluid_folder_gives_the_weights(names, first):
+    def save_weights(value):
+        with weighing(value):
+            fluid.io.save_params(static.Executor(), "d", filename=names[1])
+
+    saves = [lambda value: save_fluid_model("d", value, *names), save_weights]
+    # A value comes again, so that a file is written with the very weights that were superseded.
+    for count, value in enumerate([1, 2, 1, 2, 3], first):
+        saves[count % 2](value)
+        with weighing(0) as (program, _, _):
+            fluid.io.load_params(static.Executor(), "d", filename=names[1])
+            assert np.array(program.state_dict()["w"]) == value
+        if count != 1 or not first:
+            assert fluids_model("d", *names) == model("d") == value
+        assert names[1] or state("d") == value
+    saves[0](4), saves[1](5)
+    assert model(f"d/{names[0] or '__model__'}.oarlock") == 4
+
+
+def test_a_fluid_model_supersedes_only_the_files_of_its_own_weights():
+    with weighing(1):
+        static.create_global_var([1], 0, "float32", True, name="moment").set_value(X[0] * 7)
+        fluid.io.save_persistables(static.Executor(), "d")
+    save_fluid_model("d", 2)
+    assert {name: each.item() for name, each in static.load_program_state("d").items()} == {
+        "w": 2,
+        "moment": 7,
+    }
+
+
+def test_variables_change_no_model_that_fluid_would_keep_apart_from_them():
+    save_model("d/static", 1)
+    save_fluid_model("d", 2, "net", "params")
+    save_variables("d", 3)
+    assert (model("d/static"), fluids_model("d", "net", "params"), fluids_state("d")) == (1, 2, 3)
+
+
+def test_a_fluid_folder_with_no_marks_must_agree_with_itself():
+    save_fluid_model("d", 1)
+    as_release_0_1_saved("d/__model__.oarlock")
+    write_variables("d", 1)
+    assert fluids_model("d") == fluids_state("d") == 1
+    write_variables("d", 2)
+    for load in (fluids_model, fluids_state, state, served):
+        with pytest.raises(ValueError, match=r"d/w and d/__model__\.oarlock have different values"):
+            load("d")
+    save_variables("d", 3)
+    assert fluids_model("d") == fluids_state("d") == 3
 
 
 def test_a_fluid_model_comes_back_under_its_two_names():
@@ -334,8 +467,7 @@ def test_a_fluid_model_comes_back_under_its_two_names():
     save_fluid_model("new", 3, *names)
     assert fluids_model("new", *names) == served("new/__model__", "new/params") == 3
     Path("new/params").write_bytes(record(X))
-    with pytest.raises(NotImplementedError, match="holds its parameters"):
-        fluids_model("new", *names)
+    assert fluids_model("new", *names) == 1
 
 
 @pytest.mark.parametrize("filename", [None, "params"])

@@ -20,7 +20,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),
 ]
 # Python raises these audit events just before it touches the disk.
-STEPS = {"open", "os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir"}
+STEPS = {"open", "os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"}
 NAMES = ("w", "scope/b", "moment")
 
 
@@ -59,8 +59,10 @@ def read_by_others(kind, folder):
     """As Paddle reads the files, or a script that copies them: with no knowledge of the journal."""
     if kind == "pair":
         weights, state = (pickle.loads((folder / name).read_bytes()) for name in ("m.pdparams", "m.pdopt"))
-        return only_value(weights | state)
-    return only_value({name: np.frombuffer((folder / name).read_bytes()[-12:], "f4") for name in NAMES})
+        arrays = weights | state
+    else:
+        arrays = {name: np.frombuffer((folder / name).read_bytes()[-12:], "f4") for name in NAMES}
+    return only_value(arrays) if len({each.tobytes() for each in arrays.values()}) == 1 else "mixed"
 
 
 def in_child(work):
@@ -107,7 +109,7 @@ def has_links(request, monkeypatch):
         raise PermissionError(errno.EPERM, "Operation not permitted")
 
     if not request.param:
-        monkeypatch.setattr(os, "symlink", refuse)
+        monkeypatch.setattr(os, "link", refuse)
     return request.param
 
 
@@ -118,22 +120,51 @@ def assert_tidy(folder):
 @pytest.mark.parametrize("how", ["killed", "failed"])
 @pytest.mark.parametrize("kind", ["pair", "folder"])
 def test_a_save_may_stop_at_any_step(tmp_path, kind, how, has_links):
-    found = []
+    found, seen = [], []
     for step in itertools.count():
         save(kind, folder := tmp_path / str(step), 1)
         if not is_stopped_at(step, lambda: save(kind, folder, 2), how):
             break
-        moved = folder.rename(tmp_path / f"moved {step}")
-        seen = read_by_others(kind, moved) if has_links else None
+        assert not any(each.is_symlink() for each in folder.rglob("*"))
+        seen.append(read_by_others(kind, folder))
+        # This copy has new dates and inodes.
+        copy = shutil.copytree(folder, tmp_path / f"copy {step}", copy_function=shutil.copy)
+        found.append(loaded(kind, copy))
+        assert read_by_others(kind, copy) == found[-1]
         # A save need not be preceded by a load.
-        shutil.copytree(moved, folder, symlinks=has_links)
         save(kind, folder, 3)
         assert loaded(kind, folder) == read_by_others(kind, folder) == 3
         assert_tidy(folder)
-        found.append(loaded(kind, moved))
-        assert read_by_others(kind, moved) == found[-1] and seen in (None, found[-1])
     assert set(found) == {1, 2} and (how == "failed" or found == sorted(found))
+    # Only a stop between two of the renames leaves a mix.
+    assert seen.count("mixed") == (1 if kind == "pair" else len(NAMES) - 1)
     assert_tidy(folder)
+
+
+@pytest.mark.parametrize("is_paddles", [False, True], ids=["over ours", "over Paddle's"])
+def test_the_two_files_may_be_moved_away_after_a_kill_at_any_step(tmp_path, is_paddles):
+    found = []
+    for step in itertools.count():
+        save("pair", folder := tmp_path / str(step), 1)
+        if is_paddles:
+            for file in folder.iterdir():
+                file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes())))
+        if not is_stopped_at(step, lambda: save("pair", folder, 2)):
+            break
+        (archive := tmp_path / f"archive {step}").mkdir()
+        for suffix in (".pdparams", ".pdopt"):
+            shutil.move(folder / f"m{suffix}", archive / f"best{suffix}")
+        save("pair", folder, 3)
+        assert_tidy(folder)
+        found.append(only_value(static.load_program_state(archive / "best")))
+    assert set(found) == {1, 2} and found == sorted(found)
+
+
+def test_a_save_over_another_ends_as_the_same_files_as_a_first_save(tmp_path):
+    for name, value in [("first", 2), ("second", 1), ("second", 2)]:
+        save("pair", tmp_path / name, value)
+    for name in ("m.pdparams", "m.pdopt"):
+        assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
 
 
 @pytest.mark.parametrize("kind", ["pair", "folder"])
@@ -153,17 +184,17 @@ def test_a_killed_first_save_leaves_all_or_nothing(tmp_path, kind, has_links):
     assert outcomes == {None, 1}
 
 
-def kill_between_the_files(folder):
-    """Saves 1, and kills a save of 2 when only its .pdopt is in place."""
-    save("pair", folder, 1)
+def kill_between_the_files(folder, kind="pair"):
+    """Saves 1, and kills a save of 2 when only its first file is in place."""
+    save(kind, folder, 1)
 
     def run():
         def stop(event, arguments):
-            if event == "os.rename" and "/new/" in str(arguments[0]) and str(arguments[1]).endswith("params"):
+            if event == "os.rename" and str(arguments[0]).endswith("/new/1"):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(stop)
-        save("pair", folder, 2)
+        save(kind, folder, 2)
 
     assert status_of(in_child(run)) == -signal.SIGKILL
 
@@ -193,6 +224,29 @@ def test_files_may_be_renamed_after_a_kill(tmp_path):
     save("pair", tmp_path, 3)
     assert only_value(static.load_program_state(tmp_path / "best")) == 2
     assert_tidy(tmp_path)
+
+
+def test_a_folder_whose_mixed_files_are_taken_away_keeps_the_earlier_save(tmp_path):
+    kill_between_the_files(folder := tmp_path / "d", "folder")
+    for name in ("w", "scope", "moment"):
+        shutil.move(folder / name, tmp_path)
+    with pytest.warns(UserWarning, match="are kept in"):
+        save("folder", folder, 3)
+    save("folder", folder, 4)
+    (kept,) = folder.glob(".*")
+    assert (loaded("folder", kept), loaded("folder", folder)) == (1, 4)
+
+
+def test_a_killed_save_in_a_folder_that_cannot_be_written_gives_no_mix(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    for kind in ("pair", "folder"):
+        kill_between_the_files(tmp_path / kind, kind)
+    monkeypatch.setattr(os, "replace", refuse)
+    assert loaded("pair", tmp_path / "pair") == 2
+    with pytest.raises(ValueError, match="killed halfway"):
+        loaded("folder", tmp_path / "folder")
 
 
 def test_the_users_links_and_permissions_are_kept(tmp_path):
@@ -231,8 +285,9 @@ def test_a_journal_from_elsewhere_writes_nothing_outside_its_folder(tmp_path):
     (journal / "new" / "0").write_text("planted")
     (folder / ".oarlock-lock").touch()
     (folder / "up").symlink_to("..")
-    for name in ("../outside", "up/outside"):
-        (journal / "targets").write_text(f'[["{name}", []]]')
+    (folder / "link").symlink_to("../outside")
+    for name in ("../outside", "up/outside", "link"):
+        (journal / "targets").write_text(f'[["{name}", "", "", null]]')
         assert loaded("pair", folder) == 1
         save("pair", folder, 1)
     assert list(tmp_path.iterdir()) == [folder]

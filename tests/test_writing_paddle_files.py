@@ -1,12 +1,13 @@
 """The files that we write for Paddle. tests/peers/test_saving_parity.py gives them to Paddle itself."""
 
 import collections
+import functools
 import os
 import pickle
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -191,14 +192,14 @@ def test_a_script_resumes_to_the_same_bits_from_copies_of_its_two_files(executor
         assert steps(3) == unbroken
 
 
-@pytest.mark.parametrize("name", ["m.pdparams", "m.pdema"])
+@pytest.mark.parametrize("name", ["m.pdparams", "m.pdopt"])
 def test_a_checkpoint_under_paddles_suffix_resumes_to_the_same_bits(name):
     with training(executor := static.Executor(mode="reference"), True) as (program, startup, steps):
         executor.run(startup)
         steps(2)
         static.save(program, name)
         unbroken = steps(2)
-    assert unpickled(name)["linear_0.w_0"].shape == (3, 3)
+    assert unpickled("m.pdparams")["linear_0.w_0"].shape == (3, 3)
     with training(executor, True) as (program, _, steps):
         static.load(program, name)
         assert steps(2) == unbroken
@@ -248,6 +249,103 @@ def test_a_loaded_models_weights_are_saved_and_loaded_as_its_own(as_script):
         np.testing.assert_array_equal([weight.get_value(), main.state_dict()["w"]], [X[1], X[0]])
 
 
+def test_paddles_files_have_a_loaded_models_own_names(as_script):
+    y = (x := static.data("x", [None, 3])) @ static.create_parameter([3], "float32", "w")
+    static.set_program_state(built := static.default_main_program(), {"w": X[0]})
+    static.save_inference_model("model", x, y, executor := static.Executor(mode="reference"))
+
+    def loaded():
+        program, _, (result,) = static.load_inference_model("model")
+        with static.program_guard(program, startup := static.Program()), oarlock.utils.unique_name.guard():
+            (optimizer := oarlock.optimizer.Momentum(1.0)).minimize(result.sum())
+        executor.run(startup)
+        return program, optimizer, result
+
+    tuned, optimizer, result = loaded()
+    assert tuned.all_parameters()[0].name == "w@1"
+    executor.run(tuned, {"x": X})
+    for path in ("pair", "own.oarlock-state"):
+        static.save(tuned, path)
+    oarlock.save(tuned.state_dict(), "dict")
+    oarlock.save({"optimizer": optimizer.state_dict()}, "nested")
+    fluid.io.save_persistables(executor, "folder", tuned)
+    fluid.io.save_persistables(executor, ".", tuned, "all")
+    names = {"w", "w_velocity_0", "learning_rate_0"}
+    assert {*unpickled("pair.pdparams"), *unpickled("pair.pdopt")} == {*unpickled("dict")} == names
+    assert (
+        {*os.listdir("folder")} == {*oarlock.load("all")} == {"w", *unpickled("nested")["optimizer"]} == names
+    )
+    optimizer.set_state_dict(oarlock.load("nested")["optimizer"])
+
+    loads = [
+        *(
+            functools.partial(static.load, model_path=each)
+            for each in ("pair", "own", "dict", "folder", "all")
+        ),
+        lambda program: fluid.io.load_persistables(executor, "folder", program),
+        lambda program: fluid.io.load_persistables(executor, ".", program, "all"),
+    ]
+    for load in loads:
+        static.set_program_state(built, {"w": X[1]})
+        for program in (built, again := loaded()[0]):
+            load(program)
+            np.testing.assert_allclose(program.all_parameters()[0].get_value(), X[0] - X.sum(0), 1e-6)
+        (velocity,) = (each for name, each in again.state_dict().items() if "velocity" in name)
+        np.testing.assert_allclose(velocity, X.sum(0), 1e-6)
+
+    fluid.io.save_inference_model("folder", ["x"], result, executor, tuned)
+    tuned.all_parameters()[0].set_value(X[3])
+    fluid.io.save_params(executor, "folder", tuned)
+    program, _, _ = fluid.io.load_inference_model("folder", executor)
+    np.testing.assert_array_equal(program.all_parameters()[0].get_value(), X[3])
+
+
+def test_a_suffix_in_a_built_variables_name_is_part_of_it():
+    oarlock.save({"layer@2": X[0]}, "m.pdparams")
+    static.create_parameter([3], "float32", "layer@1")
+    with pytest.raises(ValueError, match="no value for 'layer@1'"):
+        static.load(static.default_main_program(), "m")
+
+
+def test_a_recurrent_layers_joined_weight_is_for_paddle_alone(as_script):
+    layer = nn.GRU(2, 3, 2)
+    static.Executor(mode="reference").run(static.default_startup_program())
+    static.save(static.default_main_program().clone(for_test=True), "m")
+    theirs, ours = unpickled("m.pdparams"), oarlock.load("m.pdparams")
+    parts = [f"gru_cell_{cell}.{kind}_{index}" for kind in "wb" for cell in (0, 1) for index in (0, 1)]
+    np.testing.assert_array_equal(theirs["gru_0.w_0"], np.concatenate([ours[each].ravel() for each in parts]))
+    assert theirs["dropout_state__non_persistable"].shape == (0,)
+    assert {*ours} == {each.name for each in layer.parameters()}
+
+
+def warmed(inner):
+    return lr.LinearWarmup(inner, 1, 0.0, 0.1)
+
+
+@pytest.mark.parametrize("is_script", [False, True])
+@pytest.mark.parametrize("wrap", [lambda inner: inner, warmed], ids=["alone", "in a warm-up"])
+def test_a_scheduler_takes_only_the_state_of_its_like(wrap, is_script, monkeypatch):
+    def program_with(scheduler):
+        program, startup = static.Program(), static.Program()
+        with static.program_guard(program, startup), oarlock.utils.unique_name.guard():
+            oarlock.optimizer.SGD(scheduler).minimize(static.create_parameter([1], "float32", "w").sum())
+        static.Executor(mode="reference").run(startup)
+        return program
+
+    def epoch_after_loading(inner):
+        static.load(program_with(scheduler := wrap(inner)), "m")
+        return scheduler.last_epoch
+
+    monkeypatch.setattr(mode, "is_script", is_script)
+    (saved := wrap(lr.ExponentialDecay(0.1, 0.5))).step(3)
+    static.save(program_with(saved), "m")
+    assert epoch_after_loading(lr.ExponentialDecay(0.1, 0.5)) == 3
+    with pytest.warns(UserWarning, match="StepDecay.* is left as it is.*ExponentialDecay"):
+        assert epoch_after_loading(lr.StepDecay(0.01, 100)) == 0
+    with pytest.warns(UserWarning, match="other settings") if is_script else nullcontext():
+        assert epoch_after_loading(lr.ExponentialDecay(0.01, 0.5)) == (0 if is_script else 3)
+
+
 def test_files_of_two_saves_are_not_paired(as_script):
     with training(executor := static.Executor(mode="reference"), True) as (program, startup, steps):
         executor.run(startup)
@@ -262,6 +360,10 @@ def test_files_of_two_saves_are_not_paired(as_script):
         static.load(program, "old", var_list=program.all_parameters())
         weights = {name: np.array(each) for name, each in program.state_dict("param").items()}
     np.testing.assert_equal(weights, oarlock.load("new.pdparams"))
+    with pytest.warns(UserWarning, match=r"only old\.pdparams is loaded"):
+        alone = static.load_program_state("old")
+    del alone["@random_state"]
+    np.testing.assert_equal(alone, weights)
 
 
 def test_a_schedulers_state_with_no_name_is_not_dropped_when_it_fits_several():

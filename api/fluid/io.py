@@ -20,8 +20,9 @@ from oarlock.io import DataLoader
 from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
 from oarlock.state_turns import at_rest
-from oarlock.static import finding, saved_state, variable_files
+from oarlock.static import finding, fluid_folders, saved_state, state_dicts, variable_files
 from oarlock.static.checkpoints import Checkpoint, read_checkpoint
+from oarlock.static.fluid_folders import FLUID_MODEL
 from oarlock.static.readers import PathName
 from oarlock.static.saving import load, load_program_state, read_model, save, set_program_state, write_model
 
@@ -112,16 +113,19 @@ def save_vars(
 ) -> None:
     """Writes `vars`, or the state that `predicate` picks, to a file each or all to `filename`."""
     variables, required = _chosen(executor, _main(main_program), vars, predicate)
-    superseded = finding.marks_for_state(dirname, Path(dirname)) if filename is None else []
+    folder, names = Path(dirname), state_dicts.names_in_files(variables)
+    superseded = fluid_folders.marks_for_variables(weights := folder / (filename or ""), folder)
+    if filename is None:
+        superseded += finding.marks_for_state(dirname, folder)
     with at_rest(variables):
         held = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
-        arrays = {str(name): array for name, array in held.items()}
+        arrays = {names[name]: array for name, array in held.items()}
         if any(each.name == RANDOM_STATE for each in variables):
             arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
         if filename is None:
-            variable_files.write_folder(Path(dirname), arrays, superseded)
+            variable_files.write_folder(folder, arrays, superseded)
         else:
-            variable_files.write_combined(Path(dirname, filename), arrays)
+            variable_files.write_combined(weights, arrays, superseded)
 
 
 def load_vars(
@@ -136,13 +140,14 @@ def load_vars(
     folder, (variables, required) = Path(dirname), _chosen(executor, _main(main_program), vars, predicate)
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
-    names = [each.name for each in variables]
-    if filename is not None:
-        saved = Checkpoint(variable_files.read_combined(path := folder / filename, names), {})
-    elif (path := finding.find_state_in(folder)) == folder:
-        saved = Checkpoint(variable_files.read_named(folder, names, required), {})
+    path = finding.find_state_in(folder) if filename is None else folder / filename
+    if filename is None and path != folder:
+        saved = read_checkpoint(path, variables)
     else:
-        saved = read_checkpoint(path, names)
+        names = state_dicts.names_in_files(variables)
+        saved = Checkpoint(fluid_folders.read_variables(path, folder, set(names.values())), {})
+        if filename is None and (missing := [each for each in required if names[each] not in saved.entries]):
+            raise FileNotFoundError(f"there is no file {folder / names[missing[0]]}")
     with refusing(path):
         arrays = saved.arrays_for(variables, required)
     saved_state.restore_arrays(arrays)
@@ -186,19 +191,15 @@ def save_inference_model(
 ) -> list[str]:
     """Writes `<dirname>/<model_filename>.oarlock`, and returns the results' names.
 
-    That file holds the parameters too, so `params_filename` names nothing.
+    That file holds the parameters too, and stands for `params_filename` or their files in the folder.
     """
     refuse("save_inference_model", "a model's file holds its parameters", program_only=program_only)
     block = _main(main_program).global_block()
     feeds = [fed_variable(block, name) for name in as_sequence(feeded_var_names)]
     fetches = fetched_variables(block, target_vars)
     _require_executor(executor)
-    prefix, weights = (
-        Path(dirname, model_filename or finding.FLUID_MODEL),
-        Path(dirname, params_filename or ""),
-    )
-    folder = None if model_filename else dirname
-    write_model(prefix, feeds, fetches, block.program, folder, [weights] if weights.is_file() else [])
+    prefix, folder = Path(dirname, model_filename or FLUID_MODEL), None if model_filename else dirname
+    write_model(prefix, feeds, fetches, block.program, folder, Path(dirname, params_filename or ""))
     return [each.name for each in fetches]
 
 
@@ -211,7 +212,7 @@ def load_inference_model(
 ) -> list[Any]:
     """[program, feed names, fetch variables] of a model that was saved in `dirname`, here or by Paddle."""
     refuse("load_inference_model", "there are no parameter servers", pserver_endpoints=pserver_endpoints)
-    named = Path(dirname, model_filename or finding.FLUID_MODEL)
+    named = Path(dirname, model_filename or FLUID_MODEL)
     path = (
         finding.find_model(named, any_name=True) if model_filename else finding.find_fluid_model(named.parent)
     )
@@ -219,4 +220,4 @@ def load_inference_model(
         return read_model(path, finding.find_parameters(named, path, Path(dirname, params_filename)))
     if path.suffix == ".pdmodel" and not path.with_suffix(".pdiparams").is_file():
         return variable_files.import_paddles_model(path, None)
-    return read_model(path, None)
+    return read_model(path, finding.find_parameters(named, path, None))

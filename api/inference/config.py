@@ -10,7 +10,8 @@ from oarlock.graph.errors import suggest
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
 from oarlock.reader import at_least
 from oarlock.static import finding
-from oarlock.static.readers import PARAMETERS_SUFFIX, PathName
+from oarlock.static.readers import PathName
+from oarlock.static.suffixes import PARAMETERS_SUFFIX
 
 __all__ = ["Config", "PrecisionType"]
 
@@ -70,18 +71,17 @@ class Config:
         return "" if self.model_dir() else self._parameters
 
     def _files(self) -> tuple[Path, Path | None]:
-        """The model, and Paddle's parameters if they were named."""
+        """What `read_model` takes."""
         if not self._model:
             raise ValueError("the config names no model; pass its files to Config or to set_model")
         if self.model_dir():
-            return finding.find_model(
-                Path(self._model, self._parameters) if self._parameters else self._model
-            ), None
+            named = Path(self._model, self._parameters)
+            path = finding.find_model(named if self._parameters else self._model)
+            return path, finding.find_parameters(named, path, None)
         named = Path(self._model)
         path = finding.find_model(named, any_name=True)
-        if not self._parameters or Path(self._parameters) == path.with_suffix(PARAMETERS_SUFFIX):
-            return path, None
-        return path, finding.find_parameters(named, path, Path(self._parameters))
+        is_default = not self._parameters or Path(self._parameters) == path.with_suffix(PARAMETERS_SUFFIX)
+        return path, finding.find_parameters(named, path, None if is_default else Path(self._parameters))
 
     def _place(self) -> Place:
         return CUDAPlace(self._gpu_id) if self.use_gpu() else CPUPlace()

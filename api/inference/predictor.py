@@ -15,7 +15,7 @@ from oarlock.inference.config import Config
 from oarlock.inference.handles import Tensor
 from oarlock.kernels.tensor import Tensor as LoDTensor
 from oarlock.reader import at_least
-from oarlock.static.saving import load_inference_model
+from oarlock.static.saving import read_model
 
 __all__ = ["Predictor", "PredictorPool", "create_predictor"]
 
@@ -101,11 +101,7 @@ def create_predictor(config: Config) -> Predictor:
         raise TypeError(f"create_predictor takes an inference.Config, not {type(config).__name__}")
     (model, parameters), executor, scope = config._files(), Executor(config._place()), Scope()
     with scope_guard(scope):
-        program, feeds, fetches = load_inference_model(
-            model.parent,
-            model_filename=model.name,
-            params_filename=None if parameters is None else str(parameters.absolute()),
-        )
+        program, feeds, fetches = read_model(model, parameters)
     return Predictor(program, feeds, fetches, scope, executor)
 
 

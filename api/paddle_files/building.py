@@ -31,14 +31,18 @@ class _NotBuiltError(NotImplementedError):
     """A node was refused, or reads the result of one that was. The reason is already listed."""
 
 
+def read_program(path: Path) -> Contents:
+    if path.stat().st_size > _MOST_BYTES:
+        raise ModelError(f"a program has at most {_MOST_BYTES >> 20} MiB")
+    data = path.read_bytes()
+    with blaming("reading the file"):
+        return (read_json if path.suffix == ".json" else read_pdmodel)(data)
+
+
 def import_model(path: Path, parameters: Path, scope: Scope) -> list[Any]:
     """[program, feed names, fetch variables], with the weights in the scope."""
-    if path.stat().st_size > _MOST_BYTES:
-        raise ModelError(f"cannot load {path.name}: a program has at most {_MOST_BYTES >> 20} MiB")
-    model, data = Model(path.name), path.read_bytes()
-    with model.building():
-        with blaming("reading the file"):
-            contents = (read_json if path.suffix == ".json" else read_pdmodel)(data)
+    with (model := Model(path.name)).building():
+        contents = read_program(path)
         if not contents.fetches:
             raise ModelError("it has no outputs, so it was not saved as an inference model")
         dtypes = (each.type.dtype for each in (*contents.feeds, *contents.weights))

@@ -8,6 +8,7 @@ import itertools
 import math
 import pickle
 import reprlib
+from collections.abc import Container, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from oarlock.graph.dtypes import BFLOAT16, DType
 from oarlock.graph.files.container import Contents, is_container
 from oarlock.graph.files.replacing import Pieces
 from oarlock.graph.files.values import decode, encode, rebuilt
-from oarlock.paddle_files.notes import note_bytes, note_for, read_note
+from oarlock.graph.loaded import without_suffixes
+from oarlock.paddle_files.notes import SIZE, note_bytes, note_for, read_note
 from oarlock.paddle_files.optimizer_state import Forms, as_paddle_holds
 from oarlock.paddle_files.pickled_arrays import checked_shape
 from oarlock.paddle_files.pickles import PICKLE_STARTS, read_pickle
@@ -40,11 +42,12 @@ class Pickled(NamedTuple):
         return [_BEFORE_NOTE, len(note).to_bytes(4, "little"), note, *self.rest]
 
 
-def pickled(value: Any, forms: Forms | None = None) -> Pickled:
-    """Raises TypeError for a value that `read_checkpoint` would refuse.
+def pickled(value: Any, forms: Forms | None = None, suffixed: Container[str] = ()) -> Pickled:
+    """Raises TypeError for a value that `read_pickled` would refuse.
 
     Paddle gets bfloat16 as uint16, and an optimizer's state in its own form. If `value` is only part of a
-    state dict, `forms` gives that form. The note has what undoes both changes.
+    state dict, `forms` gives that form. It gets the keys in `suffixed` without the suffix, such as `@1`, of a
+    loaded model's weight. The note has what undoes these changes.
     """
     tensors: dict[str, Array] = {}
     changed: dict[int, dict[str, Any]] = {}
@@ -55,9 +58,12 @@ def pickled(value: Any, forms: Forms | None = None) -> Pickled:
         number, found = next(dict_numbers), as_paddle_holds(entries) if forms is None else forms
         result: dict[Any, Any] = {}
         for key, member in entries.items():
-            result.update(found.get(key, {key: member}))
-            if key in found:
-                (counterpart, array), *others = found[key].items()
+            form = found.get(key, {key: member})
+            if key in suffixed:
+                form = {without_suffixes(name): each for name, each in form.items()}
+            result.update(form)
+            if key in found or key in suffixed:
+                (counterpart, array), *others = form.items()
                 own = [key] if array is member else [key, encode(member, tensors)]
                 changed.setdefault(number, {}).update({counterpart: own, **{name: [] for name, _ in others}})
         return result
@@ -143,16 +149,30 @@ def is_pickle(path: Path) -> bool:
         return file.read(2) in PICKLE_STARTS
 
 
-def read_checkpoint(path: Path) -> tuple[Any, Contents | None]:
-    """What was saved, and the note if Oarlock wrote the file."""
+def read_pickled(path: Path, offset: int = 0) -> tuple[Any, Contents | None]:
+    """What was saved, and the note if Oarlock wrote the file. The pickle starts at `offset`."""
     with path.open("rb") as file:
+        file.seek(offset)
         start = file.read(_NOTE_START)
-        if not (start.startswith(_BEFORE_NOTE) and is_container(path, _NOTE_START)):
-            file.seek(0)
+        if not (start.startswith(_BEFORE_NOTE) and is_container(path, offset + _NOTE_START)):
+            file.seek(offset)
             return _joined(read_pickle(file)), None
-        note = read_note(file, int.from_bytes(start[len(_BEFORE_NOTE) :], "little"))
-        file.read(len(pickle.POP))
-        return _joined(_as_saved(read_pickle(file), note)), note
+        note = read_note(file, _note_size(start))
+        size = note.document.get(SIZE, math.inf) - len(file.read(len(pickle.POP)))
+        return _joined(_as_saved(read_pickle(file, size), note)), note
+
+
+def trailer_offset(path: Path, document: Mapping[str, Any]) -> int | None:
+    """Where the trailer starts in the pickle whose note has this document, if it has one."""
+    if SIZE not in document:
+        return None
+    with path.open("rb") as file:
+        end: int = _NOTE_START + _note_size(file.read(_NOTE_START)) + document[SIZE]
+    return end if end < path.stat().st_size else None
+
+
+def _note_size(start: bytes) -> int:
+    return int.from_bytes(start[len(_BEFORE_NOTE) :], "little")
 
 
 def _joined(saved: Any) -> Any:

@@ -15,6 +15,8 @@ from oarlock.graph.files.container import Contents, read_contents, serialize
 from oarlock.graph.files.replacing import Pieces
 
 CHECKSUM = "rest_sha256"
+# In a file that may have a trailer, how many bytes after the note are the file's own.
+SIZE = "rest_size"
 
 
 def checksum_of(pieces: Pieces) -> str:
@@ -37,7 +39,11 @@ def read_note(file: io.BufferedReader, size: int) -> Contents:
     if file.tell() + size > os.fstat(file.fileno()).st_size:
         raise ValueError("it is truncated or damaged: it ends inside its header")
     note, end = read_contents(file, size), file.tell()
-    if hashlib.file_digest(file, "sha256").hexdigest() != note.document.get(CHECKSUM):
+    digest, left = hashlib.sha256(), note.document.get(SIZE, os.fstat(file.fileno()).st_size)
+    while left > 0 and (piece := file.read(min(left, 2**20))):
+        digest.update(piece)
+        left -= len(piece)
+    if digest.hexdigest() != note.document.get(CHECKSUM):
         raise ValueError("it is truncated or damaged: its contents do not match its checksum")
     file.seek(end)
     return note

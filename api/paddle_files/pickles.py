@@ -4,6 +4,7 @@
 the file names is imported or called: `pickled_arrays` has functions of our own that stand in for a few.
 """
 
+import math
 import os
 import pickletools
 import reprlib
@@ -25,13 +26,13 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, np.dtype)
 
 
-def read_pickle(file: BinaryIO) -> Any:
-    """Reads the rest of the file, and raises ValueError for all that it does not admit.
+def read_pickle(file: BinaryIO, most_bytes: float = math.inf) -> Any:
+    """Reads the rest of the file, up to `most_bytes`. Raises ValueError for all that it does not admit.
 
     Arrays are new, but one may be in several places.
     """
     start = file.tell()
-    size = file.seek(0, os.SEEK_END) - start
+    size = int(min(file.seek(0, os.SEEK_END) - start, most_bytes))
     file.seek(start)
     if file.read(2) not in PICKLE_STARTS:
         raise ValueError("it is not a pickle of protocol 2 to 5, as Paddle's checkpoints are")

@@ -1,7 +1,10 @@
 """Writing a program's state as our file or as Paddle's two, and reading it from any kind of checkpoint."""
 
+import contextlib
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,32 +13,53 @@ from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
 from oarlock.graph.files.container import is_container, refusing, write_file
 from oarlock.graph.files.replacing import replace_file
+from oarlock.graph.loaded import without_suffixes
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
-from oarlock.paddle_files.checkpoints import Pickled, pickled
-from oarlock.paddle_files.notes import CHECKSUM
+from oarlock.paddle_files.checkpoints import pickled, trailer_offset
+from oarlock.paddle_files.notes import CHECKSUM, SIZE
 from oarlock.paddle_files.optimizer_state import as_paddle_holds
 from oarlock.paddle_files.tensor_files import is_tensor_file
 from oarlock.scripts import mode
 from oarlock.state_turns import at_rest
-from oarlock.static import finding, marks, readers, saved_state, state_dicts, variable_files
+from oarlock.static import (
+    finding,
+    fluid_folders,
+    marks,
+    model_weights,
+    readers,
+    saved_schedulers,
+    saved_state,
+    state_dicts,
+    variable_files,
+)
 from oarlock.static.file_sets import read_together, replace_files
-from oarlock.static.readers import CHECKPOINT_SUFFIX, NAME_TABLE, OPTIMIZER_SUFFIX, WEIGHTS_SUFFIX, PathName
+from oarlock.static.readers import NAME_TABLE, PathName
+from oarlock.static.suffixes import (
+    CHECKPOINT_SUFFIX,
+    ONNX_SUFFIX,
+    OPTIMIZER_SUFFIX,
+    OWN_SUFFIXES,
+    PAIR_SUFFIXES,
+    PROGRAM_SUFFIXES,
+    WEIGHTS_SUFFIX,
+)
 
 # In a .pdopt's note, the checksum of the weights that it was saved with.
 _WEIGHTS = "weights_sha256"
-# A path that ends in one of these stands for the .pdparams and the .pdopt of its prefix.
-_PAIRS_NAMES = (WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX, ".pdmodel")
+# An empty parameter that Paddle 3 gives every program with a recurrent layer.
+_DROPOUT_STATE = "dropout_state__non_persistable"
 
 
 def _file_for(given: PathName) -> Path:
+    """The path is a prefix, unless it is a checkpoint's full name. In a script, Paddle's never is."""
     path = readers.with_suffix(given, "")
-    if path.suffix in _PAIRS_NAMES:
-        return path.with_suffix(WEIGHTS_SUFFIX)
     if mode.is_script and path.suffix != CHECKPOINT_SUFFIX:
-        return readers.with_suffix(path, WEIGHTS_SUFFIX)
-    return path if readers.has_paddles_suffix(path) else readers.with_suffix(path, CHECKPOINT_SUFFIX)
+        return Path(f"{path}{WEIGHTS_SUFFIX}")
+    if path.suffix in PAIR_SUFFIXES:
+        return path.with_suffix(WEIGHTS_SUFFIX)
+    return readers.with_suffix(path, CHECKPOINT_SUFFIX)
 
 
 def write_checkpoint(program: Program, prefix: PathName, folder: PathName | None = None) -> None:
@@ -49,48 +73,69 @@ def write_checkpoint(program: Program, prefix: PathName, folder: PathName | None
             arrays[RANDOM_STATE] = np.array(global_scope().random_counter(), np.int64)
         if path.suffix == CHECKPOINT_SUFFIX:
             names = list(arrays)
-            schedules = saved_state.encoded_schedules(program, arrays)
-            write_file(path, {"state": names, "schedules": schedules, **marks.as_field(superseded)}, arrays)
+            schedules = saved_schedulers.as_fields(program, arrays)
+            write_file(path, {"state": names, **schedules, **marks.as_field(superseded)}, arrays)
         else:
             wants_optimizer_file = mode.is_script or Path(prefix).suffix == OPTIMIZER_SUFFIX
             _write_pickles(program, path, arrays, superseded, wants_optimizer_file)
+    other = Path(prefix).with_suffix(WEIGHTS_SUFFIX)
+    if mode.is_script and Path(prefix).suffix in PAIR_SUFFIXES and other.is_file():
+        warnings.warn(
+            f"as in Paddle, the checkpoint was saved as {path}, and a load of {prefix} still reads {other}; "
+            f"to replace that, save to {other.with_suffix('')}",
+            stacklevel=3,
+        )
+
+
+def _recurrent_state(program: Program, parameters: Mapping[str, Array]) -> dict[str, Array]:
+    """What Paddle's recurrent layers hold beside their weights.
+
+    In its older mode the weights are views of the joined one, so that must have their values too.
+    """
+    joined = {
+        name: np.concatenate([parameters[part].ravel() for part in parts])
+        for name, parts in dict(filter(None, (each.flat_weight for each in program.all_parameters()))).items()
+        if name not in parameters and all(part in parameters for part in parts)
+    }
+    return joined and joined | {_DROPOUT_STATE: np.zeros(0, np.uint8)}
 
 
 def _write_pickles(
-    program: Program, path: Path, arrays: dict[str, Array], superseded: list[str], wants_optimizer_file: bool
+    program: Program, path: Path, held: Mapping[str, Array], superseded: list[str], wants_optimizer_file: bool
 ) -> None:
     """Paddle sees the entries that it would have written itself, and the notes hold the rest."""
+    names = state_dicts.names_in_files(saved_state.state_of(program))
+    arrays = {names[name]: array for name, array in held.items()}
     random_state = {RANDOM_STATE: arrays.pop(RANDOM_STATE)} if RANDOM_STATE in arrays else {}
     for name, scheduler in program.schedules.items():
         arrays.setdefault(name, np.array(scheduler(), np.float64))
     forms = as_paddle_holds(arrays)
-
-    def with_schedules(file: Pickled) -> Pickled:
-        file.note.document["schedules"] = saved_state.encoded_schedules(program, file.note.tensors)
-        return file
-
-    def with_random_state(file: Pickled) -> Pickled:
-        file.note.document.update(marks.as_field(superseded), state=list(random_state))
-        file.note.tensors.update(random_state)
-        return file
-
-    if path.suffix != WEIGHTS_SUFFIX:
-        replace_file(path, with_random_state(with_schedules(pickled(arrays, forms))).pieces())
-        return
-    parameters = {str(each.name): arrays.pop(each.name) for each in program.all_parameters()}
-    beside = path.with_suffix(OPTIMIZER_SUFFIX)
-    if not (arrays or wants_optimizer_file):
-        # With nothing to put in its place, an older .pdopt is kept, but it does not go with these weights.
-        superseded += marks.marks_for([beside] if beside.is_file() else [])
-        replace_file(path, with_random_state(pickled(parameters, {})).pieces())
-        return
+    parameters = {name: arrays.pop(name) for name in (names[each.name] for each in program.all_parameters())}
     # Paddle 3 looks for a scheduler's rate among the parameters, and its older mode with the optimizer.
-    rates = {name: forms.get(name, arrays)[name] for name in program.schedules}
-    weights = with_random_state(pickled(parameters | rates, {}))
-    weights.note.document["only_for_paddle"] = list(rates)
-    optimizer = with_schedules(pickled(arrays, forms))
+    added = {name: forms.get(name, arrays)[name] for name in program.schedules}
+    added |= _recurrent_state(program, parameters)
+    weights, beside = pickled(parameters | added, {}), path.with_suffix(OPTIMIZER_SUFFIX)
+    is_pair = bool(arrays) or wants_optimizer_file
+    if not is_pair and beside.is_file():
+        # With nothing to put in its place, an older .pdopt is kept, but it does not go with these weights.
+        superseded += marks.marks_for([beside])
+    weights.note.document.update(
+        marks.as_field(superseded), state=list(random_state), only_for_paddle=list(added)
+    )
+    weights.note.tensors.update(random_state)
+    if not is_pair:
+        replace_file(path, weights.pieces())
+        return
+    optimizer = pickled(arrays, forms)
+    optimizer.note.document.update(saved_schedulers.as_fields(program, optimizer.note.tensors))
     optimizer.note.document.update({"state": [], _WEIGHTS: weights.note.document[CHECKSUM]})
-    replace_files(path.parent, {beside: optimizer.pieces(), path: weights.pieces()})
+    weights.note.document[SIZE] = sum(map(len, weights.rest))
+    first, second = weights.pieces(), optimizer.pieces()
+    if path.exists():
+        replace_files(path.parent, {path: first, beside: second}, trailer=second)
+    else:
+        # A script that looks for its latest .pdparams must not find one that has no .pdopt yet.
+        replace_files(path.parent, {beside: second, path: first})
 
 
 class Checkpoint(NamedTuple):
@@ -98,6 +143,8 @@ class Checkpoint(NamedTuple):
 
     entries: dict[str, Any]
     schedules: dict[str, dict[str, Any]]
+    # By the same names, how each scheduler was built, if the file says.
+    schedulers: Mapping[str, Any] = MappingProxyType({})
     # Whether it is a checkpoint or a model in our format, which has all state in the form that we hold it.
     is_own: bool = False
 
@@ -113,51 +160,78 @@ class Checkpoint(NamedTuple):
         return saved_state.matching(variables, arrays | copies, required, "it")
 
 
-def read_checkpoint(path: Path, names: Collection[str] | None, with_schedules: bool = False) -> Checkpoint:
-    """Reads what `find_state` found. A file that has nothing for `names` is not read; None asks for all."""
+def read_checkpoint(
+    path: Path, variables: Sequence[Variable] | None, with_schedules: bool = False
+) -> Checkpoint:
+    """Reads what `find_state` found. A file that has none of the variables is not read; None asks for all."""
+    names = None if variables is None else list(state_dicts.names_in_files(variables).values())
     if path.is_dir():
-        return Checkpoint(variable_files.read_folder(path, names), {})
-    if is_tensor_file(path) and not readers.has_own_suffix(path):
+        if names is not None:
+            variable_files.refuse_combined_files(path, names)
+        return Checkpoint(fluid_folders.read_variables(path, path, names), {})
+    if path.suffix.lower() == ONNX_SUFFIX:
+        return Checkpoint(model_weights.read_onnx_weights(path), {})
+    if is_tensor_file(path) and path.suffix not in OWN_SUFFIXES:
         return Checkpoint(variable_files.read_combined(path, names), {})
-    if path.suffix not in (WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX):
+    if path.suffix in PROGRAM_SUFFIXES and finding.is_paddles_program(path):
+        return Checkpoint(model_weights.read_paddles_weights(path), {})
+    if path.suffix not in PAIR_SUFFIXES:
         return _read_file(path)[0]
-    pair = [path.with_suffix(WEIGHTS_SUFFIX), path.with_suffix(OPTIMIZER_SUFFIX)]
-    wanted = None if with_schedules or path.suffix == OPTIMIZER_SUFFIX else names
-    return read_together(path.parent, lambda: pair, lambda: _read_pair(path, pair, wanted))
+    pair = [path.with_suffix(each) for each in PAIR_SUFFIXES]
+    needs_both = with_schedules or path.suffix == OPTIMIZER_SUFFIX
+    return read_together(path.parent, lambda: pair, lambda: _read_pair(path, pair, names, needs_both))
 
 
-def _read_file(path: Path) -> tuple[Checkpoint, Mapping[str, Any]]:
+def _read_file(path: Path, offset: int = 0) -> tuple[Checkpoint, Mapping[str, Any]]:
     """With the file's document, if `static.save` wrote it."""
-    saved, contents = readers.read_object(path)
+    saved, contents = readers.read_object(path, offset)
     if not isinstance(saved, dict):
         raise ValueError(f"cannot load {path}: it holds a {type(saved).__name__}, not a state dict")
     if contents is None or "state" not in contents.document:
         return Checkpoint(saved, {}), {}
     with refusing(path):
-        state = readers.state_in(contents)
-    return Checkpoint(saved | state.arrays, state.schedules, is_container(path)), contents.document
+        state, schedulers = readers.state_in(contents), saved_schedulers.descriptions_in(contents.document)
+    checkpoint = Checkpoint(saved | state.arrays, state.schedules, schedulers, is_container(path))
+    return checkpoint, contents.document
 
 
-def _read_pair(named: Path, pair: Sequence[Path], names: Collection[str] | None) -> Checkpoint:
+def _read_pair(
+    named: Path, pair: Sequence[Path], names: Collection[str] | None, needs_both: bool
+) -> Checkpoint:
     weights_path, optimizer_path = pair
-    if not all(each.is_file() for each in pair):
+    if not weights_path.is_file():
         return _read_file(named)[0]
-    weights, weights_document = _read_file(weights_path)
+    weights, document = _read_file(weights_path)
     with refusing(weights_path):
-        found = {*state_dicts.by_variable_name(weights.entries), RANDOM_STATE}
-    if names is not None and found.issuperset(names):
+        found = {
+            *map(without_suffixes, map(str, state_dicts.by_variable_name(weights.entries))),
+            RANDOM_STATE,
+        }
+    if not needs_both and names is not None and found.issuperset(map(without_suffixes, names)):
         return weights
-    if marks.are_marked([optimizer_path], set(weights_document.get("supersedes", ()))):
+    # A save that was killed between its two renames has left its .pdopt at the end of the .pdparams.
+    if (offset := trailer_offset(weights_path, document)) is not None:
+        with contextlib.suppress(ValueError):  # It was copied while the save was cutting that off.
+            return _joined(weights, _read_file(weights_path, offset)[0])
+    if not optimizer_path.is_file() or marks.are_marked([optimizer_path], set(document.get(marks.FIELD, ()))):
         return weights if named == weights_path else _read_file(named)[0]
     optimizer, optimizer_document = _read_file(optimizer_path)
-    checksums = weights_document.get(CHECKSUM), optimizer_document.get(_WEIGHTS)
-    if all(checksums) and checksums[0] != checksums[1]:
+    checksums = document.get(CHECKSUM), optimizer_document.get(_WEIGHTS)
+    if not all(checksums) or checksums[0] == checksums[1]:
+        return _joined(weights, optimizer)
+    mismatch = f"{weights_path} with {optimizer_path}, since they are from different saves"
+    if names is not None:
         raise ValueError(
-            f"cannot load {weights_path} with {optimizer_path}, since they are from different saves. Copy "
-            "both files of one save, or load only the weights with var_list=program.all_parameters()"
+            f"cannot load {mismatch}. Copy both files of one save, or load only the weights with "
+            "var_list=program.all_parameters()"
         )
+    warnings.warn(f"only {named} is loaded, and not {mismatch}", stacklevel=6)
+    return weights if named == weights_path else optimizer
+
+
+def _joined(weights: Checkpoint, optimizer: Checkpoint) -> Checkpoint:
     entries = weights.entries | optimizer.entries
     tables = weights.entries.get(NAME_TABLE), optimizer.entries.get(NAME_TABLE)
     if isinstance(tables[0], dict) and isinstance(tables[1], dict):
         entries[NAME_TABLE] = tables[0] | tables[1]
-    return Checkpoint(entries, optimizer.schedules)
+    return Checkpoint(entries, optimizer.schedules, optimizer.schedulers)

@@ -1,26 +1,28 @@
-"""Replacing several files in one step, and reading several files as they were at one moment.
+"""Replacing several files together, and reading several files as they were at one moment.
 
 A save writes its files into a hidden journal folder, as `new/0`, `new/1` and so on. Then it takes the
 folder's lock and does this:
 
-1. It makes a hard link `old/i` to each file that is to be replaced, and points the link `current` at `old`.
-2. It lists the files in `targets`, and replaces each by a link to `current/i`, which has the same contents.
-3. It points `current` at `new`. This one rename changes all the files, for every program that reads them.
-4. It moves the files that the links lead to into the links' places, and deletes the journal.
+1. It makes a hard link in `old` to each file that is to be replaced.
+2. It lists the files in `targets`, each with its old and its new version.
+3. It renames the new files into place, with nothing between one rename and the next.
+4. It deletes the journal.
 
-Where links cannot be made, writing `targets` commits the save, and step 4 moves the new files in one by one.
-If the process is killed, the next save or load in the folder does step 4.
+So each name always holds an ordinary, whole file. If the process is killed during step 3, the next save or
+load in the folder does the remaining renames.
 """
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import shutil
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from oarlock.graph.files.replacing import (
     Pieces,
@@ -37,14 +39,28 @@ Result = TypeVar("Result")
 
 _JOURNAL, _LOCK = ".oarlock-*.saving", ".oarlock-lock"
 _MOST_ATTEMPTS = 100
+# Each of our files has its checksum within this many bytes of its start.
+_HEAD_BYTES = 2**16
 _thread = threading.local()
 
 
-def replace_files(folder: Path, files: Mapping[Path, Pieces]) -> None:
-    """Whenever this stops, the paths hold all their old contents or all their new. They are in `folder`.
+class _Target(NamedTuple):
+    """An entry of a journal's list. `name` is the file's path from the folder that the journal is in."""
 
-    Of two new files, the second appears last. As in `replace_file`, links and permissions are kept.
+    name: str
+    old_version: str
+    new_version: str
+    # The size to cut the new file to once all are in place, if it has a trailer.
+    size: int | None
+
+
+def replace_files(folder: Path, files: Mapping[Path, Pieces], trailer: Pieces | None = None) -> None:
+    """Replaces the files, which are in `folder`, in their order. Links and permissions are kept.
+
+    The first file ends in `trailer` until all are in place. It is for a copy of the others, so that a save
+    that is killed between two renames can be loaded wherever its files are then moved or copied to.
     """
+    names = [os.path.relpath(path, folder) for path in files]
     homes = {target.parent for target in _targets(files)}
     # If the user's links all lead to one other folder, the journal goes there, to be on the same disk.
     is_elsewhere = len(homes) == 1 and not any(home.is_relative_to(folder.resolve()) for home in homes)
@@ -58,17 +74,19 @@ def replace_files(folder: Path, files: Mapping[Path, Pieces]) -> None:
                 (journal / "new").mkdir(parents=True)
                 # Others leave the journal alone while this is locked.
                 lock(stack.enter_context(open(journal / "owner", "xb")))
+            size = None
             for index, (path, pieces) in enumerate(files.items()):
+                if trailer and not index:
+                    size, pieces = sum(map(len, pieces)), pieces + trailer
                 with saving_to(path), open(journal / "new" / str(index), "xb") as file:
                     write_replacement(file, pieces, path)
             flush_folder(journal / "new")
-            with _locked(folder) as is_exclusive:
+            with _locked(folder):
                 _finish_abandoned(folder, targets := _targets(files))
-                try:
-                    with saving_to(folder):
-                        _commit(journal, targets, may_link=is_exclusive)
-                finally:
-                    _finish(journal, targets, is_own=True)
+                with saving_to(folder):
+                    _keep_old_files(journal, dict(zip(names, targets, strict=True)))
+                    listed = _list_targets(journal, targets, size)
+                _rename_all(journal, listed)
     finally:
         if not (journal / "targets").exists():
             shutil.rmtree(journal, ignore_errors=True)
@@ -82,7 +100,7 @@ def read_together(folder: Path, paths: Callable[[], Iterable[Path]], read: Calla
         listed = list(paths())
         for other in {Path(os.path.realpath(path)).parent for path in listed if path.is_symlink()}:
             finish_killed_saves(other)
-        return {path: (_identity(path), _identity(path, follow_links=False)) for path in listed}
+        return {path: _identity(path) for path in listed}
 
     for _ in range(_MOST_ATTEMPTS):
         before = versions()
@@ -106,9 +124,18 @@ def finish_killed_saves(folder: Path) -> None:
                 _finish_abandoned(folder.resolve())
 
 
+def is_half_replaced(folder: Path) -> bool:
+    """Whether a killed save has put only some of its files in place."""
+    return any(_is_half_done(listing.parent) for listing in folder.glob(f"{_JOURNAL}/targets"))
+
+
+def _is_half_done(journal: Path) -> bool:
+    return not (journal / "new" / "0").exists() and any(journal.glob("new/*"))
+
+
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """Keeps other threads and processes out of the folder's journals. Gives False if there are no locks."""
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps other threads and processes out of the folder's journals, where the system has locks."""
     if getattr(_thread, "is_holding", False):
         raise RuntimeError("a signal handler cannot save or load while the save that it interrupted renames")
     path = folder / _LOCK
@@ -122,7 +149,7 @@ def _locked(folder: Path) -> Iterator[bool]:
                     continue
                 _thread.is_holding = True
                 try:
-                    yield is_exclusive
+                    yield
                 finally:
                     _thread.is_holding = False
                     if not is_exclusive:  # Windows deletes no open file.
@@ -136,96 +163,104 @@ def _locked(folder: Path) -> Iterator[bool]:
                 return
 
 
-def _identity(path: Path, follow_links: bool = True) -> list[int]:
+def _identity(path: Path) -> list[int]:
     """Changes whenever the file does. It is empty if there is no file."""
     try:
-        status = path.stat(follow_symlinks=follow_links)
+        status = path.stat()
     except OSError:
         return []
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-def _version(path: Path) -> list[int]:
-    """Its identity less the inode, which some file systems do not keep from one mount to the next."""
-    return _identity(path)[1:]
-
-
-def _destination(path: Path) -> Path | None:
-    """Where a link leads, in one step. It is None for anything else."""
+def _version(path: Path) -> str:
+    """Tells a file from others that have had its name, also in a copy of the folder. It is "" for no file."""
+    if not path.is_file():
+        return ""
+    size = path.stat().st_size
     try:
-        return path.parent / path.readlink()
-    except OSError:
-        return None
-
-
-def _is_entry(destination: Path) -> bool:
-    """Whether a link that leads there was made by a save."""
-    return destination.match(f"{_JOURNAL}/current/*")
+        with path.open("rb") as file:
+            return f"{size} {hashlib.sha256(file.read(_HEAD_BYTES)).hexdigest()}"
+    except PermissionError:
+        return str(size)
 
 
 def _targets(paths: Iterable[Path]) -> list[Path]:
-    """The files to replace. The user's links are followed, but not those that a save has made."""
+    """The files to replace, at the other end of any links."""
     targets: dict[Path, Path] = {}
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             path.stat()  # This raises for a loop of links.
         if path.exists() and not path.is_file():
             raise FileExistsError(f"cannot save {path}: a folder or a special file has that name")
-        target = path.parent.resolve() / path.name
-        while (destination := _destination(target)) is not None and not _is_entry(destination):
-            target = destination.parent.resolve() / destination.name
-        if targets.setdefault(target, path) != path:
+        if targets.setdefault(target := path.resolve(), path) != path:
             raise ValueError(f"cannot save both {targets[target]} and {path}, since they are one file")
     return list(targets)
 
 
-def _commit(journal: Path, targets: Sequence[Path], may_link: bool) -> None:
-    for target in targets:
+def _keep_old_files(journal: Path, targets: Mapping[str, Path]) -> None:
+    """Step 1. It also makes step 3 quick, as no rename has to free a file's space."""
+    for name, target in targets.items():
+        with contextlib.suppress(OSError):  # There is no earlier file, or there are no hard links.
+            (journal / "old" / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(target, journal / "old" / name)
+
+
+def _list_targets(journal: Path, targets: Sequence[Path], first_size: int | None) -> list[_Target]:
+    """Step 2."""
+    listed = []
+    for index, target in enumerate(targets):
         target.parent.mkdir(parents=True, exist_ok=True)
-    # A script that looks for its latest checkpoint must not find a link that leads nowhere yet.
-    is_new_pair = len(targets) <= 2 and not any(target.exists() for target in targets)
-    has_links = may_link and not is_new_pair and _keep_old_files(journal, targets)
-    listed = [[os.path.relpath(target, journal.parent), _version(target)] for target in targets]
+        versions = _version(target), _version(journal / "new" / str(index))
+        listed.append(
+            _Target(os.path.relpath(target, journal.parent), *versions, None if index else first_size)
+        )
     replace_file(journal / "targets", [json.dumps(listed).encode()])
-    if has_links:
-        for index, target in enumerate(targets):
-            _link(journal, target, os.path.relpath(journal / "current" / str(index), target.parent))
-        _flush_folders(targets)
-        _link(journal, journal / "current", "new")
-        flush_folder(journal)
+    return listed
 
 
-def _keep_old_files(journal: Path, targets: Sequence[Path]) -> bool:
-    """Step 1. It is False if a file is on another disk than the journal, or links cannot be made."""
-    try:
-        if any(target.parent.stat().st_dev != journal.stat().st_dev for target in targets):
-            return False
-        (journal / "old").mkdir()
-        for index, target in enumerate(targets):
-            if target.exists():
-                os.link(target.resolve(), journal / "old" / str(index))
-        flush_folder(journal / "old")
-        os.symlink("old", journal / "current", target_is_directory=True)
-    except OSError:
-        return False
-    return True
+def _moves(journal: Path, listed: Sequence[_Target]) -> list[tuple[Path, Path]]:
+    return [
+        (journal / "new" / str(index), Path(os.path.normpath(journal.parent / each.name)))
+        for index, each in enumerate(listed)
+    ]
 
 
-def _link(journal: Path, path: Path, destination: str) -> None:
-    os.symlink(destination, journal / "link")
-    os.replace(journal / "link", path)
-
-
-def _flush_folders(files: Iterable[Path]) -> None:
-    for folder in {file.parent for file in files}:
+def _rename_all(journal: Path, listed: Sequence[_Target]) -> None:
+    """Steps 3 and 4."""
+    for source, target in (moves := _moves(journal, listed)):
+        _move(source, target)
+    for folder in {target.parent for _, target in moves}:
         flush_folder(folder)
+    for (_, target), each in zip(moves, listed, strict=True):
+        # A trailer that stays does no harm. Without locks, another save may have replaced the file.
+        with contextlib.suppress(OSError):
+            if each.size is not None and _version(target) == each.new_version:
+                os.truncate(target, each.size)
+    _delete(journal)
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        os.replace(source, target)
+    except FileNotFoundError:
+        pass  # It was moved before a kill or, without locks, by another process.
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        replace_file(target, [source.read_bytes()])
+        source.unlink()
+
+
+def _delete(journal: Path) -> None:
+    (journal / "targets").unlink(missing_ok=True)
+    shutil.rmtree(journal, ignore_errors=True)
 
 
 def _finish_abandoned(folder: Path, own_targets: Sequence[Path] = ()) -> None:
     """The caller holds the folder's lock, so a journal that lists its targets has lost its process."""
     for journal in folder.glob(_JOURNAL):
         with contextlib.suppress(OSError, ValueError, TypeError):
-            if journal.is_symlink() or (journal / "owner").is_symlink():
+            if any((journal / part).is_symlink() for part in ("", "owner", "old", "new")):
                 continue
             if (journal / "targets").exists():
                 _finish(journal, own_targets)
@@ -235,43 +270,30 @@ def _finish_abandoned(folder: Path, own_targets: Sequence[Path] = ()) -> None:
                     shutil.rmtree(journal)
 
 
-def _finish(journal: Path, own_targets: Sequence[Path], is_own: bool = False) -> None:
-    """Step 4. A journal may have come with a download, so it changes only its folder and `own_targets`."""
-    try:
-        listed = json.loads((journal / "targets").read_bytes())
-    except FileNotFoundError:
+def _finish(journal: Path, own_targets: Sequence[Path]) -> None:
+    """A journal may have come with a download, so it changes only its folder and `own_targets`."""
+    listed = [_Target(*each) for each in json.loads((journal / "targets").read_bytes())]
+    moves = _moves(journal, listed)
+    if not all(each.resolve().is_relative_to(journal.parent) or each in own_targets for _, each in moves):
         return
-    folder, has_links = journal.parent, (journal / "current").is_symlink()
-    targets = [Path(os.path.normpath(folder / name)) for name, _ in listed]
-    sources = (journal / ("current" if has_links else "new")).resolve()
-    is_safe = all(each.parent.resolve().is_relative_to(folder) or each in own_targets for each in targets)
-    if not is_safe or sources.parent != journal:
+    changed = []
+    for (source, target), each in zip(moves, listed, strict=True):
+        expected = (each.old_version, each.new_version) if source.exists() else (each.new_version,)
+        if _version(target) not in expected:
+            changed.append(target)
+    if not changed:
+        _rename_all(journal, listed)
         return
-    if has_links:
-        # The links are looked for, since a script may have renamed one after the kill.
-        for path in [path for parent in {each.parent for each in targets} for path in parent.iterdir()]:
-            entry = _destination(path)
-            if entry is not None and _is_entry(entry) and entry.parent.parent.name == journal.name:
-                if (sources / entry.name).exists():
-                    os.replace(sources / entry.name, path)
-                else:
-                    path.unlink()
-    else:
-        for index, (target, (_, version)) in enumerate(zip(targets, listed, strict=True)):
-            # A file that something else has written since the kill is newer than ours.
-            if is_own or _version(target) == version:
-                _move(sources / str(index), target)
-    _flush_folders(targets)
-    (journal / "targets").unlink(missing_ok=True)
-    shutil.rmtree(journal, ignore_errors=True)
-
-
-def _move(source: Path, target: Path) -> None:
-    try:
-        os.replace(source, target)
-    except FileNotFoundError:
-        pass  # Without locks, another process may have moved it.
-    except OSError as error:
-        if error.errno != errno.EXDEV or target.is_symlink():
-            raise
-        replace_file(target, [source.read_bytes()])
+    # What was done to the files since the kill stands. If it took away a mix of two saves, then the journal
+    # has the only whole one.
+    is_mix = _is_half_done(journal) and listed[0].size is None and any(each.old_version for each in listed)
+    is_kept = is_mix and not all(each.exists() for each in changed) and any(journal.glob("old/*"))
+    if is_kept:
+        (journal / "old").rename(kept := journal.with_suffix(".earlier"))
+    _delete(journal)
+    if is_kept:
+        warnings.warn(
+            f"files were taken from {journal.parent} after a save was killed halfway, so they are from two "
+            f"saves. Those that the killed save was to replace are kept in {kept}",
+            stacklevel=1,
+        )

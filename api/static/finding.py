@@ -10,28 +10,32 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.graph.files.container import is_container
+from oarlock.arguments import refuse
+from oarlock.graph.files.container import is_container, read_file
 from oarlock.paddle_files.checkpoints import is_pickle
 from oarlock.paddle_files.tensor_files import has_note, is_tensor_file
 from oarlock.scripts import mode
 from oarlock.static import variable_files
 from oarlock.static.file_sets import finish_killed_saves
-from oarlock.static.marks import REPLACES, are_marked, marks_for, marks_in
-from oarlock.static.readers import (
+from oarlock.static.fluid_folders import FLUID_MODEL
+from oarlock.static.marks import FIELD, REPLACES, are_marked, marks_for, marks_in
+from oarlock.static.readers import PathName, path_text
+from oarlock.static.suffixes import (
     CHECKPOINT_SUFFIX,
     MODEL_SUFFIX,
+    MODEL_SUFFIXES,
+    ONNX_SUFFIX,
     OPTIMIZER_SUFFIX,
+    OWN_SUFFIXES,
+    PAIR_SUFFIXES,
     PARAMETERS_SUFFIX,
+    PROGRAM_SUFFIXES,
     WEIGHTS_SUFFIX,
-    PathName,
-    path_text,
 )
 
-PROGRAM_SUFFIXES = (".pdmodel", ".json")
-MODEL_SUFFIXES = (MODEL_SUFFIX, ".onnx", *PROGRAM_SUFFIXES)
 _STATE_SUFFIXES = (CHECKPOINT_SUFFIX, WEIGHTS_SUFFIX)
-# What fluid calls a folder's model, and what fleet calls its model and its checkpoint.
-FLUID_MODEL, FLEET_MODEL, FLEET_STATE = "__model__", "model", "persistables"
+# What fleet calls a folder's model and its checkpoint.
+FLEET_MODEL, FLEET_STATE = "model", "persistables"
 
 
 class _Candidates(NamedTuple):
@@ -92,11 +96,10 @@ def _names_folder(given: PathName) -> bool:
     return os.path.basename(path_text(given)) in ("", ".", "..")
 
 
-def _states_in(folder: Path) -> _Candidates:
+def _states_in(folder: Path) -> list[Path]:
     """The folder itself stands for its files of one variable each."""
-    likely = [folder] if variable_files.files_in(folder) else []
-    likely += _with_each(folder / FLEET_STATE, _STATE_SUFFIXES)
-    return _Candidates(likely, _with_each(folder / FLUID_MODEL, [MODEL_SUFFIX]))
+    variables = [folder] if variable_files.files_in(folder) else []
+    return variables + _with_each(folder / FLEET_STATE, _STATE_SUFFIXES)
 
 
 def _states_at(given: PathName) -> _Candidates:
@@ -104,34 +107,63 @@ def _states_at(given: PathName) -> _Candidates:
     finish_killed_saves(path.parent)
     finish_killed_saves(path)
     if _names_folder(given):
-        return _states_in(path)
+        return _Candidates(_states_in(path))
     by_prefix = _with_each(path, _STATE_SUFFIXES)
     if not path.is_file():
-        inside = _states_in(path)
-        return _Candidates(by_prefix + inside.likely, inside.others)
-    if path.suffix in (*_STATE_SUFFIXES, OPTIMIZER_SUFFIX, MODEL_SUFFIX):
+        return _Candidates(by_prefix + _states_in(path))
+    if path.suffix in (*OWN_SUFFIXES, *PAIR_SUFFIXES) or _is_inference_model(path):
         return _Candidates([path], by_prefix)
     is_state = is_container(path) or is_pickle(path) or is_tensor_file(path)
     return _Candidates([path, *by_prefix] if is_state else by_prefix)
 
 
-def find_state(given: PathName) -> Path:
-    """A checkpoint's file or a folder of variables; if there is none, our model, for its parameters."""
-    if found := _choose(given, "checkpoints", _states_at(given)):
-        return found
+def _is_inference_model(path: Path) -> bool:
+    """Paddle's `static.save` writes a program too, but no parameters beside it."""
+    if path.suffix in PROGRAM_SUFFIXES:
+        return path.with_suffix(PARAMETERS_SUFFIX).is_file() and is_paddles_program(path)
+    return path.suffix.lower() in (MODEL_SUFFIX, ONNX_SUFFIX)
+
+
+def _model_for_state(given: PathName) -> Path | None:
+    likely, others = ([*filter(_is_inference_model, each)] for each in _models_at(given))
+    found = _choose(given, "models", _Candidates(likely, others))
+    return found and _as_script_means(found)
+
+
+def _prefix_of(given: PathName) -> PathName:
+    """As in Paddle, the name of any file that it saves stands for the prefix."""
     path = Path(given)
+    is_paddles = path.suffix in (*PAIR_SUFFIXES, *PROGRAM_SUFFIXES, PARAMETERS_SUFFIX)
+    return path.with_suffix("") if is_paddles and not (_names_folder(given) or path.is_dir()) else given
+
+
+def _checkpoint_at(given: PathName) -> Path | None:
+    found, suffix = _choose(given, "checkpoints", _states_at(given)), Path(given).suffix
+    # A script means its checkpoint even by the name of an inference model's program.
+    is_prefix = found is None or (mode.is_script and found.suffix in PROGRAM_SUFFIXES)
+    if is_prefix and suffix != PARAMETERS_SUFFIX and (prefix := _prefix_of(given)) != given:
+        at_prefix = _Candidates(_with_each(Path(prefix), _STATE_SUFFIXES))
+        return _choose(prefix, "checkpoints", at_prefix) or found
+    return found
+
+
+def find_state(given: PathName) -> Path:
+    """A checkpoint's file or a folder of variables; if there is none, a model, for its parameters."""
+    path = Path(given)
+    if found := _checkpoint_at(given):
+        if mode.is_script and found.suffix == PARAMETERS_SUFFIX:
+            programs = _only_models(_with_each(found.with_suffix(""), PROGRAM_SUFFIXES))
+            return next((own for each in programs if (own := _as_script_means(each)) != each), found)
+        return _as_script_means(found)
     if variable_files.files_in(path, at_any_depth=True):
         return path
+    if found := _model_for_state(prefix := _prefix_of(given)):
+        return found
     if _names_folder(given):
         raise FileNotFoundError(f"there is no checkpoint in {path}; add the name that was saved in it")
-    # As in Paddle, the name of any file that its `static.save` writes stands for the prefix.
-    if path.suffix in (WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX, *PROGRAM_SUFFIXES):
-        path = path.with_suffix("")
-        if found := _choose(path, "checkpoints", _Candidates(_with_each(path, _STATE_SUFFIXES))):
-            return found
-    if last_resorts := _with_each(path, [MODEL_SUFFIX]) or _existing(Path(given)):
-        return last_resorts[0]
-    if path.suffix in (CHECKPOINT_SUFFIX, MODEL_SUFFIX):
+    if path.is_file():
+        return path
+    if (path := Path(prefix)).suffix in (*OWN_SUFFIXES, ONNX_SUFFIX):
         raise FileNotFoundError(f"there is no file {path}")
     hint = "; the path is a folder, so add the name that was saved in it" if path.is_dir() else ""
     raise FileNotFoundError(
@@ -142,15 +174,15 @@ def find_state(given: PathName) -> Path:
 def find_state_in(folder: Path) -> Path:
     """The folder itself, for its files of variables, unless a checkpoint in it is what was saved there."""
     finish_killed_saves(folder)
-    return _choose(folder, "checkpoints", _states_in(folder)) or folder
+    return _choose(folder, "checkpoints", _Candidates(_states_in(folder))) or folder
 
 
 def marks_for_state(given: PathName, written: Path) -> list[str]:
     """What a save to the path `given` puts in its file, so that `find_state(given)` finds `written`."""
-    rivals = _states_at(given).likely
-    if Path(given).suffix == ".pdmodel":  # No such file is written, so the name will stand for its prefix.
-        rivals += _with_each(Path(given).with_suffix(""), _STATE_SUFFIXES)
-    return _marks_over(rivals, written)
+    # A script's save to `m.pdparams` is a checkpoint of its own, and that name still means `m`, as in Paddle.
+    if mode.is_script and Path(given).suffix in PAIR_SUFFIXES and Path(given).is_file():
+        return []
+    return _marks_over(_states_at(given).likely, written)
 
 
 def is_paddles_program(path: Path) -> bool:
@@ -190,9 +222,14 @@ def _models_at(given: PathName) -> _Candidates:
 def _as_script_means(model: Path) -> Path:
     """A script names Paddle's files, which under Paddle its own `save_inference_model` would have written."""
     if mode.is_script and model.suffix in PROGRAM_SUFFIXES:
-        own = _existing(model.with_suffix(MODEL_SUFFIX))
-        if are_marked(_files_of(model), marks_in(own, REPLACES), REPLACES):
-            return own[0]
+        for own in _existing(model.with_suffix(MODEL_SUFFIX)):
+            if are_marked(_files_of(model), marks_in([own], REPLACES), REPLACES):
+                return own
+            if FIELD not in read_file(own).document:
+                raise ValueError(
+                    f"in a script, {model} could also mean {own}, which release 0.1.0 saved with no record "
+                    f"of which is newer; pass {own.name}, save the model again, or move one of them away"
+                )
     return model
 
 
@@ -228,21 +265,22 @@ def find_fluid_model(folder: Path) -> Path:
     raise FileNotFoundError(f"there is no file {path}, nor {path.name}{MODEL_SUFFIX} beside it")
 
 
-def find_parameters(named: Path, model: Path, parameters: Path) -> Path | None:
+def find_parameters(named: Path, model: Path, parameters: Path | None) -> Path | None:
     """The file of weights that was named beside `named`, which `find_model` took for `model`.
 
-    It is None where our model stands for both of Paddle's files.
+    Our model holds its own. Unless it was asked for by its full name, the result is the file or the folder in
+    which fluid's functions may have saved later ones.
     """
     if model.suffix == MODEL_SUFFIX and model != named:
-        if parameters == model.with_suffix(PARAMETERS_SUFFIX):
-            return None
+        if parameters in (None, model.with_suffix(PARAMETERS_SUFFIX)):
+            return model.parent
         # Fluid's `save_inference_model` takes both names, and writes one file.
-        if model.stem == named.name and (
-            not parameters.is_file() or are_marked([parameters], marks_in([model]))
-        ):
-            return None
-    if model.suffix.lower() in (MODEL_SUFFIX, CHECKPOINT_SUFFIX, ".onnx"):
-        return parameters
+        if model.stem == named.name:
+            return parameters
+    if parameters is None:
+        return None
+    if model.suffix.lower() in (*OWN_SUFFIXES, ONNX_SUFFIX):
+        refuse("load_inference_model", f"{model.name} holds its parameters", params_filename=parameters)
     if found := _with_each(parameters, ("", PARAMETERS_SUFFIX)):
         return found[0]
     # A model with no weights has no such file.

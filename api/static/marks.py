@@ -13,6 +13,8 @@ from pathlib import Path
 SUPERSEDES = "oarlock supersedes sha256:"
 # A script saved the file, and under Paddle that save would have overwritten the older one.
 REPLACES = "oarlock replaces sha256:"
+# Where a document lists its marks.
+FIELD = "supersedes"
 
 
 def marks_for(files: Iterable[Path], kind: str = SUPERSEDES) -> list[str]:
@@ -34,4 +36,4 @@ def are_marked(older: Iterable[Path], marks: set[str], kind: str = SUPERSEDES) -
 
 def as_field(marks: Iterable[str]) -> dict[str, list[str]]:
     """What to add to the document of a file."""
-    return {"supersedes": listed} if (listed := sorted(set(marks))) else {}
+    return {FIELD: listed} if (listed := sorted(set(marks))) else {}

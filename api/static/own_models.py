@@ -7,15 +7,19 @@ from oarlock.executor.scope import global_scope
 from oarlock.graph.files.container import refusing
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.importing.loading import ReadModel
-from oarlock.static import readers, saved_state
+from oarlock.static import fluid_folders, readers, saved_state, state_dicts
 
 
-def load_own_model(path: Path) -> list[Any]:
-    model, state = readers.read_own_model(path)
+def load_own_model(path: Path, weights: Path | None = None) -> list[Any]:
+    """`weights` is a file or a folder in which fluid's functions may have saved later ones."""
+    model, contents = readers.read_own_model(path)
+    later = {} if weights is None else fluid_folders.later_weights(path, contents, weights)
     variables = saved_state.state_of(model.program)
     with refusing(path):
         required = [each.name for each in variables if each.name != RANDOM_STATE]
-        arrays = saved_state.matching(variables, state.arrays, required, "it")
+        arrays = saved_state.matching(variables, readers.state_in(contents).arrays, required, "it")
+        later = state_dicts.copies_for(variables, later)
+        arrays |= saved_state.matching(variables, later, (), f"a later save to {weights}")
     # A model draws from the stream of the scope that it runs in.
     arrays.pop(RANDOM_STATE, None)
     program = model.program

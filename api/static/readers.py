@@ -10,12 +10,11 @@ from oarlock.arguments import Array
 from oarlock.graph.files.container import Contents, is_container, read_file, refusing
 from oarlock.graph.files.from_json import Model, program_from_json
 from oarlock.graph.files.values import decode, expect, named_tensor
-from oarlock.paddle_files.checkpoints import read_checkpoint
+from oarlock.paddle_files.checkpoints import read_pickled
 from oarlock.paddle_files.tensor_files import is_tensor_file
-from oarlock.static import saved_regularizers, variable_files
+from oarlock.static import marks, saved_regularizers, variable_files
+from oarlock.static.suffixes import OWN_SUFFIXES
 
-MODEL_SUFFIX, CHECKPOINT_SUFFIX = ".oarlock", ".oarlock-state"
-PARAMETERS_SUFFIX, WEIGHTS_SUFFIX, OPTIMIZER_SUFFIX = ".pdiparams", ".pdparams", ".pdopt"
 # Where a layer's state dict lists the variable's name for each of its keys, such as "features.0.weight".
 NAME_TABLE = "StructuredToParameterName@@"
 PathName: TypeAlias = str | os.PathLike[str]
@@ -43,16 +42,6 @@ def with_suffix(prefix: PathName, suffix: str) -> Path:
     return Path(name.removesuffix(suffix) + suffix)
 
 
-def has_own_suffix(path: Path) -> bool:
-    return path.suffix in (CHECKPOINT_SUFFIX, MODEL_SUFFIX)
-
-
-def has_paddles_suffix(path: Path) -> bool:
-    """Such as .pdparams, .pdopt or .pdema, also in `net.pdparams.tmp` and at the other end of a link."""
-    suffixes = (*path.suffixes, *Path(os.path.realpath(path)).suffixes)
-    return not has_own_suffix(path) and any(each.lower().startswith(".pd") for each in suffixes)
-
-
 def state_in(contents: Contents) -> State:
     document, tensors = contents
     names = expect(document.get("state"), list, "'state'")
@@ -63,26 +52,28 @@ def state_in(contents: Contents) -> State:
     return State({name: named_tensor(name, tensors) for name in names}, schedules)
 
 
-def read_own_model(path: Path) -> tuple[Model, State]:
+def read_own_model(path: Path) -> tuple[Model, Contents]:
     contents = read_file(path)
     with refusing(path):
         if "program" not in contents.document:
             raise ValueError("it is a checkpoint, which has no program; read it with static.load")
+        expect(contents.document.get(marks.FIELD, []), list, f"{marks.FIELD!r}")
         model = program_from_json(contents.document["program"], contents.tensors, path.name)
         saved_regularizers.restore(model.program, contents.document.get("regularizers", {}))
-        return model, state_in(contents)
+        return model, contents
 
 
-def read_object(path: Path) -> tuple[Any, Contents | None]:
+def read_object(path: Path, offset: int = 0) -> tuple[Any, Contents | None]:
     """What was saved, and the document of a file that Oarlock wrote.
 
-    The contents tell the format, since release 0.1.0 wrote ours under Paddle's names too.
+    The contents tell the format, since release 0.1.0 wrote ours under Paddle's names too. `offset` is that
+    of a pickle's trailer.
     """
-    if not (has_own_suffix(path) or is_container(path)):
+    if not (path.suffix in OWN_SUFFIXES or is_container(path)):
         if is_tensor_file(path):
             return variable_files.read_whole(path), None
         with refusing(path):
-            saved, note = read_checkpoint(path)
+            saved, note = read_pickled(path, offset)
             for name in [] if note is None else note.document.get("only_for_paddle", []):
                 del saved[name]
             return saved, note

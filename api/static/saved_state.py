@@ -1,11 +1,10 @@
 """Taking a program's state out of the scope and its schedulers, and putting it back whole or not at all."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Protocol, cast
 
 from oarlock.arguments import Array
 from oarlock.executor.scope import global_scope
-from oarlock.graph.files.values import encode
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
@@ -23,7 +22,7 @@ class _Scheduler(Protocol):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
 
 
-def _schedulers(program: Program) -> Mapping[str, _Scheduler]:
+def schedulers_of(program: Program) -> Mapping[str, _Scheduler]:
     """The lower layers only call a scheduler, and so know no more of its type."""
     return cast(Mapping[str, _Scheduler], program.schedules)
 
@@ -92,29 +91,22 @@ def matching(
     return found
 
 
-def encoded_schedules(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
-    encoded = {}
-    for name, scheduler in _schedulers(program).items():
-        try:
-            encoded[name] = encode(dict(scheduler.state_dict()), tensors)
-        except TypeError as error:
-            raise TypeError(f"cannot save the state_dict of {type(scheduler).__name__}: {error}") from None
-    return encoded
-
-
-def restore_schedules(program: Program, states: Mapping[str, Mapping[str, Any]]) -> None:
+def restore_schedules(
+    program: Program, states: Mapping[str, Mapping[str, Any]], left_alone: Container[str] = ()
+) -> None:
     """If one scheduler refuses its state, all keep the state that they had."""
     if missing := [name for name in program.schedules if name not in states]:
         raise ValueError(
             f"it has no scheduler's state for {listed(missing)}, which a scheduler sets in the program; to "
             "load only the weights, pass var_list=program.all_parameters()"
         )
-    before = {name: scheduler.state_dict() for name, scheduler in _schedulers(program).items()}
+    before = {name: scheduler.state_dict() for name, scheduler in schedulers_of(program).items()}
     try:
-        for name, scheduler in _schedulers(program).items():
-            scheduler.set_state_dict(dict(states[name]))
+        for name, scheduler in schedulers_of(program).items():
+            if name not in left_alone:
+                scheduler.set_state_dict(dict(states[name]))
     except BaseException:
-        for name, scheduler in _schedulers(program).items():
+        for name, scheduler in schedulers_of(program).items():
             scheduler.set_state_dict(before[name])
         raise
 

@@ -21,9 +21,11 @@ from oarlock.paddle_files.optimizer_state import RATE
 from oarlock.state_turns import at_rest
 from oarlock.static import (
     finding,
+    fluid_folders,
     marks,
     readers,
     saved_regularizers,
+    saved_schedulers,
     saved_state,
     state_dicts,
     variable_files,
@@ -31,6 +33,13 @@ from oarlock.static import (
 from oarlock.static.checkpoints import read_checkpoint, write_checkpoint
 from oarlock.static.own_models import load_own_model
 from oarlock.static.readers import PathName
+from oarlock.static.suffixes import (
+    MODEL_SUFFIX,
+    ONNX_SUFFIX,
+    OWN_SUFFIXES,
+    PARAMETERS_SUFFIX,
+    PROGRAM_SUFFIXES,
+)
 
 __all__ = [
     "load",
@@ -82,8 +91,8 @@ def _listed_state(var_list: Sequence[Variable]) -> list[Variable]:
 def save(program: Program, model_path: PathName, protocol: int = 4, **configs: Any) -> None:
     """Writes all that resuming `program` needs: its state in the global scope, and its schedulers'.
 
-    The file is `<model_path>.oarlock-state`. Under `oarlock script`, or if the path ends in Paddle's suffix,
-    it is Paddle's .pdparams and .pdopt. `protocol` changes nothing.
+    The file is `<model_path>.oarlock-state`. Under `oarlock script`, or if the path ends in .pdparams or
+    .pdopt, it is those two files of Paddle's. `protocol` changes nothing.
     """
     _require(program, Program, "program")
     refuse("static.save", **configs)
@@ -99,7 +108,7 @@ def load(
     """Gives `program` its saved state, or raises and changes nothing. The file may hold more than it needs.
 
     With a `var_list`, only those variables are loaded. The path is our file, Paddle's .pdparams and .pdopt,
-    or a folder with a file for each variable.
+    a folder with a file for each variable, or an inference model.
     """
     _require(program, Program, "program")
     _require_executor(executor)
@@ -109,17 +118,20 @@ def load(
         variables = _listed_state(var_list)
         required = [variable.name for variable in variables]
     path, restores_schedules = finding.find_state(model_path), var_list is None and bool(program.schedules)
-    saved = read_checkpoint(path, [each.name for each in variables], restores_schedules)
+    saved = read_checkpoint(path, variables, restores_schedules)
     if not saved.is_own:
         # A dynamic-graph optimizer saves no rate, and the startup program has set it.
         required = [name for name in required if var_list or not RATE.fullmatch(name)]
+    others = saved_schedulers.differences(program, saved.schedulers) if restores_schedules else {}
+    for reason in others.values():
+        warnings.warn(f"the scheduler {reason}", stacklevel=2)
     with uninterrupted():
         with refusing(path):
             arrays = saved.arrays_for(variables, required)
             if restores_schedules:
                 schedules = saved.schedules or state_dicts.schedules_for(program, saved.entries)
                 if saved.is_own or schedules:
-                    saved_state.restore_schedules(program, schedules)
+                    saved_state.restore_schedules(program, schedules, others)
         saved_state.restore_arrays(arrays)
 
 
@@ -127,9 +139,10 @@ def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None
     """The saved variables by name, or all the entries of Paddle's files. The scope is left alone."""
     variables = None if var_list is None else _listed_state(var_list)
     path = finding.find_state(model_path)
+    saved = read_checkpoint(path, variables)
     if variables is None:
-        return read_checkpoint(path, None).entries
-    saved = read_checkpoint(path, names := [each.name for each in variables])
+        return saved.entries
+    names = [each.name for each in variables]
     with refusing(path):
         return {str(name): array for name, array in saved.arrays_for(variables, names).items()}
 
@@ -176,22 +189,26 @@ def write_model(
     fetch_vars: Variable | Sequence[Variable],
     program: Program | None,
     folder: PathName | None = None,
-    replaced: Sequence[Path] = (),
+    weights: Path | None = None,
 ) -> None:
     """If the caller was given a `folder` and chose the prefix itself, that folder will mean this save too.
 
-    The model also stands for the files `replaced`, which are left as they are.
+    `weights` is the file or the folder that fluid would have saved the weights to. It is left as it is.
     """
-    path = readers.with_suffix(prefix, readers.MODEL_SUFFIX)
+    path = readers.with_suffix(prefix, MODEL_SUFFIX)
     feed_vars, fetch_vars = as_sequence(feed_vars), as_sequence(fetch_vars)
     for variable in (*feed_vars, *fetch_vars):
         _require(variable, Variable, "each entry of feed_vars and fetch_vars")
     pruned = inference_part(program, feed_vars, fetch_vars)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
     superseded = finding.marks_for_model(prefix if folder is None else folder, path)
-    fields = marks.as_field(superseded + marks.marks_for(replaced)) | saved_regularizers.as_field(
-        pruned.state
-    )
+    fields = saved_regularizers.as_field(pruned.state)
+    if weights is not None:
+        in_files = state_dicts.names_in_files(pruned.state)
+        superseded += fluid_folders.marks_for_model(weights, in_files)
+        fields |= fluid_folders.as_field(path, weights, in_files)
+    # Even an empty list tells this from a model of release 0.1.0, which marked nothing.
+    fields[marks.FIELD] = sorted(set(superseded))
     with at_rest(pruned.state):
         tensors = saved_state.held_arrays(pruned.state, names)
         write_file(path, {"state": names, "program": program_to_json(pruned, tensors), **fields}, tensors)
@@ -232,20 +249,19 @@ def load_inference_model(
     _require_executor(executor)
     model_name, parameters_name = kwargs.get("model_filename"), kwargs.get("params_filename")
     named = path_prefix if model_name is None else Path(path_prefix, model_name)
-    path, parameters = finding.find_model(named, any_name=model_name is not None), None
-    if parameters_name is not None:
-        folder = path.parent if model_name is None else path_prefix
-        parameters = finding.find_parameters(Path(named), path, Path(folder, parameters_name))
-    return read_model(path, parameters)
+    path = finding.find_model(named, any_name=model_name is not None)
+    folder = path.parent if model_name is None else path_prefix
+    parameters = None if parameters_name is None else Path(folder, parameters_name)
+    return read_model(path, finding.find_parameters(Path(named), path, parameters))
 
 
 def read_model(path: Path, parameters: Path | None) -> list[Any]:
     """Loads what `find_model` and `find_parameters` found."""
-    is_onnx = path.suffix.lower() == ".onnx"
-    if is_onnx or path.suffix.lower() in (readers.MODEL_SUFFIX, readers.CHECKPOINT_SUFFIX):
-        refuse("load_inference_model", f"{path.name} holds its parameters", params_filename=parameters)
-        return onnx.load(path) if is_onnx else load_own_model(path)
-    beside = path.with_suffix(readers.PARAMETERS_SUFFIX)
-    if parameters is None and (beside.is_file() or path.suffix in finding.PROGRAM_SUFFIXES):
+    if path.suffix.lower() == ONNX_SUFFIX:
+        return onnx.load(path)
+    if path.suffix.lower() in OWN_SUFFIXES:
+        return load_own_model(path, parameters)
+    beside = path.with_suffix(PARAMETERS_SUFFIX)
+    if parameters is None and (beside.is_file() or path.suffix in PROGRAM_SUFFIXES):
         parameters = beside
     return variable_files.import_paddles_model(path, parameters)

@@ -1,7 +1,7 @@
 """`oarlock.save` and `oarlock.load`, and fitting a state dict of Paddle's to a program's variables."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from oarlock.graph.dtypes import BFLOAT16, FLOATS
 from oarlock.graph.files.container import write_file
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.files.values import encode, rebuilt
-from oarlock.graph.loaded import without_suffixes
+from oarlock.graph.loaded import WeightName, without_suffixes
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
@@ -20,9 +20,10 @@ from oarlock.paddle_files.checkpoints import pickled
 from oarlock.paddle_files.optimizer_state import POWER, RATE, without_masters
 from oarlock.scripts import mode
 from oarlock.state_turns import at_rest
-from oarlock.static import readers
+from oarlock.static import readers, saved_state
 from oarlock.static.file_sets import read_together
 from oarlock.static.readers import NAME_TABLE, PathName
+from oarlock.static.suffixes import OWN_SUFFIXES, has_paddles_suffix
 
 __all__ = ["load", "save"]
 
@@ -41,14 +42,24 @@ def save(obj: Any, path: PathName, protocol: int = 4, **configs: Any) -> None:
     rebuilt(obj, leaves.append)
     with at_rest(each for each in leaves if isinstance(each, Variable)):
         values = rebuilt(obj, _array_of)
-    if isinstance(obj, Mapping) and any(isinstance(each, Variable) for each in obj.values()):
-        named = ((key, each) for key, each in zip(values, obj.values(), strict=True))
-        values[NAME_TABLE] = {key: str(each.name) for key, each in named if isinstance(each, Variable)}
-    if readers.has_paddles_suffix(file) or (mode.is_script and not readers.has_own_suffix(file)):
-        replace_file(file, pickled(values).pieces())
+    named = zip(values, obj.values(), strict=True) if isinstance(obj, Mapping) else ()
+    if variables := {key: each for key, each in named if isinstance(each, Variable)}:
+        names = names_in_files(list(variables.values()))
+        values[NAME_TABLE] = {key: names[each.name] for key, each in variables.items()}
+    if has_paddles_suffix(file) or (mode.is_script and file.suffix not in OWN_SUFFIXES):
+        suffixed = {key for key, own in _own_names(_keys_in(obj)).items() if key != own}
+        replace_file(file, pickled(values, suffixed=suffixed).pieces())
     else:
         tensors: dict[str, Array] = {}
         write_file(file, {"state": [], "object": encode(values, tensors)}, tensors)
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        yield from (key for key in value if isinstance(key, str))
+    if isinstance(value, Mapping | list | tuple):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            yield from _keys_in(member)
 
 
 def _array_of(leaf: Any) -> Any:
@@ -80,18 +91,37 @@ def by_variable_name(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
+def _own_names(names: Iterable[str]) -> dict[str, str]:
+    own = {str(name): without_suffixes(name) if isinstance(name, WeightName) else name for name in names}
+    counts = Counter(own.values())
+    return {name: str(each) if counts[each] == 1 else name for name, each in own.items()}
+
+
+def names_in_files(variables: Sequence[Variable]) -> dict[str, str]:
+    """What Paddle's files call each variable.
+
+    A loaded model's state goes without its suffix, such as `@1`, unless its program has a namesake.
+    """
+    programs = {each.block.program for each in variables}
+    state = [*variables, *(each for program in programs for each in saved_state.state_of(program))]
+    own = _own_names(each.name for each in state)
+    return {str(each.name): own[each.name] for each in variables}
+
+
 def with_suffixes_of(variables: Sequence[Variable], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values, under the names that a loaded model's weights and their optimizer state have this time.
+    """The values, under the names that the variables have, where only a loaded weight's suffix differs.
 
     A suffix such as `@1` says only what else the scope held when the model was loaded.
     """
-    if not any(each.is_loaded_weight for each in variables):
-        return dict(values)
     groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate(([each.name for each in variables], values)):
         for name in names:
             groups[without_suffixes(str(name))][side].append(name)
-    renamed = {saved[0]: own[0] for own, saved in groups.values() if len(own) == len(saved) == 1}
+    # In the name of a variable that was built, such an ending is the user's own.
+    free = {each.name for each in variables if each.is_loaded_weight or each.name in groups}
+    renamed = {
+        saved[0]: own[0] for own, saved in groups.values() if len(own) == len(saved) == 1 and own[0] in free
+    }
     return {renamed.get(name, name): each for name, each in values.items()}
 
 

@@ -22,10 +22,11 @@ from oarlock.importing.problems import blaming
 from oarlock.paddle_files.optimizer_state import as_paddle_holds, unused_means
 from oarlock.paddle_files.tensor_files import has_note, is_tensor_file, read_noted, tensor_pieces
 from oarlock.static import marks
-from oarlock.static.file_sets import read_together, replace_files
+from oarlock.static.file_sets import is_half_replaced, read_together, replace_files
+from oarlock.static.suffixes import OWN_SUFFIXES, PAIR_SUFFIXES, PARAMETERS_SUFFIX
 
 # Files in the same two formats that are not one variable's.
-_OTHER_SUFFIXES = (".oarlock", ".oarlock-state", ".pdiparams", ".pdparams", ".pdopt")
+_OTHER_SUFFIXES = (*OWN_SUFFIXES, *PAIR_SUFFIXES, PARAMETERS_SUFFIX)
 # Near the start of a container that lists variables, as a state dict and others' safetensors do not.
 _LISTS_STATE = rb"\"state\":[\""
 
@@ -58,10 +59,10 @@ def write_folder(folder: Path, arrays: Mapping[str, Array], superseded: Sequence
     replace_files(folder, files)
 
 
-def write_combined(path: Path, arrays: Mapping[str, Array]) -> None:
+def write_combined(path: Path, arrays: Mapping[str, Array], superseded: Sequence[str]) -> None:
     """Paddle matches tensors to variables by their order, so it must not see the random state."""
     shown = {name: each for name, each in _for_paddle(arrays).items() if name != RANDOM_STATE}
-    replace_file(path, _pieces(shown or arrays, arrays) if arrays else [])
+    replace_file(path, _pieces(shown or arrays, arrays, **marks.as_field(superseded)) if arrays else [])
 
 
 def _holds_variables(path: Path) -> bool:
@@ -139,31 +140,32 @@ def read_combined(path: Path, names: Collection[str] | None) -> dict[str, Array]
     return dict(zip(ordered, found, strict=True))
 
 
-def read_named(folder: Path, names: Collection[str], required: Collection[str] = ()) -> dict[str, Array]:
-    """Each of the variables that has a file there. Those that are `required` must have one."""
-    paths, needed = {str(name): file_of(folder, name) for name in names}, set(required)
-    return read_together(
-        folder,
-        paths.values,
-        lambda: {
-            name: read_variable(path) for name, path in paths.items() if name in needed or path.is_file()
-        },
-    )
-
-
 def read_folder(folder: Path, names: Collection[str] | None) -> dict[str, Array]:
     """Each of the variables that has a file there, or all that have one if `names` is None."""
     if names is None:
         names = [each.relative_to(folder).as_posix() for each in files_in(folder, at_any_depth=True)]
+    paths = {str(name): file_of(folder, name) for name in names}
+
+    def read() -> dict[str, Array]:
+        if is_half_replaced(folder):
+            raise ValueError(
+                f"cannot load {folder}: a save was killed halfway, and cannot be completed there; copy the "
+                "folder, with its hidden files, to a place that you can write to"
+            )
+        return {name: read_variable(path) for name, path in paths.items() if path.is_file()}
+
+    return read_together(folder, paths.values, read)
+
+
+def refuse_combined_files(folder: Path, names: Collection[str]) -> None:
+    """Where only the folder was named, a file of all the variables could be meant just as well."""
     for other in sorted(set(files_in(folder)).difference(file_of(folder, name) for name in names)):
         try:
             count = len(_arrays_in(other))
         except (OSError, ValueError):
             continue
-        # A file of all the variables could be meant just as well.
         if count > 1:
             raise _not_one_variable(other)
-    return read_named(folder, names)
 
 
 def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
@@ -172,7 +174,7 @@ def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
     from oarlock.paddle_files.pdmodel import read_pdmodel
 
     if parameters is not None:
-        _require_undamaged(parameters)
+        require_undamaged(parameters)
         return import_model(path, parameters, global_scope())
     with refusing(path), blaming("reading the file"):
         names = sorted(weight.name for weight in read_pdmodel(path.read_bytes()).weights)
@@ -184,13 +186,13 @@ def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
                     raise FileNotFoundError(
                         f"there is no file {single}; if all weights are in one file, pass params_filename"
                     )
-                _require_undamaged(single)
+                require_undamaged(single)
                 with single.open("rb") as part:
                     shutil.copyfileobj(part, whole)
         return import_model(path, joined, global_scope())
 
 
-def _require_undamaged(path: Path) -> None:
+def require_undamaged(path: Path) -> None:
     """The importer reads as Paddle does, and so skips our checksum."""
     if path.is_file() and has_note(path):
         _read(path)

@@ -76,7 +76,8 @@ def refusing(path: Path) -> Iterator[None]:
 def is_container(path: Path, offset: int = 0) -> bool:
     """By its start, which is the length of its header, in eight bytes, and then that header."""
     with path.open("rb") as file:
-        return file.read(offset + 9)[offset + 4 :] == b"\0\0\0\0{"
+        file.seek(offset)
+        return file.read(9)[4:] == b"\0\0\0\0{"
 
 
 def read_file(path: Path) -> Contents:

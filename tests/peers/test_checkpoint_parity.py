@@ -122,6 +122,11 @@ def test_what_paddle_wrote(written):
     np.testing.assert_allclose(scores, expected["scores"], rtol=1e-5, atol=1e-6)
     assert described == expected["described"]
 
+    result = network(oarlock)(static.data("x", [None, 3]))
+    static.load(static.default_main_program(), folder / "served")
+    (scores,) = static.Executor().run(feed={"x": X}, fetch_list=[result])
+    np.testing.assert_allclose(scores, expected["scores"], rtol=1e-5, atol=1e-6)
+
 
 if __name__ == "__main__":
     write_files(Path(sys.argv[1]))

@@ -58,6 +58,28 @@ def programs(paddle, rate):
     paddle.set_default_dtype("float32")
 
 
+def recurrent_programs(paddle):
+    """Each case's name, its program, and a function that takes three steps."""
+    static, nn = paddle.static, paddle.nn
+    paddle.set_default_dtype("float32")
+    for name, settings in {"LSTM": (2, "bidirect"), "GRU": (2,), "SimpleRNN": ()}.items():
+        with (
+            static.program_guard(main := static.Program(), startup := static.Program()),
+            static.scope_guard(static.Scope()),
+            paddle.utils.unique_name.guard(),
+        ):
+            outputs, _ = getattr(nn, name)(3, 4, *settings)(static.data("x", [2, 3, 3]))
+            paddle.optimizer.Momentum(0.1).minimize(loss := paddle.mean(paddle.square(outputs - 1)))
+            (executor := static.Executor(paddle.CPUPlace())).run(startup)
+
+            def train(executor=executor, main=main, loss=loss):
+                return [
+                    executor.run(main, {"x": np.float32(X).reshape(2, 3, 3)}, [loss])[0] for _ in range(3)
+                ]
+
+            yield name, main, train
+
+
 def mixed_precision(paddle):
     """Paddle builds this in its older mode, but has no CPU kernel to run it with."""
     static = paddle.static
@@ -84,6 +106,10 @@ def write():
         paddle.fluid.io.save_persistables(executor, f"{folder}/each")
         paddle.fluid.io.save_persistables(executor, folder, filename="all")
         expected[folder] = train()
+    for name, main, train in recurrent_programs(paddle):
+        train()
+        paddle.static.save(main, name)
+        expected[name] = train()
     main, executor = mixed_precision(paddle)
     executor.run(main)
     paddle.static.save(main, "mixed")
@@ -128,6 +154,9 @@ def read():
     expected, static = np.load("expected.npz"), paddle.static
     read_dynamic(paddle, expected)
     paddle.enable_static()
+    for name, main, train in recurrent_programs(paddle):
+        static.load(main, name)
+        np.testing.assert_allclose(train(), expected[name], rtol=2e-4, err_msg=name)
 
     def set_state(folder, main, _):
         # Paddle warns of each entry that it does not know.

@@ -166,9 +166,16 @@ class _Stacked(LayerList):
                 for name, parameter in cell.named_parameters():
                     if name != "weight_ho":
                         self.add_parameter(f"{name}_l{level}{suffix}", parameter)
+        self.flatten_parameters()
 
     def flatten_parameters(self) -> None:
-        """Paddle's hint to put the weights side by side in memory, which no kernel here needs."""
+        """Paddle joins the weights and then the biases into one parameter, which its checkpoints need."""
+        named = list(self.named_parameters(include_sublayers=False))
+        parts = [each for kind in ("weight", "bias") for name, each in named if name.startswith(kind)]
+        # Paddle has no such parameter for a layer with projections.
+        if len(parts) == len(self.parameters()):
+            for each in parts:
+                each.flat_weight = f"{self.full_name()}.w_0", tuple(part.name for part in parts)
 
     def _first_states(self, initial_states: Any) -> list[Any]:
         """A state for each cell."""

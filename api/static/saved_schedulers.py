@@ -1,0 +1,59 @@
+"""Schedulers in a checkpoint: their state, and how they were built, which says whom that state is for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from oarlock.arguments import Array
+from oarlock.graph.files.values import encode, expect
+from oarlock.graph.program import Program
+from oarlock.scripts import mode
+from oarlock.static.saved_state import schedulers_of
+
+_FIELD = "schedulers"
+
+
+def _description(scheduler: object) -> dict[str, Any]:
+    """Its class and its settings, with those of any scheduler that it was given, as a warm-up is."""
+    built = getattr(scheduler, "_as_built", {})
+    members = {name: getattr(scheduler, name, None) for name in built}
+    inner = {name: _description(each) for name, each in members.items() if hasattr(each, "get_lr")}
+    # The first rate follows from the settings, and may round differently on another machine.
+    settings = {name: encode(each, {}) for name, each in built.items() if name != "last_lr"}
+    return {
+        "type": type(scheduler).__name__ + "".join(f"({each['type']})" for each in inner.values()),
+        "settings": settings | {name: each["settings"] for name, each in inner.items()},
+    }
+
+
+def as_fields(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
+    """What to add to the document of a checkpoint."""
+    states, descriptions = {}, {}
+    for name, scheduler in schedulers_of(program).items():
+        try:
+            states[name] = encode(dict(scheduler.state_dict()), tensors)
+            descriptions[name] = _description(scheduler)
+        except TypeError as error:
+            raise TypeError(f"cannot save the state_dict of {type(scheduler).__name__}: {error}") from None
+    return {"schedules": states, _FIELD: descriptions}
+
+
+def descriptions_in(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 wrote none."""
+    listed = expect(document.get(_FIELD, {}), dict, f"{_FIELD!r}")
+    return {name: {"type": each["type"], "settings": each["settings"]} for name, each in listed.items()}
+
+
+def differences(program: Program, descriptions: Mapping[str, Any]) -> dict[str, str]:
+    """For each scheduler that the saved state is not for, the reason.
+
+    Paddle restores no scheduler, so a script that builds one in another way counts on getting just that.
+    """
+    found = {}
+    for name, scheduler in schedulers_of(program).items():
+        own = _description(scheduler)
+        saved = descriptions.get(name, own)
+        if saved["type"] != own["type"]:
+            found[name] = f"{own['type']} is left as it is, since the checkpoint has {saved['type']}"
+        elif mode.is_script and saved["settings"] != own["settings"]:
+            found[name] = f"{own['type']} is left as it is, since the checkpoint's has other settings"
+    return found
