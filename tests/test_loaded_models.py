@@ -163,15 +163,19 @@ def test_a_second_load_answers_to_the_files_names(executor, path):
 @pytest.mark.parametrize("name", ["run", "run.pdparams"])
 def test_a_checkpoint_of_one_load_fits_another(executor, path, tmp_path, name):
     loads = [static.load_inference_model(path) for _ in range(2)]
-    for program, _, (y,) in loads:
+    optimizers = [oarlock.optimizer.Momentum(0.5) for _ in loads]
+    for (program, _, (y,)), optimizer in zip(loads, optimizers, strict=True):
         with static.program_guard(program, startup := static.Program()), unique_name.guard():
-            oarlock.optimizer.Momentum(0.5).minimize(y.sum())
+            optimizer.minimize(y.sum())
         executor.run(startup)
     result(executor, loads[0])
     static.save(loads[0][0], tmp_path / name)
     static.load(loads[1][0], tmp_path / name)
     for _ in range(2):
         assert_array_equal(*(result(executor, each) for each in loads))
+    result(executor, loads[0])
+    optimizers[1].set_state_dict(state := optimizers[0].state_dict())
+    assert_array_equal(optimizers[1].state_dict()["fc_0.b_0@1_velocity_0"], state["fc_0.b_0_velocity_0"])
     with pytest.warns(UserWarning, match="missing"):
         static.set_program_state(loads[1][0], {"fc_0.w_0": np.eye(2, dtype="float32")})
     assert_array_equal(weight_of(loads[1]).get_value(), np.eye(2))

@@ -353,6 +353,18 @@ def test_a_layer_norm_keeps_the_exact_quotients_of_its_small_ops(place):
     np.testing.assert_array_equal(value, [[-1, 1]] * 199)
 
 
+@pytest.mark.parametrize("size", [1, 600], ids=["in one kernel", "in several"])
+def test_attention_keeps_the_ties_of_exact_quotients(place, size):
+    query, key, value, mask = (
+        static.data(name, [None, None, size if name in "qk" else None]) for name in "qkvm"
+    )
+    result = functional.softmax(query @ OURS.swapped(key) / 41 + mask) @ value.reshape([0, 0, 1])
+    assert fired([result]) == {"attention": 1}
+    levels, first = np.arange(256, dtype="float32")[:, None, None], np.eye(1, size, dtype="float32")
+    feed = {"q": levels * first, "k": np.float32([[[41], [0]]]) * first, "v": np.float32([[[0], [2]]])}
+    np.testing.assert_array_equal(run(place, [result], **feed, m=levels * np.float32([0, 1]))[0], 1)
+
+
 def test_a_factor_in_the_scope_that_is_not_finite_gives_an_infinity(place):
     x = static.data("x", [None, 2])
     y = x @ parameter(np.float32([[1, 1], [0, 0]]), "w") * parameter(np.float32([np.inf, 1]), "factor")

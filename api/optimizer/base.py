@@ -29,7 +29,7 @@ from oarlock.out_of_scope import refusing
 from oarlock.paddle_files.optimizer_state import unused_means
 from oarlock.state_turns import at_rest, writing
 from oarlock.static.backward import Variables, append_backward, block_of
-from oarlock.static.state_dicts import SCHEDULER, copies_for
+from oarlock.static.state_dicts import SCHEDULER, copies_for, with_suffixes_of
 from oarlock.tensor.creation import assign
 
 __all__ = ["Optimizer"]
@@ -117,6 +117,7 @@ class Optimizer:
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The reverse of `state_dict`, which also takes Paddle's. A mismatch changes nothing."""
         tensors, scheduler = self._tensors(), self._learning_rate
+        state_dict = with_suffixes_of(list(self._states.values()), state_dict)
         # A dynamic-graph optimizer saves no rate.
         if (rate := self._states.get("learning_rate")) is not None and rate.name not in state_dict:
             del tensors[rate.name]

@@ -73,10 +73,11 @@ def weight_divisor(keys: int) -> int:
 
 @define_op
 class Attention(OpDefinition):
-    """`softmax(where(Visible, Query @ Key^T * scale + Mask, fill)) @ Value`, all [..., length, size].
+    """`softmax(where(Visible, Query @ Key^T * scale / divisor + Mask, fill)) @ Value`.
 
-    Batch axes broadcast, and so do both masks with the scores. With a `mask_rule`, `Mask` must not stretch
-    the scores, and that text says why. A query whose scores are all -inf gives NaN.
+    All three are [..., length, size]. Batch axes broadcast, and so do both masks with the scores. With a
+    `mask_rule`, `Mask` must not stretch the scores, and that text says why. A query whose scores are all -inf
+    gives NaN.
     """
 
     name = "attention"
@@ -97,6 +98,7 @@ class Attention(OpDefinition):
         visible: TensorMeta | None,
         *,
         scale: float,
+        divisor: float = 1.0,
         fill: float = -math.inf,
         mask_rule: str = "",
     ) -> TensorMeta:
@@ -127,6 +129,7 @@ class Attention(OpDefinition):
         visible: Strided | None,
         *,
         scale: float,
+        divisor: float = 1.0,
         fill: float = -math.inf,
         **_: str,
     ) -> Strided:
@@ -134,17 +137,20 @@ class Attention(OpDefinition):
         is_usual = all(isinstance(each, int) and 0 < each <= MOST_HEAD_SIZE for each in head_sizes)
         if loops.has_library("attention") and query.dtype == FLOAT32 and is_usual:
             masks = [each for each in (mask, visible) if each is not None]
-            return _in_one_kernel(loops, out.shape, query, key, value, masks, scale=scale, fill=fill)
+            numbers = {"scale": scale, "divisor": divisor, "fill": fill}
+            return _in_one_kernel(loops, out.shape, query, key, value, masks, **numbers)
         scores = _product(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
         if scale != 1:
             scores = loops.map(lambda each: each * scale, scores)
+        if divisor != 1:
+            scores = loops.map(lambda each: each / divisor, scores)
         if mask is not None:
             scores = loops.map(operator.add, scores, mask)
         if visible is not None:
             scores = loops.map(lambda seen, each: where(seen, each, fill), visible, scores)
         last = [scores.rank - 1]
-        divisor = derive(weight_divisor, scores.shape[-1])
-        unit = loops.map(lambda: 1 / constant(divisor, out.dtype), shape=())
+        power_of_two = derive(weight_divisor, scores.shape[-1])
+        unit = loops.map(lambda: 1 / constant(power_of_two, out.dtype), shape=())
         peaks = loops.reduce("max", scores, last)
         weights = loops.map(lambda each, peak, factor: exp(each - peak) * factor, scores, peaks, unit)
         # Scaling the result spares the weights a third pass. A total is 0 only if there are no keys.
@@ -162,19 +168,21 @@ class Attention(OpDefinition):
         visible: Variable | None,
         *,
         scale: float,
+        divisor: float = 1.0,
         fill: float = -math.inf,
         **_: str,
     ) -> Any:
         grad, query, key, value = map(widened, (grad, query, key, value))
         products = _matmul(query, key, transpose_y=True)
-        scores = products * scale if mask is None else products * scale + mask
+        scores = products * scale / divisor
+        scores = scores if mask is None else scores + mask
         weights = apply("softmax", scores if visible is None else choose(visible, scores, fill), axis=-1)
         of_weights = sum_like(_matmul(grad, value, transpose_y=True), weights)
         expected = apply("sum", of_weights * weights, axes=(weights.ndim - 1,), keepdim=True)
         of_scores = weights * (of_weights - expected)
         if visible is not None:
             of_scores = choose(visible, of_scores, 0)
-        of_products = sum_like(of_scores, products) * scale
+        of_products = sum_like(of_scores, products) * scale / divisor
         return (
             sum_like(_matmul(of_products, key), query),
             sum_like(_matmul(of_products, query, transpose_x=True), key),

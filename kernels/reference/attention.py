@@ -19,11 +19,12 @@ def attention(
     visible: Array | None,
     *,
     scale: float,
+    divisor: float = 1.0,
     fill: float = -math.inf,
     **_: str,
 ) -> Array:
     xp = context.xp
-    scores = xp.matmul(query, xp.swapaxes(key, -1, -2)) * scale
+    scores = xp.matmul(query, xp.swapaxes(key, -1, -2)) * scale / divisor
     if mask is not None:
         scores = scores + mask
     if visible is not None:

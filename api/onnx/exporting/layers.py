@@ -50,10 +50,11 @@ def attention(
     visible: Value | None,
     *,
     scale: float,
+    divisor: float = 1.0,
     fill: float = -math.inf,
     **options: str,
 ) -> Value:
-    scores = node("MatMul", query, _swapped(key)) * scale
+    scores = node("MatMul", query, _swapped(key)) * scale / divisor
     if mask is not None and options.get("mask_rule"):
         # A mask may be broadcast to the scores, but they not to it.
         pairs = zip(reversed(mask.sizes), (key.size(-2), query.size(-2)), strict=False)

@@ -20,7 +20,7 @@ class _Hiding(NamedTuple):
 def attention(graph: Graph, node: Node) -> Match | None:
     """`softmax(where(visible, query @ key^T * scale + mask, fill)) @ value` -> `attention(...)`
 
-    The scale, the mask and the `where` may be absent.
+    The scale may be a division. It, the mask and the `where` may be absent.
     """
     (scores,), (weights,) = operands(node), node.outputs
     second = graph.reader(weights, "matmul")
@@ -33,7 +33,7 @@ def attention(graph: Graph, node: Node) -> Match | None:
     check = graph.producer(scores, "require_shape")
     if not (found := _masked_product(graph, check.inputs["X"][0] if check else scores)):
         return None
-    first, scale, mask = found
+    first, scaling, mask = found
     if first.attributes["transpose_x"] or second.attributes["transpose_x"]:
         return None
     if check and not (mask and _asks_for_shape_of(graph, check, first)):
@@ -52,7 +52,7 @@ def attention(graph: Graph, node: Node) -> Match | None:
         key = key if first.attributes["transpose_y"] else _swapped(key)
         value = _swapped(value) if second.attributes["transpose_y"] else value
         visible = apply("logical_not", condition) if hiding and hiding.is_inverted else condition
-        attributes = {"scale": scale}
+        attributes: dict[str, object] = {**scaling}
         attributes |= {"mask_rule": check.attributes["rule"]} if check else {}
         attributes |= {"fill": hiding.fill} if hiding else {}
         return apply("attention", query, key, value, mask, visible, **attributes)
@@ -74,16 +74,23 @@ def _swapped(matrices: Variable) -> Variable:
     return apply("transpose", matrices, perm=(*range(rank - 2), rank - 1, rank - 2))
 
 
-def _masked_product(graph: Graph, scores: Value) -> tuple[Node, float, Value | None] | None:
-    """The matmul, the scale and the mask for which `scores = matmul * scale + mask`."""
+def _masked_product(graph: Graph, scores: Value) -> tuple[Node, dict[str, float], Value | None] | None:
+    """The matmul, the attributes that scale it, and the mask, for which `scores = scaled matmul + mask`."""
     choices: list[tuple[Value, Value | None]] = [(scores, None)]
     if total := graph.producer(scores, "add"):
         left, right = operands(total)
         choices = [(left, right), (right, left)]
-    for scaled, mask in choices:
-        for value, factor in graph.unscaled(scaled):
-            if (product := graph.producer(value, "matmul")) and _is_moderate(factor):
-                return product, factor, mask
+    for value, mask in choices:
+        scaling, node = {"scale": 1.0}, graph.producer(value)
+        if node and (step := graph.affine(node)) and not step.shift:
+            # A quotient that is exact, and so may tie with another score, would not be as a product.
+            if node.type == "divide":
+                scaling["divisor"] = next(number for _, number, _ in graph.with_number(node))
+            else:
+                scaling["scale"] = step.factor
+            value = step.operand
+        if product := graph.producer(value, "matmul"):
+            return product, scaling, mask
     return None
 
 
@@ -95,8 +102,3 @@ def _asks_for_shape_of(graph: Graph, check: Node, product: Node) -> bool:
     return sizes is not None and any(
         graph.same(value, product.outputs[0]) for value, _ in graph.unscaled(sizes.inputs["Input"][0])
     )
-
-
-def _is_moderate(factor: float) -> bool:
-    """Whether several factors in a row can be taken as this one without overflowing at another point."""
-    return 2**-10 <= abs(factor) <= 2**10

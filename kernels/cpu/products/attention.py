@@ -43,6 +43,7 @@ class _Settings(NamedTuple, Generic[Word]):
     size: Word
     block: Word
     scale: Word
+    divisor: Word
     fill: Word
     weight_factor: Word
     query_step: Word
@@ -66,7 +67,8 @@ class Attention:
         keys, width = call.operands[2].shape[-2:]
         assert isinstance(width, int)
         self._tilings = [Tiling(target, FLOAT32, columns) for columns in (keys, width)]
-        form = (self._lanes, width, tuple(each.dtype for each in call.operands[3:]))
+        masks = tuple(each.dtype for each in call.operands[3:])
+        form = (self._lanes, width, masks, call.attributes["divisor"] != 1)
         self._code = compile_once(("attention", *form), target, functools.partial(_write_attention, *form))
 
     def tasks(
@@ -84,7 +86,9 @@ class Attention:
         block = ceiling(panels, ceiling(panels, most_panels)) * panel
         steps = [byte_steps(each, binding) for each in operands]
         attributes = self._call.attributes
-        numbers = float_words([attributes["scale"], attributes["fill"], 1 / weight_divisor(keys)])
+        numbers = float_words(
+            [*(attributes[name] for name in ("scale", "divisor", "fill")), 1 / weight_divisor(keys)]
+        )
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
         settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
         views = (self._call.result.whole(), *operands)
@@ -98,9 +102,9 @@ class Attention:
         return [Task(self._code.address(), words, (*some, 0, 0)) for some in cut(rows, count)]
 
 
-def _write_attention(lanes: int, width: int, masks: tuple[DType, ...]) -> Module:
+def _write_attention(lanes: int, width: int, masks: tuple[DType, ...], divides: bool) -> Module:
     module = Module()
-    _Writer(Function(module, "kernel", 7), lanes, width, masks).write()
+    _Writer(Function(module, "kernel", 7), lanes, width, masks, divides).write()
     return module
 
 
@@ -111,8 +115,10 @@ def _largest_lane(vector: Value) -> Value:
 
 
 class _Writer:
-    def __init__(self, function: Function, lanes: int, width: int, masks: tuple[DType, ...]) -> None:
-        self._function, self._lanes, self._width = function, lanes, width
+    def __init__(
+        self, function: Function, lanes: int, width: int, masks: tuple[DType, ...], divides: bool
+    ) -> None:
+        self._function, self._lanes, self._width, self._divides = function, lanes, width, divides
         given, self._bases, self._first, self._end, _, _, scratch = function.parameters
         words = Words(given)
         self._result, *self._operands = (words.location(self._bases) for _ in range(4 + len(masks)))
@@ -174,7 +180,8 @@ class _Writer:
     ) -> None:
         """Scales the scores first. Those past the last key become -inf."""
         function, lanes = self._function, self._lanes * _REGISTERS
-        scale, fill = (each.view(FLOAT64).astype(FLOAT32) for each in (self._at.scale, self._at.fill))
+        numbers = (self._at.scale, self._at.divisor, self._at.fill)
+        scale, divisor, fill = (each.view(FLOAT64).astype(FLOAT32) for each in numbers)
         with function.loop(0, count) as row:
             # It passes over a NaN, whose weight is NaN all the same.
             peak = Variable(function.constant(-math.inf, FLOAT32, lanes))
@@ -183,6 +190,7 @@ class _Writer:
                 for is_whole in function.either(length - column >= lanes):
                     present = None if is_whole else function.first_lanes(length - column, lanes)
                     scores = function.load(address, FLOAT32, lanes) * scale
+                    scores = scores / divisor if self._divides else scores
                     for mask, (dtype, step) in zip(masks, self._mask_forms, strict=True):
                         origin = mask + (top + row) * step + (start + column) * dtype.itemsize
                         given = function.load(origin, dtype, lanes, present)
