@@ -1,6 +1,6 @@
 """The executor: checks a request, finds or makes its plan, and runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from oarlock.executor.startup import record_run, without_needless_initializers
 from oarlock.executor.state import write_rates
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.places import HOST, Place, as_place
-from oarlock.graph.program import Program
+from oarlock.graph.program import Program, Schedule
 from oarlock.graph.variable import Variable
 from oarlock.kernels.caches import remember
 from oarlock.kernels.context import Array
@@ -83,7 +83,7 @@ class _Feed:
 class _Scheduled:
     """Stands in for the runner of a program that has schedules, so that other programs pay nothing."""
 
-    def __init__(self, runner: Runner, schedules: Mapping[str, Callable[[], float]]) -> None:
+    def __init__(self, runner: Runner, schedules: Mapping[str, Schedule]) -> None:
         self.plan, self._runner, self._schedules = runner.plan, runner, schedules
 
     def run(self, arrays: list[Array], scope: Scope) -> list[Array]:

@@ -11,6 +11,7 @@ from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.loaded import WeightName
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
+from oarlock.graph.program import Schedule
 from oarlock.graph.sizes import same_shape
 from oarlock.kernels.context import Array
 from oarlock.kernels.cpu.memory import on_cache_line
@@ -188,9 +189,9 @@ def claim_on(scope: Scope, read: Iterable[str], written: Iterable[str] = ()) -> 
     return Claim(changed.union(map(scope.key_of, read)), changed)
 
 
-def write_rates(scope: Scope, schedules: Mapping[str, Callable[[], float]]) -> None:
+def write_rates(scope: Scope, schedules: Mapping[str, Schedule]) -> None:
     """Gives each learning rate its scheduler's value. Rates live on the host, so this copies no tensor."""
     for name, scheduler in schedules.items():
-        rate, tensor = scheduler(), scope.tensor_for(name)
+        rate, tensor = scheduler._rate_for_run(), scope.tensor_for(name)
         if tensor.array is None or tensor.signature != _RATE or tensor.array.item() != rate:
             tensor.hold(np.array(rate, FLOAT64), HOST)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -300,6 +300,14 @@ class Block:
         return "\n".join(lines)
 
 
+class Schedule(Protocol):
+    """Both methods give the current rate. The second also tells the scheduler that a run takes it."""
+
+    def __call__(self) -> float: ...
+
+    def _rate_for_run(self) -> float: ...
+
+
 class Defaults(NamedTuple):
     """Inputs of a loaded model whose default values, or the shapes of those, are built into the program."""
 
@@ -324,7 +332,7 @@ class Program:
         # What executors have derived from the program as it is now. It dies with the program.
         self.derived: dict[Any, Any] = {}
         # State that each run sets afresh, by name: a learning rate, and the scheduler that gives its value.
-        self.schedules: dict[str, Callable[[], float]] = {}
+        self.schedules: dict[str, Schedule] = {}
         self.blocks: list[Block] = []
         self._name_counts: dict[str, int] = {}
         # Of a startup program: the state that it gives first values to, by name.

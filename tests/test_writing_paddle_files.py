@@ -346,6 +346,34 @@ def test_a_scheduler_takes_only_the_state_of_its_like(wrap, is_script, monkeypat
         assert epoch_after_loading(lr.ExponentialDecay(0.01, 0.5)) == (0 if is_script else 3)
 
 
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+@pytest.mark.parametrize("catches_up", [False, True])
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_a_script_that_steps_its_scheduler_up_again_gets_the_same_rates(
+    as_script, steps_first, catches_up, epochs
+):
+    def script(start, end):
+        program, startup, executor = static.Program(), static.Program(), static.Executor(mode="reference")
+        with static.program_guard(program, startup), oarlock.utils.unique_name.guard():
+            scheduler = lr.ExponentialDecay(1.0, 0.5)
+            oarlock.optimizer.SGD(scheduler).minimize(static.create_parameter([1], "float32", "w").sum())
+        executor.run(startup)
+        if start:
+            static.load(program, "m")
+        for _ in range(start * catches_up):
+            scheduler.step()
+        for epoch in range(start, end):
+            if steps_first:
+                scheduler.step()
+            assert executor.run(program, fetch_list=["learning_rate_0"]) == [0.5 ** (epoch + steps_first)]
+            if not steps_first:
+                scheduler.step()
+        static.save(program, "m")
+
+    script(0, epochs)
+    script(epochs, epochs + 3)
+
+
 def test_files_of_two_saves_are_not_paired(as_script):
     with training(executor := static.Executor(mode="reference"), True) as (program, startup, steps):
         executor.run(startup)

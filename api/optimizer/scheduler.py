@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,28 @@ from oarlock.arguments import as_number
 from oarlock.optimizer.settings import non_negative
 
 
+@dataclass
+class _CatchUp:
+    """Paddle restores no scheduler, so a script that resumes may step its own up to the checkpoint's epoch.
+
+    If it makes more steps before its first run than training would have, they count from the state that the
+    scheduler had before the load, as they do under Paddle, and not on top of the restored one.
+    """
+
+    before_load: dict[str, Any]
+    usual_steps: int
+    steps: int = 0
+
+
 class LRScheduler:
     """A subclass sets its attributes, calls `__init__`, and gives the rate for `last_epoch` in `get_lr`.
 
     Each run of a program takes the scheduler's current rate. Only `step` changes that.
     """
+
+    # Whether a run has taken the rate of this epoch. If so, training would step once before its next run.
+    _is_used = False
+    _catch_up: _CatchUp | None = None
 
     def __init__(self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False) -> None:
         self.base_lr = self.last_lr = non_negative(learning_rate, "learning_rate")
@@ -29,11 +47,27 @@ class LRScheduler:
     def __call__(self) -> float:
         return self.last_lr
 
+    def _rate_for_run(self) -> float:
+        self._is_used, self._catch_up = True, None
+        return self()
+
+    def _allow_catching_up(self, before_load: dict[str, Any]) -> None:
+        self._catch_up = _CatchUp(before_load, usual_steps=int(self._is_used))
+
     def get_lr(self) -> float:
         raise NotImplementedError(f"{type(self).__name__} must define get_lr")
 
     def step(self, epoch: float | None = None) -> None:
         """Moves on by one epoch, or to `epoch`. An epoch is whatever lies between two calls."""
+        self._is_used = False
+        if epoch is not None:
+            self._catch_up = None
+        elif (catch_up := self._catch_up) is not None:
+            catch_up.steps += 1
+            if catch_up.steps > catch_up.usual_steps:
+                self.set_state_dict(catch_up.before_load)
+                for _ in range(catch_up.usual_steps):
+                    LRScheduler.step(self)
         self.last_epoch = self.last_epoch + 1 if epoch is None else as_number(epoch, "epoch")
         self._set_rate(self.get_lr())
 
@@ -73,6 +107,7 @@ class LRScheduler:
                 as_number(value, f"{name} in {what}")
             elif callable(held) and not isinstance(held, LRScheduler):
                 raise ValueError(f"{what} cannot set {name!r}, which is a function")
+        self._catch_up = None
         wanted, now = {**getattr(self, "_as_built", {}), **state_dict}, self._attributes()
         vars(self).update(
             {
@@ -88,7 +123,7 @@ class LRScheduler:
     def _attributes(self) -> dict[str, Any]:
         found = {}
         for name, value in vars(self).items():
-            if name not in ("_as_built", "keys", "verbose"):
+            if name not in ("_as_built", "keys", "verbose", "_is_used", "_catch_up"):
                 with contextlib.suppress(TypeError):
                     found[name] = _plain(value)
         return found

@@ -1,13 +1,13 @@
 """Schedulers in a checkpoint: their state, and how they were built, which says whom that state is for."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from oarlock.arguments import Array
 from oarlock.graph.files.values import encode, expect
 from oarlock.graph.program import Program
 from oarlock.scripts import mode
-from oarlock.static.saved_state import schedulers_of
+from oarlock.static.saved_state import restore_schedules, schedulers_of
 
 _FIELD = "schedulers"
 
@@ -31,7 +31,7 @@ def as_fields(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
     for name, scheduler in schedulers_of(program).items():
         try:
             states[name] = encode(dict(scheduler.state_dict()), tensors)
-            descriptions[name] = _description(scheduler)
+            descriptions[name] = _description(scheduler) | {"is_used": scheduler._is_used}
         except TypeError as error:
             raise TypeError(f"cannot save the state_dict of {type(scheduler).__name__}: {error}") from None
     return {"schedules": states, _FIELD: descriptions}
@@ -40,7 +40,10 @@ def as_fields(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
 def descriptions_in(document: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0.1.0 wrote none."""
     listed = expect(document.get(_FIELD, {}), dict, f"{_FIELD!r}")
-    return {name: {"type": each["type"], "settings": each["settings"]} for name, each in listed.items()}
+    return {
+        name: {field: each[field] for field in ("type", "settings", "is_used")}
+        for name, each in listed.items()
+    }
 
 
 def differences(program: Program, descriptions: Mapping[str, Any]) -> dict[str, str]:
@@ -57,3 +60,15 @@ def differences(program: Program, descriptions: Mapping[str, Any]) -> dict[str, 
         elif mode.is_script and saved["settings"] != own["settings"]:
             found[name] = f"{own['type']} is left as it is, since the checkpoint's has other settings"
     return found
+
+
+def restore(
+    program: Program, states: Mapping[str, Any], descriptions: Mapping[str, Any], left_alone: Container[str]
+) -> None:
+    schedulers = {name: each for name, each in schedulers_of(program).items() if name not in left_alone}
+    before = {name: each.state_dict() for name, each in schedulers.items()}
+    restore_schedules(program, states, left_alone)
+    for name, scheduler in schedulers.items():
+        scheduler._is_used = descriptions.get(name, {}).get("is_used", True)
+        if mode.is_script:
+            scheduler._allow_catching_up(before[name])

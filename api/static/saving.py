@@ -131,7 +131,7 @@ def load(
             if restores_schedules:
                 schedules = saved.schedules or state_dicts.schedules_for(program, saved.entries)
                 if saved.is_own or schedules:
-                    saved_state.restore_schedules(program, schedules, others)
+                    saved_schedulers.restore(program, schedules, saved.schedulers, others)
         saved_state.restore_arrays(arrays)
 
 
