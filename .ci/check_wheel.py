@@ -50,7 +50,12 @@ def check_contents(wheel: Path) -> None:
     data = [*(ROOT / "graph/dump/page").iterdir(), *(ROOT / "kernels/gpu").glob("*.cuh")]
     installed = {Path("oarlock", file.relative_to(ROOT)) for file in data}
     if (
-        missing := {*source_files(), *installed, Path("oarlock/py.typed"), Path("oarlock/paddle_names.txt")}
+        missing := {
+            *source_files(),
+            *installed,
+            Path("oarlock/py.typed"),
+            Path("oarlock/compat/paddle_names.txt"),
+        }
         - paths
     ):
         sys.exit(f"{wheel.name} lacks {sorted(map(str, missing))}")

@@ -58,7 +58,10 @@ from oarlock.graph.places import (
 )
 from oarlock.graph.variable import Variable as _Variable
 from oarlock.kernels.context import CPUContext as CPUContext, DeviceContext as DeviceContext
-from oarlock.kernels.cpu.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
+from oarlock.kernels.cpu.runtime.threads import (
+    get_num_threads as get_num_threads,
+    set_num_threads as set_num_threads,
+)
 from oarlock.kernels.pool import DeviceContextPool as DeviceContextPool
 from oarlock.lod import (
     LoDTensor as LoDTensor,

@@ -4,7 +4,7 @@ from collections.abc import MutableMapping
 from types import ModuleType
 from typing import Any
 
-from oarlock.missing import explain_missing
+from oarlock.compat.missing import explain_missing
 
 _PLUMBING = ("TYPE_CHECKING", "exported_by")
 

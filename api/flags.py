@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.arguments import as_sequence
-from oarlock.executor import nan_flag
+from oarlock.executor.runtime import nan_flag
 from oarlock.graph.errors import suggest
 from oarlock.kernels.gpu import devices
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import as_integer
-from oarlock.executor.executor import Executor
+from oarlock.compat.out_of_scope import refusing
+from oarlock.executor.runtime.executor import Executor
 from oarlock.graph import builder, dtypes
 from oarlock.graph.program import Program
 from oarlock.kernels.generator import GENERATOR
-from oarlock.out_of_scope import refusing
 
 _default_dtype = dtypes.FLOAT32
 

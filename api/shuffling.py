@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.locks import at_fork
+from oarlock.graph.support.locks import at_fork
 from oarlock.kernels.generator import GENERATOR
 
 # The numbers that set this process apart from the others that have inherited NumPy's state.

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from oarlock.executor.scope import global_scope
-from oarlock.executor.state import claim_on
+from oarlock.executor.runtime.scope import global_scope
+from oarlock.executor.runtime.state import claim_on
+from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.variable import Variable
-from oarlock.kernels.interrupts import uninterrupted
 from oarlock.kernels.turns import turn
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from oarlock import static
 from oarlock.graph.dtypes import FLOAT32
-from oarlock.kernels.cpu.builder import Function, Module, Variable
-from oarlock.kernels.cpu.jit import compile_once
-from oarlock.kernels.cpu.target import current_target
-from oarlock.kernels.cpu.threads import get_num_threads
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Variable
+from oarlock.kernels.cpu.codegen.jit import compile_once
+from oarlock.kernels.cpu.codegen.target import current_target
+from oarlock.kernels.cpu.runtime.threads import get_num_threads
 
 # Enough independent sums to keep two multipliers busy.
 CHAINS = 12
@@ -54,7 +54,7 @@ def peak_flops():
         factor = function.load(address, FLOAT32, lanes)
         with function.loop(0, count):
             for total in sums:
-                total.value = factor.times_plus(factor, total.value)
+                total.value = factor.fma(factor, total.value)
         for index, total in enumerate(sums):
             function.store(address + 4 * index, total.value)
         function.finish()

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 
 import oarlock
-from oarlock.missing import NAMES_FILE, VARIABLE, PaddleNames, paddle_names
-from oarlock.out_of_scope import SUBJECTS, refusal
+from oarlock.compat.missing import NAMES_FILE, VARIABLE, PaddleNames, paddle_names
+from oarlock.compat.out_of_scope import SUBJECTS, refusal
 
 DOCS = Path(__file__).parent
 # Paddle has a module of this name too, but an unrelated one.

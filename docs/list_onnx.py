@@ -11,7 +11,7 @@ from pathlib import Path
 DOCS = Path(__file__).parent
 sys.path.insert(0, str(DOCS.parent / "tests"))
 
-from onnx_cases import PAGE, all_cases, listing, outcome, with_listing  # noqa: E402
+from support.onnx_cases import PAGE, all_cases, listing, outcome, with_listing  # noqa: E402
 
 
 def main() -> None:

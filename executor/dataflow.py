@@ -14,7 +14,7 @@ from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import Kernel, kernels_of
 
 if TYPE_CHECKING:
-    from oarlock.executor.plan import Plan
+    from oarlock.executor.planner.plan import Plan
 
 
 @dataclass(eq=False, slots=True)

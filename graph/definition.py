@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import FLOAT32, DType, names
 from oarlock.graph.errors import suggest
-from oarlock.graph.locks import cached_property
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, at_least
+from oarlock.graph.support.locks import cached_property
 
 Item = TypeVar("Item")
 DENSIFY = "use to_dense(x) for the whole tensor, or get_tensor_from_selected_rows(x) for the stored values"

@@ -23,7 +23,7 @@ Role = Literal["forward", "backward", "optimize"]
 
 @dataclass(eq=False)
 class CallSite:
-    """Shared by an op with side effects and the copies of it that gradients make (`executor/calls.py`)."""
+    """Shared by an op with side effects and its copies in gradients (`executor/runtime/calls.py`)."""
 
     is_replayed: bool = False
 

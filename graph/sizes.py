@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
-from oarlock.graph.locks import new_lock
+from oarlock.graph.support.locks import new_lock
 
 _serials = itertools.count()
 _MOST_TERMS = 16

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from oarlock.graph.builder import default_main_program
-from oarlock.graph.locks import new_lock
+from oarlock.graph.support.locks import new_lock
 
 
 class UniqueNameGenerator:

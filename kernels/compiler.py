@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.locks import cached_property
+from oarlock.graph.ir.strided import Buffer, Strided
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
-from oarlock.graph.strided import Buffer, Strided
+from oarlock.graph.support.locks import cached_property
 from oarlock.kernels.context import Array
 
 REDUCTIONS = ("sum", "prod", "max", "min")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 import numpy as np
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.locks import FORK_LOCK, cached_property, new_lock
 from oarlock.graph.places import HOST, Place
+from oarlock.graph.support.locks import FORK_LOCK, cached_property, new_lock
 from oarlock.kernels.generator import GENERATOR
 
 if TYPE_CHECKING:

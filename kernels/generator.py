@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from oarlock.graph.locks import FORK_LOCK, at_fork
+from oarlock.graph.support.locks import FORK_LOCK, at_fork
 from oarlock.kernels.versions import CHANGES
 
 

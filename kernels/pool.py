@@ -3,8 +3,8 @@
 import importlib
 from collections.abc import Callable
 
-from oarlock.graph.locks import FORK_LOCK
 from oarlock.graph.places import Place, as_place
+from oarlock.graph.support.locks import FORK_LOCK
 from oarlock.kernels.backends import BACKENDS
 from oarlock.kernels.context import DeviceContext
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Hashable
 
-from oarlock.graph.locks import new_lock
+from oarlock.graph.support.locks import new_lock
 
 # A function that keeps a reservation for this long is taken to be waiting for the thread that waits for it.
 _MOST_SECONDS = 60

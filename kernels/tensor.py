@@ -11,7 +11,7 @@ from oarlock.graph.dtypes import DType, as_dtype
 from oarlock.graph.initialization import now
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.kernels.context import Array, HostArray
-from oarlock.kernels.cpu.memory import on_cache_line
+from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.kernels.lod import Offsets, checked_offsets, covers, offsets_of_lengths
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.turns import Claim, turn

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from threading import get_ident
 from typing import NamedTuple, TypeVar
 
-from oarlock.graph.locks import at_fork
+from oarlock.graph.support.locks import at_fork
 from oarlock.kernels import reservations
 from oarlock.kernels.reservations import Reservation
 

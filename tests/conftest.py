@@ -9,8 +9,8 @@ import pytest
 
 import oarlock
 from oarlock.graph.places import as_place
-from oarlock.kernels.cpu import sweeper
-from oarlock.kernels.cpu.threads import THREADS
+from oarlock.kernels.cpu.runtime import sweeper
+from oarlock.kernels.cpu.runtime.threads import THREADS
 from oarlock.kernels.versions import CHANGES
 
 
@@ -26,6 +26,9 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="oarlock-kernels-")
         os.environ["OARLOCK_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+        # Child processes import `support` too.
+        paths = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def pytest_generate_tests(metafunc):
@@ -34,7 +37,7 @@ def pytest_generate_tests(metafunc):
         names = [name.strip() for name in metafunc.config.getoption("places").split(",")]
         metafunc.parametrize("place", names, indirect=True)
     if "cpu_target" in metafunc.fixturenames and not _is_parametrized(metafunc, "cpu_target"):
-        from oarlock.kernels.cpu.target import runnable_targets
+        from oarlock.kernels.cpu.codegen.target import runnable_targets
 
         metafunc.parametrize("cpu_target", runnable_targets(), indirect=True)
 
@@ -99,7 +102,7 @@ def executor(place, mode):
 @pytest.fixture
 def cpu_target(request):
     """Runs the test while code is generated for each instruction set that this machine can run."""
-    from oarlock.kernels.cpu.target import using_target
+    from oarlock.kernels.cpu.codegen.target import using_target
 
     with using_target(request.param):
         yield request.param

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from oarlock import static
 from oarlock.arguments import Array
 from oarlock.command_line.messages import listed, shape_text
-from oarlock.executor.plan import Plan
-from oarlock.executor.planner import MODES
+from oarlock.executor.planner.pipeline import MODES
+from oarlock.executor.planner.plan import Plan
 from oarlock.graph.errors import suggest
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Program

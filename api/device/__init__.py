@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from oarlock.arguments import as_integer, as_integers
 from oarlock.device import cuda
-from oarlock.executor.executor import default_place, set_default_place
+from oarlock.executor.runtime.executor import default_place, set_default_place
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place, as_place
 from oarlock.kernels.gpu import devices
 from oarlock.kernels.pool import DeviceContextPool

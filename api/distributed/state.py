@@ -6,14 +6,14 @@ import numpy as np
 
 from oarlock.distributed.collectives import as_source, broadcast_object_list
 from oarlock.distributed.environment import get_rank, get_world_size
-from oarlock.executor.requests import require_program
-from oarlock.executor.scope import global_scope
+from oarlock.executor.runtime.requests import require_program
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.kernels.collectives.transport import transport_of
-from oarlock.kernels.cpu.memory import on_cache_line
+from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.kernels.pool import POOL
 from oarlock.optimizer.scheduler import LRScheduler
 from oarlock.static import saved_state

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from oarlock.executor.executor import Executor
-from oarlock.executor.scope import Scope, global_scope, scope_guard
+from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.scope import Scope, global_scope, scope_guard
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.places import CPUPlace, CUDAPlace
 from oarlock.graph.program import Program

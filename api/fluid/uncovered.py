@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
+from oarlock.compat.missing import error_for
 from oarlock.graph.errors import suggest
-from oarlock.missing import error_for
 
 # By module: the names, with spaces between them, and the advice.
 INSTEAD = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import Scope
+from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.loaded import LoadedModel, WeightName, first_free
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Program

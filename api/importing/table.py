@@ -11,8 +11,8 @@ import typing
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from oarlock.graph.locks import cached_property
-from oarlock.kernels.caches import remember
+from oarlock.graph.support.caches import remember
+from oarlock.graph.support.locks import cached_property
 
 _MOST_FORMS = 64
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.executor import Executor
-from oarlock.executor.scope import Scope
+from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.scope import Scope
 from oarlock.graph import builder
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Operator, Program

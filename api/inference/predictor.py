@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.executor.executor import Executor
-from oarlock.executor.scope import Scope, scope_guard
+from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.scope import Scope, scope_guard
 from oarlock.graph.errors import suggest
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array, Tensor, as_variable
-from oarlock.executor.scope import global_scope
-from oarlock.executor.startup import is_kept
+from oarlock.executor.runtime.scope import global_scope
+from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder, unique_name
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Operator
 from oarlock.graph.variable import Parameter, Variable
-from oarlock.kernels.cpu.memory import on_cache_line
+from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
 from oarlock.state_turns import at_rest, writing

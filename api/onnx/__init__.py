@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock.arguments import Array
-from oarlock.executor.executor import Executor
-from oarlock.executor.scope import global_scope
-from oarlock.graph.collector import collector_paused
+from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.program import Program
+from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.variable import Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.onnx.cache import cached_import

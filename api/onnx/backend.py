@@ -7,11 +7,11 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.device import is_compiled_with_cuda
-from oarlock.executor.executor import Executor
-from oarlock.executor.scope import Scope
+from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
+from oarlock.graph.support.caches import remember
 from oarlock.importing.model import Model
-from oarlock.kernels.caches import remember
 from oarlock.onnx.graphs import InputsNeededError, import_model
 from oarlock.onnx.reading import ModelFile, onnx
 

@@ -15,8 +15,9 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.framework import get_default_dtype
-from oarlock.graph import builder, pickling
+from oarlock.graph import builder
 from oarlock.graph.dtypes import DType
+from oarlock.graph.support import pickling
 from oarlock.importing.loading import ReadModel
 from oarlock.kernels import disk_cache
 from oarlock.onnx.outline import Outline

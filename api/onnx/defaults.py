@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.requests import host_feed
+from oarlock.executor.runtime.requests import host_feed
 from oarlock.graph import builder
 from oarlock.graph.program import Program
+from oarlock.graph.support.caches import remember
 from oarlock.importing.model import Model
-from oarlock.kernels.caches import remember
 from oarlock.onnx.graphs import Shapes, declared_shape, import_model
 from oarlock.onnx.reading import ModelFile, dtype_of, onnx
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from oarlock.arguments import Array
 from oarlock.importing.problems import ModelError
-from oarlock.kernels.cpu.memory import aligned_bytes
+from oarlock.kernels.cpu.runtime.memory import aligned_bytes
 
 LEAST_LIFTED_BYTES = 16 * 1024
 # Protocol buffers can be no longer.

@@ -5,12 +5,14 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from oarlock.executor.scope import global_scope
+from oarlock.compat.out_of_scope import refusing
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES
 from oarlock.graph.loaded import beside
 from oarlock.graph.program import Operator, Program
 from oarlock.graph.variable import Parameter, Variable
+from oarlock.importing.paddle.optimizer_state import unused_means
 from oarlock.kernels.tensor import Tensor
 from oarlock.nn.clip import Pairs
 from oarlock.nn.parameters import create_global_var, update_devices
@@ -25,8 +27,6 @@ from oarlock.optimizer.settings import (
     checked,
     non_negative,
 )
-from oarlock.out_of_scope import refusing
-from oarlock.paddle_files.optimizer_state import unused_means
 from oarlock.state_turns import at_rest, writing
 from oarlock.static.backward import Variables, append_backward, block_of
 from oarlock.static.state_dicts import SCHEDULER, copies_for, with_suffixes_of

@@ -4,7 +4,7 @@ import threading
 from contextlib import AbstractContextManager, ContextDecorator
 from typing import Self
 
-from oarlock.executor.profile_events import Recording
+from oarlock.executor.profiler.events import Recording
 
 __all__ = ["RecordEvent"]
 

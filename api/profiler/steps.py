@@ -11,7 +11,7 @@ from typing import Self, TypeAlias
 
 from oarlock.arguments import as_number, refuse
 from oarlock.device import is_compiled_with_cuda
-from oarlock.executor.profile_report import Profile
+from oarlock.executor.profiler.tables import Profile
 from oarlock.profiler.events import RecordEvent
 from oarlock.profiler.schedule import ProfilerState, Scheduler, as_scheduler
 

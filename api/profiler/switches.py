@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from oarlock.executor.profile_report import Profile, check_sorted_key
+from oarlock.executor.profiler.tables import Profile, check_sorted_key
 
 __all__ = ["Profile", "profiler", "reset_profiler", "start_profiler", "stop_profiler"]
 

@@ -3,9 +3,13 @@
 from typing import TYPE_CHECKING
 
 from oarlock.device import cpu_places as cpu_places, cuda_places as cuda_places
-from oarlock.executor.executor import Executor as Executor
-from oarlock.executor.planner import plan as plan
-from oarlock.executor.scope import Scope as Scope, global_scope as global_scope, scope_guard as scope_guard
+from oarlock.executor.planner.pipeline import plan as plan
+from oarlock.executor.runtime.executor import Executor as Executor
+from oarlock.executor.runtime.scope import (
+    Scope as Scope,
+    global_scope as global_scope,
+    scope_guard as scope_guard,
+)
 from oarlock.exports import exported_by
 from oarlock.graph.builder import (
     default_main_program as default_main_program,

@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock import tensor
 from oarlock.arguments import Array, as_number, as_variable
-from oarlock.executor.executor import Executor
+from oarlock.executor.runtime.executor import Executor
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.loaded import beside

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import global_scope
+from oarlock.compat import mode
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.files.container import is_container, refusing, write_file
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.loaded import without_suffixes
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
-from oarlock.paddle_files.checkpoints import pickled, trailer_offset
-from oarlock.paddle_files.notes import CHECKSUM, SIZE
-from oarlock.paddle_files.optimizer_state import as_paddle_holds
-from oarlock.paddle_files.tensor_files import is_tensor_file
-from oarlock.scripts import mode
+from oarlock.importing.paddle.checkpoints import pickled, trailer_offset
+from oarlock.importing.paddle.notes import CHECKSUM, SIZE
+from oarlock.importing.paddle.optimizer_state import as_paddle_holds
+from oarlock.importing.paddle.tensor_files import is_tensor_file
 from oarlock.state_turns import at_rest
 from oarlock.static import (
     finding,

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from oarlock.executor.plan import Plan
+from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.picture import plan_picture
 from oarlock.graph.dump.of_program import program_picture
 from oarlock.graph.program import Program

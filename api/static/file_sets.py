@@ -33,7 +33,7 @@ from oarlock.graph.files.replacing import (
     unlock,
     write_replacement,
 )
-from oarlock.kernels.interrupts import uninterrupted
+from oarlock.graph.support.interrupts import uninterrupted
 
 Result = TypeVar("Result")
 

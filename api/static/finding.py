@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oarlock.arguments import refuse
+from oarlock.compat import mode
 from oarlock.graph.files.container import is_container, read_file
-from oarlock.paddle_files.checkpoints import is_pickle
-from oarlock.paddle_files.tensor_files import has_note, is_tensor_file
-from oarlock.scripts import mode
+from oarlock.importing.paddle.checkpoints import is_pickle
+from oarlock.importing.paddle.tensor_files import has_note, is_tensor_file
 from oarlock.static import variable_files
 from oarlock.static.file_sets import finish_killed_saves
 from oarlock.static.fluid_folders import FLUID_MODEL

@@ -9,8 +9,8 @@ from oarlock.static.suffixes import PARAMETERS_SUFFIX
 
 
 def read_paddles_weights(path: Path) -> dict[str, Array]:
-    from oarlock.paddle_files.building import read_program
-    from oarlock.paddle_files.parameters import read_parameters
+    from oarlock.importing.paddle.building import read_program
+    from oarlock.importing.paddle.parameters import read_parameters
 
     variable_files.require_undamaged(parameters := path.with_suffix(PARAMETERS_SUFFIX))
     with refusing(path):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from oarlock.executor.scope import global_scope
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.files.container import refusing
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.importing.loading import ReadModel

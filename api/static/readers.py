@@ -10,8 +10,8 @@ from oarlock.arguments import Array
 from oarlock.graph.files.container import Contents, is_container, read_file, refusing
 from oarlock.graph.files.from_json import Model, program_from_json
 from oarlock.graph.files.values import decode, expect, named_tensor
-from oarlock.paddle_files.checkpoints import read_pickled
-from oarlock.paddle_files.tensor_files import is_tensor_file
+from oarlock.importing.paddle.checkpoints import read_pickled
+from oarlock.importing.paddle.tensor_files import is_tensor_file
 from oarlock.static import marks, saved_regularizers, variable_files
 from oarlock.static.suffixes import OWN_SUFFIXES
 

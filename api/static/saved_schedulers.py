@@ -4,9 +4,9 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from oarlock.arguments import Array
+from oarlock.compat import mode
 from oarlock.graph.files.values import encode, expect
 from oarlock.graph.program import Program
-from oarlock.scripts import mode
 from oarlock.static.saved_state import restore_schedules, schedulers_of
 
 _FIELD = "schedulers"

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, Protocol, cast
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import global_scope
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST

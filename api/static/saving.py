@@ -7,17 +7,17 @@ from typing import Any, TypedDict, Unpack
 
 from oarlock import onnx
 from oarlock.arguments import as_sequence, refuse
-from oarlock.executor.executor import Executor
-from oarlock.executor.requests import fed_variable, fetched_variables
+from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.requests import fed_variable, fetched_variables
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing, write_file
 from oarlock.graph.files.pruning import Pruned, prune
 from oarlock.graph.files.to_json import program_to_json
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
+from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.variable import Variable
-from oarlock.kernels.interrupts import uninterrupted
-from oarlock.paddle_files.optimizer_state import RATE
+from oarlock.importing.paddle.optimizer_state import RATE
 from oarlock.state_turns import at_rest
 from oarlock.static import (
     finding,

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array, refuse
-from oarlock.executor.scope import global_scope
+from oarlock.compat import mode
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.dtypes import BFLOAT16, FLOATS
 from oarlock.graph.files.container import write_file
 from oarlock.graph.files.replacing import replace_file
@@ -15,10 +16,9 @@ from oarlock.graph.files.values import encode, rebuilt
 from oarlock.graph.loaded import WeightName, without_suffixes
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
+from oarlock.importing.paddle.checkpoints import pickled
+from oarlock.importing.paddle.optimizer_state import POWER, RATE, without_masters
 from oarlock.kernels.tensor import Tensor
-from oarlock.paddle_files.checkpoints import pickled
-from oarlock.paddle_files.optimizer_state import POWER, RATE, without_masters
-from oarlock.scripts import mode
 from oarlock.state_turns import at_rest
 from oarlock.static import readers, saved_state
 from oarlock.static.file_sets import read_together

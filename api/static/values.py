@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.executor.scope import Scope, global_scope, scope_guard
+from oarlock.executor.runtime.scope import Scope, global_scope, scope_guard
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor

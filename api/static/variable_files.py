@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.scope import global_scope
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.files.container import is_container, read_file, refusing
 from oarlock.graph.files.replacing import Pieces, replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.importing.paddle.optimizer_state import as_paddle_holds, unused_means
+from oarlock.importing.paddle.tensor_files import has_note, is_tensor_file, read_noted, tensor_pieces
 from oarlock.importing.problems import blaming
-from oarlock.paddle_files.optimizer_state import as_paddle_holds, unused_means
-from oarlock.paddle_files.tensor_files import has_note, is_tensor_file, read_noted, tensor_pieces
 from oarlock.static import marks
 from oarlock.static.file_sets import is_half_replaced, read_together, replace_files
 from oarlock.static.suffixes import OWN_SUFFIXES, PAIR_SUFFIXES, PARAMETERS_SUFFIX
@@ -93,7 +93,7 @@ def _read(path: Path) -> dict[str, Array] | list[Array]:
     if has_note(path):
         with refusing(path):
             return read_noted(path).tensors
-    from oarlock.paddle_files.parameters import read_tensors
+    from oarlock.importing.paddle.parameters import read_tensors
 
     with refusing(path):
         return read_tensors(path)
@@ -170,8 +170,8 @@ def refuse_combined_files(folder: Path, names: Collection[str]) -> None:
 
 def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
     """Without `parameters`, each weight is in a file of its own beside the model."""
-    from oarlock.paddle_files.building import import_model
-    from oarlock.paddle_files.pdmodel import read_pdmodel
+    from oarlock.importing.paddle.building import import_model
+    from oarlock.importing.paddle.pdmodel import read_pdmodel
 
     if parameters is not None:
         require_undamaged(parameters)

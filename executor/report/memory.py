@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from oarlock.executor.compiler.storage import lay_out
 from oarlock.executor.dataflow import Value
 from oarlock.executor.report.outline import Outline, SegmentOutline
 from oarlock.executor.report.symbols import Symbols
-from oarlock.executor.segments.storage import lay_out
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Size, SymbolicSize, Terms, product
 
@@ -38,7 +38,9 @@ def peak_memory(outline: Outline) -> dict[Place, Memory]:
         _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], outline.symbols)
         for step in each.steps:
             if isinstance(step, SegmentOutline):
-                for buffer in step.variant.preparation.results if step.variant.preparation else ():
+                for buffer in (
+                    step.specialization.preparation.results if step.specialization.preparation else ()
+                ):
                     state[step.segment.place] += product(buffer.shape) * buffer.dtype.itemsize
                 _raise_to(arena, {step.segment.place: arena_bytes(step, outline.symbols)})
     arrays = _live_arrays(outline)
@@ -49,7 +51,7 @@ def peak_memory(outline: Outline) -> dict[Place, Memory]:
 
 def arena_bytes(step: SegmentOutline, symbols: Symbols) -> Size:
     """Exact if the sizes are known. Otherwise the live buffers, without the padding and the gaps."""
-    events = step.variant.main.lifetimes
+    events = step.specialization.main.lifetimes
     sizes = {each: symbols(product(each.shape)) * each.dtype.itemsize for born, _ in events for each in born}
     known = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
     if len(known) == len(sizes):

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from oarlock.executor.compiler.nests import PlannedKernel
+from oarlock.executor.compiler.segment import Segment
+from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
 from oarlock.executor.report.symbols import Symbols
 from oarlock.executor.report.wording import counted, format_keys
-from oarlock.executor.segments.nests import PlannedKernel
-from oarlock.executor.segments.segment import Segment
-from oarlock.executor.segments.variant import Variant
 from oarlock.graph.sizes import SymbolicSize, unknown_size
 
 if TYPE_CHECKING:
-    from oarlock.executor.plan import Plan
+    from oarlock.executor.planner.plan import Plan
 
 _TRANSFORM_OPS = {"place": "memcpy", "dtype": "cast", "layout": "transfer_layout"}
 
@@ -30,7 +30,7 @@ class KernelOutline(NamedTuple):
 class SegmentOutline:
     number: str
     segment: Segment
-    variant: Variant
+    specialization: Specialization
     kernels: list[KernelOutline]
 
 
@@ -118,23 +118,23 @@ def _name_new_sizes(values: list[Value], symbols: Symbols) -> None:
 
 
 def _outline_segment(segment: Segment, number: str, symbols: Symbols) -> SegmentOutline:
-    variant = segment.general()
+    specialization = segment.general()
     # A segment has symbols of its own, for the sizes of its inputs and the elements that it reads as sizes.
-    for value, own in variant.input_metas.items():
+    for value, own in specialization.input_metas.items():
         for size, planned in zip(own.shape, value.meta.shape, strict=True):
             symbols.define(size, symbols(planned))
         for size, planned in zip(own.contents or (), value.meta.contents or (), strict=False):
             symbols.define(size, symbols(planned))
-    for meta in variant.metas.values():
+    for meta in specialization.metas.values():
         symbols.meta(meta)
     kernels = []
-    once = variant.preparation.kernels if variant.preparation else []
-    for count, kernel in enumerate([*once, *variant.main.kernels], 1):
+    once = specialization.preparation.kernels if specialization.preparation else []
+    for count, kernel in enumerate([*once, *specialization.main.kernels], 1):
         assert isinstance(kernel, PlannedKernel)
         key = format_keys(segment.place.backend, kernel.nodes)
         name = counted(kernel.ops, " + ") + " (once for these weights)" * (count <= len(once))
         kernels.append(KernelOutline(f"{number}.{count}", name, key, kernel))
-    return SegmentOutline(number, segment, variant, kernels)
+    return SegmentOutline(number, segment, specialization, kernels)
 
 
 def _inserted_nodes(flow: Dataflow) -> dict[Node, Transform]:

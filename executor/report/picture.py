@@ -24,7 +24,7 @@ from oarlock.graph.dump.picture import (
 )
 
 if TYPE_CHECKING:
-    from oarlock.executor.plan import Plan
+    from oarlock.executor.planner.plan import Plan
 
 _TRANSFORM_TITLES = {"place": "copy", "dtype": "cast", "layout": "relayout"}
 

@@ -7,7 +7,7 @@ from oarlock.graph.sizes import Size, Symbol, SymbolicSize, broadcast, derive, p
 
 
 class Symbols:
-    """Calling it restates a size. Like a segment's general variant, it takes sizes that meet to be equal."""
+    """Calling it restates a size. It assumes that sizes which meet are equal, as the compiler does."""
 
     def __init__(self) -> None:
         self._meanings: dict[Symbol, Size] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from oarlock.graph.builder import apply, elementwise
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
-from oarlock.graph.formula import Expression, call, exp, log, one_plus_exp, where
+from oarlock.graph.ir.formula import Expression, call, exp, log, one_plus_exp, where
 from oarlock.graph.ops.elementwise import ElementwiseOp, choose
 from oarlock.graph.variable import Variable
 

@@ -8,13 +8,13 @@ from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS
-from oarlock.graph.formula import constant, exp, where
+from oarlock.graph.ir.formula import constant, exp, where
+from oarlock.graph.ir.strided import Buffer, Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.matmul import multiply
 from oarlock.graph.sizes import Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
-from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
 
 # The library kernel packs at least a panel of keys, and one of values, into a block.

@@ -9,10 +9,10 @@ import numpy as np
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, sizes_slots
 from oarlock.graph.dtypes import INT64, DType, exact_number
-from oarlock.graph.formula import Expression, constant, position, where
+from oarlock.graph.ir.formula import Expression, constant, position, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, Size, at_least, format_shape, product, same_size
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from oarlock.graph.builder import apply, cast_to, elementwise, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, DType
-from oarlock.graph.formula import Expression, call, checked, constant, position, where
+from oarlock.graph.ir.formula import Expression, call, checked, constant, position, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import TabledOp, choose
 from oarlock.graph.ops.reductions import Reduction
 from oarlock.graph.sizes import format_shape, same_shape
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 # B(2n) / 2n, from the Bernoulli numbers. From 10 on, the first term left out is below 1e-16.

@@ -5,12 +5,12 @@ from typing import Any
 from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
-from oarlock.graph.formula import Expression, checked, constant, where
+from oarlock.graph.ir.formula import Expression, checked, constant, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.resizing import in_logical_order
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 INDEX_ERROR = "index {index} is out of range for an axis of size {limit}"

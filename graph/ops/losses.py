@@ -5,11 +5,11 @@ from typing import Any
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS
-from oarlock.graph.formula import Expression, checked, constant, exp, isnan, log, where
+from oarlock.graph.ir.formula import Expression, checked, constant, exp, isnan, log, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, same_shape
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 LABEL_ERROR = "label {index} is out of range: there are {limit} classes, numbered from 0"

@@ -6,12 +6,12 @@ from typing import Any
 from oarlock.graph.builder import apply, cast_to, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
-from oarlock.graph.formula import Expression, constant, position, sqrt, where
+from oarlock.graph.ir.formula import Expression, constant, position, sqrt, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import random_fraction
 from oarlock.graph.ops.resizing import LayoutKeepingOp, in_logical_order
 from oarlock.graph.sizes import Shape, Size, derive, format_shape, normalize_axis, product, same_shape
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 _AFFINE = (Slot("Scale", optional=True), Slot("Bias", optional=True))

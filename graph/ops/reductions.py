@@ -17,12 +17,12 @@ from oarlock.graph.dtypes import (
     DType,
     promote,
 )
-from oarlock.graph.formula import constant, isnan, position, where
+from oarlock.graph.ir.formula import constant, isnan, position, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, product, same_size
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 

@@ -4,11 +4,11 @@ import functools
 
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOATS, INT32, INT64
-from oarlock.graph.formula import Expression, checked, constant, position, where
+from oarlock.graph.ir.formula import Expression, checked, constant, position, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.gathering import INDEX_ERROR
 from oarlock.graph.sizes import Size, format_shape, same_shape
-from oarlock.graph.strided import Loops, Strided
 
 # The bits of a row that the first round of `GroupRows` reads, and each later one. The first has one table of
 # 16 KB, and the others have a cache line for each row given.

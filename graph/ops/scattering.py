@@ -5,14 +5,14 @@ from typing import Any
 from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot
 from oarlock.graph.dtypes import FLOATS, INDICES, INT64, INTEGERS, DType
-from oarlock.graph.formula import constant, where
+from oarlock.graph.ir.formula import constant, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.gathering import from_front
 from oarlock.graph.ops.reductions import positions_along, product_of_others
 from oarlock.graph.ops.views import BOUNDS, require_shape, selected, sliced, view_of
 from oarlock.graph.sizes import Shape, Size, at_least, format_shape, normalize_axis, same_shape
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 

@@ -13,12 +13,12 @@ from oarlock.graph.definition import (
     size_slot,
 )
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, promote
-from oarlock.graph.formula import Expression, constant, isnan, position, where
+from oarlock.graph.ir.formula import Expression, constant, isnan, position, where
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.kinds import Level, Parts, Sequences, WholeOp, values_of, with_lod_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import Size, product, same_size, unknown_size
-from oarlock.graph.strided import Loops, Strided
 from oarlock.graph.variable import Variable
 
 POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")

@@ -21,7 +21,8 @@ from oarlock.graph.dtypes import (
     DType,
     exact_number,
 )
-from oarlock.graph.formula import constant, position
+from oarlock.graph.ir.formula import constant, position
+from oarlock.graph.ir.strided import Loops, Strided, new_view
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.ops.reductions import positions_along
@@ -37,7 +38,6 @@ from oarlock.graph.sizes import (
     same_size,
     unknown_size,
 )
-from oarlock.graph.strided import Loops, Strided, new_view
 from oarlock.graph.variable import Variable
 
 _LARGEST_SCALE = 2**31

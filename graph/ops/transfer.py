@@ -5,10 +5,10 @@ from typing import Any
 
 from oarlock.graph.definition import OpDefinition, define_op
 from oarlock.graph.dtypes import ALL
-from oarlock.graph.formula import Expression
+from oarlock.graph.ir.formula import Expression
+from oarlock.graph.ir.strided import Loops, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import ElementwiseOp
-from oarlock.graph.strided import Loops, Strided
 
 
 @define_op

@@ -6,7 +6,8 @@ from typing import Any
 
 from oarlock.graph.builder import apply, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot, sizes_slots
-from oarlock.graph.formula import constant
+from oarlock.graph.ir.formula import constant
+from oarlock.graph.ir.strided import Buffer, Loops, Strided, new_view
 from oarlock.graph.meta import NHWC, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.creation import checked_shape
 from oarlock.graph.sizes import (
@@ -24,7 +25,6 @@ from oarlock.graph.sizes import (
     same_size,
     unknown_size,
 )
-from oarlock.graph.strided import Buffer, Loops, Strided, new_view
 from oarlock.graph.variable import Variable
 
 # A known step below this stays a number, which kernels gain by knowing.

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oarlock.kernels.caches import remember
+from oarlock.graph.support.caches import remember
 from oarlock.kernels.context import HostArray
 
 # How long a rank yields its core to others, but does not sleep, while it waits for them to arrive.

@@ -14,7 +14,7 @@ import numpy as np
 
 from oarlock.kernels.collectives.job import Job
 from oarlock.kernels.collectives.launcher import has_process_manager, launch
-from oarlock.kernels.cpu import threads
+from oarlock.kernels.cpu.runtime import threads
 
 # Children inherit the launcher's variables, and tell by this one that they are not the rank.
 _OWNER = "OARLOCK_RANK_PROCESS"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.dtypes import UINT8
-from oarlock.kernels.caches import remember
+from oarlock.graph.support.caches import remember
 from oarlock.kernels.collectives.membership import current_job
 from oarlock.kernels.collectives.transport import gather_objects
 from oarlock.kernels.context import Array, DeviceContext

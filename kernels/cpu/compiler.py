@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.graph.sizes import SizeValues
+from oarlock.graph.support.interrupts import allow_interrupts
 from oarlock.kernels.compiler import (
     ARENA,
     Binding,
@@ -25,17 +26,17 @@ from oarlock.kernels.compiler import (
     SegmentInput,
 )
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu import arenas, loop_nest
-from oarlock.kernels.cpu.depthwise import Depthwise
-from oarlock.kernels.cpu.jit import Code, compile_together
-from oarlock.kernels.cpu.loop_nest import Part
-from oarlock.kernels.cpu.products.attention import Attention
-from oarlock.kernels.cpu.products.binding import Packing, Product
-from oarlock.kernels.cpu.results import free_idle as free_idle_results, result_allocator
-from oarlock.kernels.cpu.runtime import ARENA_HEADER, ERROR_BYTES, Header, runtime
-from oarlock.kernels.cpu.shortcut import Shortcut, make_shortcut, taking_turns
-from oarlock.kernels.cpu.target import CACHE_LINE, Target, current_target
-from oarlock.kernels.cpu.tasks import (
+from oarlock.kernels.cpu.codegen import loop_nest
+from oarlock.kernels.cpu.codegen.jit import Code, compile_together
+from oarlock.kernels.cpu.codegen.loop_nest import Part
+from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target, current_target
+from oarlock.kernels.cpu.library.attention import Attention
+from oarlock.kernels.cpu.library.depthwise import Depthwise
+from oarlock.kernels.cpu.library.matmul.binding import Packing, Product
+from oarlock.kernels.cpu.runtime import arenas
+from oarlock.kernels.cpu.runtime.fast_path import Shortcut, make_shortcut, taking_turns
+from oarlock.kernels.cpu.runtime.results import free_idle as free_idle_results, result_allocator
+from oarlock.kernels.cpu.runtime.tasks import (
     MOST_CYCLES_FOR_A_TASK,
     MOST_TASKS,
     Launch,
@@ -44,7 +45,7 @@ from oarlock.kernels.cpu.tasks import (
     in_short_rounds,
     task_count,
 )
-from oarlock.kernels.interrupts import allow_interrupts
+from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, ERROR_BYTES, Header, runtime
 
 _LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
     "matmul": Product,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
+from oarlock.graph.support.caches import remember
 from oarlock.kernels import disk_cache
-from oarlock.kernels.caches import remember
 from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
 from oarlock.kernels.gpu.executable import CompiledKernel, GPUExecutable
 from oarlock.kernels.gpu.loop_nest import NAME, NestKernel

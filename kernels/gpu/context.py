@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.dtypes import UINT8, DType
-from oarlock.graph.locks import at_fork
 from oarlock.graph.places import Place
+from oarlock.graph.support.interrupts import uninterrupted
+from oarlock.graph.support.locks import at_fork
 from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
 from oarlock.kernels.gpu import cublas, cudnn
 from oarlock.kernels.gpu.branches import BRANCHES, Footprint, assign_branches
 from oarlock.kernels.gpu.compiler import GPUCompiler
 from oarlock.kernels.gpu.devices import load_cupy, refuse_after_fork, switch_device
 from oarlock.kernels.gpu.errors import ErrorSlot
-from oarlock.kernels.interrupts import uninterrupted
 
 _DLPACK_CUDA = 2
 

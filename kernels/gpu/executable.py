@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from oarlock.graph.ir.strided import Buffer
 from oarlock.graph.sizes import Size
-from oarlock.graph.strided import Buffer
-from oarlock.kernels.caches import remember
+from oarlock.graph.support.caches import remember
+from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, LibraryCall, Location, SegmentInput
 from oarlock.kernels.context import Array
 from oarlock.kernels.gpu.branches import Footprint, Span
@@ -25,7 +26,6 @@ from oarlock.kernels.gpu.cudnn import Convolution
 from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
 from oarlock.kernels.gpu.libraries import Unsupported
 from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS, NAME, NestKernel
-from oarlock.kernels.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from oarlock.kernels.gpu.context import GPUContext

@@ -6,9 +6,9 @@ These are plain sums with 64-bit indices: right for any size, and far slower tha
 from collections.abc import Mapping, Sequence
 
 from oarlock.graph.dtypes import FLOAT32, HALVES, INT64
-from oarlock.graph.formula import Expression, call, where
+from oarlock.graph.ir.formula import Expression, call, where
+from oarlock.graph.ir.strided import Buffer, Strided
 from oarlock.graph.sizes import Size, SizeValues
-from oarlock.graph.strided import Buffer, Strided
 from oarlock.kernels.compiler import Access, Instruction, LibraryCall, LoopNest, Store
 
 # For each named axis that a tensor varies along, its stride in elements.

@@ -17,7 +17,7 @@ from oarlock.distributed import fleet
 from oarlock.kernels.gpu import context, nccl
 from oarlock.kernels.gpu.libraries import Library
 from oarlock.kernels.simulated.arrays import SimulatedArray
-from ranks import cases, healthy
+from support.ranks import cases, healthy
 
 TRAINED = ["sparse_sgd", "sparse_lazy_adam_uneven", "momentum_with_decay_and_global_clip"]
 DTYPES = {0: "int8", 1: "uint8", 2: "int32", 4: "int64", 7: "float32", 8: "float64"}

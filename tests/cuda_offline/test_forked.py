@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import oarlock
-from concurrency import in_child
 from oarlock import static
 from oarlock.kernels.gpu import devices
+from support.concurrency import in_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

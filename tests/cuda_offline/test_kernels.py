@@ -8,13 +8,8 @@ import signal
 import numpy as np
 import pytest
 import shape_tensor
-import train_digits
-
-import oarlock
 import test_ops
-from cuda_offline.emulated_cupy import Stream
-from oarlock import static
-from random_graphs import random_graph
+import train_digits
 from test_edge_cases import (
     test_an_index_out_of_range_is_an_error_and_the_next_run_works,  # noqa: F401
     test_logarithms_of_exact_powers_are_whole,  # noqa: F401
@@ -28,6 +23,11 @@ from test_powers import test_whole_powers_are_exact  # noqa: F401
 from test_random_graphs import check_graph, check_replay
 from test_replay import *  # noqa: F403
 from test_scopes import test_a_check_that_comes_after_a_write_still_guards_it  # noqa: F401
+
+import oarlock
+from cuda_offline.emulated_cupy import Stream
+from oarlock import static
+from support.random_graphs import random_graph
 
 
 def is_telling(row, dtype):

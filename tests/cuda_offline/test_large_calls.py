@@ -7,13 +7,13 @@ import oarlock
 from cuda_offline.emulated_libraries import Emulation
 from oarlock import static
 from oarlock.graph.dtypes import FLOAT32
+from oarlock.graph.ir.strided import Buffer
 from oarlock.graph.sizes import SizeValues
-from oarlock.graph.strided import Buffer
 from oarlock.kernels.compiler import LibraryCall
 from oarlock.kernels.gpu import cudnn, fallbacks, libraries
 from oarlock.kernels.gpu.loop_nest import NestKernel
 from oarlock.nn import functional
-from op_table import windows
+from support.op_table import windows
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import numpy as np
 import train_characters
 import train_digits_convolution
+from test_edge_cases import test_the_gradient_of_a_loop  # noqa: F401
 
 import oarlock
 from oarlock import static
-from test_edge_cases import test_the_gradient_of_a_loop  # noqa: F401
 
 
 def assert_trains_as_on_the_cpu(executor, startup, main, feed, loss):

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 from cuda_offline import emulated_nccl
-from ranks import cases, healthy
-from ranks.launching import launch
+from support.ranks import cases, healthy
+from support.ranks.launching import launch
 
 # CuPy's binding loads with an empty library in NCCL's place, which saves a download of 200 MB.
 DESCRIBE_BINDING = """

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import oarlock
-from concurrency import PATIENCE, in_thread
 from cuda_offline.emulated_cupy import DEVICES, Devices, EmulatedCuPy, Module, Stream, synchronize_device
 from oarlock import static
 from oarlock.fluid import profiler
 from oarlock.kernels.gpu import compiler, context
+from support.concurrency import PATIENCE, in_thread
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 """Optimizers, schedules and sparse updates on generated CUDA kernels, with no GPU."""
 
 import numpy as np
+import test_optimizers
 import train_recommender
+from test_schedules import test_each_run_takes_the_schedulers_rate  # noqa: F401
 
 import oarlock
-import test_optimizers
 from oarlock import static
-from test_schedules import test_each_run_takes_the_schedulers_rate  # noqa: F401
 
 
 def test_every_update_rule(executor):

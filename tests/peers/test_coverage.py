@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from oarlock.missing import paddle_names
+from oarlock.compat.missing import paddle_names
 
 pytest.importorskip("paddle")
 

@@ -14,7 +14,7 @@ from oarlock.graph.ops.elementwise import ElementwiseOp
 from oarlock.graph.ops.loops import Yield, append_scan, append_while
 from oarlock.onnx.exporting import model as exported_model
 from oarlock.onnx.exporting.table import REFUSALS, TRANSLATORS
-from op_table import ROWS, build, gradient_cases
+from support.op_table import ROWS, build, gradient_cases
 
 F = nn.functional
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 4e-3}

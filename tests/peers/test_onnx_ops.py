@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from oarlock.onnx import backend
-from onnx_models import FUNCTIONS, NESTED, SIZES, model_of
+from support.onnx_models import FUNCTIONS, NESTED, SIZES, model_of
 
 OPSETS = (9, 11, 13, 17, 21)
 

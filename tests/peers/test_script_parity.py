@@ -1,4 +1,4 @@
-"""Paddle prints for the sample scripts what tests/test_paddle_scripts.py requires of Oarlock."""
+"""Paddle prints for the sample scripts what tests/api/compat/test_paddle_scripts.py requires of Oarlock."""
 
 import importlib.util
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from script_outputs import PADDLE_PRINTS, SCRIPTS, assert_same_report, printed_by
+from support.script_outputs import PADDLE_PRINTS, SCRIPTS, assert_same_report, printed_by
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("paddle") is None, reason="needs Paddle")
 

@@ -1,11 +1,6 @@
 """The op table, library kernels, updates and random graphs against guard pages, at each width."""
 
 import pytest
-
-import oarlock
-from guarded_memory import SHAPES, guard_pages, vectors_like
-from oarlock import static
-from random_graphs import random_graph
 from test_attention import test_attention  # noqa: F401
 from test_convolution import (  # noqa: F401
     test_images_large_enough_for_several_tasks_strips_and_blocks,
@@ -20,6 +15,11 @@ from test_ops import (  # noqa: F401
 )
 from test_random_graphs import check_graph
 from test_scopes import test_a_failed_step_leaves_state_whole  # noqa: F401
+
+import oarlock
+from oarlock import static
+from support.guarded_memory import SHAPES, guard_pages, vectors_like
+from support.random_graphs import random_graph
 
 
 @pytest.fixture(params=SHAPES)

@@ -11,8 +11,8 @@ import pytest
 
 import oarlock
 from oarlock import static
-from oarlock.kernels.cpu import jit
-from small_programs import classifier
+from oarlock.kernels.cpu.codegen import jit
+from support.small_programs import classifier
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -55,7 +55,7 @@ def new_shapes():
     return quarters(lambda number: [step(sizes[number]) for _ in range(4)], 5000)
 
 
-def new_variants():
+def new_specializations():
     """Which of 13 inputs broadcast is new each time, so each shape is lowered, fused and compiled."""
     inputs, executor = [static.data(f"x{number}", [None]) for number in range(13)], static.Executor("cpu")
     total = sum(inputs)
@@ -111,7 +111,7 @@ def dropped_programs_in_four_threads():
     [
         (a_million_steps, 1),
         (new_shapes, 3),
-        (new_variants, 16),
+        (new_specializations, 16),
         (dropped_programs, 8),
         (dropped_programs_in_four_threads, 16),
     ],

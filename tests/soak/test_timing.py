@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import oarlock
-from concurrency import in_thread
 from oarlock import static
-from oarlock.kernels.cpu.threads import usable_cores
+from oarlock.kernels.cpu.runtime.threads import usable_cores
 from oarlock.nn import functional
+from support.concurrency import in_thread
 
 pytestmark = pytest.mark.usefixtures("thread_setting")
 

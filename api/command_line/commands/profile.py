@@ -14,7 +14,7 @@ from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import print_table, shape_text
 from oarlock.command_line.models import Model, add_model_arguments, executor_for
 from oarlock.command_line.shapes import add_shape_argument, completed, given_shapes
-from oarlock.executor.profile_report import SORT_KEYS, Profile
+from oarlock.executor.profiler.tables import SORT_KEYS, Profile
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.ops.views import ReshapingOp

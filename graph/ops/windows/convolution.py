@@ -15,7 +15,8 @@ from typing import Any
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, INT64, WIDE_FLOATS
-from oarlock.graph.formula import constant
+from oarlock.graph.ir.formula import constant
+from oarlock.graph.ir.strided import Buffer, Loops, Strided
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.ops.matmul import multiply, multiply_into
@@ -30,7 +31,6 @@ from oarlock.graph.ops.windows.patches import (
     windows_of,
 )
 from oarlock.graph.sizes import Shape, floor_divide, format_shape, same_size
-from oarlock.graph.strided import Buffer, Loops, Strided
 from oarlock.graph.variable import Variable
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from oarlock.graph.dtypes import INT64
-from oarlock.graph.formula import Expression, call, constant, position, where
+from oarlock.graph.ir.formula import Expression, call, constant, position, where
+from oarlock.graph.ir.strided import Buffer, Loops, Strided
 from oarlock.graph.meta import FROM_CHANNELS_LAST
 from oarlock.graph.ops.windows.geometry import Sweep, Sweeps
 from oarlock.graph.sizes import Size, floor_divide
-from oarlock.graph.strided import Buffer, Loops, Strided
 
 # The axes of `windows` and `Coverage` that are summed or searched.
 WITHIN = (3, 4)

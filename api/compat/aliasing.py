@@ -1,0 +1,91 @@
+"""Makes `paddle` a second name for Oarlock, in this process and in those that `multiprocessing` starts."""
+
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import multiprocessing.forkserver
+import multiprocessing.spawn
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import oarlock
+from oarlock.compat import mode
+from oarlock.compat.paths import add_paddle_paths
+from oarlock.compat.stubs import StandIn
+
+
+def module_at(path: str) -> ModuleType:
+    """What importing a path such as `paddle.nn.functional` gives. Nothing is aliased by asking."""
+    add_paddle_paths()
+    if path == "paddle":
+        return oarlock
+    above, _, name = path.rpartition(".")
+    owner = module_at(above)
+    try:
+        member = getattr(owner, name)
+    except AttributeError as error:
+        try:
+            return importlib.import_module(f"{owner.__name__}.{name}")
+        except ModuleNotFoundError as failure:
+            # Otherwise the module is there, and one of its own imports failed.
+            if failure.name != f"{owner.__name__}.{name}":
+                raise
+        raise ModuleNotFoundError(str(error), name=path) from None
+    if isinstance(member, StandIn) or (
+        isinstance(member, ModuleType) and member.__name__.partition(".")[0] == "oarlock"
+    ):
+        return member
+    raise ModuleNotFoundError(f"{path} is not a module in Oarlock; import it from {above}", name=path)
+
+
+class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if fullname.partition(".")[0] != "paddle":
+            return None
+        try:
+            module = module_at(fullname)
+        except ModuleNotFoundError:
+            # `importlib.util.find_spec` is how a script asks whether a module exists, and must not raise.
+            if sys._getframe(2).f_globals is vars(importlib.util):
+                return None
+            raise
+        return ModuleSpec(fullname, self, origin=vars(module).get("__file__"), is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """An import returns what it finds in `sys.modules`, so Oarlock's module keeps its name and spec."""
+        ours = sys.modules[module.__name__] = module_at(module.__name__)
+        # Python looks for nothing below a module without a path, and some of ours are packages in Paddle.
+        vars(ours).setdefault("__path__", [])
+
+
+class _AliasWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return alias_paddle, ()
+
+
+def _pass_on_to_children() -> None:
+    """A spawned child unpickles its preparation data before it imports the script.
+
+    The environment would also reach programs that the script merely runs.
+    """
+    preparation_data = multiprocessing.spawn.get_preparation_data
+
+    def with_alias(name: str) -> dict[str, Any]:
+        return {**preparation_data(name), "alias_paddle": _AliasWhenUnpickled()}
+
+    multiprocessing.spawn.get_preparation_data = with_alias
+    # The fork server itself gets no such data, so it must not import the script as it does by default.
+    multiprocessing.forkserver.set_forkserver_preload([])
+
+
+@functools.cache
+def alias_paddle() -> None:
+    # A start-up hook or a fork server may have imported Paddle itself.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "paddle"]:
+        del sys.modules[name]
+    sys.meta_path.insert(0, _Alias())
+    mode.is_script = True
+    _pass_on_to_children()

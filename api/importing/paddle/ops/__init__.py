@@ -1,0 +1,13 @@
+"""The importers of Paddle's ops, a module for each family. Importing one adds it to the table."""
+
+from oarlock.importing.paddle.ops import (  # noqa: F401
+    arithmetic,
+    constants,
+    control_flow,
+    images,
+    layers,
+    movement,
+    recurrent,
+    reductions,
+    resizing,
+)

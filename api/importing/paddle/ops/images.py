@@ -1,0 +1,214 @@
+"""Convolution and pooling, with Paddle's rules where ours differ."""
+
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from oarlock import finfo, tensor
+from oarlock.graph.builder import apply, cast_to, size_of
+from oarlock.graph.variable import Variable
+from oarlock.importing.paddle.operands import Sizes, known_sizes, sizes
+from oarlock.importing.paddle.table import Ints, imports
+from oarlock.importing.shapes import is_exactly, larger
+from oarlock.nn import functional
+from oarlock.nn.functional import resampling
+from oarlock.nn.functional.formats import Windows, pixel_axes
+from oarlock.tensor.arranging import pad_axes
+
+Format: TypeAlias = Literal["NCHW", "NHWC", "AnyLayout"]
+Algorithm: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
+
+
+def _format(data_format: Format) -> str:
+    return "NHWC" if data_format == "NHWC" else "NCHW"
+
+
+def _sliding(strides: Ints, paddings: Ints, dilations: Ints, algorithm: Algorithm) -> dict[str, Any]:
+    """With "SAME", Paddle's kernels drop the dilation."""
+    padding = paddings if algorithm == "EXPLICIT" else algorithm
+    return {"stride": strides, "padding": padding, "dilation": 1 if algorithm == "SAME" else dilations}
+
+
+@imports("conv2d", "depthwise_conv2d")
+def conv2d(
+    x: Variable,
+    weight: Variable,
+    *,
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    dilations: Ints = (1, 1),
+    groups: int = 1,
+    padding_algorithm: Algorithm = "EXPLICIT",
+    data_format: Format = "NCHW",
+) -> Variable:
+    sliding = _sliding(strides, paddings, dilations, padding_algorithm)
+    return functional.conv2d(x, weight, groups=groups, data_format=_format(data_format), **sliding)
+
+
+@imports("conv2d_transpose", "depthwise_conv2d_transpose")
+def conv2d_transpose(
+    x: Variable,
+    weight: Variable,
+    output_size: Sizes | None = None,
+    *,
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    output_padding: Ints = (),
+    dilations: Ints = (1, 1),
+    groups: int = 1,
+    padding_algorithm: Algorithm = "EXPLICIT",
+    data_format: Format = "NCHW",
+) -> Variable:
+    wanted = [] if output_size is None else sizes(output_size, "the result's size")
+    if padding_algorithm == "SAME":
+        # Paddle pads as a convolution of this op's input would, which need not multiply sizes by the stride.
+        paddings, dilations = (), (1, 1)
+        for axis, stride, taps in zip(
+            pixel_axes(x, _format(data_format)), strides, weight.shape[2:], strict=True
+        ):
+            if x.shape[axis] < 0 and stride != 1:
+                raise NotImplementedError("'SAME' padding, a stride, and sizes known only at run time")
+            total = max(taps - (x.shape[axis] % stride or stride), 0)
+            paddings += (total // 2, total - total // 2)
+    return functional.conv2d_transpose(
+        x,
+        weight,
+        output_padding=0 if wanted else output_padding or 0,
+        output_size=wanted or None,
+        groups=groups,
+        data_format=_format(data_format),
+        **_sliding(strides, paddings, dilations, "VALID" if padding_algorithm == "VALID" else "EXPLICIT"),
+    )
+
+
+class _Sweep(NamedTuple):
+    """A pooling window along one axis. A size is an int or a 0-d tensor."""
+
+    size: Any
+    taps: int
+    stride: int
+    before: Any
+    after: Any
+
+    @property
+    def slack(self) -> Any:
+        return self.size + (self.before + self.after - self.taps)
+
+
+def _sweep(x: Variable, axis: int, taps: int, stride: int, paddings: Any) -> _Sweep:
+    size = size_of(x, 2 + axis)
+    if paddings != "SAME":
+        return _Sweep(size, taps, stride, *paddings[2 * axis : 2 * axis + 2])
+    total = larger((size - 1) // stride * stride + taps - size, 0)
+    return _Sweep(size, taps, stride, total // 2, total - total // 2)
+
+
+def _divisors(sweep: _Sweep, stops: Any) -> Variable:
+    """Where padding counts towards a mean, Paddle takes that after the image to be as wide as that before."""
+    room = sweep.size + 2 * sweep.before - resampling.numbers(stops) * sweep.stride
+    return tensor.clip(room, max=sweep.taps)
+
+
+def _pooled(
+    x: Variable, window: Ints, strides: Ints, paddings: Any, ceil_mode: bool, exclusive: bool | None
+) -> Variable:
+    """Maxima of [N, C, H, W] if `exclusive` is None, and otherwise means.
+
+    Paddle counts the windows by a formula alone, which may give some that we would not.
+    """
+    sweeps = [_sweep(x, axis, window[axis], strides[axis], paddings) for axis in (0, 1)]
+    # Its division rounds towards 0, so a window that is a little too large still stops once.
+    is_too_large = not ceil_mode and any(isinstance(each.slack, int) and each.slack < 0 for each in sweeps)
+    is_lopsided = exclusive is False and (paddings == "SAME" or paddings[::2] != paddings[1::2])
+    rounds_up = (ceil_mode and paddings != "SAME") or is_too_large
+    sliding = {"window": window, "strides": strides, "paddings": paddings, "ceil_mode": rounds_up}
+    if exclusive is None:
+        # Paddle starts each maximum from the lowest float, so a window of -inf gives that too.
+        of_nothing = float(finfo(x.dtype).min)
+        result = tensor.maximum(apply("max_pool2d", x, **sliding), of_nothing)
+    else:
+        result = apply("avg_pool2d", x, exclusive=exclusive, divisor=1 if is_lopsided else None, **sliding)
+        of_nothing = math.nan if exclusive or paddings == (0, 0, 0, 0) else 0.0
+    if is_too_large:
+        rows, columns = (larger(each.slack, 0) // each.stride + 1 for each in sweeps)
+        result = result[:, :, :rows, :columns]
+    if is_lopsided:
+        down, across = (_divisors(each, size_of(result, axis)) for axis, each in enumerate(sweeps, 2))
+        result = result / cast_to(resampling.column(down) * across, x.dtype)
+    for axis, each in enumerate(sweeps, 2):
+        # Rounding up may add a window that holds no pixel.
+        if ceil_mode and each.stride + (0 if paddings == "SAME" else each.after) > each.taps:
+            extra = (each.slack + each.stride - 1) // each.stride + 1 - size_of(result, axis)
+            if not is_exactly(extra, 0):
+                pads = [(0, extra if other == axis else 0) for other in range(4)]
+                result = pad_axes(result, pads, "constant", of_nothing)
+    return result
+
+
+@imports("pool2d")
+def pool2d(
+    x: Variable,
+    kernel_size: Sizes,
+    *,
+    pooling_type: Literal["max", "avg"],
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    padding_algorithm: Algorithm = "EXPLICIT",
+    data_format: Format = "NCHW",
+) -> Variable:
+    windows = Windows(2, _format(data_format))
+    images, is_max = windows.as_images(x), pooling_type == "max"
+    if global_pooling or adaptive:
+        wanted = [1, 1] if global_pooling else sizes(kernel_size, "the result's size")
+        if is_max and all(is_exactly(size, 1) for size in wanted):
+            return windows.restored(tensor.max(images, [2, 3], keepdim=True))
+        pool = functional.adaptive_max_pool2d if is_max else functional.adaptive_avg_pool2d
+        return windows.restored(pool(images, wanted))
+    result = _pooled(
+        images,
+        windows.pair(known_sizes(kernel_size, "a window"), "the window"),
+        windows.pair(strides, "the strides"),
+        windows.paddings(paddings if padding_algorithm == "EXPLICIT" else padding_algorithm),
+        bool(ceil_mode),
+        None if is_max else bool(exclusive),
+    )
+    return windows.restored(result)
+
+
+@imports("max_pool2d_with_index")
+def max_pool2d_with_index(
+    x: Variable,
+    *,
+    kernel_size: Ints,
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    ceil_mode: Literal[False] = False,
+) -> Any:
+    if global_pooling or adaptive:
+        return functional.adaptive_max_pool2d(x, 1 if global_pooling else kernel_size, return_mask=True)
+    return functional.max_pool2d(x, kernel_size, strides, paddings, return_mask=True)
+
+
+@imports("unfold")
+def unfold(x: Variable, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints) -> Variable:
+    return functional.unfold(x, kernel_sizes, strides, paddings, dilations)
+
+
+@imports("pixel_shuffle")
+def pixel_shuffle(x: Variable, *, upscale_factor: int, data_format: Format = "NCHW") -> Variable:
+    return functional.pixel_shuffle(x, upscale_factor, _format(data_format))
+
+
+@imports("pixel_unshuffle")
+def pixel_unshuffle(x: Variable, *, downscale_factor: int, data_format: Format = "NCHW") -> Variable:
+    return functional.pixel_unshuffle(x, downscale_factor, _format(data_format))
+
+
+@imports("channel_shuffle")
+def channel_shuffle(x: Variable, *, groups: int, data_format: Format = "NCHW") -> Variable:
+    return functional.channel_shuffle(x, groups, _format(data_format))

@@ -1,0 +1,168 @@
+"""Decides which loops share a kernel.
+
+A group is open until another group reads from it. A loop merges with every open group that it reads
+element for element, and the merged group moves to the end of the order. Nothing depends on an open
+group, so this can make no cycle, and one pass over the loops is enough.
+"""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from oarlock.executor.compiler.loops import Call, Loop
+from oarlock.graph.ir.strided import Buffer, row_major_strides
+from oarlock.graph.sizes import Shape, product
+from oarlock.kernels.compiler import Access
+
+# Beyond these a kernel takes long to compile, or runs out of registers for its addresses.
+_MOST_PARTS = 512
+_MOST_STREAMS = 24
+
+
+class Space(NamedTuple):
+    """A group's iteration space. Its loops have all of `shape`, or only the axes that are not `reduced`."""
+
+    shape: Shape
+    reduced: tuple[int, ...] = ()
+
+    @property
+    def kept(self) -> Shape:
+        return tuple(size for axis, size in enumerate(self.shape) if axis not in self.reduced)
+
+    @property
+    def allows_second_pass(self) -> bool:
+        """Whether rows are worth a second walk with their reductions: each in one piece, and many."""
+        rows, length = product(self.kept), product(self.shape[axis] for axis in self.reduced)
+        few_long_rows = isinstance(rows, int) and isinstance(length, int) and length > 4096 * rows
+        return bool(self.kept) and self.reduced[0] == len(self.kept) and not few_long_rows
+
+    def merged(self, other: "Space") -> "Space | None":
+        outer, inner = (self, other) if self.reduced else (other, self)
+        return (
+            outer
+            if inner == outer or (not inner.reduced and inner.shape in (outer.shape, outer.kept))
+            else None
+        )
+
+    def embed(self, loop: Loop, access: Access) -> Access:
+        """One of the loop's accesses, with a stride for each axis of this space."""
+        given = iter(access.strides or itertools.repeat(0))
+        is_row = len(loop.shape) < len(self.shape)
+        strides = tuple(
+            0 if is_row and axis in self.reduced else next(given) for axis in range(len(self.shape))
+        )
+        return access._replace(strides=strides)
+
+
+@dataclass(eq=False)
+class Group:
+    """`space` is None for a library call that has no epilogue yet."""
+
+    space: Space | None
+    loops: list[Loop] = field(default_factory=list)
+    head: Call | None = None
+    is_open: bool = True
+    is_late: bool = False
+    streams: set[Buffer] = field(default_factory=set)
+    parts: int = 0
+
+    @property
+    def members(self) -> list[Loop | Call]:
+        return [self.head, *self.loops] if self.head else [*self.loops]
+
+
+def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bool) -> list[Group]:
+    """The groups in running order. Those of the `late` loops, which write state, come after all others."""
+    order: dict[Group, None] = {}
+    group_of: dict[Buffer, Group] = {}
+    writers: dict[Buffer, Loop | Call] = {}
+    for item in work:
+        sources = dict.fromkeys(group_of[buffer] for buffer in item.reads if buffer in group_of)
+        if isinstance(item, Call):
+            group = Group(None, head=item, is_open=with_epilogues and item.call.takes_epilogue)
+        else:
+            group = Group(Space(item.shape, item.reduced), is_open=item.is_sole_writer, is_late=item in late)
+            group.streams = {
+                part.detail.buffer for part in item.parts if part.kind == "load" and part.detail.strides
+            }
+            group.parts = len(item.parts)
+            # A reduction among the sources settles the space, so those go first.
+            for source in sorted(sources, key=lambda source: not (source.space and source.space.reduced)):
+                if source.is_open and _absorb(group, item, source, group_of, writers):
+                    del order[source], sources[source]
+            group.loops.append(item)
+        for source in sources:
+            source.is_open = False
+        for member in group.members:
+            group_of[member.result] = group
+        writers[item.result] = item
+        order[group] = None
+    return [group for group in order if not group.is_late] + _merge_scalars(
+        [each for each in order if each.is_late]
+    )
+
+
+def _absorb(
+    group: Group, loop: Loop, source: Group, group_of: dict[Buffer, Group], writers: dict[Buffer, Loop | Call]
+) -> bool:
+    """Merges `source` into the group that `loop` is about to join, if that is valid and worth it."""
+    assert group.space is not None
+    space = group.space.merged(source.space or group.space)
+    head = source.head or group.head
+    streams = {each for each in group.streams if group_of.get(each) is not source} | source.streams
+    if (
+        space is None
+        or source.is_late != group.is_late
+        or (loop.scatter is not None and not _can_feed_scatter(source, loop))
+        or (source.head and group.head)
+        or (head and space.reduced)
+        or group.parts + source.parts > _MOST_PARTS
+        or len(streams) > _MOST_STREAMS
+    ):
+        return False
+    for part in loop.parts:
+        if part.kind not in ("load", "gather") or group_of.get(part.detail.buffer) is not source:
+            continue
+        if part.kind == "gather" or not _lines_up(space, loop, part.detail, writers[part.detail.buffer]):
+            return False
+    group.space, group.head, group.streams = space, head, streams
+    group.loops += source.loops
+    group.parts += source.parts
+    return True
+
+
+def _can_feed_scatter(source: Group, scatter: Loop) -> bool:
+    """Only plain elementwise work, and none that reads what the scatter may be updating in place."""
+    is_plain = source.head is None and source.space == Space(scatter.shape)
+    return is_plain and not any(scatter.base in loop.reads for loop in source.loops)
+
+
+def _lines_up(space: Space, loop: Loop, read: Access, writer: Loop | Call) -> bool:
+    """Whether, at each point of the space, the loop reads just the element that the writer makes there."""
+    if isinstance(writer, Call):
+        result = writer.result
+        same_rows = space.shape[-1:] == result.shape[-1:] and product(space.shape) == product(result.shape)
+        return same_rows and read == Access(result, row_major_strides(space.shape), 0)
+    from_row = bool(writer.reduced) or len(writer.shape) < len(space.shape)
+    if from_row and len(loop.shape) == len(space.shape) and not space.allows_second_pass:
+        return False
+    return space.embed(loop, read) == space.embed(writer, writer.target)
+
+
+def _merge_scalars(groups: list[Group]) -> list[Group]:
+    """Puts the scalar updates that nothing reads (step counts, Adam's powers) into one last kernel.
+
+    Coming last, they can overwrite the old values, which the other updates have read by then.
+    """
+    others: list[Group] = []
+    merged: list[Group] = []
+    for group in groups:
+        if not (group.is_open and group.space == Space(())):
+            others.append(group)
+        elif merged and merged[-1].parts + group.parts <= _MOST_PARTS:
+            merged[-1].loops += group.loops
+            merged[-1].parts += group.parts
+        else:
+            merged.append(group)
+    return others + merged

@@ -1,0 +1,354 @@
+"""Collects the loops that ops lower to. Each is one formula or reduction, not yet fused."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from oarlock.executor.dataflow import Node
+from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
+from oarlock.graph.ir.formula import Expression, constant
+from oarlock.graph.ir.strided import Buffer, Strided, row_major_strides
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
+from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
+from oarlock.kernels.compiler import Access, LibraryCall
+
+# A formula of scalars and positions up to this size is repeated in each reader instead of being stored.
+_MOST_INLINED = 40
+_FEW_ELEMENTS = 1 << 17
+
+
+@dataclass(eq=False)
+class Loop:
+    """Writes `formula` to `target` at each point of `shape`, which has no axis of size 1.
+
+    A leaf's `detail` is its `Access`; one with no strides at all is the same at every point.
+    """
+
+    node: Node
+    shape: Shape
+    formula: Expression
+    target: Access
+    reduced: tuple[int, ...] = ()
+    # For a scatter: the element offset and its validity, how the formula meets what is there, and whose
+    # copy that is.
+    scatter: tuple[Expression, Expression] | None = None
+    combine: str = "assign"
+    base: Buffer | None = None
+    # False where several loops write one buffer, so that no reader can share a kernel with them.
+    is_sole_writer: bool = True
+    ops: list[Node] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.parts = walk(self.formula, *(self.scatter or ()))
+
+    @property
+    def result(self) -> Buffer:
+        assert self.target.buffer is not None
+        return self.target.buffer
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [part.detail.buffer for part in self.parts if part.kind in ("load", "gather")]
+
+    @property
+    def sizes(self) -> Iterator[Size]:
+        """Every size, stride and offset that it uses."""
+        yield from self.shape
+        for detail in (self.target, *(part.detail for part in self.parts)):
+            yield from (*detail.strides, detail.offset) if isinstance(detail, Access) else [detail]
+
+    @property
+    def has_check(self) -> bool:
+        return any(part.kind == "check" for part in self.parts)
+
+
+@dataclass(eq=False)
+class Call:
+    node: Node
+    call: LibraryCall
+
+    @property
+    def result(self) -> Buffer:
+        return self.call.result
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [operand.buffer for operand in self.call.operands]
+
+    @property
+    def sizes(self) -> Iterator[Size]:
+        return (size for each in self.call.operands for size in (*each.shape, *each.strides, each.offset))
+
+
+def walk(*roots: Expression) -> list[Expression]:
+    """Each part once, after its operands."""
+    parts: dict[int, Expression] = {}
+    for root in roots:
+        _visit(root, parts)
+    return list(parts.values())
+
+
+def _visit(part: Expression, parts: dict[int, Expression]) -> None:
+    if id(part) not in parts:
+        for operand in part.operands:
+            _visit(operand, parts)
+        parts[id(part)] = part
+
+
+def _access(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
+    stretched = view if view.shape == shape else view.broadcast_to(shape)
+    strides = tuple([stride for stride, size in zip(stretched.strides, shape, strict=True) if size != 1])
+    return Access(view.buffer if with_buffer else None, strides if any(strides) else (), view.offset)
+
+
+def _order_in_memory(view: Strided) -> Sequence[int]:
+    """For a whole buffer with its outer axes permuted, the axes as they lie. Otherwise the view's own."""
+    order = [axis for axis in range(view.rank) if view.shape[axis] == 1]
+    step: Size = 1
+    while (
+        inner := next(
+            (axis for axis in range(view.rank) if axis not in order and view.strides[axis] == step), None
+        )
+    ) is not None:
+        order.insert(0, inner)
+        step = step * view.shape[inner]
+    keeps_rows = view.rank and view.strides[-1] == 1 and view.shape[-1] != 1
+    return (
+        order
+        if keeps_rows and len(order) == view.rank and step == product(view.buffer.shape)
+        else range(view.rank)
+    )
+
+
+def _positioned(formula: Expression, view: Strided, shape: Shape) -> Expression:
+    """`formula`, with `position()` made the element's number in the buffer of `view`."""
+    parts = walk(formula)
+    if "position" not in [part.kind for part in parts]:
+        return formula
+    position, rebuilt = _access(view, shape, with_buffer=False), dict[int, Expression]()
+    for part in parts:
+        operands = [rebuilt[id(operand)] for operand in part.operands]
+        if part.kind == "position" and part.detail is None:
+            rebuilt[id(part)] = Expression("position", INT64, detail=position)
+        elif any(new is not old for new, old in zip(operands, part.operands, strict=True)):
+            rebuilt[id(part)] = Expression(part.kind, part.dtype, *operands, detail=part.detail)
+        else:
+            rebuilt[id(part)] = part
+    return rebuilt[id(formula)]
+
+
+class LoopCollector:
+    """The `graph.strided.Loops` of one segment. `node` is the op that is being lowered."""
+
+    node: Node
+
+    def __init__(self, libraries: Collection[str] = (), fixed: Iterable[Buffer] = ()) -> None:
+        self._libraries = libraries
+        # The fixed inputs, and what is computed from them alone.
+        self.fixed = set(fixed)
+        # The shape of the loop that wrote each buffer, element by element in row-major order.
+        self._spaces: dict[Buffer, Shape] = {}
+        self._tests: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
+        self.work: list[Loop | Call] = []
+        self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
+        self._stored: dict[Buffer, Buffer] = {}
+        # One copy serves all who need it, such as a convolution and its gradients.
+        self._packed: dict[Strided, Strided] = {}
+
+    def _element(self, view: Strided, shape: Shape) -> Expression:
+        if view.buffer in self._inlined:
+            return _positioned(self._inlined[view.buffer][0], view, shape)
+        return Expression("load", view.dtype, detail=_access(view, shape))
+
+    def _ops(self, operands: Sequence[Strided]) -> list[Node]:
+        inlined = (
+            node
+            for each in operands
+            if each.buffer in self._inlined
+            for node in self._inlined[each.buffer][1]
+        )
+        return list(dict.fromkeys([*inlined, self.node]))
+
+    def _append(
+        self, shape: Shape, formula: Expression, target: Strided, operands: Sequence[Strided], **options: Any
+    ) -> None:
+        squeezed = tuple(size for size in shape if size != 1)
+        loop = Loop(self.node, squeezed, formula, _access(target, shape), ops=self._ops(operands), **options)
+        self.work.append(loop)
+        if loop.is_sole_writer:
+            self._fix_if_possible([loop])
+            if not loop.reduced and target.is_whole:
+                self._spaces[target.buffer] = squeezed
+
+    def _fix_if_possible(self, writers: Sequence[Loop | Call]) -> None:
+        """`writers` are all that write one buffer. One far larger than its sources is not kept."""
+        reads, result = {buffer for each in writers for buffer in each.reads}, writers[0].result
+        if (
+            reads
+            and self.fixed.issuperset(reads)
+            and is_static([*result.shape, *(size for each in writers for size in each.sizes)])
+        ):
+            kept, sources = (
+                sum(math.prod(SizeValues({}).of(each.shape)) for each in side) for side in ([result], reads)
+            )
+            if kept <= 2 * sources + _FEW_ELEMENTS:
+                self.fixed.add(result)
+
+    def _in_shape(self, operand: Strided, shape: Shape, finer: Shape) -> Strided | None:
+        """A comparison is made again in the finer shape, where it need not be stored."""
+        if (
+            operand.buffer in self._tests
+            and operand.is_whole
+            and operand.shape == shape == operand.buffer.shape
+        ):
+            formula, compared = self._tests[operand.buffer]
+            split = [each.broadcast_to(shape).reshaped(finer) for each in compared]
+            if None not in split:
+                return self.map(formula, *filter(None, split), shape=finer)
+        return operand.broadcast_to(shape).reshaped(finer)
+
+    def is_fixed(self, view: Strided) -> bool:
+        return view.buffer in self.fixed and is_static((*view.shape, *view.strides, view.offset))
+
+    def _finer_shape(self, operands: Sequence[Strided], shape: Shape) -> Shape | None:
+        """The shape in which one of the operands was written, if that splits axes which `shape` has whole."""
+        squeezed = [size for size in shape if size != 1]
+        for operand in operands:
+            space = self._spaces.get(operand.buffer, ())
+            if (
+                len(space) > len(squeezed) > 0
+                and space[-1] == squeezed[-1]
+                and operand.shape == shape
+                and operand.is_whole
+            ):
+                return space
+        return None
+
+    def map(
+        self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
+    ) -> Strided:
+        if shape is None:
+            shape = broadcast_shapes(*(operand.shape for operand in operands))
+        if (finer := self._finer_shape(operands, shape)) is not None:
+            # In its producer's shape this loop can share a kernel with that.
+            split = [self._in_shape(operand, shape, finer) for operand in operands]
+            if None not in split:
+                return self.reshape(self.map(formula, *filter(None, split), shape=finer), shape)
+        element = formula(*(self._element(operand, shape) for operand in operands))
+        result = Buffer(shape, element.dtype).whole()
+        if element.dtype == BOOL:
+            self._tests[result.buffer] = (formula, operands)
+        parts = walk(element)
+        varies = any(
+            part.kind == "check" or (isinstance(part.detail, Access) and part.detail.strides)
+            for part in parts
+        )
+        if varies or max(len(parts), len(self._ops(operands))) > _MOST_INLINED or 0 in shape:
+            self._append(shape, _positioned(element, result, shape), result, operands)
+        else:
+            self._inlined[result.buffer] = (element, self._ops(operands))
+        return result
+
+    def copy(self, source: Strided) -> Strided:
+        """The elements in memory, in a buffer of their own."""
+        result = Buffer(source.shape, source.dtype).whole()
+        # Walked in the order in which it was written, it can share a kernel with its producer.
+        order = _order_in_memory(source)
+        walked = source.take_axes(order)
+        self._append(walked.shape, self._element(walked, walked.shape), result.take_axes(order), [source])
+        return result
+
+    def in_memory(self, view: Strided) -> Strided:
+        if view.buffer in self._inlined and view.buffer not in self._stored:
+            self._stored[view.buffer] = self.copy(view.buffer.whole()).buffer
+        return replace(view, buffer=self._stored.get(view.buffer, view.buffer))
+
+    def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
+        if operand.is_channels_last:
+            # In memory order the innermost loop reads neighbours, and can fuse with what wrote them.
+            moved = [TO_CHANNELS_LAST.index(axis % 4) for axis in axes]
+            return self._reduce(kind, operand.take_axes(TO_CHANNELS_LAST), moved, wide).take_axes(
+                FROM_CHANNELS_LAST
+            )
+        return self._reduce(kind, operand, axes, wide)
+
+    def _reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool) -> Strided:
+        shape, dtype = operand.shape, FLOAT64 if wide else operand.dtype
+        reduced = {axis % len(shape) for axis in axes if shape[axis] != 1}
+        if not reduced:
+            return operand
+        result = Buffer(
+            tuple(1 if axis in reduced else size for axis, size in enumerate(shape)), dtype
+        ).whole()
+        loop_axes = [axis for axis, size in enumerate(shape) if size != 1]
+        formula = Expression(kind, dtype, self._element(operand, shape))
+        self._append(shape, formula, result, [operand], reduced=tuple(map(loop_axes.index, sorted(reduced))))
+        return result
+
+    def reshape(self, operand: Strided, shape: Shape) -> Strided:
+        return operand.reshaped(shape) or Strided(
+            self.contiguous(operand).buffer, shape, row_major_strides(shape)
+        )
+
+    def contiguous(self, operand: Strided) -> Strided:
+        if not operand.is_contiguous and operand not in self._packed:
+            self._packed[operand] = self.copy(operand)
+        return self._packed.get(operand, operand)
+
+    def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
+        shape = broadcast_shapes(source.shape, index.shape)
+        row, result = self._element(index, shape), Buffer(shape, source.dtype).whole()
+        access = _access(self.in_memory(source), shape)
+        formula = Expression("gather", source.dtype, row * constant(stride, INT64), row >= 0, detail=access)
+        self._append(shape, formula, result, [index])
+        return result
+
+    def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
+        for source, window in pieces:
+            self._append(
+                window.shape, self._element(source, window.shape), window, [source], is_sole_writer=False
+            )
+        if pieces:
+            self._fix_if_possible(self.work[-len(pieces) :])
+        return target.whole()
+
+    def scatter(
+        self,
+        kind: str,
+        base: Strided,
+        view: Callable[[Strided], tuple[Strided, Size]],
+        index: Strided,
+        updates: Strided,
+    ) -> Strided:
+        result, shape = Buffer(base.shape, base.dtype).whole(), updates.shape
+        rows, stride = view(result)
+        if (finer := self._finer_shape([updates], shape)) is not None:
+            split = [each.broadcast_to(shape).reshaped(finer) for each in (rows, index, updates)]
+            if None not in split:
+                (rows, index, updates), shape = filter(None, split), finer
+        row = self._element(index, shape)
+        # If the result updates the base in place, this copies each element onto itself and is dropped.
+        self._append(base.shape, self._element(base, base.shape), result, [base], is_sole_writer=False)
+        scatter = (row * constant(stride, INT64), row >= 0)
+        self._append(
+            shape,
+            self._element(updates, shape),
+            rows,
+            [index, updates],
+            scatter=scatter,
+            combine=kind,
+            base=base.buffer,
+            is_sole_writer=False,
+        )
+        return result
+
+    def has_library(self, name: str) -> bool:
+        return name in self._libraries
+
+    def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
+        call = LibraryCall(name, [self.in_memory(operand) for operand in operands], result, attributes)
+        self.work.append(item := Call(self.node, call))
+        if "target" not in attributes:
+            self._fix_if_possible([item])
+        return result.whole()

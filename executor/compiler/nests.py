@@ -1,0 +1,121 @@
+"""Turns a group of loops into the one loop nest that a back end compiles."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock.executor.compiler.fusion import Group, Space
+from oarlock.executor.compiler.loops import Loop
+from oarlock.executor.dataflow import Node, Value
+from oarlock.graph.ir.formula import Expression
+from oarlock.graph.ir.strided import Buffer
+from oarlock.graph.sizes import Size
+from oarlock.kernels.compiler import Access, Check, FusedKernel, Instruction, LoopNest, Store
+
+
+@dataclass(eq=False)
+class PlannedKernel(FusedKernel):
+    """Knows the nodes that it computes. `ops` names them, less the `constants`, which were only inlined."""
+
+    nodes: list[Node] = field(default_factory=list)
+    constants: list[Node] = field(default_factory=list)
+
+
+def _named_kernel(group: Group) -> PlannedKernel:
+    head = [group.head.node] if group.head else []
+    with_own_loop = {*head, *(loop.node for loop in group.loops)}
+    kernel = PlannedKernel([], group.head.call if group.head else None, None)
+    constant_values: set[Value] = set()
+    for node in dict.fromkeys([*head, *(node for loop in group.loops for node in loop.ops)]):
+        operands = (value for slot, value in node.reads() if slot.use in ("data", "scalar"))
+        if node not in with_own_loop and (node.at_bind or constant_values.issuperset(operands)):
+            kernel.constants.append(node)
+            constant_values.update(node.outputs)
+        else:
+            kernel.nodes.append(node)
+            kernel.ops.append(node.type)
+    return kernel
+
+
+def build_kernel(group: Group, stored: Collection[Buffer]) -> FusedKernel:
+    """Only results in `stored` reach memory."""
+    kernel = _named_kernel(group)
+    call = kernel.call
+    if call is not None:
+        kernel.reads += [operand.buffer for operand in call.operands]
+        kernel.writes.append(call.result)
+    if group.space is not None:
+        builder = _NestBuilder(group.space)
+        for loop in group.loops:
+            builder.add(loop, loop.result in stored)
+        kernel.nest = nest = builder.finish(keep_columns=call is not None)
+        loads = (each.detail for each in nest.instructions if each.kind in ("load", "gather"))
+        kernel.reads += filter(None, (nest.accesses[number].buffer for number in loads))
+        kernel.writes += filter(None, (nest.accesses[store.access].buffer for store in nest.stores))
+    return kernel
+
+
+class _NestBuilder:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        # Dictionaries number their keys, so that equal instructions, accesses and sizes appear once.
+        self._instructions: dict[Instruction, int] = {}
+        self._accesses: dict[Access, int] = {}
+        self._sizes: dict[Size, int] = {}
+        self._checks: list[Check] = []
+        self._stores: list[Store] = []
+        self._results: dict[Buffer, int] = {}
+
+    def _access(self, loop: Loop, access: Access) -> int:
+        return self._accesses.setdefault(self._space.embed(loop, access), len(self._accesses))
+
+    def _detail(self, loop: Loop, part: Expression) -> Any:
+        if isinstance(part.detail, Access):
+            return self._access(loop, part.detail)
+        if part.kind == "size":
+            return self._sizes.setdefault(part.detail, len(self._sizes))
+        if part.kind == "check":
+            self._checks.append(Check(part.detail, loop.node.explain))
+            return len(self._checks) - 1
+        return repr(part.detail) if part.kind == "constant" else None
+
+    def add(self, loop: Loop, is_stored: bool) -> None:
+        numbers: dict[int, int] = {}
+        for part in loop.parts:
+            if part.kind == "load" and part.detail.buffer in self._results:
+                numbers[id(part)] = self._results[part.detail.buffer]
+            else:
+                operands = tuple(numbers[id(operand)] for operand in part.operands)
+                instruction = Instruction(part.kind, part.dtype, operands, self._detail(loop, part))
+                numbers[id(part)] = self._instructions.setdefault(instruction, len(self._instructions))
+        self._results[loop.result] = value = numbers[id(loop.formula)]
+        if is_stored:
+            per_element = not loop.reduced and len(loop.shape) == len(self._space.shape)
+            offset, valid = (numbers[id(part)] for part in loop.scatter) if loop.scatter else (None, None)
+            target = self._access(loop, loop.target)
+            self._stores.append(Store(target, value, per_element, offset, valid, loop.combine))
+
+    def finish(self, keep_columns: bool) -> LoopNest:
+        """Merges neighbouring axes that every access walks as one. An epilogue keeps its last axis apart."""
+        shape, reduced = self._space
+        axes: list[tuple[int, Size]] = []
+        for axis, size in enumerate(shape):
+            merges = (
+                axis > 0
+                and (axis in reduced) == (axis - 1 in reduced)
+                and not (keep_columns and axis == len(shape) - 1)
+                and all(access.strides[axis - 1] == access.strides[axis] * size for access in self._accesses)
+            )
+            axes.append((axis, axes.pop()[1] * size if merges else size))
+        return LoopNest(
+            shape=tuple(size for _, size in axes) or (1,),
+            reduced=tuple(axis in reduced for axis, _ in axes) or (False,),
+            accesses=[
+                each._replace(strides=tuple(each.strides[axis] for axis, _ in axes) or (0,))
+                for each in self._accesses
+            ],
+            sizes=list(self._sizes),
+            checks=self._checks,
+            instructions=tuple(self._instructions),
+            stores=tuple(self._stores),
+        )

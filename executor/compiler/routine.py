@@ -1,0 +1,107 @@
+"""Fused kernels in running order, with the memory that they use."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from oarlock.executor.compiler import storage
+from oarlock.executor.compiler.fusion import Group, Space, fuse
+from oarlock.executor.compiler.loops import Call, Loop, LoopCollector
+from oarlock.executor.compiler.nests import build_kernel
+from oarlock.graph.ir.strided import Buffer, Strided
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.sizes import Shape, SizeValues
+from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
+
+
+class Routine:
+    """What one native call runs. It is `passed` those of the `inputs` that it touches.
+
+    `results` are returned as new arrays of the given shapes, and `updates` map new state to the old.
+    """
+
+    def __init__(
+        self,
+        work: Sequence[Loop | Call],
+        inputs: Sequence[Buffer],
+        results: Mapping[Buffer, Shape],
+        updates: Mapping[Buffer, Buffer],
+        with_epilogues: bool,
+    ) -> None:
+        self.results = results
+        self._makers = {item.result: item.node for item in work}
+        self.kernels, self._aliases = self._finish(fuse(work, _late(work, updates), with_epilogues), updates)
+        touched = {
+            self._aliases.get(each, each)
+            for kernel in self.kernels
+            for each in (*kernel.reads, *kernel.writes)
+        }
+        self.passed = [buffer for buffer in inputs if buffer in touched]
+        self._slots = {buffer: Location(slot, 0) for slot, buffer in enumerate([*self.passed, *results])}
+        self.lifetimes = storage.lifetimes(self.kernels, self._aliases, self._slots)
+
+    def _finish(
+        self, groups: list[Group], updates: Mapping[Buffer, Buffer]
+    ) -> tuple[list[FusedKernel], dict[Buffer, Buffer]]:
+        stored = {*self.results, *updates}
+        for group in groups:
+            own = {loop.result for loop in group.loops}
+            for item in group.members:
+                stored.update(buffer for buffer in item.reads if buffer not in own)
+        kernels = [build_kernel(group, stored) for group in groups]
+        late = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_late}
+        aliases = storage.update_in_place(kernels, updates, late)
+        kernels = [kernel for kernel in kernels if not storage.copies_onto_itself(kernel, aliases)]
+        for kernel in kernels:
+            kernel.commits = any(buffer in aliases for buffer in kernel.writes)
+        # The rest were staged in the arena, and are copied over the old state once nothing reads that.
+        for new, old in updates.items():
+            if new not in aliases:
+                staging = LoopCollector()
+                staging.node = self._makers[new]
+                staging.assemble(old, [(new.whole(), Strided(old, new.shape, new.whole().strides))])
+                (copy,) = staging.work
+                assert isinstance(copy, Loop)
+                kernels.append(build_kernel(Group(Space(copy.shape), [copy]), [old]))
+                kernels[-1].ops, kernels[-1].commits = ["write-back"], True
+        return kernels, aliases | storage.reuse_for_epilogues(kernels, self.results)
+
+    def bind(self, size: SizeValues, threads: int = 1) -> Binding:
+        offsets, arena_bytes = storage.lay_out(self.lifetimes, lambda buffer: _bytes(buffer, size))
+        locations = self._slots | {buffer: Location(ARENA, offset) for buffer, offset in offsets.items()}
+        locations |= {
+            buffer: locations[owner] for buffer, owner in self._aliases.items() if owner in locations
+        }
+        return Binding(
+            size,
+            locations,
+            arena_bytes,
+            [(size.of(shape), buffer.dtype) for buffer, shape in self.results.items()],
+            threads,
+        )
+
+    def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:
+        """Blames the op with the largest result."""
+        buffers = [*self.results, *(buffer for born, _ in self.lifetimes for buffer in born)]
+        largest = max(buffers, key=lambda buffer: _bytes(buffer, size))
+        result = TensorMeta(size.of(largest.shape), largest.dtype)
+        message = f"out of memory: its result, {result}, takes {_bytes(largest, size):,} bytes ({error})"
+        return self._makers[largest].explain(MemoryError(message))
+
+
+def _bytes(buffer: Buffer, size: SizeValues) -> int:
+    return math.prod(size.of(buffer.shape)) * buffer.dtype.itemsize
+
+
+def _late(work: Sequence[Loop | Call], updates: Mapping[Buffer, Buffer]) -> set[Loop]:
+    """The loops that lead only to state updates and cannot fail. They run after everything else."""
+    late: set[Loop] = set()
+    for_updates = set(updates)
+    early: set[Buffer] = set()
+    for item in reversed(work):
+        can_wait = item.result in for_updates and item.result not in early
+        if can_wait and isinstance(item, Loop) and not item.reduced and not item.has_check:
+            late.add(item)
+            for_updates.update(item.reads)
+        else:
+            early.update([item.result, *item.reads])
+    return late

@@ -1,0 +1,160 @@
+"""A straight-line run of compiled nodes, and the choice of a specialization for the sizes at hand."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+
+from oarlock.executor.compiler.specialization import Specialization
+from oarlock.executor.dataflow import Node, Value
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import (
+    Guard,
+    Size,
+    SizeValues,
+    SymbolicSize,
+    is_static,
+    recording_guards,
+    unknown_size,
+)
+from oarlock.graph.support.caches import remember
+
+_MOST_SPECIALIZATIONS = 16
+
+
+class Segment:
+    """`outputs` leave it as new arrays. `updates` map state to (old, new), and are made in place.
+
+    Its `fixed` inputs are literals, and state that the plan does not write.
+
+    Each size of an input that the program leaves open, and each element of an input that is read as a
+    size, is an unknown. A specialization gives each unknown a symbol or a number.
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        nodes: list[Node],
+        outputs: list[Value],
+        updates: dict[str, tuple[Value, Value]],
+        state: Collection[Value],
+        unwritten: Collection[Value],
+    ) -> None:
+        self.place, self.nodes, self.outputs, self.updates = place, nodes, outputs, updates
+        inside = {value for node in nodes for value in node.outputs}
+        reads = [(node, slot, value) for node in nodes for slot, value in node.reads() if value not in inside]
+        self.inputs = list(
+            dict.fromkeys([*(value for _, _, value in reads), *(old for old, _ in updates.values())])
+        )
+        self.state = {value for value in self.inputs if value in state}
+        # A lone number, such as a learning rate, may be set anew for each run, and is too cheap to matter.
+        self.fixed = [
+            value
+            for value in self.inputs
+            if value in unwritten
+            and value.place is place
+            and is_static(value.meta.shape)
+            and value.meta.size != 1
+        ]
+        self.read_as_sizes = list(
+            dict.fromkeys(
+                value
+                for node, slot, value in reads
+                if slot.attribute or (node.at_bind and slot.use != "metadata")
+            )
+        )
+        self.open_sizes = [
+            (value, axis)
+            for value in self.inputs
+            for axis, size in enumerate(value.meta.shape)
+            if not isinstance(size, int)
+        ]
+        self._symbols: list[Size] = [unknown_size(f"{value.name}.{axis}") for value, axis in self.open_sizes]
+        for value in self.read_as_sizes:
+            self._symbols += value.meta.unknown_contents(value.name)
+        self._specializations: dict[tuple[int | None, ...], tuple[Specialization, list[Guard]] | None] = {}
+        # Called once, when it first has a specialization to run.
+        self.when_lowered: Callable[[], None] | None = None
+
+    def general(self) -> Specialization:
+        """The specialization that assumes the least: no unknown is 1, and sizes that meet are equal."""
+        return self._build(self._symbols)[0]
+
+    def choose(self, unknowns: list[int]) -> tuple[Specialization, SizeValues]:
+        """A specialization that is valid for these values of the unknowns, or the error that they cause."""
+        symbols = [each.symbol for each in self._symbols if isinstance(each, SymbolicSize) and each.symbol]
+        size = SizeValues(dict(zip(symbols, unknowns, strict=True)))
+        for pinned in _ever_more_specific(unknowns):
+            found = self._specializations.get(pinned, False)
+            if found is False:
+                sizes = [
+                    symbol if pin is None else pin for symbol, pin in zip(self._symbols, pinned, strict=True)
+                ]
+                found = None
+                # An error that depends on a symbol is reported by the last try, which has only numbers.
+                with contextlib.suppress(*([ValueError, IndexError] if None in pinned else [])):
+                    found = self._build(sizes)
+                remember(self._specializations, pinned, found, _MOST_SPECIALIZATIONS)
+            if isinstance(found, tuple) and all(guard.holds(size) for guard in found[1]):
+                notify, self.when_lowered = self.when_lowered, None
+                if notify is not None:
+                    notify()
+                return found[0], size
+        raise AssertionError("a specialization without symbols has no guards")
+
+    def _metas(self, sizes: list[Size]) -> dict[Value, TensorMeta]:
+        remaining = iter(sizes)
+        metas = {
+            value: TensorMeta(
+                tuple(each if isinstance(each, int) else next(remaining) for each in value.meta.shape),
+                value.meta.dtype,
+                channels_last=value.meta.channels_last,
+            )
+            for value in self.inputs
+        }
+        for value in self.read_as_sizes:
+            metas[value] = replace(
+                metas[value], contents=tuple(next(remaining) for _ in value.meta.unknown_contents(""))
+            )
+        return metas
+
+    def _build(self, sizes: list[Size]) -> tuple[Specialization, list[Guard]]:
+        """Unknowns that the shape rules assume equal are made one symbol, so that their loops can fuse."""
+        metas = self._metas(sizes)
+        with recording_guards() as guards:
+            for node in self.nodes:
+                metas.update(zip(node.outputs, node.infer(metas)[0], strict=True))
+        equal = _solve(guards, set(self._symbols))
+        specialization = Specialization(self, self._metas([equal.get(size, size) for size in sizes]))
+        return specialization, [
+            *(Guard(size, same, exact=True) for size, same in equal.items()),
+            *specialization.guards,
+        ]
+
+
+def _ever_more_specific(unknowns: list[int]) -> Iterator[tuple[int | None, ...]]:
+    """All symbols; then numbers for those that broadcast or have a meaning of their own; then all numbers."""
+    yield (None,) * len(unknowns)
+    yield tuple(value if value <= 1 else None for value in unknowns)
+    yield tuple(unknowns)
+
+
+def _solve(guards: Collection[Guard], unknowns: set[Size]) -> Mapping[Size, Size]:
+    """For each unknown that is assumed to equal a number or another unknown, the one that stands for it."""
+    parent: dict[Size, Size] = {}
+
+    def root(size: Size) -> Size:
+        while size in parent:
+            size = parent[size]
+        return size
+
+    for guard in guards:
+        if guard.exact and all(
+            isinstance(side, int) or side in unknowns for side in (guard.left, guard.right)
+        ):
+            first, second = sorted(
+                (root(guard.left), root(guard.right)), key=lambda size: not isinstance(size, int)
+            )
+            if first != second and not isinstance(second, int):
+                parent[second] = first
+    return {size: root(size) for size in list(parent)}

@@ -1,0 +1,96 @@
+"""Offers each node to the rules for its op, and puts what they build in place of what they match.
+
+A rule may change how a result rounds, but what the small ops give exactly must stay exact, since a `floor` or
+a cast may follow. So no rule moves a factor across a sum: `(41 @ [[1]]) / 41` is 1, and `41 @ [[1 / 41]]` is
+not. A scale or a batch norm after a matmul or a convolution is fused as its epilogue instead.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from oarlock.executor.dataflow import Dataflow, Node
+from oarlock.executor.planner.passes.rewrite.activations import clip, gelu, hard_swish
+from oarlock.executor.planner.passes.rewrite.attention import attention
+from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
+from oarlock.executor.planner.passes.rewrite.layer_norm import layer_norm
+from oarlock.graph.dtypes import WIDE_FLOATS
+
+Rule = Callable[[Graph, Node], Match | None]
+
+# A rule starts from the rarest op of its pattern and looks both ways, so most nodes cost one look-up.
+RULES: Mapping[str, Sequence[Rule]] = {
+    "sqrt": [layer_norm],
+    "rsqrt": [layer_norm],
+    "power": [layer_norm],
+    "pow": [layer_norm],
+    "erf": [gelu],
+    "tanh": [gelu],
+    "where": [clip],
+    "maximum": [clip],
+    "minimum": [clip],
+    "clip": [hard_swish],
+    "softmax": [attention],
+}
+
+
+def rewrite(flow: Dataflow) -> None:
+    """16-bit floats are left alone: they have too little range for their arithmetic to be reordered."""
+    pending = [node for node in reversed(flow.nodes) if node.type in RULES]
+    if not pending:
+        return
+    graph = Graph(flow)
+    replacements: dict[Node, list[Node]] = {}
+    while pending:
+        anchor = pending.pop()
+        first = anchor.outputs[0]
+        if anchor in graph.removed or first in graph.fixed or first.meta.dtype not in WIDE_FLOATS:
+            continue
+        for rule in RULES[anchor.type]:
+            if (match := rule(graph, anchor)) and _is_self_contained(graph, anchor, match):
+                last = graph.producers[match.result]
+                replacements[last] = nodes = _replace(graph, anchor, match)
+                # What one rule makes may be the start of another's pattern.
+                pending += [node for node in nodes if node.type in RULES and node.type != anchor.type]
+                flow.rewrites[rule.__name__] += 1
+                break
+
+    def in_order(nodes: list[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if node in replacements:
+                yield from in_order(replacements[node])
+            elif node not in graph.removed:
+                yield node
+
+    if replacements:
+        flow.nodes = list(in_order(flow.nodes))
+        flow.constants = {value: array for value, array in flow.constants.items() if graph.readers[value]}
+
+
+def _is_self_contained(graph: Graph, anchor: Node, match: Match) -> bool:
+    """Whether nothing else reads or fetches a value inside the pattern, and no `device_guard` divides it."""
+    inputs = {graph.original(value) for value in match.inputs if value}
+    inside, pending = set(), [match.result]
+    while pending:
+        if (node := graph.producers[pending.pop()]) not in inside:
+            inside.add(node)
+            pending += [
+                value
+                for value in operands(node)
+                if value not in graph.fixed and graph.original(value) not in inputs
+            ]
+    return all(
+        node.device == anchor.device
+        and all(value is match.result or graph.readers[value] <= inside for value in node.outputs)
+        for node in inside
+    )
+
+
+def _replace(graph: Graph, anchor: Node, match: Match) -> list[Node]:
+    """The new nodes make the very value that the old ones did, so its name and its readers stay."""
+    scratch, last = graph.scratch, graph.producers[match.result]
+    with scratch.marked_as(anchor):
+        result = match.build(*(scratch.variable(value) if value else None for value in match.inputs))
+    nodes = scratch.collect({result: match.result}, match.result.variable)
+    for node in nodes:
+        graph.add(node)
+    graph.remove(last)
+    return nodes

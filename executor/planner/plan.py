@@ -1,0 +1,91 @@
+"""A plan: the steps that a run takes, and why."""
+
+from dataclasses import dataclass
+
+from oarlock.executor.compiler.segment import Segment
+from oarlock.executor.dataflow import Dataflow, Node, Transform
+from oarlock.executor.planner.passes.schedule import is_copy
+from oarlock.executor.report.memory import Memory, peak_memory
+from oarlock.executor.report.outline import Outline, outline_plan
+from oarlock.executor.report.picture import plan_picture
+from oarlock.executor.report.text import plan_text
+from oarlock.graph.dump.notebook import mime_bundle
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import Size
+from oarlock.graph.support.locks import cached_property
+
+
+@dataclass(eq=False, repr=False)
+class Plan:
+    """Print it for a report, or pass it to `static.dump` for a picture."""
+
+    flow: Dataflow
+    steps: list[Node | Segment]
+    compiled: bool
+
+    def _with_blocks(self) -> list["Plan"]:
+        owned = (plan for node in self.flow.nodes for plan in node.blocks.values())
+        return [self, *(each for plan in owned for each in plan._with_blocks())]
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """Each change of layout, dtype or place that a run makes."""
+        return [transform for plan in self._with_blocks() for transform in plan.flow.transforms]
+
+    @property
+    def avoided(self) -> list[Transform]:
+        """Each copy that an op's rule made needless."""
+        return [transform for plan in self._with_blocks() for transform in plan.flow.avoided]
+
+    @property
+    def uncompiled(self) -> list[Node]:
+        """The ops that run on reference kernels in compiled mode. Each has an `uncompiled_reason`."""
+        nodes = (node for plan in self._with_blocks() for node in plan.flow.nodes)
+        return [node for node in nodes if node.uncompiled_reason and not is_copy(node) and not node.blocks]
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
+
+    def require_no_detours(self) -> None:
+        """Raises for any CPU fallback, and any copy that is not that of a feed or a fetch."""
+        detours = []
+        for plan in self._with_blocks():
+            detours += [
+                f"{node.type} (added at {node.source}) falls back to the CPU, since {node.fallback_reason}"
+                for node in plan.flow.nodes
+                if node.fallback_reason
+            ]
+            detours += [
+                f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}, "
+                f"since {each.reason}"
+                for each in plan.flow.transforms
+                if each.kind == "place"
+                and each.op != "fetch"
+                and not (each.var in self.flow.feeds and each.source.is_host)
+            ]
+        if detours:
+            raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))
+
+    @cached_property
+    def outline(self) -> Outline:
+        """The steps with their fused kernels. Making it fuses each segment, so a run never asks for it."""
+        return outline_plan(self)
+
+    @property
+    def memory(self) -> dict[Place, Memory]:
+        """What a run holds on each place at its peak."""
+        return peak_memory(self.outline)
+
+    @property
+    def peak_bytes(self) -> Size:
+        """The peak on the plan's own place: an int if all sizes are known, else a formula in the feeds'."""
+        return self.memory[self.flow.place].peak
+
+    def __str__(self) -> str:
+        return plan_text(self.outline)
+
+    __repr__ = __str__
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return mime_bundle(plan_picture(self))

@@ -1,0 +1,1 @@
+"""Recording what runs do, and summing that up in tables."""

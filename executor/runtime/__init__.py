@@ -1,0 +1,1 @@
+"""Running plans. Start at `executor.py`."""

@@ -1,0 +1,1 @@
+"""What an op lowers to: scalar formulas, strided views, loops and calls of built-in kernels."""

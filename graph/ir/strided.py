@@ -1,0 +1,170 @@
+"""The vocabulary in which an op describes itself to the compilers: strided views and loops over them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from oarlock.graph.dtypes import DType
+from oarlock.graph.ir.formula import Expression
+from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.sizes import Shape, Size, product
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The elements that one computation yields, in row-major order. A fused one never gets memory."""
+
+    shape: Shape
+    dtype: DType
+
+    def whole(self) -> "Strided":
+        return Strided(self, self.shape, row_major_strides(self.shape))
+
+
+def new_view(meta: TensorMeta) -> "Strided":
+    """A tensor in a buffer of its own, laid out as `meta` says."""
+    memory = Buffer(meta.memory_shape, meta.dtype).whole()
+    return memory.take_axes(FROM_CHANNELS_LAST) if meta.channels_last else memory
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides: list[Size] = []
+    step: Size = 1
+    for size in reversed(shape):
+        strides.append(step)
+        step = step * size
+    return tuple(reversed(strides))
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor whose element [i, j, ...] is number `offset + i * strides[0] + ...` of `buffer`."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return all(
+            size == 1 or stride == expected
+            for size, stride, expected in zip(
+                self.shape, self.strides, row_major_strides(self.shape), strict=True
+            )
+        )
+
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether the elements are adjacent in the order [N, H, W, C], and not in their own."""
+        return self.rank == 4 and not self.is_contiguous and self.take_axes(TO_CHANNELS_LAST).is_contiguous
+
+    @property
+    def is_whole(self) -> bool:
+        return self.offset == 0 and self.is_contiguous and product(self.shape) == product(self.buffer.shape)
+
+    def broadcast_to(self, shape: Shape) -> "Strided":
+        """Only a literal 1 is stretched: the shape rule has guarded that other sizes are equal."""
+        kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return Strided(self.buffer, shape, (*[0] * (len(shape) - self.rank), *kept), self.offset)
+
+    def take_axes(self, axes: Sequence[int | None]) -> "Strided":
+        """The listed axes in that order, with None for a new axis of size 1. The rest stay at index 0."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        strides = tuple(0 if axis is None else self.strides[axis] for axis in axes)
+        return Strided(self.buffer, shape, strides, self.offset)
+
+    def sliced(self, axis: int, start: Size, length: Size, step: Size = 1) -> "Strided":
+        return Strided(
+            self.buffer,
+            (*self.shape[:axis], length, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :]),
+            self.offset + start * self.strides[axis],
+        )
+
+    def split_axis(self, axis: int, outer: Size, inner: Size) -> "Strided":
+        """`axis`, whose size is `outer * inner`, as two axes."""
+        return Strided(
+            self.buffer,
+            (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], self.strides[axis] * inner, *self.strides[axis:]),
+            self.offset,
+        )
+
+    def reshaped(self, shape: Shape) -> "Strided | None":
+        """The same elements in a new shape, or None if no strides can describe that."""
+        if self.is_contiguous:
+            return replace(self, shape=shape, strides=row_major_strides(shape))
+        # Axes that follow each other in memory form a run, and the new axes must tile the runs.
+        runs: list[tuple[Size, Size]] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size != 1 and runs and runs[-1][1] == size * stride:
+                runs[-1] = (runs[-1][0] * size, stride)
+            elif size != 1:
+                runs.append((size, stride))
+        strides: list[Size] = []
+        covered: Size = 1
+        for size in reversed(shape):
+            strides.append(runs[-1][1] * covered if runs else 0)
+            covered = covered * size
+            if runs and covered == runs[-1][0]:
+                runs.pop()
+                covered = 1
+        return None if runs or covered != 1 else replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+
+class Loops(Protocol):
+    """What `OpDefinition.lower` builds with. The planner decides which of these loops share a kernel."""
+
+    def map(
+        self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
+    ) -> Strided:
+        """`formula` of each element of the operands, broadcast together or to `shape`."""
+
+    def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
+        """The sum, prod, max or min over `axes`, which stay in the result with size 1.
+
+        Floats are summed and multiplied in float64, and a `wide` sum is not rounded back.
+        """
+
+    def reshape(self, operand: Strided, shape: Shape) -> Strided:
+        """A view if there is one, otherwise a copy."""
+
+    def contiguous(self, operand: Strided) -> Strided:
+        """The operand if its elements are adjacent and in row-major order, otherwise a copy."""
+
+    def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
+        """Each element of `source` moved on by `index * stride`; zero where the int64 index is negative."""
+
+    def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
+        """`target` after copying, in order, each (source, view of target) pair."""
+
+    def scatter(
+        self,
+        kind: str,
+        base: Strided,
+        view: Callable[[Strided], tuple[Strided, Size]],
+        index: Strided,
+        updates: Strided,
+    ) -> Strided:
+        """The reverse of `gather`: `base` with the updates. `view(result)` gives its source and stride.
+
+        `kind` is a reduction, of elements of 4 or 8 bytes, or "assign" if no two updates meet.
+        """
+
+    def is_fixed(self, view: Strided) -> bool:
+        """Whether it stays the same from run to run. Work on such tensors alone is then done only once."""
+
+    def has_library(self, name: str) -> bool:
+        """Whether the back end supplies that kernel. All supply matmul."""
+
+    def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
+        """A kernel that each back end supplies whole, such as matmul."""

@@ -1,0 +1,1 @@
+"""General plumbing that every layer may use. Nothing here knows of programs or tensors."""

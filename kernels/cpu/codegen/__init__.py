@@ -1,0 +1,1 @@
+"""Writing loop nests as LLVM IR, and turning that into machine code."""

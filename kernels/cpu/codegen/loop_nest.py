@@ -1,0 +1,443 @@
+"""A fused loop nest as a function, vectorised along its last axis.
+
+    for each point of the kept axes:          (the task's bounds cut these)
+        for each pass:
+            for each point of the reduced axes: accumulate, and store elements
+        store the row's results
+
+Sizes, strides and most constants are arguments, so that many kernels share their code. What is built
+into it is whether a stride is 0 or 1, and the `Form`.
+"""
+
+import ast
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, WIDE_FLOATS
+from oarlock.graph.sizes import Size
+from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
+from oarlock.kernels.cpu.codegen.accumulators import Accumulator, combine
+from oarlock.kernels.cpu.codegen.arithmetic import compute, is_slow
+from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words, float_words
+from oarlock.kernels.cpu.codegen.target import Target
+
+# With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
+_MOST_SPLIT_ROWS = 64
+# The same if the results lie side by side. Each thread then reads the rows that it has written.
+_MOST_SPLIT_COLUMNS = 1024
+_MOST_UNROLLED = 4
+_MOST_NARROW_TERMS = 32
+_CYCLES = {
+    "exp": 8,
+    "one_plus_exp": 6,
+    "log": 10,
+    "tanh": 12,
+    "erf": 18,
+    "normcdf": 11,
+    "divide": 4,
+    "sqrt": 5,
+    "gather": 4,
+    "sum": 2,
+    "constant": 0,
+}
+
+
+class Form(NamedTuple):
+    """What the code makes of the sizes that are known."""
+
+    lanes: int
+    # How many elements are left after a row's whole vectors, if that is known.
+    tail: int | None
+    # For each axis: its size if it is a short reduced one, whose loop is written out.
+    unrolled: tuple[int | None, ...]
+    # Whether each lane adds so few terms that float32 is as accurate as NumPy's pairwise sum.
+    has_short_sums: bool
+    can_split: bool
+
+
+def form_of(nest: LoopNest, target: Target) -> Form:
+    lanes, last, terms = _lanes(nest, target), nest.shape[-1], nest.extent(reduced=True)
+    is_window = isinstance(terms, int) and 0 < terms <= _MOST_UNROLLED and not nest.reduced[-1]
+    unrolled = tuple(
+        size if is_window and flag and isinstance(size, int) else None
+        for size, flag in zip(nest.shape, nest.reduced, strict=True)
+    )
+    is_short = isinstance(terms, int) and terms <= _MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
+    can_split = _can_split(nest) and not is_short
+    return Form(lanes, last % lanes if isinstance(last, int) else None, unrolled, is_short, can_split)
+
+
+def _can_split(nest: LoopNest) -> bool:
+    rows = nest.extent(reduced=False)
+    passes, most = nest.passes(), _MOST_SPLIT_ROWS if nest.reduced[-1] else _MOST_SPLIT_COLUMNS
+    return any(nest.reduced) and isinstance(rows, int) and rows <= most and len(passes) == 1
+
+
+def columns_collide(nest: LoopNest) -> bool:
+    """Whether two columns of a scatter could write the same element."""
+    varies, _ = nest.dependence
+    return any(
+        len(nest.shape) - 1 in varies[store.offset] or nest.accesses[store.access].strides[-1] == 0
+        for store in nest.stores
+        if store.offset is not None
+    )
+
+
+def cycles_per_element(nest: LoopNest) -> float:
+    """A rough cost, to decide how many threads are worth waking."""
+    varies, _ = nest.dependence
+    inner = [
+        each for each, axes in zip(nest.instructions, varies, strict=True) if axes or each.kind in REDUCTIONS
+    ]
+    return (
+        sum(100 if is_slow(each.kind) else _CYCLES.get(each.kind, 0.7) for each in inner)
+        + 2 * len(nest.stores)
+    ) / 8
+
+
+def _lanes(nest: LoopNest, target: Target) -> int:
+    """Several registers at a time hide latency, but multiply the code and the waste at a row's end."""
+    if columns_collide(nest):
+        return 1
+    varies, _ = nest.dependence
+    body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
+    widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
+    has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
+    has_long_chain = any(_CYCLES.get(each.kind, 0) >= 6 for each in body)
+    registers = 1 if len(body) >= 48 else 4 if has_long_rows and has_long_chain else 2
+    lanes, length = target.vector_bytes // widest, nest.shape[-1]
+    # A short row is better off with fewer, if that leaves it no tail.
+    while (
+        registers > 1
+        and isinstance(length, int)
+        and length < 256
+        and length % (lanes * registers)
+        and (length % lanes == 0 or length < lanes)
+    ):
+        registers //= 2
+    return lanes * registers
+
+
+def _stride_class(stride: Size) -> int | None:
+    return stride if isinstance(stride, int) and stride in (0, 1) else None
+
+
+def _is_passed(instruction: Instruction) -> bool:
+    """Whether it is a constant that is an argument. The compiler makes something of the others."""
+    is_float = instruction.kind == "constant" and instruction.dtype in WIDE_FLOATS
+    return is_float and instruction.detail not in ("0.0", "1.0", "2.0", "0.5", "inf")
+
+
+def structure(nest: LoopNest, form: Form) -> Hashable:
+    """All that the code depends on, so that equal kernels are compiled once."""
+    accesses = tuple(
+        (each.buffer and each.buffer.dtype, *map(_stride_class, each.strides)) for each in nest.accesses
+    )
+    instructions = tuple(
+        each._replace(detail=None) if _is_passed(each) else each for each in nest.instructions
+    )
+    return nest.reduced, accesses, instructions, nest.stores, form
+
+
+@dataclass
+class Part:
+    """One task of a split reduction. It reduces `span` of the first reduced axis and merges `earlier` parts.
+
+    It leaves its partial results as part `number` of `scratch`, or finishes if that is -1.
+    """
+
+    span: range | None = None
+    number: int = -1
+    earlier: int = 0
+    scratch: Location = field(default=Location(ARENA, 0))
+
+
+def part_bytes(nest: LoopNest) -> int:
+    return sum(each.kind in REDUCTIONS for each in nest.instructions) * _MOST_SPLIT_COLUMNS * WORD
+
+
+def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) -> list[int]:
+    """The words that `_Writer` reads."""
+    size, shape = binding.size, list(binding.size.of(nest.shape))
+    cut, skipped = (0, 0) if part.span is None else (nest.reduced.index(True), part.span.start)
+    if part.span is not None:
+        shape[cut] = len(part.span)
+    words = [*shape, *size.of(nest.sizes), checks_before, part.number, part.earlier, *part.scratch]
+    words += float_words([float(each.detail) for each in nest.instructions if _is_passed(each)])
+    for buffer, strides, offset in nest.accesses:
+        start = size(offset) + skipped * size(strides[cut])
+        words += (ARENA, start) if buffer is None else binding.locate(buffer, start)
+        words += size.of(strides)
+    return words
+
+
+def write_nest(nest: LoopNest, form: Form) -> Module:
+    """kernel(arguments, bases, first row, end of rows, first column, end of columns)
+
+    Columns are the last axis if that is kept. Rows are the other kept axes, flattened.
+    """
+    module = Module()
+    _Writer(Function(module, "kernel", 6), nest, form).write()
+    return module
+
+
+@dataclass
+class _Point:
+    """Where the code being written stands: inside the loops over `axes`, with `known` computed."""
+
+    cursors: list[Register]
+    axes: frozenset[int] = frozenset()
+    known: dict[int, Register] = field(default_factory=dict)
+    # Inside the vector loop: how many elements are left, the present vector's included.
+    remaining: Register | None = None
+
+
+class _Writer:
+    def __init__(self, function: Function, nest: LoopNest, form: Form) -> None:
+        self._function, self._nest, self._form = function, nest, form
+        self._varies, _ = nest.dependence
+        self._last = len(nest.shape) - 1
+        self._lanes = form.lanes
+        given, self._bases, *self._bounds = function.parameters
+        words = Words(given)
+        self._shape, self._sizes = words.take(len(nest.shape)), words.take(len(nest.sizes))
+        self._checks_before, self._part, self._earlier_parts = words.take(3)
+        self._scratch = words.location(self._bases)
+        # A cursor is an address, or for a position the number itself. Steps are in the same unit.
+        self._start = _Point([])
+        for number, instruction in enumerate(nest.instructions):
+            if _is_passed(instruction):
+                self._start.known[number] = words.take(1)[0].view(FLOAT64).astype(instruction.dtype)
+        self._steps: list[list[Register | int]] = []
+        for buffer, strides, _ in nest.accesses:
+            self._start.cursors.append(words.take(2)[1] if buffer is None else words.location(self._bases))
+            unit = 1 if buffer is None else buffer.dtype.itemsize
+            classes = zip(map(_stride_class, strides), words.take(len(strides)), strict=True)
+            self._steps.append([(stride if fixed is None else fixed) * unit for fixed, stride in classes])
+
+    def write(self) -> None:
+        nest, (first_row, end_row, first_column, end_column) = self._nest, self._bounds
+        roots = [number for store in nest.stores for number in store.inputs]
+        roots += [each.operands[0] for each in nest.instructions if each.kind in REDUCTIONS]
+        self._evaluate(self._start, roots)
+        row_axes = [axis for axis in nest.axes(reduced=False) if axis != self._last]
+        with self._rows(row_axes, first_row, end_row, roots) as (point, row):
+            self._evaluate(point, roots)
+            if nest.reduced[-1]:
+                self._write_row(point, row)
+            else:
+                with self._function.loop(first_column, end_column, self._lanes) as column:
+                    inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
+                    self._write_row(inner, row * self._shape[-1] + column)
+        self._function.finish()
+
+    @contextmanager
+    def _rows(
+        self, axes: list[int], first: Register, end: Register, roots: list[int]
+    ) -> Iterator[tuple[_Point, Register]]:
+        """The innermost of the axes has a loop of its own, so that a short row costs no divisions."""
+        function = self._function
+        if len(axes) < 2:
+            with function.loop(first, end) as row:
+                yield (
+                    self._moved(self._start, axes[0], row)
+                    if axes
+                    else replace(self._start, known=dict(self._start.known)),
+                    row,
+                )
+            return
+        size, (slowest, *middle) = self._shape[axes[-1]], axes[:-1]
+        # The outer axes are counted with carries, so only the first point takes divisions.
+        rest, counters = first / size, {}
+        for axis in reversed(middle):
+            counters[axis], rest = Variable(rest % self._shape[axis]), rest / self._shape[axis]
+        counters[slowest] = Variable(rest)
+        with function.loop(first / size, (end + size - 1) / size) as outer:
+            point, passed, carry = self._start, outer * size, function.word(1)
+            for axis, counter in counters.items():
+                point, following = self._moved(point, axis, counter.value), counter.value + carry
+                wraps = following >= self._shape[axis]
+                counter.value, carry = wraps.select(0, following), wraps.astype(INT64)
+            self._evaluate(point, roots)
+            with function.loop((first - passed).at_least(0), (end - passed).at_most(size)) as index:
+                yield self._moved(point, axes[-1], index), passed + index
+
+    def _moved(self, point: _Point, axis: int, index: Register) -> _Point:
+        steps = (each[axis] for each in self._steps)
+        cursors = [
+            cursor if isinstance(step, int) and not step else cursor + index * step
+            for cursor, step in zip(point.cursors, steps, strict=True)
+        ]
+        return _Point(cursors, point.axes | {axis}, dict(point.known), point.remaining)
+
+    def _reduced_points(self, point: _Point, axes: Sequence[int], roots: list[int]) -> Iterator[_Point]:
+        """The caller's loop body is written once, or for each point of the axes that are unrolled."""
+        self._evaluate(point, roots)
+        if not axes:
+            yield point
+        elif (size := self._form.unrolled[axes[0]]) is not None:
+            for number in range(size):
+                yield from self._reduced_points(
+                    self._moved(point, axes[0], self._function.word(number)), axes[1:], roots
+                )
+        else:
+            axis = axes[0]
+            with self._function.loop(0, self._shape[axis], self._lanes if axis == self._last else 1) as index:
+                inner = self._moved(point, axis, index)
+                if axis == self._last:
+                    inner.remaining = self._shape[axis] - index
+                yield from self._reduced_points(inner, axes[1:], roots)
+
+    def _write_row(self, point: _Point, row_number: Register) -> None:
+        nest, function = self._nest, self._function
+        accumulators: dict[int, Accumulator] = {}
+        for reductions, stores in nest.passes():
+            sources = {number: nest.instructions[number] for number in reductions}
+            accumulators = {
+                number: Accumulator(
+                    function,
+                    each.kind,
+                    nest.instructions[each.operands[0]].dtype,
+                    each.dtype,
+                    self._lanes,
+                    self._form.has_short_sums,
+                )
+                for number, each in sources.items()
+            }
+            roots = [each.operands[0] for each in sources.values()] + [
+                number for store in stores for number in store.inputs
+            ]
+            for inner in self._reduced_points(point, nest.axes(reduced=True), roots):
+                for mask in self._full_or_tail(inner):
+                    for number, accumulator in accumulators.items():
+                        accumulator.add(inner.known[sources[number].operands[0]], mask)
+                    for store in stores:
+                        self._store(inner, store, mask)
+            for number, accumulator in accumulators.items():
+                if nest.reduced[-1]:
+                    accumulator.merge_lanes()
+                point.known[number] = accumulator.result()
+        with ExitStack() as finishing:
+            if self._form.can_split:
+                self._exchange_parts(point, accumulators, row_number)
+                finishing.enter_context(function.when(self._part < 0))
+            stores = [store for store in nest.stores if not store.per_element]
+            self._evaluate(point, [store.value for store in stores])
+            for mask in self._full_or_tail(point) if stores else ():
+                for store in stores:
+                    self._store(point, store, mask)
+
+    def _exchange_parts(
+        self, point: _Point, accumulators: dict[int, Accumulator], row_number: Register
+    ) -> None:
+        function, mask = self._function, self._mask(point)
+        for index, (number, accumulator) in enumerate(accumulators.items()):
+            dtype, lanes = accumulator.wide_dtype, 1 if point.remaining is None else self._lanes
+            first = self._scratch + index * _MOST_SPLIT_COLUMNS * WORD + row_number * dtype.itemsize
+            with function.when(self._part >= 0):
+                function.store(first + self._part * part_bytes(self._nest), accumulator.wide_result(), mask)
+            with function.loop(0, self._earlier_parts) as part:
+                accumulator.add(function.load(first + part * part_bytes(self._nest), dtype, lanes, mask))
+            point.known[number] = accumulator.result()
+
+    def _mask(self, point: _Point) -> Register | None:
+        """Of the lanes that are within the row, for a vector that may be its last."""
+        if point.remaining is None or self._lanes == 1 or self._form.tail == 0:
+            return None
+        return self._function.first_lanes(point.remaining, self._lanes)
+
+    def _full_or_tail(self, point: _Point) -> Iterator[Register | None]:
+        """Writes the caller's loop body for a whole vector, and again, masked, for the last of a row."""
+        if point.remaining is None or self._lanes == 1 or self._form.tail == 0:
+            yield None
+        else:
+            tail = self._form.tail
+            for is_full in self._function.either(point.remaining >= self._lanes):
+                yield None if is_full else self._function.first_lanes(tail or point.remaining, self._lanes)
+
+    def _lane_cursors(self, point: _Point, access: int, always: bool = False) -> Register:
+        """One address if the lanes are adjacent or all the same, unless `always`; otherwise one for each."""
+        cursor, step = point.cursors[access], self._steps[access][-1]
+        if point.remaining is None or (isinstance(step, int) and not (always and step)):
+            return cursor
+        return cursor + self._function.lane_numbers(self._lanes) * step
+
+    def _store(self, point: _Point, store: Store, mask: Register | None) -> None:
+        function = self._function
+        value = point.known[store.value].splat(1 if point.remaining is None else self._lanes)
+        address = self._lane_cursors(point, store.access)
+        if store.offset is None or store.valid is None:
+            function.store(address, value, mask)
+            return
+        with function.when(point.known[store.valid]):
+            address += point.known[store.offset] * value.dtype.itemsize
+            if address.lanes == 1 and value.lanes > 1:
+                # A row of a table, which any thread may have read since it was last written.
+                function.claim(address)
+                function.claim(address + (value.lanes * value.dtype.itemsize - 1))
+            if store.combine != "assign":
+                value = combine(store.combine, function.load(address, value.dtype, value.lanes, mask), value)
+            function.store(address, value, mask)
+
+    def _evaluate(self, point: _Point, roots: Sequence[int]) -> None:
+        """Computes all that `roots` need and that no loop further in could change."""
+        instructions, function = self._nest.instructions, self._function
+        pending = [
+            n for n in self._nest.needed_by(roots) if n not in point.known and self._varies[n] <= point.axes
+        ]
+        loads = [n for n in pending if instructions[n].kind == "load" and self._last in self._varies[n]]
+        if loads:
+            loaded = {n: Variable(function.constant(0, instructions[n].dtype, self._lanes)) for n in loads}
+            for mask in self._full_or_tail(point):
+                for number, variable in loaded.items():
+                    address = self._lane_cursors(point, instructions[number].detail)
+                    variable.value = function.load(address, instructions[number].dtype, self._lanes, mask)
+            point.known.update((number, variable.value) for number, variable in loaded.items())
+        for number in pending:
+            instruction = instructions[number]
+            is_ready = instruction.kind not in REDUCTIONS and all(
+                each in point.known for each in instruction.operands
+            )
+            if is_ready and number not in point.known:
+                point.known[number] = self._compute(point, instruction)
+
+    def _compute(self, point: _Point, instruction: Instruction) -> Register:
+        kind, dtype, numbers, detail = instruction
+        function, operands = self._function, [point.known[number] for number in numbers]
+        if kind == "constant":
+            return function.constant(float(detail) if dtype in FLOATS else ast.literal_eval(detail), dtype)
+        if kind == "size":
+            return self._sizes[int(detail)]
+        if kind == "load":
+            return function.load(point.cursors[detail], dtype)
+        if kind == "position":
+            return self._lane_cursors(point, detail, always=True)
+        if kind == "gather":
+            offset, valid = operands
+            address = self._lane_cursors(point, detail, always=offset.lanes > 1) + offset * dtype.itemsize
+            is_vector = offset.lanes > 1 or (
+                point.remaining is not None and self._nest.accesses[detail].strides[-1] != 0
+            )
+            mask = self._mask(point) if is_vector else None
+            return function.load(
+                address, dtype, self._lanes if is_vector else 1, valid if mask is None else valid & mask
+            )
+        if kind == "check":
+            self._check(point, detail, *operands)
+            return operands[0]
+        return compute(kind, dtype, operands)
+
+    def _check(self, point: _Point, number: int, valid: Register, index: Register, limit: Register) -> None:
+        function, mask = self._function, self._mask(point) if valid.lanes > 1 else None
+        failed = ~valid if mask is None else ~valid & mask
+        with (
+            function.when(failed.any()),
+            function.loop(0, failed.lanes) as lane,
+            function.when(failed.astype(INT64).lane(lane).equals(1)),
+        ):
+            slot = function.load(self._bases + ARENA * WORD)
+            with function.when(function.compare_exchange(slot, 0, self._checks_before + number + 1)):
+                function.store(slot + WORD, index.lane(lane))
+                function.store(slot + 2 * WORD, limit)

@@ -1,0 +1,251 @@
+"""float32 attention whose scores never leave the cache, so that its memory does not grow with their number.
+
+A block of keys and values is packed. For one band of queries after another, the scores against that block
+are made, turned into weights and added to the result. Each query carries its largest score and the total of
+its weights from block to block, and what it has gathered is scaled down whenever the largest score rises.
+"""
+
+import functools
+import math
+from typing import Generic, NamedTuple
+
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from oarlock.graph.ops.attention import MOST_HEAD_SIZE, weight_divisor
+from oarlock.kernels.compiler import Binding, LibraryCall
+from oarlock.kernels.cpu.codegen.accumulators import Accumulator
+from oarlock.kernels.cpu.codegen.builder import (
+    WORD,
+    Function,
+    Module,
+    Register,
+    Variable,
+    Word,
+    Words,
+    float_words,
+)
+from oarlock.kernels.cpu.codegen.jit import compile_once
+from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.codegen.vector_math import exp_up_to_one
+from oarlock.kernels.cpu.library.matmul.binding import byte_steps, listed_axes
+from oarlock.kernels.cpu.library.matmul.blocks import BLOCK_BYTES, MOST_DEPTH, member_of
+from oarlock.kernels.cpu.library.matmul.tiling import Tiling, multiply_band, read_tiling
+from oarlock.kernels.cpu.runtime.tasks import Task, ceiling, cut, task_count
+
+_SIZE = FLOAT32.itemsize
+_BAND, _MOST_KEYS = 24, 256
+_REGISTERS = 2
+# So many queries share one packing of the keys and values.
+_MOST_QUERIES = 20 * _BAND
+# A row of scores has room for a last whole vector, which also keeps the rows in different sets of the cache.
+_SCORE_ROW_BYTES = _MOST_KEYS * _SIZE + 192
+# A table of offsets has a word for each element of a query, and for each key of a block.
+assert max(MOST_HEAD_SIZE, _MOST_KEYS) <= MOST_DEPTH
+
+
+class _Settings(NamedTuple, Generic[Word]):
+    """They follow the addresses and the two tilings. Then come each mask's step from query to query, and
+    the batch's axes. Steps are in bytes.
+    """
+
+    queries: Word
+    keys: Word
+    size: Word
+    block: Word
+    scale: Word
+    divisor: Word
+    fill: Word
+    weight_factor: Word
+    query_step: Word
+    query_element_step: Word
+    key_step: Word
+    key_element_step: Word
+    value_step: Word
+    value_element_step: Word
+    epilogue: Word
+    epilogue_arguments: Word
+
+
+class Attention:
+    """The library kernel "attention", as `graph.ops.attention` calls it.
+
+    A mask of floats is added to the scores. A boolean one says which of them stay, and the rest are `fill`.
+    """
+
+    def __init__(self, call: LibraryCall, target: Target) -> None:
+        self._call, self._lanes = call, target.vector_bytes // _SIZE
+        keys, width = call.operands[2].shape[-2:]
+        assert isinstance(width, int)
+        self._tilings = [Tiling(target, FLOAT32, columns) for columns in (keys, width)]
+        masks = tuple(each.dtype for each in call.operands[3:])
+        form = (self._lanes, width, masks, call.attributes["divisor"] != 1)
+        self._code = compile_once(("attention", *form), target, functools.partial(_write_attention, *form))
+
+    def tasks(
+        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
+    ) -> list[Task]:
+        operands, (scoring, mixing) = self._call.operands, self._tilings
+        *batch, queries, size = binding.size.of(operands[0].shape)
+        keys, width = binding.size.of(operands[2].shape[-2:])
+        if not (rows := math.prod(batch) * queries):
+            return []
+        panel = scoring.tile.columns
+        most_panels = min(_MOST_KEYS, BLOCK_BYTES // _SIZE // max(size, mixing.padded(width))) // panel
+        assert most_panels, "a block holds a panel at the largest head size"
+        panels = max(ceiling(keys, panel), 1)
+        block = ceiling(panels, ceiling(panels, most_panels)) * panel
+        steps = [byte_steps(each, binding) for each in operands]
+        attributes = self._call.attributes
+        numbers = float_words(
+            [*(attributes[name] for name in ("scale", "divisor", "fill")), 1 / weight_divisor(keys)]
+        )
+        matrix_steps = (step for each in steps[:3] for step in each[-2:])
+        settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
+        views = (self._call.result.whole(), *operands)
+        words = [word for each in views for word in binding.locate(each.buffer, each.offset)]
+        words += [*scoring.words, *mixing.words, *_Settings._make(settings)]
+        words += [each[-2] for each in steps[3:]]
+        words += listed_axes(batch, *(each[:-2] for each in steps))
+        count = task_count(rows * keys * (size + width + 16) / self._lanes, threads)
+        # Each task packs all the keys of its members, which a few queries would not repay.
+        count = min(count, max(math.prod(batch), rows // (_MOST_QUERIES // 2), threads) // threads * threads)
+        return [Task(self._code.address(), words, (*some, 0, 0)) for some in cut(rows, count)]
+
+
+def _write_attention(lanes: int, width: int, masks: tuple[DType, ...], divides: bool) -> Module:
+    module = Module()
+    _Writer(Function(module, "kernel", 7), lanes, width, masks, divides).write()
+    return module
+
+
+def _largest_lane(vector: Register) -> Register:
+    while half := vector.lanes // 2:
+        vector = vector.shuffle(range(half)).at_least(vector.shuffle(range(half, 2 * half)))
+    return vector
+
+
+class _Writer:
+    def __init__(
+        self, function: Function, lanes: int, width: int, masks: tuple[DType, ...], divides: bool
+    ) -> None:
+        self._function, self._lanes, self._width, self._divides = function, lanes, width, divides
+        given, self._bases, self._first, self._end, _, _, scratch = function.parameters
+        words = Words(given)
+        self._result, *self._operands = (words.location(self._bases) for _ in range(4 + len(masks)))
+        self._scoring, self._mixing = (read_tiling(words) for _ in range(2))
+        self._at = _Settings(*words.take(len(_Settings._fields)))
+        self._mask_forms = list(zip(masks, words.take(len(masks)), strict=True))
+        self._batch = words.rest()
+        self._packed_keys, self._packed_values, self._scores = (scratch + n * BLOCK_BYTES for n in range(3))
+        self._free = self._scores + _BAND * _SCORE_ROW_BYTES
+        self._peaks, self._totals, self._block_peaks = (self._take(_MOST_QUERIES * _SIZE) for _ in range(3))
+
+    def _take(self, size: int) -> Register:
+        start, self._free = self._free, self._free + size
+        return start
+
+    def _table(self, count: Register | int, step: Register | int) -> Register:
+        table = self._take(MOST_DEPTH * WORD)
+        with self._function.loop(0, count) as index:
+            self._function.store(table + index * WORD, index * step)
+        return table
+
+    def write(self) -> None:
+        function, at, row_bytes = self._function, self._at, self._width * _SIZE
+        query_rows, elements = self._table(_BAND, at.query_step), self._table(at.size, at.query_element_step)
+        score_rows, score_columns = self._table(_BAND, _SCORE_ROW_BYTES), self._table(at.block, _SIZE)
+        result_rows, zero, width = self._table(_BAND, row_bytes), function.word(0), function.word(self._width)
+        with function.loop(self._first / at.queries, (self._end - 1) / at.queries + 1) as member:
+            query, key, value, *masks = member_of(self._batch, self._operands, member)
+            passed = member * at.queries
+            end = (self._end - passed).at_most(at.queries)
+            # With no keys there are still zeros to write.
+            with (
+                function.loop((self._first - passed).at_least(0), end, _MOST_QUERIES) as group,
+                function.loop(0, at.keys.at_least(1), at.block) as start,
+            ):
+                length, group_end = (at.keys - start).at_most(at.block), end.at_most(group + _MOST_QUERIES)
+                keys = [key + start * at.key_step, at.key_element_step, at.key_step, at.size, length]
+                values = [value + start * at.value_step, at.value_step, at.value_element_step, length, width]
+                function.call(self._scoring.pack, [self._packed_keys, *keys], INT64)
+                function.call(self._mixing.pack, [self._packed_values, *values], INT64)
+                # Whole panels of scores are quicker to store.
+                padded = (length + self._scoring.columns - 1) / self._scoring.columns * self._scoring.columns
+                with function.loop(group, group_end, _BAND) as top:
+                    count, number = (group_end - top).at_most(_BAND), passed + top
+                    result, state = self._result + number * row_bytes, (top - group) * _SIZE
+                    left = [query + top * at.query_step, query_rows, elements]
+                    sizes = [count, padded, at.size, zero]
+                    multiply_band(self._scoring, left, self._packed_keys, [self._scores, score_rows], sizes)
+                    self._mask_and_find_peaks(masks, top, start, count, length)
+                    self._weigh(result, state, count, length, start > 0)
+                    left, sizes = [self._scores, score_rows, score_columns], [count, width, length, start]
+                    multiply_band(self._mixing, left, self._packed_values, [result, result_rows], sizes)
+                    with function.when(start + at.block >= at.keys):
+                        self._finish(result, state, number, count)
+        function.finish()
+
+    def _mask_and_find_peaks(
+        self, masks: list[Register], top: Register, start: Register, count: Register, length: Register
+    ) -> None:
+        """Scales the scores first. Those past the last key become -inf."""
+        function, lanes = self._function, self._lanes * _REGISTERS
+        numbers = (self._at.scale, self._at.divisor, self._at.fill)
+        scale, divisor, fill = (each.view(FLOAT64).astype(FLOAT32) for each in numbers)
+        with function.loop(0, count) as row:
+            # It passes over a NaN, whose weight is NaN all the same.
+            peak = Variable(function.constant(-math.inf, FLOAT32, lanes))
+            with function.loop(0, length, lanes) as column:
+                address = self._scores + row * _SCORE_ROW_BYTES + column * _SIZE
+                for is_whole in function.either(length - column >= lanes):
+                    present = None if is_whole else function.first_lanes(length - column, lanes)
+                    scores = function.load(address, FLOAT32, lanes) * scale
+                    scores = scores / divisor if self._divides else scores
+                    for mask, (dtype, step) in zip(masks, self._mask_forms, strict=True):
+                        origin = mask + (top + row) * step + (start + column) * dtype.itemsize
+                        given = function.load(origin, dtype, lanes, present)
+                        scores = given.select(scores, fill) if dtype == BOOL else scores + given
+                    scores = scores if present is None else present.select(scores, -math.inf)
+                    function.store(address, scores)
+                    peak.value = peak.value.at_least(scores)
+            function.store(self._block_peaks + row * _SIZE, _largest_lane(peak.value))
+
+    def _weigh(
+        self, result: Register, state: Register, count: Register, length: Register, goes_on: Register
+    ) -> None:
+        """Turns scores into weights, and brings what earlier blocks have left to the same scale."""
+        function, lanes = self._function, self._lanes * _REGISTERS
+        weight_factor = self._at.weight_factor.view(FLOAT64).astype(FLOAT32)
+        with function.loop(0, count) as row:
+            peak_at, total_at = (each + state + row * _SIZE for each in (self._peaks, self._totals))
+            earlier = goes_on.select(function.load(peak_at, FLOAT32), -math.inf)
+            peak = function.load(self._block_peaks + row * _SIZE, FLOAT32).at_least(earlier)
+            function.store(peak_at, peak)
+            # A query that has seen no key so far may yet see one.
+            shift = peak.equals(-math.inf).select(0, peak)
+            total = Accumulator(function, "sum", FLOAT32, FLOAT32, lanes, is_short=True)
+            scores = self._scores + row * _SCORE_ROW_BYTES
+            with function.loop(scores, scores + length * _SIZE, lanes * _SIZE) as address:
+                weights = exp_up_to_one(function.load(address, FLOAT32, lanes) - shift) * weight_factor
+                function.store(address, weights)
+                total.add(weights)
+            total.merge_lanes()
+            with function.when(goes_on):
+                self._scale_row(result, row, factor := exp_up_to_one(earlier - shift))
+                total.add(function.load(total_at, FLOAT32) * factor)
+            function.store(total_at, total.result())
+
+    def _finish(self, result: Register, state: Register, number: Register, count: Register) -> None:
+        function, at = self._function, self._at
+        with function.when(at.keys > 0), function.loop(0, count) as row:
+            total = function.load(self._totals + state + row * _SIZE, FLOAT32)
+            self._scale_row(result, row, function.constant(1, FLOAT32) / total)
+        with function.when(at.epilogue > 0):
+            bounds = [number, number + count, function.word(0), function.word(self._width)]
+            function.call(at.epilogue, [at.epilogue_arguments, self._bases, *bounds], INT64)
+
+    def _scale_row(self, result: Register, row: Register, factor: Register) -> None:
+        function, lanes, first = self._function, self._lanes, result + row * (self._width * _SIZE)
+        for column in range(0, self._width, lanes):
+            address, rest = first + column * _SIZE, self._width - column
+            present = None if rest >= lanes else function.first_lanes(rest, lanes)
+            function.store(address, function.load(address, FLOAT32, lanes, present) * factor, present)

@@ -1,0 +1,189 @@
+"""Depthwise convolution of a channels-last image, vectorised along the channels.
+
+The rows that a window covers are first copied into a ring in the thread's scratch memory, with their padding
+written out and the channels rounded up to whole vectors. The sums then meet no edge.
+"""
+
+from typing import Generic, NamedTuple
+
+from oarlock.graph.dtypes import INT64, DType
+from oarlock.kernels.compiler import Binding, LibraryCall
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.jit import compile_once
+from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, Task, ceiling, cut, task_count
+
+# Neighbouring pixels whose sums are in registers together. Each weight is loaded once for all of them.
+_PIXELS = 10
+# A ring this small is still in the second-level cache beside the image and the result.
+_RING_BYTES = 96 * 1024
+
+
+class _Settings(NamedTuple, Generic[Word]):
+    """Steps are in bytes. A strip is as many columns of the result as one ring serves."""
+
+    height: Word
+    width: Word
+    channels: Word
+    image_step: Word
+    row_step: Word
+    pixel_step: Word
+    rows: Word
+    columns: Word
+    taps_down: Word
+    taps_across: Word
+    stride_down: Word
+    stride_across: Word
+    dilation_down: Word
+    dilation_across: Word
+    top: Word
+    left: Word
+    strip: Word
+    epilogue: Word
+    epilogue_arguments: Word
+
+
+class Depthwise:
+    """The library kernel "depthwise", as `graph.ops.windows.convolution` calls it."""
+
+    def __init__(self, call: LibraryCall, target: Target) -> None:
+        self._call, dtype = call, call.result.dtype
+        self._lanes = lanes = target.vector_bytes // dtype.itemsize
+        self._code = compile_once(("depthwise", dtype), target, lambda: _write_depthwise(dtype, lanes))
+
+    def tasks(
+        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
+    ) -> list[Task]:
+        (image, weights), size = self._call.operands, binding.size
+        down, across = self._call.attributes["sweeps"]
+        batch, rows, columns, channels = size.of(self._call.result.shape)
+        taps = size.of(weights.shape[:2])
+        itemsize, vectors = image.dtype.itemsize, ceiling(channels, self._lanes)
+        column_bytes = ((taps[0] - 1) * down.dilation + 1) * vectors * self._lanes * itemsize
+        span = (taps[1] - 1) * across.dilation + 1
+        groups = max(1, (_RING_BYTES // column_bytes - span) // (across.stride * _PIXELS))
+        assert (groups * _PIXELS * across.stride + span) * column_bytes <= SCRATCH_BYTES
+        steps = (stride * itemsize for stride in size.of(image.strides[:3]))
+        sliding = (
+            *taps,
+            down.stride,
+            across.stride,
+            down.dilation,
+            across.dilation,
+            size(down.before),
+            size(across.before),
+        )
+        settings: _Settings[int] = _Settings._make(
+            [*size.of(image.shape[1:]), *steps, rows, columns, *sliding, groups * _PIXELS, *epilogue]
+        )
+        operands = (
+            binding.locate(each.buffer, each.offset) for each in (image, weights, self._call.result.whole())
+        )
+        words = [*(word for location in operands for word in location), *settings]
+        count = task_count(batch * rows * columns * vectors * (taps[0] * taps[1] + 8) / 2, threads)
+        # Each task fills a ring of its own, which a few rows would not repay.
+        ranges = cut(
+            batch * rows, max(min(count, threads), min(count, batch * rows // 16 // threads * threads))
+        )
+        return [Task(self._code.address(), words, (*some, 0, 0)) for some in ranges]
+
+
+def _write_depthwise(dtype: DType, lanes: int) -> Module:
+    module = Module()
+    function = Function(module, "kernel", 7)
+    given, bases, first_row, end_row, _, _, ring = function.parameters
+    words, vector_bytes = Words(given), lanes * dtype.itemsize
+    image, weights, result = (words.location(bases) for _ in range(3))
+    at = _Settings(*words.take(len(_Settings._fields)))
+    channel_bytes = at.channels * dtype.itemsize
+    cell_bytes = (channel_bytes + (vector_bytes - 1)) & -vector_bytes
+    slots, span = (at.taps_down - 1) * at.dilation_down + 1, (at.taps_across - 1) * at.dilation_across + 1
+    zeros = function.constant(0, dtype, lanes)
+
+    def copy_row(
+        source: Register, is_inside: Register, slot: Register, first: Register, count: Register
+    ) -> None:
+        with function.loop(0, count) as index:
+            column, cell = first + index, slot + index * cell_bytes
+            for is_pixel in function.either(is_inside & (column >= 0) & (column < at.width)):
+                whole = channel_bytes & -vector_bytes if is_pixel else cell_bytes
+                pixel = source + column * at.pixel_step
+                with function.loop(0, whole, vector_bytes) as offset:
+                    function.store(
+                        cell + offset, function.load(pixel + offset, dtype, lanes) if is_pixel else zeros
+                    )
+                with function.when(whole < cell_bytes):
+                    mask = function.first_lanes(at.channels & (lanes - 1), lanes)
+                    function.store(cell + whole, function.load(pixel + whole, dtype, lanes, mask))
+
+    def sum_pixels(
+        top_slot: Register, slot_bytes: Register, corner: Register, target: Register, count: Register
+    ) -> None:
+        pixel_step = at.stride_across * cell_bytes
+        with function.loop(0, cell_bytes, vector_bytes) as offset:
+            rest = (channel_bytes - offset) / dtype.itemsize
+            mask, sums = function.first_lanes(rest, lanes), [Variable(zeros) for _ in range(_PIXELS)]
+            slot, weight = Variable(top_slot), Variable(weights + offset)
+            with function.loop(0, at.taps_down):
+                tap = Variable(corner + slot.value * slot_bytes + offset)
+                with function.loop(0, at.taps_across):
+                    factor = function.load(weight.value, dtype, lanes, mask)
+                    for index, total in enumerate(sums):
+                        total.value = function.load(tap.value + pixel_step * index, dtype, lanes).fma(
+                            factor, total.value
+                        )
+                    weight.value += channel_bytes
+                    tap.value += at.dilation_across * cell_bytes
+                following = slot.value + at.dilation_down
+                slot.value = (following >= slots).select(following - slots, following)
+            for is_whole in function.either((rest >= lanes) & (count >= _PIXELS)):
+                for index, total in enumerate(sums):
+                    if is_whole:
+                        function.store(target + offset + channel_bytes * index, total.value)
+                    else:
+                        function.store(spill + index * vector_bytes, total.value)
+                if not is_whole:
+                    with function.loop(0, count.at_most(_PIXELS)) as pixel:
+                        spilled = function.load(spill + pixel * vector_bytes, dtype, lanes)
+                        for is_full in function.either(rest >= lanes):
+                            function.store(
+                                target + offset + pixel * channel_bytes, spilled, None if is_full else mask
+                            )
+
+    spill = function.stack_memory(_PIXELS * vector_bytes)
+    with function.loop(0, at.columns, at.strip) as first_column:
+        count = (at.columns - first_column).at_most(at.strip)
+        cells = ((count + (_PIXELS - 1)) / _PIXELS * _PIXELS - 1) * at.stride_across + span
+        slot_bytes = cells * cell_bytes
+        # Rows are numbered from the top of the padding. Those before `filled` are in the ring.
+        filled = Variable(function.word(0))
+        with function.loop(first_row, end_row) as number:
+            member, row = number / at.rows, number % at.rows
+            top = row * at.stride_down
+            with function.loop(row.equals(0).select(0, filled.value).at_least(top), top + slots) as padded:
+                source = padded - at.top
+                is_inside = (source >= 0) & (source < at.height)
+                origin = image + member * at.image_step + source * at.row_step
+                copy_row(
+                    origin,
+                    is_inside,
+                    ring + padded % slots * slot_bytes,
+                    first_column * at.stride_across - at.left,
+                    cells,
+                )
+            filled.value = top + slots
+            first = number * at.columns + first_column
+            with function.loop(0, count, _PIXELS) as column:
+                corner, target = (
+                    ring + column * at.stride_across * cell_bytes,
+                    result + (first + column) * channel_bytes,
+                )
+                sum_pixels(top % slots, slot_bytes, corner, target, count - column)
+            with function.when(at.epilogue > 0):
+                function.call(
+                    at.epilogue,
+                    [at.epilogue_arguments, bases, first, first + count, function.word(0), at.channels],
+                    INT64,
+                )
+    function.finish()
+    return module

@@ -1,0 +1,223 @@
+"""The loops around the tiles: members of the batch, blocks of columns and of depth, and bands of rows."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+from oarlock.graph.dtypes import INT32, INT64
+from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
+from oarlock.kernels.cpu.library.matmul.tiling import multiply_band, read_tiling
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, ceiling
+
+MOST_DEPTH, MOST_BAND = 512, 192
+BLOCK_BYTES = 256 * 1024
+# A block's width is a multiple of the tile's and of the epilogue's, which may make it 12 vectors.
+_MOST_BLOCK_BYTES = 384 * 1024
+MOST_PACKED_BAND_BYTES = 192
+# Tables are filled a vector at a time, and so may be overrun by one.
+_VECTOR = 4
+_TABLE_BYTES = (MOST_DEPTH + _VECTOR) * WORD
+# A transposed left operand is packed, a band at a time, in groups of rows that fill one vector of this size.
+_GROUP_BYTES = 32
+# Scratch memory holds a block, five tables, and then those packed rows.
+_PACKED_LEFT = _MOST_BLOCK_BYTES + ceiling(5 * _TABLE_BYTES, 4096) * 4096
+MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
+
+
+class Settings(NamedTuple, Generic[Word]):
+    """The words that follow a product's addresses and tiling. Sizes count elements, and steps bytes.
+
+    After them come four lists of axes: the batch's, the left operand's rows and depth, and the result's rows.
+    Each is a count and then, innermost first, an axis's size and its steps. The batch has a step for each of
+    the three matrices.
+    """
+
+    first_member: Word
+    end_member: Word
+    rows: Word
+    depth: Word
+    itemsize: Word
+    block_depth: Word
+    block_width: Word
+    band: Word
+    # The right operand's columns rounded up to whole panels if it is packed already, and otherwise 0.
+    packed_width: Word
+    right_depth_step: Word
+    right_column_step: Word
+    packs_left: Word
+    # Whether all of a task's packed rows stay in its scratch memory, to serve every block of columns.
+    keeps_left: Word
+    adds: Word
+    prefetch_stride: Word
+    # The addresses of a function and of its arguments.
+    epilogue: Word
+    epilogue_arguments: Word
+
+
+def write_blocks() -> Module:
+    module = Module()
+    _write_product(Function(module, "kernel", 7))
+    _write_offsets(Function(module, "offsets", 4))
+    _write_packing_only(Function(module, "packing_only", 7))
+    return module
+
+
+def _after(axes: Register, words_for_each: int) -> Register:
+    return axes + (axes.function.load(axes) * words_for_each + 1) * WORD
+
+
+def member_of(batch: Register, matrices: Sequence[Register], member: Register) -> list[Register]:
+    """Where that member of each of the matrices lies. `batch` lists axes with a step for each of them."""
+    function, words = batch.function, 1 + len(matrices)
+    cursors, rest = [Variable(each) for each in matrices], Variable(member)
+    with function.loop(0, function.load(batch)) as axis:
+        size, *steps = Words(batch + (axis * words + 1) * WORD).take(words)
+        for cursor, step in zip(cursors, steps, strict=True):
+            cursor.value += rest.value % size * step
+        rest.value /= size
+    return [each.value for each in cursors]
+
+
+def _write_offsets(function: Function) -> None:
+    """Fills `table` with the offsets of `count` points of some axes, from number `first` on."""
+    table, axes, first, count = function.parameters
+    rank, inner_size, inner_step = Words(axes).take(3)
+    done = Variable(function.word(0))
+    with function.forever() as leave:
+        leave.when(done.value >= count)
+        rest, offset = Variable(first + done.value), Variable(function.word(0))
+        run = (inner_size - rest.value % inner_size).at_most(count - done.value)
+        with function.loop(0, rank) as axis:
+            size, step = Words(axes + (axis * 2 + 1) * WORD).take(2)
+            offset.value += rest.value % size * step
+            rest.value /= size
+        offsets = Variable(function.lane_numbers(_VECTOR) * inner_step + offset.value)
+        with function.loop(done.value, done.value + run, _VECTOR) as index:
+            function.store(table + index * WORD, offsets.value)
+            offsets.value += inner_step * _VECTOR
+        done.value += run
+    function.finish()
+
+
+def _write_product(function: Function) -> None:
+    given, bases, first_row, end_row, first_column, end_column, scratch = function.parameters
+    words = Words(given)
+    matrices = [words.location(bases) for _ in range(3)]
+    tiling = read_tiling(words)
+    at = Settings(*words.take(len(Settings._fields)))
+    batch = words.rest()
+    left_rows = _after(batch, 4)
+    left_depth = _after(left_rows, 2)
+    result_rows = _after(left_depth, 2)
+    sources, depths, targets, packed_rows, packed_depths = (
+        scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(5)
+    )
+    packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
+    with function.when(packs_left):
+        with function.loop(0, at.band) as row:
+            offset = row * at.itemsize
+            function.store(
+                packed_rows + row * WORD,
+                (offset & -_GROUP_BYTES) * at.block_depth + (offset & (_GROUP_BYTES - 1)),
+            )
+        with function.loop(0, at.block_depth) as step:
+            function.store(packed_depths + step * WORD, step * _GROUP_BYTES)
+    # Where the tables of the depth and of the rows now start.
+    tabled, tabled_top = Variable(function.word(-1)), Variable(function.word(-1))
+
+    def pack_left(packed_left: Register, first: Register, width: Register, length: Register) -> None:
+        whole, lanes = width & -_GROUP_BYTES, _GROUP_BYTES // 4
+        mask = function.first_lanes((width - whole) / 4, lanes)
+        # A few steps at a time, so that whole cache lines are written. Any past the end repeat the last.
+        with function.loop(0, length, UNROLLED) as step:
+            steps = [(step + number).at_most(length - 1) for number in range(UNROLLED)]
+            origins = [first + function.load(depths + each * WORD) for each in steps]
+
+            def copy(offset: Register, mask: Register | None = None) -> None:
+                target = packed_left + step * _GROUP_BYTES + offset * at.block_depth
+                vectors = [function.load(origin + offset, INT32, lanes, mask) for origin in origins]
+                for number, vector in enumerate(vectors):
+                    function.store(target + number * _GROUP_BYTES, vector)
+
+            with function.loop(0, whole, _GROUP_BYTES) as offset:
+                copy(offset)
+            with function.when(whole < width):
+                copy(whole, mask)
+
+    with function.loop(at.first_member, at.end_member) as member:
+        left, right, result = member_of(batch, matrices, member)
+        depth = at.depth
+        # An empty sum still has to write its zeros, so there is always one block of depth.
+        end = depth.at_least(1)
+        # Rows that are kept are those of one block of depth, so then the depth is the outer loop.
+        span = keeps_left.select(at.block_depth, end)
+        with (
+            function.loop(0, end, span) as outer,
+            function.loop(first_column, end_column, at.block_width) as column,
+            function.loop(outer, outer + span, at.block_depth) as start,
+        ):
+            width, length = (
+                (end_column - column).at_most(at.block_width),
+                (depth - start).at_most(at.block_depth),
+            )
+            is_last = start + at.block_depth >= depth
+            with function.when(~tabled.value.equals(start)):
+                function.call("offsets", [depths, left_depth, start, length], INT64)
+                tabled.value = start
+
+            def packed_block(start: Register, column: Register) -> Register:
+                return (
+                    right
+                    + (start * at.packed_width + column * (depth - start).at_most(at.block_depth))
+                    * at.itemsize
+                )
+
+            panels = is_packed.select(packed_block(start, column), scratch)
+            following = packed_block(
+                is_last.select(0, start + at.block_depth), is_last.select(column + width, column)
+            )
+            ahead = Variable(is_packed.select(following, scratch))
+            with function.when(~is_packed):
+                source = right + start * at.right_depth_step + column * at.right_column_step
+                steps = [at.right_depth_step, at.right_column_step]
+                function.call(tiling.pack, [scratch, source, *steps, length, width], INT64)
+            with function.loop(first_row, end_row, at.band) as top:
+                count = (end_row - top).at_most(at.band)
+                with function.when(~tabled_top.value.equals(top)):
+                    function.call("offsets", [sources, left_rows, top, count], INT64)
+                    function.call("offsets", [targets, result_rows, top, count], INT64)
+                    tabled_top.value = top
+                earlier = keeps_left.select(top - first_row, 0)
+                packed_left = scratch + _PACKED_LEFT + earlier * at.block_depth * at.itemsize
+                with function.when(packs_left & (~keeps_left | column.equals(first_column))):
+                    pack_left(packed_left, left + function.load(sources), count * at.itemsize, length)
+                choices = ((packed_left, left), (packed_rows, sources), (packed_depths, depths))
+                operand = [packs_left.select(*each) for each in choices]
+                target, sizes = (
+                    [result + column * at.itemsize, targets],
+                    [count, width, length, start | at.adds],
+                )
+                multiply_band(tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride))
+                with function.when(is_last & (at.epilogue > 0)):
+                    number = member * at.rows + top
+                    arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]
+                    function.call(at.epilogue, arguments, INT64)
+    function.finish()
+
+
+def _write_packing_only(function: Function) -> None:
+    """Packs some columns of a whole matrix, one block of depth after the other."""
+    given, bases, _, _, first_column, end_column, _ = function.parameters
+    words = Words(given)
+    source, packed = words.location(bases), words.location(bases)
+    pack, depth, block_depth, packed_width, itemsize, depth_step, column_step = words.take(7)
+    with function.loop(0, depth, block_depth) as start:
+        length = (depth - start).at_most(block_depth)
+        target = packed + (start * packed_width + first_column * length) * itemsize
+        origin = source + start * depth_step + first_column * column_step
+        function.call(
+            pack,
+            [target, origin, depth_step, column_step, length, end_column - first_column],
+            INT64,
+        )
+    function.finish()

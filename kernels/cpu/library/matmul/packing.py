@@ -1,0 +1,89 @@
+"""Copying a block of the right operand into panels."""
+
+from oarlock.graph.dtypes import DType
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register
+from oarlock.kernels.cpu.codegen.target import CACHE_LINE
+
+# Row-major operands go this many rows at a time, so that both sides are walked in whole cache lines.
+_ROWS = 8
+# x86 shuffles are cheap only within pieces of this size.
+_PIECE_BYTES = 16
+_PAGE = 4096
+
+
+def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
+    """Copies [length, width] into panels of [length, panel_width], with zeros past the last column."""
+    module = Module()
+    function = Function(module, "kernel", 6)
+    packed, source, depth_step, column_step, length, width = function.parameters
+    size = dtype.itemsize
+    row_bytes = panel_width * size
+
+    def first_row(column: Register) -> Register:
+        within = column % panel_width
+        return packed + ((column - within) * length + within) * size
+
+    whole, padded_width = (each / panel_width * panel_width for each in (width, width + (panel_width - 1)))
+    for is_row_major in function.either(column_step.equals(size)):
+        if is_row_major:
+            with function.loop(0, length, _ROWS) as top:
+                steps = top, (top + _ROWS).at_most(length)
+                with function.loop(0, whole * size, row_bytes) as left, function.loop(*steps) as step:
+                    origin, row = source + left + step * depth_step, packed + left * length + step * row_bytes
+                    for within in range(0, row_bytes, lanes * size):
+                        function.store(row + within, function.load(origin + within, dtype, lanes))
+                with function.loop(whole, padded_width, lanes) as column:
+                    mask, first = function.first_lanes(width - column, lanes), first_row(column)
+                    with function.loop(*steps) as step:
+                        origin = source + column * size + step * depth_step
+                        function.store(first + step * row_bytes, function.load(origin, dtype, lanes, mask))
+            continue
+        with function.loop(width & -lanes, padded_width, lanes) as column:
+            first = first_row(column)
+            with function.loop(0, length) as step:
+                function.store(first + step * row_bytes, function.constant(0, dtype, lanes))
+        side = min(lanes, 8)
+        piece = min(side, _PIECE_BYTES // size)
+        # A transposed operand is turned in registers, and what is left goes element by element.
+        turned_steps, turned_columns = depth_step.equals(size).select(length & -piece, 0), width & -side
+        # It goes in squares of a cache line each way, so that no line is fetched twice. But columns that are
+        # whole pages apart share one set of the cache, which cannot hold so many.
+        shares_set, end = (column_step % _PAGE).equals(0), turned_steps * size
+        across, down = shares_set.select(side, CACHE_LINE // size), shares_set.select(end, CACHE_LINE)
+        with (
+            function.loop(0, turned_columns, across) as left,
+            function.loop(0, end, down) as top,
+            function.loop(left, (left + across).at_most(turned_columns), side) as column,
+        ):
+            first = first_row(column)
+            starts = [source + (column + index) * column_step for index in range(side)]
+            with function.loop(top, (top + down).at_most(end), piece * size) as offset:
+                pieces = [function.load(start + offset, dtype, piece) for start in starts]
+                for index, vector in enumerate(_transposed(pieces)):
+                    function.store(first + offset * panel_width + index * row_bytes, vector)
+        with function.loop(0, width) as column:
+            first, origin = first_row(column), source + column * column_step
+            with function.loop((column < turned_columns).select(turned_steps, 0), length) as step:
+                function.store(first + step * row_bytes, function.load(origin + step * depth_step, dtype))
+    function.finish()
+    return module
+
+
+def _transposed(rows: list[Register]) -> list[Register]:
+    """The columns of a matrix that has a whole number of squares below each other."""
+    side, lanes = rows[0].lanes, len(rows)
+    squares = [rows[start : start + side] for start in range(0, lanes, side)]
+    while len(squares) > 1:  # They go side by side, and then all are turned at once.
+        squares = [
+            [first.shuffle(range(2 * first.lanes), second) for first, second in zip(*pair, strict=True)]
+            for pair in zip(squares[::2], squares[1::2], strict=True)
+        ]
+    (rows,) = squares
+    zips = [
+        [lane // side * side + start + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for start in (0, side // 2)
+    ]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+        rows = [first.shuffle(order, second) for first, second in pairs for order in zips]
+    return rows

@@ -1,0 +1,115 @@
+"""The innermost loops: a band of rows times the panels of a block."""
+
+from typing import NamedTuple
+
+from oarlock.graph.dtypes import DType
+from oarlock.graph.sizes import Size
+from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable
+from oarlock.kernels.cpu.codegen.target import Target, TileShape
+from oarlock.kernels.cpu.runtime.tasks import ceiling
+
+# Fewer instructions for each step matter most on a core that runs another thread too.
+UNROLLED = 4
+
+
+class Tile(NamedTuple):
+    """The sums that are held in registers: `rows` by `vectors` of `lanes`."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    dtype: DType
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def tiles_for(target: Target, dtype: DType, columns: Size) -> tuple[Tile, Tile]:
+    """The tile that is done soonest with so many columns, padding included, and that for the last rows."""
+
+    def tile_of(shape: TileShape) -> Tile:
+        lanes = target.vector_bytes // dtype.itemsize // (2 if shape.has_half_vectors else 1)
+        return Tile(shape.rows, shape.vectors, lanes, dtype)
+
+    def cost(shape: TileShape) -> float:
+        width = tile_of(shape).columns
+        return ceiling(columns, width) * width * shape.cost if isinstance(columns, int) else shape.cost
+
+    shape = min(target.tiles, key=cost)
+    return tile_of(shape), tile_of(shape._replace(rows=shape.short_rows or shape.rows))
+
+
+def write_tiles(tile: Tile) -> Module:
+    """Step k of row i is at `left + rows[i] + depths[k]`, and the row goes to `result + targets[i]`.
+
+    Meanwhile it prefetches from `ahead`, which moves on by `stride` every `UNROLLED` steps and is returned.
+    """
+    module = Module()
+    function = Function(module, "kernel", 12)
+    left, rows, depths, panels, result, all_targets, row_count, width, length, adds, first_ahead, stride = (
+        function.parameters
+    )
+    dtype, lanes, size = tile.dtype, tile.lanes, tile.dtype.itemsize
+    row_bytes, offsets = tile.columns * size, range(0, tile.columns * size, lanes * size)
+    spill, ahead = function.stack_memory(tile.rows * row_bytes), Variable(first_ahead)
+
+    def finish(address: Register, total: Register) -> None:
+        function.store(address, total + function.load(address, dtype, total.lanes))
+
+    def multiply(starts: list[Register], targets: Register, height: Register, column: Register) -> None:
+        panel, corner = Variable(panels + column * length * size), result + column * size
+        sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
+        end = depths + length * WORD
+        unrolled_end = depths + (length & -UNROLLED) * WORD
+        for first, last, count in ((depths, unrolled_end, UNROLLED), (unrolled_end, end, 1)):
+            with function.loop(first, last, count * WORD) as entry:
+                for step in range(count):
+                    depth = function.load(entry + step * WORD)
+                    across = [
+                        function.load(panel.value + (step * row_bytes + each), dtype, lanes)
+                        for each in offsets
+                    ]
+                    for start, totals in zip(starts, sums, strict=True):
+                        factor = function.load(start + depth, dtype).splat(lanes)
+                        for total, vector in zip(totals, across, strict=True):
+                            total.value = vector.fma(factor, total.value)
+                panel.value += count * row_bytes
+                if count == UNROLLED:
+                    function.prefetch(ahead.value)
+                    ahead.value += stride
+        for is_whole in function.either(height.equals(tile.rows) & (width - column >= tile.columns)):
+            if is_whole:
+                # Row by row, since the windows of a gradient overlap.
+                for is_first in function.either(adds.equals(0)):
+                    for row, totals in enumerate(sums):
+                        target = corner + function.load(targets + row * WORD)
+                        for offset, total in zip(offsets, totals, strict=True):
+                            (function.store if is_first else finish)(target + offset, total.value)
+                continue
+            for row, totals in enumerate(sums):
+                for offset, total in zip(offsets, totals, strict=True):
+                    function.store(spill + (row * row_bytes + offset), total.value)
+            # Masked stores are very slow on some processors, so a row goes in pieces of a power of two.
+            end = (width - column).at_most(tile.columns) * size
+            for is_first in function.either(adds.equals(0)):
+                put = function.store if is_first else finish
+                with function.loop(0, height) as number:
+                    target, spilled = (
+                        corner + function.load(targets + number * WORD),
+                        spill + number * row_bytes,
+                    )
+                    for count in (1 << power for power in reversed(range(tile.columns.bit_length()))):
+                        with function.when((end & (count * size)) > 0):
+                            at = end & (-2 * count * size)
+                            put(target + at, function.load(spilled + at, dtype, count))
+
+    with function.loop(0, row_count, tile.rows) as top:
+        height = (row_count - top).at_most(tile.rows)
+        # Rows past the edge repeat the last one, so that nothing outside the operand is read.
+        numbers = [top, *((row_count - 1).at_most(top + row) for row in range(1, tile.rows))]
+        starts = [left + function.load(rows + number * WORD) for number in numbers]
+        with function.loop(0, width, tile.columns) as column:
+            multiply(starts, all_targets + top * WORD, height, column)
+    function.finish(ahead.value)
+    return module

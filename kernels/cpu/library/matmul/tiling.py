@@ -1,0 +1,75 @@
+"""The kernels that serve one width of result, and calling them from other kernels."""
+
+import functools
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+from oarlock.graph.dtypes import INT64, DType
+from oarlock.graph.sizes import Size
+from oarlock.kernels.cpu.codegen.builder import WORD, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.jit import compile_once
+from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.library.matmul.packing import write_packing
+from oarlock.kernels.cpu.library.matmul.tiles import tiles_for, write_tiles
+from oarlock.kernels.cpu.runtime.tasks import ceiling
+
+
+class TilingWords(NamedTuple, Generic[Word]):
+    columns: Word
+    rows: Word
+    short_rows: Word
+    # The addresses of functions.
+    pack: Word
+    tiles: Word
+    short_tiles: Word
+
+
+class Tiling:
+    """It keeps the code alive, so whatever holds its `words` must hold it too."""
+
+    def __init__(self, target: Target, dtype: DType, columns: Size) -> None:
+        tile, short = tiles_for(target, dtype, columns)
+        panel = (dtype, tile.lanes, tile.columns)
+        self._codes = [compile_once(("packing", *panel), target, functools.partial(write_packing, *panel))]
+        self._codes += [
+            compile_once(each, target, functools.partial(write_tiles, each)) for each in (tile, short)
+        ]
+        self.tile = tile
+        self.words = TilingWords(
+            tile.columns, tile.rows, short.rows, *(each.address() for each in self._codes)
+        )
+
+    def padded(self, columns: int) -> int:
+        return ceiling(columns, self.tile.columns) * self.tile.columns
+
+
+def read_tiling(words: Words) -> TilingWords[Register]:
+    return TilingWords(*words.take(len(TilingWords._fields)))
+
+
+def multiply_band(
+    tiling: TilingWords[Register],
+    left: Sequence[Register],
+    panels: Register,
+    result: Sequence[Register],
+    sizes: Sequence[Register],
+    ahead: tuple[Variable, Register] | None = None,
+) -> None:
+    """One band of rows across one block, with the arguments of `write_tiles`.
+
+    `left` is an address and its two tables, and `result` an address and its table. `sizes` are the rows, the
+    width, the length and whether it adds. `ahead` is where to prefetch, and the stride of that.
+    """
+    function, (count, *others) = panels.function, sizes
+    (source, rows, depths), (target, targets) = left, result
+    prefetched, stride = ahead or (Variable(panels), function.word(0))
+    # The last rows go in short tiles, if one or two of those waste less.
+    rest = count % tiling.rows
+    takes_two = (rest > 0) & (count > rest) & (rest + tiling.rows <= tiling.short_rows * 2)
+    short = takes_two.select(rest + tiling.rows, (rest <= tiling.short_rows).select(rest, 0))
+    long = count - short
+    for tiles, first, height in ((tiling.tiles, function.word(0), long), (tiling.short_tiles, long, short)):
+        with function.when(height > 0):
+            arguments = [source, rows + first * WORD, depths, panels, target, targets + first * WORD]
+            arguments += [height, *others, prefetched.value, stride]
+            prefetched.value = function.call(tiles, arguments, INT64)

@@ -1,0 +1,1 @@
+"""What compiled code runs on: the launch loop, worker threads and memory."""

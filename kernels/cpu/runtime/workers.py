@@ -1,0 +1,311 @@
+"""The native loop that walks a launch table, and the worker threads that it hands tasks to.
+
+A table is a `Header`, and then a series of launches that ends with a 0. A launch is a count and that many
+tasks, each [function, arguments, four bounds]. Task i is offered to worker i, and the caller takes back what
+no worker has started, so a sleeping or descheduled worker delays nobody. Tasks beyond one for each thread go
+to whoever is free. The split is fixed at bind, so the result does not depend on who ran what.
+
+Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers.
+"""
+
+import ctypes
+import platform
+import sys
+import threading
+import time
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from oarlock.graph.dtypes import INT32, INT64
+from oarlock.graph.support.interrupts import allow_interrupts
+from oarlock.graph.support.locks import FORK_LOCK, at_fork
+from oarlock.kernels.context import HostArray
+from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.jit import compile_once
+from oarlock.kernels.cpu.codegen.target import current_target
+from oarlock.kernels.cpu.runtime import python_objects
+from oarlock.kernels.cpu.runtime.memory import aligned_bytes
+from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, LIST_LENGTH, item
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
+from oarlock.kernels.cpu.runtime.threads import MOST_THREADS
+from oarlock.kernels.versions import CHANGES
+
+TASK_WORDS = 6
+# The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
+# The caller's scratch memory follows.
+ERROR_BYTES = 256
+ARENA_HEADER = ERROR_BYTES + SCRATCH_BYTES
+# In the error slot: a signal handler has raised.
+INTERRUPTED = -1
+
+# Each mailbox has two cache lines to itself. Number 0 has the flag that a caller has the workers, the queue
+# of further tasks, the main thread's identity and `allow_interrupts`.
+_MAILBOX = 128
+_STATE, _TASK, _BASES, _ASLEEP, _LOCK, _SCRATCH, _QUEUE = (WORD * index for index in range(7))
+_NEXT, _COUNT, _FIRST = (WORD * index for index in range(1, 4))
+_MAIN_THREAD, _ALLOW_INTERRUPTS = 8 * WORD, 9 * WORD
+_IDLE, _OFFERED, _RUNNING = range(3)
+# About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
+_SPINS = 4000
+_SPINS_BETWEEN_YIELDS = 128
+_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
+_PYTHON = (
+    "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
+    "PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
+)
+
+
+class Header(NamedTuple, Generic[Word]):
+    mailboxes: Word
+    threads: Word
+    # The caller's scratch memory, as an offset from the arena.
+    scratch: Word
+    # How many words of launches come before any that writes state. 0 for a run too short to interrupt.
+    stoppable_words: Word
+
+
+def _spin(function: Function, spins: Variable) -> None:
+    """One turn of a wait. Another process, or the very thread that is awaited, may need this core."""
+    spins.value += 1
+    if sys.platform != "win32":
+        with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
+            function.call("sched_yield", [], INT32)
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        function.call("llvm.x86.sse2.pause", [])
+    elif machine in ("aarch64", "arm64"):
+        function.call("llvm.aarch64.isb", ["i32 15"])
+
+
+def _has_failed(bases: Register) -> Register:
+    return ~bases.function.atomic_load(bases.function.load(bases - WORD)).equals(0)
+
+
+def _run_task(task: Register, bases: Register, scratch: Register, watch: Register | None = None) -> None:
+    """`watch` is the argument of `check_signals`, or 0 where the run must not stop."""
+    function = task.function
+    kernel, arguments, *bounds = Words(task).take(TASK_WORDS)
+    function.call(kernel, [arguments, bases, *bounds, scratch], INT64)
+    if watch is not None:
+        with function.when(~watch.equals(0)):
+            function.call("check_signals", [watch], INT64)
+
+
+def _run_queued(queue: Register, bases: Register, scratch: Register, watch: Register | None = None) -> None:
+    function = queue.function
+    with function.forever() as leave:
+        leave.when(function.atomic_load(queue + _NEXT) >= function.load(queue + _COUNT))
+        number = function.fetch_add(queue + _NEXT)
+        leave.when((number >= function.load(queue + _COUNT)) | _has_failed(bases))
+        _run_task(function.load(queue + _FIRST) + number * (TASK_WORDS * WORD), bases, scratch, watch)
+
+
+def _nanoseconds(function: Function) -> Register:
+    """On a clock that never goes back. The C libraries have none in common."""
+    if sys.platform == "win32":
+        return function.call("GetTickCount64", [], INT64) * 1_000_000
+    now = function.stack_memory(2 * WORD)
+    function.call("clock_gettime", [f"i32 {time.CLOCK_MONOTONIC}", now], INT32)
+    return function.load(now) * 1_000_000_000 + function.load(now + WORD)
+
+
+def _write_check_signals(module: Module) -> None:
+    """check_signals([time of the last check, Python's thread state, arena, `allow_interrupts`])"""
+    function = Function(module, "check_signals", 1)
+    (watch,) = function.parameters
+    last, thread, arena, allow = Words(watch).take(4)
+    is_due = _nanoseconds(function) - last > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
+    with function.when(is_due & function.atomic_load(arena).equals(0)):
+        function.call("PyEval_RestoreThread", [thread])
+        returned = Variable(function.word(0))
+        with function.when(function.call("PyErr_CheckSignals", [], INT32).equals(0)):
+            returned.value = function.call("PyObject_CallNoArgs", [allow], INT64)
+            function.call("Py_DecRef", [returned.value])
+        with function.when(returned.value.equals(0)):
+            function.exchange(arena, INTERRUPTED)
+        function.call("PyEval_SaveThread", [], INT64)
+        function.store(watch, _nanoseconds(function))
+    function.finish()
+
+
+def _write_worker(module: Module) -> None:
+    function = Function(module, "work", 1)
+    (mailbox,) = function.parameters
+    spins = Variable(function.word(0))
+    with function.forever():
+        for is_offered in function.either(function.atomic_load(mailbox + _STATE).equals(_OFFERED)):
+            if is_offered:
+                function.prefetch(function.load(mailbox + _BASES))
+                with function.when(function.compare_exchange(mailbox + _STATE, _OFFERED, _RUNNING)):
+                    memory = function.load(mailbox + _BASES), function.load(mailbox + _SCRATCH)
+                    _run_task(function.load(mailbox + _TASK), *memory)
+                    with function.when((queue := function.load(mailbox + _QUEUE)) > 0):
+                        _run_queued(queue, *memory)
+                    function.exchange(mailbox + _STATE, _IDLE)
+                spins.value = function.word(0)
+            else:
+                _spin(function, spins)
+        with function.when(spins.value > _SPINS):
+            # An offer that slips in just before this is taken back by the caller, and the next one wakes us.
+            function.exchange(mailbox + _ASLEEP, 1)
+            function.call("PyThread_acquire_lock", [function.load(mailbox + _LOCK), "i32 1"], INT32)
+            spins.value = function.word(0)
+    function.finish()
+
+
+def _share_tasks(
+    tasks: Register,
+    count: Register,
+    header: Header[Register],
+    bases: Register,
+    scratch: Register,
+    watch: Register,
+) -> None:
+    function, mailboxes = tasks.function, header.mailboxes
+    # Each line that passes between two cores delays the launch, so a queue that is not needed is not touched.
+    has_queue = count > header.threads
+    with function.when(has_queue):
+        function.store(mailboxes + _FIRST, tasks)
+        function.store(mailboxes + _COUNT, count)
+        function.store(mailboxes + _NEXT, header.threads)
+    count = count.at_most(header.threads)
+    with function.loop(1, count) as worker:
+        mailbox = mailboxes + worker * _MAILBOX
+        function.store(mailbox + _TASK, tasks + worker * (TASK_WORDS * WORD))
+        function.store(mailbox + _BASES, bases)
+        function.store(mailbox + _QUEUE, has_queue.select(mailboxes, 0))
+        function.exchange(mailbox + _STATE, _OFFERED)
+        with function.when(function.atomic_load(mailbox + _ASLEEP).equals(1)):
+            function.exchange(mailbox + _ASLEEP, 0)
+            function.call("PyThread_release_lock", [function.load(mailbox + _LOCK)])
+    _run_task(tasks, bases, scratch, watch)
+    with function.when(has_queue):
+        _run_queued(mailboxes, bases, scratch, watch)
+    with function.loop(1, count) as worker:
+        state = mailboxes + worker * _MAILBOX + _STATE
+        with (
+            function.when(function.atomic_load(state).equals(_OFFERED)),
+            function.when(function.compare_exchange(state, _OFFERED, _IDLE)),
+            function.when(~_has_failed(bases)),
+        ):
+            _run_task(tasks + worker * (TASK_WORDS * WORD), bases, scratch, watch)
+    with function.loop(1, count) as worker:
+        spins = Variable(function.word(0))
+        with function.forever() as leave:
+            leave.when(function.atomic_load(mailboxes + worker * _MAILBOX + _STATE).equals(_IDLE))
+            _spin(function, spins)
+
+
+def _write_run(module: Module) -> None:
+    """run(table, list of arrays with the arena last) releases the GIL, and returns the error slot."""
+    function = Function(module, "run", 2)
+    table, arrays = function.parameters
+    words = Words(table)
+    header = Header(*words.take(len(Header._fields)))
+    mailboxes = header.mailboxes
+    length = function.load(arrays + LIST_LENGTH)
+    # The arena's slot is -1.
+    bases = function.stack_memory((length + 1) * WORD) + WORD
+    with function.loop(0, length) as number:
+        function.store(bases + number * WORD, function.load(item(arrays, number) + ARRAY_DATA))
+    arena = function.load(bases + (length - 1) * WORD)
+    function.store(bases - WORD, arena)
+    function.store(arena, 0)
+
+    scratch, thread = arena + header.scratch, function.call("PyEval_SaveThread", [], INT64)
+    watched, stoppable_end = function.stack_memory(4 * WORD), Variable(function.word(0))
+    with function.when(header.stoppable_words > 0):
+        caller = function.call("PyThread_get_thread_ident", [], INT64)
+        with function.when(caller.equals(function.load(mailboxes + _MAIN_THREAD))):
+            stoppable_end.value = words.rest() + header.stoppable_words * WORD
+            allow = function.load(mailboxes + _ALLOW_INTERRUPTS)
+            for position, word in enumerate((_nanoseconds(function), thread, arena, allow)):
+                function.store(watched + position * WORD, word)
+
+    launch, has_workers = Variable(words.rest()), Variable(function.word(0).equals(1))
+    with function.forever() as leave:
+        count, tasks = function.load(launch.value), launch.value + WORD
+        # State is written by the last launches, so stopping here leaves it as it was.
+        leave.when(count.equals(0) | ~function.load(arena).equals(0))
+        with function.when((count > 1) & ~has_workers.value):
+            has_workers.value = function.compare_exchange(mailboxes, 0, 1)
+        watch = (launch.value < stoppable_end.value).select(watched, 0)
+        launch.value = end = tasks + count * (TASK_WORDS * WORD)
+        for is_shared in function.either((count > 1) & has_workers.value):
+            if is_shared:
+                _share_tasks(tasks, count, header, bases, scratch, watch)
+            else:
+                with function.loop(tasks, end, TASK_WORDS * WORD) as task, function.when(~_has_failed(bases)):
+                    _run_task(task, bases, scratch, watch)
+    with function.when(has_workers.value):
+        function.exchange(mailboxes, 0)
+    function.call("PyEval_RestoreThread", [thread])
+    function.finish(function.load(arena))
+
+
+def _write_runtime() -> Module:
+    module = Module()
+    _write_run(module)
+    _write_check_signals(module)
+    _write_worker(module)
+    return module
+
+
+class Runtime:
+    def __init__(self) -> None:
+        python_objects.check_layout()
+        self._mailboxes = aligned_bytes(MOST_THREADS * _MAILBOX).view(np.int64).reshape(MOST_THREADS, -1)
+        self.mailboxes: int = self._mailboxes.ctypes.data
+        self._scratch: dict[int, HostArray] = {}
+        self._reset(threading.main_thread().ident or 0)
+        python_objects.link(_PYTHON.split())
+        self._code = compile_once("runtime", current_target(), _write_runtime)
+        self.run_address = self._code.address("run")
+        # It is called with the GIL, so that what a signal handler raises comes out of the call.
+        self.run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self.run_address)
+        # Workers outlive the interpreter's clean-up, so their code and mailboxes must never be freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        at_fork(after_in_child=self._reset_in_child)
+
+    def _reset(self, main_thread: int) -> None:
+        self.workers = 0
+        self._mailboxes[:] = 0
+        self._mailboxes[0, _MAIN_THREAD // WORD] = main_thread
+        self._mailboxes[0, _ALLOW_INTERRUPTS // WORD] = id(allow_interrupts)
+
+    def _reset_in_child(self) -> None:
+        """A child has none of our threads. Its first runs, which take no shortcut, start new ones."""
+        self._reset(threading.get_ident())
+        CHANGES.rebound()
+
+    def start_workers(self, count: int) -> None:
+        """Makes sure that there are that many. They never end, and sleep when no run needs them."""
+        allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+            ("PyThread_acquire_lock", ctypes.pythonapi)
+        )
+        start = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(
+            ("PyThread_start_new_thread", ctypes.pythonapi)
+        )
+        with FORK_LOCK:
+            while self.workers < count:
+                scratch = self._scratch.setdefault(self.workers, aligned_bytes(SCRATCH_BYTES))
+                self.workers += 1
+                mailbox = self._mailboxes[self.workers]
+                mailbox[_LOCK // WORD] = lock = allocate()
+                mailbox[_SCRATCH // WORD] = scratch.ctypes.data
+                acquire(lock, 1)
+                # If no thread can be started, the caller takes back that worker's tasks.
+                start(self._code.address("work"), mailbox.ctypes.data)
+
+
+_runtime: list[Runtime] = []
+
+
+def runtime() -> Runtime:
+    if not _runtime:
+        with FORK_LOCK:
+            if not _runtime:
+                _runtime.append(Runtime())
+    return _runtime[0]

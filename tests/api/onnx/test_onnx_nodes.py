@@ -1,0 +1,32 @@
+"""The node tests of the installed onnx package: each passes, or ends as docs/models.md lists it.
+
+To see what becomes of some of them: python docs/list_onnx.py --only REGEX
+"""
+
+import pytest
+
+from support.onnx_cases import LISTED, PAGE, PASSED, all_cases, listed_outcomes, listing, outcome
+
+# A test for each case would mean computing them all whenever tests are collected.
+PARTS = 4
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_each_case_passes_or_is_refused_as_listed(part):
+    listed, cases, problems = listed_outcomes(), all_cases(), []
+    # Neighbours share kernels, so a part is a run of them.
+    for case in cases[len(cases) * part // PARTS : len(cases) * (part + 1) // PARTS]:
+        try:
+            found = outcome(case, "CPU", "compiled")
+        except Exception as error:
+            found = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+        if found != (wanted := listed.get(case.name, PASSED)):
+            problems.append(f"{case.name}: {found} (listed: {wanted})")
+    assert not problems, "\n".join([*problems, "if that is meant, run python docs/list_onnx.py"])
+
+
+def test_the_page_counts_the_cases_of_the_installed_package():
+    listed = listed_outcomes()
+    outcomes = {case.name: listed.get(case.name, PASSED) for case in all_cases()}
+    assert LISTED.search(PAGE.read_text(encoding="utf-8"))[0] == listing(outcomes)
+    assert list(outcomes.values()).count(PASSED) >= 1200

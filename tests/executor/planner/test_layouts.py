@@ -1,0 +1,330 @@
+"""The layout transform: where it is inserted, and that channels-last values are right wherever they go."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.nn import functional
+from support.op_table.windows import conv2d, max_pool2d
+
+# No two sizes are equal, so that mixing up two axes cannot go unseen.
+IMAGES = np.random.default_rng(0).normal(size=(2, 3, 4, 5))
+FILTER = np.random.default_rng(1).normal(size=(3, 3, 3, 3))
+
+
+@pytest.fixture(params=["cpu", "simulated"])
+def executor(request, mode):
+    return static.Executor(request.param, mode=mode)
+
+
+@pytest.fixture(params=[IMAGES.shape, (None,) * 4], ids=["known", "unknown"])
+def x(request):
+    images = static.data("x", list(request.param), "float64")
+    images.stop_gradient = False
+    return images
+
+
+def channels_last(images):
+    """The same values, from a kernel that writes NHWC."""
+    return functional.max_pool2d(images, 1)
+
+
+def parameter(values, name):
+    initializer = oarlock.nn.initializer.Assign(values)
+    return static.create_parameter(values.shape, values.dtype, name, default_initializer=initializer)
+
+
+def transforms(fetches, kind="layout", place="cpu"):
+    plan = static.plan(static.default_main_program(), place, fetches)
+    return [
+        (each.var, each.source, each.target, each.op, each.slot)
+        for each in plan.transforms
+        if each.kind == kind
+    ]
+
+
+def kernels(fetches):
+    (segment,) = static.plan(static.default_main_program(), "cpu", fetches).segments
+    return [kernel.ops for kernel in segment.general().main.kernels]
+
+
+def check(executor, fetches, expected, **feed):
+    results = executor.run(feed={"x": IMAGES, **feed}, fetch_list=fetches)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-11, atol=1e-11, strict=True)
+        assert result.flags.c_contiguous
+
+
+def test_a_chain_changes_layout_once_each_way(executor, x):
+    weight = parameter(FILTER, "filter")
+    hidden = functional.relu(functional.conv2d(x, weight, FILTER[0, 0, 0], padding=1)) * 2
+    result = functional.max_pool2d(functional.conv2d(hidden, weight, padding=1) + hidden, 2)
+    assert transforms([result], place=executor.place) == [
+        ("x", "NCHW", "NHWC", "conv2d", "Input"),
+        (result.name, "NHWC", "NCHW", "fetch", "X"),
+    ]
+    executor.run(static.default_startup_program())
+    expected = np.maximum(conv2d(IMAGES, FILTER, FILTER[0, 0, 0], padding=1), 0) * 2
+    pooled = max_pool2d(conv2d(expected, FILTER, padding=1) + expected, kernel_size=2)
+    check(executor, [result, hidden, x, hidden], [pooled, expected, IMAGES, expected])
+
+
+def test_one_transform_serves_every_reader(x):
+    total = (functional.conv2d(x, FILTER, padding=1) + functional.avg_pool2d(x, 1) + x).sum()
+    assert transforms([total]) == [("x", "NCHW", "NHWC", "conv2d", "Input")]
+
+
+def test_data_in_nhwc_format_needs_no_transform(executor):
+    x = static.data("x", [None, None, None, 3], "float64")
+    x.stop_gradient = False
+    hidden = functional.relu(functional.conv2d(x, FILTER, FILTER[0, 0, 0], padding=1, data_format="NHWC"))
+    result = functional.max_pool2d(hidden, 2, data_format="NHWC")
+    assert transforms([result, *static.gradients([result], [x])], place=executor.place) == []
+    assert not any("transpose" in ops for ops in kernels([result]))
+    expected = max_pool2d(np.maximum(conv2d(IMAGES, FILTER, FILTER[0, 0, 0], padding=1), 0), kernel_size=2)
+    check(executor, [result], [expected.transpose(0, 2, 3, 1)], x=IMAGES.transpose(0, 2, 3, 1))
+
+
+def test_filters_and_their_gradients_stay_row_major(x):
+    weight = parameter(FILTER, "filter")
+    hidden = functional.conv2d(functional.conv2d(x, weight, padding=1), weight)
+    loss = (hidden * hidden).sum()
+    oarlock.optimizer.Adam().minimize(loss)
+    assert transforms([loss]) == [("x", "NCHW", "NHWC", "conv2d", "Input")]
+
+
+def test_a_channels_last_filter_is_read_as_it_lies(executor, x):
+    result = functional.conv2d(x, channels_last(x), padding=1)
+    assert [each[3] for each in transforms([result])] == ["max_pool2d", "fetch"]
+    check(executor, [result], [conv2d(IMAGES, IMAGES, padding=1)])
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 4, 5), (2, 3, 1, 1)])
+def test_an_image_that_is_in_both_layouts_is_not_transformed(executor, shape):
+    values = np.random.default_rng(2).normal(size=shape)
+    weight = FILTER[:, : shape[1]]
+    result = functional.conv2d(static.data("x", [None, *shape[1:]], "float64"), weight, padding=1)
+    assert [each[3] for each in transforms([result])] == ["fetch"]
+    check(executor, [result], [conv2d(values, weight, padding=1)], x=values)
+
+
+def test_bias_and_activation_fuse_into_the_product(x):
+    result = functional.relu(functional.conv2d(x, FILTER, FILTER[0, 0, 0]))
+    assert ["conv2d", "add", "relu"] in kernels([result])
+
+
+def test_a_sum_over_images_fuses_with_channels_last_arithmetic(x):
+    assert ["exp", "sum"] in [ops[-2:] for ops in kernels([oarlock.exp(channels_last(x)).sum([0, 2, 3])])]
+
+
+def softmax(values, axis):
+    return np.exp(values) / np.exp(values).sum(axis, keepdims=True)
+
+
+# What reads a channels-last value, and its NumPy twin if that is spelt differently.
+READERS = {
+    "broadcast": [lambda x: x * IMAGES[0, :, :1] + IMAGES[0, 0, 0]],
+    "beside row-major": [lambda x: x * IMAGES[::-1].copy()],
+    "to rank 5": [lambda x: x * np.stack([IMAGES, -IMAGES])],
+    "where": [lambda x: oarlock.where(x > 0, x, x * x), lambda x: np.where(x > 0, x, x * x)],
+    "assign": [oarlock.assign, np.copy],
+    "reshape": [lambda x: x.reshape([3, 2, 5, 4])],
+    "flatten": [lambda x: oarlock.flatten(x, 1, 2), lambda x: x.reshape(2, 12, 5)],
+    "transpose": [lambda x: x.transpose([0, 3, 1, 2])],
+    "transpose to memory order": [lambda x: x.transpose([0, 2, 3, 1])],
+    "transpose in place": [lambda x: x.transpose([0, 1, 2, 3])],
+    "slice": [lambda x: x[:, 1:, ::-1, ::2]],
+    "select": [lambda x: x[1]],
+    "expand": [lambda x: x[:, :, :1].expand([2, 3, 4, 5]), lambda x: x[:, :, :1].repeat(4, 2)],
+    "shuffle": [
+        lambda x: x.reshape([2, 3, 2, 2, 5]).transpose([0, 2, 1, 3, 4]).reshape([2, 6, 2, 5]),
+    ],
+    "gather": [lambda x: x[:, [2, 0, 2]]],
+    "concat": [lambda x: oarlock.concat([x, x * 2], 1), lambda x: np.concatenate([x, x * 2], 1)],
+    "sum of channels": [lambda x: x.sum(1, keepdim=True), lambda x: x.sum(1, keepdims=True)],
+    "mean for each channel": [lambda x: x.mean((0, 2, 3))],
+    "centred": [lambda x: x - x.mean((2, 3), keepdim=True), lambda x: x - x.mean((2, 3), keepdims=True)],
+    "max": [lambda x: x.max(-1, keepdim=True), lambda x: x.max(-1, keepdims=True)],
+    "softmax of channels": [lambda x: functional.softmax(x, 1), lambda x: softmax(x, 1)],
+    "softmax of rows": [functional.softmax, lambda x: softmax(x, -1)],
+    "matmul": [lambda x: x @ IMAGES[0, 0].T.copy()],
+    "batched matmul": [lambda x: x @ x.transpose([0, 1, 3, 2])],
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_other_ops_read_channels_last_values(executor, x, name):
+    ours, theirs = READERS[name][0], READERS[name][-1]
+    result = ours(channels_last(x))
+    # A result of rank 4 goes on into a channels-last kernel, and its gradient comes back out of one.
+    again = channels_last(result) if result.ndim == 4 else result
+    (gradient,) = static.gradients([(again * again).sum()], [x])
+    check(executor, [result, again], [theirs(IMAGES)] * 2)
+    direction = np.random.default_rng(3).normal(size=IMAGES.shape)
+    ahead, behind = (np.square(theirs(IMAGES + step * direction)).sum() for step in (1e-6, -1e-6))
+    (slopes,) = executor.run(feed={"x": IMAGES}, fetch_list=[gradient])
+    np.testing.assert_allclose((slopes * direction).sum(), (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-6)
+
+
+def test_positions_and_shapes_are_logical(executor, x):
+    images = channels_last(x)
+    fetches = [oarlock.argmax(images, 1), oarlock.argmax(images), oarlock.shape(images).astype("int64")]
+    check(executor, fetches, [IMAGES.argmax(1), IMAGES.argmax(), np.array(IMAGES.shape)])
+
+
+def test_copies_between_places_keep_the_layout(executor, x):
+    first = channels_last(x) + 1
+    with static.device_guard("cpu"):
+        second = functional.conv2d(first * 2, FILTER, padding=1)
+    result = functional.max_pool2d(second + first, 2)
+    assert [each[3] for each in transforms([result], place=executor.place)] == ["max_pool2d", "fetch"]
+    on_host = conv2d((IMAGES + 1) * 2, FILTER, padding=1)
+    expected = max_pool2d(on_host + IMAGES + 1, kernel_size=2)
+    check(executor, [first, second, result], [IMAGES + 1, on_host, expected])
+
+
+def test_a_training_step_copies_only_its_feed_and_its_fetch(mode, x):
+    place = oarlock.SimulatedPlace(0)
+    hidden = functional.max_pool2d(oarlock.nn.Conv2D(3, 4, 2, padding="SAME", dtype="float64")(x), 2)
+    loss = functional.avg_pool2d(hidden, 2, padding=1).mean()
+    oarlock.optimizer.Adam().minimize(loss)
+    executor, copies = (
+        static.Executor(place, mode=mode),
+        oarlock.DeviceContextPool.instance().get(place).copies,
+    )
+    executor.run(static.default_startup_program())
+    executor.run(feed={"x": IMAGES}, fetch_list=[loss])
+    before = (copies.to_device, copies.to_host)
+    executor.run(feed={"x": IMAGES}, fetch_list=[loss])
+    assert (copies.to_device, copies.to_host) == (before[0] + 1, before[1] + 1)
+
+
+@pytest.mark.parametrize("chosen", [True, False])
+def test_branches_read_and_return_channels_last_values(executor, x, chosen):
+    images, flag = channels_last(x) * 2, static.data("flag", [], "bool")
+    picked = static.nn.cond(flag, lambda: functional.conv2d(images, FILTER, padding=1), lambda: images)
+    result = channels_last(picked) + images
+    (gradient,) = static.gradients([result], [x])
+    expected = conv2d(IMAGES * 2, FILTER, padding=1) if chosen else IMAGES * 2
+    flipped = FILTER[:, :, ::-1, ::-1].transpose(1, 0, 2, 3)
+    slopes = conv2d(np.ones_like(IMAGES), flipped, padding=1) if chosen else np.ones_like(IMAGES)
+    check(
+        executor,
+        [picked, result, gradient],
+        [expected, expected + IMAGES * 2, slopes * 2 + 2],
+        flag=np.array(chosen),
+    )
+
+
+def test_a_size_computed_from_data_cuts_a_segment_through_channels_last_values(executor, x):
+    images = channels_last(x) + 1
+    rows = (images[0, 0, :, 0] < 100).sum() - 1
+    result = functional.max_pool2d(images[:, :, :rows], 2) + images.sum()
+    assert len(static.plan(static.default_main_program(), "cpu", [result]).segments) == 2
+    check(executor, [result], [max_pool2d(IMAGES[:, :, :3] + 1, kernel_size=2) + (IMAGES + 1).sum()])
+
+
+@pytest.mark.parametrize("shape", [IMAGES.shape, (2, 3, 1, 1)])
+def test_state_is_kept_row_major(executor, shape):
+    expected = np.random.default_rng(4).normal(size=shape)
+    state = parameter(expected, "state")
+    updated = channels_last(state) * 2 + functional.conv2d(state, FILTER, padding=1)
+    oarlock.assign(updated, state)
+    executor.run(static.default_startup_program())
+    for _ in range(2):
+        expected = expected * 2 + conv2d(expected, FILTER, padding=1)
+        np.testing.assert_allclose(executor.run(fetch_list=[updated])[0], expected)
+        np.testing.assert_allclose(np.array(static.global_scope().find_var("state").get_tensor()), expected)
+
+
+def test_an_optimizer_takes_a_channels_last_gradient(executor):
+    state = parameter(IMAGES, "state")
+    oarlock.optimizer.Momentum(0.1, 0.5).minimize(oarlock.square(channels_last(state)).sum())
+    executor.run(static.default_startup_program())
+    executor.run()
+    executor.run()
+    # The velocity is 2x, then 0.5 * 2x + 2 * 0.8x.
+    np.testing.assert_allclose(np.array(static.global_scope().find_var("state").get_tensor()), IMAGES * 0.54)
+
+
+def test_a_fetched_tensor_is_row_major_and_can_be_fed(executor, x):
+    result = channels_last(x) + 1
+    (tensor,) = executor.run(feed={"x": IMAGES}, fetch_list=[result], return_numpy=False)
+    assert tensor.array.flags.c_contiguous
+    check(executor, [result], [IMAGES + 1 + 1], x=tensor)
+
+
+def test_a_channels_last_variable_can_be_fed(executor, x):
+    images = channels_last(x)
+    result = functional.max_pool2d(images + 1, 2)
+    (value,) = executor.run(feed={images.name: np.asfortranarray(IMAGES)}, fetch_list=[result])
+    np.testing.assert_array_equal(value, max_pool2d(IMAGES + 1, kernel_size=2))
+
+
+def test_an_image_is_uploaded_before_its_layout_and_dtype_change(mode):
+    x = static.data("x", [None, 3, 4, 5], "float32")
+    result = functional.conv2d(x, np.ones((2, 3, 1, 1), "float64"))
+    plan = static.plan(static.default_main_program(), "simulated", [result], mode=mode)
+    assert [each.kind for each in plan.transforms if each.var == "x"] == ["place", "layout", "dtype"]
+    feed = {"x": IMAGES.astype("float32")}
+    (value,) = static.Executor("simulated", mode=mode).run(feed=feed, fetch_list=[result])
+    np.testing.assert_allclose(value, feed["x"].sum(1, "float64", keepdims=True).repeat(2, 1), atol=1e-12)
+
+
+def test_a_16_bit_float_travels_before_it_is_widened(mode):
+    x = static.data("x", [None, 3, 4, 5], "float16")
+    result = functional.max_pool2d(x, 2)
+    plan = static.plan(static.default_main_program(), "simulated", [result], mode=mode)
+    assert [(each.var, each.kind) for each in plan.transforms] == [
+        *(("x", kind) for kind in ("place", "layout", "dtype")),
+        *((result.name, kind) for kind in ("dtype", "layout", "place")),
+    ]
+    halves = IMAGES.astype("float16")
+    (value,) = static.Executor("simulated", mode=mode).run(feed={"x": halves}, fetch_list=[result])
+    np.testing.assert_array_equal(value, max_pool2d(halves, kernel_size=2).astype("float16"), strict=True)
+
+
+def test_concat_slices_and_copies_carry_the_layout(executor, x):
+    pooled, expected = functional.max_pool2d(x, 1), np.concatenate([IMAGES, IMAGES[:, 1:] * 2], 1)
+    result = functional.max_pool2d(oarlock.concat([pooled.clone(), pooled[:, 1:] * 2], 1), 2)
+    assert len(transforms([result])) == 2
+    (value,) = executor.run(feed={"x": IMAGES}, fetch_list=[result])
+    np.testing.assert_array_equal(value, max_pool2d(expected, kernel_size=2))
+
+
+def shuffled(x):
+    return x.reshape(2, 2, 3, 4, 5).transpose(0, 2, 1, 3, 4).reshape(2, 6, 4, 5)
+
+
+def padded(mode):
+    return lambda x: np.pad(x, [(0, 0), (0, 0), (1, 1), (2, 2)], mode)
+
+
+# What may lie between two convolutions, and its NumPy twin.
+LINKS = {
+    "gate": (
+        lambda x: x * channels_last(functional.adaptive_avg_pool2d(x, 1)),
+        lambda x: x * x.mean((2, 3), keepdims=True),
+    ),
+    "strip": (lambda x: x.mean(3, keepdim=True), lambda x: x.mean(3, keepdims=True)),
+    "resize": (lambda x: functional.interpolate(x, scale_factor=2), lambda x: x.repeat(2, 2).repeat(2, 3)),
+    "pad": (lambda x: functional.pad(x, [2, 2, 1, 1]), padded("constant")),
+    "reflect": (lambda x: functional.pad(x, [2, 2, 1, 1], "reflect"), padded("reflect")),
+    "shuffle": (
+        lambda x: functional.channel_shuffle(oarlock.concat([x, -x], 1), 2),
+        lambda x: shuffled(np.concatenate([x, -x], 1)),
+    ),
+    "split": (lambda x: oarlock.split(x, [1, 2], 1)[1], lambda x: x[:, 1:]),
+    "crop": (lambda x: oarlock.crop(x, [-1, -1, 2, 3]), lambda x: x[:, :, :2, :3]),
+    "same shape": (lambda x: x.reshape([0, 0, 0, 0]), np.copy),
+    "there and back": (lambda x: abs(x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2]), abs),
+}
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_an_image_stays_channels_last(executor, x, name):
+    ours, theirs = LINKS[name]
+    result = channels_last(functional.relu(ours(channels_last(x))))
+    assert [each[3] for each in transforms([result])] == ["max_pool2d", "fetch"]
+    check(executor, [result], [np.maximum(theirs(IMAGES), 0)])

@@ -1,0 +1,361 @@
+"""Threads share executors, programs and weights, and build programs side by side."""
+
+import copy
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oarlock
+from oarlock import static
+from oarlock.executor.runtime.state import claim_on
+from oarlock.graph import unique_name
+from oarlock.kernels import reservations, turns
+from oarlock.kernels.versions import CHANGES
+from support.concurrency import PATIENCE, Counters, in_thread, repeating, together, wait_until
+from support.small_programs import counter, start, tensor
+
+
+def test_each_thread_gets_its_own_answers_from_its_first_run_on(executor):
+    """With prepared weights, a loop, a branch and a LoD, and with a new shape in most runs."""
+    x, turns_fed = static.data("x", [None, 6], lod_level=1), static.data("turns", [], "int64")
+    weight = static.create_parameter([6, 5], "float32")
+    pooled = static.nn.sequence_pool(x, "sum") @ weight
+    _, grown = static.nn.while_loop(
+        lambda turn, _: turn < turns_fed,
+        lambda turn, value: [turn + 1, value * 2],
+        [oarlock.zeros([], "int64"), pooled],
+    )
+    result = static.nn.cond(turns_fed > 1, lambda: -grown, lambda: grown)
+    start(executor)
+    program, scope, weights = (
+        static.default_main_program(),
+        static.global_scope(),
+        tensor(weight.name).numpy(),
+    )
+
+    def serve(number):
+        for run in range(12):
+            rows = (
+                np.random.default_rng([number, run]).normal(size=(number + run + 1, 2, 6)).astype("float32")
+            )
+            fed = oarlock.create_lod_tensor(rows.reshape(-1, 6), [[2] * len(rows)])
+            (value,) = executor.run(program, {"x": fed, "turns": number}, [result], scope=scope)
+            expected = rows.sum(1) @ weights * 2**number * (-1 if number > 1 else 1)
+            assert_allclose(value, expected, atol=1e-4)
+
+    together(4, serve)
+
+
+def test_no_two_threads_draw_the_same_numbers(executor):
+    drawn, program, scope = oarlock.rand([5000], "float64"), static.default_main_program(), static.Scope()
+    oarlock.seed(7)
+    in_threads = together(
+        4, lambda _: [executor.run(program, {}, [drawn], scope=scope)[0] for _ in range(20)]
+    )
+    oarlock.seed(7)
+    in_a_row = [executor.run(program, {}, [drawn], scope=scope)[0].tobytes() for _ in range(80)]
+    assert sorted(each.tobytes() for draws in in_threads for each in draws) == sorted(in_a_row)
+
+
+@pytest.mark.parametrize("splits_step", [False, True])
+def test_training_steps_take_turns_and_inference_sees_whole_steps(executor, splits_step):
+    counters = Counters(executor, splits_step)
+    outcomes = together(4, lambda number: [(counters.step, counters.seen)[number % 2]() for _ in range(40)])
+    assert sorted(outcomes[0] + outcomes[2]) == list(range(1, 81))
+    for seen in outcomes[1::2]:
+        assert all(len(values) == 1 for values in seen)
+        assert sorted(seen, key=min) == seen
+    assert counters.seen() == {80}
+
+
+def test_saving_and_loading_take_turns_with_runs(tmp_path):
+    counters = Counters(static.Executor("cpu"))
+    with repeating(counters.step):
+        for _ in range(10):
+            static.save(counters.training, tmp_path / "state")
+            for state in (static.load_program_state(tmp_path / "state"), counters.training.state_dict()):
+                assert len(np.unique(np.hstack([np.array(each) for each in state.values()]))) == 1
+    seen = []
+    with repeating(lambda: seen.append(counters.seen())):
+        for number in range(50):
+            filled = {name: np.full_like(each, number) for name, each in state.items()}
+            static.set_program_state(counters.training, filled)
+    assert {len(each) for each in seen} == {1}
+
+
+@pytest.mark.parametrize("way", ["save", "layer", "optimizer's state", "optimizer", "averages"])
+def test_state_dicts_wait_for_a_step(way, tmp_path):
+    layer, optimizer = oarlock.nn.Linear(2, 2), oarlock.optimizer.Momentum(0.1)
+    optimizer.minimize(layer(oarlock.ones([1, 2])).sum())
+    (averages := static.ExponentialMovingAverage()).update()
+    start(executor := static.Executor("cpu", "reference"))
+    executor.run()
+    scope, velocities = static.global_scope(), optimizer.state_dict()
+    weights = {key: np.array(each.get_value()) for key, each in layer.state_dict().items()}
+    call = {
+        "save": lambda: oarlock.save({"model": [layer.state_dict()]}, tmp_path / "saved"),
+        "layer": lambda: layer.set_state_dict(weights),
+        "optimizer's state": optimizer.state_dict,
+        "optimizer": lambda: optimizer.set_state_dict(velocities),
+        "averages": averages.apply(executor).__enter__,
+    }[way]
+    # Only the averages are claimed for the last, so that it cannot pass by waiting to write the weights.
+    names = [name for name in scope.local_var_names() if way != "averages" or "_ema" in name]
+    with turns.turn(claim_on(scope, (), names)):
+        later = in_thread(static.scope_guard(scope)(call))
+        wait_until(lambda: later.done() or turns.sleepers)
+        assert not later.done()
+    later.result(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "waits"),
+    [("ra", "ra", False), ("wa", "wb", False), ("wa", "rb", False), ("ra", "wa", True), ("wa", "ra", True)],
+)
+def test_a_run_waits_only_for_one_that_conflicts_with_it(first, second, waits):
+    """Each `r`eads or `w`rites the state `a` or `b`."""
+    claims = [turns.Claim(frozenset(name), frozenset(name * (use == "w"))) for use, name in (first, second)]
+    with turns.turn(claims[0]):
+        later = in_thread(turns.in_turn, claims[1], abs, -1)
+        wait_until(lambda: later.done() or turns.sleepers)
+        assert later.done() is not waits
+    assert later.result(PATIENCE) == 1
+
+
+def test_readers_that_keep_arriving_do_not_starve_a_writer():
+    reading, writing = (turns.Claim(frozenset("a"), frozenset(written)) for written in ("", "a"))
+    order, futures = [], []
+    with turns.turn(reading):
+        for claim in (writing, reading):
+            futures.append(in_thread(turns.in_turn, claim, order.append, claim))
+            wait_until(lambda: len(turns.sleepers) == len(futures))
+    assert [future.result(PATIENCE) for future in futures] == [None, None]
+    assert order == [writing, reading]
+
+
+def waiting_for(answers, is_waiting, x):
+    """A `py_func` that says that it has been called, and then gives the next of the answers."""
+    answer = static.default_main_program().global_block().create_var(shape=x.shape)
+    return static.py_func(lambda _: is_waiting.set() or answers.get(timeout=PATIENCE), x, answer)
+
+
+def test_a_py_func_may_wait_for_a_run_that_reads_what_its_program_writes(executor):
+    count, program, scope = counter(), static.default_main_program(), static.global_scope()
+    answers, is_waiting = queue.Queue(), threading.Event()
+    answer = waiting_for(answers, is_waiting, count)
+    with static.program_guard(reader := static.Program()):
+        seen = count + 7
+    start(executor)
+    waiting = in_thread(lambda: executor.run(program, {}, [answer], scope=scope))
+    assert is_waiting.wait(PATIENCE)
+    # Not even a writer that has to wait holds the reader up.
+    writer = in_thread(count.set_value, np.float32([5, 5]), scope)
+    wait_until(lambda: len(reservations.listed) == 2)
+    answers.put(in_thread(lambda: executor.run(reader, {}, [seen], scope=scope)).result(PATIENCE)[0])
+    assert_array_equal(waiting.result(PATIENCE), [[7, 7]])
+    writer.result(PATIENCE)
+    assert_array_equal(count.get_value(), [5, 5])
+
+
+def test_a_py_func_may_wait_for_steps_that_write_what_its_program_reads(executor):
+    count, training, scope = counter(), static.default_main_program(), static.global_scope()
+    answers, is_waiting = queue.Queue(), threading.Event()
+    with static.program_guard(program := static.Program()):
+        later = waiting_for(answers, is_waiting, count * 1) + count
+    start(executor)
+    for _ in range(4):
+        executor.run(training)
+    waiting = in_thread(lambda: executor.run(program, {}, [later], scope=scope))
+    assert is_waiting.wait(PATIENCE)
+    for _ in range(4):
+        executor.run(training)
+    answers.put(np.zeros(2, "float32"))
+    assert_array_equal(waiting.result(PATIENCE), [[4, 4]])
+    assert_array_equal(count.get_value(), [8, 8])
+
+
+def test_a_py_func_that_waits_for_a_write_to_its_own_state_gets_an_error(executor, monkeypatch):
+    monkeypatch.setattr(reservations, "_MOST_SECONDS", 0.01)
+    count, scope = counter(), static.global_scope()
+    other = static.default_main_program().clone()
+    static.py_func(
+        lambda _: in_thread(lambda: executor.run(other, scope=scope)).result(PATIENCE), count, None
+    )
+    start(executor)
+    with pytest.raises(TimeoutError, match="a py_func in another thread has not returned"):
+        executor.run()
+    assert_array_equal(count.get_value(), [0, 0])
+
+
+def test_threads_that_update_state_through_a_py_func_lose_nothing(executor):
+    count, scope = static.create_global_var([1], 0, "float32", persistable=True), static.global_scope()
+    with static.program_guard(plain := static.Program()):
+        oarlock.assign(count + 1, count)
+    program, draws = static.default_main_program(), []
+    raised = program.global_block().create_var(shape=[1])
+    static.py_func(
+        lambda old, drawn: draws.append(drawn.tobytes()) or old + 1, [count, oarlock.rand([4])], raised
+    )
+    oarlock.assign(raised, count)
+    start(executor)
+    together(5, lambda number: [executor.run(program if number else plain, scope=scope) for _ in range(200)])
+    assert_array_equal(count.get_value(), [1000])
+    assert len(set(draws)) == 800 and not turns.queue
+
+
+@pytest.mark.parametrize("way", ["numpy", "feed", "set", "export", "pickle"])
+def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
+    """The turn stands for a step that has raised half of the elements so far."""
+    count, scope, executor = counter(), static.global_scope(), static.Executor("cpu")
+    with static.program_guard(reader := static.Program()):
+        x = static.data("x", [2])
+        copied, total = x * 1, x + count
+    start(executor)
+    held = count.get_value()
+
+    def read():
+        if way == "feed":
+            return executor.run(reader, {"x": held}, [copied], scope=scope)[0]
+        if way == "pickle":
+            return np.array(pickle.loads(pickle.dumps(held)))
+        if way == "set":
+            (other := oarlock.LoDTensor()).set(held)
+            return np.array(other)
+        if way == "export":
+            with static.scope_guard(scope):
+                oarlock.onnx.export(tmp_path / "m.onnx", [x], [total], program=reader)
+            return onnx.numpy_helper.to_array(onnx.load(tmp_path / "m.onnx").graph.initializer[0])
+        return np.array(held)
+
+    with turns.turn(claim_on(scope, (), [count.name])):
+        held.array[0] += 1
+        reading = in_thread(read)
+        wait_until(lambda: reading.done() or turns.sleepers)
+        held.array[1] += 1
+    assert_array_equal(reading.result(PATIENCE), [1, 1])
+
+
+def test_several_tensors_are_fed_or_copied_from_one_step():
+    executor, scope = static.Executor("cpu"), static.global_scope()
+    counters = Counters(executor)
+    layer = oarlock.nn.Layer()
+    layer.first, layer.second = map(counters.training.global_block().var, counters.names)
+    with static.program_guard(reader := static.Program(), static.Program()), repeating(counters.step):
+        gap = static.data("a", layer.first.shape).max() - static.data("b", layer.second.shape).max()
+        for _ in range(30):
+            feed = {"a": layer.first.get_value(), "b": layer.second.get_value()}
+            assert executor.run(reader, feed, [gap], scope=scope)[0] == 0
+            twin = copy.deepcopy(layer)
+            assert np.max(twin.first.get_value()) == np.max(twin.second.get_value())
+
+
+def test_a_py_func_cannot_write_what_its_program_writes(executor):
+    count = counter()
+    static.py_func(lambda _: count.set_value(np.float32([5, 5])), count, None)
+    start(executor)
+    with pytest.raises(RuntimeError, match="one of the two writes would be lost"):
+        executor.run()
+    assert_array_equal(count.get_value(), [0, 0])
+
+
+def test_setting_a_tensor_waits_for_the_step_that_updates_it():
+    count, scope = counter(), static.global_scope()
+    start(static.Executor("cpu"))
+    with turns.turn(claim_on(scope, (), [count.name])):
+        setting = in_thread(count.get_value().set, np.float32([5, 5]))
+        wait_until(lambda: setting.done() or turns.sleepers)
+        assert not setting.done()
+    setting.result(PATIENCE)
+
+
+def test_a_turn_inside_another_waits_for_a_later_run_that_has_begun():
+    """As when a signal handler saves state that the interrupted run does not use."""
+    own, other = (turns.Claim(frozenset(name), frozenset(name)) for name in "ab")
+    has_begun, order = threading.Event(), []
+
+    def step(_):
+        has_begun.set()
+        wait_until(lambda: any(claim.used == {"a", "b"} for claim in turns.queue.copy().values()))
+        order.append("step")
+
+    with turns.turn(own):
+        stepping = in_thread(turns.in_turn, other, step, None)
+        assert has_begun.wait(PATIENCE)
+        turns.in_turn(other, order.append, "save")
+    stepping.result(PATIENCE)
+    assert order == ["step", "save"]
+
+
+def test_a_step_between_two_first_preparations_leaves_nothing_stale(monkeypatch):
+    """The first has begun to watch the weights but has yet to say so, when the second and a step come by."""
+    counters, rebound = Counters(static.Executor("cpu")), CHANGES.rebound
+    counters.step()
+
+    def overtaken():
+        monkeypatch.undo()
+        assert counters.seen() == {1}
+        counters.step()
+        assert counters.seen() == {2}
+        rebound()
+
+    monkeypatch.setattr(CHANGES, "rebound", overtaken)
+    assert counters.seen() == {2}
+
+
+def test_programs_are_built_saved_loaded_and_run_in_several_threads_at_once(tmp_path):
+    executor, outer = static.Executor("cpu"), static.default_main_program()
+
+    def work(number):
+        with static.program_guard(static.Program(), static.Program()), static.scope_guard(static.Scope()):
+            y = x = static.data("x", [None, 3])
+            for _ in range(10):
+                y = static.nn.fc(y, 3, weight_attr=oarlock.nn.initializer.Constant(1 / 3)) + number
+            names = [each.name for each in static.default_main_program().all_parameters()]
+            start(executor)
+            static.save_inference_model(tmp_path / str(number), [x], [y], executor)
+        with static.scope_guard(static.Scope()):
+            program, _, fetches = static.load_inference_model(tmp_path / str(number), executor)
+            (value,) = executor.run(program, {"x": np.ones((2, 3), "float32")}, fetches)
+        assert_allclose(value, np.full((2, 3), 1 + 10 * number), rtol=1e-5)
+        return names
+
+    assert len({name for names in together(4, work) for name in names}) == 80
+    assert static.default_main_program() is outer and not outer.global_block().ops
+
+
+def test_a_loop_that_is_traced_again_takes_back_no_name_of_another_thread():
+    with unique_name.guard(shared := unique_name.UniqueNameGenerator()):
+        restore = unique_name.checkpoint()
+        names = [unique_name.generate("fc"), in_thread(shared, "fc").result(PATIENCE)]
+        names += [unique_name.generate(key) for key in ("fc", "conv")]
+        restore()
+        assert names == ["fc_0", "fc_1", "fc_2", "conv_0"]
+        assert [unique_name.generate(key) for key in ("fc", "conv")] == ["fc_2", "conv_0"]
+
+
+EXITING = """
+import threading, numpy as np
+from oarlock import static
+x, executor, is_warm = static.data("x", [300, 300]), static.Executor(), threading.Semaphore(0)
+y, feed = x @ x, {"x": np.ones((300, 300), "float32")}
+def serve():
+    while True:
+        executor.run(feed=feed, fetch_list=[y])
+        is_warm.release()
+for _ in range(3):
+    threading.Thread(target=serve, daemon=True).start()
+for _ in range(30):
+    is_warm.acquire()
+"""
+
+
+def test_a_process_ends_cleanly_while_daemon_threads_are_in_native_code():
+    ended = subprocess.run([sys.executable, "-c", EXITING], capture_output=True, timeout=PATIENCE)
+    assert (ended.returncode, ended.stderr) == (0, b"")

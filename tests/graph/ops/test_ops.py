@@ -1,0 +1,203 @@
+"""The op table, crossed with places, modes, dtypes and CPU targets."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock.graph.definition import DEFINITIONS
+from support.op_table import FLOATS, ROWS, build, gradient_cases, objective, programs, sampled, weights
+
+# Ops that no single call makes, and that the tests of transforms, control flow, optimizers, tensor
+# kinds and distributed training cover.
+TESTED_ELSEWHERE = {
+    "add_rows",
+    "all_gather",
+    "all_gather_rows",
+    "all_reduce",
+    "all_reduce_start",
+    "all_reduce_wait",
+    "broadcast",
+    "compare_weights",
+    "get_tensor_from_selected_rows",
+    "lod_like",
+    "lod_part",
+    "merge_selected_rows",
+    "sequence_argmax",
+    "sequence_pool",
+    "take_rows",
+    "to_dense",
+    "unique_rows",
+    "memcpy",
+    "transfer_layout",
+    "cond",
+    "sgd",
+    "momentum",
+    "adam",
+    "adamw",
+    "adagrad",
+    "adadelta",
+    "adamax",
+    "rmsprop",
+    "lamb",
+    "group_rows",
+    "put_rows",
+    "merged_values",
+    "with_values",
+    "while",
+    "scan",
+    "print",
+    "py_func",
+}
+# Relative to the result, and to 1 where terms may have cancelled.
+TOLERANCES = {"float64": 1e-13, "float32": 4e-6, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def each_row(wanted=lambda row: True):
+    return pytest.mark.parametrize("row", [row for row in ROWS if wanted(row)], ids=lambda row: row.name)
+
+
+def each_row_and_dtype(wanted=lambda row, dtype: True):
+    pairs = [(row, dtype) for row in ROWS for dtype in row.dtypes if wanted(row, dtype)]
+    return pytest.mark.parametrize(("row", "dtype"), pairs, ids=lambda each: getattr(each, "name", each))
+
+
+def run(executor, built):
+    """For each case, pairs of a variable and its value."""
+    values = iter(executor.run(built.program, built.feed, built.fetches))
+    return [[(variable, next(values)) for variable in variables] for variables in built.results]
+
+
+def check_meta(variable, value, dtype, shape, sizes_are_known, label):
+    assert variable.dtype == value.dtype == dtype, label
+    assert value.shape == shape, label
+    allowed = [(size,) if sizes_are_known else (size, -1) for size in shape]
+    assert len(variable.shape) == len(shape), label
+    assert all(size in sizes for size, sizes in zip(variable.shape, allowed, strict=True)), (label, variable)
+
+
+def check_values(executor, row, cases, dtype, *, unknown_sizes, special=False):
+    built = build(row, cases, dtype, unknown_sizes=unknown_sizes)
+    for case, inputs, results in zip(cases, built.inputs, run(executor, built), strict=True):
+        label = f"{row.name} {dtype} {case}"
+        for (variable, value), expected in zip(results, row.expected(case, inputs), strict=True):
+            known = not unknown_sizes and not row.fed_shape
+            check_meta(variable, value, row.result(dtype), expected.shape, known, label)
+            if value.dtype.name not in FLOATS:
+                np.testing.assert_array_equal(value, expected, err_msg=label)
+                continue
+            with np.errstate(over="ignore"):
+                actual, rounded = value.astype(np.float64), expected.astype(value.dtype).astype(np.float64)
+            relative = 0 if row.exact else TOLERANCES[value.dtype.name]
+            # A device may flush a result that is below the smallest normal number.
+            absolute = float(ml_dtypes.finfo(value.dtype).tiny) if special else relative
+            np.testing.assert_allclose(actual, rounded, rtol=relative, atol=absolute, err_msg=label)
+            if special and row.signed_zeros:
+                flipped = (actual == 0) & (rounded == 0) & (np.signbit(actual) != np.signbit(rounded))
+                culprits = [each[flipped] for each in inputs if each.shape == flipped.shape]
+                assert not flipped.any(), f"{label}: a zero has the wrong sign for {culprits}"
+
+
+@each_row()
+def test_values_with_known_sizes(executor, row):
+    check_values(executor, row, row.cases, row.dtypes[0], unknown_sizes=False)
+
+
+@each_row_and_dtype()
+def test_values_with_unknown_sizes(executor, row, dtype):
+    check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
+
+
+@each_row_and_dtype(lambda row, dtype: row.specials(dtype))
+def test_special_values(executor, row, dtype):
+    check_values(executor, row, row.specials(dtype), dtype, unknown_sizes=True, special=True)
+
+
+@each_row()
+def test_values_on_each_cpu_target(cpu_target, row):
+    executor = oarlock.static.Executor(oarlock.CPUPlace())
+    for dtype in row.dtypes:
+        if dtype == row.dtypes[0]:
+            check_values(executor, row, row.cases, dtype, unknown_sizes=True)
+        elif dtype in ("float64", "float16", "int64", "int8"):
+            check_values(executor, row, row.cases[:1], dtype, unknown_sizes=True)
+        else:
+            continue
+        if specials := row.specials(dtype):
+            check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
+
+
+@functools.cache
+def finite_differences(row, case, order):
+    """What `build` computes for that order, from the NumPy reference alone, by central differences."""
+    inputs, positions = row.samples(case, "float64"), sampled(case)
+    factors = weights([each.shape for each in row.expected(case, inputs)], 0)
+    step = 1e-6 if order == 1 else 1e-4
+
+    def gradient(point, position):
+        moved = [each.copy() for each in point]
+        slopes = np.zeros(point[position].shape)
+        for index in np.ndindex(slopes.shape):
+            for sign in (1, -1):
+                moved[position][index] = point[position][index] + sign * step
+                slopes[index] += sign * objective(row.expected(case, moved), factors, squared=order == 2)
+            moved[position][index] = point[position][index]
+        return slopes / (2 * step)
+
+    if order == 1:
+        return [gradient(inputs, position) for position in positions]
+    directions = dict(zip(positions, weights([inputs[each].shape for each in positions], 1), strict=True))
+    ahead, behind = (
+        [
+            np.asarray(each + sign * step * directions[index]) if index in directions else each
+            for index, each in enumerate(inputs)
+        ]
+        for sign in (1, -1)
+    )
+    return [(gradient(ahead, position) - gradient(behind, position)) / (2 * step) for position in positions]
+
+
+def check_gradients(executor, row, cases, dtype, *, unknown_sizes, order):
+    built = build(row, cases, dtype, unknown_sizes=unknown_sizes, order=order)
+    tolerance = 1e-6 if (dtype, order) == ("float64", 1) else 2e-5
+    for case, results in zip(cases, run(executor, built), strict=True):
+        label = f"{row.name} {dtype} {case}"
+        for (variable, value), expected in zip(results, finite_differences(row, case, order), strict=True):
+            check_meta(variable, value, dtype, expected.shape, not unknown_sizes and not row.fed_shape, label)
+            scale = np.abs(expected).max(initial=1)
+            np.testing.assert_allclose(value, expected, rtol=0, atol=tolerance * scale, err_msg=label)
+
+
+@each_row(lambda row: row.order >= 1)
+def test_gradients_with_known_sizes(executor, row):
+    check_gradients(executor, row, gradient_cases(row), "float64", unknown_sizes=False, order=1)
+
+
+@each_row(lambda row: row.order >= 1)
+def test_gradients_with_unknown_sizes(executor, row):
+    check_gradients(executor, row, gradient_cases(row), "float32", unknown_sizes=True, order=1)
+
+
+@each_row(lambda row: row.order >= 2)
+def test_second_order_gradients(executor, row):
+    check_gradients(executor, row, gradient_cases(row)[:3], "float64", unknown_sizes=True, order=2)
+
+
+@pytest.mark.parametrize("unknown_sizes", [False, True], ids=["known", "unknown"])
+@pytest.mark.parametrize(
+    ("row", "bad"),
+    [pytest.param(row, bad, id=f"{row.name}-{number}") for row in ROWS for number, bad in enumerate(row.bad)],
+)
+def test_bad_inputs(executor, row, bad, unknown_sizes):
+    """A mistake gets one message, whether it shows as the program is built or as it runs."""
+    with pytest.raises(bad.error, match=bad.message):
+        run(executor, build(row, [bad.case], bad.dtype, unknown_sizes=unknown_sizes))
+
+
+def test_the_table_exercises_every_op():
+    used = {op.type for row in ROWS for built in programs(row) for op in built.program.global_block().ops}
+    # Tests may define ops of their own.
+    built_in = {name for name, each in DEFINITIONS.items() if type(each).__module__.startswith("oarlock.")}
+    assert built_in - used == TESTED_ELSEWHERE

@@ -1,0 +1,158 @@
+"""The CPU's attention kernel: blocks of keys, bands of queries, masks, strides and memory."""
+
+import functools
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.graph.builder import apply
+from support.op_table.attention import attention
+
+
+def normal(*shapes):
+    generator = np.random.default_rng(0)
+    return [generator.standard_normal(shape, "float32") for shape in shapes]
+
+
+def operands(queries, keys, size=8, width=5, batch=(2,)):
+    return normal((*batch, queries, size), (*batch, keys, size), (*batch, keys, width))
+
+
+def check(executor, cases, scale=0.5, known=False, around=lambda attend, *arrays: attend(*arrays)):
+    """One program serves all the cases, whose head sizes must be the same."""
+    with static.program_guard(program := static.Program()):
+        declared = [
+            static.data(f"x{number}", each.shape if known else _open(each.shape, number >= 3), each.dtype)
+            for number, each in enumerate(cases[0])
+        ]
+        result = around(functools.partial(apply, "attention", scale=scale), *declared)
+    for arrays in cases:
+        (value,) = executor.run(program, {f"x{number}": each for number, each in enumerate(arrays)}, [result])
+        with np.errstate(invalid="ignore"):
+            wide = (each if each.dtype == bool else each.astype("float64") for each in arrays)
+            expected = around(functools.partial(attention, scale=scale), *wide)
+        assert value.shape == expected.shape
+        np.testing.assert_allclose(value, expected, rtol=2e-5, atol=2e-5, err_msg=str(arrays[1].shape))
+
+
+def _open(shape, is_mask):
+    return [*[None] * (len(shape) - 1), None if is_mask else shape[-1]]
+
+
+def edges_of_bands_and_blocks(executor):
+    queries, keys = (1, 4, 5, 8, 23, 25), (0, 1, 3, 16, 31, 33, 65, 256, 257, 515)
+    check(executor, [operands(*sizes) for sizes in (*itertools.product(queries, keys), (0, 3), (1003, 300))])
+
+
+def head_sizes(executor):
+    for size, width in ((1, 1), (15, 15), (24, 24), (40, 48), (64, 70), (512, 3), (3, 509), (513, 2)):
+        check(executor, [operands(29, 300, size, width)], size**-0.5)
+
+
+def known_lengths(executor):
+    for keys in (1, 10, 24, 48, 527):
+        check(executor, [[*operands(7, keys), *normal((7, keys))]], known=True)
+
+
+def masks_that_broadcast(executor):
+    shapes = ((2, 3, 30, 300), (2, 1, 1, 300), (1, 1, 30, 300), (1, 3, 30, 1), (1, 1, 1, 1))
+    check(executor, [[*operands(30, 300, batch=(2, 3)), mask] for mask in normal(*shapes)])
+    # A mask can also stretch the scores, and the values the batch.
+    check(executor, [normal((1, 1, 8), (1, 1, 8), (3, 300, 5), (1, 30, 300))])
+
+
+def hidden_keys(executor):
+    """Whole blocks are hidden before a query's first key, and after its last."""
+    distance = np.arange(700)[:, None] - np.arange(700)
+    seen = (distance >= 0, distance <= 0, abs(distance) < 3, distance > 300)
+    fills = (-np.inf, np.finfo("float32").min, -1e4)
+    masks = [np.where(each, 0, fill).astype("float32") for each in seen[:3] for fill in fills]
+    masks.append(np.where(seen[3], 0, -np.inf).astype("float32"))
+    check(executor, [[*operands(700, 700, batch=()), mask] for mask in masks])
+
+
+def boolean_masks(executor):
+    shapes = ((2, 30, 300), (2, 1, 300), (1, 30, 1))
+    seen = [np.tri(30, 300, k, bool)[None] for k in (0, -1, 280)] + [each > 0 for each in normal(*shapes)]
+    cases = [[*operands(30, 300), each] for each in seen]
+    cases += [[*operands(keys, keys), np.tri(keys, dtype=bool)[None]] for keys in (1, 15, 33, 530)]
+    for case in cases[:2]:
+        # What is hidden does not count, whatever it is.
+        case[1][:, -2:] = [[np.nan], [np.inf]]
+    for fill in (-np.inf, -1e4, 0.5):
+        check(executor, cases, around=lambda attend, *x, fill=fill: attend(*x[:3], None, x[3], fill=fill))
+    check(executor, [[*case[:3], *normal(case[3].shape), case[3]] for case in cases])
+
+
+def scores_that_keep_rising_or_falling(executor):
+    ramps = (np.linspace(0, end, 900, dtype="float32")[None] for end in (5, -5, 150, -150))
+    check(executor, [[*operands(9, 900), ramp - ramp.max()] for ramp in ramps])
+
+
+def nan_and_infinity(executor):
+    cases = []
+    for special, operand, key in itertools.product((np.nan, np.inf), range(4), (0, 299, 599)):
+        cases.append(arrays := [*operands(600, 600, batch=()), np.zeros((600, 600), "float32")])
+        arrays[operand][(key, 2) if operand < 3 else (2, key)] = special
+    check(executor, cases)
+
+
+def strided_operands_and_an_epilogue(executor):
+    def heads(attend, query, key, value, mask):
+        query, key, value = (each.transpose([0, 2, 1, 3]) for each in (query, key, value))
+        mixed = attend(query[:, :, ::-1], key[..., ::2], value, mask.transpose([1, 0]))
+        return (abs(mixed) + 1).transpose([0, 2, 1, 3])
+
+    def turned(attend, *arrays):
+        return attend(*(each.transpose([1, 0]) for each in arrays)) * 2
+
+    check(executor, [normal((2, 37, 3, 8), (2, 270, 3, 16), (2, 270, 3, 19), (270, 37))], around=heads)
+    check(executor, [normal((8, 37), (8, 270), (19, 270))], known=True, around=turned)
+
+
+each_scenario = pytest.mark.parametrize(
+    "scenario",
+    [
+        edges_of_bands_and_blocks,
+        head_sizes,
+        known_lengths,
+        masks_that_broadcast,
+        hidden_keys,
+        boolean_masks,
+        scores_that_keep_rising_or_falling,
+        nan_and_infinity,
+        strided_operands_and_an_epilogue,
+    ],
+)
+
+
+@each_scenario
+def test_attention(executor, scenario):
+    scenario(executor)
+
+
+@each_scenario
+def test_attention_on_each_cpu_target(cpu_target, thread_setting, scenario):
+    oarlock.set_num_threads(3)
+    scenario(static.Executor("cpu"))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_memory_does_not_grow_with_the_number_of_scores(is_causal):
+    """But for a causal mask's byte for each pair of tokens, which all heads share."""
+    inputs = [static.data(name, [None, 4, 8]) for name in "qkv"]
+    result = oarlock.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal, scale=1)
+    run, (x,) = static.Executor("cpu").run, normal((3000, 4, 8))
+    run(feed=dict.fromkeys("qkv", x[:600]), fetch_list=[result])
+    tracemalloc.start()
+    try:
+        (mixed,) = run(feed=dict.fromkeys("qkv", x), fetch_list=[result])
+        assert tracemalloc.get_traced_memory()[1] < 4 * 3000 * 3000 * 4 / 10
+    finally:
+        tracemalloc.stop()
+    head, visible = np.float64(x[:, 2]), np.tri(3000, dtype=bool)[::97] if is_causal else True
+    np.testing.assert_allclose(mixed[::97, 2], attention(head[::97], head, head, None, visible), atol=2e-5)

@@ -1,0 +1,121 @@
+"""Runs compiled segments with every buffer against a forbidden page, so that a stray access crashes.
+
+That is each feed, state tensor, prepared weight and result, each buffer that would lie in the arena, and the
+scratch memory. Every run is made twice: with the page before each buffer, and with the page after it.
+"""
+
+import contextlib
+import ctypes
+import math
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from oarlock.kernels.compiler import ARENA, Location
+from oarlock.kernels.cpu import compiler
+from oarlock.kernels.cpu.codegen import target
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
+from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, runtime
+
+# The shapes of code for instruction sets that this processor may lack. LLVM splits and joins their vectors.
+SHAPES = {
+    "baseline": (16, (target.TileShape(4, 2),)),
+    "neon": (16, target._FOR_32_REGISTERS),
+    "avx2": (32, target._FOR_16_REGISTERS),
+    "avx512": (64, (*target._FOR_32_REGISTERS, target._OF_HALVES)),
+}
+
+
+@contextlib.contextmanager
+def vectors_like(name):
+    """The real instruction set if this processor has it, and otherwise its vectors and tiles."""
+    with pytest.MonkeyPatch.context() as patch:
+        if name not in target.runnable_targets():
+            vector_bytes, tiles = SHAPES[name]
+            like = target.current_target()._replace(name=name, vector_bytes=vector_bytes, tiles=tiles)
+            patch.setitem(target._runnable(), name, like)
+        with target.using_target(name):
+            yield
+
+
+def guarded_bytes(size, at_end):
+    """They end where a forbidden page begins, or begin where one ends. As floats they are NaN."""
+    page = mmap.PAGESIZE
+    length = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page), np.uint8)
+    memory[:] = 255
+    for offset in (0, page + length):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert _LIBC.mprotect(address, ctypes.c_size_t(page), 0) == 0
+    return np.ndarray(size, np.uint8, memory, page + (length - size if at_end else 0))
+
+
+_LIBC = ctypes.CDLL(None)
+
+
+class _OneSide(compiler.CPUExecutable):
+    """Its arena holds only the error slot. The offsets in its table lead to memory elsewhere."""
+
+    def __init__(self, compiled, binding, at_end):
+        self._at_end, self._arena, self._guarded = at_end, np.zeros(ARENA_HEADER, np.uint8), []
+        # Buffers that share memory share the very same location.
+        inside = {buffer: at for buffer, at in binding.locations.items() if at.slot == ARENA}
+        sizes = {
+            id(at): math.prod(binding.size.of(each.shape)) * each.dtype.itemsize
+            for each, at in inside.items()
+        }
+        moved = {
+            key: Location(ARENA, self._reserve(size).offset - ARENA_HEADER) for key, size in sizes.items()
+        }
+        locations = {**binding.locations, **{buffer: moved[id(at)] for buffer, at in inside.items()}}
+        self._own_scratch = self._reserve(SCRATCH_BYTES).offset
+        super().__init__(compiled, replace(binding, locations=locations, arena_bytes=0))
+        self._arenas, self._workers = [self._arena], 0
+        self._allocators = [lambda each=each: self._array(*each) for each in binding.results]
+
+    def _reserve(self, size):
+        self._guarded.append(guarded_bytes(size, self._at_end))
+        return Location(ARENA, self._guarded[-1].ctypes.data - self._arena.ctypes.data)
+
+    def _array(self, shape, dtype, strides=None):
+        memory = guarded_bytes(math.prod(shape) * dtype.itemsize, self._at_end)
+        return np.ndarray(shape, dtype, memory, strides=strides if memory.size else None)
+
+    def run_on_copies(self, inputs):
+        copies = [self._array(each.shape, each.dtype, each.strides) for each in inputs]
+        for copy, original in zip(copies, inputs, strict=True):
+            copy[...] = original
+        # With the workers taken, the caller runs every task, on the scratch memory that is guarded.
+        runtime()._mailboxes[0, 0] = 1
+        try:
+            return self.run(copies.copy()), copies
+        finally:
+            runtime()._mailboxes[0, 0] = 0
+
+
+class GuardedExecutable:
+    def __init__(self, compiled, binding):
+        self._sides = [_OneSide(compiled, binding, at_end) for at_end in (False, True)]
+
+    def run(self, inputs):
+        self._sides[0].run_on_copies(inputs)
+        results, copies = self._sides[1].run_on_copies(inputs)
+        for original, copy in zip(inputs, copies, strict=True):
+            if original.tobytes() != copy.tobytes():
+                original[...] = copy
+        return results
+
+    def shortcut(self, inputs, feeds):
+        return lambda feed: None
+
+    taking_turns = staticmethod(compiler.taking_turns)
+
+
+@contextlib.contextmanager
+def guard_pages():
+    """For programs that first run inside the `with` block."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "CPUExecutable", GuardedExecutable)
+        yield

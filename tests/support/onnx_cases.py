@@ -1,0 +1,130 @@
+"""Running the node tests of the installed onnx package, and the list of their outcomes in docs/models.md."""
+
+import functools
+import re
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from oarlock.importing.problems import UnsupportedModelError
+from oarlock.onnx import backend
+from support import ROOT
+
+PAGE = ROOT / "docs" / "models.md"
+LISTED = re.compile(r"(?<=<!-- onnx cases -->\n).*(?=<!-- end of onnx cases -->)", re.DOTALL)
+PASSED = "passed"
+# Cases that run, but are not counted as passed, since they are judged in another way.
+RANDOM = "Random: dtypes, shapes and the distribution are checked"
+UNREACHABLE = (
+    "The graph as written rounds the expected value away; equal to the package's own evaluator, "
+    "which fails too"
+)
+ROUNDED = "The expected values have larger rounding errors than ours; within twice the tolerance"
+# A dropout whose ratio is 0 draws nothing.
+_APART = {
+    r"test_(bernoulli|training_dropout(?!_zero_ratio))": RANDOM,
+    r"test_logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?$": UNREACHABLE,
+    # A float32 transform that gives 2e-7 for 0.
+    r"test_dft_inverse(_opset19)?$": ROUNDED,
+}
+_DRAWS = 200
+
+
+@functools.cache
+def all_cases():
+    """The package computes them, which takes seconds."""
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def _arrays(values):
+    return [
+        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else np.asarray(each)
+        for each in values
+    ]
+
+
+def outcome(case, place, mode):
+    """PASSED, one of the three ways to be judged apart, or the reason for its refusal. A failure raises."""
+    kind = next((kind for pattern, kind in _APART.items() if re.match(pattern, case.name)), PASSED)
+    slack = 2 if kind == ROUNDED else 1
+    try:
+        model = backend.prepare(case.model, place, mode=mode)
+        for given, wanted in case.data_sets:
+            inputs, expected = _arrays(given), _arrays(wanted)
+            results = model.run(inputs)
+            assert [(each.dtype, each.shape) for each in results] == [
+                (each.dtype, each.shape) for each in expected
+            ], f"dtypes or shapes differ: {[f'{each.dtype}{each.shape}' for each in (*results, *expected)]}"
+            if kind == RANDOM:
+                _check_distribution(case, model, inputs)
+                continue
+            if kind == UNREACHABLE:
+                evaluated = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
+                assert not np.allclose(evaluated[0], expected[0], case.rtol, case.atol)
+                expected = evaluated
+            for result, each in zip(results, expected, strict=True):
+                _compare(result, each, case.rtol * slack, case.atol * slack)
+    except UnsupportedModelError as error:
+        return "; ".join(sorted(error.missing))
+    return kind
+
+
+def _compare(result, expected, rtol, atol):
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(result, expected)
+        return
+    # The package's own runner allows bfloat16 two units in the last place.
+    rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol
+    np.testing.assert_allclose(result.astype("float64"), expected.astype("float64"), rtol, atol)
+
+
+def _check_distribution(case, model, inputs):
+    """Each element has one of two values, and over many runs the right one as often as it should."""
+    runs = [model.run(inputs) for _ in range(_DRAWS)]
+    draws = np.array([each[0] for each in runs], "float64")
+    chance, value = (1 - inputs[1], inputs[0] / (1 - inputs[1])) if "dropout" in case.name else (inputs[0], 1)
+    if re.fullmatch("test_bernoulli.*_expanded", case.name):
+        chance = 1 - chance  # The standard's own definition asks whether a draw is greater than the input.
+    np.testing.assert_allclose(draws, (draws != 0) * value, 1e-6)
+    if len(runs[0]) == 2:
+        np.testing.assert_array_equal([each[1] for each in runs], draws != 0)
+    # Six standard deviations, at the chance that has the widest.
+    assert np.abs((draws != 0).mean(0) - chance).max() < 6 * 0.5 / _DRAWS**0.5
+
+
+def listing(outcomes):
+    """The text for the page, from each case's name and outcome."""
+    groups = defaultdict(list)
+    for name, each in outcomes.items():
+        groups[each].append(name.removeprefix("test_"))
+    passed, apart = groups.pop(PASSED), {kind: groups.pop(kind) for kind in _APART.values()}
+
+    def table(heading, rows):
+        lines = (
+            f"| {what} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |" for what, names in rows
+        )
+        return "\n".join([f"| {heading} | Cases | Names |", "|---|---|---|", *lines])
+
+    return (
+        f"Of the {len(outcomes):,} node tests of onnx {onnx.__version__.rpartition('.')[0]}, "
+        f"**{len(passed):,} pass** at their own tolerances, {sum(map(len, apart.values()))} run but are "
+        f"judged in another way, and {sum(map(len, groups.values())):,} are refused.\n\n"
+        f"{table('Judged in another way', apart.items())}\n\n{table('Refused', sorted(groups.items()))}\n"
+    )
+
+
+def with_listing(page, text):
+    return LISTED.sub(lambda _: text, page)
+
+
+def listed_outcomes():
+    """By name, for each case that the page does not count as passed."""
+    rows = re.findall(r"(?m)^\| (.*) \| \d+ \| (.*) \|$", LISTED.search(PAGE.read_text(encoding="utf-8"))[0])
+    return {f"test_{name}": reason for reason, names in rows for name in re.findall(r"`(\S+)`", names)}

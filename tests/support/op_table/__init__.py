@@ -1,0 +1,48 @@
+"""The one op table: a row for each public op, in a module for each family, which adds it on import."""
+
+from support.op_table import (  # noqa: F401
+    activations,
+    attention,
+    clipping,
+    creation,
+    elementwise,
+    functions,
+    losses,
+    movement,
+    norms,
+    products,
+    reductions,
+    resizing,
+    scans,
+    scattering,
+    searching,
+    sequences,
+    sized,
+    windows,
+)
+from support.op_table.elementwise import erf, sigmoid
+from support.op_table.products import matmul
+from support.op_table.rows import (
+    FLOATS,
+    ROWS,
+    build,
+    gradient_cases,
+    objective,
+    programs,
+    sampled,
+    weights,
+)
+
+__all__ = [
+    "FLOATS",
+    "ROWS",
+    "build",
+    "erf",
+    "gradient_cases",
+    "matmul",
+    "objective",
+    "programs",
+    "sampled",
+    "sigmoid",
+    "weights",
+]
