@@ -57,7 +57,8 @@ from oarlock.graph.places import (
     SimulatedPlace as SimulatedPlace,
 )
 from oarlock.graph.variable import Variable as _Variable
-from oarlock.kernels.context import CPUContext as CPUContext, DeviceContext as DeviceContext
+from oarlock.kernels.context import DeviceContext as DeviceContext
+from oarlock.kernels.cpu.context import CPUContext as CPUContext
 from oarlock.kernels.cpu.runtime.threads import (
     get_num_threads as get_num_threads,
     set_num_threads as set_num_threads,

@@ -19,7 +19,7 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "cpu": Backend("oarlock.kernels.context", "CPUContext", _ON_THE_CPU, True),
+    "cpu": Backend("oarlock.kernels.cpu.context", "CPUContext", _ON_THE_CPU, True),
     "gpu": Backend("oarlock.kernels.gpu.context", "GPUContext", ("matmul", "conv2d"), False),
     "simulated": Backend("oarlock.kernels.simulated.context", "SimulatedContext", _ON_THE_CPU, True),
 }

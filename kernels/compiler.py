@@ -9,7 +9,6 @@ from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.strided import Buffer, Strided
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
-from oarlock.kernels.context import Array
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 
@@ -189,14 +188,14 @@ class SegmentInput(NamedTuple):
 
 
 class Executable(Protocol):
-    """A bound segment. Any number of threads may run it at once."""
+    """A bound segment, which takes and returns arrays of its context. Any number of threads may run it at once."""
 
-    def run(self, inputs: list[Array]) -> list[Array]:
+    def run(self, inputs: list[Any]) -> list[Any]:
         """Returns new arrays for the results. It may append to `inputs`."""
 
     def run_observed(
-        self, inputs: list[Array], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
-    ) -> list[Array]:
+        self, inputs: list[Any], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
+    ) -> list[Any]:
         """The same, but kernel by kernel, each inside `observe(kernel)`."""
 
 

@@ -1,21 +1,18 @@
 """Device contexts: all that a kernel knows of the place it runs on."""
 
 import contextlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.places import HOST, Place
-from oarlock.graph.support.locks import FORK_LOCK, cached_property, new_lock
+from oarlock.graph.places import Place
+from oarlock.graph.support.locks import new_lock
+from oarlock.kernels.compiler import Compiler
 from oarlock.kernels.generator import GENERATOR
-
-if TYPE_CHECKING:
-    from oarlock.kernels.compiler import Compiler
 
 # An array of a context's array module: NumPy's, CuPy's or the simulated device's.
 Array: TypeAlias = Any
@@ -113,7 +110,7 @@ class DeviceContext(ABC):
 
     @property
     @abstractmethod
-    def compiler(self) -> "Compiler":
+    def compiler(self) -> Compiler:
         """What turns fused kernels into code for this place."""
 
 
@@ -121,35 +118,3 @@ def raise_for_invalid(valid: Any, indices: Any, limit: int, message: str) -> Non
     """`check_indices` for arrays that Python can read."""
     if not valid.all():
         raise IndexError(message.format(index=int(indices[~valid].ravel()[0]), limit=limit))
-
-
-class CPUContext(DeviceContext):
-    xp = np
-
-    def __init__(self, place: Place = HOST) -> None:
-        super().__init__(place)
-
-    def allocate(self, shape: Sequence[Any], dtype: DType) -> HostArray:
-        return np.empty(shape, dtype)
-
-    def adopt(self, value: Any) -> HostArray | None:
-        return value if isinstance(value, np.ndarray) else None
-
-    def to_device(self, array: HostArray) -> HostArray:
-        return array.copy(order="K")
-
-    def to_host(self, array: HostArray) -> HostArray:
-        return array.copy(order="K")
-
-    def check_indices(self, valid: HostArray, indices: HostArray, limit: int, message: str) -> None:
-        raise_for_invalid(valid, indices, limit, message)
-
-    def erf(self, array: HostArray) -> HostArray:
-        return np.asarray(np.frompyfunc(math.erf, 1, 1)(array), array.dtype)
-
-    @cached_property
-    def compiler(self) -> "Compiler":
-        with FORK_LOCK:  # LLVM is loaded only when it is needed.
-            from oarlock.kernels.cpu.compiler import CPUCompiler
-
-        return CPUCompiler()
