@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array, as_integers
-from oarlock.executor.runtime.requests import check_feed_shape, host_feed
+from oarlock.executor.planner.requests import check_feed_shape
+from oarlock.executor.runtime.requests import host_feed
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.variable import Variable
 from oarlock.kernels.lod import Offsets, checked_offsets

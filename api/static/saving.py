@@ -7,8 +7,8 @@ from typing import Any, TypedDict, Unpack
 
 from oarlock import onnx
 from oarlock.arguments import as_sequence, refuse
+from oarlock.executor.planner.requests import fed_variable, fetched_variables
 from oarlock.executor.runtime.executor import Executor
-from oarlock.executor.runtime.requests import fed_variable, fetched_variables
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing, write_file
 from oarlock.graph.files.pruning import Pruned, prune

@@ -15,7 +15,7 @@ from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.trace import trace
 from oarlock.executor.planner.passes.transforms import insert_transforms
 from oarlock.executor.planner.plan import Plan
-from oarlock.executor.runtime.requests import (
+from oarlock.executor.planner.requests import (
     check_feed_shape,
     fed_variable,
     fetched_variables,

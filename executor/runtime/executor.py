@@ -8,6 +8,7 @@ import numpy as np
 
 from oarlock.executor.planner.cache import cached_plan
 from oarlock.executor.planner.pipeline import is_compiled
+from oarlock.executor.planner.requests import fed_variable, fetched_variables, require_program
 from oarlock.executor.profiler.events import Recording
 from oarlock.executor.runtime.defaults import with_fed_defaults
 from oarlock.executor.runtime.direct import DirectRun
@@ -16,11 +17,8 @@ from oarlock.executor.runtime.nan_flag import NAN_FLAG
 from oarlock.executor.runtime.requests import (
     check_feed,
     fed_offsets,
-    fed_variable,
-    fetched_variables,
     host_feed,
     refuse_lod_fetches,
-    require_program,
     with_state_copied,
 )
 from oarlock.executor.runtime.runner import Runner
