@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.strided import Buffer, Strided
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
 
@@ -188,7 +188,7 @@ class SegmentInput(NamedTuple):
 
 
 class Executable(Protocol):
-    """A bound segment, which takes and returns arrays of its context. Any number of threads may run it at once."""
+    """A bound segment, which takes and returns its context's arrays. Many threads may run it at once."""
 
     def run(self, inputs: list[Any]) -> list[Any]:
         """Returns new arrays for the results. It may append to `inputs`."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oarlock.executor.compiler.loops import Call, Loop
-from oarlock.graph.ir.strided import Buffer, row_major_strides
+from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import Shape, product
 from oarlock.kernels.compiler import Access
 
@@ -63,7 +63,7 @@ class Group:
     loops: list[Loop] = field(default_factory=list)
     head: Call | None = None
     is_open: bool = True
-    is_late: bool = False
+    is_deferred: bool = False
     streams: set[Buffer] = field(default_factory=set)
     parts: int = 0
 
@@ -72,8 +72,8 @@ class Group:
         return [self.head, *self.loops] if self.head else [*self.loops]
 
 
-def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bool) -> list[Group]:
-    """The groups in running order. Those of the `late` loops, which write state, come after all others."""
+def fuse(work: Sequence[Loop | Call], deferred: Collection[Loop], with_epilogues: bool) -> list[Group]:
+    """Returns the groups in running order. Those of the `deferred` loops, which write state, come last."""
     order: dict[Group, None] = {}
     group_of: dict[Buffer, Group] = {}
     writers: dict[Buffer, Loop | Call] = {}
@@ -82,7 +82,9 @@ def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bo
         if isinstance(item, Call):
             group = Group(None, head=item, is_open=with_epilogues and item.call.takes_epilogue)
         else:
-            group = Group(Space(item.shape, item.reduced), is_open=item.is_sole_writer, is_late=item in late)
+            group = Group(
+                Space(item.shape, item.reduced), is_open=item.is_sole_writer, is_deferred=item in deferred
+            )
             group.streams = {
                 part.detail.buffer for part in item.parts if part.kind == "load" and part.detail.strides
             }
@@ -98,8 +100,8 @@ def fuse(work: Sequence[Loop | Call], late: Collection[Loop], with_epilogues: bo
             group_of[member.result] = group
         writers[item.result] = item
         order[group] = None
-    return [group for group in order if not group.is_late] + _merge_scalars(
-        [each for each in order if each.is_late]
+    return [group for group in order if not group.is_deferred] + _merge_scalars(
+        [each for each in order if each.is_deferred]
     )
 
 
@@ -113,7 +115,7 @@ def _absorb(
     streams = {each for each in group.streams if group_of.get(each) is not source} | source.streams
     if (
         space is None
-        or source.is_late != group.is_late
+        or source.is_deferred != group.is_deferred
         or (loop.scatter is not None and not _can_feed_scatter(source, loop))
         or (source.head and group.head)
         or (head and space.reduced)

@@ -8,7 +8,7 @@ from typing import Any
 from oarlock.executor.dataflow import Node
 from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
 from oarlock.graph.ir.formula import Expression, constant
-from oarlock.graph.ir.strided import Buffer, Strided, row_major_strides
+from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
 from oarlock.kernels.compiler import Access, LibraryCall

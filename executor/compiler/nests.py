@@ -8,7 +8,7 @@ from oarlock.executor.compiler.fusion import Group, Space
 from oarlock.executor.compiler.loops import Loop
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.ir.formula import Expression
-from oarlock.graph.ir.strided import Buffer
+from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import Access, Check, FusedKernel, Instruction, LoopNest, Store
 

@@ -7,7 +7,7 @@ from oarlock.executor.compiler import storage
 from oarlock.executor.compiler.fusion import Group, Space, fuse
 from oarlock.executor.compiler.loops import Call, Loop, LoopCollector
 from oarlock.executor.compiler.nests import build_kernel
-from oarlock.graph.ir.strided import Buffer, Strided
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, SizeValues
 from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
@@ -29,7 +29,9 @@ class Routine:
     ) -> None:
         self.results = results
         self._makers = {item.result: item.node for item in work}
-        self.kernels, self._aliases = self._finish(fuse(work, _late(work, updates), with_epilogues), updates)
+        self.kernels, self._aliases = self._finish(
+            fuse(work, _deferred_writes(work, updates), with_epilogues), updates
+        )
         touched = {
             self._aliases.get(each, each)
             for kernel in self.kernels
@@ -48,8 +50,8 @@ class Routine:
             for item in group.members:
                 stored.update(buffer for buffer in item.reads if buffer not in own)
         kernels = [build_kernel(group, stored) for group in groups]
-        late = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_late}
-        aliases = storage.update_in_place(kernels, updates, late)
+        deferred = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_deferred}
+        aliases = storage.update_in_place(kernels, updates, deferred)
         kernels = [kernel for kernel in kernels if not storage.copies_onto_itself(kernel, aliases)]
         for kernel in kernels:
             kernel.commits = any(buffer in aliases for buffer in kernel.writes)
@@ -92,16 +94,16 @@ def _bytes(buffer: Buffer, size: SizeValues) -> int:
     return math.prod(size.of(buffer.shape)) * buffer.dtype.itemsize
 
 
-def _late(work: Sequence[Loop | Call], updates: Mapping[Buffer, Buffer]) -> set[Loop]:
+def _deferred_writes(work: Sequence[Loop | Call], updates: Mapping[Buffer, Buffer]) -> set[Loop]:
     """The loops that lead only to state updates and cannot fail. They run after everything else."""
-    late: set[Loop] = set()
+    deferred: set[Loop] = set()
     for_updates = set(updates)
     early: set[Buffer] = set()
     for item in reversed(work):
         can_wait = item.result in for_updates and item.result not in early
         if can_wait and isinstance(item, Loop) and not item.reduced and not item.has_check:
-            late.add(item)
+            deferred.add(item)
             for_updates.update(item.reads)
         else:
             early.update([item.result, *item.reads])
-    return late
+    return deferred

@@ -125,7 +125,10 @@ class Segment:
             for node in self.nodes:
                 metas.update(zip(node.outputs, node.infer(metas)[0], strict=True))
         equal = _solve(guards, set(self._symbols))
-        specialization = Specialization(self, self._metas([equal.get(size, size) for size in sizes]))
+        inputs = self._metas([equal.get(size, size) for size in sizes])
+        specialization = Specialization(
+            self.place, self.nodes, inputs, self.fixed, self.outputs, self.updates.values()
+        )
         return specialization, [
             *(Guard(size, same, exact=True) for size, same in equal.items()),
             *specialization.guards,

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from oarlock.graph.ir.strided import Buffer, row_major_strides
+from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import product
 from oarlock.kernels.compiler import FusedKernel
 
@@ -14,7 +14,7 @@ _MOST_SORTED = 1000
 
 
 def update_in_place(
-    kernels: Sequence[FusedKernel], updates: Mapping[Buffer, Buffer], late: Collection[FusedKernel]
+    kernels: Sequence[FusedKernel], updates: Mapping[Buffer, Buffer], deferred: Collection[FusedKernel]
 ) -> dict[Buffer, Buffer]:
     """Of `updates`, from new state to old, those whose kernels can write straight over the old state."""
     last_read = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.reads}
@@ -25,7 +25,7 @@ def update_in_place(
     return {
         new: old
         for new, old in updates.items()
-        if kernels[first_write[new]] in late
+        if kernels[first_write[new]] in deferred
         and last_read.get(old, -1) <= first_write[new]
         and _reads_only_where_it_writes(kernels[first_write[new]], old, new)
     }

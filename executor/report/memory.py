@@ -39,7 +39,7 @@ def peak_memory(outline: Outline) -> dict[Place, Memory]:
         for step in each.steps:
             if isinstance(step, SegmentOutline):
                 for buffer in (
-                    step.specialization.preparation.results if step.specialization.preparation else ()
+                    step.specialization.prepacking.results if step.specialization.prepacking else ()
                 ):
                     state[step.segment.place] += product(buffer.shape) * buffer.dtype.itemsize
                 _raise_to(arena, {step.segment.place: arena_bytes(step, outline.symbols)})

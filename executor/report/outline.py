@@ -128,7 +128,7 @@ def _outline_segment(segment: Segment, number: str, symbols: Symbols) -> Segment
     for meta in specialization.metas.values():
         symbols.meta(meta)
     kernels = []
-    once = specialization.preparation.kernels if specialization.preparation else []
+    once = specialization.prepacking.kernels if specialization.prepacking else []
     for count, kernel in enumerate([*once, *specialization.main.kernels], 1):
         assert isinstance(kernel, PlannedKernel)
         key = format_keys(segment.place.backend, kernel.nodes)

@@ -59,7 +59,7 @@ class SegmentStep:
     def run(self, arrays: list[Array]) -> None:
         bound = self.bound_for(arrays)
         inputs = [arrays[number] for number in bound.passed]
-        if bound.specialization.preparation is not None:
+        if bound.specialization.prepacking is not None:
             inputs += self._prepare(bound, arrays)
         try:
             arrays[self._outputs] = bound.executable.run(inputs)
@@ -70,7 +70,7 @@ class SegmentStep:
 
     def make_ready(self, arrays: list[Array]) -> None:
         """Compiles, binds and prepares, so that `run` has only the native call left to make."""
-        if (bound := self.bound_for(arrays)).specialization.preparation is not None:
+        if (bound := self.bound_for(arrays)).specialization.prepacking is not None:
             self._prepare(bound, arrays)
 
     def run_profiled(self, arrays: list[Array], recording: Recording) -> None:
@@ -80,7 +80,7 @@ class SegmentStep:
             with recording.event("compile and bind", "op"):
                 bound = self._bind(unknowns)
         inputs, main = [arrays[number] for number in bound.passed], bound.specialization.main
-        if bound.specialization.preparation is not None:
+        if bound.specialization.prepacking is not None:
             with recording.event("prepare weights", "op"):
                 inputs += self._prepare(bound, arrays)
         numbers = {kernel: number for number, kernel in enumerate(main.kernels)}
@@ -109,7 +109,7 @@ class SegmentStep:
 
     def prepared(self, bound: Bound, versions: object) -> list[Array] | None:
         """What the preparation has made of these versions of the state, or None if it has yet to run."""
-        if bound.specialization.preparation is None:
+        if bound.specialization.prepacking is None:
             return []
         kept = self._prepared.get(bound.specialization)
         return kept[2] if kept is not None and kept[0] == versions and kept[1] == bound.threads else None
@@ -118,15 +118,15 @@ class SegmentStep:
         specialization, versions = bound.specialization, arrays[-1]
         if (kept := self.prepared(bound, versions)) is not None:
             return kept
-        assert specialization.preparation is not None
+        assert specialization.prepacking is not None
         self._prepared.pop(specialization, None)
         executable, passed = self._executable(
-            specialization, specialization.preparation, bound.size, bound.threads
+            specialization, specialization.prepacking, bound.size, bound.threads
         )
         try:
             prepared = executable.run([arrays[number] for number in passed])
         except MemoryError as error:
-            raise specialization.preparation.out_of_memory(bound.size, error) from None
+            raise specialization.prepacking.out_of_memory(bound.size, error) from None
         # Other threads, which have other streams, may read the results at once.
         self._context.wait()
         return remember(

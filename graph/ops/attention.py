@@ -9,7 +9,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS
 from oarlock.graph.ir.formula import constant, exp, where
-from oarlock.graph.ir.strided import Buffer, Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose

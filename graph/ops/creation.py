@@ -10,7 +10,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, sizes_slots
 from oarlock.graph.dtypes import INT64, DType, exact_number
 from oarlock.graph.ir.formula import Expression, constant, position, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, Size, at_least, format_shape, product, same_size
 from oarlock.graph.variable import Variable

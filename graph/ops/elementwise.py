@@ -21,7 +21,8 @@ from oarlock.graph.dtypes import (
     result_dtype,
 )
 from oarlock.graph.ir.formula import Expression, call, constant, isnan, one_plus_exp, sqrt, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, broadcast_shapes
 from oarlock.graph.variable import Variable

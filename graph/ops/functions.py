@@ -9,7 +9,8 @@ from oarlock.graph.builder import apply, cast_to, elementwise, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, DType
 from oarlock.graph.ir.formula import Expression, call, checked, constant, position, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import TabledOp, choose
 from oarlock.graph.ops.reductions import Reduction

@@ -9,7 +9,8 @@ from typing import Any
 from oarlock.graph.builder import append_op, apply, full, shape_of, size_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, refuse_sparse, share_lod, size_slot
 from oarlock.graph.dtypes import ALL
-from oarlock.graph.ir.strided import Loops, Strided, new_view
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided, new_view
 from oarlock.graph.kinds import Level, Sequences, WholeOp
 from oarlock.graph.meta import NHWC, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp

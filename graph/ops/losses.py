@@ -6,7 +6,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS
 from oarlock.graph.ir.formula import Expression, checked, constant, exp, isnan, log, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, same_shape

@@ -7,7 +7,8 @@ from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOATS, INDICES
-from oarlock.graph.ir.strided import Buffer, Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.sizes import broadcast_shapes, format_shape, may_be_negative, product, same_size

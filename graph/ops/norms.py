@@ -7,7 +7,8 @@ from oarlock.graph.builder import apply, cast_to, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.ir.formula import Expression, constant, position, sqrt, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import random_fraction
 from oarlock.graph.ops.resizing import LayoutKeepingOp, in_logical_order

@@ -6,7 +6,8 @@ from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, SparseRule, define_op, refuse_sparse, require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS, HALVES
 from oarlock.graph.ir.formula import Expression, call, isnan, sqrt, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.kinds import SparseRows, WholeOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.sparse import densified, merged_in_place

@@ -13,7 +13,8 @@ from oarlock.graph import builder
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, sizes_slots
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, DType
 from oarlock.graph.ir.formula import Expression, call, log, position, sqrt
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import checked_shape
 from oarlock.graph.sizes import Shape

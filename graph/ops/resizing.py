@@ -8,7 +8,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, promote
 from oarlock.graph.ir.formula import Expression, constant, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, Size, at_least, floor_divide, format_shape, normalize_axis, same_shape
 from oarlock.graph.variable import Variable

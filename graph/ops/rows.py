@@ -5,7 +5,8 @@ import functools
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOATS, INT32, INT64
 from oarlock.graph.ir.formula import Expression, checked, constant, position, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.gathering import INDEX_ERROR
 from oarlock.graph.sizes import Size, format_shape, same_shape

@@ -6,7 +6,8 @@ from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot
 from oarlock.graph.dtypes import FLOATS, INDICES, INT64, INTEGERS, DType
 from oarlock.graph.ir.formula import constant, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.gathering import from_front

@@ -14,7 +14,8 @@ from oarlock.graph.definition import (
 )
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, promote
 from oarlock.graph.ir.formula import Expression, constant, isnan, position, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.kinds import Level, Parts, Sequences, WholeOp, values_of, with_lod_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose

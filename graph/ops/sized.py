@@ -22,7 +22,8 @@ from oarlock.graph.dtypes import (
     exact_number,
 )
 from oarlock.graph.ir.formula import constant, position
-from oarlock.graph.ir.strided import Loops, Strided, new_view
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided, new_view
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.ops.reductions import positions_along

@@ -6,7 +6,8 @@ from typing import Any
 from oarlock.graph.definition import OpDefinition, define_op
 from oarlock.graph.dtypes import ALL
 from oarlock.graph.ir.formula import Expression
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import ElementwiseOp
 

@@ -7,7 +7,8 @@ from typing import Any
 from oarlock.graph.builder import apply, shape_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot, sizes_slots
 from oarlock.graph.ir.formula import constant
-from oarlock.graph.ir.strided import Buffer, Loops, Strided, new_view
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Buffer, Strided, new_view
 from oarlock.graph.meta import NHWC, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.creation import checked_shape
 from oarlock.graph.sizes import (

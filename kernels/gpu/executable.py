@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from oarlock.graph.ir.strided import Buffer
+from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import Size
 from oarlock.graph.support.caches import remember
 from oarlock.graph.support.interrupts import uninterrupted

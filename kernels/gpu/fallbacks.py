@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from oarlock.graph.dtypes import FLOAT32, HALVES, INT64
 from oarlock.graph.ir.formula import Expression, call, where
-from oarlock.graph.ir.strided import Buffer, Strided
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Size, SizeValues
 from oarlock.kernels.compiler import Access, Instruction, LibraryCall, LoopNest, Store
 

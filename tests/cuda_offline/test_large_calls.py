@@ -7,7 +7,7 @@ import oarlock
 from cuda_offline.emulated_libraries import Emulation
 from oarlock import static
 from oarlock.graph.dtypes import FLOAT32
-from oarlock.graph.ir.strided import Buffer
+from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.compiler import LibraryCall
 from oarlock.kernels.gpu import cudnn, fallbacks, libraries

@@ -16,7 +16,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, INT64, WIDE_FLOATS
 from oarlock.graph.ir.formula import constant
-from oarlock.graph.ir.strided import Buffer, Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.ops.matmul import multiply, multiply_into

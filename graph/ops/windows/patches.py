@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from oarlock.graph.dtypes import INT64
 from oarlock.graph.ir.formula import Expression, call, constant, position, where
-from oarlock.graph.ir.strided import Buffer, Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import FROM_CHANNELS_LAST
 from oarlock.graph.ops.windows.geometry import Sweep, Sweeps
 from oarlock.graph.sizes import Size, floor_divide

@@ -11,7 +11,8 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
 from oarlock.graph.ir.formula import Expression, call, constant, isnan, position, where
-from oarlock.graph.ir.strided import Loops, Strided
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweep, Sweeps, WindowOp, require_shape, sweeps

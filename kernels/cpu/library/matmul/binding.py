@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from oarlock.graph.ir.strided import Strided
+from oarlock.graph.ir.views import Strided
 from oarlock.kernels.compiler import Binding, LibraryCall
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target

@@ -1,11 +1,9 @@
-"""The vocabulary in which an op describes itself to the compilers: strided views and loops over them."""
+"""Buffers, and strided views of them: the tensors that an op reads and returns when it is lowered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.formula import Expression
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.sizes import Shape, Size, product
 
@@ -119,52 +117,3 @@ class Strided:
                 runs.pop()
                 covered = 1
         return None if runs or covered != 1 else replace(self, shape=shape, strides=tuple(reversed(strides)))
-
-
-class Loops(Protocol):
-    """What `OpDefinition.lower` builds with. The planner decides which of these loops share a kernel."""
-
-    def map(
-        self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
-    ) -> Strided:
-        """`formula` of each element of the operands, broadcast together or to `shape`."""
-
-    def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
-        """The sum, prod, max or min over `axes`, which stay in the result with size 1.
-
-        Floats are summed and multiplied in float64, and a `wide` sum is not rounded back.
-        """
-
-    def reshape(self, operand: Strided, shape: Shape) -> Strided:
-        """A view if there is one, otherwise a copy."""
-
-    def contiguous(self, operand: Strided) -> Strided:
-        """The operand if its elements are adjacent and in row-major order, otherwise a copy."""
-
-    def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
-        """Each element of `source` moved on by `index * stride`; zero where the int64 index is negative."""
-
-    def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
-        """`target` after copying, in order, each (source, view of target) pair."""
-
-    def scatter(
-        self,
-        kind: str,
-        base: Strided,
-        view: Callable[[Strided], tuple[Strided, Size]],
-        index: Strided,
-        updates: Strided,
-    ) -> Strided:
-        """The reverse of `gather`: `base` with the updates. `view(result)` gives its source and stride.
-
-        `kind` is a reduction, of elements of 4 or 8 bytes, or "assign" if no two updates meet.
-        """
-
-    def is_fixed(self, view: Strided) -> bool:
-        """Whether it stays the same from run to run. Work on such tensors alone is then done only once."""
-
-    def has_library(self, name: str) -> bool:
-        """Whether the back end supplies that kernel. All supply matmul."""
-
-    def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
-        """A kernel that each back end supplies whole, such as matmul."""
