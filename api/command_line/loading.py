@@ -41,9 +41,9 @@ def _load_onnx(path: str, options: argparse.Namespace) -> list[Any]:
     try:
         return onnx.load(path)
     except InputsNeededError as error:
-        outline = Model(Program(), error.declared, [], error.rankless)
-    shapes = given_shapes(outline, getattr(options, "shape", ()))
-    shapes |= array_shapes(outline, getattr(options, "input", ()))
+        inputs_only = Model(Program(), error.declared, [], error.rankless)
+    shapes = given_shapes(inputs_only, getattr(options, "shape", ()))
+    shapes |= array_shapes(inputs_only, getattr(options, "input", ()))
     try:
         return onnx.load(path, shapes=shapes)
     except InputsNeededError as error:

@@ -13,12 +13,9 @@ from oarlock.graph.program import Program
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.variable import Variable
 from oarlock.importing.loading import ReadModel
-from oarlock.onnx.cache import cached_import
-from oarlock.onnx.outline import read_outline
 
 if TYPE_CHECKING:
     from oarlock.onnx.defaults import Reimporter
-    from oarlock.onnx.reading import ModelFile
 
 __all__ = ["export", "load"]
 
@@ -36,28 +33,26 @@ def load(
     `shapes` replaces the shapes that the model declares for inputs. `constants` fixes the values of inputs,
     which are then no longer fed.
     """
-    file, shapes, constants = Path(path), dict(shapes or {}), dict(constants or {})
-    outline = read_outline(file)
+    from oarlock.onnx.cache import cached_import
+    from oarlock.onnx.reading import read_model
 
-    def parsed() -> "ModelFile":
-        from oarlock.onnx.reading import read_model
+    file, shapes, constants = read_model(Path(path)), dict(shapes or {}), dict(constants or {})
 
-        return read_model(file, outline)
-
+    # The importers are slow to import, and a program from the disk cache does not need them.
     def imported() -> tuple[ReadModel, list[Array]]:
         from oarlock.importing.model import Model
         from oarlock.onnx.graphs import import_model
 
-        read = import_model(parsed(), model := Model(file.name), shapes, constants)
+        read = import_model(file, model := Model(file.title), shapes, constants)
         return read, [array for weight, array in model.weights.items() if weight in model.built_in]
 
     @functools.cache
     def reimporter() -> "Reimporter":
         from oarlock.onnx.defaults import Reimporter
 
-        return Reimporter(parsed(), shapes, constants, weight_names)
+        return Reimporter(file, shapes, constants, weight_names)
 
-    read = imported()[0] if constants else cached_import(file, outline, shapes, imported)
+    read = imported()[0] if constants else cached_import(file, shapes, imported)
     variables = {name: read.program.global_block().vars[name] for name in read.weights}
     loaded = read.into(global_scope())
     weight_names = {name: variable.name for name, variable in variables.items()}

@@ -89,7 +89,7 @@ class GraphBuilder:
                 self.needed_inputs |= error.feeds
 
     def add_initializers(
-        self, graph: onnx.GraphProto, names: Names, context: Context, lifted: Mapping[int, Array]
+        self, graph: onnx.GraphProto, names: Names, context: Context, detached: Mapping[int, Array]
     ) -> None:
         """Those that are not yet among the names. Floats with axes are the model's weights."""
         if graph.sparse_initializer:
@@ -101,7 +101,7 @@ class GraphBuilder:
         for position, tensor in enumerate(graph.initializer):
             if (name := tensor.name) not in names.own:
                 with self.attempting(f"initializer {name!r}", names, [name]):
-                    array = array_of(tensor, context.path, lifted.get(position))
+                    array = array_of(tensor, context.path, detached.get(position))
                     is_weight = array.dtype in FLOATS and array.ndim and not context.depth
                     variable = self._model.parameter(name, array) if is_weight else constant(array)
                     names.define([name], [variable])

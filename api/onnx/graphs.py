@@ -57,7 +57,7 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
                 with graphs.attempting(f"input {value.name!r}", names, [value.name]):
                     names.define([value.name], [_input(model, value, shapes, constants)])
         feeds = [each for each in names.own.values() if each is not None and each.is_data]
-        graphs.add_initializers(graph, names, context, file.weights)
+        graphs.add_initializers(graph, names, context, file.detached)
         if file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
             # Integers may still be built in: most are sizes and axes, which kernels gain by knowing.
             values = (names.own.get(name) for name in defaults)

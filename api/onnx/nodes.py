@@ -1,8 +1,6 @@
 """What an ONNX node stands for, and the survey of a whole model for what we lack."""
 
 import copy
-import graphlib
-import heapq
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +22,8 @@ Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 Schema: TypeAlias = Any
 # Before this, broadcasting and several attributes had other rules.
 OLDEST_OPSET = 7
+# How many nodes of a cycle an error names.
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -198,9 +198,9 @@ def _without_absent_outputs(node: onnx.NodeProto) -> onnx.NodeProto:
 
 
 def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.NodeProto]]:
-    """Numbered as in the file, and in its order as far as that is sound. Some tools write them in any.
+    """The nodes in topological order, each with its position in the file. Some tools write them unsorted.
 
-    Optional outputs that a node ends with and leaves unnamed are removed.
+    The file's order is kept wherever possible. Trailing optional outputs that have no name are removed.
     """
     nodes = [_without_absent_outputs(node) for node in nodes]
     writers: dict[str, int] = {}
@@ -214,17 +214,16 @@ def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.No
     }
     if all(source < number for number in sources for source in sources[number]):
         return list(enumerate(nodes))
-    sorter, ready, order = graphlib.TopologicalSorter(sources), list[int](), []
+    # Importing networkx is slow, so a file that is already sorted does not pay for it.
+    import networkx
+
+    graph = networkx.from_dict_of_lists(sources, networkx.DiGraph).reverse()
     try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        raise ModelError(f"its graph has a cycle, through {describe(nodes[error.args[1][0]])}") from None
-    while sorter.is_active():
-        for number in sorter.get_ready():
-            heapq.heappush(ready, number)
-        sorter.done(number := heapq.heappop(ready))
-        order.append((number, nodes[number]))
-    return order
+        return [(number, nodes[number]) for number in networkx.lexicographical_topological_sort(graph)]
+    except networkx.NetworkXUnfeasible:
+        cycle = [describe(nodes[number]) for number in next(networkx.simple_cycles(graph))]
+    more = f" and {len(cycle) - _MOST_NAMED:,} more" if len(cycle) > _MOST_NAMED else ""
+    raise ModelError(f"its graph has a cycle, through {', '.join(cycle[:_MOST_NAMED])}{more}")
 
 
 def _check_reads_of_subgraphs(body: Body) -> None:

@@ -13,7 +13,7 @@ from oarlock.arguments import Array
 from oarlock.graph import dtypes
 from oarlock.graph.dtypes import DType
 from oarlock.importing.problems import MOST_RANK, ModelError
-from oarlock.onnx.outline import Outline
+from oarlock.kernels.cpu.runtime.memory import aligned_bytes
 
 try:
     import onnx as onnx
@@ -35,27 +35,68 @@ DTYPES: dict[int, DType] = {
     TensorProto.DOUBLE: dtypes.FLOAT64,
 }
 ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
+_FLOAT_TYPES = {ELEMENT_TYPES[dtype] for dtype in dtypes.FLOATS}
+# A protocol buffer cannot be longer.
+_MOST_FILE_BYTES = 2**31 - 1
+_LEAST_DETACHED_BYTES = 16 * 1024
 
 
 class ModelFile(NamedTuple):
-    """`path` is None for a model that was passed in memory, which can have no external data."""
+    """A parsed model. One that was passed in memory has only `proto`, and cannot have external data."""
 
     proto: onnx.ModelProto
     path: Path | None = None
-    # As in an `Outline`.
-    weights: Mapping[int, Array] = MappingProxyType({})
+    # The `raw_data` of the main graph's large float initializers, by their positions. `proto` lacks it.
+    detached: Mapping[int, Array] = MappingProxyType({})
+    # `proto` as bytes, which the disk cache hashes.
+    serialized: bytes | None = None
 
     @property
     def title(self) -> str:
         return self.path.name if self.path else "the ONNX model"
 
 
-def read_model(file: Path, outline: Outline) -> ModelFile:
+def read_model(path: Path) -> ModelFile:
+    """Parses the file, and moves its large weights out of the message into arrays that a scope can keep."""
+    if path.stat().st_size > _MOST_FILE_BYTES:
+        raise ModelError(
+            f"cannot load {path.name}: an ONNX file is under 2 GiB, with any more as external data"
+        )
+    serialized = path.read_bytes()
     try:
-        proto = onnx.ModelProto.FromString(outline.content)
+        proto = onnx.ModelProto.FromString(serialized)
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError(f"cannot load {file.name}: it is cut short, damaged, or not an ONNX model") from None
-    return ModelFile(proto, file, outline.weights)
+        raise ModelError(f"cannot load {path.name}: it is cut short, damaged, or not an ONNX model") from None
+    if not (weights := _large_weights(proto.graph)):
+        return ModelFile(proto, path, {}, serialized)
+    # Dropping the file's bytes first keeps the peak at two copies of the weights.
+    del serialized
+    detached = {position: _detach(proto.graph.initializer[position]) for position in weights}
+    # A message frees the memory of a cleared field only when it is itself freed, so a new one replaces it.
+    serialized = proto.SerializeToString()
+    return ModelFile(onnx.ModelProto.FromString(serialized), path, detached, serialized)
+
+
+def _large_weights(graph: onnx.GraphProto) -> list[int]:
+    """Their positions, largest first, because `_detach` briefly needs an extra copy of its tensor.
+
+    Initializers of other dtypes than floats are constants, whose values may shape the program.
+    """
+    sizes = {
+        position: math.prod(tensor.dims[:MOST_RANK]) * DTYPES[tensor.data_type].itemsize
+        for position, tensor in enumerate(graph.initializer)
+        if tensor.HasField("raw_data") and tensor.data_type in _FLOAT_TYPES
+    }
+    large = (position for position, size in sizes.items() if size >= _LEAST_DETACHED_BYTES)
+    return sorted(large, key=sizes.__getitem__, reverse=True)
+
+
+def _detach(tensor: onnx.TensorProto) -> Array:
+    raw = np.frombuffer(tensor.raw_data, np.uint8)
+    tensor.ClearField("raw_data")
+    memory = aligned_bytes(len(raw))
+    memory[:] = raw
+    return memory
 
 
 def dtype_of(number: int) -> DType:
@@ -67,8 +108,8 @@ def dtype_of(number: int) -> DType:
     return DTYPES[number]
 
 
-def array_of(tensor: onnx.TensorProto, model_path: Path | None, lifted: Array | None = None) -> Array:
-    """A new, writable array. It takes over `lifted`, which stands for the tensor's `raw_data`."""
+def array_of(tensor: onnx.TensorProto, model_path: Path | None, detached: Array | None = None) -> Array:
+    """A writable array. If the tensor's `raw_data` is `detached`, the array is a view of that."""
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     if len(shape) > MOST_RANK or min(shape, default=0) < 0:
         raise ValueError(
@@ -77,8 +118,8 @@ def array_of(tensor: onnx.TensorProto, model_path: Path | None, lifted: Array | 
     count = math.prod(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
         flat = _external(tensor, model_path, count * dtype.itemsize).view(dtype)
-    elif lifted is not None or tensor.HasField("raw_data"):
-        raw = np.frombuffer(tensor.raw_data, np.uint8).copy() if lifted is None else lifted
+    elif detached is not None or tensor.HasField("raw_data"):
+        raw = np.frombuffer(tensor.raw_data, np.uint8).copy() if detached is None else detached
         _require_size(len(raw), count * dtype.itemsize, "bytes")
         flat = raw.view(dtype)
     else:

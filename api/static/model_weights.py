@@ -19,12 +19,11 @@ def read_paddles_weights(path: Path) -> dict[str, Array]:
 
 def read_onnx_weights(path: Path) -> dict[str, Array]:
     """The initializers, or the `Constant` nodes of a model that has its weights in those."""
-    from oarlock.onnx.outline import read_outline
     from oarlock.onnx.reading import DTYPES, array_of, read_model
 
-    file = read_model(path, read_outline(path))
+    file = read_model(path)
     tensors = [
-        (each.name, each, file.weights.get(position))
+        (each.name, each, file.detached.get(position))
         for position, each in enumerate(file.proto.graph.initializer)
     ]
     with refusing(path):
@@ -37,7 +36,7 @@ def read_onnx_weights(path: Path) -> dict[str, Array]:
             if (node.op_type, attribute.name) == ("Constant", "value")
         ]
         return {
-            name: array_of(tensor, path, lifted)
-            for name, tensor, lifted in tensors
+            name: array_of(tensor, path, detached)
+            for name, tensor, detached in tensors
             if tensor.data_type in DTYPES
         }

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import hashlib
-import mmap
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -18,9 +17,11 @@ from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import Size
+from oarlock.importing.problems import ModelError
 from oarlock.onnx.exporting.nodes import Value, Writer, as_value, element_type, onnx, stored, writer, writing
 from oarlock.onnx.exporting.subgraphs import described, names_read, needed_nodes
 from oarlock.onnx.exporting.table import NOT_DENSE, translate
+from oarlock.onnx.reading import read_model
 from oarlock.state_turns import at_rest
 from oarlock.static.finding import marks_for_model
 from oarlock.static.readers import PathName, with_suffix
@@ -165,7 +166,13 @@ def _write(path: Path, model: onnx.ModelProto, arrays: dict[str, Array]) -> None
 def _data_files(path: Path) -> set[Path]:
     """Those that an earlier export wrote for the model that is now at `path`."""
     found = set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"))
-    if not found or not path.is_file() or not path.stat().st_size:
+    if not found or not path.is_file():
         return set()
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as old:
-        return {each for each in found if old.find(each.name.encode()) >= 0}
+    try:
+        initializers = read_model(path).proto.graph.initializer
+    except ModelError:
+        return set()
+    named = {
+        entry.value for tensor in initializers for entry in tensor.external_data if entry.key == "location"
+    }
+    return {each for each in found if each.name in named}

@@ -213,7 +213,7 @@ def _doubling(depth):
 
 
 CONTRADICTIONS = {
-    "has a cycle, through (Neg|Relu) node": ["a = Neg (y) y = Relu (a)"],
+    "has a cycle, through (Neg|Relu) node '.', (Neg|Relu) node": ["a = Neg (y) y = Relu (a)"],
     "has a cycle, through Add node 'y'": ["y = Add (x, y)"],
     "Relu node 'y': nothing makes 'a'": ["y = Relu (a)"],
     "nothing makes 'y'": ["a = Relu (x)"],

@@ -255,6 +255,35 @@ def test_integer_weights_stay_in_the_file_too(tmp_path, cache, imported):
     assert len(imported) == 1 and sum(entry.stat().st_size for entry in cache.glob("*.model")) < 10_000
 
 
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("where", ["graph", "branch", "function"])
+def test_the_tensors_of_nodes_come_from_the_file_as_it_is_now(tmp_path, imported, where, external):
+    constant = onnx.helper.make_node("Constant", [], ["t"], value=onnx.numpy_helper.from_array(X))
+    text = {
+        "graph": "g (bool c) => (float[100] y) { t = Identity (c)  y = Abs (t) }",
+        "branch": """g (bool c) => (float[100] y) { y = If (c) <
+            then_branch = a () => (float[100] t) { t = Identity (c) },
+            else_branch = b () => (float[100] t) { t = Identity (c) }> }""",
+        "function": "g (bool c) => (float[100] y) { y = own.f (c) }",
+    }[where]
+    for start in (0, 0, 1, 0):
+        values, model = np.arange(start, start + 100, dtype="float32"), model_of(text)
+        (tensor := constant.attribute[0].t).CopyFrom(onnx.numpy_helper.from_array(values))
+        if external:
+            values.tofile(tmp_path / "data")
+            onnx.external_data_helper.set_external_data(tensor, "data")
+            tensor.ClearField("raw_data")
+        if where == "function":
+            model.functions.append(onnx.helper.make_function("own", "f", ["c"], ["t"], [constant], []))
+            model.opset_import.add(domain="own", version=1)
+        else:
+            for graph in [each.g for each in model.graph.node[0].attribute] or [model.graph]:
+                graph.node[0].CopyFrom(constant)
+        (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+        np.testing.assert_array_equal(load_and_run(path, np.array(True))[1][0], values, strict=True)
+    assert len(imported) == (4 if external else 2)
+
+
 def test_a_stored_model_can_be_trained(tmp_path, imported):
     onnx.save(wide(0)[0], path := tmp_path / "model.onnx")
     losses = []
@@ -276,11 +305,12 @@ if sys.argv[2] == "warm":
 program, _, fetches = oarlock.onnx.load(sys.argv[1])
 feed = {"x": np.zeros((2, 1), "float32"), "z": np.ones((1, 3), "float32")}
 assert oarlock.static.Executor("cpu").run(program, feed, fetches)[0].tolist() == [[120] * 3] * 2
-assert ("onnx" in sys.modules) == (sys.argv[2] == "cold")
+assert ("oarlock.onnx.graphs" in sys.modules) == (sys.argv[2] == "cold")
+assert "networkx" not in sys.modules
 """
 
 
-def test_a_new_process_neither_parses_nor_plans(tmp_path):
+def test_a_new_process_neither_builds_ops_nor_plans(tmp_path):
     chain = " ".join(f"v{number + 1} = Add (v{number}, z)" for number in range(120))
     text = f"g (float[A, B] x, float[C, D] z) => (float[E, F] v120) {{ v0 = Identity (x) {chain} }}"
     onnx.save(model_of(text), path := tmp_path / "model.onnx")
