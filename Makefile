@@ -4,6 +4,8 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+# Skips the folders of tests that have a target of their own, except for the one named.
+ignore_others = $(addprefix --ignore=tests/,$(filter-out $(1),browser peers cuda_offline soak))
 
 .PHONY: demo test test-browser test-peers test-cuda-offline soak check-gpu lint check-wheel bench peers clean
 # Two pips must not write to one environment at once.
@@ -13,8 +15,7 @@ demo: $(VENV)/.with-samples
 	$(BIN)/python samples/train_digits.py $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) --places=cpu,simulated --ignore=tests/browser --ignore=tests/peers --ignore=tests/cuda_offline \
-		--ignore=tests/soak $(ARGS)
+	$(PYTEST) --places=cpu,simulated $(call ignore_others) $(ARGS)
 
 # Needs Graphviz's dot and Chromium on PATH.
 test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser
@@ -24,11 +25,11 @@ test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
 	$(PYTEST) tests/peers $(ARGS)
 
 test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
-	$(PYTEST) tests/cuda_offline $(ARGS)
+	$(PYTEST) --places=emulated_gpu -m cuda_offline $(call ignore_others,cuda_offline) $(ARGS)
 
 # Takes minutes and 10 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
 soak: $(VENV)/.with-test
-	$(BIN)/pytest tests/soak $(ARGS)
+	$(BIN)/pytest --places=guarded -m soak $(call ignore_others,soak) $(ARGS)
 
 # Needs a GPU, and the extra for its CUDA version: make check-gpu CUDA=cuda12.
 check-gpu: $(VENV)/.with-test $(VENV)/.with-$(CUDA)

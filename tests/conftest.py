@@ -1,5 +1,15 @@
-"""Fixtures that isolate each test, and that cross it with places, modes and CPU targets."""
+"""Fixtures that isolate each test, and that cross it with places, modes and CPU targets.
 
+Besides real places, `--places` takes two that exist only in tests and that check generated code:
+
+- `emulated_gpu` is the real GPU back end over an emulated CuPy, cuBLAS and cuDNN.
+- `guarded` is the CPU with every buffer against a guard page, at each vector width. `guarded:avx2` is one.
+
+Any test can run on them. Since they are slow, `make test-cuda-offline` and `make soak` choose tests by the
+markers `cuda_offline` and `soak`, which every test in the folder of that name has too.
+"""
+
+import contextlib
 import os
 import signal
 import tempfile
@@ -12,6 +22,8 @@ from oarlock.graph.places import as_place
 from oarlock.kernels.cpu.runtime import sweeper
 from oarlock.kernels.cpu.runtime.threads import THREADS
 from oarlock.kernels.versions import CHANGES
+
+pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):
@@ -32,14 +44,42 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    is_emulated = metafunc.definition.path.parent.name == "cuda_offline"
-    if "place" in metafunc.fixturenames and not is_emulated and not _is_parametrized(metafunc, "place"):
-        names = [name.strip() for name in metafunc.config.getoption("places").split(",")]
+    if "place" in metafunc.fixturenames and not _is_parametrized(metafunc, "place"):
+        is_emulated = metafunc.definition.path.parent.name == "cuda_offline"
+        names = ["emulated_gpu"] if is_emulated else _place_names(metafunc.config)
         metafunc.parametrize("place", names, indirect=True)
     if "cpu_target" in metafunc.fixturenames and not _is_parametrized(metafunc, "cpu_target"):
         from oarlock.kernels.cpu.codegen.target import runnable_targets
 
         metafunc.parametrize("cpu_target", runnable_targets(), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def argument(item, name):
+        return str(item.callspec.params.get(name)) if hasattr(item, "callspec") else ""
+
+    def is_pointless(item):
+        """Reference mode generates no code for these places to check."""
+        is_for_code = argument(item, "place").startswith(("emulated_gpu", "guarded"))
+        return is_for_code and argument(item, "mode") == "reference"
+
+    for item in items:
+        if (folder := item.path.parent.name) in ("cuda_offline", "soak"):
+            item.add_marker(folder)
+    config.hook.pytest_deselected(items=[item for item in items if is_pointless(item)])
+    items[:] = [item for item in items if not is_pointless(item)]
+    # The emulation stands in for GPU 0 until the session ends, so tests of a real GPU must come first.
+    items.sort(key=lambda item: argument(item, "place") == "emulated_gpu")
+
+
+def _place_names(config):
+    names = [name.strip() for name in config.getoption("places").split(",")]
+    if "guarded" in names:
+        from support.guarded_memory import GUARDED_PLACES
+
+        names = [name for name in names if name != "guarded"] + GUARDED_PLACES
+    return names
 
 
 def _is_parametrized(metafunc, name):
@@ -79,13 +119,33 @@ def fresh_state():
 @pytest.fixture
 def place(request):
     """Each place that `--places` names."""
-    chosen = as_place(request.param)
-    if chosen.backend == "gpu":
-        from oarlock.kernels.gpu.devices import device_count
+    kind, _, vectors = str(request.param).partition(":")
+    if kind == "emulated_gpu":
+        yield request.getfixturevalue("emulated_gpu")
+    elif kind == "guarded":
+        from support.guarded_memory import guard_pages, vectors_like
 
-        if (count := device_count()) <= chosen.device_id:
-            pytest.skip(f"{chosen} needs an NVIDIA GPU and CuPy, and {count} usable devices were found")
-    return chosen
+        request.getfixturevalue("thread_setting")
+        oarlock.set_num_threads(3)
+        with vectors_like(vectors), guard_pages():
+            yield oarlock.CPUPlace()
+    else:
+        chosen = as_place(request.param)
+        if chosen.backend == "gpu":
+            from oarlock.kernels.gpu.devices import device_count
+
+            if (count := device_count()) <= chosen.device_id:
+                pytest.skip(f"{chosen} needs an NVIDIA GPU and CuPy, and {count} usable devices were found")
+        yield chosen
+
+
+@pytest.fixture(scope="session")
+def emulated_gpu():
+    """It lasts for the session, since a finalizer of an earlier test may call the emulated libraries."""
+    from support.emulated_gpu import emulating_gpu_0
+
+    with emulating_gpu_0() as gpu:
+        yield gpu
 
 
 @pytest.fixture(params=["compiled", "reference"])
@@ -104,7 +164,11 @@ def cpu_target(request):
     """Runs the test while code is generated for each instruction set that this machine can run."""
     from oarlock.kernels.cpu.codegen.target import using_target
 
-    with using_target(request.param):
+    with using_target(request.param), contextlib.ExitStack() as stack:
+        if "guarded" in request.config.getoption("places"):
+            from support.guarded_memory import guard_pages
+
+            stack.enter_context(guard_pages())
         yield request.param
 
 

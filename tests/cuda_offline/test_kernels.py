@@ -1,6 +1,6 @@
 """The op table, the random graphs and the samples on generated CUDA kernels, with no GPU.
 
-The imported tests run again here, where `place` is the emulated GPU.
+Tests elsewhere that are marked `cuda_offline` run on the emulated GPU too.
 """
 
 import signal
@@ -8,25 +8,13 @@ import signal
 import numpy as np
 import pytest
 import shape_tensor
-import test_ops
 import train_digits
-from test_edge_cases import (
-    test_an_index_out_of_range_is_an_error_and_the_next_run_works,  # noqa: F401
-    test_logarithms_of_exact_powers_are_whole,  # noqa: F401
-)
-from test_matmul import test_matmul  # noqa: F401
-from test_ops import (  # noqa: F401
-    test_gradients_with_unknown_sizes,
-    test_values_with_known_sizes,
-)
-from test_powers import test_whole_powers_are_exact  # noqa: F401
-from test_random_graphs import check_graph, check_replay
-from test_replay import *  # noqa: F403
-from test_scopes import test_a_check_that_comes_after_a_write_still_guards_it  # noqa: F401
 
 import oarlock
-from cuda_offline.emulated_cupy import Stream
 from oarlock import static
+from support.emulated_gpu.emulated_cupy import Stream
+from support.op_table.checks import check_values, each_row_and_dtype
+from support.random_graph_checks import check_graph, check_replay
 from support.random_graphs import random_graph
 
 
@@ -37,11 +25,11 @@ def is_telling(row, dtype):
     )
 
 
-@test_ops.each_row_and_dtype(is_telling)
+@each_row_and_dtype(is_telling)
 def test_values_in_each_dtype(executor, row, dtype):
-    test_ops.check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
+    check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
     if specials := row.specials(dtype):
-        test_ops.check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
+        check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
 
 
 @pytest.mark.parametrize("seed", range(40))

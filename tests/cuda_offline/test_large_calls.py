@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import oarlock
-from cuda_offline.emulated_libraries import Emulation
 from oarlock import static
 from oarlock.graph.dtypes import FLOAT32
 from oarlock.graph.ir.views import Buffer
@@ -13,6 +12,7 @@ from oarlock.kernels.compiler import LibraryCall
 from oarlock.kernels.gpu import cudnn, fallbacks, libraries
 from oarlock.kernels.gpu.loop_nest import NestKernel
 from oarlock.nn import functional
+from support.emulated_gpu.emulated_libraries import Emulation
 from support.op_table import windows
 
 

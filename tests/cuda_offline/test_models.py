@@ -1,9 +1,8 @@
-"""The training steps of the larger samples, and a loop, on generated CUDA kernels with no GPU."""
+"""The training steps of the larger samples on generated CUDA kernels with no GPU."""
 
 import numpy as np
 import train_characters
 import train_digits_convolution
-from test_edge_cases import test_the_gradient_of_a_loop  # noqa: F401
 
 import oarlock
 from oarlock import static

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 
-from cuda_offline import emulated_nccl
+from support.emulated_gpu import emulated_nccl
 from support.ranks import cases, healthy
 from support.ranks.launching import launch
 

@@ -8,11 +8,18 @@ import numpy as np
 import pytest
 
 import oarlock
-from cuda_offline.emulated_cupy import DEVICES, Devices, EmulatedCuPy, Module, Stream, synchronize_device
 from oarlock import static
 from oarlock.fluid import profiler
 from oarlock.kernels.gpu import compiler, context
 from support.concurrency import PATIENCE, in_thread
+from support.emulated_gpu.emulated_cupy import (
+    DEVICES,
+    Devices,
+    EmulatedCuPy,
+    Module,
+    Stream,
+    synchronize_device,
+)
 
 
 @pytest.fixture

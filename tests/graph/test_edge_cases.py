@@ -171,6 +171,7 @@ def test_a_repeated_row_of_a_sparse_gradient_counts_as_in_the_dense_one(executor
     assert (result[1] < result[0]).all()
 
 
+@pytest.mark.cuda_offline
 def test_an_index_out_of_range_is_an_error_and_the_next_run_works(executor):
     rows = oarlock.gather(static.data("table", [9, 4]), static.data("ids", [None], "int64"))
     table = np.arange(36, dtype=np.float32).reshape(9, 4)
@@ -246,6 +247,7 @@ def test_a_test_clone_does_not_train(executor):
     np.testing.assert_equal(state(), before)
 
 
+@pytest.mark.cuda_offline
 def test_the_gradient_of_a_loop(executor):
     x = differentiable("x", [])
     _, y = static.nn.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * y), [0, x])
@@ -341,6 +343,7 @@ def test_size_arithmetic_overflows_as_other_arithmetic_does(executor):
         assert value == (np.int32([rows]) * 2**30 // 7)[0]
 
 
+@pytest.mark.cuda_offline
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logarithms_of_exact_powers_are_whole(executor, dtype):
     twos, tens = static.data("twos", [33], dtype), static.data("tens", [10], dtype)

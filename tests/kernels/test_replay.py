@@ -8,6 +8,7 @@ import pytest
 import oarlock
 from oarlock import static
 
+pytestmark = pytest.mark.cuda_offline
 RUNS = 5
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parity import assert_same
+from support.parity import assert_same
 
 RANDOM = np.random.default_rng(0)
 ROWS, WEIGHT = RANDOM.normal(size=(2, 3)).astype("float32"), RANDOM.normal(size=(3, 3)).astype("float32")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from test_paddle_parity import assert_same, paddle, with_gradient
+from support.parity import assert_same, paddle, with_gradient
 
 RANDOM = np.random.default_rng(0)
 # Multiples of a quarter: sums are exact in any order, and windows have ties.

@@ -7,7 +7,7 @@ import pytest
 
 import oarlock
 from oarlock.io.feeder import DataFeeder
-from parity import paddle
+from support.parity import paddle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 

@@ -5,7 +5,7 @@ import pytest
 
 import oarlock
 from oarlock.graph import indexing
-from parity import assert_same
+from support.parity import assert_same
 
 CUBE = np.random.default_rng(0).permutation(24).reshape(2, 3, 4).astype("float32") / 8 - 1.3
 MATRIX = CUBE[0]

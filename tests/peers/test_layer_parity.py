@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from parity import assert_same, paddle, run
+from support.parity import assert_same, paddle, run
 
 RANDOM = np.random.default_rng(0)
 KINKS = np.float32([-4, -3, -2, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 2, 3, 4, 6, 7, 25]).reshape(2, 4, 2, 1)

@@ -8,7 +8,7 @@ import pytest
 
 import oarlock
 import oarlock.linalg
-from parity import assert_same, paddle, run
+from support.parity import assert_same, paddle, run
 
 RANDOM = np.random.default_rng(0)
 MATRIX, OTHER = RANDOM.uniform(-0.9, 0.9, (2, 3, 4)).astype(np.float32)

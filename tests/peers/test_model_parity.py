@@ -3,7 +3,7 @@
 import numpy as np
 
 import oarlock
-from parity import paddle
+from support.parity import paddle
 
 STEPS = 8
 RANDOM = np.random.default_rng(0)

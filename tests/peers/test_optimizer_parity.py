@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from parity import assert_same, paddle
+from support.parity import assert_same, paddle
 
 RANDOM = np.random.default_rng(0)
 INPUTS, TARGETS = (RANDOM.normal(size=(5, 3)).astype(np.float32) for _ in range(2))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from parity import assert_same, paddle, with_gradient
+from support.parity import assert_same, paddle, with_gradient
 
 RANDOM = np.random.default_rng(0)
 MATRIX = RANDOM.normal(size=(4, 3)).astype(np.float32)

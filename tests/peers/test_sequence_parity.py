@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from parity import paddle
+from support.parity import paddle
 
 RANDOM = np.random.default_rng(0)
 SOURCE, TARGET = (RANDOM.normal(size=(2, length, 4)).astype(np.float32) for length in (3, 2))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from parity import assert_same, with_gradient
+from support.parity import assert_same, paddle, with_gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:When training")
 
@@ -184,13 +184,13 @@ def static_layers(p, executor):
 
 def test_static_layers(tmp_path):
     """Paddle has these only without PIR, which takes a process of its own."""
-    script = (
-        "import sys, numpy; from parity import paddle; from test_vision_parity import static_layers;"
-        "numpy.savez(sys.argv[1], **static_layers(paddle, paddle.static.Executor(paddle.CPUPlace())))"
-    )
-    environment = {**os.environ, "FLAGS_enable_pir_api": "0", "PYTHONPATH": os.path.dirname(__file__)}
-    subprocess.run([sys.executable, "-c", script, tmp_path / "theirs.npz"], env=environment, check=True)
+    environment = {**os.environ, "FLAGS_enable_pir_api": "0"}
+    subprocess.run([sys.executable, __file__, tmp_path / "theirs.npz"], env=environment, check=True)
     ours, theirs = static_layers(oarlock, oarlock.static.Executor("cpu")), np.load(tmp_path / "theirs.npz")
     assert ours["names"].tolist() == theirs["names"].tolist()
     for name in ("result", "average"):
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4, strict=True)
+
+
+if __name__ == "__main__":
+    np.savez(sys.argv[1], **static_layers(paddle, paddle.static.Executor(paddle.CPUPlace())))

@@ -26,6 +26,7 @@ SHAPES = {
     "avx2": (32, target._FOR_16_REGISTERS),
     "avx512": (64, (*target._FOR_32_REGISTERS, target._OF_HALVES)),
 }
+GUARDED_PLACES = [f"guarded:{name}" for name in SHAPES]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Loads damaged ONNX files under a cap on memory and time, and prints each that ends in another way than a
 program or a refusal.
 
-    python tests/support/onnx_mutations.py FIRST_SEED COUNT
+    PYTHONPATH=tests python -m support.onnx_mutations FIRST_SEED COUNT
 """
 
 import faulthandler

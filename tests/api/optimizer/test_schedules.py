@@ -21,6 +21,7 @@ def descend(optimizer, **attributes):
     return weight
 
 
+@pytest.mark.cuda_offline
 def test_each_run_takes_the_schedulers_rate(executor):
     scheduler = lr.ExponentialDecay(1.0, 0.5)
     optimizer = SGD(scheduler)

@@ -8,7 +8,6 @@ import stat
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,8 +18,8 @@ from oarlock import nn, static
 from oarlock.graph import dtypes
 from oarlock.graph.files.container import read_file, write_file
 from oarlock.optimizer import lr
+from support.checkpoints import Training, X, held, hold
 
-X = np.linspace(-1, 2, 12, dtype="float32").reshape(4, 3) ** 3
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it uses signals, limits and permissions")
 
 
@@ -35,38 +34,17 @@ def fresh():
         yield
 
 
-class Training:
-    def __init__(self, executor, width=3, scheduler=None, startup=True):
-        layers = nn.Sequential(nn.Linear(3, width), nn.BatchNorm1D(width), nn.Dropout(0.3))
-        self.loss = oarlock.square(layers(static.data("x", [None, 3])) - 1).mean()
-        self.scheduler = scheduler or lr.LinearWarmup(lr.StepDecay(0.1, 2, 0.5), 1, 0.01, 0.1)
-        oarlock.optimizer.Adam(self.scheduler).minimize(self.loss)
-        self.executor, self.program = executor, static.default_main_program()
-        if startup:
-            executor.run(static.default_startup_program())
-
-    def steps(self, count):
-        losses = []
-        for _ in range(count):
-            losses.append(float(self.executor.run(self.program, {"x": X}, [self.loss])[0]))
-            self.scheduler.step()
-        return losses
-
-
-def held():
-    variables = static.global_scope().variables
-    return {name: np.array(each.tensor).tobytes().hex() for name, each in variables.items()}
-
-
-def hold(name, array):
-    """Declares state, and gives it a value."""
-    static.default_main_program().global_block().create_var(name, array.shape, array.dtype, persistable=True)
-    static.global_scope().var(name).get_tensor().set(array)
+PRELUDE = """
+import json, os, signal, sys
+from pathlib import Path
+import numpy as np
+from oarlock import static
+from support.checkpoints import Training, held, hold
+"""
 
 
 def child(script, *arguments):
-    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\nfrom test_saving import *\n"
-    command = [sys.executable, "-c", prelude + script, *map(str, arguments)]
+    command = [sys.executable, "-c", PRELUDE + script, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 

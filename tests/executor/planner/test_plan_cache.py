@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from test_random_graphs import check_graph
 
 import oarlock
 from oarlock import ops, static
@@ -17,6 +16,7 @@ from oarlock.graph.support import pickling
 from oarlock.kernels import disk_cache, registry
 from oarlock.onnx import graphs
 from support.onnx_models import FUNCTIONS, NESTED, SIZES, model_of
+from support.random_graph_checks import check_graph
 from support.random_graphs import random_graph
 
 X = np.float32([[1, -2, 3], [0, 1, 0.5]])

@@ -103,6 +103,7 @@ def test_a_read_before_a_write_sees_the_old_value(executor):
     assert_equal(executor.run(fetch_list=[before, state, state + before]), [[5, 5], [10, 10], [15, 15]])
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("feed", "error"),
     [
@@ -125,6 +126,7 @@ def test_a_failed_step_leaves_state_whole(executor, feed, error):
     assert_array_equal(tensor("count"), [2, 2])
 
 
+@pytest.mark.cuda_offline
 def test_a_check_that_comes_after_a_write_still_guards_it(executor):
     picked = oarlock.gather(counter(), static.data("index", [1], "int64"))
     start(executor)

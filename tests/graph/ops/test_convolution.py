@@ -65,12 +65,14 @@ def check_random_convolution(executor, seed, dtype):
     )
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_random_convolutions(executor, seed, dtype):
     check_random_convolution(executor, seed, dtype)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("seed", range(24))
 def test_random_poolings(executor, seed):
     generator = np.random.default_rng(seed)
@@ -327,6 +329,7 @@ def test_a_small_network_learns_to_tell_rows_from_columns(executor):
     assert (scores.argmax(1) == unseen["label"]).mean() > 0.95
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("channels", "writes", "groups", "side", "window", "options"),
     [

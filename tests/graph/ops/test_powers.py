@@ -21,6 +21,7 @@ WHOLE = [
 ]
 
 
+@pytest.mark.cuda_offline
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_whole_powers_are_exact(executor, dtype):
     bases, exponents, powers = zip(*WHOLE, strict=True)

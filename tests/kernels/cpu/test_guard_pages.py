@@ -1,4 +1,4 @@
-"""No kernel touches memory that it does not own. `soak/test_guarded_ops.py` does the same for every op."""
+"""No kernel touches memory that it does not own. `make soak` checks the same for every op."""
 
 import faulthandler
 import multiprocessing
@@ -8,15 +8,15 @@ import signal
 
 import numpy as np
 import pytest
-from test_attention import check as check_attention, normal, operands
-from test_random_graphs import check_graph
 
 import oarlock
 from oarlock import static
 from oarlock.graph.places import HOST
 from oarlock.kernels.compiler import ARENA, Binding
 from oarlock.nn import functional
+from support.attention_checks import check as check_attention, normal, operands
 from support.guarded_memory import SHAPES, guard_pages, vectors_like
+from support.random_graph_checks import check_graph
 from support.random_graphs import random_graph
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")

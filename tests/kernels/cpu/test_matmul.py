@@ -239,6 +239,8 @@ each_scenario = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.cuda_offline
+@pytest.mark.soak
 @each_scenario
 def test_matmul(executor, scenario):
     scenario(executor)

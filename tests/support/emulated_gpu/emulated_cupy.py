@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 from cupy.cuda import nvrtc
 
-from cuda_offline.emulated_kernels import Module, compile_using_nvrtc
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
+from support.emulated_gpu.emulated_kernels import Module, compile_using_nvrtc
 
 
 class CUDARuntimeError(RuntimeError):

@@ -1,22 +1,22 @@
-"""Runs the real GPU context, compiler and executable over an emulated CuPy, cuBLAS and cuDNN."""
+"""An emulated CuPy, cuBLAS, cuDNN and NCCL, over which the real GPU back end runs with no GPU."""
+
+import contextlib
 
 import pytest
 
 import oarlock
-from cuda_offline.emulated_cupy import EmulatedCuPy, Stream, pointer
-from cuda_offline.emulated_libraries import Emulation
 from oarlock.kernels.gpu import context
 from oarlock.kernels.gpu.libraries import Library
 from oarlock.kernels.simulated.arrays import SimulatedArray
+from support.emulated_gpu.emulated_cupy import EmulatedCuPy, Stream, pointer
+from support.emulated_gpu.emulated_libraries import Emulation
 
 
-@pytest.fixture(scope="package")
-def place():
-    gpu, pool, libraries = (
-        oarlock.CUDAPlace(0),
-        oarlock.DeviceContextPool.instance(),
-        Emulation(Stream.by_pointer),
-    )
+@contextlib.contextmanager
+def emulating_gpu_0():
+    """Replaces the device context of `CUDAPlace(0)` with an emulated one, and yields that place."""
+    gpu, pool = oarlock.CUDAPlace(0), oarlock.DeviceContextPool.instance()
+    libraries = Emulation(Stream.by_pointer)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(context, "load_cupy", lambda device_id: EmulatedCuPy(gpu))
         patch.setattr(SimulatedArray, "data", property(pointer), raising=False)
@@ -26,8 +26,3 @@ def place():
         yield gpu
         del pool[gpu]
         pool.update({gpu: real} if real else {})
-
-
-@pytest.fixture
-def mode():
-    return "compiled"

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 import oarlock
-from cuda_offline import emulated_cupy
-from cuda_offline.emulated_libraries import Emulation
 from oarlock.distributed import fleet
 from oarlock.kernels.gpu import context, nccl
 from oarlock.kernels.gpu.libraries import Library
 from oarlock.kernels.simulated.arrays import SimulatedArray
+from support.emulated_gpu import emulated_cupy
+from support.emulated_gpu.emulated_libraries import Emulation
 from support.ranks import cases, healthy
 
 TRAINED = ["sparse_sgd", "sparse_lazy_adam_uneven", "momentum_with_decay_and_global_clip"]
