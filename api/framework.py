@@ -8,6 +8,7 @@ from oarlock.arguments import as_integer
 from oarlock.compat.out_of_scope import refusing
 from oarlock.executor.runtime.executor import Executor
 from oarlock.graph import builder, dtypes
+from oarlock.graph.hooks import extend
 from oarlock.graph.program import Program
 from oarlock.kernels.generator import GENERATOR
 
@@ -73,6 +74,6 @@ def dtype_or_default(dtype: Any) -> dtypes.DType:
     return _default_dtype if dtype is None else dtypes.as_dtype(dtype)
 
 
-Program._seed_all = seed
+extend(Program, _seed_all=seed)
 for _method in ("train_from_dataset", "infer_from_dataset"):
     setattr(Executor, _method, refusing(f"Executor.{_method}"))

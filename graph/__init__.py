@@ -1,3 +1,6 @@
 """Programs, variables, op definitions and autodiff. Nothing here computes a tensor."""
 
-import oarlock.graph.ops  # noqa: F401 (importing the op families defines them)
+# Importing these defines the built-in ops, and fills the hooks of `Variable` and `Program`.
+import oarlock.graph.dump.of_program
+import oarlock.graph.ops
+import oarlock.graph.overloads  # noqa: F401

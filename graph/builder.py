@@ -12,11 +12,11 @@ import numpy as np
 from oarlock.graph import dtypes
 from oarlock.graph.definition import OpDefinition, find_definition
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error, user_line
+from oarlock.graph.hooks import extend
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import as_place
-from oarlock.graph.program import Block, CallSite, Operator, Program, Role
+from oarlock.graph.program import Block, CallSite, Operator, Program, Role, Variable
 from oarlock.graph.sizes import is_static, same_shape, unknown_size
-from oarlock.graph.variable import Variable
 
 
 class BuildState(NamedTuple):
@@ -62,6 +62,20 @@ def copying(operator: Operator) -> Iterator[None]:
 
 def current_block() -> Block:
     return _state.get().block
+
+
+def _current_block_of(program: Program) -> Block:
+    """The block that this program's ops are being added to: that of an open branch or loop, if any."""
+    block = current_block()
+    return block if block.program.blocks is program.blocks else program.global_block()
+
+
+def _optimized_guard(program: Program, param_and_grads: object = None) -> AbstractContextManager[None]:
+    """Paddle's name for marking ops as the optimizer's, so that a clone for testing leaves them out."""
+    return building(role="optimize")
+
+
+extend(Program, current_block=_current_block_of, _optimized_guard=_optimized_guard)
 
 
 def current_device() -> str | None:

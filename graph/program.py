@@ -1,24 +1,177 @@
-"""Program, Block and Operator: the graph that a user builds."""
+"""The graph that a user builds: a `Program` of `Block`s, which hold `Operator`s and `Variable`s.
+
+The four classes refer to each other, so they share a module. `graph/builder.py` adds ops to them.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
 from oarlock.graph.definition import OpDefinition
-from oarlock.graph.dtypes import as_dtype
+from oarlock.graph.dtypes import DType, as_dtype
 from oarlock.graph.errors import SourceLine, suggest
+from oarlock.graph.hooks import HOOK
 from oarlock.graph.initialization import Initialization
 from oarlock.graph.loaded import WeightName, first_free, renamed, state_key
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import unknown_size
-from oarlock.graph.variable import Parameter, Variable
 
 Role = Literal["forward", "backward", "optimize"]
+
+_UNARY_HOOK: Callable[["Variable"], "Variable"] = HOOK
+_BINARY_HOOK: Callable[["Variable", Any], "Variable"] = HOOK
+
+
+class Variable:
+    """A tensor that a program computes, is fed, or keeps in the scope (`persistable`)."""
+
+    # The members that append ops. `graph/overloads.py` fills these hooks.
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _BINARY_HOOK
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _BINARY_HOOK
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rshift__ = _BINARY_HOOK
+    __lt__ = __le__ = __gt__ = __ge__ = __matmul__ = __rmatmul__ = __getitem__ = astype = _BINARY_HOOK
+    __eq__ = __ne__ = _BINARY_HOOK  # type: ignore[assignment]
+    __pos__ = __neg__ = __abs__ = __invert__ = clone = detach = _UNARY_HOOK
+    __setitem__: ClassVar[Callable[["Variable", Any, Any], None]] = HOOK
+    size: ClassVar["Variable"] = HOOK
+    T: ClassVar["Variable"] = HOOK
+
+    # The API layer fills these: the tensor functions that can be called as methods, by name; the message for
+    # a name that only Paddle's tensors have; and access to the variable's value in a scope.
+    methods: ClassVar[Mapping[str, Callable[..., Any]]] = HOOK
+    _why_missing: ClassVar[Callable[["Variable", str], str | None]] = HOOK
+    get_value: ClassVar[Callable[..., Any]] = HOOK
+    set_value: ClassVar[Callable[..., None]] = HOOK
+
+    # `==` builds an op, but a variable is still a dictionary key by its identity.
+    __hash__ = object.__hash__
+    # Makes `array * variable` call our reflected operator instead of NumPy's loop.
+    __array_ufunc__ = None
+    # In a startup program: whether it is part of a layer's state, though no parameter.
+    is_buffer = False
+
+    def __init__(
+        self, block: "Block", name: str, meta: TensorMeta, *, persistable: bool = False, is_data: bool = False
+    ) -> None:
+        self.block = block
+        self._set_name(name)
+        self.meta = meta
+        self._persistable = persistable
+        self.is_data = is_data
+        self.stop_gradient = is_data
+        self.op: Operator | None = None
+        # Shared by this variable's copies in clones, which is how a clone knows its original's variables.
+        self.identity = object()
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def _set_name(self, name: str) -> None:
+        self._name = name
+        # A loaded model's weights stay in their scope for as long as some variable refers to the model.
+        self._model = name.model() if isinstance(name, WeightName) else None
+
+    @property
+    def is_loaded_weight(self) -> bool:
+        return isinstance(self._name, WeightName)
+
+    def is_same_as(self, other: "Variable") -> bool:
+        """Whether one is a copy of the other, as in a clone, or both stand for the same state."""
+        return self.identity is other.identity or (
+            self.persistable and other.persistable and state_key(self.name) == state_key(other.name)
+        )
+
+    @property
+    def persistable(self) -> bool:
+        return self._persistable
+
+    @persistable.setter
+    def persistable(self, persistable: bool) -> None:
+        self._persistable = persistable
+        self.block.program.changed()
+
+    @property
+    def shape(self) -> list[int]:
+        """The sizes, with -1 for each that is known only at run time."""
+        return [size if isinstance(size, int) else -1 for size in self.meta.shape]
+
+    @property
+    def dtype(self) -> DType:
+        return self.meta.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.meta.rank
+
+    @property
+    def kind(self) -> str:
+        """One of "dense", "lod" and "selected_rows"."""
+        return self.meta.kind
+
+    @property
+    def lod_level(self) -> int:
+        return self.meta.lod_level
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self, Parameter)
+
+    def is_selected_rows(self) -> bool:
+        return self.meta.is_sparse
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def __iter__(self) -> Any:
+        if not self.shape or self.shape[0] < 0:
+            raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
+        return (self[index] for index in range(self.shape[0]))
+
+    def _has_no_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"variable {self.name!r} has no value while the program is being built; fetch it with "
+            "Executor.run, or choose by its value with where() or static.nn.cond()"
+        )
+
+    __bool__ = __int__ = __float__ = __array__ = numpy = item = _has_no_value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Variable.methods:
+            return Variable.methods[name].__get__(self)
+        known = [*Variable.methods, "get_value", "set_value"]
+        raise AttributeError(
+            self._why_missing(name) or f"a Variable has no attribute {name!r}{suggest(name, known)}"
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.meta}"
+
+
+class Parameter(Variable):
+    """A persistable variable that optimizers update."""
+
+    def __init__(self, block: "Block", name: str, meta: TensorMeta) -> None:
+        super().__init__(block, name, meta, persistable=True)
+        self.optimize_attr = {"learning_rate": 1.0}
+        self.regularizer: Any = None
+        self.need_clip = True
+        self.do_model_average = True
+        # Paddle's recurrent layers also join their weights into one: its name, and its parts' names.
+        self.flat_weight: tuple[str, tuple[str, ...]] | None = None
+
+    @property
+    def trainable(self) -> bool:
+        return not self.stop_gradient
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.stop_gradient = not trainable
 
 
 @dataclass(eq=False)
@@ -321,11 +474,15 @@ class Defaults(NamedTuple):
 class Program:
     """A graph of variables and ops. Build it under `program_guard` and run it with an `Executor`."""
 
-    # Seeds the random numbers, which live in a higher layer. The API layer sets this.
-    _seed_all: ClassVar[Callable[[int], object]]
-    # These read and write a scope, so the API layer sets them too.
-    state_dict: ClassVar[Callable[..., dict[str, Any]]]
-    set_state_dict: ClassVar[Callable[..., None]]
+    # `graph/builder.py` fills these hooks, which depend on where ops are being added.
+    current_block: ClassVar[Callable[["Program"], Block]] = HOOK
+    _optimized_guard: ClassVar[Callable[..., AbstractContextManager[None]]] = HOOK
+    # `graph/dump/of_program.py` fills this one, which is what a notebook shows.
+    _repr_mimebundle_: ClassVar[Callable[..., dict[str, str]]] = HOOK
+    # The API layer fills these, which seed the random generator, and read and write a scope.
+    _seed_all: ClassVar[Callable[[int], object]] = HOOK
+    state_dict: ClassVar[Callable[..., dict[str, Any]]] = HOOK
+    set_state_dict: ClassVar[Callable[..., None]] = HOOK
 
     def __init__(self) -> None:
         self._random_seed = 0
@@ -382,19 +539,6 @@ class Program:
     def global_block(self) -> Block:
         return self.blocks[0]
 
-    def current_block(self) -> Block:
-        """Where this program's ops are going: inside a branch or a loop, its block."""
-        from oarlock.graph.builder import current_block  # The builder imports this module.
-
-        block = current_block()
-        return block if block.program.blocks is self.blocks else self.global_block()
-
-    def _optimized_guard(self, param_and_grads: object = None) -> AbstractContextManager[None]:
-        """Paddle's name for making ops count as the optimizer's, so that a clone for testing has none."""
-        from oarlock.graph.builder import building
-
-        return building(role="optimize")
-
     def _lr_schedule_guard(self, is_with_opt: bool = False) -> AbstractContextManager[None]:
         return self._optimized_guard()
 
@@ -432,13 +576,6 @@ class Program:
     def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
         """A program is always complete, and its text has every detail."""
         return str(self)
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """What a notebook shows. The dump modules import this one."""
-        from oarlock.graph.dump.notebook import mime_bundle
-        from oarlock.graph.dump.of_program import program_picture
-
-        return mime_bundle(program_picture(self))
 
 
 def _without_own_updates(block: Block) -> list[Operator]:

@@ -8,13 +8,14 @@ import dis
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from oarlock.compat.out_of_scope import refusal
 from oarlock.graph.errors import suggest
+from oarlock.graph.hooks import extend
 from oarlock.graph.variable import Variable
 
 NAMES_FILE = Path(__file__).with_name("paddle_names.txt")
@@ -89,14 +90,5 @@ class _MissingModules:
             raise ModuleNotFoundError(message, name=fullname)
 
 
-def _explaining(find_method: Callable[[Variable, str], Any]) -> Callable[[Variable, str], Any]:
-    def find_or_explain(variable: Variable, name: str) -> Any:
-        if name not in Variable.methods and (message := _only_in_paddle(VARIABLE, name)):
-            raise AttributeError(message)
-        return find_method(variable, name)
-
-    return find_or_explain
-
-
 sys.meta_path.append(_MissingModules)
-Variable.__getattr__ = _explaining(Variable.__getattr__)  # type: ignore[method-assign]
+extend(Variable, _why_missing=lambda _, name: _only_in_paddle(VARIABLE, name))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.executor.runtime.scope import Scope, global_scope, scope_guard
+from oarlock.graph.hooks import extend
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
@@ -67,5 +68,5 @@ def set_state_dict(program: Program, state_dict: Mapping[str, Any], scope: Scope
         set_program_state(program, state_dict)
 
 
-Program.state_dict, Program.set_state_dict = state_dict, set_state_dict
-Variable.methods.update(get_value=get_value, set_value=set_value)
+extend(Program, state_dict=state_dict, set_state_dict=set_state_dict)
+extend(Variable, get_value=get_value, set_value=set_value)

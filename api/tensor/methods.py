@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from oarlock.graph.hooks import extend
 from oarlock.graph.variable import Variable
 
 # What Paddle calls a first argument that is one tensor.
@@ -23,6 +24,9 @@ _NOT_METHODS = (
 
 
 def add_methods(functions: Mapping[str, Callable[..., Any]]) -> None:
-    for name, function in functions.items():
-        if name not in _NOT_METHODS and function.__code__.co_varnames[0] in _TENSORS:
-            Variable.methods[name] = function
+    methods = {
+        name: function
+        for name, function in functions.items()
+        if name not in _NOT_METHODS and function.__code__.co_varnames[0] in _TENSORS
+    }
+    extend(Variable, methods=methods)

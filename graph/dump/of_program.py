@@ -1,6 +1,8 @@
 """The picture of a program as it was built: a box for each op, feed and piece of state."""
 
+from oarlock.graph.dump.notebook import mime_bundle
 from oarlock.graph.dump.picture import Arrow, Box, Group, Picture, Port, describe_outputs, in_name_scope
+from oarlock.graph.hooks import extend
 from oarlock.graph.program import Block, Operator, Program
 from oarlock.graph.variable import Parameter, Variable
 
@@ -72,3 +74,6 @@ class _BlockDrawer:
             ]
         self._picture.add(box)
         self._writers.update(dict.fromkeys(operator.output_arg_names, box))
+
+
+extend(Program, _repr_mimebundle_=lambda program, **_: mime_bundle(program_picture(program)))
