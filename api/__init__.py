@@ -74,7 +74,7 @@ from oarlock.lod import (
 )
 from oarlock.nn.parameters import ParamAttr as ParamAttr, create_parameter as create_parameter
 from oarlock.reader import batch as batch
-from oarlock.static.state_dicts import load as load, save as save
+from oarlock.saving.state_dicts import load as load, save as save
 from oarlock.tensor import *
 
 __version__ = "0.2.0"

@@ -71,3 +71,9 @@ def refuse(function: str, advice: str = "leave it out", **arguments: object) -> 
     for name, value in arguments.items():
         if value is not None and value is not False:
             raise NotImplementedError(f"{function} does not support {name}; {advice}")
+
+
+def require_instance(value: object, kind: type, what: str) -> None:
+    """`kind` is a class that users know from `static`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{what} must be a static.{kind.__name__}, but it is {type(value).__name__}")

@@ -13,7 +13,7 @@ from oarlock.command_line.models import Model
 from oarlock.command_line.shapes import given_shapes
 from oarlock.graph.errors import suggest
 from oarlock.graph.program import Program
-from oarlock.static.finding import find_model
+from oarlock.saving.finding import find_model
 
 
 @contextmanager

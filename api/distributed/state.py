@@ -16,7 +16,7 @@ from oarlock.kernels.collectives.transport import transport_of
 from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.kernels.pool import POOL
 from oarlock.optimizer.scheduler import LRScheduler
-from oarlock.static import saved_state
+from oarlock.saving import saved_state
 
 __all__ = ["broadcast_state"]
 

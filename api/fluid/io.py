@@ -19,12 +19,13 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.io import DataLoader
 from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers
+from oarlock.saving import finding, fluid_folders, saved_state, state_dicts, variable_files
+from oarlock.saving.checkpoints import Checkpoint, read_checkpoint
+from oarlock.saving.fluid_folders import FLUID_MODEL
+from oarlock.saving.own_models import write_model
+from oarlock.saving.readers import PathName
 from oarlock.state_turns import at_rest
-from oarlock.static import finding, fluid_folders, saved_state, state_dicts, variable_files
-from oarlock.static.checkpoints import Checkpoint, read_checkpoint
-from oarlock.static.fluid_folders import FLUID_MODEL
-from oarlock.static.readers import PathName
-from oarlock.static.saving import load, load_program_state, read_model, save, set_program_state, write_model
+from oarlock.static.saving import load, load_program_state, read_model, save, set_program_state
 
 __all__ = [
     "DataLoader",

@@ -9,9 +9,9 @@ from typing import NoReturn
 from oarlock.graph.errors import suggest
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
 from oarlock.reader import at_least
-from oarlock.static import finding
-from oarlock.static.readers import PathName
-from oarlock.static.suffixes import PARAMETERS_SUFFIX
+from oarlock.saving import finding
+from oarlock.saving.readers import PathName
+from oarlock.saving.suffixes import PARAMETERS_SUFFIX
 
 __all__ = ["Config", "PrecisionType"]
 

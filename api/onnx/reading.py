@@ -12,6 +12,7 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.graph import dtypes
 from oarlock.graph.dtypes import DType
+from oarlock.graph.files.container import refusing
 from oarlock.importing.problems import MOST_RANK, ModelError
 from oarlock.kernels.cpu.runtime.memory import aligned_bytes
 
@@ -97,6 +98,29 @@ def _detach(tensor: onnx.TensorProto) -> Array:
     memory = aligned_bytes(len(raw))
     memory[:] = raw
     return memory
+
+
+def read_weights(path: Path) -> dict[str, Array]:
+    """The initializers and the values of `Constant` nodes, by name. The model's ops need not be supported."""
+    file = read_model(path)
+    graph = file.proto.graph
+    tensors = [
+        (each.name, each, file.detached.get(position)) for position, each in enumerate(graph.initializer)
+    ]
+    with refusing(path):
+        if len({name for name, _, _ in tensors}) < len(tensors):
+            raise ValueError("two of its initializers have the same name")
+        tensors += [
+            (node.output[0], attribute.t, None)
+            for node in graph.node
+            for attribute in node.attribute
+            if (node.op_type, attribute.name) == ("Constant", "value")
+        ]
+        return {
+            name: array_of(tensor, path, detached)
+            for name, tensor, detached in tensors
+            if tensor.data_type in DTYPES
+        }
 
 
 def dtype_of(number: int) -> DType:

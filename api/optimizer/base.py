@@ -27,9 +27,9 @@ from oarlock.optimizer.settings import (
     checked,
     non_negative,
 )
+from oarlock.saving.state_dicts import SCHEDULER, copies_for, with_suffixes_of
 from oarlock.state_turns import at_rest, writing
 from oarlock.static.backward import Variables, append_backward, block_of
-from oarlock.static.state_dicts import SCHEDULER, copies_for, with_suffixes_of
 from oarlock.tensor.creation import assign
 
 __all__ = ["Optimizer"]

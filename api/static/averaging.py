@@ -13,8 +13,8 @@ from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.loaded import beside
 from oarlock.graph.variable import Variable
 from oarlock.nn.parameters import create_global_var
+from oarlock.saving.saved_state import restore_arrays
 from oarlock.state_turns import at_rest
-from oarlock.static.saved_state import restore_arrays
 from oarlock.static.values import get_value
 
 __all__ = ["ExponentialMovingAverage"]

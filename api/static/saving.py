@@ -1,4 +1,4 @@
-"""Saving and loading. docs/saving.md describes the files."""
+"""The public functions that save and load programs and their state. docs/saving.md describes the files."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -6,35 +6,25 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from oarlock import onnx
-from oarlock.arguments import as_sequence, refuse
-from oarlock.executor.planner.requests import fed_variable, fetched_variables
+from oarlock.arguments import as_sequence, refuse, require_instance
 from oarlock.executor.runtime.executor import Executor
-from oarlock.graph.builder import default_main_program
-from oarlock.graph.files.container import refusing, write_file
-from oarlock.graph.files.pruning import Pruned, prune
-from oarlock.graph.files.to_json import program_to_json
+from oarlock.graph.files.container import refusing
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.variable import Variable
 from oarlock.importing.paddle.optimizer_state import RATE
-from oarlock.state_turns import at_rest
-from oarlock.static import (
+from oarlock.saving import (
     finding,
-    fluid_folders,
-    marks,
-    readers,
-    saved_regularizers,
     saved_schedulers,
     saved_state,
     state_dicts,
     variable_files,
 )
-from oarlock.static.checkpoints import read_checkpoint, write_checkpoint
-from oarlock.static.own_models import load_own_model
-from oarlock.static.readers import PathName
-from oarlock.static.suffixes import (
-    MODEL_SUFFIX,
+from oarlock.saving.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from oarlock.saving.own_models import load_own_model, write_model
+from oarlock.saving.readers import PathName
+from oarlock.saving.suffixes import (
     ONNX_SUFFIX,
     OWN_SUFFIXES,
     PARAMETERS_SUFFIX,
@@ -63,15 +53,10 @@ class _SaveOptions(TypedDict, total=False):
     skip_prune_program: bool
 
 
-def _require(value: object, kind: type, what: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{what} must be a static.{kind.__name__}, but it is {type(value).__name__}")
-
-
 def _require_executor(executor: object) -> None:
     """It is not used: state is saved from where it is, and reaches a device when a run needs it."""
     if executor is not None:
-        _require(executor, Executor, "executor")
+        require_instance(executor, Executor, "executor")
 
 
 def _require_known(function: str, given: Mapping[str, object], *known: str) -> None:
@@ -82,10 +67,19 @@ def _require_known(function: str, given: Mapping[str, object], *known: str) -> N
 def _listed_state(var_list: Sequence[Variable]) -> list[Variable]:
     variables = as_sequence(var_list)
     for variable in variables:
-        _require(variable, Variable, "each entry of var_list")
+        require_instance(variable, Variable, "each entry of var_list")
         if not variable.persistable:
             raise ValueError(f"var_list takes persistable variables, and {variable!r} is not one")
     return variables
+
+
+def _read_state(path: Path, variables: Sequence[Variable] | None, with_schedules: bool = False) -> Checkpoint:
+    """Reads what `find_state` found, which may be an ONNX model."""
+    if path.suffix.lower() == ONNX_SUFFIX and not path.is_dir():
+        from oarlock.onnx.reading import read_weights
+
+        return Checkpoint(read_weights(path), {})
+    return read_checkpoint(path, variables, with_schedules)
 
 
 def save(program: Program, model_path: PathName, protocol: int = 4, **configs: Any) -> None:
@@ -94,7 +88,7 @@ def save(program: Program, model_path: PathName, protocol: int = 4, **configs: A
     The file is `<model_path>.oarlock-state`. Under `oarlock script`, or if the path ends in .pdparams or
     .pdopt, it is those two files of Paddle's. `protocol` changes nothing.
     """
-    _require(program, Program, "program")
+    require_instance(program, Program, "program")
     refuse("static.save", **configs)
     write_checkpoint(program, model_path)
 
@@ -110,7 +104,7 @@ def load(
     With a `var_list`, only those variables are loaded. The path is our file, Paddle's .pdparams and .pdopt,
     a folder with a file for each variable, or an inference model.
     """
-    _require(program, Program, "program")
+    require_instance(program, Program, "program")
     _require_executor(executor)
     if var_list is None:
         variables, required = saved_state.state_of(program), saved_state.needing_values(program)
@@ -118,7 +112,7 @@ def load(
         variables = _listed_state(var_list)
         required = [variable.name for variable in variables]
     path, restores_schedules = finding.find_state(model_path), var_list is None and bool(program.schedules)
-    saved = read_checkpoint(path, variables, restores_schedules)
+    saved = _read_state(path, variables, restores_schedules)
     if not saved.is_own:
         # A dynamic-graph optimizer saves no rate, and the startup program has set it.
         required = [name for name in required if var_list or not RATE.fullmatch(name)]
@@ -139,7 +133,7 @@ def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None
     """The saved variables by name, or all the entries of Paddle's files. The scope is left alone."""
     variables = None if var_list is None else _listed_state(var_list)
     path = finding.find_state(model_path)
-    saved = read_checkpoint(path, variables)
+    saved = _read_state(path, variables)
     if variables is None:
         return saved.entries
     names = [each.name for each in variables]
@@ -149,7 +143,7 @@ def load_program_state(model_path: PathName, var_list: Sequence[Variable] | None
 
 def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
     """Copies arrays into the global scope, or raises and changes nothing. Warns of names on one side only."""
-    _require(program, Program, "program")
+    require_instance(program, Program, "program")
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to arrays, but it is {type(state_dict).__name__}")
     variables = saved_state.state_of(program)
@@ -181,60 +175,6 @@ def save_inference_model(
     refuse("save_inference_model", **options)
     _require_executor(executor)
     write_model(path_prefix, feed_vars, fetch_vars, kwargs.get("program"))
-
-
-def write_model(
-    prefix: PathName,
-    feed_vars: Variable | Sequence[Variable],
-    fetch_vars: Variable | Sequence[Variable],
-    program: Program | None,
-    folder: PathName | None = None,
-    weights: Path | None = None,
-) -> None:
-    """If the caller was given a `folder` and chose the prefix itself, that folder will mean this save too.
-
-    `weights` is the file or the folder that fluid would have saved the weights to. It is left as it is.
-    """
-    path = readers.with_suffix(prefix, MODEL_SUFFIX)
-    feed_vars, fetch_vars = as_sequence(feed_vars), as_sequence(fetch_vars)
-    for variable in (*feed_vars, *fetch_vars):
-        _require(variable, Variable, "each entry of feed_vars and fetch_vars")
-    pruned = inference_part(program, feed_vars, fetch_vars)
-    names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
-    superseded = finding.marks_for_model(prefix if folder is None else folder, path)
-    fields = saved_regularizers.as_field(pruned.state)
-    if weights is not None:
-        in_files = state_dicts.names_in_files(pruned.state)
-        superseded += fluid_folders.marks_for_model(weights, in_files)
-        fields |= fluid_folders.as_field(path, weights, in_files)
-    # Even an empty list tells this from a model of release 0.1.0, which marked nothing.
-    fields[marks.FIELD] = sorted(set(superseded))
-    with at_rest(pruned.state):
-        tensors = saved_state.held_arrays(pruned.state, names)
-        write_file(path, {"state": names, "program": program_to_json(pruned, tensors), **fields}, tensors)
-
-
-def inference_part(
-    program: Program | None, feed_vars: Sequence[Variable | str], fetch_vars: Sequence[Variable | str]
-) -> Pruned:
-    """What a saved or exported model keeps of `program`, which by default is that of the first fetch."""
-    if not fetch_vars:
-        raise ValueError("fetch_vars is empty; a model needs at least one result")
-    if program is None:
-        program = _program_of(fetch_vars[0])
-    _require(program, Program, "program")
-    feeds = [fed_variable(program.global_block(), each) for each in feed_vars]
-    if len({each.name for each in feeds}) < len(feeds):
-        raise ValueError("feed_vars lists a variable twice; keep one")
-    return prune(program, feeds, fetched_variables(program.global_block(), fetch_vars))
-
-
-def _program_of(fetch: Variable | str) -> Program:
-    """The default program, unless a variable is from neither it nor one that it was cloned from."""
-    if not isinstance(fetch, Variable):
-        return default_main_program()
-    found = default_main_program().global_block().find(fetch.name)
-    return (found if found is not None and found.identity is fetch.identity else fetch).block.program
 
 
 def load_inference_model(

@@ -10,8 +10,8 @@ from oarlock.graph.hooks import extend
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
+from oarlock.saving import saved_state
 from oarlock.state_turns import at_rest
-from oarlock.static import saved_state
 from oarlock.static.saving import set_program_state
 
 

@@ -1,7 +1,7 @@
 """Functions of each element of their broadcast operands."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -105,7 +105,6 @@ __all__ = [
     "subtract",
     "tan",
     "tanh",
-    "where",
 ]
 
 
@@ -307,36 +306,17 @@ def _as_scalar(x: Variable) -> Variable:
     return builder.full((), x, x.dtype)
 
 
+# What an `activation` or `act` argument can name. `nn.functional.activations` registers its functions here.
+ACTIVATIONS: dict[str, Callable[[Variable], Variable]] = {}
+
+
 def activate(x: Variable, activation: str | None) -> Variable:
     """Applies the function of `nn.functional` that an argument names."""
-    from oarlock.nn.functional.activations import ACTIVATIONS  # That module imports this one.
-
     if activation is None:
         return x
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation {activation!r} is unknown; use one of {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[activation](x)
-
-
-@overload
-def where(condition: Tensor, *, name: str | None = None) -> tuple[Variable, ...]: ...
-@overload
-def where(condition: Tensor, x: Operand, y: Operand, name: str | None = None) -> Variable: ...
-def where(
-    condition: Tensor, x: Operand | None = None, y: Operand | None = None, name: str | None = None
-) -> Variable | tuple[Variable, ...]:
-    """With a condition alone, the positions where it holds, as one tensor for each axis."""
-    from oarlock.tensor.searching import nonzero  # That module imports this one.
-
-    if x is None and y is None:
-        return nonzero(condition, as_tuple=True)
-    if x is None or y is None:
-        raise ValueError("where needs both x and y, or neither")
-    mask, choices = as_variable(condition, "the condition"), as_tensors(x, y)
-    dtype = dtype_of_result(*choices)
-    return choose(
-        mask, *(fitted(each, dtype, "x and y") if may_wrap(each.dtype, dtype) else each for each in choices)
-    )
 
 
 def clip(

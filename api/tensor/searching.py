@@ -1,17 +1,17 @@
 """Sorting, searching and counting. Sorts are stable, and NaN is larger than any number."""
 
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, overload
 
-from oarlock.arguments import Size, Tensor, as_integer, as_number, as_size, as_variable
+from oarlock.arguments import Operand, Size, Tensor, as_integer, as_number, as_size, as_variable
 from oarlock.graph.builder import apply, cast_to, elementwise, full, size_of
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, INT32, INT64, as_dtype
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, INT32, INT64, as_dtype, may_wrap
 from oarlock.graph.indexing import as_value, combine_along_axis, flat_positions, scatter_at
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis
 from oarlock.graph.variable import Variable
-from oarlock.tensor.elementwise import unified
+from oarlock.tensor.elementwise import as_tensors, dtype_of_result, fitted, unified
 from oarlock.tensor.manipulation import concat, flatten, moveaxis, reshape, squeeze, unsqueeze
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "topk",
     "unique",
     "unique_consecutive",
+    "where",
 ]
 
 
@@ -294,3 +295,22 @@ def unique_consecutive(
     starts, owners, counts = _runs(rows)
     values = apply("gather", x, starts, axis=axis)
     return _asked_for(values, dtype, (return_inverse, owners), (return_counts, counts))
+
+
+@overload
+def where(condition: Tensor, *, name: str | None = None) -> tuple[Variable, ...]: ...
+@overload
+def where(condition: Tensor, x: Operand, y: Operand, name: str | None = None) -> Variable: ...
+def where(
+    condition: Tensor, x: Operand | None = None, y: Operand | None = None, name: str | None = None
+) -> Variable | tuple[Variable, ...]:
+    """With a condition alone, the positions where it holds, as one tensor for each axis."""
+    if x is None and y is None:
+        return nonzero(condition, as_tuple=True)
+    if x is None or y is None:
+        raise ValueError("where needs both x and y, or neither")
+    mask, choices = as_variable(condition, "the condition"), as_tensors(x, y)
+    dtype = dtype_of_result(*choices)
+    return choose(
+        mask, *(fitted(each, dtype, "x and y") if may_wrap(each.dtype, dtype) else each for each in choices)
+    )

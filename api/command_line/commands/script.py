@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int | Callable[[], None]:
     if options.check:
         return _check(script, options.is_module)
 
-    from oarlock.compat.running import run_file, run_module
+    from oarlock.scripts.running import run_file, run_module
 
     if options.is_module:
         return functools.partial(run_module, script, arguments)
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int | Callable[[], None]:
 
 
 def _check(script: str, is_module: bool) -> int:
-    from oarlock.compat.checking import Checker
+    from oarlock.scripts.checking import Checker
 
     here = Path.cwd()
     if is_module:

@@ -18,9 +18,9 @@ from oarlock.graph.variable import Variable
 from oarlock.kernels.collectives import membership
 from oarlock.kernels.collectives.transport import transport_of
 from oarlock.kernels.pool import POOL
-from oarlock.static.checkpoints import write_checkpoint
-from oarlock.static.finding import FLEET_MODEL, FLEET_STATE
-from oarlock.static.saving import write_model
+from oarlock.saving.checkpoints import write_checkpoint
+from oarlock.saving.finding import FLEET_MODEL, FLEET_STATE
+from oarlock.saving.own_models import write_model
 
 __all__ = [
     "PaddleCloudRoleMaker",

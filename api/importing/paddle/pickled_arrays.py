@@ -48,14 +48,14 @@ class Unbuilt:
 
 
 @dataclass(frozen=True, repr=False)
-class StandIn:
+class Stub:
     name: str
 
     def call(self, arguments: tuple[Any, ...], allowance: Allowance) -> Any:
         match self.name, arguments:
             case "numpy.dtype", (str(code), int(), int()):
                 return Unbuilt(lambda state: _dtype(code, state))
-            case "numpy.multiarray._reconstruct", (StandIn("numpy.ndarray"), tuple(), str() | bytes()):
+            case "numpy.multiarray._reconstruct", (Stub("numpy.ndarray"), tuple(), str() | bytes()):
                 return Unbuilt(lambda state: _from_state(state, allowance))
             case "numpy.multiarray.scalar", (np.dtype() as dtype, str() | bytes() as data):
                 return _array(data, dtype, (), False, allowance)[()]
@@ -91,7 +91,7 @@ _ADMITTED = {
 }
 
 
-def stand_in(module: object, name: object) -> StandIn:
+def stub(module: object, name: object) -> Stub:
     if not (isinstance(module, str) and isinstance(name, str)):
         raise ValueError("it is damaged: the name of a class is not a string")
     # Python 2 and NumPy 1 have other names for the same modules.
@@ -101,7 +101,7 @@ def stand_in(module: object, name: object) -> StandIn:
             f"it names {f'{module[:100]}.{name[:100]}'!r}, and only arrays of numbers and plain containers "
             "are read from a pickle"
         )
-    return StandIn(f"{known}.{name}")
+    return Stub(f"{known}.{name}")
 
 
 def _are_items(pairs: list[Any], allowance: Allowance) -> bool:

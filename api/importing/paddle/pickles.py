@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from oarlock.importing.paddle.pickled_arrays import Allowance, StandIn, Unbuilt, stand_in
+from oarlock.importing.paddle.pickled_arrays import Allowance, Stub, Unbuilt, stub
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _MOST_DEPTH = 16
@@ -116,15 +116,15 @@ class _Machine:
                 found = self._memo[argument]
                 return found.built if isinstance(found, Unbuilt) and found.built is not None else found
             case "GLOBAL" | "INST":
-                found = stand_in(*argument.split(" ", 1))
+                found = stub(*argument.split(" ", 1))
                 if name == "GLOBAL":
                     return found
             case "STACK_GLOBAL":
-                return stand_in(*self._taken(2))
+                return stub(*self._taken(2))
             case "REDUCE":
                 arguments = self._top(tuple)
                 self.stack.pop()
-                made = self._top(StandIn).call(arguments, self._allowance)
+                made = self._top(Stub).call(arguments, self._allowance)
                 self.stack.pop()
                 return made
         raise ValueError(f"it has the pickle instruction {name}, which arrays, lists and dicts do not need")

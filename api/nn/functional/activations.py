@@ -1,7 +1,6 @@
 """Activation functions. At a kink the gradient is that of the side that Paddle takes, and NaN stays NaN."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from oarlock import tensor
@@ -13,7 +12,7 @@ from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.sizes import normalize_axis, same_size
 from oarlock.graph.variable import Variable
 from oarlock.tensor import sigmoid, tanh
-from oarlock.tensor.elementwise import in_dtype
+from oarlock.tensor.elementwise import ACTIVATIONS, in_dtype
 
 __all__ = [
     "celu",
@@ -243,7 +242,5 @@ def gumbel_softmax(
     return cast_to(sample, x.dtype)
 
 
-# What an `activation` or `act` argument can name: every function here that needs only its input.
-ACTIVATIONS: dict[str, Callable[[Variable], Variable]] = {
-    name: globals()[name] for name in __all__ if name not in ("maxout", "prelu")
-}
+# An `activation` or `act` argument can name every function here that needs only its input.
+ACTIVATIONS.update({name: globals()[name] for name in __all__ if name not in ("maxout", "prelu")})

@@ -11,10 +11,10 @@ from oarlock.graph.builder import size_of
 from oarlock.graph.sizes import same_shape, same_size
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.nests import arranged, leaves, map_leaves
-from oarlock.nn.functional.activations import ACTIVATIONS
 from oarlock.nn.initializer import Constant, Uniform
 from oarlock.nn.layer import Layer
 from oarlock.nn.parameters import Attribute, ParamAttr
+from oarlock.tensor.elementwise import ACTIVATIONS
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCellBase", "SimpleRNNCell"]
 

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 from oarlock import tensor
 from oarlock.arguments import Size, Tensor, as_integer, as_size, as_variable
 from oarlock.graph.variable import Variable
-from oarlock.nn.functional.activations import ACTIVATIONS
 from oarlock.nn.layer import Layer
 from oarlock.nn.layers.attention import MultiHeadAttention
 from oarlock.nn.layers.containers import LayerList
@@ -16,6 +15,7 @@ from oarlock.nn.layers.dropout import Dropout
 from oarlock.nn.layers.linear import Linear
 from oarlock.nn.layers.norms import LayerNorm
 from oarlock.nn.parameters import Attribute, ParamAttr
+from oarlock.tensor.elementwise import ACTIVATIONS
 
 __all__ = [
     "MultiHeadAttention",

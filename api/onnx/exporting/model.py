@@ -22,11 +22,11 @@ from oarlock.onnx.exporting.nodes import Value, Writer, as_value, element_type, 
 from oarlock.onnx.exporting.subgraphs import described, names_read, needed_nodes
 from oarlock.onnx.exporting.table import NOT_DENSE, translate
 from oarlock.onnx.reading import read_model
+from oarlock.saving.finding import marks_for_model
+from oarlock.saving.own_models import inference_part
+from oarlock.saving.readers import PathName, with_suffix
+from oarlock.saving.saved_state import held_arrays
 from oarlock.state_turns import at_rest
-from oarlock.static.finding import marks_for_model
-from oarlock.static.readers import PathName, with_suffix
-from oarlock.static.saved_state import held_arrays
-from oarlock.static.saving import inference_part
 
 # From the first in which 0 can be a size in a reshape.
 OPSETS = range(14, 24)

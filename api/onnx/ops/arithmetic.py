@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from oarlock import finfo, tensor
+from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, WIDE_FLOATS, DType, exact_number, promote
 from oarlock.graph.ops.activations import widened
@@ -224,7 +224,7 @@ def _clipped(
             return apply("clip", x, low=low, high=high)
     if x.dtype not in FLOATS:
         return tensor.clip(x, low, high)
-    largest = float(finfo(limits).max)
+    largest = float(tensor.finfo(limits).max)
     # Two steps, since `clip` refuses bounds that cross.
     raised = tensor.clip(x, min=-largest if low is None else low)
     return tensor.clip(raised, max=largest if high is None else high)

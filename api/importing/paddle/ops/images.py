@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from oarlock import finfo, tensor
+from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.variable import Variable
 from oarlock.importing.paddle.operands import Sizes, known_sizes, sizes
@@ -123,7 +123,7 @@ def _pooled(
     sliding = {"window": window, "strides": strides, "paddings": paddings, "ceil_mode": rounds_up}
     if exclusive is None:
         # Paddle starts each maximum from the lowest float, so a window of -inf gives that too.
-        of_nothing = float(finfo(x.dtype).min)
+        of_nothing = float(tensor.finfo(x.dtype).min)
         result = tensor.maximum(apply("max_pool2d", x, **sliding), of_nothing)
     else:
         result = apply("avg_pool2d", x, exclusive=exclusive, divisor=1 if is_lopsided else None, **sliding)

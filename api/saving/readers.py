@@ -12,8 +12,8 @@ from oarlock.graph.files.from_json import Model, program_from_json
 from oarlock.graph.files.values import decode, expect, named_tensor
 from oarlock.importing.paddle.checkpoints import read_pickled
 from oarlock.importing.paddle.tensor_files import is_tensor_file
-from oarlock.static import marks, saved_regularizers, variable_files
-from oarlock.static.suffixes import OWN_SUFFIXES
+from oarlock.saving import marks, saved_regularizers, variable_files
+from oarlock.saving.suffixes import OWN_SUFFIXES
 
 # Where a layer's state dict lists the variable's name for each of its keys, such as "features.0.weight".
 NAME_TABLE = "StructuredToParameterName@@"

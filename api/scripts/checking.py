@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from oarlock.compat import lookups
-from oarlock.compat.aliasing import module_at
-from oarlock.compat.lookups import Instance, Known, LackingError
-from oarlock.compat.stubs import StandIn, reason_for
+from oarlock.scripts import lookups
+from oarlock.scripts.aliasing import module_at
+from oarlock.scripts.lookups import Instance, Known, LackingError
+from oarlock.scripts.stubs import Stub, reason_for
 
 
 class Finding(NamedTuple):
@@ -115,7 +115,7 @@ class _Reader(ast.NodeVisitor):
             return None
 
     def _note_import(self, meaning: Meaning, line: int) -> None:
-        if isinstance(meaning, Known) and isinstance(meaning.value, StandIn):
+        if isinstance(meaning, Known) and isinstance(meaning.value, Stub):
             self._report(line, reason_for(meaning.value), is_harmless=True)
 
     def visit_Import(self, node: ast.Import) -> None:
@@ -157,7 +157,7 @@ class _Reader(ast.NodeVisitor):
         return meaning
 
     def _used(self, meaning: Meaning, line: int) -> Meaning:
-        if isinstance(meaning, Known) and isinstance(meaning.value, StandIn):
+        if isinstance(meaning, Known) and isinstance(meaning.value, Stub):
             self._report(line, reason_for(meaning.value))
             return None
         return meaning

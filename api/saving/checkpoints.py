@@ -22,29 +22,28 @@ from oarlock.importing.paddle.checkpoints import pickled, trailer_offset
 from oarlock.importing.paddle.notes import CHECKSUM, SIZE
 from oarlock.importing.paddle.optimizer_state import as_paddle_holds
 from oarlock.importing.paddle.tensor_files import is_tensor_file
-from oarlock.state_turns import at_rest
-from oarlock.static import (
+from oarlock.saving import (
     finding,
     fluid_folders,
     marks,
-    model_weights,
     readers,
     saved_schedulers,
     saved_state,
     state_dicts,
     variable_files,
 )
-from oarlock.static.file_sets import read_together, replace_files
-from oarlock.static.readers import NAME_TABLE, PathName
-from oarlock.static.suffixes import (
+from oarlock.saving.file_sets import read_together, replace_files
+from oarlock.saving.readers import NAME_TABLE, PathName
+from oarlock.saving.suffixes import (
     CHECKPOINT_SUFFIX,
-    ONNX_SUFFIX,
     OPTIMIZER_SUFFIX,
     OWN_SUFFIXES,
     PAIR_SUFFIXES,
+    PARAMETERS_SUFFIX,
     PROGRAM_SUFFIXES,
     WEIGHTS_SUFFIX,
 )
+from oarlock.state_turns import at_rest
 
 # In a .pdopt's note, the checksum of the weights that it was saved with.
 _WEIGHTS = "weights_sha256"
@@ -169,17 +168,25 @@ def read_checkpoint(
         if names is not None:
             variable_files.refuse_combined_files(path, names)
         return Checkpoint(fluid_folders.read_variables(path, path, names), {})
-    if path.suffix.lower() == ONNX_SUFFIX:
-        return Checkpoint(model_weights.read_onnx_weights(path), {})
     if is_tensor_file(path) and path.suffix not in OWN_SUFFIXES:
         return Checkpoint(variable_files.read_combined(path, names), {})
     if path.suffix in PROGRAM_SUFFIXES and finding.is_paddles_program(path):
-        return Checkpoint(model_weights.read_paddles_weights(path), {})
+        return Checkpoint(_read_model_weights(path), {})
     if path.suffix not in PAIR_SUFFIXES:
         return _read_file(path)[0]
     pair = [path.with_suffix(each) for each in PAIR_SUFFIXES]
     needs_both = with_schedules or path.suffix == OPTIMIZER_SUFFIX
     return read_together(path.parent, lambda: pair, lambda: _read_pair(path, pair, names, needs_both))
+
+
+def _read_model_weights(path: Path) -> dict[str, Array]:
+    """Only the weights of Paddle's inference model, so its ops need not be supported."""
+    from oarlock.importing.paddle.building import read_program
+    from oarlock.importing.paddle.parameters import read_parameters
+
+    variable_files.require_undamaged(parameters := path.with_suffix(PARAMETERS_SUFFIX))
+    with refusing(path):
+        return read_parameters(parameters, read_program(path).weights)
 
 
 def _read_file(path: Path, offset: int = 0) -> tuple[Checkpoint, Mapping[str, Any]]:
@@ -225,7 +232,7 @@ def _read_pair(
             f"cannot load {mismatch}. Copy both files of one save, or load only the weights with "
             "var_list=program.all_parameters()"
         )
-    warnings.warn(f"only {named} is loaded, and not {mismatch}", stacklevel=6)
+    warnings.warn(f"only {named} is loaded, and not {mismatch}", stacklevel=7)
     return weights if named == weights_path else optimizer
 
 

@@ -15,12 +15,12 @@ from oarlock.compat import mode
 from oarlock.graph.files.container import is_container, read_file
 from oarlock.importing.paddle.checkpoints import is_pickle
 from oarlock.importing.paddle.tensor_files import has_note, is_tensor_file
-from oarlock.static import variable_files
-from oarlock.static.file_sets import finish_killed_saves
-from oarlock.static.fluid_folders import FLUID_MODEL
-from oarlock.static.marks import FIELD, REPLACES, are_marked, marks_for, marks_in
-from oarlock.static.readers import PathName, path_text
-from oarlock.static.suffixes import (
+from oarlock.saving import variable_files
+from oarlock.saving.file_sets import finish_killed_saves
+from oarlock.saving.fluid_folders import FLUID_MODEL
+from oarlock.saving.marks import FIELD, REPLACES, are_marked, marks_for, marks_in
+from oarlock.saving.readers import PathName, path_text
+from oarlock.saving.suffixes import (
     CHECKPOINT_SUFFIX,
     MODEL_SUFFIX,
     MODEL_SUFFIXES,

@@ -13,8 +13,8 @@ from typing import Any
 
 import oarlock
 from oarlock.compat import mode
-from oarlock.compat.paths import add_paddle_paths
-from oarlock.compat.stubs import StandIn
+from oarlock.scripts.paths import add_paddle_paths
+from oarlock.scripts.stubs import Stub
 
 
 def module_at(path: str) -> ModuleType:
@@ -34,7 +34,7 @@ def module_at(path: str) -> ModuleType:
             if failure.name != f"{owner.__name__}.{name}":
                 raise
         raise ModuleNotFoundError(str(error), name=path) from None
-    if isinstance(member, StandIn) or (
+    if isinstance(member, Stub) or (
         isinstance(member, ModuleType) and member.__name__.partition(".")[0] == "oarlock"
     ):
         return member

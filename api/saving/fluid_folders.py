@@ -15,8 +15,8 @@ from typing import Any
 
 from oarlock.arguments import Array
 from oarlock.graph.files.container import Contents, read_file, refusing
-from oarlock.static import marks, variable_files
-from oarlock.static.suffixes import MODEL_SUFFIX
+from oarlock.saving import marks, variable_files
+from oarlock.saving.suffixes import MODEL_SUFFIX
 
 # What fluid calls a folder's model.
 FLUID_MODEL = "__model__"

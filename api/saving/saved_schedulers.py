@@ -7,7 +7,7 @@ from oarlock.arguments import Array
 from oarlock.compat import mode
 from oarlock.graph.files.values import encode, expect
 from oarlock.graph.program import Program
-from oarlock.static.saved_state import restore_schedules, schedulers_of
+from oarlock.saving.saved_state import restore_schedules, schedulers_of
 
 _FIELD = "schedulers"
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from oarlock.compat.out_of_scope import refusal
 
 
-class StandIn(ModuleType):
+class Stub(ModuleType):
     """A module, class or function, as the script pleases. Each of its attributes is another.
 
     Its own attributes are private, so that they hide none of Paddle's.
@@ -23,11 +23,11 @@ class StandIn(ModuleType):
         self.__path__ = []
         self._message = refusal(path) or lacking
 
-    def __getattr__(self, name: str) -> "StandIn":
+    def __getattr__(self, name: str) -> "Stub":
         # Python and its tools probe every module for these.
         if name.startswith("_"):
             raise AttributeError(self._message)
-        return StandIn(f"{self.__name__}.{name}", self._message)
+        return Stub(f"{self.__name__}.{name}", self._message)
 
     def _refuse(self, *arguments: object, **options: object) -> NoReturn:
         raise NotImplementedError(self._message)
@@ -45,5 +45,5 @@ class StandIn(ModuleType):
         return f"<{self.__name__}, which Oarlock lacks>"
 
 
-def reason_for(stand_in: StandIn) -> str:
-    return stand_in._message
+def reason_for(stub: Stub) -> str:
+    return stub._message

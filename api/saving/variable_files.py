@@ -21,9 +21,9 @@ from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.importing.paddle.optimizer_state import as_paddle_holds, unused_means
 from oarlock.importing.paddle.tensor_files import has_note, is_tensor_file, read_noted, tensor_pieces
 from oarlock.importing.problems import blaming
-from oarlock.static import marks
-from oarlock.static.file_sets import is_half_replaced, read_together, replace_files
-from oarlock.static.suffixes import OWN_SUFFIXES, PAIR_SUFFIXES, PARAMETERS_SUFFIX
+from oarlock.saving import marks
+from oarlock.saving.file_sets import is_half_replaced, read_together, replace_files
+from oarlock.saving.suffixes import OWN_SUFFIXES, PAIR_SUFFIXES, PARAMETERS_SUFFIX
 
 # Files in the same two formats that are not one variable's.
 _OTHER_SUFFIXES = (*OWN_SUFFIXES, *PAIR_SUFFIXES, PARAMETERS_SUFFIX)

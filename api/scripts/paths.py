@@ -6,8 +6,8 @@ from types import ModuleType
 import oarlock
 from oarlock import framework, static, version
 from oarlock.compat import out_of_scope
-from oarlock.compat.stubs import StandIn
 from oarlock.io.batches import collate
+from oarlock.scripts.stubs import Stub
 
 # Paddle's source files, which scripts import from: their folder, the public module that has their names,
 # and the files. Each becomes that public module, unless Oarlock has a file there too.
@@ -51,7 +51,7 @@ def _add_source_file(folder: ModuleType, name: str, public: ModuleType) -> None:
         vars(own).setdefault("__getattr__", public_name)
 
 
-def _add_stand_in(path: str) -> None:
+def _add_stub(path: str) -> None:
     """At the name itself, or at the first module on the way to it that Oarlock lacks."""
     owner: object = oarlock
     reached = "paddle"
@@ -59,9 +59,9 @@ def _add_stand_in(path: str) -> None:
         reached += f".{name}"
         if reached == f"paddle.{path}" or not hasattr(owner, name):
             lacking = f"Paddle has {reached}, but Oarlock does not; docs/paddle.md lists what is covered"
-            setattr(owner, name, StandIn(reached, lacking))
+            setattr(owner, name, Stub(reached, lacking))
         owner = getattr(owner, name)
-        if isinstance(owner, StandIn):
+        if isinstance(owner, Stub):
             return
 
 
@@ -76,4 +76,4 @@ def add_paddle_paths() -> None:
         for name in files.split():
             _add_source_file(_module(folder), name, _module(public))
     for path in out_of_scope.NAMES:
-        _add_stand_in(path)
+        _add_stub(path)

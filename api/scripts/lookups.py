@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from oarlock.compat.missing import paddle_names
 from oarlock.compat.out_of_scope import METHODS, refusal
-from oarlock.compat.stubs import StandIn
 from oarlock.fluid.uncovered import INSTEAD
 from oarlock.graph.errors import suggest
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
 from oarlock.nn import Layer
+from oarlock.scripts.stubs import Stub
 
 
 class Known(NamedTuple):
@@ -88,7 +88,7 @@ def refused_method(name: str, has_arguments: bool) -> str | None:
 
 def _signature(function: Known) -> inspect.Signature | None:
     try:
-        return None if isinstance(function.value, StandIn) else inspect.signature(function.value)
+        return None if isinstance(function.value, Stub) else inspect.signature(function.value)
     except (TypeError, ValueError):
         return None
 
@@ -121,4 +121,4 @@ def everything_in(module: Known) -> Iterator[tuple[str, Known]]:
         try:
             yield name, Known(path, getattr(module.value, name))
         except AttributeError as error:
-            yield name, Known(path, StandIn(path, str(error)))
+            yield name, Known(path, Stub(path, str(error)))

@@ -19,11 +19,11 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.importing.paddle.checkpoints import pickled
 from oarlock.importing.paddle.optimizer_state import POWER, RATE, without_masters
 from oarlock.kernels.tensor import Tensor
+from oarlock.saving import readers, saved_state
+from oarlock.saving.file_sets import read_together
+from oarlock.saving.readers import NAME_TABLE, PathName
+from oarlock.saving.suffixes import OWN_SUFFIXES, has_paddles_suffix
 from oarlock.state_turns import at_rest
-from oarlock.static import readers, saved_state
-from oarlock.static.file_sets import read_together
-from oarlock.static.readers import NAME_TABLE, PathName
-from oarlock.static.suffixes import OWN_SUFFIXES, has_paddles_suffix
 
 __all__ = ["load", "save"]
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from oarlock.compat.aliasing import alias_paddle
+from oarlock.scripts.aliasing import alias_paddle
 
 
 def run_file(path: str, source: bytes, arguments: Sequence[str]) -> None:

@@ -1,0 +1,1 @@
+"""Running and checking scripts that import `paddle`. Importing this package changes nothing."""
