@@ -1,4 +1,4 @@
-"""Each training step's arena, over the most that its tensors there take at any one moment."""
+"""The size of each training step's arena, relative to the peak size of the tensors that are live in it."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The yardstick for GPU workloads that are bound by memory bandwidth."""
+"""The baseline for GPU workloads that are bound by memory bandwidth."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""What this machine can do at best, and the least that a workload asks of it."""
+"""The roofline model: this machine's peak arithmetic rate and bandwidth, and a workload's operations."""
 
 import ctypes
 import math
@@ -16,10 +16,10 @@ from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime.threads import get_num_threads
 
-# Enough independent sums to keep two multipliers busy.
-CHAINS = 12
-# With fewer, starting the threads would count for much, and the peak come out too low.
-TURNS = 4_000_000
+# Enough independent accumulators to keep two FMA units busy.
+ACCUMULATORS = 12
+# With fewer, the time to start the threads would lower the measured peak.
+ITERATIONS = 4_000_000
 COPIED_BYTES = 16 << 20
 
 
@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     flops: float
     bandwidth: float  # Bytes read and written in a second.
 
-    def least_time(self, flops: float, moved: float) -> float:
+    def roofline_time(self, flops: float, moved: float) -> float:
         return max(flops / self.flops, moved / self.bandwidth)
 
 
@@ -43,14 +43,14 @@ def on_every_thread(work, repeats, summary=statistics.median):
 
 
 def peak_flops():
-    """Of float32 multiply-adds that touch no memory."""
+    """The rate of float32 fused multiply-adds on registers, in operations a second."""
     target = current_target()
     lanes = target.vector_bytes // 4
 
     def write():
         function = Function(module := Module(), "kernel", 2)
         count, address = function.parameters
-        sums = [Variable(function.load(address + 4 * index, FLOAT32, lanes)) for index in range(CHAINS)]
+        sums = [Variable(function.load(address + 4 * index, FLOAT32, lanes)) for index in range(ACCUMULATORS)]
         factor = function.load(address, FLOAT32, lanes)
         with function.loop(0, count):
             for total in sums:
@@ -62,8 +62,8 @@ def peak_flops():
 
     code, zeros = compile_once("peak", target, write), np.zeros(64, np.float32)
     kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(code.address())
-    seconds = on_every_thread(lambda _: kernel(TURNS, zeros.ctypes.data), 7)
-    return get_num_threads() * TURNS * CHAINS * lanes * 2 / seconds
+    seconds = on_every_thread(lambda _: kernel(ITERATIONS, zeros.ctypes.data), 7)
+    return get_num_threads() * ITERATIONS * ACCUMULATORS * lanes * 2 / seconds
 
 
 def copy_bandwidth(copies=8):
@@ -80,8 +80,8 @@ def measure_machine():
     return Machine(peak_flops(), copy_bandwidth())
 
 
-def product_flops(program, feeds, fetches):
-    """In the products and convolutions that the program asks for, however they are then computed."""
+def matmul_flops(program, feeds, fetches):
+    """The operations in the program's matmuls and convolutions, counted for the direct algorithms."""
     shapes = {name: array.shape for name, array in feeds.items()}
     total = 0
     for node in static.plan(program, "cpu", fetches, shapes, mode="reference").flow.nodes:

@@ -1,4 +1,4 @@
-"""Square float32 products, with every transpose, as a share of the peak that is measured beside each."""
+"""Square float32 matmuls, with every transpose, as a share of the peak that is measured beside each."""
 
 import itertools
 import statistics
@@ -11,14 +11,14 @@ from oarlock import static
 from timing import time_steps
 
 SIDES = (128, 256, 512, 1024, 2048, 509, 1021)
-TRANSPOSES = list(itertools.product([False, True], repeat=2))
+TRANSPOSES = list(itertools.result([False, True], repeat=2))
 
 
 def share_of_peak(side, transposes):
     with static.program_guard(program := static.Program()):
-        product = oarlock.matmul(*(static.data(name, [None, side]) for name in "xy"), *transposes)
+        result = oarlock.matmul(*(static.data(name, [None, side]) for name in "xy"), *transposes)
     feed = {name: np.random.default_rng(0).normal(size=(side, side)).astype("float32") for name in "xy"}
-    arguments, run = (program, feed, [product]), static.Executor("cpu").run
+    arguments, run = (program, feed, [result]), static.Executor("cpu").run
     x, y = (
         each.T if is_transposed else each
         for each, is_transposed in zip(feed.values(), transposes, strict=True)

@@ -1,4 +1,4 @@
-"""Time what happens before a steady step: long programs, and a new batch size on a warm program."""
+"""Time what happens before the steady state: long programs, and a new batch size on a warm program."""
 
 import argparse
 import gc

@@ -7,7 +7,7 @@ from timing import format_seconds
 from worker import Start
 
 ROW = "{:<16}{:<20}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
-RIVALS = ("jax", "torch", "torch-compile", "onnxruntime")
+PEERS = ("jax", "torch", "torch-compile", "onnxruntime")
 
 
 @dataclass
@@ -22,10 +22,10 @@ class Result:
     warm: dict[str, Start] = field(default_factory=dict)
     note: str = ""
 
-    def lead(self) -> float | None:
-        """The fastest rival's time over ours."""
-        rivals = [self.steps[engine] for engine in RIVALS if engine in self.steps]
-        return min(rivals) / self.steps["oarlock"] if rivals and "oarlock" in self.steps else None
+    def speedup(self) -> float | None:
+        """The fastest peer's time over ours."""
+        peers = [self.steps[engine] for engine in PEERS if engine in self.steps]
+        return min(peers) / self.steps["oarlock"] if peers and "oarlock" in self.steps else None
 
 
 def print_heading(place: str, copy_bandwidth: float | None) -> None:
@@ -56,10 +56,9 @@ def print_result(result: Result) -> None:
 
 
 def print_summary(title: str, results: list[Result]) -> None:
-    leads = {result.name: lead for result in results if (lead := result.lead()) is not None}
-    if leads:
-        worst = min(leads, key=leads.__getitem__)
-        mean = statistics.geometric_mean(leads.values())
-        print(
-            f"{title}, over the fastest peer: geometric mean {mean:.2f}, least {leads[worst]:.2f} ({worst})"
-        )
+    speedups = {result.name: speedup for result in results if (speedup := result.speedup()) is not None}
+    if speedups:
+        worst = min(speedups, key=speedups.__getitem__)
+        mean = statistics.geometric_mean(speedups.values())
+        least = f"{speedups[worst]:.2f} ({worst})"
+        print(f"{title}, over the fastest peer: geometric mean {mean:.2f}, least {least}")

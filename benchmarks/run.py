@@ -114,7 +114,7 @@ class Comparison:
                 self.run_in_new_processes(together, caches)
         print(f"\n{'; '.join(self.versions)}")
         report.print_summary(
-            "Steps but one_op",
+            "Steps other than one_op",
             [each for each in self.results if each.name in STEPS and each.name != "one_op"],
         )
         report.print_summary("Models", [each for each in self.results if each.name in MODELS])
@@ -154,7 +154,7 @@ class Comparison:
             return
         check_agreement(starts, 1e-3 if name in MODELS else 1e-5)
 
-        # The engines take turns, so that a noisy moment on the machine falls on all of them.
+        # The engines' rounds are interleaved, so that noise on the machine affects all of them alike.
         durations, machines = {engine: [] for engine in starts}, []
         for _ in range(ROUNDS):
             for engine in starts:
@@ -172,11 +172,11 @@ class Comparison:
             with self.new_worker("oarlock", caches) as second:
                 result.warm["oarlock"] = second.call(Session.start, name, given).result()
             machine = limits.Machine(*map(statistics.median, zip(*machines, strict=True)))
-            least = machine.least_time(
+            bound = machine.roofline_time(
                 *demands(workload.build(np.random.default_rng(0), *given), starts["oarlock"])
             )
             speeds = f"{machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s"
-            result.note = f"{least / result.steps['oarlock']:.0%} of the limit at {speeds}"
+            result.note = f"{bound / result.steps['oarlock']:.0%} of the roofline at {speeds}"
         elif self.copy_bandwidth and workload.gpu_sizes:
             engine, start = next(iter(starts.items()))
             result.note = f"{start.bytes_moved / result.steps[engine] / self.copy_bandwidth:.0%} of a copy"
@@ -189,13 +189,13 @@ def runs(engine: str, workload: str) -> bool:
 
 
 def demands(case: Case, start: Start) -> tuple[int, int]:
-    """The operations in a step's products, and the bytes that it must move."""
+    """The operations in a step's matmuls and convolutions, and the bytes that it must move."""
     with oarlock.static.scope_guard(oarlock.static.Scope()):
         if case.kind == "model":
             program, names, fetches = oarlock.onnx.load(case.path)
         else:
             (program, _, fetches, _), names = build_programs(oarlock, case), feed_names(case)
-    return limits.product_flops(
+    return limits.matmul_flops(
         program, dict(zip(names, case.feeds, strict=True)), fetches
     ), start.bytes_moved + case.state_traffic
 

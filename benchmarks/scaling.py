@@ -2,8 +2,8 @@
 
     mpiexec -n 2 python benchmarks/scaling.py
 
-They take turns in one job, so a drift in the machine's speed reaches both. The ranks also run their shares
-with no collectives, which is as much as the machine can give.
+Both are timed in interleaved rounds of one job, so a drift in the machine's speed affects them alike. The
+ranks also run their shares with no collectives, which bounds the speedup.
 """
 
 import argparse

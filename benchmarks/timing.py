@@ -22,7 +22,7 @@ def use_cold_caches(folder: str) -> None:
 
 
 def compile_bytecode() -> None:
-    """As pip has done for the peers. Python itself may have been told not to."""
+    """Writes Oarlock's .pyc files, as pip did for the peers. PYTHONDONTWRITEBYTECODE may be set."""
     for package in ("oarlock", "oarlock.graph", "oarlock.kernels", "oarlock.executor"):
         compileall.compile_dir(importlib.util.find_spec(package).submodule_search_locations[0], quiet=2)
 

@@ -8,7 +8,7 @@ engine for an op or a kind of layer that none has used before.
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,7 +50,8 @@ class Case:
 
     A "forward" step returns the function's value, a "gradient" step the gradient of its sum with respect
     to the first feed, and a "train" step its value, the loss, after updating the layers. A "model" step
-    returns the first output of the ONNX file at `path`.
+    returns the first output of the ONNX file at `path`. With a `rate_decay`, training step n, counted from
+    0, has the learning rate `LEARNING_RATE / (1 + rate_decay * n)`.
     """
 
     kind: Literal["forward", "gradient", "train", "model"]
@@ -59,10 +60,11 @@ class Case:
     layers: list[Linear | Convolution | LayerNorm | EmbeddingSum] = field(default_factory=list)
     optimizer: Literal["Adam", "SGD"] = "Adam"
     path: str = ""
+    rate_decay: float = 0
 
     @property
     def state_traffic(self) -> int:
-        """The bytes of parameters and optimizer state that a step cannot help reading and writing."""
+        """The bytes of parameters and optimizer state that any step must read and write."""
         looked_up = (
             self.feeds[0].size * each.weight[0].nbytes
             for each in self.layers
@@ -77,10 +79,10 @@ class Workload:
     build: Callable[..., Case]  # Takes a random generator and then the sizes.
     sizes: tuple[int, ...]
     odd_sizes: tuple[int, ...]
-    # For those bound by memory bandwidth, which need more data to keep a GPU busy.
+    # For workloads bound by memory bandwidth, which need more data to keep a GPU busy.
     gpu_sizes: tuple[int, ...] | None = None
     odd_gpu_sizes: tuple[int, ...] | None = None
-    # For a model: what fetches its file, whose path `build` takes after the generator.
+    # For a model: a function that downloads its file. `build` takes the path after the generator.
     download: Callable[[], object] | None = None
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
@@ -109,10 +111,10 @@ def random_linear(generator, inputs, outputs):
     )
 
 
-def random_convolution(generator, inputs, outputs, window):
-    limit = (inputs * window**2) ** -0.5
+def random_convolution(generator, inputs, outputs, kernel_size):
+    limit = (inputs * kernel_size**2) ** -0.5
     return Convolution(
-        random_values(generator, outputs, inputs, window, window, limit=limit),
+        random_values(generator, outputs, inputs, kernel_size, kernel_size, limit=limit),
         random_values(generator, outputs, limit=limit),
     )
 
@@ -130,7 +132,7 @@ def abs_grad(generator, *shape):
 
 
 def chain(generator, *shape, links=25):
-    """Four ops to a link."""
+    """Each link of the chain is four elementwise ops."""
 
     def function(ops, layers, x):
         for _ in range(links):
@@ -160,7 +162,12 @@ def mlp(generator, batch, *widths):
     return Case("train", function, feeds, layers)
 
 
-def lenet(generator, batch, side, first, second, hidden, classes, window=5):
+def scheduled_mlp(generator, *sizes):
+    """The learning rate changes after every step."""
+    return replace(mlp(generator, *sizes), rate_decay=0.1)
+
+
+def lenet(generator, batch, side, first, second, hidden, classes, kernel_size=5):
     """`first` and `second` are the convolutions' output channels. Each is followed by 2 x 2 max pooling."""
 
     def function(ops, layers, x, labels):
@@ -168,10 +175,10 @@ def lenet(generator, batch, side, first, second, hidden, classes, window=5):
             x = ops.max_pool(ops.relu(layer(x)), 2)
         return ops.cross_entropy(layers[3](ops.relu(layers[2](ops.flatten(x)))), labels)
 
-    last_side = ((side - window + 1) // 2 - window + 1) // 2
+    last_side = ((side - kernel_size + 1) // 2 - kernel_size + 1) // 2
     layers = [
-        random_convolution(generator, 1, first, window),
-        random_convolution(generator, first, second, window),
+        random_convolution(generator, 1, first, kernel_size),
+        random_convolution(generator, first, second, kernel_size),
         random_linear(generator, second * last_side**2, hidden),
         random_linear(generator, hidden, classes),
     ]
@@ -224,6 +231,7 @@ STEPS = {
     "abs_grad": Workload(abs_grad, (2048, 2048), (2039, 2053), (8192, 8192), (8191, 8209)),
     "gate": Workload(gate, (2048, 2048), (2039, 2053), (8192, 8192), (8191, 8209)),
     "mlp_small": Workload(mlp, (64, 64, 128, 10), (61, 67, 131, 11)),
+    "mlp_schedule": Workload(scheduled_mlp, (64, 64, 128, 10), (61, 67, 131, 11)),
     "mlp_wide": Workload(mlp, (128, 784, 512, 512, 10), (125, 787, 509, 521, 11)),
     "lenet": Workload(lenet, (64, 28, 16, 32, 128, 10), (61, 31, 17, 29, 131, 11)),
     "block": Workload(block, (8, 64, 128, 4), (7, 61, 135, 5)),

@@ -10,8 +10,8 @@ def make_layer(nn, values):
     if isinstance(values, EmbeddingSum):
         return nn.Embedding(*values.weight.shape, sparse=True)
     if isinstance(values, Convolution):
-        outputs, inputs, *window = values.weight.shape
-        return nn.Conv2D(inputs, outputs, window)
+        outputs, inputs, *kernel_size = values.weight.shape
+        return nn.Conv2D(inputs, outputs, kernel_size)
     return (nn.LayerNorm if isinstance(values, LayerNorm) else nn.Linear)(*values.weight.shape)
 
 
@@ -22,7 +22,7 @@ def attention(framework, *operands):
     return (framework.nn.functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
 
 
-def build_programs(framework, case):
+def build_programs(framework, case, rate=LEARNING_RATE):
     """The main and startup programs, the variable to fetch, and each parameter's initial value by name."""
     static, functional = framework.static, framework.nn.functional
     ops = SimpleNamespace(
@@ -55,7 +55,7 @@ def build_programs(framework, case):
         if case.kind == "gradient":
             (result,) = static.gradients([result], [feeds[0]])
         elif case.kind == "train":
-            getattr(framework.optimizer, case.optimizer)(learning_rate=LEARNING_RATE).minimize(result)
+            getattr(framework.optimizer, case.optimizer)(learning_rate=rate).minimize(result)
     return main, startup, result, initial_values
 
 
@@ -64,15 +64,27 @@ def feed_names(case):
 
 
 def prepare_step(framework, executor, place, case, return_numpy=True):
-    main, startup, result, initial_values = build_programs(framework, case)
+    rate = LEARNING_RATE
+    if case.rate_decay:
+        rate = framework.optimizer.lr.InverseTimeDecay(LEARNING_RATE, case.rate_decay)
+    main, startup, result, initial_values = build_programs(framework, case, rate)
     if initial_values:
         executor.run(startup)
     for name, value in initial_values.items():
         framework.static.global_scope().find_var(name).get_tensor().set(value, place)
-    return stepping(executor, main, feed_names(case), result, return_numpy)
+    step = make_step(executor, main, feed_names(case), result, return_numpy)
+    if not case.rate_decay:
+        return step
+
+    def scheduled_step(*feeds):
+        loss = step(*feeds)
+        rate.step()
+        return loss
+
+    return scheduled_step
 
 
-def stepping(executor, main, names, result, return_numpy):
+def make_step(executor, main, names, result, return_numpy):
     fetch_list = [result]
 
     def step(*feeds):

@@ -43,7 +43,8 @@ def apply_layer(layer, x):
     return x @ layer.weight + layer.bias
 
 
-def adam(parameters, gradients, means, variances, count):
+def adam(parameters, gradients, means, variances, count, rate_decay):
+    scheduled = LEARNING_RATE / (1 + rate_decay * count) if rate_decay else LEARNING_RATE
     count = count + 1
     means = jax.tree.map(lambda mean, gradient: BETA1 * mean + (1 - BETA1) * gradient, means, gradients)
     variances = jax.tree.map(
@@ -51,7 +52,7 @@ def adam(parameters, gradients, means, variances, count):
     )
     # Both bias corrections go into scalars, which leaves one division for each element.
     correction = jnp.sqrt(1 - BETA2**count)
-    rate = LEARNING_RATE * correction / (1 - BETA1**count)
+    rate = scheduled * correction / (1 - BETA1**count)
 
     def update(parameter, mean, variance):
         return parameter - rate * mean / (jnp.sqrt(variance) + EPSILON * correction)
@@ -84,7 +85,7 @@ class Engine:
         if case.optimizer == "SGD":
             run = self.sparse_training(case)
         elif case.kind == "train":
-            run = self.training(evaluate, case.layers)
+            run = self.training(evaluate, case.layers, case.rate_decay)
         elif case.kind == "gradient":
             run = jax.jit(jax.grad(lambda *feeds: evaluate(case.layers, *feeds).sum()))
         else:
@@ -93,16 +94,16 @@ class Engine:
             return lambda *feeds: run(*feeds).block_until_ready()
         return lambda *feeds: np.asarray(run(*feeds))
 
-    def training(self, evaluate, layers):
+    def training(self, evaluate, layers, rate_decay):
         @functools.partial(jax.jit, donate_argnums=0)
         def train(state, *feeds):
             parameters, *optimizer_state = state
             loss, gradients = jax.value_and_grad(evaluate)(parameters, *feeds)
-            return adam(parameters, gradients, *optimizer_state), loss
+            return adam(parameters, gradients, *optimizer_state, rate_decay), loss
 
         # Copies, since a buffer that JAX shares with NumPy cannot be donated.
         moments = [jax.tree.map(np.zeros_like, layers) for _ in range(2)]
-        return self.stepping(train, (jax.tree.map(np.copy, layers), *moments, np.float32(0)))
+        return self.make_step(train, (jax.tree.map(np.copy, layers), *moments, np.float32(0)))
 
     def sparse_training(self, case):
         """Differentiates by the rows that were looked up, so that the table's gradient is never dense."""
@@ -117,12 +118,14 @@ class Engine:
             loss, (for_rows, for_layers) = jax.value_and_grad(evaluate, (0, 1))(
                 table[ids], layers, ids, *feeds
             )
-            layers = jax.tree.map(lambda value, slope: value - LEARNING_RATE * slope, layers, for_layers)
+            layers = jax.tree.map(
+                lambda value, gradient: value - LEARNING_RATE * gradient, layers, for_layers
+            )
             return (table.at[ids].add(-LEARNING_RATE * for_rows), layers), loss
 
-        return self.stepping(train, jax.tree.map(np.copy, (case.layers[0].weight, case.layers[1:])))
+        return self.make_step(train, jax.tree.map(np.copy, (case.layers[0].weight, case.layers[1:])))
 
-    def stepping(self, train, initial_state):
+    def make_step(self, train, initial_state):
         state = self.on_device(initial_state)
 
         def run(*feeds):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import oarlock
-from engines.static_graph import prepare_step, stepping
+from engines.static_graph import make_step, prepare_step
 
 
 class Engine:
@@ -29,7 +29,7 @@ class Engine:
         executor = oarlock.static.Executor(self.place, mode=self.mode)
         if case.kind == "model":
             program, names, fetches = oarlock.onnx.load(case.path, executor)
-            run = stepping(executor, program, names, fetches[0], return_numpy=not self.on_gpu)
+            run = make_step(executor, program, names, fetches[0], return_numpy=not self.on_gpu)
         else:
             run = prepare_step(oarlock, executor, self.place, case, return_numpy=not self.on_gpu)
         if not self.on_gpu:

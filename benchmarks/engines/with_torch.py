@@ -33,9 +33,9 @@ def make_layer(values, device):
         return torch.nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum", sparse=True)
     weight, bias = torch.from_numpy(values.weight), torch.from_numpy(values.bias)
     if isinstance(values, Convolution):
-        outputs, inputs, *window = weight.shape
+        outputs, inputs, *kernel_size = weight.shape
         # A channels-last filter keeps the activations that way too, which makes the step faster.
-        layer = torch.nn.Conv2d(inputs, outputs, window).to(memory_format=torch.channels_last)
+        layer = torch.nn.Conv2d(inputs, outputs, kernel_size).to(memory_format=torch.channels_last)
     elif isinstance(values, LayerNorm):
         layer = torch.nn.LayerNorm(len(weight))
     else:
@@ -62,7 +62,7 @@ class Engine:
         layers = [make_layer(values, self.device) for values in case.layers]
         evaluate = functools.partial(case.function, OPS, layers)
         if case.kind == "train":
-            run = self.training(evaluate, layers, case.optimizer)
+            run = self.training(evaluate, layers, case.optimizer, case.rate_decay)
         elif case.kind == "gradient":
             run = self.gradient(evaluate)
         else:
@@ -95,10 +95,13 @@ class Engine:
 
         return run
 
-    def training(self, evaluate, layers, name):
+    def training(self, evaluate, layers, name, rate_decay):
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
         # Fused SGD takes no sparse gradient.
         optimizer = getattr(torch.optim, name)(parameters, lr=LEARNING_RATE, fused=name == "Adam")
+        scheduler = None
+        if rate_decay:
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + rate_decay * step))
         evaluate = self.compile(evaluate)
 
         def run(*feeds):
@@ -106,6 +109,8 @@ class Engine:
             loss = evaluate(*feeds)
             loss.backward()
             optimizer.step()
+            if scheduler:
+                scheduler.step()
             return loss.detach()
 
         return run
