@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from oarlock.graph.definition import OpDefinition, Slot
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
@@ -12,9 +12,6 @@ from oarlock.graph.places import HOST, Place
 from oarlock.graph.program import CallSite
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import Kernel, kernels_of
-
-if TYPE_CHECKING:
-    from oarlock.executor.planner.plan import Plan
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +57,8 @@ class Node:
     key: KernelKey | None = None
     fallback_reason: str | None = None
     uncompiled_reason: str | None = None
-    blocks: "dict[str, Plan]" = field(default_factory=dict)
+    # The `Plan` of each block that the op owns, by attribute name. That class is defined above this module.
+    blocks: dict[str, Any] = field(default_factory=dict)
 
     @property
     def type(self) -> str:

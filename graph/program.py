@@ -477,7 +477,8 @@ class Program:
     # `graph/builder.py` fills these hooks, which depend on where ops are being added.
     current_block: ClassVar[Callable[["Program"], Block]] = HOOK
     _optimized_guard: ClassVar[Callable[..., AbstractContextManager[None]]] = HOOK
-    # `graph/dump/of_program.py` fills this one, which is what a notebook shows.
+    # `graph/dump/of_program.py` fills these, which give the graph to users and to notebooks.
+    to_networkx: ClassVar[Callable[["Program"], Any]] = HOOK
     _repr_mimebundle_: ClassVar[Callable[..., dict[str, str]]] = HOOK
     # The API layer fills these, which seed the random generator, and read and write a scope.
     _seed_all: ClassVar[Callable[[int], object]] = HOOK

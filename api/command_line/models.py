@@ -8,7 +8,7 @@ from oarlock import static
 from oarlock.arguments import Array
 from oarlock.command_line.messages import listed, shape_text
 from oarlock.executor.planner.pipeline import MODES
-from oarlock.executor.planner.plan import Plan
+from oarlock.executor.report.explained import ExplainedPlan
 from oarlock.graph.errors import suggest
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Program
@@ -38,7 +38,7 @@ class Model(NamedTuple):
     def run(self, executor: static.Executor, feed: Mapping[str, Array]) -> list[Array]:
         return executor.run(self.program, feed, self.outputs)
 
-    def plan(self, options: argparse.Namespace, shapes: Mapping[str, Sequence[int]]) -> Plan:
+    def plan(self, options: argparse.Namespace, shapes: Mapping[str, Sequence[int]]) -> ExplainedPlan:
         mode = options.mode or "compiled"
         return static.plan(self.program, options.place or HOST, self.outputs, shapes, mode=mode)
 

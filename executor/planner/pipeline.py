@@ -1,8 +1,6 @@
 """From a program to a plan. `plan_block` is the whole pipeline, in running order."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 from oarlock.executor.dataflow import Node
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
@@ -15,16 +13,10 @@ from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.trace import trace
 from oarlock.executor.planner.passes.transforms import insert_transforms
 from oarlock.executor.planner.plan import Plan
-from oarlock.executor.planner.requests import (
-    check_feed_shape,
-    fed_variable,
-    fetched_variables,
-    require_program,
-)
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.places import HOST, Place, as_place
-from oarlock.graph.program import Block, Program
+from oarlock.graph.places import Place
+from oarlock.graph.program import Block
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.variable import Variable
 
@@ -80,31 +72,3 @@ def is_compiled(mode: str) -> bool:
     if mode not in MODES:
         raise ValueError(f"mode must be 'compiled' or 'reference', but it is {mode!r}")
     return mode == "compiled"
-
-
-def plan(
-    program: Program,
-    place: Place | str,
-    fetch_list: Any = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    *,
-    mode: str = "compiled",
-    strict: bool = False,
-) -> Plan:
-    """What an executor would do for NumPy feeds and results. `shapes` turns symbols into numbers."""
-    block = require_program(program).global_block()
-    feeds = {
-        name: replace(variable.meta, place=HOST) for name, variable in block.vars.items() if variable.is_data
-    }
-    for name, shape in (shapes or {}).items():
-        variable = fed_variable(block, name)
-        check_feed_shape(variable, tuple(shape))
-        feeds[variable.name] = TensorMeta(
-            tuple(shape), variable.dtype, place=HOST, lod_level=variable.lod_level
-        )
-    result = plan_block(
-        block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
-    )
-    if strict:
-        result.require_no_detours()
-    return result

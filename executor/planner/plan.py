@@ -5,19 +5,11 @@ from dataclasses import dataclass
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Transform
 from oarlock.executor.planner.passes.schedule import is_copy
-from oarlock.executor.report.memory import Memory, peak_memory
-from oarlock.executor.report.outline import Outline, outline_plan
-from oarlock.executor.report.picture import plan_picture
-from oarlock.executor.report.text import plan_text
-from oarlock.graph.dump.notebook import mime_bundle
-from oarlock.graph.places import Place
-from oarlock.graph.sizes import Size
-from oarlock.graph.support.locks import cached_property
 
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    """Print it for a report, or pass it to `static.dump` for a picture."""
+    """The dataflow after the last pass, and its nodes as `steps` in running order."""
 
     flow: Dataflow
     steps: list[Node | Segment]
@@ -66,26 +58,3 @@ class Plan:
             ]
         if detours:
             raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))
-
-    @cached_property
-    def outline(self) -> Outline:
-        """The steps with their fused kernels. Making it fuses each segment, so a run never asks for it."""
-        return outline_plan(self)
-
-    @property
-    def memory(self) -> dict[Place, Memory]:
-        """What a run holds on each place at its peak."""
-        return peak_memory(self.outline)
-
-    @property
-    def peak_bytes(self) -> Size:
-        """The peak on the plan's own place: an int if all sizes are known, else a formula in the feeds'."""
-        return self.memory[self.flow.place].peak
-
-    def __str__(self) -> str:
-        return plan_text(self.outline)
-
-    __repr__ = __str__
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return mime_bundle(plan_picture(self))

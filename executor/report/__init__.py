@@ -1,1 +1,1 @@
-"""Explaining a plan. It is first made an `Outline`, from which come its memory, its text and its picture."""
+"""Explaining a plan, as text, as a graph and in bytes of memory. A run needs none of this."""

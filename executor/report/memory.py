@@ -1,4 +1,4 @@
-"""How much memory a run holds at its peak. Arrays live as they do in `Runner`."""
+"""How much memory a run holds at its peak, given that it frees each array after its last reader."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from oarlock.executor.compiler.storage import lay_out
 from oarlock.executor.dataflow import Value
-from oarlock.executor.report.outline import Outline, SegmentOutline
+from oarlock.executor.report.summary import PlanSummary, SegmentSummary
 from oarlock.executor.report.symbols import Symbols
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Size, SymbolicSize, Terms, product
@@ -30,27 +30,27 @@ class Memory(NamedTuple):
         return self.state + self.arena + self.arrays
 
 
-def peak_memory(outline: Outline) -> dict[Place, Memory]:
+def peak_memory(summary: PlanSummary) -> dict[Place, Memory]:
     """For the plan's place, and then for any other that holds something."""
     state: _Usage = defaultdict(int)
     arena: _Usage = defaultdict(int)
-    for each in outline.with_blocks():
-        _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], outline.symbols)
+    for each in summary.with_blocks():
+        _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], summary.symbols)
         for step in each.steps:
-            if isinstance(step, SegmentOutline):
+            if isinstance(step, SegmentSummary):
                 for buffer in (
                     step.specialization.prepacking.results if step.specialization.prepacking else ()
                 ):
                     state[step.segment.place] += product(buffer.shape) * buffer.dtype.itemsize
-                _raise_to(arena, {step.segment.place: arena_bytes(step, outline.symbols)})
-    arrays = _live_arrays(outline)
-    _hold(arrays, outline.plan.flow.feeds.values(), outline.symbols)
-    places = dict.fromkeys([outline.plan.flow.place, *state, *arena, *arrays])
+                _raise_to(arena, {step.segment.place: arena_bytes(step, summary.symbols)})
+    arrays = _live_arrays(summary)
+    _hold(arrays, summary.plan.flow.feeds.values(), summary.symbols)
+    places = dict.fromkeys([summary.plan.flow.place, *state, *arena, *arrays])
     return {place: Memory(state[place], arena[place], arrays[place]) for place in places}
 
 
-def arena_bytes(step: SegmentOutline, symbols: Symbols) -> Size:
-    """Exact if the sizes are known. Otherwise the live buffers, without the padding and the gaps."""
+def arena_bytes(step: SegmentSummary, symbols: Symbols) -> Size:
+    """Exact if the sizes are known. Otherwise it is the peak of the live buffers, without padding or gaps."""
     events = step.specialization.main.lifetimes
     sizes = {each: symbols(product(each.shape)) * each.dtype.itemsize for born, _ in events for each in born}
     known = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
@@ -65,21 +65,21 @@ def arena_bytes(step: SegmentOutline, symbols: Symbols) -> Size:
     return peak
 
 
-def _live_arrays(outline: Outline) -> _Usage:
-    """The peak of what the steps make. Feeds are left out, since a block's belong to its owner."""
-    flow, symbols = outline.plan.flow, outline.symbols
+def _live_arrays(summary: PlanSummary) -> _Usage:
+    """The peak of the steps' results. Feeds are left out, since a block's feeds are its owner's arrays."""
+    flow, symbols = summary.plan.flow, summary.symbols
     last_use: dict[Value, int] = {}
     made = []
-    for index, step in enumerate(outline.steps):
-        if isinstance(step, SegmentOutline):
+    for index, step in enumerate(summary.steps):
+        if isinstance(step, SegmentSummary):
             read, outputs = step.segment.inputs, step.segment.outputs
         else:
             read, outputs = [value for _, value in step.node.reads()], step.node.outputs
         made.append(outputs)
         last_use |= dict.fromkeys([*outputs, *(value for value in read if value in last_use)], index)
-    in_place = {name for segment in outline.plan.segments for name in segment.updates}
+    in_place = {name for segment in summary.plan.segments for name in segment.updates}
     leaving = [*flow.fetches, *(value for name, value in flow.writes.items() if name not in in_place)]
-    # What leaves is kept. It is copied if no step made it, or if it has left once already.
+    # Fetches and state writes stay alive. One is copied if no step computed it, or if it is listed twice.
     copied = [value for value in leaving if last_use.pop(value, None) is None]
     dying = defaultdict(list)
     for value, index in last_use.items():
@@ -87,8 +87,8 @@ def _live_arrays(outline: Outline) -> _Usage:
 
     live: _Usage = defaultdict(int)
     peak: _Usage = defaultdict(int)
-    for index, step in enumerate(outline.steps):
-        for block in () if isinstance(step, SegmentOutline) else step.blocks.values():
+    for index, step in enumerate(summary.steps):
+        for block in () if isinstance(step, SegmentSummary) else step.blocks.values():
             _raise_to(peak, {place: live[place] + size for place, size in _live_arrays(block).items()})
         _hold(live, made[index], symbols)
         _raise_to(peak, live)
@@ -109,7 +109,7 @@ def _raise_to(peak: _Usage, usage: _Usage) -> None:
 
 
 def _at_least_both(first: Size, second: Size) -> Size:
-    """The larger. Which of two formulas that is may depend on the sizes, so each term takes its larger."""
+    """An upper bound of both: the larger of two numbers, or the larger coefficient of each term."""
     difference = second - first
     terms: Terms = difference.terms if isinstance(difference, SymbolicSize) else {(): difference}
     gains = {factors: count for factors, count in terms.items() if count > 0}

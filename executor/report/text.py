@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from oarlock.executor.dataflow import Node, Transform, Value
 from oarlock.executor.report.memory import arena_bytes, peak_memory
-from oarlock.executor.report.outline import NodeOutline, Outline, SegmentOutline
+from oarlock.executor.report.summary import NodeSummary, PlanSummary, SegmentSummary
 from oarlock.executor.report.wording import (
     abridged,
     counted,
@@ -25,13 +25,13 @@ _WIDEST_COLUMN = 48
 _Row = Sequence[str]
 
 
-def plan_title(outline: Outline) -> str:
-    return f"plan for {outline.plan.flow.place}, {'compiled' if outline.plan.compiled else 'reference'} mode"
+def plan_title(summary: PlanSummary) -> str:
+    return f"plan for {summary.plan.flow.place}, {'compiled' if summary.plan.compiled else 'reference'} mode"
 
 
-def plan_text(outline: Outline) -> str:
-    plan = outline.plan
-    numbered = [item for each in outline.with_blocks() for item in each.numbers().items()]
+def plan_text(summary: PlanSummary) -> str:
+    plan = summary.plan
+    numbered = [item for each in summary.with_blocks() for item in each.numbers().items()]
     fallbacks = [
         (number, node.type, format_sources([node.source]), node.fallback_reason)
         for node, number in numbered
@@ -44,14 +44,14 @@ def plan_text(outline: Outline) -> str:
         if node in uncompiled
     ]
     sections: dict[str, Iterable[_Row]] = {
-        "steps": _steps(outline, ""),
-        "transforms": sorted(_transforms(outline), key=_in_running_order),
-        "transforms avoided": _avoided(outline),
+        "steps": _steps(summary, ""),
+        "transforms": sorted(_transforms(summary), key=_in_running_order),
+        "transforms avoided": _avoided(summary),
         "CPU fallbacks": fallbacks,
         **({"not compiled": on_reference_kernels} if plan.compiled else {}),
-        "peak memory": _memory(outline),
+        "peak memory": _memory(summary),
     }
-    lines = [plan_title(outline), *_table(_interface(outline))]
+    lines = [plan_title(summary), *_table(_interface(summary))]
     was_empty = False
     for heading, rows in sections.items():
         table = _table(rows)
@@ -80,60 +80,60 @@ def _table(rows: Iterable[_Row]) -> list[str]:
     return lines
 
 
-def _typed(outline: Outline, values: Iterable[Value]) -> Iterator[str]:
-    return (f"{value.variable}: {outline.symbols.meta(value.meta)}" for value in values)
+def _typed(summary: PlanSummary, values: Iterable[Value]) -> Iterator[str]:
+    return (f"{value.variable}: {summary.symbols.meta(value.meta)}" for value in values)
 
 
-def _interface(outline: Outline) -> Iterator[_Row]:
-    flow = outline.plan.flow
+def _interface(summary: PlanSummary) -> Iterator[_Row]:
+    flow = summary.plan.flow
     for heading, values in (("feed", flow.feeds.values()), ("fetch", flow.fetches)):
-        yield from ((heading, each) for each in _typed(outline, values))
+        yield from ((heading, each) for each in _typed(summary, values))
     if names := {**flow.state, **flow.writes}:
         yield "state", f"{plural(len(names), 'variable')}, {len(flow.writes):,} written"
-    if rewrites := sum((each.plan.flow.rewrites for each in outline.with_blocks()), Counter[str]()):
+    if rewrites := sum((each.plan.flow.rewrites for each in summary.with_blocks()), Counter[str]()):
         yield "rules", counted(rewrites.elements())
 
 
-def _steps(outline: Outline, indent: str) -> Iterator[_Row]:
-    for step in outline.steps:
-        if isinstance(step, SegmentOutline):
-            yield from _segment(outline, step, indent)
+def _steps(summary: PlanSummary, indent: str) -> Iterator[_Row]:
+    for step in summary.steps:
+        if isinstance(step, SegmentSummary):
+            yield from _segment(summary, step, indent)
         else:
-            yield from _node(outline, step, indent)
+            yield from _node(summary, step, indent)
 
 
-def _node(outline: Outline, step: NodeOutline, indent: str) -> Iterator[_Row]:
+def _node(summary: PlanSummary, step: NodeSummary, indent: str) -> Iterator[_Row]:
     node = step.node
-    if (transform := outline.transforms.get(node)) and transform.kind == "place":
+    if (transform := summary.transforms.get(node)) and transform.kind == "place":
         yield step.number, f"{indent}copy {transform.var}, {transform.source} -> {transform.target}"
         return
-    results = abridged(_typed(outline, node.outputs), most=2)
-    name = node.type + _why_on_host(outline, [node])
+    results = abridged(_typed(summary, node.outputs), most=2)
+    name = node.type + _why_on_host(summary, [node])
     yield step.number, indent + name, str(node.key or node.place), format_sources([node.source]), results
     for name, block in step.blocks.items():
         yield "", f"{indent}  {name}:{' no steps' * (not block.steps)}"
         yield from _steps(block, indent + "    ")
 
 
-def _why_on_host(outline: Outline, nodes: list[Node]) -> str:
+def _why_on_host(summary: PlanSummary, nodes: list[Node]) -> str:
     if any(node.fallback_reason for node in nodes):
         return " (CPU fallback)"
-    is_guarded = not outline.plan.flow.place.is_host and any(node.device == "cpu" for node in nodes)
+    is_guarded = not summary.plan.flow.place.is_host and any(node.device == "cpu" for node in nodes)
     return " (device_guard)" * is_guarded
 
 
-def _segment(outline: Outline, step: SegmentOutline, indent: str) -> Iterator[_Row]:
-    segment, symbols = step.segment, outline.symbols
+def _segment(summary: PlanSummary, step: SegmentSummary, indent: str) -> Iterator[_Row]:
+    segment, symbols = step.segment, summary.symbols
     counts = f"{plural(len(segment.nodes), 'op')} in {plural(len(step.kernels), 'kernel')}"
     heading = f"segment on {segment.place}: {counts}"
     arena = arena_bytes(step, symbols)
     yield step.number, indent + heading + (f", arena {format_bytes(arena)}" if arena != 0 else "")
     for number, name, key, kernel in step.kernels:
-        # A product that its epilogue consumes is not a result.
+        # A call's own result is not listed if a fused epilogue consumes it.
         written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)
         results = counted(str(symbols.meta(TensorMeta(each.shape, each.dtype))) for each in written)
         sources = format_sources(node.source for node in kernel.nodes)
-        yield number, f"{indent}  {name}{_why_on_host(outline, kernel.nodes)}", key, sources, results
+        yield number, f"{indent}  {name}{_why_on_host(summary, kernel.nodes)}", key, sources, results
     computed = {node for each in step.kernels for node in each.kernel.nodes}
     inlined = {node for each in step.kernels for node in each.kernel.constants}
     rest = [node for node in segment.nodes if node not in computed]
@@ -148,35 +148,35 @@ def _segment(outline: Outline, step: SegmentOutline, indent: str) -> Iterator[_R
     yield from (("", f"{indent}  {heading}: {listed}") for heading, listed in notes.items() if listed)
 
 
-def _change(outline: Outline, transform: Transform) -> tuple[str, str, str]:
-    size = format_tensor_bytes(outline.symbols.meta(transform.meta))
+def _change(summary: PlanSummary, transform: Transform) -> tuple[str, str, str]:
+    size = format_tensor_bytes(summary.symbols.meta(transform.meta))
     return transform.var, f"{transform.kind} {transform.source} -> {transform.target}", size
 
 
-def _transforms(outline: Outline) -> Iterator[_Row]:
-    for each in outline.with_blocks():
+def _transforms(summary: PlanSummary) -> Iterator[_Row]:
+    for each in summary.with_blocks():
         numbers = each.numbers()
         steps = {id(transform): numbers.get(node, "") for node, transform in each.transforms.items()}
         for transform in each.plan.flow.transforms:
             cause = f"for {reader_of(transform)}: {transform.reason}"
-            yield steps.get(id(transform), ""), *_change(outline, transform), cause
+            yield steps.get(id(transform), ""), *_change(summary, transform), cause
 
 
 def _in_running_order(row: _Row) -> list[int]:
     return [int(part) for part in row[0].split(".") if part]
 
 
-def _avoided(outline: Outline) -> Iterator[_Row]:
-    """One row for all the readers that spare the same transform for the same reason."""
+def _avoided(summary: PlanSummary) -> Iterator[_Row]:
+    """Readers that avoid the same transform for the same reason share a row."""
     readers: dict[tuple[tuple[str, str, str], str], list[str]] = {}
-    for transform in outline.plan.avoided:
-        readers.setdefault((_change(outline, transform), transform.reason), []).append(reader_of(transform))
+    for transform in summary.plan.avoided:
+        readers.setdefault((_change(summary, transform), transform.reason), []).append(reader_of(transform))
     for (change, reason), names in readers.items():
         yield *change, f"for {counted(names)}: {reason}"
 
 
-def _memory(outline: Outline) -> Iterator[_Row]:
-    memories = peak_memory(outline)
+def _memory(summary: PlanSummary) -> Iterator[_Row]:
+    memories = peak_memory(summary)
     for place, memory in memories.items():
         total = (
             format_bytes(memory.peak)

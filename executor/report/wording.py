@@ -1,4 +1,4 @@
-"""The phrases that a plan's text and its picture share."""
+"""The phrases that a plan's text and its graph dump share."""
 
 import math
 from collections import Counter
@@ -44,7 +44,7 @@ def format_bytes(size: Size) -> str:
 
 
 def format_tensor_bytes(meta: TensorMeta) -> str:
-    """Left as a product, since multiplying out sizes such as `x.2-2` makes a long sum."""
+    """The size as factors, since multiplying out sizes such as `x.2-2` would make a long sum."""
     known = math.prod(size for size in meta.shape if isinstance(size, int)) * meta.dtype.itemsize
     factors = [str(size) if size.symbol else f"({size})" for size in meta.shape if not isinstance(size, int)]
     return f"{'*'.join([str(known), *factors])} B" if known and factors else format_bytes(known)

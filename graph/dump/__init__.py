@@ -1,1 +1,1 @@
-"""Dumps of graphs. A program or a plan is first made a `Picture`, which each writer then renders."""
+"""Graph dumps. A program or a plan is first converted to a `DumpGraph`, which each writer then renders."""

@@ -1,17 +1,17 @@
-"""A picture in Graphviz's DOT language. All that decides how it looks is here."""
+"""A graph in Graphviz's DOT language. This module alone decides how a drawing looks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from oarlock.graph.dump.picture import Box, Picture
-from oarlock.graph.dump.untangle import Frame, untangle
+from oarlock.graph.dump.model import DumpGraph, DumpNode
+from oarlock.graph.dump.untangle import Cluster, untangle
 
 _LONGEST_LINE = 56
-# Beyond this, Graphviz is told to settle for its first good layout.
-_MOST_BOXES_TO_POLISH = 300
+# With more nodes than this, Graphviz is told to settle for its first good layout.
+_MOST_NODES_TO_POLISH = 300
 _FONT = "Helvetica,Arial,sans-serif"
 
-# A name for the caption, the fill and the outline.
+# Each colour is its name in the legend, its fill and its border.
 _HOST = ("blue", "#d6e6fa", "#3b6fb0")
 _DEVICE = ("green", "#d7f0d9", "#3a8446")
 _UNPLACED = ("grey", "#f1f3f5", "#6b7480")
@@ -26,90 +26,94 @@ _SHAPES = {
     "state": {"shape": "cylinder"},
     "constant": {"shape": "note"},
 }
-_FRAMES = {
+_CLUSTERS = {
     "role": {"style": "rounded", "color": "#b8bec6"},
     "scope": {"style": "rounded,dashed", "color": "#6b7480"},
     "block": {"style": "rounded,bold", "color": "#39424e"},
     "segment": {"style": "rounded,filled", "color": "#b8bec6", "fillcolor": "#fafbfc"},
     "kernel": {"style": "rounded,filled", "color": "#8a63c7", "fillcolor": "#f1eafb"},
 }
-_ARROWS = {
+_EDGES = {
     "data": {},
     "metadata": {"style": "dashed"},
     "avoided": {"style": "dashed", "color": "#0b7f86", "fontcolor": "#0b7f86", "xlabel": "no copy "},
 }
 
 
-def to_dot(picture: Picture) -> str:
-    return "\n".join(_statements(picture)) + "\n"
+def to_dot(graph: DumpGraph) -> str:
+    return "\n".join(_statements(graph)) + "\n"
 
 
-def _statements(picture: Picture) -> Iterator[str]:
-    boxes, groups = picture.box_ids(), picture.group_ids()
-    members, cut = untangle(picture)
-    far: dict[Box, dict[str, None]] = defaultdict(dict)
-    for arrow in picture.arrows:
-        if arrow in cut:
-            far[arrow.target][arrow.variable] = None
+def _statements(graph: DumpGraph) -> Iterator[str]:
+    nodes, groups = graph.node_ids(), graph.group_ids()
+    members, cut = untangle(graph)
+    far: dict[DumpNode, dict[str, None]] = defaultdict(dict)
+    for edge in graph.edges:
+        if edge in cut:
+            far[edge.target][edge.tensor.name] = None
 
-    def contents(frame: Frame | None, indent: str) -> Iterator[str]:
-        for member in members[frame]:
-            if isinstance(member, Box):
+    def contents(cluster: Cluster | None, indent: str) -> Iterator[str]:
+        for member in members[cluster]:
+            if isinstance(member, DumpNode):
                 look = _look(member, list(far[member]))
-                yield f"{indent}{boxes[member]} {_attributes(id=boxes[member], **look)}"
+                yield f"{indent}{nodes[member]} {_attributes(id=nodes[member], **look)}"
             else:
                 name = f"{groups[member.group]}_{member.piece}"
-                look = {"label": _label([member.group.label]), "labeljust": "l", **_FRAMES[member.group.kind]}
+                look = {
+                    "label": _label([member.group.label]),
+                    "labeljust": "l",
+                    **_CLUSTERS[member.group.kind],
+                }
                 yield f"{indent}subgraph cluster_{name} {{"
                 yield f"{indent}  graph {_attributes(id=name, fontsize='10', **look)}"
                 yield from contents(member, indent + "  ")
                 yield f"{indent}}}"
 
-    # Only `newrank` ranks across frames, where arrows may leave a frame and come back.
+    # Only `newrank` ranks across clusters, where edges may leave a cluster and come back.
     layout = {"newrank": "true", "ranksep": "0.3", "nodesep": "0.2", "pad": "0.15"}
-    if len(boxes) > _MOST_BOXES_TO_POLISH:
+    if len(nodes) > _MOST_NODES_TO_POLISH:
         layout |= {"nslimit": "1", "mclimit": "0.2", "splines": "line"}
     yield "digraph oarlock {"
     yield f"  graph {_attributes(fontname=_FONT, fontsize='11', **layout)}"
     yield f"  node {_attributes(fontname=_FONT, fontsize='10', style='filled', margin='0.12,0.04')}"
     yield f"  edge {_attributes(fontname=_FONT, fontsize='9', color='#59636e', arrowsize='0.6')}"
     yield from contents(None, "  ")
-    for number, arrow in enumerate(picture.arrows):
-        if arrow not in cut:
-            look = _attributes(id=f"e{number}", **_ARROWS[arrow.kind])
-            yield f"  {boxes[arrow.source]} -> {boxes[arrow.target]} {look}"
-    # Set last, since frames inherit what is set before them.
-    caption = "\\n".join(map(_text, [picture.title, *_legend(picture, bool(cut))]))
+    for number, edge in enumerate(graph.edges):
+        if edge not in cut:
+            look = _attributes(id=f"e{number}", **_EDGES[edge.kind])
+            yield f"  {nodes[edge.source]} -> {nodes[edge.target]} {look}"
+    # Set last, since clusters inherit what is set before them.
+    caption = "\\n".join(map(_text, [graph.title, *_legend(graph, bool(cut))]))
     yield f"  graph {_attributes(label=caption, labelloc='t')}"
     yield "}"
 
 
-def _colours(box: Box) -> tuple[str, str, str]:
-    if box.kind == "transform":
+def _colours(node: DumpNode) -> tuple[str, str, str]:
+    if node.kind == "transform":
         return _TRANSFORM
-    return _UNPLACED if box.place is None else _HOST if box.place == "cpu" else _DEVICE
+    return _UNPLACED if node.place is None else _HOST if node.place == "cpu" else _DEVICE
 
 
-def _look(box: Box, far_inputs: list[str]) -> dict[str, str]:
-    _, fill, outline = _colours(box)
-    lines = [box.title, *box.lines, *(f"\N{UPWARDS ARROW} {name}" for name in far_inputs[:3])]
+def _look(node: DumpNode, far_inputs: list[str]) -> dict[str, str]:
+    _, fill, border = _colours(node)
+    lines = [node.title, *node.lines, *(f"\N{UPWARDS ARROW} {name}" for name in far_inputs[:3])]
     if len(far_inputs) > 3:
         lines.append(f"\N{UPWARDS ARROW} and {len(far_inputs) - 3} more")
-    look = {"fillcolor": fill, "color": outline, **_SHAPES[box.kind]}
-    if box.warning:
-        lines.append(box.warning)
+    look = {"fillcolor": fill, "color": border, **_SHAPES[node.kind]}
+    if node.warning:
+        lines.append(node.warning)
         look |= {"color": _WARNING, "penwidth": "2.5"}
     return {"label": _label(lines), **look}
 
 
-def _legend(picture: Picture, has_far_inputs: bool) -> list[str]:
+def _legend(graph: DumpGraph, has_far_inputs: bool) -> list[str]:
     colours = {
-        f"{_colours(box)[0]}: {'transform' if box.kind == 'transform' else box.place}"
-        for box in picture.boxes
-        if box.place
+        f"{_colours(node)[0]}: {'transform' if node.kind == 'transform' else node.place}"
+        for node in graph.nodes
+        if node.place
     }
     entries = sorted(colours)
-    if any(group.kind == "kernel" for group in picture.group_ids()):
+    if any(group.kind == "kernel" for group in graph.group_ids()):
         entries.append("violet: one fused kernel")
     if has_far_inputs:
         entries.append("\N{UPWARDS ARROW}: an input from far above")

@@ -1,20 +1,20 @@
-"""A picture as JSON, for other programs and for the HTML page."""
+"""A graph as JSON, for other programs and for the HTML page."""
 
 import json
 from typing import Any
 
-from oarlock.graph.dump.picture import Box, Picture, Port, plain
+from oarlock.graph.dump.model import DumpGraph, DumpNode, Port, plain
 
 
-def to_json(picture: Picture) -> str:
-    return json.dumps(to_data(picture), indent=1, allow_nan=False) + "\n"
+def to_json(graph: DumpGraph) -> str:
+    return json.dumps(to_data(graph), indent=1, allow_nan=False) + "\n"
 
 
-def to_data(picture: Picture) -> dict[str, Any]:
-    boxes, groups = picture.box_ids(), picture.group_ids()
+def to_data(graph: DumpGraph) -> dict[str, Any]:
+    nodes, groups = graph.node_ids(), graph.group_ids()
     return {
-        "title": picture.title,
-        **picture.summary,
+        "title": graph.title,
+        **graph.extras,
         "groups": [
             {
                 "id": name,
@@ -25,26 +25,33 @@ def to_data(picture: Picture) -> dict[str, Any]:
             for group, name in groups.items()
         ],
         "nodes": [
-            {"id": name, "group": box.group and groups[box.group], **_box(box)} for box, name in boxes.items()
+            {"id": name, "group": node.group and groups[node.group], **_node(node)}
+            for node, name in nodes.items()
         ],
         "edges": [
-            {**arrow._asdict(), "source": boxes[arrow.source], "target": boxes[arrow.target]}
-            for arrow in picture.arrows
+            {
+                "source": nodes[edge.source],
+                "target": nodes[edge.target],
+                "variable": edge.tensor.name,
+                "slot": edge.tensor.slot,
+                "kind": edge.kind,
+            }
+            for edge in graph.edges
         ],
     }
 
 
-def _box(box: Box) -> dict[str, Any]:
-    source = box.source
+def _node(node: DumpNode) -> dict[str, Any]:
+    source = node.source
     return {
-        "kind": box.kind,
-        "title": box.title,
-        "place": box.place,
-        "inputs": [_port(port) for port in box.inputs],
-        "outputs": [_port(port) for port in box.outputs],
-        "attributes": {name: plain(value) for name, value in box.attributes.items()},
-        "facts": box.facts,
-        "warning": box.warning,
+        "kind": node.kind,
+        "title": node.title,
+        "place": node.place,
+        "inputs": [_port(port) for port in node.inputs],
+        "outputs": [_port(port) for port in node.outputs],
+        "attributes": {name: plain(value) for name, value in node.attributes.items()},
+        "facts": node.facts,
+        "warning": node.warning,
         "source": source and {"file": source.filename, "line": source.line, "text": source.text},
     }
 

@@ -1,11 +1,11 @@
-"""A picture as SVG, laid out by Graphviz's `dot` program."""
+"""A graph as SVG, laid out by Graphviz's `dot` program."""
 
 import shutil
 import subprocess
 from xml.etree import ElementTree
 
 from oarlock.graph.dump.as_dot import to_dot
-from oarlock.graph.dump.picture import Picture
+from oarlock.graph.dump.model import DumpGraph
 
 _NAMESPACE = "http://www.w3.org/2000/svg"
 
@@ -14,18 +14,18 @@ class GraphvizError(RuntimeError):
     """Graphviz is missing, or it failed."""
 
 
-def to_svg(picture: Picture) -> str:
+def to_svg(graph: DumpGraph) -> str:
     """One `svg` element, which can stand alone as a file or be put into a page."""
-    root = ElementTree.fromstring(_run_dot(to_dot(picture)))
+    root = ElementTree.fromstring(_run_dot(to_dot(graph)))
     for element in root.iter():
         element.tag = element.tag.removeprefix(f"{{{_NAMESPACE}}}")
     root.set("xmlns", _NAMESPACE)
-    boxes = {name: box for box, name in picture.box_ids().items()}
+    nodes = {name: node for node, name in graph.node_ids().items()}
     for drawn in root.iter("g"):
         # Viewers show a title as a tooltip, and Graphviz's are the generated identifiers.
         if (title := drawn.find("title")) is not None:
             drawn.remove(title)
-        if drawn.get("id") in boxes and (first_line := drawn.find("text")) is not None:
+        if drawn.get("id") in nodes and (first_line := drawn.find("text")) is not None:
             first_line.set("font-weight", "bold")
     return ElementTree.tostring(root, encoding="unicode") + "\n"
 

@@ -1,4 +1,4 @@
-"""Writing a picture to a file, in the format that its suffix names."""
+"""Writing a graph to a file, in the format that its suffix names."""
 
 import os
 import secrets
@@ -10,10 +10,10 @@ from oarlock.graph.dump.as_dot import to_dot
 from oarlock.graph.dump.as_html import to_html
 from oarlock.graph.dump.as_json import to_json
 from oarlock.graph.dump.as_svg import to_svg
-from oarlock.graph.dump.picture import Picture
+from oarlock.graph.dump.model import DumpGraph
 
-_WRITERS: dict[str, Callable[[Picture], str]] = {
-    ".txt": lambda picture: picture.text + "\n",
+_WRITERS: dict[str, Callable[[DumpGraph], str]] = {
+    ".txt": lambda graph: graph.text + "\n",
     ".json": to_json,
     ".dot": to_dot,
     ".svg": to_svg,
@@ -21,7 +21,7 @@ _WRITERS: dict[str, Callable[[Picture], str]] = {
 }
 
 
-def write_picture(picture: Picture, path: Path) -> None:
+def write_graph(graph: DumpGraph, path: Path) -> None:
     writer = _WRITERS.get(path.suffix.lower())
     if writer is None:
         raise ValueError(
@@ -29,7 +29,7 @@ def write_picture(picture: Picture, path: Path) -> None:
         )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
-    _replace(path.resolve(), writer(picture).encode(errors="backslashreplace"))
+    _replace(path.resolve(), writer(graph).encode(errors="backslashreplace"))
 
 
 def _replace(path: Path, contents: bytes) -> None:

@@ -1,79 +1,102 @@
-"""The picture of a program as it was built: a box for each op, feed and piece of state."""
+"""Converts a program to a `DumpGraph`, with a node for each op, feed and state variable."""
 
+from typing import Any
+
+from oarlock.graph.dump.as_networkx import as_networkx
+from oarlock.graph.dump.model import DumpGraph, DumpNode, Group, Port, describe_outputs, in_name_scope
 from oarlock.graph.dump.notebook import mime_bundle
-from oarlock.graph.dump.picture import Arrow, Box, Group, Picture, Port, describe_outputs, in_name_scope
 from oarlock.graph.hooks import extend
 from oarlock.graph.program import Block, Operator, Program
 from oarlock.graph.variable import Parameter, Variable
 
 
-def program_picture(program: Program) -> Picture:
+def program_graph(program: Program) -> DumpGraph:
     count = sum(len(block.ops) for block in program.blocks)
-    picture = Picture(f"program of {count:,} op{'s' * (count != 1)}", str(program))
-    drawer = _BlockDrawer(picture, {})
+    graph = DumpGraph(f"program of {count:,} op{'s' * (count != 1)}", str(program))
+    converter = _BlockConverter(graph, {})
     block = program.global_block()
-    drawer.draw(block, None, None)
+    converter.add_ops(block, None, None)
     for variable in block.vars.values():
         if variable.is_data or variable.persistable:
-            drawer.writer_of(variable, None)  # What no op reads is still a part of the program.
-    return picture
+            converter.writer_of(variable, None)  # An input that no op reads gets a node too.
+    return graph
 
 
-class _BlockDrawer:
-    def __init__(self, picture: Picture, writers: dict[str, Box]) -> None:
-        self._picture = picture
+class _BlockConverter:
+    def __init__(self, graph: DumpGraph, writers: dict[str, DumpNode]) -> None:
+        self._graph = graph
         # The latest writer of each name, so that a variable that is assigned again makes no cycle.
         self._writers = writers
 
-    def writer_of(self, variable: Variable, group: Group | None) -> Box:
-        """A feed or a piece of state gets its box when it is first read. State joins that reader's group."""
+    def writer_of(self, variable: Variable, group: Group | None) -> DumpNode:
+        """A feed or a state variable gets its node when it is first read. State joins the reader's group."""
         if variable.name not in self._writers:
-            box = Box("state" if variable.persistable else "feed", variable.name, [str(variable.meta)])
-            box.group = group if variable.persistable else None
-            box.outputs = [Port("", variable.name, variable.meta)]
+            node = DumpNode("state" if variable.persistable else "feed", variable.name, [str(variable.meta)])
+            node.group = group if variable.persistable else None
+            node.outputs = [Port("", variable.name, variable.meta)]
             if isinstance(variable, Parameter):
-                box.facts["parameter"] = "trainable" if variable.trainable else "frozen"
-            self._writers[variable.name] = self._picture.add(box)
+                node.facts["parameter"] = "trainable" if variable.trainable else "frozen"
+            self._writers[variable.name] = self._graph.add(node)
         return self._writers[variable.name]
 
-    def draw(self, block: Block, frame: Group | None, owner: Operator | None) -> None:
+    def add_ops(self, block: Block, parent: Group | None, owner: Operator | None) -> None:
         for operator in block.ops:
-            # A scope's gradients are framed apart from it: one frame round both would span the picture.
-            has_frame = operator.role != (owner.role if owner else "forward")
-            group = Group("role", operator.role, frame) if has_frame else frame
+            # The role is the outer group, since one round a layer and its gradients would span the drawing.
+            changes_role = operator.role != (owner.role if owner else "forward")
+            group = Group("role", operator.role, parent) if changes_role else parent
             name_scope = operator.name_scope.removeprefix(owner.name_scope if owner else "")
-            self._draw_op(operator, in_name_scope(group, name_scope))
+            self._add_op(operator, in_name_scope(group, name_scope))
 
-    def _draw_op(self, operator: Operator, group: Group | None) -> None:
-        definition = operator.definition
-        reads = [(slot, each) for slot in definition.inputs for each in operator.inputs.get(slot.name, ())]
-        sources = [self.writer_of(variable, group) for _, variable in reads]
-        outputs = [Port("", variable.name, variable.meta) for variable in operator.outputs]
-        box = Box("op", operator.type, describe_outputs(outputs), group, operator.device, outputs=outputs)
-        box.inputs = [Port(slot.name, variable.name, variable.meta) for slot, variable in reads]
-        box.attributes, box.source = operator.attributes, operator.source
-        facts = {"role": operator.role, "name scope": operator.name_scope, "device_guard": operator.device}
-        box.facts = {name: fact for name, fact in facts.items() if fact}
+    def _read(self, slot: str, variable: Variable, group: Group | None) -> tuple[DumpNode, Port]:
+        """The variable's latest writer, and what that wrote. `variable.meta` is that of the last write."""
+        source = self.writer_of(variable, group)
+        meta = next((port.meta for port in source.outputs if port.name == variable.name), variable.meta)
+        return source, Port(slot, variable.name, meta)
+
+    def _add_op(self, operator: Operator, group: Group | None) -> None:
+        written = zip(operator.output_arg_names, operator.output_metas, strict=True)
+        outputs = [Port("", name, meta) for name, meta in written]
+        node = DumpNode(
+            "op", operator.type, describe_outputs(outputs), group, operator.device, outputs=outputs
+        )
+        node.op_type, node.attributes, node.source = operator.type, operator.attributes, operator.source
+        facts = {
+            "role": operator.role,
+            "name scope": operator.name_scope,
+            "device_guard": operator.device,
+            "writes state": ", ".join(each.name for each in operator.outputs if each.persistable),
+        }
+        node.facts = {name: fact for name, fact in facts.items() if fact}
 
         passed = []
-        for (slot, variable), source in zip(reads, sources, strict=True):
-            if slot.many and operator.blocks:
-                passed.append(source)  # Its arrows go straight to the ops in the blocks that read it.
-            else:
-                arrow = Arrow(source, box, variable.name, slot.name)
-                self._picture.arrows.append(
-                    arrow._replace(kind="metadata") if slot.use == "metadata" else arrow
-                )
+        for slot in operator.definition.inputs:
+            for variable in operator.inputs.get(slot.name, ()):
+                source, port = self._read(slot.name, variable, group)
+                node.inputs.append(port)
+                if slot.many and operator.blocks:
+                    passed.append(source)
+                    self._graph.connect(source, node, port, "argument")
+                else:
+                    self._graph.connect(source, node, port, "metadata" if slot.use == "metadata" else "data")
         for name, block in operator.blocks.items():
-            frame = Group("block", f"{name} of {operator.type} (block {block.idx})", group)
+            parent = Group("block", f"{name} of {operator.type} (block {block.idx})", group)
             arguments = {each.name: source for each, source in zip(block.arguments, passed, strict=True)}
-            inner = _BlockDrawer(self._picture, arguments)
-            inner.draw(block, frame, operator)
-            self._picture.arrows += [
-                Arrow(inner.writer_of(result, frame), box, result.name, name) for result in block.results
-            ]
-        self._picture.add(box)
-        self._writers.update(dict.fromkeys(operator.output_arg_names, box))
+            inner = _BlockConverter(self._graph, arguments)
+            inner.add_ops(block, parent, operator)
+            for result in block.results:
+                source, port = inner._read(name, result, parent)
+                self._graph.connect(source, node, port)
+        self._graph.add(node)
+        self._writers.update(dict.fromkeys(operator.output_arg_names, node))
 
 
-extend(Program, _repr_mimebundle_=lambda program, **_: mime_bundle(program_picture(program)))
+def to_networkx(self: Program) -> Any:
+    """The program as an acyclic `networkx.MultiDiGraph`, with a node for each op, feed and state variable."""
+    return as_networkx(program_graph(self))
+
+
+extend(
+    Program,
+    to_networkx=to_networkx,
+    _repr_mimebundle_=lambda program, **_: mime_bundle(program_graph(program)),
+)

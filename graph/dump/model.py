@@ -1,4 +1,4 @@
-"""The boxes, arrows and groups that every kind of dump is written from. It holds only plain data."""
+"""The nodes, edges and groups from which every dump format is written. They hold only plain data."""
 
 import math
 from collections.abc import Mapping
@@ -11,14 +11,15 @@ from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import format_attribute
 
-BoxKind = Literal["op", "transform", "feed", "state", "constant", "fetch"]
+NodeKind = Literal["op", "transform", "feed", "state", "constant", "fetch"]
 GroupKind = Literal["role", "scope", "block", "segment", "kernel"]
-# "metadata": only the shape and dtype are read. "avoided": a rule spared a copy between two places.
-ArrowKind = Literal["data", "metadata", "avoided"]
+# "metadata": only the shape and dtype are read. "avoided": a rule made a copy between two places needless.
+# "argument": the op passes the tensor on to the blocks that it owns.
+EdgeKind = Literal["data", "metadata", "avoided", "argument"]
 
 
 class Group(NamedTuple):
-    """A frame round boxes. Groups that are equal are one group."""
+    """Nodes that belong together, such as those of one fused kernel. Groups nest, and compare by value."""
 
     kind: GroupKind
     label: str
@@ -33,7 +34,7 @@ def in_name_scope(parent: Group | None, name_scope: str) -> Group | None:
 
 
 class Port(NamedTuple):
-    """A tensor that a box reads or yields."""
+    """A tensor that a node reads or yields."""
 
     slot: str
     name: str
@@ -41,10 +42,10 @@ class Port(NamedTuple):
 
 
 @dataclass(eq=False)
-class Box:
-    """`title` and `lines` are drawn. The rest is shown on request. A `warning` marks the box."""
+class DumpNode:
+    """A drawing shows `title`, `lines` and `warning`. The other fields go into JSON, HTML and networkx."""
 
-    kind: BoxKind
+    kind: NodeKind
     title: str
     lines: list[str]
     group: Group | None = None
@@ -55,9 +56,10 @@ class Box:
     facts: dict[str, str] = field(default_factory=dict)
     source: SourceLine | None = None
     warning: str | None = None
+    op_type: str | None = None
 
     def groups(self) -> list[Group]:
-        """All that the box lies in, from the outermost."""
+        """The groups that contain the node, from the outermost to the innermost."""
         groups, group = [], self.group
         while group is not None:
             groups.append(group)
@@ -65,40 +67,50 @@ class Box:
         return groups[::-1]
 
 
-class Arrow(NamedTuple):
-    source: Box
-    target: Box
-    variable: str
-    slot: str
-    kind: ArrowKind = "data"
+class Edge(NamedTuple):
+    """`target` reads `tensor`, which `source` yields."""
+
+    source: DumpNode
+    target: DumpNode
+    tensor: Port
+    kind: EdgeKind = "data"
 
 
 @dataclass
-class Picture:
-    """Each box comes after those it reads from. `text` is the whole subject in words."""
+class DumpGraph:
+    """An acyclic graph, with its `nodes` in topological order. `text` is the printed program or plan.
+
+    A tensor that an op passes to its blocks has `edges` to the nodes in them that read it. Its edge to the
+    op itself would only clutter a drawing, so that one is kept apart in `argument_edges`.
+    """
 
     title: str
     text: str
-    boxes: list[Box] = field(default_factory=list)
-    arrows: list[Arrow] = field(default_factory=list)
-    summary: dict[str, Any] = field(default_factory=dict)
+    nodes: list[DumpNode] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+    argument_edges: list[Edge] = field(default_factory=list)
+    # Further top-level entries of the JSON dump.
+    extras: dict[str, Any] = field(default_factory=dict)
 
-    def add(self, box: Box) -> Box:
-        self.boxes.append(box)
-        return box
+    def add(self, node: DumpNode) -> DumpNode:
+        self.nodes.append(node)
+        return node
 
-    def box_ids(self) -> dict[Box, str]:
+    def connect(self, source: DumpNode, target: DumpNode, tensor: Port, kind: EdgeKind = "data") -> None:
+        (self.argument_edges if kind == "argument" else self.edges).append(Edge(source, target, tensor, kind))
+
+    def node_ids(self) -> dict[DumpNode, str]:
         """Identifiers are generated, so that no name of the user's is ever parsed as syntax."""
-        return {box: f"n{number}" for number, box in enumerate(self.boxes)}
+        return {node: f"n{number}" for number, node in enumerate(self.nodes)}
 
     def group_ids(self) -> dict[Group, str]:
-        """Every group that holds a box, each after its parent."""
-        groups = dict.fromkeys(group for box in self.boxes for group in box.groups())
+        """Every group that holds a node, each after its parent."""
+        groups = dict.fromkeys(group for node in self.nodes for group in node.groups())
         return {group: f"g{number}" for number, group in enumerate(groups)}
 
 
 def describe_outputs(outputs: list[Port]) -> list[str]:
-    """The lines that stand under an op's name."""
+    """The lines that a drawing shows under an op's name."""
     if len(outputs) == 1:
         return [outputs[0].name, str(outputs[0].meta)]
     shown = [f"{port.name}: {port.meta}" for port in outputs]

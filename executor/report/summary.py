@@ -1,25 +1,23 @@
-"""A plan's steps, numbered, with each segment fused and each owned block outlined in turn."""
+"""What every report is made from: a plan's steps, numbered, with each segment's fused kernels."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from oarlock.executor.compiler.nests import PlannedKernel
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
+from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.symbols import Symbols
 from oarlock.executor.report.wording import counted, format_keys
 from oarlock.graph.sizes import SymbolicSize, unknown_size
 
-if TYPE_CHECKING:
-    from oarlock.executor.planner.plan import Plan
-
 _TRANSFORM_OPS = {"place": "memcpy", "dtype": "cast", "layout": "transfer_layout"}
 
 
-class KernelOutline(NamedTuple):
+class KernelSummary(NamedTuple):
     number: str
     name: str
     key: str
@@ -27,34 +25,34 @@ class KernelOutline(NamedTuple):
 
 
 @dataclass
-class SegmentOutline:
+class SegmentSummary:
     number: str
     segment: Segment
     specialization: Specialization
-    kernels: list[KernelOutline]
+    kernels: list[KernelSummary]
 
 
 @dataclass
-class NodeOutline:
+class NodeSummary:
     number: str
     node: Node
-    blocks: "dict[str, Outline]" = field(default_factory=dict)
+    blocks: "dict[str, PlanSummary]" = field(default_factory=dict)
 
 
 @dataclass
-class Outline:
+class PlanSummary:
     """Step 3's kernels are 3.1, 3.2 and so on, and so are the steps of the blocks that it owns."""
 
-    plan: "Plan"
+    plan: Plan
     symbols: Symbols
-    steps: list[SegmentOutline | NodeOutline]
+    steps: list[SegmentSummary | NodeSummary]
     # The nodes that the planner inserted, and what each is for.
     transforms: dict[Node, Transform]
 
-    def with_blocks(self) -> Iterator["Outline"]:
+    def with_blocks(self) -> Iterator["PlanSummary"]:
         yield self
         for step in self.steps:
-            if isinstance(step, NodeOutline):
+            if isinstance(step, NodeSummary):
                 for block in step.blocks.values():
                     yield from block.with_blocks()
 
@@ -62,7 +60,7 @@ class Outline:
         """Where each node runs: its step, or the last kernel that computes it."""
         numbers: dict[Node, str] = {}
         for step in self.steps:
-            if isinstance(step, NodeOutline):
+            if isinstance(step, NodeSummary):
                 numbers[step.node] = step.number
             else:
                 numbers |= dict.fromkeys(step.segment.nodes, step.number)
@@ -70,29 +68,29 @@ class Outline:
         return numbers
 
 
-def outline_plan(plan: "Plan") -> Outline:
-    return _outline(plan, Symbols(), "", 1)
+def summarize(plan: Plan) -> PlanSummary:
+    return _summarize(plan, Symbols(), "", 1)
 
 
-def _outline(plan: "Plan", symbols: Symbols, prefix: str, first: int) -> Outline:
-    outline = Outline(plan, symbols, [], _inserted_nodes(plan.flow))
+def _summarize(plan: Plan, symbols: Symbols, prefix: str, first: int) -> PlanSummary:
+    summary = PlanSummary(plan, symbols, [], _inserted_nodes(plan.flow))
     for count, step in enumerate(plan.steps, first):
         number = f"{prefix}{count}"
         if isinstance(step, Segment):
             for node in step.nodes:
                 _name_new_sizes(node.outputs, symbols)
-            outline.steps.append(_outline_segment(step, number, symbols))
+            summary.steps.append(_summarize_segment(step, number, symbols))
         else:
-            outline.steps.append(_outline_node(step, number, symbols))
-    return outline
+            summary.steps.append(_summarize_node(step, number, symbols))
+    return summary
 
 
-def _outline_node(node: Node, number: str, symbols: Symbols) -> NodeOutline:
-    step, first = NodeOutline(number, node), 1
+def _summarize_node(node: Node, number: str, symbols: Symbols) -> NodeSummary:
+    step, first = NodeSummary(number, node), 1
     for name, plan in node.blocks.items():
-        step.blocks[name] = _outline(plan, symbols, f"{number}.", first)
+        step.blocks[name] = _summarize(plan, symbols, f"{number}.", first)
         first += len(plan.steps)
-    # Branches that all yield the same shape yield that shape, which the owner's rule does not work out.
+    # If all branches yield the same shapes, those are the owner's. Its shape rule gives it new symbols.
     yields = {
         tuple(symbols.meta(value.meta).shape for value in plan.flow.fetches) for plan in node.blocks.values()
     }
@@ -107,7 +105,7 @@ def _outline_node(node: Node, number: str, symbols: Symbols) -> NodeOutline:
 def _name_new_sizes(values: list[Value], symbols: Symbols) -> None:
     """A size that depends on data is named after the first variable that has it.
 
-    Restating each size as it appears also keeps the recursion through derived sizes shallow.
+    `symbols` remembers each size that it restates, so going in running order keeps its recursion shallow.
     """
     for value in values:
         for axis, size in enumerate(value.meta.shape):
@@ -117,7 +115,7 @@ def _name_new_sizes(values: list[Value], symbols: Symbols) -> None:
             symbols(size)
 
 
-def _outline_segment(segment: Segment, number: str, symbols: Symbols) -> SegmentOutline:
+def _summarize_segment(segment: Segment, number: str, symbols: Symbols) -> SegmentSummary:
     specialization = segment.general()
     # A segment has symbols of its own, for the sizes of its inputs and the elements that it reads as sizes.
     for value, own in specialization.input_metas.items():
@@ -133,12 +131,15 @@ def _outline_segment(segment: Segment, number: str, symbols: Symbols) -> Segment
         assert isinstance(kernel, PlannedKernel)
         key = format_keys(segment.place.backend, kernel.nodes)
         name = counted(kernel.ops, " + ") + " (once for these weights)" * (count <= len(once))
-        kernels.append(KernelOutline(f"{number}.{count}", name, key, kernel))
-    return SegmentOutline(number, segment, specialization, kernels)
+        kernels.append(KernelSummary(f"{number}.{count}", name, key, kernel))
+    return SegmentSummary(number, segment, specialization, kernels)
 
 
 def _inserted_nodes(flow: Dataflow) -> dict[Node, Transform]:
-    """Transforms are logged in the order of their nodes, each of which makes a copy of the same variable."""
+    """Matches each inserted node with its entry in `flow.transforms`, which lists them in the same order.
+
+    An inserted node is one whose input and output are copies of the same variable.
+    """
     logged: dict[tuple[str, str | None], deque[Transform]] = defaultdict(deque)
     for transform in flow.transforms:
         logged[transform.var, _TRANSFORM_OPS.get(transform.kind)].append(transform)

@@ -1,0 +1,231 @@
+"""Converts a plan to a `DumpGraph`, with its nodes grouped by segment, name scope and fused kernel."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+from oarlock.executor.dataflow import Node, Transform, Value
+from oarlock.executor.report.memory import peak_memory
+from oarlock.executor.report.summary import KernelSummary, NodeSummary, PlanSummary, SegmentSummary
+from oarlock.executor.report.text import plan_text, plan_title
+from oarlock.executor.report.wording import format_tensor_bytes, reader_of
+from oarlock.graph.definition import Slot
+from oarlock.graph.dump.model import (
+    DumpGraph,
+    DumpNode,
+    EdgeKind,
+    Group,
+    NodeKind,
+    Port,
+    describe_outputs,
+    in_name_scope,
+    plain,
+)
+
+_TRANSFORM_TITLES = {"place": "copy", "dtype": "cast", "layout": "relayout"}
+
+
+def plan_graph(summary: PlanSummary) -> DumpGraph:
+    graph = DumpGraph(plan_title(summary), plan_text(summary), extras=_extras(summary))
+    converter = _BlockConverter(graph, summary, {}, None, "")
+    converter.add_steps()
+    for value in dict.fromkeys(summary.plan.flow.fetches):
+        source = converter.writer_of(value, None)
+        port = converter.port("X", value)
+        fetch = graph.add(DumpNode("fetch", value.variable, [], place=str(value.place), inputs=[port]))
+        graph.connect(source, fetch, port)
+    return graph
+
+
+def _extras(summary: PlanSummary) -> dict[str, Any]:
+    def described(transform: Transform) -> dict[str, Any]:
+        fields = {name: str(value) for name, value in transform._asdict().items() if name != "meta"}
+        return {**fields, "bytes": plain(summary.symbols.bytes_of(transform.meta))}
+
+    return {
+        "transforms": [described(each) for each in summary.plan.transforms],
+        "avoided": [described(each) for each in summary.plan.avoided],
+        "memory": {
+            str(place): {
+                name: plain(size) for name, size in {"peak": memory.peak, **memory._asdict()}.items()
+            }
+            for place, memory in peak_memory(summary).items()
+        },
+    }
+
+
+def _main_kernel(node: Node, kernels: list[KernelSummary]) -> KernelSummary:
+    """The kernel in which to show a node that several compute.
+
+    It is the last one, passing over those that only write state back or only compute scalars.
+    """
+
+    def importance(each: KernelSummary) -> tuple[bool, bool]:
+        return node.type in each.kernel.ops, any(buffer.shape for buffer in each.kernel.writes)
+
+    return max(reversed(kernels), key=importance)
+
+
+def _shared_start(scopes: list[list[str]]) -> list[str]:
+    levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
+    return [names[0] for names in levels]
+
+
+class _BlockConverter:
+    """Adds one block's nodes to the group `parent`, which already lies in the owner's `name_scope`."""
+
+    def __init__(
+        self,
+        graph: DumpGraph,
+        summary: PlanSummary,
+        writers: dict[Value, DumpNode],
+        parent: Group | None,
+        name_scope: str,
+    ) -> None:
+        self._graph, self._summary, self._writers = graph, summary, writers
+        self._parent, self._name_scope = parent, name_scope
+        self._flow = summary.plan.flow
+        self._avoided = {(each.var, each.op, each.slot): each for each in self._flow.avoided}
+
+    def port(self, slot: str, value: Value) -> Port:
+        return Port(slot, value.name, self._summary.symbols.meta(value.meta))
+
+    def writer_of(self, value: Value, group: Group | None) -> DumpNode:
+        """A value that no step computes gets its node when first read. State and constants join `group`."""
+        if value not in self._writers:
+            is_fed = self._flow.feeds.get(value.variable) is value
+            kind: NodeKind = "feed" if is_fed else "constant" if value in self._flow.constants else "state"
+            port = self.port("", value)
+            dumped = DumpNode(kind, value.name, [str(port.meta)], None if is_fed else group, str(value.place))
+            dumped.outputs = [port]
+            if kind == "constant":
+                dumped.attributes = {"values": self._flow.constants[value]}
+            self._writers[value] = self._graph.add(dumped)
+        return self._writers[value]
+
+    def add_steps(self) -> None:
+        for step in self._summary.steps:
+            if isinstance(step, SegmentSummary):
+                self._add_segment(step)
+            else:
+                self._add_step(step)
+
+    def _scope_of(self, node: Node) -> str:
+        return node.name_scope.removeprefix(self._name_scope).strip("/")
+
+    def _add_step(self, step: NodeSummary) -> None:
+        node = step.node
+        group = in_name_scope(self._parent, self._scope_of(node))
+        passed = [self.writer_of(value, group) for slot, value in node.reads() if slot.many]
+        results = []
+        for name, block in step.blocks.items():
+            flow = block.plan.flow
+            parent = Group("block", f"{name} of {node.type} (step {step.number})", group)
+            arguments = dict(zip(flow.feeds.values(), passed, strict=True))
+            inner = _BlockConverter(self._graph, block, arguments, parent, node.name_scope)
+            inner.add_steps()
+            results += [(inner.writer_of(value, parent), inner.port(name, value)) for value in flow.fetches]
+        dumped = self._add_node(node, group, group, {"step": step.number})
+        for source, port in results:
+            self._graph.connect(source, dumped, port)
+
+    def _add_segment(self, step: SegmentSummary) -> None:
+        parent = Group("segment", f"step {step.number}: segment on {step.segment.place}", self._parent)
+        computed_in: dict[Node, list[KernelSummary]] = defaultdict(list)
+        inlined_in: dict[Node, list[KernelSummary]] = defaultdict(list)
+        for each in step.kernels:
+            for node in each.kernel.nodes:
+                computed_in[node].append(each)
+            for node in each.kernel.constants:
+                inlined_in[node].append(each)
+        members: dict[KernelSummary, list[Node]] = defaultdict(list)
+        for node, kernels in computed_in.items():
+            members[_main_kernel(node, kernels)].append(node)
+        for node, kernels in inlined_in.items():
+            if len(kernels) == 1 and node not in computed_in and not node.at_bind:
+                members[kernels[0]].append(node)
+
+        # The name scope that a kernel's nodes share encloses its group, and their deeper scopes lie inside.
+        groups: dict[Node, tuple[Group | None, Group | None]] = {}
+        for kernel, nodes in members.items():
+            scopes = [self._scope_of(node).split("/") for node in nodes]
+            own = [
+                scope
+                for node, scope in zip(nodes, scopes, strict=True)
+                if node not in self._summary.transforms
+            ]
+            shared = _shared_start(own)
+            outer = in_name_scope(parent, "/".join(shared))
+            fused = Group("kernel", f"kernel {kernel.number}", outer) if len(nodes) > 1 else outer
+            for node, scope in zip(nodes, scopes, strict=True):
+                groups[node] = (in_name_scope(fused, "/".join(scope[len(shared) :])), outer)
+
+        for node in step.segment.nodes:
+            # Several segments may repeat the same size arithmetic.
+            if node.outputs and node.outputs[0] in self._writers:
+                continue
+            facts = {"step": step.number}
+            if node.at_bind:
+                facts["runs"] = "on the host, once for each set of shapes"
+            elif node in computed_in:
+                facts["kernel"] = _main_kernel(node, computed_in[node]).number
+                facts["runs in"] = "\n".join(f"{each.number} {each.name}" for each in computed_in[node])
+            elif node in inlined_in:
+                facts["inlined in"] = ", ".join(each.number for each in inlined_in[node])
+            else:
+                facts["runs"] = "never: it needs no kernel"
+            alone = in_name_scope(parent, self._scope_of(node))
+            group, beside = groups.get(node, (alone, alone))
+            self._add_node(node, group, beside, facts)
+
+    def _add_node(
+        self, node: Node, group: Group | None, beside: Group | None, facts: dict[str, str]
+    ) -> DumpNode:
+        """State that the node is the first to read is put in the group `beside`."""
+        outputs = [self.port("", value) for value in node.outputs]
+        dumped = DumpNode("op", node.type, describe_outputs(outputs), group, str(node.place), outputs=outputs)
+        dumped.op_type, dumped.attributes, dumped.facts = node.type, node.attributes, facts
+        dumped.source = node.source if node.source.line else None
+        optional = {
+            "kernel key": node.key and str(node.key),
+            "role": node not in self._summary.transforms and node.role,
+            "name scope": node.name_scope,
+            "device_guard": node.device,
+            "CPU fallback": node.fallback_reason,
+            "writes state": ", ".join(
+                value.variable for value in node.outputs if self._flow.writes.get(value.variable) is value
+            ),
+        }
+        facts |= {name: fact for name, fact in optional.items() if fact}
+        if transform := self._summary.transforms.get(node):
+            size = format_tensor_bytes(self._summary.symbols.meta(transform.meta))
+            title = _TRANSFORM_TITLES[transform.kind]
+            dumped.kind, dumped.title = (
+                "transform",
+                f"{title} {transform.source} \N{RIGHTWARDS ARROW} {transform.target}",
+            )
+            dumped.lines = [f"{transform.var}, {size}"]
+            facts |= {"transform": transform.kind, "from": str(transform.source), "to": str(transform.target)}
+            facts |= {"size": size, "for": reader_of(transform), "because": transform.reason}
+        elif node.uncompiled_reason and not node.blocks:
+            dumped.warning, facts["not compiled"] = "not compiled", node.uncompiled_reason
+        if node.fallback_reason:
+            dumped.warning = "CPU fallback"
+
+        for slot, value in node.reads():
+            dumped.inputs.append(port := self.port(slot.name, value))
+            self._graph.connect(
+                self.writer_of(value, beside), dumped, port, self._edge_kind(node, slot, value, facts)
+            )
+        self._writers.update(dict.fromkeys(node.outputs, self._graph.add(dumped)))
+        return dumped
+
+    def _edge_kind(self, node: Node, slot: Slot, value: Value, facts: dict[str, str]) -> EdgeKind:
+        """Notes in `facts` why a copy was avoided."""
+        if slot.many and node.blocks:
+            return "argument"
+        if value.place is node.place or node in self._summary.transforms:
+            return "metadata" if slot.use == "metadata" else "data"
+        if avoided := self._avoided.get((value.variable, node.type, slot.name)):
+            facts[f"no copy of {slot.name}"] = avoided.reason
+        return "avoided"

@@ -1,0 +1,84 @@
+"""`static.plan`, and the plan that it returns, which can explain itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from oarlock.executor.planner.pipeline import is_compiled, plan_block
+from oarlock.executor.planner.plan import Plan
+from oarlock.executor.planner.requests import (
+    check_feed_shape,
+    fed_variable,
+    fetched_variables,
+    require_program,
+)
+from oarlock.executor.report.as_graph import plan_graph
+from oarlock.executor.report.memory import Memory, peak_memory
+from oarlock.executor.report.summary import PlanSummary, summarize
+from oarlock.executor.report.text import plan_text
+from oarlock.graph.dump.as_networkx import as_networkx
+from oarlock.graph.dump.notebook import mime_bundle
+from oarlock.graph.meta import TensorMeta
+from oarlock.graph.places import HOST, Place, as_place
+from oarlock.graph.program import Program
+from oarlock.graph.sizes import Size
+from oarlock.graph.support.locks import cached_property
+
+
+class ExplainedPlan(Plan):
+    """Print it for a report, pass it to `static.dump` for a drawing, or query `to_networkx()`."""
+
+    @cached_property
+    def summary(self) -> PlanSummary:
+        """The steps with their fused kernels. It is made on first use, since it fuses every segment."""
+        return summarize(self)
+
+    @property
+    def memory(self) -> dict[Place, Memory]:
+        """What a run holds on each place at its peak."""
+        return peak_memory(self.summary)
+
+    @property
+    def peak_bytes(self) -> Size:
+        """The peak on the plan's own place: an int if all sizes are known, else a formula in the feeds'."""
+        return self.memory[self.flow.place].peak
+
+    def to_networkx(self) -> Any:
+        """The plan as an acyclic `networkx.MultiDiGraph` of its ops, transforms, inputs and fetches."""
+        return as_networkx(plan_graph(self.summary))
+
+    def __str__(self) -> str:
+        return plan_text(self.summary)
+
+    __repr__ = __str__
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return mime_bundle(plan_graph(self.summary))
+
+
+def plan(
+    program: Program,
+    place: Place | str,
+    fetch_list: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    mode: str = "compiled",
+    strict: bool = False,
+) -> ExplainedPlan:
+    """What an executor would do for NumPy feeds and results. `shapes` turns symbols into numbers."""
+    block = require_program(program).global_block()
+    feeds = {
+        name: replace(variable.meta, place=HOST) for name, variable in block.vars.items() if variable.is_data
+    }
+    for name, shape in (shapes or {}).items():
+        variable = fed_variable(block, name)
+        check_feed_shape(variable, tuple(shape))
+        feeds[variable.name] = TensorMeta(
+            tuple(shape), variable.dtype, place=HOST, lod_level=variable.lod_level
+        )
+    result = plan_block(
+        block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
+    )
+    if strict:
+        result.require_no_detours()
+    return ExplainedPlan(result.flow, result.steps, result.compiled)
