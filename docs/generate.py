@@ -1,4 +1,4 @@
-"""Rewrites the tables of names in paddle.md and api.md, between their markers.
+"""Writes the pages of names in docs/reference/.
 
 With --from-paddle it first rewrites the list of Paddle's names from the Paddle that is installed.
 """
@@ -7,7 +7,6 @@ import argparse
 import functools
 import inspect
 import pkgutil
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +15,35 @@ import oarlock
 from oarlock.compat.missing import NAMES_FILE, VARIABLE, PaddleNames, paddle_names
 from oarlock.compat.out_of_scope import SUBJECTS, refusal
 
-DOCS = Path(__file__).parent
+REFERENCE = Path(__file__).parent / "reference"
+PADDLE_NAMES = """\
+# Paddle's names
+
+`python docs/generate.py` writes this page. With `--from-paddle` it first takes Paddle's names from the
+installed Paddle. [Oarlock and Paddle](../paddle.md) has the differences in behaviour.
+
+## Coverage
+
+The table compares Oarlock with Paddle 3.3. "Lack" counts the names in a Paddle module's `__all__`, and its
+public modules, that Oarlock does not have.
+
+{coverage}
+
+## Out of scope
+
+These are [left out on purpose](../paddle.md#out-of-scope). A module stands for everything in it.
+
+{out_of_scope}
+"""
+OWN_NAMES = """\
+# Oarlock's own names
+
+`python docs/generate.py` writes this page. These names are Oarlock's own, or come from Paddle 2.
+[Tensor kinds](../tensor-kinds.md), [debugging](../debugging.md) and [custom ops](../custom-ops.md) describe
+them.
+
+{additions}
+"""
 # Paddle has a module of this name too, but an unrelated one.
 OWN_MODULES = ("oarlock.ops", "oarlock.ops.formula")
 # Paddle 3 has no such module to compare with, and fluid.md lists its names.
@@ -123,18 +150,12 @@ def out_of_scope_table() -> list[str]:
 
 def fresh_pages() -> dict[Path, str]:
     """What each page should hold."""
-    pages = {}
-    for name, tables in (
-        ("paddle.md", [coverage_table(), out_of_scope_table()]),
-        ("api.md", [additions_table()]),
-    ):
-        parts = re.split(
-            r"(<!-- begin generated.*?-->\n|<!-- end generated -->)",
-            (DOCS / name).read_text(encoding="utf-8"),
-        )
-        parts[2::4] = ["\n" + "\n".join(table) + "\n\n" for table in tables]
-        pages[DOCS / name] = "".join(parts)
-    return pages
+    return {
+        REFERENCE / "paddle-names.md": PADDLE_NAMES.format(
+            coverage="\n".join(coverage_table()), out_of_scope="\n".join(out_of_scope_table())
+        ),
+        REFERENCE / "own-names.md": OWN_NAMES.format(additions="\n".join(additions_table())),
+    }
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Runs the node tests of the installed onnx package, and rewrites the list in models.md between its markers.
+"""Runs the node tests of the installed onnx package, and writes their outcomes to reference/onnx-tests.md.
 
 With --only it runs the cases whose names match, says what became of each, and writes nothing.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 DOCS = Path(__file__).parent
 sys.path.insert(0, str(DOCS.parent / "tests"))
 
-from support.onnx_cases import PAGE, all_cases, listing, outcome, with_listing  # noqa: E402
+from support.onnx_cases import PAGE, all_cases, listing, outcome  # noqa: E402
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
     if failures:
         sys.exit(f"{failures} cases failed")
     if not options.only:
-        PAGE.write_text(with_listing(PAGE.read_text(encoding="utf-8"), listing(outcomes)), encoding="utf-8")
+        PAGE.write_text(listing(outcomes), encoding="utf-8")
 
 
 if __name__ == "__main__":

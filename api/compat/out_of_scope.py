@@ -1,6 +1,6 @@
 """The parts of Paddle that Oarlock leaves out on purpose, each with what to use instead.
 
-Errors at run time, `oarlock script --check` and the table in docs/paddle.md all come from `SUBJECTS`.
+Errors at run time, `oarlock script --check` and the manual's table all come from `SUBJECTS`.
 """
 
 from collections.abc import Callable

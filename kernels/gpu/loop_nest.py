@@ -17,6 +17,7 @@ from oarlock.kernels.compiler import REDUCTIONS, LoopNest, Store
 from oarlock.kernels.gpu.arithmetic import C_TYPES, accumulator, compute, constant, scatter
 
 NAME = "KERNEL"
+# On an H100, other block sizes from 128 to 1,024 are no faster, nor is a thread with 8 elements instead of 4.
 _THREADS = 256
 _LARGEST_ACCUMULATOR = 16
 # A reduction with fewer blocks than this leaves a large GPU idle, and is cut into parts.

@@ -12,7 +12,7 @@ import oarlock
 from oarlock import static
 from support import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 EXAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in TEXTS.items()}
 # Ops can be defined only once in a process, and test_custom_ops.py runs that page.
@@ -74,7 +74,8 @@ def test_a_pages_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [name for name in PAGES if f"(docs/{name})" not in TEXTS["README.md"]] == ["README.md"]
+    paths = [path.relative_to(ROOT).as_posix() for path in PAGES.values()]
+    assert [path for path in paths if f"({path})" not in TEXTS["README.md"]] == ["README.md"]
 
 
 def test_the_tables_of_names_are_up_to_date():

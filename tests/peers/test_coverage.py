@@ -1,4 +1,4 @@
-"""The list of Paddle's names that errors and docs/paddle.md rely on is that of the installed Paddle."""
+"""The list of Paddle's names that errors and the manual rely on is that of the installed Paddle."""
 
 import runpy
 from pathlib import Path

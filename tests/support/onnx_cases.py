@@ -1,4 +1,4 @@
-"""Running the node tests of the installed onnx package, and the list of their outcomes in docs/models.md."""
+"""Running the node tests of the installed onnx package, and the manual's page of their outcomes."""
 
 import functools
 import re
@@ -13,8 +13,13 @@ from oarlock.importing.problems import UnsupportedModelError
 from oarlock.onnx import backend
 from support import ROOT
 
-PAGE = ROOT / "docs" / "models.md"
-LISTED = re.compile(r"(?<=<!-- onnx cases -->\n).*(?=<!-- end of onnx cases -->)", re.DOTALL)
+PAGE = ROOT / "docs" / "reference" / "onnx-tests.md"
+_INTRODUCTION = """\
+# The ONNX standard's tests
+
+`python docs/list_onnx.py` writes this page, and `tests/api/onnx/test_onnx_nodes.py` checks it. The cases run
+through the [Backend interface](../models.md#onnx), and dtypes, shapes and values are compared.
+"""
 PASSED = "passed"
 # Cases that run, but are not counted as passed, since they are judged in another way.
 RANDOM = "Random: dtypes, shapes and the distribution are checked"
@@ -100,7 +105,7 @@ def _check_distribution(case, model, inputs):
 
 
 def listing(outcomes):
-    """The text for the page, from each case's name and outcome."""
+    """The page's text, from each case's name and outcome."""
     groups = defaultdict(list)
     for name, each in outcomes.items():
         groups[each].append(name.removeprefix("test_"))
@@ -113,6 +118,7 @@ def listing(outcomes):
         return "\n".join([f"| {heading} | Cases | Names |", "|---|---|---|", *lines])
 
     return (
+        f"{_INTRODUCTION}\n"
         f"Of the {len(outcomes):,} node tests of onnx {onnx.__version__.rpartition('.')[0]}, "
         f"**{len(passed):,} pass** at their own tolerances, {sum(map(len, apart.values()))} run but are "
         f"judged in another way, and {sum(map(len, groups.values())):,} are refused.\n\n"
@@ -120,11 +126,7 @@ def listing(outcomes):
     )
 
 
-def with_listing(page, text):
-    return LISTED.sub(lambda _: text, page)
-
-
 def listed_outcomes():
     """By name, for each case that the page does not count as passed."""
-    rows = re.findall(r"(?m)^\| (.*) \| \d+ \| (.*) \|$", LISTED.search(PAGE.read_text(encoding="utf-8"))[0])
+    rows = re.findall(r"(?m)^\| (.*) \| \d+ \| (.*) \|$", PAGE.read_text(encoding="utf-8"))
     return {f"test_{name}": reason for reason, names in rows for name in re.findall(r"`(\S+)`", names)}

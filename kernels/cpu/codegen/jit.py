@@ -44,6 +44,8 @@ if (_llvmlite_lock := _find_llvmlite_lock()) is not None:
 
 
 def _new_machine(target: Target) -> llvm.TargetMachine:
+    # A lower level saves about a tenth of LLVM's time, but slows long elementwise kernels by 3%. Turning
+    # off the instruction scheduler saves another twentieth, but slows matmuls by 30%.
     return llvm.Target.from_default_triple().create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
@@ -145,6 +147,8 @@ def compile_together(
     """`compile_once` for each. If there are several, each module must have only one function."""
     found = {key: code for key in writers if (code := _cache.get((key, target))) is not None}
     missing = [key for key in reversed(list(writers)) if key not in found]
+    # Batches are compiled on this thread alone. Generating code in parallel would have to bypass llvmlite's
+    # lock, and a finalizer that ran on the second thread could then hang the process.
     while missing:
         # An exception in the middle of llvmlite could leave its lock held, or an object with two owners.
         with FORK_LOCK, uninterrupted():

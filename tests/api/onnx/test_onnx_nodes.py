@@ -1,11 +1,11 @@
-"""The node tests of the installed onnx package: each passes, or ends as docs/models.md lists it.
+"""The node tests of the installed onnx package: each passes, or ends as the manual lists it.
 
 To see what becomes of some of them: python docs/list_onnx.py --only REGEX
 """
 
 import pytest
 
-from support.onnx_cases import LISTED, PAGE, PASSED, all_cases, listed_outcomes, listing, outcome
+from support.onnx_cases import PAGE, PASSED, all_cases, listed_outcomes, listing, outcome
 
 # A test for each case would mean computing them all whenever tests are collected.
 PARTS = 4
@@ -28,5 +28,5 @@ def test_each_case_passes_or_is_refused_as_listed(part):
 def test_the_page_counts_the_cases_of_the_installed_package():
     listed = listed_outcomes()
     outcomes = {case.name: listed.get(case.name, PASSED) for case in all_cases()}
-    assert LISTED.search(PAGE.read_text(encoding="utf-8"))[0] == listing(outcomes)
+    assert PAGE.read_text(encoding="utf-8") == listing(outcomes)
     assert list(outcomes.values()).count(PASSED) >= 1200
