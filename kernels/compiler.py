@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.views import Buffer, Strided
+from oarlock.graph.ir.calls import Call
+from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
 
@@ -128,25 +129,11 @@ class LoopNest:
 
 
 @dataclass(eq=False)
-class LibraryCall:
-    """A kernel that the back end supplies whole. It writes `result`, in row-major order."""
-
-    name: str
-    operands: list[Strided]
-    result: Buffer
-    attributes: Mapping[str, Any]
-
-    @property
-    def takes_epilogue(self) -> bool:
-        return self.name != "pack" and "target" not in self.attributes
-
-
-@dataclass(eq=False)
 class FusedKernel:
-    """A library call, a loop nest, or both: then the nest is an epilogue over [..., the result's columns]."""
+    """A call, a loop nest, or a call with a nest as its epilogue, whose last axis is the call's columns."""
 
     ops: list[str]
-    call: LibraryCall | None
+    call: Call | None
     nest: LoopNest | None
     reads: list[Buffer] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)

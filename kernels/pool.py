@@ -1,11 +1,10 @@
 """The process's device contexts, one for each place."""
 
-import importlib
 from collections.abc import Callable
 
 from oarlock.graph.places import Place, as_place
 from oarlock.graph.support.locks import FORK_LOCK
-from oarlock.kernels.backends import BACKENDS
+from oarlock.kernels.backend import backend_of
 from oarlock.kernels.context import DeviceContext
 
 
@@ -19,10 +18,7 @@ class DeviceContextPool(dict[Place | str, DeviceContext]):
         place = as_place(key)
         with FORK_LOCK:
             if place not in self:
-                backend = BACKENDS[place.backend]
-                self[place] = getattr(importlib.import_module(backend.context_module), backend.context_class)(
-                    place
-                )
+                self[place] = backend_of(place).create_context(place)
             return self[place]
 
     @staticmethod

@@ -4,42 +4,63 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 from oarlock.graph.definition import find_definition
-from oarlock.graph.dtypes import ARITHMETIC, as_dtype
+from oarlock.graph.dtypes import ARITHMETIC, DType, as_dtype
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey
-from oarlock.kernels.backends import BACKENDS
+from oarlock.graph.places import CPUPlace, CUDAPlace, SimulatedPlace
 
 # Called as kernel(context, out, *inputs, **attributes), where `out` is the output's inferred TensorMeta
 # (a list if there are several). It returns arrays of the context, and never writes to an input.
 Kernel: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
 
+BUILT_IN_BACKENDS = (CPUPlace.backend, CUDAPlace.backend, SimulatedPlace.backend)
+
+_backend_names = list(BUILT_IN_BACKENDS)
 _kernels: dict[str, dict[KernelKey, Kernel]] = {}
+# The (op, layout, dtypes, kernel) of each kernel that was registered for all back ends.
+_portable: list[tuple[str, str, list[DType], Kernel]] = []
 # The ops that a user has registered a kernel for.
 EXTENDED: set[str] = set()
 
 
 def register_kernel(
     op_type: str,
-    backends: Iterable[str] | str = tuple(BACKENDS),
+    backends: Iterable[str] | str | None = None,
     dtypes: Iterable[Any] = ARITHMETIC,
     layout: str = ANY_LAYOUT,
 ) -> Callable[[Function], Function]:
-    """Decorator that makes a function the op's kernel for each backend and dtype."""
+    """Decorator that makes a function the op's kernel for each backend and dtype.
+
+    With no `backends` the kernel is portable: it serves all of them, including any that registers later.
+    """
     find_definition(op_type)
-    names = [backends] if isinstance(backends, str) else list(backends)
-    if unknown := set(names).difference(BACKENDS):
-        raise ValueError(f"there is no backend {min(unknown)!r}; use {', '.join(map(repr, BACKENDS))}")
-    keys = [KernelKey(backend, layout, dtype) for dtype in map(as_dtype, dtypes) for backend in names]
+    names = (
+        [backends] if isinstance(backends, str) else list(_backend_names if backends is None else backends)
+    )
+    if unknown := set(names).difference(_backend_names):
+        raise ValueError(f"there is no backend {min(unknown)!r}; use {', '.join(map(repr, _backend_names))}")
+    served = list(map(as_dtype, dtypes))
+    keys = [KernelKey(backend, layout, dtype) for dtype in served for backend in names]
 
     def register(kernel: Function) -> Function:
         registered = _kernels.setdefault(op_type, {})
         if taken := next((key for key in keys if key in registered), None):
             raise ValueError(f"op {op_type} already has a kernel for {taken}")
         registered.update(dict.fromkeys(keys, kernel))
+        if backends is None:
+            _portable.append((op_type, layout, served, kernel))
         EXTENDED.add(op_type)
         return kernel
 
     return register
+
+
+def add_portable_kernels(backend: str) -> None:
+    """Gives a new back end every portable kernel, and lets `register_kernel` name it."""
+    if backend not in _backend_names:
+        _backend_names.append(backend)
+        for op_type, layout, dtypes, kernel in _portable:
+            _kernels[op_type].update((KernelKey(backend, layout, dtype), kernel) for dtype in dtypes)
 
 
 def kernels_of(op_type: str) -> dict[KernelKey, Kernel]:

@@ -10,9 +10,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from oarlock.executor.compiler.loops import Call, Loop
+from oarlock.executor.compiler.loops import Loop, NodeCall
 from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import Shape, product
+from oarlock.kernels.backend import Backend
 from oarlock.kernels.compiler import Access
 
 # Beyond these a kernel takes long to compile, or runs out of registers for its addresses.
@@ -57,30 +58,30 @@ class Space(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """`space` is None for a library call that has no epilogue yet."""
+    """`space` is None for a call that has no epilogue yet."""
 
     space: Space | None
     loops: list[Loop] = field(default_factory=list)
-    head: Call | None = None
+    head: NodeCall | None = None
     is_open: bool = True
     is_deferred: bool = False
     streams: set[Buffer] = field(default_factory=set)
     parts: int = 0
 
     @property
-    def members(self) -> list[Loop | Call]:
+    def members(self) -> list[Loop | NodeCall]:
         return [self.head, *self.loops] if self.head else [*self.loops]
 
 
-def fuse(work: Sequence[Loop | Call], deferred: Collection[Loop], with_epilogues: bool) -> list[Group]:
+def fuse(work: Sequence[Loop | NodeCall], deferred: Collection[Loop], backend: Backend) -> list[Group]:
     """Returns the groups in running order. Those of the `deferred` loops, which write state, come last."""
     order: dict[Group, None] = {}
     group_of: dict[Buffer, Group] = {}
-    writers: dict[Buffer, Loop | Call] = {}
+    writers: dict[Buffer, Loop | NodeCall] = {}
     for item in work:
         sources = dict.fromkeys(group_of[buffer] for buffer in item.reads if buffer in group_of)
-        if isinstance(item, Call):
-            group = Group(None, head=item, is_open=with_epilogues and item.call.takes_epilogue)
+        if isinstance(item, NodeCall):
+            group = Group(None, head=item, is_open=backend.takes_epilogue(item.call))
         else:
             group = Group(
                 Space(item.shape, item.reduced), is_open=item.is_sole_writer, is_deferred=item in deferred
@@ -106,7 +107,11 @@ def fuse(work: Sequence[Loop | Call], deferred: Collection[Loop], with_epilogues
 
 
 def _absorb(
-    group: Group, loop: Loop, source: Group, group_of: dict[Buffer, Group], writers: dict[Buffer, Loop | Call]
+    group: Group,
+    loop: Loop,
+    source: Group,
+    group_of: dict[Buffer, Group],
+    writers: dict[Buffer, Loop | NodeCall],
 ) -> bool:
     """Merges `source` into the group that `loop` is about to join, if that is valid and worth it."""
     assert group.space is not None
@@ -140,9 +145,9 @@ def _can_feed_scatter(source: Group, scatter: Loop) -> bool:
     return is_plain and not any(scatter.base in loop.reads for loop in source.loops)
 
 
-def _lines_up(space: Space, loop: Loop, read: Access, writer: Loop | Call) -> bool:
+def _lines_up(space: Space, loop: Loop, read: Access, writer: Loop | NodeCall) -> bool:
     """Whether, at each point of the space, the loop reads just the element that the writer makes there."""
-    if isinstance(writer, Call):
+    if isinstance(writer, NodeCall):
         result = writer.result
         same_rows = space.shape[-1:] == result.shape[-1:] and product(space.shape) == product(result.shape)
         return same_rows and read == Access(result, row_major_strides(space.shape), 0)

@@ -1,17 +1,18 @@
 """Collects the loops that ops lower to. Each is one formula or reduction, not yet fused."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
 from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
+from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
-from oarlock.kernels.compiler import Access, LibraryCall
+from oarlock.kernels.compiler import Access
 
 # A formula of scalars and positions up to this size is repeated in each reader instead of being stored.
 _MOST_INLINED = 40
@@ -64,9 +65,11 @@ class Loop:
 
 
 @dataclass(eq=False)
-class Call:
+class NodeCall:
+    """A call of a built-in kernel, and the node that was lowered to it."""
+
     node: Node
-    call: LibraryCall
+    call: Call
 
     @property
     def result(self) -> Buffer:
@@ -143,14 +146,14 @@ class LoopCollector:
 
     node: Node
 
-    def __init__(self, libraries: Collection[str] = (), fixed: Iterable[Buffer] = ()) -> None:
-        self._libraries = libraries
+    def __init__(self, backend: Capabilities, fixed: Iterable[Buffer] = ()) -> None:
+        self.backend = backend
         # The fixed inputs, and what is computed from them alone.
         self.fixed = set(fixed)
         # The shape of the loop that wrote each buffer, element by element in row-major order.
         self._spaces: dict[Buffer, Shape] = {}
         self._tests: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
-        self.work: list[Loop | Call] = []
+        self.work: list[Loop | NodeCall] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
         self._stored: dict[Buffer, Buffer] = {}
         # One copy serves all who need it, such as a convolution and its gradients.
@@ -181,7 +184,7 @@ class LoopCollector:
             if not loop.reduced and target.is_whole:
                 self._spaces[target.buffer] = squeezed
 
-    def _fix_if_possible(self, writers: Sequence[Loop | Call]) -> None:
+    def _fix_if_possible(self, writers: Sequence[Loop | NodeCall]) -> None:
         """`writers` are all that write one buffer. One far larger than its sources is not kept."""
         reads, result = {buffer for each in writers for buffer in each.reads}, writers[0].result
         if (
@@ -343,12 +346,8 @@ class LoopCollector:
         )
         return result
 
-    def has_library(self, name: str) -> bool:
-        return name in self._libraries
-
-    def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
-        call = LibraryCall(name, [self.in_memory(operand) for operand in operands], result, attributes)
-        self.work.append(item := Call(self.node, call))
-        if "target" not in attributes:
+    def call(self, call: Call) -> Strided:
+        self.work.append(item := NodeCall(self.node, call.map_operands(self.in_memory)))
+        if call.writes_whole_result:
             self._fix_if_possible([item])
-        return result.whole()
+        return call.result.whole()

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from oarlock.executor.compiler import storage
 from oarlock.executor.compiler.fusion import Group, Space, fuse
-from oarlock.executor.compiler.loops import Call, Loop, LoopCollector
+from oarlock.executor.compiler.loops import Loop, LoopCollector, NodeCall
 from oarlock.executor.compiler.nests import build_kernel
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, SizeValues
+from oarlock.kernels.backend import Backend
 from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
 
 
@@ -21,17 +22,16 @@ class Routine:
 
     def __init__(
         self,
-        work: Sequence[Loop | Call],
+        work: Sequence[Loop | NodeCall],
         inputs: Sequence[Buffer],
         results: Mapping[Buffer, Shape],
         updates: Mapping[Buffer, Buffer],
-        with_epilogues: bool,
+        backend: Backend,
     ) -> None:
         self.results = results
         self._makers = {item.result: item.node for item in work}
-        self.kernels, self._aliases = self._finish(
-            fuse(work, _deferred_writes(work, updates), with_epilogues), updates
-        )
+        groups = fuse(work, _deferred_writes(work, updates), backend)
+        self.kernels, self._aliases = self._finish(groups, updates, backend)
         touched = {
             self._aliases.get(each, each)
             for kernel in self.kernels
@@ -42,7 +42,7 @@ class Routine:
         self.lifetimes = storage.lifetimes(self.kernels, self._aliases, self._slots)
 
     def _finish(
-        self, groups: list[Group], updates: Mapping[Buffer, Buffer]
+        self, groups: list[Group], updates: Mapping[Buffer, Buffer], backend: Backend
     ) -> tuple[list[FusedKernel], dict[Buffer, Buffer]]:
         stored = {*self.results, *updates}
         for group in groups:
@@ -58,7 +58,7 @@ class Routine:
         # The rest were staged in the arena, and are copied over the old state once nothing reads that.
         for new, old in updates.items():
             if new not in aliases:
-                staging = LoopCollector()
+                staging = LoopCollector(backend)
                 staging.node = self._makers[new]
                 staging.assemble(old, [(new.whole(), Strided(old, new.shape, new.whole().strides))])
                 (copy,) = staging.work
@@ -94,7 +94,7 @@ def _bytes(buffer: Buffer, size: SizeValues) -> int:
     return math.prod(size.of(buffer.shape)) * buffer.dtype.itemsize
 
 
-def _deferred_writes(work: Sequence[Loop | Call], updates: Mapping[Buffer, Buffer]) -> set[Loop]:
+def _deferred_writes(work: Sequence[Loop | NodeCall], updates: Mapping[Buffer, Buffer]) -> set[Loop]:
     """The loops that lead only to state updates and cannot fail. They run after everything else."""
     deferred: set[Loop] = set()
     for_updates = set(updates)

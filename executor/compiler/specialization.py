@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from oarlock.executor.compiler.loops import Call, Loop, LoopCollector
+from oarlock.executor.compiler.loops import Loop, LoopCollector, NodeCall
 from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.definition import as_list
@@ -11,7 +11,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import lower_contents
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Guard, recording_guards
-from oarlock.kernels.backends import BACKENDS
+from oarlock.kernels.backend import backend_of
 
 
 class Specialization:
@@ -33,10 +33,10 @@ class Specialization:
     ) -> None:
         self.input_metas = inputs
         self.metas = dict(inputs)
-        backend = BACKENDS[place.backend]
+        backend = backend_of(place)
         views = {value: new_view(meta) for value, meta in inputs.items()}
         self.values = {view.buffer: value for value, view in views.items()}
-        loops = LoopCollector(backend.libraries, [views[value].buffer for value in fixed])
+        loops = LoopCollector(backend, [views[value].buffer for value in fixed])
         with recording_guards() as guards:
             for node in nodes:
                 self._lower(node, loops, views)
@@ -61,10 +61,8 @@ class Specialization:
         )
         read = {buffer for item in always for buffer in item.reads}
         prepacked = {item.result: item.result.shape for item in once if item.result in read}
-        self.prepacking = (
-            Routine(once, list(self.values), prepacked, {}, backend.has_epilogues) if once else None
-        )
-        self.main = Routine(always, [*self.values, *prepacked], results, written, backend.has_epilogues)
+        self.prepacking = Routine(once, list(self.values), prepacked, {}, backend) if once else None
+        self.main = Routine(always, [*self.values, *prepacked], results, written, backend)
 
     def _lower(self, node: Node, loops: LoopCollector, views: dict[Value, Strided]) -> None:
         definition, loops.node = node.definition, node
@@ -84,7 +82,7 @@ class Specialization:
             )
 
 
-def _needed(work: Sequence[Loop | Call], needed: set[Buffer]) -> list[Loop | Call]:
+def _needed(work: Sequence[Loop | NodeCall], needed: set[Buffer]) -> list[Loop | NodeCall]:
     """Leaves out what was lowered only for its shape."""
     kept = []
     for item in reversed(work):

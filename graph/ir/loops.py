@@ -1,8 +1,9 @@
 """The builder through which an op describes its computation to the compilers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.ir.formula import Expression
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Shape, Size
@@ -10,6 +11,8 @@ from oarlock.graph.sizes import Shape, Size
 
 class Loops(Protocol):
     """What `OpDefinition.lower` builds with. The planner decides which of these loops share a kernel."""
+
+    backend: Capabilities
 
     def map(
         self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
@@ -50,8 +53,5 @@ class Loops(Protocol):
     def is_fixed(self, view: Strided) -> bool:
         """Whether it stays the same from run to run. Work on such tensors alone is then done only once."""
 
-    def has_library(self, name: str) -> bool:
-        """Whether the back end supplies that kernel. All supply matmul."""
-
-    def library(self, name: str, result: Buffer, *operands: Strided, **attributes: Any) -> Strided:
-        """A kernel that each back end supplies whole, such as matmul."""
+    def call(self, call: Call) -> Strided:
+        """Runs a built-in kernel that `backend` supports, and returns its whole result."""

@@ -69,6 +69,10 @@ class Strided:
     def is_whole(self) -> bool:
         return self.offset == 0 and self.is_contiguous and product(self.shape) == product(self.buffer.shape)
 
+    def as_if_copied(self) -> "Strided":
+        """A placeholder for a contiguous copy, to ask a back end about a call before the copy is made."""
+        return Buffer(self.shape, self.dtype).whole()
+
     def broadcast_to(self, shape: Shape) -> "Strided":
         """Only a literal 1 is stretched: the shape rule has guarded that other sizes are equal."""
         kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))

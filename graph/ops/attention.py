@@ -1,28 +1,27 @@
-"""Attention as one op, which the planner makes of two products with a softmax between them."""
+"""Attention as one op, which the planner makes of two matmuls with a softmax between them."""
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS
+from oarlock.graph.dtypes import BOOL, FLOATS
+from oarlock.graph.ir.calls import Attention, default_accumulator
 from oarlock.graph.ir.formula import constant, exp, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.matmul import multiply
+from oarlock.graph.ops.matmul import lower_matmul
 from oarlock.graph.sizes import Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
 from oarlock.graph.variable import Variable
 
-# The library kernel packs at least a panel of keys, and one of values, into a block.
-MOST_HEAD_SIZE = 512
 
-
-def _product_shape(left: Shape, right: Shape) -> Shape:
+def _matmul_shape(left: Shape, right: Shape) -> Shape:
     if not same_size(left[-1], right[-2]):
         raise ValueError(
             f"cannot multiply {format_shape(left)} by {format_shape(right)}: the first has "
@@ -31,33 +30,20 @@ def _product_shape(left: Shape, right: Shape) -> Shape:
     return (*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
 
 
-def _product(loops: Loops, left: Strided, right: Strided) -> Strided:
+def _broadcast_matmul(loops: Loops, left: Strided, right: Strided) -> Strided:
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
-    return multiply(loops, left, right)
+    return lower_matmul(loops, left, right)
 
 
-def _in_one_kernel(
-    loops: Loops,
-    shape: Shape,
-    query: Strided,
-    key: Strided,
-    value: Strided,
-    masks: list[Strided],
-    **attributes: float,
-) -> Strided:
-    """The library kernel takes operands with the whole batch's shape, and masks whose keys are adjacent."""
-    *batch, queries, width = shape
-    size, keys = query.shape[-1], value.shape[-2]
-    operands = [
-        each.broadcast_to((*batch, *matrix))
-        for each, matrix in ((query, (queries, size)), (key, (keys, size)), (value, (keys, width)))
-    ]
-    for given in masks:
-        mask = given.broadcast_to((*given.shape[:-1], keys))
-        mask = mask if mask.strides[-1] == 1 else loops.contiguous(mask)
-        operands.append(mask.broadcast_to((*batch, queries, keys)))
-    return loops.library("attention", Buffer(shape, query.dtype), *operands, **attributes)
+def _broadcast_mask(
+    mask: Strided | None, scores: Shape, copy: Callable[[Strided], Strided]
+) -> Strided | None:
+    """The mask in the shape of the scores. If its keys are not adjacent, it goes through `copy` first."""
+    if mask is None:
+        return None
+    rows = mask.broadcast_to((*mask.shape[:-1], scores[-1]))
+    return (rows if rows.strides[-1] == 1 else copy(rows)).broadcast_to(scores)
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool = False, transpose_y: bool = False) -> Variable:
@@ -73,7 +59,7 @@ def weight_divisor(keys: int) -> int:
 
 
 @define_op
-class Attention(OpDefinition):
+class AttentionOp(OpDefinition):
     """`softmax(where(Visible, Query @ Key^T * scale / divisor + Mask, fill)) @ Value`.
 
     All three are [..., length, size]. Batch axes broadcast, and so do both masks with the scores. With a
@@ -108,7 +94,7 @@ class Attention(OpDefinition):
             require_dtype(meta, [query.dtype], f"the {what}")
         if min(query.rank, key.rank, value.rank) < 2:
             raise ValueError("the query, the key and the value must each be [..., length, size]")
-        scores = _product_shape(query.shape, (*key.shape[:-2], key.shape[-1], key.shape[-2]))
+        scores = _matmul_shape(query.shape, (*key.shape[:-2], key.shape[-1], key.shape[-2]))
         masked = scores if mask is None else broadcast_shapes(scores, mask.shape)
         if mask_rule and not same_shape(masked, scores):
             raise ValueError(
@@ -117,7 +103,7 @@ class Attention(OpDefinition):
         if visible is not None:
             require_dtype(visible, [BOOL], "the mask of visible keys")
             masked = broadcast_shapes(masked, visible.shape)
-        return TensorMeta(_product_shape(masked, value.shape), query.dtype)
+        return TensorMeta(_matmul_shape(masked, value.shape), query.dtype)
 
     def lower(
         self,
@@ -134,13 +120,26 @@ class Attention(OpDefinition):
         fill: float = -math.inf,
         **_: str,
     ) -> Strided:
-        head_sizes = (query.shape[-1], value.shape[-1])
-        is_usual = all(isinstance(each, int) and 0 < each <= MOST_HEAD_SIZE for each in head_sizes)
-        if loops.has_library("attention") and query.dtype == FLOAT32 and is_usual:
-            masks = [each for each in (mask, visible) if each is not None]
-            numbers = {"scale": scale, "divisor": divisor, "fill": fill}
-            return _in_one_kernel(loops, out.shape, query, key, value, masks, **numbers)
-        scores = _product(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
+        *batch, queries, width = out.shape
+        size, keys = query.shape[-1], value.shape[-2]
+
+        def as_call(copy: Callable[[Strided], Strided]) -> Attention:
+            return Attention(
+                result=Buffer(out.shape, out.dtype),
+                accumulator=default_accumulator(query.dtype),
+                query=query.broadcast_to((*batch, queries, size)),
+                key=key.broadcast_to((*batch, keys, size)),
+                value=value.broadcast_to((*batch, keys, width)),
+                mask=_broadcast_mask(mask, (*batch, queries, keys), copy),
+                visible=_broadcast_mask(visible, (*batch, queries, keys), copy),
+                scale=scale,
+                divisor=divisor,
+                fill=fill,
+            )
+
+        if loops.backend.supports(as_call(Strided.as_if_copied)):
+            return loops.call(as_call(loops.contiguous))
+        scores = _broadcast_matmul(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
         if scale != 1:
             scores = loops.map(lambda each: each * scale, scores)
         if divisor != 1:
@@ -156,7 +155,7 @@ class Attention(OpDefinition):
         weights = loops.map(lambda each, peak, factor: exp(each - peak) * factor, scores, peaks, unit)
         # Scaling the result spares the weights a third pass. A total is 0 only if there are no keys.
         shares = loops.map(lambda total: 1 / where(total <= 0, 1, total), loops.reduce("sum", weights, last))
-        return loops.map(operator.mul, _product(loops, weights, value), shares, shape=out.shape)
+        return loops.map(operator.mul, _broadcast_matmul(loops, weights, value), shares, shape=out.shape)
 
     def gradient(
         self,
@@ -174,8 +173,8 @@ class Attention(OpDefinition):
         **_: str,
     ) -> Any:
         grad, query, key, value = map(widened, (grad, query, key, value))
-        products = _matmul(query, key, transpose_y=True)
-        scores = products * scale / divisor
+        dots = _matmul(query, key, transpose_y=True)
+        scores = dots * scale / divisor
         scores = scores if mask is None else scores + mask
         weights = apply("softmax", scores if visible is None else choose(visible, scores, fill), axis=-1)
         of_weights = sum_like(_matmul(grad, value, transpose_y=True), weights)
@@ -183,10 +182,10 @@ class Attention(OpDefinition):
         of_scores = weights * (of_weights - expected)
         if visible is not None:
             of_scores = choose(visible, of_scores, 0)
-        of_products = sum_like(of_scores, products) * scale / divisor
+        of_dots = sum_like(of_scores, dots) * scale / divisor
         return (
-            sum_like(_matmul(of_products, key), query),
-            sum_like(_matmul(of_products, query, transpose_x=True), key),
+            sum_like(_matmul(of_dots, key), query),
+            sum_like(_matmul(of_dots, query, transpose_x=True), key),
             sum_like(_matmul(weights, grad, transpose_x=True), value),
             None if mask is None else sum_like(of_scores, mask),
             None,

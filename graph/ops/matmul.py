@@ -1,17 +1,18 @@
-"""The matrix product."""
+"""Matrix multiplication."""
 
-import operator
+from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOATS, INDICES
+from oarlock.graph.dtypes import FLOATS, INDICES, DType
+from oarlock.graph.ir.calls import Matmul, Pack, default_accumulator
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
-from oarlock.graph.sizes import broadcast_shapes, format_shape, may_be_negative, product, same_size
+from oarlock.graph.sizes import broadcast_shapes, format_shape, product, same_size
 from oarlock.graph.variable import Variable
 
 
@@ -27,66 +28,51 @@ def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -
     )
 
 
-def _suits_blas(matrices: Strided) -> bool:
-    """Whether rows or columns are adjacent in memory and do not overlap, and one stride walks the batch."""
+def lower_matmul(loops: Loops, left: Strided, right: Strided, row_axes: int = 1) -> Strided:
+    """Multiplies two operands that are as `Matmul` describes them, in the best way that the back end has.
 
-    def is_row_major(matrix: Strided) -> bool:
-        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
-        gap = row_stride - columns
-        return (columns == 1 or column_stride == 1) and (rows == 1 or (isinstance(gap, int) and gap >= 0))
-
-    batch = matrices.take_axes(range(matrices.rank - 2))
-    flat = batch.reshaped((product(batch.shape),))
-    goes_forward = flat is not None and not may_be_negative(flat.strides[0])
-    return goes_forward and any(is_row_major(matrices.take_axes(axes)) for axes in ([-2, -1], [-1, -2]))
-
-
-def multiply(loops: Loops, left: Strided, right: Strided, row_axes: int = 1) -> Strided:
-    """The product, [..., rows, columns], of [..., rows, depth] and [..., depth, columns].
-
-    The batch shapes are equal. In `left` the rows may be several axes, and all after those are the depth.
+    That is a call on the operands where they lie; else a call on plain matrices, with a copy of each operand
+    whose strides the back end refuses; else loops.
     """
-    batch, (depth, columns) = right.shape[:-2], right.shape[-2:]
+    batch, (depth, columns), supports = right.shape[:-2], right.shape[-2:], loops.backend.supports
     rows = product(left.shape[len(batch) :][:row_axes])
-    result = Buffer((*batch, rows, columns), left.dtype)
-    if loops.has_library("any_matmul"):
-        right, options = _packed_if_fixed(loops, right)
-        return loops.library("matmul", result, left, right, row_axes=row_axes, **options)
-    left, outer = loops.reshape(left, (*batch, rows, depth)), range(len(batch))
-    if left.dtype not in FLOATS:
-        terms = loops.map(
-            operator.mul, left.take_axes([*outer, -2, None, -1]), right.take_axes([*outer, None, -1, -2])
-        )
-        return loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
-    left, right = (
-        each if _suits_blas(each) else loops.map(lambda element: element, each) for each in (left, right)
+    result, accumulator = Buffer((*batch, rows, columns), left.dtype), default_accumulator(left.dtype)
+    call = Matmul(result=result, accumulator=accumulator, left=left, right=right, row_axes=row_axes)
+    if not supports(call):
+        left = loops.reshape(left, (*batch, rows, depth))
+        copied = replace(call, left=left.as_if_copied(), right=right.as_if_copied(), row_axes=1)
+        if not supports(copied):
+            return _as_loops(loops, left, right, accumulator)
+        if not supports(replace(copied, left=left)):
+            left = loops.map(lambda element: element, left)
+        if not supports(replace(copied, right=right)):
+            right = loops.map(lambda element: element, right)
+        call = replace(copied, left=left, right=right)
+    return loops.call(_prepacked(loops, call))
+
+
+def _as_loops(loops: Loops, left: Strided, right: Strided, accumulator: DType) -> Strided:
+    batch = range(left.rank - 2)
+    terms = loops.map(
+        lambda first, second: first.astype(accumulator) * second.astype(accumulator),
+        left.take_axes([*batch, -2, None, -1]),
+        right.take_axes([*batch, None, -1, -2]),
     )
-    return loops.library("matmul", result, left, right)
+    sums = loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
+    return sums if accumulator == left.dtype else loops.map(lambda total: total.astype(left.dtype), sums)
 
 
-def multiply_into(
-    loops: Loops, target: Strided, left: Strided, right: Strided, row_axes: int, adds: bool
-) -> None:
-    """With "any_matmul": writes, or `adds`, the product to a view that has `left`'s batch and row axes.
-
-    Its columns are adjacent. What is added may overlap, except along the first of the row axes.
-    """
-    loops.library("matmul", target.buffer, left, right, row_axes=row_axes, target=target, adds=adds)
-
-
-def _packed_if_fixed(loops: Loops, right: Strided) -> tuple[Strided, dict[str, bool]]:
-    """One matrix for the whole batch is packed ahead, if it will serve many runs."""
-    matrix = right.take_axes([-2, -1])
-    if not loops.is_fixed(matrix) or any(
-        size != 1 and step != 0 for size, step in zip(right.shape[:-2], right.strides, strict=False)
-    ):
-        return right, {}
-    depth, columns = matrix.shape
-    # No panel is wider than 256 bytes.
-    packed = loops.library(
-        "pack", Buffer((depth * (columns + 256 // matrix.dtype.itemsize),), matrix.dtype), matrix
+def _prepacked(loops: Loops, call: Matmul) -> Matmul:
+    """The call with its right operand prepacked, if that is one matrix that stays the same between runs."""
+    right, matrix = call.right, call.right.take_axes([-2, -1])
+    is_shared = all(
+        size == 1 or step == 0 for size, step in zip(right.shape[:-2], right.strides, strict=False)
     )
-    return Strided(packed.buffer, right.shape, (0,) * right.rank), {"packed": True}
+    if not (is_shared and loops.is_fixed(matrix)) or (size := loops.backend.packed_size(call)) is None:
+        return call
+    packed = Buffer((size,), matrix.dtype)
+    loops.call(Pack(result=packed, accumulator=call.accumulator, matrix=matrix))
+    return replace(call, right=Strided(packed, right.shape, (0,) * right.rank), is_packed=True)
 
 
 def _matmul(x: Variable, y: Variable, transpose_x: bool, transpose_y: bool) -> Variable:
@@ -94,7 +80,7 @@ def _matmul(x: Variable, y: Variable, transpose_x: bool, transpose_y: bool) -> V
 
 
 @define_op
-class Matmul(PromotingOp):
+class MatmulOp(PromotingOp):
     """NumPy's `matmul`, with either operand's last two axes optionally swapped first."""
 
     name = "matmul"
@@ -120,10 +106,10 @@ class Matmul(PromotingOp):
         left, right = _as_matrices(x, y, **transposes)
         batch = out.shape[: max(left.rank, right.rank) - 2]
         if right.rank == 2 and batch:
-            # One matrix for the whole batch, as in a linear layer: that is one tall product.
-            return loops.reshape(multiply(loops, left, right, row_axes=left.rank - 1), out.shape)
+            # One matrix for the whole batch, as in a linear layer: that is one tall matmul.
+            return loops.reshape(lower_matmul(loops, left, right, row_axes=left.rank - 1), out.shape)
         left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
-        return loops.reshape(multiply(loops, left, right), out.shape)
+        return loops.reshape(lower_matmul(loops, left, right), out.shape)
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, y: Variable, *, transpose_x: bool, transpose_y: bool
@@ -146,7 +132,7 @@ class Matmul(PromotingOp):
         else:
             for_left = sum_like(_matmul(grad, right, False, not transpose_y), left)
         if right.ndim == 2 and left.ndim > 2 and not transpose_x:
-            # Summing over the batch inside the product saves a matrix for each member of it.
+            # Summing over the batch inside the matmul avoids an intermediate matrix for each batch element.
             left, grad = (apply("flatten", each, start=0, end=each.ndim - 1) for each in (left, grad))
         if transpose_y:
             for_right = sum_like(_matmul(grad, left, True, transpose_x), right)

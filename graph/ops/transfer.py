@@ -23,11 +23,14 @@ class TransferLayout(ElementwiseOp):
         return x
 
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
-        """Within a segment a view may lie that way already, and is then not copied."""
+        """Copies nothing if the view already has that layout, or if the back end reads it well in place."""
         (x,) = operands
-        # A few channels fill no vector, and a product that takes any strides reads them where they lie.
-        is_thin = out.channels_last and isinstance(x.shape[1], int) and x.shape[1] <= 4
-        if x.take_axes(out.memory_order).is_contiguous or (is_thin and loops.has_library("any_matmul")):
+        is_thin = (
+            out.channels_last
+            and isinstance(x.shape[1], int)
+            and x.shape[1] <= loops.backend.most_channels_read_in_place
+        )
+        if x.take_axes(out.memory_order).is_contiguous or is_thin:
             return x
         return super().lower(loops, out, x, **attributes)
 

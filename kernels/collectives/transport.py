@@ -12,6 +12,7 @@ from oarlock.graph.dtypes import UINT8, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.collectives import Label
 from oarlock.graph.places import HOST
+from oarlock.kernels.backend import backend_of
 from oarlock.kernels.collectives.job import Collective, Job
 from oarlock.kernels.collectives.membership import current_job
 from oarlock.kernels.context import Array, DeviceContext, HostArray
@@ -136,13 +137,6 @@ class Transport:
         return requests
 
 
-class SimulatedTransport(Transport):
-    """Like GPUs, simulated devices reach each other's memory with no copy to the host."""
-
-    def _memory(self, array: Array) -> HostArray:
-        return super()._memory(array._memory)
-
-
 def _messages(memory: HostArray) -> Iterator[HostArray]:
     step = _MOST_MESSAGE_BYTES // memory.itemsize
     return (memory[start : start + step] for start in range(0, memory.size, step))
@@ -165,11 +159,10 @@ def describe(
 
 @functools.cache
 def _transport(job: Job, context: DeviceContext) -> Transport:
-    if context.place.backend == "gpu":
-        from oarlock.kernels.gpu.nccl import NCCLTransport  # It imports this module.
-
-        return NCCLTransport(job, context)
-    return (Transport if context.place.is_host else SimulatedTransport)(job, context)
+    if context.place.is_host:
+        return Transport(job, context)
+    transport: Transport = backend_of(context.place).create_transport(job, context)
+    return transport
 
 
 def transport_of(context: DeviceContext) -> Transport:

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.graph.ir.calls import Attention, Call, DepthwiseConv, Matmul, Pack
+from oarlock.graph.places import HOST
 from oarlock.graph.sizes import SizeValues
 from oarlock.graph.support.interrupts import allow_interrupts
+from oarlock.kernels.backend import backend_of
 from oarlock.kernels.compiler import (
     ARENA,
     Binding,
     Check,
     Executable,
     FusedKernel,
-    LibraryCall,
     Location,
     LoopNest,
     SegmentInput,
@@ -30,28 +32,29 @@ from oarlock.kernels.cpu.codegen import loop_nest
 from oarlock.kernels.cpu.codegen.jit import Code, compile_together
 from oarlock.kernels.cpu.codegen.loop_nest import Part
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target, current_target
-from oarlock.kernels.cpu.library.attention import Attention
-from oarlock.kernels.cpu.library.depthwise import Depthwise
-from oarlock.kernels.cpu.library.matmul.binding import Packing, Product
+from oarlock.kernels.cpu.library.attention import AttentionKernel
+from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
+from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel
 from oarlock.kernels.cpu.runtime import arenas
 from oarlock.kernels.cpu.runtime.fast_path import Shortcut, make_shortcut, taking_turns
 from oarlock.kernels.cpu.runtime.results import free_idle as free_idle_results, result_allocator
 from oarlock.kernels.cpu.runtime.tasks import (
     MOST_CYCLES_FOR_A_TASK,
     MOST_TASKS,
+    BuiltInKernel,
     Launch,
-    LibraryKernel,
     cut,
     in_short_rounds,
     task_count,
 )
 from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, ERROR_BYTES, Header, runtime
 
-_LIBRARY: dict[str, Callable[[LibraryCall, Target], LibraryKernel]] = {
-    "matmul": Product,
-    "pack": Packing,
-    "depthwise": Depthwise,
-    "attention": Attention,
+# The kernel for each type of call that `CPUBackend` supports.
+_BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
+    Matmul: MatmulKernel,
+    Pack: PackKernel,
+    DepthwiseConv: DepthwiseKernel,
+    Attention: AttentionKernel,
 }
 # A shorter run is over so soon that it need not look at the clock, even if this is 500 times too low.
 _LEAST_CYCLES_TO_INTERRUPT = 1_000_000
@@ -59,11 +62,10 @@ _LEAST_CYCLES_TO_INTERRUPT = 1_000_000
 
 class _Compiled(NamedTuple):
     kernel: FusedKernel
-    call: LibraryKernel | None
+    call: BuiltInKernel | None
     nest: Code | None = None
     form: loop_nest.Form | None = None
     cycles_per_element: float = 0
-    vector_bytes: int = 0
 
 
 class CPUCompiler:
@@ -80,8 +82,8 @@ class CPUCompiler:
         }
         codes, compiled = compile_together(writers, target), []
         for kernel in kernels:
-            call = _LIBRARY[kernel.call.name](kernel.call, target) if kernel.call else None
-            each = _Compiled(kernel, call, vector_bytes=target.vector_bytes)
+            call = _BUILT_IN_KERNELS[type(kernel.call)](kernel.call, target) if kernel.call else None
+            each = _Compiled(kernel, call)
             if kernel.nest is not None:
                 cycles = loop_nest.cycles_per_element(kernel.nest)
                 each = each._replace(nest=codes[keys[kernel]], form=forms[kernel], cycles_per_element=cycles)
@@ -95,17 +97,7 @@ def _cycles(compiled: _Compiled, size: SizeValues) -> float:
     if nest is not None:
         cycles += math.prod(size.of(nest.shape)) * max(compiled.cycles_per_element, 2)
     if call is not None:
-        left, right = size.of(call.operands[0].shape), size.of(call.operands[-1].shape)
-        results, dtype = math.prod(size.of(call.result.shape)), call.result.dtype
-        lanes = compiled.vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
-        if call.name == "matmul":
-            cycles += math.prod(left) * (right[-1] / lanes + 1)
-        elif call.name == "depthwise":
-            cycles += results * math.prod(right[:2]) / lanes
-        elif call.name == "attention":
-            keys, width = size.of(call.operands[2].shape[-2:])
-            cycles += math.prod(left[:-1]) * keys * ((left[-1] + width) / lanes + 2)
-        cycles += results
+        cycles += backend_of(HOST).cost(call, size)
     return cycles
 
 
@@ -162,7 +154,7 @@ class CPUExecutable:
             return []
         # Any launch after the first only merges its parts.
         return [
-            *in_short_rounds(launches[0], cycles, call is not None and call.name == "matmul"),
+            *in_short_rounds(launches[0], cycles, isinstance(call, Matmul)),
             *launches[1:],
         ]
 

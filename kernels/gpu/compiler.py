@@ -4,16 +4,14 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oarlock.graph.support.caches import remember
 from oarlock.kernels import disk_cache
 from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
+from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.executable import CompiledKernel, GPUExecutable
 from oarlock.kernels.gpu.loop_nest import NAME, NestKernel
-
-if TYPE_CHECKING:
-    from oarlock.kernels.gpu.context import GPUContext
 
 PRELUDE = resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
 # A value that two passes of a reduction both compute must come out the same in both, so no contraction.
@@ -22,7 +20,7 @@ _MOST_CACHED = 2048
 
 
 class GPUCompiler:
-    def __init__(self, context: "GPUContext") -> None:
+    def __init__(self, context: GPUContext) -> None:
         self._context = context
         self._functions: dict[str, Any] = {}
 

@@ -1,15 +1,14 @@
-"""An NVIDIA GPU's context: its stream, memory, library handles and copies."""
+"""An NVIDIA GPU's context: its stream, memory, copies and graph capture."""
 
 import collections
 import contextlib
-import ctypes
 import functools
 import math
 import os
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,14 +16,14 @@ from oarlock.graph.dtypes import UINT8, DType
 from oarlock.graph.places import Place
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.support.locks import at_fork
+from oarlock.kernels.compiler import Compiler
 from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
-from oarlock.kernels.gpu import cublas, cudnn
 from oarlock.kernels.gpu.branches import BRANCHES, Footprint, assign_branches
-from oarlock.kernels.gpu.compiler import GPUCompiler
 from oarlock.kernels.gpu.devices import load_cupy, refuse_after_fork, switch_device
 from oarlock.kernels.gpu.errors import ErrorSlot
 
 _DLPACK_CUDA = 2
+Resource = TypeVar("Resource")
 
 
 class _Activation(threading.local):
@@ -88,25 +87,26 @@ class GPUContext(DeviceContext):
     caller's own current CuPy stream is ordered with it by events.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, create_compiler: Callable[["GPUContext"], Compiler]) -> None:
         super().__init__(place)
         cupy = self.xp = load_cupy(place.device_id)
         self._process = os.getpid()
         self.device = cupy.cuda.Device(place.device_id)
         self.memory_pool = cupy.get_default_memory_pool()
-        # Lets compiled float32 products and convolutions round their operands to 10 bits.
+        # Lets compiled float32 matmuls and convolutions round their operands to 10 bits.
         self.allow_tf32 = False
         # Held while a segment is queued, so that its launches stay together.
         self.lock = threading.RLock()
         with self.on_device():
             self.stream = cupy.cuda.Stream()
             # Capturing on the working stream would swallow other threads' work.
-            self._branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
+            self.branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
         self._activation = _Activation(self)
         self._arena: Array | None = None
         self._arena_size, self._arena_address = 0, 0
         self._held: collections.deque[tuple[Any, Any]] = collections.deque()
-        self._compiler = GPUCompiler(self)
+        self._compiler = create_compiler(self)
+        self._resources: dict[object, Any] = {}
         self._per_thread = threading.local()
         at_fork(after_in_child=self._disown)
 
@@ -124,7 +124,7 @@ class GPUContext(DeviceContext):
         return slot
 
     @property
-    def compiler(self) -> GPUCompiler:
+    def compiler(self) -> Compiler:
         return self._compiler
 
     def activate(self) -> _Activation:
@@ -252,7 +252,7 @@ class GPUContext(DeviceContext):
         fails until the capture is ended, so it is ended whatever happens.
         """
         with uninterrupted():
-            self._branches[0].begin_capture()
+            self.branches[0].begin_capture()
             try:
                 self._issue_on_branches(launches, footprints)
             except BaseException as error:
@@ -264,13 +264,13 @@ class GPUContext(DeviceContext):
     def _issue_on_branches(
         self, launches: Sequence[Callable[[Any], None]], footprints: Sequence[Footprint]
     ) -> None:
-        trunk, *others = self._branches
+        trunk, *others = self.branches
         start = trunk.record()
         done: list[Any] = []
         for stream in others:
             stream.wait_event(start)
         for launch, (branch, awaited) in zip(launches, assign_branches(footprints), strict=True):
-            stream = self._branches[branch]
+            stream = self.branches[branch]
             for number in awaited:
                 stream.wait_event(done[number])
             launch(stream)
@@ -278,7 +278,7 @@ class GPUContext(DeviceContext):
 
     def _end_capture(self) -> Any:
         """The graph, or None. CuPy's errors are `RuntimeError`s."""
-        trunk, *others = self._branches
+        trunk, *others = self.branches
         with contextlib.suppress(RuntimeError):
             for stream in others:
                 trunk.wait_event(stream.record())
@@ -297,21 +297,9 @@ class GPUContext(DeviceContext):
     def _erf(self) -> Any:
         return self.xp.ElementwiseKernel("T x", "T y", "y = erf(x)", "oarlock_erf")
 
-    # A handle is tied to a stream. All are made at once, since none can be made during a capture.
-
-    def cublas(self, stream: Any) -> ctypes.c_void_p:
-        return self._cublas_handles[stream.ptr]
-
-    def cudnn(self, stream: Any) -> ctypes.c_void_p:
-        return self._cudnn_handles[stream.ptr]
-
-    @functools.cached_property
-    def _cublas_handles(self) -> dict[int, ctypes.c_void_p]:
-        self._workspaces = [self.allocate((cublas.WORKSPACE_BYTES,), UINT8) for _ in self._branches]
-        # No graph runs beside the working stream's own calls, so those can borrow a branch's workspace.
-        pairs = zip([self.stream, *self._branches], [self._workspaces[0], *self._workspaces], strict=True)
-        return {stream.ptr: cublas.create_handle(stream.ptr, memory.data.ptr) for stream, memory in pairs}
-
-    @functools.cached_property
-    def _cudnn_handles(self) -> dict[int, ctypes.c_void_p]:
-        return {stream.ptr: cudnn.create_handle(stream.ptr) for stream in (self.stream, *self._branches)}
+    def resource(self, create: Callable[["GPUContext"], Resource]) -> Resource:
+        """Calls `create(self)` once and keeps the result, such as a library's handles. Call under `lock`."""
+        if create not in self._resources:
+            self._resources[create] = create(self)
+        resource: Resource = self._resources[create]
+        return resource

@@ -1,17 +1,15 @@
-"""The matrix product on cuBLAS."""
+"""`Matmul` calls on cuBLAS."""
 
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
+from oarlock.graph.ir.calls import Matmul
 from oarlock.graph.sizes import SizeValues
-from oarlock.kernels.compiler import LibraryCall
+from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.libraries import Library, one_and_zero, require_ints
-
-if TYPE_CHECKING:
-    from oarlock.kernels.gpu.context import GPUContext
 
 CUBLAS = Library(
     "cublas",
@@ -34,7 +32,21 @@ _NO_16_BIT_PARTIAL_SUMS = 16
 WORKSPACE_BYTES = 32 * 2**20
 
 
-def create_handle(stream: int, workspace: int) -> ctypes.c_void_p:
+class _Handles(dict[int, ctypes.c_void_p]):
+    """A handle for each stream's address. All are made at once, since none can be made during a capture."""
+
+    def __init__(self, context: GPUContext) -> None:
+        self._workspaces = [context.allocate((WORKSPACE_BYTES,), UINT8) for _ in context.branches]
+        # No graph runs beside the working stream's own calls, so those can borrow a branch's workspace.
+        pairs = zip(
+            [context.stream, *context.branches], [self._workspaces[0], *self._workspaces], strict=True
+        )
+        super().__init__(
+            (stream.ptr, _create_handle(stream.ptr, memory.data.ptr)) for stream, memory in pairs
+        )
+
+
+def _create_handle(stream: int, workspace: int) -> ctypes.c_void_p:
     handle = CUBLAS.create("cublasCreate_v2")
     # Setting the stream discards the workspace, hence this order.
     CUBLAS("cublasSetStream_v2", handle, stream)
@@ -52,29 +64,29 @@ def _described(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, 
     return 1, rows if columns == 1 else strides[-1], step
 
 
-class Matmul:
-    """cuBLAS is column-major, so it is asked for the transposed product: the operands change places."""
+class CublasMatmul:
+    """cuBLAS is column-major, so it is asked for the transposed result: the operands change places."""
 
     scratch_bytes = 0
 
-    def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
-        self._context, self._dtype = context, call.result.dtype
+    def __init__(self, context: GPUContext, call: Matmul, size: SizeValues) -> None:
+        self._context, self._dtype, self._accumulator = context, call.result.dtype, call.accumulator
         *batch, self._rows, self._columns = size.of(call.result.shape)
-        self._batch, self._depth = math.prod(batch), size(call.operands[0].shape[-1])
+        self._batch, self._depth = math.prod(batch), size(call.left.shape[-1])
         self._left, self._right = (
-            _described(size.of(each.shape), size.of(each.strides)) for each in call.operands
+            _described(size.of(each.shape), size.of(each.strides)) for each in (call.left, call.right)
         )
         require_ints(self._batch, self._rows, self._columns, self._depth, self._left[1], self._right[1])
         # Making the handles takes memory, so it is done here and not in the middle of a step.
-        context.cublas(context.stream)
+        self._handles = context.resource(_Handles)
 
     def launch(self, stream: Any, left: int, right: int, result: int, scratch: int) -> None:
-        data, is_double = _DATA_TYPES[self._dtype], self._dtype == FLOAT64
-        is_rough = self._dtype == FLOAT32 and self._context.allow_tf32
-        compute = _COMPUTE_64F if is_double else _COMPUTE_TF32 if is_rough else _COMPUTE_32F
+        data, is_double = _DATA_TYPES[self._dtype], self._accumulator == FLOAT64
+        uses_tf32 = self._dtype == FLOAT32 and self._context.allow_tf32
+        compute = _COMPUTE_64F if is_double else _COMPUTE_TF32 if uses_tf32 else _COMPUTE_32F
         one, zero = one_and_zero(is_double)
         head = (
-            self._context.cublas(stream),
+            self._handles[stream.ptr],
             self._right[0],
             self._left[0],
             self._columns,

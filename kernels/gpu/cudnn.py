@@ -1,19 +1,17 @@
-"""Convolution and its two gradients on cuDNN. Activations are [N, H, W, C] and filters [O, kh, kw, I]."""
+"""`Conv` calls on cuDNN."""
 
 import ctypes
 import math
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from oarlock.graph.ir.calls import Conv, ConvDirection
 from oarlock.graph.sizes import SizeValues
-from oarlock.kernels.compiler import LibraryCall
 from oarlock.kernels.gpu import libraries
+from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.libraries import Library, Unsupported, one_and_zero, require_ints
-
-if TYPE_CHECKING:
-    from oarlock.kernels.gpu.context import GPUContext
 
 
 class _Direction(NamedTuple):
@@ -26,9 +24,9 @@ class _Direction(NamedTuple):
 
 
 _DIRECTIONS = {
-    "conv2d": _Direction("Forward", 1),
-    "conv2d_input_grad": _Direction("BackwardData", 1, is_swapped=True),
-    "conv2d_filter_grad": _Direction("BackwardFilter", 2),
+    ConvDirection.FORWARD: _Direction("Forward", 1),
+    ConvDirection.INPUT_GRAD: _Direction("BackwardData", 1, is_swapped=True),
+    ConvDirection.FILTER_GRAD: _Direction("BackwardFilter", 2),
 }
 _KINDS = ("Tensor", "Filter", "Convolution")
 CUDNN = Library(
@@ -69,25 +67,25 @@ class _Candidate(ctypes.Structure):
     )
 
 
-def create_handle(stream: int) -> ctypes.c_void_p:
-    handle = CUDNN.create("cudnnCreate")
-    CUDNN("cudnnSetStream", handle, stream)
-    return handle
+def _create_handles(context: GPUContext) -> dict[int, ctypes.c_void_p]:
+    """A handle for each stream's address. All are made at once, since none can be made during a capture."""
+    handles = {}
+    for stream in (context.stream, *context.branches):
+        handles[stream.ptr] = CUDNN.create("cudnnCreate")
+        CUDNN("cudnnSetStream", handles[stream.ptr], stream.ptr)
+    return handles
 
 
-class Convolution:
+class CudnnConv:
     """A cuDNN tensor must have fewer than 2^31 elements, so a larger batch goes in several calls."""
 
-    def __init__(self, context: "GPUContext", call: LibraryCall, size: SizeValues) -> None:
+    def __init__(self, context: GPUContext, call: Conv, size: SizeValues) -> None:
         shapes = [size.of(each.shape) for each in (*call.operands, call.result.whole())]
-        self._filter_at = at = _DIRECTIONS[call.name].filter_at
+        self._filter_at = at = _DIRECTIONS[call.direction].filter_at
         filter_shape, images = shapes[at], shapes[:at] + shapes[at + 1 :]
         image_size = max(math.prod(shape[1:]) for shape in images)
-        strides, paddings, dilations = (
-            call.attributes[name] for name in ("strides", "paddings", "dilations")
-        )
-        padded_sides = (shape[1 + axis] + 2 * paddings[axis] for shape in images for axis in (0, 1))
-        require_ints(image_size, math.prod(filter_shape), *strides, *dilations, *padded_sides)
+        padded_sides = (shape[1 + axis] + 2 * call.paddings[axis] for shape in images for axis in (0, 1))
+        require_ints(image_size, math.prod(filter_shape), *call.strides, *call.dilations, *padded_sides)
 
         batch, step = images[0][0], libraries.LARGEST_INT // image_size
         if _ALIGNED_IMAGES < step < batch:
@@ -116,8 +114,9 @@ class Convolution:
 class _Plan:
     """One call of cuDNN. The algorithm and its workspace are fixed here, so that it can be captured."""
 
-    def __init__(self, context: "GPUContext", call: LibraryCall, shapes: Sequence[Sequence[int]]) -> None:
-        self._context, self._direction, dtype = context, _DIRECTIONS[call.name], call.result.dtype
+    def __init__(self, context: GPUContext, call: Conv, shapes: Sequence[Sequence[int]]) -> None:
+        self._handles = context.resource(_create_handles)
+        self._direction, dtype = _DIRECTIONS[call.direction], call.result.dtype
         data = _DATA_TYPES[dtype]
         descriptors = []
         for index, (count, height, width, channels) in enumerate(shapes):
@@ -128,22 +127,22 @@ class _Plan:
             CUDNN(f"cudnnSet{kind}4dDescriptor", descriptors[-1], *formats, count, channels, height, width)
         self._first, self._second = descriptors[1::-1] if self._direction.is_swapped else descriptors[:2]
         self._result, self._convolution = descriptors[2], self._create("Convolution")
-        geometry = (each for name in ("paddings", "strides", "dilations") for each in call.attributes[name])
-        compute = _DATA_TYPES[FLOAT32]
+        geometry = (*call.paddings, *call.strides, *call.dilations)
+        compute = _DATA_TYPES[call.accumulator]
         CUDNN("cudnnSetConvolution2dDescriptor", self._convolution, *geometry, _CROSS_CORRELATION, compute)
-        CUDNN("cudnnSetConvolutionGroupCount", self._convolution, call.attributes["groups"])
+        CUDNN("cudnnSetConvolutionGroupCount", self._convolution, call.groups)
         is_exact = dtype == FLOAT32 and not context.allow_tf32
         CUDNN("cudnnSetConvolutionMathType", self._convolution, _FMA_MATH if is_exact else _TENSOR_OP_MATH)
-        self._algorithm, self.scratch_bytes = self._choose()
+        self._algorithm, self.scratch_bytes = self._choose(self._handles[context.stream.ptr])
 
     def _create(self, kind: str) -> ctypes.c_void_p:
         descriptor = CUDNN.create(f"cudnnCreate{kind}Descriptor")
         weakref.finalize(self, CUDNN.status, f"cudnnDestroy{kind}Descriptor", descriptor)
         return descriptor
 
-    def _choose(self) -> tuple[int, int]:
+    def _choose(self, handle: ctypes.c_void_p) -> tuple[int, int]:
         """The first of cuDNN's suggestions that works with the math type that was set."""
-        stem, handle = self._direction.stem, self._context.cudnn(self._context.stream)
+        stem = self._direction.stem
         problem = (handle, self._first, self._second, self._convolution, self._result)
         candidates, count, needed = (_Candidate * 16)(), ctypes.c_int(), ctypes.c_size_t()
         CUDNN(
@@ -171,7 +170,7 @@ class _Plan:
         one, zero = one_and_zero(is_double=False)
         CUDNN(
             f"cudnnConvolution{self._direction.stem}",
-            *(self._context.cudnn(stream), one, self._first, first, self._second, second),
+            *(self._handles[stream.ptr], one, self._first, first, self._second, second),
             *(self._convolution, self._algorithm, scratch, self.scratch_bytes),
             *(one if adds else zero, self._result, result),
         )

@@ -4,14 +4,34 @@ import contextlib
 import weakref
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 
+from oarlock.graph.dtypes import DType
 from oarlock.kernels.compiler import Check
+from oarlock.kernels.context import HostArray
 
-if TYPE_CHECKING:
-    from oarlock.kernels.gpu.context import GPUContext
+
+class _Context(Protocol):
+    """What an error slot needs of the `GPUContext` that owns it."""
+
+    xp: Any
+    stream: Any
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    @property
+    def errors(self) -> "ErrorSlot": ...
+
+    def activate(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    def allocate_pinned(self, shape: Sequence[int], dtype: DType) -> HostArray: ...
+
+    def hold(self, memory: Any) -> None: ...
+
+    def send_words(self, address: int, words: "array[int]") -> None: ...
 
 
 class ErrorSlot:
@@ -20,7 +40,7 @@ class ErrorSlot:
     The flag stays up until the error is raised, so steps queued behind a failed one change nothing either.
     """
 
-    def __init__(self, context: "GPUContext") -> None:
+    def __init__(self, context: _Context) -> None:
         self._context = context
         self._record = context.allocate_pinned((3,), np.dtype(np.int64))
         self._record[:] = 0

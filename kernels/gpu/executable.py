@@ -12,23 +12,22 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from oarlock.graph.ir.calls import Call, Conv, Matmul
 from oarlock.graph.ir.views import Buffer
-from oarlock.graph.sizes import Size
+from oarlock.graph.sizes import Size, SizeValues
 from oarlock.graph.support.caches import remember
 from oarlock.graph.support.interrupts import uninterrupted
-from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, LibraryCall, Location, SegmentInput
+from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location, LoopNest, SegmentInput
 from oarlock.kernels.context import Array
 from oarlock.kernels.gpu.branches import Footprint, Span
-from oarlock.kernels.gpu.cublas import Matmul
-from oarlock.kernels.gpu.cudnn import Convolution
+from oarlock.kernels.gpu.context import GPUContext
+from oarlock.kernels.gpu.cublas import CublasMatmul
+from oarlock.kernels.gpu.cudnn import CudnnConv
 from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
 from oarlock.kernels.gpu.libraries import Unsupported
 from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS, NAME, NestKernel
-
-if TYPE_CHECKING:
-    from oarlock.kernels.gpu.context import GPUContext
 
 _WORD = 8
 _ALIGNMENT = 256
@@ -45,6 +44,19 @@ _COPY = f"""extern "C" __global__ void {NAME}(i64 to_word, i64 to, i64 from_word
     store(locate<char>(to_word, to) + at, 1, count, bytes);
 }}
 """
+
+
+class _LibraryCall(NamedTuple):
+    """How to bind a type of call in its library, and the loop nest for sizes that the library refuses."""
+
+    bind: Callable[[GPUContext, Any, SizeValues], CublasMatmul | CudnnConv]
+    as_nest: Callable[[Any, SizeValues], LoopNest]
+
+
+_LIBRARY_CALLS: dict[type[Call], _LibraryCall] = {
+    Matmul: _LibraryCall(CublasMatmul, matmul_nest),
+    Conv: _LibraryCall(CudnnConv, convolution_nest),
+}
 
 
 class _Issue(Protocol):
@@ -72,7 +84,7 @@ def _aligned(size: int) -> int:
 class GPUExecutable:
     def __init__(
         self,
-        context: "GPUContext",
+        context: GPUContext,
         load: Callable[[Sequence[str]], list[Any]],
         compiled: Sequence[CompiledKernel],
         inputs: Sequence[SegmentInput],
@@ -151,7 +163,7 @@ class GPUExecutable:
         return (0, word) if slot in self._scalars else (word, offset)
 
     def _footprint(self, kernel: FusedKernel, scratch_bytes: int = 0) -> Footprint:
-        """Also makes room for the scratch memory, which launches take turns with."""
+        """Also makes room for the scratch memory, which all launches share, one at a time."""
         self._arena_bytes = max(self._arena_bytes, self._scratch + _aligned(scratch_bytes))
 
         def span(buffer: Buffer) -> Span:
@@ -188,7 +200,7 @@ class GPUExecutable:
 
         return _Launch(compiled.kernel, issue, self._footprint(compiled.kernel, geometry.scratch_bytes))
 
-    def _bind_call(self, kernel: FusedKernel, call: LibraryCall) -> _Launch | None:
+    def _bind_call(self, kernel: FusedKernel, call: Call) -> _Launch | None:
         size, result_bytes = self._binding.size, self._bytes(call.result)
         if not result_bytes:
             return None
@@ -205,11 +217,11 @@ class GPUExecutable:
                 self._footprint(kernel),
                 slot not in self._moving,
             )
-        is_matmul = call.name == "matmul"
+        bind_in_library, as_nest = _LIBRARY_CALLS[type(call)]
         try:
-            routine = (Matmul if is_matmul else Convolution)(self._context, call, size)
+            routine = bind_in_library(self._context, call, size)
         except Unsupported:
-            nest = NestKernel((matmul_nest if is_matmul else convolution_nest)(call, size), kernel.commits)
+            nest = NestKernel(as_nest(call, size), kernel.commits)
             (function,) = self._load([nest.source])
             return self._bind_nest(CompiledKernel(kernel, nest, function), nest, self._first_check)
 

@@ -1,15 +1,16 @@
-"""Products and convolutions as loop nests, for the sizes that cuBLAS and cuDNN do not take.
+"""Matmuls and convolutions as loop nests, for the sizes that cuBLAS and cuDNN do not take.
 
 These are plain sums with 64-bit indices: right for any size, and far slower than the libraries.
 """
 
 from collections.abc import Mapping, Sequence
 
-from oarlock.graph.dtypes import FLOAT32, HALVES, INT64
+from oarlock.graph.dtypes import INT64
+from oarlock.graph.ir.calls import Call, Conv, ConvDirection, Matmul
 from oarlock.graph.ir.formula import Expression, call, where
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Size, SizeValues
-from oarlock.kernels.compiler import Access, Instruction, LibraryCall, LoopNest, Store
+from oarlock.kernels.compiler import Access, Instruction, LoopNest, Store
 
 # For each named axis that a tensor varies along, its stride in elements.
 Strides = Mapping[str, int]
@@ -18,13 +19,14 @@ Strides = Mapping[str, int]
 class _SumBuilder:
     """Builds the nest of one sum over named axes. Those that the result lacks are summed over."""
 
-    def __init__(self, extents: Mapping[str, int], result: Buffer, strides: Strides) -> None:
+    def __init__(self, extents: Mapping[str, int], whole: Call, strides: Strides) -> None:
         # With the kept axes last, adjacent threads write adjacent elements.
         self._axes = [*(axis for axis in extents if axis not in strides), *strides]
         self._shape = tuple(extents[axis] for axis in self._axes)
         self._reduced = tuple(axis not in strides for axis in self._axes)
         self._accesses: list[Access] = []
-        self._dtype, self._result = result.dtype, self._access(result, strides, 0)
+        self._dtype, self._accumulator = whole.result.dtype, whole.accumulator
+        self._result = self._access(whole.result, strides, 0)
 
     def _access(self, buffer: Buffer | None, strides: Strides, offset: Size) -> int:
         self._accesses.append(Access(buffer, tuple(strides.get(axis, 0) for axis in self._axes), offset))
@@ -38,7 +40,7 @@ class _SumBuilder:
         kind = "gather" if offset_and_validity else "load"
         access = self._access(tensor.buffer, strides, tensor.offset)
         element = Expression(kind, tensor.dtype, *offset_and_validity, detail=access)
-        return element.astype(FLOAT32) if tensor.dtype in HALVES else element
+        return element.astype(self._accumulator)
 
     def summing(self, term: Expression) -> LoopNest:
         instructions: dict[Instruction, int] = {}
@@ -60,12 +62,12 @@ def _row_major(axes: Sequence[str], extents: Mapping[str, int]) -> dict[str, int
     return {axis: strides[axis] for axis in axes}
 
 
-def matmul_nest(product: LibraryCall, size: SizeValues) -> LoopNest:
-    left, right = product.operands
+def matmul_nest(matmul: Matmul, size: SizeValues) -> LoopNest:
+    left, right = matmul.left, matmul.right
     batch = [f"batch{axis}" for axis in range(left.rank - 2)]
     kept = [*batch, "row", "column"]
-    extents = dict(zip(kept, size.of(product.result.shape), strict=True), depth=size(left.shape[-1]))
-    nest = _SumBuilder(extents, product.result, _row_major(kept, extents))
+    extents = dict(zip(kept, size.of(matmul.result.shape), strict=True), depth=size(left.shape[-1]))
+    nest = _SumBuilder(extents, matmul, _row_major(kept, extents))
     first, second = (
         nest.read(tensor, dict(zip([*batch, *axes], size.of(tensor.strides), strict=True)))
         for tensor, axes in ((left, ["row", "depth"]), (right, ["depth", "column"]))
@@ -78,16 +80,16 @@ _FILTER = ("group", "output_channel", "filter_y", "filter_x", "input_channel")
 _OUTPUT = ("batch", "output_y", "output_x", "group", "output_channel")
 # The axes of each call's two operands and of its result.
 _TENSORS = {
-    "conv2d": (_IMAGE, _FILTER, _OUTPUT),
-    "conv2d_input_grad": (_OUTPUT, _FILTER, _IMAGE),
-    "conv2d_filter_grad": (_IMAGE, _OUTPUT, _FILTER),
+    ConvDirection.FORWARD: (_IMAGE, _FILTER, _OUTPUT),
+    ConvDirection.INPUT_GRAD: (_OUTPUT, _FILTER, _IMAGE),
+    ConvDirection.FILTER_GRAD: (_IMAGE, _OUTPUT, _FILTER),
 }
 
 
-def convolution_nest(convolution: LibraryCall, size: SizeValues) -> LoopNest:
+def convolution_nest(convolution: Conv, size: SizeValues) -> LoopNest:
     """The first operand's rows and columns are not looped over, but follow from those of the other two."""
-    tensors, attributes = _TENSORS[convolution.name], convolution.attributes
-    (first, second), groups = convolution.operands, attributes["groups"]
+    tensors = _TENSORS[convolution.direction]
+    first, second, groups = convolution.first, convolution.second, convolution.groups
     extents: dict[str, int] = {}
     for axes, tensor in zip(tensors, (first, second, convolution.result.whole()), strict=True):
         shape, at = size.of(tensor.shape), axes.index("group")
@@ -95,13 +97,13 @@ def convolution_nest(convolution: LibraryCall, size: SizeValues) -> LoopNest:
     first_strides, second_strides, result_strides = (_row_major(axes, extents) for axes in tensors)
     derived = tensors[0][1:3]
     looped = {axis: extent for axis, extent in extents.items() if axis not in derived}
-    nest = _SumBuilder(looped, convolution.result, result_strides)
-    is_input_grad = tensors[0] is _OUTPUT
+    nest = _SumBuilder(looped, convolution, result_strides)
+    is_input_grad = convolution.direction is ConvDirection.INPUT_GRAD
 
     def coordinate(number: int, side: str) -> tuple[Expression, Expression]:
         """Along one side: the offset in the first operand, and whether that lies inside it."""
         stride, dilation, padding = (
-            attributes[name][number] for name in ("strides", "dilations", "paddings")
+            pair[number] for pair in (convolution.strides, convolution.dilations, convolution.paddings)
         )
         if is_input_grad:
             start = nest.position({f"image_{side}": 1, f"filter_{side}": -dilation}, padding)

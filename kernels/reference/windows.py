@@ -1,14 +1,14 @@
-"""Convolution and pooling, one tap of the window at a time. Inside, images are [N, H, W, C]."""
+"""Convolution and pooling, one kernel offset at a time. Inside, images are [N, H, W, C]."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES, INDICES, WIDE_FLOATS
+from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.meta import FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.windows.convolution import Convolution
-from oarlock.graph.ops.windows.geometry import Sweep, Sweeps
-from oarlock.graph.ops.windows.pooling import pool_sweeps
+from oarlock.graph.ops.windows.pooling import pool_geometry
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import store
 from oarlock.kernels.registry import Function, register_kernel
@@ -32,36 +32,40 @@ def _stored(context: DeviceContext, out: TensorMeta, channels_last: Array) -> Ar
     return store(context, out, channels_last.transpose(FROM_CHANNELS_LAST))
 
 
-def _canvas(context: DeviceContext, like: Array, sweeps: Sweeps, fill: float = 0, dtype: Any = None) -> Array:
-    """Room for a padded image with the batch and channels of `like`."""
-    shape = (like.shape[0], sweeps[0].extent, sweeps[1].extent, like.shape[3])
+def _canvas(
+    context: DeviceContext, like: Array, geometry: WindowGeometry, fill: float = 0, dtype: Any = None
+) -> Array:
+    """An array for a padded image with the batch and channels of `like`."""
+    shape = (like.shape[0], geometry[0].extent, geometry[1].extent, like.shape[3])
     return context.xp.full(shape, fill, like.dtype if dtype is None else dtype)
 
 
-def _inside(canvas: Array, sweeps: Sweeps) -> Array:
-    rows, columns = (slice(sweep.before, sweep.before + sweep.size) for sweep in sweeps)
+def _inside(canvas: Array, geometry: WindowGeometry) -> Array:
+    rows, columns = (slice(side.before, side.before + side.size) for side in geometry)
     return canvas[:, rows, columns]
 
 
-def _padded(context: DeviceContext, image: Array, sweeps: Sweeps, fill: float = 0) -> Array:
-    canvas = _canvas(context, image, sweeps, fill)
-    _inside(canvas, sweeps)[...] = image
+def _padded(context: DeviceContext, image: Array, geometry: WindowGeometry, fill: float = 0) -> Array:
+    canvas = _canvas(context, image, geometry, fill)
+    _inside(canvas, geometry)[...] = image
     return canvas
 
 
-def _taps(canvas: Array, sweeps: Sweeps) -> list[Array]:
-    """For each tap, row by row: a view of the pixel that it lies on at each stop."""
+def _offset_views(canvas: Array, geometry: WindowGeometry) -> list[Array]:
+    """For each kernel offset, in row-major order: a view of the pixel under it at each output position."""
 
-    def along(sweep: Sweep) -> list[slice]:
-        assert isinstance(sweep.taps, int)
-        starts = (tap * sweep.dilation for tap in range(sweep.taps))
-        return [slice(start, start + (sweep.stops - 1) * sweep.stride + 1, sweep.stride) for start in starts]
+    def along(side: WindowAxis) -> list[slice]:
+        assert isinstance(side.kernel_size, int)
+        starts = (offset * side.dilation for offset in range(side.kernel_size))
+        return [
+            slice(start, start + (side.output_size - 1) * side.stride + 1, side.stride) for start in starts
+        ]
 
-    return [canvas[:, rows, columns] for rows in along(sweeps[0]) for columns in along(sweeps[1])]
+    return [canvas[:, rows, columns] for rows in along(geometry[0]) for columns in along(geometry[1])]
 
 
 def _by_group(image: Array, groups: int) -> Array:
-    """[groups, pixels, channels of the group]"""
+    """The image as [groups, pixels, channels of a group]."""
     return image.reshape((math.prod(image.shape[:3]), groups, image.shape[3] // groups)).transpose((1, 0, 2))
 
 
@@ -70,9 +74,11 @@ def _from_groups(matrices: Array, shape: Any) -> Array:
 
 
 def _weights(filter: Array, sizes: Convolution) -> Array:
-    """[taps, groups, writes, reads]"""
+    """The filter as [kernel offsets, groups, outputs of a group, inputs of a group]."""
     return (
-        _last(filter).reshape((sizes.groups, sizes.writes, sizes.taps, sizes.reads)).transpose((2, 0, 1, 3))
+        _last(filter)
+        .reshape((sizes.groups, sizes.group_outputs, sizes.kernel_area, sizes.group_inputs))
+        .transpose((2, 0, 1, 3))
     )
 
 
@@ -83,8 +89,10 @@ def conv2d(context: DeviceContext, out: TensorMeta, x: Array, filter: Array, **a
     sizes = Convolution(x.shape, filter.shape, **attributes)
     weights = _weights(filter, sizes).swapaxes(2, 3)
     total = sum(
-        context.xp.matmul(_by_group(pixels, sizes.groups), weights[tap])
-        for tap, pixels in enumerate(_taps(_padded(context, _last(x), sizes.sweeps), sizes.sweeps))
+        context.xp.matmul(_by_group(pixels, sizes.groups), weights[offset])
+        for offset, pixels in enumerate(
+            _offset_views(_padded(context, _last(x), sizes.geometry), sizes.geometry)
+        )
     )
     return _stored(context, out, _from_groups(total, [out.shape[axis] for axis in TO_CHANNELS_LAST]))
 
@@ -97,11 +105,11 @@ def conv2d_input_grad(
         return store(context, out, 0)
     sizes = Convolution(like.shape, filter.shape, **attributes)
     weights, matrices = _weights(filter, sizes), _by_group(_last(grad), sizes.groups)
-    rows, columns = sizes.sweeps
+    rows, columns = sizes.geometry
     canvas = context.xp.zeros((sizes.batch, rows.extent, columns.extent, like.shape[1]), weights.dtype)
-    for tap, pixels in enumerate(_taps(canvas, sizes.sweeps)):
-        pixels += _from_groups(context.xp.matmul(matrices, weights[tap]), pixels.shape)
-    return _stored(context, out, _inside(canvas, sizes.sweeps))
+    for offset, pixels in enumerate(_offset_views(canvas, sizes.geometry)):
+        pixels += _from_groups(context.xp.matmul(matrices, weights[offset]), pixels.shape)
+    return _stored(context, out, _inside(canvas, sizes.geometry))
 
 
 @_convolution_kernel("conv2d_filter_grad")
@@ -112,33 +120,33 @@ def conv2d_filter_grad(
         return store(context, out, 0)
     sizes = Convolution(x.shape, like.shape, **attributes)
     matrices = _by_group(_last(grad), sizes.groups).swapaxes(1, 2)
-    per_tap = [
+    per_offset = [
         context.xp.matmul(matrices, _by_group(pixels, sizes.groups))
-        for pixels in _taps(_padded(context, _last(x), sizes.sweeps), sizes.sweeps)
+        for pixels in _offset_views(_padded(context, _last(x), sizes.geometry), sizes.geometry)
     ]
-    return store(context, out, context.xp.stack(per_tap, -1).reshape(out.shape))
+    return store(context, out, context.xp.stack(per_offset, -1).reshape(out.shape))
 
 
 @_pooling_kernel("max_pool2d")
 def max_pool2d(context: DeviceContext, out: TensorMeta, x: Array, **pooling: Any) -> Array:
-    sweeps = pool_sweeps(x.shape, **pooling)
-    best, *others = _taps(_padded(context, _last(x), sweeps, -math.inf), sweeps)
+    geometry = pool_geometry(x.shape, **pooling)
+    best, *others = _offset_views(_padded(context, _last(x), geometry, -math.inf), geometry)
     for pixels in others:
         best = context.xp.where((pixels > best) | context.xp.isnan(pixels), pixels, best)
     return _stored(context, out, best)
 
 
-def _ones(context: DeviceContext, sweeps: Sweeps) -> Array:
+def _ones(context: DeviceContext, geometry: WindowGeometry) -> Array:
     """An image of ones in a padding of zeros."""
-    return _padded(context, context.xp.ones((1, sweeps[0].size, sweeps[1].size, 1), FLOAT64), sweeps)
+    return _padded(context, context.xp.ones((1, geometry[0].size, geometry[1].size, 1), FLOAT64), geometry)
 
 
-def _wins(context: DeviceContext, x: Array, maxima: Array, sweeps: Sweeps) -> list[Array]:
-    """For each tap, the windows whose first maximum it is."""
+def _wins(context: DeviceContext, x: Array, maxima: Array, geometry: WindowGeometry) -> list[Array]:
+    """For each kernel offset, a mask of the windows that have their first maximum there."""
     best, masks = _last(maxima), []
     is_open = context.xp.ones(best.shape, bool)
-    taps = _taps(_padded(context, _last(x), sweeps), sweeps)
-    for pixels, is_pixel in zip(taps, _taps(_ones(context, sweeps) > 0, sweeps), strict=True):
+    views = _offset_views(_padded(context, _last(x), geometry), geometry)
+    for pixels, is_pixel in zip(views, _offset_views(_ones(context, geometry) > 0, geometry), strict=True):
         masks.append(is_open & is_pixel & ((pixels == best) | context.xp.isnan(pixels)))
         is_open = is_open & ~masks[-1]
     return masks
@@ -148,9 +156,9 @@ def _wins(context: DeviceContext, x: Array, maxima: Array, sweeps: Sweeps) -> li
 def max_pool2d_mask(
     context: DeviceContext, out: TensorMeta, x: Array, maxima: Array, **pooling: Any
 ) -> Array:
-    sweeps, (height, width) = pool_sweeps(x.shape, **pooling), x.shape[2:]
-    numbers = _padded(context, context.xp.arange(height * width).reshape((1, height, width, 1)), sweeps)
-    pairs = zip(_taps(numbers, sweeps), _wins(context, x, maxima, sweeps), strict=True)
+    geometry, (height, width) = pool_geometry(x.shape, **pooling), x.shape[2:]
+    numbers = _padded(context, context.xp.arange(height * width).reshape((1, height, width, 1)), geometry)
+    pairs = zip(_offset_views(numbers, geometry), _wins(context, x, maxima, geometry), strict=True)
     return _stored(context, out, sum(context.xp.where(wins, pixels + 1, 0) for pixels, wins in pairs) - 1)
 
 
@@ -158,31 +166,35 @@ def max_pool2d_mask(
 def max_pool2d_grad(
     context: DeviceContext, out: TensorMeta, x: Array, maxima: Array, grad: Array, **pooling: Any
 ) -> Array:
-    sweeps = pool_sweeps(x.shape, **pooling)
-    canvas = _canvas(context, _last(x), sweeps, dtype=FLOAT64)
-    for pixels, wins in zip(_taps(canvas, sweeps), _wins(context, x, maxima, sweeps), strict=True):
+    geometry = pool_geometry(x.shape, **pooling)
+    canvas = _canvas(context, _last(x), geometry, dtype=FLOAT64)
+    for pixels, wins in zip(
+        _offset_views(canvas, geometry), _wins(context, x, maxima, geometry), strict=True
+    ):
         pixels += context.xp.where(wins, _last(grad), 0)
-    return _stored(context, out, _inside(canvas, sweeps))
+    return _stored(context, out, _inside(canvas, geometry))
 
 
 @_pooling_kernel("max_pool2d_pick")
 def max_pool2d_pick(
     context: DeviceContext, out: TensorMeta, x: Array, maxima: Array, values: Array, **pooling: Any
 ) -> Array:
-    sweeps = pool_sweeps(x.shape, **pooling)
-    taps = _taps(_padded(context, _last(values), sweeps), sweeps)
-    pairs = zip(taps, _wins(context, x, maxima, sweeps), strict=True)
+    geometry = pool_geometry(x.shape, **pooling)
+    views = _offset_views(_padded(context, _last(values), geometry), geometry)
+    pairs = zip(views, _wins(context, x, maxima, geometry), strict=True)
     return _stored(context, out, sum(context.xp.where(wins, pixels, 0) for pixels, wins in pairs))
 
 
-def _divisors(context: DeviceContext, sweeps: Sweeps, exclusive: bool, divisor: float | None) -> Any:
+def _divisors(
+    context: DeviceContext, geometry: WindowGeometry, exclusive: bool, divisor: float | None
+) -> Any:
     if divisor is not None:
         return divisor
-    counted = _ones(context, sweeps)
+    counted = _ones(context, geometry)
     if not exclusive:
-        rows, columns = (slice(sweep.before + sweep.size + sweep.after) for sweep in sweeps)
+        rows, columns = (slice(side.before + side.size + side.after) for side in geometry)
         counted[:, rows, columns] = 1
-    return sum(_taps(counted, sweeps))
+    return sum(_offset_views(counted, geometry))
 
 
 @_pooling_kernel("avg_pool2d")
@@ -195,9 +207,9 @@ def avg_pool2d(
     divisor: float | None,
     **pooling: Any,
 ) -> Array:
-    sweeps = pool_sweeps(x.shape, **pooling)
-    totals = sum(_taps(_padded(context, _last(x).astype(FLOAT64), sweeps), sweeps))
-    return _stored(context, out, totals / _divisors(context, sweeps, exclusive, divisor))
+    geometry = pool_geometry(x.shape, **pooling)
+    totals = sum(_offset_views(_padded(context, _last(x).astype(FLOAT64), geometry), geometry))
+    return _stored(context, out, totals / _divisors(context, geometry, exclusive, divisor))
 
 
 @_pooling_kernel("avg_pool2d_grad")
@@ -211,9 +223,9 @@ def avg_pool2d_grad(
     divisor: float | None,
     **pooling: Any,
 ) -> Array:
-    sweeps = pool_sweeps(like.shape, **pooling)
-    shares = _last(grad) / _divisors(context, sweeps, exclusive, divisor)
-    canvas = _canvas(context, shares, sweeps, dtype=FLOAT64)
-    for pixels in _taps(canvas, sweeps):
+    geometry = pool_geometry(like.shape, **pooling)
+    shares = _last(grad) / _divisors(context, geometry, exclusive, divisor)
+    canvas = _canvas(context, shares, geometry, dtype=FLOAT64)
+    for pixels in _offset_views(canvas, geometry):
         pixels += shares
-    return _stored(context, out, _inside(canvas, sweeps))
+    return _stored(context, out, _inside(canvas, geometry))

@@ -1,4 +1,4 @@
-"""Products and convolutions beyond the sizes that cuBLAS and cuDNN take."""
+"""Matmuls and convolutions beyond the sizes that cuBLAS and cuDNN take."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,9 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.graph.dtypes import FLOAT32
+from oarlock.graph.ir.calls import Conv, ConvDirection
 from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import SizeValues
-from oarlock.kernels.compiler import LibraryCall
 from oarlock.kernels.gpu import cudnn, fallbacks, libraries
 from oarlock.kernels.gpu.loop_nest import NestKernel
 from oarlock.nn import functional
@@ -100,7 +100,7 @@ def test_a_convolution_that_cudnn_has_no_algorithm_for(executor, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
-def test_a_product_with_too_long_a_side_goes_to_a_generated_kernel(executor, limit, dtype):
+def test_a_matmul_with_too_long_a_side_goes_to_a_generated_kernel(executor, limit, dtype):
     calls, feed, fetches, wanted = limit(100), {}, [], []
     shapes = [((101, 3), (3, 2)), ((2, 3), (3, 101)), ((5000,), (5000,)), ((101, 2, 3), (101, 3, 2))]
     for number, pair in enumerate(shapes):
@@ -115,9 +115,16 @@ def test_a_product_with_too_long_a_side_goes_to_a_generated_kernel(executor, lim
 
 
 def same_convolution(images):
-    operands = [Buffer(shape, FLOAT32).whole() for shape in (images, (64, 3, 3, 64))]
+    image, filter = [Buffer(shape, FLOAT32).whole() for shape in (images, (64, 3, 3, 64))]
     attributes = {"strides": (1, 1), "paddings": (1, 1), "dilations": (1, 1), "groups": 1}
-    return LibraryCall("conv2d", operands, Buffer(images, FLOAT32), attributes)
+    return Conv(
+        result=Buffer(images, FLOAT32),
+        accumulator=FLOAT32,
+        direction=ConvDirection.FORWARD,
+        first=image,
+        second=filter,
+        **attributes,
+    )
 
 
 def test_the_real_cudnn_takes_the_parts_of_a_batch_of_two_to_the_31_elements(place, monkeypatch):
@@ -127,16 +134,14 @@ def test_the_real_cudnn_takes_the_parts_of_a_batch_of_two_to_the_31_elements(pla
         "cudnnConvolution",
         lambda _, direction, handle, alpha, image, at, *rest: parts.append((at, image.shape[0], rest[-1])),
     )
-    cudnn.Convolution(gpu, same_convolution((128, 512, 512, 64)), SizeValues({})).launch(
-        gpu.stream, 0, 0, 0, 0
-    )
+    cudnn.CudnnConv(gpu, same_convolution((128, 512, 512, 64)), SizeValues({})).launch(gpu.stream, 0, 0, 0, 0)
     assert parts == [(0, 120, 0), (120 * 2**26, 8, 120 * 2**26)]
 
 
 def test_the_kernel_for_an_image_of_two_to_the_33_elements_fits_cudas_grid(place):
     gpu, call = oarlock.DeviceContextPool.instance().get(place), same_convolution((1, 2**14, 2**13, 64))
     with pytest.raises(libraries.Unsupported):
-        cudnn.Convolution(gpu, call, SizeValues({}))
+        cudnn.CudnnConv(gpu, call, SizeValues({}))
     (blocks, _), (across, _), _ = NestKernel(
         fallbacks.convolution_nest(call, SizeValues({})), False
     ).geometry(SizeValues({}))

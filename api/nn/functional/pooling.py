@@ -7,7 +7,7 @@ from oarlock.graph.builder import apply, elementwise, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOATS, INT32, INT64
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.windows.geometry import sweeps
+from oarlock.graph.ops.windows.geometry import window_geometry
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import (
     Extent,
@@ -224,7 +224,9 @@ def unfold(
         for value, what in ((kernel_sizes, "kernel_sizes"), (strides, "strides"), (dilations, "dilations"))
     )
     # Raises for a window that does not fit.
-    sweeps(images.meta.shape, window, (steps[0], steps[1]), (top, bottom, left, right), (gaps[0], gaps[1]))
+    window_geometry(
+        images.meta.shape, window, (steps[0], steps[1]), (top, bottom, left, right), (gaps[0], gaps[1])
+    )
     canvas = pad_axes(images, [(0, 0), (0, 0), (top, bottom), (left, right)], "constant", 0)
     rows, columns = (
         _covered(size_of(canvas, axis), *sliding)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from oarlock.graph.dtypes import FLOAT32, FLOATS
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.windows.geometry import Paddings, Pair, sweeps
+from oarlock.graph.ops.windows.geometry import Paddings, Pair, window_geometry
 from oarlock.graph.sizes import is_static
 from oarlock.onnx.exporting.indexing import scattered, taken
 from oarlock.onnx.exporting.movement import LONGEST, cut, padded
@@ -115,12 +115,12 @@ def conv2d_input_grad(
     _require_floats(grad)
     sliding, found = (
         _sliding(like, filter.sizes[2:], **attributes),
-        sweeps(like.shape, filter.shape[2:], **attributes),
+        window_geometry(like.shape, filter.shape[2:], **attributes),
     )
     befores = [each.before for each in found]
     # How far the last window reaches beyond the image, which is often a number even if the sizes are not.
     beyond: list[Any] = [
-        (stops - 1) * each.stride + (each.taps - 1) * each.dilation + 1 - each.before - each.size
+        (stops - 1) * each.stride + (each.kernel_size - 1) * each.dilation + 1 - each.before - each.size
         for stops, each in zip(grad.shape[2:], found, strict=True)
     ]
     if not is_static([*befores, *beyond]):

@@ -1,50 +1,27 @@
-"""Where a sliding window stands, and the rules that all ops with one share."""
+"""Computes and checks a sliding window's geometry, and holds the rules that convolution and pooling share."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from oarlock.graph.definition import OpDefinition
+from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
 from oarlock.graph.sizes import Shape, Size, at_least, derive, floor_divide, format_shape, same_shape
 
 Pair: TypeAlias = tuple[int, int]
-# (top, bottom, left, right), or just enough for a window at every stride, with any odd one at the end.
+# (top, bottom, left, right). "SAME" pads just enough for a window at every stride, with any odd pixel last.
 Paddings: TypeAlias = tuple[int, int, int, int] | Literal["SAME"]
 
 
-class Sweep(NamedTuple):
-    """A window's `stops` along one axis of an image, which is padded `before` and `after` its `size` pixels.
-
-    At stop `s`, tap `t` of the window is on pixel `s * stride + t * dilation - before`. With `ceil_mode`
-    the last stop may reach `overhang` pixels beyond the padding.
-    """
-
-    size: Size
-    taps: Size
-    stride: int
-    dilation: int
-    before: Size
-    after: Size
-    stops: Size
-    overhang: Size = 0
-
-    @property
-    def extent(self) -> Size:
-        return self.before + self.size + self.after + self.overhang
-
-
-Sweeps: TypeAlias = tuple[Sweep, Sweep]
-
-
-def sweeps(
+def window_geometry(
     image: Shape,
     window: Sequence[Size],
     strides: Pair,
     paddings: Paddings,
     dilations: Pair = (1, 1),
     ceil_mode: bool = False,
-) -> Sweeps:
-    """Down the rows and along the columns of an [N, C, H, W] image."""
+) -> WindowGeometry:
+    """The geometry of `window` over an [N, C, H, W] image. Raises ValueError if the settings are invalid."""
     if len(image) != 4:
         raise ValueError(f"a batch of images must have 4 axes, but its shape is {format_shape(image)}")
     for what, sizes in (
@@ -58,14 +35,14 @@ def sweeps(
     if paddings != "SAME" and (len(paddings) != 4 or min(paddings) < 0):
         raise ValueError(f"the paddings must be four numbers, none negative, but they are {list(paddings)}")
 
-    def along(axis: int) -> Sweep:
-        size, taps, stride, dilation = image[2 + axis], window[axis], strides[axis], dilations[axis]
-        span = (taps - 1) * dilation + 1
+    def along(axis: int) -> WindowAxis:
+        size, kernel_size, stride, dilation = image[2 + axis], window[axis], strides[axis], dilations[axis]
+        span = (kernel_size - 1) * dilation + 1
         if paddings == "SAME":
-            stops = floor_divide(size + stride - 1, stride)
-            total = derive(max, (stops - 1) * stride + span - size, 0)
+            output_size = floor_divide(size + stride - 1, stride)
+            total = derive(max, (output_size - 1) * stride + span - size, 0)
             half = floor_divide(total, 2)
-            return Sweep(size, taps, stride, dilation, half, total - half, stops)
+            return WindowAxis(size, kernel_size, stride, dilation, half, total - half, output_size)
         before, after = paddings[2 * axis : 2 * axis + 2]
         slack, rounding = before + size + after - span, stride - 1 if ceil_mode else 0
         if not at_least(slack + rounding, 0):
@@ -73,13 +50,13 @@ def sweeps(
                 f"the window spans {span} {('rows', 'columns')[axis]}, "
                 f"but with its padding the image has only {before + size + after}"
             )
-        stops = floor_divide(slack + rounding, stride) + 1
+        output_size = floor_divide(slack + rounding, stride) + 1
         if not rounding:
-            return Sweep(size, taps, stride, dilation, before, after, stops)
+            return WindowAxis(size, kernel_size, stride, dilation, before, after, output_size)
         # Rounding up adds no window that starts beyond the image.
-        stops = derive(min, stops, floor_divide(before + size - 1, stride) + 1)
-        overhang = derive(max, (stops - 1) * stride - slack, 0)
-        return Sweep(size, taps, stride, dilation, before, after, stops, overhang)
+        output_size = derive(min, output_size, floor_divide(before + size - 1, stride) + 1)
+        overhang = derive(max, (output_size - 1) * stride - slack, 0)
+        return WindowAxis(size, kernel_size, stride, dilation, before, after, output_size, overhang)
 
     return along(0), along(1)
 
@@ -90,7 +67,7 @@ def require_shape(meta: TensorMeta, shape: Shape, what: str) -> None:
 
 
 class WindowOp(OpDefinition):
-    """Its kernels are registered as NHWC, so images are made channels-last. Filters are read as they lie."""
+    """Its kernels are registered as NHWC, so images are made channels-last. Filters keep their layout."""
 
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
         key = super().get_kernel_type_for_var(slot, meta, expected)

@@ -6,27 +6,27 @@ from oarlock.graph.dtypes import INT64
 from oarlock.graph.ir.formula import Expression, call, constant, position, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
+from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.meta import FROM_CHANNELS_LAST
-from oarlock.graph.ops.windows.geometry import Sweep, Sweeps
 from oarlock.graph.sizes import Size, floor_divide
 
-# The axes of `windows` and `Coverage` that are summed or searched.
+# The two axes of `windows` and of `Coverage` that are reduced.
 WITHIN = (3, 4)
 
 
-def unpadded(canvas: Strided, sweeps: Sweeps) -> Strided:
+def unpadded(canvas: Strided, geometry: WindowGeometry) -> Strided:
     """The image within its padding."""
-    rows, columns = sweeps
+    rows, columns = geometry
     return canvas.sliced(1, rows.before, rows.size).sliced(2, columns.before, columns.size)
 
 
-def _margins(canvas: Strided, sweeps: Sweeps) -> list[Strided]:
+def _margins(canvas: Strided, geometry: WindowGeometry) -> list[Strided]:
     """Views that cover all of the canvas but the image. A new first axis pairs two that are equally wide."""
     margins = []
-    for axis, sweep in enumerate(sweeps, 1):
-        start, after = sweep.before + sweep.size, sweep.after + sweep.overhang
-        first, last = canvas.sliced(axis, 0, sweep.before), canvas.sliced(axis, start, after)
-        if sweep.before == after:
+    for axis, side in enumerate(geometry, 1):
+        start, after = side.before + side.size, side.after + side.overhang
+        first, last = canvas.sliced(axis, 0, side.before), canvas.sliced(axis, start, after)
+        if side.before == after:
             both = Strided(
                 canvas.buffer, (2, *first.shape), (start * canvas.strides[axis], *first.strides), first.offset
             )
@@ -36,34 +36,44 @@ def _margins(canvas: Strided, sweeps: Sweeps) -> list[Strided]:
     return [margin for margin in margins if 0 not in margin.shape]
 
 
-def padded(loops: Loops, image: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:
-    if all(sweep.extent == sweep.size for sweep in sweeps):
+def padded(loops: Loops, image: Strided, geometry: WindowGeometry, fill: float = 0) -> Strided:
+    """A copy of the image with `fill` in its padding, or the image itself if it has no padding."""
+    if all(side.extent == side.size for side in geometry):
         return image
-    rows, columns = sweeps
-    # An image that lies channel by channel is padded that way.
+    rows, columns = geometry
+    # An image that is stored channel by channel is padded in that layout.
     order = FROM_CHANNELS_LAST if image.strides[2] == 1 and image.shape[3] != 1 else (0, 1, 2, 3)
     shape = (image.shape[0], rows.extent, columns.extent, image.shape[3])
     memory = Buffer(tuple(shape[axis] for axis in order), image.dtype)
     canvas = memory.whole().take_axes([order.index(axis) for axis in range(4)])
     filler = loops.map(lambda: constant(fill, image.dtype), shape=())
     pieces = [
-        (filler, margin.take_axes([0, *(axis + 1 for axis in order)])) for margin in _margins(canvas, sweeps)
+        (filler, margin.take_axes([0, *(axis + 1 for axis in order)]))
+        for margin in _margins(canvas, geometry)
     ]
-    loops.assemble(memory, [*pieces, (image.take_axes(order), unpadded(canvas, sweeps).take_axes(order))])
+    loops.assemble(memory, [*pieces, (image.take_axes(order), unpadded(canvas, geometry).take_axes(order))])
     return canvas
 
 
-def windows(loops: Loops, image: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:
-    """A view, [N, stops down, stops across, taps down, taps across, C], of the padded image."""
-    return windows_of(padded(loops, image, sweeps, fill), sweeps)
+def windows(loops: Loops, image: Strided, geometry: WindowGeometry, fill: float = 0) -> Strided:
+    """A view, [N, output rows, output columns, kernel rows, kernel columns, C], of the padded image."""
+    return windows_of(padded(loops, image, geometry, fill), geometry)
 
 
-def windows_of(canvas: Strided, sweeps: Sweeps) -> Strided:
-    rows, columns = sweeps
+def windows_of(canvas: Strided, geometry: WindowGeometry) -> Strided:
+    """Like `windows`, for an image that is already padded."""
+    rows, columns = geometry
     per_image, down, across, per_channel = canvas.strides
     return Strided(
         canvas.buffer,
-        (canvas.shape[0], rows.stops, columns.stops, rows.taps, columns.taps, canvas.shape[3]),
+        (
+            canvas.shape[0],
+            rows.output_size,
+            columns.output_size,
+            rows.kernel_size,
+            columns.kernel_size,
+            canvas.shape[3],
+        ),
         (
             per_image,
             down * rows.stride,
@@ -82,22 +92,26 @@ class Coverage:
     Gradients gather from those windows. Adding each window into the image would not run in parallel.
     """
 
-    def __init__(self, loops: Loops, sweeps: Sweeps) -> None:
-        self._loops, self._sweeps = loops, sweeps
-        rows, columns = (_candidates(loops, sweep) for sweep in sweeps)
+    def __init__(self, loops: Loops, geometry: WindowGeometry) -> None:
+        self._loops, self._geometry = loops, geometry
+        rows, columns = (_candidates(loops, side) for side in geometry)
         self._tables = [
             *(table.take_axes([None, 0, None, 1, None, None]) for table in rows),
             *(table.take_axes([None, None, 0, None, 1, None]) for table in columns),
         ]
 
     def numbered(self, number: Callable[[Expression, Expression], Expression]) -> Strided:
-        """`number(stop, tap)`, each counted row by row, or -1 for a candidate that misses the pixel."""
-        columns = self._sweeps[1]
+        """`number(window, offset)` for each candidate, or -1 if it misses the pixel.
+
+        `window` is the output position and `offset` the kernel's element on the pixel, both in row-major
+        order.
+        """
+        columns = self._geometry[1]
 
         def formula(row: Expression, down: Expression, column: Expression, across: Expression) -> Expression:
-            stop = row * constant(columns.stops, INT64) + column
-            tap = down * constant(columns.taps, INT64) + across
-            return where((row >= 0) & (column >= 0), number(stop, tap), -1)
+            window = row * constant(columns.output_size, INT64) + column
+            offset = down * constant(columns.kernel_size, INT64) + across
+            return where((row >= 0) & (column >= 0), number(window, offset), -1)
 
         return self._loops.map(formula, *self._tables)
 
@@ -109,25 +123,28 @@ def gathered(loops: Loops, grid: Strided, numbers: Strided) -> Strided:
     return loops.gather(flat.take_axes([0, None, None, None, None, 2]), numbers, flat.strides[1])
 
 
-def _candidates(loops: Loops, sweep: Sweep) -> tuple[Strided, Strided]:
-    """[pixel, candidate] tables of the stop, or -1, and of the tap that lies on the pixel."""
-    # Without dilation only every `stride`th tap can, so windows that do not overlap have one candidate.
-    skips = sweep.dilation == 1
-    count: Size = floor_divide(sweep.taps + sweep.stride - 1, sweep.stride) if skips else sweep.taps
-    before, taps, stops = (constant(size, INT64) for size in (sweep.before, sweep.taps, sweep.stops))
+def _candidates(loops: Loops, side: WindowAxis) -> tuple[Strided, Strided]:
+    """Two [pixel, candidate] tables: the output position (-1 for a miss), and the offset in the kernel."""
+    # Without dilation only every `stride`th offset can lie on a given pixel, so windows that do not overlap
+    # have one candidate.
+    skips = side.dilation == 1
+    count: Size = floor_divide(side.kernel_size + side.stride - 1, side.stride) if skips else side.kernel_size
+    before, kernel_size, output_size = (
+        constant(size, INT64) for size in (side.before, side.kernel_size, side.output_size)
+    )
 
-    def tap(pixel: Expression, candidate: Expression) -> Expression:
-        return (
-            call("modulus", pixel + before, sweep.stride) + candidate * sweep.stride if skips else candidate
+    def offset(pixel: Expression, candidate: Expression) -> Expression:
+        return call("modulus", pixel + before, side.stride) + candidate * side.stride if skips else candidate
+
+    def window(pixel: Expression, candidate: Expression) -> Expression:
+        own = offset(pixel, candidate)
+        start = pixel + before - own * side.dilation
+        number = call("quotient", start, side.stride)
+        covers = (
+            (own < kernel_size) & (start >= 0) & (number * side.stride).equals(start) & (number < output_size)
         )
-
-    def stop(pixel: Expression, candidate: Expression) -> Expression:
-        own = tap(pixel, candidate)
-        start = pixel + before - own * sweep.dilation
-        number = call("quotient", start, sweep.stride)
-        covers = (own < taps) & (start >= 0) & (number * sweep.stride).equals(start) & (number < stops)
         return where(covers, number, -1)
 
-    pixels = loops.map(position, shape=(sweep.size,)).take_axes([0, None])
+    pixels = loops.map(position, shape=(side.size,)).take_axes([0, None])
     candidates = loops.map(position, shape=(count,))
-    return loops.map(stop, pixels, candidates), loops.map(tap, pixels, candidates)
+    return loops.map(window, pixels, candidates), loops.map(offset, pixels, candidates)

@@ -13,15 +13,16 @@ from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
 from oarlock.graph.ir.formula import Expression, call, constant, isnan, position, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
 from oarlock.graph.ops.reductions import positions_along
-from oarlock.graph.ops.windows.geometry import Paddings, Pair, Sweep, Sweeps, WindowOp, require_shape, sweeps
+from oarlock.graph.ops.windows.geometry import Paddings, Pair, WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, windows
 from oarlock.graph.sizes import Shape
 from oarlock.graph.variable import Variable
 
 
-def pool_sweeps(
+def pool_geometry(
     image: Shape,
     *,
     window: Pair,
@@ -29,10 +30,10 @@ def pool_sweeps(
     paddings: Paddings,
     ceil_mode: bool,
     dilations: Pair = (1, 1),
-) -> Sweeps:
+) -> WindowGeometry:
     """Every window has a pixel of the image in it, unless it is dilated enough to straddle the image."""
-    found = sweeps(image, window, strides, paddings, dilations, ceil_mode)
-    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window, dilations, strict=True)]
+    found = window_geometry(image, window, strides, paddings, dilations, ceil_mode)
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
     if paddings != "SAME" and (max(paddings[:2]) >= spans[0] or max(paddings[2:]) >= spans[1]):
         raise ValueError(
             f"the paddings {list(paddings)} must be smaller than the window {spans}, "
@@ -43,8 +44,8 @@ def pool_sweeps(
 
 def _pooled(x: TensorMeta, **pooling: Any) -> TensorMeta:
     require_dtype(x, FLOATS)
-    rows, columns = pool_sweeps(x.shape, **pooling)
-    return TensorMeta((*x.shape[:2], rows.stops, columns.stops), x.dtype)
+    rows, columns = pool_geometry(x.shape, **pooling)
+    return TensorMeta((*x.shape[:2], rows.output_size, columns.output_size), x.dtype)
 
 
 def _require(meta: TensorMeta, expected: TensorMeta, what: str) -> None:
@@ -52,8 +53,8 @@ def _require(meta: TensorMeta, expected: TensorMeta, what: str) -> None:
     require_shape(meta, expected.shape, what)
 
 
-def _windows(loops: Loops, x: Strided, sweeps: Sweeps, fill: float = 0) -> Strided:
-    return windows(loops, x.take_axes(TO_CHANNELS_LAST), sweeps, fill)
+def _windows(loops: Loops, x: Strided, geometry: WindowGeometry, fill: float = 0) -> Strided:
+    return windows(loops, x.take_axes(TO_CHANNELS_LAST), geometry, fill)
 
 
 def _beside_windows(pooled: Strided) -> Strided:
@@ -68,46 +69,52 @@ def _as_image(reduced: Strided) -> Strided:
     return reduced.take_axes([0, 5, 1, 2])
 
 
-def _in_image(loops: Loops, sweeps: Sweeps, dtype: DType) -> Strided:
+def _in_image(loops: Loops, geometry: WindowGeometry, dtype: DType) -> Strided:
     """Windows of ones, with zeros for the padding."""
-    rows, columns = sweeps
+    rows, columns = geometry
     return windows(
-        loops, loops.map(lambda: constant(1, dtype), shape=(1, rows.size, columns.size, 1)), sweeps
+        loops, loops.map(lambda: constant(1, dtype), shape=(1, rows.size, columns.size, 1)), geometry
     )
 
 
-def _tap_numbers(loops: Loops, sweeps: Sweeps) -> Strided:
-    rows, columns = sweeps
-    return loops.map(lambda: position().astype(INT32), shape=(rows.taps, columns.taps, 1))
+def _kernel_offsets(loops: Loops, geometry: WindowGeometry) -> Strided:
+    rows, columns = geometry
+    return loops.map(lambda: position().astype(INT32), shape=(rows.kernel_size, columns.kernel_size, 1))
 
 
-def _winners(loops: Loops, x: Strided, maxima: Strided, sweeps: Sweeps) -> Strided:
-    """The number of each window's first tap that holds its maximum. Padding cannot tie with -inf."""
-    none = constant(sweeps[0].taps * sweeps[1].taps, INT32)
+def _winners(loops: Loops, x: Strided, maxima: Strided, geometry: WindowGeometry) -> Strided:
+    """The kernel offset of each window's first maximum. Padding cannot tie with -inf."""
+    none = constant(geometry[0].kernel_size * geometry[1].kernel_size, INT32)
 
-    def candidate(each: Expression, best: Expression, is_pixel: Expression, tap: Expression) -> Expression:
-        return where((each.equals(best) | isnan(each)) & is_pixel, tap, none)
+    def candidate(each: Expression, best: Expression, is_pixel: Expression, offset: Expression) -> Expression:
+        return where((each.equals(best) | isnan(each)) & is_pixel, offset, none)
 
-    operands = (_beside_windows(maxima), _in_image(loops, sweeps, BOOL), _tap_numbers(loops, sweeps))
-    return loops.reduce("min", loops.map(candidate, _windows(loops, x, sweeps), *operands), WITHIN)
-
-
-def _if_equal(winner: Expression, tap: Expression, value: Expression) -> Expression:
-    return where(winner.equals(tap), value, 0)
+    operands = (_beside_windows(maxima), _in_image(loops, geometry, BOOL), _kernel_offsets(loops, geometry))
+    return loops.reduce("min", loops.map(candidate, _windows(loops, x, geometry), *operands), WITHIN)
 
 
-def _scattered_to_tiles(loops: Loops, sweeps: Sweeps, winners: Strided, grad: Strided) -> Strided:
+def _if_equal(winner: Expression, offset: Expression, value: Expression) -> Expression:
+    return where(winner.equals(offset), value, 0)
+
+
+def _scattered_to_tiles(loops: Loops, geometry: WindowGeometry, winners: Strided, grad: Strided) -> Strided:
     """The gradient, [N, H, W, C], for windows that lie side by side: each pixel has at most one."""
-    (rows, columns), by_pixel = sweeps, [0, 1, 3, 2, 4, 5]
-    taps = _tap_numbers(loops, sweeps).take_axes([None, None, None, 0, 1, 2])
-    shares = loops.map(_if_equal, *(each.take_axes(by_pixel) for each in (winners, taps, grad)))
+    (rows, columns), by_pixel = geometry, [0, 1, 3, 2, 4, 5]
+    offsets = _kernel_offsets(loops, geometry).take_axes([None, None, None, 0, 1, 2])
+    shares = loops.map(_if_equal, *(each.take_axes(by_pixel) for each in (winners, offsets, grad)))
     covered = loops.reshape(
-        shares, (grad.shape[0], rows.stops * rows.taps, columns.stops * columns.taps, grad.shape[5])
+        shares,
+        (
+            grad.shape[0],
+            rows.output_size * rows.kernel_size,
+            columns.output_size * columns.kernel_size,
+            grad.shape[5],
+        ),
     )
-    # What no window covers is as if it were padding.
+    # Pixels that no window covers get zeros, as padding would.
     left_over = [
-        Sweep(size, 1, 1, 1, 0, sweep.size - size, sweep.size)
-        for sweep, size in zip(sweeps, covered.shape[1:3], strict=True)
+        WindowAxis(size, 1, 1, 1, 0, side.size - size, side.size)
+        for side, size in zip(geometry, covered.shape[1:3], strict=True)
     ]
     return padded(loops, covered, (left_over[0], left_over[1]))
 
@@ -122,7 +129,7 @@ class MaxPool2d(WindowOp):
         return _pooled(x, **pooling)
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, **pooling: Any) -> Strided:
-        patches = _windows(loops, x, pool_sweeps(x.shape, **pooling), -math.inf)
+        patches = _windows(loops, x, pool_geometry(x.shape, **pooling), -math.inf)
         return _as_image(loops.reduce("max", patches, WITHIN))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **pooling: Any) -> Variable:
@@ -141,18 +148,20 @@ class MaxPool2dMask(WindowOp):
         return TensorMeta(maxima.shape, INT32)
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, **pooling: Any) -> Strided:
-        rows, columns = sweeps = pool_sweeps(x.shape, **pooling)
+        rows, columns = geometry = pool_geometry(x.shape, **pooling)
 
-        def along(sweep: Sweep, stop: Expression, tap: Expression) -> Expression:
-            return stop * sweep.stride + tap * sweep.dilation - constant(sweep.before, INT64)
+        def along(side: WindowAxis, window: Expression, offset: Expression) -> Expression:
+            return window * side.stride + offset * side.dilation - constant(side.before, INT64)
 
         def pixel(winner: Expression, down: Expression, across: Expression) -> Expression:
-            tap, width = winner.astype(INT64), constant(columns.taps, INT64)
-            row = along(rows, down, call("quotient", tap, width))
-            number = row * constant(columns.size, INT64) + along(columns, across, call("modulus", tap, width))
-            return where(tap < constant(rows.taps, INT64) * width, number, -1).astype(INT32)
+            offset, width = winner.astype(INT64), constant(columns.kernel_size, INT64)
+            row = along(rows, down, call("quotient", offset, width))
+            number = row * constant(columns.size, INT64) + along(
+                columns, across, call("modulus", offset, width)
+            )
+            return where(offset < constant(rows.kernel_size, INT64) * width, number, -1).astype(INT32)
 
-        winners = _winners(loops, x, maxima, sweeps)
+        winners = _winners(loops, x, maxima, geometry)
         return _as_image(
             loops.map(pixel, winners, *(positions_along(loops, winners, axis) for axis in (1, 2)))
         )
@@ -173,24 +182,25 @@ class MaxPool2dGrad(WindowOp):
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, grad: Strided, **pooling: Any
     ) -> Strided:
-        sweeps = pool_sweeps(x.shape, **pooling)
-        winners = _winners(loops, x, maxima, sweeps)
+        geometry = pool_geometry(x.shape, **pooling)
+        winners = _winners(loops, x, maxima, geometry)
         if all(
-            each.dilation == 1 and each.taps == each.stride and each.extent == each.size for each in sweeps
+            each.dilation == 1 and each.kernel_size == each.stride and each.extent == each.size
+            for each in geometry
         ):
-            return _scattered_to_tiles(loops, sweeps, winners, _beside_windows(grad)).take_axes(
+            return _scattered_to_tiles(loops, geometry, winners, _beside_windows(grad)).take_axes(
                 FROM_CHANNELS_LAST
             )
-        coverage = Coverage(loops, sweeps)
-        stops, taps = (
-            coverage.numbered(lambda stop, _: stop),
-            coverage.numbered(lambda _, tap: tap.astype(INT32)),
+        coverage = Coverage(loops, geometry)
+        covering, offsets = (
+            coverage.numbered(lambda window, _: window),
+            coverage.numbered(lambda _, offset: offset.astype(INT32)),
         )
         shares = loops.map(
             _if_equal,
-            gathered(loops, _per_window(winners), stops),
-            taps,
-            gathered(loops, grad.take_axes(TO_CHANNELS_LAST), stops),
+            gathered(loops, _per_window(winners), covering),
+            offsets,
+            gathered(loops, grad.take_axes(TO_CHANNELS_LAST), covering),
         )
         return _as_image(loops.reduce("sum", shares, WITHIN))
 
@@ -215,9 +225,9 @@ class MaxPool2dPick(WindowOp):
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, maxima: Strided, values: Strided, **pooling: Any
     ) -> Strided:
-        sweeps = pool_sweeps(x.shape, **pooling)
-        winners, patches = _winners(loops, x, maxima, sweeps), _windows(loops, values, sweeps)
-        picked = loops.map(_if_equal, winners, _tap_numbers(loops, sweeps), patches)
+        geometry = pool_geometry(x.shape, **pooling)
+        winners, patches = _winners(loops, x, maxima, geometry), _windows(loops, values, geometry)
+        picked = loops.map(_if_equal, winners, _kernel_offsets(loops, geometry), patches)
         return _as_image(loops.reduce("sum", picked, WITHIN))
 
     def gradient(
@@ -227,18 +237,16 @@ class MaxPool2dPick(WindowOp):
 
 
 def _averaged(
-    loops: Loops, totals: Strided, sweeps: Sweeps, exclusive: bool, divisor: float | None
+    loops: Loops, totals: Strided, geometry: WindowGeometry, exclusive: bool, divisor: float | None
 ) -> Strided:
     rows, columns = (
-        sweep
-        if exclusive
-        else sweep._replace(size=sweep.before + sweep.size + sweep.after, before=0, after=0)
-        for sweep in sweeps
+        side if exclusive else side._replace(size=side.before + side.size + side.after, before=0, after=0)
+        for side in geometry
     )
     if divisor is None and (rows.extent != rows.size or columns.extent != columns.size):
         counts = loops.reduce("sum", _in_image(loops, (rows, columns), totals.dtype), WITHIN)
         return loops.map(operator.truediv, totals, counts)
-    count = constant(divisor or rows.taps * columns.taps, totals.dtype)
+    count = constant(divisor or rows.kernel_size * columns.kernel_size, totals.dtype)
     return loops.map(lambda total: total / count, totals)
 
 
@@ -268,9 +276,9 @@ class AvgPool2d(WindowOp):
         divisor: float | None,
         **pooling: Any,
     ) -> Strided:
-        sweeps = pool_sweeps(x.shape, **pooling)
-        totals = loops.reduce("sum", _windows(loops, x, sweeps), WITHIN)
-        return _as_image(_averaged(loops, totals, sweeps, exclusive, divisor))
+        geometry = pool_geometry(x.shape, **pooling)
+        totals = loops.reduce("sum", _windows(loops, x, geometry), WITHIN)
+        return _as_image(_averaged(loops, totals, geometry, exclusive, divisor))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
         return apply("avg_pool2d_grad", grad, x, **attributes)
@@ -301,10 +309,10 @@ class AvgPool2dGrad(WindowOp):
         divisor: float | None,
         **pooling: Any,
     ) -> Strided:
-        sweeps = pool_sweeps(like.shape, **pooling)
-        shares = _averaged(loops, _beside_windows(grad), sweeps, exclusive, divisor)
-        stops = Coverage(loops, sweeps).numbered(lambda stop, _: stop)
-        return _as_image(loops.reduce("sum", gathered(loops, _per_window(shares), stops), WITHIN))
+        geometry = pool_geometry(like.shape, **pooling)
+        shares = _averaged(loops, _beside_windows(grad), geometry, exclusive, divisor)
+        covering = Coverage(loops, geometry).numbered(lambda window, _: window)
+        return _as_image(loops.reduce("sum", gathered(loops, _per_window(shares), covering), WITHIN))
 
     def gradient(self, outer: Variable, out: Variable, grad: Variable, _: Variable, **attributes: Any) -> Any:
         return apply("avg_pool2d", outer, **attributes), None

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from oarlock.graph.support.locks import FORK_LOCK
 
 CACHE_LINE = 64
@@ -57,6 +55,8 @@ def _runnable() -> dict[str, Target]:
 
 
 def _detect_targets() -> list[Target]:
+    import llvmlite.binding as llvm  # Planning imports this module, and must not load LLVM.
+
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = platform.machine().lower()

@@ -1,8 +1,9 @@
 """float32 attention whose scores never leave the cache, so that its memory does not grow with their number.
 
-A block of keys and values is packed. For one band of queries after another, the scores against that block
-are made, turned into weights and added to the result. Each query carries its largest score and the total of
-its weights from block to block, and what it has gathered is scaled down whenever the largest score rises.
+A block of keys and values is packed. For one row block of queries after another, the scores against that
+block are made, turned into weights and added to the result. Each query carries its largest score and the
+total of its weights from block to block, and what it has gathered is scaled down whenever the largest score
+rises.
 """
 
 import functools
@@ -10,8 +11,9 @@ import math
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from oarlock.graph.ops.attention import MOST_HEAD_SIZE, weight_divisor
-from oarlock.kernels.compiler import Binding, LibraryCall
+from oarlock.graph.ir.calls import Attention
+from oarlock.graph.ops.attention import weight_divisor
+from oarlock.kernels.compiler import Binding
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator
 from oarlock.kernels.cpu.codegen.builder import (
     WORD,
@@ -26,16 +28,17 @@ from oarlock.kernels.cpu.codegen.builder import (
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.codegen.vector_math import exp_up_to_one
+from oarlock.kernels.cpu.library.limits import MOST_HEAD_SIZE
 from oarlock.kernels.cpu.library.matmul.binding import byte_steps, listed_axes
 from oarlock.kernels.cpu.library.matmul.blocks import BLOCK_BYTES, MOST_DEPTH, member_of
-from oarlock.kernels.cpu.library.matmul.tiling import Tiling, multiply_band, read_tiling
+from oarlock.kernels.cpu.library.matmul.tiling import Tiling, multiply_row_block, read_tiling
 from oarlock.kernels.cpu.runtime.tasks import Task, ceiling, cut, task_count
 
 _SIZE = FLOAT32.itemsize
-_BAND, _MOST_KEYS = 24, 256
+_ROW_BLOCK, _MOST_KEYS = 24, 256
 _REGISTERS = 2
 # So many queries share one packing of the keys and values.
-_MOST_QUERIES = 20 * _BAND
+_MOST_QUERIES = 20 * _ROW_BLOCK
 # A row of scores has room for a last whole vector, which also keeps the rows in different sets of the cache.
 _SCORE_ROW_BYTES = _MOST_KEYS * _SIZE + 192
 # A table of offsets has a word for each element of a query, and for each key of a block.
@@ -65,27 +68,24 @@ class _Settings(NamedTuple, Generic[Word]):
     epilogue_arguments: Word
 
 
-class Attention:
-    """The library kernel "attention", as `graph.ops.attention` calls it.
+class AttentionKernel:
+    """The `BuiltInKernel` for `Attention`."""
 
-    A mask of floats is added to the scores. A boolean one says which of them stay, and the rest are `fill`.
-    """
-
-    def __init__(self, call: LibraryCall, target: Target) -> None:
+    def __init__(self, call: Attention, target: Target) -> None:
         self._call, self._lanes = call, target.vector_bytes // _SIZE
-        keys, width = call.operands[2].shape[-2:]
+        keys, width = call.value.shape[-2:]
         assert isinstance(width, int)
         self._tilings = [Tiling(target, FLOAT32, columns) for columns in (keys, width)]
-        masks = tuple(each.dtype for each in call.operands[3:])
-        form = (self._lanes, width, masks, call.attributes["divisor"] != 1)
+        masks = tuple(each.dtype for each in (call.mask, call.visible) if each is not None)
+        form = (self._lanes, width, masks, call.divisor != 1)
         self._code = compile_once(("attention", *form), target, functools.partial(_write_attention, *form))
 
     def tasks(
         self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
     ) -> list[Task]:
-        operands, (scoring, mixing) = self._call.operands, self._tilings
-        *batch, queries, size = binding.size.of(operands[0].shape)
-        keys, width = binding.size.of(operands[2].shape[-2:])
+        call, operands, (scoring, mixing) = self._call, self._call.operands, self._tilings
+        *batch, queries, size = binding.size.of(call.query.shape)
+        keys, width = binding.size.of(call.value.shape[-2:])
         if not (rows := math.prod(batch) * queries):
             return []
         panel = scoring.tile.columns
@@ -94,13 +94,10 @@ class Attention:
         panels = max(ceiling(keys, panel), 1)
         block = ceiling(panels, ceiling(panels, most_panels)) * panel
         steps = [byte_steps(each, binding) for each in operands]
-        attributes = self._call.attributes
-        numbers = float_words(
-            [*(attributes[name] for name in ("scale", "divisor", "fill")), 1 / weight_divisor(keys)]
-        )
+        numbers = float_words([call.scale, call.divisor, call.fill, 1 / weight_divisor(keys)])
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
         settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
-        views = (self._call.result.whole(), *operands)
+        views = (call.result.whole(), *operands)
         words = [word for each in views for word in binding.locate(each.buffer, each.offset)]
         words += [*scoring.words, *mixing.words, *_Settings._make(settings)]
         words += [each[-2] for each in steps[3:]]
@@ -136,7 +133,7 @@ class _Writer:
         self._mask_forms = list(zip(masks, words.take(len(masks)), strict=True))
         self._batch = words.rest()
         self._packed_keys, self._packed_values, self._scores = (scratch + n * BLOCK_BYTES for n in range(3))
-        self._free = self._scores + _BAND * _SCORE_ROW_BYTES
+        self._free = self._scores + _ROW_BLOCK * _SCORE_ROW_BYTES
         self._peaks, self._totals, self._block_peaks = (self._take(_MOST_QUERIES * _SIZE) for _ in range(3))
 
     def _take(self, size: int) -> Register:
@@ -151,9 +148,16 @@ class _Writer:
 
     def write(self) -> None:
         function, at, row_bytes = self._function, self._at, self._width * _SIZE
-        query_rows, elements = self._table(_BAND, at.query_step), self._table(at.size, at.query_element_step)
-        score_rows, score_columns = self._table(_BAND, _SCORE_ROW_BYTES), self._table(at.block, _SIZE)
-        result_rows, zero, width = self._table(_BAND, row_bytes), function.word(0), function.word(self._width)
+        query_rows, elements = (
+            self._table(_ROW_BLOCK, at.query_step),
+            self._table(at.size, at.query_element_step),
+        )
+        score_rows, score_columns = self._table(_ROW_BLOCK, _SCORE_ROW_BYTES), self._table(at.block, _SIZE)
+        result_rows, zero, width = (
+            self._table(_ROW_BLOCK, row_bytes),
+            function.word(0),
+            function.word(self._width),
+        )
         with function.loop(self._first / at.queries, (self._end - 1) / at.queries + 1) as member:
             query, key, value, *masks = member_of(self._batch, self._operands, member)
             passed = member * at.queries
@@ -170,16 +174,18 @@ class _Writer:
                 function.call(self._mixing.pack, [self._packed_values, *values], INT64)
                 # Whole panels of scores are quicker to store.
                 padded = (length + self._scoring.columns - 1) / self._scoring.columns * self._scoring.columns
-                with function.loop(group, group_end, _BAND) as top:
-                    count, number = (group_end - top).at_most(_BAND), passed + top
+                with function.loop(group, group_end, _ROW_BLOCK) as top:
+                    count, number = (group_end - top).at_most(_ROW_BLOCK), passed + top
                     result, state = self._result + number * row_bytes, (top - group) * _SIZE
                     left = [query + top * at.query_step, query_rows, elements]
                     sizes = [count, padded, at.size, zero]
-                    multiply_band(self._scoring, left, self._packed_keys, [self._scores, score_rows], sizes)
+                    multiply_row_block(
+                        self._scoring, left, self._packed_keys, [self._scores, score_rows], sizes
+                    )
                     self._mask_and_find_peaks(masks, top, start, count, length)
                     self._weigh(result, state, count, length, start > 0)
                     left, sizes = [self._scores, score_rows, score_columns], [count, width, length, start]
-                    multiply_band(self._mixing, left, self._packed_values, [result, result_rows], sizes)
+                    multiply_row_block(self._mixing, left, self._packed_values, [result, result_rows], sizes)
                     with function.when(start + at.block >= at.keys):
                         self._finish(result, state, number, count)
         function.finish()

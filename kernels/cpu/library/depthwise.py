@@ -7,14 +7,14 @@ written out and the channels rounded up to whole vectors. The sums then meet no 
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT64, DType
-from oarlock.kernels.compiler import Binding, LibraryCall
+from oarlock.graph.ir.calls import DepthwiseConv
+from oarlock.kernels.compiler import Binding
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable, Word, Words
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.library.limits import DEPTHWISE_PIXELS
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, Task, ceiling, cut, task_count
 
-# Neighbouring pixels whose sums are in registers together. Each weight is loaded once for all of them.
-_PIXELS = 10
 # A ring this small is still in the second-level cache beside the image and the result.
 _RING_BYTES = 96 * 1024
 
@@ -30,8 +30,8 @@ class _Settings(NamedTuple, Generic[Word]):
     pixel_step: Word
     rows: Word
     columns: Word
-    taps_down: Word
-    taps_across: Word
+    kernel_height: Word
+    kernel_width: Word
     stride_down: Word
     stride_across: Word
     dilation_down: Word
@@ -43,10 +43,10 @@ class _Settings(NamedTuple, Generic[Word]):
     epilogue_arguments: Word
 
 
-class Depthwise:
-    """The library kernel "depthwise", as `graph.ops.windows.convolution` calls it."""
+class DepthwiseKernel:
+    """The `BuiltInKernel` for `DepthwiseConv`."""
 
-    def __init__(self, call: LibraryCall, target: Target) -> None:
+    def __init__(self, call: DepthwiseConv, target: Target) -> None:
         self._call, dtype = call, call.result.dtype
         self._lanes = lanes = target.vector_bytes // dtype.itemsize
         self._code = compile_once(("depthwise", dtype), target, lambda: _write_depthwise(dtype, lanes))
@@ -54,18 +54,18 @@ class Depthwise:
     def tasks(
         self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
     ) -> list[Task]:
-        (image, weights), size = self._call.operands, binding.size
-        down, across = self._call.attributes["sweeps"]
+        image, weights, size = self._call.image, self._call.weights, binding.size
+        down, across = self._call.geometry
         batch, rows, columns, channels = size.of(self._call.result.shape)
-        taps = size.of(weights.shape[:2])
+        kernel_size = size.of(weights.shape[:2])
         itemsize, vectors = image.dtype.itemsize, ceiling(channels, self._lanes)
-        column_bytes = ((taps[0] - 1) * down.dilation + 1) * vectors * self._lanes * itemsize
-        span = (taps[1] - 1) * across.dilation + 1
-        groups = max(1, (_RING_BYTES // column_bytes - span) // (across.stride * _PIXELS))
-        assert (groups * _PIXELS * across.stride + span) * column_bytes <= SCRATCH_BYTES
+        column_bytes = ((kernel_size[0] - 1) * down.dilation + 1) * vectors * self._lanes * itemsize
+        span = (kernel_size[1] - 1) * across.dilation + 1
+        groups = max(1, (_RING_BYTES // column_bytes - span) // (across.stride * DEPTHWISE_PIXELS))
+        assert (groups * DEPTHWISE_PIXELS * across.stride + span) * column_bytes <= SCRATCH_BYTES
         steps = (stride * itemsize for stride in size.of(image.strides[:3]))
         sliding = (
-            *taps,
+            *kernel_size,
             down.stride,
             across.stride,
             down.dilation,
@@ -74,13 +74,15 @@ class Depthwise:
             size(across.before),
         )
         settings: _Settings[int] = _Settings._make(
-            [*size.of(image.shape[1:]), *steps, rows, columns, *sliding, groups * _PIXELS, *epilogue]
+            [*size.of(image.shape[1:]), *steps, rows, columns, *sliding, groups * DEPTHWISE_PIXELS, *epilogue]
         )
         operands = (
             binding.locate(each.buffer, each.offset) for each in (image, weights, self._call.result.whole())
         )
         words = [*(word for location in operands for word in location), *settings]
-        count = task_count(batch * rows * columns * vectors * (taps[0] * taps[1] + 8) / 2, threads)
+        count = task_count(
+            batch * rows * columns * vectors * (kernel_size[0] * kernel_size[1] + 8) / 2, threads
+        )
         # Each task fills a ring of its own, which a few rows would not repay.
         ranges = cut(
             batch * rows, max(min(count, threads), min(count, batch * rows // 16 // threads * threads))
@@ -97,7 +99,10 @@ def _write_depthwise(dtype: DType, lanes: int) -> Module:
     at = _Settings(*words.take(len(_Settings._fields)))
     channel_bytes = at.channels * dtype.itemsize
     cell_bytes = (channel_bytes + (vector_bytes - 1)) & -vector_bytes
-    slots, span = (at.taps_down - 1) * at.dilation_down + 1, (at.taps_across - 1) * at.dilation_across + 1
+    slots, span = (
+        (at.kernel_height - 1) * at.dilation_down + 1,
+        (at.kernel_width - 1) * at.dilation_across + 1,
+    )
     zeros = function.constant(0, dtype, lanes)
 
     def copy_row(
@@ -122,38 +127,40 @@ def _write_depthwise(dtype: DType, lanes: int) -> Module:
         pixel_step = at.stride_across * cell_bytes
         with function.loop(0, cell_bytes, vector_bytes) as offset:
             rest = (channel_bytes - offset) / dtype.itemsize
-            mask, sums = function.first_lanes(rest, lanes), [Variable(zeros) for _ in range(_PIXELS)]
+            mask, sums = function.first_lanes(rest, lanes), [Variable(zeros) for _ in range(DEPTHWISE_PIXELS)]
             slot, weight = Variable(top_slot), Variable(weights + offset)
-            with function.loop(0, at.taps_down):
-                tap = Variable(corner + slot.value * slot_bytes + offset)
-                with function.loop(0, at.taps_across):
+            with function.loop(0, at.kernel_height):
+                source = Variable(corner + slot.value * slot_bytes + offset)
+                with function.loop(0, at.kernel_width):
                     factor = function.load(weight.value, dtype, lanes, mask)
                     for index, total in enumerate(sums):
-                        total.value = function.load(tap.value + pixel_step * index, dtype, lanes).fma(
+                        total.value = function.load(source.value + pixel_step * index, dtype, lanes).fma(
                             factor, total.value
                         )
                     weight.value += channel_bytes
-                    tap.value += at.dilation_across * cell_bytes
+                    source.value += at.dilation_across * cell_bytes
                 following = slot.value + at.dilation_down
                 slot.value = (following >= slots).select(following - slots, following)
-            for is_whole in function.either((rest >= lanes) & (count >= _PIXELS)):
+            for is_whole in function.either((rest >= lanes) & (count >= DEPTHWISE_PIXELS)):
                 for index, total in enumerate(sums):
                     if is_whole:
                         function.store(target + offset + channel_bytes * index, total.value)
                     else:
                         function.store(spill + index * vector_bytes, total.value)
                 if not is_whole:
-                    with function.loop(0, count.at_most(_PIXELS)) as pixel:
+                    with function.loop(0, count.at_most(DEPTHWISE_PIXELS)) as pixel:
                         spilled = function.load(spill + pixel * vector_bytes, dtype, lanes)
                         for is_full in function.either(rest >= lanes):
                             function.store(
                                 target + offset + pixel * channel_bytes, spilled, None if is_full else mask
                             )
 
-    spill = function.stack_memory(_PIXELS * vector_bytes)
+    spill = function.stack_memory(DEPTHWISE_PIXELS * vector_bytes)
     with function.loop(0, at.columns, at.strip) as first_column:
         count = (at.columns - first_column).at_most(at.strip)
-        cells = ((count + (_PIXELS - 1)) / _PIXELS * _PIXELS - 1) * at.stride_across + span
+        cells = (
+            (count + (DEPTHWISE_PIXELS - 1)) / DEPTHWISE_PIXELS * DEPTHWISE_PIXELS - 1
+        ) * at.stride_across + span
         slot_bytes = cells * cell_bytes
         # Rows are numbered from the top of the padding. Those before `filled` are in the ring.
         filled = Variable(function.word(0))
@@ -173,7 +180,7 @@ def _write_depthwise(dtype: DType, lanes: int) -> Module:
                 )
             filled.value = top + slots
             first = number * at.columns + first_column
-            with function.loop(0, count, _PIXELS) as column:
+            with function.loop(0, count, DEPTHWISE_PIXELS) as column:
                 corner, target = (
                     ring + column * at.stride_across * cell_bytes,
                     result + (first + column) * channel_bytes,

@@ -1,4 +1,4 @@
-"""How a kernel's work is cut into tasks, and what a library kernel offers to the compiler."""
+"""How a kernel's work is cut into tasks, and what a built-in kernel offers to the compiler."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from oarlock.kernels.compiler import Binding
 
 # Each thread has this much memory of its own, whose address is a kernel's last parameter. Most of it is
-# for the transposed rows of large products, and is otherwise never touched.
+# for the transposed rows of large matmuls, and is otherwise never touched.
 SCRATCH_BYTES = 2560 * 1024
 # Handing a task to a spinning worker, and its data to another core, is worth it from here on.
 _LEAST_CYCLES_FOR_A_TASK = 5_000
@@ -32,8 +32,8 @@ class Task(NamedTuple):
     bounds: tuple[int, int, int, int]
 
 
-class LibraryKernel(Protocol):
-    """The compiled code for one `LibraryCall`.
+class BuiltInKernel(Protocol):
+    """The compiled code for one `Call`.
 
     Its epilogue is the address of a loop nest's kernel and that of its arguments, or two zeros. That is
     called on columns that start at a multiple of `column_multiple`.
@@ -61,27 +61,27 @@ def cut(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
     return list(itertools.pairwise(edges))
 
 
-def in_short_rounds(launch: Launch, cycles: float, is_product: bool) -> list[Launch]:
+def in_short_rounds(launch: Launch, cycles: float, is_matmul: bool) -> list[Launch]:
     """Launches that do the same, with no long task. The pieces of one task still run one after the other.
 
-    A product is cut into squares, which have the least to fetch. Anything else keeps its elements' order.
+    A matmul is cut into squares, which have the least to fetch. Anything else keeps its elements' order.
     """
     count = min(math.ceil(cycles / MOST_CYCLES_FOR_A_TASK / len(launch)), MOST_TASKS // len(launch))
     if count <= 1:
         return [launch]
-    rounds = itertools.zip_longest(*(_pieces(task, count, is_product) for task in launch))
+    rounds = itertools.zip_longest(*(_pieces(task, count, is_matmul) for task in launch))
     return [[piece for piece in pieces if piece] for pieces in rounds]
 
 
-def _pieces(task: tuple[int, ...], count: int, is_product: bool) -> Launch:
+def _pieces(task: tuple[int, ...], count: int, is_matmul: bool) -> Launch:
     kernel, arguments, top, bottom, left, right = task
     rows, columns = bottom - top, right - left
     across = ceiling(count, max(rows, 1))
-    if is_product:
+    if is_matmul:
         across = max(across, round(math.sqrt(count * columns / rows)))
     # A kernel that has no rows, or no columns, is given an empty range of them.
     column_ranges = cut(columns, min(across, count), _WHOLE_COLUMNS) or [(0, 0)]
-    down = ceiling(count, len(column_ranges)) if is_product or across == 1 else rows
+    down = ceiling(count, len(column_ranges)) if is_matmul or across == 1 else rows
     return [
         (kernel, arguments, top + first, top + end, left + start, left + stop)
         for first, end in cut(rows, max(down, 1)) or [(0, 0)]

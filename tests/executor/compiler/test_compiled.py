@@ -8,6 +8,7 @@ import numpy as np
 import oarlock
 from oarlock import static
 from oarlock.executor.runtime import executor as executor_module
+from oarlock.graph.ir.calls import Matmul
 from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.runtime.workers import runtime
 
@@ -81,7 +82,7 @@ def test_bias_and_activation_are_fused_into_the_product():
     (kernel,) = kernels(
         static.nn.fc(static.data("x", [None, 7, 8]), 4, num_flatten_dims=2, activation="relu")
     )
-    assert kernel.call.name == "matmul" and "relu" in kernel.ops
+    assert isinstance(kernel.call, Matmul) and "relu" in kernel.ops
 
 
 def test_the_arena_reuses_the_memory_of_dead_values():

@@ -1,4 +1,4 @@
-"""What the op table leaves out: mixes of settings, new sizes, ties, a back end's library, and the layers."""
+"""What the op table leaves out: mixes of settings, new sizes, ties, `Conv` calls, and the layers."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,11 @@ import oarlock
 from oarlock import nn, static
 from oarlock.executor.compiler.loops import LoopCollector
 from oarlock.graph.definition import find_definition
+from oarlock.graph.ir.calls import Conv, ConvDirection
 from oarlock.graph.meta import TO_CHANNELS_LAST
 from oarlock.graph.ops.windows.convolution import Convolution
 from oarlock.graph.sizes import same_shape
+from oarlock.kernels.cpu.backend import CPUBackend
 from oarlock.kernels.cpu.compiler import CPUCompiler
 from oarlock.nn import functional
 from support.op_table import windows
@@ -99,32 +101,35 @@ def test_random_poolings(executor, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_library_gets_contiguous_operands_and_even_padding(monkeypatch, seed):
-    """The library here checks what it is given, and then does just that with a matrix product."""
-    real, called = LoopCollector.library, set()
+def test_a_conv_call_gets_contiguous_operands_and_even_padding(monkeypatch, seed):
+    """The back end here checks each `Conv` call that it is given, and then computes it with a matmul."""
+    real_call, real_supports, called = LoopCollector.call, CPUBackend.supports, set()
 
-    def library(loops, name, result, *operands, **attributes):
-        if not name.startswith("conv2d"):
-            return real(loops, name, result, *operands, **attributes)
-        called.add(name)
-        assert all(operand.is_contiguous for operand in operands)
-        height, width = attributes.pop("paddings")
+    def run_call(loops, call):
+        if not isinstance(call, Conv):
+            return real_call(loops, call)
+        called.add(call.direction)
+        assert all(operand.is_contiguous for operand in call.operands)
+        height, width = call.paddings
         assert type(height) is type(width) is int
-        first, second = (operand.shape for operand in operands)
-        image, filter, output = {
-            "conv2d": (first, second, result.shape),
-            "conv2d_input_grad": (result.shape, second, first),
-            "conv2d_filter_grad": (first, result.shape, second),
-        }[name]
+        first, second, result = call.first.shape, call.second.shape, call.result.shape
+        name, image, filter, output = {
+            ConvDirection.FORWARD: ("conv2d", first, second, result),
+            ConvDirection.INPUT_GRAD: ("conv2d_input_grad", result, second, first),
+            ConvDirection.FILTER_GRAD: ("conv2d_filter_grad", first, result, second),
+        }[call.direction]
         logical = ((shape[0], shape[3], *shape[1:3]) for shape in (image, filter))
-        sizes = Convolution(*logical, paddings=(height, height, width, width), **attributes)
+        settings = {"strides": call.strides, "dilations": call.dilations, "groups": call.groups}
+        sizes = Convolution(*logical, paddings=(height, height, width, width), **settings)
         assert same_shape([sizes.shape[axis] for axis in TO_CHANNELS_LAST], output)
-        return loops.contiguous(find_definition(name).with_matmul(loops, sizes, result.shape, *operands))
+        return loops.contiguous(find_definition(name).with_matmul(loops, sizes, result, *call.operands))
 
-    monkeypatch.setattr(LoopCollector, "has_library", lambda loops, name: True)
-    monkeypatch.setattr(LoopCollector, "library", library)
+    monkeypatch.setattr(
+        CPUBackend, "supports", lambda cpu, call: isinstance(call, Conv) or real_supports(cpu, call)
+    )
+    monkeypatch.setattr(LoopCollector, "call", run_call)
     check_random_convolution(static.Executor(oarlock.CPUPlace()), seed, "float32")
-    assert called == {"conv2d", "conv2d_input_grad", "conv2d_filter_grad"}
+    assert called == set(ConvDirection)
 
 
 def test_new_batch_and_image_sizes_compile_nothing(monkeypatch):

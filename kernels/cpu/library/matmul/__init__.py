@@ -1,4 +1,4 @@
-"""The matrix product, which is the dense convolution too.
+"""The matmul, which is the dense convolution too.
 
 A block of the right operand is packed into panels one tile wide, and stays in the second-level cache. A few
 rows of the left operand at a time sweep across it, each tile summed in registers. Those rows are read through

@@ -1,21 +1,22 @@
-"""Choosing a product's blocks and tasks for the sizes at hand."""
+"""Choosing a matmul's blocks and tasks for the sizes at hand."""
 
 import math
 from collections.abc import Sequence
 
+from oarlock.graph.ir.calls import Matmul, Pack
 from oarlock.graph.ir.views import Strided
-from oarlock.kernels.compiler import Binding, LibraryCall
+from oarlock.kernels.compiler import Binding
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target
 from oarlock.kernels.cpu.library.matmul.blocks import (
     BLOCK_BYTES,
-    MOST_BAND,
     MOST_KEPT_BYTES,
-    MOST_PACKED_BAND_BYTES,
+    MOST_PACKED_ROW_BLOCK_BYTES,
+    MOST_ROW_BLOCK,
     Settings,
     write_blocks,
 )
-from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
+from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, Tile
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling
 from oarlock.kernels.cpu.runtime.tasks import Task, ceiling, cut, task_count
 
@@ -27,8 +28,8 @@ _LARGE_SIDE, _SHALLOW_BYTES, _CACHED_RESULT_BYTES = 256, 768, 2 * 2**20
 # Packing into the first-level cache is cheaper. That pays if a task's rows, which are read again for each
 # such narrow block, are few.
 _NARROW_BLOCK_BYTES, _FEW_ROWS_BYTES = 16 * 1024, 64 * 1024
-# The results of one band of rows are still in that cache when the epilogue reads them.
-_BAND_BYTES = 16 * 1024
+# The results of one row block are still in that cache when the epilogue reads them.
+_ROW_BLOCK_BYTES = 16 * 1024
 # About what a tile's results cost to move to another core, in steps of depth. They move once for each block
 # of depth, and the processor's prefetcher drags their neighbours along.
 _STEPS_FOR_SHARING = 256
@@ -36,29 +37,27 @@ _STEPS_FOR_SHARING = 256
 _UNEVENNESS = 0.03
 
 
-class _Packer:
-    def __init__(self, call: LibraryCall, target: Target) -> None:
-        self._call, right = call, call.operands[-1]
-        self._tiling = Tiling(target, right.dtype, right.shape[-1])
-        self._tile = self._tiling.tile
+def _block_depth(depth: int, tile: Tile, most_bytes: int = _DEPTH_BYTES) -> int:
+    """The depth of each of the fewest equal blocks whose rows have at most `most_bytes`."""
+    blocks = max(1, ceiling(depth * tile.dtype.itemsize, most_bytes))
+    return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
+
+
+class PackKernel:
+    """The `BuiltInKernel` for `Pack`. It writes the panels that a matmul otherwise packs in every run."""
+
+    def __init__(self, call: Pack, target: Target) -> None:
+        self._call = call
+        self._tiling = Tiling(target, call.matrix.dtype, call.matrix.shape[-1])
         self._blocks = compile_once("blocks", target, write_blocks)
-        self._is_packed = call.attributes.get("packed", False)
-
-    def _block_depth(self, depth: int, most_bytes: int = _DEPTH_BYTES) -> int:
-        blocks = max(1, ceiling(depth * self._tile.dtype.itemsize, most_bytes))
-        return max(1, ceiling(depth, blocks * UNROLLED)) * UNROLLED
-
-
-class Packing(_Packer):
-    """The library kernel "pack": a matrix in the form that a product with `packed` reads."""
 
     def tasks(
         self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
     ) -> list[Task]:
-        (matrix,), tile = self._call.operands, self._tile
+        matrix, tile = self._call.matrix, self._tiling.tile
         depth, columns = binding.size.of(matrix.shape)
         words = [*binding.locate(matrix.buffer, matrix.offset), *binding.locate(self._call.result)]
-        words += [self._tiling.words.pack, depth, self._block_depth(depth), self._tiling.padded(columns)]
+        words += [self._tiling.words.pack, depth, _block_depth(depth, tile), self._tiling.padded(columns)]
         words += [tile.dtype.itemsize, *byte_steps(matrix, binding)]
         ranges = cut(columns, task_count(depth * columns, threads), tile.columns)
         return [Task(self._blocks.address("packing_only"), words, (0, 0, *some)) for some in ranges]
@@ -80,25 +79,31 @@ def listed_axes(sizes: Sequence[int], *steps: Sequence[int]) -> list[int]:
     return [len(merged), *(word for axis in merged for word in axis)]
 
 
-class Product(_Packer):
-    """The library kernel "matmul", with the attributes that `graph.ops.matmul.multiply` describes."""
+class MatmulKernel:
+    """The `BuiltInKernel` for `Matmul`."""
+
+    def __init__(self, call: Matmul, target: Target) -> None:
+        self._call = call
+        self._tiling = Tiling(target, call.right.dtype, call.right.shape[-1])
+        self._tile = self._tiling.tile
+        self._blocks = compile_once("blocks", target, write_blocks)
 
     def tasks(
         self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
     ) -> list[Task]:
         call, tile, size = self._call, self._tile, binding.size
-        left, right = call.operands
-        first_row, first_depth = right.rank - 2, right.rank - 2 + call.attributes.get("row_axes", 1)
+        left, right = call.left, call.right
+        first_row, first_depth = right.rank - 2, right.rank - 2 + call.row_axes
         shape, (depth, columns) = size.of(left.shape), size.of(right.shape[-2:])
         batch, row_sizes = shape[:first_row], shape[first_row:first_depth]
         members, rows = math.prod(batch), math.prod(row_sizes)
         if not members * rows * columns:
             return []
         whole = call.result.whole()
-        result = call.attributes.get("target") or whole.reshaped((*left.shape[:first_depth], right.shape[-1]))
+        result = call.target or whole.reshaped((*left.shape[:first_depth], right.shape[-1]))
         assert result is not None
         left_steps, right_steps, result_steps = (byte_steps(each, binding) for each in (left, right, result))
-        if self._is_packed:
+        if call.is_packed:
             right_steps = [0] * right.rank
         axes = listed_axes(batch, *(steps[:first_row] for steps in (left_steps, right_steps, result_steps)))
         axes += (left_rows := listed_axes(row_sizes, left_steps[first_row:first_depth]))
@@ -111,11 +116,11 @@ class Product(_Packer):
         itemsize = tile.dtype.itemsize
         is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
         is_middling = min(rows, columns) >= _LARGE_SIDE and rows * columns * itemsize <= _CACHED_RESULT_BYTES
-        is_shallow = is_transposed and is_middling and not self._is_packed
-        block_depth = self._block_depth(depth, _SHALLOW_BYTES if is_shallow else _DEPTH_BYTES)
+        is_shallow = is_transposed and is_middling and not call.is_packed
+        block_depth = _block_depth(depth, tile, _SHALLOW_BYTES if is_shallow else _DEPTH_BYTES)
         granule = math.lcm(tile.columns, column_multiple)
         # Overlapping targets are kept apart by the outermost axis of the rows alone.
-        adds = call.attributes.get("adds", False)
+        adds = call.adds
         parts = self._grid(members, rows, depth, columns, threads, only_rows=adds)
         row_multiple = rows // row_sizes[0] if adds else tile.rows if rows > 16 * tile.rows * parts[1] else 2
         row_ranges, column_ranges = cut(rows, parts[1], row_multiple), cut(columns, parts[2], granule)
@@ -125,11 +130,13 @@ class Product(_Packer):
         block_width = self._block_width(most_rows * depth, block_depth, most_columns, granule)
         row_tiles = ceiling(row_ranges[0][1], tile.rows)
         packs_left = is_transposed and block_width >= 3 * tile.columns
-        packed_rows_bytes = ceiling(most_rows * itemsize, MOST_PACKED_BAND_BYTES) * MOST_PACKED_BAND_BYTES
+        packed_rows_bytes = (
+            ceiling(most_rows * itemsize, MOST_PACKED_ROW_BLOCK_BYTES) * MOST_PACKED_ROW_BLOCK_BYTES
+        )
         fits = packed_rows_bytes * block_depth <= MOST_KEPT_BYTES
         # A right operand that is packed already is prefetched in the other order.
-        keeps_left = packs_left and fits and most_columns > block_width and not self._is_packed
-        band = min(max(_BAND_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_BAND)
+        keeps_left = packs_left and fits and most_columns > block_width and not call.is_packed
+        row_block = min(max(_ROW_BLOCK_BYTES // (block_width * itemsize * 24), 1) * 24, MOST_ROW_BLOCK)
         settings = Settings(
             first_member=0,
             end_member=members,
@@ -138,15 +145,15 @@ class Product(_Packer):
             itemsize=itemsize,
             block_depth=block_depth,
             block_width=block_width,
-            band=MOST_PACKED_BAND_BYTES // itemsize if packs_left else band,
-            packed_width=self._tiling.padded(columns) if self._is_packed else 0,
+            row_block=MOST_PACKED_ROW_BLOCK_BYTES // itemsize if packs_left else row_block,
+            packed_width=self._tiling.padded(columns) if call.is_packed else 0,
             right_depth_step=right_steps[-2],
             right_column_step=right_steps[-1],
             packs_left=int(packs_left),
             keeps_left=int(keeps_left),
             adds=int(adds),
             prefetch_stride=min(ceiling(UNROLLED * tile.columns * itemsize, row_tiles), CACHE_LINE)
-            * self._is_packed,
+            * call.is_packed,
             epilogue=epilogue[0],
             epilogue_arguments=epilogue[1],
         )
@@ -162,7 +169,7 @@ class Product(_Packer):
         """For a task that reads so many of the left operand's elements. Its blocks are as even as can be."""
         itemsize = self._tile.dtype.itemsize
         granule_bytes, granules = block_depth * granule * itemsize, ceiling(columns, granule)
-        if self._is_packed:
+        if self._call.is_packed:
             most_bytes = BLOCK_BYTES // 2
         elif left_elements * itemsize <= _FEW_ROWS_BYTES and 2 * granule_bytes <= _NARROW_BLOCK_BYTES:
             most_bytes = _NARROW_BLOCK_BYTES
@@ -182,11 +189,11 @@ class Product(_Packer):
             return 1, min(most, threads), 1
 
         is_ragged = columns * tile.dtype.itemsize % CACHE_LINE
-        sharing = min(_STEPS_FOR_SHARING / (self._block_depth(depth) + 8), 1)
+        sharing = min(_STEPS_FOR_SHARING / (_block_depth(depth, tile) + 8), 1)
 
         def cost(parts: tuple[int, int, int]) -> float:
             # A task packs or fetches its own panels, each at the price of some tiles, and reads its own rows.
-            own = (ceiling(row_tiles, parts[1]) + (0.5 if self._is_packed else 2)) * (
+            own = (ceiling(row_tiles, parts[1]) + (0.5 if self._call.is_packed else 2)) * (
                 ceiling(panels, parts[2]) + 0.3
             )
             # Tasks side by side share a cache line in every row, and the next kernel is mostly cut by rows.

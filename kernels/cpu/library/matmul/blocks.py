@@ -1,4 +1,4 @@
-"""The loops around the tiles: members of the batch, blocks of columns and of depth, and bands of rows."""
+"""The loops around the tiles: members of the batch, blocks of columns and of depth, and row blocks."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
@@ -6,18 +6,19 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
-from oarlock.kernels.cpu.library.matmul.tiling import multiply_band, read_tiling
+from oarlock.kernels.cpu.library.matmul.tiling import multiply_row_block, read_tiling
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, ceiling
 
-MOST_DEPTH, MOST_BAND = 512, 192
+MOST_DEPTH, MOST_ROW_BLOCK = 512, 192
 BLOCK_BYTES = 256 * 1024
 # A block's width is a multiple of the tile's and of the epilogue's, which may make it 12 vectors.
 _MOST_BLOCK_BYTES = 384 * 1024
-MOST_PACKED_BAND_BYTES = 192
+MOST_PACKED_ROW_BLOCK_BYTES = 192
 # Tables are filled a vector at a time, and so may be overrun by one.
 _VECTOR = 4
 _TABLE_BYTES = (MOST_DEPTH + _VECTOR) * WORD
-# A transposed left operand is packed, a band at a time, in groups of rows that fill one vector of this size.
+# A transposed left operand is packed, a row block at a time, in groups of rows that fill one vector of this
+# size.
 _GROUP_BYTES = 32
 # Scratch memory holds a block, five tables, and then those packed rows.
 _PACKED_LEFT = _MOST_BLOCK_BYTES + ceiling(5 * _TABLE_BYTES, 4096) * 4096
@@ -25,7 +26,7 @@ MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
 
 
 class Settings(NamedTuple, Generic[Word]):
-    """The words that follow a product's addresses and tiling. Sizes count elements, and steps bytes.
+    """The words that follow a matmul's addresses and tiling. Sizes count elements, and steps bytes.
 
     After them come four lists of axes: the batch's, the left operand's rows and depth, and the result's rows.
     Each is a count and then, innermost first, an axis's size and its steps. The batch has a step for each of
@@ -39,7 +40,7 @@ class Settings(NamedTuple, Generic[Word]):
     itemsize: Word
     block_depth: Word
     block_width: Word
-    band: Word
+    row_block: Word
     # The right operand's columns rounded up to whole panels if it is packed already, and otherwise 0.
     packed_width: Word
     right_depth_step: Word
@@ -56,7 +57,7 @@ class Settings(NamedTuple, Generic[Word]):
 
 def write_blocks() -> Module:
     module = Module()
-    _write_product(Function(module, "kernel", 7))
+    _write_matmul(Function(module, "kernel", 7))
     _write_offsets(Function(module, "offsets", 4))
     _write_packing_only(Function(module, "packing_only", 7))
     return module
@@ -99,7 +100,7 @@ def _write_offsets(function: Function) -> None:
     function.finish()
 
 
-def _write_product(function: Function) -> None:
+def _write_matmul(function: Function) -> None:
     given, bases, first_row, end_row, first_column, end_column, scratch = function.parameters
     words = Words(given)
     matrices = [words.location(bases) for _ in range(3)]
@@ -114,7 +115,7 @@ def _write_product(function: Function) -> None:
     )
     packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
     with function.when(packs_left):
-        with function.loop(0, at.band) as row:
+        with function.loop(0, at.row_block) as row:
             offset = row * at.itemsize
             function.store(
                 packed_rows + row * WORD,
@@ -181,8 +182,8 @@ def _write_product(function: Function) -> None:
                 source = right + start * at.right_depth_step + column * at.right_column_step
                 steps = [at.right_depth_step, at.right_column_step]
                 function.call(tiling.pack, [scratch, source, *steps, length, width], INT64)
-            with function.loop(first_row, end_row, at.band) as top:
-                count = (end_row - top).at_most(at.band)
+            with function.loop(first_row, end_row, at.row_block) as top:
+                count = (end_row - top).at_most(at.row_block)
                 with function.when(~tabled_top.value.equals(top)):
                     function.call("offsets", [sources, left_rows, top, count], INT64)
                     function.call("offsets", [targets, result_rows, top, count], INT64)
@@ -197,7 +198,7 @@ def _write_product(function: Function) -> None:
                     [result + column * at.itemsize, targets],
                     [count, width, length, start | at.adds],
                 )
-                multiply_band(tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride))
+                multiply_row_block(tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride))
                 with function.when(is_last & (at.epilogue > 0)):
                     number = member * at.rows + top
                     arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]

@@ -1,4 +1,4 @@
-"""The innermost loops: a band of rows times the panels of a block."""
+"""The innermost loops: a row block times the panels of a block."""
 
 from typing import NamedTuple
 

@@ -47,7 +47,7 @@ def read_tiling(words: Words) -> TilingWords[Register]:
     return TilingWords(*words.take(len(TilingWords._fields)))
 
 
-def multiply_band(
+def multiply_row_block(
     tiling: TilingWords[Register],
     left: Sequence[Register],
     panels: Register,
@@ -55,7 +55,7 @@ def multiply_band(
     sizes: Sequence[Register],
     ahead: tuple[Variable, Register] | None = None,
 ) -> None:
-    """One band of rows across one block, with the arguments of `write_tiles`.
+    """One row block across one block, with the arguments of `write_tiles`.
 
     `left` is an address and its two tables, and `result` an address and its table. `sizes` are the rows, the
     width, the length and whether it adds. `ahead` is where to prefetch, and the stride of that.

@@ -1,0 +1,195 @@
+"""Typed calls of built-in kernels: the work that a back end supplies whole instead of as generated loops.
+
+A call states what is computed and says nothing of how. A lowering builds one, asks the back end whether it
+`supports` it, and otherwise falls back to a simpler call or to loops. Sizes in a call may be symbolic.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, ClassVar, Protocol, Self
+
+from oarlock.graph.dtypes import FLOAT32, HALVES, DType
+from oarlock.graph.ir.views import Buffer, Strided
+from oarlock.graph.ir.windows import WindowGeometry
+from oarlock.graph.sizes import Size, SizeValues
+
+
+def default_accumulator(operands: DType) -> DType:
+    """16-bit floats are summed in float32, and every other dtype in itself."""
+    return FLOAT32 if operands in HALVES else operands
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Call(ABC):
+    """A kernel that reads strided operands and writes `result` in row-major order.
+
+    Each operand has its own dtype. Products are summed in `accumulator`, or in something wider, and the sums
+    are converted to the dtype of `result`.
+    """
+
+    # The names of the fields that hold operands. An optional one may hold None.
+    operand_fields: ClassVar[tuple[str, ...]]
+
+    result: Buffer
+    accumulator: DType
+
+    @property
+    def operands(self) -> list[Strided]:
+        return [view for name in self.operand_fields if (view := getattr(self, name)) is not None]
+
+    def map_operands(self, change: Callable[[Strided], Strided]) -> Self:
+        """The same call with `change(operand)` in place of each operand."""
+        changed: dict[str, Any] = {
+            name: change(view) for name in self.operand_fields if (view := getattr(self, name)) is not None
+        }
+        return replace(self, **changed)
+
+    @property
+    def writes_whole_result(self) -> bool:
+        """Whether it assigns every element of `result`, so that nothing else writes that buffer."""
+        return True
+
+    @abstractmethod
+    def multiply_adds(self, size: SizeValues) -> int:
+        """How many multiply-adds the textbook algorithm makes at these sizes."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matmul(Call):
+    """[*batch, rows, depth] times [*batch, depth, columns] gives [*batch, rows, columns].
+
+    In `left` the rows are `row_axes` axes, and all the axes after those are the depth. A view of an image's
+    windows is such an operand, so a convolution can be a matmul that copies no window.
+    """
+
+    operand_fields = ("left", "right")
+
+    left: Strided
+    right: Strided
+    row_axes: int = 1
+    # If set, the buffer of `right` is the result of a `Pack` that serves the whole batch, and its strides are
+    # 0.
+    is_packed: bool = False
+    # A view of `result` to write instead of all of it. It has the batch and row axes of `left`, and then
+    # the columns, which are adjacent in memory.
+    target: Strided | None = None
+    # Whether to add to `target`. Its elements may then overlap, except along the first row axis.
+    adds: bool = False
+
+    @property
+    def writes_whole_result(self) -> bool:
+        return self.target is None
+
+    def multiply_adds(self, size: SizeValues) -> int:
+        return math.prod(size.of(self.left.shape)) * size(self.right.shape[-1])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pack(Call):
+    """Copies a [depth, columns] matrix into the back end's own layout for the right operand of a `Matmul`.
+
+    `accumulator` is that of the matmul, and `result` has as many elements as `packed_size` asks for.
+    """
+
+    operand_fields = ("matrix",)
+
+    matrix: Strided
+
+    def multiply_adds(self, size: SizeValues) -> int:
+        return 0
+
+
+class ConvDirection(Enum):
+    """Which of a convolution's three tensors a `Conv` computes from the other two."""
+
+    FORWARD = "the output, from the image and the filter"
+    INPUT_GRAD = "the image's gradient, from the output's gradient and the filter"
+    FILTER_GRAD = "the filter's gradient, from the image and the output's gradient"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conv(Call):
+    """A 2-D convolution or one of its gradients. `direction` says what `first` and `second` are.
+
+    The image and the output are [N, H, W, C], and the filter is [O, height, width, C / groups]. The operands
+    are contiguous. The pairs are (vertical, horizontal), and each padding applies to both sides.
+    """
+
+    operand_fields = ("first", "second")
+
+    direction: ConvDirection
+    first: Strided
+    second: Strided
+    strides: tuple[int, ...]
+    paddings: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+
+    def multiply_adds(self, size: SizeValues) -> int:
+        output, filter = {
+            ConvDirection.FORWARD: (self.result.shape, self.second.shape),
+            ConvDirection.INPUT_GRAD: (self.first.shape, self.second.shape),
+            ConvDirection.FILTER_GRAD: (self.second.shape, self.result.shape),
+        }[self.direction]
+        return math.prod(size.of((*output, *filter[1:])))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DepthwiseConv(Call):
+    """Convolves each channel of an [N, H, W, C] image with its own filter. The kernel adds the padding.
+
+    The image's channels are adjacent in memory, and `weights` is a contiguous [height, width, C].
+    """
+
+    operand_fields = ("image", "weights")
+
+    image: Strided
+    weights: Strided
+    geometry: WindowGeometry
+
+    def multiply_adds(self, size: SizeValues) -> int:
+        return math.prod(size.of((*self.result.shape, *self.weights.shape[:2])))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Call):
+    """`softmax(where(visible, query @ key^T * scale / divisor + mask, fill)) @ value`.
+
+    All operands have the same batch axes. `query`, `key` and `value` end in [length, head size]. The masks
+    end in [queries, keys], and their keys are adjacent in memory.
+    """
+
+    operand_fields = ("query", "key", "value", "mask", "visible")
+
+    query: Strided
+    key: Strided
+    value: Strided
+    mask: Strided | None
+    visible: Strided | None
+    scale: float
+    divisor: float
+    fill: float
+
+    def score_count(self, size: SizeValues) -> int:
+        return math.prod(size.of(self.query.shape[:-1])) * size(self.key.shape[-2])
+
+    def multiply_adds(self, size: SizeValues) -> int:
+        return self.score_count(size) * (size(self.query.shape[-1]) + size(self.value.shape[-1]))
+
+
+class Capabilities(Protocol):
+    """What a lowering may ask of the back end. The answers need no device and are the same on any host."""
+
+    # An image with up to this many channels is not copied to channels-last for a convolution, because the
+    # back end's kernels read it faster where it is.
+    most_channels_read_in_place: int = 0
+
+    def supports(self, call: Call) -> bool:
+        """Whether it can run the call, with these dtypes and strides, at any value of the symbolic sizes."""
+
+    def packed_size(self, call: Matmul) -> Size | None:
+        """How many elements a `Pack` of the right operand needs, or None if the back end packs nothing."""
+        return None

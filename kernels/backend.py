@@ -1,0 +1,63 @@
+"""The interface between the engine and a kind of device, and the registry of its implementations.
+
+A back end has a `Place` class, whose `backend` attribute is its name. `kernels/simulated/` is a whole back
+end to copy. The built-in ones are imported when a place first asks for them, and register themselves.
+"""
+
+import importlib
+from typing import Any, Protocol
+
+from oarlock.graph.ir.calls import Call, Capabilities
+from oarlock.graph.places import Place
+from oarlock.graph.sizes import SizeValues
+from oarlock.graph.support.locks import FORK_LOCK
+from oarlock.kernels.context import DeviceContext
+from oarlock.kernels.registry import BUILT_IN_BACKENDS, add_portable_kernels
+
+
+class Backend(Capabilities, Protocol):
+    """A subclass inherits the defaults here and in `Capabilities`, which has `supports` and `packed_size`.
+
+    Only the two `create_` methods may need the device or its software, so any machine can plan for any place.
+    """
+
+    name: str
+
+    def cost(self, call: Call, size: SizeValues) -> float:
+        """An estimate of the cycles that one core of the device spends on a supported call at these sizes."""
+
+    def takes_epilogue(self, call: Call) -> bool:
+        """Whether the call's kernel can also run an elementwise loop nest on its result."""
+        return False
+
+    def create_context(self, place: Place) -> DeviceContext:
+        """The pool calls this once for each place. The context's `compiler` must run every supported call."""
+
+    def create_transport(self, job: Any, context: DeviceContext) -> Any:
+        """The `collectives.transport.Transport` for a device's arrays in a `collectives.job.Job`."""
+        raise RuntimeError(f"the {self.name} back end has no collectives")
+
+
+_backends: dict[str, Backend] = {}
+
+
+def register_backend(backend: Backend) -> None:
+    """Makes places whose `backend` is its name usable, with every reference kernel that is portable."""
+    is_built_in = type(backend).__module__ == _built_in_module(backend.name)
+    if backend.name in _backends or (backend.name in BUILT_IN_BACKENDS and not is_built_in):
+        raise ValueError(f"there is already a back end named {backend.name!r}")
+    add_portable_kernels(backend.name)
+    _backends[backend.name] = backend
+
+
+def backend_of(place: Place) -> Backend:
+    if place.backend not in _backends:
+        if place.backend not in BUILT_IN_BACKENDS:
+            raise ValueError(f"{place!r} needs a back end named {place.backend!r}, and none is registered")
+        with FORK_LOCK:
+            importlib.import_module(_built_in_module(place.backend))
+    return _backends[place.backend]
+
+
+def _built_in_module(name: str) -> str:
+    return f"oarlock.kernels.{name}.backend"

@@ -1,0 +1,76 @@
+"""Which calls the CPU's built-in kernels take, and what they cost. Importing this does not load LLVM."""
+
+import math
+
+from oarlock.graph.dtypes import BOOL, FLOAT32, INDICES, WIDE_FLOATS
+from oarlock.graph.ir.calls import Attention, Call, DepthwiseConv, Matmul, Pack
+from oarlock.graph.places import CPUPlace, Place
+from oarlock.graph.sizes import Size, SizeValues
+from oarlock.kernels.backend import Backend, register_backend
+from oarlock.kernels.cpu.codegen.target import current_target
+from oarlock.kernels.cpu.context import CPUContext
+from oarlock.kernels.cpu.library import limits
+
+
+class CPUBackend(Backend):
+    """Its matmul takes any strides and so serves as the dense convolution too. There is no `Conv` kernel."""
+
+    name = CPUPlace.backend
+    # So few channels would not fill a vector.
+    most_channels_read_in_place = 4
+
+    def supports(self, call: Call) -> bool:
+        dtype = call.accumulator
+        # Every kernel reads, sums and writes one dtype. Only attention's mask of visible keys is boolean.
+        if call.result.dtype != dtype or any(each.dtype not in (dtype, BOOL) for each in call.operands):
+            return False
+        match call:
+            case Matmul() | Pack():
+                return dtype in WIDE_FLOATS or dtype in INDICES
+            case DepthwiseConv():
+                return dtype in WIDE_FLOATS and _is_within(
+                    _ring_bytes(call), limits.MOST_DEPTHWISE_RING_BYTES
+                )
+            case Attention():
+                head_sizes = (call.query.shape[-1], call.value.shape[-1])
+                return dtype == FLOAT32 and all(
+                    _is_within(each, limits.MOST_HEAD_SIZE) for each in head_sizes
+                )
+        return False
+
+    def packed_size(self, call: Matmul) -> Size:
+        """Leaves room to round the columns up to any target's panels, so that one plan suits all targets."""
+        depth, columns = call.right.shape[-2:]
+        return depth * (columns + limits.MOST_PANEL_BYTES // call.right.dtype.itemsize)
+
+    def takes_epilogue(self, call: Call) -> bool:
+        return call.writes_whole_result and not isinstance(call, Pack)
+
+    def cost(self, call: Call, size: SizeValues) -> float:
+        """Errs on the high side, as if the operands were in no cache."""
+        dtype = call.accumulator
+        lanes = current_target().vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
+        cycles = call.multiply_adds(size) / lanes + math.prod(size.of(call.result.shape))
+        match call:
+            case Matmul():  # Each element of the left operand is loaded on its own.
+                cycles += math.prod(size.of(call.left.shape))
+            case Attention():  # The softmax.
+                cycles += 2 * call.score_count(size)
+        return cycles
+
+    def create_context(self, place: Place) -> CPUContext:
+        return CPUContext(place)
+
+
+def _is_within(size: Size, most: int) -> bool:
+    return isinstance(size, int) and 0 < size <= most
+
+
+def _ring_bytes(call: DepthwiseConv) -> Size:
+    """The least scratch memory with which the depthwise kernel can run on any target."""
+    rows, columns = call.geometry
+    pixels = rows.span * (columns.span + limits.DEPTHWISE_PIXELS * columns.stride)
+    return pixels * (call.image.shape[3] + limits.MOST_LANES) * call.image.dtype.itemsize
+
+
+register_backend(CPUBackend())

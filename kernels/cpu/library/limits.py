@@ -1,0 +1,12 @@
+"""The limits of the built-in kernels that planning needs. Importing this module does not load LLVM."""
+
+# No target's matmul packs its right operand into wider panels.
+MOST_PANEL_BYTES = 256
+# Attention must fit a panel of keys, and a panel of values, into a block of its scratch memory.
+MOST_HEAD_SIZE = 512
+# Depthwise convolution sums this many neighbouring pixels in registers, and loads each weight once for them.
+DEPTHWISE_PIXELS = 10
+# It copies the rows under those pixels' windows to scratch memory, with the channels rounded up to whole
+# vectors, which adds fewer than `MOST_LANES`.
+MOST_DEPTHWISE_RING_BYTES = 512 * 1024
+MOST_LANES = 16

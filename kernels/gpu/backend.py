@@ -1,0 +1,72 @@
+"""Which calls the GPU passes to cuBLAS and cuDNN. Importing this needs neither those nor CuPy.
+
+A supported call whose sizes turn out at bind time to be too large for a library runs as a loop nest instead.
+"""
+
+import math
+from typing import Any
+
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
+from oarlock.graph.ir.calls import Call, Conv, Matmul, default_accumulator
+from oarlock.graph.ir.views import Strided
+from oarlock.graph.places import CUDAPlace, Place
+from oarlock.graph.sizes import SizeValues, may_be_negative, product
+from oarlock.graph.support.locks import FORK_LOCK
+from oarlock.kernels.backend import Backend, register_backend
+from oarlock.kernels.context import DeviceContext
+
+# In a cycle, a multiprocessor makes about 128 multiply-adds in float32, without its tensor cores.
+_ACCUMULATED_BYTES_PER_CYCLE = 512
+
+
+class GPUBackend(Backend):
+    name = CUDAPlace.backend
+
+    def supports(self, call: Call) -> bool:
+        dtype = call.result.dtype
+        if call.accumulator != default_accumulator(dtype) or any(
+            each.dtype != dtype for each in call.operands
+        ):
+            return False
+        match call:
+            case Matmul(row_axes=1, is_packed=False, target=None) if call.left.rank == call.right.rank:
+                return dtype in FLOATS and _suits_cublas(call.left) and _suits_cublas(call.right)
+            case Conv():  # cuDNN has no channels-last gradients in float64.
+                return dtype in (FLOAT32, *HALVES)
+        return False
+
+    def cost(self, call: Call, size: SizeValues) -> float:
+        steps = call.multiply_adds(size) + math.prod(size.of(call.result.shape))
+        return steps * call.accumulator.itemsize / _ACCUMULATED_BYTES_PER_CYCLE
+
+    def create_context(self, place: Place) -> DeviceContext:
+        with FORK_LOCK:  # Planning needs none of these modules.
+            from oarlock.kernels.gpu.compiler import GPUCompiler
+            from oarlock.kernels.gpu.context import GPUContext
+
+        return GPUContext(place, GPUCompiler)
+
+    def create_transport(self, job: Any, context: DeviceContext) -> Any:
+        with FORK_LOCK:
+            from oarlock.kernels.gpu.nccl import NCCLTransport
+
+        return NCCLTransport(job, context)
+
+
+def _suits_cublas(matrices: Strided) -> bool:
+    """Whether rows or columns are adjacent in memory and do not overlap, and one stride walks the batch."""
+
+    def is_row_major(matrix: Strided) -> bool:
+        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
+        gap = row_stride - columns
+        return (columns == 1 or column_stride == 1) and (rows == 1 or (isinstance(gap, int) and gap >= 0))
+
+    if matrices.is_contiguous:
+        return True
+    batch = matrices.take_axes(range(matrices.rank - 2))
+    flat = batch.reshaped((product(batch.shape),))
+    goes_forward = flat is not None and not may_be_negative(flat.strides[0])
+    return goes_forward and any(is_row_major(matrices.take_axes(axes)) for axes in ([-2, -1], [-1, -2]))
+
+
+register_backend(GPUBackend())
