@@ -4,8 +4,8 @@ from math import e as e, inf as inf, nan as nan, pi as pi
 from sysconfig import get_config_var as _get_config_var
 from typing import TYPE_CHECKING
 
-# Runs take turns and check for changed state in steps that only the GIL makes atomic, and compiled code reads
-# Python's objects directly. Such a build lays them out in another way, even with its GIL switched on.
+# Compiled code reads Python's lists and NumPy's arrays directly. A free-threaded build lays objects out in
+# another way, even with its GIL switched on.
 if _get_config_var("Py_GIL_DISABLED"):
     raise ImportError(
         "Oarlock does not support free-threaded builds of Python, such as python3.14t. Use the standard "

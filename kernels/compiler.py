@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import Call
@@ -184,6 +184,23 @@ class Executable(Protocol):
         self, inputs: list[Any], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
     ) -> list[Any]:
         """The same, but kernel by kernel, each inside `observe(kernel)`."""
+
+
+# Takes a feed dictionary and returns the fetches. For anything unusual it returns None and changes no state.
+FastPath: TypeAlias = Callable[[dict[Any, Any]], list[Any] | None]
+
+
+@runtime_checkable
+class OffersFastPath(Protocol):
+    """An executable that can also check the feeds and allocate the results in native code."""
+
+    def fast_path(
+        self, inputs: Sequence[Any], feeds: Sequence[tuple[Any, int | None]], fetches: Sequence[int]
+    ) -> FastPath:
+        """For runs on the same `inputs`, but for feeds of the same dtypes and shapes as these.
+
+        Each feed comes with its position among the inputs, if it is read. `fetches` are numbers of results.
+        """
 
 
 class Compiler(Protocol):

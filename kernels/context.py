@@ -70,6 +70,14 @@ class DeviceContext(ABC):
         """An uninitialised row-major array on the host."""
         return np.empty(shape, dtype)
 
+    def aligned(self, array: Array) -> Array:
+        """The array, or a copy at an address that suits this place's kernels better."""
+        return array
+
+    def thread_count(self) -> int:
+        """How many of the host's threads a compiled run on this place is split among."""
+        return 1
+
     def wait(self) -> None:  # noqa: B027 (only an asynchronous device has anything to wait for)
         """Returns when the work given to this context is done, and raises what went wrong in it."""
 

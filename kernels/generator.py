@@ -8,7 +8,6 @@ import threading
 import numpy as np
 
 from oarlock.graph.support.locks import FORK_LOCK, at_fork
-from oarlock.kernels.versions import CHANGES
 
 
 class Generator:
@@ -41,7 +40,6 @@ class Generator:
             self.seed = operator.index(seed) % 2**64
             self._start_stream(())
             self.epoch += 1
-        CHANGES.rebound()
         return self
 
     def _count_fork(self) -> None:
@@ -51,7 +49,6 @@ class Generator:
     def _branch_off(self) -> None:
         self._start_stream((*self.lineage, getattr(self._forking, "number", 0)))
         self.epoch += 1
-        CHANGES.rebound()
 
     def next_key(self) -> int:
         with self._lock:

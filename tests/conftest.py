@@ -20,8 +20,7 @@ import pytest
 import oarlock
 from oarlock.graph.places import as_place
 from oarlock.kernels.cpu.runtime import sweeper
-from oarlock.kernels.cpu.runtime.threads import THREADS
-from oarlock.kernels.versions import CHANGES
+from oarlock.kernels.cpu.runtime.threads import GENERATION, THREADS
 
 pytest.register_assert_rewrite("support")
 
@@ -177,7 +176,7 @@ def thread_setting():
     """Starts from the default thread count, and undoes what the test sets."""
     before = vars(THREADS).copy()
     THREADS.__init__()
-    CHANGES.rebound()
+    GENERATION.value += 1
     yield
     vars(THREADS).update(before)
-    CHANGES.rebound()
+    GENERATION.value += 1

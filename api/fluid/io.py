@@ -24,7 +24,6 @@ from oarlock.saving.checkpoints import Checkpoint, read_checkpoint
 from oarlock.saving.fluid_folders import FLUID_MODEL
 from oarlock.saving.own_models import write_model
 from oarlock.saving.readers import PathName
-from oarlock.state_turns import at_rest
 from oarlock.static.saving import load, load_program_state, read_model, save, set_program_state
 
 __all__ = [
@@ -118,7 +117,7 @@ def save_vars(
     superseded = fluid_folders.marks_for_variables(weights := folder / (filename or ""), folder)
     if filename is None:
         superseded += finding.marks_for_state(dirname, folder)
-    with at_rest(variables):
+    with global_scope().lock.reading():
         held = saved_state.held_arrays(variables, [name for name in required if name != RANDOM_STATE])
         arrays = {names[name]: array for name, array in held.items()}
         if any(each.name == RANDOM_STATE for each in variables):

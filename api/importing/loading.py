@@ -1,5 +1,6 @@
 """Putting a loaded model's weights into a scope, where they belong to that model alone."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Mapping
@@ -11,7 +12,6 @@ from oarlock.graph.loaded import LoadedModel, WeightName, first_free
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.graph.variable import Variable
-from oarlock.kernels.versions import CHANGES
 
 # A program is a cycle of objects, so only the garbage collector frees a dropped one. That counts objects and
 # not bytes, and could leave gigabytes of weights for long. It is run once earlier loads hold this much.
@@ -32,22 +32,23 @@ class ReadModel(NamedTuple):
         """Hands the weights to the scope, and returns what `load_inference_model` does."""
         _free_dropped_models()
         model, root = LoadedModel(), scope.root
-        # Runs keep what they have looked up in a scope, which would hold the arrays after the model is gone.
-        weakref.finalize(model, CHANGES.rebound)
         _unchecked[model] = sum(array.nbytes for array in self.weights.values())
         block, taken = self.program.global_block(), self.program.file_names
 
-        def is_taken(name: str) -> bool:
+        def is_taken(own: str, name: str) -> bool:
             return scope.find_var(name) is not None or (name != own and (name in block.vars or name in taken))
 
         names: dict[str, str] = {}
-        with scope.lock:
+
+        def write() -> None:
             for own, array in self.weights.items():
                 # A suffix lets a plain string tell this weight from other state in the scope.
-                free = first_free(own, is_taken, start=root.load_counts[own])
+                free = first_free(own, functools.partial(is_taken, own), start=root.load_counts[own])
                 root.load_counts[own] += 1
                 names[own] = WeightName(free, weakref.ref(model), free)
                 root.tensor_for(names[own]).give(array, HOST)
+
+        scope.write_whole((), write)
         self.rename_weights(names)
         return [self.program, self.feed_names, self.fetches]
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.executor.report.explained import plan
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope, scope_guard
 from oarlock.graph.errors import suggest
 from oarlock.graph.ops.random import RANDOM_STATE
+from oarlock.graph.places import Place
 from oarlock.graph.program import Program
+from oarlock.graph.support.locks import cached_property
 from oarlock.graph.variable import Variable
 from oarlock.inference.config import Config
 from oarlock.inference.handles import Tensor
@@ -72,14 +75,26 @@ class Predictor:
         """It shares the weights and the compiled code, and has a copy of any state that a run writes."""
         written = {name for op in self._program.global_block().ops for name in op.output_arg_names}
         scope = Scope()
-        # Weights are moved to the device under this lock.
-        scope.lock = self._scope.lock
-        for name in self._scope.local_var_names():
-            if name not in written:
-                scope.put(name, self._scope.var(name))
-            elif name != RANDOM_STATE:
-                scope.tensor_for(name).set(self._scope.tensor_for(name))
+
+        def share() -> None:
+            # Weights go to the device first, or each clone would make a copy of its own there.
+            for name, place in self._weight_places.items():
+                self._scope.tensor_for(name).move_to(place)
+            for name in self._scope.local_var_names():
+                if name not in written:
+                    scope.tensor_for(name).share(self._scope.tensor_for(name))
+                elif name != RANDOM_STATE:
+                    scope.tensor_for(name).set(self._scope.tensor_for(name))
+
+        self._scope.lock.call(True, share)
         return Predictor(self._program, list(self._inputs), self._fetches, scope, self._executor)
+
+    @cached_property
+    def _weight_places(self) -> dict[str, Place]:
+        if self._executor.place.is_host:
+            return {}
+        state = plan(self._program, self._executor.place, self._fetches).flow.state
+        return {name: value.place for name, value in state.items() if name != RANDOM_STATE}
 
     def clear_intermediate_tensor(self) -> None:
         """A hint: a run keeps no intermediate tensor."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from oarlock.executor.runtime.requests import host_feed
+from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph.variable import Variable
 from oarlock.io.batches import fed_variables, require_one_place, with_tensors
 from oarlock.io.feeder import DataFeeder

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from oarlock.arguments import Shape, Tensor
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.framework import get_default_dtype
 from oarlock.graph import unique_name
 from oarlock.graph.loaded import state_key
@@ -18,7 +19,6 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.nn import state
 from oarlock.nn.initializer import Initializer
 from oarlock.nn.parameters import Attribute, new_parameter
-from oarlock.state_turns import at_rest
 from oarlock.tensor.creation import assign
 
 __all__ = ["Layer"]
@@ -315,8 +315,7 @@ class Layer:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has state of its own, with the same values. Other variables are shared."""
         twin = memo[id(self)] = copy.copy(self)
-        layers = self.sublayers(include_self=True)
-        with at_rest(each for layer in layers for each in _variables_in(vars(layer)) if each.persistable):
+        with global_scope().lock.reading():
             for variable in _variables_in(vars(self)):
                 if id(variable) not in memo:
                     memo[id(variable)] = state.copy_state(variable) if variable.persistable else variable

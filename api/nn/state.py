@@ -16,7 +16,6 @@ from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
-from oarlock.state_turns import at_rest, writing
 from oarlock.tensor.creation import assign
 
 
@@ -78,7 +77,7 @@ def copy_state(variable: Variable) -> Variable:
         # The startup program keeps the copy if it keeps the original. Otherwise it makes the two equal anew.
         held = scope.tensor_for(twin.name)
         write = held.give if is_kept(builder.default_startup_program(), variable.name, scope) else held.hold
-        write(on_cache_line(original.numpy()), HOST)
+        scope.write([twin.name], write, on_cache_line(original.numpy()), HOST)
     return twin
 
 
@@ -102,8 +101,13 @@ def _checked(key: str, variable: Variable, value: Any) -> Array:
 def load(entries: Iterable[tuple[str, Variable, Any]]) -> None:
     """Writes each (key, variable, value) to the global scope, or none if any value does not fit."""
     entries, scope = list(entries), global_scope()
-    with at_rest(value for _, _, value in entries if isinstance(value, Variable)):
-        arrays = [(variable.name, _checked(key, variable, value)) for key, variable, value in entries]
-    with writing(name for name, _ in arrays):
-        for name, array in arrays:
-            scope.tensor_for(name).set(array)
+    # Other values may be tensors of another scope, whose lock must not be taken while this one is held.
+    given = {key: _checked(key, own, value) for key, own, value in entries if not isinstance(value, Variable)}
+    with scope.lock.reading():
+        given |= {key: _checked(key, own, value) for key, own, value in entries if key not in given}
+
+    def write() -> None:
+        for key, variable, _ in entries:
+            scope.tensor_for(variable.name).set(given[key])
+
+    scope.write_whole([variable.name for _, variable, _ in entries], write)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.runtime.requests import host_feed
+from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph import builder
 from oarlock.graph.program import Program
 from oarlock.graph.support.caches import remember

@@ -28,7 +28,6 @@ from oarlock.optimizer.settings import (
     non_negative,
 )
 from oarlock.saving.state_dicts import SCHEDULER, copies_for, with_suffixes_of
-from oarlock.state_turns import at_rest, writing
 from oarlock.static.backward import Variables, append_backward, block_of
 from oarlock.tensor.creation import assign
 
@@ -108,7 +107,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of this optimizer's state in the current global scope, and its scheduler's state."""
-        with at_rest(self._states.values()):
+        with global_scope().lock.reading():
             state: dict[str, Any] = {name: tensor.numpy() for name, tensor in self._tensors().items()}
         if isinstance(self._learning_rate, LRScheduler):
             state[SCHEDULER] = self._learning_rate.state_dict()
@@ -134,11 +133,14 @@ class Optimizer:
         for name, array in arrays.items():
             if list(array.shape) != tensors[name].shape():
                 raise ValueError(f"{name!r} must have shape {tensors[name].shape()}, not {list(array.shape)}")
-        with writing(arrays):
+
+        def write() -> None:
             if isinstance(scheduler, LRScheduler):
                 scheduler.set_state_dict(state_dict[SCHEDULER])
             for name, array in arrays.items():
                 tensors[name].set(array)
+
+        global_scope().write_whole(arrays, write)
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {}

@@ -43,7 +43,6 @@ from oarlock.saving.suffixes import (
     PROGRAM_SUFFIXES,
     WEIGHTS_SUFFIX,
 )
-from oarlock.state_turns import at_rest
 
 # In a .pdopt's note, the checksum of the weights that it was saved with.
 _WEIGHTS = "weights_sha256"
@@ -65,7 +64,8 @@ def write_checkpoint(program: Program, prefix: PathName, folder: PathName | None
     """If the caller was given a `folder` and chose the prefix itself, that folder will mean this save too."""
     path = _file_for(prefix)
     superseded = finding.marks_for_state(prefix if folder is None else folder, path)
-    with at_rest(variables := saved_state.state_of(program)):
+    variables = saved_state.state_of(program)
+    with global_scope().lock.reading():
         held = saved_state.held_arrays(variables, saved_state.needing_values(program))
         arrays = {str(name): array for name, array in held.items()}
         if program.global_block().has_var(RANDOM_STATE):

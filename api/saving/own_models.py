@@ -26,7 +26,6 @@ from oarlock.saving import (
 )
 from oarlock.saving.readers import PathName
 from oarlock.saving.suffixes import MODEL_SUFFIX
-from oarlock.state_turns import at_rest
 
 
 def write_model(
@@ -55,7 +54,7 @@ def write_model(
         fields |= fluid_folders.as_field(path, weights, in_files)
     # Even an empty list tells this from a model of release 0.1.0, which marked nothing.
     fields[marks.FIELD] = sorted(set(superseded))
-    with at_rest(pruned.state):
+    with global_scope().lock.reading():
         tensors = saved_state.held_arrays(pruned.state, names)
         write_file(path, {"state": names, "program": program_to_json(pruned, tensors), **fields}, tensors)
 

@@ -11,7 +11,6 @@ from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Parameter, Variable
-from oarlock.state_turns import writing
 
 _MOST_LISTED = 8
 
@@ -118,9 +117,12 @@ def restore_schedules(
 def restore_arrays(arrays: Mapping[str, Array]) -> None:
     """Takes over row-major arrays. They stay on the host, where nothing can fail, until a run needs them."""
     scope = global_scope()
-    with writing(arrays), scope.lock:
+
+    def write() -> None:
         for name, array in arrays.items():
             if name == RANDOM_STATE:
                 scope.set_random_counter(int(array))
             else:
                 scope.tensor_for(name).give(array, HOST)
+
+    scope.write_whole(arrays, write)

@@ -23,7 +23,6 @@ from oarlock.saving import readers, saved_state
 from oarlock.saving.file_sets import read_together
 from oarlock.saving.readers import NAME_TABLE, PathName
 from oarlock.saving.suffixes import OWN_SUFFIXES, has_paddles_suffix
-from oarlock.state_turns import at_rest
 
 __all__ = ["load", "save"]
 
@@ -40,7 +39,7 @@ def save(obj: Any, path: PathName, protocol: int = 4, **configs: Any) -> None:
     file = readers.with_suffix(path, "")
     leaves: list[Any] = []
     rebuilt(obj, leaves.append)
-    with at_rest(each for each in leaves if isinstance(each, Variable)):
+    with global_scope().lock.reading():
         values = rebuilt(obj, _array_of)
     named = zip(values, obj.values(), strict=True) if isinstance(obj, Mapping) else ()
     if variables := {key: each for key, each in named if isinstance(each, Variable)}:

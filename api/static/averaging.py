@@ -8,13 +8,13 @@ import numpy as np
 from oarlock import tensor
 from oarlock.arguments import Array, as_number, as_variable
 from oarlock.executor.runtime.executor import Executor
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.loaded import beside
 from oarlock.graph.variable import Variable
 from oarlock.nn.parameters import create_global_var
 from oarlock.saving.saved_state import restore_arrays
-from oarlock.state_turns import at_rest
 from oarlock.static.values import get_value
 
 __all__ = ["ExponentialMovingAverage"]
@@ -55,7 +55,7 @@ class ExponentialMovingAverage:
     @contextmanager
     def apply(self, executor: Executor, need_restore: bool = True) -> Iterator[None]:
         """Gives the parameters in the global scope their averages, corrected for having started at 0."""
-        with at_rest([self._decay, self._steps, *(each for pair in self._pairs for each in pair)]):
+        with global_scope().lock.reading():
             decay, steps = (np.array(get_value(each)).item() for each in (self._decay, self._steps))
             if not steps:
                 raise RuntimeError(

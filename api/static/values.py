@@ -11,7 +11,6 @@ from oarlock.graph.program import Program
 from oarlock.graph.variable import Parameter, Variable
 from oarlock.kernels.tensor import Tensor
 from oarlock.saving import saved_state
-from oarlock.state_turns import at_rest
 from oarlock.static.saving import set_program_state
 
 
@@ -58,7 +57,7 @@ def state_dict(program: Program, mode: str = "all", scope: Scope | None = None) 
         }
         variables = [each for each in variables if each.name not in used and not isinstance(each, Parameter)]
     required = {each.name for each in variables}.intersection(saved_state.needing_values(program))
-    with scope_guard(_or_global(scope)), at_rest(variables):
+    with scope_guard(_or_global(scope)), global_scope().lock.reading():
         arrays = saved_state.held_arrays(variables, sorted(required))
         return {name: Tensor(array.copy()) for name, array in arrays.items()}
 

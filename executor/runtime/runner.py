@@ -1,241 +1,153 @@
-"""A plan made ready to run: its contexts looked up, its literals in place, its values numbered."""
+"""A plan made ready to run: values numbered, literals on their places, and nodes turned into steps."""
 
-import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.planner.passes.blocks import passed_values
 from oarlock.executor.planner.passes.schedule import is_copy
+from oarlock.executor.planner.passes.transforms import InsertedNode
 from oarlock.executor.planner.plan import Plan
-from oarlock.executor.profiler.events import Recording
 from oarlock.executor.runtime.calls import has_replayed_calls, in_iteration, recording_calls
 from oarlock.executor.runtime.finite_check import FiniteCheck, unchecked_values
-from oarlock.executor.runtime.profiled_run import Entry, ProfiledRun
-from oarlock.executor.runtime.requests import check_shared_sizes, shared_sizes
-from oarlock.executor.runtime.scope import Scope
 from oarlock.executor.runtime.segment_step import SegmentStep
-from oarlock.executor.runtime.state import Snapshot, StateReader
-from oarlock.executor.runtime.steps import CopyStep, KernelStep, Step
-from oarlock.graph.support.interrupts import uninterrupted
-from oarlock.graph.support.locks import cached_property
+from oarlock.executor.runtime.steps import CopyStep, Frame, GroupStep, KernelStep, Step, TransformStep
 from oarlock.kernels.context import Array
 from oarlock.kernels.pool import POOL
-from oarlock.kernels.reservations import Reservation
-from oarlock.kernels.turns import Claim, in_turn, with_reservation
 
 
 class Runner:
-    """Holds nothing that belongs to one run, so threads can share it."""
+    """It knows no scope, and holds nothing that belongs to one run, so threads can share it.
 
-    def __init__(
-        self, plan: Plan, check_nan_inf: bool = False, unchecked: Collection[Value] | None = None
-    ) -> None:
+    A run calls `new_frame`, `compute`, `update` and `results`, in that order. Only `update` changes state.
+    """
+
+    def __init__(self, plan: Plan, check_nan_inf: bool, unchecked: Collection[Value] | None = None) -> None:
         """`unchecked` is given for an owned block: those of its arguments that no op has computed."""
-        flow = plan.flow
-        # A block may yield its arguments, since the step of its owner sees to who owns what.
-        lent = set() if unchecked is None else set(flow.feeds.values())
-        self.has_replayed_calls = has_replayed_calls(plan)
-        self._starts_record = self.has_replayed_calls and unchecked is None
-        if unchecked is None:
-            unchecked = [*flow.feeds.values(), *flow.state.values()]
-        self._unchecked = unchecked_values(flow, unchecked) if check_nan_inf else None
-        self.plan = plan
-        self._context = POOL.get(flow.place)
-        updated = {name for segment in plan.segments for name in segment.updates}
-        fixed = {value for segment in plan.segments for value in segment.fixed}
-        self.state = (
-            StateReader(flow.state, fixed, updated, flow.writes) if flow.state or flow.writes else None
-        )
-        self._shared_sizes = [] if lent else shared_sizes(flow.feeds)
-        given = [*flow.feeds.values(), *flow.state.values(), *flow.constants]
+        flow, is_block = plan.flow, unchecked is not None
+        self._has_replayed_calls = has_replayed_calls(plan)
+        given = [*flow.feeds.values(), *flow.state.values()]
+        from_outside = given if unchecked is None else unchecked
+        self._unchecked = unchecked_values(flow, from_outside) if check_nan_inf else None
+
         computed = [value for step in plan.steps for value in step.outputs]
-        numbers = {value: number for number, value in enumerate([*given, *computed])}
-        self.rest = [
-            array if value.place.is_host else self._context.to_device(array)
+        numbers = {value: number for number, value in enumerate([*given, *flow.constants, *computed])}
+        context = POOL.get(flow.place)
+        # A frame's arrays after the feeds and the state.
+        self._rest = [
+            array if value.place.is_host else context.to_device(array)
             for value, array in flow.constants.items()
         ] + [None] * len(computed)
-        # The last stands for the versions of the state, of which there may be none.
-        self.rest.append([])
 
+        updated = {name for segment in plan.segments for name in segment.updates}
         writes = {name: value for name, value in flow.writes.items() if name not in updated}
-        self._writes = [(name, value.place) for name, value in writes.items()]
+        # The state that is not updated in place. Its new arrays follow the fetches in `results`.
+        self.written = [(name, value.place) for name, value in writes.items()]
         leaving = [*flow.fetches, *writes.values()]
         self._leaving = [numbers[value] for value in leaving]
-        # What leaves a run must belong to its new owner alone.
-        unclaimed = set(computed)
-        self._shared = []
-        for index, value in enumerate(leaving):
-            if value not in unclaimed and value not in lent:
-                self._shared.append(index)
-            unclaimed.discard(value)
+        # A block may return its arguments uncopied, since its owner's step copies what is shared.
+        self._copied = list(_shared(leaving, computed, flow.feeds.values() if is_block else ()))
 
-        alive = {*leaving, *given}
-        self._steps: list[tuple[Step, list[int]]] = []
-        for step in reversed(plan.steps):
-            read = step.inputs if isinstance(step, Segment) else [value for _, value in step.reads()]
-            dead = {numbers[value] for value in (*read, *step.outputs) if value not in alive}
-            alive.update(read)
-            self._steps.append((self._make_step(step, numbers), sorted(dead)))
-        self._steps.reverse()
+        steps = self._make_steps(plan, numbers, kept={*leaving, *given, *flow.constants})
         # Only the last segment updates state in place, and only downloads follow it.
-        cut = next(
-            (number for number, step in enumerate(plan.steps) if isinstance(step, Segment) and step.updates),
-            len(plan.steps),
+        updaters = (
+            n for n, step in enumerate(steps) if isinstance(step, SegmentStep) and step.segment.updates
         )
-        self._reading = _Stretch(plan.steps[:cut], self._steps[:cut])
-        self._updating = _Stretch(plan.steps[cut:], self._steps[cut:])
-        self._updater = self._steps[cut][0] if updated else None
-        self._calls_back = _calls_back(plan)
+        cut = next(updaters, len(steps))
+        self._computing, self._updating = steps[:cut], steps[cut:]
 
-    @property
-    def sole_segment(self) -> SegmentStep | None:
-        step = self._steps[0][0] if len(self._steps) == 1 else None
-        return step if isinstance(step, SegmentStep) else None
+        # The one step, if a single native call on the host does the whole run and yields the fetches.
+        self.sole_segment: SegmentStep | None = None
+        if len(steps) == 1 and isinstance(step := steps[0], SegmentStep) and flow.place.is_host:
+            is_whole_run = not (self.written or self._copied or step.segment.read_as_sizes)
+            self.sole_segment = step if is_whole_run else None
 
-    def _make_step(self, step: Node | Segment, numbers: dict[Value, int]) -> Step:
-        if isinstance(step, Segment):
-            return SegmentStep(step, numbers)
-        if is_copy(step):
-            return CopyStep(step, numbers)
-        blocks: dict[str, Callable[..., Any]] = {
-            name: functools.partial(_run_block, self._block_runner(step, plan))
-            for name, plan in step.blocks.items()
-        }
-        # What a block yields has been checked inside it.
-        if self._unchecked is None or blocks:
-            return KernelStep(step, numbers, blocks)
-        return KernelStep(step, numbers, blocks, FiniteCheck(step, numbers, self._unchecked))
+    def new_frame(self, feeds: list[Array], state: list[Array], versions: object) -> Frame:
+        return Frame([*feeds, *state, *self._rest], versions)
 
-    def _block_runner(self, owner: Node, plan: Plan) -> "Runner":
-        if self._unchecked is None:
-            return Runner(plan, unchecked=())
-        pairs = zip(plan.flow.feeds.values(), passed_values(owner), strict=True)
-        return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
-
-    def run(self, arrays: list[Array], scope: Scope) -> list[Array]:
-        """Takes over the list of checked feeds, and returns the fetches."""
-        if self._starts_record:
+    def compute(self, frame: Frame) -> None:
+        """Runs the steps that come before any update."""
+        if self._has_replayed_calls:
             with recording_calls():
-                return self._run(arrays, scope)
-        return self._run(arrays, scope)
+                frame.run(self._computing)
+        else:
+            frame.run(self._computing)
 
-    def _run(self, arrays: list[Array], scope: Scope) -> list[Array]:
-        if self._shared_sizes:
-            check_shared_sizes(self._shared_sizes, arrays)
-        if (state := self.state) is None:
-            arrays += self.rest
-            self._reading.run(arrays)
-            return self._results(arrays)
-        claim = state.claim(scope)
-        if not self._calls_back:
-            return in_turn(claim, self._step, (arrays, scope))
-        return with_reservation(
-            claim.written, functools.partial(self._step_between_turns, (arrays, scope), claim)
-        )
+    def prepare_update(self, frame: Frame) -> None:
+        """Does the slow part of a first `update`, compiling and binding, ahead of it."""
+        if self._updating and not frame.recording and isinstance(step := self._updating[0], SegmentStep):
+            step.prepare(frame)
 
-    def _step_between_turns(
-        self, run: tuple[list[Array], Scope], claim: Claim, reservation: Reservation
-    ) -> list[Array]:
-        """The user's function may wait for a run in another thread, so it is called with no turn held."""
+    def update(self, frame: Frame) -> None:
+        frame.run(self._updating)
 
-        def begin(_: None) -> Snapshot:
-            snapshot = self._begin(run)
-            reservation.before_write, reservation.is_computing = snapshot.keep_apart, True
-            return snapshot
-
-        def finish(snapshot: Snapshot) -> list[Array]:
-            snapshot.put_back_updated()
-            return self._finish(run, snapshot)
-
-        snapshot = in_turn(claim, begin, None)
-        self._reading.run(run[0])
-        reservation.is_computing = False
-        return in_turn(claim, finish, snapshot)
-
-    def _step(self, run: tuple[list[Array], Scope]) -> list[Array]:
-        snapshot = self._begin(run)
-        if self._reading.entries:
-            self._reading.run(run[0])
-        return self._finish(run, snapshot)
-
-    def _begin(self, run: tuple[list[Array], Scope]) -> Snapshot:
-        arrays, scope = run
-        assert self.state is not None
-        snapshot = self.state.read(scope)
-        arrays += snapshot.arrays
-        arrays += self.rest
-        arrays[-1] = snapshot.versions()
-        return snapshot
-
-    def _finish(self, run: tuple[list[Array], Scope], snapshot: Snapshot) -> list[Array]:
-        arrays, scope = run
-        if not self._writes:
-            if snapshot.updated:
-                snapshot.updating(self._updating.run, arrays)
-            return self._results(arrays)
-        # Updates in place and the other writes must not be parted. The native loop lets signals through
-        # until it comes to the updates, and compiling is done beforehand.
-        if not snapshot.updated:
-            results = self._settled_results(arrays)
-        elif Recording.active is None and isinstance(self._updater, SegmentStep):
-            self._updater.make_ready(arrays)
-        with uninterrupted():
-            if snapshot.updated:
-                snapshot.updating(self._updating.run, arrays)
-                results = self._settled_results(arrays)
-            for (name, place), array in zip(self._writes, results[-len(self._writes) :], strict=True):
-                scope.tensor_for(name).hold(array, place)
-        return results[: -len(self._writes)]
-
-    def _results(self, arrays: list[Array]) -> list[Array]:
-        results = [arrays[number] for number in self._leaving]
-        for index in self._shared:
+    def results(self, frame: Frame) -> list[Array]:
+        """The fetches and then the `written` state, each in memory that nothing else has."""
+        results = [frame.arrays[number] for number in self._leaving]
+        for index in self._copied:
             results[index] = results[index].copy(order="C")
         return results
 
-    def _settled_results(self, arrays: list[Array]) -> list[Array]:
-        results = self._results(arrays)
-        # A device reports a bad index only now, and a failed step must leave the scope as it was.
-        self._context.raise_pending()
-        return results
+    def _run_as_block(self, arguments: list[Array], iteration: int | None = None) -> list[Array]:
+        """A block has no state: what it uses from outside is among its arguments."""
+        frame = Frame([*arguments, *self._rest], None)
+        if iteration is not None and self._has_replayed_calls:
+            with in_iteration(iteration):
+                frame.run(self._computing)
+        else:
+            frame.run(self._computing)
+        return self.results(frame)
+
+    def _make_steps(self, plan: Plan, numbers: Mapping[Value, int], kept: set[Value]) -> list[Step]:
+        """Each transform goes with the op that it serves, so that the profiler can show it beneath that."""
+        made = {planned: self._make_step(planned, numbers) for planned in plan.steps}
+        for planned, step in reversed(made.items()):
+            read = planned.inputs if isinstance(planned, Segment) else [value for _, value in planned.reads()]
+            step.dead = sorted({numbers[value] for value in (*read, *planned.outputs) if value not in kept})
+            kept.update(read)
+        steps: list[Step] = []
+        for owner, members in itertools.groupby(made, _owner):
+            group = [made[each] for each in members]
+            if isinstance(owner, str):
+                steps.append(GroupStep(owner, group))
+            elif (own := made.get(owner)) is None or own not in group:
+                assert isinstance(owner, Node)
+                steps.append(GroupStep(f"prepare_data for {owner.type}", group))
+            else:
+                if isinstance(own, KernelStep):
+                    own.before, own.after = group[: group.index(own)], group[group.index(own) + 1 :]
+                steps.append(own)
+        return steps
+
+    def _make_step(self, planned: Node | Segment, numbers: Mapping[Value, int]) -> Step:
+        if isinstance(planned, Segment):
+            return SegmentStep(planned, numbers)
+        if is_copy(planned):
+            return CopyStep(planned, numbers)
+        blocks = {
+            name: self._block_runner(planned, plan)._run_as_block for name, plan in planned.blocks.items()
+        }
+        # What a block returns has been checked inside it.
+        check = None if self._unchecked is None or blocks else FiniteCheck(planned, numbers, self._unchecked)
+        kind = TransformStep if isinstance(planned, InsertedNode) else KernelStep
+        return kind(planned, numbers, blocks, check)
+
+    def _block_runner(self, owner: Node, plan: Plan) -> "Runner":
+        if self._unchecked is None:
+            return Runner(plan, False, ())
+        pairs = zip(plan.flow.feeds.values(), passed_values(owner), strict=True)
+        return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
 
 
-class _Stretch:
-    """Some of a plan's steps in a row."""
-
-    def __init__(self, planned: Sequence[Node | Segment], entries: Sequence[Entry]) -> None:
-        self._planned, self.entries = planned, entries
-
-    @cached_property
-    def _profiled(self) -> ProfiledRun:
-        return ProfiledRun(self._planned, self.entries)
-
-    def run(self, arrays: list[Array]) -> None:
-        if (recording := Recording.active) is not None:
-            self._profiled.run(arrays, recording)
-            return
-        for step, dead in self.entries:
-            step.run(arrays)
-            for number in dead:
-                arrays[number] = None
+def _owner(planned: Node | Segment) -> Node | Segment | str:
+    return planned.serves if isinstance(planned, InsertedNode) else planned
 
 
-def _calls_back(plan: Plan) -> bool:
-    """Whether an op has a function of the user's among its attributes."""
-    return any(
-        any(map(callable, step.attributes.values())) or any(map(_calls_back, step.blocks.values()))
-        for step in plan.steps
-        if isinstance(step, Node)
-    )
-
-
-_NO_STATE = Scope()
-
-
-def _run_block(runner: Runner, arguments: list[Array], iteration: int | None = None) -> list[Array]:
-    if iteration is not None and runner.has_replayed_calls:
-        with in_iteration(iteration):
-            return runner.run(list(arguments), _NO_STATE)
-    return runner.run(list(arguments), _NO_STATE)
+def _shared(leaving: list[Value], computed: list[Value], exempt: Collection[Value]) -> Iterator[int]:
+    """The positions of the values that this run has not computed, or that leave it for a second time."""
+    fresh, exempt = set(computed), set(exempt)
+    for position, value in enumerate(leaving):
+        if value not in fresh and value not in exempt:
+            yield position
+        fresh.discard(value)

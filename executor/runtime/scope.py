@@ -1,30 +1,100 @@
 """Scopes: where parameters and other state live between runs."""
 
-import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from weakref import WeakKeyDictionary, ref
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import numpy as np
 
-from oarlock.graph.initialization import awaited
-from oarlock.graph.loaded import LoadedModel, WeightName, state_key
+from oarlock.executor.runtime.reservations import Reservation, Reservations
+from oarlock.graph.initialization import awaited, now
+from oarlock.graph.loaded import LoadedModel, WeightName
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.places import HOST
-from oarlock.graph.support.locks import new_lock
+from oarlock.graph.places import HOST, Place
+from oarlock.graph.support.interrupts import uninterrupted
+from oarlock.graph.support.reader_writer_lock import ReaderWriterLock
+from oarlock.kernels.context import Array
 from oarlock.kernels.generator import GENERATOR
-from oarlock.kernels.tensor import Tensor
-from oarlock.kernels.versions import CHANGES, Changes
+from oarlock.kernels.pool import POOL
+from oarlock.kernels.tensor import Tensor, as_given, was_given
+
+Result = TypeVar("Result")
+
+
+class StateTensor(Tensor):
+    """A tensor in a scope. What it inherits takes the scope's lock; its own methods need the write lock."""
+
+    # When the user last set or loaded it, on the clock of `graph.initialization`.
+    given_at = -1
+    # A token that each write replaces. Equal versions mean equal contents, unless the tensor `is_lent`.
+    version: object = None
+    # Whether its memory was shared through DLPack, so that someone else may write it at any time.
+    is_lent = False
+
+    def __init__(self, scope: "Scope", name: str) -> None:
+        super().__init__()
+        # The reference is weak, so that a dropped scope frees its arrays without the cycle collector.
+        self.scope, self._name = ref(scope), name
+
+    def hold(self, array: Array, place: Place) -> None:
+        """Takes over a row-major array that nobody else will write."""
+        # Look-ups are dropped beforehand too, so that Ctrl-C cannot leave one with the old array.
+        self._invalidate()
+        self.array, self.place, self.version, self.is_lent = array, place, object(), False
+        self._invalidate()
+
+    def give(self, array: Array, place: Place) -> None:
+        """Like `hold`, for a value that comes from the user and not from a run."""
+        self.hold(as_given(array), place)
+        self.given_at = now()
+
+    def move_to(self, place: Place) -> None:
+        if place is not self.place:
+            moved = self.numpy() if place.is_host else POOL.get(place).to_device(self.numpy())
+            self.hold(as_given(moved) if was_given(self.array) else moved, place)
+
+    def share(self, other: "StateTensor") -> None:
+        """Takes another scope's array, which nobody may update, and with it the weights prepacked from it."""
+        self.hold(other.array, other.place)
+        self.version = other.version
+
+    def _invalidate(self) -> None:
+        if (scope := self.scope()) is not None:
+            scope.invalidate()
+
+    def reading(self) -> AbstractContextManager[None]:
+        return nullcontext() if (scope := self.scope()) is None else scope.lock.reading()
+
+    def _replace(self, array: Array, place: Place) -> None:
+        if (scope := self.scope()) is None:
+            self.give(array, place)
+        else:
+            scope.write([self._name], self.give, array, place)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a copy has an array of its own, and belongs to no scope."""
+        with self.reading(), POOL.get(self.place).activate():
+            array = None if self.array is None else self.array.copy()
+            return Tensor, (array, self.place), {"offsets": self.offsets}
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if not self.is_lent and (scope := self.scope()) is not None:
+            scope.lock.call(True, self._lend)
+        return super().__dlpack__(**options)
+
+    def _lend(self) -> None:
+        self.is_lent = True
+        self._invalidate()
 
 
 class ScopeVariable:
     """A named slot of a scope."""
 
-    def __init__(self, key: Hashable) -> None:
-        self.tensor = Tensor()
-        self.tensor.state_key = key
+    def __init__(self, tensor: StateTensor) -> None:
+        self.tensor = tensor
 
     def get_tensor(self) -> Tensor:
         return self.tensor
@@ -32,6 +102,9 @@ class ScopeVariable:
 
 class Scope:
     """State by name. A child scope sees its parent's; new state goes to the root, as in Paddle.
+
+    A root and its descendants share one reader-writer lock and one version. Reading state needs the lock
+    as a reader, and writing it goes through `write`. Separate roots have nothing in common.
 
     Each loaded model's weights are kept apart (`graph/loaded.py`). `var`, `find_var` and `erase` are for
     users, and take a plain string for such a weight too. The other methods go by a variable's own `name`, so
@@ -45,8 +118,15 @@ class Scope:
         # How many loads have had a weight of each name. Counting dropped ones too keeps suffixes from
         # depending on when the garbage collector runs.
         self.load_counts: Counter[str] = Counter()
-        # Held while state is moved between places or seeded.
-        self.lock: threading.RLock = new_lock() if parent is None else parent.lock
+        self.lock: ReaderWriterLock = parent.lock if parent else ReaderWriterLock()
+        self.reservations: Reservations = parent.reservations if parent else Reservations()
+        # The root's is a token that every write replaces. Checking it is quicker than checking each tensor's.
+        self.version = object()
+        # What runs have looked up here, by their requests. An entry goes with its request.
+        self.lookups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        # In the root: the scopes whose `lookups` are not empty.
+        self._with_lookups: WeakSet[Scope] = WeakSet()
+        # The generator's epoch when the root last took a random key.
         self.random_epoch = -1
 
     @property
@@ -68,11 +148,57 @@ class Scope:
         return [*self.variables, *self._weight_names()]
 
     def erase(self, names: list[str]) -> None:
+        self.lock.call(True, self._erase, names)
+
+    def _erase(self, names: list[str]) -> None:
+        self.invalidate()
         for name in names:
             slots, key = self._slots(self._meant(name))
             slots.pop(key, None)
             self.load_counts.pop(name, None)
-        CHANGES.rebound()
+
+    def write(self, names: Collection[str], work: Callable[..., Result], *arguments: Any) -> Result:
+        """Returns `work(*arguments)`, which has the write lock and may write the named state."""
+        outcome: Result | Reservation = self.lock.call(
+            True, self._write_unless_reserved, names, work, arguments
+        )
+        if not isinstance(outcome, Reservation):
+            return outcome
+
+        def retry(_: Reservation) -> Result:
+            outcome.wait_for_end()
+            return self.write(names, work, *arguments)
+
+        # This waits without the lock, which the run that holds the reservation needs in order to finish.
+        return self.reservations.call(self.tensors(names), retry)
+
+    def write_whole(self, names: Collection[str], work: Callable[[], None]) -> None:
+        """Like `write`, for several tensors: Ctrl-C waits until all are written."""
+        self.write(names, uninterrupted()(work))
+
+    def _write_unless_reserved(
+        self, names: Collection[str], work: Callable[..., Result], arguments: tuple[Any, ...]
+    ) -> Result | Reservation:
+        if self.reservations:
+            if (reservation := self.reservations.conflict(tensors := self.tensors(names))) is not None:
+                return reservation
+            for tensor in filter(self.reservations.is_reading, tensors):
+                with (context := POOL.get(tensor.place)).activate():
+                    tensor.hold(context.aligned(tensor.array.copy()), tensor.place)
+        return work(*arguments)
+
+    def remember(self, request: object, lookup: object) -> None:
+        """Keeps an entry in `lookups` until the next `invalidate`."""
+        self.root._with_lookups.add(self)
+        self.lookups[request] = lookup
+
+    def invalidate(self) -> None:
+        """Says that a name may mean another array. Look-ups go at once, so they keep no old array alive."""
+        root = self.root
+        root.version = object()
+        for scope in root._with_lookups:
+            scope.lookups.clear()
+        root._with_lookups.clear()
 
     def find(self, name: str) -> ScopeVariable | None:
         """The slot of the variable whose `name` this is, here or in an ancestor."""
@@ -80,32 +206,30 @@ class Scope:
         found = slots.get(key)
         return self.parent.find(name) if found is None and self.parent is not None else found
 
-    def held(self, name: str) -> Tensor | None:
+    def held(self, name: str) -> StateTensor | None:
         """That slot's tensor, if it has a value."""
         found = self.find(name)
         return None if found is None or found.tensor.array is None else found.tensor
 
-    def tensor_for(self, name: str) -> Tensor:
+    def tensors(self, names: Iterable[str]) -> list[StateTensor]:
+        """Those of the named variables that have a slot."""
+        return [found.tensor for found in map(self.find, names) if found is not None]
+
+    def tensor_for(self, name: str) -> StateTensor:
         """The tensor that a write to the variable goes to."""
         return (self.find(name) or self.root._own(name)).tensor
 
-    def key_of(self, name: str) -> Hashable:
-        """What runs take turns for. It is the same before and after the state is first written."""
-        found = self.find(name)
-        return (id(self.root), state_key(name)) if found is None else found.tensor.state_key
+    def _own(self, name: str) -> ScopeVariable:
+        slots, key = self._slots(name)
+        return slots.get(key) or self.lock.call(True, self._create, name)
 
-    def put(self, name: str, variable: ScopeVariable) -> ScopeVariable:
-        """Makes `variable` this scope's slot of that name, unless it has one. Returns the slot."""
+    def _create(self, name: str) -> ScopeVariable:
+        if self.parent is not None:
+            self.invalidate()  # Runs may have looked the name up in an ancestor, whose slot this one hides.
         if isinstance(name, WeightName) and (model := name.model()) is not None:
             self._weights.setdefault(model, {})
         slots, key = self._slots(name)
-        variable = slots.setdefault(key, variable)
-        CHANGES.rebound()  # Runs may have looked the name up in a parent, whose slot this one hides.
-        return variable
-
-    def _own(self, name: str) -> ScopeVariable:
-        slots, key = self._slots(name)
-        return slots.get(key) or self.put(name, ScopeVariable((id(self), state_key(name))))
+        return slots.setdefault(key, ScopeVariable(StateTensor(self, name)))
 
     def _slots(self, name: str) -> tuple[dict[str, ScopeVariable], str]:
         """The table of this scope in which the variable belongs, and its key there."""
@@ -128,19 +252,31 @@ class Scope:
                 return WeightName(name, ref(model), name)
         return name if self.parent is None else self.parent._meant(name)
 
-    def __del__(self, changes: Changes = CHANGES) -> None:
-        changes.rebound()
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it has taken a random key since the last `seed` or fork."""
+        return self.root.random_epoch == GENERATOR.epoch and self.root.held(RANDOM_STATE) is not None
+
+    def seed(self, place: Place = HOST) -> None:
+        """Takes a key unless it `is_seeded`. The key is made on `place`, which saves a copy."""
+
+        def take_key() -> None:
+            if not self.is_seeded:
+                with (context := POOL.get(place)).activate():
+                    key, epoch = context.xp.full((), GENERATOR.next_key(), np.int64), GENERATOR.epoch
+                self.root.tensor_for(RANDOM_STATE).hold(key, place)
+                self.root.random_epoch = epoch
+
+        if not self.is_seeded:
+            self.lock.call(True, take_key)
 
     def random_counter(self) -> int:
-        """What the next random op will count on from. A scope that has yet to take its key takes it now."""
-        with self.lock:
-            root = self.root
-            if root.random_epoch != GENERATOR.epoch or RANDOM_STATE not in root.variables:
-                self.set_random_counter(GENERATOR.next_key())
-            return int(root.variables[RANDOM_STATE].tensor.copy_to_host())
+        """What the next random op will count on from."""
+        self.seed()
+        return int(self.root.tensor_for(RANDOM_STATE).numpy())
 
     def set_random_counter(self, counter: int) -> None:
-        """It holds until the next call of `seed`."""
+        """It holds until the next call of `oarlock.seed`. The caller has the write lock."""
         root = self.root
         root.tensor_for(RANDOM_STATE).hold(np.array(counter, np.int64), HOST)
         root.random_epoch = GENERATOR.epoch

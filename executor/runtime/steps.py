@@ -1,53 +1,83 @@
-"""The steps of a run that are single nodes. A step reads and writes the run's list of arrays."""
+"""The steps of a run, apart from segments. A step reads and writes the arrays of the run's `Frame`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, Protocol
-
-import numpy as np
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from oarlock.executor.dataflow import Node, Value
+from oarlock.executor.profiler.events import Kind, Recording
+from oarlock.executor.reference_call import ReferenceCall
 from oarlock.executor.runtime.calls import called_once, is_replayed
-from oarlock.graph.definition import as_list
-from oarlock.graph.errors import RULE_ERRORS
-from oarlock.graph.meta import TensorMeta
-from oarlock.graph.sizes import same_shape
-from oarlock.kernels.context import Array
+from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.layouts import as_logical, as_memory
 from oarlock.kernels.pool import POOL
 
-# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
-MOST_BYTES = 2**56
+_NOT_RECORDED = nullcontext()
 
 
-class Step(Protocol):
-    def run(self, arrays: list[Array]) -> None: ...
+class Frame:
+    """All that belongs to one run. `arrays` has each live value under its number, and None for the others."""
+
+    __slots__ = ("arrays", "recording", "versions")
+
+    def __init__(self, arrays: list[Array], versions: object) -> None:
+        """`versions` is the key under which the weights that are prepacked from this state are kept."""
+        self.arrays, self.versions, self.recording = arrays, versions, Recording.active
+
+    def event(
+        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = ""
+    ) -> AbstractContextManager[None]:
+        """Times the `with` block if the profiler is on."""
+        if self.recording is None:
+            return _NOT_RECORDED
+        return self.recording.event(name, kind, device, instance, source)
+
+    def run(self, steps: Sequence["Step"]) -> None:
+        for step in steps:
+            step.run(self)
+            for number in step.dead:
+                self.arrays[number] = None
 
 
-class CopyStep:
+class Step(ABC):
+    # The numbers of the values that no later step reads.
+    dead: Sequence[int] = ()
+
+    @abstractmethod
+    def run(self, frame: Frame) -> None: ...
+
+
+class GroupStep(Step):
+    """Transforms that the profiler shows under one name, since no op of theirs runs next to them."""
+
+    def __init__(self, name: str, steps: Sequence[Step]) -> None:
+        self._name, self._steps = name, steps
+
+    def run(self, frame: Frame) -> None:
+        with frame.event(self._name, "op"):
+            frame.run(self._steps)
+
+
+class CopyStep(Step):
+    """Copies a value between the host and a device. The context tells the profiler."""
+
     def __init__(self, node: Node, numbers: Mapping[Value, int]) -> None:
         context = POOL.get(node.place)
         self._node = node
         self._copy = context.to_host if node.attributes["to_host"] else context.to_device
         self._source, self._target = numbers[node.inputs["X"][0]], numbers[node.outputs[0]]
 
-    def run(self, arrays: list[Array]) -> None:
+    def run(self, frame: Frame) -> None:
+        arrays, meta = frame.arrays, self._node.outputs[0].meta
         try:
-            meta = self._node.outputs[0].meta
             arrays[self._target] = as_logical(self._copy(as_memory(arrays[self._source], meta)), meta)
         except MemoryError as error:
             raise self._node.explain(error) from None
 
 
-def _refuse_too_large(outputs: list[TensorMeta]) -> None:
-    """NumPy raises other errors once bytes overflow 64 bits, and may fill all memory on its way there."""
-    for meta in outputs:
-        if isinstance(size := meta.size, int) and (taken := size * meta.dtype.itemsize) > MOST_BYTES:
-            raise MemoryError(f"out of memory: its result, {meta}, takes {taken:,} bytes")
-
-
-class KernelStep:
-    """Runs a node on its reference kernel: gathers the inputs, infers the shapes, computes."""
+class KernelStep(Step):
+    """Runs one op on its reference kernel, in Paddle's three phases: prepare data, infer shapes, compute."""
 
     def __init__(
         self,
@@ -56,100 +86,40 @@ class KernelStep:
         blocks: Mapping[str, Callable[..., Any]],
         check: Callable[[list[Array]], None] | None = None,
     ) -> None:
-        self.node, self._numbers, self._blocks, self.check = node, numbers, blocks, check
-        self.context = POOL.get(node.place)
-        self._kernel = called_once(node) if is_replayed(node) else node.kernel
+        """`blocks` run the blocks that the op owns, and `check` looks for NaN and infinity."""
+        self._call = ReferenceCall(
+            node, numbers, called_once(node) if is_replayed(node) else node.kernel, blocks
+        )
+        self._check, self._has_blocks = check, bool(blocks)
+        self._origin = (node.outputs[0].variable if node.outputs else "", str(node.source))
+        # The transforms of its inputs, and those of its results.
+        self.before: list[Step] = []
+        self.after: list[Step] = []
 
-    def run(self, arrays: list[Array]) -> None:
-        inputs, metas = self.prepare_data(arrays)
-        outputs, attributes = self.node.infer(metas)
-        self.compute(arrays, inputs, metas, outputs, attributes)
-        if self.check:
-            self.check(arrays)
+    def run(self, frame: Frame) -> None:
+        call, node, arrays, event = self._call, self._call.node, frame.arrays, frame.event
+        with event(node.type, "op", None, *self._origin):
+            with event("prepare_data", "phase"):
+                frame.run(self.before)
+                inputs, metas = call.gather(arrays)
+            with event("infer_shape", "phase"):
+                outputs, attributes = node.infer(metas)
+            # The time of an op with blocks is that of the ops inside them.
+            with event("compute", "phase") if self._has_blocks else event("compute", "compute", call.context):
+                call.compute(arrays, inputs, metas, outputs, attributes)
+            if self._check:
+                with event("check_nan_inf", "phase"):
+                    self._check(arrays)
+            if self.after:
+                with event("cast_results", "phase"):
+                    frame.run(self.after)
 
-    def prepare_data(self, arrays: list[Array]) -> tuple[dict[str, list[Any]], dict[Value, TensorMeta]]:
-        inputs: dict[str, list[Any]] = {}
-        metas: dict[Value, TensorMeta] = {}
-        for slot, value in self.node.reads():
-            array = arrays[self._numbers[value]]
-            meta = TensorMeta(array.shape, array.dtype)
-            if value.place.is_host and (meta.can_hold_sizes or (slot.attribute and meta.dtype.kind in "iu")):
-                meta = TensorMeta(array.shape, array.dtype, tuple(array.ravel().tolist()))
-            metas[value] = meta
-            if slot.use == "metadata":
-                array = meta
-            elif slot.use == "scalar" and value.place.is_host and array.size == 1:
-                array = array.reshape(())[()]
-            elif value.place.is_host and not self._blocks:
-                # It may be the caller's feed, or have other readers, so a kernel that writes to it must fail.
-                array = array.view()
-                array.flags.writeable = False
-            inputs.setdefault(slot.name, []).append(array)
-        return inputs, metas
 
-    def compute(
-        self,
-        arrays: list[Array],
-        inputs: dict[str, list[Any]],
-        metas: dict[Value, TensorMeta],
-        outputs: list[TensorMeta],
-        attributes: dict[str, Any],
-    ) -> None:
-        node, definition = self.node, self.node.definition
-        if self._blocks:  # A loop leaves its counters on the host.
-            outputs = [
-                replace(meta, place=each.place) for meta, each in zip(outputs, node.outputs, strict=True)
-            ]
-        try:
-            if not self._blocks:
-                _refuse_too_large(outputs)
-            # NaN and infinity are results like any other.
-            with np.errstate(all="ignore"):
-                computed = self._kernel(
-                    self.context,
-                    definition.as_argument(outputs),
-                    *definition.arguments(inputs),
-                    **{**attributes, **self._blocks},
-                )
-            results = as_list(computed) if outputs else []
-            if len(results) != len(outputs):
-                raise ValueError(f"the kernel returned {len(results)} arrays for {len(outputs)} outputs")
-            taken = {id(each) for given in inputs.values() for each in given}
-            for value, meta, result in zip(node.outputs, outputs, results, strict=True):
-                arrays[self._numbers[value]] = owned = self._owned(result, meta, taken)
-                taken.add(id(owned))
-        except RULE_ERRORS as error:
-            if self._blocks:  # The op inside the block has explained itself.
-                raise
-            raise node.explain(self._with_signature(error, attributes), metas) from error
-        except Exception as error:
-            if not self._blocks:
-                error.add_note(f"in the kernel of op {node.type}, which was added at {node.source}")
-            raise
+class TransformStep(KernelStep):
+    """A change of layout or dtype, which the profiler shows as one event."""
 
-    def _with_signature(self, error: Exception, attributes: Mapping[str, Any]) -> Exception:
-        """Says how a kernel is called, if the error is that of the call itself."""
-        trace = error.__traceback__
-        if not isinstance(error, TypeError) or trace is None or trace.tb_next is not None:
-            return error
-        slots = [slot.name for slot in self.node.definition.inputs if not slot.attribute]
-        arguments = ", ".join(["context", "out", *slots, *(f"{name}=..." for name in attributes)])
-        return TypeError(f"{error}; it is called as kernel({arguments})")
-
-    def _owned(self, result: Any, meta: TensorMeta, taken: set[int]) -> Array:
-        """The result, checked against the shape rule, and sharing memory with nothing."""
-        context = self.context if meta.place is None else POOL.get(meta.place)
-        array = context.adopt(np.asarray(result) if isinstance(result, np.generic) else result)
-        if array is None:
-            raise TypeError(
-                f"the kernel must return arrays on {self.context.place}, not {type(result).__name__}; "
-                "make them with context.xp, context.allocate or context.to_device"
-            )
-        if array.dtype != meta.dtype or not same_shape(array.shape, meta.shape):
-            raise ValueError(
-                f"the kernel returned {TensorMeta(array.shape, array.dtype)}, but infer_meta gave {meta}"
-            )
-        memory = as_memory(array, meta)
-        if id(array) in taken or array.base is not None or not memory.flags.c_contiguous:
-            return as_logical(memory.copy(order="C"), meta)
-        return array
+    def run(self, frame: Frame) -> None:
+        with frame.event(self._call.node.type, "op", self._call.context):
+            self._call.run(frame.arrays)
+            if self._check:
+                self._check(frame.arrays)

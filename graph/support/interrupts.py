@@ -4,6 +4,7 @@
 import _signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
+from contextlib import ContextDecorator
 from types import FrameType
 from typing import Any
 
@@ -12,7 +13,7 @@ from oarlock.graph.support.locks import at_fork
 _SIGNALS = [getattr(_signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(_signal, name)]
 
 
-class uninterrupted:
+class uninterrupted(ContextDecorator):
     """A signal that arrives inside the `with` block is handled at its end, or at `allow_interrupts`."""
 
     def __enter__(self) -> None:

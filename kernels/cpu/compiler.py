@@ -22,6 +22,7 @@ from oarlock.kernels.compiler import (
     Binding,
     Check,
     Executable,
+    FastPath,
     FusedKernel,
     Location,
     LoopNest,
@@ -36,7 +37,7 @@ from oarlock.kernels.cpu.library.attention import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel
 from oarlock.kernels.cpu.runtime import arenas
-from oarlock.kernels.cpu.runtime.fast_path import Shortcut, make_shortcut, taking_turns
+from oarlock.kernels.cpu.runtime.fast_path import BoundSegment, make_fast_path
 from oarlock.kernels.cpu.runtime.results import free_idle as free_idle_results, result_allocator
 from oarlock.kernels.cpu.runtime.tasks import (
     MOST_CYCLES_FOR_A_TASK,
@@ -249,15 +250,14 @@ class CPUExecutable:
             self._arenas.append(inputs.pop())
         return results
 
-    def shortcut(
-        self, inputs: Sequence[HostArray | None], feeds: Sequence[tuple[HostArray, int]]
-    ) -> Shortcut:
-        """See `make_shortcut`."""
-        return make_shortcut(
-            self._table, self._arenas, self._arena_bytes, inputs, feeds, self._allocators, self
-        )
-
-    taking_turns = staticmethod(taking_turns)
+    def fast_path(
+        self,
+        inputs: Sequence[HostArray],
+        feeds: Sequence[tuple[HostArray, int | None]],
+        fetches: Sequence[int],
+    ) -> FastPath:
+        segment = BoundSegment(self._table, self._arenas, self._arena_bytes, self._allocators, self)
+        return make_fast_path(segment, inputs, feeds, fetches)
 
     def run_observed(
         self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]

@@ -11,6 +11,8 @@ from oarlock.graph.places import HOST, Place
 from oarlock.graph.support.locks import FORK_LOCK, cached_property
 from oarlock.kernels.compiler import Compiler
 from oarlock.kernels.context import DeviceContext, HostArray, raise_for_invalid
+from oarlock.kernels.cpu.runtime.memory import on_cache_line
+from oarlock.kernels.cpu.runtime.threads import get_num_threads
 
 
 class CPUContext(DeviceContext):
@@ -21,6 +23,9 @@ class CPUContext(DeviceContext):
 
     def allocate(self, shape: Sequence[Any], dtype: DType) -> HostArray:
         return np.empty(shape, dtype)
+
+    aligned = staticmethod(on_cache_line)
+    thread_count = staticmethod(get_num_threads)
 
     def adopt(self, value: Any) -> HostArray | None:
         return value if isinstance(value, np.ndarray) else None

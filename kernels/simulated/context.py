@@ -55,6 +55,9 @@ class SimulatedContext(DeviceContext):
         with self.copies.making(to_host=True):
             return np.array(memory)
 
+    def thread_count(self) -> int:
+        return POOL.get(HOST).thread_count()
+
     def device_timer(self) -> DeviceTimer:
         return _WallClockTimer()
 

@@ -50,7 +50,7 @@ def a_million_steps():
 
 
 def new_shapes():
-    """Each is run four times, which makes a shortcut for it."""
+    """Each is run four times, which makes a fast path for it."""
     step, sizes = training(), np.random.default_rng(0).permutation(5000) + 1
     return quarters(lambda number: [step(sizes[number]) for _ in range(4)], 5000)
 

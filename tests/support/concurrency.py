@@ -72,6 +72,24 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
+@contextlib.contextmanager
+def held_by_another_thread(lock, is_writer=True):
+    """For a scope's lock, that thread stands for a step that is under way."""
+    is_held, is_over = threading.Event(), threading.Event()
+    holder = in_thread(lock.call, is_writer, lambda: is_held.set() or is_over.wait(PATIENCE))
+    try:
+        assert is_held.wait(PATIENCE)
+        yield
+    finally:
+        is_over.set()
+        assert holder.result(PATIENCE)
+
+
+def waiting(lock):
+    """How many requests for a reader-writer lock have yet to be granted."""
+    return list(lock._requests.copy().values()).count(False)
+
+
 def in_child(function):
     """What the function returns in a forked child."""
     with contextlib.ExitStack() as stack:

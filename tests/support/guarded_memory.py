@@ -108,11 +108,6 @@ class GuardedExecutable:
                 original[...] = copy
         return results
 
-    def shortcut(self, inputs, feeds):
-        return lambda feed: None
-
-    taking_turns = staticmethod(compiler.taking_turns)
-
 
 @contextlib.contextmanager
 def guard_pages():

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array, as_integer, as_sequence
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.files.pruning import Pruned
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -26,7 +27,6 @@ from oarlock.saving.finding import marks_for_model
 from oarlock.saving.own_models import inference_part
 from oarlock.saving.readers import PathName, with_suffix
 from oarlock.saving.saved_state import held_arrays
-from oarlock.state_turns import at_rest
 
 # From the first in which 0 can be a size in a reshape.
 OPSETS = range(14, 24)
@@ -80,7 +80,7 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
         if not each.meta.is_dense:
             target.refuse(f"a feed: {NOT_DENSE}", each.name)
     names = [each.name for each in pruned.state if each.name != RANDOM_STATE]
-    with at_rest(pruned.state):
+    with global_scope().lock.reading():
         # Copies, since a training step in another thread updates the scope's arrays in place.
         arrays = {name: array.copy() for name, array in held_arrays(pruned.state, names).items()}
     state = {name: stored(name, array) for name, array in arrays.items()}

@@ -10,7 +10,7 @@ from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.placement import place_state, select_kernels
 from oarlock.executor.planner.passes.trace import drop_unread
 from oarlock.executor.planner.passes.transforms import insert_transforms
-from oarlock.executor.runtime.steps import KernelStep
+from oarlock.executor.reference_call import ReferenceCall
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import read_contents
 from oarlock.graph.dtypes import HALVES
@@ -91,7 +91,7 @@ def _evaluate(node: Node, arrays: dict[Value, HostArray]) -> dict[Value, HostArr
     numbers = {value: number for number, value in enumerate(values)}
     slots: list[Any] = [constants.get(value) for value in values]
     for each in flow.nodes:
-        KernelStep(each, numbers, {}).run(slots)
+        ReferenceCall(each, numbers, each.kernel, {}).run(slots)
     results = [np.array(slots[numbers[value]], order="C") for value in flow.fetches]
     for result in results:
         result.flags.writeable = False

@@ -1,18 +1,19 @@
-"""A bound segment as a built-in function of the feed dictionary.
+"""The fast path: a bound segment as a built-in function of the feed dictionary.
 
-It checks the feeds, allocates the results and runs the segment with no Python in between. Whatever is unusual
-it leaves to the caller, by returning None with nothing done: other feeds, no idle arena, or a failed check,
-after which the state is still as it was.
+It checks the feeds, allocates the results and runs the segment with no Python in between. It returns None and
+leaves the state as it was if the feeds differ from the examples, the thread count has changed, no arena is
+idle, or an index is out of range. The general path then does the run, and explains any error.
 """
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from oarlock.graph.dtypes import INT32, INT64
-from oarlock.kernels import turns
+from oarlock.kernels.compiler import FastPath
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words
 from oarlock.kernels.cpu.codegen.jit import compile_once
@@ -20,164 +21,58 @@ from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime import python_objects
 from oarlock.kernels.cpu.runtime.python_functions import Builtin, bound_words
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_SHAPE, LIST_LENGTH, item
+from oarlock.kernels.cpu.runtime.threads import GENERATION
 from oarlock.kernels.cpu.runtime.workers import INTERRUPTED, runtime
-from oarlock.kernels.versions import CHANGES
 
-Shortcut: TypeAlias = Callable[[dict[str, Any]], list[HostArray] | None]
 _PYTHON = (
-    "PyDict_Next PyList_Append PyList_GetSlice PyList_SetItem "
-    "PyObject_CallNoArgs Py_DecRef Py_IncRef PyDict_DelItem PyDict_SetItem PyDict_Size "
-    "PyLong_FromUnsignedLongLong PyObject_CallOneArg PyObject_GetAttr PyThread_get_thread_ident"
+    "PyDict_Next PyList_Append PyList_GetSlice PyList_New PyList_SetItem "
+    "PyObject_CallNoArgs Py_DecRef Py_IncRef"
 )
 
 
-def make_shortcut(
-    table: int,
-    idle_arenas: list[HostArray],
-    arena_bytes: int,
-    inputs: Sequence[HostArray | None],
-    feeds: Sequence[tuple[HostArray, int]],
-    allocators: Sequence[Callable[[], HostArray]],
-    owner: object,
-) -> Shortcut:
-    """`feeds` are examples, each with its position among the `inputs` or -1. `owner` keeps `table`."""
-    objects: list[object] = [
-        [*inputs, *[None] * (len(allocators) + 1)],
-        list(allocators),
-        idle_arenas,
-        idle_arenas.pop,
-        np.ndarray,
-        None,
-    ]
-    words = [runtime().run_address, table, arena_bytes, len(feeds)]
+class BoundSegment(NamedTuple):
+    """`table` is the address of its launch table, which stays valid for as long as `owner` lives."""
+
+    table: int
+    idle_arenas: list[HostArray]
+    arena_bytes: int
+    allocators: Sequence[Callable[[], HostArray]]
+    owner: object
+
+
+def make_fast_path(
+    segment: BoundSegment,
+    inputs: Sequence[HostArray],
+    feeds: Sequence[tuple[HostArray, int | None]],
+    fetches: Sequence[int],
+) -> FastPath:
+    """See `OffersFastPath.fast_path`. The function keeps the inputs alive, but not the example feeds."""
+    fed, arenas = {position for _, position in feeds}, segment.idle_arenas
+    # The list that the launch loop takes, with None for the feeds, the results and the arena.
+    template = [None if position in fed else each for position, each in enumerate(inputs)]
+    template += [None] * (len(segment.allocators) + 1)
+    objects: list[object] = [template, list(segment.allocators), arenas, arenas.pop, np.ndarray, None]
+    words = [runtime().run_address, segment.table, segment.arena_bytes]
+    words += [ctypes.addressof(GENERATION), GENERATION.value, len(feeds)]
     for example, position in feeds:
-        words += [position, id(example.dtype), example.ndim, *example.shape]
+        words += [-1 if position is None else position, id(example.dtype), example.ndim, *example.shape]
+    words += [len(fetches), *fetches]
     dtypes = [example.dtype for example, _ in feeds]
-    shortcut: Shortcut = _builtins()[0].bound_to(objects, words, (dtypes, owner))
-    return shortcut
-
-
-def taking_turns(
-    shortcut: Shortcut, claim: turns.Claim, as_of: int, overtaken: Callable[[], None]
-) -> Shortcut:
-    """The shortcut in its turn, unless a rebinding after number `as_of` has replaced arrays that it holds.
-
-    If there is a rebinding while it runs, `overtaken` is called before the turn ends.
-    """
-
-    def if_current(feed: dict[str, Any]) -> list[HostArray] | None:
-        if CHANGES.last_rebinding != as_of:
-            return None
-        try:
-            return shortcut(feed)
-        finally:
-            if CHANGES.last_rebinding != as_of:
-                overtaken()
-
-    in_python = functools.partial(turns.in_turn, claim, if_current)
-    objects: list[object] = [shortcut, in_python, overtaken, claim, as_of]
-    objects += [turns.queue, turns.sleepers, turns.wake, CHANGES, "last_rebinding"]
-    alone: Shortcut = _builtins()[1].bound_to(objects, [])
-    return alone
-
-
-def recogniser(request: list[Any], answer: object) -> Callable[[list[Any]], object]:
-    """A function of [feed dict, fetch list, scope, ...] that gives `answer` for this request, or else None.
-
-    Names, fetches and all the rest must be the very same objects. Of the scope it keeps only the address.
-    """
-    feed, fetches, scope, *others = request
-    objects = [answer, dict, list, None, list(feed), list(fetches), others]
-    recognise: Callable[[list[Any]], object] = _builtins()[2].bound_to(objects, [id(scope)])
-    return recognise
+    fast_path: FastPath = _builtin().bound_to(objects, words, (dtypes, segment.owner))
+    return fast_path
 
 
 @functools.cache
-def _builtins() -> list[Builtin]:
+def _builtin() -> Builtin:
     python_objects.link(_PYTHON.split())
-    code = compile_once("shortcut", current_target(), _write_module)
-    return [Builtin(code, name) for name in ("shortcut", "shortcut_in_turn", "recognise")]
+    return Builtin(compile_once("fast_path", current_target(), _write_module), "fast_path")
 
 
 def _write_module() -> Module:
-    module = Module()
-    _write_shortcut(Function(module, "shortcut", 2))
-    _write_turn(Function(module, "shortcut_in_turn", 2))
-    _write_recogniser(Function(module, "recognise", 2))
-    return module
-
-
-def _write_recogniser(function: Function) -> None:
-    request, words = function.parameters[1], bound_words(function)
-    answer, dict_type, list_type, none, names, fetches, others, scope = words.take(8)
-    feed, given = item(request, 0), item(request, 1)
-
-    def require(first: Register, second: Register) -> None:
-        with function.when(~first.equals(second)):
-            function.call("Py_IncRef", [none])
-            function.finish(none)
-
-    def length(items: Register) -> Register:
-        return function.load(items + LIST_LENGTH)
-
-    require(item(request, 2), scope)
-    with function.loop(0, length(others)) as number:
-        require(item(request, number + 3), item(others, number))
-    require(function.load(given + python_objects.TYPE), list_type)
-    require(length(given), length(fetches))
-    with function.loop(0, length(fetches)) as number:
-        require(item(given, number), item(fetches, number))
-    require(function.load(feed + python_objects.TYPE), dict_type)
-    require(function.call("PyDict_Size", [feed], INT64), length(names))
-    cursor = function.stack_memory(2 * WORD)
-    function.store(cursor, 0)
-    with function.loop(0, length(names)) as number:
-        function.call("PyDict_Next", [feed, cursor, cursor + WORD, function.word(0)], INT32)
-        require(function.load(cursor + WORD), item(names, number))
-    function.call("Py_IncRef", [answer])
-    function.finish(answer)
-
-
-def _write_turn(function: Function) -> None:
-    """What `turns.in_turn` does when no other run is under way, in a tenth of the time."""
+    function = Function(module := Module(), "fast_path", 2)
     feed, words = function.parameters[1], bound_words(function)
-    shortcut, in_python, overtaken, claim, as_of = words.take(5)
-    queue, sleepers, wake, changes, attribute = words.take(5)
-    results = Variable(function.word(0))
-
-    def is_stale() -> Register:
-        latest = function.call("PyObject_GetAttr", [changes, attribute], INT64)
-        function.call("Py_DecRef", [latest])
-        return ~latest.equals(as_of)
-
-    def call_if(condition: Callable[[], Register], callee: Register) -> None:
-        """Python cannot be called with an exception set, and a run that raises has changed no state."""
-        with function.when(~results.value.equals(0)), function.when(condition()):
-            returned = function.call("PyObject_CallNoArgs", [callee], INT64)
-            function.call("Py_DecRef", [returned.equals(0).select(results.value, returned)])
-            results.value = returned.equals(0).select(0, results.value)
-
-    with function.when(is_stale() | (function.call("PyDict_Size", [queue], INT64) > 0)):
-        function.finish(function.call("PyObject_CallOneArg", [in_python, feed], INT64))
-    thread = function.call(
-        "PyLong_FromUnsignedLongLong", [function.call("PyThread_get_thread_ident", [], INT64)], INT64
-    )
-    with (
-        function.when(~thread.equals(0)),
-        function.when(function.call("PyDict_SetItem", [queue, thread, claim], INT32).equals(0)),
-    ):
-        results.value = function.call("PyObject_CallOneArg", [shortcut, feed], INT64)
-        call_if(is_stale, overtaken)
-        function.call("PyDict_DelItem", [queue, thread], INT32)
-    function.call("Py_DecRef", [thread])
-    # After an exception, the sleepers wake by themselves.
-    call_if(lambda: function.call("PyDict_Size", [sleepers], INT64) > 0, wake)
-    function.finish(results.value)
-
-
-def _write_shortcut(function: Function) -> None:
-    feed, words = function.parameters[1], bound_words(function)
-    template, allocators, idle, pop_idle, ndarray, none, run, table, arena_bytes, feed_count = words.take(10)
+    template, allocators, idle, pop_idle, ndarray, none = words.take(6)
+    run, table, arena_bytes, latest_generation, generation, feed_count = words.take(6)
     length, result_count = function.load(template + LIST_LENGTH), function.load(allocators + LIST_LENGTH)
     first_result = length - 1 - result_count
     # This list holds a reference to every array while the GIL is released.
@@ -191,6 +86,7 @@ def _write_shortcut(function: Function) -> None:
             function.finish(result)
 
     leave_if(arrays.equals(0), 0)
+    leave_if(~function.load(latest_generation).equals(generation), none)
     cursor, expected = function.stack_memory(2 * WORD), Variable(words.rest())
     function.store(cursor, 0)
     with function.loop(0, feed_count):
@@ -220,8 +116,13 @@ def _write_shortcut(function: Function) -> None:
         result = function.call("PyObject_CallNoArgs", [item(allocators, number)], INT64)
         leave_if(result.equals(0), 0)
         function.call("PyList_SetItem", [arrays, first_result + number, result], INT32)
-    results = function.call("PyList_GetSlice", [arrays, first_result, length - 1], INT64)
+    fetch_count = function.load(expected.value)
+    results = function.call("PyList_New", [fetch_count], INT64)
     leave_if(results.equals(0), 0)
+    with function.loop(0, fetch_count) as number:
+        result = item(arrays, first_result + function.load(expected.value + (number + 1) * WORD))
+        function.call("Py_IncRef", [result])
+        function.call("PyList_SetItem", [results, number, result], INT32)
 
     outcome = Variable(function.word(1))
     with function.when(function.load(idle + LIST_LENGTH) > 0):
@@ -236,3 +137,4 @@ def _write_shortcut(function: Function) -> None:
     leave_if(outcome.value > 0, none)
     function.call("Py_DecRef", [arrays])
     function.finish(results)
+    return module

@@ -1,12 +1,12 @@
 """How many threads a compiled run on the CPU uses."""
 
+import ctypes
 import math
 import operator
 import os
 from collections.abc import Iterator
 
 from oarlock.graph.support.locks import at_fork
-from oarlock.kernels.versions import CHANGES
 
 MOST_THREADS = 1024
 
@@ -21,6 +21,9 @@ class ThreadSetting:
 
 
 THREADS = ThreadSetting()
+# Goes up when the count changes, and in a forked child, which has no workers yet. Either ends the fast paths
+# that were made before, so compiled code reads it.
+GENERATION = ctypes.c_int64()
 
 
 def get_num_threads() -> int:
@@ -69,7 +72,7 @@ at_fork(after_in_child=forget_default)
 def _change(count: int) -> None:
     if count != THREADS.count:
         THREADS.count = count
-        CHANGES.rebound()  # Shortcuts hold work that was split for the old count.
+        GENERATION.value += 1
 
 
 def _from_environment() -> int:

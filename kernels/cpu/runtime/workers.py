@@ -28,8 +28,7 @@ from oarlock.kernels.cpu.runtime import python_objects
 from oarlock.kernels.cpu.runtime.memory import aligned_bytes
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
-from oarlock.kernels.cpu.runtime.threads import MOST_THREADS
-from oarlock.kernels.versions import CHANGES
+from oarlock.kernels.cpu.runtime.threads import GENERATION, MOST_THREADS
 
 TASK_WORDS = 6
 # The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
@@ -275,9 +274,9 @@ class Runtime:
         self._mailboxes[0, _ALLOW_INTERRUPTS // WORD] = id(allow_interrupts)
 
     def _reset_in_child(self) -> None:
-        """A child has none of our threads. Its first runs, which take no shortcut, start new ones."""
+        """A child has none of our threads. Its first runs, which take no fast path, start new ones."""
         self._reset(threading.get_ident())
-        CHANGES.rebound()
+        GENERATION.value += 1
 
     def start_workers(self, count: int) -> None:
         """Makes sure that there are that many. They never end, and sleep when no run needs them."""

@@ -88,7 +88,7 @@ def test_several_cpu_places_are_refused(monkeypatch):
 
 def test_the_nan_flag_reaches_an_executor_that_has_run(executor):
     y = oarlock.log(static.data("x", [1]))
-    for _ in range(5):  # Enough for the compiled shortcut.
+    for _ in range(5):  # Enough for the fast path.
         assert np.isnan(executor.run(feed=BAD, fetch_list=[y]))
     oarlock.set_flags({"FLAGS_check_nan_inf": True})
     assert oarlock.get_flags("FLAGS_check_nan_inf") == {"FLAGS_check_nan_inf": True}
@@ -146,13 +146,13 @@ def test_parameters_give_way_to_their_averages(executor, is_scheduled):
     assert executor.run(**test) == [-4, -4]
 
 
-def test_tensors_take_the_shortcut_unless_they_need_more(monkeypatch):
+def test_tensors_take_the_fast_path_unless_they_need_more(monkeypatch):
     executor, y = static.Executor(oarlock.CPUPlace()), static.data("x", [None]) * 2
     (batch,) = oarlock.io.DataLoader([[np.float32(1)], [np.float32(2)]], batch_size=2)
     run = functools.partial(executor.run, feed=[{"x": batch[0]}], fetch_list=[y])
     for _ in range(5):
         run()
-    monkeypatch.setattr(Runner, "run", None)
+    monkeypatch.setattr(Runner, "new_frame", None)
     np.testing.assert_array_equal(run(), [[2, 4]])
     assert batch[0]._get_dims() == [2]
     batch[0].set_lod([[0, 2]])

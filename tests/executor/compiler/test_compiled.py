@@ -48,7 +48,7 @@ def test_a_training_step_is_one_native_call(monkeypatch):
 
 def test_a_new_batch_size_needs_no_plan_and_no_compile(monkeypatch):
     step = classifier()
-    for _ in range(3):  # The third run of a process compiles the shortcut.
+    for _ in range(3):  # The third run of a process compiles the fast path.
         step(8)
     plans, compiles = (
         counted(monkeypatch, executor_module, "cached_plan"),

@@ -18,7 +18,6 @@ from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.runtime import executor as executor_module, segment_step as step
 from oarlock.graph.support import collector
 from oarlock.graph.support.collector import collector_paused
-from oarlock.kernels import versions
 from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.compiler import CPUExecutable
 from oarlock.kernels.cpu.runtime import arenas, sweeper
@@ -51,7 +50,7 @@ def test_new_shapes_push_out_old_bindings_and_specializations(monkeypatch):
 
 
 def test_plans_and_look_ups_of_state_are_bounded(monkeypatch):
-    monkeypatch.setattr(executor_module, "_MOST_PLANS", 3)
+    monkeypatch.setattr(executor_module, "_MOST_REQUESTS", 3)
     executor, count = static.Executor("cpu"), counter()
     start(executor)
     for repeats in range(6):
@@ -59,7 +58,10 @@ def test_plans_and_look_ups_of_state_are_bounded(monkeypatch):
     scopes = [static.global_scope().new_scope() for _ in range(200)]
     assert [executor.run(fetch_list=[count], scope=scope)[0][0] for scope in scopes] == list(range(7, 207))
     assert len(static.default_main_program().derived) == 3
-    assert len(versions.CHANGES.snapshots) == versions._MOST_SNAPSHOTS
+    assert [len(scope.lookups) for scope in scopes] == [1] * 200
+    # Look-ups go with their requests.
+    static.default_main_program().changed()
+    assert not any(scope.lookups for scope in scopes)
 
 
 def test_machine_code_goes_with_the_last_program_that_uses_it(monkeypatch):

@@ -52,9 +52,16 @@ def test_locks_that_another_thread_holds_are_free_in_the_child():
     threshold = gc.get_threshold()
 
     def hold():
-        locks = scope.lock, copies._lock, unique_name._lock, sizes._deriving, NAN_FLAG._lock, sweeper._lock
+        locks = (
+            scope.lock.reading(),
+            copies._lock,
+            unique_name._lock,
+            sizes._deriving,
+            NAN_FLAG._lock,
+            sweeper._lock,
+        )
         with contextlib.ExitStack() as stack:
-            for each in (*locks, Recording._switch, collector_paused()):
+            for each in (*locks, scope.lock.reading(), Recording._switch, collector_paused()):
                 stack.enter_context(each)
             is_held.set()
             assert is_over.wait(PATIENCE)

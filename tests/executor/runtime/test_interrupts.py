@@ -16,12 +16,11 @@ import oarlock
 from oarlock import static
 from oarlock.executor.planner.pipeline import MODES
 from oarlock.executor.profiler.events import Recording
-from oarlock.kernels import turns
 from oarlock.kernels.cpu import compiler
 from oarlock.kernels.cpu.runtime import tasks
 from oarlock.kernels.cpu.runtime.workers import runtime
 from oarlock.nn import functional
-from support.concurrency import PATIENCE, Counters, in_thread, wait_until
+from support.concurrency import PATIENCE, Counters, in_thread, wait_until, waiting
 from support.small_programs import counter, start, tensor
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals that a process can send itself")
@@ -83,7 +82,7 @@ class LongStep:
         assert_array_equal(value, [1 + self.count] * 2)
 
 
-@pytest.mark.parametrize("way", ["shortcut", "general", "profiled"])
+@pytest.mark.parametrize("way", ["fast", "general", "profiled"])
 def test_a_long_segment_stops_before_its_state_is_written(way, thread_setting, request):
     oarlock.set_num_threads(2)
     step = LongStep(has_other_write=way == "general")
@@ -93,7 +92,7 @@ def test_a_long_segment_stops_before_its_state_is_written(way, thread_setting, r
     with pytest.raises(KeyboardInterrupt), interrupted_in_native_code():
         step.run()
     assert_array_equal(tensor("count"), [step.count] * 2)
-    assert not turns.queue and not runtime()._mailboxes[:, 0].any()
+    assert not static.global_scope().lock._requests and not runtime()._mailboxes[:, 0].any()
     step.run()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -148,19 +147,19 @@ def test_kernels_that_are_cut_into_rounds_give_the_same_results(monkeypatch, thr
 
 
 def test_an_endless_loop_stops(executor):
-    count, turns_seen = counter(), itertools.count()
+    count, calls = counter(), itertools.count()
     limit = static.data("limit", [], "int64")
 
-    def interrupt_once(turn):
-        if next(turns_seen) == 3:
+    def interrupt_once(_):
+        if next(calls) == 3:
             threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
 
-    def body(turn):
-        static.py_func(interrupt_once, turn, None)
+    def body(number):
+        static.py_func(interrupt_once, number, None)
         oarlock.assign(count + 1, count)
-        return [turn + 1]
+        return [number + 1]
 
-    static.nn.while_loop(lambda turn: turn < limit, body, [oarlock.zeros([], "int64")])
+    static.nn.while_loop(lambda number: number < limit, body, [oarlock.zeros([], "int64")])
     start(executor)
     with pytest.raises(KeyboardInterrupt):
         executor.run(feed={"limit": 10**6})
@@ -192,21 +191,23 @@ def test_a_signal_at_any_call_of_a_step_leaves_it_whole(splits_step, calls_back,
         except KeyboardInterrupt:
             sys.setprofile(None)
         (seen,) = counters.seen()
-        assert not turns.queue and np.array(tensor(counters.names[1])).max() == seen
+        assert not static.global_scope().lock._requests and np.array(tensor(counters.names[1])).max() == seen
         outcomes.add(seen - count)
     assert outcomes == {0, 1}
 
 
-def test_a_run_that_waits_for_its_turn_can_be_interrupted():
+def test_a_run_that_waits_for_the_lock_can_be_interrupted():
     counters, is_over, main = Counters(static.Executor("cpu")), threading.Event(), threading.get_ident()
 
+    lock = static.global_scope().lock
+
     def block_and_interrupt(_):
-        wait_until(lambda: main in turns.sleepers)
+        wait_until(lambda: waiting(lock))
         signal.pthread_kill(main, signal.SIGINT)
         assert is_over.wait(PATIENCE)
 
-    blocker = in_thread(turns.in_turn, turns.Claim(None, frozenset()), block_and_interrupt, None)
-    wait_until(lambda: turns.queue)
+    blocker = in_thread(lock.call, True, block_and_interrupt, None)
+    wait_until(lambda: lock._requests)
     with pytest.raises(KeyboardInterrupt):
         counters.step()
     is_over.set()
@@ -217,18 +218,18 @@ def test_a_run_that_waits_for_its_turn_can_be_interrupted():
 def test_a_handler_that_saves_waits_with_the_run_that_it_interrupts():
     counters, main, saved = Counters(static.Executor("cpu")), threading.get_ident(), []
     first, second = map(tensor, counters.names)
+    lock = static.global_scope().lock
     signal.signal(signal.SIGINT, lambda *_: saved.extend(counters.training.state_dict().values()))
 
     def step_with_a_signal_halfway(_):
         first.set(np.array(first) + 1)
-        wait_until(lambda: main in turns.sleepers)
-        bell = turns.sleepers[main]
+        wait_until(lambda: waiting(lock))
         signal.pthread_kill(main, signal.SIGINT)
-        wait_until(lambda: saved or turns.sleepers.get(main) is not bell)
+        wait_until(lambda: saved or waiting(lock) == 2)
         second.set(np.array(second) + 1)
 
-    step = in_thread(turns.in_turn, turns.Claim(None, frozenset()), step_with_a_signal_halfway, None)
-    wait_until(lambda: turns.queue)
+    step = in_thread(lock.call, True, step_with_a_signal_halfway, None)
+    wait_until(lambda: lock._requests)
     assert counters.step() == 2
     step.result(PATIENCE)
     assert [set(np.array(each).flat) for each in saved] == [{1}, {1}]

@@ -1,4 +1,4 @@
-"""A run like the last takes a short way, and any difference in the request must lead off it."""
+"""A run like the last takes the fast path, and any difference in the request must lead off it."""
 
 import gc
 import weakref
@@ -8,13 +8,14 @@ import pytest
 
 import oarlock
 from oarlock import static
+from oarlock.executor.runtime.runner import Runner
 from oarlock.kernels.tensor import Tensor
 
 X, Y = np.float32([1, 2]), np.float32([10, 30])
 
 
 class Warm:
-    """`x - y + count` and `x * y`, after enough equal runs for every short way to be learned."""
+    """`x - y + count` and `x * y`, after enough equal runs for a fast path to be made."""
 
     def __init__(self):
         x, y = static.data("x", [None]), static.data("y", [None])
@@ -38,9 +39,61 @@ def warm():
     return Warm()
 
 
-def test_a_repeated_run_looks_nothing_up(warm, monkeypatch):
-    monkeypatch.setattr(static.Executor, "_prepared", None)
+@pytest.fixture
+def general_runs(monkeypatch):
+    """Gets an entry for each run that takes the general path."""
+    runs, new_frame = [], Runner.new_frame
+    monkeypatch.setattr(Runner, "new_frame", lambda *given: runs.append(None) or new_frame(*given))
+    return runs
+
+
+def test_a_repeated_run_takes_the_fast_path(warm, general_runs):
     np.testing.assert_array_equal(warm.run(feed={"x": Y, "y": X}, fetch_list=[warm.scaled]), [Y - X])
+    assert not general_runs
+
+
+def test_writes_to_another_scope_leave_it_on_the_fast_path(warm, general_runs):
+    for count in range(3):
+        (other := static.Scope()).var("count").get_tensor().set(np.float32([count]), "cpu")
+        other.erase(["count"])
+        del other
+        warm.repeat()
+    assert not general_runs
+
+
+def test_an_odd_batch_costs_one_general_run(warm, general_runs):
+    np.testing.assert_array_equal(warm.run(feed={"x": X[:1], "y": Y[:1]}), [[-9]])
+    warm.repeat()
+    assert len(general_runs) == 1
+
+
+def test_fetches_come_in_the_order_asked_for(warm, general_runs):
+    for fetches, expected in (
+        ([warm.scaled, warm.product], [X - Y, X * Y]),
+        ([warm.product, warm.scaled], [X * Y, X - Y]),
+    ):
+        for _ in range(6):
+            np.testing.assert_array_equal(warm.run(fetch_list=fetches), expected)
+    assert len(general_runs) == 6
+
+
+def test_a_program_with_a_schedule_takes_the_fast_path(general_runs):
+    weight = static.create_parameter([2], "float32", default_initializer=oarlock.nn.initializer.Constant(0))
+    schedule, executor = oarlock.optimizer.lr.ExponentialDecay(1.0, 0.5), static.Executor("cpu")
+    oarlock.optimizer.SGD(schedule).minimize((weight * static.data("x", [2])).sum())
+    executor.run(static.default_startup_program())
+    general_runs.clear()
+    for _ in range(10):
+        executor.run(feed={"x": X})
+        schedule.step()
+    np.testing.assert_array_equal(weight.get_value(), -X * sum(0.5**step for step in range(10)))
+    assert len(general_runs) == 3
+
+
+def test_a_new_thread_count_ends_the_fast_path_until_another_is_made(thread_setting, warm, general_runs):
+    oarlock.set_num_threads(oarlock.get_num_threads() + 1)
+    warm.repeat()
+    assert len(general_runs) == 3
 
 
 def test_feeds_go_by_name(warm):

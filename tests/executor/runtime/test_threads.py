@@ -14,25 +14,32 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock
 from oarlock import static
-from oarlock.executor.runtime.state import claim_on
+from oarlock.executor.runtime import reservations
 from oarlock.graph import unique_name
-from oarlock.kernels import reservations, turns
-from oarlock.kernels.versions import CHANGES
-from support.concurrency import PATIENCE, Counters, in_thread, repeating, together, wait_until
+from support.concurrency import (
+    PATIENCE,
+    Counters,
+    held_by_another_thread,
+    in_thread,
+    repeating,
+    together,
+    wait_until,
+    waiting,
+)
 from support.small_programs import counter, start, tensor
 
 
 def test_each_thread_gets_its_own_answers_from_its_first_run_on(executor):
     """With prepared weights, a loop, a branch and a LoD, and with a new shape in most runs."""
-    x, turns_fed = static.data("x", [None, 6], lod_level=1), static.data("turns", [], "int64")
+    x, limit = static.data("x", [None, 6], lod_level=1), static.data("limit", [], "int64")
     weight = static.create_parameter([6, 5], "float32")
     pooled = static.nn.sequence_pool(x, "sum") @ weight
     _, grown = static.nn.while_loop(
-        lambda turn, _: turn < turns_fed,
-        lambda turn, value: [turn + 1, value * 2],
+        lambda number, _: number < limit,
+        lambda number, value: [number + 1, value * 2],
         [oarlock.zeros([], "int64"), pooled],
     )
-    result = static.nn.cond(turns_fed > 1, lambda: -grown, lambda: grown)
+    result = static.nn.cond(limit > 1, lambda: -grown, lambda: grown)
     start(executor)
     program, scope, weights = (
         static.default_main_program(),
@@ -46,7 +53,7 @@ def test_each_thread_gets_its_own_answers_from_its_first_run_on(executor):
                 np.random.default_rng([number, run]).normal(size=(number + run + 1, 2, 6)).astype("float32")
             )
             fed = oarlock.create_lod_tensor(rows.reshape(-1, 6), [[2] * len(rows)])
-            (value,) = executor.run(program, {"x": fed, "turns": number}, [result], scope=scope)
+            (value,) = executor.run(program, {"x": fed, "limit": number}, [result], scope=scope)
             expected = rows.sum(1) @ weights * 2**number * (-1 if number > 1 else 1)
             assert_allclose(value, expected, atol=1e-4)
 
@@ -65,7 +72,7 @@ def test_no_two_threads_draw_the_same_numbers(executor):
 
 
 @pytest.mark.parametrize("splits_step", [False, True])
-def test_training_steps_take_turns_and_inference_sees_whole_steps(executor, splits_step):
+def test_training_steps_lose_no_update_and_inference_sees_whole_steps(executor, splits_step):
     counters = Counters(executor, splits_step)
     outcomes = together(4, lambda number: [(counters.step, counters.seen)[number % 2]() for _ in range(40)])
     assert sorted(outcomes[0] + outcomes[2]) == list(range(1, 81))
@@ -75,7 +82,7 @@ def test_training_steps_take_turns_and_inference_sees_whole_steps(executor, spli
     assert counters.seen() == {80}
 
 
-def test_saving_and_loading_take_turns_with_runs(tmp_path):
+def test_saving_and_loading_come_between_runs(tmp_path):
     counters = Counters(static.Executor("cpu"))
     with repeating(counters.step):
         for _ in range(10):
@@ -106,38 +113,33 @@ def test_state_dicts_wait_for_a_step(way, tmp_path):
         "optimizer": lambda: optimizer.set_state_dict(velocities),
         "averages": averages.apply(executor).__enter__,
     }[way]
-    # Only the averages are claimed for the last, so that it cannot pass by waiting to write the weights.
-    names = [name for name in scope.local_var_names() if way != "averages" or "_ema" in name]
-    with turns.turn(claim_on(scope, (), names)):
+    with held_by_another_thread(scope.lock):
         later = in_thread(static.scope_guard(scope)(call))
-        wait_until(lambda: later.done() or turns.sleepers)
+        wait_until(lambda: later.done() or waiting(scope.lock))
         assert not later.done()
     later.result(PATIENCE)
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "waits"),
-    [("ra", "ra", False), ("wa", "wb", False), ("wa", "rb", False), ("ra", "wa", True), ("wa", "ra", True)],
-)
-def test_a_run_waits_only_for_one_that_conflicts_with_it(first, second, waits):
-    """Each `r`eads or `w`rites the state `a` or `b`."""
-    claims = [turns.Claim(frozenset(name), frozenset(name * (use == "w"))) for use, name in (first, second)]
-    with turns.turn(claims[0]):
-        later = in_thread(turns.in_turn, claims[1], abs, -1)
-        wait_until(lambda: later.done() or turns.sleepers)
-        assert later.done() is not waits
-    assert later.result(PATIENCE) == 1
+def test_a_step_holds_up_no_run_in_another_scope_nor_one_without_state():
+    count, executor, other = counter(), static.Executor("cpu"), static.Scope()
+    program = static.default_main_program()
+    with static.program_guard(stateless := static.Program()):
+        ones = oarlock.ones([2])
+    start(executor, scope=other)
+    with held_by_another_thread((scope := static.global_scope()).lock):
+        counted = in_thread(lambda: executor.run(program, {}, [count], scope=other))
+        made = in_thread(lambda: executor.run(stateless, {}, [ones], scope=scope))
+        assert_array_equal([counted.result(PATIENCE), made.result(PATIENCE)], np.ones((2, 1, 2)))
 
 
-def test_readers_that_keep_arriving_do_not_starve_a_writer():
-    reading, writing = (turns.Claim(frozenset("a"), frozenset(written)) for written in ("", "a"))
-    order, futures = [], []
-    with turns.turn(reading):
-        for claim in (writing, reading):
-            futures.append(in_thread(turns.in_turn, claim, order.append, claim))
-            wait_until(lambda: len(turns.sleepers) == len(futures))
-    assert [future.result(PATIENCE) for future in futures] == [None, None]
-    assert order == [writing, reading]
+def test_a_writer_is_not_starved_by_a_loop_of_runs_with_a_py_func():
+    count, scope, executor = counter(), static.global_scope(), static.Executor("cpu")
+    static.py_func(lambda _: None, count, None)
+    program = static.default_main_program()
+    start(executor)
+    with repeating(lambda: executor.run(program, scope=scope)):
+        in_thread(count.set_value, np.float32([-1e6, -1e6]), scope).result(PATIENCE)
+    assert np.array(count.get_value()).max() < 0
 
 
 def waiting_for(answers, is_waiting, x):
@@ -153,13 +155,13 @@ def test_a_py_func_may_wait_for_a_run_that_reads_what_its_program_writes(executo
     with static.program_guard(reader := static.Program()):
         seen = count + 7
     start(executor)
-    waiting = in_thread(lambda: executor.run(program, {}, [answer], scope=scope))
+    calling = in_thread(lambda: executor.run(program, {}, [answer], scope=scope))
     assert is_waiting.wait(PATIENCE)
     # Not even a writer that has to wait holds the reader up.
     writer = in_thread(count.set_value, np.float32([5, 5]), scope)
-    wait_until(lambda: len(reservations.listed) == 2)
+    wait_until(lambda: len(scope.reservations) == 2)
     answers.put(in_thread(lambda: executor.run(reader, {}, [seen], scope=scope)).result(PATIENCE)[0])
-    assert_array_equal(waiting.result(PATIENCE), [[7, 7]])
+    assert_array_equal(calling.result(PATIENCE), [[7, 7]])
     writer.result(PATIENCE)
     assert_array_equal(count.get_value(), [5, 5])
 
@@ -172,12 +174,12 @@ def test_a_py_func_may_wait_for_steps_that_write_what_its_program_reads(executor
     start(executor)
     for _ in range(4):
         executor.run(training)
-    waiting = in_thread(lambda: executor.run(program, {}, [later], scope=scope))
+    calling = in_thread(lambda: executor.run(program, {}, [later], scope=scope))
     assert is_waiting.wait(PATIENCE)
     for _ in range(4):
         executor.run(training)
     answers.put(np.zeros(2, "float32"))
-    assert_array_equal(waiting.result(PATIENCE), [[4, 4]])
+    assert_array_equal(calling.result(PATIENCE), [[4, 4]])
     assert_array_equal(count.get_value(), [8, 8])
 
 
@@ -207,12 +209,12 @@ def test_threads_that_update_state_through_a_py_func_lose_nothing(executor):
     start(executor)
     together(5, lambda number: [executor.run(program if number else plain, scope=scope) for _ in range(200)])
     assert_array_equal(count.get_value(), [1000])
-    assert len(set(draws)) == 800 and not turns.queue
+    assert len(set(draws)) == 800 and not scope.lock._requests and not scope.reservations
 
 
 @pytest.mark.parametrize("way", ["numpy", "feed", "set", "export", "pickle"])
 def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
-    """The turn stands for a step that has raised half of the elements so far."""
+    """The holder of the lock stands for a step that has raised half of the elements so far."""
     count, scope, executor = counter(), static.global_scope(), static.Executor("cpu")
     with static.program_guard(reader := static.Program()):
         x = static.data("x", [2])
@@ -234,10 +236,10 @@ def test_state_is_read_between_the_steps_of_another_thread(way, tmp_path):
             return onnx.numpy_helper.to_array(onnx.load(tmp_path / "m.onnx").graph.initializer[0])
         return np.array(held)
 
-    with turns.turn(claim_on(scope, (), [count.name])):
+    with held_by_another_thread(scope.lock):
         held.array[0] += 1
         reading = in_thread(read)
-        wait_until(lambda: reading.done() or turns.sleepers)
+        wait_until(lambda: reading.done() or waiting(scope.lock))
         held.array[1] += 1
     assert_array_equal(reading.result(PATIENCE), [1, 1])
 
@@ -268,45 +270,11 @@ def test_a_py_func_cannot_write_what_its_program_writes(executor):
 def test_setting_a_tensor_waits_for_the_step_that_updates_it():
     count, scope = counter(), static.global_scope()
     start(static.Executor("cpu"))
-    with turns.turn(claim_on(scope, (), [count.name])):
+    with held_by_another_thread(scope.lock):
         setting = in_thread(count.get_value().set, np.float32([5, 5]))
-        wait_until(lambda: setting.done() or turns.sleepers)
+        wait_until(lambda: setting.done() or waiting(scope.lock))
         assert not setting.done()
     setting.result(PATIENCE)
-
-
-def test_a_turn_inside_another_waits_for_a_later_run_that_has_begun():
-    """As when a signal handler saves state that the interrupted run does not use."""
-    own, other = (turns.Claim(frozenset(name), frozenset(name)) for name in "ab")
-    has_begun, order = threading.Event(), []
-
-    def step(_):
-        has_begun.set()
-        wait_until(lambda: any(claim.used == {"a", "b"} for claim in turns.queue.copy().values()))
-        order.append("step")
-
-    with turns.turn(own):
-        stepping = in_thread(turns.in_turn, other, step, None)
-        assert has_begun.wait(PATIENCE)
-        turns.in_turn(other, order.append, "save")
-    stepping.result(PATIENCE)
-    assert order == ["step", "save"]
-
-
-def test_a_step_between_two_first_preparations_leaves_nothing_stale(monkeypatch):
-    """The first has begun to watch the weights but has yet to say so, when the second and a step come by."""
-    counters, rebound = Counters(static.Executor("cpu")), CHANGES.rebound
-    counters.step()
-
-    def overtaken():
-        monkeypatch.undo()
-        assert counters.seen() == {1}
-        counters.step()
-        assert counters.seen() == {2}
-        rebound()
-
-    monkeypatch.setattr(CHANGES, "rebound", overtaken)
-    assert counters.seen() == {2}
 
 
 def test_programs_are_built_saved_loaded_and_run_in_several_threads_at_once(tmp_path):

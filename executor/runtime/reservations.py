@@ -1,0 +1,86 @@
+"""What protects a run's state while it calls a `py_func`.
+
+The function may wait for a run in another thread, so the scope's lock is released for the call. The run's
+reservation then holds back only the writers of the state that it will write itself, since one of the two
+writes would be lost. Other writers go ahead, and first copy any array that the run is still reading.
+"""
+
+from collections.abc import Callable, Collection
+from threading import Lock, get_ident
+from typing import TypeVar
+
+from oarlock.kernels.context import Array
+from oarlock.kernels.tensor import Tensor
+
+Result = TypeVar("Result")
+
+# A function that keeps a reservation for this long is taken to be waiting for the thread that waits for it.
+_MOST_SECONDS = 60
+
+
+class Reservation:
+    def __init__(self, written: Collection[Tensor]) -> None:
+        self.thread, self.written = get_ident(), frozenset(written)
+        # The arrays that the run has read, by their tensors. It is None while the run waits in the queue.
+        self.read: dict[Tensor, Array] | None = None
+        # Whether the run has read its state and has yet to come to its writes.
+        self.is_computing = False
+        # Held for as long as the reservation lasts.
+        self.ticket = Lock()
+
+    def begin(self, written: Collection[Tensor], read: Collection[Tensor]) -> None:
+        """Called with the scope's lock held, once the run has looked its state up."""
+        self.written, self.read = frozenset(written), {tensor: tensor.array for tensor in read}
+        self.is_computing = True
+
+    def wait_for_end(self) -> None:
+        if not self.ticket.acquire(timeout=_MOST_SECONDS):
+            raise TimeoutError(
+                f"a py_func in another thread has not returned for {_MOST_SECONDS} s, and its program "
+                "writes state that is to be written here too. It cannot wait for such a write, since one "
+                "of the two would be lost; give each thread a scope of its own"
+            )
+        self.ticket.release()
+
+
+class Reservations(dict[Reservation, None]):
+    """A scope's reservations, in order of arrival. The order only keeps writers from starving.
+
+    What keeps writes apart is `conflict`, which every writer asks while it holds the scope's lock.
+    """
+
+    def call(self, written: Collection[Tensor], work: Callable[[Reservation], Result]) -> Result:
+        """Returns `work(reservation)`, once the earlier reservations of the same state have ended."""
+        reservation, earlier = Reservation(written), list(self.copy())
+        with reservation.ticket:
+            try:
+                self[reservation] = None
+                # Others may be waiting for this thread's outer reservation, so an inner one passes them.
+                if not any(each.thread == reservation.thread for each in earlier):
+                    for each in earlier:
+                        if each.written & reservation.written:
+                            each.wait_for_end()
+                return work(reservation)
+            finally:
+                self.pop(reservation, None)
+
+    def conflict(self, written: Collection[Tensor]) -> Reservation | None:
+        """The reservation of another thread's run that has begun, and that will write any of the tensors."""
+        for each in self.copy():
+            if each.read is None or each.written.isdisjoint(written):
+                continue
+            if each.thread != get_ident():
+                return each
+            if each.is_computing:
+                raise RuntimeError(
+                    "a py_func cannot write state, or draw from the random state, that its own program "
+                    "writes too, since one of the two writes would be lost; return the value and assign it, "
+                    "or use another scope"
+                )
+        return None
+
+    def is_reading(self, tensor: Tensor) -> bool:
+        """Whether a run that is computing would see an update of the tensor's array."""
+        return tensor.array is not None and any(
+            each.is_computing and each.read and each.read.get(tensor) is tensor.array for each in self.copy()
+        )
