@@ -32,7 +32,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """A run of the tests has a disk cache of its own, which its workers and child processes share."""
+    """Every plan is verified. The run has a disk cache of its own, shared by workers and child processes."""
+    os.environ["OARLOCK_VERIFY"] = "1"
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="oarlock-kernels-")
         os.environ["OARLOCK_CACHE_DIR"] = folder.name

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from oarlock.executor.dataflow import Node
+from oarlock.executor.dataflow import Dataflow
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
 from oarlock.executor.planner.passes.decompose import decompose
 from oarlock.executor.planner.passes.fold import fold
@@ -13,6 +13,7 @@ from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.trace import trace
 from oarlock.executor.planner.passes.transforms import insert_transforms
 from oarlock.executor.planner.plan import Plan
+from oarlock.executor.planner.verifier import PassRunner
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
@@ -33,39 +34,44 @@ def plan_block(
     compiled: bool,
     host_fetches: Collection[int] = (),
 ) -> Plan:
-    """Needs no device. `feeds` say where each one lives; with no `fetch_place`, fetches are not moved.
+    """Plans a block without touching a device.
 
-    The result must follow from what `plan_cache` makes its key of.
+    Each of `feeds` says where that feed lives. Fetches are brought to `fetch_place`, or with None stay where
+    they are computed, except that those numbered in `host_fetches` always go to the host.
+
+    The result may depend only on what `cache.cached_plan` puts into its key.
     """
     flow = trace(block, place, feeds, fetches)
     flow.host_fetches = host_fetches
-    decompose(flow, feeds)
-    fold(flow)
-    if compiled:  # Reference mode stays literal, so that it can judge these two.
-        precompute(flow)
-        rewrite(flow)
-    drop_unread_results(flow)
-    place_nodes(flow)
-    select_kernels(flow)
-    place_state(flow)
-    insert_transforms(flow, fetch_place, is_owned=block.parent is not None)
+    run = PassRunner(flow)
+    run(decompose, feeds)
+    run(fold)
+    if compiled:  # Reference mode runs the ops as they were written, so that it can check these two passes.
+        run(precompute)
+        run(rewrite)
+    run(drop_unread_results)
+    run(place_nodes)
+    run(select_kernels)
+    run(place_state)
+    run(insert_transforms, fetch_place, is_owned=block.parent is not None)
+    run(plan_owned_blocks, compiled)
+    # Fusion comes later, when a segment first runs, since it depends on which sizes turn out to be 1.
+    return Plan(flow, run(schedule, compiled), compiled)
+
+
+def plan_owned_blocks(flow: Dataflow, compiled: bool) -> None:
+    """Gives each branch and loop body a plan of its own."""
     for node in flow.nodes:
-        _plan_owned_blocks(node, place, compiled)
-    # Each segment then fuses its own nodes (`segments.segment`), since that depends on what is 1 at bind.
-    return Plan(flow, schedule(flow, compiled), compiled)
-
-
-def _plan_owned_blocks(node: Node, place: Place, compiled: bool) -> None:
-    if not isinstance(node.definition, BlockOp):
-        return
-    on_host: list[int] = []
-    if (places := loop_places(node)) is not None:
-        # A body on another place than the loop's would copy what it carries at every turn.
-        place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
-    for name, block in owned_blocks(node).items():
-        metas = node.definition.argument_metas(block, node.input_metas())
-        arguments = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
-        node.blocks[name] = plan_block(block, place, arguments, block.results, node.place, compiled, on_host)
+        if not isinstance(node.definition, BlockOp):
+            continue
+        place, on_host = flow.place, []
+        if (places := loop_places(node)) is not None:
+            # A body on another place than the loop's would copy the carried values in every iteration.
+            place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
+        for name, block in owned_blocks(node).items():
+            metas = node.definition.argument_metas(block, node.input_metas())
+            feeds = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
+            node.blocks[name] = plan_block(block, place, feeds, block.results, node.place, compiled, on_host)
 
 
 def is_compiled(mode: str) -> bool:
