@@ -94,8 +94,8 @@ class Node:
         except RULE_ERRORS as error:
             raise self.explain(error, metas) from None
         for index, output in enumerate(self.outputs):
-            if output.meta.channels_last:
-                outputs[index] = replace(outputs[index], channels_last=True)
+            if output.meta.axis_order:
+                outputs[index] = replace(outputs[index], axis_order=output.meta.axis_order)
         return outputs, attributes
 
     def explain(self, error: Exception, metas: Mapping[Value, TensorMeta] | None = None) -> Exception:

@@ -13,7 +13,8 @@ from typing import Any
 from oarlock.graph import builder
 from oarlock.graph.definition import OpDefinition, Slot
 from oarlock.graph.dtypes import BOOL, FLOATS
-from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.program import Block, Operator
 from oarlock.graph.variable import Variable
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import FLOAT32, DType, names
 from oarlock.graph.errors import suggest
-from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, at_least
 from oarlock.graph.support.locks import cached_property
 
@@ -130,7 +131,7 @@ class OpDefinition:
         return False
 
     def infer_layout(self, *kernel_layout_inputs: Any, **attributes: Any) -> str:
-        """Given (the kernel's layout, *inputs' metas), the layout of rank-4 outputs. "any" is row-major."""
+        """Given (the kernel's layout, *inputs' metas), names the outputs' layout. "any" is row-major."""
         return str(kernel_layout_inputs[0])
 
     def lower(self, *loops_output_inputs: Any, **attributes: Any) -> Any:

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from oarlock.graph.dtypes import INDICES, DType
+from oarlock.graph.layouts import ANY_LAYOUT, AxisOrder, layout_name
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Shape, Size, format_shape, product, unknown_size
 
-# How a tensor of logical shape [N, C, H, W] lies in memory. Tensors of other ranks are always row-major.
-ANY_LAYOUT, NCHW, NHWC = "any", "NCHW", "NHWC"
-TO_CHANNELS_LAST, FROM_CHANNELS_LAST = (0, 2, 3, 1), (0, 3, 1, 2)
 # Integer tensors of up to this many elements may be shapes or bounds, so their contents are tracked.
 MOST_TRACKED_ELEMENTS = 16
 
@@ -18,7 +16,8 @@ MOST_TRACKED_ELEMENTS = 16
 class TensorMeta:
     """`contents` holds the flattened elements of a small integer tensor that follows from sizes alone.
 
-    `place` and `channels_last` are physical facts that the planner fills in; `shape` is the logical one.
+    `shape` is the logical shape. The planner fills in `place` and `axis_order`, which lists the axes from the
+    outermost in memory to the innermost and is None for row-major.
 
     A LoD tensor has a `lod_level`, and its first size is never a number. SelectedRows is `is_sparse`, and
     has the shape of the dense tensor that it stands for. Planning takes both apart, so no kernel meets one.
@@ -28,7 +27,7 @@ class TensorMeta:
     dtype: DType
     contents: tuple[Size, ...] | None = None
     place: Place | None = None
-    channels_last: bool = False
+    axis_order: AxisOrder | None = None
     lod_level: int = 0
     is_sparse: bool = False
 
@@ -42,16 +41,16 @@ class TensorMeta:
 
     @property
     def layout(self) -> str:
-        return NHWC if self.channels_last else NCHW if self.rank == 4 else ANY_LAYOUT
+        return layout_name(self.axis_order, len(self.shape))
 
     @property
-    def memory_order(self) -> tuple[int, ...]:
-        """The axes, from the outermost in memory to the innermost."""
-        return TO_CHANNELS_LAST if self.channels_last else tuple(range(self.rank))
+    def memory_order(self) -> AxisOrder:
+        """Like `axis_order`, but with row-major spelled out."""
+        return self.axis_order or tuple(range(self.rank))
 
     @property
     def memory_shape(self) -> Shape:
-        return tuple(self.shape[axis] for axis in TO_CHANNELS_LAST) if self.channels_last else self.shape
+        return tuple(self.shape[axis] for axis in self.axis_order) if self.axis_order else self.shape
 
     @property
     def rank(self) -> int:
@@ -77,7 +76,7 @@ class TensorMeta:
     def on(self, place: Place) -> "TensorMeta":
         """Every value of a plan comes through here, and `replace` takes three times as long."""
         return TensorMeta(
-            self.shape, self.dtype, self.contents, place, self.channels_last, self.lod_level, self.is_sparse
+            self.shape, self.dtype, self.contents, place, self.axis_order, self.lod_level, self.is_sparse
         )
 
     def unknown_contents(self, name: str) -> tuple[Size, ...]:

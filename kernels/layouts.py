@@ -1,12 +1,16 @@
-"""An array always has its logical shape. A channels-last one is a transposed view of row-major memory."""
+"""Conversions between an array and its memory.
 
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
+An array always has its logical shape. One that is not row-major is a transposed view of row-major memory.
+"""
+
+from oarlock.graph.layouts import inverse
+from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array
 
 
 def as_logical(memory: Array, meta: TensorMeta) -> Array:
-    return memory.transpose(FROM_CHANNELS_LAST) if meta.channels_last else memory
+    return memory.transpose(inverse(meta.axis_order)) if meta.axis_order else memory
 
 
 def as_memory(array: Array, meta: TensorMeta) -> Array:
-    return array.transpose(TO_CHANNELS_LAST) if meta.channels_last else array
+    return array.transpose(meta.axis_order) if meta.axis_order else array

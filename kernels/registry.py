@@ -1,11 +1,12 @@
 """Which kernels exist, by op, backend, layout and dtype."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from oarlock.graph.definition import find_definition
 from oarlock.graph.dtypes import ARITHMETIC, DType, as_dtype
-from oarlock.graph.meta import ANY_LAYOUT, KernelKey
+from oarlock.graph.layouts import ANY_LAYOUT, as_layout
+from oarlock.graph.meta import KernelKey
 from oarlock.graph.places import CPUPlace, CUDAPlace, SimulatedPlace
 
 # Called as kernel(context, out, *inputs, **attributes), where `out` is the output's inferred TensorMeta
@@ -27,11 +28,12 @@ def register_kernel(
     op_type: str,
     backends: Iterable[str] | str | None = None,
     dtypes: Iterable[Any] = ARITHMETIC,
-    layout: str = ANY_LAYOUT,
+    layout: str | Sequence[int] = ANY_LAYOUT,
 ) -> Callable[[Function], Function]:
     """Decorator that makes a function the op's kernel for each backend and dtype.
 
     With no `backends` the kernel is portable: it serves all of them, including any that registers later.
+    `layout` is a name, or the order in memory of the axes of the kernel's inputs and outputs.
     """
     find_definition(op_type)
     names = (
@@ -39,8 +41,8 @@ def register_kernel(
     )
     if unknown := set(names).difference(_backend_names):
         raise ValueError(f"there is no backend {min(unknown)!r}; use {', '.join(map(repr, _backend_names))}")
-    served = list(map(as_dtype, dtypes))
-    keys = [KernelKey(backend, layout, dtype) for dtype in served for backend in names]
+    served, named = list(map(as_dtype, dtypes)), as_layout(layout)
+    keys = [KernelKey(backend, named, dtype) for dtype in served for backend in names]
 
     def register(kernel: Function) -> Function:
         registered = _kernels.setdefault(op_type, {})
@@ -48,7 +50,7 @@ def register_kernel(
             raise ValueError(f"op {op_type} already has a kernel for {taken}")
         registered.update(dict.fromkeys(keys, kernel))
         if backends is None:
-            _portable.append((op_type, layout, served, kernel))
+            _portable.append((op_type, named, served, kernel))
         EXTENDED.add(op_type)
         return kernel
 

@@ -10,7 +10,7 @@ from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
 from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
+from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
 from oarlock.kernels.compiler import Access
 
@@ -268,8 +268,9 @@ class LoopCollector:
         return replace(view, buffer=self._stored.get(view.buffer, view.buffer))
 
     def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
-        if operand.is_channels_last:
-            # In memory order the innermost loop reads neighbours, and can fuse with what wrote them.
+        if operand.is_contiguous_in(TO_CHANNELS_LAST) and not operand.is_contiguous:
+            # A channels-last image is reduced in memory order, so that the innermost loop reads adjacent
+            # elements and can fuse with the loop that wrote them.
             moved = [TO_CHANNELS_LAST.index(axis % 4) for axis in axes]
             return self._reduce(kind, operand.take_axes(TO_CHANNELS_LAST), moved, wide).take_axes(
                 FROM_CHANNELS_LAST

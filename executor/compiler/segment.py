@@ -108,7 +108,7 @@ class Segment:
             value: TensorMeta(
                 tuple(each if isinstance(each, int) else next(remaining) for each in value.meta.shape),
                 value.meta.dtype,
-                channels_last=value.meta.channels_last,
+                axis_order=value.meta.axis_order,
             )
             for value in self.inputs
         }

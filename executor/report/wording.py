@@ -7,7 +7,8 @@ from pathlib import PurePath
 
 from oarlock.executor.dataflow import Node, Transform
 from oarlock.graph.errors import SourceLine
-from oarlock.graph.meta import ANY_LAYOUT, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Size
 
 

@@ -56,8 +56,8 @@ class SegmentStep(Step):
         # A step's outputs are numbered consecutively.
         first = numbers[segment.outputs[0]] if segment.outputs else 0
         self._outputs = slice(first, first + len(segment.outputs))
-        self._channels_last = [
-            (numbers[each], each.meta) for each in segment.outputs if each.meta.channels_last
+        self._permuted = [
+            (numbers[each], each.meta) for each in segment.outputs if each.meta.axis_order
         ]
         self._compiled: weakref.WeakKeyDictionary[Routine, Callable[[Binding], Executable]] = (
             weakref.WeakKeyDictionary()
@@ -77,7 +77,7 @@ class SegmentStep(Step):
                     )
         except MemoryError as error:
             raise bound.specialization.main.out_of_memory(bound.size, error) from None
-        for number, meta in self._channels_last:
+        for number, meta in self._permuted:
             arrays[number] = as_logical(arrays[number], meta)
 
     def prepare(self, frame: Frame) -> tuple[_Bound, list[Array]]:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from oarlock.graph.dump.model import DumpGraph, DumpNode, Port, plain
+from oarlock.graph.layouts import ANY_LAYOUT, ROW_MAJOR
 
 
 def to_json(graph: DumpGraph) -> str:
@@ -62,6 +63,6 @@ def _port(port: Port) -> dict[str, Any]:
         "name": port.name,
         "dtype": port.meta.dtype.name,
         "shape": [plain(size) for size in port.meta.shape],
-        "layout": port.meta.layout,
+        "layout": ANY_LAYOUT if port.meta.layout == ROW_MAJOR else port.meta.layout,
         "kind": port.meta.kind,
     }

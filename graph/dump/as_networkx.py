@@ -48,7 +48,7 @@ def _tensor_attributes(tensor: Port) -> dict[str, Any]:
         if isinstance(meta.size, int) and not meta.is_sparse
         else None,
         "place": meta.place and str(meta.place),
-        "layout": meta.layout if meta.place and meta.rank == 4 else None,
+        "layout": meta.layout if meta.place and (meta.rank == 4 or meta.axis_order) else None,
         "tensor_kind": None if meta.is_dense else meta.kind,
     }
     return _present(attributes)

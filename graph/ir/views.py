@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.layouts import inverse
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, Size, product
 
 
@@ -21,8 +22,12 @@ class Buffer:
 
 def new_view(meta: TensorMeta) -> "Strided":
     """A tensor in a buffer of its own, laid out as `meta` says."""
-    memory = Buffer(meta.memory_shape, meta.dtype).whole()
-    return memory.take_axes(FROM_CHANNELS_LAST) if meta.channels_last else memory
+    return in_logical_order(Buffer(meta.memory_shape, meta.dtype).whole(), meta)
+
+
+def in_logical_order(view: "Strided", meta: TensorMeta) -> "Strided":
+    """Undoes `take_axes(meta.memory_order)`."""
+    return view.take_axes(inverse(meta.axis_order)) if meta.axis_order else view
 
 
 def row_major_strides(shape: Shape) -> Shape:
@@ -60,10 +65,9 @@ class Strided:
             )
         )
 
-    @property
-    def is_channels_last(self) -> bool:
-        """Whether the elements are adjacent in the order [N, H, W, C], and not in their own."""
-        return self.rank == 4 and not self.is_contiguous and self.take_axes(TO_CHANNELS_LAST).is_contiguous
+    def is_contiguous_in(self, order: Sequence[int]) -> bool:
+        """Whether it has as many axes as `order`, and its elements are adjacent when walked in that order."""
+        return self.rank == len(order) and self.take_axes(order).is_contiguous
 
     @property
     def is_whole(self) -> bool:

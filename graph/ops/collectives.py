@@ -11,7 +11,8 @@ from oarlock.graph.builder import append_op
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import NUMBERS, UINT8
 from oarlock.graph.kinds import Parts, SparseRows, WholeOp
-from oarlock.graph.meta import NCHW, KernelKey, TensorMeta
+from oarlock.graph.layouts import NCHW
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.sizes import same_size, unknown_size
 from oarlock.graph.variable import Variable
 

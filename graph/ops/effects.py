@@ -8,7 +8,8 @@ import numpy as np
 from oarlock.graph.builder import append_op, apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op
 from oarlock.graph.dtypes import BOOL, FLOATS, DType
-from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.sizes import unknown_size
 from oarlock.graph.variable import Variable

@@ -22,8 +22,9 @@ from oarlock.graph.dtypes import (
 )
 from oarlock.graph.ir.formula import Expression, call, constant, isnan, one_plus_exp, sqrt, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
-from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, KernelKey, TensorMeta
+from oarlock.graph.ir.views import Strided, in_logical_order
+from oarlock.graph.layouts import ANY_LAYOUT
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, broadcast_shapes
 from oarlock.graph.variable import Variable
 
@@ -80,14 +81,15 @@ class ElementwiseOp(PromotingOp):
 
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
         formula = functools.partial(self.formula, **attributes)
-        if not out.channels_last:
+        if not out.axis_order:
             return loops.map(formula, *operands, shape=out.shape)
-        in_memory_order = (each.broadcast_to(out.shape).take_axes(TO_CHANNELS_LAST) for each in operands)
-        return loops.map(formula, *in_memory_order, shape=out.memory_shape).take_axes(FROM_CHANNELS_LAST)
+        in_memory_order = (each.broadcast_to(out.shape).take_axes(out.axis_order) for each in operands)
+        return in_logical_order(loops.map(formula, *in_memory_order, shape=out.memory_shape), out)
 
     def infer_layout(self, kernel_layout: str, *operands: TensorMeta, **attributes: Any) -> str:
         """Keeps an operand's layout, so that a chain of convolutions and activations changes it once."""
-        return NHWC if any(operand.channels_last for operand in operands) else kernel_layout
+        permuted = [operand for operand in operands if operand.axis_order]
+        return max(permuted, key=lambda operand: operand.rank).layout if permuted else kernel_layout
 
 
 class TabledOp(ElementwiseOp):

@@ -7,10 +7,9 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtyp
 from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
 from oarlock.graph.ir.formula import Expression, checked, constant, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.resizing import in_logical_order
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape
 from oarlock.graph.variable import Variable
 
@@ -73,7 +72,7 @@ class Gather(OpDefinition):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, *, axis: int) -> Strided:
         axis %= x.rank
-        if out.channels_last:
+        if out.axis_order:
             x, axis = x.take_axes(out.memory_order), out.memory_order.index(axis)
         source, stride = _first_rows(x, axis, index.rank)
         return in_logical_order(loops.gather(source, _checked_index(loops, index, x, axis), stride), out)

@@ -12,7 +12,7 @@ from oarlock.graph.dtypes import ALL
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, new_view
 from oarlock.graph.kinds import Level, Sequences, WholeOp
-from oarlock.graph.meta import NHWC, TensorMeta
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape, same_size, unknown_size
 from oarlock.graph.variable import Variable
@@ -117,7 +117,7 @@ class Concat(_AlongAxis, PromotingOp):
         return target
 
     def infer_layout(self, kernel_layout: str, parts: list[TensorMeta], **_: Any) -> str:
-        return NHWC if any(part.channels_last for part in parts) else kernel_layout
+        return next((part.layout for part in parts if part.axis_order), kernel_layout)
 
     def gradient(self, grad: Variable, out: Variable, parts: list[Variable], *, axis: Any) -> Any:
         return append_op("split_like", [grad, parts], {"axis": axis}).outputs

@@ -19,8 +19,8 @@ from oarlock.graph.dtypes import (
 )
 from oarlock.graph.ir.formula import constant, isnan, position, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.ir.views import Strided, in_logical_order
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, product, same_size
@@ -60,13 +60,14 @@ class Reduction(OpDefinition):
         return TensorMeta(tuple(shape), self.result_dtype(x, **attributes))
 
     def infer_layout(self, kernel_layout: str, x: TensorMeta, *, axes: tuple[int, ...], **_: Any) -> str:
-        """With one channel or one pixel left, the two layouts are the same bytes."""
-        return kernel_layout if 1 in axes or {2, 3} <= set(axes) else x.layout
+        """Keeps the input's layout, unless the axes that remain are in row-major order anyway."""
+        kept = [axis for axis in x.axis_order or () if axis not in axes]
+        return kernel_layout if kept == sorted(kept) else x.layout
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axes: tuple[int, ...], **_: Any) -> Strided:
-        if out.channels_last:
-            moved = tuple(TO_CHANNELS_LAST.index(axis % 4) for axis in axes)
-            return self.reduce(loops, out, x.take_axes(TO_CHANNELS_LAST), moved).take_axes(FROM_CHANNELS_LAST)
+        if order := out.axis_order:
+            moved = tuple(order.index(axis % x.rank) for axis in axes)
+            return in_logical_order(self.reduce(loops, out, x.take_axes(order), moved), out)
         return loops.reshape(self.reduce(loops, out, x, axes), out.shape)
 
 

@@ -9,7 +9,7 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtyp
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, promote
 from oarlock.graph.ir.formula import Expression, constant, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, Size, at_least, floor_divide, format_shape, normalize_axis, same_shape
 from oarlock.graph.variable import Variable
@@ -23,11 +23,6 @@ class LayoutKeepingOp(OpDefinition):
 
     def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
         return x.layout
-
-
-def in_logical_order(view: Strided, meta: TensorMeta) -> Strided:
-    """Undoes `take_axes(meta.memory_order)`."""
-    return view.take_axes([meta.memory_order.index(axis) for axis in range(meta.rank)])
 
 
 def _resampled(x: TensorMeta, index: TensorMeta, weight: TensorMeta | None, axis: int) -> Shape:

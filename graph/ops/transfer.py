@@ -8,6 +8,7 @@ from oarlock.graph.dtypes import ALL
 from oarlock.graph.ir.formula import Expression
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
+from oarlock.graph.layouts import NHWC
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import ElementwiseOp
 
@@ -26,11 +27,11 @@ class TransferLayout(ElementwiseOp):
         """Copies nothing if the view already has that layout, or if the back end reads it well in place."""
         (x,) = operands
         is_thin = (
-            out.channels_last
+            out.layout == NHWC
             and isinstance(x.shape[1], int)
             and x.shape[1] <= loops.backend.most_channels_read_in_place
         )
-        if x.take_axes(out.memory_order).is_contiguous or is_thin:
+        if x.is_contiguous_in(out.memory_order) or is_thin:
             return x
         return super().lower(loops, out, x, **attributes)
 

@@ -9,7 +9,8 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot, s
 from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided, new_view
-from oarlock.graph.meta import NHWC, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.layouts import NHWC, TO_CHANNELS_LAST
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import checked_shape
 from oarlock.graph.sizes import (
     Shape,
@@ -39,8 +40,8 @@ class ReshapingOp(OpDefinition):
         return x.contents
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *_: Any, **__: Any) -> Strided:
-        if out.channels_last and x.reshaped(out.shape) is None and (parts := _parts(x.shape, out.shape)):
-            return _merged_channels_last(loops, out, x, parts)
+        if out.axis_order and x.reshaped(out.shape) is None and (parts := _parts(x.shape, out.shape)):
+            return _merged_in_memory_order(loops, out, x, parts)
         return loops.reshape(x, out.shape)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Any:
@@ -59,17 +60,17 @@ def _parts(split: Shape, merged: Shape) -> list[list[int]] | None:
     return None if axes else parts
 
 
-def _merged_channels_last(loops: Loops, out: TensorMeta, x: Strided, parts: list[list[int]]) -> Strided:
-    """One copy, pixel by pixel. Of the parts of the channels, the longest gets the vector loop."""
+def _merged_in_memory_order(loops: Loops, out: TensorMeta, x: Strided, parts: list[list[int]]) -> Strided:
+    """One copy in the result's memory order. The longest part of its innermost axis gets the vector loop."""
     target = new_view(out)
     window = target.reshaped(x.shape)
     if window is None:
         return loops.reshape(x, out.shape)
-    batch, channels, rows, columns = parts
+    *outer, innermost = (parts[axis] for axis in out.memory_order)
     by_length = sorted(
-        channels, key=lambda axis: size if isinstance(size := x.shape[axis], int) else math.inf
+        innermost, key=lambda axis: size if isinstance(size := x.shape[axis], int) else math.inf
     )
-    order = [*batch, *rows, *columns, *by_length]
+    order = [*(axis for part in outer for axis in part), *by_length]
     loops.assemble(target.buffer, [(x.take_axes(order), window.take_axes(order))])
     return target
 
@@ -232,7 +233,8 @@ class Transpose(OpDefinition):
 
     def infer_layout(self, kernel_layout: str, x: TensorMeta, *, perm: tuple[int, ...]) -> str:
         """Data in Paddle's NHWC format is already channels-last once it is seen as [N, C, H, W]."""
-        return NHWC if tuple(perm[axis] % 4 for axis in TO_CHANNELS_LAST) == x.memory_order else kernel_layout
+        is_nhwc = x.rank == 4 and tuple(perm[axis] % 4 for axis in TO_CHANNELS_LAST) == x.memory_order
+        return NHWC if is_nhwc else kernel_layout
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, perm: tuple[int, ...]) -> Variable:
         return apply("transpose", grad, perm=sorted(range(x.ndim), key=lambda axis: perm[axis] % x.ndim))

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from oarlock.graph.dtypes import ALL, INT16, INTEGERS, WIDE_FLOATS
-from oarlock.graph.meta import NCHW, TensorMeta
+from oarlock.graph.layouts import NCHW
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.collectives import Label
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.registry import Function, register_kernel

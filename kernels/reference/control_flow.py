@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from oarlock.graph.dtypes import BOOL
-from oarlock.graph.meta import NCHW, TensorMeta
+from oarlock.graph.layouts import NCHW
+from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.registry import register_kernel

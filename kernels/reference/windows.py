@@ -6,7 +6,8 @@ from typing import Any
 
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES, INDICES, WIDE_FLOATS
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
-from oarlock.graph.meta import FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.layouts import FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.windows.convolution import Convolution
 from oarlock.graph.ops.windows.pooling import pool_geometry
 from oarlock.kernels.context import Array, DeviceContext

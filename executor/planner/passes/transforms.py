@@ -11,7 +11,7 @@ from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
-from oarlock.graph.meta import ANY_LAYOUT, NCHW, NHWC
+from oarlock.graph.layouts import ANY_LAYOUT, AxisOrder, axis_order, layout_name
 from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.registry import kernels_of
@@ -89,9 +89,9 @@ class _Inserter:
         # What is on the host by the planner's choice. It must not cost a device reader a copy.
         kept = (*flow.state.values(), *(flow.feeds.values() if is_owned else ()))
         self._sizes = {value for value in kept if value.place.is_host}
-        # Views of a channels-last image with its axes split, as in a channel shuffle. Merged again, they
-        # are channels-last too.
-        self._split_images: set[Value] = set()
+        # Views of a tensor that is not row-major with its axes split, as in a channel shuffle, and the layout
+        # of that tensor. When the axes are merged again, the result gets that layout back.
+        self._split_layouts: dict[Value, str] = {}
         # For each 16-bit value that was computed in float32: that result, which a reader that would cast the
         # value takes instead. So an intermediate does not overflow, and two casts that meet cancel.
         self._unrounded: dict[Value, Value] = {}
@@ -129,17 +129,20 @@ class _Inserter:
         if isinstance(node.definition, ReshapingOp | Transpose):
             (x,), (output,) = node.inputs["X"], node.outputs
             if isinstance(node.definition, Transpose):
-                if x in self._split_images:
-                    self._split_images.add(output)
-            elif x.meta.channels_last and output.meta.rank > 4:
-                self._split_images.add(output)
-            elif x in self._split_images or (x.meta.channels_last and output.meta.shape == x.meta.shape):
-                layout = NHWC
+                if x in self._split_layouts:
+                    self._split_layouts[output] = self._split_layouts[x]
+            elif x.meta.axis_order and output.meta.rank > x.meta.rank:
+                self._split_layouts[output] = x.meta.layout
+            elif x.meta.axis_order and output.meta.shape == x.meta.shape:
+                layout = x.meta.layout
+            else:
+                layout = self._split_layouts.get(x, layout)
         for output in node.outputs:
-            if output.meta.rank == 4:
+            if output.meta.rank > 1:
                 arguments = node.definition.arguments(node.input_metas())
                 inferred = node.definition.infer_layout(layout, *arguments, **node.attributes)
-                output.meta = replace(output.meta, channels_last=inferred == NHWC)
+                if (order := axis_order(inferred, output.meta.rank)) != output.meta.axis_order:
+                    output.meta = replace(output.meta, axis_order=order)
 
     def _prepared(
         self, node: Node, slot: Slot, value: Value, widened: DType | None, required: Place | None
@@ -180,12 +183,15 @@ class _Inserter:
             return self._by_value(value, dtype, place, reader)
         # Readers that want different layouts or dtypes must not each pay for a copy, a 16-bit float must not
         # be widened first only to travel at twice the size, and a device changes a layout faster than a host.
-        reorders = ANY_LAYOUT not in (actual.layout, expected.layout) and actual.layout != expected.layout
+        order = axis_order(expected.layout, rank := value.meta.rank)
+        reorders = (
+            ANY_LAYOUT not in (actual.layout, expected.layout) and axis_order(actual.layout, rank) != order
+        )
         widens = value.meta.dtype in HALVES and dtype != value.meta.dtype
         if self._readers[value, place] > 1 or widens or (reorders and not place.is_host):
             value = self._moved(value, place, reader, why_move)
         if reorders:
-            value = self._laid_out(value, expected.layout, reader, f"the kernel reads {expected.layout}")
+            value = self._laid_out(value, order, reader, f"the kernel reads {expected.layout}")
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
 
     def _is_copied_for_branches(self, node: Node, value: Value, reads: set[str] | None) -> bool:
@@ -199,12 +205,15 @@ class _Inserter:
 
     def leaving(self, value: Value, place: Place | None, reader: _Reader, reason: str) -> Value:
         """Callers and scopes get row-major arrays."""
-        row_major = self._laid_out(value, NCHW, reader, reason) if value.meta.channels_last else value
+        row_major = self._laid_out(value, None, reader, reason)
         return self._moved(row_major, place or value.place, reader, reason)
 
-    def _laid_out(self, value: Value, layout: str, reader: _Reader, reason: str) -> Value:
+    def _laid_out(self, value: Value, order: AxisOrder | None, reader: _Reader, reason: str) -> Value:
+        if value.meta.axis_order == order:
+            return value
+        layout = layout_name(order, value.meta.rank)
         if (value, layout) not in self._copies:
-            result = self._copies[value, layout] = value.changed(layout, channels_last=layout == NHWC)
+            result = self._copies[value, layout] = value.changed(layout, axis_order=order)
             self._append("transfer_layout", {"X": [value]}, result, {"layout": layout}, reader)
             self._note(self._flow.transforms, value, "layout", value.meta.layout, layout, reader, reason)
         return self._copies[value, layout]
@@ -255,8 +264,8 @@ class _Inserter:
                     self._flow.transforms, wide, "dtype", computed.dtype, output.meta.dtype, reader, reason
                 )
                 self._note_rounding(cast, self._flow.transforms[-1])
-                if output in self._split_images:
-                    self._split_images.add(wide)
+                if output in self._split_layouts:
+                    self._split_layouts[wide] = self._split_layouts[output]
 
     def _note_rounding(self, cast: Node, transform: Transform | None) -> None:
         (exact,), (rounded,) = cast.inputs["X"], cast.outputs

@@ -19,7 +19,8 @@ from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
-from oarlock.graph.meta import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.ops.matmul import lower_matmul
 from oarlock.graph.ops.windows.geometry import WindowOp, require_shape, window_geometry

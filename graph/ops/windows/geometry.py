@@ -5,7 +5,8 @@ from typing import Literal, TypeAlias
 
 from oarlock.graph.definition import OpDefinition
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
-from oarlock.graph.meta import ANY_LAYOUT, KernelKey, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.sizes import Shape, Size, at_least, derive, floor_divide, format_shape, same_shape
 
 Pair: TypeAlias = tuple[int, int]

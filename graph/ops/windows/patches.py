@@ -7,7 +7,7 @@ from oarlock.graph.ir.formula import Expression, call, constant, position, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
-from oarlock.graph.meta import FROM_CHANNELS_LAST
+from oarlock.graph.layouts import FROM_CHANNELS_LAST
 from oarlock.graph.sizes import Size, floor_divide
 
 # The two axes of `windows` and of `Coverage` that are reduced.

@@ -14,7 +14,8 @@ from oarlock.graph.ir.formula import Expression, call, constant, isnan, position
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
-from oarlock.graph.meta import FROM_CHANNELS_LAST, TO_CHANNELS_LAST, TensorMeta
+from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, windows

@@ -1,10 +1,12 @@
-"""The layout transform: where it is inserted, and that channels-last values are right wherever they go."""
+"""The layout transform: where it is inserted, and that values of any layout are right wherever they go."""
 
 import numpy as np
 import pytest
 
 import oarlock
-from oarlock import static
+from oarlock import ops, static
+from oarlock.graph.definition import DEFINITIONS
+from oarlock.kernels import registry
 from oarlock.nn import functional
 from support.op_table.windows import conv2d, max_pool2d
 
@@ -328,3 +330,121 @@ def test_an_image_stays_channels_last(executor, x, name):
     result = channels_last(functional.relu(ours(channels_last(x))))
     assert [each[3] for each in transforms([result])] == ["max_pool2d", "fetch"]
     check(executor, [result], [np.maximum(theirs(IMAGES), 0)])
+
+
+ORDERS = [(1, 0), (0, 2, 1), (2, 0, 1), (3, 1, 0, 2), (0, 2, 3, 4, 1)]
+
+
+def define_copy_in(order):
+    """An op whose kernel wants its input in that order, and checks that it gets it."""
+
+    @ops.define_op
+    class CopyIn(ops.OpDefinition):
+        name = f"copy_in_{''.join(map(str, order))}"
+
+        def infer_meta(self, x):
+            return x
+
+        def gradient(self, grad, out, x):
+            return ops.apply(self.name, grad)
+
+    @ops.register_kernel(CopyIn.name, layout=order)
+    def copy_in(context, out, x):
+        assert x.transpose(order if x.ndim == len(order) else range(x.ndim)).flags.c_contiguous
+        return x + 0
+
+    return lambda x: ops.apply(CopyIn.name, x)
+
+
+@pytest.fixture(params=ORDERS, ids=str)
+def order(request):
+    return request.param
+
+
+@pytest.fixture
+def copy_in(order):
+    before = set(DEFINITIONS)
+    yield define_copy_in(order)
+    for name in set(DEFINITIONS) - before:
+        del DEFINITIONS[name]
+        registry.kernels_of(name).clear()
+        registry._portable[:] = [each for each in registry._portable if each[0] != name]
+        registry.EXTENDED.discard(name)
+
+
+def tensor_of_rank(rank):
+    values = np.random.default_rng(rank).normal(size=(4, 3, 5, 6, 2)[:rank])
+    variable = static.data("x", [None, *values.shape[1:]], "float64")
+    variable.stop_gradient = False
+    return variable, values
+
+
+# Ops for any rank, each with its NumPy twin if that is spelt differently.
+OF_ANY_RANK = [
+    [lambda x: x * x[0] + 1],
+    [lambda x: x[None] + x],
+    [lambda x: x[1:, ::-1]],
+    [lambda x: x[:, [2, 0]]],
+    [lambda x: x.T],
+    [lambda x: x.reshape([-1])],
+    [lambda x: x.sum(0)],
+    [lambda x: x.max(1, keepdim=True), lambda x: x.max(1, keepdims=True)],
+    [lambda x: x.mean(-1, keepdim=True), lambda x: x.mean(-1, keepdims=True)],
+    [lambda x: oarlock.concat([x, -x], 1), lambda x: np.concatenate([x, -x], 1)],
+    [lambda x: oarlock.split(x, [1, 2], 1)[1], lambda x: x[:, 1:]],
+    [lambda x: functional.softmax(x, 1), lambda x: softmax(x, 1)],
+    [lambda x: oarlock.cumsum(x, 1), lambda x: x.cumsum(1)],
+    [lambda x: x @ np.arange(2.0 * x.shape[-1]).reshape(-1, 2)],
+    [
+        lambda x: (
+            x.reshape([2, 2, *x.shape[1:]])
+            .transpose([1, 0, *range(2, x.ndim + 1)])
+            .reshape([4, *x.shape[1:]])
+        )
+    ],
+]
+
+
+def test_a_kernel_may_ask_for_any_order_of_axes(executor, order, copy_in):
+    x, values = tensor_of_rank(len(order))
+    permuted = copy_in(x)
+    results = [copy_in(ours(permuted)) for ours, *_ in OF_ANY_RANK]
+    check(executor, results, [each[-1](values) for each in OF_ANY_RANK], x=values)
+
+    (gradient,) = static.gradients([sum((each * each).sum() for each in results)], [x])
+    direction = np.random.default_rng(3).normal(size=values.shape)
+    ahead, behind = (
+        sum(np.square(each[-1](values + step * direction)).sum() for each in OF_ANY_RANK)
+        for step in (1e-6, -1e-6)
+    )
+    (slopes,) = executor.run(feed={"x": values}, fetch_list=[gradient])
+    np.testing.assert_allclose((slopes * direction).sum(), (ahead - behind) / 2e-6, rtol=1e-6)
+
+
+def test_a_chain_in_any_order_changes_layout_once_each_way(order, copy_in):
+    x, _ = tensor_of_rank(len(order))
+    result = copy_in(oarlock.concat([functional.relu(copy_in(x))[1:], x], 0) * 2)
+    row_major, permuted = "NCHW" if len(order) == 4 else "row-major", f"axes{order}".replace(" ", "")
+    assert [each[:3] for each in transforms([result])] == [
+        ("x", row_major, permuted),
+        (result.name, permuted, row_major),
+    ]
+
+
+def test_a_loop_carries_a_value_of_any_order(executor, order, copy_in):
+    x, values = tensor_of_rank(len(order))
+    permuted = copy_in(x)
+    _, result = static.nn.while_loop(
+        lambda count, _: count < 3,
+        lambda count, total: [count + 1, copy_in(total) + permuted],
+        [oarlock.zeros([], "int64"), permuted],
+    )
+    check(executor, [result], [4 * values], x=values)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"), [("NWHC", "there is no layout 'NWHC'"), ((0, 2), r"each axis once.*\[0, 2\]")]
+)
+def test_an_invalid_layout_is_refused(layout, message):
+    with pytest.raises(ValueError, match=message):
+        ops.register_kernel("relu", layout=layout)
