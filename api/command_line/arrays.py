@@ -24,7 +24,7 @@ _SAVED_BFLOAT16 = np.dtype("V2")
 
 
 class _NotNumbersError(ValueError):
-    """What no model can take, and so may be skipped if the model does not ask for it."""
+    """An array that is not numeric. It may be skipped if the model has no input of its name."""
 
 
 def add_input_argument(parser: argparse.ArgumentParser) -> None:

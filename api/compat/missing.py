@@ -1,4 +1,4 @@
-"""What a user is told on asking for a name that Oarlock lacks: whether Paddle has it, or the nearest one.
+"""The errors for names that Oarlock lacks. They say that Paddle has the name, or suggest the nearest one.
 
 `paddle_names.txt` has two lines for each of Paddle's modules: the names that it lists as public, and the
 others that it answers to. docs/generate.py writes it, and it is read only once a name is missing.
@@ -33,7 +33,7 @@ class PaddleNames(NamedTuple):
 
 @functools.cache
 def paddle_names() -> dict[str, PaddleNames]:
-    """By the path of our module or class."""
+    """Paddle's names, by the path of the corresponding module or class of ours."""
     rows = [line.split() for line in NAMES_FILE.read_text(encoding="ascii").splitlines()]
     return {
         listed[0]: PaddleNames(frozenset(listed[2:]), frozenset(unlisted[2:]))
@@ -42,7 +42,7 @@ def paddle_names() -> dict[str, PaddleNames]:
 
 
 def _only_in_paddle(owner: str, name: str) -> str | None:
-    """The message, if Paddle has the name."""
+    """The error message if Paddle has the name, and otherwise None."""
     # Python and its tools ask for private names all the time.
     if name.startswith("_"):
         return None
@@ -55,7 +55,10 @@ def _only_in_paddle(owner: str, name: str) -> str | None:
 
 
 def error_for(asker: FrameType, message: str, module: str) -> Exception:
-    """`from module import name` would put its own words in place of an AttributeError's."""
+    """The exception for a missing name.
+
+    `from module import name` discards an AttributeError's message, so that statement gets an ImportError.
+    """
     is_importing = asker.f_code.co_code[asker.f_lasti] == dis.opmap["IMPORT_FROM"]
     return ImportError(message, name=module) if is_importing else AttributeError(message)
 
@@ -68,7 +71,7 @@ def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
         if name in public:
             return importlib.import_module(f"{namespace['__name__']}.{name}")
         message = f"module {path!r} has no attribute {name!r}"
-        # On an AttributeError, a circular import finds its half-loaded module by itself.
+        # After a plain AttributeError, Python looks a partly imported submodule up in `sys.modules`.
         if name.startswith("_") or f"{namespace['__name__']}.{name}" in sys.modules:
             raise AttributeError(message)
         message = _only_in_paddle(path, name) or message + suggest(name, public)
@@ -78,7 +81,7 @@ def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
 
 
 class _MissingModules:
-    """The last finder that `import oarlock.vision` asks. It finds nothing, and says why if it can."""
+    """The last finder on `sys.meta_path`. It finds nothing, but explains a module that only Paddle has."""
 
     @staticmethod
     def find_spec(fullname: str, path: object = None, target: object = None) -> None:

@@ -1,4 +1,4 @@
-"""Whether this process runs a script that takes Oarlock for Paddle, and so expects Paddle's files."""
+"""Whether this process runs a script that imports Oarlock as `paddle`, and so expects Paddle's files."""
 
 # `scripts.aliasing` sets this, in the script's process and in each of its children.
 is_script = False

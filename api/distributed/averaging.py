@@ -1,7 +1,7 @@
 """The ops that average gradients over the ranks.
 
-A plan runs each op as late as it can, and side effects in the program's order. So the starts cut the
-backward pass into a segment for each bucket, and the waits all come just before the updates.
+A plan runs each op as late as it can, and side effects in the program's order. So the `all_reduce_start` ops
+cut the backward pass into a segment for each bucket, and all the waits come just before the updates.
 """
 
 import itertools
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
     @property
     def sent_dtype(self) -> DType:
-        """16 bits could overflow in the sum, and would round once for each rank."""
+        """At least float32, since a 16-bit sum could overflow, and would round once for each rank."""
         return FLOAT32 if self.value.dtype in HALVES else self.value.dtype
 
     @property
@@ -61,7 +61,10 @@ class _Bucket:
 
 
 def _buckets(entries: Sequence[Entry], limits: Limits) -> list[_Bucket]:
-    """Filled from the end, since nothing is left to overlap the last one. `entries` are in running order."""
+    """Groups `entries`, which are in running order.
+
+    Buckets are filled from the end, since no computation is left to overlap the last one's transfer.
+    """
     buckets: list[_Bucket] = []
     filling: dict[tuple[DType, str | None], _Bucket] = {}
     for entry in reversed(entries):
@@ -88,7 +91,7 @@ def _packed(entries: Sequence[Entry]) -> Variable:
 
 
 def _unpacked(message: Variable, entries: Sequence[Entry]) -> list[Variable]:
-    """These are views, which the updates read where they are."""
+    """The entries as views of the message, which the updates read without a copy."""
     if len(entries) == 1:
         return [message]
     bounds = itertools.pairwise(itertools.accumulate((math.prod(each.shape) for each in entries), initial=0))
@@ -99,7 +102,7 @@ def _unpacked(message: Variable, entries: Sequence[Entry]) -> list[Variable]:
 
 
 def _named(variable: Variable, stem: str) -> Variable:
-    """A plan shows an op by its results."""
+    """Names a result after `stem`, since a printed plan identifies an op by its results."""
     block = variable.block
     block.rename(variable, block.program.fresh_name(stem) if block.has_var(stem) else stem)
     return variable

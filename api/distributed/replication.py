@@ -48,7 +48,7 @@ def broadcast_first_values(startup: Program, main: Block, devices: Devices) -> N
     with builder.program_guard(startup), builder.building(name_scope=NAME_SCOPE):
         for members in _on_each_device(variables, devices):
             received = append_op("broadcast", [members], {"source": 0, "label": _label(members)}).outputs
-            # What compiled code writes starts on a cache line, which every later step gains by.
+            # A compiled kernel's output is aligned to a cache line, which speeds up every later step.
             for value, variable in zip(received, members, strict=True):
                 assign(value, variable)
 
@@ -93,7 +93,7 @@ def compare_weights(block: Block, devices: Devices) -> None:
 def compare_optimizer(
     block: Block, state: Iterable[Variable], devices: Devices, rate: Variable | None
 ) -> None:
-    """Adds what exists only once the updates do to the comparisons before them, where it travels free."""
+    """Adds the optimizer's state to the comparison of the weights, which then needs no extra collective."""
     groups: dict[str | None, list[Variable]] = {}
     for each in state:
         groups.setdefault(devices[each.name], []).append(each)

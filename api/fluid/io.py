@@ -90,7 +90,7 @@ def _require_executor(executor: object) -> None:
 def _chosen(
     executor: object, program: Program, listed: Sequence[Variable] | None, predicate: Predicate | None
 ) -> tuple[list[Variable], list[str]]:
-    """The variables, and the names of those that cannot be done without."""
+    """The variables to save or load, and the names of those that must have a value."""
     _require_executor(executor)
     if listed is None:
         variables = [*filter(predicate or is_persistable, saved_state.state_of(program))]

@@ -16,7 +16,10 @@ Branch: TypeAlias = Callable[[], Sequence[Variable]]
 
 
 def can_wait(error: ModelError) -> bool:
-    """Whether an op refused its operands' sizes or values. Wrong types, and our limits, fail the load."""
+    """Whether the error may be deferred to run time, because an op refused its operands' sizes or values.
+
+    Wrong types, and our own limits, fail the load.
+    """
     return isinstance(error.__cause__, ValueError | IndexError)
 
 

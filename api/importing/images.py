@@ -20,7 +20,7 @@ _NO_PADDING = (0, 0, 0, 0)
 
 
 class Slide(NamedTuple):
-    """How a window moves along one axis.
+    """A window's geometry along one axis.
 
     `pads` is (before, after), or just enough for a window at every stride, with any odd one at the end
     ("SAME_UPPER") or in front ("SAME_LOWER").
@@ -48,12 +48,12 @@ class Slide(NamedTuple):
         return (before + size + after - self.span) // self.stride + 1
 
     def pixels(self, stops: Any) -> Variable:
-        """[taps, stops] positions on the padded axis."""
+        """The pixels of the padded axis that the window reads, as [kernel size, output positions]."""
         return column(numbers(self.taps) * self.dilation) + numbers(stops) * self.stride
 
 
 def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float = 0) -> Variable:
-    """With `value` around its first axes after the channels. A negative margin cuts."""
+    """`x` padded with `value` on its first axes after the channels. A negative margin crops."""
     if all(isinstance(pad, int) and pad == 0 for pair in margins for pad in pair):
         return x
     return pad_axes(x, [(0, 0), (0, 0), *margins, *[(0, 0)] * (x.ndim - 2 - len(margins))], value=value)
@@ -64,7 +64,7 @@ def _margins(x: Variable, slides: Sequence[Slide]) -> list[tuple[Any, Any]]:
 
 
 def _paddings(x: Variable, slides: Sequence[Slide]) -> Any:
-    """The attribute of a two-dimensional op, or None if that cannot say it."""
+    """The `paddings` attribute of a two-dimensional op, or None if they depend on run-time sizes."""
     if all(slide.pads == "SAME_UPPER" for slide in slides):
         return "SAME"
     given = [slide.pads for slide in slides if isinstance(slide.pads, tuple)]
@@ -102,7 +102,7 @@ def convolved(x: Variable, filter: Variable, slides: Sequence[Slide], groups: in
         if (paddings := _paddings(x, slides)) is None or 0 in x.shape[2:]:
             x, paddings = padded_on(x, _margins(x, slides)), _NO_PADDING
         return apply("conv2d", x, filter, paddings=paddings, groups=groups, **_steps(slides))
-    # Along the first axis, the taps become channels and the stops become images of the batch.
+    # Along the first axis, kernel offsets become channels, and output positions become images of the batch.
     first, size = slides[0], size_of(x, 2)
     if isinstance(stops := first.stops(size), int) and stops < 1:
         raise ValueError(f"the window spans {first.span} pixels, which is more than the padded image has")
@@ -113,7 +113,10 @@ def convolved(x: Variable, filter: Variable, slides: Sequence[Slide], groups: in
 
 
 def overlapped(patches: Variable, axis: int, slide: Slide, size: Any) -> Variable:
-    """Adds up windows, whose taps are on `axis` and whose stops are on the next, along an axis of `size`."""
+    """Overlap-adds windows into an axis of `size`.
+
+    Kernel offsets are on `axis`, and positions on the next.
+    """
     (before, after), pixels = slide.margins(size), slide.pixels(size_of(patches, axis + 1))
     shape = [*sizes_of(patches, 0, axis), before + size + after, *sizes_of(patches, axis + 2)]
     canvas = apply("index_add", full(shape, 0, patches.dtype), pixels, patches, axis=axis)
@@ -137,7 +140,7 @@ def transposed(x: Variable, filter: Variable, slides: Sequence[Slide], groups: i
             return conv2d_transpose(x, filter, None, strides, pads, 0, dilations, groups)
         whole = conv2d_transpose(x, filter, None, strides, 0, 0, dilations, groups)
         return padded_on(whole, [(-before, -after) for before, after in margins])
-    # Along the first axis, each pixel is an image of the batch, and each tap has channels of its own.
+    # Along the first axis, each pixel is an image of the batch, and each kernel offset has its own channels.
     first, (batch, _, stops) = slides[0]._replace(pads=(0, 0)), sizes_of(x, 0, 3)
     slabs = tensor.flatten(tensor.moveaxis(x, 2, 1), 0, 1)
     result = transposed(slabs, tensor.flatten(filter, 1, 2), slides[1:], groups)

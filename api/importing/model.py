@@ -1,4 +1,4 @@
-"""A model on its way into a program."""
+"""The state of one import: the program being built, its weights, and what is unsupported."""
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -28,25 +28,28 @@ def current_model() -> "Model":
 
 
 def constant(array: Array) -> Variable:
-    """One number is built into the kernels that read it."""
+    """A constant with these elements. A single number becomes a scalar that kernels inline."""
     return builder.full(array.shape, array.item(), array.dtype) if array.size == 1 else builder.literal(array)
 
 
 class Model:
-    """It touches no scope, so a refused model leaves every scope as it was."""
+    """A model that is being imported.
+
+    It touches no scope, so a failed import leaves every scope as it was.
+    """
 
     def __init__(self, title: str, weight_names: Container[str] | None = None) -> None:
         """With `weight_names`, the file's other weights become constants."""
         self.title, self.program, self._weight_names = title, Program(), weight_names
         self.weights: dict[Variable, Array] = {}
-        # Results of `values.known`, with None for what is not.
+        # The cached results of `values.known`. None means that the value is not known.
         self.evaluated: dict[Variable, Array | None] = {}
         # The variables whose values went into the program, with all that they are computed from.
         self.built_in: set[Variable] = set()
         # Constants that stand for inputs with a default, and whose values the import may not count on.
         self.replaceable: set[Variable] = set()
         self.missing: Counter[str] = Counter()
-        # What each name in the file stands for.
+        # The variable for each name in the file.
         self._named: dict[str, Variable] = {}
 
     def reserve(self, names: Iterable[str]) -> None:
@@ -70,7 +73,7 @@ class Model:
             _current.reset(token)
 
     def at_node(self, number: int, name_scope: str) -> AbstractContextManager[None]:
-        """Plans and errors give the ops made inside the `with` block the node's number for a line."""
+        """Gives the ops made inside the `with` block the file and the node's number as their source line."""
         return builder.building(source=SourceLine(f"<{self.title}>", number), name_scope=name_scope)
 
     def refuse_if_incomplete(self) -> None:
@@ -83,7 +86,7 @@ class Model:
         return self._named.setdefault(name, builder.declare_data(name, shape, dtype))
 
     def parameter(self, name: str, array: Array, trainable: bool = True) -> Variable:
-        """Takes over the array."""
+        """Adds a weight, which keeps `array` without copying it."""
         return self._named.setdefault(name, self._weight(name, array, trainable, self._is_free(name)))
 
     def _weight(self, name: str, array: Array, trainable: bool, is_free: bool) -> Variable:
@@ -107,7 +110,7 @@ class Model:
         return builder.append_op("next_key", [state], {}, outputs=[None, state]).outputs[0]
 
     def name(self, variable: Variable, name: str) -> None:
-        """Makes `name` mean the variable. One that has a name from the file already keeps that as its own."""
+        """Makes `name` refer to the variable, and renames that unless the file has already named it."""
         if (fed := self.program.global_block().vars.get(name)) is not None and fed.is_data:
             return  # A .pdmodel may overwrite an input, whose name must still serve to feed it.
         has_own = self._named.get(variable.name) is variable or variable.persistable
@@ -116,13 +119,13 @@ class Model:
             variable.block.rename(variable, name)
 
     def output(self, variable: Variable, name: str) -> Variable:
-        """The variable under that name, although it may be an input, a weight or another output too."""
+        """The variable under `name`, cloned if it is also an input, a weight or another output."""
         if variable.name != name and self._is_free(name):
             self.name(variable := variable.clone(), name)
         return variable
 
     def finish(self, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> ReadModel:
-        """Drops what no fetch needs."""
+        """Removes the ops and weights that no fetch needs, and returns the finished model."""
         self.refuse_if_incomplete()
         block, needed, kept = self.program.global_block(), {*feeds, *fetches}, []
         for operator in reversed(block.ops):
@@ -131,7 +134,8 @@ class Model:
                 needed.update(operator.input_variables, operator.outputs)
         block.vars = {name: variable for name, variable in block.vars.items() if variable in needed}
         block.set_ops(kept[::-1])
-        # A setting that the program cannot follow must not change in its other uses either.
+        # A weight whose value shaped the program becomes a constant everywhere, so that its uses cannot
+        # diverge.
         for weight in filter(needed.__contains__, self.weights):
             if weight in self.built_in or not (
                 self._weight_names is None or weight.name in self._weight_names
@@ -153,7 +157,7 @@ class Model:
         )
 
     def _make_constant(self, weight: Variable) -> None:
-        """A constant takes the weight's name, and its place in every op."""
+        """Replaces a weight by a constant of the same name, in every op."""
         block = weight.block
         ops, value = block.ops, builder.literal(self.weights[weight])
         for op in ops:

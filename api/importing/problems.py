@@ -26,7 +26,7 @@ class UnsupportedModelError(NotImplementedError):
 
 
 class NeedsValueError(NotImplementedError):
-    """An importer needs, while it builds, a value that is known only at run time. It depends on `feeds`."""
+    """An importer needs a value at build time that is known only at run time, as it depends on `feeds`."""
 
     def __init__(self, what: str, feeds: set[str]) -> None:
         super().__init__(f"{what} known only at run time")

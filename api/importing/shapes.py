@@ -1,4 +1,4 @@
-"""Sizes that a model passes as tensors. They stay size arithmetic, so that no segment ends at one."""
+"""Sizes that a model passes as tensors. They stay symbolic, so that reading one ends no compiled segment."""
 
 from typing import Any
 
@@ -58,7 +58,7 @@ def smaller(first: Any, second: Any) -> Any:
 
 
 def distinct_axes(axes: tuple[int, ...], rank: int) -> list[int]:
-    """Counted from the front, in the order given."""
+    """The axes as non-negative numbers, in the order given. Raises if one is repeated."""
     listed = [normalize_axis(axis, rank) for axis in axes]
     if len(set(listed)) < len(listed):
         raise ValueError(f"the axes {list(axes)} name one axis twice")

@@ -1,4 +1,4 @@
-"""Values that an importer can know while it builds: other formats pass axes and modes as tensors."""
+"""Constant evaluation during an import, for the axes and modes that other formats pass as tensors."""
 
 import math
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ _REARRANGING = ("reshape", "slice", "transpose")
 
 
 def known(variable: Variable) -> Array | None:
-    """The elements, if they follow from constants and known sizes. What can be set or fed does not count."""
+    """The elements, if they follow from constants and known sizes, and not from weights or feeds."""
     model = current_model()
     if variable not in model.evaluated:
         leaves, operators, unknown = _dependencies(variable, with_weights=False)
@@ -76,7 +76,7 @@ def integers(variable: Variable, what: str) -> tuple[int, ...]:
 
 
 def rearranged_from(variable: Variable) -> tuple[Variable, list[int]] | None:
-    """The tensor of sizes that small `variable` only rearranges, and where in that each element is."""
+    """If `variable` only rearranges a tensor of sizes: that tensor, and each element's index in it."""
     source, operators = variable, list[Operator]()
     while source.meta.contents is None:
         operator = source.op
@@ -113,7 +113,7 @@ def _is_small(variable: Variable) -> bool:
 def _dependencies(
     variable: Variable, with_weights: bool
 ) -> tuple[dict[Variable, Array], list[Operator], list[Variable]]:
-    """The arrays that it is computed from, the ops on the way in running order, and what is not known."""
+    """The constants that `variable` depends on, the ops between in running order, and the unknown inputs."""
     model = current_model()
     leaves: dict[Variable, Array] = {}
     order: dict[Operator, None] = {}
@@ -121,7 +121,7 @@ def _dependencies(
     unknown: list[Variable] = []
     pending: list[Variable | Operator] = [variable]
     elements = 0
-    # Without weights, the first unknown settles it. Otherwise all are wanted, to name the feeds.
+    # `known` can stop at the first unknown. `required` needs all of them, to name the feeds.
     while pending and (with_weights or not unknown):
         item = pending.pop()
         if isinstance(item, Operator):
@@ -174,7 +174,7 @@ def _evaluate(variable: Variable, leaves: dict[Variable, Array], operators: list
         twins = {each: builder.literal(array) for each, array in leaves.items()}
         for operator in operators:
             definition = operator.definition
-            # What has no twin is read for its shape alone.
+            # An input that has no clone is read only for its shape.
             inputs = {
                 slot: [
                     twins[each] if each in twins else builder.full(each.shape, 0, each.dtype)

@@ -40,7 +40,10 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 class Exhausted:
-    """The class itself stands for the end of a stream, as it is still itself after pickling."""
+    """The sentinel for the end of a stream.
+
+    It is a class, because a class keeps its identity when pickled.
+    """
 
 
 class BatchMaker:
@@ -120,7 +123,10 @@ def fed_variables(feed_list: Any) -> list[Variable]:
 
 
 def require_one_place(places: Any) -> None:
-    """Which one does not matter: a batch stays on the host until a run copies it."""
+    """Raises for several places.
+
+    The one place is not used: a batch stays on the host until a run copies it.
+    """
     given = [] if places is None else places if isinstance(places, list | tuple) else [places]
     if len([as_place(place) for place in given]) > 1:
         raise NotImplementedError(

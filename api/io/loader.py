@@ -105,7 +105,10 @@ class DataLoader:
         return fields if self.return_list else as_feed(fields, [each.name for each in self.feed_list or ()])
 
     def _batches(self) -> Generator[Any, None, None]:
-        """It first gives None, once the workers have begun. From then on, dropping it stops them."""
+        """Yields None once the workers have started, and then the batches.
+
+        Dropping it after that stops them.
+        """
         is_batched = self.batch_sampler is not None or self.batch_size is not None
         make = BatchMaker(self.dataset, self.collate_fn, is_batched, self.batch_size, self.drop_last)
         if not self.num_workers:

@@ -34,7 +34,7 @@ __all__ = ["get_worker_info"]
 
 # Seconds in which a worker may finish its batch, and so let go of any file or lock, before it is killed.
 _GRACE = 1.0
-# A value as a pickle, and the memory of its arrays. Apart, that memory is sent without being copied first.
+# A pickle and its arrays' out-of-band buffers, which are sent without being copied into it.
 _Message: TypeAlias = tuple[bytes, list[pickle.PickleBuffer]]
 
 

@@ -26,11 +26,11 @@ from oarlock.onnx.table import Subgraph
 
 
 class AlreadyListedError(NotImplementedError):
-    """Something cannot be built, for a reason that the model's list of what is missing already has."""
+    """Something cannot be built, for a reason that is already in `Model.missing`."""
 
 
 class Names:
-    """What each name of a graph stands for. None is an input that the call of a function leaves out."""
+    """The variables of one graph by name. None is an input that a function call leaves out."""
 
     def __init__(self, outer: "Names | None" = None) -> None:
         self.own: dict[str, Variable | None] = {}
@@ -62,11 +62,11 @@ class Names:
 
 
 class GraphBuilder:
-    """It goes on after what is unsupported, so that one message can list it all."""
+    """Appends ops for nodes. It continues past unsupported ones, so that one error can list them all."""
 
     def __init__(self, model: Model, main: onnx.GraphProto) -> None:
         self._model, self._nodes = model, 0
-        # The inputs whose values or ranks would have let more be built.
+        # The inputs whose values or ranks some node needs in order to be built.
         self.needed_inputs: set[str] = set()
         # Some exporters write every weight as a Constant node. In other models those really are constants.
         self._constants_are_weights = not any(
@@ -77,7 +77,11 @@ class GraphBuilder:
     def attempting(
         self, what: str, names: Names, outputs: Iterable[str], wording: str = "{}"
     ) -> Iterator[None]:
-        """Lists what the `with` block lacks, as `wording` puts it, and refuses `outputs` in that case."""
+        """Records a NotImplementedError of the `with` block in `Model.missing`, formatted by `wording`.
+
+        `outputs` are then marked as refused, so that the nodes that read them are skipped without a new
+        error.
+        """
         try:
             with blaming(what):
                 yield
@@ -91,7 +95,7 @@ class GraphBuilder:
     def add_initializers(
         self, graph: onnx.GraphProto, names: Names, context: Context, detached: Mapping[int, Array]
     ) -> None:
-        """Those that are not yet among the names. Floats with axes are the model's weights."""
+        """Defines those that `names` lacks. The main graph's non-scalar floats become weights."""
         if graph.sparse_initializer:
             self._model.missing["sparse initializers"] += 1
             names.refuse(each.values.name for each in graph.sparse_initializer)
@@ -108,7 +112,7 @@ class GraphBuilder:
                     self._name([name], [variable], context)
 
     def add_nodes(self, nodes: Sequence[onnx.NodeProto], names: Names, context: Context) -> None:
-        # The survey has not seen the standard's definitions, nor that a loop's body may be traced again.
+        # `Survey` counted neither the standard's function bodies nor loop bodies that are traced again.
         self._nodes += len(nodes) + 1
         if self._nodes > MOST_NODES:
             raise ModelError(
@@ -186,7 +190,7 @@ class GraphBuilder:
         return [names[inner] if outer else None for inner, outer in pairs]
 
     def _name(self, names: Iterable[str], variables: Iterable[Variable | None], context: Context) -> None:
-        """Only the main graph's names can be fetched and fed."""
+        """Names variables as the file does, in the main graph only: others cannot be fed or fetched."""
         for name, variable in zip(names, variables, strict=False):
             if name and variable is not None and not context.depth:
                 self._model.name(variable, name)
@@ -196,7 +200,7 @@ def _plain_value(attribute: onnx.AttributeProto, context: Context) -> Any:
     try:
         return attribute_value(attribute, context.path)
     except NotImplementedError:
-        # The survey has listed every kind of attribute that we lack, but has not looked into tensors.
+        # `Survey` has reported every unsupported kind of attribute, but did not read tensors.
         if context.defining or attribute.type == Attribute.TENSOR:
             raise
         raise AlreadyListedError from None

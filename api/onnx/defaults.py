@@ -18,7 +18,10 @@ _MOST_PROGRAMS = 16
 
 
 class Reimporter:
-    """Keeps the programs of the last few values. They all use the weights of the program that was loaded."""
+    """Imports the model with some inputs fixed, and caches the programs for the last few values.
+
+    All of these programs share the weights of the program that was loaded.
+    """
 
     def __init__(
         self, file: ModelFile, shapes: Shapes, constants: Mapping[str, Array], weights: Mapping[str, str]

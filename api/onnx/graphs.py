@@ -25,7 +25,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 class InputsNeededError(UnsupportedModelError):
     """The model could be loaded if the shapes or values of `inputs` were known.
 
-    `declared` has all its inputs. Those that are `rankless` stand there without axes.
+    `declared` has a variable for each input. Those in `rankless` have no declared rank, and are 0-d there.
     """
 
     def __init__(self, model: Model, inputs: set[str], feeds: Sequence[Variable]) -> None:
@@ -41,7 +41,8 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
     declared = [each.name for each in graph.input]
     if stranger := next((name for name in (*shapes, *constants) if name not in declared), None):
         raise ValueError(f"{file.title} has no input {stranger!r}{suggest(stranger, map(str, declared))}")
-    # Ops that come from no node, such as constants, name the file too, so that all callers get one program.
+    # Ops that come from no node, such as constants, also get the file as their source line. With the caller's
+    # line, each call site would get a different program and miss the plan cache.
     with model.building(), model.at_node(0, ""), blaming("its graph"):
         context = _surveyed(file, model)
         graphs, names = GraphBuilder(model, graph), Names()
@@ -59,7 +60,7 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
         feeds = [each for each in names.own.values() if each is not None and each.is_data]
         graphs.add_initializers(graph, names, context, file.detached)
         if file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
-            # Integers may still be built in: most are sizes and axes, which kernels gain by knowing.
+            # Integer defaults may still become constants: most are sizes and axes, which help the compiler.
             values = (names.own.get(name) for name in defaults)
             model.replaceable = {each for each in values if each is not None and each.dtype.kind not in "iu"}
         graphs.add_nodes(graph.node, names, context)
@@ -85,7 +86,7 @@ def _can_be_fed(program: Program, name: str) -> bool:
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | None, ...] | None:
-    """None for a size, or a rank, that is left open."""
+    """The shape with None for each unknown size, or None if the rank is unknown."""
     if not (tensor := value.type.tensor_type).HasField("shape"):
         return None
     # Sizes that have the same name are not taken to be equal, since exporters reuse names freely.
@@ -96,7 +97,7 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | None, ...] | None:
 
 
 def _surveyed(file: ModelFile, model: Model) -> Context:
-    """The context of the main graph, once every op and attribute that we lack is listed."""
+    """Lists every unsupported op and attribute in `model.missing`, and returns the main graph's context."""
     proto, newest = file.proto, onnx.defs.onnx_opset_version()
     functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
     context = Context(file.path, opsets_of(proto), functions)

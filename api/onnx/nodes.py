@@ -1,4 +1,4 @@
-"""What an ONNX node stands for, and the survey of a whole model for what we lack."""
+"""Resolving and ordering ONNX nodes, and surveying a whole model for unsupported ops and attributes."""
 
 import copy
 from collections import Counter
@@ -28,9 +28,10 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class Context:
-    """What a node is read against. `arguments` are the attributes of the function call that it lies in.
+    """The environment of a node: the model's opsets and functions, and the enclosing function call.
 
-    `defining` names the op in whose standard definition it lies, which is no part of the file.
+    `arguments` are the attributes of that call. If the node is not from the file but from the standard's
+    function body for some op, `defining` names that op.
     """
 
     path: Path | None
@@ -46,7 +47,7 @@ class Context:
         call: onnx.NodeProto | None = None,
         is_standard: bool = False,
     ) -> "Context":
-        """For a subgraph, or for the body of a function."""
+        """The context for a subgraph, or for the body of `function` as `call` calls it."""
         if self.depth >= MOST_NESTING:
             raise ModelError(
                 f"its graphs and functions call themselves, or nest more than {MOST_NESTING} deep"
@@ -71,7 +72,7 @@ class Context:
         return self.opsets[domain]
 
     def meaning(self, node: onnx.NodeProto) -> Importer | onnx.FunctionProto | Schema | None:
-        """The model's own function, else our importer, else the standard's definition by other ops."""
+        """What implements the node: the model's function, else our importer, else the standard's function."""
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return function
         if importer := imports.find(op_name(node), self.version(node)):
@@ -100,7 +101,7 @@ def describe(node: onnx.NodeProto) -> str:
 
 
 def attribute_value(attribute: onnx.AttributeProto, path: Path | None) -> Any:
-    """Anything but a graph."""
+    """The attribute as a Python value or an array. Graphs are handled by the caller."""
     if attribute.type == Attribute.TENSOR:
         return array_of(attribute.t, path)
     if attribute.type == Attribute.STRING:
@@ -119,7 +120,7 @@ def attribute_value(attribute: onnx.AttributeProto, path: Path | None) -> Any:
 def standard_definition(
     schema: Schema, node: onnx.NodeProto, inputs: Sequence[Variable | None], context: Context
 ) -> onnx.FunctionProto:
-    """The standard's own definition of an op by other ops, with the defaults of its attributes."""
+    """The function into which the standard decomposes an op, with the defaults of its attributes."""
     call = onnx.helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
     for name, attribute in context.attributes(node).items():
         if name not in schema.attributes:
@@ -140,7 +141,7 @@ def standard_definition(
 
 
 def _check_call(schema: Schema, call: onnx.NodeProto, inputs: Sequence[Variable | None]) -> None:
-    """The native code that writes a definition takes all of this for granted."""
+    """Validates a call, since the native code in `onnx` that generates function bodies does not."""
     if not schema.min_input <= len(inputs) <= schema.max_input:
         raise ValueError(f"it takes {schema.min_input} to {schema.max_input} inputs, but has {len(inputs)}")
     if not schema.min_output <= len(call.output) <= schema.max_output:
@@ -188,7 +189,10 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _without_absent_outputs(node: onnx.NodeProto) -> onnx.NodeProto:
-    """An optional output named "" is one left out. Split has none: it makes a part for every name."""
+    """The node without trailing outputs named "", which mark optional outputs as absent.
+
+    Split is exempt, because its number of outputs is the number of parts.
+    """
     if not any(node.output) or node.output[-1] or op_name(node) == "Split":
         return node
     trimmed = copy.copy(node)
@@ -227,7 +231,10 @@ def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[tuple[int, onnx.No
 
 
 def _check_reads_of_subgraphs(body: Body) -> None:
-    """A subgraph's other errors may wait until it runs, but a name that nothing makes is a damaged file."""
+    """Raises if a subgraph reads an undefined name.
+
+    A subgraph's other errors may be deferred until it runs, but this one means that the file is damaged.
+    """
     owners = [node for node in body.node if any(each.type == Attribute.GRAPH for each in node.attribute)]
     if not owners:
         return
@@ -249,7 +256,7 @@ class Survey:
         self._missing, self._nodes = missing, 0
 
     def add(self, body: Body, context: Context) -> None:
-        """For the main graph or a function."""
+        """Surveys the main graph or a function body."""
         _check_reads_of_subgraphs(body)
         self._add_nodes(body, context)
 

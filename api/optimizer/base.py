@@ -243,7 +243,8 @@ class Optimizer:
             return builder.append_op(
                 op_type, [parameter, gradient, rate, *state], attributes, [parameter, *state]
             )
-        # Unlike a float32 copy, what rounding took away stays valid when the parameter is loaded or set.
+        # The rounding error is kept instead of a float32 master weight, which would go stale when the
+        # parameter is loaded or set.
         remainder = self._accumulator(parameter, "remainder")
         exact = parameter.astype(FLOAT32) + remainder
         inputs = [exact, gradient.astype(FLOAT32), rate, *state]

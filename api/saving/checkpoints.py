@@ -51,7 +51,10 @@ _DROPOUT_STATE = "dropout_state__non_persistable"
 
 
 def _file_for(given: PathName) -> Path:
-    """The path is a prefix, unless it is a checkpoint's full name. In a script, Paddle's never is."""
+    """The file to write. `given` is a prefix unless it has a checkpoint's suffix.
+
+    In a script, a path that ends in one of Paddle's suffixes is a prefix too, as it is in Paddle.
+    """
     path = readers.with_suffix(given, "")
     if mode.is_script and path.suffix != CHECKPOINT_SUFFIX:
         return Path(f"{path}{WEIGHTS_SUFFIX}")
@@ -61,7 +64,10 @@ def _file_for(given: PathName) -> Path:
 
 
 def write_checkpoint(program: Program, prefix: PathName, folder: PathName | None = None) -> None:
-    """If the caller was given a `folder` and chose the prefix itself, that folder will mean this save too."""
+    """Saves the program's state under `prefix`.
+
+    If the user gave a `folder` and the caller chose the prefix, loading that folder will find this save too.
+    """
     path = _file_for(prefix)
     superseded = finding.marks_for_state(prefix if folder is None else folder, path)
     variables = saved_state.state_of(program)
@@ -87,9 +93,9 @@ def write_checkpoint(program: Program, prefix: PathName, folder: PathName | None
 
 
 def _recurrent_state(program: Program, parameters: Mapping[str, Array]) -> dict[str, Array]:
-    """What Paddle's recurrent layers hold beside their weights.
+    """The extra parameters of Paddle's recurrent layers: the joined weight and the dropout state.
 
-    In its older mode the weights are views of the joined one, so that must have their values too.
+    In Paddle's older mode the weights are views of the joined one, so that must have their values too.
     """
     joined = {
         name: np.concatenate([parameters[part].ravel() for part in parts])
@@ -102,7 +108,7 @@ def _recurrent_state(program: Program, parameters: Mapping[str, Array]) -> dict[
 def _write_pickles(
     program: Program, path: Path, held: Mapping[str, Array], superseded: list[str], wants_optimizer_file: bool
 ) -> None:
-    """Paddle sees the entries that it would have written itself, and the notes hold the rest."""
+    """Writes a .pdparams and a .pdopt with the entries that Paddle would write. Their notes hold the rest."""
     names = state_dicts.names_in_files(saved_state.state_of(program))
     arrays = {names[name]: array for name, array in held.items()}
     random_state = {RANDOM_STATE: arrays.pop(RANDOM_STATE)} if RANDOM_STATE in arrays else {}
@@ -138,17 +144,20 @@ def _write_pickles(
 
 
 class Checkpoint(NamedTuple):
-    """`entries` are arrays by name, or all that a state dict holds."""
+    """A checkpoint in memory. `entries` are arrays by name, or whatever a state dict holds."""
 
     entries: dict[str, Any]
     schedules: dict[str, dict[str, Any]]
     # By the same names, how each scheduler was built, if the file says.
     schedulers: Mapping[str, Any] = MappingProxyType({})
-    # Whether it is a checkpoint or a model in our format, which has all state in the form that we hold it.
+    # Whether the file is in our own format, whose arrays need no conversion from Paddle's forms.
     is_own: bool = False
 
     def arrays_for(self, variables: Sequence[Variable], required: Iterable[str]) -> dict[str, Array]:
-        """Raises ValueError if one does not fit its variable, or one that is `required` is missing."""
+        """The variables' saved values.
+
+        Raises ValueError if one does not fit, or a `required` one is missing.
+        """
         values = state_dicts.with_suffixes_of(variables, state_dicts.by_variable_name(self.entries))
         arrays = {
             name: np.asarray(each)
@@ -162,7 +171,10 @@ class Checkpoint(NamedTuple):
 def read_checkpoint(
     path: Path, variables: Sequence[Variable] | None, with_schedules: bool = False
 ) -> Checkpoint:
-    """Reads what `find_state` found. A file that has none of the variables is not read; None asks for all."""
+    """Reads what `find_state` found, other than an ONNX model.
+
+    A file that has none of the `variables` is not read. None asks for all.
+    """
     names = None if variables is None else list(state_dicts.names_in_files(variables).values())
     if path.is_dir():
         if names is not None:
@@ -190,7 +202,7 @@ def _read_model_weights(path: Path) -> dict[str, Array]:
 
 
 def _read_file(path: Path, offset: int = 0) -> tuple[Checkpoint, Mapping[str, Any]]:
-    """With the file's document, if `static.save` wrote it."""
+    """The checkpoint in one file, and the file's document if `static.save` wrote it."""
     saved, contents = readers.read_object(path, offset)
     if not isinstance(saved, dict):
         raise ValueError(f"cannot load {path}: it holds a {type(saved).__name__}, not a state dict")

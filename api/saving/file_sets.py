@@ -57,8 +57,8 @@ class _Target(NamedTuple):
 def replace_files(folder: Path, files: Mapping[Path, Pieces], trailer: Pieces | None = None) -> None:
     """Replaces the files, which are in `folder`, in their order. Links and permissions are kept.
 
-    The first file ends in `trailer` until all are in place. It is for a copy of the others, so that a save
-    that is killed between two renames can be loaded wherever its files are then moved or copied to.
+    `trailer` is a copy of the later files. It is appended to the first file until all are in place, so that a
+    save that is killed between two renames can be loaded wherever its files are then moved or copied to.
     """
     names = [os.path.relpath(path, folder) for path in files]
     homes = {target.parent for target in _targets(files)}
@@ -117,7 +117,7 @@ def read_together(folder: Path, paths: Callable[[], Iterable[Path]], read: Calla
 
 
 def finish_killed_saves(folder: Path) -> None:
-    """Does nothing in a folder that cannot be written."""
+    """Completes the renames of any killed save in the folder, if the folder can be written."""
     with contextlib.suppress(OSError):
         if (folder / _LOCK).is_file():
             with _locked(folder):
@@ -143,7 +143,8 @@ def _locked(folder: Path) -> Iterator[None]:
         with open(path, "ab") as file:
             is_exclusive = lock(file, wait=True)
             with uninterrupted():
-                # Each holder deletes the file, so one that this has waited for no longer counts.
+                # Each holder deletes the lock file, so the one that was waited for may be stale. Open it
+                # again.
                 if is_exclusive and _identity(path)[:1] != [os.fstat(file.fileno()).st_ino]:
                     unlock(file)
                     continue
@@ -154,7 +155,8 @@ def _locked(folder: Path) -> Iterator[None]:
                     _thread.is_holding = False
                     if not is_exclusive:  # Windows deletes no open file.
                         file.close()
-                    # A file that stays tells loaders of an unfinished save, which spares them a search.
+                    # The lock file stays while a save is unfinished, so loaders search for journals only if
+                    # it exists.
                     with contextlib.suppress(OSError):
                         if not any(folder.glob(f"{_JOURNAL}/targets")):
                             path.unlink()
@@ -164,7 +166,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _identity(path: Path) -> list[int]:
-    """Changes whenever the file does. It is empty if there is no file."""
+    """A value that changes whenever the file does. It is empty if there is no file."""
     try:
         status = path.stat()
     except OSError:
@@ -173,7 +175,7 @@ def _identity(path: Path) -> list[int]:
 
 
 def _version(path: Path) -> str:
-    """Tells a file from others that have had its name, also in a copy of the folder. It is "" for no file."""
+    """A fingerprint of the file's size and first bytes, which survives copying. It is "" for no file."""
     if not path.is_file():
         return ""
     size = path.stat().st_size
@@ -257,7 +259,11 @@ def _delete(journal: Path) -> None:
 
 
 def _finish_abandoned(folder: Path, own_targets: Sequence[Path] = ()) -> None:
-    """The caller holds the folder's lock, so a journal that lists its targets has lost its process."""
+    """Completes or deletes the journals of saves whose process has died.
+
+    The caller holds the folder's lock. A live save holds it from step 1 to step 4, so a journal that lists
+    its targets is abandoned.
+    """
     for journal in folder.glob(_JOURNAL):
         with contextlib.suppress(OSError, ValueError, TypeError):
             if any((journal / part).is_symlink() for part in ("", "owner", "old", "new")):
@@ -271,7 +277,10 @@ def _finish_abandoned(folder: Path, own_targets: Sequence[Path] = ()) -> None:
 
 
 def _finish(journal: Path, own_targets: Sequence[Path]) -> None:
-    """A journal may have come with a download, so it changes only its folder and `own_targets`."""
+    """Does the remaining renames of an abandoned journal.
+
+    A journal may have come with a download, so it may change only its own folder and `own_targets`.
+    """
     listed = [_Target(*each) for each in json.loads((journal / "targets").read_bytes())]
     moves = _moves(journal, listed)
     if not all(each.resolve().is_relative_to(journal.parent) or each in own_targets for _, each in moves):
@@ -284,8 +293,8 @@ def _finish(journal: Path, own_targets: Sequence[Path]) -> None:
     if not changed:
         _rename_all(journal, listed)
         return
-    # What was done to the files since the kill stands. If it took away a mix of two saves, then the journal
-    # has the only whole one.
+    # The user's changes since the kill are respected. If they leave a mix of two saves, the journal's `old`
+    # folder has the only complete one, so it is kept.
     is_mix = _is_half_done(journal) and listed[0].size is None and any(each.old_version for each in listed)
     is_kept = is_mix and not all(each.exists() for each in changed) and any(journal.glob("old/*"))
     if is_kept:

@@ -65,7 +65,7 @@ def _marked_files(candidate: Path) -> list[Path]:
 
 
 def _files_of(candidate: Path) -> list[Path]:
-    """All that loading it would read, so that new weights under an old program count as a change."""
+    """All files that loading `candidate` reads, so that new weights for an old program are a change."""
     if candidate.is_dir():
         return variable_files.files_in(candidate)
     if candidate.suffix == WEIGHTS_SUFFIX:
@@ -97,7 +97,7 @@ def _names_folder(given: PathName) -> bool:
 
 
 def _states_in(folder: Path) -> list[Path]:
-    """The folder itself stands for its files of one variable each."""
+    """The saved states in a folder. The folder itself is one if it holds files of single variables."""
     variables = [folder] if variable_files.files_in(folder) else []
     return variables + _with_each(folder / FLEET_STATE, _STATE_SUFFIXES)
 
@@ -118,7 +118,7 @@ def _states_at(given: PathName) -> _Candidates:
 
 
 def _is_inference_model(path: Path) -> bool:
-    """Paddle's `static.save` writes a program too, but no parameters beside it."""
+    """Whether the file is a model. Paddle's `static.save` also writes a program, but no .pdiparams."""
     if path.suffix in PROGRAM_SUFFIXES:
         return path.with_suffix(PARAMETERS_SUFFIX).is_file() and is_paddles_program(path)
     return path.suffix.lower() in (MODEL_SUFFIX, ONNX_SUFFIX)
@@ -131,7 +131,7 @@ def _model_for_state(given: PathName) -> Path | None:
 
 
 def _prefix_of(given: PathName) -> PathName:
-    """As in Paddle, the name of any file that it saves stands for the prefix."""
+    """The path without a suffix of Paddle's, since Paddle accepts any of its files' names as the prefix."""
     path = Path(given)
     is_paddles = path.suffix in (*PAIR_SUFFIXES, *PROGRAM_SUFFIXES, PARAMETERS_SUFFIX)
     return path.with_suffix("") if is_paddles and not (_names_folder(given) or path.is_dir()) else given
@@ -139,7 +139,7 @@ def _prefix_of(given: PathName) -> PathName:
 
 def _checkpoint_at(given: PathName) -> Path | None:
     found, suffix = _choose(given, "checkpoints", _states_at(given)), Path(given).suffix
-    # A script means its checkpoint even by the name of an inference model's program.
+    # In a script, the name of an inference model's program also refers to the checkpoint with that prefix.
     is_prefix = found is None or (mode.is_script and found.suffix in PROGRAM_SUFFIXES)
     if is_prefix and suffix != PARAMETERS_SUFFIX and (prefix := _prefix_of(given)) != given:
         at_prefix = _Candidates(_with_each(Path(prefix), _STATE_SUFFIXES))
@@ -148,7 +148,7 @@ def _checkpoint_at(given: PathName) -> Path | None:
 
 
 def find_state(given: PathName) -> Path:
-    """A checkpoint's file or a folder of variables; if there is none, a model, for its parameters."""
+    """The checkpoint or folder of variables that a path means; failing that, a model, for its weights."""
     path = Path(given)
     if found := _checkpoint_at(given):
         if mode.is_script and found.suffix == PARAMETERS_SUFFIX:
@@ -178,7 +178,7 @@ def find_state_in(folder: Path) -> Path:
 
 
 def marks_for_state(given: PathName, written: Path) -> list[str]:
-    """What a save to the path `given` puts in its file, so that `find_state(given)` finds `written`."""
+    """The marks that a save to `given` must write, so that `find_state(given)` finds `written`."""
     # A script's save to `m.pdparams` is a checkpoint of its own, and that name still means `m`, as in Paddle.
     if mode.is_script and Path(given).suffix in PAIR_SUFFIXES and Path(given).is_file():
         return []
@@ -186,7 +186,10 @@ def marks_for_state(given: PathName, written: Path) -> list[str]:
 
 
 def is_paddles_program(path: Path) -> bool:
-    """Folders hold settings in JSON too. A protocol buffer starts with the tag of the first block."""
+    """Whether the file starts like a program of Paddle's, and is not, say, a JSON file of settings.
+
+    A .pdmodel starts with the protobuf tag of its first block.
+    """
     with path.open("rb") as file:
         start = file.read(256)
     if path.suffix == ".json":
@@ -220,7 +223,10 @@ def _models_at(given: PathName) -> _Candidates:
 
 
 def _as_script_means(model: Path) -> Path:
-    """A script names Paddle's files, which under Paddle its own `save_inference_model` would have written."""
+    """Our model, if a script saved it in place of this program of Paddle's, and otherwise `model`.
+
+    A script loads by the names of the files that its `save_inference_model` would have written under Paddle.
+    """
     if mode.is_script and model.suffix in PROGRAM_SUFFIXES:
         for own in _existing(model.with_suffix(MODEL_SUFFIX)):
             if are_marked(_files_of(model), marks_in([own], REPLACES), REPLACES):
@@ -247,7 +253,7 @@ def find_model(given: PathName, any_name: bool = False) -> Path:
         raise FileNotFoundError(f"the folder {path} holds no model ({endings})")
     if path.is_file() and not (any_name or path.suffix == CHECKPOINT_SUFFIX):
         raise ValueError(f"{path} is not a model, as its name ends in none of {endings}")
-    # Their readers say what is wrong with these.
+    # These are not models, but their readers give a more specific error.
     if last_resorts := _with_each(path, ("", ".json", CHECKPOINT_SUFFIX)):
         return last_resorts[0]
     nor = "" if path.suffix in MODEL_SUFFIXES else f", nor one with any of {endings} added"
@@ -266,10 +272,11 @@ def find_fluid_model(folder: Path) -> Path:
 
 
 def find_parameters(named: Path, model: Path, parameters: Path | None) -> Path | None:
-    """The file of weights that was named beside `named`, which `find_model` took for `model`.
+    """Where the weights of `model` are, which `find_model` found for the path `named`.
 
-    Our model holds its own. Unless it was asked for by its full name, the result is the file or the folder in
-    which fluid's functions may have saved later ones.
+    `parameters` is the file that the user named, if any. Our own model holds its weights. Unless it was asked
+    for by its full name, the result is then the file or folder where fluid's functions may have saved later
+    ones.
     """
     if model.suffix == MODEL_SUFFIX and model != named:
         if parameters in (None, model.with_suffix(PARAMETERS_SUFFIX)):
@@ -290,7 +297,7 @@ def find_parameters(named: Path, model: Path, parameters: Path | None) -> Path |
 
 
 def marks_for_model(given: PathName, written: Path) -> list[str]:
-    """What a save to the path `given` puts in its file, so that `find_model(given)` finds `written`."""
+    """The marks that a save to `given` must write, so that `find_model(given)` finds `written`."""
     rivals = _models_at(given).likely
     marks = _marks_over(rivals, written)
     if mode.is_script:

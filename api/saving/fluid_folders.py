@@ -1,4 +1,4 @@
-"""Which weights count in a folder that has both a fluid model and files of variables.
+"""Which weights are current in a folder that has both a fluid model and files of variables.
 
 Fluid keeps a model's weights in the very files that `save_params` writes, so whichever was saved last gives
 the weights of both. Our model holds its own. It records where fluid would have put them, and each kind of
@@ -45,7 +45,10 @@ class _Model:
         return {name: file for name, file in files.items() if file not in old}
 
     def require_order(self, files: Mapping[str, Path], saved: Mapping[str, Array]) -> None:
-        """If the model has no marks, each file must have marked it, or agree with it."""
+        """Raises if it cannot be told whether the files or the model were saved last, and they differ.
+
+        That happens only for a model without marks, and a file that has not marked it.
+        """
         if not self._has_marks:
             own = marks.marks_for([self.path])
             unordered = {file for file in set(files.values()) if marks.marks_in([file]).isdisjoint(own)}
@@ -84,12 +87,15 @@ def _models_of(weights: Path, folder: Path) -> list[_Model]:
 
 
 def marks_for_variables(weights: Path, folder: Path) -> list[str]:
-    """What a save of variables puts in its files."""
+    """The marks that a save of variables must write, to supersede the weights of the models there."""
     return marks.marks_for(model.path for model in _models_of(weights, folder))
 
 
 def marks_for_model(weights: Path, names: Mapping[str, str]) -> list[str]:
-    """`names` has each weight's name in files of variables, by its name in the model."""
+    """The marks that a model must write, to supersede the files of its variables.
+
+    `names` maps each weight's name in the model to its name in those files.
+    """
     return marks.marks_for(set(_files_at(weights, names.values()).values()))
 
 
@@ -120,9 +126,9 @@ def read_variables(weights: Path, folder: Path, names: Collection[str] | None) -
 
 
 def later_weights(path: Path, contents: Contents, named: Path) -> dict[str, Array]:
-    """Those of a model's weights that have been saved since the model was, by their names in it.
+    """The weights that were saved after the model was, by their names in the model.
 
-    `named` is a file of weights, or the model's folder for wherever the model says that they are.
+    `named` is a file of weights, or the model's folder, which means the place that the model recorded.
     """
     model = _Model(path, contents)
     weights = model.weights if named.is_dir() else named

@@ -1,4 +1,4 @@
-"""Marks, by which a saved file says which older files it has superseded, without touching them.
+"""Marks, by which a saved file records which older files it supersedes, without modifying them.
 
 A mark is a line of text with the SHA-256 of the older file, so it holds through copies and renames, and ends
 when that file is written again. It is found by searching a file's bytes, which works for every format.
@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-# The path that was saved to could also mean the older file.
+# This kind marks an older file that the path of the save could also mean.
 SUPERSEDES = "oarlock supersedes sha256:"
-# A script saved the file, and under Paddle that save would have overwritten the older one.
+# This kind marks an older file that a script's save would have overwritten under Paddle.
 REPLACES = "oarlock replaces sha256:"
 # Where a document lists its marks.
 FIELD = "supersedes"

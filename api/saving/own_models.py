@@ -36,8 +36,9 @@ def write_model(
     folder: PathName | None = None,
     weights: Path | None = None,
 ) -> None:
-    """If the caller was given a `folder` and chose the prefix itself, that folder will mean this save too.
+    """Writes the inference part of `program`, with its weights, to `<prefix>.oarlock`.
 
+    If the user gave a `folder` and the caller chose the prefix, loading that folder will find this save too.
     `weights` is the file or the folder that fluid would have saved the weights to. It is left as it is.
     """
     path = readers.with_suffix(prefix, MODEL_SUFFIX)
@@ -52,7 +53,7 @@ def write_model(
         in_files = state_dicts.names_in_files(pruned.state)
         superseded += fluid_folders.marks_for_model(weights, in_files)
         fields |= fluid_folders.as_field(path, weights, in_files)
-    # Even an empty list tells this from a model of release 0.1.0, which marked nothing.
+    # The field is written even if empty, which distinguishes the model from one of release 0.1.0.
     fields[marks.FIELD] = sorted(set(superseded))
     with global_scope().lock.reading():
         tensors = saved_state.held_arrays(pruned.state, names)
@@ -75,7 +76,7 @@ def inference_part(
 
 
 def _program_of(fetch: Variable | str) -> Program:
-    """The default program, unless a variable is from neither it nor one that it was cloned from."""
+    """The default program if the fetch belongs to it or to its original, and otherwise the fetch's own."""
     if not isinstance(fetch, Variable):
         return default_main_program()
     found = default_main_program().global_block().find(fetch.name)
@@ -83,7 +84,7 @@ def _program_of(fetch: Variable | str) -> Program:
 
 
 def load_own_model(path: Path, weights: Path | None = None) -> list[Any]:
-    """`weights` is a file or a folder in which fluid's functions may have saved later ones."""
+    """Loads the model. `weights` is a file or folder where fluid's functions may have saved later weights."""
     model, contents = readers.read_own_model(path)
     later = {} if weights is None else fluid_folders.later_weights(path, contents, weights)
     variables = saved_state.state_of(model.program)

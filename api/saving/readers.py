@@ -64,10 +64,10 @@ def read_own_model(path: Path) -> tuple[Model, Contents]:
 
 
 def read_object(path: Path, offset: int = 0) -> tuple[Any, Contents | None]:
-    """What was saved, and the document of a file that Oarlock wrote.
+    """The saved object, and the file's contents or note if Oarlock wrote one with state in it.
 
-    The contents tell the format, since release 0.1.0 wrote ours under Paddle's names too. `offset` is that
-    of a pickle's trailer.
+    The format is detected from the bytes, since release 0.1.0 wrote ours under Paddle's names too. `offset`
+    is where a pickle's trailer starts, to read that instead.
     """
     if not (path.suffix in OWN_SUFFIXES or is_container(path)):
         if is_tensor_file(path):

@@ -12,7 +12,10 @@ _KINDS = {"L1Decay": L1Decay, "L2Decay": L2Decay}
 
 
 class _Unsaved(WeightDecayRegularizer):
-    """Stands for a user's own class. A file holds no code, and training without it would be wrong."""
+    """A stub for a user's own class, which a file cannot hold.
+
+    It raises, since ignoring it would be wrong.
+    """
 
     def __init__(self, class_name: str) -> None:
         self.class_name = class_name

@@ -1,4 +1,4 @@
-"""Schedulers in a checkpoint: their state, and how they were built, which says whom that state is for."""
+"""Schedulers in a checkpoint: their state, and their class and settings, which say what that state fits."""
 
 from collections.abc import Container, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _FIELD = "schedulers"
 
 
 def _description(scheduler: object) -> dict[str, Any]:
-    """Its class and its settings, with those of any scheduler that it was given, as a warm-up is."""
+    """The scheduler's class and settings, with those of any scheduler that it wraps, as a warm-up does."""
     built = getattr(scheduler, "_as_built", {})
     members = {name: getattr(scheduler, name, None) for name in built}
     inner = {name: _description(each) for name, each in members.items() if hasattr(each, "get_lr")}
@@ -38,7 +38,7 @@ def as_fields(program: Program, tensors: dict[str, Array]) -> dict[str, Any]:
 
 
 def descriptions_in(document: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 wrote none."""
+    """The schedulers' descriptions in a checkpoint. Those of release 0.1.0 have none."""
     listed = expect(document.get(_FIELD, {}), dict, f"{_FIELD!r}")
     return {
         name: {field: each[field] for field in ("type", "settings", "is_used")}
@@ -47,9 +47,9 @@ def descriptions_in(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differences(program: Program, descriptions: Mapping[str, Any]) -> dict[str, str]:
-    """For each scheduler that the saved state is not for, the reason.
+    """For each scheduler that the saved state does not fit, the reason.
 
-    Paddle restores no scheduler, so a script that builds one in another way counts on getting just that.
+    Paddle restores no scheduler, so a script that builds one with other settings expects those to be used.
     """
     found = {}
     for name, scheduler in schedulers_of(program).items():

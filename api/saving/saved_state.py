@@ -26,7 +26,7 @@ class _Scheduler(Protocol):
 
 
 def schedulers_of(program: Program) -> Mapping[str, _Scheduler]:
-    """The lower layers only call a scheduler, and so know no more of its type."""
+    """The program's schedulers with their full type. The lower layers know them only as callables."""
     return cast(Mapping[str, _Scheduler], program.schedules)
 
 
@@ -41,7 +41,10 @@ def state_of(program: Program) -> list[Variable]:
 
 
 def needing_values(program: Program) -> list[str]:
-    """The state that a run cannot do without. A run seeds itself, and sets what it writes before reading."""
+    """The state that must have a value before a run.
+
+    That excludes the random state, scheduled rates, and variables that a run writes before it reads them.
+    """
     is_read_first: dict[str, bool] = {}
     for op in program.global_block().ops:
         for name in op.input_arg_names:
@@ -97,7 +100,7 @@ def matching(
 def restore_schedules(
     program: Program, states: Mapping[str, Mapping[str, Any]], left_alone: Container[str] = ()
 ) -> None:
-    """If one scheduler refuses its state, all keep the state that they had."""
+    """Sets the schedulers' states. If one refuses its state, all keep the state that they had."""
     if missing := [name for name in program.schedules if name not in states]:
         raise ValueError(
             f"it has no scheduler's state for {listed(missing)}, which a scheduler sets in the program; to "
@@ -115,7 +118,10 @@ def restore_schedules(
 
 
 def restore_arrays(arrays: Mapping[str, Array]) -> None:
-    """Takes over row-major arrays. They stay on the host, where nothing can fail, until a run needs them."""
+    """Gives row-major arrays to the global scope, without copying them.
+
+    They stay on the host until a run needs them, so no transfer can fail halfway through a load.
+    """
     scope = global_scope()
 
     def write() -> None:

@@ -97,9 +97,9 @@ def _own_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def names_in_files(variables: Sequence[Variable]) -> dict[str, str]:
-    """What Paddle's files call each variable.
+    """The name of each variable in Paddle's files.
 
-    A loaded model's state goes without its suffix, such as `@1`, unless its program has a namesake.
+    A loaded model's weight loses its suffix, such as `@1`, unless two in its program would then share a name.
     """
     programs = {each.block.program for each in variables}
     state = [*variables, *(each for program in programs for each in saved_state.state_of(program))]
@@ -125,7 +125,10 @@ def with_suffixes_of(variables: Sequence[Variable], values: Mapping[str, Any]) -
 
 
 def schedules_for(program: Program, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A dynamic-graph optimizer saves its scheduler under no name, so it fits a program that has just one."""
+    """The scheduler state in a dynamic-graph optimizer's dict.
+
+    It has no name, so it needs a lone scheduler.
+    """
     if SCHEDULER not in values:
         return {}
     if len(program.schedules) > 1:
@@ -137,7 +140,7 @@ def schedules_for(program: Program, values: Mapping[str, Any]) -> dict[str, Any]
 
 
 def copies_for(variables: Iterable[Variable], values: Mapping[str, Any]) -> dict[str, Array]:
-    """New arrays, in the variables' form wherever Paddle holds the same numbers in another."""
+    """Copies of the values, converted to the variables' shapes and dtypes where Paddle's form differs."""
     return {each.name: _copy_for(each, values[each.name]) for each in variables if each.name in values}
 
 

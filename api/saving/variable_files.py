@@ -27,7 +27,8 @@ from oarlock.saving.suffixes import OWN_SUFFIXES, PAIR_SUFFIXES, PARAMETERS_SUFF
 
 # Files in the same two formats that are not one variable's.
 _OTHER_SUFFIXES = (*OWN_SUFFIXES, *PAIR_SUFFIXES, PARAMETERS_SUFFIX)
-# Near the start of a container that lists variables, as a state dict and others' safetensors do not.
+# These bytes are near the start of a container that lists variables. A state dict and other programs'
+# safetensors files lack them.
 _LISTS_STATE = rb"\"state\":[\""
 
 
@@ -40,7 +41,7 @@ def file_of(folder: Path, name: str) -> Path:
 
 
 def _for_paddle(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Fluid has no master weights, and no tensors without axes, so its rate has one too."""
+    """The arrays in fluid's form, which has no master weights and no 0-d tensors, not even for the rate."""
     forms = as_paddle_holds(arrays, with_masters=False).values()
     return {**arrays, **{name: np.atleast_1d(array) for form in forms for name, array in form.items()}}
 
@@ -60,7 +61,7 @@ def write_folder(folder: Path, arrays: Mapping[str, Array], superseded: Sequence
 
 
 def write_combined(path: Path, arrays: Mapping[str, Array], superseded: Sequence[str]) -> None:
-    """Paddle matches tensors to variables by their order, so it must not see the random state."""
+    """Writes one file for all. Paddle matches tensors by order, so the random state goes in the note."""
     shown = {name: each for name, each in _for_paddle(arrays).items() if name != RANDOM_STATE}
     replace_file(path, _pieces(shown or arrays, arrays, **marks.as_field(superseded)) if arrays else [])
 
@@ -83,7 +84,7 @@ def files_in(folder: Path, at_any_depth: bool = False) -> list[Path]:
 
 
 def _read(path: Path) -> dict[str, Array] | list[Array]:
-    """Only the files that Oarlock wrote have names."""
+    """The file's arrays: by name if Oarlock wrote it, and otherwise in their order."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     if not path.stat().st_size:
@@ -158,7 +159,7 @@ def read_folder(folder: Path, names: Collection[str] | None) -> dict[str, Array]
 
 
 def refuse_combined_files(folder: Path, names: Collection[str]) -> None:
-    """Where only the folder was named, a file of all the variables could be meant just as well."""
+    """Raises if the folder also has a file of several variables, which the user could mean just as well."""
     for other in sorted(set(files_in(folder)).difference(file_of(folder, name) for name in names)):
         try:
             count = len(_arrays_in(other))
@@ -169,7 +170,7 @@ def refuse_combined_files(folder: Path, names: Collection[str]) -> None:
 
 
 def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
-    """Without `parameters`, each weight is in a file of its own beside the model."""
+    """Loads Paddle's inference model. Without `parameters`, each weight has its own file beside the model."""
     from oarlock.importing.paddle.building import import_model
     from oarlock.importing.paddle.pdmodel import read_pdmodel
 
@@ -179,7 +180,7 @@ def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
     with refusing(path), blaming("reading the file"):
         names = sorted(weight.name for weight in read_pdmodel(path.read_bytes()).weights)
     with tempfile.TemporaryDirectory() as scratch:
-        # The file for all is these files back to back.
+        # A combined file is just the single files back to back.
         with (joined := Path(scratch, "parameters")).open("wb") as whole:
             for name in names:
                 if not (single := file_of(path.parent, name)).is_file():
@@ -193,6 +194,6 @@ def import_paddles_model(path: Path, parameters: Path | None) -> list[Any]:
 
 
 def require_undamaged(path: Path) -> None:
-    """The importer reads as Paddle does, and so skips our checksum."""
+    """Verifies the checksum of a file that Oarlock wrote. The importer, like Paddle, skips it."""
     if path.is_file() and has_note(path):
         _read(path)

@@ -18,7 +18,7 @@ from oarlock.scripts.stubs import Stub
 
 
 def module_at(path: str) -> ModuleType:
-    """What importing a path such as `paddle.nn.functional` gives. Nothing is aliased by asking."""
+    """The module for a path such as `paddle.nn.functional`. This does not install the alias."""
     add_paddle_paths()
     if path == "paddle":
         return oarlock
@@ -55,7 +55,7 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(fullname, self, origin=vars(module).get("__file__"), is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        """An import returns what it finds in `sys.modules`, so Oarlock's module keeps its name and spec."""
+        """Puts Oarlock's module in `sys.modules`, so the import returns it with its own name and spec."""
         ours = sys.modules[module.__name__] = module_at(module.__name__)
         # Python looks for nothing below a module without a path, and some of ours are packages in Paddle.
         vars(ours).setdefault("__path__", [])
@@ -67,9 +67,9 @@ class _AliasWhenUnpickled:
 
 
 def _pass_on_to_children() -> None:
-    """A spawned child unpickles its preparation data before it imports the script.
+    """Installs the alias in spawned children, by the preparation data that they unpickle before the script.
 
-    The environment would also reach programs that the script merely runs.
+    An environment variable would also reach unrelated programs that the script runs.
     """
     preparation_data = multiprocessing.spawn.get_preparation_data
 

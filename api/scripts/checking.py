@@ -34,7 +34,7 @@ class LocalModule:
     names: "dict[str, Meaning]" = field(default_factory=dict)
 
 
-# None is anything that has nothing to do with Paddle, or that cannot be told.
+# None is anything that is unrelated to Paddle, or that cannot be determined.
 Meaning: TypeAlias = Known | Instance | LocalModule | None
 _Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -148,7 +148,10 @@ class _Reader(ast.NodeVisitor):
             return None
 
     def _meaning(self, node: ast.expr) -> Meaning:
-        """A stand-in is not reported here, so that a path is reported once and whole."""
+        """What an expression refers to.
+
+        A stub is not reported here, so that a dotted path is reported once.
+        """
         if isinstance(node, ast.Name):
             return self._names.get(node.id)
         if isinstance(node, ast.Attribute):
@@ -233,7 +236,7 @@ class _Reader(ast.NodeVisitor):
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _define
 
     def _read_apart(self, nodes: Sequence[ast.AST]) -> None:
-        """Names that are bound in these nodes are not seen after them, or by methods."""
+        """Reads nodes in a child scope, whose names are visible neither afterwards nor in methods."""
         self._names = self._names.new_child()
         for node in nodes:
             self.visit(node)

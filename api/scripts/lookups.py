@@ -1,4 +1,4 @@
-"""What Oarlock would say to one attribute or call in a script, found out without running either."""
+"""Predicting, without running a script, the error that Oarlock would give for one attribute or call."""
 
 import inspect
 import re
@@ -32,7 +32,7 @@ class LackingError(Exception):
     pass
 
 
-# Other libraries have a `step` too, so only these are told by their name alone.
+# These methods are recognized by name alone. `step` is not, since other libraries have one too.
 _TELLING_METHODS = {method.partition(".")[2]: method for method in METHODS if not method.endswith(".step")}
 
 
@@ -41,7 +41,7 @@ def in_paddles_words(error: Exception) -> str:
 
 
 def member(owner: Known, name: str) -> Known | None:
-    """None where it cannot be told, since the owner is a value and not a module or a class."""
+    """The attribute, or None if that cannot be known because the owner is neither a module nor a class."""
     if not inspect.ismodule(owner.value) and not inspect.isclass(owner.value):
         return None
     try:
@@ -74,7 +74,7 @@ def method(owner: Instance, name: str) -> Known | None:
 
 
 def _names_in_methods(kind: type) -> set[str]:
-    """These include the attributes that only instances have."""
+    """The names that the class's methods use, which include the attributes that only instances have."""
     functions = inspect.getmembers(kind, inspect.isfunction)
     return {name for _, function in functions for name in function.__code__.co_names}
 

@@ -13,7 +13,10 @@ from oarlock.scripts.aliasing import alias_paddle
 
 
 def run_file(path: str, source: bytes, arguments: Sequence[str]) -> None:
-    """`runpy.run_path` would put `__main__` back while threads and exit handlers still need the script's."""
+    """Runs a file as `__main__`.
+
+    `runpy.run_path` would restore the old `__main__` while threads and exit handlers still need the script's.
+    """
     file = os.path.abspath(path)
     with _as_main([path, *arguments], os.path.dirname(os.path.realpath(path))) as main:
         vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
@@ -28,7 +31,10 @@ def run_module(name: str, arguments: Sequence[str]) -> None:
 
 @contextmanager
 def _as_main(argv: list[str], folder: str) -> Iterator[ModuleType]:
-    """An error goes on to the interpreter, which knows how to end after each kind, Ctrl-C among them."""
+    """Sets up a new `__main__`.
+
+    Errors propagate, so that the interpreter exits as it would for the script.
+    """
     alias_paddle()
     sys.argv = argv
     if not sys.flags.safe_path:

@@ -1,6 +1,7 @@
-"""What a script gets for a name that is out of scope.
+"""Stubs for the names of Paddle's that are out of scope.
 
-Scripts import much that only some of their options use, so naming one is harmless and using it raises.
+Scripts import many names that only some of their options use, so importing a stub is harmless and using it
+raises.
 """
 
 from importlib.machinery import ModuleSpec
@@ -11,7 +12,7 @@ from oarlock.compat.out_of_scope import refusal
 
 
 class Stub(ModuleType):
-    """A module, class or function, as the script pleases. Each of its attributes is another.
+    """It can be used as a module, a class or a function. Each of its attributes is another stub.
 
     Its own attributes are private, so that they hide none of Paddle's.
     """

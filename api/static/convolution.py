@@ -43,7 +43,8 @@ def conv2d(
 ) -> Variable:
     images = as_batch(input, 2)
     channels = known_channels(images, data_format)
-    # Paddle's names, by which checkpoints find the parameters. For them, None is not 1.
+    # These are Paddle's names, by which checkpoints find the parameters. They differ for `groups` of None and
+    # 1.
     is_depthwise = channels == groups and not use_cudnn
     groups = 1 if groups is None else groups
     shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 2)

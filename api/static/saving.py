@@ -54,7 +54,7 @@ class _SaveOptions(TypedDict, total=False):
 
 
 def _require_executor(executor: object) -> None:
-    """It is not used: state is saved from where it is, and reaches a device when a run needs it."""
+    """Checks the type only: state is saved from where it is, and reaches a device when a run needs it."""
     if executor is not None:
         require_instance(executor, Executor, "executor")
 

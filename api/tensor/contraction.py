@@ -1,4 +1,4 @@
-"""einsum and tensordot: products over labelled axes, carried out as matrix products."""
+"""einsum and tensordot: contractions over labelled axes, carried out as matmuls."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from oarlock.tensor.sized import arange
 
 __all__ = ["einsum", "tensordot"]
 
-# What a size that is not yet known counts as when the order of the products is chosen.
+# The size that is assumed for an unknown axis when the order of the contractions is chosen.
 TYPICAL_SIZE = 64
 
 
@@ -77,7 +77,7 @@ def _summed(term: _Term, needed: Collection[str]) -> _Term:
 
 
 def _stretched(term: _Term, other: _Term, labels: Collection[str]) -> _Term:
-    """`term`, broadcast against `other` along `labels`. A matrix product does that only for its batch."""
+    """`term`, broadcast against `other` along `labels`. A matmul broadcasts only its batch axes."""
 
     def common_size(label: str) -> Any:
         own, theirs = (each.tensor.meta.shape[each.labels.index(label)] for each in (term, other))
@@ -103,7 +103,7 @@ def _matrices(term: _Term, batch: list[str], rows: list[str], columns: list[str]
 
 
 def _product(left: _Term, right: _Term, needed: Collection[str]) -> _Term:
-    """Sums over the shared labels that are not `needed`."""
+    """Contracts two terms over the shared labels that are not `needed`."""
     batch = [label for label in left.labels if label in right.labels and label in needed]
     depth = [label for label in left.labels if label in right.labels and label not in needed]
     rows = [label for label in left.labels if label not in right.labels]

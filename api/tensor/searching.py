@@ -82,7 +82,7 @@ def topk(
     """The values and their indices, which are always in order."""
     (vectors, axis), k = _along(x, axis), as_size(k, "k")
     if isinstance(k, int) and k == 1 and largest and vectors.dtype.kind != "b":
-        # This needs no sort, and so is compiled.
+        # For k = 1, `argmax` avoids the sort, which has no compiled kernel.
         index = apply("argmax", vectors, axes=(axis,), keepdim=True, dtype=INT64)
     else:
         rule = "k must be from 0 to the size of the axis"

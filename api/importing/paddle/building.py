@@ -20,10 +20,11 @@ from oarlock.importing.paddle.pir import read_json
 from oarlock.importing.paddle.table import DTypeName, imports, significant
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, blaming
 
-# Weights are not in the program's file, and the largest real ones have a few megabytes.
+# A program's file holds no weights, and the largest real ones have a few megabytes.
 _MOST_BYTES = 256 << 20
 
-# A variable, a list of them, or the error to raise if what could not be built is read.
+# Each entry is a variable, a list of variables, or the error to raise on reading a value that could not be
+# built.
 Values: TypeAlias = ChainMap[Key, Any]
 
 
@@ -50,7 +51,7 @@ def import_model(path: Path, parameters: Path, scope: Scope) -> list[Any]:
         model.missing.update(contents.missing)
         model.missing.update(_survey(contents.nodes))
         if contents.missing:
-            # The parameters may not even be readable.
+            # Report unsupported ops first, since the parameters of such a model may not be readable.
             model.refuse_if_incomplete()
         return _Builder(model, contents).build(parameters).into(scope)
 
@@ -113,7 +114,7 @@ class _Builder:
             return model.finish(feeds, fetches)
 
     def _name_the_rest(self, values: Values, outputs: set[str]) -> None:
-        """So that any can be fetched by the name that the file has for it."""
+        """Names the intermediate values as the file does, so that they can be fetched."""
         for key, each in values.items():
             if key and isinstance(each, Variable) and key not in outputs:
                 self._model.name(each, str(key))

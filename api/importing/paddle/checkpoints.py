@@ -43,11 +43,11 @@ class Pickled(NamedTuple):
 
 
 def pickled(value: Any, forms: Forms | None = None, suffixed: Container[str] = ()) -> Pickled:
-    """Raises TypeError for a value that `read_pickled` would refuse.
+    """The pickle of `value` for Paddle. Raises TypeError for a value that `read_pickled` would refuse.
 
-    Paddle gets bfloat16 as uint16, and an optimizer's state in its own form. If `value` is only part of a
-    state dict, `forms` gives that form. It gets the keys in `suffixed` without the suffix, such as `@1`, of a
-    loaded model's weight. The note has what undoes these changes.
+    bfloat16 is written as uint16, and an optimizer's state in Paddle's form. If `value` is only part of a
+    state dict, `forms` gives that form. The keys in `suffixed` lose the suffix, such as `@1`, of a loaded
+    model's weight. The note records how to undo these changes.
     """
     tensors: dict[str, Array] = {}
     changed: dict[int, dict[str, Any]] = {}
@@ -83,7 +83,7 @@ def pickled(value: Any, forms: Forms | None = None, suffixed: Container[str] = (
 
 
 def _require_readable(value: Any) -> None:
-    """Asks the reader itself. It judges an array by its dtype, so empty arrays stand in for the data."""
+    """Tries the reader on `value`. It checks only an array's dtype, so empty arrays replace the data."""
     emptied = rebuilt(value, lambda leaf: np.empty(0, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf)
     try:
         _joined(read_pickle(io.BytesIO(pickle.dumps(emptied, _PROTOCOL))))
@@ -128,7 +128,7 @@ def _as_uint16(leaf: Any) -> Any:
 
 
 def _plain(leaf: Any) -> Any:
-    """Nothing else reaches `pickle`, which would call its methods."""
+    """The leaf as plain data. No other object may reach `pickle`, which would call its methods."""
     if isinstance(leaf, np.ndarray):
         # A view, so that an array that is saved twice comes back as two, as it does from our own format.
         return np.asarray(leaf).view()

@@ -41,7 +41,7 @@ def declared(dtype: str, shape: Sequence[int]) -> Declared:
 
 @dataclass(frozen=True)
 class Value:
-    """An op's operand or result: one value, or a list of them if `is_list`."""
+    """An op's operand or result: the key of one value, or those of a list if `is_list`."""
 
     keys: tuple[Key, ...]
     is_list: bool = False
@@ -82,9 +82,12 @@ class Source(NamedTuple):
 
 @dataclass
 class Contents:
-    """`missing` counts what the reader met and we lack, apart from ops and attributes."""
+    """A whole model.
 
-    # A .pdmodel names its values, and its word on their dtypes is not to be trusted.
+    `missing` counts the unsupported things that the reader met, other than ops and attributes.
+    """
+
+    # A .pdmodel names its values, and the dtypes that it declares are unreliable.
     is_pdmodel: bool
     feeds: list[Source] = field(default_factory=list)
     weights: list[Source] = field(default_factory=list)

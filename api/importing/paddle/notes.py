@@ -1,4 +1,4 @@
-"""What Oarlock adds to a file of Paddle's that it writes: a checksum, and what that format has no place for.
+"""The note that Oarlock adds when it writes a file of Paddle's: a checksum, and what that format cannot hold.
 
 A note is a small file in our own format. It lies near the start of the larger file, in a place that Paddle
 skips, and has the SHA-256 of all that follows it.
@@ -15,7 +15,7 @@ from oarlock.graph.files.container import Contents, read_contents, serialize
 from oarlock.graph.files.replacing import Pieces
 
 CHECKSUM = "rest_sha256"
-# In a file that may have a trailer, how many bytes after the note are the file's own.
+# For a file that may end in a trailer (see `saving.file_sets`): the bytes between the note and the trailer.
 SIZE = "rest_size"
 
 

@@ -27,7 +27,7 @@ _ACCUMULATOR = re.compile(
 )
 _MASTER = re.compile(r"(.*)_fp32_master_(\d+)(_.*)?")
 
-# For an entry of ours, Paddle's entries by name: first its counterpart, and then any that we do without.
+# For each of our entries, Paddle's entries by name: first its counterpart, then any that only Paddle has.
 Forms: TypeAlias = Mapping[str, Mapping[str, Array]]
 
 

@@ -62,7 +62,7 @@ def _source(name: str, variable: Any, contents: Contents) -> Source:
 
 
 def _slots(slots: Any) -> dict[str, tuple[str, ...]]:
-    """Only those that are filled."""
+    """The slots that are not empty."""
     filled = [
         (slot.name.decode(), tuple(map(bytes.decode, slot.variables))) for slot in slots if slot.variables
     ]

@@ -1,4 +1,4 @@
-"""What stands in for the functions that a pickle of arrays names.
+"""Safe replacements for the functions that a pickle of arrays names.
 
 Each takes only the arguments that NumPy or Paddle writes. NumPy is handed nothing but a numeric dtype, a
 checked shape, and bytes of the length that those two need.
@@ -20,7 +20,7 @@ _MOST_AXES = 64
 
 
 class Allowance:
-    """The bytes that may yet be allocated, so that a file cannot use the same data again and again."""
+    """A budget of bytes to allocate, so that a small file cannot fill the memory by reusing its data."""
 
     def __init__(self, file_size: int) -> None:
         # Protocol 2 has bytes as text, so they are made twice.
@@ -33,7 +33,7 @@ class Allowance:
 
 
 class Unbuilt:
-    """An array or a dtype, whose state comes in a later instruction."""
+    """An array or a dtype whose state a later BUILD instruction supplies."""
 
     def __init__(self, make: Callable[[Any], Any]) -> None:
         self._make = make

@@ -1,7 +1,7 @@
 """Reading a pickle of arrays and plain containers, without unpickling it.
 
-`pickletools` splits the file into instructions, and this carries out those that build data. Nothing that
-the file names is imported or called: `pickled_arrays` has functions of our own that stand in for a few.
+`pickletools` splits the file into instructions, and this module interprets those that build data. Nothing
+that the file names is imported or called: `pickled_arrays` has replacements for the few that are allowed.
 """
 
 import math
@@ -49,7 +49,7 @@ def read_pickle(file: BinaryIO, most_bytes: float = math.inf) -> Any:
 
 
 class _Source:
-    """A file that allocates nothing for a length that it does not have."""
+    """A file wrapper that checks each requested length against the bytes left, before allocating it."""
 
     def __init__(self, file: BinaryIO, left: int) -> None:
         self._file, self.left = file, left
@@ -155,7 +155,10 @@ def _fill(target: dict[Any, Any], members: list[Any]) -> None:
 
 
 def _require_plain(root: Any, size: int) -> None:
-    """Each value takes a byte of the file, unless containers are shared to blow up whoever walks them."""
+    """Raises unless `root` is a tree of plain data with at most `size` values.
+
+    Each value takes at least one byte of the file, so more means that containers are shared or cyclic.
+    """
     level, left = [root], size
     for _ in range(_MOST_DEPTH + 1):
         inner: list[Any] = []

@@ -160,7 +160,7 @@ class _Reader:
         if is_saved:
             self.contents.weights.append(self._source(op.get("O"), name, bool(trainable)))
         else:
-            # Room for an op's own use, such as the state of a recurrent network's dropout.
+            # Workspace of an op, such as the state of a recurrent network's dropout.
             self._define(_field(op.get("O"), "%", int), None)
 
     def _feed(self, op: Any) -> None:

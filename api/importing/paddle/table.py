@@ -21,7 +21,7 @@ _ALWAYS_HARMLESS = {
     # Where an op came from, and what it is for.
     *("op_role", "op_role_var", "op_namescope", "op_callstack", "struct_name", "origin_id", "name"),
     *("stop_gradient", "persistable", "trainable", "infer_flags", "in_dtype"),
-    # An op whose result depends on this takes it.
+    # An importer whose result depends on this attribute takes it as a parameter.
     "is_test",
     # Which device, library or algorithm runs it.
     *("op_device", "place", "place_type", "force_cpu", "use_cudnn", "use_gpudnn", "use_mkldnn", "use_onednn"),

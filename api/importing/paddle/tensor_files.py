@@ -61,14 +61,18 @@ def tensor_pieces(arrays: Mapping[str, Array], exact: Mapping[str, Array], **fie
 
 
 def is_tensor_file(path: Path) -> bool:
-    """By its version, which is 0. The length that follows is not, which tells it from a blank file."""
+    """Whether the file starts with Paddle's version field, 0, and is not just zeros, as a blank file is."""
     with path.open("rb") as file:
         start = file.read(len(_start(0)))
     return start.startswith(bytes(4)) and start != _start(0)
 
 
 def has_note(path: Path) -> bool:
-    """Either sign is enough, so that damage to the other is found and not taken for a file of Paddle's."""
+    """Whether Oarlock wrote the file.
+
+    Either the note's tag or its header is enough, so that damage to one is reported instead of making the
+    file pass for one of Paddle's.
+    """
     with path.open("rb") as file:
         start = file.read(len(_start(0)) + len(_NOTE_TAG))
     return is_tensor_file(path) and (start[len(_start(0)) :] == _NOTE_TAG or is_container(path, _NOTE_START))

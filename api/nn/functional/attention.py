@@ -1,4 +1,4 @@
-"""Attention, composed of two products and a softmax. Heads are strides, not copies."""
+"""Attention, composed of two matmuls and a softmax. Heads are strided views, not copies."""
 
 import math
 
@@ -81,7 +81,7 @@ def scaled_dot_product_attention(
             f"keys and values need as many heads as the queries, or with enable_gqa a divisor of that, but "
             f"got {inputs}"
         )
-    # Reading the lengths off the scores would keep those from staying inside the attention kernel.
+    # The lengths come from the inputs, since another reader of the scores would prevent fusing the attention.
     lengths = [size_of(each, 1) for each in (query, key)] if is_causal else []
     if scale is not None:
         query = query * as_number(scale, "scale")

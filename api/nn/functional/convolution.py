@@ -126,7 +126,8 @@ def _transposed(
         sizes = [size + extra for size, extra in zip(sizes, extras, strict=True)]
     else:
         wanted = [1, *as_sizes(output_size, windows.dimensions, "output_size")][-2:]
-        # The stops that the wanted sizes have: "SAME" rounds up, where a padding in numbers rounds down.
+        # The numbers of output positions for the wanted sizes: "SAME" rounds up, and explicit padding rounds
+        # down.
         is_same = attributes["paddings"] == "SAME"
         stops = [
             size_of(images, 2 + axis) + (wanted[axis] - sizes[axis] + is_same * (stride - 1)) // stride
@@ -139,7 +140,7 @@ def _transposed(
         raise ValueError(
             f"the padding leaves nothing of the result, whose size would be {sizes[-windows.dimensions :]}"
         )
-    # With a dilation, `output_padding` may make room for further stops, which add nothing.
+    # With a dilation, `output_padding` may make room for further window positions, which contribute zeros.
     if any(further := [extra // stride for extra, stride in zip(extras, strides, strict=True)]):
         images = pad_axes(images, [(0, 0), (0, 0), *((0, count) for count in further)], "constant", 0)
     like = full((batch, channels, *sizes), 0, images.dtype)

@@ -65,7 +65,7 @@ def _with_last_sizes(x: Variable, normalized_shape: Axes) -> tuple[Variable, tup
 
 
 def _per_element(given: Tensor | None, what: str, x: Variable, sizes: tuple[int, ...]) -> Variable | None:
-    """Paddle keeps these flat."""
+    """A weight or a bias in the normalized shape. Paddle keeps them flat."""
     parameter = _parameter(given, what, x)
     if parameter is None or parameter.meta.shape == sizes:
         return parameter
@@ -149,7 +149,10 @@ def batch_norm(
 def _normalized_in_groups(
     x: Variable, groups: int | None, weight: Tensor | None, bias: Tensor | None, epsilon: float, axis: int
 ) -> Variable:
-    """Only the channels' means are regrouped, so the input keeps its layout. None is a group a channel."""
+    """Group norm, or instance norm if `groups` is None.
+
+    Only the per-channel means are regrouped, so the input keeps its layout.
+    """
     pixels = [other for other in range(1, x.ndim) if other != axis]
 
     def group_mean(terms: Variable) -> Variable:

@@ -157,7 +157,7 @@ def _flat(x: Variable, start: int, end: int) -> Variable:
 
 
 def _pixel_numbers(rows: Variable, columns: Variable, width: Any) -> Variable:
-    """[stops down, stops across, taps], from a [stops, taps] table for each axis."""
+    """Flat pixel indices as [rows, columns, kernel elements], from `_covered` tables for the two axes."""
     grid = apply("unsqueeze", rows, axes=(1, 3)) * width + apply("unsqueeze", columns, axes=(1,))
     return _flat(grid, 2, 4)
 
@@ -197,7 +197,7 @@ def adaptive_max_pool2d(
 
 
 def _covered(size: Any, taps: int, stride: int, dilation: int) -> Variable:
-    """The [stops, taps] pixels that a window meets along one axis."""
+    """The pixels that a window reads along one axis, as [output positions, kernel size]."""
     count = (size - (taps - 1) * dilation - 1) // stride + 1
     stops = numbers(count)
     if isinstance(count, Variable):
@@ -214,7 +214,10 @@ def unfold(
     dilations: Extent = 1,
     name: str | None = None,
 ) -> Variable:
-    """A column for each window: [N, C * taps, windows]. Four `paddings` are (top, left, bottom, right)."""
+    """A column for each window: [N, C * kernel elements, windows].
+
+    Four `paddings` are (top, left, bottom, right).
+    """
     images, margins = as_batch(x, 2), as_integers(paddings, "paddings")
     if len(margins) not in (1, 2, 4):
         raise ValueError(f"paddings must be 1, 2 or 4 integers, but it is {paddings!r}")

@@ -113,7 +113,7 @@ def filtered(
 
 
 def spans(size: Any, count: Any) -> tuple[Variable, Variable]:
-    """`count` evenly spaced windows over `size` pixels: [count, taps] pixels, and where each window ends."""
+    """`count` evenly spaced windows over `size` pixels: their pixels, a row each, and where each one ends."""
     stops = column(numbers(count))
     taps = (size + 2 * count - 2) // count
     return stops * size // count + numbers(taps), ((stops + 1) * size + (count - 1)) // count

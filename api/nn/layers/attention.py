@@ -27,7 +27,7 @@ class MultiHeadAttention(Layer):
         v: Variable
 
     class StaticCache(NamedTuple):
-        """Keys and values that are projected once, and stand in for those of every call."""
+        """Keys and values that are projected once, and replace those of every call."""
 
         k: Variable
         v: Variable
@@ -84,7 +84,7 @@ class MultiHeadAttention(Layer):
     ) -> Any:
         """The result; then the weights if `need_weights`, and the next cache if one was given."""
         query = _sequence(query, "query", self.embed_dim)
-        # Scaled before it is split, the query is finished inside its product.
+        # The scale comes before the split into heads, so that it fuses into the projection's matmul.
         queries = self._split(self.q_proj(query) * self.head_dim**-0.5)
         if isinstance(cache, self.StaticCache):
             keys, values = cache

@@ -21,7 +21,7 @@ __all__ = ["GRUCell", "LSTMCell", "RNNCellBase", "SimpleRNNCell"]
 
 @dataclass
 class _Shape:
-    """A leaf of a nest, which a list of sizes would not be."""
+    """A shape as one leaf of a nest. A plain list of sizes would be traversed."""
 
     sizes: Sequence[Any]
 

@@ -44,13 +44,13 @@ def _expm1(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """The quotient puts back what rounding 1 + x lost."""
+    """log(1 + x), corrected by a quotient for the rounding error of 1 + x."""
     rounded = x + 1
     return where(rounded.equals(1) | rounded.equals(math.inf), x, log(rounded) * (x / (rounded - 1)))
 
 
 def _logarithm(base: int, x: Value) -> Value:
-    """An exact power gives a whole number."""
+    """The logarithm to `base`, such that an exact power gives a whole number."""
     result = log(x) / math.log(base)
     whole = node("Round", result)
     return where(node("Pow", base, whole).equals(x), whole, result)
@@ -61,7 +61,7 @@ def _tan(x: Value) -> Value:
 
 
 def _sign_of(x: Value) -> Value:
-    """1 or -1, for a zero too."""
+    """1 or -1 by the sign bit, so also for zeros."""
     return where((x < 0) | (1 / x < 0), constant(-1, x.dtype), 1)
 
 
@@ -255,7 +255,7 @@ for _op_type, _function in _FORMULAS.items():
 
 
 def _shift(direction: str, out: TensorMeta, x: Value, count: Value) -> Any:
-    """Zeros come in. A count that is negative, or not below the width, leaves no bit."""
+    """A logical shift. A count that is negative, or not below the width, gives 0."""
     width, count = 8 * x.dtype.itemsize, count.astype(INT64)
     fits, wide = (count >= 0) & (count < width), np.dtype(np.uint64)
     bits = x.astype(INT64) if width == 64 else node("Mod", x.astype(INT64), 2**width)

@@ -79,10 +79,13 @@ def _repeated(
     read: list[int],
     **steering: Any,
 ) -> tuple[list[Value | None], dict[int, Value]]:
-    """The loop's outputs, and a piece of each stack. `others(turn)` gives the body's further arguments."""
+    """Appends a loop, and returns its outputs and one iteration's piece of each stacked output.
+
+    `others(iteration)` gives the body's arguments after the carried ones.
+    """
     count, skipped = len(carried), int("condition" in steering)
     stacked = [index for index in read if index >= count]
-    # ONNX stacks only pieces of one shape. Others make a stack that is carried along.
+    # ONNX stacks only pieces of one shape. Pieces that vary are appended to a loop-carried value.
     ragged = [index for index in stacked if varying and not is_static(out[index].shape[1:])]
     order = [*range(count), *ragged, *(index for index in stacked if index not in ragged)]
     pieces: dict[int, Value] = {}
@@ -118,7 +121,7 @@ def while_(
 
 
 def _outer_size(size: Size, inputs: Sequence[Value]) -> Integer | None:
-    """A size of the body, if the loop's inputs show it."""
+    """A symbolic size of the body, computed from the loop's inputs, or None if they do not determine it."""
     if isinstance(size, int):
         return size
     for each in inputs:
@@ -152,7 +155,7 @@ def scan(
         stack = cut(stack, 0, -1, -LONGEST, -1) if reverse else stack
         sizes = [_outer_size(size, [*carried, *scanned, *captured]) for size in piece.shape]
         if not is_static(piece.shape) and not (isinstance(length, int) and length) and None not in sizes:
-            # After no turn at all, a runtime takes the sizes that it has not seen for 0.
+            # After zero iterations, a runtime reports 0 for the sizes that it has not seen.
             stack = reshaped(stack, [length, *sizes])
         outputs[index] = stack
     return outputs

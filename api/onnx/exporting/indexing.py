@@ -1,4 +1,4 @@
-"""Slices, gathers and scatters. ONNX checks indices only against the axis, and counts negative ones back."""
+"""Slices, gathers and scatters. ONNX accepts negative indices, and counts them from the end."""
 
 import math
 from typing import Any
@@ -42,7 +42,7 @@ def taken(x: Value, index: Value, axis: int) -> Value:
 
 
 def scattered(x: Value, index: Value, updates: Value, axis: int, reduction: str | None = None) -> Value:
-    """Without a `reduction`, updates that meet must be equal."""
+    """`ScatterElements`. Without a `reduction`, updates to the same element must be equal."""
     if reduction is None:
         return node("ScatterElements", x, _index(index), updates, axis=axis)
     require_opset(18 if reduction in ("max", "min") else 16)
@@ -50,7 +50,7 @@ def scattered(x: Value, index: Value, updates: Value, axis: int, reduction: str 
 
 
 def zeros(like: Value, x: Value) -> Value:
-    """In the shape of `like` and the dtype of `x`."""
+    """Zeros in the shape of `like` and the dtype of `x`."""
     return filled(shape_of(like), 0, x.dtype).like(like.meta)
 
 
@@ -153,12 +153,12 @@ def embedding_rows(out: TensorMeta, ids: Value, table: Value) -> Value:
 
 
 def _or_spare(rows: Value, x: Value) -> Value:
-    """Row -1 for each negative one. No other may reach the spare row."""
+    """Indices into `_with_spare_row(x)`: negative ones become -1, and the others are checked against `x`."""
     return in_bounds(larger(rows, -1), x.size(0), -1).like(rows.meta)
 
 
 def _with_spare_row(x: Value) -> Value:
-    """Row -1 is then zeros that belong to nobody."""
+    """`x` with an extra last row of zeros, which index -1 selects."""
     longer = padded(x, [0] * x.rank, [1, *[0] * (x.rank - 1)])
     return longer.like(TensorMeta((x.shape[0] + 1, *x.shape[1:]), x.dtype))
 
@@ -188,7 +188,7 @@ def take_along_axis(out: TensorMeta, x: Value, index: Value, *, axis: int) -> Va
 
 @translates("put_along_axis")
 def put_along_axis(out: TensorMeta, x: Value, index: Value, updates: Value, *, axis: int) -> Value:
-    """ONNX leaves open which of the updates that meet stays, so each is first replaced by the last."""
+    """ONNX leaves open which of several updates to one element wins, so each is replaced by the last."""
     axis %= x.rank
     if index.shape[axis] != 1:
         turns = expanded(counted(index.size(axis), x.rank - axis - 1), shape_of(index))

@@ -1,4 +1,4 @@
-"""Matrix products, norms, softmax, losses and resizing."""
+"""Matmuls, norms, softmax, losses and resizing."""
 
 import functools
 import math
@@ -56,7 +56,7 @@ def attention(
 ) -> Value:
     scores = node("MatMul", query, _swapped(key)) * scale / divisor
     if mask is not None and options.get("mask_rule"):
-        # A mask may be broadcast to the scores, but they not to it.
+        # The mask may be broadcast to the scores, but the scores may not be broadcast to the mask.
         pairs = zip(reversed(mask.sizes), (key.size(-2), query.size(-2)), strict=False)
         fits = (
             as_value(size).equals(1) | as_value(size).equals(own)
@@ -70,7 +70,7 @@ def attention(
 
 
 def _moments(x: Value, axes: Sequence[int], keepdim: bool = True) -> tuple[Value, Value]:
-    """The statistics of nothing are 0."""
+    """The mean and the variance, which are 0 for no elements."""
     count = larger(count_of(x, axes), 1)
     centred = x - reduced("Sum", x, axes) / count
     return reduced("Sum", x, axes, keepdim) / count, reduced("Sum", centred * centred, axes, keepdim) / count
@@ -135,7 +135,7 @@ def softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
 
 @translates("log_softmax")
 def log_softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
-    """In float64, ONNX Runtime's own turns a NaN into a number."""
+    """Avoids `LogSoftmax` in float64, where ONNX Runtime turns a NaN into a number."""
     axis %= x.rank
     if x.dtype == FLOAT32:
         return node("LogSoftmax", x, axis=axis)
@@ -178,14 +178,14 @@ def _clamped(index: Value, x: Value, axis: int) -> Value:
 
 
 def _weighted(pixels: Value, weight: Value, leading: int, trailing: int) -> Value:
-    """A weight of 0 hides even an infinity or a NaN."""
+    """The pixels times their weights, where a weight of 0 gives 0 even for an infinity or a NaN."""
     weight = unsqueezed(weight, range(leading, leading + trailing))
     return where(weight.equals(0), 0, pixels * weight)
 
 
 @translates("resample")
 def resample(out: TensorMeta, x: Value, index: Value, weight: Value | None, *, axis: int) -> Value:
-    """The program has worked out the taps, which holds for rules that ONNX's `Resize` does not have."""
+    """Gathers by the program's own tables, since ONNX's `Resize` lacks some of our coordinate rules."""
     axis %= x.rank
     rows, taps, trailing = _clamped(index, x, axis), index.shape[1], x.rank - axis - 1
     if weight is None:

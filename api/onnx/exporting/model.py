@@ -109,7 +109,7 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
 
 
 def _interface(*sides: Sequence[Value]) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
-    """A size that is not known is named after the first axis that has it."""
+    """The graph's inputs and outputs. An unknown size is named after the first axis that has it."""
     labels: dict[Size, str] = {}
     for value in (each for side in sides for each in side):
         for axis, size in enumerate(value.shape):
@@ -119,7 +119,10 @@ def _interface(*sides: Sequence[Value]) -> tuple[list[onnx.ValueInfoProto], list
 
 
 def _write(path: Path, model: onnx.ModelProto, arrays: dict[str, Array]) -> None:
-    """A data file is named after its contents, so the old model stays whole until the new one replaces it."""
+    """Writes the model, with its tensors in a data file if it would be too large.
+
+    The data file is named by its hash, so the old model stays whole until the new one replaces it.
+    """
     contents = {
         name: np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for name, array in arrays.items()
     }
@@ -164,7 +167,7 @@ def _write(path: Path, model: onnx.ModelProto, arrays: dict[str, Array]) -> None
 
 
 def _data_files(path: Path) -> set[Path]:
-    """Those that an earlier export wrote for the model that is now at `path`."""
+    """The data files that an earlier export wrote for the model that is at `path`."""
     found = set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"))
     if not found or not path.is_file():
         return set()

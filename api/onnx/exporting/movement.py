@@ -39,7 +39,7 @@ LONGEST = int(np.iinfo(INT64).max)
 
 @translates("assign", "transfer_layout", "memcpy", "print", widens=False)
 def unchanged(out: TensorMeta, x: Value, *_: Any, **__: Any) -> Value:
-    """ONNX cannot print."""
+    """These ops leave their input's value as it is. `print` is dropped, since ONNX cannot print."""
     return x
 
 
@@ -86,7 +86,7 @@ def positions(out: TensorMeta, like: Value, *, axis: int) -> Value:
 
 
 def _float_steps(dtype: DType, *bounds: Any) -> Value:
-    """Counted in the result's precision."""
+    """The length of a float range, computed in the precision of the result."""
     precision = FLOAT64 if dtype == FLOAT64 else FLOAT32
     start, end, step = (as_value(each, precision).astype(precision) for each in bounds)
     count = node("Ceil", (end - start) / step)
@@ -94,7 +94,7 @@ def _float_steps(dtype: DType, *bounds: Any) -> Value:
 
 
 def _stepped(dtype: DType, length: Integer, *start_and_step: Any) -> Value:
-    """A `Range` of floats would add up rounding errors."""
+    """`start + step * i` for each i below `length`. A `Range` of floats would accumulate rounding errors."""
     wide = FLOAT64 if dtype in FLOATS else INT64
     start, step = (as_value(each, wide).astype(wide) for each in start_and_step)
     return counted(length).astype(wide) * step + start
@@ -138,7 +138,7 @@ def _is(size: Integer, number: int) -> Value | bool:
 
 @translates("reshape", widens=False)
 def reshape(out: TensorMeta, x: Value, *, shape: Sequence[Integer]) -> Value:
-    """ONNX takes 0 either for the input's size or for a size, where we choose by what fits."""
+    """In ONNX, 0 always copies the input's size or is always literal. Our op chooses whichever fits."""
     assert x.meta is not None
     given = [size for size in shape if isinstance(size, int)]
     if (plain := _plain_shape(out)) is not None:
@@ -202,7 +202,7 @@ def transpose(out: TensorMeta, x: Value, *, perm: Sequence[int]) -> Value:
 
 @translates("expand", widens=False)
 def expand(out: TensorMeta, x: Value, *, shape: Sequence[Integer]) -> Value:
-    """ONNX broadcasts both ways, so there 1 keeps the input's size."""
+    """Our -1 becomes 1, which keeps the input's size because ONNX broadcasts both ways."""
     pairs = zip(out.shape, shape, strict=True)
     return expanded(x, [new if isinstance(new, int) else where(size < 0, 1, size) for new, size in pairs])
 

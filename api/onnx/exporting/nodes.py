@@ -1,4 +1,4 @@
-"""Appending nodes to the ONNX graph that is being written. Values have Python's operators."""
+"""Appending nodes to the ONNX graph that is being written."""
 
 import functools
 import itertools
@@ -36,14 +36,17 @@ def _operator(op_type: str, dtype: DType | None = None, reflected: bool = False)
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of the ONNX graph. Only one that stands for a variable has a `meta`, and so a known shape."""
+    """A tensor of the ONNX graph, with Python's operators.
+
+    Only one that corresponds to a variable of the program has a `meta`, and so a known shape.
+    """
 
     name: str
     dtype: DType
     meta: TensorMeta | None = None
-    # What a small constant holds.
+    # The elements, if it is a small constant.
     array: Array | None = None
-    # Of a 16-bit value that was computed in another dtype: that result, from which any cast starts.
+    # For a 16-bit value that was computed in a wider dtype, the wide result. Casts start from that.
     unrounded: "Value | None" = None
 
     @property
@@ -78,7 +81,7 @@ class Value:
         return node("Cast", self, dtype=dtype, to=element_type(dtype)).like(self.meta)
 
     def widened(self) -> "Value":
-        """In a dtype that runtimes compute in. Narrower ones are only stored and moved."""
+        """The value in a dtype that runtimes compute in. They only store and move narrower ones."""
         is_narrow = self.dtype.kind in "iu" and self.dtype.itemsize < 4
         return self.astype(FLOAT32 if self.dtype in HALVES else INT32 if is_narrow else self.dtype)
 
@@ -112,7 +115,7 @@ Integer: TypeAlias = int | Value
 
 @dataclass
 class Writer:
-    """One model on its way out. Constants belong to its outermost graph, which the others can read."""
+    """The state of one export. Constants go into the outermost graph, which subgraphs can read."""
 
     opset: int
     names: set[str]
@@ -123,9 +126,10 @@ class Writer:
     # New values are named after this, which is the variable that they help to compute.
     stem: str = "value"
     constants: dict[Any, Value] = field(default_factory=dict)
-    # The nodes within reach, so that none is written twice.
+    # The outputs of the nodes in this graph and the enclosing ones, by op and inputs, so that equal nodes are
+    # written once.
     made: ChainMap[Any, list[str]] = field(default_factory=ChainMap)
-    # The vector that a value is an element of, so that one is not taken apart only to be put together.
+    # The vector that each extracted element came from, so that joining all its elements reuses it.
     vectors: dict[str, Value] = field(default_factory=dict)
     counts: dict[str, Iterator[int]] = field(default_factory=dict)
 
@@ -219,7 +223,10 @@ def shape_of(x: Value) -> Value:
 
 
 def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: Any) -> Value:
-    """A node with one output. That, and any input that is a number, has the first tensor's dtype."""
+    """Appends a node with one output.
+
+    By default that, like any number among the inputs, has the first tensor's dtype.
+    """
     first = next((each.dtype for each in inputs if isinstance(each, Value)), INT64)
     if first == FLOAT64 and op_type in _FLOAT32_ONLY:
         raise NotImplementedError(f"ONNX Runtime has no {op_type} in float64; compute it in float32")
@@ -287,7 +294,7 @@ def filled(shape: Any, number: Any, dtype: DType) -> Value:
 
 
 def expanded(x: Value, shape: Any) -> Value:
-    """ONNX Runtime drops an `Expand` from 1 to 0 as if it did nothing."""
+    """`x` broadcast to `shape`, avoiding an `Expand` from 1 to 0, which ONNX Runtime drops as a no-op."""
     sizes = as_value(shape)
     if sizes.array is None or 0 not in sizes.array:
         return node("Expand", x.widened(), sizes).astype(x.dtype)
@@ -296,12 +303,12 @@ def expanded(x: Value, shape: Any) -> Value:
 
 
 def reshaped(x: Value, shape: Any) -> Value:
-    """In `shape`, 0 is a size like any other."""
+    """`x` in `shape`, where 0 is a literal size and does not copy the input's."""
     return node("Reshape", x, shape, allowzero=1)
 
 
 def unsqueezed(x: Value, axes: Sequence[int]) -> Value:
-    """`axes` are those of the result."""
+    """`x` with new axes of size 1, at the positions `axes` of the result."""
     return node("Unsqueeze", x, axes) if axes else x
 
 
@@ -318,7 +325,10 @@ def checked_sizes(x: Value, conditions: Iterable[Value | bool]) -> Value:
 
 
 def ranged(start: Integer, end: Integer, step: Integer) -> Value:
-    """ONNX Runtime makes a `Gather` by a bare `Range` a `Slice`, which counts negative bounds back."""
+    """A `Range` that ONNX Runtime cannot misread.
+
+    It rewrites a `Gather` by a plain `Range` into a `Slice`, which counts negative bounds from the end.
+    """
     if isinstance(start, int) and isinstance(step, int) and start >= 0 and step > 0:
         return node("Range", start, larger(end, 0), step)
     return -node("Range", -start, -end, -step)

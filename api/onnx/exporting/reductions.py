@@ -43,7 +43,10 @@ def count_of(x: Value, axes: Sequence[int]) -> Value:
 def _exactly(
     running: Callable[[Value, int], Value], neutral: int, x: Value, axes: Sequence[int], keepdim: bool
 ) -> Value:
-    """The last of the running results. ONNX Runtime's reductions round integers to float64 on the way."""
+    """An exact integer reduction, as the last element of a scan.
+
+    ONNX Runtime's own reductions round integers to float64.
+    """
     result = x.astype(INT64)
     for axis in axes:
         longer = padded(result, [int(each == axis) for each in range(x.rank)], [0] * x.rank, neutral)
@@ -70,7 +73,7 @@ def prod(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Va
 
 @translates("mean")
 def mean(out: TensorMeta, x: Value, *, axes: Sequence[int], keepdim: bool) -> Value:
-    """ONNX leaves the mean of nothing open."""
+    """Uses `ReduceMean` only for axes known not to be empty, since ONNX leaves that case undefined."""
     if all(isinstance(x.shape[axis], int) and x.shape[axis] for axis in axes):
         return reduced("Mean", x, axes, keepdim)
     return reduced("Sum", x, axes, keepdim) / count_of(x, axes)
@@ -84,7 +87,7 @@ def sum_like(out: TensorMeta, x: Value, like: Value) -> Value:
     total = reduced("Sum", total, [axis for axis in differing if like.shape[axis] == 1])
     for axis in differing:
         if isinstance(size := like.size(axis), Value):
-            # Only a run shows whether this axis was stretched.
+            # Whether this axis was broadcast is known only at run time.
             both = node("Concat", total, reduced("Sum", total, [axis]), axis=axis)
             start = where(size.equals(1), x.size(added + axis), 0)
             total = cut(both, axis, start, start + size)
@@ -141,7 +144,7 @@ def cumsum(out: TensorMeta, x: Value, *, axis: int, exclusive: bool, reverse: bo
 def _running(
     combine: Callable[..., Sequence[Value]], axis: int, length: Integer, *operands: Value
 ) -> list[Value]:
-    """`combine(*earlier, *later)` joins two stretches. Each of log n rounds doubles every element's reach."""
+    """An inclusive scan in log n rounds (Hillis and Steele). `combine(*earlier, *later)` joins two spans."""
 
     def turn(shift: Value, *values: Value) -> list[Value]:
         earlier, later = (

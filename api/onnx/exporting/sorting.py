@@ -29,7 +29,7 @@ def _comparable(x: Value) -> Value:
 
 
 def _order(x: Value, axis: int, length: Integer, descending: bool = False) -> Value:
-    """`TopK` keeps equals in order, but says nothing of NaN. A second sort moves that past infinity."""
+    """The sorting permutation. `TopK` is stable but leaves NaN undefined, so a second sort places NaN."""
 
     def by(keys: Value) -> Value:
         operands = [keys, as_value([length])]
@@ -48,7 +48,7 @@ def argsort(out: TensorMeta, x: Value, *, axis: int, descending: bool) -> Value:
 
 @translates("argsort_rows")
 def argsort_rows(out: TensorMeta, x: Value) -> Value:
-    """Column by column, from the last."""
+    """Sorts rows lexicographically, by a stable sort on each column from the last to the first."""
     rows, columns = x.sizes
 
     def turn(number: Value, carried: list[Value]) -> list[Value]:

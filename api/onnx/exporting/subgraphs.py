@@ -19,7 +19,7 @@ from oarlock.onnx.exporting.nodes import (
 
 
 def argument(dtype: DType, meta: TensorMeta | None = None) -> Value:
-    """A value that no node computes."""
+    """A value that no node computes: a subgraph's input, or a stub."""
     return Value(writer().fresh_name(f"{writer().stem}/argument"), dtype, meta)
 
 
@@ -60,7 +60,10 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], results: Sequence[Value]) -> l
 def subgraph(
     nodes: list[onnx.NodeProto], arguments: Sequence[Value], results: Sequence[Value]
 ) -> onnx.GraphProto:
-    """Each result is copied, since a subgraph may yield no outer value, and none twice."""
+    """A graph attribute.
+
+    Each result is copied, since a subgraph may return no outer value, and none twice.
+    """
     target = writer()
     copies = [Value(target.fresh_name(f"{target.stem}/result"), each.dtype, each.meta) for each in results]
     nodes = nodes + [
@@ -81,10 +84,10 @@ def loop(
     count: Integer | None = None,
     condition: Value | None = None,
 ) -> list[Value]:
-    """`body(turn, carried)` gives the next condition if there is one, the next carried values, and values to
-    stack. Returns the last carried values, and then the stacks.
+    """Appends a `Loop`, and returns the last carried values followed by the stacked outputs.
 
-    What `carried` says of its shapes must hold at every turn.
+    `body(iteration, carried)` returns the next condition if there is one, the next carried values, and the
+    values to stack. The shapes in `carried` must hold in every iteration.
     """
     turn, goes_on = (argument(dtype, TensorMeta((), dtype)) for dtype in (INT64, BOOL))
     arguments = [argument(each.dtype, each.meta) for each in carried]

@@ -59,7 +59,7 @@ def translates(*op_types: str, widens: bool = True) -> Callable[[Function], Func
 def translate(
     ops: Sequence[Operator], values: dict[str, Value], wanted: Collection[str], fed: Collection[str] = ()
 ) -> None:
-    """Brings `values` up to date with the ops that the `wanted` variables need.
+    """Translates the ops that the `wanted` variables need, and adds their results to `values`.
 
     A variable that is `fed` in place of what computes it keeps its value.
     """
@@ -80,9 +80,9 @@ def metas_of(values: Sequence[Value]) -> list[TensorMeta]:
 
 
 def _translated(op: Operator, inputs: Mapping[str, list[Value]], read: list[int]) -> list[Value]:
-    """After a refusal the walk goes on, so that one message can list them all."""
+    """The op's results. An unsupported op is recorded and gets stubs, so that one error can list them all."""
     definition, given = op.definition, {slot: metas_of(each) for slot, each in inputs.items()}
-    # As in a plan, the rules run again: a variable's own meta is only that of its last write.
+    # Shapes are inferred again, as in a plan, because a variable's meta is only that of its last write.
     metas, _ = definition.infer(given, op.attributes)
     if len(metas) == 1 and metas[0].contents is not None and is_static(metas[0].contents):
         return [constant(np.reshape(metas[0].contents, metas[0].shape), metas[0].dtype).like(metas[0])]  # type: ignore[arg-type]

@@ -32,7 +32,10 @@ from oarlock.onnx.exporting.table import translates
 
 
 class Sliding(NamedTuple):
-    """A window on an image. With `ceil_mode`, `afters` is as long as rounding down needs for those stops."""
+    """A window's geometry on an image.
+
+    With `ceil_mode`, `afters` is enlarged so that rounding down gives the same number of output positions.
+    """
 
     sizes: list[Integer]
     window: Sequence[Any]
@@ -49,7 +52,7 @@ class Sliding(NamedTuple):
         return padded(image, [0, 0, *self.befores], [0, 0, *self.afters], fill)
 
     def taps(self, canvas: Value) -> list[Value]:
-        """For each tap, row by row: the pixel of the padded image that it lies on at each stop."""
+        """For each kernel offset, row by row, the padded image's pixels that it reads at every position."""
 
         def along(axis: int, part: Value) -> list[Value]:
             last = (self.window[axis] - 1) * self.dilations[axis]
@@ -146,7 +149,7 @@ def conv2d_filter_grad(
 
 
 def _is_plain(x: Value, sliding: Sliding) -> bool:
-    """Whether the pooling ops of ONNX and of its runtimes can take it."""
+    """Whether ONNX's pooling ops, and its runtimes, support this geometry directly."""
     return x.dtype == FLOAT32 and tuple(sliding.dilations) == (1, 1)
 
 
@@ -231,7 +234,7 @@ def _totals(image: Value, sliding: Sliding) -> Value:
 def _divisors(
     x: Value, exclusive: bool, divisor: float | None, ceil_mode: bool, **pooling: Any
 ) -> Value | float:
-    """What `ceil_mode` lets hang over the padding is never counted."""
+    """What each window's sum is divided by. Elements beyond the padding, from `ceil_mode`, never count."""
     if divisor is not None:
         return divisor
     sliding, declared = _sliding(x, **pooling, ceil_mode=ceil_mode), _sliding(x, **pooling)

@@ -1,7 +1,7 @@
-"""Elementwise ops and products.
+"""Elementwise ops and matmuls.
 
-Exporters work out shapes with these too. Where the operands' contents are tracked, an importer keeps to ops
-that track theirs, so that the sizes stay known and no run has to stop to read one.
+Exporters also compute shapes with these. Where the operands' elements are tracked symbolically, an importer
+uses only ops that preserve that, so the sizes stay symbolic and no run has to pause to read one.
 """
 
 import functools
@@ -108,7 +108,7 @@ def modulo(a: Variable, b: Variable, *, fmod: bool = False) -> Variable:
 
 
 def _power_dtype(base: DType, exponent: DType) -> DType:
-    """One that holds both. float32 would make an odd exponent above 2**24 even, and so lose a sign."""
+    """A dtype that holds both operands. In float32 an odd exponent above 2**24 would become even."""
     if (base in FLOATS) == (exponent in FLOATS):
         return promote(base, exponent)
     return FLOAT64 if exponent in (*FLOATS, *INDICES) else promote(base, FLOAT32)
@@ -163,9 +163,9 @@ def _compare_sizes(first: Size, second: Size) -> bool | None:
 
 @imports("Equal")
 def equal(a: Variable, b: Variable) -> Variable:
-    """Before an Expand, PyTorch asks which sizes of a shape are -1."""
+    """Folds comparisons of symbolic sizes, by which PyTorch finds the -1 entries of an Expand's shape."""
     result = a == b
-    # `known` records the constants that the answer relies on. With both known, the op itself is as good.
+    # `known` also records the constants that the answer relies on. If both are known, no folding is needed.
     if _are_tracked(a, b) and any([known(a) is None, known(b) is None]):
         pairs = np.broadcast(np.array(a.meta.contents, object), np.array(b.meta.contents, object))
         if None not in (answers := [_compare_sizes(*pair) for pair in pairs]):

@@ -110,7 +110,7 @@ def _empty_stack(declared: Declared) -> Variable:
 
 
 def _as_declared_if_empty(stack: Variable, declared: Declared) -> Variable:
-    """After no iteration, only the body's declaration can tell the sizes that the model leaves open."""
+    """After zero iterations, gives a stacked output the sizes that the body declares for it."""
     if declared.shape is None or len(declared.shape) != stack.ndim - 1:
         return stack
     pairs = list(zip(stack.shape[1:], declared.shape, strict=True))

@@ -172,7 +172,7 @@ def average_pool(
     if (empty := _without_windows(x, slides, ceil_mode)) is not None:
         return empty
     if ceil_mode and count_include_pad and max(dilations, default=1) > 1:
-        # Here alone, the standard's test and evaluator count what hangs over the padding.
+        # Only in this case do the standard's test and evaluator count window elements beyond the padding.
         totals = pooled("avg_pool2d", widened(x), slides, ceil_mode, exclusive=False, divisor=1.0)
         return cast_to(totals / math.prod(kernel_shape), x.dtype)
     return pooled("avg_pool2d", x, slides, ceil_mode, exclusive=not count_include_pad, divisor=None)

@@ -24,7 +24,7 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate",
 
 
 def _along(vector: Variable, axis: int, rank: int) -> Variable:
-    """To broadcast along that axis."""
+    """The vector, reshaped to broadcast along `axis`."""
     return tensor.unsqueeze(vector, [-1] * (rank - normalize_axis(axis, rank) - 1))
 
 
@@ -140,7 +140,10 @@ def trilu(x: Variable, k: Variable | None = None, *, upper: bool = True) -> Vari
 
 
 def _within(pads: Any, x: Variable, axis: int) -> tuple[Any, Any]:
-    """A cut that is longer than the axis goes on into the pad on the other side."""
+    """Equivalent pads, of which neither removes more than the whole axis.
+
+    In ONNX a negative pad that is longer than the axis also shortens the padding on the other side.
+    """
     before, after = pads
     if all(isinstance(pad, int) and pad >= 0 for pad in pads):
         return before, after

@@ -91,7 +91,7 @@ def shrink(x: Variable, *, bias: float = 0.0, lambd: float = 0.5) -> Variable:
 
 
 def _hardmax(x: Variable, axis: int) -> Variable:
-    """Unlike `argmax`, this takes an axis of size 0."""
+    """A one-hot mask of the first maximum. Unlike `argmax`, it accepts an axis of size 0."""
     options: dict[str, Any] = {"axes": (axis,), "keepdim": True, "allow_empty": True}
     positions, is_peak = apply("positions", x, axis=axis), (x == apply("max", x, **options)) | tensor.isnan(x)
     first = apply("min", tensor.where(is_peak, positions, size_of(x, axis)), **options)
@@ -99,7 +99,10 @@ def _hardmax(x: Variable, axis: int) -> Variable:
 
 
 def _log_softmax(x: Variable, axis: int) -> Variable:
-    """The op sums in float64, which for narrower floats keeps what a confident prediction lacks of 1."""
+    """`log_softmax` that stays accurate for a probability close to 1.
+
+    Our op sums in float64, which is enough for narrower floats. float64 needs `expm1` and `log1p`.
+    """
     if x.dtype != FLOAT64 or not x.shape[axis]:
         return functional.log_softmax(x, axis)
     shifted = x - tensor.max(x, axis, keepdim=True).detach()
@@ -276,7 +279,7 @@ def local_response_norm(
 def _likelihood_loss(
     logarithms: Variable, labels: Variable, weights: Variable | None, ignore_index: int, reduction: Reduction
 ) -> Variable:
-    """The mean is the sum over the labels' total weight, and so is NaN if that is 0."""
+    """The negative log-likelihood. Its mean divides by the labels' total weight, and is NaN if that is 0."""
     if reduction != "mean":
         return functional.nll_loss(logarithms, labels, weights, ignore_index, reduction)
     total, weight = (

@@ -59,7 +59,7 @@ def constant_of_shape(shape: Variable, *, value: Array | None = None) -> Variabl
 
 
 def _bound(bound: Variable) -> Any:
-    """A float bound is often a size that was converted, and then the range's length follows from sizes."""
+    """A bound of a Range. A size that was cast to a float stays symbolic, and so does the range's length."""
     if bound.dtype not in FLOATS:
         return only_entry(bound, "a bound")
     if (value := known(bound)) is not None:
@@ -74,7 +74,7 @@ def _bound(bound: Variable) -> Any:
 
 @imports("Range")
 def range_(start: Variable, limit: Variable, delta: Variable, *, stash_type: Literal[1] = 1) -> Variable:
-    """Floats are counted in float64: from 0 to 1 by float32(1 / 25), which is less than 0.04, has 26."""
+    """Float ranges are counted in float64, so 0 to 1 by float32(1 / 25), just under 0.04, has 26 elements."""
     dtype = FLOAT64 if start.dtype in FLOATS else start.dtype
     return cast_to(tensor.arange(_bound(start), _bound(limit), _bound(delta), dtype), start.dtype)
 
@@ -83,7 +83,7 @@ def range_(start: Variable, limit: Variable, delta: Variable, *, stash_type: Lit
 def reshape(x: Variable, shape: Variable, *, allowzero: bool = False) -> Variable:
     sizes = as_shape(shape, "a shape")
     contents = sizes.meta.contents if isinstance(sizes, Variable) else sizes
-    # Beside a -1, a zero that is meant as a size is not allowed.
+    # The standard forbids a literal zero in a shape that has a -1.
     if not allowzero or (
         contents is not None and (-1 in contents or (is_static(contents) and all(contents)))
     ):
@@ -142,7 +142,7 @@ def _split(x: Variable, sections: list[Any] | None, axis: int, count: int) -> li
     parts = tensor.split(x, count if sections is None else sections, axis)
     if x.meta.contents is None or not all(is_static(part.meta.shape) for part in parts):
         return parts
-    # Slices keep track of the sizes that a tensor holds.
+    # Unlike `split`, slices preserve the symbolic elements of a shape tensor.
     ends = itertools.accumulate((part.shape[0] for part in parts), initial=0)
     return [x[start:end] for start, end in itertools.pairwise(ends)]
 
@@ -203,7 +203,7 @@ def slice_(
 
 @imports("Gather")
 def gather(x: Variable, index: Variable, *, axis: int = 0) -> Variable:
-    """One known index is a view, and a few known ones keep track of the sizes that `x` holds."""
+    """A constant index becomes a view, and a few constant indices preserve the symbolic elements of `x`."""
     is_few = index.meta.size == 1 or (x.meta.contents is not None and index.meta.size != 0)
     if not (is_few and index.meta.can_hold_sizes and known(index) is not None):
         return apply("gather", x, index, axis=axis)
@@ -216,7 +216,7 @@ def gather(x: Variable, index: Variable, *, axis: int = 0) -> Variable:
 
 @imports("Expand")
 def expand(x: Variable, shape: Variable) -> Variable:
-    """Either side may have the 1."""
+    """Broadcasting goes both ways: a size of 1 in `shape` keeps the size of `x`."""
     sizes = entries(shape, "a shape")
     sizes = [1] * (x.ndim - len(sizes)) + sizes
     old = [1] * (len(sizes) - x.ndim) + x.shape

@@ -16,7 +16,7 @@ AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
 
 def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> Variable:
-    """A scale or zero point (one, or one a slice, or one a block), as it broadcasts against `x`."""
+    """A per-tensor, per-axis or per-block scale or zero point, shaped to broadcast against `x`."""
     if setting.shape in ([], [1]):
         return tensor.reshape(setting, [])
     axis = normalize_axis(axis, x.ndim)
@@ -30,7 +30,7 @@ def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> V
 
 
 def _rounded(steps: Variable, zero: Variable | None, dtype: DType) -> Variable:
-    """The cast saturates. NaN becomes the lowest value."""
+    """Rounds to the quantized dtype, with saturation. NaN becomes the lowest value."""
     if dtype not in INTEGERS:
         raise NotImplementedError(f"results of type {dtype}")
     whole = tensor.round(widened(steps))
@@ -114,7 +114,7 @@ def quantized_matmul(
 def _convolved(
     x: Variable, w: Variable, x_zero: Variable | None, w_zero: Variable | None, **attributes: Any
 ) -> Variable:
-    """float64 holds every such sum exactly."""
+    """Integer convolution, computed in float64, which holds every such sum exactly."""
     image = _centred(x, None if x_zero is None else x_zero.reshape([]))
     filters = _centred(w, None if w_zero is None else _spread(w_zero, w, 0))
     convolution = imports.find("Conv")

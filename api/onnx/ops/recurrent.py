@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Variable], Floats]] = {
 def _activations(
     names: Sequence[str], defaults: Sequence[str], alphas: Floats, betas: Floats, direction: Direction
 ) -> list[list[Activation]]:
-    """Those of each direction. Only a function that has an alpha or a beta takes one from the lists."""
+    """The activations of each direction. Only one that has an alpha or a beta consumes one from the lists."""
     count, directions = len(defaults), 2 if direction == "bidirectional" else 1
     names = names or [*defaults] * directions
     if len(names) not in (count * directions, count * 2):
@@ -168,7 +168,7 @@ def gru(
     def cell(side: int, f: Activation, g: Activation) -> Step:
         recurrent = r[side]
         bias = tensor.zeros([size_of(r, 1)], r.dtype) if state_bias is None else state_bias[side]
-        # Unless the reset gate comes last, the candidate's product has to wait for it.
+        # Without `linear_before_reset`, the candidate's matmul needs the reset gate, so it runs separately.
         count = size_of(r, 2) * (3 if linear_before_reset else 2)
         early, early_bias, late, late_bias = recurrent[:count], bias[:count], recurrent[count:], bias[count:]
 

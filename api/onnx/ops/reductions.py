@@ -52,7 +52,7 @@ def _reduces(name: str) -> Callable[[Reduction], Reduction]:
 
 def _reduced(kind: str, x: Variable, axes: Ints, keepdim: bool) -> Variable:
     if axes and x.meta.contents:
-        # Taken pair by pair, a reduction of sizes is itself a tracked size.
+        # Pairwise ops preserve symbolic sizes, which a reduction op would not.
         result = functools.reduce(_PAIRWISE[kind], x)
         return tensor.reshape(result, [1]) if keepdim else result
     return apply(kind, x, axes=axes, keepdim=keepdim)
@@ -162,7 +162,7 @@ def top_of_attribute(x: Variable, *, k: int, axis: int = -1) -> tuple[Variable, 
 def top(
     x: Variable, k: Variable, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Variable, Variable]:
-    """Without `sorted` any order is right."""
+    """The result is always sorted, which is also valid where `sorted` is off."""
     count = known_number(k)
     return tensor.topk(x, k.reshape([]) if count is None else int(count), axis, bool(largest))
 

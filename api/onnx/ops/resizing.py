@@ -68,7 +68,7 @@ def _by_size(x: Variable, axis: int, new: Any) -> _Axis:
 
 
 def _in_proportion(axes: list[_Axis], is_within: bool) -> list[_Axis]:
-    """All with the least of their scales, or else the greatest. Sizes are rounded to the nearest."""
+    """Gives all axes their smallest scale if `is_within`, else their largest. Sizes round to nearest."""
 
     def fitted(own: _Axis) -> Any:
         sizes = ((2 * each.new * own.old + each.old) // (2 * each.old) for each in axes)
@@ -116,7 +116,7 @@ def _nearest(coordinates: Variable, rounding: Rounding) -> Variable:
 
 
 def _repeats_pixels(factor: int, rule: Rule, rounding: Rounding) -> bool:
-    """Whether the nearest pixel to each is the one that it came from."""
+    """Whether nearest-neighbour resizing by this whole factor just repeats each pixel."""
     if rule in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
         return rounding.startswith("round")
     if rule == "asymmetric" and (factor, rounding) == (2, "round_prefer_floor"):
@@ -144,7 +144,7 @@ def _filtered(
     exclude_outside: bool = False,
 ) -> Variable:
     result = widened(x) if x.dtype in FLOATS else x.astype(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
-    # Rows last: that pass copies whole rows, so it suits the larger result.
+    # The height is resized last: that pass copies whole rows, so it is the cheaper one on the larger tensor.
     for along in reversed(axes):
         stretch = 1 / along.scale if antialias and not is_exactly(along.new, 0) else None
         coordinates = _coordinates(along, rule, FLOAT64)
@@ -159,7 +159,7 @@ def _cropped(along: _Axis, start: float | Variable, end: float | Variable) -> _A
 
 
 def _given(variable: Variable | None) -> Variable | None:
-    """Before inputs could be left out, an empty tensor stood for that."""
+    """None for an absent input, which old opsets write as an empty tensor."""
     return None if variable is None or variable.meta.size == 0 else variable
 
 

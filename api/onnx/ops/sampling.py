@@ -21,7 +21,10 @@ _FAR = 2.0**40
 
 
 class _Taps(NamedTuple):
-    """Along one axis, the pixels that each point reads, on a further last axis. A negative one reads 0."""
+    """The pixels that each point interpolates along one axis, and their weights.
+
+    Both have an extra last axis for those neighbours. A negative pixel reads 0.
+    """
 
     pixels: Variable
     weights: Variable
@@ -56,7 +59,7 @@ def _mirror_outside(taps: _Taps, size: Any, repeats_edge: bool) -> _Taps:
 
 
 def _terms(x: Variable, images: Variable, axes: Sequence[_Taps]) -> Variable:
-    """[points..., taps, channels] weighted pixels. `images` says which of the batch each point reads."""
+    """The weighted pixels, as [points..., neighbours, channels]. `images` has each point's batch index."""
     rows, weights = tensor.unsqueeze(images, -1), full((1,), 1, axes[0].weights.dtype)
     for taps, size in zip(axes, sizes_of(x, 2), strict=True):
         outer, inner = tensor.unsqueeze(rows, -1), tensor.unsqueeze(taps.pixels, -2)
@@ -182,7 +185,7 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Variable:
-    """Each offset group is an image of the batch, and its points are [taps..., stops...]."""
+    """Each offset group is sampled as an image of its own, at [kernel offsets..., output positions...]."""
     window = window_of(x, filter, kernel_shape)
     slides, count, batch = slides_of(window, strides, dilations, pads), len(window), size_of(x, 0)
     stops = [slide.stops(size) for slide, size in zip(slides, sizes_of(x, 2), strict=True)]

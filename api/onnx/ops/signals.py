@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with their matrices. A complex number is a last axis of two reals."""
+"""Fourier transforms, as matmuls with the DFT matrix. A complex number is a last axis of two reals."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ _LONGEST = 8192
 
 
 def _transformed(x: Variable, length: Any, inverse: bool, onesided: bool) -> Variable:
-    """Along the last axis but one, which is cut or padded with zeros to fit `length`."""
+    """The DFT along the last axis but one, which is cut or padded with zeros to fit `length`."""
     (parts,) = integers(tensor.shape(x)[-1], "a last axis whose size is")
     if parts not in (1, 2) or (isinstance(length, int) and length < 1):
         raise ValueError(f"it needs a last axis of size 1 or 2 and a positive length, but has {x.meta}")

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic and products."""
+"""Elementwise arithmetic and matmuls."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -86,7 +86,8 @@ def scale(x: Variable, scale: Number = 1.0, *, bias: float = 0.0, bias_after_sca
     elif x.dtype not in INDICES:
         return apply("scale", x, scale=factor, bias=bias, bias_after_scale=bool(bias_after_scale))
     else:
-        # Paddle writes arithmetic on sizes with this op, and only our operators keep track of those.
+        # Paddle computes sizes with this op. Our arithmetic operators keep them symbolic, and `scale` does
+        # not.
         factor = int(factor)
     shift = bias if x.dtype in FLOATS else int(bias)
     return x * factor + shift if bias_after_scale else (x + shift) * factor  # type: ignore[no-any-return]
@@ -145,7 +146,7 @@ def matmul(
 
 @imports("mul")
 def mul(x: Variable, y: Variable, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Variable:
-    """Each operand is a matrix whose rows are its first so many axes."""
+    """A matmul of the operands flattened to matrices, whose rows are their first `num_col_dims` axes."""
     matrix = tensor.flatten(tensor.flatten(y, y_num_col_dims), 0, y_num_col_dims - 1)
     product = tensor.flatten(x, x_num_col_dims) @ matrix
     return (

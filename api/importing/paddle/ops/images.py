@@ -23,7 +23,7 @@ def _format(data_format: Format) -> str:
 
 
 def _sliding(strides: Ints, paddings: Ints, dilations: Ints, algorithm: Algorithm) -> dict[str, Any]:
-    """With "SAME", Paddle's kernels drop the dilation."""
+    """The window arguments of a convolution. With "SAME", Paddle's kernels ignore the dilation."""
     padding = paddings if algorithm == "EXPLICIT" else algorithm
     return {"stride": strides, "padding": padding, "dilation": 1 if algorithm == "SAME" else dilations}
 
@@ -81,7 +81,7 @@ def conv2d_transpose(
 
 
 class _Sweep(NamedTuple):
-    """A pooling window along one axis. A size is an int or a 0-d tensor."""
+    """A pooling window's geometry along one axis. A size is an int or a 0-d tensor."""
 
     size: Any
     taps: int
@@ -103,7 +103,7 @@ def _sweep(x: Variable, axis: int, taps: int, stride: int, paddings: Any) -> _Sw
 
 
 def _divisors(sweep: _Sweep, stops: Any) -> Variable:
-    """Where padding counts towards a mean, Paddle takes that after the image to be as wide as that before."""
+    """The divisors of a mean that counts padding. Paddle assumes that both sides have the leading padding."""
     room = sweep.size + 2 * sweep.before - resampling.numbers(stops) * sweep.stride
     return tensor.clip(room, max=sweep.taps)
 
@@ -116,7 +116,7 @@ def _pooled(
     Paddle counts the windows by a formula alone, which may give some that we would not.
     """
     sweeps = [_sweep(x, axis, window[axis], strides[axis], paddings) for axis in (0, 1)]
-    # Its division rounds towards 0, so a window that is a little too large still stops once.
+    # Paddle's division rounds towards 0, so a window that is slightly too large still gives one output.
     is_too_large = not ceil_mode and any(isinstance(each.slack, int) and each.slack < 0 for each in sweeps)
     is_lopsided = exclusive is False and (paddings == "SAME" or paddings[::2] != paddings[1::2])
     rounds_up = (ceil_mode and paddings != "SAME") or is_too_large

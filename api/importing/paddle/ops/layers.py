@@ -115,7 +115,7 @@ def softmax(x: Variable, *, axis: int = -1) -> Variable:
 
 @imports("log_softmax")
 def log_softmax(x: Variable, *, axis: int = -1) -> Variable:
-    """Paddle takes no score to be more than 64 below the largest."""
+    """Paddle clamps each score to at most 64 below the largest."""
     result = functional.log_softmax(x, axis)
     if not x.ndim:
         return result
@@ -201,7 +201,7 @@ def layer_norm(
     shape = x.shape[begin_norm_axis:]
     if -1 not in shape:
         return functional.layer_norm(x, shape, scale, bias, epsilon)
-    # The parameters are flat, and their length says what the unknown sizes come to.
+    # The parameters are flat, and their length gives the product of the normalized sizes.
     if (given := bias if scale is None else scale) is None:
         raise NotImplementedError("no parameters, and sizes known only at run time")
     rows = functional.layer_norm(tensor.flatten(x, begin_norm_axis), given.shape, scale, bias, epsilon)

@@ -78,7 +78,7 @@ def stack(parts: list[Variable], *, axis: int = 0) -> Variable:
 
 
 def _require_parts(count: int, types: Sequence[Declared]) -> None:
-    """Before any part is made, so that a small file cannot ask for a great many."""
+    """Checks the count before any part is made, so that a small file cannot ask for a great many."""
     if count != len(types):
         raise ValueError(f"it makes {count} parts, but declares {len(types)}")
 
@@ -92,7 +92,7 @@ def split(
     parts = tensor.split(x, num or listed, known_integer(axis, "an axis"))
     if x.meta.contents is None or not all(is_static(part.meta.shape) for part in parts):
         return [parts]
-    # Slices keep track of the sizes that a tensor holds.
+    # Unlike `split`, slices preserve the symbolic elements of a shape tensor.
     ends = itertools.accumulate((part.shape[0] for part in parts), initial=0)
     return [[x[start:end] for start, end in itertools.pairwise(ends)]]
 

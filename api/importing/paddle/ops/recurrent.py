@@ -34,7 +34,7 @@ def _sweep(
     mask: list[Variable],
     reverse: bool,
 ) -> tuple[list[Variable], list[Variable]]:
-    """Where there is a mask and it is false, the state stands still and the output is 0."""
+    """Runs one layer in one direction. Where `mask` is false, the state is kept and the output is 0."""
     input_weight, state_weight, input_bias, state_bias = weights
 
     def step(states: list[Variable], slices: list[Variable]) -> tuple[list[Variable], list[Variable]]:

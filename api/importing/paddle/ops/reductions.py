@@ -22,7 +22,7 @@ def _reduction(name: str, function: Callable[..., Variable]) -> None:
         reduce_all: bool = False,
         dtype: DTypeName | None = None,
     ) -> Variable:
-        """No axes stand for all."""
+        """An empty list of axes means all axes."""
         listed = [] if reduce_all else known_sizes(axis if axes is None else axes, "axes")
         if dtype is None:
             return function(x, axis=listed or None, keepdim=bool(keepdim))

@@ -60,7 +60,7 @@ def _resized(
 
 
 def _repeats(old: list[Any], new: list[Any], scales: list[Any]) -> list[int] | None:
-    """The whole factor of each axis, if finding the nearest pixels comes to repeating each that often."""
+    """Each axis's whole factor, if nearest-neighbour resizing just repeats each pixel that often."""
     if not all(isinstance(each, int | float) and float(each).is_integer() for each in scales):
         return None
     factors = list(map(int, scales)) or resampling.whole_factors(old, new)
