@@ -72,8 +72,8 @@ def completed(model: Model, known: Mapping[str, tuple[int, ...]]) -> Shapes:
     for name, variable in model.inputs.items():
         if name in shapes:
             continue
-        if twins := [other for other in known if model.inputs[other].shape == variable.shape]:
-            shapes[name] = known[twins[0]]
+        if alike := [other for other in known if model.inputs[other].shape == variable.shape]:
+            shapes[name] = known[alike[0]]
         elif -1 not in variable.shape[1:]:
             shapes[name] = tuple(batch if size < 0 else size for size in variable.shape)
         else:

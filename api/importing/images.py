@@ -19,21 +19,21 @@ from oarlock.tensor.arranging import pad_axes
 _NO_PADDING = (0, 0, 0, 0)
 
 
-class Slide(NamedTuple):
+class AxisGeometry(NamedTuple):
     """A window's geometry along one axis.
 
     `pads` is (before, after), or just enough for a window at every stride, with any odd one at the end
     ("SAME_UPPER") or in front ("SAME_LOWER").
     """
 
-    taps: Any
+    kernel_size: Any
     stride: int = 1
     dilation: int = 1
     pads: tuple[Any, Any] | Literal["SAME_UPPER", "SAME_LOWER"] = (0, 0)
 
     @property
     def span(self) -> Any:
-        return (self.taps - 1) * self.dilation + 1
+        return (self.kernel_size - 1) * self.dilation + 1
 
     def margins(self, size: Any) -> tuple[Any, Any]:
         if isinstance(self.pads, tuple):
@@ -43,13 +43,13 @@ class Slide(NamedTuple):
         half = total // 2
         return (half, total - half) if self.pads == "SAME_UPPER" else (total - half, half)
 
-    def stops(self, size: Any) -> Any:
+    def output_size(self, size: Any) -> Any:
         before, after = self.margins(size)
         return (before + size + after - self.span) // self.stride + 1
 
-    def pixels(self, stops: Any) -> Variable:
+    def pixels(self, positions: Any) -> Variable:
         """The pixels of the padded axis that the window reads, as [kernel size, output positions]."""
-        return column(numbers(self.taps) * self.dilation) + numbers(stops) * self.stride
+        return column(numbers(self.kernel_size) * self.dilation) + numbers(positions) * self.stride
 
 
 def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float = 0) -> Variable:
@@ -59,28 +59,28 @@ def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float = 0)
     return pad_axes(x, [(0, 0), (0, 0), *margins, *[(0, 0)] * (x.ndim - 2 - len(margins))], value=value)
 
 
-def _margins(x: Variable, slides: Sequence[Slide]) -> list[tuple[Any, Any]]:
-    return [slide.margins(size) for slide, size in zip(slides, sizes_of(x, 2), strict=True)]
+def _margins(x: Variable, geometry: Sequence[AxisGeometry]) -> list[tuple[Any, Any]]:
+    return [along.margins(size) for along, size in zip(geometry, sizes_of(x, 2), strict=True)]
 
 
-def _paddings(x: Variable, slides: Sequence[Slide]) -> Any:
+def _paddings(x: Variable, geometry: Sequence[AxisGeometry]) -> Any:
     """The `paddings` attribute of a two-dimensional op, or None if they depend on run-time sizes."""
-    if all(slide.pads == "SAME_UPPER" for slide in slides):
+    if all(along.pads == "SAME_UPPER" for along in geometry):
         return "SAME"
-    given = [slide.pads for slide in slides if isinstance(slide.pads, tuple)]
+    given = [along.pads for along in geometry if isinstance(along.pads, tuple)]
     pads = tuple(
-        pad for pair in (given if len(given) == len(slides) else _margins(x, slides)) for pad in pair
+        pad for pair in (given if len(given) == len(geometry) else _margins(x, geometry)) for pad in pair
     )
     return pads if all(isinstance(pad, int) for pad in pads) else None
 
 
-def _steps(slides: Sequence[Slide]) -> dict[str, Any]:
-    return {"strides": [each.stride for each in slides], "dilations": [each.dilation for each in slides]}
+def _steps(geometry: Sequence[AxisGeometry]) -> dict[str, Any]:
+    return {"strides": [each.stride for each in geometry], "dilations": [each.dilation for each in geometry]}
 
 
-def _with_one_row(slides: Sequence[Slide]) -> list[Slide]:
-    (only,) = slides
-    return [Slide(1, pads=only.pads if isinstance(only.pads, str) else (0, 0)), only]
+def _with_one_row(geometry: Sequence[AxisGeometry]) -> list[AxisGeometry]:
+    (only,) = geometry
+    return [AxisGeometry(1, pads=only.pads if isinstance(only.pads, str) else (0, 0)), only]
 
 
 def with_bias(x: Variable, bias: Variable | None) -> Variable:
@@ -92,91 +92,91 @@ def with_bias(x: Variable, bias: Variable | None) -> Variable:
     return x + tensor.unsqueeze(bias, [-1] * (x.ndim - 2))
 
 
-def convolved(x: Variable, filter: Variable, slides: Sequence[Slide], groups: int) -> Variable:
+def convolved(x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int) -> Variable:
     """`filter` is [output channels, input channels / groups, ...]."""
-    if len(slides) == 1:
-        row = convolved(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(slides), groups)
+    if len(geometry) == 1:
+        row = convolved(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(geometry), groups)
         return tensor.squeeze(row, 2)
-    if len(slides) == 2:
+    if len(geometry) == 2:
         # The op refuses an image of no pixels, even if its padding has some.
-        if (paddings := _paddings(x, slides)) is None or 0 in x.shape[2:]:
-            x, paddings = padded_on(x, _margins(x, slides)), _NO_PADDING
-        return apply("conv2d", x, filter, paddings=paddings, groups=groups, **_steps(slides))
+        if (paddings := _paddings(x, geometry)) is None or 0 in x.shape[2:]:
+            x, paddings = padded_on(x, _margins(x, geometry)), _NO_PADDING
+        return apply("conv2d", x, filter, paddings=paddings, groups=groups, **_steps(geometry))
     # Along the first axis, kernel offsets become channels, and output positions become images of the batch.
-    first, size = slides[0], size_of(x, 2)
-    if isinstance(stops := first.stops(size), int) and stops < 1:
+    first, size = geometry[0], size_of(x, 2)
+    if isinstance(positions := first.output_size(size), int) and positions < 1:
         raise ValueError(f"the window spans {first.span} pixels, which is more than the padded image has")
-    slabs = apply("gather", padded_on(x, [first.margins(size)]), first.pixels(stops), axis=2)
+    slabs = apply("gather", padded_on(x, [first.margins(size)]), first.pixels(positions), axis=2)
     batch = tensor.flatten(tensor.flatten(tensor.moveaxis(slabs, 3, 1), 2, 3), 0, 1)
-    result = convolved(batch, tensor.flatten(filter, 1, 2), slides[1:], groups)
-    return tensor.moveaxis(tensor.unflatten(result, 0, [size_of(x, 0), stops]), 1, 2)
+    result = convolved(batch, tensor.flatten(filter, 1, 2), geometry[1:], groups)
+    return tensor.moveaxis(tensor.unflatten(result, 0, [size_of(x, 0), positions]), 1, 2)
 
 
-def overlapped(patches: Variable, axis: int, slide: Slide, size: Any) -> Variable:
+def overlapped(patches: Variable, axis: int, along: AxisGeometry, size: Any) -> Variable:
     """Overlap-adds windows into an axis of `size`.
 
     Kernel offsets are on `axis`, and positions on the next.
     """
-    (before, after), pixels = slide.margins(size), slide.pixels(size_of(patches, axis + 1))
+    (before, after), pixels = along.margins(size), along.pixels(size_of(patches, axis + 1))
     shape = [*sizes_of(patches, 0, axis), before + size + after, *sizes_of(patches, axis + 2)]
     canvas = apply("index_add", full(shape, 0, patches.dtype), pixels, patches, axis=axis)
     rule = "the padding must leave something of the result"
     return apply("narrow", canvas, axis=axis, start=before, length=size, rule=rule)
 
 
-def transposed(x: Variable, filter: Variable, slides: Sequence[Slide], groups: int) -> Variable:
+def transposed(x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int) -> Variable:
     """Transposed convolution, with a filter of [input channels, output channels / groups, ...].
 
     The pads, which must be given as pairs, are cut from the result. A negative one adds zeros.
     """
-    if len(slides) == 1:
-        row = transposed(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(slides), groups)
+    if len(geometry) == 1:
+        row = transposed(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(geometry), groups)
         return tensor.squeeze(row, 2)
-    margins = _margins(x, slides)
-    if len(slides) == 2:
+    margins = _margins(x, geometry)
+    if len(geometry) == 2:
         pads = [pad for pair in margins for pad in pair]
-        strides, dilations = _steps(slides).values()
+        strides, dilations = _steps(geometry).values()
         if all(isinstance(pad, int) and pad >= 0 for pad in pads):
             return conv2d_transpose(x, filter, None, strides, pads, 0, dilations, groups)
         whole = conv2d_transpose(x, filter, None, strides, 0, 0, dilations, groups)
         return padded_on(whole, [(-before, -after) for before, after in margins])
     # Along the first axis, each pixel is an image of the batch, and each kernel offset has its own channels.
-    first, (batch, _, stops) = slides[0]._replace(pads=(0, 0)), sizes_of(x, 0, 3)
+    first, (batch, _, positions) = geometry[0]._replace(pads=(0, 0)), sizes_of(x, 0, 3)
     slabs = tensor.flatten(tensor.moveaxis(x, 2, 1), 0, 1)
-    result = transposed(slabs, tensor.flatten(filter, 1, 2), slides[1:], groups)
-    result = tensor.unflatten(tensor.unflatten(result, 1, [-1, first.taps]), 0, [batch, stops])
-    whole = overlapped(tensor.moveaxis(result, 1, 3), 2, first, (stops - 1) * first.stride + first.span)
+    result = transposed(slabs, tensor.flatten(filter, 1, 2), geometry[1:], groups)
+    result = tensor.unflatten(tensor.unflatten(result, 1, [-1, first.kernel_size]), 0, [batch, positions])
+    whole = overlapped(tensor.moveaxis(result, 1, 3), 2, first, (positions - 1) * first.stride + first.span)
     return padded_on(whole, [(-margins[0][0], -margins[0][1])])
 
 
-def _pooling(slides: Sequence[Slide], paddings: Any, ceil_mode: bool) -> dict[str, Any]:
-    window = [slide.taps for slide in slides]
-    return {"window": window, "paddings": paddings, "ceil_mode": bool(ceil_mode), **_steps(slides)}
+def _pooling(geometry: Sequence[AxisGeometry], paddings: Any, ceil_mode: bool) -> dict[str, Any]:
+    window = [along.kernel_size for along in geometry]
+    return {"window": window, "paddings": paddings, "ceil_mode": bool(ceil_mode), **_steps(geometry)}
 
 
 def _pooled_planes(
-    op_type: str, x: Variable, slides: Sequence[Slide], ceil_mode: bool, **options: Any
+    op_type: str, x: Variable, geometry: Sequence[AxisGeometry], ceil_mode: bool, **options: Any
 ) -> Variable:
-    if (paddings := _paddings(x, slides)) is not None:
-        return apply(op_type, x, **_pooling(slides, paddings, ceil_mode), **options)
+    if (paddings := _paddings(x, geometry)) is not None:
+        return apply(op_type, x, **_pooling(geometry, paddings, ceil_mode), **options)
 
     # The padding depends on sizes that only a run knows, so it cannot be an attribute.
     def padded_and_pooled(images: Variable) -> Variable:
-        canvas = padded_on(images, _margins(x, slides), -math.inf if op_type == "max_pool2d" else 0)
-        return apply(op_type, canvas, **_pooling(slides, _NO_PADDING, False), **options)
+        canvas = padded_on(images, _margins(x, geometry), -math.inf if op_type == "max_pool2d" else 0)
+        return apply(op_type, canvas, **_pooling(geometry, _NO_PADDING, False), **options)
 
     if not options.get("exclusive"):
         return padded_and_pooled(x)
     return padded_and_pooled(x) / padded_and_pooled(full([1, 1, *sizes_of(x, 2)], 1, x.dtype))
 
 
-def _first_maxima_of_planes(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Variable:
-    if (paddings := _paddings(x, slides)) is not None:
-        pooling = _pooling(slides, paddings, ceil_mode)
+def _first_maxima_of_planes(x: Variable, geometry: Sequence[AxisGeometry], ceil_mode: bool) -> Variable:
+    if (paddings := _paddings(x, geometry)) is not None:
+        pooling = _pooling(geometry, paddings, ceil_mode)
         return apply("max_pool2d_mask", x, apply("max_pool2d", x, **pooling), **pooling).astype("int64")
-    (top, _), (left, _) = margins = _margins(x, slides)
+    (top, _), (left, _) = margins = _margins(x, geometry)
     canvas = padded_on(x, margins, -math.inf)
-    pixels = _first_maxima_of_planes(canvas, [slide._replace(pads=(0, 0)) for slide in slides], False)
+    pixels = _first_maxima_of_planes(canvas, [along._replace(pads=(0, 0)) for along in geometry], False)
     # Where a window holds only -inf, its first maximum may lie in the padding.
     rows, columns = pixels // size_of(canvas, 3) - top, pixels % size_of(canvas, 3) - left
     return tensor.maximum(rows, 0) * size_of(x, 3) + tensor.maximum(columns, 0)  # type: ignore[no-any-return]
@@ -187,33 +187,35 @@ def _as_planes(x: Variable, inner: Variable) -> Variable:
     return tensor.flatten(tensor.unflatten(inner, 1, sizes_of(x, 1, 3)), 3)
 
 
-def _with_one_column(slide: Slide) -> list[Slide]:
-    return _with_one_row([slide])[::-1]
+def _with_one_column(along: AxisGeometry) -> list[AxisGeometry]:
+    return _with_one_row([along])[::-1]
 
 
-def pooled(op_type: str, x: Variable, slides: Sequence[Slide], ceil_mode: bool, **options: Any) -> Variable:
+def pooled(
+    op_type: str, x: Variable, geometry: Sequence[AxisGeometry], ceil_mode: bool, **options: Any
+) -> Variable:
     """`op_type` is "max_pool2d" or "avg_pool2d", both of which can take one axis after another."""
-    if len(slides) == 1:
-        row = pooled(op_type, tensor.unsqueeze(x, 2), _with_one_row(slides), ceil_mode, **options)
+    if len(geometry) == 1:
+        row = pooled(op_type, tensor.unsqueeze(x, 2), _with_one_row(geometry), ceil_mode, **options)
         return tensor.squeeze(row, 2)
-    if len(slides) == 2:
-        return _pooled_planes(op_type, x, slides, ceil_mode, **options)
-    inner = pooled(op_type, tensor.flatten(x, 1, 2), slides[1:], ceil_mode, **options)
-    outer = pooled(op_type, _as_planes(x, inner), _with_one_column(slides[0]), ceil_mode, **options)
+    if len(geometry) == 2:
+        return _pooled_planes(op_type, x, geometry, ceil_mode, **options)
+    inner = pooled(op_type, tensor.flatten(x, 1, 2), geometry[1:], ceil_mode, **options)
+    outer = pooled(op_type, _as_planes(x, inner), _with_one_column(geometry[0]), ceil_mode, **options)
     return tensor.unflatten(outer, 3, sizes_of(inner, 2))
 
 
-def first_maxima(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Variable:
+def first_maxima(x: Variable, geometry: Sequence[AxisGeometry], ceil_mode: bool) -> Variable:
     """For each window, the pixel of its channel, counted in row-major order, that first has its maximum."""
-    if len(slides) == 1:
-        return tensor.squeeze(first_maxima(tensor.unsqueeze(x, 2), _with_one_row(slides), ceil_mode), 2)
-    if len(slides) == 2:
-        return _first_maxima_of_planes(x, slides, ceil_mode)
+    if len(geometry) == 1:
+        return tensor.squeeze(first_maxima(tensor.unsqueeze(x, 2), _with_one_row(geometry), ceil_mode), 2)
+    if len(geometry) == 2:
+        return _first_maxima_of_planes(x, geometry, ceil_mode)
     slabs = tensor.flatten(x, 1, 2)
-    inner = pooled("max_pool2d", slabs, slides[1:], ceil_mode)
+    inner = pooled("max_pool2d", slabs, geometry[1:], ceil_mode)
     planes = _as_planes(x, inner)
-    depths = first_maxima(planes, _with_one_column(slides[0]), ceil_mode) // size_of(planes, 3)
+    depths = first_maxima(planes, _with_one_column(geometry[0]), ceil_mode) // size_of(planes, 3)
     within = apply(
-        "take_along_axis", _as_planes(x, first_maxima(slabs, slides[1:], ceil_mode)), depths, axis=2
+        "take_along_axis", _as_planes(x, first_maxima(slabs, geometry[1:], ceil_mode)), depths, axis=2
     )
     return tensor.unflatten(depths * size_of(tensor.flatten(x, 3), 3) + within, 3, sizes_of(inner, 2))

@@ -171,19 +171,19 @@ def _evaluate(variable: Variable, leaves: dict[Variable, Array], operators: list
     if variable in leaves:
         return leaves[variable]
     with builder.program_guard(program := Program()):
-        twins = {each: builder.literal(array) for each, array in leaves.items()}
+        clones = {each: builder.literal(array) for each, array in leaves.items()}
         for operator in operators:
             definition = operator.definition
             # An input that has no clone is read only for its shape.
             inputs = {
                 slot: [
-                    twins[each] if each in twins else builder.full(each.shape, 0, each.dtype)
+                    clones[each] if each in clones else builder.full(each.shape, 0, each.dtype)
                     for each in given
                 ]
                 for slot, given in operator.inputs.items()
             }
             attributes = builder.given_attributes(definition, inputs, operator.attributes)
             copy = builder.append_op(operator.type, definition.arguments(inputs), attributes)
-            twins.update(zip(operator.outputs, copy.outputs, strict=True))
-    array: Array = Executor(HOST, "reference").run(program, {}, [twins[variable]], scope=Scope())[0]
+            clones.update(zip(operator.outputs, copy.outputs, strict=True))
+    array: Array = Executor(HOST, "reference").run(program, {}, [clones[variable]], scope=Scope())[0]
     return array

@@ -314,14 +314,14 @@ class Layer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has state of its own, with the same values. Other variables are shared."""
-        twin = memo[id(self)] = copy.copy(self)
+        clone = memo[id(self)] = copy.copy(self)
         with global_scope().lock.reading():
             for variable in _variables_in(vars(self)):
                 if id(variable) not in memo:
                     memo[id(variable)] = state.copy_state(variable) if variable.persistable else variable
-            vars(twin).update(copy.deepcopy(vars(self), memo))
-        twin._full_name = unique_name.generate(f"{self.full_name()}_deepcopy")
-        return twin
+            vars(clone).update(copy.deepcopy(vars(self), memo))
+        clone._full_name = unique_name.generate(f"{self.full_name()}_deepcopy")
+        return clone
 
     def extra_repr(self) -> str:
         """What `repr` says of this layer apart from its sublayers."""

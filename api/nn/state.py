@@ -35,16 +35,16 @@ def _ops_behind(variable: Variable) -> list[Operator]:
 
 def _recompute(variable: Variable, ops: Iterable[Operator]) -> Variable:
     """Appends `ops` again, to the program that is being built."""
-    twins: dict[str, Variable] = {}
+    clones: dict[str, Variable] = {}
     for op in ops:
         if RANDOM_STATE in op.input_arg_names:
-            twins[op.outputs[0].name] = next_key()
+            clones[op.outputs[0].name] = next_key()
             continue
-        inputs = {slot: [twins.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
+        inputs = {slot: [clones.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
         attributes = builder.given_attributes(op.definition, inputs, op.attributes)
         outputs = builder.append_op(op.type, op.definition.arguments(inputs), attributes).outputs
-        twins.update(zip(op.output_arg_names, outputs, strict=True))
-    return twins[variable.name]
+        clones.update(zip(op.output_arg_names, outputs, strict=True))
+    return clones[variable.name]
 
 
 def new_buffer(owner: str, tensor: Tensor) -> Variable:
@@ -62,23 +62,23 @@ def new_buffer(owner: str, tensor: Tensor) -> Variable:
 def copy_state(variable: Variable) -> Variable:
     """New state, which the startup program fills from `variable`, as is done now if that has a value."""
     name = unique_name.generate(f"{variable.name}_deepcopy")
-    twin: Variable
+    clone: Variable
     if isinstance(variable, Parameter):
-        twin = new_parameter(name, variable.shape, variable.dtype, name, default_initializer=Constant())
+        clone = new_parameter(name, variable.shape, variable.dtype, name, default_initializer=Constant())
         own = ("block", "_name", "_model", "op", "identity")
-        vars(twin).update({key: value for key, value in vars(variable).items() if key not in own})
-        twin.optimize_attr = dict(variable.optimize_attr)
+        vars(clone).update({key: value for key, value in vars(variable).items() if key not in own})
+        clone.optimize_attr = dict(variable.optimize_attr)
     else:
-        twin = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
+        clone = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
     with builder.program_guard(builder.default_startup_program()):
-        assign(variable, twin).is_buffer = not isinstance(twin, Parameter)
+        assign(variable, clone).is_buffer = not isinstance(clone, Parameter)
     scope = global_scope()
     if (original := scope.held(variable.name)) is not None:
         # The startup program keeps the copy if it keeps the original. Otherwise it makes the two equal anew.
-        held = scope.tensor_for(twin.name)
+        held = scope.tensor_for(clone.name)
         write = held.give if is_kept(builder.default_startup_program(), variable.name, scope) else held.hold
-        scope.write([twin.name], write, on_cache_line(original.numpy()), HOST)
-    return twin
+        scope.write([clone.name], write, on_cache_line(original.numpy()), HOST)
+    return clone
 
 
 def _checked(key: str, variable: Variable, value: Any) -> Array:

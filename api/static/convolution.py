@@ -78,8 +78,8 @@ def _fitting_window(
     strides, dilations = windows.pair(stride, "stride"), windows.pair(dilation, "dilation")
     margins = (sum(paddings[:2]), sum(paddings[2:]))
     return [
-        (size - (stops - 1) * step + margin - 1) // max(gap, 1) + 1
-        for size, stops, step, margin, gap in zip(wanted, sizes, strides, margins, dilations, strict=True)
+        (size - (positions - 1) * step + margin - 1) // max(gap, 1) + 1
+        for size, positions, step, margin, gap in zip(wanted, sizes, strides, margins, dilations, strict=True)
     ]
 
 

@@ -69,15 +69,15 @@ def _counts(scores: Variable, label: Variable, thresholds: int) -> list[Variable
 
 def _slide(window: Variable, counts: Variable, steps: int) -> Variable:
     """The sum of the last `steps` counts, or of all. `window` is a ring of them, their sum and a counter."""
-    (buckets,), turn = counts.shape, window[-1:]
+    (buckets,), counter = counts.shape, window[-1:]
     if not steps:
         total = window[:-1] + counts
-        tensor.assign(tensor.concat([total, turn]), window)
+        tensor.assign(tensor.concat([total, counter]), window)
         return total
-    is_oldest = tensor.unsqueeze(tensor.arange(steps, dtype=INT64) == turn % steps, 1)
+    is_oldest = tensor.unsqueeze(tensor.arange(steps, dtype=INT64) == counter % steps, 1)
     ring = tensor.where(is_oldest, counts, tensor.reshape(window[: steps * buckets], [steps, buckets]))
     total = tensor.sum(ring, 0)
-    tensor.assign(tensor.concat([tensor.flatten(ring), total, turn + 1]), window)
+    tensor.assign(tensor.concat([tensor.flatten(ring), total, counter + 1]), window)
     return total
 
 

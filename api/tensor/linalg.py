@@ -150,7 +150,7 @@ def cdist(
 ) -> Variable:
     """The distance between each row of `x` and each of `y`.
 
-    Every `compute_mode` subtracts the rows, since the shortcut through a product loses short distances.
+    Every `compute_mode` subtracts the rows, since expanding the square into a matmul loses short distances.
     """
     x, y = as_variable(x), as_variable(y)
     if compute_mode not in _COMPUTE_MODES:

@@ -247,9 +247,9 @@ def _rows(x: Tensor, axis: SupportsIndex | None) -> tuple[Variable, int, Variabl
 
 def _runs(rows: Variable) -> tuple[Variable, Variable, Variable]:
     """Of the runs of equal rows: where each starts, the run of each row, and the length of each."""
-    turns = flatten(apply("positions", rows, axis=0))
-    previous = apply("gather", rows, turns - 1, axis=0)
-    is_first = apply("any", rows != previous, axes=(1,), keepdim=False) | (turns == 0)
+    row_numbers = flatten(apply("positions", rows, axis=0))
+    previous = apply("gather", rows, row_numbers - 1, axis=0)
+    is_first = apply("any", rows != previous, axes=(1,), keepdim=False) | (row_numbers == 0)
     starts = flat_positions(is_first)
     owners = apply("cumsum", is_first.astype(INT64), axis=0, exclusive=False, reverse=False) - 1
     return starts, owners, _tally(owners, size_of(starts, 0), full([size_of(rows, 0)], 1, INT64))

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, reductions and products."""
+"""Elementwise arithmetic, reductions and matmuls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

@@ -13,7 +13,7 @@ from oarlock.graph.variable import Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model
 from oarlock.importing.paddle import ops  # noqa: F401
-from oarlock.importing.paddle.nodes import Block, Contents, Key, Node, Value
+from oarlock.importing.paddle.nodes import Block, Contents, Key, Node, Reference
 from oarlock.importing.paddle.parameters import read_parameters
 from oarlock.importing.paddle.pdmodel import read_pdmodel
 from oarlock.importing.paddle.pir import read_json
@@ -187,7 +187,7 @@ def _read(values: Values, key: Key) -> Any:
 
 
 def _operand(values: Values, given: Any) -> Any:
-    if not isinstance(given, Value):
+    if not isinstance(given, Reference):
         return given
     members = [_read(values, key) for key in given.keys]
     return members if given.is_list else members[0]

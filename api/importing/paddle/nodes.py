@@ -40,7 +40,7 @@ def declared(dtype: str, shape: Sequence[int]) -> Declared:
 
 
 @dataclass(frozen=True)
-class Value:
+class Reference:
     """An op's operand or result: the key of one value, or those of a list if `is_list`."""
 
     keys: tuple[Key, ...]
@@ -56,14 +56,14 @@ class Block(NamedTuple):
 class Node(NamedTuple):
     """`op` names the importer, and `label` is what the file calls it.
 
-    An input is a `Value`, None if it is left out, or a number or a tuple that the file has as an attribute.
-    `types` describes the first output, or each of its members.
+    An input is a `Reference`, None if it is left out, or a number or a tuple that the file has as an
+    attribute. `types` describes the first output, or each of its members.
     """
 
     op: str
     label: str
     inputs: Sequence[Any]
-    outputs: Sequence[Value]
+    outputs: Sequence[Reference]
     attributes: Mapping[str, Any]
     types: Sequence[Declared] = ()
     name_scope: str = ""

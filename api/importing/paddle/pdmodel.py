@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.importing.paddle.messages import dtype_name, parse, tensor_type
-from oarlock.importing.paddle.nodes import Contents, Key, Node, Source, Value
+from oarlock.importing.paddle.nodes import Contents, Key, Node, Reference, Source
 from oarlock.importing.paddle.slots import Form, forms_for
 from oarlock.importing.problems import MOST_NODES, ModelError, blaming
 
@@ -83,7 +83,7 @@ def _attribute(attribute: Any) -> Any:
     if field.startswith(("string", "variable")):
         values = tuple(each.decode(errors="replace") for each in values)
     if field.startswith("variable"):
-        return Value(values, is_list)
+        return Reference(values, is_list)
     if field.startswith("scalar"):
         values = tuple(
             getattr(each, _SCALAR_FIELDS.get(each.type, ""), "a complex number") for each in values
@@ -105,22 +105,22 @@ def _operand(choices: str, slots: dict[str, tuple[str, ...]], attributes: dict[s
     return next((each for each in given if each not in ((), "")), given[-1] if given else None)
 
 
-def _value(slot: str, names: tuple[Key, ...]) -> Value:
+def _value(slot: str, names: tuple[Key, ...]) -> Reference:
     if len(names) > 1 and not slot.endswith("*"):
         raise ValueError(f"its slot {slot} takes one variable, but has {len(names)}")
-    return Value(names, is_list=slot.endswith("*"))
+    return Reference(names, is_list=slot.endswith("*"))
 
 
 def _node(op: Any, variables: dict[str, Any], forms: dict[str, Form]) -> Node:
     label, read, written = op.type.decode(), _slots(op.inputs), _slots(op.outputs)
     if (form := forms.get(label)) is None:
-        return Node("", label, (), [Value(names, is_list=True) for names in written.values()], {})
+        return Node("", label, (), [Reference(names, is_list=True) for names in written.values()], {})
     attributes = _by_name([(each.name.decode(), _attribute(each)) for each in op.attrs])
     read_names = {name for names in read.values() for name in names}
     inputs = [_operand(choices, read, attributes) for choices in form.inputs]
     outputs = [_value(slot, written.pop(slot.removesuffix("*"), ())) for slot in form.outputs]
     # Other outputs serve training. Those that are inputs too are statistics, which inference leaves alone.
-    outputs += [Value(names, is_list=True) for names in written.values() if read_names.isdisjoint(names)]
+    outputs += [Reference(names, is_list=True) for names in written.values() if read_names.isdisjoint(names)]
     first = (variables[name].type.dense.tensor for name in map(str, outputs[0].keys) if name in variables)
     return Node(
         form.op,

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from oarlock.graph.files.values import expect
-from oarlock.importing.paddle.nodes import Block, Contents, Declared, Key, Node, Source, Value, declared
+from oarlock.importing.paddle.nodes import Block, Contents, Declared, Key, Node, Reference, Source, declared
 from oarlock.importing.paddle.table import imports
 from oarlock.importing.problems import MOST_NESTING, MOST_NODES, ModelError, blaming
 
@@ -188,8 +188,8 @@ class _Reader:
         return Node(
             name,
             label,
-            [None if key is None else Value((key,)) for key in operands],
-            [Value((key,)) for key in keys],
+            [None if key is None else Reference((key,)) for key in operands],
+            [Reference((key,)) for key in keys],
             attributes,
             types=_types(results[0]) if results else (),
             name_scope=str(attributes.get("struct_name", "")).strip("/"),

@@ -9,12 +9,12 @@ from oarlock.nn.functional.convolution import *
 from oarlock.nn.functional.distances import *
 from oarlock.nn.functional.dropping import *
 from oarlock.nn.functional.interpolation import *
+from oarlock.nn.functional.linear_maps import *
 from oarlock.nn.functional.lookup import *
 from oarlock.nn.functional.losses import *
 from oarlock.nn.functional.norms import *
 from oarlock.nn.functional.padding import *
 from oarlock.nn.functional.pooling import *
-from oarlock.nn.functional.products import *
 
 if not TYPE_CHECKING:
     __all__ = exported_by(globals())

@@ -83,11 +83,11 @@ def _usual_sizes(images: Variable, filter: Variable, attributes: dict[str, Any])
     for axis, (stride, dilation) in enumerate(
         zip(attributes["strides"], attributes["dilations"], strict=True)
     ):
-        stops, span = size_of(images, 2 + axis), (size_of(filter, 2 + axis) - 1) * dilation + 1
+        positions, span = size_of(images, 2 + axis), (size_of(filter, 2 + axis) - 1) * dilation + 1
         if paddings == "SAME":
-            sizes.append(stops * stride)
+            sizes.append(positions * stride)
         else:
-            sizes.append((stops - 1) * stride + span - sum(paddings[2 * axis : 2 * axis + 2]))
+            sizes.append((positions - 1) * stride + span - sum(paddings[2 * axis : 2 * axis + 2]))
     return sizes
 
 
@@ -129,12 +129,12 @@ def _transposed(
         # The numbers of output positions for the wanted sizes: "SAME" rounds up, and explicit padding rounds
         # down.
         is_same = attributes["paddings"] == "SAME"
-        stops = [
+        positions = [
             size_of(images, 2 + axis) + (wanted[axis] - sizes[axis] + is_same * (stride - 1)) // stride
             for axis, stride in enumerate(strides)
         ]
         rule = "output_size must be a size that the same convolution takes back to the input's"
-        images = apply("require_shape", images, shape=(batch, size_of(images, 1), *stops), rule=rule)
+        images = apply("require_shape", images, shape=(batch, size_of(images, 1), *positions), rule=rule)
         sizes = wanted
     if any(isinstance(size, int) and size < 1 for size in sizes):
         raise ValueError(

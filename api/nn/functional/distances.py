@@ -8,8 +8,8 @@ from oarlock.graph.ops.activations import widened
 from oarlock.graph.sizes import same_shape
 from oarlock.graph.variable import Variable
 from oarlock.nn.functional.activations import relu
+from oarlock.nn.functional.linear_maps import pairwise_distance
 from oarlock.nn.functional.losses import reduce_losses, with_label
-from oarlock.nn.functional.products import pairwise_distance
 
 __all__ = [
     "cosine_embedding_loss",

@@ -196,14 +196,14 @@ def adaptive_max_pool2d(
     return _adaptive_max_pool(x, 2, output_size, return_mask)
 
 
-def _covered(size: Any, taps: int, stride: int, dilation: int) -> Variable:
+def _covered(size: Any, kernel_size: int, stride: int, dilation: int) -> Variable:
     """The pixels that a window reads along one axis, as [output positions, kernel size]."""
-    count = (size - (taps - 1) * dilation - 1) // stride + 1
-    stops = numbers(count)
+    count = (size - (kernel_size - 1) * dilation - 1) // stride + 1
+    positions = numbers(count)
     if isinstance(count, Variable):
         rule = "the window must fit into the padded image at least once"
-        stops = apply("require_shape", stops, shape=(elementwise("maximum", count, 1),), rule=rule)
-    return column(stops) * stride + numbers(taps) * dilation
+        positions = apply("require_shape", positions, shape=(elementwise("maximum", count, 1),), rule=rule)
+    return column(positions) * stride + numbers(kernel_size) * dilation
 
 
 def unfold(

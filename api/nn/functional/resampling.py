@@ -114,9 +114,9 @@ def filtered(
 
 def spans(size: Any, count: Any) -> tuple[Variable, Variable]:
     """`count` evenly spaced windows over `size` pixels: their pixels, a row each, and where each one ends."""
-    stops = column(numbers(count))
-    taps = (size + 2 * count - 2) // count
-    return stops * size // count + numbers(taps), ((stops + 1) * size + (count - 1)) // count
+    positions = column(numbers(count))
+    width = (size + 2 * count - 2) // count
+    return positions * size // count + numbers(width), ((positions + 1) * size + (count - 1)) // count
 
 
 def averaged(x: Variable, axes: Sequence[int], sizes: Sequence[Any]) -> Variable:

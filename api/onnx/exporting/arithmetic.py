@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, INTEGERS, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.nodes import (
-    Value,
+    OnnxTensor,
     constant,
     filled,
     isnan,
@@ -28,56 +28,56 @@ from oarlock.onnx.exporting.table import translates
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
-def _formula(op_type: str, function: Callable[..., Value]) -> None:
+def _formula(op_type: str, function: Callable[..., OnnxTensor]) -> None:
     translates(op_type)(lambda out, *operands, **attributes: function(*operands, **attributes))
 
 
 exp, log, sqrt = (functools.partial(node, op_type) for op_type in ("Exp", "Log", "Sqrt"))
 
 
-def isinf(x: Value) -> Value:
+def isinf(x: OnnxTensor) -> OnnxTensor:
     return abs(x).equals(math.inf) if x.dtype in FLOATS else filled(shape_of(x), False, BOOL)
 
 
-def _expm1(x: Value) -> Value:
+def _expm1(x: OnnxTensor) -> OnnxTensor:
     return node("Tanh", x * 0.5) * (exp(x) + 1)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: OnnxTensor) -> OnnxTensor:
     """log(1 + x), corrected by a quotient for the rounding error of 1 + x."""
     rounded = x + 1
     return where(rounded.equals(1) | rounded.equals(math.inf), x, log(rounded) * (x / (rounded - 1)))
 
 
-def _logarithm(base: int, x: Value) -> Value:
+def _logarithm(base: int, x: OnnxTensor) -> OnnxTensor:
     """The logarithm to `base`, such that an exact power gives a whole number."""
     result = log(x) / math.log(base)
     whole = node("Round", result)
     return where(node("Pow", base, whole).equals(x), whole, result)
 
 
-def _tan(x: Value) -> Value:
+def _tan(x: OnnxTensor) -> OnnxTensor:
     return node("Tan", x) if x.dtype == FLOAT32 else node("Sin", x) / node("Cos", x)
 
 
-def _sign_of(x: Value) -> Value:
+def _sign_of(x: OnnxTensor) -> OnnxTensor:
     """1 or -1 by the sign bit, so also for zeros."""
     return where((x < 0) | (1 / x < 0), constant(-1, x.dtype), 1)
 
 
-def _atan2(y: Value, x: Value) -> Value:
+def _atan2(y: OnnxTensor, x: OnnxTensor) -> OnnxTensor:
     ratio = where(y.equals(0) & x.equals(0), 0, where(isinf(y) & isinf(x), 1, abs(y) / abs(x)))
     angle = node("Atan", ratio)
     return where(_sign_of(x) < 0, math.pi - angle, angle) * _sign_of(y)
 
 
-def _hypot(x: Value, y: Value) -> Value:
+def _hypot(x: OnnxTensor, y: OnnxTensor) -> OnnxTensor:
     long, short = node("Max", abs(x), abs(y)), node("Min", abs(x), abs(y))
     ratio = short / where(long.equals(0), 1, long)
     return where(isinf(x) | isinf(y), math.inf, long * sqrt(ratio * ratio + 1))
 
 
-def _lgamma(x: Value) -> Value:
+def _lgamma(x: OnnxTensor) -> OnnxTensor:
     x = x.astype(FLOAT64)
     positive = where(x < 0, 1 - x, x)
     large = where(positive < 10, positive + 10, positive)
@@ -92,7 +92,7 @@ def _lgamma(x: Value) -> Value:
     return where(is_pole, math.inf, where(x.equals(1) | x.equals(2), 0, where(x < 0, reflected, result)))
 
 
-def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
+def _divmod(x: OnnxTensor, y: OnnxTensor) -> tuple[OnnxTensor, OnnxTensor]:
     """Python's `//` and `%`. For integers both are 0 where the divisor is 0."""
     if x.dtype in FLOATS:
         rest = node("Mod", x, y, fmod=1)
@@ -109,19 +109,19 @@ def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     return where(y.equals(0), 0, quotient), where(crosses, rest + y, rest)
 
 
-def _trunc_divide(x: Value, y: Value) -> Value:
+def _trunc_divide(x: OnnxTensor, y: OnnxTensor) -> OnnxTensor:
     if y.array is not None and (y.array > 0).all():
         return x / y
     quotient = x / where(y.equals(0) | y.equals(-1), 1, y)
     return where(y.equals(0), 0, where(y.equals(-1), -x, quotient))
 
 
-def _pow(x: Value, y: Value) -> Value:
+def _pow(x: OnnxTensor, y: OnnxTensor) -> OnnxTensor:
     """Integers are multiplied out bit by bit, since a runtime's `Pow` rounds them to float64."""
     if x.dtype in FLOATS:
         return node("Pow", x, y)
 
-    def turn(_: Value, carried: list[Value]) -> list[Value]:
+    def iterate(_: OnnxTensor, carried: list[OnnxTensor]) -> list[OnnxTensor]:
         result, square, bits = carried
         is_left = node("ReduceSum", (bits > 1).astype(INT64), keepdims=0) > 0
         return [
@@ -134,16 +134,16 @@ def _pow(x: Value, y: Value) -> Value:
     # A negative power is the true result rounded towards zero.
     first = where((y < 0) & ~abs(x).equals(1), constant(0, x.dtype), 1)
     bits = where(y < 0, node("Mod", y, 2), y)
-    return loop(turn, [first, x, bits], condition=constant(True))[0]
+    return loop(iterate, [first, x, bits], condition=constant(True))[0]
 
 
-def _power(x: Value, *, exponent: float) -> Value:
+def _power(x: OnnxTensor, *, exponent: float) -> OnnxTensor:
     if exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
     return _pow(x, constant(exponent, x.dtype))
 
 
-def _scale(x: Value, *, scale: float, bias: float, bias_after_scale: bool) -> Value:
+def _scale(x: OnnxTensor, *, scale: float, bias: float, bias_after_scale: bool) -> OnnxTensor:
     if x.dtype in INTEGERS:
         x, scale, bias = x.astype(INT64), int(scale), int(bias)
     if not bias:
@@ -151,47 +151,47 @@ def _scale(x: Value, *, scale: float, bias: float, bias_after_scale: bool) -> Va
     return x * scale + bias if bias_after_scale else (x + bias) * scale
 
 
-def _gelu(x: Value, *, approximate: bool) -> Value:
+def _gelu(x: OnnxTensor, *, approximate: bool) -> OnnxTensor:
     if approximate:
         return x * 0.5 * (node("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     return x * (node("Erf", x / math.sqrt(2)) + 1) * 0.5
 
 
-def _normal_cdf(x: Value) -> Value:
+def _normal_cdf(x: OnnxTensor) -> OnnxTensor:
     return (node("Erf", x / math.sqrt(2)) + 1) * 0.5
 
 
-def _hard_swish(x: Value) -> Value:
+def _hard_swish(x: OnnxTensor) -> OnnxTensor:
     return node("HardSwish", x) if x.dtype == FLOAT32 else x * (node("Clip", x + 3, 0, 6) / 6)
 
 
-def _softplus(x: Value) -> Value:
+def _softplus(x: OnnxTensor) -> OnnxTensor:
     return node("Softplus", x) if x.dtype == FLOAT32 else larger(x, 0) + log1p(exp(-abs(x)))
 
 
-def _elu(x: Value, *, alpha: float) -> Value:
+def _elu(x: OnnxTensor, *, alpha: float) -> OnnxTensor:
     return node("Elu", x, alpha=float(alpha)) if x.dtype == FLOAT32 else where(x > 0, x, _expm1(x) * alpha)
 
 
-def _binary_cross_entropy(x: Value, label: Value) -> Value:
+def _binary_cross_entropy(x: OnnxTensor, label: OnnxTensor) -> OnnxTensor:
     return (label - 1) * larger(log1p(-x), -100) - label * larger(log(x), -100)
 
 
-def _rounding(op_type: str, x: Value) -> Value:
+def _rounding(op_type: str, x: OnnxTensor) -> OnnxTensor:
     return node(op_type, x) if x.dtype in FLOATS else x
 
 
-def _compared(op_type: str, *operands: Value) -> Value:
+def _compared(op_type: str, *operands: OnnxTensor) -> OnnxTensor:
     return node(
         op_type, *(each.astype(INT32) if each.dtype == BOOL else each for each in operands), dtype=BOOL
     )
 
 
-def _logical(op_type: str, *operands: Value) -> Value:
+def _logical(op_type: str, *operands: OnnxTensor) -> OnnxTensor:
     return node(op_type, *(each.astype(BOOL) for each in operands))
 
 
-def _bitwise(op_type: str, *operands: Value) -> Value:
+def _bitwise(op_type: str, *operands: OnnxTensor) -> OnnxTensor:
     if operands[0].dtype == BOOL:
         return node(op_type, *operands)
     require_opset(18)
@@ -209,7 +209,7 @@ _COMPARISONS = {
     "greater_than": "Greater",
     "greater_equal": "GreaterOrEqual",
 }
-_FORMULAS: dict[str, Callable[..., Value]] = {
+_FORMULAS: dict[str, Callable[..., OnnxTensor]] = {
     **{each.lower(): functools.partial(node, each) for each in _SAME_NAME.split()},
     **{ours: functools.partial(node, theirs) for ours, theirs in _OTHER_NAME.items()},
     **{ours: functools.partial(_compared, theirs) for ours, theirs in _COMPARISONS.items()},
@@ -254,7 +254,7 @@ for _op_type, _function in _FORMULAS.items():
     _formula(_op_type, _function)
 
 
-def _shift(direction: str, out: TensorMeta, x: Value, count: Value) -> Any:
+def _shift(direction: str, out: TensorMeta, x: OnnxTensor, count: OnnxTensor) -> Any:
     """A logical shift. A count that is negative, or not below the width, gives 0."""
     width, count = 8 * x.dtype.itemsize, count.astype(INT64)
     fits, wide = (count >= 0) & (count < width), np.dtype(np.uint64)
@@ -267,7 +267,7 @@ for _direction in ("left", "right"):
     translates(f"shift_{_direction}", widens=False)(functools.partial(_shift, _direction.upper()))
 
 
-def converted(x: Value, dtype: DType) -> Value:
+def converted(x: OnnxTensor, dtype: DType) -> OnnxTensor:
     """Our cast: a float that does not fit the integer type saturates, and NaN becomes 0."""
     if x.dtype != dtype and (x.dtype in HALVES or dtype in HALVES):
         x = x.astype(FLOAT32)
@@ -280,5 +280,5 @@ def converted(x: Value, dtype: DType) -> Value:
 
 
 @translates("cast", widens=False)
-def cast(out: TensorMeta, x: Value, *, dtype: DType, is_implicit: bool = False) -> Value:
+def cast(out: TensorMeta, x: OnnxTensor, *, dtype: DType, is_implicit: bool = False) -> OnnxTensor:
     return x if is_implicit else converted(x, dtype)

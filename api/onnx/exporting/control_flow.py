@@ -13,7 +13,7 @@ from oarlock.onnx.exporting.indexing import gathered
 from oarlock.onnx.exporting.movement import LONGEST, cut
 from oarlock.onnx.exporting.nodes import (
     Integer,
-    Value,
+    OnnxTensor,
     append_node,
     as_value,
     filled,
@@ -28,21 +28,26 @@ from oarlock.onnx.exporting.subgraphs import inner_nodes, loop, subgraph
 from oarlock.onnx.exporting.table import translate, translates
 
 
-def _called(block: Block, arguments: Sequence[Value], read: Sequence[int]) -> list[Value]:
+def _called(block: Block, arguments: Sequence[OnnxTensor], read: Sequence[int]) -> list[OnnxTensor]:
     values = {each.name: value for each, value in zip(block.arguments, arguments, strict=True)}
     names = [block.results[index].name for index in read]
     translate(block.ops, values, names)
     return [values[name] for name in names]
 
 
-def _truth(condition: Value) -> Value:
+def _truth(condition: OnnxTensor) -> OnnxTensor:
     return reshaped(condition, []).like(TensorMeta((), condition.dtype)) if condition.rank else condition
 
 
 @translates("cond", widens=False)
 def cond(
-    out: list[TensorMeta], predicate: Value, inputs: list[Value], *, read: list[int], **blocks: Block
-) -> list[Value | None]:
+    out: list[TensorMeta],
+    predicate: OnnxTensor,
+    inputs: list[OnnxTensor],
+    *,
+    read: list[int],
+    **blocks: Block,
+) -> list[OnnxTensor | None]:
     graphs, sides = {}, []
     for ours, theirs in (("true_block", "then_branch"), ("false_block", "else_branch")):
         with inner_nodes() as nodes:
@@ -52,13 +57,13 @@ def cond(
             nodes, [], [each.like(out[at]) for each, at in zip(sides[-1], read, strict=True)]
         )
     chosen = append_node("If", [_truth(predicate)], [out[index].dtype for index in read], **graphs)
-    outputs: list[Value | None] = [None] * len(out)
+    outputs: list[OnnxTensor | None] = [None] * len(out)
     for index, first, second, result in zip(read, *sides, chosen, strict=True):
         outputs[index] = first if first.name == second.name else result
     return outputs
 
 
-def _grown(stack: Value, piece: Value) -> Value:
+def _grown(stack: OnnxTensor, piece: OnnxTensor) -> OnnxTensor:
     """The stack with one more piece, each padded with zeros to the larger."""
     parts = [stack.widened().like(None), unsqueezed(piece.widened(), [0])]
     sizes = larger(*map(shape_of, parts))
@@ -72,13 +77,13 @@ def _grown(stack: Value, piece: Value) -> Value:
 
 def _repeated(
     out: list[TensorMeta],
-    carried: list[Value],
-    others: Callable[[Value], list[Value]],
+    carried: list[OnnxTensor],
+    others: Callable[[OnnxTensor], list[OnnxTensor]],
     body: Block,
     varying: Sequence[int],
     read: list[int],
     **steering: Any,
-) -> tuple[list[Value | None], dict[int, Value]]:
+) -> tuple[list[OnnxTensor | None], dict[int, OnnxTensor]]:
     """Appends a loop, and returns its outputs and one iteration's piece of each stacked output.
 
     `others(iteration)` gives the body's arguments after the carried ones.
@@ -88,9 +93,9 @@ def _repeated(
     # ONNX stacks only pieces of one shape. Pieces that vary are appended to a loop-carried value.
     ragged = [index for index in stacked if varying and not is_static(out[index].shape[1:])]
     order = [*range(count), *ragged, *(index for index in stacked if index not in ragged)]
-    pieces: dict[int, Value] = {}
+    pieces: dict[int, OnnxTensor] = {}
 
-    def turn(number: Value, values: list[Value]) -> list[Value]:
+    def iterate(number: OnnxTensor, values: list[OnnxTensor]) -> list[OnnxTensor]:
         results = _called(
             body, [*values[:count], *others(number)], [*range(skipped), *(skipped + at for at in order)]
         )
@@ -109,18 +114,22 @@ def _repeated(
         first.append(
             filled([0, *(size if isinstance(size, int) else 0 for size in meta.shape[1:])], 0, meta.dtype)
         )
-    outputs = dict(zip(order, loop(turn, first, **steering), strict=True))
+    outputs = dict(zip(order, loop(iterate, first, **steering), strict=True))
     return [outputs.get(index) for index in range(len(out))], {index: pieces[index] for index in stacked}
 
 
 @translates("while", widens=False)
 def while_(
-    out: list[TensorMeta], condition: Value, carried: list[Value], captured: list[Value], **attributes: Any
-) -> list[Value | None]:
+    out: list[TensorMeta],
+    condition: OnnxTensor,
+    carried: list[OnnxTensor],
+    captured: list[OnnxTensor],
+    **attributes: Any,
+) -> list[OnnxTensor | None]:
     return _repeated(out, carried, lambda _: captured, **attributes, condition=_truth(condition))[0]
 
 
-def _outer_size(size: Size, inputs: Sequence[Value]) -> Integer | None:
+def _outer_size(size: Size, inputs: Sequence[OnnxTensor]) -> Integer | None:
     """A symbolic size of the body, computed from the loop's inputs, or None if they do not determine it."""
     if isinstance(size, int):
         return size
@@ -136,15 +145,15 @@ def _outer_size(size: Size, inputs: Sequence[Value]) -> Integer | None:
 @translates("scan", widens=False)
 def scan(
     out: list[TensorMeta],
-    carried: list[Value],
-    scanned: list[Value],
-    captured: list[Value],
+    carried: list[OnnxTensor],
+    scanned: list[OnnxTensor],
+    captured: list[OnnxTensor],
     *,
     reverse: bool,
     **attributes: Any,
-) -> list[Value | None]:
-    def others(turn: Value) -> list[Value]:
-        index = -1 - turn if reverse else turn
+) -> list[OnnxTensor | None]:
+    def others(iteration: OnnxTensor) -> list[OnnxTensor]:
+        index = -1 - iteration if reverse else iteration
         return [*(gathered(x, index, 0).like(TensorMeta(x.shape[1:], x.dtype)) for x in scanned), *captured]
 
     length = scanned[0].size(0)

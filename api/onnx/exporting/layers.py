@@ -11,7 +11,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.arithmetic import exp, log, sqrt
 from oarlock.onnx.exporting.indexing import added_at, gathered, in_bounds, taken, zeros
 from oarlock.onnx.exporting.nodes import (
-    Value,
+    OnnxTensor,
     are_known,
     as_value,
     checked_sizes,
@@ -31,29 +31,31 @@ from oarlock.onnx.exporting.reductions import count_of, reduced
 from oarlock.onnx.exporting.table import REFUSALS, translates
 
 
-def _swapped(x: Value) -> Value:
+def _swapped(x: OnnxTensor) -> OnnxTensor:
     return node("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
 
 
 @translates("matmul")
-def matmul(out: TensorMeta, x: Value, y: Value, *, transpose_x: bool, transpose_y: bool) -> Value:
+def matmul(
+    out: TensorMeta, x: OnnxTensor, y: OnnxTensor, *, transpose_x: bool, transpose_y: bool
+) -> OnnxTensor:
     return node("MatMul", _swapped(x) if transpose_x else x, _swapped(y) if transpose_y else y)
 
 
 @translates("attention")
 def attention(
     out: TensorMeta,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
-    visible: Value | None,
+    query: OnnxTensor,
+    key: OnnxTensor,
+    value: OnnxTensor,
+    mask: OnnxTensor | None,
+    visible: OnnxTensor | None,
     *,
     scale: float,
     divisor: float = 1.0,
     fill: float = -math.inf,
     **options: str,
-) -> Value:
+) -> OnnxTensor:
     scores = node("MatMul", query, _swapped(key)) * scale / divisor
     if mask is not None and options.get("mask_rule"):
         # The mask may be broadcast to the scores, but the scores may not be broadcast to the mask.
@@ -69,14 +71,16 @@ def attention(
     return node("MatMul", node("Softmax", scores, axis=-1), value)
 
 
-def _moments(x: Value, axes: Sequence[int], keepdim: bool = True) -> tuple[Value, Value]:
+def _moments(x: OnnxTensor, axes: Sequence[int], keepdim: bool = True) -> tuple[OnnxTensor, OnnxTensor]:
     """The mean and the variance, which are 0 for no elements."""
     count = larger(count_of(x, axes), 1)
     centred = x - reduced("Sum", x, axes) / count
     return reduced("Sum", x, axes, keepdim) / count, reduced("Sum", centred * centred, axes, keepdim) / count
 
 
-def _normalized(x: Value, scale: Any, bias: Any, mean: Value, variance: Value, epsilon: float) -> Value:
+def _normalized(
+    x: OnnxTensor, scale: Any, bias: Any, mean: OnnxTensor, variance: OnnxTensor, epsilon: float
+) -> OnnxTensor:
     y = (x - mean) / sqrt(variance + epsilon)
     y = y if scale is None else y * scale
     return y if bias is None else y + bias
@@ -84,8 +88,8 @@ def _normalized(x: Value, scale: Any, bias: Any, mean: Value, variance: Value, e
 
 @translates("layer_norm")
 def layer_norm(
-    out: Any, x: Value, scale: Value | None, bias: Value | None, *, axis: int, epsilon: float
-) -> list[Value]:
+    out: Any, x: OnnxTensor, scale: OnnxTensor | None, bias: OnnxTensor | None, *, axis: int, epsilon: float
+) -> list[OnnxTensor]:
     axis %= x.rank
     mean, variance = _moments(x, range(axis, x.rank))
     has_elements = all(isinstance(size, int) and size for size in x.shape[axis:])
@@ -96,7 +100,9 @@ def layer_norm(
 
 
 @translates("batch_norm")
-def batch_norm(out: Any, x: Value, *others: Any, axis: int, epsilon: float, is_test: bool) -> list[Value]:
+def batch_norm(
+    out: Any, x: OnnxTensor, *others: Any, axis: int, epsilon: float, is_test: bool
+) -> list[OnnxTensor]:
     axis, (scale, bias, mean, variance) = axis % x.rank, others
     if not is_test or mean is None:
         mean, variance = _moments(x, [other for other in range(x.rank) if other != axis], keepdim=False)
@@ -117,24 +123,28 @@ def batch_norm(out: Any, x: Value, *others: Any, axis: int, epsilon: float, is_t
 
 
 @translates("statistics_share")
-def statistics_share(out: TensorMeta, x: Value, *, axes: Sequence[int], is_test: bool = False) -> Value:
+def statistics_share(
+    out: TensorMeta, x: OnnxTensor, *, axes: Sequence[int], is_test: bool = False
+) -> OnnxTensor:
     return int(not is_test) / larger(count_of(x.widened(), axes), 1)
 
 
 @translates("dropout")
-def dropout(out: TensorMeta, x: Value, key: Any, *, test_scale: float, is_test: bool, **_: Any) -> Value:
+def dropout(
+    out: TensorMeta, x: OnnxTensor, key: Any, *, test_scale: float, is_test: bool, **_: Any
+) -> OnnxTensor:
     if not is_test:
         raise NotImplementedError(REFUSALS["uniform"])
     return x if test_scale == 1 else x * test_scale
 
 
 @translates("softmax")
-def softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
+def softmax(out: TensorMeta, x: OnnxTensor, *, axis: int) -> OnnxTensor:
     return node("Softmax", x, axis=axis % x.rank)
 
 
 @translates("log_softmax")
-def log_softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
+def log_softmax(out: TensorMeta, x: OnnxTensor, *, axis: int) -> OnnxTensor:
     """Avoids `LogSoftmax` in float64, where ONNX Runtime turns a NaN into a number."""
     axis %= x.rank
     if x.dtype == FLOAT32:
@@ -144,7 +154,9 @@ def log_softmax(out: TensorMeta, x: Value, *, axis: int) -> Value:
 
 
 @translates("pick")
-def pick(out: TensorMeta, scores: Value, label: Value, *, axis: int, ignore_index: int | None) -> Value:
+def pick(
+    out: TensorMeta, scores: OnnxTensor, label: OnnxTensor, *, axis: int, ignore_index: int | None
+) -> OnnxTensor:
     if ignore_index is None:
         return taken(scores, in_bounds(label, None), axis % scores.rank)
     is_ignored = label.astype(INT64).equals(ignore_index)
@@ -155,8 +167,14 @@ def pick(out: TensorMeta, scores: Value, label: Value, *, axis: int, ignore_inde
 
 @translates("unpick")
 def unpick(
-    out: TensorMeta, x: Value, label: Value, like: Value, *, axis: int, ignore_index: int | None
-) -> Value:
+    out: TensorMeta,
+    x: OnnxTensor,
+    label: OnnxTensor,
+    like: OnnxTensor,
+    *,
+    axis: int,
+    ignore_index: int | None,
+) -> OnnxTensor:
     label = label.astype(INT64)
     in_use = label if ignore_index is None else where(label.equals(ignore_index), 0, label)
     is_hit = in_bounds(in_use, like.size(axis)).equals(
@@ -166,32 +184,36 @@ def unpick(
 
 
 @translates("in_top_k")
-def in_top_k(out: TensorMeta, scores: Value, label: Value, *, k: int) -> Value:
+def in_top_k(out: TensorMeta, scores: OnnxTensor, label: OnnxTensor, *, k: int) -> OnnxTensor:
     label = checked_sizes(in_bounds(label, None), [scores.size(-1) >= k])
     own, is_earlier = taken(scores, label, -1), counted(scores.size(-1)) < label
     outranks = (scores > own) | isnan(scores) | (scores.equals(own) & is_earlier)
     return (reduced("Sum", outranks.astype(INT64), [scores.rank - 1]) < k) & ~isnan(own)
 
 
-def _clamped(index: Value, x: Value, axis: int) -> Value:
+def _clamped(index: OnnxTensor, x: OnnxTensor, axis: int) -> OnnxTensor:
     return smaller(larger(index, 0), x.size(axis) - 1).like(index.meta)
 
 
-def _weighted(pixels: Value, weight: Value, leading: int, trailing: int) -> Value:
+def _weighted(pixels: OnnxTensor, weight: OnnxTensor, leading: int, trailing: int) -> OnnxTensor:
     """The pixels times their weights, where a weight of 0 gives 0 even for an infinity or a NaN."""
     weight = unsqueezed(weight, range(leading, leading + trailing))
     return where(weight.equals(0), 0, pixels * weight)
 
 
 @translates("resample")
-def resample(out: TensorMeta, x: Value, index: Value, weight: Value | None, *, axis: int) -> Value:
+def resample(
+    out: TensorMeta, x: OnnxTensor, index: OnnxTensor, weight: OnnxTensor | None, *, axis: int
+) -> OnnxTensor:
     """Gathers by the program's own tables, since ONNX's `Resize` lacks some of our coordinate rules."""
     axis %= x.rank
-    rows, taps, trailing = _clamped(index, x, axis), index.shape[1], x.rank - axis - 1
+    rows, width, trailing = _clamped(index, x, axis), index.shape[1], x.rank - axis - 1
     if weight is None:
         return gathered(x, reshaped(rows, [-1]), axis)
-    if isinstance(taps, int) and 0 < taps <= 4:
-        columns = ([gathered(table, as_value(tap), 1) for table in (rows, weight)] for tap in range(taps))
+    if isinstance(width, int) and 0 < width <= 4:
+        columns = (
+            [gathered(table, as_value(column), 1) for table in (rows, weight)] for column in range(width)
+        )
         terms = (_weighted(gathered(x, row, axis), share, 1, trailing) for row, share in columns)
         return functools.reduce(operator.add, terms)
     return reduced("Sum", _weighted(gathered(x, rows, axis), weight, 2, trailing), [axis + 1], keepdim=False)
@@ -199,8 +221,14 @@ def resample(out: TensorMeta, x: Value, index: Value, weight: Value | None, *, a
 
 @translates("resample_grad")
 def resample_grad(
-    out: TensorMeta, grad: Value, like: Value, index: Value, weight: Value | None, *, axis: int
-) -> Value:
+    out: TensorMeta,
+    grad: OnnxTensor,
+    like: OnnxTensor,
+    index: OnnxTensor,
+    weight: OnnxTensor | None,
+    *,
+    axis: int,
+) -> OnnxTensor:
     axis %= like.rank
     shares = unsqueezed(grad, [axis + 1])
     if weight is not None:
@@ -209,7 +237,7 @@ def resample_grad(
 
 
 @translates("repeat_pixels", widens=False)
-def repeat_pixels(out: TensorMeta, x: Value, *, factors: Sequence[int]) -> Value:
+def repeat_pixels(out: TensorMeta, x: OnnxTensor, *, factors: Sequence[int]) -> OnnxTensor:
     if x.dtype == FLOAT32 and x.rank == 4 and tuple(factors[:2]) == (1, 1):
         # Half-pixel centres lie clear of every boundary, so no rounding picks a neighbour.
         return node("Resize", x, None, constant(factors, FLOAT32), mode="nearest")
@@ -221,7 +249,7 @@ def repeat_pixels(out: TensorMeta, x: Value, *, factors: Sequence[int]) -> Value
 
 
 @translates("sum_pixels")
-def sum_pixels(out: TensorMeta, x: Value, *, factors: Sequence[int]) -> Value:
+def sum_pixels(out: TensorMeta, x: OnnxTensor, *, factors: Sequence[int]) -> OnnxTensor:
     blocks = [
         each for size, factor in zip(x.sizes, factors, strict=True) for each in (size // factor, factor)
     ]

@@ -19,7 +19,16 @@ from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import Size
 from oarlock.importing.problems import ModelError
-from oarlock.onnx.exporting.nodes import Value, Writer, as_value, element_type, onnx, stored, writer, writing
+from oarlock.onnx.exporting.nodes import (
+    OnnxTensor,
+    Writer,
+    as_value,
+    element_type,
+    onnx,
+    stored,
+    writer,
+    writing,
+)
 from oarlock.onnx.exporting.subgraphs import described, names_read, needed_nodes
 from oarlock.onnx.exporting.table import NOT_DENSE, translate
 from oarlock.onnx.reading import read_model
@@ -75,7 +84,7 @@ def _problem(problem: str, sources: dict[str, None]) -> str:
 
 def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
     target = writer()
-    inputs = [Value(each.name, each.dtype, replace(each.meta, contents=None)) for each in pruned.feeds]
+    inputs = [OnnxTensor(each.name, each.dtype, replace(each.meta, contents=None)) for each in pruned.feeds]
     for each in pruned.feeds:
         if not each.meta.is_dense:
             target.refuse(f"a feed: {NOT_DENSE}", each.name)
@@ -94,7 +103,7 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
             )
             target.refuse(problem, each.op.source if each.op else each.name)
 
-    outputs: list[Value] = []
+    outputs: list[OnnxTensor] = []
     taken = {each.name for each in inputs}
     for each in pruned.fetches:
         value = values[each.name]
@@ -108,7 +117,7 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
     return onnx.helper.make_graph(needed_nodes(target.nodes, outputs), title, *_interface(inputs, outputs))
 
 
-def _interface(*sides: Sequence[Value]) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
+def _interface(*sides: Sequence[OnnxTensor]) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
     """The graph's inputs and outputs. An unknown size is named after the first axis that has it."""
     labels: dict[Size, str] = {}
     for value in (each for side in sides for each in side):

@@ -27,15 +27,17 @@ _FLOAT32_ONLY = "Acos Acosh Asin Asinh Atan Atanh Conv ConvTranspose Cosh Erf Si
 _MOST_FOLDED = 64
 
 
-def _operator(op_type: str, dtype: DType | None = None, reflected: bool = False) -> Callable[..., "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+def _operator(
+    op_type: str, dtype: DType | None = None, reflected: bool = False
+) -> Callable[..., "OnnxTensor"]:
+    def method(self: "OnnxTensor", other: Any) -> "OnnxTensor":
         return node(op_type, *((other, self) if reflected else (self, other)), dtype=dtype)
 
     return method
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class OnnxTensor:
     """A tensor of the ONNX graph, with Python's operators.
 
     Only one that corresponds to a variable of the program has a `meta`, and so a known shape.
@@ -47,7 +49,7 @@ class Value:
     # The elements, if it is a small constant.
     array: Array | None = None
     # For a 16-bit value that was computed in a wider dtype, the wide result. Casts start from that.
-    unrounded: "Value | None" = None
+    unrounded: "OnnxTensor | None" = None
 
     @property
     def shape(self) -> Shape:
@@ -66,10 +68,10 @@ class Value:
     def sizes(self) -> list["Integer"]:
         return [self.size(axis) for axis in range(self.rank)]
 
-    def like(self, meta: TensorMeta | None) -> "Value":
+    def like(self, meta: TensorMeta | None) -> "OnnxTensor":
         return replace(self, meta=meta)
 
-    def astype(self, dtype: DType) -> "Value":
+    def astype(self, dtype: DType) -> "OnnxTensor":
         """ONNX's cast: integers wrap, and a float that does not fit an integer gives anything."""
         if dtype == self.dtype:
             return self
@@ -80,7 +82,7 @@ class Value:
                 return constant(self.array.astype(dtype)).like(self.meta)
         return node("Cast", self, dtype=dtype, to=element_type(dtype)).like(self.meta)
 
-    def widened(self) -> "Value":
+    def widened(self) -> "OnnxTensor":
         """The value in a dtype that runtimes compute in. They only store and move narrower ones."""
         is_narrow = self.dtype.kind in "iu" and self.dtype.itemsize < 4
         return self.astype(FLOAT32 if self.dtype in HALVES else INT32 if is_narrow else self.dtype)
@@ -96,13 +98,13 @@ class Value:
     __and__, __or__, __xor__ = _operator("And"), _operator("Or"), _operator("Xor")
     equals = _operator("Equal", BOOL)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "OnnxTensor":
         return node("Neg", self)
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> "OnnxTensor":
         return node("Abs", self)
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> "OnnxTensor":
         return node("Not", self)
 
     def __bool__(self) -> bool:
@@ -110,7 +112,7 @@ class Value:
 
 
 # A size, an index or a bound: a number if it is known, and otherwise a 0-d int64 tensor.
-Integer: TypeAlias = int | Value
+Integer: TypeAlias = int | OnnxTensor
 
 
 @dataclass
@@ -125,12 +127,12 @@ class Writer:
     problems: dict[str, dict[str, None]] = field(default_factory=dict)
     # New values are named after this, which is the variable that they help to compute.
     stem: str = "value"
-    constants: dict[Any, Value] = field(default_factory=dict)
+    constants: dict[Any, OnnxTensor] = field(default_factory=dict)
     # The outputs of the nodes in this graph and the enclosing ones, by op and inputs, so that equal nodes are
     # written once.
     made: ChainMap[Any, list[str]] = field(default_factory=ChainMap)
     # The vector that each extracted element came from, so that joining all its elements reuses it.
-    vectors: dict[str, Value] = field(default_factory=dict)
+    vectors: dict[str, OnnxTensor] = field(default_factory=dict)
     counts: dict[str, Iterator[int]] = field(default_factory=dict)
 
     def fresh_name(self, wanted: str) -> str:
@@ -169,13 +171,13 @@ def element_type(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def stored(name: str, array: Array) -> Value:
+def stored(name: str, array: Array) -> OnnxTensor:
     name = writer().fresh_name(name)
     writer().arrays[name] = array
-    return Value(name, array.dtype, TensorMeta(array.shape, array.dtype))
+    return OnnxTensor(name, array.dtype, TensorMeta(array.shape, array.dtype))
 
 
-def constant(values: Any, dtype: DType | None = None) -> Value:
+def constant(values: Any, dtype: DType | None = None) -> OnnxTensor:
     with np.errstate(over="ignore"):
         array = np.asarray(values, dtype)
     if array.size > _MOST_FOLDED:
@@ -186,35 +188,35 @@ def constant(values: Any, dtype: DType | None = None) -> Value:
     return known[key]
 
 
-def as_value(given: Any, dtype: DType = INT64) -> Value:
+def as_value(given: Any, dtype: DType = INT64) -> OnnxTensor:
     """A number takes `dtype`, and a list of integers, known or not, becomes an int64 vector."""
-    if isinstance(given, Value):
+    if isinstance(given, OnnxTensor):
         return given
     return _vector(list(given)) if isinstance(given, list | tuple | range) else constant(given, dtype)
 
 
-def _vector(entries: list[Integer]) -> Value:
+def _vector(entries: list[Integer]) -> OnnxTensor:
     if are_known(entries):
         return constant(entries, INT64)
-    if isinstance(entries[0], Value) and (whole := writer().vectors.get(entries[0].name)) is not None:
-        names = [each.name if isinstance(each, Value) else None for each in entries]
+    if isinstance(entries[0], OnnxTensor) and (whole := writer().vectors.get(entries[0].name)) is not None:
+        names = [each.name if isinstance(each, OnnxTensor) else None for each in entries]
         if whole.shape == (len(names),) and names == [element(whole, at).name for at in range(len(names))]:
             return whole
-    parts = (node("Unsqueeze", each, [0]) if isinstance(each, Value) else [each] for each in entries)
+    parts = (node("Unsqueeze", each, [0]) if isinstance(each, OnnxTensor) else [each] for each in entries)
     return node("Concat", *parts, axis=0)
 
 
 def are_known(entries: Iterable[Any]) -> bool:
-    return not any(isinstance(each, Value) for each in entries)
+    return not any(isinstance(each, OnnxTensor) for each in entries)
 
 
-def element(vector: Value, index: int) -> Value:
+def element(vector: OnnxTensor, index: int) -> OnnxTensor:
     found = node("Gather", vector, as_value(index), axis=0)
     writer().vectors[found.name] = vector
     return found
 
 
-def shape_of(x: Value) -> Value:
+def shape_of(x: OnnxTensor) -> OnnxTensor:
     if x.meta is None:
         return node("Shape", x, dtype=INT64)
     if all(isinstance(size, int) for size in x.shape):
@@ -222,12 +224,12 @@ def shape_of(x: Value) -> Value:
     return node("Shape", x, dtype=INT64).like(TensorMeta((x.rank,), INT64))
 
 
-def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: Any) -> Value:
+def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: Any) -> OnnxTensor:
     """Appends a node with one output.
 
     By default that, like any number among the inputs, has the first tensor's dtype.
     """
-    first = next((each.dtype for each in inputs if isinstance(each, Value)), INT64)
+    first = next((each.dtype for each in inputs if isinstance(each, OnnxTensor)), INT64)
     if first == FLOAT64 and op_type in _FLOAT32_ONLY:
         raise NotImplementedError(f"ONNX Runtime has no {op_type} in float64; compute it in float32")
     values = [None if each is None else as_value(each, first) for each in inputs]
@@ -237,8 +239,8 @@ def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: A
 
 
 def append_node(
-    op_type: str, inputs: Sequence[Value | None], dtypes: Sequence[DType], **attributes: Any
-) -> list[Value]:
+    op_type: str, inputs: Sequence[OnnxTensor | None], dtypes: Sequence[DType], **attributes: Any
+) -> list[OnnxTensor]:
     """A node with an output for each of `dtypes`."""
     target, read = writer(), tuple("" if each is None else each.name for each in inputs)
     owns_graphs = any(isinstance(each, onnx.GraphProto) for each in attributes.values())
@@ -246,18 +248,18 @@ def append_node(
     if key not in target.made:
         target.made[key] = names = [target.fresh_name(f"{target.stem}/{op_type}") for _ in dtypes]
         target.nodes.append(onnx.helper.make_node(op_type, read, names, names[0], **attributes))
-    return list(map(Value, target.made[key], dtypes))
+    return list(map(OnnxTensor, target.made[key], dtypes))
 
 
 @overload
-def where(condition: Value, if_true: Any, if_false: Any) -> Value: ...
+def where(condition: OnnxTensor, if_true: Any, if_false: Any) -> OnnxTensor: ...
 @overload
-def where(condition: Value | bool, if_true: Integer, if_false: Integer) -> Integer: ...
+def where(condition: OnnxTensor | bool, if_true: Integer, if_false: Integer) -> Integer: ...
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Any of the three may be known, so that one formula serves sizes of both kinds."""
-    if not isinstance(condition, Value):
+    if not isinstance(condition, OnnxTensor):
         return if_true if condition else if_false
-    dtype = next((each.dtype for each in (if_true, if_false) if isinstance(each, Value)), INT64)
+    dtype = next((each.dtype for each in (if_true, if_false) if isinstance(each, OnnxTensor)), INT64)
     first, second = (as_value(each, dtype).widened() for each in (if_true, if_false))
     if dtype == BOOL:
         return (condition & first) | (~condition & second)
@@ -265,7 +267,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 @overload
-def larger(first: Value, second: Any) -> Value: ...
+def larger(first: OnnxTensor, second: Any) -> OnnxTensor: ...
 @overload
 def larger(first: Integer, second: Integer) -> Integer: ...
 def larger(first: Any, second: Any) -> Any:
@@ -273,7 +275,7 @@ def larger(first: Any, second: Any) -> Any:
 
 
 @overload
-def smaller(first: Value, second: Any) -> Value: ...
+def smaller(first: OnnxTensor, second: Any) -> OnnxTensor: ...
 @overload
 def smaller(first: Integer, second: Integer) -> Integer: ...
 def smaller(first: Any, second: Any) -> Any:
@@ -281,19 +283,19 @@ def smaller(first: Any, second: Any) -> Any:
 
 
 def product(sizes: Iterable[Integer]) -> Integer:
-    factors = [size for size in sizes if isinstance(size, Value) or size != 1]
+    factors = [size for size in sizes if isinstance(size, OnnxTensor) or size != 1]
     return functools.reduce(lambda left, right: left * right, factors) if factors else 1
 
 
-def isnan(x: Value) -> Value:
+def isnan(x: OnnxTensor) -> OnnxTensor:
     return node("IsNaN", x, dtype=BOOL) if x.dtype in FLOATS else filled(shape_of(x), False, BOOL)
 
 
-def filled(shape: Any, number: Any, dtype: DType) -> Value:
+def filled(shape: Any, number: Any, dtype: DType) -> OnnxTensor:
     return expanded(as_value(number, dtype), shape)
 
 
-def expanded(x: Value, shape: Any) -> Value:
+def expanded(x: OnnxTensor, shape: Any) -> OnnxTensor:
     """`x` broadcast to `shape`, avoiding an `Expand` from 1 to 0, which ONNX Runtime drops as a no-op."""
     sizes = as_value(shape)
     if sizes.array is None or 0 not in sizes.array:
@@ -302,29 +304,29 @@ def expanded(x: Value, shape: Any) -> Value:
     return where(constant(np.zeros(sizes.array, BOOL)), x, x)
 
 
-def reshaped(x: Value, shape: Any) -> Value:
+def reshaped(x: OnnxTensor, shape: Any) -> OnnxTensor:
     """`x` in `shape`, where 0 is a literal size and does not copy the input's."""
     return node("Reshape", x, shape, allowzero=1)
 
 
-def unsqueezed(x: Value, axes: Sequence[int]) -> Value:
+def unsqueezed(x: OnnxTensor, axes: Sequence[int]) -> OnnxTensor:
     """`x` with new axes of size 1, at the positions `axes` of the result."""
     return node("Unsqueeze", x, axes) if axes else x
 
 
-def checked(x: Value, valid: Value) -> Value:
+def checked(x: OnnxTensor, valid: OnnxTensor) -> OnnxTensor:
     """`x`, unless an element of `valid` is false. Then the run fails, at an index that is out of range."""
     failures = node("ReduceSum", (~valid).astype(INT64), keepdims=0)
     return node("Gather", unsqueezed(x, [0]), failures, axis=0).like(x.meta)
 
 
-def checked_sizes(x: Value, conditions: Iterable[Value | bool]) -> Value:
+def checked_sizes(x: OnnxTensor, conditions: Iterable[OnnxTensor | bool]) -> OnnxTensor:
     """`checked`, for conditions on sizes. A shape rule has already refused any that is known to be false."""
-    open_ones = [each for each in conditions if isinstance(each, Value)]
-    return checked(x, functools.reduce(Value.__and__, open_ones)) if open_ones else x
+    open_ones = [each for each in conditions if isinstance(each, OnnxTensor)]
+    return checked(x, functools.reduce(OnnxTensor.__and__, open_ones)) if open_ones else x
 
 
-def ranged(start: Integer, end: Integer, step: Integer) -> Value:
+def ranged(start: Integer, end: Integer, step: Integer) -> OnnxTensor:
     """A `Range` that ONNX Runtime cannot misread.
 
     It rewrites a `Gather` by a plain `Range` into a `Slice`, which counts negative bounds from the end.
@@ -334,6 +336,6 @@ def ranged(start: Integer, end: Integer, step: Integer) -> Value:
     return -node("Range", -start, -end, -step)
 
 
-def counted(size: Integer, trailing: int = 0) -> Value:
+def counted(size: Integer, trailing: int = 0) -> OnnxTensor:
     """0, 1, 2, ... short of `size`, followed by `trailing` axes of size 1."""
     return unsqueezed(node("Range", 0, size, 1), range(1, trailing + 1))

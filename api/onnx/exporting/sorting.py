@@ -8,7 +8,7 @@ from oarlock.onnx.exporting.indexing import gathered, taken
 from oarlock.onnx.exporting.movement import cut
 from oarlock.onnx.exporting.nodes import (
     Integer,
-    Value,
+    OnnxTensor,
     append_node,
     as_value,
     counted,
@@ -24,14 +24,14 @@ from oarlock.onnx.exporting.subgraphs import doubling, loop
 from oarlock.onnx.exporting.table import translates
 
 
-def _comparable(x: Value) -> Value:
+def _comparable(x: OnnxTensor) -> OnnxTensor:
     return x.astype(INT32) if x.dtype == BOOL else x
 
 
-def _order(x: Value, axis: int, length: Integer, descending: bool = False) -> Value:
+def _order(x: OnnxTensor, axis: int, length: Integer, descending: bool = False) -> OnnxTensor:
     """The sorting permutation. `TopK` is stable but leaves NaN undefined, so a second sort places NaN."""
 
-    def by(keys: Value) -> Value:
+    def by(keys: OnnxTensor) -> OnnxTensor:
         operands = [keys, as_value([length])]
         return append_node("TopK", operands, [keys.dtype, INT64], axis=axis, largest=int(descending))[1]
 
@@ -42,31 +42,31 @@ def _order(x: Value, axis: int, length: Integer, descending: bool = False) -> Va
 
 
 @translates("argsort")
-def argsort(out: TensorMeta, x: Value, *, axis: int, descending: bool) -> Value:
+def argsort(out: TensorMeta, x: OnnxTensor, *, axis: int, descending: bool) -> OnnxTensor:
     return _order(x, axis % x.rank, x.size(axis), descending)
 
 
 @translates("argsort_rows")
-def argsort_rows(out: TensorMeta, x: Value) -> Value:
+def argsort_rows(out: TensorMeta, x: OnnxTensor) -> OnnxTensor:
     """Sorts rows lexicographically, by a stable sort on each column from the last to the first."""
     rows, columns = x.sizes
 
-    def turn(number: Value, carried: list[Value]) -> list[Value]:
+    def iterate(number: OnnxTensor, carried: list[OnnxTensor]) -> list[OnnxTensor]:
         keys = gathered(gathered(x, -1 - number, 1), carried[0], 0)
         return [gathered(carried[0], _order(keys, 0, rows), 0)]
 
-    return loop(turn, [counted(rows)], count=columns)[0]
+    return loop(iterate, [counted(rows)], count=columns)[0]
 
 
 @translates("searchsorted")
-def searchsorted(out: TensorMeta, sequences: Value, values: Value, *, right: bool) -> Value:
+def searchsorted(out: TensorMeta, sequences: OnnxTensor, values: OnnxTensor, *, right: bool) -> OnnxTensor:
     """A binary search."""
     length, sequences, values = sequences.size(-1), _comparable(sequences), _comparable(values)
 
-    def less(first: Value, second: Value) -> Value:
+    def less(first: OnnxTensor, second: OnnxTensor) -> OnnxTensor:
         return (first < second) | (isnan(second) & ~isnan(first)) if first.dtype in FLOATS else first < second
 
-    def halve(_: Value, low: Value, high: Value) -> list[Value]:
+    def halve(_: OnnxTensor, low: OnnxTensor, high: OnnxTensor) -> list[OnnxTensor]:
         middle = smaller((low + high) // 2, length - 1)
         found = gathered(sequences, middle, 0) if sequences.rank == 1 else taken(sequences, middle, -1)
         is_after = ~less(values, found) if right else less(found, values)
@@ -76,7 +76,7 @@ def searchsorted(out: TensorMeta, sequences: Value, values: Value, *, right: boo
 
 
 @translates("nonzero")
-def nonzero(out: TensorMeta, x: Value) -> Value:
+def nonzero(out: TensorMeta, x: OnnxTensor) -> OnnxTensor:
     truths = x.astype(BOOL)
     found = node(
         "Transpose", node("NonZero", truths if x.rank else reshaped(truths, [1]), dtype=INT64), perm=[1, 0]

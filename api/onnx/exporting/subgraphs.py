@@ -8,7 +8,7 @@ from oarlock.graph.dtypes import BOOL, INT64, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.nodes import (
     Integer,
-    Value,
+    OnnxTensor,
     append_node,
     as_value,
     constant,
@@ -18,9 +18,9 @@ from oarlock.onnx.exporting.nodes import (
 )
 
 
-def argument(dtype: DType, meta: TensorMeta | None = None) -> Value:
+def argument(dtype: DType, meta: TensorMeta | None = None) -> OnnxTensor:
     """A value that no node computes: a subgraph's input, or a stub."""
-    return Value(writer().fresh_name(f"{writer().stem}/argument"), dtype, meta)
+    return OnnxTensor(writer().fresh_name(f"{writer().stem}/argument"), dtype, meta)
 
 
 @contextmanager
@@ -35,7 +35,9 @@ def inner_nodes() -> Iterator[list[onnx.NodeProto]]:
         target.nodes, target.made, target.stem = outer
 
 
-def described(value: Value, label: Callable[[Any], str | None] = lambda size: None) -> onnx.ValueInfoProto:
+def described(
+    value: OnnxTensor, label: Callable[[Any], str | None] = lambda size: None
+) -> onnx.ValueInfoProto:
     """`label` names a size that is not known."""
     sizes = None if value.meta is None else [s if isinstance(s, int) else label(s) for s in value.shape]
     return onnx.helper.make_tensor_value_info(value.name, element_type(value.dtype), sizes)
@@ -48,7 +50,7 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
             yield from names_read(inner)
 
 
-def needed_nodes(nodes: Sequence[onnx.NodeProto], results: Sequence[Value]) -> list[onnx.NodeProto]:
+def needed_nodes(nodes: Sequence[onnx.NodeProto], results: Sequence[OnnxTensor]) -> list[onnx.NodeProto]:
     needed, kept = {each.name for each in results}, []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
@@ -58,14 +60,16 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], results: Sequence[Value]) -> l
 
 
 def subgraph(
-    nodes: list[onnx.NodeProto], arguments: Sequence[Value], results: Sequence[Value]
+    nodes: list[onnx.NodeProto], arguments: Sequence[OnnxTensor], results: Sequence[OnnxTensor]
 ) -> onnx.GraphProto:
     """A graph attribute.
 
     Each result is copied, since a subgraph may return no outer value, and none twice.
     """
     target = writer()
-    copies = [Value(target.fresh_name(f"{target.stem}/result"), each.dtype, each.meta) for each in results]
+    copies = [
+        OnnxTensor(target.fresh_name(f"{target.stem}/result"), each.dtype, each.meta) for each in results
+    ]
     nodes = nodes + [
         onnx.helper.make_node("Identity", [result.name], [copy.name], copy.name)
         for result, copy in zip(results, copies, strict=True)
@@ -79,25 +83,25 @@ def subgraph(
 
 
 def loop(
-    body: Callable[[Value, list[Value]], Sequence[Value]],
-    carried: Sequence[Value],
+    body: Callable[[OnnxTensor, list[OnnxTensor]], Sequence[OnnxTensor]],
+    carried: Sequence[OnnxTensor],
     count: Integer | None = None,
-    condition: Value | None = None,
-) -> list[Value]:
+    condition: OnnxTensor | None = None,
+) -> list[OnnxTensor]:
     """Appends a `Loop`, and returns the last carried values followed by the stacked outputs.
 
     `body(iteration, carried)` returns the next condition if there is one, the next carried values, and the
     values to stack. The shapes in `carried` must hold in every iteration.
     """
-    turn, goes_on = (argument(dtype, TensorMeta((), dtype)) for dtype in (INT64, BOOL))
+    iteration, goes_on = (argument(dtype, TensorMeta((), dtype)) for dtype in (INT64, BOOL))
     arguments = [argument(each.dtype, each.meta) for each in carried]
     with inner_nodes() as nodes:
-        results = [*([goes_on] if condition is None else []), *body(turn, arguments)]
+        results = [*([goes_on] if condition is None else []), *body(iteration, arguments)]
     steering = [
         None if count is None else as_value(count),
         constant(True) if condition is None else condition,
     ]
-    graph = subgraph(nodes, [turn, goes_on, *arguments], results)
+    graph = subgraph(nodes, [iteration, goes_on, *arguments], results)
     outputs = append_node("Loop", [*steering, *carried], [each.dtype for each in results[1:]], body=graph)
     for number, (old, new) in enumerate(zip(arguments, results[1:], strict=False)):
         if old.name == new.name:
@@ -105,10 +109,12 @@ def loop(
     return outputs
 
 
-def doubling(body: Callable[..., Sequence[Value]], limit: Integer, *carried: Value) -> list[Value]:
+def doubling(
+    body: Callable[..., Sequence[OnnxTensor]], limit: Integer, *carried: OnnxTensor
+) -> list[OnnxTensor]:
     """Runs `body(shift, *carried)` for the shifts 1, 2, 4, ... that are below `limit`."""
 
-    def turn(_: Value, values: list[Value]) -> list[Value]:
+    def iterate(_: OnnxTensor, values: list[OnnxTensor]) -> list[OnnxTensor]:
         return [values[0] * 2 < limit, values[0] * 2, *body(*values)]
 
-    return loop(turn, [as_value(1), *carried], condition=as_value(1) < limit)[1:]
+    return loop(iterate, [as_value(1), *carried], condition=as_value(1) < limit)[1:]

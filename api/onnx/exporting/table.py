@@ -14,7 +14,7 @@ from oarlock.graph.ops.collectives import Collective
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.program import Operator
 from oarlock.graph.sizes import is_static
-from oarlock.onnx.exporting.nodes import Integer, Value, constant, element, writer
+from oarlock.onnx.exporting.nodes import Integer, OnnxTensor, constant, element, writer
 from oarlock.onnx.exporting.subgraphs import argument
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -44,8 +44,8 @@ NOT_DENSE = "ONNX has neither LoD nor SelectedRows; use dense tensors"
 def translates(*op_types: str, widens: bool = True) -> Callable[[Function], Function]:
     """Registers a function that takes what a kernel does: the outputs' metas, the inputs and the attributes.
 
-    Operands arrive promoted, and `Value.widened` unless the op only moves elements. Results are cast to the
-    outputs' dtypes. An attribute that was given as a tensor holds `Integer`s. The function refuses by
+    Operands arrive promoted, and `OnnxTensor.widened` unless the op only moves elements. Results are cast to
+    the outputs' dtypes. An attribute that was given as a tensor holds `Integer`s. The function refuses by
     raising NotImplementedError with the reason.
     """
 
@@ -57,7 +57,7 @@ def translates(*op_types: str, widens: bool = True) -> Callable[[Function], Func
 
 
 def translate(
-    ops: Sequence[Operator], values: dict[str, Value], wanted: Collection[str], fed: Collection[str] = ()
+    ops: Sequence[Operator], values: dict[str, OnnxTensor], wanted: Collection[str], fed: Collection[str] = ()
 ) -> None:
     """Translates the ops that the `wanted` variables need, and adds their results to `values`.
 
@@ -75,11 +75,11 @@ def translate(
         values.update((name, result) for name, result in results if name not in fed)
 
 
-def metas_of(values: Sequence[Value]) -> list[TensorMeta]:
+def metas_of(values: Sequence[OnnxTensor]) -> list[TensorMeta]:
     return [replace(each.meta, dtype=each.dtype) for each in values if each.meta is not None]
 
 
-def _translated(op: Operator, inputs: Mapping[str, list[Value]], read: list[int]) -> list[Value]:
+def _translated(op: Operator, inputs: Mapping[str, list[OnnxTensor]], read: list[int]) -> list[OnnxTensor]:
     """The op's results. An unsupported op is recorded and gets stubs, so that one error can list them all."""
     definition, given = op.definition, {slot: metas_of(each) for slot, each in inputs.items()}
     # Shapes are inferred again, as in a plan, because a variable's meta is only that of its last write.
@@ -107,12 +107,12 @@ def _translated(op: Operator, inputs: Mapping[str, list[Value]], read: list[int]
     ]
 
 
-def _as_result(computed: Value, dtype: DType) -> Value:
+def _as_result(computed: OnnxTensor, dtype: DType) -> OnnxTensor:
     result = computed.astype(dtype)
     return replace(result, unrounded=computed) if dtype in HALVES and computed.dtype != dtype else result
 
 
-def _integers(tensor: Value) -> list[Integer]:
+def _integers(tensor: OnnxTensor) -> list[Integer]:
     assert tensor.meta is not None
     contents, wide = tensor.meta.contents or tensor.meta.unknown_contents("?"), tensor.astype(INT64)
     return [
@@ -122,8 +122,8 @@ def _integers(tensor: Value) -> list[Integer]:
 
 
 def _operands(
-    definition: OpDefinition, inputs: Mapping[str, list[Value]], widens: bool
-) -> dict[str, list[Value]]:
+    definition: OpDefinition, inputs: Mapping[str, list[OnnxTensor]], widens: bool
+) -> dict[str, list[OnnxTensor]]:
     operands = dict(inputs)
     data = [slot for slot in inputs if definition.slot(slot).use == "data"]
     halves = [each.unrounded is not None for slot in data for each in inputs[slot] if each.dtype in HALVES]

@@ -14,7 +14,7 @@ from oarlock.onnx.exporting.indexing import scattered, taken
 from oarlock.onnx.exporting.movement import LONGEST, cut, padded
 from oarlock.onnx.exporting.nodes import (
     Integer,
-    Value,
+    OnnxTensor,
     append_node,
     are_known,
     checked_sizes,
@@ -48,25 +48,25 @@ class Sliding(NamedTuple):
     def pads(self) -> list[Integer]:
         return [*self.befores, *self.afters]
 
-    def padded(self, image: Value, fill: Any = 0) -> Value:
+    def padded(self, image: OnnxTensor, fill: Any = 0) -> OnnxTensor:
         return padded(image, [0, 0, *self.befores], [0, 0, *self.afters], fill)
 
-    def taps(self, canvas: Value) -> list[Value]:
+    def shifted_views(self, canvas: OnnxTensor) -> list[OnnxTensor]:
         """For each kernel offset, row by row, the padded image's pixels that it reads at every position."""
 
-        def along(axis: int, part: Value) -> list[Value]:
+        def along(axis: int, part: OnnxTensor) -> list[OnnxTensor]:
             last = (self.window[axis] - 1) * self.dilations[axis]
             starts = range(0, last + 1, self.dilations[axis])
             return [cut(part, 2 + axis, each, each - last or LONGEST, self.strides[axis]) for each in starts]
 
-        return [tap for row in along(0, canvas) for tap in along(1, row)]
+        return [view for row in along(0, canvas) for view in along(1, row)]
 
     def options(self) -> dict[str, Any]:
         return {"strides": self.strides, "dilations": self.dilations}
 
 
 def _sliding(
-    image: Value,
+    image: OnnxTensor,
     window: Sequence[Any],
     strides: Pair,
     paddings: Paddings,
@@ -88,13 +88,15 @@ def _sliding(
     return Sliding(image.sizes[2:], window, strides, dilations, befores, afters)
 
 
-def _require_floats(x: Value) -> None:
+def _require_floats(x: OnnxTensor) -> None:
     if x.dtype not in FLOATS:
         raise NotImplementedError(f"ONNX has no convolution in {x.dtype}; compute it in float32")
 
 
 @translates("conv2d")
-def conv2d(out: TensorMeta, x: Value, filter: Value, *, groups: int, **attributes: Any) -> Value:
+def conv2d(
+    out: TensorMeta, x: OnnxTensor, filter: OnnxTensor, *, groups: int, **attributes: Any
+) -> OnnxTensor:
     _require_floats(x)
     sliding = _sliding(x, filter.sizes[2:], **attributes)
     if are_known(sliding.pads):
@@ -102,7 +104,7 @@ def conv2d(out: TensorMeta, x: Value, filter: Value, *, groups: int, **attribute
     return node("Conv", sliding.padded(x), filter, group=groups, **sliding.options())
 
 
-def _spread(grad: Value, filter: Value, sliding: Sliding, groups: int = 1) -> Value:
+def _spread(grad: OnnxTensor, filter: OnnxTensor, sliding: Sliding, groups: int = 1) -> OnnxTensor:
     """The transposed convolution, cut to the image. Pixels that no window reaches are zeros."""
     canvas = node("ConvTranspose", grad, filter, group=groups, **sliding.options())
     canvas = padded(canvas, [0] * 4, [0, 0, *(stride - 1 for stride in sliding.strides)])
@@ -113,8 +115,8 @@ def _spread(grad: Value, filter: Value, sliding: Sliding, groups: int = 1) -> Va
 
 @translates("conv2d_input_grad")
 def conv2d_input_grad(
-    out: TensorMeta, grad: Value, filter: Value, like: Value, *, groups: int, **attributes: Any
-) -> Value:
+    out: TensorMeta, grad: OnnxTensor, filter: OnnxTensor, like: OnnxTensor, *, groups: int, **attributes: Any
+) -> OnnxTensor:
     _require_floats(grad)
     sliding, found = (
         _sliding(like, filter.sizes[2:], **attributes),
@@ -123,8 +125,8 @@ def conv2d_input_grad(
     befores = [each.before for each in found]
     # How far the last window reaches beyond the image, which is often a number even if the sizes are not.
     beyond: list[Any] = [
-        (stops - 1) * each.stride + (each.kernel_size - 1) * each.dilation + 1 - each.before - each.size
-        for stops, each in zip(grad.shape[2:], found, strict=True)
+        (positions - 1) * each.stride + (each.kernel_size - 1) * each.dilation + 1 - each.before - each.size
+        for positions, each in zip(grad.shape[2:], found, strict=True)
     ]
     if not is_static([*befores, *beyond]):
         return _spread(grad, filter, sliding, groups)
@@ -136,8 +138,8 @@ def conv2d_input_grad(
 
 @translates("conv2d_filter_grad")
 def conv2d_filter_grad(
-    out: TensorMeta, x: Value, grad: Value, like: Value, *, groups: int, **attributes: Any
-) -> Value:
+    out: TensorMeta, x: OnnxTensor, grad: OnnxTensor, like: OnnxTensor, *, groups: int, **attributes: Any
+) -> OnnxTensor:
     """A convolution of the image with the gradient, in which the batch serves as channels."""
     _require_floats(x)
     sliding, (batch, reads) = _sliding(x, like.sizes[2:], **attributes), (x.size(0), like.size(1))
@@ -148,32 +150,32 @@ def conv2d_filter_grad(
     return node("Transpose", cut(cut(result, 2, 0, like.size(2)), 3, 0, like.size(3)), perm=[1, 0, 2, 3])
 
 
-def _is_plain(x: Value, sliding: Sliding) -> bool:
+def _is_plain(x: OnnxTensor, sliding: Sliding) -> bool:
     """Whether ONNX's pooling ops, and its runtimes, support this geometry directly."""
     return x.dtype == FLOAT32 and tuple(sliding.dilations) == (1, 1)
 
 
-def _pooled(op_type: str, x: Value, sliding: Sliding, **attributes: Any) -> Value:
+def _pooled(op_type: str, x: OnnxTensor, sliding: Sliding, **attributes: Any) -> OnnxTensor:
     """ONNX Runtime accepts a window that is a little larger than the padded image, so that is checked."""
     result = node(op_type, x, kernel_shape=sliding.window, strides=sliding.strides, **attributes)
     sides = zip(sliding.sizes, sliding.window, sliding.befores, sliding.afters, strict=True)
-    needs = ((size, taps - before - after) for size, taps, before, after in sides)
+    needs = ((size, kernel_size - before - after) for size, kernel_size, before, after in sides)
     return checked_sizes(
         result, (size >= least for size, least in needs if isinstance(least, int) and least > 1)
     )
 
 
 @translates("max_pool2d")
-def max_pool2d(out: TensorMeta, x: Value, **pooling: Any) -> Value:
+def max_pool2d(out: TensorMeta, x: OnnxTensor, **pooling: Any) -> OnnxTensor:
     """`MaxPool` may skip a NaN, and may give the lowest finite float for a window of -inf.
 
     A second pooling finds both. It is slow, so it runs only if the sum of the input is not finite.
     """
     sliding = _sliding(x, **pooling)
     if not _is_plain(x, sliding):
-        return functools.reduce(larger, sliding.taps(sliding.padded(x, -math.inf)))
+        return functools.reduce(larger, sliding.shifted_views(sliding.padded(x, -math.inf)))
 
-    def pooled(op_type: str, image: Value, fill: float) -> Value:
+    def pooled(op_type: str, image: OnnxTensor, fill: float) -> OnnxTensor:
         if are_known(sliding.pads):
             return _pooled(op_type, image, sliding, pads=sliding.pads)
         return _pooled(op_type, sliding.padded(image, fill), sliding)
@@ -191,49 +193,57 @@ def max_pool2d(out: TensorMeta, x: Value, **pooling: Any) -> Value:
     return append_node("If", [is_finite], [x.dtype], **branches)[0]
 
 
-def _winners(x: Value, maxima: Value, sliding: Sliding) -> Value:
+def _winners(x: OnnxTensor, maxima: OnnxTensor, sliding: Sliding) -> OnnxTensor:
     """The pixel, counted row by row, on which each window has its first maximum; -1 if it has no pixel."""
     numbers = reshaped(counted(product(sliding.sizes)), [1, 1, *sliding.sizes])
-    pairs = zip(sliding.taps(sliding.padded(x)), sliding.taps(sliding.padded(numbers, -1)), strict=True)
+    pairs = zip(
+        sliding.shifted_views(sliding.padded(x)),
+        sliding.shifted_views(sliding.padded(numbers, -1)),
+        strict=True,
+    )
     winners: Any = -1
     for pixel, number in reversed(list(pairs)):
         winners = where((pixel.equals(maxima) | isnan(pixel)) & (number >= 0), number, winners)
     return winners  # type: ignore[no-any-return]
 
 
-def _as_rows(x: Value, like: Value) -> Value:
+def _as_rows(x: OnnxTensor, like: OnnxTensor) -> OnnxTensor:
     return reshaped(x, [*like.sizes[:2], product(like.sizes[2:])])
 
 
 @translates("max_pool2d_mask")
-def max_pool2d_mask(out: TensorMeta, x: Value, maxima: Value, **pooling: Any) -> Value:
+def max_pool2d_mask(out: TensorMeta, x: OnnxTensor, maxima: OnnxTensor, **pooling: Any) -> OnnxTensor:
     return _winners(x, maxima, _sliding(x, **pooling))
 
 
 @translates("max_pool2d_grad")
-def max_pool2d_grad(out: TensorMeta, x: Value, maxima: Value, grad: Value, **pooling: Any) -> Value:
+def max_pool2d_grad(
+    out: TensorMeta, x: OnnxTensor, maxima: OnnxTensor, grad: OnnxTensor, **pooling: Any
+) -> OnnxTensor:
     winners = _winners(x, maxima, _sliding(x, **pooling))
     index, shares = (_as_rows(each, grad) for each in (winners, where(winners < 0, 0, grad)))
     return reshaped(scattered(_as_rows(filled(x.sizes, 0, grad.dtype), x), index, shares, 2, "add"), x.sizes)
 
 
 @translates("max_pool2d_pick")
-def max_pool2d_pick(out: TensorMeta, x: Value, maxima: Value, values: Value, **pooling: Any) -> Value:
+def max_pool2d_pick(
+    out: TensorMeta, x: OnnxTensor, maxima: OnnxTensor, values: OnnxTensor, **pooling: Any
+) -> OnnxTensor:
     winners = _winners(x, maxima, _sliding(x, **pooling))
     picked = reshaped(taken(_as_rows(values, x), _as_rows(winners, maxima), 2), maxima.sizes)
     return where(winners < 0, 0, picked)
 
 
-def _totals(image: Value, sliding: Sliding) -> Value:
+def _totals(image: OnnxTensor, sliding: Sliding) -> OnnxTensor:
     canvas = sliding.padded(image)
     if _is_plain(image, sliding):
         return _pooled("AveragePool", canvas, sliding) * math.prod(sliding.window)
-    return functools.reduce(operator.add, sliding.taps(canvas))
+    return functools.reduce(operator.add, sliding.shifted_views(canvas))
 
 
 def _divisors(
-    x: Value, exclusive: bool, divisor: float | None, ceil_mode: bool, **pooling: Any
-) -> Value | float:
+    x: OnnxTensor, exclusive: bool, divisor: float | None, ceil_mode: bool, **pooling: Any
+) -> OnnxTensor | float:
     """What each window's sum is divided by. Elements beyond the padding, from `ceil_mode`, never count."""
     if divisor is not None:
         return divisor
@@ -246,7 +256,9 @@ def _divisors(
 
 
 @translates("avg_pool2d")
-def avg_pool2d(out: TensorMeta, x: Value, *, exclusive: bool, divisor: float | None, **pooling: Any) -> Value:
+def avg_pool2d(
+    out: TensorMeta, x: OnnxTensor, *, exclusive: bool, divisor: float | None, **pooling: Any
+) -> OnnxTensor:
     sliding = _sliding(x, **pooling)
     counts_alike = divisor is None and (exclusive or not pooling["ceil_mode"])
     if counts_alike and _is_plain(x, sliding) and are_known(sliding.pads):
@@ -256,8 +268,14 @@ def avg_pool2d(out: TensorMeta, x: Value, *, exclusive: bool, divisor: float | N
 
 @translates("avg_pool2d_grad")
 def avg_pool2d_grad(
-    out: TensorMeta, grad: Value, like: Value, *, exclusive: bool, divisor: float | None, **pooling: Any
-) -> Value:
+    out: TensorMeta,
+    grad: OnnxTensor,
+    like: OnnxTensor,
+    *,
+    exclusive: bool,
+    divisor: float | None,
+    **pooling: Any,
+) -> OnnxTensor:
     sliding, shares = _sliding(like, **pooling), grad / _divisors(like, exclusive, divisor, **pooling)
     planes = reshaped(shares, [product(grad.sizes[:2]), 1, *grad.sizes[2:]])
     return reshaped(_spread(planes, filled([1, 1, *sliding.window], 1, grad.dtype), sliding), like.sizes)

@@ -72,11 +72,11 @@ def loop(
     if limit is None and condition is None:
         raise ValueError("it has neither a trip count nor a condition, so it never ends")
 
-    def goes_on(turn: Variable, holds: Variable) -> Variable:
+    def goes_on(iteration: Variable, holds: Variable) -> Variable:
         if limit is None:
             return holds
-        has_turns = turn < tensor.reshape(limit, [])
-        return has_turns if condition is None else has_turns & holds
+        is_below_limit = iteration < tensor.reshape(limit, [])
+        return is_below_limit if condition is None else is_below_limit & holds
 
     def step(values: list[Variable]) -> Yield:
         # The iteration number and the condition are scalars, or vectors if the body declares them so.

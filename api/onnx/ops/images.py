@@ -9,7 +9,15 @@ from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, INT8, INT64, UINT8
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.variable import Variable
-from oarlock.importing.images import Slide, convolved, first_maxima, overlapped, pooled, transposed, with_bias
+from oarlock.importing.images import (
+    AxisGeometry,
+    convolved,
+    first_maxima,
+    overlapped,
+    pooled,
+    transposed,
+    with_bias,
+)
 from oarlock.importing.shapes import entries, is_exactly, larger, smaller
 from oarlock.onnx.table import Ints, imports
 from oarlock.tensor.elementwise import widened
@@ -23,9 +31,9 @@ def _one_each(given: Ints, count: int, least: int, what: str) -> Ints:
     return given or (least,) * count
 
 
-def slides_of(
+def geometry_of(
     window: Sequence[Any], strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad = "NOTSET"
-) -> list[Slide]:
+) -> list[AxisGeometry]:
     count = len(window)
     pads = _one_each(pads, 2 * count, 0, "pads")
     if any(pads) and auto_pad not in ("NOTSET", ""):
@@ -35,7 +43,7 @@ def slides_of(
     )
     same: Any = auto_pad if auto_pad.startswith("SAME") else None
     return [
-        Slide(window[axis], *each, same or (pads[axis], pads[count + axis]))
+        AxisGeometry(window[axis], *each, same or (pads[axis], pads[count + axis]))
         for axis, each in enumerate(steps)
     ]
 
@@ -52,7 +60,8 @@ def _window(x: Variable, kernel_shape: Ints) -> Ints:
 
 def window_of(x: Variable, filter: Variable, kernel_shape: Ints) -> Sequence[Any]:
     if filter.ndim != len(_window(x, kernel_shape)) + 2 or any(
-        size not in (taps, -1) for size, taps in zip(filter.shape[2:], kernel_shape, strict=False)
+        size not in (kernel_size, -1)
+        for size, kernel_size in zip(filter.shape[2:], kernel_shape, strict=False)
     ):
         raise ValueError(f"the filter {filter.meta} does not fit the input {x.meta}, or its kernel_shape")
     return kernel_shape or sizes_of(filter, 2)
@@ -71,8 +80,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Variable:
-    slides = slides_of(window_of(x, filter, kernel_shape), strides, dilations, pads, auto_pad)
-    return with_bias(convolved(x, filter, slides, group), bias)
+    geometry = geometry_of(window_of(x, filter, kernel_shape), strides, dilations, pads, auto_pad)
+    return with_bias(convolved(x, filter, geometry, group), bias)
 
 
 @imports("ConvTranspose")
@@ -90,35 +99,35 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Variable:
-    slides = slides_of(window_of(x, filter, kernel_shape), strides, dilations, pads, auto_pad)
-    extras = _one_each(output_padding, len(slides), 0, "output_padding")
+    geometry = geometry_of(window_of(x, filter, kernel_shape), strides, dilations, pads, auto_pad)
+    extras = _one_each(output_padding, len(geometry), 0, "output_padding")
     # Some exporters list the batch and the channels too.
     wanted = output_shape[2:] if len(output_shape) == x.ndim else output_shape
-    wanted = wanted and _one_each(wanted, len(slides), 1, "output_shape")
+    wanted = wanted and _one_each(wanted, len(geometry), 1, "output_shape")
 
-    def cuts(axis: int, slide: Slide) -> tuple[Any, Any]:
+    def cuts(axis: int, along: AxisGeometry) -> tuple[Any, Any]:
         if wanted:
-            total = (size_of(x, 2 + axis) - 1) * slide.stride + slide.span + extras[axis] - wanted[axis]
-        elif isinstance(slide.pads, str):
-            total = slide.span + extras[axis] - slide.stride
+            total = (size_of(x, 2 + axis) - 1) * along.stride + along.span + extras[axis] - wanted[axis]
+        elif isinstance(along.pads, str):
+            total = along.span + extras[axis] - along.stride
         else:
-            return slide.pads[0], slide.pads[1] - extras[axis]
+            return along.pads[0], along.pads[1] - extras[axis]
         before = (larger(total, 0) + int(auto_pad != "SAME_UPPER")) // 2
         return before, total - before - extras[axis]
 
-    slides = [slide._replace(pads=cuts(axis, slide)) for axis, slide in enumerate(slides)]
-    return with_bias(transposed(x, filter, slides, group), bias)
+    geometry = [along._replace(pads=cuts(axis, along)) for axis, along in enumerate(geometry)]
+    return with_bias(transposed(x, filter, geometry, group), bias)
 
 
-def _without_windows(x: Variable, slides: Sequence[Slide], ceil_mode: bool) -> Variable | None:
+def _without_windows(x: Variable, geometry: Sequence[AxisGeometry], ceil_mode: bool) -> Variable | None:
     """The empty result of pooling, if the standard's formula is known to give an axis no window."""
     counts = []
-    for slide, size in zip(slides, sizes_of(x, 2), strict=True):
-        count = slide.stops(size)
-        if ceil_mode and isinstance(slide.pads, tuple):
+    for along, size in zip(geometry, sizes_of(x, 2), strict=True):
+        count = along.output_size(size)
+        if ceil_mode and isinstance(along.pads, tuple):
             # Rounding up adds no window that starts beyond the image.
             count = smaller(
-                slide.stops(size + slide.stride - 1), (slide.pads[0] + size - 1) // slide.stride + 1
+                along.output_size(size + along.stride - 1), (along.pads[0] + size - 1) // along.stride + 1
             )
         counts.append(count)
     if not any(is_exactly(count, 0) for count in counts):
@@ -139,14 +148,14 @@ def max_pool(
     strides: Ints = (),
     outputs: int,
 ) -> list[Variable]:
-    slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
-    if (empty := _without_windows(x, slides, ceil_mode)) is not None:
+    geometry = geometry_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if (empty := _without_windows(x, geometry, ceil_mode)) is not None:
         return [empty, empty.astype(INT64)]
     images = x.astype(FLOAT32) if x.dtype in (INT8, UINT8) else x
-    maxima = cast_to(pooled("max_pool2d", images, slides, ceil_mode), x.dtype)
+    maxima = cast_to(pooled("max_pool2d", images, geometry, ceil_mode), x.dtype)
     if outputs < 2:
         return [maxima]
-    pixels, sizes = first_maxima(images, slides, ceil_mode), sizes_of(x, 2)
+    pixels, sizes = first_maxima(images, geometry, ceil_mode), sizes_of(x, 2)
     # The indices count through all the channels of all the images.
     index = apply("positions", x, axis=0) * size_of(x, 1) + apply("positions", x, axis=1)
     if not storage_order:
@@ -168,14 +177,14 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Variable:
-    slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
-    if (empty := _without_windows(x, slides, ceil_mode)) is not None:
+    geometry = geometry_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if (empty := _without_windows(x, geometry, ceil_mode)) is not None:
         return empty
     if ceil_mode and count_include_pad and max(dilations, default=1) > 1:
         # Only in this case do the standard's test and evaluator count window elements beyond the padding.
-        totals = pooled("avg_pool2d", widened(x), slides, ceil_mode, exclusive=False, divisor=1.0)
+        totals = pooled("avg_pool2d", widened(x), geometry, ceil_mode, exclusive=False, divisor=1.0)
         return cast_to(totals / math.prod(kernel_shape), x.dtype)
-    return pooled("avg_pool2d", x, slides, ceil_mode, exclusive=not count_include_pad, divisor=None)
+    return pooled("avg_pool2d", x, geometry, ceil_mode, exclusive=not count_include_pad, divisor=None)
 
 
 def _powers(x: Variable, p: int) -> Variable:
@@ -201,10 +210,10 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Variable:
-    slides = slides_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
-    if (empty := _without_windows(x, slides, ceil_mode)) is not None:
+    geometry = geometry_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
+    if (empty := _without_windows(x, geometry, ceil_mode)) is not None:
         return empty
-    totals = pooled("avg_pool2d", _powers(x, p), slides, ceil_mode, exclusive=False, divisor=1.0)
+    totals = pooled("avg_pool2d", _powers(x, p), geometry, ceil_mode, exclusive=False, divisor=1.0)
     return cast_to(_root(totals, p), x.dtype)
 
 
@@ -233,13 +242,13 @@ def max_unpool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Variable:
-    slides = slides_of(_window(x, kernel_shape), strides, (), pads)
+    geometry = geometry_of(_window(x, kernel_shape), strides, (), pads)
     if output_shape is not None:
         shape = entries(output_shape, "an output shape")
     else:
         shape = sizes_of(x, 0, 2) + [
-            (stops - 1) * slide.stride + slide.span - sum(slide.margins(None))
-            for slide, stops in zip(slides, sizes_of(x, 2), strict=True)
+            (positions - 1) * along.stride + along.span - sum(along.margins(None))
+            for along, positions in zip(geometry, sizes_of(x, 2), strict=True)
         ]
     zeros = full(shape, 0, x.dtype)
     flat = apply("put_along_axis", *map(tensor.flatten, (zeros, index, x)), axis=0)
@@ -259,9 +268,9 @@ def col2im(
     sizes, window = entries(image_shape, "an image shape"), entries(block_shape, "a block shape")
     if columns.ndim != 3 or len(sizes) != len(window):
         raise ValueError("it needs an input with 3 axes, and a block with as many axes as the image")
-    slides = slides_of(window, strides, dilations, pads)
-    stops = [slide.stops(size) for slide, size in zip(slides, sizes, strict=True)]
-    result = tensor.unflatten(tensor.unflatten(columns, 2, stops), 1, [-1, *window])
-    for axis, (slide, size) in enumerate(zip(slides, sizes, strict=True), 2):
-        result = overlapped(tensor.moveaxis(result, 2 + len(window), axis + 1), axis, slide, size)
+    geometry = geometry_of(window, strides, dilations, pads)
+    positions = [along.output_size(size) for along, size in zip(geometry, sizes, strict=True)]
+    result = tensor.unflatten(tensor.unflatten(columns, 2, positions), 1, [-1, *window])
+    for axis, (along, size) in enumerate(zip(geometry, sizes, strict=True), 2):
+        result = overlapped(tensor.moveaxis(result, 2 + len(window), axis + 1), axis, along, size)
     return result

@@ -12,7 +12,7 @@ from oarlock.graph.variable import Variable
 from oarlock.importing.images import with_bias
 from oarlock.importing.shapes import entries, larger
 from oarlock.nn.functional.resampling import as_real, column, cubic, numbers
-from oarlock.onnx.ops.images import slides_of, window_of
+from oarlock.onnx.ops.images import geometry_of, window_of
 from oarlock.onnx.table import Ints, imports
 from oarlock.tensor.elementwise import widened
 
@@ -20,7 +20,7 @@ from oarlock.tensor.elementwise import widened
 _FAR = 2.0**40
 
 
-class _Taps(NamedTuple):
+class _Neighbours(NamedTuple):
     """The pixels that each point interpolates along one axis, and their weights.
 
     Both have an extra last axis for those neighbours. A negative pixel reads 0.
@@ -30,10 +30,10 @@ class _Taps(NamedTuple):
     weights: Variable
 
 
-def _taps(coordinates: Variable, mode: str) -> _Taps:
+def _neighbours(coordinates: Variable, mode: str) -> _Neighbours:
     centres = tensor.unsqueeze(tensor.clip(coordinates, -_FAR, _FAR), -1)
     if mode == "nearest":
-        return _Taps(tensor.round(centres).astype(INT64), tensor.ones_like(centres))
+        return _Neighbours(tensor.round(centres).astype(INT64), tensor.ones_like(centres))
     below = apply("floor", centres).detach()
     if mode.endswith("linear"):
         offsets, rest = numbers(2), centres - below
@@ -41,30 +41,30 @@ def _taps(coordinates: Variable, mode: str) -> _Taps:
     else:
         offsets = numbers(4) - 1
         weights = cubic(-0.75).weight(abs(centres - below - offsets.astype(centres.dtype)))
-    return _Taps(below.astype(INT64) + offsets, weights)
+    return _Neighbours(below.astype(INT64) + offsets, weights)
 
 
-def _zeros_outside(taps: _Taps, size: Any) -> _Taps:
-    return taps._replace(pixels=tensor.where(taps.pixels < size, taps.pixels, -1))
+def _zeros_outside(neighbours: _Neighbours, size: Any) -> _Neighbours:
+    return neighbours._replace(pixels=tensor.where(neighbours.pixels < size, neighbours.pixels, -1))
 
 
-def _edge_outside(taps: _Taps, size: Any) -> _Taps:
-    return taps._replace(pixels=tensor.maximum(tensor.minimum(taps.pixels, size - 1), 0))
+def _edge_outside(neighbours: _Neighbours, size: Any) -> _Neighbours:
+    return neighbours._replace(pixels=tensor.maximum(tensor.minimum(neighbours.pixels, size - 1), 0))
 
 
-def _mirror_outside(taps: _Taps, size: Any, repeats_edge: bool) -> _Taps:
+def _mirror_outside(neighbours: _Neighbours, size: Any, repeats_edge: bool) -> _Neighbours:
     period = larger(2 * size - 2 * (not repeats_edge), 1)
-    phase = taps.pixels % period
-    return taps._replace(pixels=tensor.minimum(phase, period - int(repeats_edge) - phase))
+    phase = neighbours.pixels % period
+    return neighbours._replace(pixels=tensor.minimum(phase, period - int(repeats_edge) - phase))
 
 
-def _terms(x: Variable, images: Variable, axes: Sequence[_Taps]) -> Variable:
+def _terms(x: Variable, images: Variable, axes: Sequence[_Neighbours]) -> Variable:
     """The weighted pixels, as [points..., neighbours, channels]. `images` has each point's batch index."""
     rows, weights = tensor.unsqueeze(images, -1), full((1,), 1, axes[0].weights.dtype)
-    for taps, size in zip(axes, sizes_of(x, 2), strict=True):
-        outer, inner = tensor.unsqueeze(rows, -1), tensor.unsqueeze(taps.pixels, -2)
+    for neighbours, size in zip(axes, sizes_of(x, 2), strict=True):
+        outer, inner = tensor.unsqueeze(rows, -1), tensor.unsqueeze(neighbours.pixels, -2)
         rows = tensor.flatten(tensor.where((outer < 0) | (inner < 0), -1, outer * size + inner), -2)
-        weights = tensor.flatten(tensor.unsqueeze(weights, -1) * tensor.unsqueeze(taps.weights, -2), -2)
+        weights = tensor.flatten(tensor.unsqueeze(weights, -1) * tensor.unsqueeze(neighbours.weights, -2), -2)
     pixels = widened(apply("take_rows", tensor.flatten(tensor.moveaxis(x, 1, -1), 0, -2), rows))
     return pixels * cast_to(tensor.unsqueeze(weights, -1), pixels.dtype)
 
@@ -107,13 +107,13 @@ def grid_sample(
     shape, rule = [size_of(x, 0), *sizes_of(grid, 1, -1), x.ndim - 2], "the grid must fit the images"
     grid = widened(apply("require_shape", grid, shape=shape, rule=rule))
 
-    def along(axis: int, size: Any) -> _Taps:
+    def along(axis: int, size: Any) -> _Neighbours:
         shifted, length = grid[..., -1 - axis] + 1, full((), size, grid.dtype)
         coordinates = shifted / 2 * (length - 1) if align_corners else (shifted * length - 1) / 2
-        taps = _taps(coordinates, mode)
+        neighbours = _neighbours(coordinates, mode)
         if padding_mode == "reflection":
-            return _mirror_outside(taps, size, not align_corners)
-        return _zeros_outside(taps, size) if padding_mode == "zeros" else _edge_outside(taps, size)
+            return _mirror_outside(neighbours, size, not align_corners)
+        return (_zeros_outside if padding_mode == "zeros" else _edge_outside)(neighbours, size)
 
     axes = [along(*each) for each in enumerate(sizes_of(x, 2))]
     terms = _terms(x, apply("positions", grid[..., 0], axis=0), axes)
@@ -143,8 +143,8 @@ def roi_align(
         coordinate_transformation_mode is None and opset >= 16
     )
 
-    def along(axis: int, bins: int) -> tuple[_Taps, Variable]:
-        """And which of the samples count, since a box may have fewer than another."""
+    def along(axis: int, bins: int) -> tuple[_Neighbours, Variable]:
+        """The samples along one axis, and a mask of those that count, since boxes differ in how many."""
         start, end = (tensor.unsqueeze(boxes[:, each - axis], [1, 2]) - is_centred / 2 for each in (1, 3))
         step = (end - start if is_centred else tensor.maximum(end - start, 1)) / bins
         count = full((), sampling_ratio, boxes.dtype) if sampling_ratio else apply("ceil", step).detach()
@@ -154,10 +154,10 @@ def roi_align(
         coordinates = coordinates + (samples + 0.5) * step / tensor.maximum(count, 1)
         size, counts = size_of(x, 2 + axis), tensor.expand_as(samples < count, coordinates)
         within = tensor.minimum(tensor.maximum(coordinates, 0), full((), size - 1, boxes.dtype))
-        pixels, weights = _edge_outside(_taps(within, "linear"), size)
+        pixels, weights = _edge_outside(_neighbours(within, "linear"), size)
         reads = counts & (coordinates >= -1) & (coordinates <= full((), size, boxes.dtype))
         pixels, room = tensor.where(tensor.unsqueeze(reads, -1), pixels, -1), [1, 3] if axis else [2, 4]
-        return _Taps(tensor.unsqueeze(pixels, room), tensor.unsqueeze(weights, room)), counts.unsqueeze(room)
+        return _Neighbours(pixels.unsqueeze(room), weights.unsqueeze(room)), counts.unsqueeze(room)
 
     (rows, row_counts), (columns, column_counts) = along(0, output_height), along(1, output_width)
     images = tensor.unsqueeze(apply("checked_index", images, x, axis=0), [1, 2, 3, 4])
@@ -187,24 +187,25 @@ def deform_conv(
 ) -> Variable:
     """Each offset group is sampled as an image of its own, at [kernel offsets..., output positions...]."""
     window = window_of(x, filter, kernel_shape)
-    slides, count, batch = slides_of(window, strides, dilations, pads), len(window), size_of(x, 0)
-    stops = [slide.stops(size) for slide, size in zip(slides, sizes_of(x, 2), strict=True)]
+    geometry, count, batch = geometry_of(window, strides, dilations, pads), len(window), size_of(x, 0)
+    positions = [along.output_size(size) for along, size in zip(geometry, sizes_of(x, 2), strict=True)]
 
     def by_group(values: Variable, *inner: Any) -> Variable:
-        shape, rule = [batch, offset_group * math.prod(inner), *stops], "there must be a value for each tap"
+        shape = [batch, offset_group * math.prod(inner), *positions]
+        rule = "there must be a value for each kernel element"
         values = apply("require_shape", widened(values), shape=shape, rule=rule)
         return tensor.flatten(tensor.unflatten(values, 1, [offset_group, *inner]), 0, 1)
 
     shifts, axes = by_group(offsets, *window, count), []
-    for axis, (slide, size) in enumerate(zip(slides, sizes_of(x, 2), strict=True)):
-        usual = slide.pixels(stops[axis]) - slide.margins(size)[0]
+    for axis, (along, size) in enumerate(zip(geometry, sizes_of(x, 2), strict=True)):
+        usual = along.pixels(positions[axis]) - along.margins(size)[0]
         usual = tensor.unsqueeze(usual, [1] * (count - 1) + [-1] * (count - 1 - axis))
         shift = apply("select", shifts, axis=1 + count, index=axis)
-        axes.append(_zeros_outside(_taps(shift + usual.astype(shift.dtype), "linear"), size))
+        axes.append(_zeros_outside(_neighbours(shift + usual.astype(shift.dtype), "linear"), size))
     images = tensor.flatten(tensor.unflatten(x, 1, [offset_group, -1]), 0, 1)
     patches = tensor.moveaxis(tensor.sum(_terms(images, apply("positions", shift, axis=0), axes), -2), -1, 1)
     if mask is not None:
         patches = patches * tensor.unsqueeze(by_group(mask, *window), 1)
-    matrices = tensor.reshape(cast_to(patches, x.dtype), [batch, group, -1, math.prod(stops)])
+    matrices = tensor.reshape(cast_to(patches, x.dtype), [batch, group, -1, math.prod(positions)])
     products = tensor.flatten(tensor.unflatten(filter, 0, [group, -1]), 2) @ matrices
-    return with_bias(tensor.unflatten(tensor.flatten(products, 1, 2), 2, stops), bias)
+    return with_bias(tensor.unflatten(tensor.flatten(products, 1, 2), 2, positions), bias)

@@ -62,12 +62,12 @@ def conv2d_transpose(
     if padding_algorithm == "SAME":
         # Paddle pads as a convolution of this op's input would, which need not multiply sizes by the stride.
         paddings, dilations = (), (1, 1)
-        for axis, stride, taps in zip(
+        for axis, stride, kernel_size in zip(
             pixel_axes(x, _format(data_format)), strides, weight.shape[2:], strict=True
         ):
             if x.shape[axis] < 0 and stride != 1:
                 raise NotImplementedError("'SAME' padding, a stride, and sizes known only at run time")
-            total = max(taps - (x.shape[axis] % stride or stride), 0)
+            total = max(kernel_size - (x.shape[axis] % stride or stride), 0)
             paddings += (total // 2, total - total // 2)
     return functional.conv2d_transpose(
         x,
@@ -80,32 +80,32 @@ def conv2d_transpose(
     )
 
 
-class _Sweep(NamedTuple):
+class _PoolingAxis(NamedTuple):
     """A pooling window's geometry along one axis. A size is an int or a 0-d tensor."""
 
     size: Any
-    taps: int
+    kernel_size: int
     stride: int
     before: Any
     after: Any
 
     @property
     def slack(self) -> Any:
-        return self.size + (self.before + self.after - self.taps)
+        return self.size + (self.before + self.after - self.kernel_size)
 
 
-def _sweep(x: Variable, axis: int, taps: int, stride: int, paddings: Any) -> _Sweep:
+def _pooling_axis(x: Variable, axis: int, kernel_size: int, stride: int, paddings: Any) -> _PoolingAxis:
     size = size_of(x, 2 + axis)
     if paddings != "SAME":
-        return _Sweep(size, taps, stride, *paddings[2 * axis : 2 * axis + 2])
-    total = larger((size - 1) // stride * stride + taps - size, 0)
-    return _Sweep(size, taps, stride, total // 2, total - total // 2)
+        return _PoolingAxis(size, kernel_size, stride, *paddings[2 * axis : 2 * axis + 2])
+    total = larger((size - 1) // stride * stride + kernel_size - size, 0)
+    return _PoolingAxis(size, kernel_size, stride, total // 2, total - total // 2)
 
 
-def _divisors(sweep: _Sweep, stops: Any) -> Variable:
+def _divisors(along: _PoolingAxis, positions: Any) -> Variable:
     """The divisors of a mean that counts padding. Paddle assumes that both sides have the leading padding."""
-    room = sweep.size + 2 * sweep.before - resampling.numbers(stops) * sweep.stride
-    return tensor.clip(room, max=sweep.taps)
+    room = along.size + 2 * along.before - resampling.numbers(positions) * along.stride
+    return tensor.clip(room, max=along.kernel_size)
 
 
 def _pooled(
@@ -115,9 +115,9 @@ def _pooled(
 
     Paddle counts the windows by a formula alone, which may give some that we would not.
     """
-    sweeps = [_sweep(x, axis, window[axis], strides[axis], paddings) for axis in (0, 1)]
+    geometry = [_pooling_axis(x, axis, window[axis], strides[axis], paddings) for axis in (0, 1)]
     # Paddle's division rounds towards 0, so a window that is slightly too large still gives one output.
-    is_too_large = not ceil_mode and any(isinstance(each.slack, int) and each.slack < 0 for each in sweeps)
+    is_too_large = not ceil_mode and any(isinstance(each.slack, int) and each.slack < 0 for each in geometry)
     is_lopsided = exclusive is False and (paddings == "SAME" or paddings[::2] != paddings[1::2])
     rounds_up = (ceil_mode and paddings != "SAME") or is_too_large
     sliding = {"window": window, "strides": strides, "paddings": paddings, "ceil_mode": rounds_up}
@@ -129,14 +129,14 @@ def _pooled(
         result = apply("avg_pool2d", x, exclusive=exclusive, divisor=1 if is_lopsided else None, **sliding)
         of_nothing = math.nan if exclusive or paddings == (0, 0, 0, 0) else 0.0
     if is_too_large:
-        rows, columns = (larger(each.slack, 0) // each.stride + 1 for each in sweeps)
+        rows, columns = (larger(each.slack, 0) // each.stride + 1 for each in geometry)
         result = result[:, :, :rows, :columns]
     if is_lopsided:
-        down, across = (_divisors(each, size_of(result, axis)) for axis, each in enumerate(sweeps, 2))
+        down, across = (_divisors(each, size_of(result, axis)) for axis, each in enumerate(geometry, 2))
         result = result / cast_to(resampling.column(down) * across, x.dtype)
-    for axis, each in enumerate(sweeps, 2):
+    for axis, each in enumerate(geometry, 2):
         # Rounding up may add a window that holds no pixel.
-        if ceil_mode and each.stride + (0 if paddings == "SAME" else each.after) > each.taps:
+        if ceil_mode and each.stride + (0 if paddings == "SAME" else each.after) > each.kernel_size:
             extra = (each.slack + each.stride - 1) // each.stride + 1 - size_of(result, axis)
             if not is_exactly(extra, 0):
                 pads = [(0, extra if other == axis else 0) for other in range(4)]

@@ -26,7 +26,7 @@ def _advance(
     return [(relu if mode == "RNN_RELU" else tensor.tanh)(from_input + from_state)]
 
 
-def _sweep(
+def _run_direction(
     mode: Mode,
     x: Variable,
     first: list[Variable],
@@ -83,7 +83,7 @@ def rnn(
         outputs = []
         for cell in range(layer * directions, (layer + 1) * directions):
             own = [*matrices[2 * cell : 2 * cell + 2], *biases[2 * cell : 2 * cell + 2]]
-            last, stacked = _sweep(
+            last, stacked = _run_direction(
                 mode, x, [each[cell] for each in states], own, mask, bool(cell % directions)
             )
             finals.append(last)
