@@ -11,7 +11,7 @@ from oarlock import static
 from timing import time_steps
 
 SIDES = (128, 256, 512, 1024, 2048, 509, 1021)
-TRANSPOSES = list(itertools.result([False, True], repeat=2))
+TRANSPOSES = list(itertools.product([False, True], repeat=2))
 
 
 def share_of_peak(side, transposes):

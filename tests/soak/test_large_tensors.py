@@ -67,7 +67,7 @@ def test_a_transpose(run):
     assert marks_of(result) == {at[::-1]: mark for at, mark in MARKS.items()}
 
 
-def test_products(run):
+def test_matmuls(run):
     by_row, by_column = run(
         lambda x: [x @ oarlock.ones([COLUMNS, 2]), oarlock.ones([2, ROWS]) @ x], "float32"
     )

@@ -17,7 +17,7 @@ from support.concurrency import in_thread
 pytestmark = pytest.mark.usefixtures("thread_setting")
 
 
-def many_products(x):
+def many_matmuls(x):
     y = corner = x[:512, :512]
     for _ in range(4):
         corner = oarlock.concat([corner, corner])
@@ -31,8 +31,8 @@ def endless_loop(x):
 
 
 LONG = {
-    "300 products": many_products,
-    "one product": lambda x: x @ x,
+    "300 matmuls": many_matmuls,
+    "one matmul": lambda x: x @ x,
     "one convolution": lambda x: functional.conv2d(
         x.reshape([-1, 256, 64, 64]), oarlock.ones([256, 256, 7, 7])
     ),

@@ -128,6 +128,6 @@ class Counters:
         return int(self._executor.run(self.training, fetch_list=[self._count], scope=self._scope)[0])
 
     def seen(self):
-        """The values that a run finds in the state, through prepared weights. A whole step has one."""
+        """The values that a run finds in the state, through prepacked weights. A whole step has one."""
         feed = {"x": np.ones((2, self.SIDE), "float32")}
         return set(np.hstack(self._executor.run(self.inference, feed, self._seen, scope=self._scope)).flat)

@@ -1,6 +1,6 @@
 """Runs compiled segments with every buffer against a forbidden page, so that a stray access crashes.
 
-That is each feed, state tensor, prepared weight and result, each buffer that would lie in the arena, and the
+That is each feed, state tensor, prepacked weight and result, each buffer that would lie in the arena, and the
 scratch memory. Every run is made twice: with the page before each buffer, and with the page after it.
 """
 

@@ -84,7 +84,7 @@ def test_random_graphs(guarded, number):
 
 @pytest.mark.parametrize("is_fed", [False, True])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 3, 5), (13, 19, 61), (51, 515, 253)])
-def test_products(check, rows, depth, columns, is_fed):
+def test_matmuls(check, rows, depth, columns, is_fed):
     check(oarlock.matmul, [rows, depth], [depth, columns], is_fed)
     check(lambda x, y: oarlock.matmul(x, y, True, True), [depth, rows], [columns, depth], is_fed)
 

@@ -8,9 +8,9 @@ from support.op_table import (  # noqa: F401
     elementwise,
     functions,
     losses,
+    matmuls,
     movement,
     norms,
-    products,
     reductions,
     resizing,
     scans,
@@ -21,7 +21,7 @@ from support.op_table import (  # noqa: F401
     windows,
 )
 from support.op_table.elementwise import erf, sigmoid
-from support.op_table.products import matmul
+from support.op_table.matmuls import matmul
 from support.op_table.rows import (
     FLOATS,
     ROWS,

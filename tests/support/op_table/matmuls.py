@@ -1,4 +1,4 @@
-"""The matrix product, which has a test module of its own too."""
+"""Matmul, which has a test module of its own too."""
 
 import oarlock
 from oarlock.nn import functional
