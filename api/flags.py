@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.arguments import as_sequence
+from oarlock.device import cuda
 from oarlock.executor.runtime import nan_flag
 from oarlock.graph.errors import suggest
-from oarlock.kernels.gpu import devices
 
 # Each is about something that Oarlock decides for itself, or always does. The values are Paddle's defaults.
 HINTS: Mapping[str, Any] = {
@@ -62,7 +62,7 @@ def set_flags(flags: Mapping[str, Any]) -> None:
         _require_known(name)
         if name in FIXED and value != FIXED[name][0]:
             raise NotImplementedError(f"{name} can only be {FIXED[name][0]}: {FIXED[name][1]}")
-        if name in DETERMINISM and value and devices.device_count():
+        if name in DETERMINISM and value and cuda.device_count():
             raise NotImplementedError(
                 f"{name} cannot be set where a GPU is usable: only runs on the CPU promise the same bits "
                 "every time. To stay on it, set the environment variable CUDA_VISIBLE_DEVICES to nothing"

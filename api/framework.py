@@ -75,5 +75,8 @@ def dtype_or_default(dtype: Any) -> dtypes.DType:
 
 
 extend(Program, _seed_all=seed)
-for _method in ("train_from_dataset", "infer_from_dataset"):
-    setattr(Executor, _method, refusing(f"Executor.{_method}"))
+extend(
+    Executor,
+    train_from_dataset=refusing("Executor.train_from_dataset"),
+    infer_from_dataset=refusing("Executor.infer_from_dataset"),
+)

@@ -28,11 +28,18 @@ class DeviceTimer(Protocol):
         """Waits for that work if need be, so ask only when waiting disturbs nothing."""
 
 
+CopyObserver = Callable[["DeviceContext", bool], AbstractContextManager[Any]]
+
+
 class CopyCounts:
     """How many copies between the host and a device were really made."""
 
-    # Set by a running profiler. `observer(context, to_host)` is entered around every copy.
-    observer: ClassVar[Callable[["DeviceContext", bool], AbstractContextManager[Any]] | None] = None
+    _observer: ClassVar[CopyObserver | None] = None
+
+    @staticmethod
+    def set_observer(observer: CopyObserver | None) -> None:
+        """The profiler's way to time copies: `observer(context, to_host)` is entered around each one."""
+        CopyCounts._observer = observer
 
     def __init__(self, context: "DeviceContext") -> None:
         self.to_device = 0
@@ -45,7 +52,7 @@ class CopyCounts:
         with self._lock:
             self.to_host += to_host
             self.to_device += not to_host
-        observer = CopyCounts.observer
+        observer = CopyCounts._observer
         return contextlib.nullcontext() if observer is None else observer(self._context, to_host)
 
     def __repr__(self) -> str:

@@ -12,8 +12,8 @@ from oarlock.graph.builder import default_main_program
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Program
+from oarlock.kernels.aligned_memory import on_cache_line
 from oarlock.kernels.collectives.transport import transport_of
-from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.kernels.pool import POOL
 from oarlock.optimizer.scheduler import LRScheduler
 from oarlock.saving import saved_state

@@ -1,10 +1,10 @@
 """The few names of Paddle's native module that scripts use."""
 
 from oarlock.device import is_compiled_with_cuda
+from oarlock.device.cuda import device_count as get_cuda_device_count
 from oarlock.executor.runtime.scope import Scope
 from oarlock.graph import dtypes
 from oarlock.graph.places import CPUPlace, CUDAPlace
-from oarlock.kernels.gpu.devices import device_count as get_cuda_device_count
 from oarlock.kernels.tensor import Tensor
 
 __all__ = [

@@ -13,7 +13,7 @@ from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Operator
 from oarlock.graph.variable import Parameter, Variable
-from oarlock.kernels.cpu.runtime.memory import on_cache_line
+from oarlock.kernels.aligned_memory import on_cache_line
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
 from oarlock.tensor.creation import assign

@@ -16,7 +16,7 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.framework import get_default_dtype
 from oarlock.graph import builder
-from oarlock.graph.support import pickling
+from oarlock.graph.files import pickling
 from oarlock.importing.loading import ReadModel
 from oarlock.kernels import disk_cache
 from oarlock.onnx.reading import ModelFile, array_of, onnx

@@ -14,7 +14,7 @@ from oarlock.graph import dtypes
 from oarlock.graph.dtypes import DType
 from oarlock.graph.files.container import refusing
 from oarlock.importing.problems import MOST_RANK, ModelError
-from oarlock.kernels.cpu.runtime.memory import aligned_bytes
+from oarlock.kernels.aligned_memory import aligned_bytes
 
 try:
     import onnx as onnx

@@ -10,10 +10,10 @@ from oarlock.executor.planner.pipeline import plan_block
 from oarlock.executor.planner.plan import Plan
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import find_definition, is_built_in
+from oarlock.graph.files import pickling
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
 from oarlock.graph.program import Block, Operator
-from oarlock.graph.support import pickling
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.variable import Variable
 from oarlock.kernels import disk_cache

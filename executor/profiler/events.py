@@ -59,11 +59,13 @@ class Recording:
         with Recording._switch:
             if Recording.active is not None:
                 raise RuntimeError("the profiler is already running; stop it before starting it again")
-            Recording.active, CopyCounts.observer = self, self._copy
+            Recording.active = self
+            CopyCounts.set_observer(self._copy)
 
     def stop(self) -> None:
         with Recording._switch:
-            Recording.active = CopyCounts.observer = None
+            Recording.active = None
+            CopyCounts.set_observer(None)
 
     def clear(self) -> None:
         for events in self.threads:

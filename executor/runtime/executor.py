@@ -18,6 +18,7 @@ from oarlock.executor.runtime.request import Request
 from oarlock.executor.runtime.scope import Scope, global_scope
 from oarlock.executor.runtime.startup import record_run, without_needless_initializers
 from oarlock.graph.builder import default_main_program
+from oarlock.graph.hooks import HOOK
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Program
 from oarlock.graph.support.caches import remember
@@ -56,6 +57,9 @@ class Executor:
     on an array-module kernel. `strict` refuses a plan with a CPU fallback, or with a copy that is neither
     a feed nor a fetch. `check_nan_inf` runs op by op, and stops at the first output that is not finite.
     """
+
+    # The API layer fills these hooks with methods that say that Paddle's file data sets are out of scope.
+    train_from_dataset = infer_from_dataset = HOOK
 
     def __init__(
         self,

@@ -56,9 +56,7 @@ class SegmentStep(Step):
         # A step's outputs are numbered consecutively.
         first = numbers[segment.outputs[0]] if segment.outputs else 0
         self._outputs = slice(first, first + len(segment.outputs))
-        self._permuted = [
-            (numbers[each], each.meta) for each in segment.outputs if each.meta.axis_order
-        ]
+        self._permuted = [(numbers[each], each.meta) for each in segment.outputs if each.meta.axis_order]
         self._compiled: weakref.WeakKeyDictionary[Routine, Callable[[Binding], Executable]] = (
             weakref.WeakKeyDictionary()
         )

@@ -9,9 +9,9 @@ import numpy as np
 from oarlock.graph.dtypes import DType
 from oarlock.graph.places import HOST, Place
 from oarlock.graph.support.locks import FORK_LOCK, cached_property
+from oarlock.kernels.aligned_memory import on_cache_line
 from oarlock.kernels.compiler import Compiler
 from oarlock.kernels.context import DeviceContext, HostArray, raise_for_invalid
-from oarlock.kernels.cpu.runtime.memory import on_cache_line
 from oarlock.kernels.cpu.runtime.threads import get_num_threads
 
 

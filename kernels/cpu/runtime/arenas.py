@@ -9,9 +9,9 @@ import weakref
 import numpy as np
 
 from oarlock.graph.support.locks import at_fork
+from oarlock.kernels.aligned_memory import aligned_bytes
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu.runtime import sweeper
-from oarlock.kernels.cpu.runtime.memory import aligned_bytes
 
 _MOST_KEPT_BYTES = 8 * 2**20
 # A sweep leaves this in the error slot, which every run clears.

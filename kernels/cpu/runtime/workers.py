@@ -20,12 +20,12 @@ import numpy as np
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.graph.support.interrupts import allow_interrupts
 from oarlock.graph.support.locks import FORK_LOCK, at_fork
+from oarlock.kernels.aligned_memory import aligned_bytes
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime import python_objects
-from oarlock.kernels.cpu.runtime.memory import aligned_bytes
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
 from oarlock.kernels.cpu.runtime.threads import GENERATION, MOST_THREADS

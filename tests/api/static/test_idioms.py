@@ -112,10 +112,10 @@ def test_the_nan_flag_comes_from_the_environment_unless_it_is_set(monkeypatch):
 
 def test_determinism_is_promised_only_without_a_gpu(monkeypatch):
     wanted = {"FLAGS_cudnn_deterministic": True}
-    monkeypatch.setattr(flags.devices, "device_count", lambda: 1)
+    monkeypatch.setattr(flags.cuda, "device_count", lambda: 1)
     with pytest.raises(NotImplementedError, match="CUDA_VISIBLE_DEVICES"):
         oarlock.set_flags(wanted)
-    monkeypatch.setattr(flags.devices, "device_count", lambda: 0)
+    monkeypatch.setattr(flags.cuda, "device_count", lambda: 0)
     oarlock.set_flags(wanted)
     assert oarlock.get_flags(list(wanted)) == wanted
 

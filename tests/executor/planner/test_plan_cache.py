@@ -11,8 +11,8 @@ import pytest
 import oarlock
 from oarlock import ops, static
 from oarlock.executor.planner import cache as plan_cache
+from oarlock.graph.files import pickling
 from oarlock.graph.sizes import unknown_size
-from oarlock.graph.support import pickling
 from oarlock.kernels import disk_cache, registry
 from oarlock.onnx import graphs
 from support.onnx_models import FUNCTIONS, NESTED, SIZES, model_of

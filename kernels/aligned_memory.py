@@ -1,4 +1,4 @@
-"""Aligned memory for compiled runs."""
+"""Host arrays that start on a cache line, which vector loads and stores need to be fast."""
 
 from ctypes import addressof, c_char
 
