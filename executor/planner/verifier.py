@@ -13,7 +13,8 @@ from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import owned_blocks
 from oarlock.executor.planner.passes.schedule import is_copy
 from oarlock.graph.errors import RULE_ERRORS
-from oarlock.graph.meta import ANY_LAYOUT, TensorMeta
+from oarlock.graph.layouts import ANY_LAYOUT, axis_order
+from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.registry import kernels_of
 
 _Arguments = ParamSpec("_Arguments")
@@ -175,13 +176,16 @@ def _check_transforms(flow: Dataflow) -> _Faults:
             continue
         for slot, value in node.reads():
             actual = node.definition.get_kernel_type_for_var(slot.name, value.meta, key)
-            is_laid_out = actual.layout == key.layout or ANY_LAYOUT in (actual.layout, key.layout)
+            layouts = (actual.layout, key.layout)
+            is_laid_out = (
+                ANY_LAYOUT in layouts or len({axis_order(each, value.meta.rank) for each in layouts}) == 1
+            )
             if actual.backend != key.backend or actual.dtype != key.dtype or not is_laid_out:
                 yield f"input {slot.name} of {_described(node)} counts as {actual}, but its kernel is {key}"
             elif slot.is_read_on_host and not value.place.is_host:
                 yield f"input {slot.name} of {_described(node)} is read on the host, but is on {value.place}"
     for value in (*flow.fetches, *flow.writes.values()):
-        if value.meta.memory_order != tuple(range(value.meta.rank)):
+        if value.meta.axis_order is not None:
             yield f"{value.name} leaves the plan as {value.meta.layout}, which is not row-major"
     for name, value in flow.writes.items():
         if name in flow.state and value.place is not (home := flow.state[name].place):
