@@ -40,25 +40,34 @@ class ReferenceCall:
         """`blocks` run the blocks that the op owns."""
         self.node, self._numbers, self._kernel, self._blocks = node, numbers, kernel, blocks
         self.context = POOL.get(node.place)
+        self._reads = [(slot, value, numbers[value], value.place.is_host) for slot, value in node.reads()]
+        self._last_inferred: tuple[object, tuple[list[TensorMeta], dict[str, Any]]] = (None, ([], {}))
 
     def run(self, arrays: list[Array]) -> None:
         inputs, metas = self.gather(arrays)
-        self.compute(arrays, inputs, metas, *self.node.infer(metas))
+        self.compute(arrays, inputs, metas, *self.infer(metas))
+
+    def infer(self, metas: dict[Value, TensorMeta]) -> tuple[list[TensorMeta], dict[str, Any]]:
+        """The outputs' metas and the attributes. Most runs have the shapes of the run before them."""
+        last_metas, inferred = self._last_inferred
+        if metas != last_metas:
+            self._last_inferred = metas, (inferred := self.node.infer(metas))
+        return inferred
 
     def gather(self, arrays: list[Array]) -> tuple[dict[str, list[Any]], dict[Value, TensorMeta]]:
         inputs: dict[str, list[Any]] = {}
         metas: dict[Value, TensorMeta] = {}
-        for slot, value in self.node.reads():
-            array = arrays[self._numbers[value]]
+        for slot, value, number, is_on_host in self._reads:
+            array = arrays[number]
             meta = TensorMeta(array.shape, array.dtype)
-            if value.place.is_host and (meta.can_hold_sizes or (slot.attribute and meta.dtype.kind in "iu")):
+            if is_on_host and (meta.can_hold_sizes or (slot.attribute and meta.dtype.kind in "iu")):
                 meta = TensorMeta(array.shape, array.dtype, tuple(array.ravel().tolist()))
             metas[value] = meta
             if slot.use == "metadata":
                 array = meta
-            elif slot.use == "scalar" and value.place.is_host and array.size == 1:
+            elif slot.use == "scalar" and is_on_host and array.size == 1:
                 array = array.reshape(())[()]
-            elif value.place.is_host and not self._blocks:
+            elif is_on_host and not self._blocks:
                 # It may be the caller's feed, or have other readers, so a kernel that writes to it must fail.
                 array = array.view()
                 array.flags.writeable = False

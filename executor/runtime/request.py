@@ -23,9 +23,9 @@ from oarlock.executor.runtime.steps import Frame
 from oarlock.graph.program import Schedule
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.kernels.context import Array
+from oarlock.kernels.generator import GENERATOR
 from oarlock.kernels.pool import POOL
 
-Given = TypeVar("Given")
 Result = TypeVar("Result")
 
 # Making a fast path takes a compile, which shapes that come only once or twice would not repay.
@@ -42,63 +42,65 @@ class Request:
         self._feeds, self._state, self._schedules = feeds, StateReader(plan), schedules
         self._runner = Runner(plan, check_nan_inf)
         self._written = [*flow.writes, *schedules]
-        self._calls_python = calls_python(plan)
+        self._is_writer, self._calls_python = bool(self._written), calls_python(plan)
         # A plan without state takes no lock, and keeps its fast path here and not in a scope.
         self._no_state = None if flow.state or self._written else StateLookup([], [], [])
-        # Whether it has had a fast path in any scope, so that it is worth looking for one.
-        self._tries_fast_path = False
 
     def run(self, feed: dict[Any, Any], scope: Scope) -> list[Array]:
         """Returns an array for each of the plan's fetches."""
-        if self._tries_fast_path and Recording.active is None:
+        lookup = self._no_state or scope.lookups.get(self._state)
+        if lookup is not None and (fast_path := lookup.fast_path) is not None and Recording.active is None:
             try:
-                if (results := self._locked(self._run_fast, feed, scope)) is not None:
+                if lookup is self._no_state:
+                    results = fast_path(feed)
+                else:
+                    results = scope.lock.call(self._is_writer, self._run_fast, feed, scope, lookup)
+                if results is not None:
                     return results
             except MemoryError:
                 pass  # The general path says which op asked for the memory.
         arrays = self._feeds.checked(feed)
-        if self._calls_python and self._no_state is None:
+        if self._no_state is not None:
+            return self._run_general(feed, arrays, scope)
+        if self._calls_python:
             run = functools.partial(self._run_reserved, arrays, scope)
             return scope.reservations.call(scope.tensors(self._written), run)
-        return self._locked(self._run_general, (feed, arrays), scope)
+        return self._locked(scope, self._run_general, feed, arrays, scope)
 
-    def _locked(self, work: Callable[[Given, Scope], Result], given: Given, scope: Scope) -> Result:
-        if self._no_state is not None:
-            return work(given, scope)
-        if self._written:
-            return scope.write(self._written, work, given, scope)
-        return scope.lock.call(False, work, given, scope)
+    def _locked(self, scope: Scope, work: Callable[..., Result], *arguments: Any) -> Result:
+        if self._is_writer:
+            return scope.write(self._written, work, *arguments)
+        return scope.lock.call(False, work, *arguments)
 
-    def _look_up(self, scope: Scope) -> tuple[StateLookup, object]:
-        """The state, and the versions of the part of it that is fixed."""
-        if self._no_state is not None:
-            return self._no_state, None
+    def _run_fast(self, feed: dict[Any, Any], scope: Scope, lookup: StateLookup) -> list[Array] | None:
+        """None if the general path must do the run. No state has changed then."""
+        if self._is_writer and scope.reservations:
+            return None
         if self._schedules:
             write_rates(scope, self._schedules)
-        lookup = self._state.look_up(scope)
-        return lookup, lookup.versions(scope.root)
-
-    def _run_fast(self, feed: dict[Any, Any], scope: Scope) -> list[Array] | None:
-        """None if the general path must do the run. No state has changed then."""
-        lookup, versions = self._look_up(scope)
-        fast_path, made_for = lookup.fast_path or (None, None)
-        if fast_path is None or made_for != versions:
-            lookup.fast_path = None  # It may hold prepacked weights that are out of date.
+        # The look-up was found before the lock was held, and other plans may have written since its last run.
+        root = scope.root
+        is_current = lookup.as_of is root.version and lookup.epoch == GENERATOR.epoch
+        if not is_current and self._state.look_up(scope) is not lookup:
             return None
-        return lookup.update(scope.root, fast_path, feed) if lookup.updated else fast_path(feed)
+        if (fast_path := lookup.fast_path) is None:
+            return None
+        return lookup.update(root, fast_path, feed) if lookup.updated else fast_path(feed)
 
-    def _run_general(self, given: tuple[dict[Any, Any], list[Array]], scope: Scope) -> list[Array]:
-        (feed, arrays), (lookup, versions) = given, self._look_up(scope)
-        frame = self._runner.new_frame(arrays, lookup.arrays, versions)
+    def _begin(self, arrays: list[Array], scope: Scope) -> tuple[Frame, StateLookup]:
+        if self._schedules:
+            write_rates(scope, self._schedules)
+        lookup = self._no_state or self._state.look_up(scope)
+        return self._runner.new_frame(arrays, lookup.arrays, lookup.versions), lookup
+
+    def _run_general(self, feed: dict[Any, Any], arrays: list[Array], scope: Scope) -> list[Array]:
+        frame, lookup = self._begin(arrays, scope)
         self._runner.compute(frame)
         results = self._commit(frame, lookup, scope)
         # A fast path takes only feeds that need no conversion.
-        if (
-            self._runner.sole_segment
-            and not frame.recording
-            and all(map(operator.is_, feed.values(), arrays))
-        ):
-            self._count_towards_fast_path(self._runner.sole_segment, arrays, frame, lookup)
+        step = self._runner.sole_segment
+        if step is not None and not frame.recording and all(map(operator.is_, feed.values(), arrays)):
+            self._count_towards_fast_path(step, arrays, frame, lookup)
         return results
 
     def _count_towards_fast_path(
@@ -107,20 +109,20 @@ class Request:
         (last, count), kind = lookup.streak, ([each.shape for each in feeds], frame.versions)
         count = count + 1 if kind == last else 1
         lookup.streak = kind, count % _EQUAL_RUNS_FOR_A_FAST_PATH
-        if count == _EQUAL_RUNS_FOR_A_FAST_PATH and (
-            made := step.fast_path(frame, len(feeds), self.flow.fetches)
-        ):
-            lookup.fast_path, self._tries_fast_path = (made, frame.versions), True
+        if count == _EQUAL_RUNS_FOR_A_FAST_PATH:
+            fast_path = step.fast_path(frame, len(feeds), self.flow.fetches)
+            if frame.versions is lookup.versions:  # Otherwise a signal handler has changed the weights.
+                lookup.fast_path = fast_path
 
     def _run_reserved(self, arrays: list[Array], scope: Scope, reservation: Reservation) -> list[Array]:
         """The same stages, with the lock released while a `py_func` may be called."""
 
-        def begin(arrays: list[Array], scope: Scope) -> tuple[Frame, StateLookup]:
-            lookup, versions = self._look_up(scope)
+        def begin() -> tuple[Frame, StateLookup]:
+            frame, lookup = self._begin(arrays, scope)
             reservation.begin(scope.tensors(self._written), lookup.tensors)
-            return self._runner.new_frame(arrays, lookup.arrays, versions), lookup
+            return frame, lookup
 
-        def commit(frame: Frame, scope: Scope) -> list[Array]:
+        def commit() -> list[Array]:
             # A reader may have moved a tensor to another place, but the updates go to the arrays read here.
             for tensor, array, value in zip(
                 lookup.tensors, lookup.arrays, self.flow.state.values(), strict=True
@@ -129,10 +131,10 @@ class Request:
                     tensor.hold(array, value.place)
             return self._commit(frame, lookup, scope)
 
-        frame, lookup = self._locked(begin, arrays, scope)
+        frame, lookup = self._locked(scope, begin)
         self._runner.compute(frame)
         reservation.is_computing = False
-        return self._locked(commit, frame, scope)
+        return self._locked(scope, commit)
 
     def _commit(self, frame: Frame, lookup: StateLookup, scope: Scope) -> list[Array]:
         """Runs the segment that updates state in place, writes the other state, and returns the fetches."""

@@ -122,6 +122,8 @@ class Scope:
         self.reservations: Reservations = parent.reservations if parent else Reservations()
         # The root's is a token that every write replaces. Checking it is quicker than checking each tensor's.
         self.version = object()
+        # Whether a run has read the tensors' versions since the last update in place.
+        self.is_version_read = False
         # What runs have looked up here, by their requests. An entry goes with its request.
         self.lookups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         # In the root: the scopes whose `lookups` are not empty.
@@ -196,9 +198,10 @@ class Scope:
         """Says that a name may mean another array. Look-ups go at once, so they keep no old array alive."""
         root = self.root
         root.version = object()
-        for scope in root._with_lookups:
-            scope.lookups.clear()
-        root._with_lookups.clear()
+        if root._with_lookups:
+            for scope in root._with_lookups:
+                scope.lookups.clear()
+            root._with_lookups.clear()
 
     def find(self, name: str) -> ScopeVariable | None:
         """The slot of the variable whose `name` this is, here or in an ancestor."""

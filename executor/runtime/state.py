@@ -31,40 +31,47 @@ class StateLookup:
         self.tensors, self.updated = tensors, updated
         self.arrays: list[Array] = [tensor.array for tensor in tensors]
         self._fixed = [(tensor, tensor.array) for tensor in fixed]
-        # The fixed tensors' versions, and the scope's version when they were read.
-        self._versions: tuple[list[object], object] = ([], None)
-        # The fast path holds these arrays, so it is kept here, with the versions that it was made for.
-        self.fast_path: tuple[FastPath, object] | None = None
+        # The key for prepacked weights. It is equal from run to run unless a fixed tensor may have changed.
+        self.versions: object = None
+        # The scope's version and the generator's epoch when all this was last known to be up to date.
+        self.as_of: object = None
+        self.epoch = -1
+        # The fast path holds these arrays and the weights prepacked from them, so it is kept here.
+        self.fast_path: FastPath | None = None
         # What the last runs on the general path had in common, and how many of them there were in a row.
         self.streak: tuple[object, int] = (None, 0)
 
-    def versions(self, root: Scope) -> object:
-        """A key for the prepacked weights: equal from run to run unless a fixed tensor may have changed."""
-        versions, as_of = self._versions
-        if self._fixed and as_of is not (latest := root.version):
-            # A signal handler may have set a tensor since the look-up. Its version is then another array's.
-            if any(tensor.is_lent or tensor.array is not array for tensor, array in self._fixed):
-                return object()
-            if (current := [tensor.version for tensor, _ in self._fixed]) != versions:
-                versions = current
-            self._versions = versions, latest
-        return versions
+    def refresh(self, root: Scope) -> None:
+        """Takes note of what other plans have updated in place."""
+        root.is_version_read = True
+        as_of, versions = root.version, [tensor.version for tensor, _ in self._fixed]
+        # A signal handler may have set a tensor since the look-up. Its version is then another array's.
+        if any([tensor.is_lent or tensor.array is not array for tensor, array in self._fixed]):
+            as_of, versions = None, [object()]
+        if versions != self.versions:
+            self.fast_path, self.versions = None, versions
+        self.as_of = as_of
 
     def update(self, root: Scope, work: Callable[[Any], Result], argument: Any) -> Result:
-        """Returns `work(argument)`, and gives the updated tensors a new version however that ends."""
-        try:
-            result = work(argument)
-            self._mark_updated(root)
-        except BaseException:  # Unlike `finally`, this covers Ctrl-C in the marking itself.
-            self._mark_updated(root)
-            raise
-        return result
+        """Returns `work(argument)`, which writes the `updated` tensors, so they first get a new version.
 
-    def _mark_updated(self, root: Scope) -> None:
+        The version from this plan's last step will do if nobody has read it, as in a plain training loop.
+        """
+        if root.is_version_read or self.as_of is not root.version:
+            self._new_version(root)
+        try:
+            return work(argument)
+        finally:
+            if root.is_version_read:  # A signal handler has run a program in the middle of the step.
+                self._new_version(root)
+
+    def _new_version(self, root: Scope) -> None:
         version = object()
         for tensor in self.updated:
             tensor.version = version
-        root.version = version
+        if self.as_of is root.version:
+            self.as_of = version
+        root.version, root.is_version_read = version, False
 
 
 class StateReader:
@@ -79,21 +86,27 @@ class StateReader:
 
     def look_up(self, scope: Scope) -> StateLookup:
         """The caller holds the scope's lock."""
-        if self._draws and scope.root.random_epoch != GENERATOR.epoch:
+        root, epoch = scope.root, GENERATOR.epoch
+        if self._draws and root.random_epoch != epoch:
             scope.seed(self._state[RANDOM_STATE].place)
-        lookup: StateLookup | None = scope.lookups.get(self)
-        while lookup is None:
+        lookup: StateLookup = scope.lookups.get(self) or self._new_lookup(scope)
+        if lookup.as_of is not root.version:
+            lookup.refresh(root)
+        lookup.epoch = epoch
+        return lookup
+
+    def _new_lookup(self, scope: Scope) -> StateLookup:
+        while True:
             version, tensors = scope.root.version, self._tensors(scope)
-            if any(tensors[name].place is not value.place for name, value in self._state.items()):
+            if any([tensors[name].place is not value.place for name, value in self._state.items()]):
                 scope.lock.call(True, self._move, tensors)
                 continue
             fixed, updated = ([tensors[name] for name in names] for names in (self._fixed, self._updated))
             scope.remember(self, lookup := StateLookup(list(tensors.values()), fixed, updated))
+            if scope.root.version is version:
+                return lookup
             # A signal handler may have set an array of another size meanwhile, which kernels would overrun.
-            if scope.root.version is not version:
-                lookup = None
-                scope.lookups.pop(self, None)
-        return lookup
+            scope.lookups.pop(self, None)
 
     def _move(self, tensors: Mapping[str, StateTensor]) -> None:
         """State is moved once, and stays where it was moved."""

@@ -103,7 +103,7 @@ class KernelStep(Step):
                 frame.run(self.before)
                 inputs, metas = call.gather(arrays)
             with event("infer_shape", "phase"):
-                outputs, attributes = node.infer(metas)
+                outputs, attributes = call.infer(metas)
             # The time of an op with blocks is that of the ops inside them.
             with event("compute", "phase") if self._has_blocks else event("compute", "compute", call.context):
                 call.compute(arrays, inputs, metas, outputs, attributes)
