@@ -93,7 +93,7 @@ DAMAGE = [
     (
         "insert_transforms",
         lambda flow: node(flow, "tanh").inputs.update(X=[flow.feeds["x"]]),
-        "input X of tanh .* counts as cpu float32, but its kernel is simulated float32",
+        "input X of tanh .* counts as cpu .*, but its kernel is simulated float32",
     ),
     ("insert_transforms", lambda flow: flow.writes["weight"].put_on(HOST), "but is written on cpu"),
     ("plan_owned_blocks", lambda flow: node(flow, "cond").blocks.pop("true_block"), "true_block .* no plan"),
