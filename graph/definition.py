@@ -54,7 +54,7 @@ class SparseRule(NamedTuple):
     """How an op that is defined on dense tensors accepts SelectedRows.
 
     `stays_sparse(*inputs' metas, **attributes)` says whether the result is SelectedRows, or raises for a use
-    that the rule does not cover. `take_apart` stands in for `OpDefinition.take_apart`.
+    that the rule does not cover. `take_apart` decomposes the op in place of `OpDefinition.take_apart`.
     """
 
     stays_sparse: Callable[..., bool]
@@ -71,7 +71,8 @@ class OpDefinition:
     name: str
     inputs: tuple[Slot, ...] = (Slot("X"),)
     outputs: tuple[Slot, ...] = (Slot("Out"),)
-    # An op with side effects runs even if nothing reads its outputs, and is never merged with its twin.
+    # An op with side effects runs even if nothing reads its outputs, and is never merged with an identical
+    # op.
     has_side_effects = False
     # Optional slots that a clone for testing leaves out, along with the op that made their value.
     training_inputs: tuple[str, ...] = ()
@@ -100,7 +101,8 @@ class OpDefinition:
     def without_effects(self, attributes: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """Attributes with which an op that has side effects gives the same results and has none, if any do.
 
-        The gradient of a branch or a loop needs those results again. Failing this, the run records them.
+        The gradient of a branch or a loop computes those results again. If this returns None, the forward run
+        records them instead.
         """
         return None
 
@@ -112,7 +114,7 @@ class OpDefinition:
         return KernelKey(backend, ANY_LAYOUT, next((meta.dtype for meta in (*data, *outputs)), FLOAT32))
 
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
-        """What an input counts as. The planner transforms each part that differs from `expected`.
+        """The key that describes an input. The planner transforms each field that differs from `expected`.
 
         By default data is moved and never cast, and what is not read as data is left where it is.
         """
@@ -123,11 +125,11 @@ class OpDefinition:
         return expected
 
     def reads_rounded(self, are_unrounded: Sequence[bool]) -> bool:
-        """Whether it takes its 16-bit inputs rounded, given which of them were computed in float32."""
+        """Whether its 16-bit inputs must really be rounded, given which of them were computed in float32."""
         return False
 
     def only_rounds(self, attributes: Mapping[str, Any]) -> bool:
-        """Whether the 16-bit result merely stands for the op's one input, which readers may take instead."""
+        """Whether the op only rounds its input to 16 bits, so that a reader may take the input instead."""
         return False
 
     def infer_layout(self, *kernel_layout_inputs: Any, **attributes: Any) -> str:
@@ -272,7 +274,7 @@ def read_contents(meta: TensorMeta) -> Sequence[Size]:
 
 
 def _wrap(size: Size, dtype: DType) -> Size:
-    """Overflows as the kernels would. A symbolic result is guarded not to, or else is made a number."""
+    """Wraps a number into the dtype's range, as a kernel would. A symbolic size is guarded to be in range."""
     half = 1 << (8 * dtype.itemsize - 1)
     if isinstance(size, int):
         return (size + half) % (2 * half) - half

@@ -34,6 +34,11 @@ def axis_order(layout: str, rank: int) -> AxisOrder | None:
     return order if order is not None and len(order) == rank else None
 
 
+def layouts_differ(first: str, second: str, rank: int) -> bool:
+    """Whether they order a tensor of this rank differently. "any" differs from nothing."""
+    return ANY_LAYOUT not in (first, second) and axis_order(first, rank) != axis_order(second, rank)
+
+
 def as_layout(layout: str | Sequence[int]) -> str:
     """The name of a layout that a user has given by name or as an order. Raises if it is neither."""
     if isinstance(layout, str):

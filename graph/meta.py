@@ -20,7 +20,8 @@ class TensorMeta:
     outermost in memory to the innermost and is None for row-major.
 
     A LoD tensor has a `lod_level`, and its first size is never a number. SelectedRows is `is_sparse`, and
-    has the shape of the dense tensor that it stands for. Planning takes both apart, so no kernel meets one.
+    has the shape of the dense tensor that it stands for. The planner decomposes both into dense tensors, so
+    no kernel sees one.
     """
 
     shape: Shape
@@ -74,7 +75,7 @@ class TensorMeta:
         return any(isinstance(each, int) for each in self.contents or ())
 
     def on(self, place: Place) -> "TensorMeta":
-        """Every value of a plan comes through here, and `replace` takes three times as long."""
+        """The same meta on `place`. Planning calls this for every value, and `replace` is 3 times slower."""
         return TensorMeta(
             self.shape, self.dtype, self.contents, place, self.axis_order, self.lod_level, self.is_sparse
         )

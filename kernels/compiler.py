@@ -18,7 +18,7 @@ class Instruction(NamedTuple):
     """One step of a loop body. `operands` are the numbers of earlier instructions.
 
     `detail` is the number of an access (load, gather, position), a size or a check, or a constant's
-    `repr`. Other kinds are those of `graph.formula`, and the `REDUCTIONS`.
+    `repr`. Other kinds are those of `graph.ir.formula`, and the `REDUCTIONS`.
     """
 
     kind: str
@@ -47,7 +47,7 @@ class Store(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A place in `buffer` for each point of the loop nest, in elements. No buffer: the number itself."""
+    """An element index in `buffer` for each point of the loop nest. Without a buffer, the index itself."""
 
     buffer: Buffer | None
     strides: Shape
@@ -168,7 +168,7 @@ class Binding:
 
 
 class SegmentInput(NamedTuple):
-    """An array that a segment is passed. State keeps its address from run to run; a scalar is on the host."""
+    """An input's kind. State keeps its address between runs, and a host scalar is passed by value."""
 
     is_state: bool
     is_host_scalar: bool

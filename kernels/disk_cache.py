@@ -25,7 +25,7 @@ _READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 
 
 
 class Shelf(NamedTuple):
-    """The entries of one kind. Writing one whose name starts with `trimming` removes the surplus."""
+    """The entries of one kind. Writing one whose name starts with `trimming` evicts those beyond `most`."""
 
     suffix: str
     most: int
@@ -42,7 +42,7 @@ FEWEST_OPS = 100
 
 
 class _Source:
-    """The code that makes entries, as it was at import. Some of it is imported only later."""
+    """A digest of Oarlock's source at import. Modules load lazily, so a later change to a file voids it."""
 
     def __init__(self) -> None:
         self._stamps: dict[str, tuple[int, int]] = {}
@@ -91,7 +91,7 @@ def _is_private(status: os.stat_result, forbidden: int) -> bool:
 
 @functools.cache
 def _trusted(folder: str) -> Path | None:
-    """Code is loaded from the folder, so it must be our own. `read` sees to a group's entries."""
+    """The folder, if it is safe to load code from. If a group can write to it, `read` checks each entry."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         status = os.stat(folder)
@@ -129,7 +129,7 @@ def read(entry: Path) -> bytes | None:
 def write(shelf: Shelf, entry: Path, content: bytes) -> None:
     if _CHECKSUM_BYTES + len(content) > _MOST_ENTRY_BYTES:
         return
-    # Processes in two containers can have the same number.
+    # The name is random because processes in two containers can have the same id.
     partial = entry.with_suffix(f".{os.urandom(8).hex()}{shelf.suffix}")
     with contextlib.suppress(OSError):
         os.makedirs(entry.parent, 0o700, exist_ok=True)  # It may have been deleted.

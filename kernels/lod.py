@@ -27,7 +27,7 @@ def _integer_levels(levels: Any, what: str) -> list[HostArray]:
 
 
 def checked_offsets(lod: Any) -> Offsets:
-    """A copy of `lod`, which must be sound in all but the number of rows that it covers."""
+    """A copy of `lod`, checked for everything but the number of rows that it covers."""
     levels = _integer_levels(lod, "a LoD")
     for index, level in enumerate(levels):
         if not level.size or level[0] != 0 or (level[1:] < level[:-1]).any():

@@ -70,7 +70,7 @@ def kernels_of(op_type: str) -> dict[KernelKey, Kernel]:
 
 
 def find_kernel(op_type: str, key: KernelKey) -> KernelKey | None:
-    """A kernel's key for this backend and dtype: in its layout, else in any, else in the one there is."""
+    """Finds a kernel with the key's backend and dtype: in its layout, else in "any", else in another."""
     registered = kernels_of(op_type)
     for candidate in (key, key._replace(layout=ANY_LAYOUT)):
         if candidate in registered:

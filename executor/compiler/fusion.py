@@ -33,7 +33,7 @@ class Space(NamedTuple):
 
     @property
     def allows_second_pass(self) -> bool:
-        """Whether rows are worth a second walk with their reductions: each in one piece, and many."""
+        """Whether a pass after the reductions pays: rows must be trailing axes, and not few and long."""
         rows, length = product(self.kept), product(self.shape[axis] for axis in self.reduced)
         few_long_rows = isinstance(rows, int) and isinstance(length, int) and length > 4096 * rows
         return bool(self.kept) and self.reduced[0] == len(self.kept) and not few_long_rows

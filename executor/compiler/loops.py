@@ -31,8 +31,8 @@ class Loop:
     formula: Expression
     target: Access
     reduced: tuple[int, ...] = ()
-    # For a scatter: the element offset and its validity, how the formula meets what is there, and whose
-    # copy that is.
+    # For a scatter: the element offset and whether it is valid, the reduction that combines the formula with
+    # the element in memory, and the buffer that the target was copied from.
     scatter: tuple[Expression, Expression] | None = None
     combine: str = "assign"
     base: Buffer | None = None
@@ -106,7 +106,7 @@ def _access(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
 
 
 def _order_in_memory(view: Strided) -> Sequence[int]:
-    """For a whole buffer with its outer axes permuted, the axes as they lie. Otherwise the view's own."""
+    """The memory order of a view that only permutes a whole buffer's outer axes. Otherwise row-major."""
     order = [axis for axis in range(view.rank) if view.shape[axis] == 1]
     step: Size = 1
     while (
@@ -142,7 +142,7 @@ def _positioned(formula: Expression, view: Strided, shape: Shape) -> Expression:
 
 
 class LoopCollector:
-    """The `graph.strided.Loops` of one segment. `node` is the op that is being lowered."""
+    """Implements `graph.ir.loops.Loops` for one segment. `node` is the op that is being lowered."""
 
     node: Node
 
@@ -152,12 +152,12 @@ class LoopCollector:
         self.fixed = set(fixed)
         # The shape of the loop that wrote each buffer, element by element in row-major order.
         self._spaces: dict[Buffer, Shape] = {}
-        self._tests: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
+        self._comparisons: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
         self.work: list[Loop | NodeCall] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
         self._stored: dict[Buffer, Buffer] = {}
-        # One copy serves all who need it, such as a convolution and its gradients.
-        self._packed: dict[Strided, Strided] = {}
+        # Each view's contiguous copy, which all its readers share, such as a convolution and its gradients.
+        self._contiguous_copies: dict[Strided, Strided] = {}
 
     def _element(self, view: Strided, shape: Shape) -> Expression:
         if view.buffer in self._inlined:
@@ -185,7 +185,7 @@ class LoopCollector:
                 self._spaces[target.buffer] = squeezed
 
     def _fix_if_possible(self, writers: Sequence[Loop | NodeCall]) -> None:
-        """`writers` are all that write one buffer. One far larger than its sources is not kept."""
+        """Marks the buffer of `writers` fixed if all that they read is, unless it is far larger than that."""
         reads, result = {buffer for each in writers for buffer in each.reads}, writers[0].result
         if (
             reads
@@ -199,13 +199,13 @@ class LoopCollector:
                 self.fixed.add(result)
 
     def _in_shape(self, operand: Strided, shape: Shape, finer: Shape) -> Strided | None:
-        """A comparison is made again in the finer shape, where it need not be stored."""
+        """The operand viewed in the `finer` shape. A comparison is recomputed there, so it is not stored."""
         if (
-            operand.buffer in self._tests
+            operand.buffer in self._comparisons
             and operand.is_whole
             and operand.shape == shape == operand.buffer.shape
         ):
-            formula, compared = self._tests[operand.buffer]
+            formula, compared = self._comparisons[operand.buffer]
             split = [each.broadcast_to(shape).reshaped(finer) for each in compared]
             if None not in split:
                 return self.map(formula, *filter(None, split), shape=finer)
@@ -234,14 +234,14 @@ class LoopCollector:
         if shape is None:
             shape = broadcast_shapes(*(operand.shape for operand in operands))
         if (finer := self._finer_shape(operands, shape)) is not None:
-            # In its producer's shape this loop can share a kernel with that.
+            # If this loop runs in its producer's shape, the two can be fused.
             split = [self._in_shape(operand, shape, finer) for operand in operands]
             if None not in split:
                 return self.reshape(self.map(formula, *filter(None, split), shape=finer), shape)
         element = formula(*(self._element(operand, shape) for operand in operands))
         result = Buffer(shape, element.dtype).whole()
         if element.dtype == BOOL:
-            self._tests[result.buffer] = (formula, operands)
+            self._comparisons[result.buffer] = (formula, operands)
         parts = walk(element)
         varies = any(
             part.kind == "check" or (isinstance(part.detail, Access) and part.detail.strides)
@@ -254,9 +254,9 @@ class LoopCollector:
         return result
 
     def copy(self, source: Strided) -> Strided:
-        """The elements in memory, in a buffer of their own."""
+        """Copies the elements into a new row-major buffer."""
         result = Buffer(source.shape, source.dtype).whole()
-        # Walked in the order in which it was written, it can share a kernel with its producer.
+        # The copy walks the source in the order in which that was written, so it can fuse with the producer.
         order = _order_in_memory(source)
         walked = source.take_axes(order)
         self._append(walked.shape, self._element(walked, walked.shape), result.take_axes(order), [source])
@@ -296,9 +296,9 @@ class LoopCollector:
         )
 
     def contiguous(self, operand: Strided) -> Strided:
-        if not operand.is_contiguous and operand not in self._packed:
-            self._packed[operand] = self.copy(operand)
-        return self._packed.get(operand, operand)
+        if not operand.is_contiguous and operand not in self._contiguous_copies:
+            self._contiguous_copies[operand] = self.copy(operand)
+        return self._contiguous_copies.get(operand, operand)
 
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
         shape = broadcast_shapes(source.shape, index.shape)

@@ -15,7 +15,7 @@ from oarlock.kernels.compiler import Access, Check, FusedKernel, Instruction, Lo
 
 @dataclass(eq=False)
 class PlannedKernel(FusedKernel):
-    """Knows the nodes that it computes. `ops` names them, less the `constants`, which were only inlined."""
+    """A kernel with the `nodes` that it computes, which `ops` names, and the `constants` inlined into it."""
 
     nodes: list[Node] = field(default_factory=list)
     constants: list[Node] = field(default_factory=list)
@@ -38,7 +38,7 @@ def _named_kernel(group: Group) -> PlannedKernel:
 
 
 def build_kernel(group: Group, stored: Collection[Buffer]) -> FusedKernel:
-    """Only results in `stored` reach memory."""
+    """The kernel for a group. It writes to memory only those results of loops that are in `stored`."""
     kernel = _named_kernel(group)
     call = kernel.call
     if call is not None:

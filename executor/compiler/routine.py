@@ -15,7 +15,7 @@ from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
 
 
 class Routine:
-    """What one native call runs. It is `passed` those of the `inputs` that it touches.
+    """The kernels that one native call runs. `passed` lists those of the `inputs` that they read or write.
 
     `results` are returned as new arrays of the given shapes, and `updates` map new state to the old.
     """
@@ -55,7 +55,8 @@ class Routine:
         kernels = [kernel for kernel in kernels if not storage.copies_onto_itself(kernel, aliases)]
         for kernel in kernels:
             kernel.commits = any(buffer in aliases for buffer in kernel.writes)
-        # The rest were staged in the arena, and are copied over the old state once nothing reads that.
+        # An update that cannot be made in place is computed in the arena, and copied over the old state at
+        # the end, when nothing reads that any more.
         for new, old in updates.items():
             if new not in aliases:
                 staging = LoopCollector(backend)
@@ -82,7 +83,7 @@ class Routine:
         )
 
     def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:
-        """Blames the op with the largest result."""
+        """The error to raise for a failed allocation. It names the op with the largest result."""
         buffers = [*self.results, *(buffer for born, _ in self.lifetimes for buffer in born)]
         largest = max(buffers, key=lambda buffer: _bytes(buffer, size))
         result = TensorMeta(size.of(largest.shape), largest.dtype)
@@ -95,7 +96,7 @@ def _bytes(buffer: Buffer, size: SizeValues) -> int:
 
 
 def _deferred_writes(work: Sequence[Loop | NodeCall], updates: Mapping[Buffer, Buffer]) -> set[Loop]:
-    """The loops that lead only to state updates and cannot fail. They run after everything else."""
+    """The loops that lead only to state updates and cannot fail. They are deferred until after the rest."""
     deferred: set[Loop] = set()
     for_updates = set(updates)
     early: set[Buffer] = set()

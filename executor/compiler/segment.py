@@ -23,9 +23,10 @@ _MOST_SPECIALIZATIONS = 16
 
 
 class Segment:
-    """`outputs` leave it as new arrays. `updates` map state to (old, new), and are made in place.
+    """Nodes that run in one native call. `outputs` become new arrays, and `updates` are written in place.
 
-    Its `fixed` inputs are literals, and state that the plan does not write.
+    `updates` maps the name of a state variable to its (old, new) values. The `fixed` inputs are literals, and
+    state that the plan does not write.
 
     Each size of an input that the program leaves open, and each element of an input that is read as a
     size, is an unknown. A specialization gives each unknown a symbol or a number.
@@ -47,7 +48,8 @@ class Segment:
             dict.fromkeys([*(value for _, _, value in reads), *(old for old, _ in updates.values())])
         )
         self.state = {value for value in self.inputs if value in state}
-        # A lone number, such as a learning rate, may be set anew for each run, and is too cheap to matter.
+        # A single number is never fixed: it may change in every run, as a learning rate does, and prepacking
+        # it would save nothing.
         self.fixed = [
             value
             for value in self.inputs
@@ -80,7 +82,7 @@ class Segment:
         """The specialization that assumes the least: no unknown is 1, and sizes that meet are equal."""
         return self._build(self._symbols)[0]
 
-    def choose(self, unknowns: list[int]) -> tuple[Specialization, SizeValues]:
+    def specialize(self, unknowns: list[int]) -> tuple[Specialization, SizeValues]:
         """A specialization that is valid for these values of the unknowns, or the error that they cause."""
         symbols = [each.symbol for each in self._symbols if isinstance(each, SymbolicSize) and each.symbol]
         size = SizeValues(dict(zip(symbols, unknowns, strict=True)))
@@ -136,14 +138,14 @@ class Segment:
 
 
 def _ever_more_specific(unknowns: list[int]) -> Iterator[tuple[int | None, ...]]:
-    """All symbols; then numbers for those that broadcast or have a meaning of their own; then all numbers."""
+    """The unknowns to pin, in the order to try: none; those up to 1, which shape rules treat apart; all."""
     yield (None,) * len(unknowns)
     yield tuple(value if value <= 1 else None for value in unknowns)
     yield tuple(unknowns)
 
 
 def _solve(guards: Collection[Guard], unknowns: set[Size]) -> Mapping[Size, Size]:
-    """For each unknown that is assumed to equal a number or another unknown, the one that stands for it."""
+    """For each unknown that is assumed to equal a number or another unknown, its representative."""
     parent: dict[Size, Size] = {}
 
     def root(size: Size) -> Size:

@@ -43,7 +43,7 @@ class Specialization:
         self.guards: list[Guard] = list(guards)
 
         producers = {value: node for node in nodes for value in node.outputs}
-        # What leaves the segment must be written anew by every run.
+        # Every run must write the segment's outputs, so the copies that make them are never prepacked.
         constant, loops.fixed = loops.fixed, set()
         unclaimed = {item.result for item in loops.work} - constant
 
@@ -83,7 +83,7 @@ class Specialization:
 
 
 def _needed(work: Sequence[Loop | NodeCall], needed: set[Buffer]) -> list[Loop | NodeCall]:
-    """Leaves out what was lowered only for its shape."""
+    """Removes the dead work, such as a value that was lowered only for its shape."""
     kept = []
     for item in reversed(work):
         if item.result in needed:

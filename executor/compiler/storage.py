@@ -52,7 +52,7 @@ def copies_onto_itself(kernel: FusedKernel, aliases: Mapping[Buffer, Buffer]) ->
 
 
 def reuse_for_epilogues(kernels: Sequence[FusedKernel], results: Collection[Buffer]) -> dict[Buffer, Buffer]:
-    """A product that only its epilogue reads is computed in the epilogue's own output."""
+    """Aliases a call's result to its epilogue's output, if nothing but the epilogue reads it."""
     last_reader = {buffer: kernel for kernel in kernels for buffer in kernel.reads}
     aliases = {}
     for kernel in kernels:
@@ -100,7 +100,7 @@ def lifetimes(
 
 
 def lay_out(events: Lifetimes, bytes_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
-    """Offsets in one arena, and its size."""
+    """Returns each buffer's offset in one arena, and the arena's size."""
     lengths = {
         each: max(-(-bytes_of(each) // ALIGNMENT), 1) * ALIGNMENT for born, _ in events for each in born
     }
@@ -117,7 +117,7 @@ def lay_out(events: Lifetimes, bytes_of: Callable[[Buffer], int]) -> tuple[dict[
 
 
 def _largest_first(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """A buffer takes the lowest gap among those that live at the same time. Tighter, but quadratic."""
+    """Puts each buffer, largest first, in the lowest free gap. It is tighter but takes quadratic time."""
     births, deaths = (
         {each: time for time, event in enumerate(events) for each in event[side]} for side in (0, 1)
     )
@@ -136,7 +136,7 @@ def _largest_first(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[di
 
 
 def _in_running_order(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """A buffer takes the tightest gap that dead ones have left."""
+    """Best fit: each buffer takes the smallest gap that dead buffers have left."""
     offsets: dict[Buffer, int] = {}
     gaps: list[tuple[int, int]] = []
     top = 0

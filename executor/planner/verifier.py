@@ -13,7 +13,7 @@ from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import owned_blocks
 from oarlock.executor.planner.passes.schedule import is_copy
 from oarlock.graph.errors import RULE_ERRORS
-from oarlock.graph.layouts import ANY_LAYOUT, axis_order
+from oarlock.graph.layouts import layouts_differ
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.registry import kernels_of
 
@@ -176,10 +176,7 @@ def _check_transforms(flow: Dataflow) -> _Faults:
             continue
         for slot, value in node.reads():
             actual = node.definition.get_kernel_type_for_var(slot.name, value.meta, key)
-            layouts = (actual.layout, key.layout)
-            is_laid_out = (
-                ANY_LAYOUT in layouts or len({axis_order(each, value.meta.rank) for each in layouts}) == 1
-            )
+            is_laid_out = not layouts_differ(actual.layout, key.layout, value.meta.rank)
             if actual.backend != key.backend or actual.dtype != key.dtype or not is_laid_out:
                 yield f"input {slot.name} of {_described(node)} counts as {actual}, but its kernel is {key}"
             elif slot.is_read_on_host and not value.place.is_host:

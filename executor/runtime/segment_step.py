@@ -133,7 +133,7 @@ class SegmentStep(Step):
 
     @collector_paused()
     def _bind(self, unknowns: list[int], threads: int) -> _Bound:
-        specialization, size = self.segment.choose(unknowns)
+        specialization, size = self.segment.specialize(unknowns)
         executable, passed = self._executable(specialization, specialization.main, size, threads)
         return _Bound(executable, passed, specialization, size, threads)
 

@@ -61,7 +61,7 @@ class Expression:
         return self ^ (True if self.dtype == BOOL else ~0 if self.dtype.kind == "i" else 255)
 
     def __rshift__(self, bits: int) -> "Expression":
-        """Shifts zeros in, whatever the sign."""
+        """A logical shift: it shifts zeros in, whatever the sign."""
         return call("shift_right", self, bits)
 
     def __lt__(self, other: Operand) -> "Expression":
@@ -94,7 +94,7 @@ def constant(value: Size | float, dtype: DType) -> Expression:
 
 
 def position() -> Expression:
-    """The element's number in the result, counted in row-major order."""
+    """The element's flat index in the result, in row-major order."""
     return Expression("position", INT64)
 
 
@@ -132,7 +132,7 @@ def exp(x: Expression) -> Expression:
 
 
 def one_plus_exp(x: Expression) -> Expression:
-    """In float32 it may overflow from 88.4 on, where its reciprocal is no longer a normal number."""
+    """`exp(x) + 1`. In float32 it may overflow from 88.4 on, where its reciprocal is already subnormal."""
     return call("one_plus_exp", x) if x.dtype == FLOAT32 else exp(x) + 1
 
 
@@ -145,5 +145,5 @@ def sqrt(x: Expression) -> Expression:
 
 
 def checked(valid: Expression, index: Expression, limit: Size, message: str) -> Expression:
-    """`valid`, which fails the run where it is false. `message` has the fields {index} and {limit}."""
+    """Returns `valid`, and fails the run where it is false. `message` has the fields {index} and {limit}."""
     return Expression("check", BOOL, valid, index.astype(INT64), constant(limit, INT64), detail=message)

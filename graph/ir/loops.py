@@ -26,13 +26,13 @@ class Loops(Protocol):
         """
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:
-        """A view if there is one, otherwise a copy."""
+        """A view in the new shape if strides can describe it, otherwise a copy."""
 
     def contiguous(self, operand: Strided) -> Strided:
         """The operand if its elements are adjacent and in row-major order, otherwise a copy."""
 
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
-        """Each element of `source` moved on by `index * stride`; zero where the int64 index is negative."""
+        """Reads `source` at an offset of `index * stride`, or zero where the int64 index is negative."""
 
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
         """`target` after copying, in order, each (source, view of target) pair."""
@@ -45,13 +45,14 @@ class Loops(Protocol):
         index: Strided,
         updates: Strided,
     ) -> Strided:
-        """The reverse of `gather`: `base` with the updates. `view(result)` gives its source and stride.
+        """The reverse of `gather`: a copy of `base`, with `updates` written at `index * stride`.
 
-        `kind` is a reduction, of elements of 4 or 8 bytes, or "assign" if no two updates meet.
+        `view(result)` returns what `gather` takes as `source` and `stride`. `kind` is a reduction, for
+        elements of 4 or 8 bytes, or "assign" if no two updates go to the same element.
         """
 
     def is_fixed(self, view: Strided) -> bool:
-        """Whether it stays the same from run to run. Work on such tensors alone is then done only once."""
+        """Whether it stays the same from run to run. Work that reads only such tensors is done just once."""
 
     def call(self, call: Call) -> Strided:
         """Runs a built-in kernel that `backend` supports, and returns its whole result."""

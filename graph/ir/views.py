@@ -11,7 +11,7 @@ from oarlock.graph.sizes import Shape, Size, product
 
 @dataclass(eq=False)
 class Buffer:
-    """The elements that one computation yields, in row-major order. A fused one never gets memory."""
+    """The elements that one computation yields, in row-major order. It gets no memory if it is fused away."""
 
     shape: Shape
     dtype: DType
@@ -78,7 +78,7 @@ class Strided:
         return Buffer(self.shape, self.dtype).whole()
 
     def broadcast_to(self, shape: Shape) -> "Strided":
-        """Only a literal 1 is stretched: the shape rule has guarded that other sizes are equal."""
+        """Stretches only sizes that are the number 1. The shape rule has guarded that the others match."""
         kept = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return Strided(self.buffer, shape, (*[0] * (len(shape) - self.rank), *kept), self.offset)
 
@@ -97,7 +97,7 @@ class Strided:
         )
 
     def split_axis(self, axis: int, outer: Size, inner: Size) -> "Strided":
-        """`axis`, whose size is `outer * inner`, as two axes."""
+        """Splits `axis`, whose size is `outer * inner`, into two axes."""
         return Strided(
             self.buffer,
             (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),

@@ -99,7 +99,7 @@ class Gelu(ElementwiseOp):
         x = widened(x)
         if approximate:
             gate = apply("sigmoid", x * (x * x * _CUBIC + _LINEAR))
-            # Multiplied in this order, a flat gate gives 0 before a power of x can overflow.
+            # Multiplied in this order, a saturated sigmoid gives 0 before a power of x can overflow.
             slope = gate * (1 - gate) * x
             return grad * (gate + slope * _LINEAR + slope * x * x * (3 * _CUBIC))
         return grad * (apply("normal_cdf", x) + x * _normal_density(x))
@@ -136,7 +136,7 @@ class Elu(ElementwiseOp):
 
 @define_op
 class BinaryCrossEntropy(ElementwiseOp):
-    """Of a probability and a label. A certain mistake costs 100, and still has a gradient."""
+    """The loss of a probability against a label. Each logarithm is clamped at -100, and keeps a gradient."""
 
     name = "binary_cross_entropy"
     inputs = (Slot("X"), Slot("Label"))

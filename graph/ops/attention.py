@@ -63,8 +63,8 @@ class AttentionOp(OpDefinition):
     """`softmax(where(Visible, Query @ Key^T * scale / divisor + Mask, fill)) @ Value`.
 
     All three are [..., length, size]. Batch axes broadcast, and so do both masks with the scores. With a
-    `mask_rule`, `Mask` must not stretch the scores, and that text says why. A query whose scores are all -inf
-    gives NaN.
+    `mask_rule`, `Mask` must not broadcast the scores to a larger shape, and that text is the error's message.
+    A query whose scores are all -inf gives NaN.
     """
 
     name = "attention"
@@ -153,7 +153,8 @@ class AttentionOp(OpDefinition):
         unit = loops.map(lambda: 1 / constant(power_of_two, out.dtype), shape=())
         peaks = loops.reduce("max", scores, last)
         weights = loops.map(lambda each, peak, factor: exp(each - peak) * factor, scores, peaks, unit)
-        # Scaling the result spares the weights a third pass. A total is 0 only if there are no keys.
+        # Normalizing the result instead of the weights saves a third pass over the weights. A total is 0 only
+        # if there are no keys.
         shares = loops.map(lambda total: 1 / where(total <= 0, 1, total), loops.reduce("sum", weights, last))
         return loops.map(operator.mul, _broadcast_matmul(loops, weights, value), shares, shape=out.shape)
 

@@ -28,7 +28,7 @@ class Collective(OpDefinition):
     def get_expected_kernel_type(
         self, backend: str, inputs: Mapping[str, Sequence[TensorMeta]], outputs: Sequence[TensorMeta]
     ) -> KernelKey:
-        """Memory travels as it lies, so all ranks must have it in one order."""
+        """Asks for row-major inputs, because the transport sends raw memory and all ranks must agree."""
         return super().get_expected_kernel_type(backend, inputs, outputs)._replace(layout=NCHW)
 
     def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
@@ -57,7 +57,7 @@ class AllReduce(Collective):
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, *, reduction: str, label: Label
     ) -> Variable:
-        """Each rank's tensor reaches every rank's result."""
+        """Every rank's result depends on this rank's tensor, so the gradients are all-reduced too."""
         if reduction != "sum":
             raise NotImplementedError("only a sum has a gradient; set stop_gradient on its output")
         return append_op(self.name, [grad], {"reduction": "sum", "label": (f"{x.name}@GRAD",)}).outputs[0]
@@ -65,7 +65,7 @@ class AllReduce(Collective):
 
 @define_op
 class AllReduceStart(Collective):
-    """Sets the sums of a bucket of tensors going. The ticket is empty, and only ties the wait to this op."""
+    """Starts an asynchronous sum of a bucket of tensors. Its empty result only orders the wait after it."""
 
     name = "all_reduce_start"
     outputs = (Slot("Ticket"),)
@@ -77,7 +77,7 @@ class AllReduceStart(Collective):
 
 @define_op
 class AllReduceWait(Collective):
-    """The sums that the start with this `label` has set going. It reads `X` too, which keeps that alive."""
+    """Waits for the sums that the start with this `label` began. It reads `X` only to keep that alive."""
 
     name = "all_reduce_wait"
     inputs = (Slot("X", many=True), Slot("Ticket", "metadata"))
@@ -141,10 +141,10 @@ class AllGatherRows(Collective):
 
 @define_op
 class CompareWeights(Collective):
-    """Raises on every rank if they differ in the rate, or in a tensor that one has just set or loaded.
+    """Raises on every rank if the ranks differ in the learning rate, or in a newly set or loaded tensor.
 
     It runs after a step's gradients and before its updates, so it also keeps a step that has failed on one
-    rank's device from changing any rank's state. `key` tells it from other uses of the op.
+    rank's device from changing any rank's state. `key` identifies this use of the op.
     """
 
     name = "compare_weights"

@@ -1,4 +1,4 @@
-"""The branch."""
+"""The conditional op, `cond`."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ def append_cond(
             branches.append(opened := OpenBlock())
             with opened.tracing():
                 returned.append([builder.resolve(result, opened.block) for result in body()])
-        # Results that cannot be paired are the shape rule's to report.
+        # If the branches return different numbers of results, the shape rule reports it.
         for index, pair in enumerate(zip(*returned, strict=False)):
             first, second = (result.meta for result in pair)
             # Boolean SelectedRows may differ in what their absent rows stand for.
@@ -55,7 +55,7 @@ def append_cond(
 
 @contextmanager
 def only_if(predicate: Variable) -> Iterator[None]:
-    """The ops made in the `with` block become the one branch of a `cond`, which acts by what it writes."""
+    """The ops made in the `with` block become the only branch of a `cond`. It returns nothing."""
     opened = OpenBlock()
     try:
         with opened.tracing():
@@ -122,7 +122,7 @@ class Cond(BlockOp):
     def take_apart(
         self, whole: WholeOp, predicate: Parts, inputs: list[Parts], **owned: Block
     ) -> list[Parts]:
-        """A `cond` of dense branches. A part that is the same in both, as a LoD often is, goes around it."""
+        """Makes a `cond` of dense branches. A part that both share, as they often do a LoD, bypasses it."""
         branches, returned = [OpenBlock(), OpenBlock()], []
         for opened, name in zip(branches, ("true_block", "false_block"), strict=True):
             with opened.tracing():

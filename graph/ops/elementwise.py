@@ -30,7 +30,7 @@ from oarlock.graph.variable import Variable
 
 
 class PromotingOp(OpDefinition):
-    """An op whose operands may differ in dtype: its rule has each cast to the one they promote to."""
+    """An op whose operands may differ in dtype: the planner casts each to the promoted dtype."""
 
     accepts: Sequence[DType] = NUMBERS
     # Slots that keep their own dtype.
@@ -76,7 +76,7 @@ class ElementwiseOp(PromotingOp):
         )
 
     def keeps_rows(self, out: TensorMeta, x: TensorMeta) -> bool:
-        """Another operand's size may stand for the rows. A run in which they are broadcast is an error."""
+        """The result's first size may be another operand's symbol. Broadcasting the rows is an error."""
         return out.rank == x.rank
 
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
@@ -111,7 +111,7 @@ class TabledOp(ElementwiseOp):
         self._formula, self._gradient, self._on_sizes = formula, gradient, on_sizes
 
     def reads_rounded(self, are_unrounded: Sequence[bool]) -> bool:
-        """A comparison with a value that has been rounded, such as a fed one, must round the other too."""
+        """If one side of a comparison is rounded, as a fed value is, the other side must be rounded too."""
         return self._finds_overflow or (self.returns_bool and not all(are_unrounded))
 
     def formula(self, *operands: Expression) -> Expression:
@@ -224,7 +224,7 @@ _unary("floor", _rounding("floor"))
 _unary("ceil", _rounding("ceil"))
 _unary("round", _rounding("rint"))
 _unary("isnan", isnan, accepts=ALL, returns_bool=True)
-# These two are how a program finds out that a value will overflow its dtype.
+# Programs use these two to detect overflow of a 16-bit dtype, so they must see the rounded value.
 _unary("isinf", _isinf, accepts=ALL, returns_bool=True, finds_overflow=True)
 _unary("isfinite", lambda x: ~(isnan(x) | _isinf(x)), accepts=ALL, returns_bool=True, finds_overflow=True)
 _unary("logical_not", lambda x: ~x.astype(BOOL), accepts=ALL, returns_bool=True)

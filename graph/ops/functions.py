@@ -35,19 +35,19 @@ def digamma(x: Variable) -> Variable:
     result = apply("log", large) - 0.5 / large - series
     for step in reversed(range(_SERIES_START)):
         result = result - 1 / (positive + step)
-    # The whole part goes before pi comes in, which keeps the angle exact near the poles.
+    # The nearest integer is subtracted before multiplying by pi, which keeps the angle exact near the poles.
     fraction = choose(is_reflected, wide - apply("round", wide), 0.25)
     reflected = choose(fraction == 0, math.nan, result - math.pi / apply("tan", fraction * math.pi))
     return cast_to(choose(is_reflected, reflected, result), x.dtype)
 
 
-def _library(name: str, gradient: Callable[..., Any], arity: int = 1) -> None:
-    """A function that the C library and CUDA both have under this name."""
+def _from_c_library(name: str, gradient: Callable[..., Any], arity: int = 1) -> None:
+    """Defines an op for a function that the C library and CUDA both have under this name."""
     register(TabledOp(name, arity, functools.partial(call, name), gradient, FLOATS))
 
 
 def _or_one(length: Variable) -> Variable:
-    """A divisor that makes the gradient at the origin 0."""
+    """The length, or 1 where it is 0, so that dividing by it gives a gradient of 0 at the origin."""
     return choose(length == 0, 1, length)
 
 
@@ -61,22 +61,24 @@ def _copysign_gradient(grad: Variable, out: Variable, x: Variable, y: Variable) 
 
 
 # The gradients are factored so that they neither cancel near 1 nor overflow for a large x.
-_library("asin", lambda grad, out, x: grad / apply("sqrt", (1 - x) * (1 + x)))
-_library("acos", lambda grad, out, x: -grad / apply("sqrt", (1 - x) * (1 + x)))
-_library("atan", lambda grad, out, x: grad / (1 + x * x))
-_library("sinh", lambda grad, out, x: grad * apply("cosh", x))
-_library("cosh", lambda grad, out, x: grad * apply("sinh", x))
-_library("asinh", lambda grad, out, x: grad / elementwise("hypot", x, 1))
-_library("acosh", lambda grad, out, x: grad / (apply("sqrt", x - 1) * apply("sqrt", x + 1)))
-_library("atanh", lambda grad, out, x: grad / ((1 - x) * (1 + x)))
-_library("lgamma", lambda grad, out, x: grad * digamma(x))
-_library("atan2", _atan2_gradient, arity=2)
-_library("hypot", lambda grad, out, x, y: (grad * (x / _or_one(out)), grad * (y / _or_one(out))), arity=2)
-_library("copysign", _copysign_gradient, arity=2)
+_from_c_library("asin", lambda grad, out, x: grad / apply("sqrt", (1 - x) * (1 + x)))
+_from_c_library("acos", lambda grad, out, x: -grad / apply("sqrt", (1 - x) * (1 + x)))
+_from_c_library("atan", lambda grad, out, x: grad / (1 + x * x))
+_from_c_library("sinh", lambda grad, out, x: grad * apply("cosh", x))
+_from_c_library("cosh", lambda grad, out, x: grad * apply("sinh", x))
+_from_c_library("asinh", lambda grad, out, x: grad / elementwise("hypot", x, 1))
+_from_c_library("acosh", lambda grad, out, x: grad / (apply("sqrt", x - 1) * apply("sqrt", x + 1)))
+_from_c_library("atanh", lambda grad, out, x: grad / ((1 - x) * (1 + x)))
+_from_c_library("lgamma", lambda grad, out, x: grad * digamma(x))
+_from_c_library("atan2", _atan2_gradient, arity=2)
+_from_c_library(
+    "hypot", lambda grad, out, x, y: (grad * (x / _or_one(out)), grad * (y / _or_one(out))), arity=2
+)
+_from_c_library("copysign", _copysign_gradient, arity=2)
 
 
 def _shift_right(x: Expression, count: Expression) -> Expression:
-    """Zeros come in. A count that is negative, or not below the width, leaves no bit."""
+    """A logical shift. A count that is negative, or at least the dtype's width, gives 0."""
     fits = (count >= 0) & (count < 8 * x.dtype.itemsize)
     return where(fits, call("shift_right", x, where(fits, count, 0)), 0)
 

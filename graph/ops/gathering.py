@@ -152,7 +152,7 @@ class InRange(OpDefinition):
 
 @define_op
 class TakeRows(OpDefinition):
-    """`gather` on axis 0, except that a negative row is no row and reads zeros."""
+    """`gather` on axis 0, except that a negative row number reads zeros."""
 
     name = "take_rows"
     inputs = (Slot("X"), Slot("Rows"))

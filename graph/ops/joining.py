@@ -1,4 +1,4 @@
-"""Joining tensors along an axis, and parting them again."""
+"""Joining tensors along an axis, and splitting them again."""
 
 import functools
 import itertools
@@ -55,7 +55,7 @@ def _windows(whole: Strided, parts: Sequence[Strided], axis: int) -> list[Stride
 
 def _joined_level(levels: Sequence[Level]) -> Level:
     def renumbered(numbers: Sequence[Variable], counted: Sequence[Variable]) -> Variable:
-        """Each tensor's numbers go on from the count of those before it."""
+        """Offsets each tensor of `numbers` by the total length of the `counted` tensors before it."""
         firsts = itertools.accumulate(size_of(each, 0) for each in counted[:-1])
         later = (each + first for each, first in zip(numbers[1:], firsts, strict=True))
         return apply("concat", [numbers[0], *later], axis=0)
@@ -125,7 +125,7 @@ class Concat(_AlongAxis, PromotingOp):
 
 @define_op
 class SplitLike(_AlongAxis):
-    """Parts `X` into the shapes of `Like`."""
+    """Splits `X` into the shapes of `Like`."""
 
     name = "split_like"
     inputs = (Slot("X"), Slot("Like", "metadata", many=True), size_slot("axis", "AxisTensor"))

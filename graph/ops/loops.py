@@ -1,4 +1,4 @@
-"""Ops that run a block again and again: `while`, until a condition fails, and `scan`, once for each slice.
+"""Ops that run a block repeatedly: `while`, until a condition fails, and `scan`, once for each slice.
 
 The body's arguments are the carried values, a slice of each scanned tensor, and what it reads from outside.
 It yields (the next condition,) the next carried values, and values that are stacked along a new first axis.
@@ -31,7 +31,7 @@ Variables: TypeAlias = Sequence[Variable]
 
 
 class Yield(NamedTuple):
-    """What one run of a body gives. Only a `while` has a condition."""
+    """What one iteration of a body yields. Only a `while` has a condition."""
 
     carried: Variables
     stacked: Variables = ()
@@ -44,7 +44,7 @@ Body: TypeAlias = Callable[[list[Variable], list[Variable]], Yield]
 def append_while(
     condition: Variable, body: Callable[[list[Variable]], Yield], carried: Variables
 ) -> tuple[list[Variable], list[Variable]]:
-    """Returns the last carried values, and the stacked ones. `condition` is that for the first run."""
+    """Returns the last carried values, and the stacked ones. `condition` decides on the first iteration."""
     require_condition(condition.meta)
     return _append_loop(lambda values, _: body(values), condition, carried, [], reverse=False)
 
@@ -84,7 +84,7 @@ def _require_matching(values: Variables, following: Variables) -> None:
 
 
 def _widened(first: TensorMeta, second: TensorMeta) -> TensorMeta:
-    """What is true of both: a new symbol for each size but the numbers that they agree on."""
+    """A meta that covers both: each size is a new symbol, unless it is the same number in both."""
     pairs = zip(first.shape, second.shape, strict=True)
     return TensorMeta(
         tuple(a if a == b and isinstance(a, int) else unknown_size() for a, b in pairs), first.dtype
@@ -102,7 +102,7 @@ def _dense(variable: Variable) -> Variable:
 
 
 class _Trace:
-    """One call of the body, with what is `assumed` of the carried values and of outer variables it writes."""
+    """One trace of the body, under `assumed` metas for the carried values and `outer` ones for its writes."""
 
     def __init__(
         self, body: Body, assumed: list[TensorMeta], outer: dict[Variable, TensorMeta], scanned: Variables
@@ -129,9 +129,9 @@ class _Trace:
 def _settled_trace(
     body: Body, carried: Variables, scanned: Variables
 ) -> tuple[_Trace, dict[Variable, TensorMeta]]:
-    """Traces the body until what it yields is covered by what it assumed.
+    """Traces the body to a fixed point: until the metas that it assumed cover those that it yields.
 
-    Ops take a size or a small integer that they know for a constant. If the loop turns out to change one,
+    Ops treat a known size or small integer as a constant. If the loop turns out to change one,
     the body is traced again without that knowledge, and its parameters get the same names again.
     """
     assumed = [_widened(each.meta, each.meta) for each in carried]
@@ -216,7 +216,7 @@ class LoopOp(BlockOp):
         ]
 
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
-        """What is carried or cut must be row-major, as the body's results are."""
+        """Carried and scanned values must be row-major, as the body's results are."""
         return expected if slot == "Input" else expected._replace(layout=meta.layout)
 
     def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
@@ -245,7 +245,7 @@ class LoopOp(BlockOp):
         ]
 
     def take_apart(self, whole: WholeOp, *inputs: Any, body: Block, **attributes: Any) -> list[Parts]:
-        """The same loop with a dense body. Only what that reads from outside can be of another kind."""
+        """The same loop with a dense body. Only values that it reads from outside can be LoD or sparse."""
         *others, captured = inputs
         opened, count = OpenBlock(), len(body.arguments) - len(captured)
         own = [opened.declare("argument", each.meta) for each in body.arguments[:count]]
@@ -269,7 +269,7 @@ class LoopOp(BlockOp):
         wanted: Collection[str],
         reverse: bool = False,
     ) -> list[list[Variable | None]]:
-        """Each step runs the body again on what the tapes hold, and then its gradient.
+        """Appends a scan whose iterations rerun the body on the tapes' values, and then its gradient.
 
         It carries the gradients of the carried values, and running totals for what was read from outside.
         """
@@ -313,7 +313,7 @@ class LoopOp(BlockOp):
             [*(grads[index] for index in flowing), *[None] * len(totalled)],
             [*(outs[index] for index in flowing), *(inputs[index] for index in totalled)],
         )
-        # A 16-bit total would stop growing after some hundreds of turns.
+        # A 16-bit total would stop growing after some hundreds of iterations.
         start[len(flowing) :] = [
             each.astype(FLOAT32) if each.dtype in HALVES else each for each in start[len(flowing) :]
         ]
@@ -375,7 +375,7 @@ class Scan(LoopOp):
             listed = ", ".join(map(str, scanned)) or "none"
             raise ValueError(f"the sequences must all have the same number of steps, but they are {listed}")
         metas = self._output_metas(carried, scanned[0].shape[0], body, varying)
-        if scanned[0].shape[0] == 0:  # No step will show what the open sizes are.
+        if scanned[0].shape[0] == 0:  # No iteration will run to determine the unknown sizes.
             slices = (TensorMeta(meta.shape[1:], meta.dtype) for meta in scanned)
             # The tapes of a loop that never ran have made-up sizes, which the body may reject.
             with contextlib.suppress(*RULE_ERRORS):

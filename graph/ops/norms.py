@@ -21,7 +21,7 @@ DROPOUT_BITS = 32
 
 
 def statistics_dtype(dtype: DType) -> DType:
-    """That of a norm's parameters too. A variance overflows float16."""
+    """The dtype of a norm's statistics and parameters. A variance would overflow float16."""
     return promote(dtype, FLOAT32)
 
 
@@ -37,12 +37,12 @@ def _check(x: TensorMeta, epsilon: float, shape: Shape, **parameters: TensorMeta
 
 
 def _count(shape: Shape, axes: Sequence[int]) -> Size:
-    """At least 1, so that the statistics of nothing are 0 and put no NaN into a gradient."""
+    """The number of elements along `axes`, but at least 1, so that empty statistics are 0 and not NaN."""
     return derive(max, product(shape[axis] for axis in axes), 1)
 
 
 def _moments(loops: Loops, x: Strided, axes: Sequence[int]) -> tuple[Strided, Strided]:
-    """The mean, and then the variance about it: a mean of squares would cancel."""
+    """The mean and the variance, in two passes, because a mean of squares would suffer cancellation."""
     count = _count(x.shape, axes)
 
     def mean_of(terms: Strided) -> Strided:
@@ -119,7 +119,7 @@ class LayerNorm(OpDefinition):
     ) -> list[Strided]:
         mean, variance = _moments(loops, x, range(axis % x.rank, x.rank))
         y = loops.map(
-            # A product with the reciprocal would miss quotients that are exact, such as 41 / 41.
+            # Multiplying by the reciprocal would miss quotients that are exact, such as 41 / 41.
             lambda each, centre, spread, gain, shift: (each - centre) / spread * gain + shift,
             x,
             mean,
@@ -156,7 +156,7 @@ class LayerNorm(OpDefinition):
 
 
 def _gradient_or_zeros(grad: Variable | None, x: Variable) -> Variable:
-    """A gradient of a gradient may reach the statistics alone."""
+    """`grad`, or zeros if it is None, as it is when a second gradient reaches only the statistics."""
     return full(shape_of(x), 0, x.dtype) if grad is None else cast_to(grad, x.dtype)
 
 
@@ -239,7 +239,8 @@ class BatchNorm(LayoutKeepingOp):
 class Dropout(LayoutKeepingOp):
     """`X * scale`, or 0 with probability `p`. With `is_test` it is `X * test_scale`, and needs no `Key`.
 
-    The choice varies along `axes` only. It follows from the key, so the gradient makes the same one again.
+    The mask varies along `axes` only. The mask follows from the key, so the gradient computes the same one
+    again.
     """
 
     name = "dropout"
@@ -273,7 +274,7 @@ class Dropout(LayoutKeepingOp):
         elements = x.take_axes(out.memory_order)
         if is_test:
             return in_logical_order(loops.map(lambda each: each * test_scale, elements), out)
-        # Numbered in logical order, so that the choice does not depend on the layout.
+        # Numbered in logical order, so that the mask does not depend on the layout.
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
         mask = loops.map(is_kept, key, loops.map(position, shape=shape).take_axes(out.memory_order))
         return in_logical_order(

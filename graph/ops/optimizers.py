@@ -30,7 +30,7 @@ def _only_the_gradient(parameter: TensorMeta, gradient: TensorMeta, *others: Any
 def _update_every_row(
     whole: WholeOp, parameter: Variable, gradient: SparseRows, *others: Any, **_: Any
 ) -> list[Variable]:
-    """State moves the rows that the gradient lacks too."""
+    """Densifies the gradient, because state such as momentum also moves the rows that it does not list."""
     return whole.dense(parameter, densified(gradient), *others)
 
 
@@ -50,7 +50,7 @@ def _update_listed_rows(
 
 
 class Update(OpDefinition):
-    """Takes the parameter, its gradient, the learning rate and the state. Yields the first and the last."""
+    """Computes a new parameter and state from the parameter, its gradient, the learning rate and state."""
 
     sparse_rule = SparseRule(_only_the_gradient, _update_every_row)
 
@@ -195,7 +195,7 @@ def _adam_on_rows(whole: WholeOp, *inputs: Any, lazy_mode: bool = False, **_: fl
 def _adam_direction(
     loops: Loops, mean: Strided, square: Strided, power1: Strided, power2: Strided, epsilon: float
 ) -> Strided:
-    """The unbiased mean over the root of the unbiased square, with one division for each element."""
+    """The bias-corrected first moment over the root of the second, with one division for each element."""
 
     def direction(first: Expression, second: Expression, bias1: Expression, bias2: Expression) -> Expression:
         return sqrt(bias2) / bias1 * (first / (sqrt(second) + sqrt(bias2) * epsilon))
@@ -262,7 +262,7 @@ def _sum_of_squares(loops: Loops, x: Strided) -> Strided:
 
 @define_op
 class Lamb(Update):
-    """Adam's direction plus `weight_decay` times the parameter. If it `adapts`, at the parameter's length."""
+    """Adam's direction plus `weight_decay` times the parameter, with the parameter's norm if it `adapts`."""
 
     name = "lamb"
     inputs, outputs = _slots("Moment1", "Moment2", "Beta1Pow", "Beta2Pow")

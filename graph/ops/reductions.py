@@ -112,7 +112,7 @@ class Prod(Sum):
 
 
 def product_of_others(x: Variable, over_group: Callable[[str, Variable], Variable]) -> Variable:
-    """For each element, the product of the others in its group, right in value and slope at zeros too.
+    """For each element, the product of the others in its group, with a correct gradient even at zeros.
 
     `over_group(kind, values)` gives each element the "sum" or "prod" of its group's values.
     """
@@ -121,14 +121,14 @@ def product_of_others(x: Variable, over_group: Callable[[str, Variable], Variabl
     is_zero = wide == 0
     factors, zeros, ones = choose(is_zero, 1, wide), choose(is_zero, wide, 0), is_zero.astype(INT64)
     others = over_group("sum", ones) - ones
-    # One other zero is a factor that has a slope. With two, the slope is 0 as well.
+    # If one other element is zero, the gradient flows through that factor. With two, the gradient is 0.
     other_zero = choose(others == 1, over_group("sum", zeros) - zeros, 0)
     return cast_to(over_group("prod", factors) / factors * choose(others == 0, 1, other_zero), x.dtype)
 
 
 @define_op
 class Mean(Reduction):
-    """The mean of nothing is NaN."""
+    """The mean of no elements is NaN."""
 
     name = "mean"
 

@@ -51,7 +51,7 @@ class Cumprod(_Scan):
     name = "cumprod"
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, axis: int) -> Variable:
-        # Nothing is divided, so zeros need no care.
+        # This form has no division, so zeros need no special case.
         later = apply("linear_scan", grad, _previous(x, axis, 0, reverse=True), axis=axis, reverse=True)
         return _previous(out, axis, 1) * later
 
@@ -63,7 +63,7 @@ class Logcumsumexp(_Scan):
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, axis: int) -> Variable:
         def share(part: Variable, whole: Variable) -> Variable:
-            """exp(part - whole), which is at most 1, and is 0 where the part is nothing."""
+            """exp(part - whole), which is at most 1, and is 0 where `part` is -inf."""
             return apply("exp", part - choose(part == -math.inf, 0, whole))
 
         decay = share(out, _previous(out, axis, math.inf, reverse=True))

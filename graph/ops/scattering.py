@@ -76,7 +76,7 @@ class TakeAlongAxis(OpDefinition):
 
 @define_op
 class PutAlongAxis(OpDefinition):
-    """`X` with `Updates` where `take_along_axis` would read. Of updates that meet, the last one stays."""
+    """`X` with `Updates` where `take_along_axis` would read. Of updates to one element, the last wins."""
 
     name = "put_along_axis"
     inputs = (Slot("X"), Slot("Index"), Slot("Updates"))
@@ -96,20 +96,24 @@ class PutAlongAxis(OpDefinition):
         axis %= x.rank
         rows = _checked_rows(loops, index, x, axis)
         if rows.shape[axis] != 1:
-            # Threads write in any order, so each target first learns which update is its last.
-            turns = positions_along(loops, rows, axis).broadcast_to(rows.shape)
+            # Threads write in any order, so a first scatter finds the last update of each element.
+            ordinals = positions_along(loops, rows, axis).broadcast_to(rows.shape)
             targets = (*rows.shape[:axis], x.shape[axis], *rows.shape[axis + 1 :])
             nobody = loops.map(lambda: constant(-1, INT64), shape=()).broadcast_to(targets)
-            lasts = _take(loops, _scatter(loops, "max", nobody, rows, turns, axis), rows, axis, rows.shape)
-            rows = loops.map(lambda row, turn, last: where(turn.equals(last), row, -1), rows, turns, lasts)
+            lasts = _take(loops, _scatter(loops, "max", nobody, rows, ordinals, axis), rows, axis, rows.shape)
+            rows = loops.map(
+                lambda row, ordinal, last: where(ordinal.equals(last), row, -1), rows, ordinals, lasts
+            )
         return _scatter(loops, "assign", x, rows, updates, axis)
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, index: Variable, updates: Variable, *, axis: int
     ) -> Any:
-        turns = apply("expand", apply("positions", index, axis=axis), shape=shape_of(index))
-        lasts = apply("combine_along_axis", _filled_like(x, -1, INT64), index, turns, axis=axis, kind="max")
-        stays = apply("take_along_axis", lasts, index, axis=axis) == turns
+        ordinals = apply("expand", apply("positions", index, axis=axis), shape=shape_of(index))
+        lasts = apply(
+            "combine_along_axis", _filled_like(x, -1, INT64), index, ordinals, axis=axis, kind="max"
+        )
+        stays = apply("take_along_axis", lasts, index, axis=axis) == ordinals
         return (
             choose(lasts < 0, grad, 0),
             None,

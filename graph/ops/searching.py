@@ -11,7 +11,7 @@ from oarlock.graph.sizes import format_shape, normalize_axis, same_shape, unknow
 
 
 class _Sorting(OpDefinition):
-    """NaN is larger than any number, and equals keep their order."""
+    """NaN is larger than any number, and the sort is stable."""
 
     def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
         return "it is a sort, which the array module does"
@@ -28,7 +28,7 @@ class Argsort(_Sorting):
 
 @define_op
 class ArgsortRows(_Sorting):
-    """The order of a matrix's rows, as that of words in a dictionary."""
+    """The lexicographic order of a matrix's rows."""
 
     name = "argsort_rows"
 

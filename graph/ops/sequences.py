@@ -41,7 +41,7 @@ def _sequence_count(x: TensorMeta) -> Size:
 
 @define_op
 class LoDLike(OpDefinition):
-    """`X` with the LoD of `Like`. Taken apart, it only checks that the two have as many rows."""
+    """`X` with the LoD of `Like`. Decomposed, it only checks that the two have as many rows."""
 
     name = "lod_like"
     inputs = (Slot("X"), Slot("Like", "metadata"))
@@ -88,7 +88,7 @@ def _column(per_sequence: Variable, rank: int) -> Variable:
 
 
 def _chosen(x: Variable, level: Level, pool_type: str) -> tuple[Variable, Variable]:
-    """What to take rows from, and which: -1 for an empty sequence."""
+    """The tensor to take rows from, and each sequence's row, which is -1 for an empty sequence."""
     if pool_type == "max":
         elements = apply("flatten", x, start=0, end=x.ndim)
         return elements, apply("sequence_argmax", x, level.starts, level.lengths, longest=level.longest)

@@ -70,7 +70,7 @@ def _section_sizes(total: Size, sections: int | Shape) -> Shape:
 
 @define_op
 class Split(OpDefinition):
-    """Parts `X` along an axis. `sections` is a number of equal parts, or their sizes with -1 for the rest."""
+    """Splits `X` along an axis. `sections` is a count of equal parts, or their sizes with -1 for the rest."""
 
     name = "split"
     inputs = (Slot("X"), size_slot("axis", "AxisTensor"), *sizes_slots("sections", "SectionsTensor"))

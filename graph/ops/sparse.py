@@ -37,7 +37,7 @@ def densified(parts: Parts) -> Variable:
 
 
 def merged_in_place(x: SparseRows) -> tuple[Variable, Variable]:
-    """The rows with -1 for each repeat, and the values with each repeat's moved to the row's first.
+    """Merges repeated rows: a repeat's number becomes -1, and its values are added to the first listing.
 
     Both keep their shapes, so no size depends on the data and a step needs no new bind.
     """

@@ -29,7 +29,7 @@ from oarlock.graph.sizes import (
 )
 from oarlock.graph.variable import Variable
 
-# A known step below this stays a number, which kernels gain by knowing.
+# A known step below this stays a number in the strides, which gives faster kernels than a symbol.
 _HUGE_STEP = 1 << 20
 
 
@@ -124,7 +124,7 @@ class Reshape(ReshapingOp):
             and not guards_are_recorded()
             and (may_be_literal or not is_static(given))
         ):
-            # What the special values come to depends on sizes, and nobody will check a guess.
+            # What 0 and -1 resolve to depends on symbolic sizes, and no guard would check an assumption here.
             sizes = [size if isinstance(size, int) and size > 0 else unknown_size() for size in shape]
         return TensorMeta(tuple(sizes), x.dtype)
 
@@ -178,7 +178,7 @@ class Flatten(ReshapingOp):
 
 @define_op
 class Unflatten(ReshapingOp):
-    """Parts one axis into `shape`, in which -1 is the size that fits and 0 is a size like any other."""
+    """Splits one axis into `shape`, in which -1 is the size that fits and 0 is a size like any other."""
 
     name = "unflatten"
     inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))

@@ -46,7 +46,7 @@ class Collective:
 
     @property
     def counts(self) -> list[int]:
-        """Valid once every rank has arrived."""
+        """Each rank's count. It is valid once every rank has arrived."""
         return list(self.headers[:, _COUNT].tolist())
 
 
@@ -57,7 +57,8 @@ class Job:
         self.mpi, self.process = mpi, os.getpid()
         self.rank: int = mpi.COMM_WORLD.rank
         self.size: int = mpi.COMM_WORLD.size
-        # Each has an order of its own, and none meets the script's own MPI calls.
+        # Three private communicators, so that these kinds of message are ordered apart from each other and
+        # from the script's own MPI calls.
         self.data, self._headers, self._failures = (mpi.COMM_WORLD.Dup() for _ in range(3))
         self._announced = self._joined = 0
         self._unchecked: list[Collective] = []
@@ -65,7 +66,7 @@ class Job:
         # For each rank that has exited, how many collectives it had joined.
         self._departed: dict[int, int] = {}
         self._failure: str | None = None
-        # Those whose buffers MPI may still be using. The lock guards them and their requests.
+        # The collectives whose buffers MPI may still be using. The lock guards them and their requests.
         self._under_way: list[Collective] = []
         self._lock = threading.Lock()
         self._has_work = threading.Event()
@@ -133,7 +134,7 @@ class Job:
                     return
 
     def _await(self, is_ready: Callable[[], bool], check: Callable[[], None]) -> None:
-        """MPI's own waits would hold a core, and keep Ctrl-C out."""
+        """Polls until `is_ready`, because MPI's own waits would occupy a core and block Ctrl-C."""
         spin_until = time.perf_counter() + _SPIN_SECONDS
         while not is_ready():
             check()
@@ -143,7 +144,7 @@ class Job:
                 time.sleep(_NAP_SECONDS)
 
     def _check_up_to(self, last: Collective) -> None:
-        """In order, so that all ranks stumble over the same one."""
+        """Compares the ranks' headers in order, so that all ranks report the same first mismatch."""
         while self._unchecked and (collective := self._unchecked[0]).number <= last.number:
             self._await(collective.arrival.Test, functools.partial(self._require_ranks, collective))
             if len(set(collective.headers[:, _DIGEST].tolist())) > 1:
@@ -173,7 +174,7 @@ class Job:
             self._departed[rank] = joined
 
     def _require_ranks(self, collective: Collective, stay: bool = False) -> None:
-        """A rank that has exited still serves the collectives that it had joined."""
+        """Raises if a rank has exited without joining the collective, or with `stay` if any has exited."""
         if self._failure is not None:
             self._fail(self._failure)
         self._note_departures()

@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 
 
 def read_launch(environment: Mapping[str, str]) -> Launch | None:
-    """None if only MPI can tell."""
+    """The rank and the job's size from the launcher's variables, or None if only MPI can tell."""
     for rank, size, local_rank in _VARIABLES:
         if rank in environment and size in environment:
             local = int(environment[local_rank]) if local_rank in environment else None

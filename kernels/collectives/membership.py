@@ -90,7 +90,7 @@ def _is_the_rank() -> bool:
 def _load_mpi() -> Any:
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:  # The second if mpi4py finds no MPI library.
+    except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError if it finds no MPI library.
         raise RuntimeError(
             "this process is one of several that a launcher has started, and they need mpi4py to train "
             f"together; install Oarlock with the extra [mpi], and an MPI library such as mpich ({error})"
@@ -115,7 +115,7 @@ def _share_host(mpi: Any) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Each step frees its gradients, and MPI its buffers; paging them in again would outlast their transfer.
+    """Makes glibc keep freed memory. Paging each step's gradients in again would outlast their transfer.
 
     glibc keeps twice as much as the largest block that it has freed, counting those up to 32 MiB.
     """

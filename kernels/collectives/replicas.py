@@ -1,6 +1,6 @@
 """Noticing that ranks hold different weights, optimizer state or rates, without reading all at every step.
 
-A step updates a weight where it lies, so one that is in another array has been set or loaded.
+A step updates a weight in place, so one that is in another array has been set or loaded.
 """
 
 import weakref
@@ -23,7 +23,10 @@ _last_seen: dict[int, tuple[list["weakref.ref[Any]"], set[int]]] = {}
 
 
 def _newly_set(weights: Sequence[Array], key: int) -> set[int]:
-    """A weight that is computed anew in every run is the work of a plan that cannot update in place."""
+    """The positions of the weights that were set or loaded since the last run.
+
+    One that is in a new array in every run does not count, since that is a plan which cannot update in place.
+    """
     owners = [*map(owner_of, weights)]  # On the host a kernel gets a new view each time.
     if key not in _last_seen:
         remember(_last_seen, key, ([*map(weakref.ref, owners)], set()), _MOST_PROGRAMS)
@@ -45,7 +48,8 @@ def compare_weights(
 ) -> None:
     context.raise_pending()
     own, job = _newly_set(weights, key), current_job()
-    # Both travel in the header. The rate is a float32, as hosts may differ in a scheduler's last bits.
+    # The rate and whether any weight was set travel as the header's count. The rate is a float32, as hosts
+    # may differ in a scheduler's last bits.
     summary = 2 * np.float32(rate).view(np.uint32).item() + bool(own)
     collective = job.start("\n".join(["compare_weights", *names]), lambda _: [], summary)
     job.finish(collective)

@@ -57,7 +57,8 @@ _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
     DepthwiseConv: DepthwiseKernel,
     Attention: AttentionKernel,
 }
-# A shorter run is over so soon that it need not look at the clock, even if this is 500 times too low.
+# A run that is estimated to be shorter does not check for signals. It ends soon enough even if the estimate
+# is 500 times too low.
 _LEAST_CYCLES_TO_INTERRUPT = 1_000_000
 
 
@@ -93,7 +94,7 @@ class CPUCompiler:
 
 
 def _cycles(compiled: _Compiled, size: SizeValues) -> float:
-    """Errs on the high side, as for memory that is in no cache."""
+    """The kernel's estimated cycles. It errs on the high side, as if its memory were in no cache."""
     call, nest, cycles = compiled.kernel.call, compiled.kernel.nest, 0.0
     if nest is not None:
         cycles += math.prod(size.of(nest.shape)) * max(compiled.cycles_per_element, 2)
@@ -103,7 +104,7 @@ def _cycles(compiled: _Compiled, size: SizeValues) -> float:
 
 
 class CPUExecutable:
-    """Everything in the table is an offset from the arena or from an array that the run passes in."""
+    """A launch table. It locates each buffer by an offset from the arena or from an array of the run."""
 
     _own_scratch = ERROR_BYTES
 
@@ -121,7 +122,7 @@ class CPUExecutable:
         cycles = [_cycles(each, binding.size) for each in compiled]
         self._launches = [self._bind(each, cost) for each, cost in zip(compiled, cycles, strict=True)]
         self._is_long = sum(cycles) >= _LEAST_CYCLES_TO_INTERRUPT
-        # Once a kernel has written state, the rest must follow.
+        # A run can be interrupted only before the first kernel that writes state.
         self._stoppable = next((n for n, each in enumerate(compiled) if each.kernel.commits), len(compiled))
         self._table = self._keep(self._words(0, len(compiled)))
         self._allocators = [result_allocator(shape, dtype) for shape, dtype in binding.results]
@@ -145,7 +146,7 @@ class CPUExecutable:
         return self._argument_lists[-1].buffer_info()[0]
 
     def _reserve(self, size: int) -> Location:
-        """Memory that the tasks of one kernel share."""
+        """Reserves scratch memory in the arena, which the tasks of one kernel share."""
         self._arena_bytes = max(self._arena_bytes, self._scratch + size)
         return Location(ARENA, self._scratch)
 
@@ -153,7 +154,7 @@ class CPUExecutable:
         launches, call = [each for each in self._split(compiled, cycles) if each], compiled.kernel.call
         if not launches:
             return []
-        # Any launch after the first only merges its parts.
+        # A second launch only merges the partial results of a split reduction, so it is always short.
         return [
             *in_short_rounds(launches[0], cycles, isinstance(call, Matmul)),
             *launches[1:],
@@ -194,7 +195,7 @@ class CPUExecutable:
         rows = results // columns
         finest = task_count(math.prod(shape) * cycles_per_element, self._binding.threads)
         tasks = min(finest, self._binding.threads)
-        # A reduction with few results has no rows to cut into short tasks.
+        # A long reduction with few results has no rows to cut into short tasks, so it gets more parts.
         count = max(finest, min(int(most_cycles / MOST_CYCLES_FOR_A_TASK), MOST_TASKS // 16))
         if form.can_split and count > 1 and shape[first := nest.reduced.index(True)] >= finest:
             multiple = form.lanes if first == len(shape) - 1 else 1

@@ -1,1 +1,1 @@
-"""The NVIDIA back end: CuPy for memory and reference kernels, NVRTC for fused ones, cuBLAS for products."""
+"""The NVIDIA back end: CuPy for memory and reference kernels, NVRTC for fused ones, cuBLAS and cuDNN."""

@@ -1,4 +1,4 @@
-"""The operations of `graph.formula` as CUDA C expressions."""
+"""The operations of `graph.ir.formula` as CUDA C expressions."""
 
 import ast
 import math

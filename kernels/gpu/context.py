@@ -111,12 +111,12 @@ class GPUContext(DeviceContext):
         at_fork(after_in_child=self._disown)
 
     def _disown(self) -> None:
-        """In a forked child. Every use of the device begins by entering the activation."""
+        """Makes a forked child refuse the device. Every use of it begins by entering the activation."""
         self._activation = _Refusal(self)
 
     @property
     def errors(self) -> ErrorSlot:
-        """The calling thread's."""
+        """The calling thread's error slot."""
         try:
             slot: ErrorSlot = self._per_thread.errors
         except AttributeError:
@@ -132,7 +132,7 @@ class GPUContext(DeviceContext):
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
-        """For calls of CUDA outside `activate`. Any such call opens the thread's current device."""
+        """Makes the device current for CUDA calls outside `activate`, which would otherwise open another."""
         previous = switch_device(self.xp.cuda, self.place.device_id)
         try:
             yield
@@ -154,7 +154,7 @@ class GPUContext(DeviceContext):
 
     def hold(self, memory: Any) -> None:
         """Keeps memory that our pool does not own alive until the work queued so far is done."""
-        # A child frees what its parent's other threads had, even before `_disown`.
+        # A forked child finalizes the objects of its parent's other threads, even before `_disown` runs.
         if self._process != os.getpid():
             return
         with self.lock, self.on_device():

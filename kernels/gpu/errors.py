@@ -35,7 +35,7 @@ class _Context(Protocol):
 
 
 class ErrorSlot:
-    """Each thread has its own: a flag on the device, which stops state writes, and a record on the host.
+    """One thread's failed check: a flag on the device, which stops state writes, and a record on the host.
 
     The flag stays up until the error is raised, so steps queued behind a failed one change nothing either.
     """

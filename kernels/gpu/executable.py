@@ -163,7 +163,7 @@ class GPUExecutable:
         return (0, word) if slot in self._scalars else (word, offset)
 
     def _footprint(self, kernel: FusedKernel, scratch_bytes: int = 0) -> Footprint:
-        """Also makes room for the scratch memory, which all launches share, one at a time."""
+        """The memory that a kernel reads and writes. Also reserves its scratch, which all launches share."""
         self._arena_bytes = max(self._arena_bytes, self._scratch + _aligned(scratch_bytes))
 
         def span(buffer: Buffer) -> Span:
@@ -209,7 +209,7 @@ class GPUExecutable:
             self._locate(call.result),
         ]
         if any(0 in size.of(each.shape) for each in call.operands):
-            # A sum of nothing, which the libraries refuse.
+            # The sums are empty, which the libraries refuse, so the result is set to zero.
             clear, (slot, offset) = self._context.xp.cuda.runtime.memsetAsync, locations[-1]
             return _Launch(
                 kernel,
@@ -232,7 +232,7 @@ class GPUExecutable:
         footprint = self._footprint(kernel, routine.scratch_bytes)
         return _Launch(kernel, issue, footprint, not any(slot in self._moving for slot, _ in locations))
 
-    def _prepare(self, arrays: list[Array]) -> list[int]:
+    def _update_control_block(self, arrays: list[Array]) -> list[int]:
         """Brings the control block up to date, and returns each slot's address. The caller holds the lock."""
         context = self._context
         if context.allow_tf32 != self._allows_tf32:
@@ -261,7 +261,7 @@ class GPUExecutable:
     def run(self, inputs: list[Array]) -> list[Array]:
         context, results = self._context, self._results()
         with context.lock:
-            addresses = self._prepare(inputs + results)
+            addresses = self._update_control_block(inputs + results)
             frozen = (addresses[ARENA], *[addresses[slot] for slot in self._state])
             if frozen not in self._graphs:
                 # What runs only once, as a startup program does, is not worth capturing.
@@ -279,7 +279,7 @@ class GPUExecutable:
         return results
 
     def _capture(self, addresses: list[int]) -> list[_Issue] | None:
-        """None if a capture was invalidated. The next run then tries again."""
+        """Captures the launches. If a capture is invalidated, returns None; the next run retries."""
         pieces: list[_Issue] = []
         for can_capture, group in itertools.groupby(self._launches, lambda launch: launch.can_capture):
             launches = list(group)
@@ -298,7 +298,7 @@ class GPUExecutable:
     ) -> list[Array]:
         results = self._results()
         with self._context.lock:
-            addresses = self._prepare(inputs + results)
+            addresses = self._update_control_block(inputs + results)
             for launch in self._launches:
                 with observe(launch.kernel):
                     launch.issue(self._context.stream, addresses)

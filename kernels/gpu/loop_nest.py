@@ -75,7 +75,7 @@ class NestKernel:
         return 8 if max(sizes, default=4) <= 2 and not self._reductions else 4
 
     def geometry(self, size: SizeValues) -> Geometry | None:
-        """None if there is nothing to write."""
+        """The launch's grid and block, or None if the result is empty."""
         counts = list(size.of(self.nest.shape))
         counts[-1] = -(-counts[-1] // self._lanes)
         items, steps = (

@@ -2,7 +2,7 @@
 
 typedef long long i64;
 typedef unsigned long long u64;
-// The 16-bit floats are only ever bits.
+// A 16-bit float is held as its bits, since no arithmetic is done on it.
 typedef unsigned short bits16;
 
 // A buffer that moves between runs is found through a word of the control block, since a graph freezes

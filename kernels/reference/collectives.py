@@ -12,7 +12,7 @@ from oarlock.kernels.registry import Function, register_kernel
 if TYPE_CHECKING:
     from oarlock.kernels.collectives.transport import Transport
 
-# 16-bit floats are summed in float32, which the planner sees to.
+# 16-bit floats are summed in float32, and the planner inserts the casts.
 _SUMMED = (*INTEGERS, *WIDE_FLOATS)
 
 

@@ -52,7 +52,7 @@ def lgamma(context: DeviceContext, out: TensorMeta, x: Array) -> Array:
 
 
 def _shift(xp: Any, shift: Any, x: Array, count: Array) -> Array:
-    """On unsigned bits, since the array modules differ over a signed shift and over a count too large."""
+    """Shifts as unsigned, since the array modules differ on signed shifts and on oversized counts."""
     unsigned = np.dtype(f"uint{8 * x.dtype.itemsize}")
     fits = (count >= 0) & (count < 8 * x.dtype.itemsize)
     return xp.where(fits, shift(x.astype(unsigned), xp.where(fits, count, 0).astype(unsigned)), 0).astype(

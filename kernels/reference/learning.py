@@ -68,7 +68,7 @@ def group_rows(context: DeviceContext, out: Any, rows: Array, *, height: int) ->
 @array_kernel("put_rows", FLOATS)
 def put_rows(context: DeviceContext, out: TensorMeta, x: Array, rows: Array, values: Array) -> Array:
     context.check_indices(rows < x.shape[0], rows, x.shape[0], INDEX_ERROR)
-    # What belongs to no row goes to a spare one.
+    # Updates with a negative row number go to a spare last row.
     padded = context.allocate((x.shape[0] + 1, x.shape[1]), x.dtype)
     padded[:-1] = x
     padded[context.xp.maximum(rows, -1)] = values

@@ -1,4 +1,4 @@
-"""Reductions and the matrix product."""
+"""Reductions and matmul."""
 
 import functools
 import math
@@ -63,7 +63,7 @@ def matmul(
 ) -> Array:
     if not x.size or not y.size:
         return store(context, out, 0)
-    if x.dtype in HALVES:  # CuPy has no batched bfloat16 product.
+    if x.dtype in HALVES:  # CuPy has no batched bfloat16 matmul.
         x, y = x.astype("float32"), y.astype("float32")
     left = x.swapaxes(-1, -2) if transpose_x and x.ndim > 1 else x
     right = y.swapaxes(-1, -2) if transpose_y and y.ndim > 1 else y

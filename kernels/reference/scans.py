@@ -1,6 +1,7 @@
 """Running sums, products and extremes.
 
-CuPy accumulates only sums and products. The others double their reach in each of log n rounds.
+CuPy accumulates only sums and products. The other scans take log n rounds, each of which doubles the distance
+(Hillis and Steele's scan).
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ def doubling_shifts(length: int) -> Iterator[int]:
 
 
 def _wide_copy(x: Array, axis: int, reverse: bool = False) -> Array:
-    """With the axis first, and in running order."""
+    """A wide copy with `axis` first, and in the order of the scan."""
     return x.swapaxes(0, axis)[:: -1 if reverse else 1].astype(FLOAT64 if x.dtype in FLOATS else INT64)
 
 

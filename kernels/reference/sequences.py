@@ -1,4 +1,4 @@
-"""The dense ops that LoD tensors and SelectedRows are taken apart into, and the embedding."""
+"""The dense ops that LoD tensors and SelectedRows are decomposed into, and the embedding."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ def lod_like(context: DeviceContext, out: TensorMeta, x: Array, like: TensorMeta
 
 
 def _present(context: DeviceContext, rows: Array, x: Array) -> Array:
-    """Whether each row is one at all, in a shape that broadcasts against those rows of `x`."""
+    """Whether each row number is not negative, in a shape that broadcasts against those rows of `x`."""
     context.check_indices(rows < x.shape[0], rows, x.shape[0], INDEX_ERROR)
     return (rows >= 0).reshape((*rows.shape, *[1] * (x.ndim - 1)))
 

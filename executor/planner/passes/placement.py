@@ -36,7 +36,7 @@ def place_nodes(flow: Dataflow) -> None:
 
 
 def _computable_on_host(flow: Dataflow) -> tuple[dict[str, Value], set[Value]]:
-    """The counters (one-integer state that the host could keep up), and all that it can work out alone."""
+    """The counters (one-integer state that the host can update), and the values that it can compute alone."""
     counters = {
         name: value
         for name, value in flow.state.items()
@@ -65,7 +65,7 @@ def _computable_on_host(flow: Dataflow) -> tuple[dict[str, Value], set[Value]]:
 
 
 def _following_from_shapes(flow: Dataflow) -> set[Value]:
-    """What depends on some tensor's shape, and on no feed's elements."""
+    """The values that depend on some tensor's shape and on no feed's elements."""
     fed = set(flow.feeds.values())
     shaped: set[Value] = set()
     for node in flow.nodes:
@@ -81,7 +81,8 @@ def _place_backwards(
 ) -> set[Value]:
     """Places the nodes, readers first, and returns the values that are read on the host."""
     sizes: set[Value] = set()
-    # Unlike a size, such a value must not be `at_bind`: each new one would cost a bind.
+    # Scalars that are wanted on the host. Unlike sizes they must not be `at_bind`, or each new value would
+    # cost a bind.
     scalars = {*updates, *(flow.fetches[position] for position in flow.host_fetches)}
     levels = (parts.positions for parts in flow.fetched_parts.values() if parts.height is None)
     scalars.update(flow.fetches[position] for positions in levels for position in positions)
@@ -148,7 +149,7 @@ def _moves_before_arithmetic(flow: Dataflow, stored: Collection[Value]) -> set[N
 def _only_moves_data(node: Node) -> bool:
     """Whether it has 16-bit kernels only because it does no arithmetic, as a reshape or a gather does.
 
-    Built-in arithmetic has none on the CPU. A GPU's products have them for speed, and take rounded operands.
+    Built-in arithmetic has none on the CPU. A GPU's matmuls have them for speed, and take rounded operands.
     """
     definition = node.definition
     has_kernel = any(key.backend == "cpu" and key.dtype in HALVES for key in kernels_of(node.type))
@@ -156,7 +157,7 @@ def _only_moves_data(node: Node) -> bool:
 
 
 def select_kernel(node: Node, prefers_float32: bool = False) -> bool:
-    """The expected kernel; else, for a 16-bit float, the float32 one; else the same two on the CPU.
+    """Picks the expected kernel; else, for a 16-bit float, the float32 one; else one of those on the CPU.
 
     Returns whether it is a float32 kernel in place of a 16-bit one.
     """

@@ -34,18 +34,19 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
     groups: dict[tuple[int, int], list[Node]] = {}
     for node, depth in _depths(nodes, producers, needed).items():
         # At one depth nothing depends on anything else, and the executor's own segment goes last.
-        turn = 0 if _segment_place(node) is None else 1 + (node.place is flow.place)
-        groups.setdefault((-depth, turn), []).append(node)
+        order = 0 if _segment_place(node) is None else 1 + (node.place is flow.place)
+        groups.setdefault((-depth, order), []).append(node)
 
     position = {node: index for index, node in enumerate(nodes)}
     steps: list[Node | Segment] = []
-    for (_, turn), members in sorted(groups.items(), reverse=True):
-        if turn == 0:
+    for (_, order), members in sorted(groups.items(), reverse=True):
+        if order == 0:
             steps += members
             needed.update(value for node in members for _, value in node.reads())
         else:
             included = sorted(_with_size_arithmetic(members, producers), key=position.__getitem__)
-            # The host does not know yet if a device's checks have failed, so it overwrites no state.
+            # Only the last segment on the executor's place updates state in place. One on the host cannot
+            # know yet whether a device's checks have failed.
             is_last = not steps and members[0].place is flow.place
             segment = _segment(flow, included, members[0].place, needed, updates_in_place=is_last)
             steps.append(segment)
@@ -54,7 +55,7 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
 
 
 def _inline_known_sizes(node: Node) -> None:
-    """Makes attributes of sizes and axes that never change, since to a segment a tensor is an unknown."""
+    """Turns constant size and axis inputs into attributes, since a segment treats any tensor as unknown."""
     known = {
         slot: metas
         for slot, metas in node.input_metas().items()

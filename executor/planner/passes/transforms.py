@@ -11,7 +11,7 @@ from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
-from oarlock.graph.layouts import ANY_LAYOUT, AxisOrder, axis_order, layout_name
+from oarlock.graph.layouts import AxisOrder, axis_order, layout_name, layouts_differ
 from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.registry import kernels_of
@@ -32,7 +32,7 @@ class InsertedNode(Node):
 
 
 class _Reader(NamedTuple):
-    """Who a transform is for."""
+    """The op and the input slot that a transform is inserted for."""
 
     owner: Node | str
     slot: str
@@ -86,7 +86,8 @@ class _Inserter:
         self._readers.update((value, fetch_place) for value in flow.fetches)
         # A value is written once, so one copy serves all its readers and cannot go stale.
         self._copies: dict[tuple[Value, Any], Value] = {}
-        # What is on the host by the planner's choice. It must not cost a device reader a copy.
+        # The values that the planner chose to keep on the host. A reader on a device gets them by value, with
+        # no copy.
         kept = (*flow.state.values(), *(flow.feeds.values() if is_owned else ()))
         self._sizes = {value for value in kept if value.place.is_host}
         # Views of a tensor that is not row-major with its axes split, as in a channel shuffle, and the layout
@@ -112,7 +113,7 @@ class _Inserter:
             place = next(required, None) if slot.many else None
             if places is None and self._is_copied_for_branches(node, value, in_blocks.get(value)):
                 place = node.place
-            inputs[slot.name].append(self._prepared(node, slot, value, widened, place))
+            inputs[slot.name].append(self._transformed_input(node, slot, value, widened, place))
         node.inputs = inputs
         self._flow.nodes.append(node)
         self._lay_out_outputs(node, node.key.layout)
@@ -144,10 +145,10 @@ class _Inserter:
                 if (order := axis_order(inferred, output.meta.rank)) != output.meta.axis_order:
                     output.meta = replace(output.meta, axis_order=order)
 
-    def _prepared(
+    def _transformed_input(
         self, node: Node, slot: Slot, value: Value, widened: DType | None, required: Place | None
     ) -> Value:
-        """`required` is where the node's blocks need the value, if that is to be seen to beforehand."""
+        """The value as the node must get it. `required` is its place if it is moved for the node's blocks."""
         expected = node.key
         assert expected is not None
         reader = _Reader(node, slot.name, node.at_bind)
@@ -167,7 +168,7 @@ class _Inserter:
             place, why_move = required, "the loop reads it on the host"
         elif actual.backend != expected.backend or required is not None:
             place = node.place
-        # What a block moves or leaves shows in its own plan.
+        # A block's own plan records the copies that it makes or avoids.
         if place is not node.place and not (slot.use == "data" and isinstance(node.definition, BlockOp)):
             self._note(
                 self._flow.avoided,
@@ -183,19 +184,17 @@ class _Inserter:
             return self._by_value(value, dtype, place, reader)
         # Readers that want different layouts or dtypes must not each pay for a copy, a 16-bit float must not
         # be widened first only to travel at twice the size, and a device changes a layout faster than a host.
-        order = axis_order(expected.layout, rank := value.meta.rank)
-        reorders = (
-            ANY_LAYOUT not in (actual.layout, expected.layout) and axis_order(actual.layout, rank) != order
-        )
+        reorders = layouts_differ(actual.layout, expected.layout, value.meta.rank)
         widens = value.meta.dtype in HALVES and dtype != value.meta.dtype
         if self._readers[value, place] > 1 or widens or (reorders and not place.is_host):
             value = self._moved(value, place, reader, why_move)
         if reorders:
+            order = axis_order(expected.layout, value.meta.rank)
             value = self._laid_out(value, order, reader, f"the kernel reads {expected.layout}")
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
 
     def _is_copied_for_branches(self, node: Node, value: Value, reads: set[str] | None) -> bool:
-        """A block copies what it reads only if it runs, which is best unless that makes a second copy."""
+        """Whether to copy before the branch. Copying inside it is better, unless other nodes copy it too."""
         return (
             reads == {"device"}
             and value.place.is_host
@@ -204,7 +203,7 @@ class _Inserter:
         )
 
     def leaving(self, value: Value, place: Place | None, reader: _Reader, reason: str) -> Value:
-        """Callers and scopes get row-major arrays."""
+        """The value as it leaves the plan: on `place`, and row-major, as callers and scopes expect."""
         row_major = self._laid_out(value, None, reader, reason)
         return self._moved(row_major, place or value.place, reader, reason)
 

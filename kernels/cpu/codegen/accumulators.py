@@ -18,7 +18,7 @@ def combine(kind: str, a: Register, b: Register) -> Register:
 
 
 class Accumulator:
-    """float32 is multiplied, and summed unless `is_short`, in float64. A float64 sum keeps its errors."""
+    """Accumulates float32 in float64, except in a sum that `is_short`. A float64 sum is compensated."""
 
     def __init__(
         self, function: Function, kind: str, dtype: DType, result_dtype: DType, lanes: int, is_short: bool

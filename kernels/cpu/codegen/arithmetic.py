@@ -1,4 +1,4 @@
-"""The operations of `graph.formula`, on scalars and vectors alike."""
+"""The operations of `graph.ir.formula`, on scalars and vectors alike."""
 
 import operator
 from collections.abc import Callable
@@ -53,7 +53,7 @@ _LEAVES = ("constant", "size", "load", "gather", "position", "check", "cast", *R
 
 
 def is_slow(kind: str) -> bool:
-    """Whether it goes lane by lane: a call of the C library, or an integer division."""
+    """Whether the operation runs one lane at a time: a call of the C library, or an integer division."""
     return kind in ("quotient", "modulus") or not any(
         kind in table for table in (_OPERATIONS, _INTRINSICS, _FLOAT32_FUNCTIONS, _LEAVES)
     )

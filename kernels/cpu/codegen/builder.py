@@ -1,7 +1,7 @@
 """A small typed builder for loops and vectors, which writes LLVM IR text.
 
 A `Register` has a NumPy dtype and a number of lanes. Operators take other values and Python numbers, and
-spread a scalar over the lanes of a vector. An address is an int64, counted in bytes.
+splat a scalar over the lanes of a vector. An address is an int64, counted in bytes.
 """
 
 import itertools
@@ -16,12 +16,12 @@ from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, U
 
 Operand: TypeAlias = "Register | int | float"
 WORD = 8
-# A field of a kernel's arguments: a number as the kernel is bound, and a `Register` as it is written.
+# A field of a kernel's arguments: an int at bind time, and a `Register` while code is generated.
 Word = TypeVar("Word")
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
-    """The 16-bit floats are only ever bits."""
+    """The LLVM type. A 16-bit float is held as an integer, since no arithmetic is done on it."""
     scalar = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
@@ -81,11 +81,11 @@ class Register:
         return self._binary(self._choose("fmul", "mul"), other)
 
     def __truediv__(self, other: Operand) -> "Register":
-        """Integers truncate."""
+        """Integer division truncates towards zero."""
         return self._binary(self._choose("fdiv", "sdiv", "udiv"), other)
 
     def __mod__(self, other: Operand) -> "Register":
-        """Has the dividend's sign."""
+        """The remainder has the dividend's sign."""
         return self._binary(self._choose("frem", "srem", "urem"), other)
 
     def __and__(self, other: Operand) -> "Register":
@@ -101,7 +101,7 @@ class Register:
         return self._binary("shl", other)
 
     def __rshift__(self, other: Operand) -> "Register":
-        """Keeps the sign."""
+        """An arithmetic shift, which keeps the sign."""
         return self._binary(self._choose("", "ashr", "lshr"), other)
 
     def shift_zeros_in(self, bits: Operand) -> "Register":
@@ -142,7 +142,7 @@ class Register:
         return self.function.emit(f"select {self}, {first}, {second}", first.dtype, first.lanes)
 
     def at_most(self, limit: Operand) -> "Register":
-        """NaN stays NaN."""
+        """The smaller of this and `limit`. A NaN in this register stays NaN."""
         return (self > limit).select(limit, self)
 
     def at_least(self, limit: Operand) -> "Register":
@@ -154,7 +154,7 @@ class Register:
         return self.function.call(f"llvm.{name}.{_suffix(dtype, lanes)}", operands, dtype, lanes)
 
     def fma(self, factor: Operand, addend: Operand) -> "Register":
-        """Rounded once where the machine can. Nothing else is ever contracted."""
+        """`self * factor + addend`, rounded once if the machine can. Nothing else is ever contracted."""
         return (
             self.intrinsic("fmuladd", factor, addend) if self.dtype in WIDE_FLOATS else self * factor + addend
         )
@@ -163,7 +163,7 @@ class Register:
         return self._convert("bitcast", dtype)
 
     def astype(self, dtype: DType) -> "Register":
-        """As C converts. A float must fit the integer type, or that lane must go unused."""
+        """Converts as C does. A float must fit the integer type, or that lane must go unused."""
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
@@ -219,7 +219,7 @@ class Register:
 
 
 class _KnownMask(Register):
-    """The first `count` lanes."""
+    """A mask of the first `count` lanes, where `count` is known at compile time."""
 
     def __init__(self, function: "Function", count: int, lanes: int) -> None:
         super().__init__(
@@ -249,7 +249,7 @@ class Variable:
 
 
 class Function:
-    """Its parameters and its result are int64."""
+    """A function under construction. Its parameters and its result are int64."""
 
     def __init__(self, module: "Module", name: str, parameters: int) -> None:
         self.module, self.name = module, name
@@ -353,11 +353,11 @@ class Function:
         return name, [self._pointer(address), "i32 1", active]
 
     def prefetch(self, address: Register) -> None:
-        """Into the second-level cache. Any address will do."""
+        """Prefetches into the second-level cache. An invalid address is harmless."""
         self.call("llvm.prefetch.p0", [self._pointer(address), "i32 0", "i32 2", "i32 1"])
 
-    def claim(self, address: Register) -> None:
-        """Prefetches a line to write it. Stores ask other cores for their lines only one after another."""
+    def prefetch_for_write(self, address: Register) -> None:
+        """Takes a cache line from other cores early. Plain stores would ask for their lines one at a time."""
         self.call("llvm.prefetch.p0", [self._pointer(address), "i32 1", "i32 3", "i32 1"])
 
     def atomic_load(self, address: Register) -> Register:
@@ -440,7 +440,7 @@ class Function:
             leave.when(following >= stop)
 
     def finish(self, result: Operand = 0) -> None:
-        """Returns. What is written after this is never reached, unless a branch ends there."""
+        """Emits a return. Code emitted after it is unreachable, unless a branch ends there."""
         self.write(f"ret {self.word(result)}\n{self._label()}:")
 
     def __str__(self) -> str:
@@ -449,7 +449,7 @@ class Function:
 
 
 class Exit:
-    """The way out of a `forever`."""
+    """Emits the exits of a `forever` loop."""
 
     def __init__(self, function: Function, label: str) -> None:
         self._function, self._label = function, label
@@ -483,7 +483,7 @@ class Module:
 
 
 def float_words(numbers: Sequence[float]) -> tuple[int, ...]:
-    """As arguments, which a kernel reads back with `view(FLOAT64)`."""
+    """The bits of the numbers as argument words, which a kernel reads back with `view(FLOAT64)`."""
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 

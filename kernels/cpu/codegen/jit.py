@@ -20,8 +20,8 @@ from oarlock.kernels.cpu.codegen.object_files import undefined_symbols
 from oarlock.kernels.cpu.codegen.target import Target
 
 _MOST_CACHED = 2048
-# Starting the code generator takes as long as 150 lines do, so small kernels share one start. Ctrl-C waits
-# for a whole batch, and a kernel's number in it must fit a byte.
+# Starting the code generator takes as long as compiling 150 lines, so small kernels go in batches. Ctrl-C
+# waits for a whole batch, and a kernel's number in it must fit a byte.
 _BATCH_LINES = 1200
 # Some code reads Python's objects, whose fields lie elsewhere in a build of Python with a longer header.
 _OBJECT_HEADER = object.__basicsize__
@@ -51,13 +51,13 @@ def _new_machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-# Most of a machine's cost is paid when it first generates code.
+# A target machine is slow only the first time that it generates code, so one is kept for that.
 _generating_machine = functools.cache(_new_machine)
 
 
 @contextmanager
 def _without_strength_reduction() -> Iterator[None]:
-    """That pass takes a third of the code generator's time, and makes the builder's loops no faster.
+    """Turns off loop strength reduction, which takes a third of the compile time and gains nothing here.
 
     The option is the whole process's, so it is left alone unless the lock can keep it from other users.
     """
@@ -137,7 +137,7 @@ _loaded: "weakref.WeakValueDictionary[bytes, MachineCode]" = weakref.WeakValueDi
 
 
 def compile_once(key: Hashable, target: Target, write: Callable[[], Module]) -> Code:
-    """The code for `key`. That, and its `repr`, must determine what `write` returns."""
+    """The code for `key`, compiled on a cache miss. The key's `repr` must determine what `write` returns."""
     return _cache.get((key, target)) or compile_together({key: write}, target)[key]
 
 

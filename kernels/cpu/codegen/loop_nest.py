@@ -25,7 +25,8 @@ from oarlock.kernels.cpu.codegen.target import Target
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
 _MOST_SPLIT_ROWS = 64
-# The same if the results lie side by side. Each thread then reads the rows that it has written.
+# The same limit where the last axis is kept. Split this way, each thread reads the rows that it wrote in the
+# kernel before.
 _MOST_SPLIT_COLUMNS = 1024
 _MOST_UNROLLED = 4
 _MOST_NARROW_TERMS = 32
@@ -45,7 +46,7 @@ _CYCLES = {
 
 
 class Form(NamedTuple):
-    """What the code makes of the sizes that are known."""
+    """The choices that the code generator makes from the sizes that are known at compile time."""
 
     lanes: int
     # How many elements are left after a row's whole vectors, if that is known.
@@ -98,7 +99,7 @@ def cycles_per_element(nest: LoopNest) -> float:
 
 
 def _lanes(nest: LoopNest, target: Target) -> int:
-    """Several registers at a time hide latency, but multiply the code and the waste at a row's end."""
+    """Elements per iteration. Several registers hide latency, but add code and waste at a row's end."""
     if columns_collide(nest):
         return 1
     varies, _ = nest.dependence
@@ -108,7 +109,7 @@ def _lanes(nest: LoopNest, target: Target) -> int:
     has_long_chain = any(_CYCLES.get(each.kind, 0) >= 6 for each in body)
     registers = 1 if len(body) >= 48 else 4 if has_long_rows and has_long_chain else 2
     lanes, length = target.vector_bytes // widest, nest.shape[-1]
-    # A short row is better off with fewer, if that leaves it no tail.
+    # A short row is faster with fewer registers if that leaves it no partial vector.
     while (
         registers > 1
         and isinstance(length, int)
@@ -125,7 +126,7 @@ def _stride_class(stride: Size) -> int | None:
 
 
 def _is_passed(instruction: Instruction) -> bool:
-    """Whether it is a constant that is an argument. The compiler makes something of the others."""
+    """Whether it is a constant that is passed as an argument. The few that LLVM can exploit are inlined."""
     is_float = instruction.kind == "constant" and instruction.dtype in WIDE_FLOATS
     return is_float and instruction.detail not in ("0.0", "1.0", "2.0", "0.5", "inf")
 
@@ -159,7 +160,7 @@ def part_bytes(nest: LoopNest) -> int:
 
 
 def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) -> list[int]:
-    """The words that `_Writer` reads."""
+    """The kernel's argument words, in the order in which `_Writer` reads them."""
     size, shape = binding.size, list(binding.size.of(nest.shape))
     cut, skipped = (0, 0) if part.span is None else (nest.reduced.index(True), part.span.start)
     if part.span is not None:
@@ -185,7 +186,7 @@ def write_nest(nest: LoopNest, form: Form) -> Module:
 
 @dataclass
 class _Point:
-    """Where the code being written stands: inside the loops over `axes`, with `known` computed."""
+    """An insertion point: inside the loops over `axes`, with the `known` instructions computed."""
 
     cursors: list[Register]
     axes: frozenset[int] = frozenset()
@@ -273,7 +274,7 @@ class _Writer:
         return _Point(cursors, point.axes | {axis}, dict(point.known), point.remaining)
 
     def _reduced_points(self, point: _Point, axes: Sequence[int], roots: list[int]) -> Iterator[_Point]:
-        """The caller's loop body is written once, or for each point of the axes that are unrolled."""
+        """Emits the loops over `axes`. Yields once for their body, or once for each unrolled point."""
         self._evaluate(point, roots)
         if not axes:
             yield point
@@ -343,7 +344,7 @@ class _Writer:
             point.known[number] = accumulator.result()
 
     def _mask(self, point: _Point) -> Register | None:
-        """Of the lanes that are within the row, for a vector that may be its last."""
+        """The mask of the lanes that lie within the row, or None if every vector is whole."""
         if point.remaining is None or self._lanes == 1 or self._form.tail == 0:
             return None
         return self._function.first_lanes(point.remaining, self._lanes)
@@ -374,15 +375,15 @@ class _Writer:
         with function.when(point.known[store.valid]):
             address += point.known[store.offset] * value.dtype.itemsize
             if address.lanes == 1 and value.lanes > 1:
-                # A row of a table, which any thread may have read since it was last written.
-                function.claim(address)
-                function.claim(address + (value.lanes * value.dtype.itemsize - 1))
+                # This is a row of a table, which other cores may hold in their caches.
+                function.prefetch_for_write(address)
+                function.prefetch_for_write(address + (value.lanes * value.dtype.itemsize - 1))
             if store.combine != "assign":
                 value = combine(store.combine, function.load(address, value.dtype, value.lanes, mask), value)
             function.store(address, value, mask)
 
     def _evaluate(self, point: _Point, roots: Sequence[int]) -> None:
-        """Computes all that `roots` need and that no loop further in could change."""
+        """Emits the instructions that `roots` need and that are invariant in the loops further in."""
         instructions, function = self._nest.instructions, self._function
         pending = [
             n for n in self._nest.needed_by(roots) if n not in point.known and self._varies[n] <= point.axes

@@ -15,7 +15,7 @@ _OFFSET_TABLE = "_GLOBAL_OFFSET_TABLE_"
 
 
 def undefined_symbols(code: bytes) -> set[str]:
-    """By their names in C. They include what the code generator has added, such as `memset` or `floorf`."""
+    """The C names of the undefined symbols, including those that LLVM added, such as `memset` or `floorf`."""
     if code.startswith(_ELF_MAGIC):
         return set(_undefined_in_elf(code)) - {"", _OFFSET_TABLE}
     if code.startswith(_MACH_O_MAGIC):

@@ -14,9 +14,9 @@ CACHE_LINE = 64
 
 
 class TileShape(NamedTuple):
-    """A product's sums, rows by vectors: as many as leave registers for the operands.
+    """A matmul's register tile, in rows by vectors of accumulators. It leaves registers for the operands.
 
-    `cost` is its time for each sum, over that of the target's first shape. The last rows of a product go
+    `cost` is its time per accumulator, relative to the target's first shape. The last rows of a matmul go
     `short_rows` at a time, if that is given: it wastes less, but is one more kernel to compile.
     """
 
@@ -35,7 +35,7 @@ _FOR_32_REGISTERS = (
     TileShape(6, 2, 1.06),
     TileShape(8, 1, 1.2),
 )
-# These take as long over a 64-byte vector as over its two halves, which need less padding.
+# On these CPUs a 64-byte vector takes as long as its two halves, and half vectors need less padding.
 _SPLITTING_CPUS, _OF_HALVES = ("znver4",), TileShape(6, 3, 1.12, has_half_vectors=True)
 
 

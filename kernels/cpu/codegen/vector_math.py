@@ -61,7 +61,7 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 
 
 def _split_exp(x: Register, bias: int = 127) -> tuple[Register, Register]:
-    """(n + bias, p) such that exp(x) = 2^n (1 + p). Only the low bits of the first are its own."""
+    """(n + bias, p) such that exp(x) = 2^n (1 + p). Only the low bits of the first are valid."""
     rounded = x.fma(1 / math.log(2), _ROUNDER + bias)
     whole = rounded - (_ROUNDER + bias)
     rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))

@@ -2,7 +2,7 @@
 
 A block of keys and values is packed. For one row block of queries after another, the scores against that
 block are made, turned into weights and added to the result. Each query carries its largest score and the
-total of its weights from block to block, and what it has gathered is scaled down whenever the largest score
+total of its weights from block to block, and its partial result is scaled down whenever the largest score
 rises.
 """
 
@@ -37,7 +37,7 @@ from oarlock.kernels.cpu.runtime.tasks import Task, ceiling, cut, task_count
 _SIZE = FLOAT32.itemsize
 _ROW_BLOCK, _MOST_KEYS = 24, 256
 _REGISTERS = 2
-# So many queries share one packing of the keys and values.
+# Up to this many queries share one packing of the keys and values.
 _MOST_QUERIES = 20 * _ROW_BLOCK
 # A row of scores has room for a last whole vector, which also keeps the rows in different sets of the cache.
 _SCORE_ROW_BYTES = _MOST_KEYS * _SIZE + 192
@@ -46,7 +46,7 @@ assert max(MOST_HEAD_SIZE, _MOST_KEYS) <= MOST_DEPTH
 
 
 class _Settings(NamedTuple, Generic[Word]):
-    """They follow the addresses and the two tilings. Then come each mask's step from query to query, and
+    """The argument words after the addresses and the two tilings. Then come each mask's step per query and
     the batch's axes. Steps are in bytes.
     """
 
@@ -103,7 +103,7 @@ class AttentionKernel:
         words += [each[-2] for each in steps[3:]]
         words += listed_axes(batch, *(each[:-2] for each in steps))
         count = task_count(rows * keys * (size + width + 16) / self._lanes, threads)
-        # Each task packs all the keys of its members, which a few queries would not repay.
+        # Each task packs all the keys of its members, which is not worth it for a few queries.
         count = min(count, max(math.prod(batch), rows // (_MOST_QUERIES // 2), threads) // threads * threads)
         return [Task(self._code.address(), words, (*some, 0, 0)) for some in cut(rows, count)]
 
@@ -193,12 +193,12 @@ class _Writer:
     def _mask_and_find_peaks(
         self, masks: list[Register], top: Register, start: Register, count: Register, length: Register
     ) -> None:
-        """Scales the scores first. Those past the last key become -inf."""
+        """Scales and masks the scores, and finds each row's maximum. Scores past the last key become -inf."""
         function, lanes = self._function, self._lanes * _REGISTERS
         numbers = (self._at.scale, self._at.divisor, self._at.fill)
         scale, divisor, fill = (each.view(FLOAT64).astype(FLOAT32) for each in numbers)
         with function.loop(0, count) as row:
-            # It passes over a NaN, whose weight is NaN all the same.
+            # The maximum ignores a NaN score, whose weight comes out as NaN anyway.
             peak = Variable(function.constant(-math.inf, FLOAT32, lanes))
             with function.loop(0, length, lanes) as column:
                 address = self._scores + row * _SCORE_ROW_BYTES + column * _SIZE
@@ -218,7 +218,7 @@ class _Writer:
     def _weigh(
         self, result: Register, state: Register, count: Register, length: Register, goes_on: Register
     ) -> None:
-        """Turns scores into weights, and brings what earlier blocks have left to the same scale."""
+        """Turns scores into weights, and rescales the results of earlier blocks to the new maximum."""
         function, lanes = self._function, self._lanes * _REGISTERS
         weight_factor = self._at.weight_factor.view(FLOAT64).astype(FLOAT32)
         with function.loop(0, count) as row:
@@ -226,7 +226,7 @@ class _Writer:
             earlier = goes_on.select(function.load(peak_at, FLOAT32), -math.inf)
             peak = function.load(self._block_peaks + row * _SIZE, FLOAT32).at_least(earlier)
             function.store(peak_at, peak)
-            # A query that has seen no key so far may yet see one.
+            # If all of a query's scores so far are -inf, shift by 0: a later block may have a visible key.
             shift = peak.equals(-math.inf).select(0, peak)
             total = Accumulator(function, "sum", FLOAT32, FLOAT32, lanes, is_short=True)
             scores = self._scores + row * _SCORE_ROW_BYTES

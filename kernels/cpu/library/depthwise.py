@@ -1,7 +1,7 @@
 """Depthwise convolution of a channels-last image, vectorised along the channels.
 
 The rows that a window covers are first copied into a ring in the thread's scratch memory, with their padding
-written out and the channels rounded up to whole vectors. The sums then meet no edge.
+written out and the channels rounded up to whole vectors. The sums then need no bounds checks.
 """
 
 from typing import Generic, NamedTuple
@@ -83,7 +83,7 @@ class DepthwiseKernel:
         count = task_count(
             batch * rows * columns * vectors * (kernel_size[0] * kernel_size[1] + 8) / 2, threads
         )
-        # Each task fills a ring of its own, which a few rows would not repay.
+        # Each task fills a ring of its own, which is not worth it for a few rows.
         ranges = cut(
             batch * rows, max(min(count, threads), min(count, batch * rows // 16 // threads * threads))
         )

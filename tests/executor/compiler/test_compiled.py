@@ -90,7 +90,7 @@ def test_the_arena_reuses_the_memory_of_dead_values():
     for _ in range(30):
         x = oarlock.tanh(x @ x)
     (segment,) = static.plan(static.default_main_program(), "cpu", [x]).segments
-    variant, size = segment.choose([])
+    variant, size = segment.specialize([])
     assert variant.main.bind(size).arena_bytes == 2 * 64 * 64 * 4
 
 

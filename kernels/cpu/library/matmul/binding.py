@@ -33,7 +33,7 @@ _ROW_BLOCK_BYTES = 16 * 1024
 # About what a tile's results cost to move to another core, in steps of depth. They move once for each block
 # of depth, and the processor's prefetcher drags their neighbours along.
 _STEPS_FOR_SHARING = 256
-# The share of its last task by which the slower thread is late.
+# How much later than the others the slowest thread finishes, as a share of one task.
 _UNEVENNESS = 0.03
 
 
@@ -68,7 +68,7 @@ def byte_steps(view: Strided, binding: Binding) -> list[int]:
 
 
 def listed_axes(sizes: Sequence[int], *steps: Sequence[int]) -> list[int]:
-    """As `Settings` lists them. Neighbours that are walked as one are merged."""
+    """The axes as argument words, as `Settings` describes them. Contiguous neighbours are merged."""
     merged: list[list[int]] = []
     for size, *own in reversed(list(zip(sizes, *steps, strict=True))):
         if merged and own == [step * merged[-1][0] for step in merged[-1][1:]]:
@@ -166,7 +166,7 @@ class MatmulKernel:
         return tasks
 
     def _block_width(self, left_elements: int, block_depth: int, columns: int, granule: int) -> int:
-        """For a task that reads so many of the left operand's elements. Its blocks are as even as can be."""
+        """The width of equal column blocks for a task that reads `left_elements` of the left operand."""
         itemsize = self._tile.dtype.itemsize
         granule_bytes, granules = block_depth * granule * itemsize, ceiling(columns, granule)
         if self._call.is_packed:
@@ -180,7 +180,7 @@ class MatmulKernel:
     def _grid(
         self, members: int, rows: int, depth: int, columns: int, threads: int, only_rows: bool
     ) -> tuple[int, int, int]:
-        """Into how many parts to cut the batch, the rows and the columns, so that all are done soonest."""
+        """Into how many parts to cut the batch, the rows and the columns, for the least estimated time."""
         tile = self._tile
         row_tiles, panels = ceiling(rows, tile.rows), ceiling(columns, tile.columns)
         cycles = members * row_tiles * panels * (depth + 8) * tile.rows * tile.vectors / 2
@@ -199,7 +199,7 @@ class MatmulKernel:
             # Tasks side by side share a cache line in every row, and the next kernel is mostly cut by rows.
             own *= 1 + (parts[2] > 1) * sharing * (2 if is_ragged else 1) * parts[2] / panels
             count = math.prod(parts)
-            # Finer tasks even out what the threads' speeds differ by.
+            # Smaller tasks even out the differences between the threads' speeds.
             return ceiling(members, parts[0]) * own * (ceiling(count, threads) + _UNEVENNESS)
 
         counts = {min(most, threads) * factor for factor in (1, 2, 4, 8, 16, 32)}

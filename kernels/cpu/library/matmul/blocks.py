@@ -123,7 +123,7 @@ def _write_matmul(function: Function) -> None:
             )
         with function.loop(0, at.block_depth) as step:
             function.store(packed_depths + step * WORD, step * _GROUP_BYTES)
-    # Where the tables of the depth and of the rows now start.
+    # The first depth and the first row that the tables of offsets currently describe.
     tabled, tabled_top = Variable(function.word(-1)), Variable(function.word(-1))
 
     def pack_left(packed_left: Register, first: Register, width: Register, length: Register) -> None:
@@ -150,7 +150,8 @@ def _write_matmul(function: Function) -> None:
         depth = at.depth
         # An empty sum still has to write its zeros, so there is always one block of depth.
         end = depth.at_least(1)
-        # Rows that are kept are those of one block of depth, so then the depth is the outer loop.
+        # The packed rows that are kept cover one block of depth, so with `keeps_left` the depth is the outer
+        # loop.
         span = keeps_left.select(at.block_depth, end)
         with (
             function.loop(0, end, span) as outer,

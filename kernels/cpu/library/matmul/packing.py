@@ -44,16 +44,19 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
                 function.store(first + step * row_bytes, function.constant(0, dtype, lanes))
         side = min(lanes, 8)
         piece = min(side, _PIECE_BYTES // size)
-        # A transposed operand is turned in registers, and what is left goes element by element.
-        turned_steps, turned_columns = depth_step.equals(size).select(length & -piece, 0), width & -side
+        # A transposed operand is transposed in registers, and what is left goes element by element.
+        transposed_steps, transposed_columns = (
+            depth_step.equals(size).select(length & -piece, 0),
+            width & -side,
+        )
         # It goes in squares of a cache line each way, so that no line is fetched twice. But columns that are
         # whole pages apart share one set of the cache, which cannot hold so many.
-        shares_set, end = (column_step % _PAGE).equals(0), turned_steps * size
+        shares_set, end = (column_step % _PAGE).equals(0), transposed_steps * size
         across, down = shares_set.select(side, CACHE_LINE // size), shares_set.select(end, CACHE_LINE)
         with (
-            function.loop(0, turned_columns, across) as left,
+            function.loop(0, transposed_columns, across) as left,
             function.loop(0, end, down) as top,
-            function.loop(left, (left + across).at_most(turned_columns), side) as column,
+            function.loop(left, (left + across).at_most(transposed_columns), side) as column,
         ):
             first = first_row(column)
             starts = [source + (column + index) * column_step for index in range(side)]
@@ -63,7 +66,7 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
                     function.store(first + offset * panel_width + index * row_bytes, vector)
         with function.loop(0, width) as column:
             first, origin = first_row(column), source + column * column_step
-            with function.loop((column < turned_columns).select(turned_steps, 0), length) as step:
+            with function.loop((column < transposed_columns).select(transposed_steps, 0), length) as step:
                 function.store(first + step * row_bytes, function.load(origin + step * depth_step, dtype))
     function.finish()
     return module
@@ -73,7 +76,7 @@ def _transposed(rows: list[Register]) -> list[Register]:
     """The columns of a matrix that has a whole number of squares below each other."""
     side, lanes = rows[0].lanes, len(rows)
     squares = [rows[start : start + side] for start in range(0, lanes, side)]
-    while len(squares) > 1:  # They go side by side, and then all are turned at once.
+    while len(squares) > 1:  # They go side by side, and then all are transposed at once.
         squares = [
             [first.shuffle(range(2 * first.lanes), second) for first, second in zip(*pair, strict=True)]
             for pair in zip(squares[::2], squares[1::2], strict=True)

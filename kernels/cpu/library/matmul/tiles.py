@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
 
 def tiles_for(target: Target, dtype: DType, columns: Size) -> tuple[Tile, Tile]:
-    """The tile that is done soonest with so many columns, padding included, and that for the last rows."""
+    """The fastest tile for this many columns, padding included, and the shorter tile for the last rows."""
 
     def tile_of(shape: TileShape) -> Tile:
         lanes = target.vector_bytes // dtype.itemsize // (2 if shape.has_half_vectors else 1)

@@ -25,7 +25,7 @@ class TilingWords(NamedTuple, Generic[Word]):
 
 
 class Tiling:
-    """It keeps the code alive, so whatever holds its `words` must hold it too."""
+    """A tile shape and its compiled kernels. Whatever keeps its `words` must keep it alive too."""
 
     def __init__(self, target: Target, dtype: DType, columns: Size) -> None:
         tile, short = tiles_for(target, dtype, columns)
