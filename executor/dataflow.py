@@ -1,4 +1,4 @@
-"""The planner's form of a program: every value is written once."""
+"""The planner's IR: a list of nodes in running order, in which every value is assigned exactly once."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -52,7 +52,7 @@ class Node:
     role: str = "forward"
     call_site: CallSite | None = None
     place: Place = HOST
-    # Arithmetic on sizes, which a compiled segment works out when it is bound.
+    # Whether it is arithmetic on sizes, which a compiled segment evaluates once, when it is bound to shapes.
     at_bind: bool = False
     key: KernelKey | None = None
     fallback_reason: str | None = None
@@ -80,7 +80,7 @@ class Node:
                 yield slot, value
 
     def input_metas(self, metas: Mapping[Value, TensorMeta] | None = None) -> dict[str, list[TensorMeta]]:
-        """As planned, or as `metas` has them."""
+        """The inputs' metas by slot: the planned ones, or those in `metas` if it is given."""
         return {
             slot: [value.meta if metas is None else metas[value] for value in values]
             for slot, values in self.inputs.items()
@@ -128,7 +128,10 @@ class LevelFeed(NamedTuple):
 
 
 class FetchedParts(NamedTuple):
-    """The fetches that are a result's other parts: each level's lengths, or with a `height` its rows."""
+    """The extra fetches of a result that is not dense: a LoD's lengths, or SelectedRows' row numbers.
+
+    `height` is None for a LoD tensor. It and `absent` are those of `graph.kinds.SparseRows`.
+    """
 
     positions: range
     height: int | None
@@ -149,11 +152,12 @@ class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     fetches: list[Value] = field(default_factory=list)
     writes: dict[str, Value] = field(default_factory=dict)
-    # In a loop's body: the numbers of the fetches that are wanted on the host.
+    # In a loop's body: the positions of the fetches that are wanted on the host.
     host_fetches: Collection[int] = ()
     level_feeds: dict[str, LevelFeed] = field(default_factory=dict)
     fetched_parts: dict[int, FetchedParts] = field(default_factory=dict)
-    # How often each rule fired.
+    # How often each rewrite rule fired.
     rewrites: Counter[str] = field(default_factory=Counter)
+    # The transforms that were inserted, and the copies that the ops' rules made needless.
     transforms: list[Transform] = field(default_factory=list)
     avoided: list[Transform] = field(default_factory=list)

@@ -85,7 +85,7 @@ class _ReverseWalk:
         inputs = {
             slot: [self._latest(each) for each in variables] for slot, variables in operator.inputs.items()
         }
-        # An optimizer's update starts a new parameter: nobody differentiates through it.
+        # No gradient flows through an optimizer's update: the new value counts as a fresh parameter.
         inherits = operator.role != "optimize" and any(
             version.depends_on_sources
             for slot, versions in inputs.items()
@@ -155,7 +155,7 @@ class _ReverseWalk:
                 )
 
     def gradient_of(self, source: Variable) -> Variable | None:
-        """The gradient of a LoD tensor has its LoD."""
+        """The gradient of the source's earliest version that has one, with the source's LoD if it has any."""
         for version in self._versions.get(source.name, ()):
             if (gradient := version.gradient) is not None:
                 return apply("lod_like", gradient, self._read(version)) if source.lod_level else gradient

@@ -1,4 +1,4 @@
-"""Making the blocks that ops own.
+"""Building the blocks that control-flow ops own: the branches of a `cond` and the body of a loop.
 
 A user's function is traced into an open block, whose ops read and write outer variables freely. Closing
 it turns those into arguments and results, so that everything later sees a pure function.
@@ -22,29 +22,29 @@ from oarlock.graph.variable import Variable
 class BlockOp(OpDefinition):
     """An op whose attributes include blocks. Its `many` inputs, in order, are each block's arguments.
 
-    Its `gradient` also gets `wanted`, the names of the inputs that need one, since a block's ops are not
-    pruned one by one.
+    Its `gradient` also gets `wanted`, the names of the inputs that need a gradient, because autodiff cannot
+    prune the unneeded ones from inside a block afterwards.
     """
 
     outputs = (Slot("Out", many=True),)
     infers_kinds = True
-    # Whether a block may run more than once, so that what it reads is best moved beforehand.
+    # Whether a block may run more than once, in which case its inputs are best copied to it beforehand.
     repeats = False
-    # A block yields this many values that the host reads to steer by, and then one for each output.
+    # A block first yields this many control values, such as a loop's condition, and then one for each output.
     steering_results = 0
 
     def carried_count(self, inputs: Mapping[str, Sequence[Any]]) -> int:
-        """How many outputs are passed back in as the first arguments. The others can be left out."""
+        """How many outputs are loop-carried: they become the first arguments, so they cannot be dropped."""
         return 0
 
     def argument_metas(self, block: Block, inputs: Mapping[str, Sequence[TensorMeta]]) -> list[TensorMeta]:
-        """What holds for the block's arguments every time it runs."""
+        """The metas of the block's arguments, with only the facts that hold in every iteration."""
         return [meta for slot in self.inputs if slot.many for meta in inputs[slot.name]]
 
     def arguments_behind(self, blocks: Iterable[Block], carried: int, outputs: Collection[int]) -> set[int]:
         """The arguments that a gradient of these outputs can reach, all by position.
 
-        The others must get none: a gradient of zeros would turn into NaN at an infinite slope.
+        The others must get no gradient, since a zero would become NaN where a derivative is infinite.
         """
         found = {position for position in outputs if position < carried}
         for block in blocks:
@@ -62,12 +62,12 @@ class BlockOp(OpDefinition):
         return KernelKey(backend, ANY_LAYOUT, BOOL)
 
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
-        # Each block is planned on its own, and that decides what is moved.
+        # No input is transformed for the op itself. Each block's own plan transforms what it reads.
         return expected
 
 
 def names_behind(ops: Sequence[Operator], targets: Iterable[Variable]) -> set[str]:
-    """The variables from before `ops` that a gradient of `targets` can reach through them."""
+    """The variables that `ops` read from earlier ops and that a gradient of `targets` can reach."""
     names = {each.name for each in targets if each.dtype in FLOATS}
     for op in reversed(ops):
         outputs = [
@@ -94,12 +94,12 @@ class OpenBlock:
     def __init__(self) -> None:
         parent = builder.current_block()
         self.block = Block(parent.program, parent)
-        # The outer variables that it writes, and what they hold at its end.
+        # The outer variables that it writes, each with its meta at the end of the block.
         self.written: dict[Variable, TensorMeta] = {}
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """Ops go to the block. Afterwards the outer variables are again as they were before it."""
+        """New ops go to the block. On exit, the outer variables that they wrote get their old metas back."""
         try:
             with builder.building(block=self.block):
                 yield
@@ -122,16 +122,16 @@ class OpenBlock:
         read = (*(each for op in self.block.ops for each in op.input_variables), *results)
         return [variable for variable in dict.fromkeys(read) if variable.block is not self.block]
 
-    def stand_in(self, outer: Variable) -> Variable:
+    def local_for(self, outer: Variable) -> Variable:
         """The block's own variable of the same name, which `close` puts in the outer one's place."""
         if outer.name not in self.block.vars:
             own = self.block.vars[outer.name] = Variable(self.block, outer.name, outer.meta)
             own.stop_gradient = outer.stop_gradient
         return self.block.vars[outer.name]
 
-    def entry_for(self, outer: Variable, meta: TensorMeta) -> Variable:
-        """An argument that the stand-in starts from. Arguments themselves are never rewritten."""
-        argument, own, ops = self.declare("argument", meta), self.stand_in(outer), self.block.ops
+    def argument_for(self, outer: Variable, meta: TensorMeta) -> Variable:
+        """A new argument that gives `local_for(outer)` its first value, since no op may write an argument."""
+        argument, own, ops = self.declare("argument", meta), self.local_for(outer), self.block.ops
         own.meta = meta
         with builder.building(block=self.block):
             self.block.set_ops([builder.append_op("assign", [argument], {}, [own]), *ops])
@@ -139,10 +139,10 @@ class OpenBlock:
         return argument
 
     def close(self, arguments: Sequence[Variable], results: Sequence[Variable]) -> Block:
-        """Outer variables, in the two lists and in the ops, are replaced by their stand-ins."""
+        """Replaces each outer variable, in the ops and in the two lists, by its local counterpart."""
 
         def own(variables: Iterable[Variable]) -> list[Variable]:
-            return [each if each.block is self.block else self.stand_in(each) for each in variables]
+            return [each if each.block is self.block else self.local_for(each) for each in variables]
 
         ops = [
             replace(op, inputs={slot: own(each) for slot, each in op.inputs.items()}, outputs=own(op.outputs))
@@ -166,7 +166,7 @@ def with_results(block: Block, results: Sequence[Variable]) -> Block:
 def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
     """Appends an owned block's ops to the current block, reading `arguments`, and returns its results.
 
-    This is how a gradient gets at the values inside a block. No side effect happens a second time.
+    A gradient recomputes the values inside a block this way. No side effect happens a second time.
     """
     current = {old.name: new for old, new in zip(block.arguments, arguments, strict=True)}
     for operator in _for_replay(block).ops:

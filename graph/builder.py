@@ -30,7 +30,7 @@ class BuildState(NamedTuple):
     stops_gradient: bool = False
     # Gradient ops carry the line of the op they differentiate.
     source: SourceLine | None = None
-    # Given while an op is being copied.
+    # While an op is being copied, its call site, which the copy shares.
     call_site: CallSite | None = None
 
 
@@ -134,7 +134,7 @@ def declare_data(name: str, shape: Sequence[int | None], dtype: dtypes.DType, lo
 
 
 def resolve(variable: Variable, block: Block) -> Variable:
-    """`block`'s own variable for one that may come from the program it was cloned from."""
+    """`block`'s own counterpart of a variable, which may be from a clone or be another program's state."""
     if (found := block.counterpart(variable)) is not None:
         return found
     if variable.persistable:
@@ -155,7 +155,7 @@ def resolve(variable: Variable, block: Block) -> Variable:
 
 
 def apply(op_type: str, *inputs: Any, **attributes: Any) -> Variable:
-    """Appends an op with one output, and returns that."""
+    """Appends an op that has one output, and returns that output."""
     slots = find_definition(op_type).outputs
     if len(slots) != 1 or slots[0].many:
         raise TypeError(f"apply is for ops with one output; for {op_type}, use append_op(...).outputs")
@@ -315,7 +315,10 @@ _MODULAR = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise
 
 
 def elementwise(op_type: str, *operands: Any) -> Variable:
-    """Appends an op whose operands may be numbers too. Only its result is ever narrowed, not an integer."""
+    """Appends an op whose operands may be numbers too.
+
+    If promotion would wrap an integer operand, the op computes in a wider dtype and only its result is cast.
+    """
     values = as_operands(*operands, are_factors=op_type in ("multiply", "divide"))
     if op_type in _MODULAR or not all(isinstance(each, Variable | np.ndarray) for each in values):
         return apply(op_type, *values)
@@ -341,7 +344,7 @@ def as_operands(*operands: Any, are_factors: bool = False) -> list[Any]:
 
 
 def _number(number: float, dtype: dtypes.DType, is_factor: bool) -> Variable:
-    """Ops on 16-bit floats compute in float32, so a factor or a number out of range need not be rounded."""
+    """A constant. 16-bit ops compute in float32, so a factor or an out-of-range number stays unrounded."""
     is_out_of_range = dtype == dtypes.FLOAT16 and (
         0 < abs(number) <= 2**-25 or 65520 <= abs(number) < math.inf
     )

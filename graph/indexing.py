@@ -43,7 +43,7 @@ def sizes_of(x: Variable, start: int = 0, end: int | None = None) -> list[Any]:
 
 
 def flat_positions(mask: Variable) -> Variable:
-    """The numbers, in row-major order, of the elements that are true."""
+    """The row-major indices of the elements that are true."""
     return apply("squeeze", apply("nonzero", apply("flatten", mask, start=0, end=mask.ndim)), axes=(1,))
 
 
@@ -58,7 +58,7 @@ def combine_along_axis(x: Variable, index: Variable, updates: Variable, axis: in
 
 
 def _as_one_axis(x: Variable, indices: Sequence[Variable], axis: int) -> tuple[Variable, Variable]:
-    """`x` with the indexed axes merged, and the one index into that. Each is checked against its own axis."""
+    """`x` with the indexed axes merged, and a flat index into it. Each index is bounds-checked first."""
     if len(indices) == 1:
         return x, indices[0]
     merged = apply("checked_index", indices[0], x, axis=axis)
@@ -86,21 +86,21 @@ def scatter_at(
 
 
 def _fitted(values: Variable, shape: Sequence[Any]) -> Variable:
-    """Broadcast for an assignment, which also drops axes of size 1 in front."""
+    """Broadcasts `values` as NumPy's assignment does, which also drops extra leading axes of size 1."""
     if (extra := values.ndim - len(shape)) > 0:
         values = apply("squeeze", values, axes=tuple(range(extra)))
     return apply("expand", values, shape=shape)
 
 
 class _Mask(NamedTuple):
-    """`source` is a variable, or an array, whose count of trues is known as the program is built."""
+    """A boolean index: a variable, or an array, in which case the size of the selection is known."""
 
     source: Any
 
     def positions(self, sizes: Sequence[Any]) -> Variable:
         if isinstance(self.source, Variable):
             return flat_positions(self.checked(sizes))
-        # Reading the checked mask's size keeps the check in the plan.
+        # This count over no axes is 1. Multiplying by it keeps the shape check from being pruned.
         count = apply("count", self.checked(sizes), axes=(), dtype=INT64)
         return literal(np.flatnonzero(self.source)) * count
 
@@ -110,7 +110,7 @@ class _Mask(NamedTuple):
 
 
 class _Selection:
-    """An index taken apart: the `view` that integers, slices and None leave, and the `arrays` into that.
+    """A decomposed index: the `view` that integers, slices and None select, and the `arrays` into it.
 
     The arrays index neighbouring axes of the view, from `axis` on.
     """
@@ -118,7 +118,7 @@ class _Selection:
     def __init__(self, variable: Variable, index: Any) -> None:
         entries = [_entry(each) for each in (index if isinstance(index, tuple) else (index,))]
         self.view = variable
-        # Each takes the new contents of a view, and gives those of what it is a view of.
+        # One for each view that was taken. Given the view's new contents, it returns those of its base.
         self.inverses: list[Callable[[Variable], Variable]] = []
         # An array is a variable, or a mask with the sizes of the axes that it stands for.
         self.arrays: dict[int, Variable | tuple[_Mask, list[Any]]] = {}
@@ -152,7 +152,7 @@ class _Selection:
         elif isinstance(entry, Variable) and entry.ndim:
             self.arrays[axis] = entry
         elif isinstance(entry, Variable) and current_block().parent is not None:
-            # As a size, each value of a loop's counter would cost a bind, so here it is data.
+            # `select` reads its index as a size, so each value of a loop's counter would be bound anew.
             self.view = gather_at(x, [entry], axis)
             self.inverses.append(lambda new: scatter_at(x, [entry], new, axis))
             return 0
@@ -186,10 +186,10 @@ class _Selection:
             and len(self.arrays) == 1
             and set(value.shape[: max(value.ndim - behind, 0)]) <= {1}
         ):
-            # Every position gets the same value, so nobody needs to count them.
+            # Every position gets the same value, so `where` does it without finding the positions.
             mask = apply("flatten", first[0].checked(first[1]), start=0, end=len(first[1]))
-            spread = apply("unsqueeze", mask, axes=[-1] * behind)
-            new = apply("where", spread, _fitted(value, sizes_of(self.view)), self.view)
+            expanded = apply("unsqueeze", mask, axes=[-1] * behind)
+            new = apply("where", expanded, _fitted(value, sizes_of(self.view)), self.view)
         else:
             new = scatter_at(self.view, self._indices(), value, self.axis)
         for inverse in reversed(self.inverses):
@@ -210,7 +210,7 @@ def setitem(x: Variable, index: Any, value: Any) -> Variable:
 
 
 def assign_item(variable: Variable, index: Any, value: Any) -> None:
-    """Writes the variable anew. Ops that were added before go on reading what it held."""
+    """`variable[index] = value`. Ops that were added earlier still read the old contents."""
     changed = setitem(variable, index, value)
     admit_gradient(variable, value)
     append_op("assign", [changed], {}, outputs=[variable])
@@ -219,7 +219,8 @@ def assign_item(variable: Variable, index: Any, value: Any) -> None:
 def admit_gradient(variable: Variable, value: Any) -> None:
     """Lets a gradient reach a `value` that is about to be written, but still not what `variable` held.
 
-    Its `stop_gradient` moves to new variables, through which each earlier write now passes. State keeps it.
+    Each earlier write is redirected through a new variable that has `stop_gradient`, and the flag is cleared
+    on `variable` itself. A persistable variable keeps its flag.
     """
     is_float = isinstance(value, Variable) and value.dtype in FLOATS and variable.dtype in FLOATS
     if not is_float or variable.persistable or not variable.stop_gradient:

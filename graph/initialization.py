@@ -22,5 +22,5 @@ class Initialization:
         awaited[str(name)] = self
         # A value that was set before this moment was meant for an earlier variable of the same name.
         self.declared_at = now()
-        # Where it has run. Scopes are known by their tensors, so that one that is erased starts afresh.
+        # The scope tensors that it has initialized. If a tensor is erased, its successor counts as new.
         self.has_run_for: weakref.WeakSet[object] = weakref.WeakSet()

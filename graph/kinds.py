@@ -11,7 +11,7 @@ from oarlock.graph.variable import Variable
 
 
 class Level(NamedTuple):
-    """One level of a LoD, in each form that ops read. All are int64, and a plan keeps those that it needs.
+    """One level of a LoD, in each form that ops read. All are int64, and a plan keeps only those it reads.
 
     A level divides items into sequences. Its items are the next level's sequences, or else the rows.
     """
@@ -35,7 +35,8 @@ class Sequences(NamedTuple):
 class SparseRows(NamedTuple):
     """SelectedRows. `rows` are in range, and those that repeat add up.
 
-    The other rows are zero. In a test's boolean result they are `absent`, and any repeat can overrule that.
+    The other rows are zero. In the result of a predicate such as `isnan` they have the value `absent`, and
+    a stored row has the opposite value if any of its repeats does.
     """
 
     values: Variable
@@ -67,7 +68,7 @@ def rebuilt(like: Parts, flat: Sequence[Variable]) -> Parts:
 
 
 def with_lod_of(values: Variable, like: Sequences) -> Sequences:
-    """Costs no op if the two provably have as many rows. Otherwise an op checks that."""
+    """`values` with the LoD of `like`. Unless their row counts are provably equal, an op checks them."""
     if values.meta.shape[0] != like.values.meta.shape[0]:
         values = builder.apply("lod_like", values, like.values)
     return Sequences(values, like.levels)
@@ -83,9 +84,9 @@ class WholeOp:
         attributes: Mapping[str, Any],
         outputs: Sequence[TensorMeta],
     ) -> None:
-        """The metas are those of the whole tensors."""
+        """The metas are those of the LoD tensors and SelectedRows themselves, not of their parts."""
         self._definition, self._given = definition, attributes
-        # With variables where the program gave tensors. `taken_apart` fills it in.
+        # The attributes as `append_op` takes them, with variables where tensors were given.
         self._attributes: dict[str, Any] = {}
         self.inputs, self.outputs = inputs, outputs
 
@@ -97,7 +98,7 @@ class WholeOp:
         ]
         return list(builder.append_op(self._definition.name, values, self._attributes).outputs)
 
-    def taken_apart(self, inputs: Mapping[str, Sequence[Parts]]) -> list[Parts]:
+    def decompose(self, inputs: Mapping[str, Sequence[Parts]]) -> list[Parts]:
         """Appends dense ops that do the op's work on the parts of its inputs."""
         definition = self._definition
         values = {slot: [values_of(each) for each in given] for slot, given in inputs.items()}
@@ -121,7 +122,7 @@ class WholeOp:
         return results
 
 
-def replay_apart(block: Block, metas: Sequence[TensorMeta], arguments: Sequence[Parts]) -> list[Parts]:
+def replay_decomposed(block: Block, metas: Sequence[TensorMeta], arguments: Sequence[Parts]) -> list[Parts]:
     """Appends dense ops that do an owned block's work to the current block, and returns its results."""
     names = [argument.name for argument in block.arguments]
     known, current = dict(zip(names, metas, strict=True)), dict(zip(names, arguments, strict=True))
@@ -131,7 +132,7 @@ def replay_apart(block: Block, metas: Sequence[TensorMeta], arguments: Sequence[
         outputs, _ = operator.definition.infer(inputs, operator.attributes)
         whole = WholeOp(operator.definition, inputs, operator.attributes, outputs)
         with builder.copying(operator):
-            results = whole.taken_apart({slot: [current[name] for name in read[slot]] for slot in read})
+            results = whole.decompose({slot: [current[name] for name in read[slot]] for slot in read})
         known.update(zip(operator.output_arg_names, whole.outputs, strict=True))
         current.update(zip(operator.output_arg_names, results, strict=True))
     return [current[result.name] for result in block.results]

@@ -23,6 +23,7 @@ def _metas_if_fed(op: Operator, names: set[str]) -> list[TensorMeta]:
 
 
 def _reach_sizes(block: Block, names: set[str]) -> bool:
+    """Whether a known size depends on the contents of these variables. Adds their dependents to `names`."""
     for op in block.ops:
         if names.isdisjoint(op.input_arg_names):
             continue

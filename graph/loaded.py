@@ -16,7 +16,7 @@ class LoadedModel:
 
 
 class WeightName(str):
-    """The name of a loaded weight, or of state that serves one, which also says whose it is.
+    """The name of a loaded weight, or of its optimizer state. It also records which model that belongs to.
 
     It equals the plain string, and is saved as that. It is what lets `scope.find_var(variable.name)` find
     this model's weight even when a layer that was built later has one of the same name.
@@ -55,7 +55,7 @@ def renamed(name: str, text: str) -> str:
 
 
 def without_suffixes(name: str) -> str:
-    """Of a weight's name, or of a name that is made from it, such as `w@1_moment1_0`."""
+    """Strips each `@1` or the like from a weight's name, or from a derived one such as `w@1_moment1_0`."""
     return re.sub(r"@\d+(?=$|[_@])", "", name)
 
 

@@ -52,7 +52,7 @@ class Variable:
     __hash__ = object.__hash__
     # Makes `array * variable` call our reflected operator instead of NumPy's loop.
     __array_ufunc__ = None
-    # In a startup program: whether it is part of a layer's state, though no parameter.
+    # In a startup program: whether it is a layer's buffer, which is saved with the layer but not trained.
     is_buffer = False
 
     def __init__(
@@ -65,7 +65,7 @@ class Variable:
         self.is_data = is_data
         self.stop_gradient = is_data
         self.op: Operator | None = None
-        # Shared by this variable's copies in clones, which is how a clone knows its original's variables.
+        # Copies of this variable in clones share it, so a clone can be fed and fetched by the original's.
         self.identity = object()
 
     @property
@@ -176,7 +176,10 @@ class Parameter(Variable):
 
 @dataclass(eq=False)
 class CallSite:
-    """Shared by an op with side effects and its copies in gradients (`executor/runtime/calls.py`)."""
+    """The identity that an op with side effects shares with its copies in gradients.
+
+    If it `is_replayed`, a run records its results and the copies reuse them (`executor/runtime/calls.py`).
+    """
 
     is_replayed: bool = False
 
@@ -199,7 +202,7 @@ class Operator:
     output_metas: Sequence[TensorMeta] = ()
 
     def __post_init__(self) -> None:
-        # Read-only, so that no change gets past `Program.changed`.
+        # Read-only, so that every change goes through a method that calls `Program.changed`.
         self.inputs = MappingProxyType({slot: tuple(each) for slot, each in self.inputs.items()})
         self.outputs = tuple(self.outputs)
         self.output_metas = self.output_metas or [output.meta for output in self.outputs]
@@ -360,11 +363,11 @@ class Block:
         program.file_names = {in_file: free if own == name else own for in_file, own in names}
 
     def counterpart(self, variable: Variable) -> Variable | None:
-        """What stands here for a variable that may be of a clone, or state of another program."""
+        """This block's copy of a variable, if any. The variable may be a clone's or another program's."""
         found = self.find(variable.name)
         if found is not None and found.is_same_as(variable):
             return found
-        # It may have another suffix here, but only if its first name was taken, here or in its own program.
+        # A loaded weight may have another suffix here, but only if its name was taken in either program.
         if isinstance(name := variable.name, WeightName) and (
             name != name.key or self.find(name) is not None
         ):
@@ -373,13 +376,13 @@ class Block:
 
     def adopt(self, variable: Variable) -> Variable:
         """Adds this block's own copy of a variable of another program."""
-        twin = copy.copy(variable)
-        twin.block, twin.op = self, None
-        if twin.is_loaded_weight and twin.name in self.vars:
-            twin._set_name(renamed(twin.name, self.free_name(twin.name)))
-        self.vars[twin.name] = twin
+        copied = copy.copy(variable)
+        copied.block, copied.op = self, None
+        if copied.is_loaded_weight and copied.name in self.vars:
+            copied._set_name(renamed(copied.name, self.free_name(copied.name)))
+        self.vars[copied.name] = copied
         self.program.changed()
-        return twin
+        return copied
 
     def create_var(
         self,
@@ -454,7 +457,7 @@ class Block:
 
 
 class Schedule(Protocol):
-    """Both methods give the current rate. The second also tells the scheduler that a run takes it."""
+    """A learning-rate scheduler. Both methods give the current rate; the second notes that a run uses it."""
 
     def __call__(self) -> float: ...
 
@@ -487,7 +490,7 @@ class Program:
 
     def __init__(self) -> None:
         self._random_seed = 0
-        # What executors have derived from the program as it is now. It dies with the program.
+        # The executors' caches for this program, such as its plans. `changed` discards them.
         self.derived: dict[Any, Any] = {}
         # State that each run sets afresh, by name: a learning rate, and the scheduler that gives its value.
         self.schedules: dict[str, Schedule] = {}
@@ -600,9 +603,11 @@ def _ops_for_test(block: Block) -> list[Operator]:
     for_training: set[str] = set()
     for op in reversed(_without_own_updates(block)):
         is_read = not needed.isdisjoint(op.output_arg_names)
-        # A draw that only served dropout would still write the random state.
-        is_idle = bool(op.outputs) and op.outputs[0].name in for_training and op.outputs[0].name not in needed
-        if (op.role == "forward" and not is_idle) or (op.role == "backward" and is_read):
+        # A random draw that only dropout read must go too, or it would advance the random state.
+        is_training_only = (
+            bool(op.outputs) and op.outputs[0].name in for_training and op.outputs[0].name not in needed
+        )
+        if (op.role == "forward" and not is_training_only) or (op.role == "backward" and is_read):
             unused = op.definition.training_inputs
             for_training.update(name for slot in unused for name in op.input(slot))
             inputs = {slot: variables for slot, variables in op.inputs.items() if slot not in unused}
@@ -620,17 +625,19 @@ def _copy_block(block: Block, target: Block, for_test: bool) -> Block:
         if variable.name not in dropped or variable.persistable or variable.is_data:
             target.adopt(variable)
 
-    def twins(variables: Sequence[Variable]) -> list[Variable]:
-        return [twin for variable in variables if (twin := target.find(variable.name)) is not None]
+    def counterparts(variables: Sequence[Variable]) -> list[Variable]:
+        return [copied for variable in variables if (copied := target.find(variable.name)) is not None]
 
     for op in ops:
         attributes = dict(op.attributes)
         for name, owned in op.blocks.items():
             attributes[name] = _copy_block(owned, Block(target.program, target), for_test)
-        inputs = {slot: twins(variables) for slot, variables in op.inputs.items()}
-        copied = replace(op, block=target, inputs=inputs, outputs=twins(op.outputs), attributes=attributes)
+        inputs = {slot: counterparts(variables) for slot, variables in op.inputs.items()}
+        copied = replace(
+            op, block=target, inputs=inputs, outputs=counterparts(op.outputs), attributes=attributes
+        )
         target.append(copied)
         for output in copied.outputs:
             output.op = copied
-    target.arguments, target.results = twins(block.arguments), twins(block.results)
+    target.arguments, target.results = counterparts(block.arguments), counterparts(block.results)
     return target

@@ -4,7 +4,8 @@ A size is an int or a polynomial over symbols, so `n * 64 * 128 // 8192` is prov
 polynomial (a rounded division, a clamped slice) becomes a derived symbol: a function of other sizes.
 
 Shape rules ask `same_size`, `at_least` and `broadcast_size`. Where the answer depends on a symbol they
-assume the usual case, and under `recording_guards` they record it so that a bind can check it.
+assume the usual case, and under `recording_guards` they record it as a guard. Guards are checked
+at bind, when a compiled segment is given actual sizes.
 """
 
 import functools
@@ -54,7 +55,7 @@ class SymbolicSize:
 
     @property
     def symbol(self) -> Symbol | None:
-        """The symbol, if this size is one and nothing more."""
+        """The symbol, if this size is a single symbol."""
         (factors, coefficient), *others = self.terms.items()
         return factors[0] if not others and coefficient == 1 and len(factors) == 1 else None
 
@@ -139,7 +140,7 @@ _deriving = new_lock()
 
 
 def derive(function: Callable[..., int], *arguments: Any) -> Size:
-    """`function(*arguments)`: now if no argument is symbolic, otherwise at bind."""
+    """`function(*arguments)` if no argument is symbolic, otherwise a symbol that is evaluated at bind."""
     if is_static(arguments):
         return function(*arguments)
     symbol = _derived.get((function, arguments))
@@ -208,7 +209,7 @@ def is_static(sizes: Iterable[Any]) -> bool:
 
 
 def may_be_negative(size: Size) -> bool:
-    """False only if no symbols that are sizes can make it so."""
+    """Whether it has a negative coefficient. If not, it cannot be negative unless one of its symbols is."""
     return any(count < 0 for count in _terms(size).values())
 
 
@@ -344,7 +345,7 @@ def broadcast_size(first: Size, second: Size) -> Size | None:
     if (guards := _guards.get()) is not None:
         guards[Guard(first, second, exact=True)] = None
         return second if isinstance(second, int) else first
-    # Nobody will check an assumption, and either symbol may turn out to be 1.
+    # No guard will be checked, so nothing may be assumed: either symbol may turn out to be 1.
     if isinstance(first, int) or isinstance(second, int):
         return first if isinstance(first, int) else second
     for wide, narrow in ((first, second), (second, first)):

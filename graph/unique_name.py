@@ -26,7 +26,7 @@ class UniqueNameGenerator:
             return f"{self._prefix}{key}_{count}"
 
     def take_back(self, counts: Counter[str]) -> None:
-        """Goes back towards earlier `counts`, but not past a name that another thread has taken."""
+        """Rewinds to earlier `counts`, but not past a name that another thread has taken."""
         with _lock:
             for key, (thread, since) in self._takers.items():
                 if thread == threading.get_ident():
@@ -47,7 +47,7 @@ def generate(key: str) -> str:
 
 
 def checkpoint() -> Callable[[], None]:
-    """A function that makes the names that this thread generates from now until its call come up again."""
+    """Returns a function that frees, for reuse, the names that this thread has generated since."""
     generator = _generator.get()
     with _lock:
         counts = generator.counts.copy()

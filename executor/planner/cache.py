@@ -33,10 +33,10 @@ def cached_plan(
     """What `plan_block` returns, or has returned to an earlier process."""
     make = functools.partial(plan_block, block, place, feeds, fetches, fetch_place, compiled)
     operators, derived = block.ops, block.program.derived
-    if not (compiled and len(operators) >= disk_cache.FEWEST_OPS and _can_be_kept(operators)):
+    if not (compiled and len(operators) >= disk_cache.FEWEST_OPS and _is_cacheable(operators)):
         return make()
     request = (place, feeds, [each.name for each in fetches], fetch_place)
-    key = pickling.fingerprint((request, _described(block, feeds)))
+    key = pickling.fingerprint((request, _key_of(block, feeds)))
     if key is None or (entry := disk_cache.entry_for(disk_cache.PLANS, key)) is None:
         return make()
     attributes = (each for operator in operators for each in operator.attributes.values())
@@ -53,14 +53,15 @@ def cached_plan(
     plan = make()
     # If another thread has changed the program, the plan may not be that of the key.
     if (segments := plan.segments) and block.program.derived is derived:
-        # By then the segments before it have been lowered too.
+        # The plan is stored once its last segment is lowered, by when all earlier ones have been too.
         segments[-1].when_lowered = functools.partial(_store, entry, plan, literals)
     return plan
 
 
-def _can_be_kept(operators: Sequence[Operator]) -> bool:
-    """Not with a user's code, with blocks, which belong to their program, or with effects, which keep count.
+def _is_cacheable(operators: Sequence[Operator]) -> bool:
+    """A plan is not cached if it has a user's code, or owned blocks or side effects.
 
+    The code could change unnoticed, and blocks and call sites are objects of one particular program.
     A user's kernel for one of our ops matters even if the program lacks that op, since planning adds some.
     """
     return not any(is_built_in(find_definition(name)) for name in list(EXTENDED)) and all(
@@ -69,8 +70,8 @@ def _can_be_kept(operators: Sequence[Operator]) -> bool:
     )
 
 
-def _described(block: Block, fed: Collection[str]) -> object:
-    """All that `trace` reads of it. That infers the shapes of temporaries again."""
+def _key_of(block: Block, fed: Collection[str]) -> object:
+    """Everything of the block that `trace` reads. It infers the temporaries' shapes, so they are left out."""
     variables = [
         (name, each.meta, each.persistable, each.is_data)
         for name, each in block.vars.items()

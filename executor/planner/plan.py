@@ -1,4 +1,4 @@
-"""A plan: the steps that a run takes, and why."""
+"""A plan: the steps that a run takes. `report/explained.py` adds the ways to show one."""
 
 from dataclasses import dataclass
 
@@ -39,16 +39,16 @@ class Plan:
     def segments(self) -> list[Segment]:
         return [step for step in self.steps if isinstance(step, Segment)]
 
-    def require_no_detours(self) -> None:
+    def require_strict(self) -> None:
         """Raises for any CPU fallback, and any copy that is not that of a feed or a fetch."""
-        detours = []
+        violations = []
         for plan in self._with_blocks():
-            detours += [
+            violations += [
                 f"{node.type} (added at {node.source}) falls back to the CPU, since {node.fallback_reason}"
                 for node in plan.flow.nodes
                 if node.fallback_reason
             ]
-            detours += [
+            violations += [
                 f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}, "
                 f"since {each.reason}"
                 for each in plan.flow.transforms
@@ -56,5 +56,5 @@ class Plan:
                 and each.op != "fetch"
                 and not (each.var in self.flow.feeds and each.source.is_host)
             ]
-        if detours:
-            raise RuntimeError("\n  ".join(["the plan is not strict:", *detours]))
+        if violations:
+            raise RuntimeError("\n  ".join(["the plan is not strict:", *violations]))

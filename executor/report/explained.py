@@ -80,5 +80,5 @@ def plan(
         block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
     )
     if strict:
-        result.require_no_detours()
+        result.require_strict()
     return ExplainedPlan(result.flow, result.steps, result.compiled)

@@ -7,7 +7,7 @@ from oarlock.graph.sizes import Size, Symbol, SymbolicSize, broadcast, derive, p
 
 
 class Symbols:
-    """Calling it restates a size. It assumes that sizes which meet are equal, as the compiler does."""
+    """Calling it restates a size. Like the compiler, it assumes that sizes broadcast together are equal."""
 
     def __init__(self) -> None:
         self._meanings: dict[Symbol, Size] = {}

@@ -173,5 +173,5 @@ def _new_request(
         refuse_lod_fetches(fetched)
     plan = cached_plan(block, options.place, metas, fetched, HOST if return_numpy else None, options.compiled)
     if options.strict:
-        plan.require_no_detours()
+        plan.require_strict()
     return Request(plan, FeedChecker(fed, on_device, plan.flow), program.schedules, options.check_nan_inf)

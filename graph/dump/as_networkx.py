@@ -28,7 +28,7 @@ def _node_attributes(node: DumpNode) -> dict[str, Any]:
         "kind": node.kind,
         "op_type": node.op_type,
         **(_tensor_attributes(tensors[0]) if tensors else {}),
-        # It replaces the tensor's place: a copy to the host runs on the device.
+        # A node's place is where it runs, which for a copy to the host is not where its result is.
         "place": node.place,
         "attributes": json.dumps(op_attributes) if op_attributes else None,
         "block": blocks[-1] if blocks else None,

@@ -17,7 +17,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 VERSION = 1
 _KEY = "oarlock"
-# What stands in the checksum's place while it is worked out.
+# The checksum is computed over the file with this placeholder in the checksum's own field.
 _BLANK = "0" * 64
 # The safetensors format's own limit.
 _MOST_HEADER_BYTES = 100_000_000
@@ -58,14 +58,14 @@ def serialize(document: Mapping[str, Any], tensors: Mapping[str, Array]) -> Piec
 
 
 def _with_checksum(data: bytes, old: str, new: str) -> Pieces:
-    """The file in pieces, so that it is not copied."""
+    """The file with `new` in place of the checksum `old`. It is in pieces, so that nothing is copied."""
     start, whole = data.index(old.encode()), memoryview(data)
     return [whole[:start], new.encode(), whole[start + len(old) :]]
 
 
 @contextmanager
 def refusing(path: Path) -> Iterator[None]:
-    """Makes whatever the file's contents cause inside the `with` block a ValueError that names the file."""
+    """Turns any error inside the `with` block into a ValueError that names the file."""
     try:
         yield
     except Exception as error:
@@ -74,7 +74,7 @@ def refusing(path: Path) -> Iterator[None]:
 
 
 def is_container(path: Path, offset: int = 0) -> bool:
-    """By its start, which is the length of its header, in eight bytes, and then that header."""
+    """Whether the file starts as safetensors does: an eight-byte length below 4 GiB, then a JSON object."""
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(9)[4:] == b"\0\0\0\0{"

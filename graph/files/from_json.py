@@ -116,7 +116,7 @@ class _Reader:
             except RULE_ERRORS as error:
                 raise ValueError(f"an op breaks its shape rule. {error}") from None
         for output, meta in zip(outputs, declared, strict=True):
-            output.meta = _settled(meta, output.meta)
+            output.meta = _merged_meta(meta, output.meta)
         operator.output_metas = [output.meta for output in outputs]
 
     def _declare(self, block: Block, described: Json, **flags: bool) -> Variable:
@@ -167,7 +167,11 @@ def _inputs(block: Block, definition: OpDefinition, described: Json) -> dict[str
 
 @contextmanager
 def _zeros_hidden(inputs: Mapping[str, list[Variable]]) -> Iterator[None]:
-    """The rule of a loop of no steps would infer its body anew, with no `_settled` to bound the work."""
+    """Makes sizes of 0 unknown inside the `with` block.
+
+    For zero iterations a loop's shape rule infers its body again, without the bound that `_merged_meta` puts
+    on that work, so a crafted file could make loading very slow.
+    """
     metas = {each: each.meta for variables in inputs.values() for each in variables if 0 in each.meta.shape}
     for variable, meta in metas.items():
         shape = tuple(unknown_size() if size == 0 else size for size in meta.shape)
@@ -177,11 +181,11 @@ def _zeros_hidden(inputs: Mapping[str, list[Variable]]) -> Iterator[None]:
         variable.meta = meta
 
 
-def _settled(declared: TensorMeta, inferred: TensorMeta) -> TensorMeta:
+def _merged_meta(declared: TensorMeta, inferred: TensorMeta) -> TensorMeta:
     """The file's sizes, which the rule has accepted, with the rule's contents if those are simple.
 
     The file can know more than the rule, as the contents of a block's arguments are not saved. Taking its
-    sizes also means that no chain of ops can grow a polynomial, so loading takes time in step with the file.
+    sizes also means that no chain of ops can grow a polynomial, so loading time is linear in the file's size.
     """
     contents = inferred.contents
     is_simple = contents is not None and all(isinstance(each, int) or each.symbol for each in contents)

@@ -20,7 +20,7 @@ class Pruned(NamedTuple):
 
 
 def prune(program: Program, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> Pruned:
-    """Keeps what computes the fetches from the feeds, and what moves on the state that those ops read."""
+    """Keeps what computes the fetches from the feeds, and what updates the state that those ops read."""
     block = _clone_for_test(program, fetches).global_block()
     # A variable that only dropped ops mention is not in the clone.
     feeds = [block.vars.get(each.name, each) for each in feeds]

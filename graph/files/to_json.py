@@ -50,7 +50,7 @@ class _Writer:
         return required | _if_set(built_in=sorted(built_in & self._outermost_names))
 
     def _block(self, block: Block, depth: int) -> Json:
-        """Closed, and with a name for each write: it reads only its arguments, and changes nothing."""
+        """The block in single-assignment form: each write gets a new name, and only arguments come in."""
         arguments = [self._variable(each, self._new_name(each.name), each.meta) for each in block.arguments]
         current = {old.name: new["name"] for old, new in zip(block.arguments, arguments, strict=True)}
         ops = []
@@ -95,7 +95,7 @@ class _Writer:
         )
 
     def _new_name(self, name: str) -> str:
-        """One that no variable has, and that none will get when ops are added to the loaded program."""
+        """A name that no variable has, and that none will get when ops are added to the loaded program."""
         names = (f"{name.partition('@')[0]}@{serial}" for serial in self._serials)
         return next(each for each in names if each not in self._outermost_names)
 

@@ -1,4 +1,4 @@
-"""Attributes and schedulers' states as strict JSON, and back, with their types and every bit."""
+"""Attributes and schedulers' states as strict JSON and back. Types and values are kept exactly."""
 
 import math
 import reprlib

@@ -9,7 +9,7 @@ from oarlock.graph.autodiff import differentiate
 from oarlock.graph.blocks import BlockOp, OpenBlock, replay
 from oarlock.graph.definition import Slot, define_op, refuse_sparse, require_dtype
 from oarlock.graph.dtypes import BOOL
-from oarlock.graph.kinds import Parts, WholeOp, flattened, rebuilt, replay_apart, values_of
+from oarlock.graph.kinds import Parts, WholeOp, flattened, rebuilt, replay_decomposed, values_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.program import Block
@@ -79,7 +79,7 @@ def _append_branches(
     captured = [variable for variable in dict.fromkeys(read) if variable not in written]
     true_block, false_block = (
         opened.close(
-            [*captured, *(opened.entry_for(each, each.meta) for each in written)], [*results, *written]
+            [*captured, *(opened.argument_for(each, each.meta) for each in written)], [*results, *written]
         )
         for opened, results in pairs
     )
@@ -126,7 +126,7 @@ class Cond(BlockOp):
         branches, returned = [OpenBlock(), OpenBlock()], []
         for opened, name in zip(branches, ("true_block", "false_block"), strict=True):
             with opened.tracing():
-                returned.append(replay_apart(owned[name], whole.inputs["Input"], inputs))
+                returned.append(replay_decomposed(owned[name], whole.inputs["Input"], inputs))
         pairs = [list(zip(*map(flattened, both), strict=True)) for both in zip(*returned, strict=True)]
         differing = [pair for result in pairs for pair in result if pair[0] is not pair[1]]
         sides = [[pair[side] for pair in differing] for side in (0, 1)]

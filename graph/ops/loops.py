@@ -18,7 +18,7 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.errors import RULE_ERRORS
-from oarlock.graph.kinds import Parts, WholeOp, replay_apart, values_of
+from oarlock.graph.kinds import Parts, WholeOp, replay_decomposed, values_of
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.ops.control_flow import require_condition
 from oarlock.graph.ops.joining import zeros_for_missing
@@ -161,8 +161,8 @@ def _append_loop(
     trace, outer = _settled_trace(body, carried, scanned)
     _require_dense(*(each.meta for each in outer))
     opened, written = trace.opened, list(outer)
-    arguments = [*trace.carried, *(opened.entry_for(each, outer[each]) for each in written)]
-    following = [*trace.following, *map(opened.stand_in, written)]
+    arguments = [*trace.carried, *(opened.argument_for(each, outer[each]) for each in written)]
+    following = [*trace.following, *map(opened.local_for, written)]
     lasts = [opened.written.get(each, each.meta) for each in following]
     varying = tuple(index for index, each in enumerate(arguments) if each.meta.shape != lasts[index].shape)
     with builder.building(block=opened.block):
@@ -251,7 +251,7 @@ class LoopOp(BlockOp):
         own = [opened.declare("argument", each.meta) for each in body.arguments[:count]]
         with opened.tracing():
             metas = [*(each.meta for each in own), *whole.inputs["Input"]]
-            results = [values_of(each) for each in replay_apart(body, metas, [*own, *captured])]
+            results = [values_of(each) for each in replay_decomposed(body, metas, [*own, *captured])]
         read = opened.outer_reads(results)
         attributes["body"] = opened.close([*own, *read], results)
         return list(builder.append_op(self.name, [*others, read], attributes).outputs)

@@ -50,7 +50,7 @@ def node_titled(data, title):
     return node
 
 
-def frames_round(data, title):
+def groups_round(data, title):
     groups = {group["id"]: group for group in data["groups"]}
     labels, name = [], node_titled(data, title)["group"]
     while name:
@@ -120,17 +120,17 @@ def test_a_program_is_grouped_by_role_and_name_scope(program, tmp_path):
         hidden = oarlock.tanh(static.create_parameter([2], "float32"))
     oarlock.optimizer.SGD(0.1).minimize(hidden.sum())
     data = as_data(program, tmp_path)
-    assert frames_round(data, "tanh") == ["encoder", "first"]
-    assert frames_round(data, "sgd") == ["optimize"]
+    assert groups_round(data, "tanh") == ["encoder", "first"]
+    assert groups_round(data, "sgd") == ["optimize"]
 
 
 def test_a_plan_is_grouped_by_segment_name_scope_and_kernel(plan, tmp_path):
     data = as_data(plan, tmp_path)
-    assert frames_round(data, "matmul") == ["step 2: segment on gpu:0", "encoder", "first"]
+    assert groups_round(data, "matmul") == ["step 2: segment on gpu:0", "encoder", "first"]
     assert (
-        frames_round(data, "add")
-        == frames_round(data, "relu")
-        == [*frames_round(data, "matmul"), "kernel 2.2"]
+        groups_round(data, "add")
+        == groups_round(data, "relu")
+        == [*groups_round(data, "matmul"), "kernel 2.2"]
     )
 
 
@@ -153,7 +153,7 @@ def test_owned_blocks_are_drawn_between_their_inputs_and_their_owner(program, is
     x, flag = static.data("x", [None], "float32"), static.data("flag", [], "bool")
     result = static.nn.cond(flag, lambda: oarlock.exp(x), lambda: x)
     data = as_data(static.plan(program, "cpu", [result]) if is_planned else program, tmp_path)
-    assert frames_round(data, "exp")[0].startswith("true_block of cond")
+    assert groups_round(data, "exp")[0].startswith("true_block of cond")
     assert {("flag", "cond"), ("x", "exp"), ("exp", "cond"), ("x", "cond")} <= set(edges(data))
 
 
@@ -210,7 +210,7 @@ def test_every_node_of_a_random_plan_is_drawn(seed, tmp_path):
     assert {box.get("id") for box in boxes} == {node["id"] for node in as_data(plan, tmp_path)["nodes"]}
 
 
-def test_a_deep_program_names_its_far_inputs_instead_of_drawing_their_arrows(program, tmp_path):
+def test_a_deep_program_names_its_far_inputs_instead_of_drawing_their_edges(program, tmp_path):
     hidden = static.data("x", [None, 4], "float32")
     for layer in range(30):
         with static.name_scope(f"layer{layer}"):
@@ -220,7 +220,7 @@ def test_a_deep_program_names_its_far_inputs_instead_of_drawing_their_arrows(pro
     source = dumped(plan, tmp_path / "plan.dot")
     assert "↑ tanh_0.tmp_0" in source
     assert source.count(" -> ") < len(as_data(plan, tmp_path)["edges"])
-    assert source.count('label="layer0"') > 1  # Its gradients are framed apart from it.
+    assert source.count('label="layer0"') > 1  # Its gradients have a cluster of their own.
 
 
 @pytest.mark.usefixtures("without_graphviz")
@@ -234,7 +234,7 @@ def test_without_graphviz_a_picture_says_so_and_leaves_the_old_file(plan, suffix
     assert dumped(plan, tmp_path / "plan.dot").startswith("digraph")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="the stand-in for dot is a shell script")
+@pytest.mark.skipif(os.name != "posix", reason="the stub for dot is a shell script")
 @pytest.mark.usefixtures("without_graphviz")
 def test_a_failure_of_graphviz_is_quoted(plan, tmp_path):
     (tmp_path / "dot").write_text("#!/bin/sh\necho no room >&2\nexit 3\n")

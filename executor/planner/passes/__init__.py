@@ -1,1 +1,1 @@
-"""The passes over dataflow, which `planner.plan_block` runs in order."""
+"""The passes over dataflow, which `pipeline.plan_block` runs in order."""

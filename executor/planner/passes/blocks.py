@@ -1,4 +1,4 @@
-"""What the planner needs before it plans an owned block: what is unread, and what is on the host."""
+"""Analyses of owned blocks: which of their results are unused, and which values they need on the host."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ def owned_blocks(owner: Node | Operator) -> dict[str, Block]:
 
 
 def drop_unread_results(flow: Dataflow) -> None:
-    """A block need not compute an output that nothing reads, such as a loop's tape when nothing trains."""
+    """Drops the block results that nothing reads, such as the values that a loop saves for a gradient."""
     owners = [node for node in flow.nodes if isinstance(node.definition, BlockOp)]
     if not owners:
         return
@@ -40,9 +40,9 @@ def drop_unread_results(flow: Dataflow) -> None:
 class BlockUse:
     """How a block uses its arguments, by position.
 
-    `reads` says where each is read: on the "host", on the "device", both or neither. A counter is a small
-    integer argument that the host reads and can keep up alone. `host_results` are those that are yielded on
-    the host: the condition, and what follows from counters and shapes.
+    `reads` says where each is read: on the "host", on the "device", both or neither. `counters` are the small
+    integer arguments that the host reads and can update without the device. `host_results` are the results
+    that are yielded on the host: the condition, and whatever is computed from counters and shapes alone.
     """
 
     reads: list[set[str]]
@@ -159,7 +159,7 @@ def loop_places(node: Node) -> tuple[list[Place | None], list[Place]] | None:
         if position in use.counters:
             arguments.append(HOST)
         elif carried <= position < first_captured and argument.meta.size == 1:
-            arguments.append(None)  # From the host, each slice travels by value.
+            arguments.append(None)  # Its one element can be passed by value from the host.
         else:
             arguments.append(node.place if position < first_captured or "device" in reads else None)
     return arguments, [

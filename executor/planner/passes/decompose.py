@@ -16,7 +16,7 @@ from oarlock.graph.variable import Variable
 
 
 def decompose(flow: Dataflow, feeds: Mapping[str, TensorMeta]) -> None:
-    """`feeds` have the shapes asked for, where the trace kept a symbol for each LoD tensor's rows."""
+    """`feeds` has the requested shapes, which replace the symbol that `trace` gave a LoD tensor's rows."""
     made = (value for node in flow.nodes for value in node.outputs)
     if all(value.meta.is_dense for value in (*flow.feeds.values(), *made)):
         return
@@ -29,14 +29,14 @@ def decompose(flow: Dataflow, feeds: Mapping[str, TensorMeta]) -> None:
         rewriter.add(node)
     flow.writes = {name: rewriter.as_state(value, nodes) for name, value in flow.writes.items()}
     rewriter.fetch()
-    # A rule makes every part of its result, and few plans read them all.
+    # A decomposition computes every part of its result, and few plans read them all.
     needed = drop_unread(flow)
     for name in [name for name in flow.level_feeds if flow.feeds[name] not in needed]:
         del flow.feeds[name], flow.level_feeds[name]
 
 
 class _Rewriter:
-    """Ops take themselves apart by appending to a scratch program."""
+    """Asks each op that has a LoD or sparse operand to append its dense equivalent to a scratch program."""
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
@@ -89,7 +89,7 @@ class _Rewriter:
         whole = WholeOp(node.definition, traced, node.attributes, [value.meta for value in node.outputs])
         inputs = {slot: [*map(self._parts_of, values)] for slot, values in node.inputs.items()}
         with self._scratch.marked_as(node):
-            results = whole.taken_apart(inputs)
+            results = whole.decompose(inputs)
         self._traced.update((value, value.meta) for value in node.outputs)
         self._parts.update(zip(node.outputs, results, strict=True))
         self._collect(
@@ -106,7 +106,7 @@ class _Rewriter:
         self._flow.nodes += nodes
 
     def as_state(self, value: Value, nodes: list[Node]) -> Value:
-        """A scope holds only dense tensors."""
+        """The value as a dense tensor, since a scope holds no other kind."""
         if not isinstance(parts := self._parts.get(value), SparseRows):
             return self._dense(value)
         origin = next(node for node in nodes if value in node.outputs)

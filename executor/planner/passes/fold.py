@@ -1,4 +1,4 @@
-"""Takes literals out of the step, and computes what is computed twice only once."""
+"""Turns literal ops into constants of the plan, and eliminates common subexpressions."""
 
 from collections.abc import Hashable
 
@@ -9,24 +9,25 @@ from oarlock.executor.dataflow import Dataflow, Node, Value
 
 def fold(flow: Dataflow) -> None:
     first: dict[Hashable, Node] = {}
-    twins: dict[Value, Value] = {}
+    replacements: dict[Value, Value] = {}
     kept = []
     for node in flow.nodes:
         node.inputs = {
-            slot: [twins.get(value, value) for value in values] for slot, values in node.inputs.items()
+            slot: [replacements.get(value, value) for value in values] for slot, values in node.inputs.items()
         }
         if not node.inputs and (array := node.definition.constant(**node.attributes)) is not None:
             flow.constants[node.outputs[0]] = array
         elif (earlier := first.setdefault(_identity(node), node)) is not node:
-            twins.update(zip(node.outputs, earlier.outputs, strict=True))
+            replacements.update(zip(node.outputs, earlier.outputs, strict=True))
         else:
             kept.append(node)
     flow.nodes = kept
-    flow.fetches = [twins.get(value, value) for value in flow.fetches]
-    flow.writes = {name: twins.get(value, value) for name, value in flow.writes.items()}
+    flow.fetches = [replacements.get(value, value) for value in flow.fetches]
+    flow.writes = {name: replacements.get(value, value) for name, value in flow.writes.items()}
 
 
 def _identity(node: Node) -> Hashable:
+    """A key that is equal for two nodes only if one can replace the other."""
     if node.definition.has_side_effects or not all(map(_is_plain, node.attributes.values())):
         return node
     inputs = tuple((slot, *values) for slot, values in node.inputs.items())

@@ -1,4 +1,4 @@
-"""Computes while planning what follows from literals alone and would otherwise cut a segment in two."""
+"""Constant folding, of those ops only that cannot be compiled and so would split a segment in two."""
 
 import contextlib
 from dataclasses import replace
@@ -43,7 +43,7 @@ def precompute(flow: Dataflow) -> None:
     folded = set()
     for node in candidates:
         if not wanted.isdisjoint(node.outputs) and all(value in arrays for _, value in node.reads()):
-            # An op that fails stays in the plan, and says so if a run reaches it.
+            # An op that fails stays in the plan, and raises its error if a run reaches it.
             with contextlib.suppress(Exception):
                 arrays.update(_evaluate(node, arrays))
         if node in uncompiled and node.outputs[0] in arrays:
@@ -69,21 +69,23 @@ def _is_small(meta: TensorMeta) -> bool:
 
 def _evaluate(node: Node, arrays: dict[Value, HostArray]) -> dict[Value, HostArray]:
     """The node's results, from a plan of its own on the host. There are none if they may be too large."""
-    twins = {}
+    inputs = {}
     for _, value in node.reads():
         meta = TensorMeta(arrays[value].shape, arrays[value].dtype)
         contents = tuple(arrays[value].ravel().tolist()) if meta.can_hold_sizes else None
-        twins[value] = Value(value.variable, replace(meta, contents=contents))
-    twin = replace(node, inputs={slot: [twins[each] for each in node.inputs[slot]] for slot in node.inputs})
-    metas = twin.infer()[0]
-    # A size that depends on data is taken to be bounded by that data.
+        inputs[value] = Value(value.variable, replace(meta, contents=contents))
+    copied = replace(
+        node, inputs={slot: [inputs[each] for each in node.inputs[slot]] for slot in node.inputs}
+    )
+    metas = copied.infer()[0]
+    # A size that depends on data is assumed to be no larger than the inputs.
     has_data = any(slot.use == "data" for slot, _ in node.reads())
     sized = (meta for meta in metas if isinstance(meta.size, int) or not has_data)
-    if not all(map(_is_small, [*sized, *(each.meta for each in twins.values())])):
+    if not all(map(_is_small, [*sized, *(each.meta for each in inputs.values())])):
         return {}
-    twin.outputs = [Value(value.variable, meta) for value, meta in zip(node.outputs, metas, strict=True)]
-    constants = {twins[value]: arrays[value] for value in twins}
-    flow = Dataflow(HOST, constants=constants, nodes=[twin], fetches=list(twin.outputs))
+    copied.outputs = [Value(value.variable, meta) for value, meta in zip(node.outputs, metas, strict=True)]
+    constants = {inputs[value]: arrays[value] for value in inputs}
+    flow = Dataflow(HOST, constants=constants, nodes=[copied], fetches=list(copied.outputs))
     select_kernels(flow)
     place_state(flow)
     insert_transforms(flow, HOST, is_owned=False)

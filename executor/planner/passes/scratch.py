@@ -1,4 +1,4 @@
-"""How a pass makes nodes: it appends ops to a scratch program, whose variables stand for values."""
+"""Lets a pass make nodes with the ordinary builder, in a scratch program whose variables stand for values."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -32,7 +32,7 @@ class Scratch:
         )
 
     def collect(self, given: Mapping[Variable, Value], stem: str) -> list[Node]:
-        """Takes the ops out, as nodes. A result with no `given` value gets one that is named after `stem`."""
+        """Removes the new ops and returns them as nodes. A result not in `given` is named after `stem`."""
         nodes = []
         for op in self._block.ops:
             for output in op.outputs:

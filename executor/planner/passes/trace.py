@@ -1,4 +1,4 @@
-"""From a block to dataflow: keeps what is needed, and gives each write a value of its own."""
+"""Converts a block to dataflow: drops dead ops, and gives each write a value of its own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,11 +13,11 @@ from oarlock.graph.variable import Variable
 def trace(
     block: Block, place: Place, feeds: Mapping[str, TensorMeta], fetches: Sequence[Variable]
 ) -> Dataflow:
-    """Shapes are inferred again, since a feed may stand in for any variable and may hold sizes."""
+    """Shapes are inferred again, since a feed may replace any variable and may hold sizes."""
     flow = Dataflow(place)
     for name, meta in feeds.items():
         if meta.lod_level:
-            # Which results keep the rows must not depend on what a size happens to be.
+            # The row count stays a symbol, so that no result inherits the LoD because its size is equal.
             meta = replace(meta, shape=(block.vars[name].meta.shape[0], *meta.shape[1:]))
         holds_sizes = meta.can_hold_sizes and meta.place is not None and meta.place.is_host
         flow.feeds[name] = Value(
@@ -85,7 +85,7 @@ def has_side_effects(operator: Operator | Node) -> bool:
 
 
 def drop_unread(flow: Dataflow) -> set[Value]:
-    """Drops the nodes and literals that a pass has left without a reader, and returns what is still read."""
+    """Dead-code elimination. Returns the values that are still read."""
     needed = {*flow.fetches, *flow.writes.values()}
     kept = []
     for node in reversed(flow.nodes):

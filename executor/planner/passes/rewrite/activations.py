@@ -1,4 +1,4 @@
-"""Rules for activations that arrive as small ops."""
+"""Rules that recognise activations which are spelt out as elementary ops."""
 
 import itertools
 import math
@@ -88,7 +88,7 @@ def _gated(graph: Graph, gate: Node) -> Iterator[tuple[Value, float, float, Valu
         value, slope, offset = node.outputs[0], slope * step.factor, offset * step.factor + step.shift
     if node is None or node.type != "multiply" or not keeps_meta(node, value):
         return
-    if not (other := graph.beside(node, value)) or not keeps_meta(node, other):
+    if not (other := graph.other_operand(node, value)) or not keeps_meta(node, other):
         return
     results = [(node.outputs[0], 1.0)]
     while len(results) < MOST_STEPS and (node := graph.reader(results[-1][0])):

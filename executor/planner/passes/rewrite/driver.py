@@ -1,6 +1,6 @@
 """Offers each node to the rules for its op, and puts what they build in place of what they match.
 
-A rule may change how a result rounds, but what the small ops give exactly must stay exact, since a `floor` or
+A rule may change how a result rounds, but a result that was exact must stay exact, since a `floor` or
 a cast may follow. So no rule moves a factor across a sum: `(41 @ [[1]]) / 41` is 1, and `41 @ [[1 / 41]]` is
 not. A scale or a batch norm after a matmul or a convolution is fused as its epilogue instead.
 """
@@ -85,7 +85,7 @@ def _is_self_contained(graph: Graph, anchor: Node, match: Match) -> bool:
 
 
 def _replace(graph: Graph, anchor: Node, match: Match) -> list[Node]:
-    """The new nodes make the very value that the old ones did, so its name and its readers stay."""
+    """The new nodes define the same `Value` object as the old ones, so its name and readers stay."""
     scratch, last = graph.scratch, graph.producers[match.result]
     with scratch.marked_as(anchor):
         result = match.build(*(scratch.variable(value) if value else None for value in match.inputs))

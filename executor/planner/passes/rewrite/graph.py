@@ -1,4 +1,4 @@
-"""The dataflow as a rule sees it: who makes and who reads each value, and which values are known."""
+"""The index that rewrite rules query: each value's producer and readers, and which values are constant."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.ops.views import ReshapingOp
 from oarlock.graph.variable import Variable
 
-# How far a rule follows a chain that other matches may follow too. It keeps the pass linear.
+# The longest chain of ops that a rule follows where matches may overlap. The bound keeps the pass linear.
 MOST_STEPS = 6
 _EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 
@@ -22,7 +22,7 @@ _EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 class Match(NamedTuple):
     """What a rule found: `build`, given a variable for each of `inputs`, appends ops that make `result`.
 
-    The pattern is all that lies between the two, apart from fixed values.
+    The matched pattern is every node between `inputs` and `result`, apart from those of fixed values.
     """
 
     result: Value
@@ -55,7 +55,7 @@ def _is_copy(node: Node) -> bool:
 
 
 class Graph:
-    """Its questions look through ops that only copy. Among the `readers`, None is a fetch or a write.
+    """Its queries see through ops that only copy. Among the `readers`, None is a fetch or a write.
 
     A value is `fixed` if it follows from literals and from state that the plan does not write.
     """
@@ -87,16 +87,16 @@ class Graph:
             self._originals[node.outputs[0]] = self.original(node.inputs["X"][0])
 
     def remove(self, node: Node) -> None:
-        """Also removes the copies and other ops that only it read. Whatever has effects stays."""
+        """Removes the node, and then any producers that are left without readers and have no side effects."""
         pending = [node]
         while pending:
             self.removed.add(node := pending.pop())
             for value in operands(node):
                 self.readers[value].discard(node)
-                if (producer := self.producers.get(value)) and self._is_idle(producer):
+                if (producer := self.producers.get(value)) and self._is_dead(producer):
                     pending.append(producer)
 
-    def _is_idle(self, node: Node) -> bool:
+    def _is_dead(self, node: Node) -> bool:
         if node in self.removed or node.definition.has_side_effects or isinstance(node.definition, BlockOp):
             return False
         return not any(self.readers[value] for value in node.outputs)
@@ -123,13 +123,13 @@ class Graph:
             value = node.outputs[0]
         return None
 
-    def beside(self, node: Node, value: Value) -> Value | None:
+    def other_operand(self, node: Node, value: Value) -> Value | None:
         """The other operand of a node that has two, if just one of them is `value`."""
         others = [each for each in operands(node) if not self.same(each, value)]
         return others[0] if len(others) == 1 and len(operands(node)) == 2 else None
 
     def elements(self, value: Value) -> Any:
-        """A literal's elements in any shape, or the one that fills it. None for any other value."""
+        """A constant's elements, not necessarily in its shape, or its fill value. None if it is not one."""
         dtypes = []
         for _ in range(MOST_STEPS):
             if value not in self.fixed:
@@ -149,14 +149,14 @@ class Graph:
         return None
 
     def number(self, value: Value, beside: Value) -> float | None:
-        """The one element of a literal, as an op sees it that computes in the dtype of `beside`."""
+        """The value of a one-element constant, rounded to the dtype of the operand `beside` it."""
         if value not in self.fixed or value.meta.size != 1 or (found := self.elements(value)) is None:
             return None
         with np.errstate(all="ignore"):
             return float(found.astype(beside.meta.dtype).item())
 
     def with_number(self, node: Node) -> Iterator[tuple[Value, float, bool]]:
-        """If one of two operands is a number: the other, the number, and whether that comes first."""
+        """If one of two operands is a number: the tensor, the number, and whether the number is first."""
         first, second = operands(node)
         for tensor, other, is_first in ((first, second, False), (second, first, True)):
             if (number := self.number(other, tensor)) is not None and keeps_meta(node, tensor):
@@ -182,7 +182,7 @@ class Graph:
         return found if found and math.isfinite(found.factor) and math.isfinite(found.shift) else None
 
     def unscaled(self, value: Value) -> Iterator[tuple[Value, float]]:
-        """The value, and then each that it is a multiple of, with the factor."""
+        """Pairs (x, factor) for which `value = x * factor`, starting with the value itself."""
         factor = 1.0
         for _ in range(MOST_STEPS):
             yield value, factor

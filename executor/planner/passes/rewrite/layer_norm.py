@@ -1,4 +1,4 @@
-"""The rule for a layer norm that arrives as small ops."""
+"""The rule that recognises a layer norm which is spelt out as elementary ops."""
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, keeps_meta, operands
@@ -32,13 +32,13 @@ def layer_norm(graph: Graph, node: Node) -> Match | None:
     if (axis := _first_axis(mean)) is None or axis != _first_axis(variance):
         return None
 
-    spread, exponent = node.outputs[0], root[1]
-    if exponent > 0 and _inverts(graph, inverse := graph.reader(spread)):
+    deviation, exponent = node.outputs[0], root[1]
+    if exponent > 0 and _inverts(graph, inverse := graph.reader(deviation)):
         assert inverse is not None
-        spread, exponent = inverse.outputs[0], -0.5
-    tail = _centred_first(graph, square[0], spread, exponent, axis)
+        deviation, exponent = inverse.outputs[0], -0.5
+    tail = _centred_first(graph, square[0], deviation, exponent, axis)
     if tail is None and exponent < 0:
-        tail = _scaled_first(graph, x, centre, spread, axis)
+        tail = _scaled_first(graph, x, centre, deviation, axis)
     if tail is None:
         return None
 
@@ -54,9 +54,9 @@ def layer_norm(graph: Graph, node: Node) -> Match | None:
 
 
 def _first_axis(mean: Node) -> int | None:
-    """Where the axes of a mean begin, if they are the last and are kept."""
+    """The first axis that a mean reduces, if it reduces the trailing axes and keeps them."""
     axes, rank = sorted(mean.attributes["axes"]), mean.outputs[0].meta.rank
-    # Over the pixels of an image it is an instance norm, whose small ops keep the layout.
+    # Over the pixels of an image it is an instance norm, and as separate ops it keeps its layout.
     if not axes or not mean.attributes["keepdim"] or (rank == 4 and len(axes) > 1):
         return None
     return axes[0] if axes == list(range(axes[0], rank)) else None
@@ -69,8 +69,8 @@ def _inverts(graph: Graph, node: Node | None) -> bool:
 
 
 def _parameter(graph: Graph, node: Node | None, value: Value, x: Value, axis: int) -> Value | None:
-    """What the node applies to `value`, if that has one element for each of a row of `x`."""
-    if node is None or not (other := graph.beside(node, value)) or other.meta.dtype != x.meta.dtype:
+    """The node's operand besides `value`, if it has the shape of the normalized axes of `x`."""
+    if node is None or not (other := graph.other_operand(node, value)) or other.meta.dtype != x.meta.dtype:
         return None
     row, shape = x.meta.shape[axis:], other.meta.shape
     is_known = all(isinstance(size, int) and size for size in row)
@@ -78,10 +78,12 @@ def _parameter(graph: Graph, node: Node | None, value: Value, x: Value, axis: in
     return other if shape == row or padded else None
 
 
-def _centred_first(graph: Graph, centred: Value, spread: Value, exponent: float, axis: int) -> _Tail | None:
-    """`centred / spread * scale + bias`, or with a negative exponent `centred * spread * scale + bias`."""
-    node = graph.reader(spread, "divide" if exponent > 0 else "multiply")
-    if node is None or not (other := graph.beside(node, spread)) or not graph.same(other, centred):
+def _centred_first(
+    graph: Graph, centred: Value, deviation: Value, exponent: float, axis: int
+) -> _Tail | None:
+    """`centred / deviation * scale + bias`. With a negative exponent, `*` takes the place of `/`."""
+    node = graph.reader(deviation, "divide" if exponent > 0 else "multiply")
+    if node is None or not (other := graph.other_operand(node, deviation)) or not graph.same(other, centred):
         return None
     if (exponent > 0 and operands(node)[0] is not other) or not keeps_meta(node, centred):
         return None
@@ -102,7 +104,7 @@ def _scaled_first(graph: Graph, x: Value, mean: Value, inverse: Value, axis: int
     products = {
         graph.original(other): each.outputs[0]
         for each in graph.readers[factor]
-        if each and each.type == "multiply" and (other := graph.beside(each, factor))
+        if each and each.type == "multiply" and (other := graph.other_operand(each, factor))
     }
     scaled, moved = products.get(graph.original(x)), products.get(graph.original(mean))
     if not scaled or not moved or not (shift := graph.reader(moved, "subtract")):
