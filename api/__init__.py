@@ -56,7 +56,7 @@ from oarlock.graph.places import (
     CUDAPlace as CUDAPlace,
     SimulatedPlace as SimulatedPlace,
 )
-from oarlock.graph.variable import Variable as _Variable
+from oarlock.graph.program import Variable as _Variable
 from oarlock.kernels.context import DeviceContext as DeviceContext
 from oarlock.kernels.cpu.context import CPUContext as CPUContext
 from oarlock.kernels.cpu.runtime.threads import (

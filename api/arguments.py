@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from oarlock.graph.builder import literal
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Tensor: TypeAlias = Variable | Array

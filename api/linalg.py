@@ -7,8 +7,8 @@ from typing import SupportsIndex
 from oarlock.arguments import Tensor, as_integer, as_variable
 from oarlock.graph.builder import apply, size_of
 from oarlock.graph.ops.views import expand_like
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.graph.variable import Variable
 from oarlock.tensor.contraction import TYPICAL_SIZE
 from oarlock.tensor.creation import eye
 from oarlock.tensor.linalg import cross, matmul, vecdot

@@ -8,7 +8,7 @@ from oarlock.arguments import Tensor, as_variable
 from oarlock.framework import dtype_or_default
 from oarlock.graph.builder import apply
 from oarlock.graph.places import Place
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.lod import Offsets, offsets_of_lengths, require_cover
 from oarlock.kernels.selected_rows import SelectedRows

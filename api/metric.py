@@ -12,7 +12,7 @@ from oarlock import tensor
 from oarlock.arguments import Array, Tensor, as_integer, as_integers, as_variable, refuse
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOAT32, INT64
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 __all__ = ["Accuracy", "Auc", "Metric", "Precision", "Recall", "accuracy"]
 

@@ -4,7 +4,7 @@ import math
 
 from oarlock.arguments import as_number
 from oarlock.graph.builder import apply
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 __all__ = ["L1Decay", "L2Decay", "WeightDecayRegularizer"]
 

@@ -9,9 +9,8 @@ from oarlock.graph.definition import as_list
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.errors import op_error
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.program import Block, Operator
+from oarlock.graph.program import Block, Operator, Variable
 from oarlock.graph.sizes import same_shape
-from oarlock.graph.variable import Variable
 
 
 @dataclass(eq=False)

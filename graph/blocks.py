@@ -15,8 +15,7 @@ from oarlock.graph.definition import OpDefinition, Slot
 from oarlock.graph.dtypes import BOOL, FLOATS
 from oarlock.graph.layouts import ANY_LAYOUT
 from oarlock.graph.meta import KernelKey, TensorMeta
-from oarlock.graph.program import Block, Operator
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Operator, Variable
 
 
 class BlockOp(OpDefinition):

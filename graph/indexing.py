@@ -19,7 +19,7 @@ from oarlock.graph.builder import (
     size_of,
 )
 from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, INT64, INTEGERS, DType, exact_number
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 
 def as_value(value: Any, dtype: DType) -> Variable:

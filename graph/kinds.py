@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from oarlock.graph import builder
 from oarlock.graph.definition import OpDefinition, read_contents
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.program import Block
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Variable
 
 
 class Level(NamedTuple):

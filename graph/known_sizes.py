@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.program import Block, Operator
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Operator, Variable
 
 
 def decides_shapes(variable: Variable) -> bool:

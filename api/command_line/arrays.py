@@ -16,7 +16,7 @@ from oarlock.command_line.messages import listed, note
 from oarlock.command_line.models import Model, require_fit
 from oarlock.graph.dtypes import BFLOAT16, FLOAT32, FLOATS
 from oarlock.graph.files.replacing import replace_file
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.saving.finding import find_model, is_paddles_program
 
 # NumPy's files have no bfloat16, so `numpy.save` writes it as records of two bytes.

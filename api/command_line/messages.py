@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 
 def note(text: str) -> None:

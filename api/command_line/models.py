@@ -11,8 +11,7 @@ from oarlock.executor.planner.pipeline import MODES
 from oarlock.executor.report.explained import ExplainedPlan
 from oarlock.graph.errors import suggest
 from oarlock.graph.places import HOST, Place, as_place
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 
 
 class Model(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from oarlock.compat.out_of_scope import refusal
 from oarlock.graph.errors import suggest
 from oarlock.graph.hooks import extend
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 NAMES_FILE = Path(__file__).with_name("paddle_names.txt")
 VARIABLE = "oarlock.static.Variable"

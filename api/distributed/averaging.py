@@ -14,7 +14,7 @@ from oarlock.distributed.ordering import earliest_positions, hoist
 from oarlock.graph import builder
 from oarlock.graph.builder import append_op, apply
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor.creation import assign
 
 # A smaller tensor is copied into one message with others. A larger one is sent from where it was computed.

@@ -8,7 +8,7 @@ from oarlock.distributed.environment import get_rank, get_world_size, require_wh
 from oarlock.graph.builder import append_op, apply
 from oarlock.graph.definition import refuse_sparse, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, NUMBERS
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.kernels.collectives.membership import current_job
 from oarlock.kernels.collectives.transport import gather_objects
 from oarlock.tensor.creation import assign

@@ -9,8 +9,7 @@ from oarlock.graph.builder import append_op
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.ops.collectives import Label
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.program import Block, Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Block, Parameter, Program, Variable
 from oarlock.tensor.creation import assign
 
 Devices = Mapping[str, str | None]

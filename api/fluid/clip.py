@@ -1,8 +1,7 @@
 """Gradient clipping, given to an optimizer or set on the parameters beforehand."""
 
 from oarlock.graph.builder import default_main_program, resolve
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.nn.clip import (
     ClipGradByGlobalNorm as GradientClipByGlobalNorm,
     ClipGradByNorm as GradientClipByNorm,

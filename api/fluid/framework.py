@@ -9,8 +9,7 @@ from oarlock.graph.builder import (
     name_scope,
     program_guard,
 )
-from oarlock.graph.program import Block, Operator, Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Block, Operator, Parameter, Program, Variable
 
 __all__ = [
     "Block",

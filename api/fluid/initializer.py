@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.arguments import refuse
 from oarlock.fluid.layers.random import gaussian_random, uniform_random
 from oarlock.graph.dtypes import DType
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import initializer
 from oarlock.nn.initializer import Bilinear, Initializer, set_global_initializer
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 from oarlock import static, tensor
 from oarlock.arguments import Size, Tensor, as_size, as_variable
 from oarlock.graph.dtypes import FLOAT32, INT64, INTEGERS
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.static.sequences import embedding
 

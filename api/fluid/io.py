@@ -14,8 +14,7 @@ from oarlock.fluid.uncovered import advising
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.io import DataLoader
 from oarlock.io.generator_loader import PyReader
 from oarlock.reader import batch, buffered, cache, chain, compose, firstn, map_readers, shuffle, xmap_readers

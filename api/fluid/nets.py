@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock.fluid import layers
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional.formats import Extent, Padding
 from oarlock.nn.parameters import Attribute

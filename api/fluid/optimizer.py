@@ -7,8 +7,7 @@ from oarlock.fluid.clip import clipped_as_set
 from oarlock.fluid.uncovered import advising
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT32
-from oarlock.graph.program import Operator, Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Operator, Program, Variable
 from oarlock.nn.clip import Pairs
 from oarlock.optimizer.base import Clip, Rate
 from oarlock.optimizer.settings import Decay, checked

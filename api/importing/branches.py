@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from oarlock.graph.builder import apply
 from oarlock.graph.ops.control_flow import append_cond, require_condition
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.problems import ModelError
 
 Branch: TypeAlias = Callable[[], Sequence[Variable]]

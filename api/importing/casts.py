@@ -5,7 +5,7 @@ import numpy as np
 from oarlock import tensor
 from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import FLOATS, INT32, INTEGERS, DType, promote
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 
 def wrapping_cast(x: Variable, dtype: DType) -> Variable:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.shapes import larger
 from oarlock.nn.functional.convolution import conv2d_transpose
 from oarlock.nn.functional.resampling import column, numbers

@@ -10,8 +10,7 @@ from oarlock.arguments import Array
 from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.loaded import LoadedModel, WeightName, first_free
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 
 # A program is a cycle of objects, so only the garbage collector frees a dropped one. That counts objects and
 # not bytes, and could leave gigabytes of weights for long. It is run once earlier loads hold this much.

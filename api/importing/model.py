@@ -14,9 +14,8 @@ from oarlock.graph.dtypes import FLOATS, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
-from oarlock.graph.program import Program
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.graph.support.collector import collector_paused
-from oarlock.graph.variable import Parameter, Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.problems import MOST_RANK, ModelError, UnsupportedModelError
 

@@ -1,7 +1,7 @@
 """Float settings, such as the scales of a resize, that a model passes as tensors."""
 
 from oarlock.graph.builder import apply
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.problems import NeedsValueError
 from oarlock.importing.values import required
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from oarlock.graph.builder import apply, elementwise
 from oarlock.graph.dtypes import INDICES, INT64
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static, normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.importing.values import integers, known, rearranged_from
 
 

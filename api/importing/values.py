@@ -10,9 +10,8 @@ from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope
 from oarlock.graph import builder
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Operator, Program
+from oarlock.graph.program import Operator, Program, Variable
 from oarlock.graph.sizes import is_static
-from oarlock.graph.variable import Variable
 from oarlock.importing.model import current_model
 from oarlock.importing.problems import NeedsValueError
 

@@ -9,7 +9,7 @@ from oarlock.arguments import Array, as_integers
 from oarlock.executor.planner.requests import check_feed_shape
 from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph.dtypes import as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.kernels.lod import Offsets, checked_offsets
 from oarlock.kernels.tensor import Tensor as LoDTensor
 

@@ -11,9 +11,8 @@ from oarlock.executor.runtime.scope import Scope, scope_guard
 from oarlock.graph.errors import suggest
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import Place
-from oarlock.graph.program import Program
+from oarlock.graph.program import Program, Variable
 from oarlock.graph.support.locks import cached_property
-from oarlock.graph.variable import Variable
 from oarlock.inference.config import Config
 from oarlock.inference.handles import Tensor
 from oarlock.kernels.tensor import Tensor as LoDTensor

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.places import as_place
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.io.datasets import IterableDataset, TensorDataset
 from oarlock.kernels.tensor import Tensor
 from oarlock.reader import grouped

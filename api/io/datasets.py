@@ -10,7 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import numpy as np
 
 from oarlock.arguments import refuse
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.kernels.generator import GENERATOR
 from oarlock.reader import at_least
 

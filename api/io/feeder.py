@@ -9,8 +9,7 @@ from oarlock.arguments import Array
 from oarlock.executor.planner.requests import check_feed_shape, fed_variable
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 from oarlock.io.batches import fed_variables, require_one_place
 from oarlock.kernels.tensor import Tensor
 

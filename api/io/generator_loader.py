@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from oarlock.executor.runtime.feeds import host_feed
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.io.batches import fed_variables, require_one_place, with_tensors
 from oarlock.io.feeder import DataFeeder
 from oarlock.kernels.tensor import Tensor

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from oarlock.arguments import as_number
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.io.batches import BatchMaker, Exhausted, as_feed, fed_variables, require_one_place, with_tensors
 from oarlock.io.datasets import IterableDataset
 from oarlock.io.generator_loader import GeneratorLoader

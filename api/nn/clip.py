@@ -11,7 +11,7 @@ from oarlock.graph import builder
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.parameters import update_devices
 from oarlock.tensor import elementwise, reductions
 

@@ -9,7 +9,7 @@ from oarlock import tensor
 from oarlock.arguments import as_integer, as_number
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, DType
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor.creation import full
 from oarlock.tensor.random import gaussian, uniform
 

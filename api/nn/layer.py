@@ -15,7 +15,7 @@ from oarlock.executor.runtime.scope import global_scope
 from oarlock.framework import get_default_dtype
 from oarlock.graph import unique_name
 from oarlock.graph.loaded import state_key
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Variable
 from oarlock.nn import state
 from oarlock.nn.initializer import Initializer
 from oarlock.nn.parameters import Attribute, new_parameter

@@ -10,7 +10,7 @@ from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.initialization import Initialization
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Variable
 from oarlock.nn.initializer import Constant, Initializer, XavierUniform, global_initializer
 from oarlock.regularizer import WeightDecayRegularizer
 from oarlock.tensor.creation import assign, full, on_host

@@ -11,8 +11,7 @@ from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder, unique_name
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Operator
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Operator, Parameter, Variable
 from oarlock.kernels.aligned_memory import on_cache_line
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from oarlock.arguments import Array
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import global_scope
-from oarlock.graph.program import Program
+from oarlock.graph.program import Program, Variable
 from oarlock.graph.support.collector import collector_paused
-from oarlock.graph.variable import Variable
 from oarlock.importing.loading import ReadModel
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 from oarlock.arguments import Array
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, NeedsValueError, blaming
 from oarlock.importing.table import Importer

@@ -8,8 +8,7 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.graph.errors import suggest
 from oarlock.graph.known_sizes import decides_shapes
-from oarlock.graph.program import Defaults, Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Defaults, Program, Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import ModelError, NeedsValueError, UnsupportedModelError, blaming

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.problems import MOST_NESTING, MOST_NODES, ModelError, blaming
 from oarlock.importing.table import Importer
 from oarlock.onnx import ops  # noqa: F401 (fills the table)

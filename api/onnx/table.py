@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.table import Table
 from oarlock.onnx.reading import DTYPES, onnx
 

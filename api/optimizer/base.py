@@ -10,8 +10,7 @@ from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES
 from oarlock.graph.loaded import beside
-from oarlock.graph.program import Operator, Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Operator, Parameter, Program, Variable
 from oarlock.importing.paddle.optimizer_state import unused_means
 from oarlock.kernels.tensor import Tensor
 from oarlock.nn.clip import Pairs

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from oarlock.arguments import refuse
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.optimizer.base import Clip, Optimizer, Rate, Update
 from oarlock.optimizer.settings import CHECKS, Check, Decay, Parameters, Settings, non_negative
 

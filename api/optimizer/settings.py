@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.arguments import as_integer, as_number
 from oarlock.graph.errors import suggest
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.regularizer import L2Decay, WeightDecayRegularizer
 from oarlock.static.backward import Variables, listed
 

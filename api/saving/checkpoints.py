@@ -16,8 +16,7 @@ from oarlock.graph.files.container import is_container, refusing, write_file
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.loaded import without_suffixes
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 from oarlock.importing.paddle.checkpoints import pickled, trailer_offset
 from oarlock.importing.paddle.notes import CHECKSUM, SIZE
 from oarlock.importing.paddle.optimizer_state import as_paddle_holds

@@ -12,8 +12,7 @@ from oarlock.graph.files.container import refusing, write_file
 from oarlock.graph.files.pruning import Pruned, prune
 from oarlock.graph.files.to_json import program_to_json
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.saving import (
     finding,

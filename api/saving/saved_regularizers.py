@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from oarlock.graph.files.values import expect
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.regularizer import L1Decay, L2Decay, WeightDecayRegularizer
 
 _KINDS = {"L1Decay": L1Decay, "L2Decay": L2Decay}

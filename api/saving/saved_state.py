@@ -8,9 +8,8 @@ from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Program
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.graph.sizes import same_shape
-from oarlock.graph.variable import Parameter, Variable
 
 _MOST_LISTED = 8
 

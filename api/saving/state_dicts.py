@@ -14,8 +14,7 @@ from oarlock.graph.files.container import write_file
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.files.values import encode, rebuilt
 from oarlock.graph.loaded import WeightName, without_suffixes
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.importing.paddle.checkpoints import pickled
 from oarlock.importing.paddle.optimizer_state import POWER, RATE, without_masters
 from oarlock.kernels.tensor import Tensor

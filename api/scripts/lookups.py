@@ -9,8 +9,7 @@ from oarlock.compat.missing import paddle_names
 from oarlock.compat.out_of_scope import METHODS, refusal
 from oarlock.fluid.uncovered import INSTEAD
 from oarlock.graph.errors import suggest
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 from oarlock.nn import Layer
 from oarlock.scripts.stubs import Stub
 

@@ -19,8 +19,13 @@ from oarlock.graph.builder import (
     program_guard as program_guard,
 )
 from oarlock.graph.indexing import setitem as setitem
-from oarlock.graph.program import Block as Block, Operator as Operator, Program as Program
-from oarlock.graph.variable import Parameter as Parameter, Variable as Variable
+from oarlock.graph.program import (
+    Block as Block,
+    Operator as Operator,
+    Parameter as Parameter,
+    Program as Program,
+    Variable as Variable,
+)
 from oarlock.metric import accuracy as accuracy
 from oarlock.nn.parameters import create_global_var as create_global_var, create_parameter as create_parameter
 from oarlock.static import nn as nn, values as _values  # noqa: F401 (it gives programs and variables methods)

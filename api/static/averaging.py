@@ -12,7 +12,7 @@ from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.loaded import beside
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.parameters import create_global_var
 from oarlock.saving.saved_state import restore_arrays
 from oarlock.static.values import get_value

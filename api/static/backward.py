@@ -9,8 +9,7 @@ from oarlock.graph import builder
 from oarlock.graph.autodiff import differentiate
 from oarlock.graph.blocks import names_behind
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.program import Block, Operator
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Operator, Variable
 from oarlock.tensor import assign
 
 Variables: TypeAlias = Iterable[Variable | str]

@@ -9,7 +9,7 @@ from oarlock.arguments import as_integer, as_variable
 from oarlock.graph.dtypes import INTEGERS, promote_with_number
 from oarlock.graph.ops.control_flow import append_cond
 from oarlock.graph.ops.loops import Yield, append_while
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nests import arranged, leaves
 from oarlock.static.effects import py_func
 

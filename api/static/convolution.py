@@ -4,7 +4,7 @@ from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape
 from oarlock.graph import unique_name
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional import convolution
 from oarlock.nn.functional.formats import (
     Extent,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from oarlock.arguments import Tensor, as_integer, as_variable
 from oarlock.graph import builder
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 __all__ = ["Print", "py_func"]
 

@@ -5,7 +5,7 @@ from typing import Any, Self, SupportsIndex
 
 from oarlock.arguments import Array, as_integer, as_sequence
 from oarlock.graph.dtypes import as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 __all__ = ["InputSpec"]
 

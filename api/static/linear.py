@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from oarlock.arguments import as_integer, as_sequence, as_variable
 from oarlock.graph import unique_name
 from oarlock.graph.builder import apply
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional.activations import channel_axis
 from oarlock.nn.initializer import Constant

@@ -8,7 +8,7 @@ from oarlock.graph import unique_name
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, promote
 from oarlock.graph.ops.views import with_shape_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.lod import to_dense
 from oarlock.nn.parameters import create_global_var
 from oarlock.tensor.arranging import pad_axes

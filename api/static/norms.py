@@ -6,8 +6,8 @@ from typing import SupportsIndex
 from oarlock.arguments import as_integer, as_variable
 from oarlock.graph import unique_name
 from oarlock.graph.ops.norms import statistics_dtype
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional import norms
 from oarlock.nn.functional.formats import known_channels
 from oarlock.nn.layers.norms import running_statistics, scale_and_shift

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import as_integer, as_sequence
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 
 def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lod_level: int = 0) -> Variable:

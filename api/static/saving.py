@@ -10,9 +10,8 @@ from oarlock.arguments import as_sequence, refuse, require_instance
 from oarlock.executor.runtime.executor import Executor
 from oarlock.graph.files.container import refusing
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.program import Program
+from oarlock.graph.program import Program, Variable
 from oarlock.graph.support.interrupts import uninterrupted
-from oarlock.graph.variable import Variable
 from oarlock.importing.paddle.optimizer_state import RATE
 from oarlock.saving import (
     finding,

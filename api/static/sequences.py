@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Tensor, as_number, as_sequence, refuse
 from oarlock.graph import unique_name
 from oarlock.graph.builder import apply
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.parameters import Attribute, new_parameter
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from oarlock.executor.runtime.scope import Scope, global_scope, scope_guard
 from oarlock.graph.hooks import extend
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.kernels.tensor import Tensor
 from oarlock.saving import saved_state
 from oarlock.static.saving import set_program_state

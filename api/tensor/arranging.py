@@ -17,8 +17,8 @@ from oarlock.arguments import (
 from oarlock.graph.builder import apply, elementwise, full, size_of
 from oarlock.graph.dtypes import INT64
 from oarlock.graph.indexing import as_value, gather_at
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.manipulation import as_sizes, flatten, moveaxis, swapaxes, unsqueeze
 
 __all__ = ["crop", "diag_embed", "diagonal", "flip", "repeat_interleave", "roll", "rot90", "tril", "triu"]

@@ -11,8 +11,8 @@ from oarlock.arguments import Tensor, as_integer, as_integers, as_variable
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOATS
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.arranging import diagonal
 from oarlock.tensor.elementwise import maximum, minimum, unified, widened
 from oarlock.tensor.manipulation import expand, transpose, unsqueeze

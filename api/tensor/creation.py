@@ -12,7 +12,7 @@ from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, as_dtype
 from oarlock.graph.indexing import admit_gradient
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor.manipulation import expand, flatten, stack, unsqueeze
 from oarlock.tensor.sized import arange
 

@@ -23,8 +23,8 @@ from oarlock.graph.dtypes import (
 )
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_shape
-from oarlock.graph.variable import Variable
 
 __all__ = [
     "abs",

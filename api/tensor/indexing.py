@@ -19,8 +19,8 @@ from oarlock.graph.indexing import (
     setitem,
     sizes_of,
 )
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.elementwise import fitted, whole_as_integer
 from oarlock.tensor.manipulation import (
     broadcast_tensors,

@@ -6,8 +6,8 @@ from oarlock.arguments import Tensor, as_integer, as_number, as_variable
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like, with_shape_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis, same_shape, same_size
-from oarlock.graph.variable import Variable
 from oarlock.tensor.arranging import diagonal
 from oarlock.tensor.contraction import sum_of_products, unflattened
 from oarlock.tensor.manipulation import concat, flatten, unsqueeze

@@ -23,8 +23,8 @@ from oarlock.arguments import (
 from oarlock.framework import dtype_or_default
 from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.dtypes import BOOL, INT64
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 
 __all__ = [
     "atleast_1d",

@@ -27,7 +27,7 @@ from oarlock.graph.dtypes import (
 from oarlock.graph.ops import functions
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor.elementwise import (
     as_tensors,
     clip,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from oarlock.graph.hooks import extend
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 # What Paddle calls a first argument that is one tensor.
 _TENSORS = ("x", "input", "arr", "condition", "sorted_sequence", "tensor")

@@ -9,7 +9,7 @@ from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, as_dtype, exact_number
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.random import next_key
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor.manipulation import unsqueeze
 from oarlock.tensor.reductions import argmax, sum
 from oarlock.tensor.searching import argsort, topk

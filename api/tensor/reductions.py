@@ -5,8 +5,8 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Axes, Tensor, as_integer, as_integers, as_variable
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import as_dtype
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.elementwise import in_dtype
 
 __all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "max", "mean", "min", "sum"]

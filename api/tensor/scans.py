@@ -8,8 +8,8 @@ from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT64, as_dtype
 from oarlock.graph.indexing import as_value
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.manipulation import flatten, squeeze
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "logcumsumexp", "prod"]

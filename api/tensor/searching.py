@@ -9,8 +9,8 @@ from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, INT32, INT64
 from oarlock.graph.indexing import as_value, combine_along_axis, flat_positions, scatter_at
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.elementwise import as_tensors, dtype_of_result, fitted, unified
 from oarlock.tensor.manipulation import concat, flatten, moveaxis, reshape, squeeze, unsqueeze
 

@@ -21,8 +21,8 @@ from oarlock.arguments import (
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, as_dtype
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 
 __all__ = [
     "arange",

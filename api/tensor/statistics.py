@@ -8,8 +8,8 @@ from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.tensor.elementwise import float_dtype, in_dtype, maximum, widened
 from oarlock.tensor.reductions import max, mean, min, reduced_axes, sum
 

@@ -13,9 +13,8 @@ from oarlock.graph.definition import find_definition, is_built_in
 from oarlock.graph.files import pickling
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
-from oarlock.graph.program import Block, Operator
+from oarlock.graph.program import Block, Operator, Variable
 from oarlock.graph.support.collector import collector_paused
-from oarlock.graph.variable import Variable
 from oarlock.kernels import disk_cache
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import EXTENDED

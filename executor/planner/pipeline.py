@@ -17,9 +17,8 @@ from oarlock.executor.planner.verifier import PassRunner
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
-from oarlock.graph.program import Block
+from oarlock.graph.program import Block, Variable
 from oarlock.graph.support.collector import collector_paused
-from oarlock.graph.variable import Variable
 
 MODES = ("compiled", "reference")
 

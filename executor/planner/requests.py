@@ -5,8 +5,7 @@ from typing import Any
 
 from oarlock.graph.errors import suggest
 from oarlock.graph.known_sizes import decides_shapes
-from oarlock.graph.program import Block, Operator, Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Operator, Program, Variable
 
 
 def require_program(program: Any) -> Program:

@@ -10,9 +10,9 @@ from oarlock.executor.dataflow import Dataflow, Value
 from oarlock.executor.planner.requests import check_feed_shape
 from oarlock.executor.runtime.scope import StateTensor
 from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size
 from oarlock.graph.support.caches import remember
-from oarlock.graph.variable import Variable
 from oarlock.kernels.context import Array, DeviceContext, HostArray
 from oarlock.kernels.lod import Offsets, level_part, require_cover
 from oarlock.kernels.tensor import Tensor

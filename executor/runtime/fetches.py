@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from oarlock.executor.dataflow import Dataflow
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.kernels.context import Array, HostArray
 from oarlock.kernels.selected_rows import SelectedRows
 from oarlock.kernels.tensor import Tensor

@@ -6,8 +6,7 @@ from oarlock.graph.dump.as_networkx import as_networkx
 from oarlock.graph.dump.model import DumpGraph, DumpNode, Group, Port, describe_outputs, in_name_scope
 from oarlock.graph.dump.notebook import mime_bundle
 from oarlock.graph.hooks import extend
-from oarlock.graph.program import Block, Operator, Program
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Block, Operator, Parameter, Program, Variable
 
 
 def program_graph(program: Program) -> DumpGraph:

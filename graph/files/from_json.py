@@ -14,9 +14,8 @@ from oarlock.graph.files.to_json import MOST_NESTED_BLOCKS, Json
 from oarlock.graph.files.values import decode, expect, named_dtype
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import as_place
-from oarlock.graph.program import Block, CallSite, Program
+from oarlock.graph.program import Block, CallSite, Parameter, Program, Variable
 from oarlock.graph.sizes import Size, unknown_size
-from oarlock.graph.variable import Parameter, Variable
 
 # NumPy's limit on axes. It bounds the levels of a LoD too.
 _MOST_AXES = 64

@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from oarlock.graph import builder
-from oarlock.graph.program import Operator, Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Operator, Program, Variable
 
 
 class Pruned(NamedTuple):

@@ -8,9 +8,8 @@ from oarlock.graph.files.container import Array
 from oarlock.graph.files.pruning import Pruned
 from oarlock.graph.files.values import encode
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.program import Block, Operator
+from oarlock.graph.program import Block, Operator, Parameter, Variable
 from oarlock.graph.sizes import SymbolicSize
-from oarlock.graph.variable import Parameter, Variable
 
 MOST_NESTED_BLOCKS = 100
 Json = dict[str, Any]

@@ -11,7 +11,7 @@ from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
 from oarlock.graph.ir.formula import Expression, call, exp, log, one_plus_exp, where
 from oarlock.graph.ops.elementwise import ElementwiseOp, choose
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 # The approximate GELU is x * sigmoid(_LINEAR * x + _CUBIC * x^3).
 _LINEAR = 2 * math.sqrt(2 / math.pi)

@@ -17,8 +17,8 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.matmul import lower_matmul
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
-from oarlock.graph.variable import Variable
 
 
 def _matmul_shape(left: Shape, right: Shape) -> Shape:

@@ -13,8 +13,8 @@ from oarlock.graph.dtypes import NUMBERS, UINT8
 from oarlock.graph.kinds import Parts, SparseRows, WholeOp
 from oarlock.graph.layouts import NCHW
 from oarlock.graph.meta import KernelKey, TensorMeta
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size, unknown_size
-from oarlock.graph.variable import Variable
 
 Label = tuple[str, ...]
 REDUCTIONS = ("sum", "max", "min", "prod")

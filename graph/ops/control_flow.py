@@ -12,9 +12,8 @@ from oarlock.graph.dtypes import BOOL
 from oarlock.graph.kinds import Parts, WholeOp, flattened, rebuilt, replay_decomposed, values_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
-from oarlock.graph.program import Block
+from oarlock.graph.program import Block, Variable
 from oarlock.graph.sizes import Shape, same_size, unknown_size
-from oarlock.graph.variable import Variable
 
 
 def require_condition(meta: TensorMeta) -> None:

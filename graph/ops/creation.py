@@ -13,8 +13,8 @@ from oarlock.graph.ir.formula import Expression, constant, position, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, at_least, format_shape, product, same_size
-from oarlock.graph.variable import Variable
 
 
 def checked_shape(shape: Shape) -> Shape:

@@ -11,8 +11,8 @@ from oarlock.graph.dtypes import BOOL, FLOATS, DType
 from oarlock.graph.layouts import ANY_LAYOUT
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.ops.views import with_shape_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import unknown_size
-from oarlock.graph.variable import Variable
 
 
 @define_op

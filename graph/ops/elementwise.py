@@ -25,8 +25,8 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.layouts import ANY_LAYOUT
 from oarlock.graph.meta import KernelKey, TensorMeta
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, broadcast_shapes
-from oarlock.graph.variable import Variable
 
 
 class PromotingOp(OpDefinition):

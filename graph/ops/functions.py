@@ -14,8 +14,8 @@ from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import TabledOp, choose
 from oarlock.graph.ops.reductions import Reduction
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import format_shape, same_shape
-from oarlock.graph.variable import Variable
 
 # B(2n) / 2n, from the Bernoulli numbers. From 10 on, the first term left out is below 1e-16.
 _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)

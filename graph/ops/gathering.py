@@ -10,8 +10,8 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape
-from oarlock.graph.variable import Variable
 
 INDEX_ERROR = "index {index} is out of range for an axis of size {limit}"
 ID_ERROR = "id {index} is out of range: the embedding has {limit} rows, numbered from 0"

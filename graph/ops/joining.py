@@ -14,8 +14,8 @@ from oarlock.graph.ir.views import Strided, new_view
 from oarlock.graph.kinds import Level, Sequences, WholeOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape, same_size, unknown_size
-from oarlock.graph.variable import Variable
 
 
 class _AlongAxis(OpDefinition):

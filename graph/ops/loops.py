@@ -23,9 +23,8 @@ from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.ops.control_flow import require_condition
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.ops.views import with_shape_of
-from oarlock.graph.program import Block
+from oarlock.graph.program import Block, Variable
 from oarlock.graph.sizes import Size, same_size, unknown_size
-from oarlock.graph.variable import Variable
 
 Variables: TypeAlias = Sequence[Variable]
 

@@ -10,8 +10,8 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import positions_along
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, same_shape
-from oarlock.graph.variable import Variable
 
 LABEL_ERROR = "label {index} is out of range: there are {limit} classes, numbered from 0"
 

@@ -12,8 +12,8 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import broadcast_shapes, format_shape, product, same_size
-from oarlock.graph.variable import Variable
 
 
 def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -> tuple[Strided, Strided]:

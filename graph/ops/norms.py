@@ -12,8 +12,8 @@ from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import random_fraction
 from oarlock.graph.ops.resizing import LayoutKeepingOp
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, derive, format_shape, normalize_axis, product, same_shape
-from oarlock.graph.variable import Variable
 
 _AFFINE = (Slot("Scale", optional=True), Slot("Bias", optional=True))
 # Bits of the fraction that is compared with a dropout's probability.

@@ -11,8 +11,8 @@ from oarlock.graph.ir.views import Strided
 from oarlock.graph.kinds import SparseRows, WholeOp
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.sparse import densified, merged_in_place
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_shape
-from oarlock.graph.variable import Variable
 
 
 def _slots(*state: str, optional: str = "") -> tuple[tuple[Slot, ...], tuple[Slot, ...]]:

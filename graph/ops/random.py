@@ -17,8 +17,8 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import checked_shape
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape
-from oarlock.graph.variable import Variable
 
 RANDOM_STATE = "@random_state"
 

@@ -23,8 +23,8 @@ from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, product, same_size
-from oarlock.graph.variable import Variable
 
 
 class Reduction(OpDefinition):

@@ -11,8 +11,8 @@ from oarlock.graph.ir.formula import Expression, constant, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, at_least, floor_divide, format_shape, normalize_axis, same_shape
-from oarlock.graph.variable import Variable
 
 # Up to this many taps are added by one formula. More take a reduction, which is slower for so few.
 _MOST_UNROLLED = 4

@@ -9,8 +9,8 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtyp
 from oarlock.graph.dtypes import ALL, FLOATS, INT64, NUMBERS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis, same_shape
-from oarlock.graph.variable import Variable
 
 
 class _Scan(OpDefinition):

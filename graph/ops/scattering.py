@@ -13,8 +13,8 @@ from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.gathering import from_front
 from oarlock.graph.ops.reductions import positions_along, product_of_others
 from oarlock.graph.ops.views import BOUNDS, require_shape, selected, sliced, view_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, at_least, format_shape, normalize_axis, same_shape
-from oarlock.graph.variable import Variable
 
 
 def _check_index(x: TensorMeta, index: TensorMeta, axis: int) -> None:

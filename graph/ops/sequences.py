@@ -19,8 +19,8 @@ from oarlock.graph.ir.views import Strided
 from oarlock.graph.kinds import Level, Parts, Sequences, WholeOp, values_of, with_lod_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, product, same_size, unknown_size
-from oarlock.graph.variable import Variable
 
 POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
 # These choose an element. The others add the elements up.

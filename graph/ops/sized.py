@@ -27,6 +27,7 @@ from oarlock.graph.ir.views import Strided, new_view
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.ops.reductions import positions_along
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import (
     Shape,
     Size,
@@ -39,7 +40,6 @@ from oarlock.graph.sizes import (
     same_size,
     unknown_size,
 )
-from oarlock.graph.variable import Variable
 
 _LARGEST_SCALE = 2**31
 _MOST_EXACT_DENOMINATOR = 64

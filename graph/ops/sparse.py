@@ -18,8 +18,8 @@ from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
 from oarlock.graph.kinds import Parts, SparseRows, WholeOp, values_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops import elementwise, rows as _rows, views  # noqa: F401 (they define ops used below)
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, same_shape, unknown_size
-from oarlock.graph.variable import Variable
 
 
 def _summed(values: Variable, rows: Variable, height: Any) -> Variable:

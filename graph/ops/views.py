@@ -12,6 +12,7 @@ from oarlock.graph.ir.views import Buffer, Strided, new_view
 from oarlock.graph.layouts import NHWC, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import checked_shape
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import (
     Shape,
     Size,
@@ -27,7 +28,6 @@ from oarlock.graph.sizes import (
     same_size,
     unknown_size,
 )
-from oarlock.graph.variable import Variable
 
 # A known step below this stays a number in the strides, which gives faster kernels than a symbol.
 _HUGE_STEP = 1 << 20

@@ -18,7 +18,7 @@ from oarlock.executor.profiler.tables import SORT_KEYS, Profile
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.ops.views import ReshapingOp
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 SUMMARY = "time a model, and show where the time goes"
 DESCRIPTION = """\

@@ -9,8 +9,7 @@ from oarlock.distributed.fleet.strategy import DistributedStrategy, require_stra
 from oarlock.distributed.fleet.workers import default_strategy
 from oarlock.graph import builder
 from oarlock.graph.ops.random import RANDOM_STATE
-from oarlock.graph.program import Block, Operator, Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Operator, Program, Variable
 from oarlock.nn.clip import Pairs
 from oarlock.nn.parameters import update_devices
 from oarlock.optimizer.base import Optimizer, as_pair, program_of

@@ -14,7 +14,7 @@ from oarlock.distributed.fleet.strategy import DistributedStrategy, require_stra
 from oarlock.executor.planner.requests import require_program
 from oarlock.graph.dtypes import FLOAT32, HALVES, NUMBERS
 from oarlock.graph.places import HOST
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.kernels.collectives import membership
 from oarlock.kernels.collectives.transport import transport_of
 from oarlock.kernels.pool import POOL

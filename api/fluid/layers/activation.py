@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from oarlock.fluid.layers import ops
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor.elementwise import activate
 
 Arguments = ParamSpec("Arguments")

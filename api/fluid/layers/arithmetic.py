@@ -9,7 +9,7 @@ from oarlock.fluid.layers.activation import activated, with_old_act
 from oarlock.fluid.layers.conventions import as_matrix, into, ranked
 from oarlock.graph.builder import apply, size_of
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.optimizer.settings import positive
 from oarlock.tensor import clip
 

@@ -9,7 +9,7 @@ from oarlock.fluid.layers.activation import activated
 from oarlock.fluid.layers.conventions import as_matrix, ranked
 from oarlock.graph.builder import size_of
 from oarlock.graph.dtypes import INT32
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.tensor import flip as reverse, multiplex, scatter_nd, shard_index, slice, transpose
 from oarlock.tensor.arranging import pad_axes
 

@@ -8,7 +8,7 @@ from oarlock import tensor
 from oarlock.arguments import Tensor
 from oarlock.fluid.layers.conventions import into, ranked
 from oarlock.graph.ops.control_flow import only_if
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.static.control_flow import case, cond, switch_case, while_loop
 from oarlock.static.effects import Print, py_func
 from oarlock.tensor.creation import on_host

@@ -5,8 +5,8 @@ from typing import Any
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_sequence, as_variable
 from oarlock.graph.builder import apply, size_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 
 
 def ranked(x: Variable) -> Variable:

@@ -8,7 +8,7 @@ from oarlock.arguments import Shape, Tensor, as_integers, as_variable, refuse
 from oarlock.fluid.layers.activation import activated, with_old_act
 from oarlock.graph.builder import size_of
 from oarlock.graph.dtypes import FLOAT64, INT64
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional import pixel_shuffle
 from oarlock.nn.functional.activations import channel_axis

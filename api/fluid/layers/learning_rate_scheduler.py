@@ -8,7 +8,7 @@ from oarlock import tensor
 from oarlock.arguments import as_integer, as_number
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT64
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.parameters import create_global_var
 from oarlock.optimizer.settings import non_negative, positive
 

@@ -7,7 +7,7 @@ from oarlock.arguments import Tensor, as_variable
 from oarlock.fluid.layers.conventions import as_matrix, into, ranked
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOAT32, INT32, as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional import log_loss, softmax_with_cross_entropy
 from oarlock.nn.functional.losses import with_label

@@ -9,7 +9,7 @@ from oarlock.fluid.layers.activation import activated, with_old_act
 from oarlock.fluid.layers.conventions import ids_of
 from oarlock.graph.builder import apply
 from oarlock.graph.ops.random import next_key
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.parameters import Attribute
 from oarlock.optimizer.settings import choice, non_negative

@@ -2,7 +2,7 @@
 
 from oarlock import tensor
 from oarlock.arguments import Operand, Tensor, as_variable
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional import (
     elu,

@@ -8,7 +8,7 @@ from oarlock.fluid.layers.conventions import batch_sized
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.ops.random import next_key
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.optimizer.settings import non_negative
 
 __all__ = [

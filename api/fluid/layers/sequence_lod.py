@@ -9,7 +9,7 @@ from oarlock.graph import unique_name
 from oarlock.graph.builder import apply, size_of
 from oarlock.graph.dtypes import INT64
 from oarlock.graph.kinds import Level
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.lod import to_dense
 from oarlock.nn.functional import sequence_mask
 from oarlock.nn.parameters import Attribute, new_parameter

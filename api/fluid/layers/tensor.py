@@ -12,7 +12,7 @@ from oarlock.fluid.core import VarDesc
 from oarlock.fluid.layers.conventions import batch_sized, into
 from oarlock.graph.builder import current_block
 from oarlock.graph.dtypes import as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.parameters import create_global_var, create_parameter
 from oarlock.tensor import cast, linspace
 from oarlock.tensor.creation import on_host

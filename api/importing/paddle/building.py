@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, get_args
 from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model
 from oarlock.importing.paddle import ops  # noqa: F401

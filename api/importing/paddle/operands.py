@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from oarlock.arguments import as_number, as_size
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.shapes import entries, only_entry
 from oarlock.importing.values import integers, known
 

@@ -9,8 +9,8 @@ from oarlock.graph.builder import apply, cast_to, shape_of
 from oarlock.graph.dtypes import FLOAT32, FLOATS
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis, same_size
-from oarlock.graph.variable import Variable
 from oarlock.tensor import sigmoid, tanh
 from oarlock.tensor.elementwise import ACTIVATIONS, in_dtype
 

@@ -7,8 +7,8 @@ from oarlock.arguments import Tensor, as_number, as_variable, refuse
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.views import with_shape_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import format_shape, same_size
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional.activations import softmax
 from oarlock.nn.functional.dropping import dropout
 

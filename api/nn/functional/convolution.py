@@ -4,8 +4,8 @@ from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape, Tensor, as_integer, as_variable
 from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import Extent, Padding, Windows, as_sizes
 from oarlock.tensor.arranging import pad_axes
 

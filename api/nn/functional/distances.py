@@ -5,8 +5,8 @@ from oarlock.arguments import Tensor, as_number, as_variable
 from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import promote
 from oarlock.graph.ops.activations import widened
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_shape
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional.activations import relu
 from oarlock.nn.functional.linear_maps import pairwise_distance
 from oarlock.nn.functional.losses import reduce_losses, with_label

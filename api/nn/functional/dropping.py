@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from oarlock.arguments import Axes, Tensor, as_integers, as_number, as_variable, refuse
 from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.ops.random import next_key
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import as_batch, is_channels_last
 
 __all__ = ["alpha_dropout", "dropout", "dropout2d", "dropout3d"]

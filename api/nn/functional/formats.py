@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex, TypeAlias
 from oarlock.arguments import Tensor, as_integers, as_sequence, as_size, as_variable
 from oarlock.graph.builder import apply
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 # One number for every axis, or one for each.
 Extent: TypeAlias = SupportsIndex | Sequence[SupportsIndex]

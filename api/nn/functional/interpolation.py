@@ -13,7 +13,7 @@ from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.ops.sized import scaled_size
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.formats import as_batch, is_channels_last, one_for_each, pixel_axes
 from oarlock.nn.functional.resampling import as_lengths, as_real, for_every_axis, numbers, whole_factors

@@ -9,8 +9,8 @@ from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import FLOATS, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.views import expand_like
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_shape
-from oarlock.graph.variable import Variable
 
 __all__ = ["bilinear", "cosine_similarity", "linear", "pairwise_distance"]
 

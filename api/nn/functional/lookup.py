@@ -6,8 +6,8 @@ from oarlock import tensor
 from oarlock.arguments import Size, Tensor, as_integer, as_number, as_size, as_variable, refuse
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, INTEGERS
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.graph.variable import Variable
 
 __all__ = ["embedding", "label_smooth", "one_hot", "sequence_mask"]
 

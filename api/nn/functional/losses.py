@@ -9,8 +9,8 @@ from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INDICES, INT64
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.views import with_shape_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis, same_shape
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional.activations import log_softmax, softmax
 from oarlock.nn.functional.lookup import one_hot
 

@@ -13,8 +13,8 @@ from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.norms import statistics_dtype
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import floor_divide, normalize_axis, same_shape, same_size
-from oarlock.graph.variable import Variable
 from oarlock.nn.functional.formats import channel_axis
 from oarlock.tensor.arranging import pad_axes
 

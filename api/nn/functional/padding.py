@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.arguments import Shape, Tensor, as_sequence, as_size, as_variable
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.formats import as_batch, pixel_axes
 from oarlock.tensor.arranging import pad_axes
 

@@ -8,7 +8,7 @@ from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOATS, INT32, INT64
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.windows.geometry import window_geometry
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.formats import (
     Extent,
     Padding,

@@ -11,7 +11,7 @@ from oarlock.graph.builder import apply, cast_to, elementwise, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.norms import statistics_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.formats import as_sizes
 
 

@@ -1,7 +1,7 @@
 """The activation functions as layers."""
 
 from oarlock.arguments import Tensor
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from oarlock.nn.initializer import Constant

@@ -6,8 +6,8 @@ from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_variable
 from oarlock.graph.builder import size_of
 from oarlock.graph.dtypes import FLOAT16
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.graph.variable import Variable
 from oarlock.nn import functional
 from oarlock.nn.functional.attention import masked, swap_heads
 from oarlock.nn.layer import Layer

@@ -8,8 +8,8 @@ from typing import Any
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_variable
 from oarlock.graph.builder import size_of
+from oarlock.graph.program import Parameter, Variable
 from oarlock.graph.sizes import same_shape, same_size
-from oarlock.graph.variable import Parameter, Variable
 from oarlock.nests import arranged, leaves, map_leaves
 from oarlock.nn.initializer import Constant, Uniform
 from oarlock.nn.layer import Layer

@@ -3,7 +3,7 @@
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, SupportsIndex
 
-from oarlock.graph.variable import Parameter
+from oarlock.graph.program import Parameter
 from oarlock.nn.layer import Layer
 
 __all__ = ["Identity", "LayerDict", "LayerList", "ParameterDict", "ParameterList", "Sequential"]

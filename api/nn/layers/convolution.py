@@ -5,7 +5,7 @@ from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape, Tensor, as_integer, refuse
 from oarlock.framework import dtype_or_default
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose
 from oarlock.nn.functional.formats import Extent, Padding, Windows, as_batch, as_extent, is_channels_last
 from oarlock.nn.initializer import Initializer, Normal

@@ -1,7 +1,7 @@
 """Dropout, as layers. Each reads `training` when it is called."""
 
 from oarlock.arguments import Axes, Tensor
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.dropping import alpha_dropout, dropout, dropout2d, dropout3d
 from oarlock.nn.layer import Layer
 

@@ -4,7 +4,7 @@ from typing import Any, SupportsIndex
 
 from oarlock.arguments import Tensor, as_integer, refuse
 from oarlock.framework import dtype_or_default
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.lookup import embedding, padding_row
 from oarlock.nn.layer import Layer
 from oarlock.nn.parameters import Attribute

@@ -1,7 +1,7 @@
 """Linear layers, and measures of how alike two vectors are."""
 
 from oarlock.arguments import Tensor
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.layer import Layer
 from oarlock.nn.parameters import Attribute

@@ -1,7 +1,7 @@
 """The loss functions as layers."""
 
 from oarlock.arguments import Tensor
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.nn.layer import Layer
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Axes, Tensor, as_integer, as_integers, as_variable, refuse
 from oarlock.framework import dtype_or_default
 from oarlock.graph.ops.norms import statistics_dtype
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Variable
 from oarlock.nn.functional.formats import is_channels_last
 from oarlock.nn.functional.norms import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm
 from oarlock.nn.initializer import Constant

@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.arguments import Shape, Tensor
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional import pooling
 from oarlock.nn.functional.formats import Extent, Padding
 from oarlock.nn.layer import Layer

@@ -9,8 +9,8 @@ from oarlock.graph.builder import size_of
 from oarlock.graph.dtypes import INTEGERS
 from oarlock.graph.ops.loops import append_scan
 from oarlock.graph.ops.views import with_shape_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.graph.variable import Variable
 from oarlock.nests import arranged, leaves, map_leaves
 from oarlock.nn import functional
 from oarlock.nn.layer import Layer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import SupportsIndex
 
 from oarlock.arguments import Shape, Tensor
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.functional.interpolation import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 from oarlock.nn.functional.padding import pad_pixels, zeropad2d
 from oarlock.nn.layer import Layer

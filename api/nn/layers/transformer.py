@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from oarlock import tensor
 from oarlock.arguments import Size, Tensor, as_integer, as_size, as_variable
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn.layer import Layer
 from oarlock.nn.layers.attention import MultiHeadAttention
 from oarlock.nn.layers.containers import LayerList

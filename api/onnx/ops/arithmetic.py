@@ -14,8 +14,8 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, WIDE_FLOATS, DType, exact_number, promote
 from oarlock.graph.ops.activations import widened
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, is_never_negative
-from oarlock.graph.variable import Variable
 from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import constant
 from oarlock.importing.values import known, known_number

@@ -10,7 +10,7 @@ from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT32
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.loops import Yield, append_scan, append_while
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.branches import append_branches, can_wait, failing_if
 from oarlock.importing.model import constant
 from oarlock.importing.problems import ModelError

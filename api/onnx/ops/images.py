@@ -8,7 +8,7 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, INT8, INT64, UINT8
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.images import (
     AxisGeometry,
     convolved,

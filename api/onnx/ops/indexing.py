@@ -7,8 +7,8 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from oarlock.graph.indexing import combine_along_axis, flat_positions, gather_at, sizes_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import distinct_axes, entries, is_exactly, larger, only_entry, smaller
 from oarlock.importing.values import integers
 from oarlock.nn.functional.resampling import numbers

@@ -8,8 +8,8 @@ from oarlock.graph.builder import append_op, apply, cast_to, shape_of, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, promote
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.norms import statistics_dtype
+from oarlock.graph.program import Parameter, Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Parameter, Variable
 from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import current_model
 from oarlock.importing.values import known, known_number

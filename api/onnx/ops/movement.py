@@ -10,8 +10,8 @@ from oarlock.arguments import Array
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
 from oarlock.graph.indexing import sizes_of
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static, may_be_negative, normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import constant
 from oarlock.importing.shapes import as_shape, distinct_axes, entries, is_exactly, larger, only_entry, smaller

@@ -7,8 +7,8 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT32, INTEGERS, UINT8, DType
 from oarlock.graph.ops.activations import widened
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.onnx.reading import dtype_of
 from oarlock.onnx.table import Ints, imports
 

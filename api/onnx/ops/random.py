@@ -5,7 +5,7 @@ from typing import Any
 from oarlock import tensor
 from oarlock.graph.builder import apply, shape_of, size_of
 from oarlock.graph.dtypes import FLOAT64, DType
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.model import current_model
 from oarlock.onnx.reading import TensorProto, dtype_of
 from oarlock.onnx.table import Ints, imports

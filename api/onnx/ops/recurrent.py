@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from oarlock import tensor
 from oarlock.graph.builder import size_of
 from oarlock.graph.ops.loops import append_scan
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.onnx.ops import layers
 from oarlock.onnx.table import Floats, imports

@@ -8,8 +8,8 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from oarlock.graph.ops.activations import widened
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.importing.values import integers, known_number
 from oarlock.onnx.ops.arithmetic import divide
 from oarlock.onnx.table import Ints, imports

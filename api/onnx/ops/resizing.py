@@ -7,8 +7,8 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from oarlock.graph.ops.sized import scaled_size
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import exact_divide
-from oarlock.graph.variable import Variable
 from oarlock.importing.settings import floats
 from oarlock.importing.shapes import distinct_axes, entries, is_exactly, larger, smaller
 from oarlock.nn.functional import resampling

@@ -6,8 +6,8 @@ from typing import Any
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT64
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.graph.variable import Variable
 from oarlock.importing.shapes import only_entry, smaller
 from oarlock.importing.values import integers
 from oarlock.nn.functional.resampling import as_real, column, numbers

@@ -11,8 +11,8 @@ from oarlock.graph.kinds import Level, Parts, Sequences, SparseRows, WholeOp, va
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.sparse import densified
 from oarlock.graph.places import HOST
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, unknown_size
-from oarlock.graph.variable import Variable
 
 
 def decompose(flow: Dataflow, feeds: Mapping[str, TensorMeta]) -> None:

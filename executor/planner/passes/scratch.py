@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph import builder
-from oarlock.graph.program import Program
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Program, Variable
 
 
 class Scratch:

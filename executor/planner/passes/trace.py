@@ -6,8 +6,7 @@ from dataclasses import replace
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
-from oarlock.graph.program import Block, Operator
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Block, Operator, Variable
 
 
 def trace(

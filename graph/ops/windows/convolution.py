@@ -33,8 +33,8 @@ from oarlock.graph.ops.windows.patches import (
     windows,
     windows_of,
 )
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, floor_divide, format_shape, same_size
-from oarlock.graph.variable import Variable
 
 
 class Convolution:

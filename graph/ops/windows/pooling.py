@@ -19,8 +19,8 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, windows
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape
-from oarlock.graph.variable import Variable
 
 
 def pool_geometry(

@@ -7,7 +7,7 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOATS, INDICES, as_dtype
 from oarlock.graph.indexing import sizes_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.paddle.nodes import Declared
 from oarlock.importing.paddle.operands import Number, number

@@ -8,7 +8,7 @@ from oarlock import tensor
 from oarlock.graph import builder
 from oarlock.graph.builder import cast_to
 from oarlock.graph.dtypes import INT32, INT64, INTEGERS, DType, as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.model import constant
 from oarlock.importing.paddle.operands import Number, Sizes, number, sizes
 from oarlock.importing.paddle.table import DTypeName, Ints, imports

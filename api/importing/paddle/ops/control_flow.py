@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from oarlock.graph.ops.loops import Yield, append_while
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.branches import append_branches, can_wait, failing_if
 from oarlock.importing.paddle.table import imports
 from oarlock.importing.problems import ModelError

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.paddle.operands import Sizes, known_sizes, sizes
 from oarlock.importing.paddle.table import Ints, imports
 from oarlock.importing.shapes import is_exactly, larger

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import apply
-from oarlock.graph.variable import Parameter, Variable
+from oarlock.graph.program import Parameter, Variable
 from oarlock.importing.paddle.operands import Number, Sizes, number, sizes
 from oarlock.importing.paddle.ops.arithmetic import unary
 from oarlock.importing.paddle.table import DTypeName, imports

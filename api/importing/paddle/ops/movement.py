@@ -9,8 +9,8 @@ import numpy as np
 from oarlock import tensor
 from oarlock.graph.builder import apply
 from oarlock.graph.indexing import setitem
+from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static
-from oarlock.graph.variable import Variable
 from oarlock.importing.model import constant
 from oarlock.importing.paddle.nodes import Declared
 from oarlock.importing.paddle.operands import Number, Sizes, known_integer, known_sizes, number, sizes

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 from oarlock import tensor
 from oarlock.graph.builder import apply, size_of
 from oarlock.graph.ops.loops import append_scan
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.paddle.table import imports
 from oarlock.nn.functional import relu, sigmoid
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import INT64, INTEGERS, as_dtype
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.paddle.operands import Sizes, known_integer, known_sizes, sizes
 from oarlock.importing.paddle.table import DTypeName, Ints, imports
 

@@ -11,7 +11,7 @@ from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, DType
 from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.ops.sized import scaled_size
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 from oarlock.importing.paddle.operands import sizes
 from oarlock.importing.paddle.table import imports
 from oarlock.importing.settings import floats

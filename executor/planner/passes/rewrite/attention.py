@@ -5,7 +5,7 @@ from typing import NamedTuple
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
 from oarlock.graph.builder import apply
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 
 class _MaskedFill(NamedTuple):

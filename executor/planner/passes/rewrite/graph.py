@@ -12,7 +12,7 @@ from oarlock.executor.planner.passes.scratch import Scratch
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.ops.views import ReshapingOp
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 # The longest chain of ops that a rule follows where matches may overlap. The bound keeps the pass linear.
 MOST_STEPS = 6

@@ -3,7 +3,7 @@
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, keeps_meta, operands
 from oarlock.graph.builder import append_op, apply
-from oarlock.graph.variable import Variable
+from oarlock.graph.program import Variable
 
 # The result, the scale and the bias.
 _Tail = tuple[Value, Value | None, Value | None]

@@ -1,3 +1,0 @@
-"""Forwards to `program` until the last importer has moved."""
-
-from oarlock.graph.program import Parameter as Parameter, Variable as Variable
