@@ -151,6 +151,8 @@ class Checkpoint(NamedTuple):
     schedulers: Mapping[str, Any] = MappingProxyType({})
     # Whether the file is in our own format, whose arrays need no conversion from Paddle's forms.
     is_own: bool = False
+    # What the user should be told about a file that was left out.
+    warning: str = ""
 
     def arrays_for(self, variables: Sequence[Variable], required: Iterable[str]) -> dict[str, Array]:
         """The variables' saved values.
@@ -187,7 +189,11 @@ def read_checkpoint(
         return _read_file(path)[0]
     pair = [path.with_suffix(each) for each in PAIR_SUFFIXES]
     needs_both = with_schedules or path.suffix == OPTIMIZER_SUFFIX
-    return read_together(path.parent, lambda: pair, lambda: _read_pair(path, pair, names, needs_both))
+    checkpoint = read_together(path.parent, lambda: pair, lambda: _read_pair(path, pair, names, needs_both))
+    # It is given only now, since an attempt that met a save halfway has been repeated.
+    if checkpoint.warning:
+        warnings.warn(checkpoint.warning, stacklevel=4)
+    return checkpoint
 
 
 def _read_model_weights(path: Path) -> dict[str, Array]:
@@ -243,8 +249,8 @@ def _read_pair(
             f"cannot load {mismatch}. Copy both files of one save, or load only the weights with "
             "var_list=program.all_parameters()"
         )
-    warnings.warn(f"only {named} is loaded, and not {mismatch}", stacklevel=7)
-    return weights if named == weights_path else optimizer
+    loaded = weights if named == weights_path else optimizer
+    return loaded._replace(warning=f"only {named} is loaded, and not {mismatch}")
 
 
 def _joined(weights: Checkpoint, optimizer: Checkpoint) -> Checkpoint:

@@ -294,6 +294,7 @@ def test_a_journal_from_elsewhere_writes_nothing_outside_its_folder(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["pair", "folder"])
+@pytest.mark.filterwarnings("error:only .* is loaded")
 def test_ranks_may_save_to_one_path_while_another_loads(tmp_path, kind, has_links):
     save(kind, tmp_path, 0)
 
