@@ -7,14 +7,12 @@ recorded. The gradient's loops count their iterations alike, so its copy of the 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oarlock.executor.dataflow import Node
+from oarlock.executor.planner.plan import Plan
 from oarlock.graph.definition import as_list
 from oarlock.kernels.context import Array
-
-if TYPE_CHECKING:
-    from oarlock.executor.planner.plan import Plan
 
 # The results of this run's calls, and the number of the current iteration of each loop, outermost first.
 _record: ContextVar[tuple[dict[Any, list[Array]], tuple[int, ...]]] = ContextVar("recorded calls")
@@ -24,13 +22,13 @@ def is_replayed(node: Node) -> bool:
     return node.call_site is not None and node.call_site.is_replayed and node.definition.has_side_effects
 
 
-def has_replayed_calls(plan: "Plan") -> bool:
+def has_replayed_calls(plan: Plan) -> bool:
     return any(
         is_replayed(node) or any(map(has_replayed_calls, node.blocks.values())) for node in plan.flow.nodes
     )
 
 
-def calls_python(plan: "Plan") -> bool:
+def calls_python(plan: Plan) -> bool:
     """Whether an op has a function of the user's among its attributes, as `py_func` has."""
     return any(
         any(map(callable, node.attributes.values())) or any(map(calls_python, node.blocks.values()))
@@ -48,7 +46,7 @@ def _using(results: dict[Any, list[Array]], iterations: tuple[int, ...]) -> Iter
 
 
 def recording_calls() -> AbstractContextManager[None]:
-    """For the whole of a run."""
+    """Starts an empty record, for the whole of one run."""
     return _using({}, ())
 
 

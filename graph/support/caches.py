@@ -1,4 +1,4 @@
-"""Dictionaries with a bound. A hit stays a plain look-up, so the oldest entry goes, not the least used."""
+"""Bounded caches. They evict the oldest entry and not the least used, so a hit is a plain look-up."""
 
 from typing import TypeVar
 

@@ -17,8 +17,8 @@ _usual: dict[int, int] = {}
 def collector_paused() -> Iterator[None]:
     """Loading, planning and lowering would set off full collections, which find nothing to free.
 
-    The collector becomes rare but is never off, since other threads may be making garbage. The first pause
-    ends it, so pauses that overlap cannot keep it rare for good.
+    The collector becomes rare but is never off, since other threads may be making garbage. When pauses
+    overlap, the first one restores the threshold as it ends, so they cannot keep the collector rare for good.
     """
     thread, threshold = threading.get_ident(), gc.get_threshold()[0]
     if _usual or not 0 < threshold < _RELAXED:

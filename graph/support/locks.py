@@ -1,4 +1,4 @@
-"""Locks that a forked child can go on with. It has only the thread that forked, so no other may hold one."""
+"""Fork-safe locks. A child has only the thread that forked, so it must find none held by another."""
 
 import os
 import threading
@@ -61,7 +61,7 @@ at_fork(before=_acquire, after_in_parent=_release, after_in_child=_release_in_ch
 
 
 class cached_property(Generic[Computed]):
-    """Python 3.11's own has one lock for all instances, which a child may find held. This has none."""
+    """Like `functools.cached_property`, without the lock that a child may find held in Python 3.11."""
 
     def __init__(self, compute: Callable[[Any], Computed]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

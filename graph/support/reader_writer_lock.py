@@ -40,6 +40,8 @@ class ReaderWriterLock:
 
     def call(self, is_writer: bool, work: Callable[..., Result], *arguments: Any) -> Result:
         """Returns `work(*arguments)`, which is called with the lock held."""
+        if self._requests and self._is_held(is_writer):
+            return work(*arguments)
         request = (get_ident(), is_writer, ticket := Lock())
         with ticket:
             try:
@@ -54,6 +56,9 @@ class ReaderWriterLock:
     @contextlib.contextmanager
     def reading(self, deadline: float | None = None) -> Iterator[None]:
         """Holds it as a reader for a `with` block. After the `deadline` the block is entered without it."""
+        if self._is_held(False):
+            yield
+            return
         request = (get_ident(), False, ticket := Lock())
         with ticket:
             try:
@@ -63,6 +68,11 @@ class ReaderWriterLock:
                 yield
             finally:
                 self._requests.pop(request, None)
+
+    def _is_held(self, as_writer: bool) -> bool:
+        """By this thread. It avoids the mutex, which a signal handler that waits for this thread may have."""
+        thread, requests = get_ident(), self._requests.copy()
+        return any([each[0] == thread and requests[each] and each[1] >= as_writer for each in requests])
 
     def _wait(self, request: _Request, deadline: float | None = None) -> None:
         while (ticket := self._grant_or_find_blocker(request)) is not None:
@@ -75,6 +85,7 @@ class ReaderWriterLock:
                 return
 
     def _grant_or_find_blocker(self, request: _Request) -> "Lock | None":
+        """Grants the request, or returns the ticket of one that it must wait for."""
         thread, is_writer, _ = request
         with self._mutex:
             requests = self._requests.copy()

@@ -14,7 +14,7 @@ from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu.runtime import sweeper
 
 _MOST_KEPT_BYTES = 8 * 2**20
-# A sweep leaves this in the error slot, which every run clears.
+# A sweep writes this to an idle arena's error slot. Every run clears the slot, so it marks an unused arena.
 _UNUSED = -2
 
 # Each pool is for sizes up to four times the last one's, so small runs keep no large arena alive.

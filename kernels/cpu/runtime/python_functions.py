@@ -16,7 +16,7 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 
 
 class Builtin:
-    """Of `function(kept, argument)`, which returns a new reference, or 0 with an exception set."""
+    """Wraps a compiled `function(kept, argument)`. That returns a new reference, or 0 to raise."""
 
     def __init__(self, code: Code, function: str) -> None:
         self._code, self._name = code, ctypes.create_string_buffer(function.encode())

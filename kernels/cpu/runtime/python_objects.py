@@ -20,7 +20,7 @@ CONTIGUOUS_AND_ALIGNED = 0x101
 
 
 def item(items: Register, index: Register | int) -> Register:
-    """Of a list. The reference is borrowed."""
+    """Loads `items[index]` from a Python list, as a borrowed reference."""
     return items.function.load(items.function.load(items + _LIST_ITEMS) + WORD * index)
 
 

@@ -1,4 +1,4 @@
-"""Memory for the results of compiled runs. That of a large one serves again once its last view has gone.
+"""Memory for the results of compiled runs. A large result's block is reused once its last view is freed.
 
 The system clears fresh pages before a kernel can write them, which takes as long as a simple kernel does.
 A thread takes blocks off the list to look at them, so no two are given the same one.
@@ -22,15 +22,16 @@ from oarlock.kernels.cpu.runtime import sweeper
 
 # Below this, aligning an array takes longer than it saves.
 _LEAST_ALIGNED_BYTES = 256 * 1024
-# `malloc` finds used pages for smaller ones.
+# For smaller results, `malloc` reuses pages by itself.
 _LEAST_KEPT_BYTES, _MOST_KEPT_BYTES = 8 * 2**20, 256 * 2**20
-# A result holds on to its whole block.
+# A block may be this much larger than the result, which keeps all of it alive.
 _MOST_ROOM = 1.25
 
 
 class _Loan:
-    """The base of a result, which all its views keep alive. It runs no Python as it goes, which could
-    swallow a Ctrl-C.
+    """The base object of a result, which all its views keep alive. A weak reference shows when none is left.
+
+    It has no finalizer, since Python drops a KeyboardInterrupt that is raised in one.
     """
 
     def __init__(self, memory: HostArray) -> None:
@@ -81,7 +82,7 @@ def _take_all() -> list[_Block]:
 
 
 def free_idle() -> None:
-    """A block that is lent now goes with its result."""
+    """Forgets all blocks. One that is in use is freed with its result."""
     _blocks.clear()
 
 

@@ -9,7 +9,7 @@ from oarlock.kernels.compiler import Binding
 # Each thread has this much memory of its own, whose address is a kernel's last parameter. Most of it is
 # for the transposed rows of large matmuls, and is otherwise never touched.
 SCRATCH_BYTES = 2560 * 1024
-# Handing a task to a spinning worker, and its data to another core, is worth it from here on.
+# A shorter task does not repay handing it to a spinning worker, and moving its data to another core.
 _LEAST_CYCLES_FOR_A_TASK = 5_000
 # Work this long is cut finer, so that a core that is slow or shared takes less of it.
 _CYCLES_FOR_A_QUEUED_TASK = 1_200_000
@@ -20,7 +20,7 @@ MOST_TASKS = 16_384
 # A multiple of every tile's width and of every loop nest's lanes.
 _WHOLE_COLUMNS = 768
 
-# The tasks that run side by side, as `runtime` describes them.
+# The tasks that run side by side, as `workers.py` describes them.
 Launch: TypeAlias = list[tuple[int, ...]]
 
 
@@ -62,9 +62,10 @@ def cut(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
 
 
 def in_short_rounds(launch: Launch, cycles: float, is_matmul: bool) -> list[Launch]:
-    """Launches that do the same, with no long task. The pieces of one task still run one after the other.
+    """Splits a launch into several with short tasks, so that Ctrl-C can stop the run between them.
 
-    A matmul is cut into squares, which have the least to fetch. Anything else keeps its elements' order.
+    The pieces of one task still run in order. A matmul is cut into squares, which read the least memory.
+    Any other kernel keeps the order of its elements.
     """
     count = min(math.ceil(cycles / MOST_CYCLES_FOR_A_TASK / len(launch)), MOST_TASKS // len(launch))
     if count <= 1:

@@ -38,8 +38,9 @@ ARENA_HEADER = ERROR_BYTES + SCRATCH_BYTES
 # In the error slot: a signal handler has raised.
 INTERRUPTED = -1
 
-# Each mailbox has two cache lines to itself. Number 0 has the flag that a caller has the workers, the queue
-# of further tasks, the main thread's identity and `allow_interrupts`.
+# Each worker has a mailbox of two cache lines, so that no two share a line. Mailbox 0 is shared. It holds
+# the flag that a caller is using the workers, the queue of further tasks, the main thread's identifier and
+# the address of `allow_interrupts`.
 _MAILBOX = 128
 _STATE, _TASK, _BASES, _ASLEEP, _LOCK, _SCRATCH, _QUEUE = (WORD * index for index in range(7))
 _NEXT, _COUNT, _FIRST = (WORD * index for index in range(1, 4))
@@ -65,7 +66,7 @@ class Header(NamedTuple, Generic[Word]):
 
 
 def _spin(function: Function, spins: Variable) -> None:
-    """One turn of a wait. Another process, or the very thread that is awaited, may need this core."""
+    """One iteration of a busy wait. It yields now and then, as the awaited thread may need this core."""
     spins.value += 1
     if sys.platform != "win32":
         with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
@@ -101,7 +102,7 @@ def _run_queued(queue: Register, bases: Register, scratch: Register, watch: Regi
 
 
 def _nanoseconds(function: Function) -> Register:
-    """On a clock that never goes back. The C libraries have none in common."""
+    """Reads a monotonic clock. Windows and POSIX have no such function in common."""
     if sys.platform == "win32":
         return function.call("GetTickCount64", [], INT64) * 1_000_000
     now = function.stack_memory(2 * WORD)
@@ -162,7 +163,7 @@ def _share_tasks(
     watch: Register,
 ) -> None:
     function, mailboxes = tasks.function, header.mailboxes
-    # Each line that passes between two cores delays the launch, so a queue that is not needed is not touched.
+    # Each cache line that moves between cores delays the launch, so the queue is touched only if needed.
     has_queue = count > header.threads
     with function.when(has_queue):
         function.store(mailboxes + _FIRST, tasks)
@@ -204,7 +205,7 @@ def _write_run(module: Module) -> None:
     header = Header(*words.take(len(Header._fields)))
     mailboxes = header.mailboxes
     length = function.load(arrays + LIST_LENGTH)
-    # The arena's slot is -1.
+    # `bases` holds each array's address by its slot. The arena's is also at slot -1.
     bases = function.stack_memory((length + 1) * WORD) + WORD
     with function.loop(0, length) as number:
         function.store(bases + number * WORD, function.load(item(arrays, number) + ARRAY_DATA))
@@ -279,7 +280,7 @@ class Runtime:
         GENERATION.value += 1
 
     def start_workers(self, count: int) -> None:
-        """Makes sure that there are that many. They never end, and sleep when no run needs them."""
+        """Starts workers until there are `count`. They never end, and sleep when no run needs them."""
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
             ("PyThread_acquire_lock", ctypes.pythonapi)

@@ -30,7 +30,7 @@ from support.small_programs import counter, start, tensor
 
 
 def test_each_thread_gets_its_own_answers_from_its_first_run_on(executor):
-    """With prepared weights, a loop, a branch and a LoD, and with a new shape in most runs."""
+    """With prepacked weights, a loop, a branch and a LoD, and with a new shape in most runs."""
     x, limit = static.data("x", [None, 6], lod_level=1), static.data("limit", [], "int64")
     weight = static.create_parameter([6, 5], "float32")
     pooled = static.nn.sequence_pool(x, "sum") @ weight
