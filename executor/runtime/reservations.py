@@ -5,10 +5,14 @@ reservation then holds back only the writers of the state that it will write its
 writes would be lost. Other writers go ahead, and first copy any array that the run is still reading.
 """
 
+import time
+import weakref
 from collections.abc import Callable, Collection
 from threading import Lock, get_ident
 from typing import TypeVar
 
+from oarlock.graph.support.locks import at_fork
+from oarlock.graph.support.reader_writer_lock import wait_briefly_for
 from oarlock.kernels.context import Array
 from oarlock.kernels.tensor import Tensor
 
@@ -33,15 +37,6 @@ class Reservation:
         self.written, self.read = frozenset(written), {tensor: tensor.array for tensor in read}
         self.is_computing = True
 
-    def wait_for_end(self) -> None:
-        if not self.ticket.acquire(timeout=_MOST_SECONDS):
-            raise TimeoutError(
-                f"a py_func in another thread has not returned for {_MOST_SECONDS} s, and its program "
-                "writes state that is to be written here too. It cannot wait for such a write, since one "
-                "of the two would be lost; give each thread a scope of its own"
-            )
-        self.ticket.release()
-
 
 class Reservations(dict[Reservation, None]):
     """A scope's reservations, in order of arrival. The order only keeps writers from starving.
@@ -52,6 +47,7 @@ class Reservations(dict[Reservation, None]):
     def call(self, written: Collection[Tensor], work: Callable[[Reservation], Result]) -> Result:
         """Returns `work(reservation)`, once the earlier reservations of the same state have ended."""
         reservation, earlier = Reservation(written), list(self.copy())
+        _owners[reservation] = self
         with reservation.ticket:
             try:
                 self[reservation] = None
@@ -59,10 +55,21 @@ class Reservations(dict[Reservation, None]):
                 if not any(each.thread == reservation.thread for each in earlier):
                     for each in earlier:
                         if each.written & reservation.written:
-                            each.wait_for_end()
+                            self.wait_for(each)
                 return work(reservation)
             finally:
                 self.pop(reservation, None)
+
+    def wait_for(self, reservation: Reservation) -> None:
+        deadline = time.monotonic() + _MOST_SECONDS
+        while reservation in self:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"a py_func in another thread has not returned for {_MOST_SECONDS} s, and its program "
+                    "writes state that is to be written here too. It cannot wait for such a write, since one "
+                    "of the two would be lost; give each thread a scope of its own"
+                )
+            wait_briefly_for(reservation.ticket)
 
     def conflict(self, written: Collection[Tensor]) -> Reservation | None:
         """The reservation of another thread's run that has begun, and that will write any of the tensors."""
@@ -84,3 +91,17 @@ class Reservations(dict[Reservation, None]):
         return tensor.array is not None and any(
             each.is_computing and each.read and each.read.get(tensor) is tensor.array for each in self.copy()
         )
+
+
+# The queue that each live reservation is in.
+_owners: "weakref.WeakKeyDictionary[Reservation, Reservations]" = weakref.WeakKeyDictionary()
+
+
+def _end_in_child() -> None:
+    """The child has only the thread that forked, so no other thread's reservation would ever end."""
+    for reservation, owner in list(_owners.items()):
+        if reservation.thread != get_ident():
+            owner.pop(reservation, None)
+
+
+at_fork(after_in_child=_end_in_child)

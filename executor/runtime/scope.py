@@ -168,7 +168,7 @@ class Scope:
             return outcome
 
         def retry(_: Reservation) -> Result:
-            outcome.wait_for_end()
+            self.reservations.wait_for(outcome)
             return self.write(names, work, *arguments)
 
         # This waits without the lock, which the run that holds the reservation needs in order to finish.

@@ -6,6 +6,7 @@ by acquiring that ticket, so however the request ends, Python itself wakes them.
 """
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -21,6 +22,15 @@ _Request: TypeAlias = "tuple[int, bool, Lock]"
 
 # A fork gives up waiting after this long, since the writer may be waiting for the thread that forks.
 _MOST_SECONDS_BEFORE_A_FORK = 10
+
+
+def wait_briefly_for(ticket: Lock) -> None:
+    """Returns when the ticket is released, or after 0.1 s. The caller then looks again.
+
+    Without the limit, a signal that came just before the wait would not be handled until its end.
+    """
+    if ticket.acquire(timeout=0.1):
+        ticket.release()
 
 
 class ReaderWriterLock:
@@ -54,7 +64,7 @@ class ReaderWriterLock:
                 self._requests.pop(request, None)
 
     @contextlib.contextmanager
-    def reading(self, deadline: float | None = None) -> Iterator[None]:
+    def reading(self, deadline: float = math.inf) -> Iterator[None]:
         """Holds it as a reader for a `with` block. After the `deadline` the block is entered without it."""
         if self._is_held(False):
             yield
@@ -74,15 +84,9 @@ class ReaderWriterLock:
         thread, requests = get_ident(), self._requests.copy()
         return any([each[0] == thread and requests[each] and each[1] >= as_writer for each in requests])
 
-    def _wait(self, request: _Request, deadline: float | None = None) -> None:
-        while (ticket := self._grant_or_find_blocker(request)) is not None:
-            if deadline is None:
-                with ticket:
-                    pass
-            elif time.monotonic() < deadline:
-                time.sleep(0.001)
-            else:
-                return
+    def _wait(self, request: _Request, deadline: float = math.inf) -> None:
+        while (ticket := self._grant_or_find_blocker(request)) is not None and time.monotonic() < deadline:
+            wait_briefly_for(ticket)
 
     def _grant_or_find_blocker(self, request: _Request) -> "Lock | None":
         """Grants the request, or returns the ticket of one that it must wait for."""

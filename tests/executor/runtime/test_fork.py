@@ -115,6 +115,18 @@ def test_a_child_has_whole_steps_while_other_threads_train_and_compile(thread_se
         assert [in_child(child) for _ in range(5)] == [([1, 2, 3, 4], 32)] * 5
 
 
+def test_a_child_does_not_wait_for_a_py_func_of_another_thread():
+    counters, is_called, is_over = Counters(static.Executor("cpu")), threading.Event(), threading.Event()
+    static.py_func(lambda: is_called.is_set() or is_called.set() or is_over.wait(PATIENCE), None, None)
+    step = in_thread(counters.step)
+    try:
+        assert is_called.wait(PATIENCE)
+        assert in_child(counters.step) == 1
+    finally:
+        is_over.set()
+    assert step.result(PATIENCE) == 1
+
+
 def test_a_child_of_another_thread_holds_back_no_signal():
     handler = signal.getsignal(signal.SIGINT)
     with uninterrupted():
