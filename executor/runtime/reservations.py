@@ -6,7 +6,6 @@ writes would be lost. Other writers go ahead, and first copy any array that the 
 """
 
 import time
-import weakref
 from collections.abc import Callable, Collection
 from threading import Lock, get_ident
 from typing import TypeVar
@@ -47,10 +46,9 @@ class Reservations(dict[Reservation, None]):
     def call(self, written: Collection[Tensor], work: Callable[[Reservation], Result]) -> Result:
         """Returns `work(reservation)`, once the earlier reservations of the same state have ended."""
         reservation, earlier = Reservation(written), list(self.copy())
-        _owners[reservation] = self
         with reservation.ticket:
             try:
-                self[reservation] = None
+                _owners[reservation], self[reservation] = self, None
                 # Others may be waiting for this thread's outer reservation, so an inner one passes them.
                 if not any(each.thread == reservation.thread for each in earlier):
                     for each in earlier:
@@ -58,7 +56,7 @@ class Reservations(dict[Reservation, None]):
                             self.wait_for(each)
                 return work(reservation)
             finally:
-                self.pop(reservation, None)
+                del self[reservation], _owners[reservation]
 
     def wait_for(self, reservation: Reservation) -> None:
         deadline = time.monotonic() + _MOST_SECONDS
@@ -94,14 +92,14 @@ class Reservations(dict[Reservation, None]):
 
 
 # The queue that each live reservation is in.
-_owners: "weakref.WeakKeyDictionary[Reservation, Reservations]" = weakref.WeakKeyDictionary()
+_owners: dict[Reservation, Reservations] = {}
 
 
 def _end_in_child() -> None:
     """The child has only the thread that forked, so no other thread's reservation would ever end."""
     for reservation, owner in list(_owners.items()):
         if reservation.thread != get_ident():
-            owner.pop(reservation, None)
+            del owner[reservation], _owners[reservation]
 
 
 at_fork(after_in_child=_end_in_child)
