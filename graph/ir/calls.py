@@ -22,7 +22,7 @@ def default_accumulator(operands: DType) -> DType:
     return FLOAT32 if operands in HALVES else operands
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Call(ABC):
     """A kernel that reads strided operands and writes `result` in row-major order.
 
@@ -57,7 +57,7 @@ class Call(ABC):
         """How many multiply-adds the textbook algorithm makes at these sizes."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Matmul(Call):
     """[*batch, rows, depth] times [*batch, depth, columns] gives [*batch, rows, columns].
 
@@ -87,7 +87,7 @@ class Matmul(Call):
         return math.prod(size.of(self.left.shape)) * size(self.right.shape[-1])
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Pack(Call):
     """Copies a [depth, columns] matrix into the back end's own layout for the right operand of a `Matmul`.
 
@@ -110,7 +110,7 @@ class ConvDirection(Enum):
     FILTER_GRAD = "the filter's gradient, from the image and the output's gradient"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Conv(Call):
     """A 2-D convolution or one of its gradients. `direction` says what `first` and `second` are.
 
@@ -137,7 +137,7 @@ class Conv(Call):
         return math.prod(size.of((*output, *filter[1:])))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class DepthwiseConv(Call):
     """Convolves each channel of an [N, H, W, C] image with its own filter. The kernel adds the padding.
 
@@ -154,7 +154,7 @@ class DepthwiseConv(Call):
         return math.prod(size.of((*self.result.shape, *self.weights.shape[:2])))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Attention(Call):
     """`softmax(where(visible, query @ key^T * scale / divisor + mask, fill)) @ value`.
 
