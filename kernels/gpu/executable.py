@@ -46,16 +46,16 @@ _COPY = f"""extern "C" __global__ void {NAME}(i64 to_word, i64 to, i64 from_word
 """
 
 
-class _LibraryCall(NamedTuple):
+class _Implementation(NamedTuple):
     """How to bind a type of call in its library, and the loop nest for sizes that the library refuses."""
 
     bind: Callable[[GPUContext, Any, SizeValues], CublasMatmul | CudnnConv]
     as_nest: Callable[[Any, SizeValues], LoopNest]
 
 
-_LIBRARY_CALLS: dict[type[Call], _LibraryCall] = {
-    Matmul: _LibraryCall(CublasMatmul, matmul_nest),
-    Conv: _LibraryCall(CudnnConv, convolution_nest),
+_IMPLEMENTATIONS: dict[type[Call], _Implementation] = {
+    Matmul: _Implementation(CublasMatmul, matmul_nest),
+    Conv: _Implementation(CudnnConv, convolution_nest),
 }
 
 
@@ -217,7 +217,7 @@ class GPUExecutable:
                 self._footprint(kernel),
                 slot not in self._moving,
             )
-        bind_in_library, as_nest = _LIBRARY_CALLS[type(call)]
+        bind_in_library, as_nest = _IMPLEMENTATIONS[type(call)]
         try:
             routine = bind_in_library(self._context, call, size)
         except Unsupported:
