@@ -41,6 +41,7 @@ class Request:
         self.flow = flow = plan.flow
         self._feeds, self._state, self._schedules = feeds, StateReader(plan), schedules
         self._runner = Runner(plan, check_nan_inf)
+        self._context = POOL.get(flow.place)
         self._written = [*flow.writes, *schedules]
         self._is_writer, self._calls_python = bool(self._written), calls_python(plan)
         # A plan without state takes no lock, and keeps its fast path here and not in a scope.
@@ -146,17 +147,14 @@ class Request:
         # Ctrl-C must not come between the two kinds of write. It is still obeyed while code is compiled, and
         # by the native loop until that comes to the updates.
         runner.prepare_update(frame)
+        # A device reports a bad index late, and a failed step must leave the scope as it was.
         if not lookup.updated:
-            self._raise_device_errors()
+            self._context.raise_pending()
         with uninterrupted():
             if lookup.updated:
                 lookup.update(scope.root, runner.update, frame)
-                self._raise_device_errors()
+                self._context.raise_pending()
             results = runner.results(frame)
             for (name, place), array in zip(runner.written, results[len(self.flow.fetches) :], strict=True):
                 scope.tensor_for(name).hold(array, place)
         return results[: len(self.flow.fetches)]
-
-    def _raise_device_errors(self) -> None:
-        """A device reports a bad index late, and a failed step must leave the scope as it was."""
-        POOL.get(self.flow.place).raise_pending()
