@@ -178,7 +178,8 @@ class Parameter(Variable):
 class CallSite:
     """The identity that an op with side effects shares with its copies in gradients.
 
-    If it `is_replayed`, a run records its results and the copies reuse them (`executor/runtime/calls.py`).
+    If it `is_replayed`, a run records its results and the copies reuse them
+    (`executor/runtime/side_effects.py`).
     """
 
     is_replayed: bool = False

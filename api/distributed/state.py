@@ -6,7 +6,7 @@ import numpy as np
 
 from oarlock.distributed.collectives import as_source, broadcast_object_list
 from oarlock.distributed.environment import get_rank, get_world_size
-from oarlock.executor.planner.requests import require_program
+from oarlock.executor.planner.names import require_program
 from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.ops.random import RANDOM_STATE

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import as_sequence, refuse
-from oarlock.executor.planner.requests import fed_variable, fetched_variables
+from oarlock.executor.planner.names import fed_variable, fetched_variables
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import global_scope
 from oarlock.fluid.uncovered import advising

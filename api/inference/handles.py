@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array, as_integers
-from oarlock.executor.planner.requests import check_feed_shape
+from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.program import Variable

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.executor.planner.requests import check_feed_shape, fed_variable
+from oarlock.executor.planner.names import check_feed_shape, fed_variable
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.program import Program, Variable

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.arguments import as_sequence, require_instance
-from oarlock.executor.planner.requests import fed_variable, fetched_variables
+from oarlock.executor.planner.names import fed_variable, fetched_variables
 from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph.builder import default_main_program
 from oarlock.graph.files.container import refusing, write_file

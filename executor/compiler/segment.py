@@ -79,7 +79,7 @@ class Segment:
         self.when_lowered: Callable[[], None] | None = None
 
     def general(self) -> Specialization:
-        """The specialization that assumes the least: no unknown is 1, and sizes that meet are equal."""
+        """The specialization that assumes the least: no unknown is 1, so none is broadcast to another."""
         return self._build(self._symbols)[0]
 
     def specialize(self, unknowns: list[int]) -> tuple[Specialization, SizeValues]:

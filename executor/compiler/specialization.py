@@ -75,7 +75,7 @@ class Specialization:
             )
             lowered = definition.lower(loops, definition.as_argument(outputs), *arguments, **attributes)
         for value, meta, view in zip(node.outputs, outputs, as_list(lowered), strict=True):
-            # Guards make the two shapes equal, but the readers are inferred from the rule's.
+            # Guards make the two shapes equal, but later nodes must see the one that `infer_meta` gave.
             self.metas[value], views[value] = (
                 meta,
                 Strided(view.buffer, meta.shape, view.strides, view.offset),

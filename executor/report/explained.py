@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from oarlock.executor.planner.pipeline import is_compiled, plan_block
-from oarlock.executor.planner.plan import Plan
-from oarlock.executor.planner.requests import (
+from oarlock.executor.planner.names import (
     check_feed_shape,
     fed_variable,
     fetched_variables,
     require_program,
 )
+from oarlock.executor.planner.pipeline import is_compiled, plan_block
+from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.as_graph import plan_graph
 from oarlock.executor.report.memory import Memory, peak_memory
 from oarlock.executor.report.summary import PlanSummary, summarize

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.executor.planner.requests import fed_name, fetched_variables
+from oarlock.executor.planner.names import fed_name, fetched_variables
 from oarlock.graph.program import Program
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.executor.planner.cache import cached_plan
+from oarlock.executor.planner.names import fed_variable, fetched_variables, require_program
 from oarlock.executor.planner.pipeline import is_compiled
-from oarlock.executor.planner.requests import fed_variable, fetched_variables, require_program
 from oarlock.executor.runtime.defaults import with_fed_defaults
 from oarlock.executor.runtime.feeds import FeedChecker, as_dictionary, unwrapped
 from oarlock.executor.runtime.fetches import as_dense_arrays, as_tensors, refuse_lod_fetches
@@ -141,7 +141,7 @@ class Executor:
             flat = fetched_variables(program.global_block(), fetch_list)
             return self._run(program, feed, flat, scope, return_numpy)
         if request is None:
-            # If another thread changes the program meanwhile, this goes with the dictionary that it drops.
+            # If another thread changes the program meanwhile, it discards this cache, new entry included.
             request = remember(program.derived, key, _new_request(program, *key), _MOST_REQUESTS)
         results = request.run(feed, scope)
         if not return_numpy:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.executor.dataflow import Dataflow, Value
-from oarlock.executor.planner.requests import check_feed_shape
+from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.scope import StateTensor
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.program import Variable
@@ -48,7 +48,7 @@ def unwrapped(feed: dict[Any, Any], context: DeviceContext) -> tuple[dict[Any, A
 
 
 def _copy_state(feed: dict[Any, Any]) -> None:
-    """Runs update a scope's tensors in place, so a feed takes copies, all from between the same two steps."""
+    """Runs update a scope's tensors in place, so they are fed as copies from one consistent snapshot."""
     by_lock: dict[object, list[Any]] = {}
     for key, value in feed.items():
         if type(value) is StateTensor:

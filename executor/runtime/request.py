@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.profiler.events import Recording
-from oarlock.executor.runtime.calls import calls_python
 from oarlock.executor.runtime.feeds import FeedChecker
-from oarlock.executor.runtime.reservations import Reservation
+from oarlock.executor.runtime.reservations import Reservation, calls_python
 from oarlock.executor.runtime.runner import Runner
 from oarlock.executor.runtime.scope import Scope
 from oarlock.executor.runtime.segment_step import SegmentStep
@@ -33,7 +32,7 @@ _EQUAL_RUNS_FOR_A_FAST_PATH = 3
 
 
 class Request:
-    """It holds nothing that belongs to one run or one scope, so threads can share it."""
+    """A plan with its feed checker, state reader and runner. Threads and scopes can share it."""
 
     def __init__(
         self, plan: Plan, feeds: FeedChecker, schedules: Mapping[str, Schedule], check_nan_inf: bool
@@ -145,7 +144,7 @@ class Request:
                 lookup.update(scope.root, runner.update, frame)
             return runner.results(frame)
         # Ctrl-C must not come between the two kinds of write. It is still obeyed while code is compiled, and
-        # by the native loop until that comes to the updates.
+        # by the native loop until its first kernel that writes state.
         runner.prepare_update(frame)
         # A device reports a bad index late, and a failed step must leave the scope as it was.
         if not lookup.updated:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from threading import Lock, get_ident
 from typing import TypeVar
 
+from oarlock.executor.planner.plan import Plan
 from oarlock.graph.support.locks import at_fork
 from oarlock.graph.support.reader_writer_lock import wait_briefly_for
 from oarlock.kernels.context import Array
@@ -17,8 +18,16 @@ from oarlock.kernels.tensor import Tensor
 
 Result = TypeVar("Result")
 
-# A function that keeps a reservation for this long is taken to be waiting for the thread that waits for it.
+# A wait of this length is taken to be a deadlock, in which the `py_func` is waiting for the waiting thread.
 _MOST_SECONDS = 60
+
+
+def calls_python(plan: Plan) -> bool:
+    """Whether an op has a function of the user's among its attributes, as `py_func` has."""
+    return any(
+        any(map(callable, node.attributes.values())) or any(map(calls_python, node.blocks.values()))
+        for node in plan.flow.nodes
+    )
 
 
 class Reservation:
@@ -49,7 +58,7 @@ class Reservations(dict[Reservation, None]):
         with reservation.ticket:
             try:
                 _owners[reservation], self[reservation] = self, None
-                # Others may be waiting for this thread's outer reservation, so an inner one passes them.
+                # Others may be waiting for this thread's outer reservation, so a nested one skips the queue.
                 if not any(each.thread == reservation.thread for each in earlier):
                     for each in earlier:
                         if each.written & reservation.written:

@@ -9,9 +9,9 @@ from oarlock.executor.planner.passes.blocks import passed_values
 from oarlock.executor.planner.passes.schedule import is_copy
 from oarlock.executor.planner.passes.transforms import InsertedNode
 from oarlock.executor.planner.plan import Plan
-from oarlock.executor.runtime.calls import has_replayed_calls, in_iteration, recording_calls
 from oarlock.executor.runtime.finite_check import FiniteCheck, unchecked_values
 from oarlock.executor.runtime.segment_step import SegmentStep
+from oarlock.executor.runtime.side_effects import has_replayed_calls, in_iteration, recording_calls
 from oarlock.executor.runtime.steps import CopyStep, Frame, GroupStep, KernelStep, Step, TransformStep
 from oarlock.kernels.context import Array
 from oarlock.kernels.pool import POOL

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 class StateTensor(Tensor):
-    """A tensor in a scope. What it inherits takes the scope's lock; its own methods need the write lock."""
+    """A tensor in a scope. Its inherited methods lock the scope. The others need its write lock held."""
 
     # When the user last set or loaded it, on the clock of `graph.initialization`.
     given_at = -1
@@ -120,7 +120,7 @@ class Scope:
         self.load_counts: Counter[str] = Counter()
         self.lock: ReaderWriterLock = parent.lock if parent else ReaderWriterLock()
         self.reservations: Reservations = parent.reservations if parent else Reservations()
-        # The root's is a token that every write replaces. Checking it is quicker than checking each tensor's.
+        # In the root: a token that every write replaces, which is quicker to check than each tensor's.
         self.version = object()
         # Whether a run has read the tensors' versions since the last update in place.
         self.is_version_read = False
@@ -137,7 +137,7 @@ class Scope:
 
     def var(self, name: str) -> ScopeVariable:
         """This scope's variable of that name, which is created if need be."""
-        # A layer's weight may be set this way before its startup program runs. That is no loaded weight.
+        # A layer's weight may be set before its startup program runs. Its name must not mean a loaded weight.
         return self._own(name if name in awaited else self._meant(name))
 
     def find_var(self, name: str) -> ScopeVariable | None:
@@ -195,7 +195,7 @@ class Scope:
         self.lookups[request] = lookup
 
     def invalidate(self) -> None:
-        """Says that a name may mean another array. Look-ups go at once, so they keep no old array alive."""
+        """Drops the cached look-ups, after a tensor gets a new array. They would keep the old one alive."""
         root = self.root
         root.version = object()
         if root._with_lookups:
@@ -274,7 +274,7 @@ class Scope:
             self.lock.call(True, take_key)
 
     def random_counter(self) -> int:
-        """What the next random op will count on from."""
+        """The value of the random state, which is the counter that the next random op hashes."""
         self.seed()
         return int(self.root.tensor_for(RANDOM_STATE).numpy())
 

@@ -90,7 +90,7 @@ class SegmentStep(Step):
                 bound = remember(self._bindings, key, self._bind(unknowns, threads), _MOST_BINDINGS)
         inputs = [arrays[number] for number in bound.passed]
         if bound.specialization.prepacking is not None:
-            with frame.event("prepare weights", "op"):
+            with frame.event("prepack weights", "op"):
                 inputs += self._prepack(bound, frame)
         return bound, inputs
 

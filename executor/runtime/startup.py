@@ -23,7 +23,7 @@ def without_needless_initializers(startup: Program, scope: Scope) -> Program:
     for op in reversed(ops):
         if has_side_effects(op) or not needed.isdisjoint(op.output_arg_names):
             needed.update(op.input_arg_names)
-    # If every draw was for state that is kept, a random state that was loaded with it stays as it is too.
+    # If all random initializers are skipped, the random state is kept too, since it may have been loaded.
     if RANDOM_STATE not in needed:
         ops = [op for op in ops if RANDOM_STATE not in op.output_arg_names]
     block.set_ops(ops)

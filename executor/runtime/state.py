@@ -45,7 +45,7 @@ class StateLookup:
         """Takes note of what other plans have updated in place."""
         root.is_version_read = True
         as_of, versions = root.version, [tensor.version for tensor, _ in self._fixed]
-        # A signal handler may have set a tensor since the look-up. Its version is then another array's.
+        # A signal handler may have set a tensor since the look-up. Its version is not that of our array.
         if any([tensor.is_lent or tensor.array is not array for tensor, array in self._fixed]):
             as_of, versions = None, [object()]
         if versions != self.versions:
@@ -55,7 +55,7 @@ class StateLookup:
     def update(self, root: Scope, work: Callable[[Any], Result], argument: Any) -> Result:
         """Returns `work(argument)`, which writes the `updated` tensors, so they first get a new version.
 
-        The version from this plan's last step will do if nobody has read it, as in a plain training loop.
+        The version from this plan's last step is reused if no run has read it, as in a plain training loop.
         """
         if root.is_version_read or self.as_of is not root.version:
             self._new_version(root)

@@ -8,7 +8,7 @@ from typing import Any
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.profiler.events import Kind, Recording
 from oarlock.executor.reference_call import ReferenceCall
-from oarlock.executor.runtime.calls import called_once, is_replayed
+from oarlock.executor.runtime.side_effects import called_once, is_replayed
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.layouts import as_logical, as_memory
 from oarlock.kernels.pool import POOL

@@ -10,8 +10,9 @@ from oarlock.kernels.reference import (  # noqa: F401
     effects,
     elementwise,
     functions,
-    learning,
+    losses,
     norms,
+    optimizers,
     random,
     reductions,
     resizing,
@@ -20,5 +21,6 @@ from oarlock.kernels.reference import (  # noqa: F401
     searching,
     sequences,
     sized,
+    sparse,
     windows,
 )

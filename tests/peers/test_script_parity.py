@@ -1,4 +1,4 @@
-"""Paddle prints for the sample scripts what tests/api/compat/test_paddle_scripts.py requires of Oarlock."""
+"""Paddle prints for the sample scripts what tests/api/scripts/test_paddle_scripts.py requires of Oarlock."""
 
 import importlib.util
 

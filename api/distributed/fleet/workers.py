@@ -11,7 +11,7 @@ from oarlock.arguments import Array, refuse
 from oarlock.distributed.collectives import all_gather_object, barrier
 from oarlock.distributed.environment import get_rank, get_world_size, init_parallel_env
 from oarlock.distributed.fleet.strategy import DistributedStrategy, require_strategy
-from oarlock.executor.planner.requests import require_program
+from oarlock.executor.planner.names import require_program
 from oarlock.graph.dtypes import FLOAT32, HALVES, NUMBERS
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Variable

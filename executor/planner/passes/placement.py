@@ -40,7 +40,7 @@ def _computable_on_host(flow: Dataflow) -> tuple[dict[str, Value], set[Value]]:
     counters = {
         name: value
         for name, value in flow.state.items()
-        # The random state has one home in all programs, where the draws are made.
+        # The random state always stays on the executor's place, where numbers are drawn.
         if value.meta.can_hold_sizes and value.meta.size == 1 and name != RANDOM_STATE
     }
     while True:

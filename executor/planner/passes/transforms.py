@@ -93,8 +93,8 @@ class _Inserter:
         # Views of a tensor that is not row-major with its axes split, as in a channel shuffle, and the layout
         # of that tensor. When the axes are merged again, the result gets that layout back.
         self._split_layouts: dict[Value, str] = {}
-        # For each 16-bit value that was computed in float32: that result, which a reader that would cast the
-        # value takes instead. So an intermediate does not overflow, and two casts that meet cancel.
+        # Maps each 16-bit value that was computed in float32 to that float32 result. A reader that wants
+        # float32 takes it, so a pair of casts cancels and the intermediate cannot overflow.
         self._unrounded: dict[Value, Value] = {}
         self._roundings: dict[Node, Transform | None] = {}
         self._stored = set(flow.writes.values())

@@ -48,13 +48,8 @@ def set_num_threads(count: int) -> None:
     _change(operator.index(count))
 
 
-def is_thread_count_chosen() -> bool:
-    """Whether the user has given a count, by `set_num_threads` or OMP_NUM_THREADS."""
-    return THREADS.is_set or _from_environment() > 0
-
-
 def share_cores(processes: int) -> None:
-    """Says that this many processes use the same cores. The default becomes a share; a choice stands."""
+    """Divides the default count among processes that use the same cores. A count that was set stays."""
     THREADS.sharing_processes = max(1, processes)
     forget_default()
 

@@ -147,7 +147,7 @@ def _write_worker(module: Module) -> None:
             else:
                 _spin(function, spins)
         with function.when(spins.value > _SPINS):
-            # An offer that slips in just before this is taken back by the caller, and the next one wakes us.
+            # The caller reclaims a task that it offers just as this worker falls asleep.
             function.exchange(mailbox + _ASLEEP, 1)
             function.call("PyThread_acquire_lock", [function.load(mailbox + _LOCK), "i32 1"], INT32)
             spins.value = function.word(0)

@@ -62,12 +62,12 @@ def test_the_quota_is_the_least_of_the_group_and_those_above(
 def test_a_call_beats_the_environment_which_beats_the_cores(monkeypatch, variable, count):
     monkeypatch.setattr(threads, "usable_cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    assert (oarlock.get_num_threads(), threads.is_thread_count_chosen()) == (count, count != 8)
+    assert oarlock.get_num_threads() == count
     threads.share_cores(4)
     assert oarlock.get_num_threads() == (2 if count == 8 else count)
     oarlock.set_num_threads(np.int64(7))
     threads.share_cores(2)
-    assert (oarlock.get_num_threads(), threads.is_thread_count_chosen()) == (7, True)
+    assert oarlock.get_num_threads() == 7
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025, 2.0, "2", True, None])

@@ -28,14 +28,6 @@ def has_replayed_calls(plan: Plan) -> bool:
     )
 
 
-def calls_python(plan: Plan) -> bool:
-    """Whether an op has a function of the user's among its attributes, as `py_func` has."""
-    return any(
-        any(map(callable, node.attributes.values())) or any(map(calls_python, node.blocks.values()))
-        for node in plan.flow.nodes
-    )
-
-
 @contextmanager
 def _using(results: dict[Any, list[Array]], iterations: tuple[int, ...]) -> Iterator[None]:
     token = _record.set((results, iterations))

@@ -1,78 +1,10 @@
-"""Softmax, losses, metrics and optimizer updates."""
+"""The optimizers' update rules."""
 
 from typing import Any
 
-from oarlock.graph.dtypes import FLOATS, INT64, WIDE_FLOATS
-from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.gathering import INDEX_ERROR
-from oarlock.graph.ops.losses import LABEL_ERROR
+from oarlock.graph.dtypes import WIDE_FLOATS
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
-
-
-def _shifted(x: Array, axis: int) -> Array:
-    return x - x.max(axis, keepdims=True) if x.size else x
-
-
-@array_kernel("softmax", WIDE_FLOATS)
-def softmax(context: DeviceContext, out: TensorMeta, x: Array, *, axis: int) -> Array:
-    weights = context.xp.exp(_shifted(x, axis))
-    return weights / weights.sum(axis, "float64", keepdims=True)
-
-
-@array_kernel("log_softmax", WIDE_FLOATS)
-def log_softmax(context: DeviceContext, out: TensorMeta, x: Array, *, axis: int) -> Array:
-    shifted = _shifted(x, axis)
-    return shifted - context.xp.log(context.xp.exp(shifted).sum(axis, "float64", keepdims=True))
-
-
-def _one_hot(context: DeviceContext, label: Array, shape: Any, axis: int, ignore_index: int | None) -> Array:
-    label, classes = label.astype(INT64), shape[axis]
-    counted = context.xp.ones(label.shape, bool) if ignore_index is None else label != ignore_index
-    context.check_indices(~counted | ((label >= 0) & (label < classes)), label, classes, LABEL_ERROR)
-    columns = context.xp.arange(classes).reshape((classes, *[1] * (len(shape) - axis % len(shape) - 1)))
-    return counted & (label == columns)
-
-
-@array_kernel("pick", WIDE_FLOATS)
-def pick(
-    context: DeviceContext, out: TensorMeta, x: Array, label: Array, *, axis: int, ignore_index: int | None
-) -> Array:
-    return context.xp.where(_one_hot(context, label, x.shape, axis, ignore_index), x, 0).sum(
-        axis, keepdims=True
-    )
-
-
-@array_kernel("unpick", WIDE_FLOATS)
-def unpick(
-    context: DeviceContext, out: TensorMeta, x: Array, label: Array, like: TensorMeta, **attributes: Any
-) -> Array:
-    return context.xp.where(_one_hot(context, label, like.shape, **attributes), x, 0)
-
-
-@array_kernel("in_top_k", WIDE_FLOATS)
-def in_top_k(context: DeviceContext, out: TensorMeta, scores: Array, label: Array, *, k: int) -> Array:
-    xp, own = context.xp, pick(context, out, scores, label, axis=-1, ignore_index=None)
-    ranking = xp.argsort(-xp.where(xp.isnan(scores), xp.inf, scores), axis=-1, kind="stable")
-    return (ranking[..., :k] == label).any(-1, keepdims=True) & ~xp.isnan(own)
-
-
-@array_kernel("group_rows", [INT64])
-def group_rows(context: DeviceContext, out: Any, rows: Array, *, height: int) -> list[Array]:
-    xp = context.xp
-    order = xp.argsort(rows, kind="stable")
-    first = order[xp.searchsorted(rows[order], rows)]
-    return [xp.where(first == xp.arange(rows.size), rows, -1), first]
-
-
-@array_kernel("put_rows", FLOATS)
-def put_rows(context: DeviceContext, out: TensorMeta, x: Array, rows: Array, values: Array) -> Array:
-    context.check_indices(rows < x.shape[0], rows, x.shape[0], INDEX_ERROR)
-    # Updates with a negative row number go to a spare last row.
-    padded = context.allocate((x.shape[0] + 1, x.shape[1]), x.dtype)
-    padded[:-1] = x
-    padded[context.xp.maximum(rows, -1)] = values
-    return padded[:-1]
 
 
 @array_kernel("sgd", WIDE_FLOATS)
