@@ -48,7 +48,9 @@ check-wheel:
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+# OpenVINO's dependencies are NumPy, which is there, and its telemetry, which is not wanted.
 peers: $(VENV)/.with-peers
+	$(BIN)/pip install --quiet --no-deps openvino
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from report import PEERS, Result
+from report import PEERS, Result, ServiceResult
 
 LEFT, UNIT, ROW, MOST = 130, 110, 24, 5
 
 
-def write_chart(path: str, results: list[Result]) -> None:
+def write_chart(path: str, results: list[Result | ServiceResult]) -> None:
     shown = [(result, speedup) for result in results if (speedup := result.speedup()) is not None]
     bottom = 36 + ROW * len(shown)
     parts = [

@@ -3,11 +3,12 @@
 import statistics
 from dataclasses import dataclass, field
 
+from services import MEMORY, SERVICES, Served
 from timing import format_seconds
 from worker import Start
 
 ROW = "{:<16}{:<20}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
-PEERS = ("jax", "torch", "torch-compile", "onnxruntime")
+PEERS = ("jax", "torch", "torch-compile", "onnxruntime", "openvino")
 
 
 @dataclass
@@ -20,12 +21,38 @@ class Result:
     steps: dict[str, float]
     new_shapes: dict[str, float] = field(default_factory=dict)
     warm: dict[str, Start] = field(default_factory=dict)
+    roofline: float | None = None  # Its time over ours.
     note: str = ""
 
     def speedup(self) -> float | None:
-        """The fastest peer's time over ours."""
-        peers = [self.steps[engine] for engine in PEERS if engine in self.steps]
-        return min(peers) / self.steps["oarlock"] if peers and "oarlock" in self.steps else None
+        return lead(self.steps)
+
+
+@dataclass
+class ServiceResult:
+    """One service's processes by engine: the one that was checked, with cold caches, and the later ones."""
+
+    name: str
+    checked: dict[str, Served]
+    rounds: dict[str, list[Served]]
+
+    @property
+    def steps(self) -> dict[str, float]:
+        """The mean time of a request, in the median round."""
+        untimed = SERVICES[self.name].untimed
+        return {
+            engine: statistics.median(statistics.fmean(each.durations[untimed:]) for each in rounds)
+            for engine, rounds in self.rounds.items()
+        }
+
+    def speedup(self) -> float | None:
+        return lead(self.steps)
+
+
+def lead(times: dict[str, float]) -> float | None:
+    """The fastest peer's time over ours."""
+    peers = [times[engine] for engine in PEERS if engine in times]
+    return min(peers) / times["oarlock"] if peers and "oarlock" in times else None
 
 
 def print_heading(place: str, copy_bandwidth: float | None) -> None:
@@ -55,7 +82,23 @@ def print_result(result: Result) -> None:
         print(row.rstrip(), flush=True)
 
 
-def print_summary(title: str, results: list[Result]) -> None:
+def print_service(result: ServiceResult) -> None:
+    steps, label = result.steps, result.name
+    for engine, cold in result.checked.items():
+        warm = result.rounds[engine][-1] if engine in result.rounds else None
+        times = (cold.load, warm and warm.load, cold.durations[0], warm and warm.durations[0], None)
+        cells = ["" if seconds is None else format_seconds(seconds) for seconds in times]
+        if result.name in MEMORY:
+            step = ratio = ""
+            note = ", warm ".join(f"{each.peak_bytes / 2**20:.0f} MiB" for each in (cold, warm) if each)
+        else:
+            step, ratio = format_seconds(steps[engine]), f"{steps[engine] / next(iter(steps.values())):.2f}"
+            note = ""
+        print(ROW.format(label, "", engine, step, ratio, *cells, note).rstrip(), flush=True)
+        label = ""
+
+
+def print_summary(title: str, results: list[Result | ServiceResult]) -> None:
     speedups = {result.name: speedup for result in results if (speedup := result.speedup()) is not None}
     if speedups:
         worst = min(speedups, key=speedups.__getitem__)

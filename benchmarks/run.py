@@ -2,32 +2,48 @@
 
 import argparse
 import contextlib
+import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 import limits
 import oarlock
 import report
+import services
 from chart import write_chart
 from device_copy import copy_bandwidth
 from engines import ENGINES
 from engines.static_graph import build_programs, feed_names
+from services import GENERATION, MEMORY, NEW_SHAPES, SERVICES, Served
+from tables import print_tables
 from timing import compile_bytecode
 from worker import Session, Start, Worker
-from workloads import MODELS, STEPS, WORKLOADS, Case
+from workloads import CONTROL_FLOW, MODELS, STEPS, TRAINING, WORKLOADS, Case
 
 DEFAULT_ENGINES = {
     "cpu": [name for name in ENGINES if name != "oarlock-reference"],
     "gpu": ["oarlock", "jax", "torch"],
 }
+GROUPS = {
+    "steps": STEPS,
+    "models": MODELS,
+    "control_flow": CONTROL_FLOW,
+    "training": TRAINING,
+    "new_shapes": NEW_SHAPES,
+    "generation": GENERATION,
+    "memory": MEMORY,
+}
 ROUNDS = 5
-# ONNX Runtime and Paddle have no such setting of their own.
+CHECKED_REQUESTS = 8
+# ONNX Runtime and Paddle have no such setting of their own. OpenVINO obeys the one for oneDNN.
 HELD_TO_AVX2 = {
     "OARLOCK_CPU_TARGET": "avx2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
@@ -39,16 +55,25 @@ HELD_TO_AVX2 = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="default: all; on a GPU, no models")
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=[*GROUPS, *WORKLOADS, *SERVICES],
+        help="rows or groups of rows (default: all; on a GPU, steps)",
+    )
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: all that are installed")
     parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--odd", action="store_true", help="use sizes that no vector or tile divides")
     parser.add_argument("--avx2", action="store_true", help="hold the engines to AVX2, where they allow it")
     parser.add_argument("--seconds", type=float, help="timing for each row (default: 1, on a GPU 0.5)")
+    parser.add_argument("--processes", type=int, default=3, help="for each engine on a series of requests")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiply each workload's first size")
     parser.add_argument("--chart", metavar="FILE.svg", help="also draw the ratios")
     arguments = parser.parse_args()
-    arguments.workloads = arguments.workloads or list(WORKLOADS if arguments.place == "cpu" else STEPS)
+    chosen = arguments.workloads or (GROUPS if arguments.place == "cpu" else STEPS)
+    arguments.workloads = list(dict.fromkeys(name for each in chosen for name in GROUPS.get(each, [each])))
+    if arguments.place != "cpu" and (served := SERVICES.keys() & arguments.workloads):
+        parser.error(f"only the CPU runs {', '.join(sorted(served))}")
 
     wanted = list(dict.fromkeys(arguments.engines or DEFAULT_ENGINES[arguments.place]))
     if missing := [name for name in wanted if not ENGINES[name].is_installed]:
@@ -84,6 +109,31 @@ def check_agreement(starts: dict[str, Start], tolerance: float) -> None:
         )
 
 
+def check_served(served: dict[str, Served]) -> None:
+    (baseline, expected), *others = served.items()
+    if not np.isfinite(expected.values).all():
+        raise AssertionError(f"{baseline} gives values that are not finite")
+    for engine, each in others:
+        message = f"{engine} and {baseline} disagree"
+        np.testing.assert_allclose(each.values, expected.values, rtol=2e-4, atol=1e-3, err_msg=message)
+
+
+def serve_in_new_process(name: str, engine: str, caches: str, count: int) -> Served:
+    report_file = Path(caches, "served.json")
+    command = [
+        sys.executable,
+        services.__file__,
+        name,
+        engine,
+        f"--requests={count}",
+        f"--json={report_file}",
+    ]
+    # The cache of models must stay where it is, so of the caches only Oarlock's is moved. The peers use none.
+    cache = {"OARLOCK_CACHE_DIR": os.path.join(caches, engine)}
+    subprocess.run(command, env=os.environ | cache, check=True)
+    return Served(**json.loads(report_file.read_text()))
+
+
 class Comparison:
     """One run of the benchmark. What fails is reported and left out, so that the rest is still measured."""
 
@@ -93,6 +143,7 @@ class Comparison:
         self.copy_bandwidth: float | None = None
         self.versions: dict[str, None] = {}
         self.results: list[report.Result] = []
+        self.services: list[report.ServiceResult] = []
 
     @contextlib.contextmanager
     def attempt(self, description: str) -> Iterator[None]:
@@ -103,7 +154,7 @@ class Comparison:
             self.failures.append(description)
 
     def run(self) -> None:
-        names, place = self.arguments.workloads, self.arguments.place
+        names, place = [each for each in self.arguments.workloads if each in WORKLOADS], self.arguments.place
         if place == "gpu":
             with self.attempt("timing a copy"):
                 self.copy_bandwidth = copy_bandwidth()
@@ -112,14 +163,19 @@ class Comparison:
         for together in [names] if place == "gpu" else [[name] for name in names]:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
                 self.run_in_new_processes(together, caches)
+        for name in (each for each in self.arguments.workloads if each in SERVICES):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, self.attempt(name):
+                self.measure_service(name, caches)
+        print_tables(GROUPS, self.results, self.services)
         print(f"\n{'; '.join(self.versions)}")
-        report.print_summary(
-            "Steps other than one_op",
-            [each for each in self.results if each.name in STEPS and each.name != "one_op"],
-        )
-        report.print_summary("Models", [each for each in self.results if each.name in MODELS])
+        timed = [each for each in (*self.results, *self.services) if each.name not in MEMORY]
+        for title, group in GROUPS.items():
+            title = "steps other than one_op" if group is STEPS else title
+            report.print_summary(
+                title, [each for each in timed if each.name in group and each.name != "one_op"]
+            )
         if self.arguments.chart:
-            write_chart(self.arguments.chart, self.results)
+            write_chart(self.arguments.chart, timed)
 
     def new_worker(self, engine: str, caches: str) -> contextlib.closing[Worker]:
         return contextlib.closing(Worker(engine, self.arguments.place, os.path.join(caches, engine)))
@@ -152,7 +208,7 @@ class Comparison:
                 starts[engine] = worker.call(Session.start, name, given).result()
         if not starts:
             return
-        check_agreement(starts, 1e-3 if name in MODELS else 1e-5)
+        check_agreement(starts, 1e-3 if workload.download else 1e-5)
 
         # The engines' rounds are interleaved, so that noise on the machine affects all of them alike.
         durations, machines = {engine: [] for engine in starts}, []
@@ -161,31 +217,58 @@ class Comparison:
                 durations[engine] += (
                     workers[engine].call(Session.time_round, self.arguments.seconds / ROUNDS).result()
                 )
-                if on_cpu and engine == "oarlock":
+                # The roofline counts no operation inside a branch or a loop.
+                if on_cpu and engine == "oarlock" and name in STEPS | MODELS:
                     machines.append(limits.measure_machine())
         result = report.Result(
             name, sizes, starts, {engine: statistics.median(each) for engine, each in durations.items()}
         )
         for engine in {"oarlock", "jax"}.intersection(starts) if sizes[0] > 1 else ():
             result.new_shapes[engine] = workers[engine].call(Session.time_new_shape).result()
-        if machines:
+        if on_cpu and "oarlock" in starts:
             with self.new_worker("oarlock", caches) as second:
                 result.warm["oarlock"] = second.call(Session.start, name, given).result()
+        if machines:
             machine = limits.Machine(*map(statistics.median, zip(*machines, strict=True)))
             bound = machine.roofline_time(
                 *demands(workload.build(np.random.default_rng(0), *given), starts["oarlock"])
             )
             speeds = f"{machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s"
-            result.note = f"{bound / result.steps['oarlock']:.0%} of the roofline at {speeds}"
+            result.roofline = bound / result.steps["oarlock"]
+            result.note = f"{result.roofline:.0%} of the roofline at {speeds}"
         elif self.copy_bandwidth and workload.gpu_sizes:
             engine, start = next(iter(starts.items()))
             result.note = f"{start.bytes_moved / result.steps[engine] / self.copy_bandwidth:.0%} of a copy"
         self.results.append(result)
         report.print_result(result)
 
+    def measure_service(self, name: str, caches: str) -> None:
+        """A first process for each engine is checked and fills the disk cache. Later ones are measured."""
+        service, checked = SERVICES[name], {}
+        service.download()
+        for engine in (each for each in self.arguments.engines if ENGINES[each].runs_models):
+            with self.attempt(f"{name} on {engine}"):
+                count = service.count if name in MEMORY else CHECKED_REQUESTS
+                checked[engine] = serve_in_new_process(name, engine, caches, count)
+        if not checked:
+            return
+        check_served(checked)
+        # A peak hardly varies, and only ours depends on a disk cache.
+        rounds = {engine: [] for engine in checked if name not in MEMORY or engine == "oarlock"}
+        for _ in range(1 if name in MEMORY else self.arguments.processes):
+            for engine, earlier in rounds.items():
+                earlier.append(serve_in_new_process(name, engine, caches, service.count))
+        if rounds:
+            check_served({engine: each[-1] for engine, each in rounds.items()})
+        self.services.append(report.ServiceResult(name, checked, rounds))
+        report.print_service(self.services[-1])
 
-def runs(engine: str, workload: str) -> bool:
-    return ENGINES[engine].runs_models if workload in MODELS else ENGINES[engine].runs_steps
+
+def runs(engine: str, name: str) -> bool:
+    entry, workload = ENGINES[engine], WORKLOADS[name]
+    if workload.packages and entry.package not in workload.packages:
+        return False
+    return entry.runs_models if workload.download else entry.runs_steps
 
 
 def demands(case: Case, start: Start) -> tuple[int, int]:

@@ -44,6 +44,21 @@ class EmbeddingSum(NamedTuple):
     weight: np.ndarray
 
 
+class Embedding(NamedTuple):
+    """The row that each id names. Its gradient is dense."""
+
+    weight: np.ndarray
+
+
+class LSTM(NamedTuple):
+    """One layer over [batch, tokens, width], from a state of zeros. It returns its outputs and last state."""
+
+    weight_ih_l0: np.ndarray  # The input, forget, candidate and output gates by inputs.
+    weight_hh_l0: np.ndarray
+    bias_ih_l0: np.ndarray
+    bias_hh_l0: np.ndarray
+
+
 @dataclass(frozen=True)
 class Case:
     """One workload at one size.
@@ -57,8 +72,10 @@ class Case:
     kind: Literal["forward", "gradient", "train", "model"]
     function: Callable | None
     feeds: list[np.ndarray]
-    layers: list[Linear | Convolution | LayerNorm | EmbeddingSum] = field(default_factory=list)
-    optimizer: Literal["Adam", "SGD"] = "Adam"
+    layers: list[Linear | Convolution | LayerNorm | EmbeddingSum | Embedding | LSTM] = field(
+        default_factory=list
+    )
+    optimizer: Literal["Adam", "AdamW", "SGD"] = "Adam"
     path: str = ""
     rate_decay: float = 0
 
@@ -71,7 +88,7 @@ class Case:
             if isinstance(each, EmbeddingSum)
         )
         dense = (array.nbytes for each in self.layers if not isinstance(each, EmbeddingSum) for array in each)
-        return 2 * (sum(looked_up) + sum(dense) * (3 if self.optimizer == "Adam" else 1))
+        return 2 * (sum(looked_up) + sum(dense) * (1 if self.optimizer == "SGD" else 3))
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,8 @@ class Workload:
     odd_gpu_sizes: tuple[int, ...] | None = None
     # For a model: a function that downloads its file. `build` takes the path after the generator.
     download: Callable[[], object] | None = None
+    # The packages whose engines have its layers, if not all do.
+    packages: tuple[str, ...] | None = None
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
         if place == "gpu" and self.gpu_sizes:
@@ -215,10 +234,34 @@ def sparse(generator, batch, ids, rows, width, classes=10):
     return Case("train", function, feeds, layers, "SGD")
 
 
+def lstm(generator, batch, tokens, width, words, depth=2):
+    """A language model, which predicts a word at each position."""
+
+    def function(ops, layers, ids, labels):
+        embedding, *recurrent, output = layers
+        x = embedding(ids)
+        for layer in recurrent:
+            x, _ = layer(x)
+        return ops.cross_entropy(output(x).reshape([-1, words]), labels.reshape([-1]))
+
+    shapes = [(4 * width, width)] * 2 + [(4 * width,)] * 2
+    layers = [Embedding(random_values(generator, words, width, limit=1))]
+    for _ in range(depth):
+        layers.append(LSTM(*(random_values(generator, *shape, limit=width**-0.5) for shape in shapes)))
+    layers.append(random_linear(generator, width, words))
+    feeds = [generator.integers(words, size=(batch, tokens)) for _ in range(2)]
+    return Case("train", function, feeds, layers, "AdamW")
+
+
 def sentences(generator, path, *shape):
     """Token ids, the attention mask and the token types."""
     feeds = [generator.integers(1000, 30000, shape), np.ones(shape, np.int64), np.zeros(shape, np.int64)]
     return Case("model", None, feeds, path=path)
+
+
+def sentences_and_choice(generator, path, *shape):
+    case = sentences(generator, path, *shape)
+    return replace(case, feeds=[*case.feeds, np.array([True])])
 
 
 def image(generator, path, *shape):
@@ -249,4 +292,13 @@ MODELS = {
         image, (1, 3, 48, 320), (1, 3, 48, 411), download=lambda: downloads.pp_ocr_onnx("rec")
     ),
 }
-WORKLOADS = STEPS | MODELS
+CONTROL_FLOW = {
+    "bilstm": Workload(image, (1, 128, 256), (1, 131, 256), download=lambda: downloads.exported("bilstm")),
+    "minilm_in_if": Workload(
+        sentences_and_choice, (1, 1), (1, 3), download=lambda: downloads.exported("minilm_in_if")
+    ),
+}
+TRAINING = {
+    "lstm": Workload(lstm, (32, 35, 256, 10_000), (31, 37, 251, 10_007), packages=("oarlock", "torch"))
+}
+WORKLOADS = STEPS | MODELS | CONTROL_FLOW | TRAINING

@@ -7,6 +7,9 @@ An engine is a class built from the place ("cpu" or "gpu") and its options, with
 - `prepare(case)` returns the step, a function of those feeds. It returns a NumPy array on the CPU; on a GPU
   it returns once the device has finished, and leaves its result there.
 - `to_numpy(result)` brings that result to the host.
+
+One that runs models has `load_model(path)` too. That returns a function from NumPy feeds of any shape, in the
+order of the file's inputs, to all the outputs.
 """
 
 import ctypes
@@ -38,9 +41,9 @@ class Entry:
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
 
-    def load(self, place: str):
+    def load(self, place: str, default_allocator: bool = False):
         os.environ.update(self.environment)
-        if self.package != "oarlock":
+        if self.package != "oarlock" and not default_allocator:
             keep_freed_memory()
         return importlib.import_module(f"engines.{self.module}").Engine(place, **self.options)
 
@@ -49,6 +52,7 @@ ENGINES = {
     "oarlock": Entry("oarlock", "with_oarlock", runs_models=True),
     "oarlock-reference": Entry("oarlock", "with_oarlock", {"mode": "reference"}, runs_models=True),
     "onnxruntime": Entry("onnxruntime", "with_onnxruntime", runs_steps=False, runs_models=True),
+    "openvino": Entry("openvino", "with_openvino", runs_steps=False, runs_models=True),
     "jax": Entry("jax", "with_jax"),
     "torch": Entry("torch", "with_torch"),
     "torch-compile": Entry("torch", "with_torch", {"compiled": True}),

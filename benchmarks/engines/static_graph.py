@@ -3,12 +3,16 @@
 import functools
 from types import SimpleNamespace
 
-from workloads import LEARNING_RATE, Convolution, EmbeddingSum, LayerNorm
+from workloads import LEARNING_RATE, LSTM, Convolution, Embedding, EmbeddingSum, LayerNorm
 
 
 def make_layer(nn, values):
     if isinstance(values, EmbeddingSum):
         return nn.Embedding(*values.weight.shape, sparse=True)
+    if isinstance(values, Embedding):
+        return nn.Embedding(*values.weight.shape)
+    if isinstance(values, LSTM):
+        return nn.LSTM(values.weight_ih_l0.shape[1], values.weight_hh_l0.shape[1])
     if isinstance(values, Convolution):
         outputs, inputs, *kernel_size = values.weight.shape
         return nn.Conv2D(inputs, outputs, kernel_size)

@@ -25,6 +25,11 @@ class Engine:
         cupy.cuda.Device().synchronize()
         return on_device
 
+    def load_model(self, path):
+        executor = oarlock.static.Executor(self.place, mode=self.mode)
+        program, names, fetches = oarlock.onnx.load(path, executor)
+        return lambda *feeds: executor.run(program, dict(zip(names, feeds, strict=True)), fetches)
+
     def prepare(self, case):
         executor = oarlock.static.Executor(self.place, mode=self.mode)
         if case.kind == "model":

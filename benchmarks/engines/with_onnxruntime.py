@@ -14,12 +14,16 @@ class Engine:
     def feed(self, array):
         return array
 
-    def prepare(self, case):
+    def load_model(self, path):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = len(os.sched_getaffinity(0))
-        session = onnxruntime.InferenceSession(case.path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         names = [each.name for each in session.get_inputs()]
-        return lambda *feeds: session.run(None, dict(zip(names, feeds, strict=True)))[0]
+        return lambda *feeds: session.run(None, dict(zip(names, feeds, strict=True)))
+
+    def prepare(self, case):
+        run = self.load_model(case.path)
+        return lambda *feeds: run(*feeds)[0]
 
     def to_numpy(self, result):
         return result

@@ -1,11 +1,11 @@
-"""PyTorch with fused Adam, eager or under `torch.compile`."""
+"""PyTorch with fused Adam or AdamW, eager or under `torch.compile`."""
 
 import functools
 from types import SimpleNamespace
 
 import torch
 
-from workloads import LEARNING_RATE, Convolution, EmbeddingSum, LayerNorm
+from workloads import LEARNING_RATE, LSTM, Convolution, Embedding, EmbeddingSum, LayerNorm
 
 
 def attention(*operands):
@@ -31,6 +31,12 @@ def make_layer(values, device):
     if isinstance(values, EmbeddingSum):
         table = torch.tensor(values.weight, device=device)
         return torch.nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="sum", sparse=True)
+    if isinstance(values, Embedding):
+        return torch.nn.Embedding.from_pretrained(torch.tensor(values.weight, device=device), freeze=False)
+    if isinstance(values, LSTM):
+        layer = torch.nn.LSTM(values.weight_ih_l0.shape[1], values.weight_hh_l0.shape[1], batch_first=True)
+        layer.load_state_dict({name: torch.from_numpy(each) for name, each in values._asdict().items()})
+        return layer.to(device)
     weight, bias = torch.from_numpy(values.weight), torch.from_numpy(values.bias)
     if isinstance(values, Convolution):
         outputs, inputs, *kernel_size = weight.shape
@@ -98,7 +104,7 @@ class Engine:
     def training(self, evaluate, layers, name, rate_decay):
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
         # Fused SGD takes no sparse gradient.
-        optimizer = getattr(torch.optim, name)(parameters, lr=LEARNING_RATE, fused=name == "Adam")
+        optimizer = getattr(torch.optim, name)(parameters, lr=LEARNING_RATE, fused=name != "SGD")
         scheduler = None
         if rate_decay:
             scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + rate_decay * step))

@@ -1,0 +1,41 @@
+"""OpenVINO in float32, tuned for latency, with a thread for each core."""
+
+import os
+
+import openvino
+
+SETTINGS = {
+    "PERFORMANCE_HINT": "LATENCY",
+    "INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0)),
+    # It would otherwise take bfloat16, and quantize activations, where the processor can.
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+}
+
+
+class Engine:
+    def __init__(self, place):
+        if place != "cpu":
+            raise ValueError("OpenVINO is benchmarked on the CPU only")
+        self.version = f"OpenVINO {openvino.__version__.partition('-')[0]}"
+        self.core = openvino.Core()
+
+    def feed(self, array):
+        return array
+
+    def load_model(self, path):
+        return self.compile(path)
+
+    def prepare(self, case):
+        # It is faster when it is told that the shapes never change.
+        model = self.core.read_model(case.path)
+        model.reshape({position: list(array.shape) for position, array in enumerate(case.feeds)})
+        run = self.compile(model)
+        return lambda *feeds: run(*feeds)[0]
+
+    def compile(self, model):
+        request = self.core.compile_model(model, "CPU", SETTINGS).create_infer_request()
+        return lambda *feeds: request.infer(feeds, share_inputs=True).to_tuple()
+
+    def to_numpy(self, result):
+        return result
