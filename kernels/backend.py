@@ -22,6 +22,8 @@ class Backend(Capabilities, Protocol):
     """
 
     name: str
+    # Whether a kernel may write a window of state that later kernels read. If not, such state is copied.
+    writes_state_early: bool = False
 
     def cost(self, call: Call, size: SizeValues) -> float:
         """An estimate of the cycles that one core of the device spends on a supported call at these sizes."""

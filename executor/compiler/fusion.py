@@ -2,7 +2,8 @@
 
 A group is open until another group reads from it. A loop merges with every open group that it reads
 element for element, and the merged group moves to the end of the order. Nothing depends on an open
-group, so this can make no cycle, and one pass over the loops is enough.
+group, so this can make no cycle, and one pass over the loops is enough. A write in place closes the groups
+that read or make the old value, so none of them moves past it.
 """
 
 import itertools
@@ -73,12 +74,29 @@ class Group:
         return [self.head, *self.loops] if self.head else [*self.loops]
 
 
-def fuse(work: Sequence[Loop | NodeCall], deferred: Collection[Loop], backend: Backend) -> list[Group]:
-    """Returns the groups in running order. Those of the `deferred` loops, which write state, come last."""
+def fuse(
+    work: Sequence[Loop | NodeCall], deferred: Collection[Loop], elided: Collection[Loop], backend: Backend
+) -> list[Group]:
+    """Returns the groups in running order. Those of the `deferred` loops, which write state, come last.
+
+    The `elided` copies are in no group. Each marks the place from which its source is overwritten.
+    """
     order: dict[Group, None] = {}
     group_of: dict[Buffer, Group] = {}
     writers: dict[Buffer, Loop | NodeCall] = {}
+    readers: dict[Buffer, list[Buffer]] = {}
     for item in work:
+        if item in elided:
+            (old,) = item.reads
+            for buffer in (old, *readers.get(old, ())):
+                if buffer in group_of:
+                    group_of[buffer].is_open = False
+            if old not in group_of:  # It is state, so no check may move past the write either.
+                for each in order:
+                    each.is_open = each.is_open and not any(loop.has_check for loop in each.loops)
+            continue
+        for buffer in item.reads:
+            readers.setdefault(buffer, []).append(item.result)
         sources = dict.fromkeys(group_of[buffer] for buffer in item.reads if buffer in group_of)
         if isinstance(item, NodeCall):
             group = Group(None, head=item, is_open=backend.takes_epilogue(item.call))
@@ -140,9 +158,8 @@ def _absorb(
 
 
 def _can_feed_scatter(source: Group, scatter: Loop) -> bool:
-    """Only plain elementwise work, and none that reads what the scatter may be updating in place."""
-    is_plain = source.head is None and source.space == Space(scatter.shape)
-    return is_plain and not any(scatter.base in loop.reads for loop in source.loops)
+    """Only plain elementwise work can."""
+    return source.head is None and source.space == Space(scatter.shape)
 
 
 def _lines_up(space: Space, loop: Loop, read: Access, writer: Loop | NodeCall) -> bool:

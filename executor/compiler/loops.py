@@ -31,11 +31,12 @@ class Loop:
     formula: Expression
     target: Access
     reduced: tuple[int, ...] = ()
-    # For a scatter: the element offset and whether it is valid, the reduction that combines the formula with
-    # the element in memory, and the buffer that the target was copied from.
+    # For a scatter: the element offset and whether it is valid, and the reduction that combines the formula
+    # with the element in memory.
     scatter: tuple[Expression, Expression] | None = None
     combine: str = "assign"
-    base: Buffer | None = None
+    # The tensor that this loop copies to the front of the result, before later loops write a window of that.
+    base: Strided | None = None
     # False where several loops write one buffer, so that no reader can share a kernel with them.
     is_sole_writer: bool = True
     ops: list[Node] = field(default_factory=list)
@@ -99,7 +100,7 @@ def _visit(part: Expression, parts: dict[int, Expression]) -> None:
         parts[id(part)] = part
 
 
-def _access(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
+def access_of(view: Strided, shape: Shape, with_buffer: bool = True) -> Access:
     stretched = view if view.shape == shape else view.broadcast_to(shape)
     strides = tuple([stride for stride, size in zip(stretched.strides, shape, strict=True) if size != 1])
     return Access(view.buffer if with_buffer else None, strides if any(strides) else (), view.offset)
@@ -126,14 +127,21 @@ def _order_in_memory(view: Strided) -> Sequence[int]:
 
 def _positioned(formula: Expression, view: Strided, shape: Shape) -> Expression:
     """`formula`, with `position()` made the element's number in the buffer of `view`."""
-    parts = walk(formula)
-    if "position" not in [part.kind for part in parts]:
+    if "position" not in [part.kind for part in walk(formula)]:
         return formula
-    position, rebuilt = _access(view, shape, with_buffer=False), dict[int, Expression]()
-    for part in parts:
+    position = Expression("position", INT64, detail=access_of(view, shape, with_buffer=False))
+    return substituted(
+        formula, lambda part: position if part.kind == "position" and not part.detail else None
+    )
+
+
+def substituted(formula: Expression, change: Callable[[Expression], Expression | None]) -> Expression:
+    """`formula`, with `change(part)` in place of each part for which that is not None."""
+    rebuilt: dict[int, Expression] = {}
+    for part in walk(formula):
         operands = [rebuilt[id(operand)] for operand in part.operands]
-        if part.kind == "position" and part.detail is None:
-            rebuilt[id(part)] = Expression("position", INT64, detail=position)
+        if (changed := change(part)) is not None:
+            rebuilt[id(part)] = changed
         elif any(new is not old for new, old in zip(operands, part.operands, strict=True)):
             rebuilt[id(part)] = Expression(part.kind, part.dtype, *operands, detail=part.detail)
         else:
@@ -158,11 +166,13 @@ class LoopCollector:
         self._stored: dict[Buffer, Buffer] = {}
         # Each view's contiguous copy, which all its readers share, such as a convolution and its gradients.
         self._contiguous_copies: dict[Strided, Strided] = {}
+        # For the result of each window write: its base, and the function that writes the window into a view.
+        self._window_writes: dict[Buffer, tuple[Strided, Callable[[Strided], None]]] = {}
 
     def _element(self, view: Strided, shape: Shape) -> Expression:
         if view.buffer in self._inlined:
             return _positioned(self._inlined[view.buffer][0], view, shape)
-        return Expression("load", view.dtype, detail=_access(view, shape))
+        return Expression("load", view.dtype, detail=access_of(view, shape))
 
     def _ops(self, operands: Sequence[Strided]) -> list[Node]:
         inlined = (
@@ -177,7 +187,9 @@ class LoopCollector:
         self, shape: Shape, formula: Expression, target: Strided, operands: Sequence[Strided], **options: Any
     ) -> None:
         squeezed = tuple(size for size in shape if size != 1)
-        loop = Loop(self.node, squeezed, formula, _access(target, shape), ops=self._ops(operands), **options)
+        loop = Loop(
+            self.node, squeezed, formula, access_of(target, shape), ops=self._ops(operands), **options
+        )
         self.work.append(loop)
         if loop.is_sole_writer:
             self._fix_if_possible([loop])
@@ -303,19 +315,63 @@ class LoopCollector:
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
         shape = broadcast_shapes(source.shape, index.shape)
         row, result = self._element(index, shape), Buffer(shape, source.dtype).whole()
-        access = _access(self.in_memory(source), shape)
+        access = access_of(self.in_memory(source), shape)
         formula = Expression("gather", source.dtype, row * constant(stride, INT64), row >= 0, detail=access)
         self._append(shape, formula, result, [index])
         return result
 
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
-        for source, window in pieces:
-            self._append(
-                window.shape, self._element(source, window.shape), window, [source], is_sole_writer=False
-            )
+        for number, (source, window) in enumerate(pieces):
+            # The other pieces are appended to a first one that fills the front of the target.
+            is_front = window.offset == 0 and window.is_contiguous and window.shape == source.shape
+            self._write(source, window, is_base=number == 0 and is_front and source.is_whole)
         if pieces:
             self._fix_if_possible(self.work[-len(pieces) :])
         return target.whole()
+
+    def _write(self, source: Strided, window: Strided, is_base: bool = False) -> None:
+        element = self._element(source, window.shape)
+        base = source if is_base and source.buffer not in self._inlined else None
+        self._append(window.shape, element, window, [source], base=base, is_sole_writer=False)
+
+    def _changed(self, base: Strided, write: Callable[[Strided], None]) -> Strided:
+        """A copy of `base` that `write` then changes. `in_place.py` leaves the copy out where it can."""
+        result = Buffer(base.shape, base.dtype).whole()
+        self._write(base, result, is_base=True)
+        write(result)
+        self._window_writes[result.buffer] = (base, write)
+        return result
+
+    def overwrite(self, base: Strided, window: Callable[[Strided], Strided], updates: Strided) -> Strided:
+        first = len(self.work)
+        write = self._nested_write(base, window, updates)
+        result = self._changed(base, write or (lambda target: self._write(updates, window(target))))
+        if not any(isinstance(each, Loop) and each.scatter for each in self.work[first:]):
+            self._fix_if_possible(self.work[first:])
+        return result
+
+    def _nested_write(
+        self, base: Strided, window: Callable[[Strided], Strided], updates: Strided
+    ) -> Callable[[Strided], None] | None:
+        """If `updates` is the window's old contents with a smaller window changed, writes only that one.
+
+        `x[i, j] = y` is such a pair of writes.
+        """
+        if not updates.is_whole or updates.buffer not in self._window_writes:
+            return None
+        inner, write = self._window_writes[updates.buffer]
+        old = window(base).reshaped(inner.shape)
+        if old is None or access_of(old, inner.shape) != access_of(inner, inner.shape):
+            return None
+
+        def write_inner(target: Strided) -> None:
+            part = window(target).reshaped(inner.shape)
+            if part is None:
+                self._write(updates, window(target))
+            else:
+                write(part)
+
+        return write_inner
 
     def scatter(
         self,
@@ -325,27 +381,20 @@ class LoopCollector:
         index: Strided,
         updates: Strided,
     ) -> Strided:
-        result, shape = Buffer(base.shape, base.dtype).whole(), updates.shape
-        rows, stride = view(result)
-        if (finer := self._finer_shape([updates], shape)) is not None:
-            split = [each.broadcast_to(shape).reshaped(finer) for each in (rows, index, updates)]
-            if None not in split:
-                (rows, index, updates), shape = filter(None, split), finer
-        row = self._element(index, shape)
-        # If the result updates the base in place, this copies each element onto itself and is dropped.
-        self._append(base.shape, self._element(base, base.shape), result, [base], is_sole_writer=False)
-        scatter = (row * constant(stride, INT64), row >= 0)
-        self._append(
-            shape,
-            self._element(updates, shape),
-            rows,
-            [index, updates],
-            scatter=scatter,
-            combine=kind,
-            base=base.buffer,
-            is_sole_writer=False,
-        )
-        return result
+        def write(target: Strided) -> None:
+            rows, stride = view(target)
+            operands, shape = [rows, index, updates], updates.shape
+            if (finer := self._finer_shape([updates], shape)) is not None:
+                split = [each.broadcast_to(shape).reshaped(finer) for each in operands]
+                if None not in split:
+                    operands, shape = list(filter(None, split)), finer
+            row, element = (self._element(each, shape) for each in operands[1:])
+            scatter = (row * constant(stride, INT64), row >= 0)
+            self._append(
+                shape, element, operands[0], operands[1:], scatter=scatter, combine=kind, is_sole_writer=False
+            )
+
+        return self._changed(base, write)
 
     def call(self, call: Call) -> Strided:
         self.work.append(item := NodeCall(self.node, call.map_operands(self.in_memory)))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from oarlock.executor.compiler import storage
 from oarlock.executor.compiler.fusion import Group, Space, fuse
+from oarlock.executor.compiler.in_place import InPlace, write_in_place
 from oarlock.executor.compiler.loops import Loop, LoopCollector, NodeCall
 from oarlock.executor.compiler.nests import build_kernel
 from oarlock.graph.ir.views import Buffer, Strided
@@ -17,7 +18,11 @@ from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
 class Routine:
     """The kernels that one native call runs. `passed` lists those of the `inputs` that they read or write.
 
-    `results` are returned as new arrays of the given shapes, and `updates` map new state to the old.
+    `results` are returned as new arrays of the given shapes, and `updates` map new state to the old. A
+    routine that `owns_updates` may leave those half written when it fails, as a loop may its carried values.
+
+    For reports, `window_writes` says which writes are in place, and `written_back` why an old state is
+    copied over at the end.
     """
 
     def __init__(
@@ -27,11 +32,15 @@ class Routine:
         results: Mapping[Buffer, Shape],
         updates: Mapping[Buffer, Buffer],
         backend: Backend,
+        owns_updates: bool = False,
     ) -> None:
         self.results = results
-        self._makers = {item.result: item.node for item in work}
-        groups = fuse(work, _deferred_writes(work, updates), backend)
-        self.kernels, self._aliases = self._finish(groups, updates, backend)
+        deferred = _deferred_writes(work, updates)
+        plan = write_in_place(work, deferred, results, updates, owns_updates, backend)
+        self.window_writes = plan.writes
+        self.written_back: dict[Buffer, str] = {}
+        self._makers = {item.result: item.node for item in plan.work}
+        self.kernels, self._aliases = self._finish(plan, updates, backend)
         touched = {
             self._aliases.get(each, each)
             for kernel in self.kernels
@@ -42,23 +51,29 @@ class Routine:
         self.lifetimes = storage.lifetimes(self.kernels, self._aliases, self._slots)
 
     def _finish(
-        self, groups: list[Group], updates: Mapping[Buffer, Buffer], backend: Backend
+        self, plan: InPlace, updates: Mapping[Buffer, Buffer], backend: Backend
     ) -> tuple[list[FusedKernel], dict[Buffer, Buffer]]:
-        stored = {*self.results, *updates}
+        groups = fuse(plan.work, plan.deferred, plan.elided, backend)
+        stored = {*self.results, *updates, *plan.owners}
         for group in groups:
             own = {loop.result for loop in group.loops}
             for item in group.members:
                 stored.update(buffer for buffer in item.reads if buffer not in own)
         kernels = [build_kernel(group, stored) for group in groups]
         deferred = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_deferred}
-        aliases = storage.update_in_place(kernels, updates, deferred)
+        whole = {new: old for new, old in updates.items() if new not in plan.owners}
+        obstacles = storage.update_in_place(kernels, whole, deferred, plan.owners)
+        aliases = {new: old for new, old in whole.items() if obstacles[new] is None}
         kernels = [kernel for kernel in kernels if not storage.copies_onto_itself(kernel, aliases)]
+        aliases |= {buffer: aliases.get(owner, owner) for buffer, owner in plan.owners.items()}
+        state = set(updates.values())
         for kernel in kernels:
-            kernel.commits = any(buffer in aliases for buffer in kernel.writes)
+            kernel.commits = any(aliases.get(buffer) in state for buffer in kernel.writes)
         # An update that cannot be made in place is computed in the arena, and copied over the old state at
         # the end, when nothing reads that any more.
         for new, old in updates.items():
-            if new not in aliases:
+            if why := obstacles.get(new):
+                self.written_back[old] = why
                 staging = LoopCollector(backend)
                 staging.node = self._makers[new]
                 staging.assemble(old, [(new.whole(), Strided(old, new.shape, new.whole().strides))])
@@ -66,7 +81,9 @@ class Routine:
                 assert isinstance(copy, Loop)
                 kernels.append(build_kernel(Group(Space(copy.shape), [copy]), [old]))
                 kernels[-1].ops, kernels[-1].commits = ["write-back"], True
-        return kernels, aliases | storage.reuse_for_epilogues(kernels, self.results)
+        for made, output in storage.reuse_for_epilogues(kernels, {*self.results, *aliases}).items():
+            aliases[made] = aliases.get(output, output)
+        return kernels, aliases
 
     def bind(self, size: SizeValues, threads: int = 1) -> Binding:
         offsets, arena_bytes = storage.lay_out(self.lifetimes, lambda buffer: _bytes(buffer, size))

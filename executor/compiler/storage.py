@@ -14,21 +14,32 @@ _MOST_SORTED = 1000
 
 
 def update_in_place(
-    kernels: Sequence[FusedKernel], updates: Mapping[Buffer, Buffer], deferred: Collection[FusedKernel]
-) -> dict[Buffer, Buffer]:
-    """Of `updates`, from new state to old, those whose kernels can write straight over the old state."""
+    kernels: Sequence[FusedKernel],
+    updates: Mapping[Buffer, Buffer],
+    deferred: Collection[FusedKernel],
+    owners: Mapping[Buffer, Buffer],
+) -> dict[Buffer, str | None]:
+    """For each of `updates`, from new state to old: why its kernels cannot write over the old state, or None.
+
+    `owners` has the buffers that live in the memory of a new state.
+    """
     last_read = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.reads}
-    first_write: dict[Buffer, int] = {}
+    first_write: dict[Buffer, tuple[int, Buffer]] = {}
     for index, kernel in enumerate(kernels):
         for buffer in kernel.writes:
-            first_write.setdefault(buffer, index)
-    return {
-        new: old
-        for new, old in updates.items()
-        if kernels[first_write[new]] in deferred
-        and last_read.get(old, -1) <= first_write[new]
-        and _reads_only_where_it_writes(kernels[first_write[new]], old, new)
-    }
+            first_write.setdefault(owners.get(buffer, buffer), (index, buffer))
+
+    def obstacle(new: Buffer, old: Buffer) -> str | None:
+        index, written = first_write[new]
+        if kernels[index] not in deferred:
+            return "it is computed before the step is known to succeed"
+        if last_read.get(old, -1) > index:
+            return "the old value is read afterwards"
+        if not _reads_only_where_it_writes(kernels[index], old, written):
+            return "it is computed from other elements of the old value"
+        return None
+
+    return {new: obstacle(new, old) for new, old in updates.items()}
 
 
 def _reads_only_where_it_writes(kernel: FusedKernel, old: Buffer, new: Buffer) -> bool:

@@ -37,6 +37,12 @@ class Loops(Protocol):
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
         """`target` after copying, in order, each (source, view of target) pair."""
 
+    def overwrite(self, base: Strided, window: Callable[[Strided], Strided], updates: Strided) -> Strided:
+        """A copy of `base`, with `updates` written to `window(result)`.
+
+        Here and in `scatter`, the compiler writes into `base` itself if that is not needed afterwards.
+        """
+
     def scatter(
         self,
         kind: str,

@@ -190,8 +190,7 @@ class _Replacing(OpDefinition):
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, updates: Strided, **attributes: Any
     ) -> Strided:
-        target = view_of(out)
-        return loops.assemble(target.buffer, [(x, target), (updates, self.window(target, **attributes))])
+        return loops.overwrite(x, lambda target: self.window(target, **attributes), updates)
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, updates: Variable, **attributes: Any

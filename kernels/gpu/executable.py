@@ -132,6 +132,10 @@ class GPUExecutable:
         for kernel, _, _ in self._compiled:
             for buffer in (*kernel.reads, *kernel.writes) if kernel.call else ():
                 slot, size = self._binding.locations[buffer].slot, self._bytes(buffer)
+                if slot >= self._input_count:
+                    # The buffer may be only the front of the result that it lives in.
+                    shape, dtype = self._binding.results[slot - self._input_count]
+                    size = math.prod(shape) * dtype.itemsize
                 if slot in self._moving and slot not in self._staged and 0 < size <= _MOST_STAGED_BYTES:
                     self._staged[slot] = self._arena_bytes
                     self._arena_bytes += _aligned(size)

@@ -62,10 +62,10 @@ class RandomGraph:
         return {name: np.array(scope.find_var(name).get_tensor()) for name in self.initial_state}
 
 
-def random_graph(seed):
+def random_graph(seed, writes_windows=False):
     program, startup = oarlock.static.Program(), oarlock.static.Program()
     with oarlock.static.program_guard(program, startup), oarlock.utils.unique_name.guard():
-        generator = _Generator(seed)
+        generator = _Generator(seed, writes_windows)
         fetches = generator.build()
     return RandomGraph(program, startup, generator.feeds, fetches, generator.initial_state)
 
@@ -123,7 +123,8 @@ ACTIVATIONS = (functional.relu, functional.relu, functional.sigmoid, oarlock.tan
 class _Generator:
     """Each step takes a node and returns a new one, or None if it does not apply to that node."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, writes_windows):
+        self.writes_windows = writes_windows
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.dtype = self.random.choice(["float32", "float32", "float64"])
@@ -153,10 +154,14 @@ class _Generator:
             self.expand: 1,
             self.concat: 1.5,
         }
+        if self.writes_windows:
+            weights |= {self.write_window: 14, self.index: 6, self.concat: 3}
         self.new_input(self.some_sizes())
-        if self.chance(0.35):
+        if self.chance(0.7 if self.writes_windows else 0.35):
             self.new_states()
             weights[self.update_state] = 2
+            if self.writes_windows:
+                weights[self.write_state_window] = 14
         for _ in range(self.random.randint(3, 14)):
             (step,) = self.random.choices(list(weights), list(weights.values()))
             if (node := step(self.some_node())) is not None:
@@ -164,7 +169,7 @@ class _Generator:
         fetches = [self.nodes[-1].variable]
         if self.chance(0.45):
             fetches += self.gradients()
-        if self.states:
+        if self.states and not (self.writes_windows and self.chance(0.7)):
             self.update_state(self.some_node())
         return fetches + [self.random.choice(self.nodes).variable for _ in range(self.random.randint(0, 3))]
 
@@ -326,6 +331,10 @@ class _Generator:
         return Node(oarlock.flatten(node.variable, first, last), sizes)
 
     def index(self, node):
+        entries, sizes = self.some_window(node)
+        return Node(node.variable[entries], sizes)
+
+    def some_window(self, node):
         entries, sizes = [], []
         for size in node.sizes:
             if node.rank < MOST_AXES and None not in entries and self.chance(0.12):
@@ -341,7 +350,56 @@ class _Generator:
                 window = slice(*bounds[:: 1 if step > 0 else -1], step)
             entries.append(window)
             sizes.append(tuple(len(range(value)[window]) for value in size))
-        return Node(node.variable[tuple(entries)], tuple(sizes))
+        return tuple(entries), tuple(sizes)
+
+    def new_index(self, size, sizes):
+        """Fed indices into an axis of `size`."""
+        name = f"index_{len(self.feeds[0])}"
+        for run, feed in enumerate(self.feeds):
+            feed[name] = np.asarray(self.numbers.integers(0, size[run], [each[run] for each in sizes]))
+        return oarlock.static.data(
+            name, [each[0] if len(set(each)) == 1 else None for each in sizes], "int64"
+        )
+
+    def written(self, old, sizes):
+        """What to write to a window that holds `old`: often a part of the same tensor."""
+        if self.chance(0.35):
+            changes = [lambda x: x + 1, oarlock.tanh, *[lambda x: x[::-1]] * bool(sizes)]
+            return self.random.choice(changes)(old)
+        value = self.node_or_input(lambda each: _broadcast(each, sizes) == sizes, self.narrowed(sizes))
+        return value.variable.astype(old.dtype)
+
+    def write_window(self, node):
+        x, kind = node.variable, self.random.choice(["slices"] * 3 + ["position", "rows", "add", "elements"])
+        if kind == "slices" or not node.rank or node.is_empty:
+            entries, sizes = self.some_window(node)
+            return Node(oarlock.static.setitem(x, entries, self.written(x[entries], sizes)), node.sizes)
+        axis, count = self.random.randrange(node.rank), self.random.choice(self.pool)
+        counts = () if kind == "position" else (count,)
+        sizes = (*node.sizes[:axis], *counts, *node.sizes[axis + 1 :])
+        if not _fits(sizes):
+            return None
+        if kind == "elements":
+            index = self.new_index(node.sizes[axis], sizes)
+            old = oarlock.take_along_axis(x, index, axis, broadcast=False)
+            value = self.written(old, sizes) + oarlock.zeros_like(old)
+            return Node(oarlock.put_along_axis(x, index, value, axis, broadcast=False), node.sizes)
+        index = self.new_index(node.sizes[axis], counts)
+        entries = [*[slice(None)] * axis, index]
+        if axis and kind != "add" and self.chance(0.4):
+            entries[0] = slice(None, None, -1)
+        value = self.written(old := x[tuple(entries)], sizes)
+        if kind == "add":
+            return Node(oarlock.index_add(x, index, axis, value + oarlock.zeros_like(old)), node.sizes)
+        return Node(oarlock.static.setitem(x, tuple(entries), value), node.sizes)
+
+    def write_state_window(self, _):
+        state = self.random.choice(self.states)
+        if self.chance(0.15):
+            self.nodes.append(Node(oarlock.assign(state.variable), state.sizes))
+        if (changed := self.write_window(state)) is not None:
+            oarlock.assign(changed.variable, output=state.variable)
+        return state
 
     def gather(self, node):
         if not node.rank or node.is_empty:

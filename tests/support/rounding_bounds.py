@@ -29,7 +29,7 @@ _EXACT = {
     *("assign", "reshape", "reshape_like", "flatten", "squeeze", "unsqueeze", "transpose", "expand"),
     *("slice", "unslice", "select", "unselect", "concat", "split_like", "gather", "where", "neg", "abs"),
     *("relu", "maximum", "minimum", "max", "min", "fill_constant", "assign_value", "shape", "count"),
-    "require_shape",
+    *("require_shape", "narrow", "put_slice", "put_select", "put_along_axis", "take_along_axis"),
 }
 _COMPARISONS = {"greater_than", "greater_equal", "less_than", "less_equal", "equal", "not_equal"}
 # Each executor's functions are within 4 ULP, and the two may err in opposite directions.
@@ -135,7 +135,7 @@ def _arithmetic_bound(op, result, inputs, bounds):
             carried = inputs[0].size / result.size * (bounds[0] + rounding * sizes[0])
         case "mean":
             carried = bounds[0] + rounding * sizes[0]
-        case "index_add":
+        case "index_add" | "combine_along_axis":
             carried = bounds[0] + inputs[1].size * (bounds[2] + rounding * sizes[2])
         case "softmax":
             carried = size * np.expm1(2 * (bounds[0] + rounding * (1 + sizes[0])))

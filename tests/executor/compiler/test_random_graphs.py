@@ -4,6 +4,7 @@ For a long search: run this file with `--random-graphs 5000 --first-seed 1000`.
 """
 
 import numpy as np
+import pytest
 
 from oarlock.static import Executor
 from support.random_graph_checks import check_graph, check_replay, expectations
@@ -16,8 +17,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, first + metafunc.config.getoption("random_graphs")))
 
 
-def test_compiled_agrees_with_reference(place, seed):
-    graph = random_graph(seed)
+@pytest.mark.parametrize("writes_windows", [False, True], ids=["plain", "windows"])
+def test_compiled_agrees_with_reference(place, seed, writes_windows):
+    graph = random_graph(seed, writes_windows)
     try:
         check_graph(graph, Executor(place, mode="compiled"))
         check_replay(graph, Executor(place, mode="compiled"))

@@ -1,0 +1,157 @@
+"""Window writes cost their windows, and a step that fails after one still changes nothing."""
+
+import math
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.graph.sizes import product
+
+BATCH, HEADS, LENGTH, SIZE = CACHE = (2, 3, 256, 16)
+ROW_BYTES = BATCH * HEADS * SIZE * 4
+
+
+def cost(fetches, place="cpu", unknowns=()):
+    """The bytes that the kernels of a plan of one segment write, and the bytes of its arena."""
+    (segment,) = static.plan(static.default_main_program(), place, list(fetches)).segments
+    specialization, size = segment.specialize(list(unknowns))
+    written = 0
+    for kernel in specialization.main.kernels:
+        if kernel.call:
+            written += math.prod(size.of(kernel.call.result.shape)) * kernel.call.result.dtype.itemsize
+        for store in kernel.nest.stores if kernel.nest else ():
+            count = product(kernel.nest.shape) if store.per_element else kernel.nest.extent(reduced=False)
+            written += size(count) * kernel.nest.accesses[store.access].buffer.dtype.itemsize
+    return written, specialization.main.bind(size).arena_bytes
+
+
+def state(name, shape, dtype="float32"):
+    return static.create_global_var(list(shape), 0, dtype, persistable=True, name=name)
+
+
+def started(place):
+    executor = static.Executor(place)
+    executor.run(static.default_startup_program())
+    return executor
+
+
+def held(name):
+    return np.array(static.global_scope().find_var(name).get_tensor())
+
+
+def by_index(cache, position, row):
+    cache[:, :, position] = row
+
+
+def by_slice(cache, position, row):
+    cache[:, :, position : position + 1] = row.unsqueeze(2)
+
+
+def by_scatter(cache, position, row):
+    cache[:, :, position.reshape([1]) * 1] = row.unsqueeze(2)
+
+
+def by_put_along_axis(cache, position, row):
+    index = position.reshape([1, 1, 1, 1]).expand([BATCH, HEADS, 1, SIZE])
+    oarlock.assign(oarlock.put_along_axis(cache, index, row.unsqueeze(2), 2, broadcast=False), output=cache)
+
+
+def head_by_head(cache, position, row):
+    for head in range(HEADS):
+        cache[:, head, position] = row[:, head]
+
+
+WRITERS = [by_index, by_slice, by_scatter, by_put_along_axis, head_by_head]
+
+
+def decoder_step(write):
+    """Writes a row of the cache, and then reads all of the cache."""
+    cache, row = state("cache", CACHE), static.data("row", [BATCH, HEADS, SIZE])
+    write(cache, static.data("position", [], "int64"), row)
+    return cache.sum(axis=2)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_cache_that_is_read_after_the_write_costs_one_row(write):
+    total = decoder_step(write)
+    (segment,) = static.plan(static.default_main_program(), "cpu", [total]).segments
+    written, arena = cost([total], unknowns=[5] * len(segment.read_as_sizes))
+    assert written <= 5 * ROW_BYTES and arena <= 4 * ROW_BYTES
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_cache_holds_every_row(place, write):
+    total, executor, expected = decoder_step(write), started(place), np.zeros(CACHE, "float32")
+    for position in (0, 7, 7, 7, 7, 7, LENGTH - 1):
+        expected[:, :, position] = row = np.random.randint(0, 9, (BATCH, HEADS, SIZE)).astype("float32")
+        (result,) = executor.run(feed={"row": row, "position": np.array(position)}, fetch_list=[total])
+        np.testing.assert_array_equal(result, expected.sum(axis=2))
+    np.testing.assert_array_equal(held("cache"), expected)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_bad_index_after_the_write_leaves_the_cache_as_it_was(place, write):
+    picked = oarlock.gather(decoder_step(write), static.data("pick", [1], "int64"))
+    executor = started(place)
+
+    def step(value, pick):
+        row = np.full((BATCH, HEADS, SIZE), value, "float32")
+        executor.run(
+            feed={"row": row, "position": np.array(3), "pick": np.array([pick])}, fetch_list=[picked]
+        )
+
+    for value in range(1, 7):  # The later steps take the fast path, where there is one.
+        step(value, 0)
+        before = held("cache")
+        assert before[0, 0, 3, 0] == value
+        if value in (1, 6):
+            with pytest.raises(IndexError, match="index 9"):
+                step(-1, 9)
+            np.testing.assert_array_equal(held("cache"), before)
+
+
+def test_a_scatter_with_one_bad_index_writes_nothing(place):
+    vector = state("vector", [8])
+    oarlock.assign(
+        oarlock.index_add(vector, static.data("index", [3], "int64"), 0, oarlock.ones([3])), output=vector
+    )
+    total, executor = vector.sum(), started(place)
+    with pytest.raises(IndexError, match="index 8"):
+        executor.run(feed={"index": np.array([1, 8, 2])}, fetch_list=[total])
+    assert not held("vector").any()
+
+
+def test_a_chain_of_writes_to_a_feed_copies_it_once(place):
+    x = static.data("x", [64, 100])
+    y = oarlock.assign(x)
+    for row in range(1, 40):
+        y[row] = y[row - 1] + y[row]
+    assert cost([y])[0] <= 2.5 * 64 * 100 * 4
+    fed = np.ones((64, 100), "float32")
+    (result,) = static.Executor(place).run(feed={"x": fed}, fetch_list=[y])
+    np.testing.assert_array_equal(result[:, 0], [*range(1, 41), *[1] * 24])
+    assert (fed == 1).all()
+
+
+def test_a_chain_of_appends_writes_each_row_once(place):
+    rows = static.data("rows", [40, 100])
+    joined = rows[:1] * 2
+    for row in range(1, 40):
+        joined = oarlock.concat([joined, joined[-1:] + rows[row]])
+    assert cost([joined])[0] <= 2 * 40 * 100 * 4
+    (result,) = static.Executor(place).run(feed={"rows": np.ones((40, 100), "float32")}, fetch_list=[joined])
+    np.testing.assert_array_equal(result[:, 0], range(2, 42))
+
+
+def test_rows_are_swapped_without_a_copy(place):
+    table = state("table", [50, 100])
+    first, second = table[0], table[1]
+    table[0] = second + 1
+    table[1] = first + 2
+    assert cost([])[0] <= 4 * 100 * 4
+    executor = started(place)
+    for _ in range(2):
+        executor.run()
+    np.testing.assert_array_equal(held("table")[:3, 0], [3, 3, 0])
