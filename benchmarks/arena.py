@@ -13,11 +13,11 @@ def arena_and_peak(case):
     shapes = {name: feed.shape for name, feed in zip(feed_names(case), case.feeds, strict=True)}
     (segment,) = oarlock.static.plan(main, "cpu", [loss], shapes).segments
     routine, live, peak = segment.general().main, 0, 0
-    for born, dead in routine.lifetimes:
+    for born, dead in routine.memory.lifetimes:
         live += sum(product(each.shape) * each.dtype.itemsize for each in born)
         peak = max(peak, live)
         live -= sum(product(each.shape) * each.dtype.itemsize for each in dead)
-    return routine.bind(SizeValues({})).arena_bytes, peak
+    return routine.memory.bind(SizeValues({})).arena_bytes, peak
 
 
 if __name__ == "__main__":

@@ -11,13 +11,11 @@ from oarlock.graph.definition import as_list
 from oarlock.graph.errors import RULE_ERRORS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import same_shape
+from oarlock.kernels.compiler import MOST_BYTES
 from oarlock.kernels.context import Array
 from oarlock.kernels.layouts import as_logical, as_memory
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.registry import Kernel
-
-# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
-MOST_BYTES = 2**56
 
 
 def _refuse_too_large(outputs: list[TensorMeta]) -> None:

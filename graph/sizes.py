@@ -234,7 +234,7 @@ class SizeValues:
     """What the symbols stand for in one bind. Calling it evaluates a size."""
 
     def __init__(self, given: dict[Symbol, int]) -> None:
-        self._known = dict(given)
+        self.given, self._known = given, dict(given)
         self._totals: dict[SymbolicSize, int] = {}
 
     def __call__(self, size: Size) -> int:

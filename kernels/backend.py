@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.places import Place
-from oarlock.graph.sizes import SizeValues
+from oarlock.graph.sizes import Size
 from oarlock.graph.support.locks import FORK_LOCK
 from oarlock.kernels.context import DeviceContext
 from oarlock.kernels.registry import BUILT_IN_BACKENDS, add_portable_kernels
@@ -25,8 +25,8 @@ class Backend(Capabilities, Protocol):
     # Whether a kernel may write a window of state that later kernels read. If not, such state is copied.
     writes_state_early: bool = False
 
-    def cost(self, call: Call, size: SizeValues) -> float:
-        """An estimate of the cycles that one core of the device spends on a supported call at these sizes."""
+    def cost(self, call: Call) -> Size:
+        """An estimate of the cycles that one core of the device spends on a supported call."""
 
     def takes_epilogue(self, call: Call) -> bool:
         """Whether the call's kernel can also run an elementwise loop nest on its result."""

@@ -1,5 +1,6 @@
 """What the planner hands to a back end's compiler, and what it gets back."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from oarlock.graph.ir.calls import Call
 from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
+from oarlock.kernels.arena import Lifetimes, bytes_of, lay_out
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 
@@ -142,6 +144,8 @@ class FusedKernel:
 
 
 ARENA = -1
+# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
+MOST_BYTES = 2**56
 
 
 class Location(NamedTuple):
@@ -153,18 +157,44 @@ class Location(NamedTuple):
 
 @dataclass
 class Binding:
-    """A segment's sizes and memory for one set of input shapes. It holds no address."""
+    """A routine's sizes and memory for one set of input shapes, worked out in Python. It holds no address."""
 
     size: SizeValues
     locations: Mapping[Buffer, Location]
     arena_bytes: int
     results: list[tuple[tuple[int, ...], DType]]
-    # How many of the CPU's threads to split the work for.
-    threads: int = 1
 
     def locate(self, buffer: Buffer, offset: Size = 0) -> Location:
         slot, start = self.locations[buffer]
         return Location(slot, start + self.size(offset) * buffer.dtype.itemsize)
+
+
+@dataclass
+class MemoryPlan:
+    """Where a routine's buffers live, whatever its sizes."""
+
+    # The buffers that are arrays of their own: first the inputs, then the results.
+    slots: Mapping[Buffer, int]
+    # The buffers that use the memory of another.
+    owners: Mapping[Buffer, Buffer]
+    # All other buffers are in the arena.
+    lifetimes: Lifetimes
+    results: list[tuple[Shape, DType]]
+
+    def bind(self, size: SizeValues) -> Binding:
+        """Raises OverflowError for sizes that no machine has the memory for."""
+        offsets, arena_bytes = lay_out(self.lifetimes, lambda buffer: size(bytes_of(buffer)))
+        locations = {buffer: Location(slot, 0) for buffer, slot in self.slots.items()}
+        locations |= {buffer: Location(ARENA, offset) for buffer, offset in offsets.items()}
+        locations |= {buffer: locations[owner] for buffer, owner in self.owners.items() if owner in locations}
+        results = [(size.of(shape), dtype) for shape, dtype in self.results]
+        refuse_too_large(arena_bytes, results)
+        return Binding(size, locations, arena_bytes, results)
+
+
+def refuse_too_large(arena_bytes: int, results: Sequence[tuple[tuple[int, ...], DType]]) -> None:
+    if arena_bytes + sum([math.prod(shape) * dtype.itemsize for shape, dtype in results]) > MOST_BYTES:
+        raise OverflowError("no machine has that much")
 
 
 class SegmentInput(NamedTuple):
@@ -203,8 +233,15 @@ class OffersFastPath(Protocol):
         """
 
 
+# Binds compiled code to the sizes of a run, and to a count of the host's threads.
+Binder: TypeAlias = Callable[[SizeValues, int], Executable]
+
+
 class Compiler(Protocol):
+    # How many of a segment's latest executables are worth keeping. It is few if binding is cheap.
+    executables_kept: int
+
     def compile(
-        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
-    ) -> Callable[[Binding], Executable]:
-        """Generates code, which serves all sizes, and returns the function that binds it."""
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput], memory: MemoryPlan
+    ) -> Binder:
+        """Generates code, which serves all sizes."""

@@ -12,7 +12,7 @@ from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, SizeValues
 from oarlock.kernels.backend import Backend
-from oarlock.kernels.compiler import ARENA, Binding, FusedKernel, Location
+from oarlock.kernels.compiler import FusedKernel, MemoryPlan
 
 
 class Routine:
@@ -47,8 +47,10 @@ class Routine:
             for each in (*kernel.reads, *kernel.writes)
         }
         self.passed = [buffer for buffer in inputs if buffer in touched]
-        self._slots = {buffer: Location(slot, 0) for slot, buffer in enumerate([*self.passed, *results])}
-        self.lifetimes = storage.lifetimes(self.kernels, self._aliases, self._slots)
+        slots = {buffer: slot for slot, buffer in enumerate([*self.passed, *results])}
+        lifetimes = storage.lifetimes(self.kernels, self._aliases, slots)
+        shapes = [(shape, buffer.dtype) for buffer, shape in results.items()]
+        self.memory = MemoryPlan(slots, self._aliases, lifetimes, shapes)
 
     def _finish(
         self, plan: InPlace, updates: Mapping[Buffer, Buffer], backend: Backend
@@ -85,23 +87,9 @@ class Routine:
             aliases[made] = aliases.get(output, output)
         return kernels, aliases
 
-    def bind(self, size: SizeValues, threads: int = 1) -> Binding:
-        offsets, arena_bytes = storage.lay_out(self.lifetimes, lambda buffer: _bytes(buffer, size))
-        locations = self._slots | {buffer: Location(ARENA, offset) for buffer, offset in offsets.items()}
-        locations |= {
-            buffer: locations[owner] for buffer, owner in self._aliases.items() if owner in locations
-        }
-        return Binding(
-            size,
-            locations,
-            arena_bytes,
-            [(size.of(shape), buffer.dtype) for buffer, shape in self.results.items()],
-            threads,
-        )
-
     def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:
         """The error to raise for a failed allocation. It names the op with the largest result."""
-        buffers = [*self.results, *(buffer for born, _ in self.lifetimes for buffer in born)]
+        buffers = [*self.results, *(buffer for born, _ in self.memory.lifetimes for buffer in born)]
         largest = max(buffers, key=lambda buffer: _bytes(buffer, size))
         result = TensorMeta(size.of(largest.shape), largest.dtype)
         message = f"out of memory: its result, {result}, takes {_bytes(largest, size):,} bytes ({error})"

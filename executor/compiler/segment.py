@@ -1,6 +1,8 @@
 """A straight-line run of compiled nodes, and the choice of a specialization for the sizes at hand."""
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -8,6 +10,7 @@ from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
+from oarlock.graph.size_function import SizeFunction
 from oarlock.graph.sizes import (
     Guard,
     Size,
@@ -20,6 +23,18 @@ from oarlock.graph.sizes import (
 from oarlock.graph.support.caches import remember
 
 _MOST_SPECIALIZATIONS = 16
+
+
+class _Guards:
+    def __init__(self, guards: list[Guard]) -> None:
+        self._differences = SizeFunction([guard.left - guard.right for guard in guards])
+        self._tests = [operator.eq if guard.exact else operator.ge for guard in guards]
+
+    def hold(self, size: SizeValues) -> bool:
+        """It stops at the first that fails, since the sizes in later ones may make no sense then."""
+        return not self._tests or all(
+            map(operator.call, self._tests, self._differences(size), itertools.repeat(0))
+        )
 
 
 class Segment:
@@ -74,7 +89,10 @@ class Segment:
         self._symbols: list[Size] = [unknown_size(f"{value.name}.{axis}") for value, axis in self.open_sizes]
         for value in self.read_as_sizes:
             self._symbols += value.meta.unknown_contents(value.name)
-        self._specializations: dict[tuple[int | None, ...], tuple[Specialization, list[Guard]] | None] = {}
+        self._given_symbols = [
+            each.symbol for each in self._symbols if isinstance(each, SymbolicSize) and each.symbol
+        ]
+        self._specializations: dict[tuple[int | None, ...], tuple[Specialization, _Guards] | None] = {}
         # Called once, when it first has a specialization to run.
         self.when_lowered: Callable[[], None] | None = None
 
@@ -84,8 +102,7 @@ class Segment:
 
     def specialize(self, unknowns: list[int]) -> tuple[Specialization, SizeValues]:
         """A specialization that is valid for these values of the unknowns, or the error that they cause."""
-        symbols = [each.symbol for each in self._symbols if isinstance(each, SymbolicSize) and each.symbol]
-        size = SizeValues(dict(zip(symbols, unknowns, strict=True)))
+        size = SizeValues(dict(zip(self._given_symbols, unknowns, strict=True)))
         for pinned in _ever_more_specific(unknowns):
             found = self._specializations.get(pinned, False)
             if found is False:
@@ -97,7 +114,7 @@ class Segment:
                 with contextlib.suppress(*([ValueError, IndexError] if None in pinned else [])):
                     found = self._build(sizes)
                 remember(self._specializations, pinned, found, _MOST_SPECIALIZATIONS)
-            if isinstance(found, tuple) and all(guard.holds(size) for guard in found[1]):
+            if isinstance(found, tuple) and found[1].hold(size):
                 notify, self.when_lowered = self.when_lowered, None
                 if notify is not None:
                     notify()
@@ -120,7 +137,7 @@ class Segment:
             )
         return metas
 
-    def _build(self, sizes: list[Size]) -> tuple[Specialization, list[Guard]]:
+    def _build(self, sizes: list[Size]) -> tuple[Specialization, _Guards]:
         """Unknowns that the shape rules assume equal are made one symbol, so that their loops can fuse."""
         metas = self._metas(sizes)
         with recording_guards() as guards:
@@ -131,10 +148,8 @@ class Segment:
         specialization = Specialization(
             self.place, self.nodes, inputs, self.fixed, self.outputs, self.updates.values()
         )
-        return specialization, [
-            *(Guard(size, same, exact=True) for size, same in equal.items()),
-            *specialization.guards,
-        ]
+        merged = (Guard(size, same, exact=True) for size, same in equal.items())
+        return specialization, _Guards([*merged, *specialization.guards])
 
 
 def _ever_more_specific(unknowns: list[int]) -> Iterator[tuple[int | None, ...]]:

@@ -1,16 +1,11 @@
-"""Which buffers share memory, and where in the arena the rest go."""
+"""Which buffers share memory, and when each of the rest is live."""
 
-import bisect
-import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import product
+from oarlock.kernels.arena import Lifetimes
 from oarlock.kernels.compiler import FusedKernel
-
-# A multiple of the cache line, and what cuBLAS asks for its fastest kernels.
-ALIGNMENT = 256
-_MOST_SORTED = 1000
 
 
 def update_in_place(
@@ -89,9 +84,6 @@ def reuse_for_epilogues(kernels: Sequence[FusedKernel], results: Collection[Buff
     return aliases
 
 
-Lifetimes = list[tuple[list[Buffer], list[Buffer]]]
-
-
 def lifetimes(
     kernels: Sequence[FusedKernel], aliases: Mapping[Buffer, Buffer], external: Collection[Buffer]
 ) -> Lifetimes:
@@ -108,72 +100,3 @@ def lifetimes(
         events[first[buffer]][0].append(buffer)
         events[last[buffer]][1].append(buffer)
     return events
-
-
-def lay_out(events: Lifetimes, bytes_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
-    """Returns each buffer's offset in one arena, and the arena's size."""
-    lengths = {
-        each: max(-(-bytes_of(each) // ALIGNMENT), 1) * ALIGNMENT for born, _ in events for each in born
-    }
-    changes = (
-        sign * lengths[each]
-        for born, dead in events
-        for sign, some in ((1, born), (-1, dead))
-        for each in some
-    )
-    peak, in_order = max(itertools.accumulate(changes), default=0), _in_running_order(events, lengths)
-    if in_order[1] <= 1.1 * peak or len(lengths) > _MOST_SORTED:
-        return in_order
-    return min(in_order, _largest_first(events, lengths), key=lambda layout: layout[1])
-
-
-def _largest_first(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """Puts each buffer, largest first, in the lowest free gap. It is tighter but takes quadratic time."""
-    births, deaths = (
-        {each: time for time, event in enumerate(events) for each in event[side]} for side in (0, 1)
-    )
-    offsets: dict[Buffer, int] = {}
-    placed: list[tuple[int, int, int, int]] = []
-    for buffer in sorted(lengths, key=lengths.__getitem__, reverse=True):
-        offset, length, birth, death = 0, lengths[buffer], births[buffer], deaths[buffer]
-        for start, end, other_birth, other_death in placed:
-            if start >= offset + length:
-                break
-            if other_birth <= death and birth <= other_death:
-                offset = max(offset, end)
-        bisect.insort(placed, (offset, offset + length, birth, death))
-        offsets[buffer] = offset
-    return offsets, max(end for _, end, _, _ in placed)
-
-
-def _in_running_order(events: Lifetimes, lengths: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """Best fit: each buffer takes the smallest gap that dead buffers have left."""
-    offsets: dict[Buffer, int] = {}
-    gaps: list[tuple[int, int]] = []
-    top = 0
-    for born, dead in events:
-        for buffer in born:
-            length = lengths[buffer]
-            fitting = [gap for gap in gaps if gap[1] - gap[0] >= length]
-            if fitting:
-                start, end = min(fitting, key=lambda gap: gap[1] - gap[0])
-                gaps[bisect.bisect_left(gaps, (start, end)) : bisect.bisect_right(gaps, (start, end))] = (
-                    [(start + length, end)] if end > start + length else []
-                )
-            else:
-                start = gaps.pop()[0] if gaps and gaps[-1][1] == top else top
-                top = start + length
-            offsets[buffer] = start
-        for buffer in dead:
-            _release(gaps, offsets[buffer], offsets[buffer] + lengths[buffer])
-    return offsets, top
-
-
-def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    index = bisect.bisect(gaps, (start, end))
-    if index < len(gaps) and gaps[index][0] == end:
-        end = gaps.pop(index)[1]
-    if index and gaps[index - 1][1] == start:
-        index -= 1
-        start = gaps.pop(index)[0]
-    gaps.insert(index, (start, end))

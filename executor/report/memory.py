@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from oarlock.executor.compiler.storage import lay_out
 from oarlock.executor.dataflow import Value
 from oarlock.executor.report.summary import PlanSummary, SegmentSummary
 from oarlock.executor.report.symbols import Symbols
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Size, SymbolicSize, Terms, product
+from oarlock.kernels.arena import lay_out
 
 _Usage = dict[Place, Size]
 
@@ -51,7 +51,7 @@ def peak_memory(summary: PlanSummary) -> dict[Place, Memory]:
 
 def arena_bytes(step: SegmentSummary, symbols: Symbols) -> Size:
     """Exact if the sizes are known. Otherwise it is the peak of the live buffers, without padding or gaps."""
-    events = step.specialization.main.lifetimes
+    events = step.specialization.main.memory.lifetimes
     sizes = {each: symbols(product(each.shape)) * each.dtype.itemsize for born, _ in events for each in born}
     known = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
     if len(known) == len(sizes):

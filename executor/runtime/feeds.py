@@ -1,7 +1,8 @@
 """Checks the arrays that a caller feeds against the variables that take them."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +10,12 @@ import numpy as np
 from oarlock.executor.dataflow import Dataflow, Value
 from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.scope import StateTensor
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOATS, DType
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size
-from oarlock.graph.support.caches import remember
 from oarlock.kernels.context import Array, DeviceContext, HostArray
 from oarlock.kernels.lod import Offsets, level_part, require_cover
 from oarlock.kernels.tensor import Tensor
-
-_MOST_SHAPES = 256
 
 
 def as_dictionary(feed: Any) -> dict[Any, Any]:
@@ -61,33 +59,41 @@ def _copy_state(feed: dict[Any, Any]) -> None:
 class _Input(NamedTuple):
     variable: Variable
     is_on_device: bool
-    # The shapes of the dense feeds that have passed the check.
-    shapes: dict[tuple[int, ...], None]
+    # What an array that needs no conversion has. For a LoD tensor, which always does, the dtype is None.
+    dtype: DType | None
+    rank: int
+    known_sizes: Callable[[Sequence[int]], object]
+    expected: object
+
+
+def _input(variable: Variable, is_on_device: bool) -> _Input:
+    shape, dtype = variable.shape, None if variable.lod_level else variable.dtype
+    axes = [axis for axis, size in enumerate(shape) if size >= 0]
+    known_sizes = operator.itemgetter(*axes) if axes else len
+    return _Input(variable, is_on_device, dtype, len(shape), known_sizes, known_sizes(shape))
 
 
 class FeedChecker:
     """For the feeds of one request, in the order of their keys."""
 
     def __init__(self, variables: Sequence[Variable], on_device: Collection[str], flow: Dataflow) -> None:
-        self._inputs = [_Input(each, each.name in on_device, {}) for each in variables]
-        self._dtypes = [each.dtype for each in variables]
+        self._inputs = [_input(each, each.name in on_device) for each in variables]
         self._shared_sizes, self._level_feeds = _shared_sizes(flow.feeds), flow.level_feeds
 
     def checked(self, feed: Mapping[Any, Any]) -> list[Array]:
         """A row-major array for each of the plan's feeds: the caller's, then the parts of their LoDs."""
         arrays = list(feed.values())
-        for position, (variable, is_on_device, shapes) in enumerate(self._inputs):
+        for position, (variable, is_on_device, dtype, rank, known_sizes, expected) in enumerate(self._inputs):
             value = arrays[position]
             if not (
                 (type(value) is not Tensor if is_on_device else type(value) is np.ndarray)
-                and value.dtype is self._dtypes[position]
-                and value.shape in shapes
+                and value.dtype is dtype
+                and len(shape := value.shape) == rank
+                and known_sizes(shape) == expected
                 and (flags := value.flags).c_contiguous
                 and (is_on_device or flags.aligned)
             ):
-                arrays[position] = array = _converted(variable, value, is_on_device)
-                if not variable.lod_level:
-                    remember(shapes, array.shape, None, _MOST_SHAPES)
+                arrays[position] = _converted(variable, value, is_on_device)
         if self._level_feeds:
             values = list(feed.values())
             arrays += [

@@ -1,6 +1,5 @@
 """Running a segment: one look-up by the inputs' sizes, then one call into the back end."""
 
-import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,19 +9,17 @@ from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Value
-from oarlock.executor.reference_call import MOST_BYTES
 from oarlock.executor.report.wording import counted
 from oarlock.executor.runtime.steps import Frame, Step
 from oarlock.graph.sizes import SizeValues
 from oarlock.graph.support.caches import remember
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.support.interrupts import uninterrupted
-from oarlock.kernels.compiler import Binding, Executable, FastPath, FusedKernel, OffersFastPath, SegmentInput
+from oarlock.kernels.compiler import Binder, Executable, FastPath, FusedKernel, OffersFastPath, SegmentInput
 from oarlock.kernels.context import Array
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
 
-_MOST_BINDINGS = 128
 # Prepacked weights may be as large as the originals, and a segment seldom has more specializations in use.
 _MOST_PREPACKED = 2
 
@@ -57,7 +54,7 @@ class SegmentStep(Step):
         first = numbers[segment.outputs[0]] if segment.outputs else 0
         self._outputs = slice(first, first + len(segment.outputs))
         self._permuted = [(numbers[each], each.meta) for each in segment.outputs if each.meta.axis_order]
-        self._compiled: weakref.WeakKeyDictionary[Routine, Callable[[Binding], Executable]] = (
+        self._compiled: weakref.WeakKeyDictionary[Routine, tuple[Binder, list[int]]] = (
             weakref.WeakKeyDictionary()
         )
         self._bindings: dict[tuple[int, ...], _Bound] = {}
@@ -87,7 +84,8 @@ class SegmentStep(Step):
         key = (threads := self._context.thread_count(), *unknowns)
         if (bound := self._bindings.get(key)) is None:
             with frame.event("compile and bind", "op"):
-                bound = remember(self._bindings, key, self._bind(unknowns, threads), _MOST_BINDINGS)
+                bound = self._bind(unknowns, threads)
+            remember(self._bindings, key, bound, self._context.compiler.executables_kept)
         inputs = [arrays[number] for number in bound.passed]
         if bound.specialization.prepacking is not None:
             with frame.event("prepack weights", "op"):
@@ -141,22 +139,21 @@ class SegmentStep(Step):
         self, specialization: Specialization, routine: Routine, size: SizeValues, threads: int
     ) -> tuple[Executable, list[int]]:
         """Also returns the numbers of the arrays that it is passed. Prepacked weights follow those."""
-        segment, values = self.segment, [specialization.values.get(buffer) for buffer in routine.passed]
-        if routine not in self._compiled:
-            inputs = [
-                SegmentInput(
-                    value is None or value in segment.state,
-                    value is not None and value.place is not segment.place,
-                )
-                for value in values
-            ]
-            self._compiled[routine] = self._context.compiler.compile(routine.kernels, inputs)
-        binding = routine.bind(size, threads)
-        results = (math.prod(shape) * dtype.itemsize for shape, dtype in binding.results)
-        if binding.arena_bytes + sum(results) > MOST_BYTES:
-            raise routine.out_of_memory(size, MemoryError("no machine has that much"))
         try:
-            executable = self._compiled[routine](binding)
+            if (compiled := self._compiled.get(routine)) is None:
+                compiled = self._compiled[routine] = self._compile(specialization, routine)
+            return compiled[0](size, threads), compiled[1]
         except (MemoryError, OverflowError) as error:
             raise routine.out_of_memory(size, error) from None
-        return executable, [self._numbers[value] for value in values if value is not None]
+
+    def _compile(self, specialization: Specialization, routine: Routine) -> tuple[Binder, list[int]]:
+        segment, values = self.segment, [specialization.values.get(buffer) for buffer in routine.passed]
+        inputs = [
+            SegmentInput(
+                value is None or value in segment.state,
+                value is not None and value.place is not segment.place,
+            )
+            for value in values
+        ]
+        bind = self._context.compiler.compile(routine.kernels, inputs, routine.memory)
+        return bind, [self._numbers[value] for value in values if value is not None]

@@ -4,7 +4,6 @@ A call states what is computed and says nothing of how. A lowering builds one, a
 `supports` it, and otherwise falls back to a simpler call or to loops. Sizes in a call may be symbolic.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, Protocol, Self
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowGeometry
-from oarlock.graph.sizes import Size, SizeValues
+from oarlock.graph.sizes import Size, product
 
 
 def default_accumulator(operands: DType) -> DType:
@@ -53,8 +52,8 @@ class Call(ABC):
         return True
 
     @abstractmethod
-    def multiply_adds(self, size: SizeValues) -> int:
-        """How many multiply-adds the textbook algorithm makes at these sizes."""
+    def multiply_adds(self) -> Size:
+        """How many multiply-adds the textbook algorithm makes."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -83,8 +82,8 @@ class Matmul(Call):
     def writes_whole_result(self) -> bool:
         return self.target is None
 
-    def multiply_adds(self, size: SizeValues) -> int:
-        return math.prod(size.of(self.left.shape)) * size(self.right.shape[-1])
+    def multiply_adds(self) -> Size:
+        return product(self.left.shape) * self.right.shape[-1]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -98,7 +97,7 @@ class Pack(Call):
 
     matrix: Strided
 
-    def multiply_adds(self, size: SizeValues) -> int:
+    def multiply_adds(self) -> Size:
         return 0
 
 
@@ -128,13 +127,13 @@ class Conv(Call):
     dilations: tuple[int, ...]
     groups: int
 
-    def multiply_adds(self, size: SizeValues) -> int:
+    def multiply_adds(self) -> Size:
         output, filter = {
             ConvDirection.FORWARD: (self.result.shape, self.second.shape),
             ConvDirection.INPUT_GRAD: (self.first.shape, self.second.shape),
             ConvDirection.FILTER_GRAD: (self.second.shape, self.result.shape),
         }[self.direction]
-        return math.prod(size.of((*output, *filter[1:])))
+        return product((*output, *filter[1:]))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -150,8 +149,8 @@ class DepthwiseConv(Call):
     weights: Strided
     geometry: WindowGeometry
 
-    def multiply_adds(self, size: SizeValues) -> int:
-        return math.prod(size.of((*self.result.shape, *self.weights.shape[:2])))
+    def multiply_adds(self) -> Size:
+        return product((*self.result.shape, *self.weights.shape[:2]))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -173,11 +172,11 @@ class Attention(Call):
     divisor: float
     fill: float
 
-    def score_count(self, size: SizeValues) -> int:
-        return math.prod(size.of(self.query.shape[:-1])) * size(self.key.shape[-2])
+    def score_count(self) -> Size:
+        return product(self.query.shape[:-1]) * self.key.shape[-2]
 
-    def multiply_adds(self, size: SizeValues) -> int:
-        return self.score_count(size) * (size(self.query.shape[-1]) + size(self.value.shape[-1]))
+    def multiply_adds(self) -> Size:
+        return self.score_count() * (self.query.shape[-1] + self.value.shape[-1])
 
 
 class Capabilities(Protocol):

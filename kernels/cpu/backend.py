@@ -1,11 +1,9 @@
 """Which calls the CPU's built-in kernels take, and what they cost. Importing this does not load LLVM."""
 
-import math
-
 from oarlock.graph.dtypes import BOOL, FLOAT32, INDICES, WIDE_FLOATS
 from oarlock.graph.ir.calls import Attention, Call, DepthwiseConv, Matmul, Pack
 from oarlock.graph.places import CPUPlace, Place
-from oarlock.graph.sizes import Size, SizeValues
+from oarlock.graph.sizes import Size, floor_divide, product
 from oarlock.kernels.backend import Backend, register_backend
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.context import CPUContext
@@ -47,16 +45,16 @@ class CPUBackend(Backend):
     def takes_epilogue(self, call: Call) -> bool:
         return call.writes_whole_result and not isinstance(call, Pack)
 
-    def cost(self, call: Call, size: SizeValues) -> float:
+    def cost(self, call: Call) -> Size:
         """Errs on the high side, as if the operands were in no cache."""
         dtype = call.accumulator
         lanes = current_target().vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
-        cycles = call.multiply_adds(size) / lanes + math.prod(size.of(call.result.shape))
+        cycles = floor_divide(call.multiply_adds(), lanes) + product(call.result.shape)
         match call:
             case Matmul():  # Each element of the left operand is loaded on its own.
-                cycles += math.prod(size.of(call.left.shape))
+                cycles += product(call.left.shape)
             case Attention():  # The softmax.
-                cycles += 2 * call.score_count(size)
+                cycles += 2 * call.score_count()
         return cycles
 
     def create_context(self, place: Place) -> CPUContext:

@@ -3,14 +3,13 @@
 A supported call whose sizes turn out at bind time to be too large for a library runs as a loop nest instead.
 """
 
-import math
 from typing import Any
 
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
 from oarlock.graph.ir.calls import Call, Conv, Matmul, default_accumulator
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.places import CUDAPlace, Place
-from oarlock.graph.sizes import SizeValues, may_be_negative, product
+from oarlock.graph.sizes import Size, floor_divide, may_be_negative, product
 from oarlock.graph.support.locks import FORK_LOCK
 from oarlock.kernels.backend import Backend, register_backend
 from oarlock.kernels.context import DeviceContext
@@ -35,9 +34,9 @@ class GPUBackend(Backend):
                 return dtype in (FLOAT32, *HALVES)
         return False
 
-    def cost(self, call: Call, size: SizeValues) -> float:
-        steps = call.multiply_adds(size) + math.prod(size.of(call.result.shape))
-        return steps * call.accumulator.itemsize / _ACCUMULATED_BYTES_PER_CYCLE
+    def cost(self, call: Call) -> Size:
+        steps = call.multiply_adds() + product(call.result.shape)
+        return floor_divide(steps * call.accumulator.itemsize, _ACCUMULATED_BYTES_PER_CYCLE)
 
     def create_context(self, place: Place) -> DeviceContext:
         with FORK_LOCK:  # Planning needs none of these modules.

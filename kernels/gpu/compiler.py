@@ -1,14 +1,13 @@
 """Compiles a segment's loop nests with NVRTC."""
 
-import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 from oarlock.graph.support.caches import remember
 from oarlock.kernels import disk_cache
-from oarlock.kernels.compiler import Binding, Executable, FusedKernel, SegmentInput
+from oarlock.kernels.compiler import Binder, FusedKernel, MemoryPlan, SegmentInput
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.executable import CompiledKernel, GPUExecutable
 from oarlock.kernels.gpu.loop_nest import NAME, NestKernel
@@ -20,6 +19,9 @@ _MOST_CACHED = 2048
 
 
 class GPUCompiler:
+    # An executable is bound in Python, and holds the CUDA graphs that it has captured.
+    executables_kept = 128
+
     def __init__(self, context: GPUContext) -> None:
         self._context = context
         self._functions: dict[str, Any] = {}
@@ -53,9 +55,9 @@ class GPUCompiler:
         return module
 
     def compile(
-        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
-    ) -> Callable[[Binding], Executable]:
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput], memory: MemoryPlan
+    ) -> Binder:
         nests = {kernel: NestKernel(kernel.nest, kernel.commits) for kernel in kernels if kernel.nest}
         functions = dict(zip(nests, self.load([nest.source for nest in nests.values()]), strict=True))
         compiled = [CompiledKernel(kernel, nests.get(kernel), functions.get(kernel)) for kernel in kernels]
-        return functools.partial(GPUExecutable, self._context, self.load, compiled, inputs)
+        return lambda size, _: GPUExecutable(self._context, self.load, compiled, inputs, memory.bind(size))

@@ -7,7 +7,7 @@ at all still runs every op, since each has a lowering to plain loops.
 
 from oarlock.graph.ir.calls import Call, Matmul
 from oarlock.graph.places import HOST, Place, SimulatedPlace
-from oarlock.graph.sizes import Size, SizeValues
+from oarlock.graph.sizes import Size
 from oarlock.kernels.backend import Backend, backend_of, register_backend
 from oarlock.kernels.collectives.job import Job
 from oarlock.kernels.collectives.transport import Transport
@@ -32,8 +32,8 @@ class SimulatedBackend(Backend):
     def takes_epilogue(self, call: Call) -> bool:
         return self._host.takes_epilogue(call)
 
-    def cost(self, call: Call, size: SizeValues) -> float:
-        return self._host.cost(call, size)
+    def cost(self, call: Call) -> Size:
+        return self._host.cost(call)
 
     def create_context(self, place: Place) -> SimulatedContext:
         return SimulatedContext(place)

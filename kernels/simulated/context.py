@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.graph.dtypes import DType
 from oarlock.graph.places import HOST, Place
-from oarlock.kernels.compiler import Binding, Compiler, Executable, FusedKernel, SegmentInput
+from oarlock.kernels.compiler import Binder, Compiler, Executable, FusedKernel, MemoryPlan, SegmentInput
 from oarlock.kernels.context import Array, DeviceContext, DeviceTimer, HostArray, raise_for_invalid
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
@@ -30,9 +30,11 @@ class _WallClockTimer:
 
 
 class SimulatedContext(DeviceContext):
+    executables_kept = 4
+
     def __init__(self, place: Place) -> None:
         super().__init__(place)
-        self.xp = ArrayModule(place)
+        self.xp, self._host = ArrayModule(place), POOL.get(HOST)
 
     def _memory(self, array: Array) -> HostArray:
         if self.adopt(array) is None:
@@ -56,7 +58,7 @@ class SimulatedContext(DeviceContext):
             return np.array(memory)
 
     def thread_count(self) -> int:
-        return POOL.get(HOST).thread_count()
+        return self._host.thread_count()
 
     def device_timer(self) -> DeviceTimer:
         return _WallClockTimer()
@@ -65,17 +67,17 @@ class SimulatedContext(DeviceContext):
         raise_for_invalid(self._memory(valid), self._memory(indices), limit, message)
 
     def erf(self, array: Array) -> SimulatedArray:
-        return SimulatedArray(POOL.get(HOST).erf(self._memory(array)), self.place)
+        return SimulatedArray(self._host.erf(self._memory(array)), self.place)
 
     @property
     def compiler(self) -> Compiler:
         return self
 
     def compile(
-        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput]
-    ) -> Callable[[Binding], Executable]:
-        bind = POOL.get(HOST).compiler.compile(kernels, inputs)
-        return lambda binding: _Executable(self, inputs, bind(binding))
+        self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput], memory: MemoryPlan
+    ) -> Binder:
+        bind = self._host.compiler.compile(kernels, inputs, memory)
+        return lambda size, threads: _Executable(self, inputs, bind(size, threads))
 
 
 class _Executable:

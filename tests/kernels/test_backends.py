@@ -92,7 +92,7 @@ def test_a_call_counts_its_multiply_adds():
         replace(forward, direction=ConvDirection.INPUT_GRAD, first=output, result=image.buffer),
         replace(forward, direction=ConvDirection.FILTER_GRAD, second=output, result=filter.buffer),
     ]
-    counts = [call.multiply_adds(SizeValues({})) for call in (matmul(), attention(8), forward, *gradients)]
+    counts = [call.multiply_adds() for call in (matmul(), attention(8), forward, *gradients)]
     assert counts == [4 * 6 * 5, 2 * 3 * 7 * (8 + 4), *[2 * 6 * 6 * 5 * 3 * 3 * 4] * 3]
 
 
@@ -100,8 +100,10 @@ def test_a_call_counts_its_multiply_adds():
 def test_cost_follows_the_sizes_of_a_run(place):
     rows = unknown_size()
     call = matmul(rows=rows)
-    small, large = (backend_of(place).cost(call, SizeValues({rows.symbol: count})) for count in (10, 1000))
-    assert small > 0 and large == pytest.approx(100 * small)
+    small, large = (
+        SizeValues({rows.symbol: count})(backend_of(place).cost(call)) for count in (10**6, 10**8)
+    )
+    assert small > 0 and large == pytest.approx(100 * small, rel=1e-4)
 
 
 def test_the_packed_size_holds_whole_panels_of_every_target(cpu_target):
@@ -145,8 +147,8 @@ class ToyBackend(Backend):
     def supports(self, call):
         return self._accepts(call)
 
-    def cost(self, call, size):
-        return call.multiply_adds(size)
+    def cost(self, call):
+        return call.multiply_adds()
 
     def create_context(self, place):
         return SimulatedContext(place)

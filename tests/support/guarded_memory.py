@@ -8,15 +8,16 @@ import contextlib
 import ctypes
 import math
 import mmap
-from dataclasses import replace
+from array import array
 
 import numpy as np
 import pytest
 
-from oarlock.kernels.compiler import ARENA, Location
+from oarlock.kernels.arena import bytes_of
 from oarlock.kernels.cpu import compiler
 from oarlock.kernels.cpu.codegen import target
-from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
+from oarlock.kernels.cpu.runtime.table import _Order
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, Header
 from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, runtime
 
 # The shapes of code for instruction sets that this processor may lack. LLVM splits and joins their vectors.
@@ -59,26 +60,25 @@ _LIBC = ctypes.CDLL(None)
 class _OneSide(compiler.CPUExecutable):
     """Its arena holds only the error slot. The offsets in its table lead to memory elsewhere."""
 
-    def __init__(self, compiled, binding, at_end):
+    def __init__(self, routine, size, threads, at_end):
         self._at_end, self._arena, self._guarded = at_end, np.zeros(ARENA_HEADER, np.uint8), []
-        # Buffers that share memory share the very same location.
-        inside = {buffer: at for buffer, at in binding.locations.items() if at.slot == ARENA}
-        sizes = {
-            id(at): math.prod(binding.size.of(each.shape)) * each.dtype.itemsize
-            for each, at in inside.items()
-        }
-        moved = {
-            key: Location(ARENA, self._reserve(size).offset - ARENA_HEADER) for key, size in sizes.items()
-        }
-        locations = {**binding.locations, **{buffer: moved[id(at)] for buffer, at in inside.items()}}
-        self._own_scratch = self._reserve(SCRATCH_BYTES).offset
-        super().__init__(compiled, replace(binding, locations=locations, arena_bytes=0))
+        table = routine._table
+        sizes = array("q", table._evaluate(size))
+        offsets = array("q", [0, *(self._reserve(size(bytes_of(each))) for each in table._lengths)])
+        # With no buffer stacked below it, the shared memory is all that the table asks for.
+        offsets[0] = self._reserve(
+            table._bind_in_order(sizes, _Order(offsets, array("q"), 0), threads).arena_bytes
+        )
+        bound = table._bind_in_order(sizes, _Order(offsets, array("q"), 0), threads)
+        bound.words[Header._fields.index("scratch")] = self._reserve(SCRATCH_BYTES)
+        results = list(zip(bound.result_shapes, routine._dtypes, strict=True))
+        super().__init__(routine, bound._replace(arena_bytes=ARENA_HEADER), results, threads)
         self._arenas, self._workers = [self._arena], 0
-        self._allocators = [lambda each=each: self._array(*each) for each in binding.results]
+        self._allocators = [lambda each=each: self._array(*each) for each in results]
 
     def _reserve(self, size):
         self._guarded.append(guarded_bytes(size, self._at_end))
-        return Location(ARENA, self._guarded[-1].ctypes.data - self._arena.ctypes.data)
+        return self._guarded[-1].ctypes.data - self._arena.ctypes.data
 
     def _array(self, shape, dtype, strides=None):
         memory = guarded_bytes(math.prod(shape) * dtype.itemsize, self._at_end)
@@ -97,8 +97,8 @@ class _OneSide(compiler.CPUExecutable):
 
 
 class GuardedExecutable:
-    def __init__(self, compiled, binding):
-        self._sides = [_OneSide(compiled, binding, at_end) for at_end in (False, True)]
+    def __init__(self, routine, size, threads):
+        self._sides = [_OneSide(routine, size, threads, at_end) for at_end in (False, True)]
 
     def run(self, inputs):
         self._sides[0].run_on_copies(inputs)
@@ -113,5 +113,5 @@ class GuardedExecutable:
 def guard_pages():
     """For programs that first run inside the `with` block."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "CPUExecutable", GuardedExecutable)
+        patch.setattr(compiler.CompiledRoutine, "bind", lambda *given: GuardedExecutable(*given))
         yield

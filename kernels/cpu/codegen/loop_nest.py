@@ -13,14 +13,24 @@ import ast
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, WIDE_FLOATS
 from oarlock.graph.sizes import Size
-from oarlock.kernels.compiler import ARENA, REDUCTIONS, Binding, Instruction, Location, LoopNest, Store
+from oarlock.kernels.compiler import ARENA, REDUCTIONS, Instruction, LoopNest, Store
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator, combine
+from oarlock.kernels.cpu.codegen.arguments import SHARED, Address, Argument
 from oarlock.kernels.cpu.codegen.arithmetic import compute, is_slow
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words, float_words
+from oarlock.kernels.cpu.codegen.builder import (
+    WORD,
+    Function,
+    Module,
+    Register,
+    Variable,
+    Word,
+    Words,
+    float_words,
+)
 from oarlock.kernels.cpu.codegen.target import Target
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
@@ -142,45 +152,36 @@ def structure(nest: LoopNest, form: Form) -> Hashable:
     return nest.reduced, accesses, instructions, nest.stores, form
 
 
-@dataclass
-class Part:
-    """One task of a split reduction. It reduces `span` of the first reduced axis and merges `earlier` parts.
+class Parts(NamedTuple, Generic[Word]):
+    """A kernel's first arguments. They are 0 unless a bind cuts its first reduced axis into parts."""
 
-    It leaves its partial results as part `number` of `scratch`, or finishes if that is -1.
-    """
-
-    span: range | None = None
-    number: int = -1
-    earlier: int = 0
-    scratch: Location = field(default=Location(ARENA, 0))
+    # Whether each task reduces only its range of that axis, and leaves its results in the shared memory.
+    is_part: Word
+    # How many such results it merges, instead of reducing anything itself.
+    merged: Word
 
 
 def part_bytes(nest: LoopNest) -> int:
     return sum(each.kind in REDUCTIONS for each in nest.instructions) * _MOST_SPLIT_COLUMNS * WORD
 
 
-def arguments(nest: LoopNest, binding: Binding, checks_before: int, part: Part) -> list[int]:
-    """The kernel's argument words, in the order in which `_Writer` reads them."""
-    size, shape = binding.size, list(binding.size.of(nest.shape))
-    cut, skipped = (0, 0) if part.span is None else (nest.reduced.index(True), part.span.start)
-    if part.span is not None:
-        shape[cut] = len(part.span)
-    words = [*shape, *size.of(nest.sizes), checks_before, part.number, part.earlier, *part.scratch]
+def arguments(nest: LoopNest, checks_before: int) -> list[Argument]:
+    """In the order in which `_Writer` reads them."""
+    words: list[Argument] = [*Parts(0, 0), *nest.shape, *nest.sizes, checks_before, Address(SHARED)]
     words += float_words([float(each.detail) for each in nest.instructions if _is_passed(each)])
     for buffer, strides, offset in nest.accesses:
-        start = size(offset) + skipped * size(strides[cut])
-        words += (ARENA, start) if buffer is None else binding.locate(buffer, start)
-        words += size.of(strides)
+        words += [offset if buffer is None else Address(buffer, offset), *strides]
     return words
 
 
 def write_nest(nest: LoopNest, form: Form) -> Module:
-    """kernel(arguments, bases, first row, end of rows, first column, end of columns)
+    """A kernel with the parameters that `runtime/tasks.py` describes.
 
-    Columns are the last axis if that is kept. Rows are the other kept axes, flattened.
+    Columns are the last axis if that is kept, and rows are the other kept axes, flattened. Only a reduction
+    that can be split has the parameters after those. Its members are the first reduced axis.
     """
     module = Module()
-    _Writer(Function(module, "kernel", 6), nest, form).write()
+    _Writer(Function(module, "kernel", 10 if form.can_split else 6), nest, form).write()
     return module
 
 
@@ -201,10 +202,11 @@ class _Writer:
         self._varies, _ = nest.dependence
         self._last = len(nest.shape) - 1
         self._lanes = form.lanes
-        given, self._bases, *self._bounds = function.parameters
+        given, self._bases, *self._bounds = function.parameters[:6]
         words = Words(given)
+        is_part, self._earlier_parts = words.take(len(Parts._fields))
         self._shape, self._sizes = words.take(len(nest.shape)), words.take(len(nest.sizes))
-        self._checks_before, self._part, self._earlier_parts = words.take(3)
+        (self._checks_before,) = words.take(1)
         self._scratch = words.location(self._bases)
         # A cursor is an address, or for a position the number itself. Steps are in the same unit.
         self._start = _Point([])
@@ -213,10 +215,16 @@ class _Writer:
                 self._start.known[number] = words.take(1)[0].view(FLOAT64).astype(instruction.dtype)
         self._steps: list[list[Register | int]] = []
         for buffer, strides, _ in nest.accesses:
-            self._start.cursors.append(words.take(2)[1] if buffer is None else words.location(self._bases))
+            self._start.cursors.append(words.take(1)[0] if buffer is None else words.location(self._bases))
             unit = 1 if buffer is None else buffer.dtype.itemsize
             classes = zip(map(_stride_class, strides), words.take(len(strides)), strict=True)
             self._steps.append([(stride if fixed is None else fixed) * unit for fixed, stride in classes])
+        if form.can_split:
+            (first, end, part), axis = function.parameters[7:], nest.reduced.index(True)
+            self._part = (is_part > 0).select(part, -1)
+            whole = (self._earlier_parts > 0).select(0, self._shape[axis])
+            self._shape[axis] = (is_part > 0).select(end - first, whole)
+            self._start.cursors = self._moved(self._start, axis, first).cursors
 
     def write(self) -> None:
         nest, (first_row, end_row, first_column, end_column) = self._nest, self._bounds

@@ -13,8 +13,9 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from oarlock.graph.ir.calls import Attention
 from oarlock.graph.ops.attention import weight_divisor
-from oarlock.kernels.compiler import Binding
+from oarlock.graph.sizes import derive, floor_divide, product
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator
+from oarlock.kernels.cpu.codegen.arguments import Argument, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.builder import (
     WORD,
     Function,
@@ -29,10 +30,10 @@ from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.codegen.vector_math import exp_up_to_one
 from oarlock.kernels.cpu.library.limits import MOST_HEAD_SIZE
-from oarlock.kernels.cpu.library.matmul.binding import byte_steps, listed_axes
+from oarlock.kernels.cpu.library.matmul.binding import listed_axes
 from oarlock.kernels.cpu.library.matmul.blocks import BLOCK_BYTES, MOST_DEPTH, member_of
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling, multiply_row_block, read_tiling
-from oarlock.kernels.cpu.runtime.tasks import Task, ceiling, cut, task_count
+from oarlock.kernels.cpu.runtime.tasks import Launch, launch_by_rows
 
 _SIZE = FLOAT32.itemsize
 _ROW_BLOCK, _MOST_KEYS = 24, 256
@@ -57,7 +58,7 @@ class _Settings(NamedTuple, Generic[Word]):
     scale: Word
     divisor: Word
     fill: Word
-    weight_factor: Word
+    weight_divisor: Word
     query_step: Word
     query_element_step: Word
     key_step: Word
@@ -80,32 +81,41 @@ class AttentionKernel:
         form = (self._lanes, width, masks, call.divisor != 1)
         self._code = compile_once(("attention", *form), target, functools.partial(_write_attention, *form))
 
-    def tasks(
-        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
-    ) -> list[Task]:
+    def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         call, operands, (scoring, mixing) = self._call, self._call.operands, self._tilings
-        *batch, queries, size = binding.size.of(call.query.shape)
-        keys, width = binding.size.of(call.value.shape[-2:])
-        if not (rows := math.prod(batch) * queries):
-            return []
-        panel = scoring.tile.columns
-        most_panels = min(_MOST_KEYS, BLOCK_BYTES // _SIZE // max(size, mixing.padded(width))) // panel
+        *batch, queries, size = call.query.shape
+        keys, width = call.value.shape[-2:]
+        padded = mixing.padded(width)
+        assert isinstance(size, int) and isinstance(padded, int)
+        panel, rows = scoring.tile.columns, product(batch) * queries
+        most_panels = min(_MOST_KEYS, BLOCK_BYTES // _SIZE // max(size, padded)) // panel
         assert most_panels, "a block holds a panel at the largest head size"
-        panels = max(ceiling(keys, panel), 1)
-        block = ceiling(panels, ceiling(panels, most_panels)) * panel
-        steps = [byte_steps(each, binding) for each in operands]
-        numbers = float_words([call.scale, call.divisor, call.fill, 1 / weight_divisor(keys)])
+        steps = [byte_steps(each) for each in operands]
+        numbers = [*float_words([call.scale, call.divisor, call.fill]), derive(weight_divisor, keys)]
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
-        settings = [queries, keys, size, block, *numbers, *matrix_steps, *epilogue]
-        views = (call.result.whole(), *operands)
-        words = [word for each in views for word in binding.locate(each.buffer, each.offset)]
+        settings = [
+            queries,
+            keys,
+            size,
+            derive(_key_block, keys, panel, most_panels),
+            *numbers,
+            *matrix_steps,
+            *epilogue,
+        ]
+        words: list[Argument] = [address_of(each) for each in (call.result.whole(), *operands)]
         words += [*scoring.words, *mixing.words, *_Settings._make(settings)]
         words += [each[-2] for each in steps[3:]]
         words += listed_axes(batch, *(each[:-2] for each in steps))
-        count = task_count(rows * keys * (size + width + 16) / self._lanes, threads)
+        cycles = floor_divide(rows * keys * (size + width + 16), self._lanes)
         # Each task packs all the keys of its members, which is not worth it for a few queries.
-        count = min(count, max(math.prod(batch), rows // (_MOST_QUERIES // 2), threads) // threads * threads)
-        return [Task(self._code.address(), words, (*some, 0, 0)) for some in cut(rows, count)]
+        most_tasks = [product(batch), floor_divide(rows, _MOST_QUERIES // 2)]
+        return launch_by_rows(self._code.address(), words, rows, cycles, most_tasks)
+
+
+def _key_block(keys: int, panel: int, most_panels: int) -> int:
+    """The keys in each of the fewest equal blocks of whole panels."""
+    panels = max(math.ceil(keys / panel), 1)
+    return math.ceil(panels / math.ceil(panels / most_panels)) * panel
 
 
 def _write_attention(lanes: int, width: int, masks: tuple[DType, ...], divides: bool) -> Module:
@@ -220,7 +230,7 @@ class _Writer:
     ) -> None:
         """Turns scores into weights, and rescales the results of earlier blocks to the new maximum."""
         function, lanes = self._function, self._lanes * _REGISTERS
-        weight_factor = self._at.weight_factor.view(FLOAT64).astype(FLOAT32)
+        weight_factor = function.constant(1, FLOAT32) / self._at.weight_divisor.astype(FLOAT32)
         with function.loop(0, count) as row:
             peak_at, total_at = (each + state + row * _SIZE for each in (self._peaks, self._totals))
             earlier = goes_on.select(function.load(peak_at, FLOAT32), -math.inf)

@@ -8,12 +8,13 @@ from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT64, DType
 from oarlock.graph.ir.calls import DepthwiseConv
-from oarlock.kernels.compiler import Binding
+from oarlock.graph.sizes import floor_divide, product
+from oarlock.kernels.cpu.codegen.arguments import Argument, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable, Word, Words
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.limits import DEPTHWISE_PIXELS
-from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, Task, ceiling, cut, task_count
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, Launch, ceiling, launch_by_rows
 
 # A ring this small is still in the second-level cache beside the image and the result.
 _RING_BYTES = 96 * 1024
@@ -51,43 +52,40 @@ class DepthwiseKernel:
         self._lanes = lanes = target.vector_bytes // dtype.itemsize
         self._code = compile_once(("depthwise", dtype), target, lambda: _write_depthwise(dtype, lanes))
 
-    def tasks(
-        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
-    ) -> list[Task]:
-        image, weights, size = self._call.image, self._call.weights, binding.size
-        down, across = self._call.geometry
-        batch, rows, columns, channels = size.of(self._call.result.shape)
-        kernel_size = size.of(weights.shape[:2])
-        itemsize, vectors = image.dtype.itemsize, ceiling(channels, self._lanes)
-        column_bytes = ((kernel_size[0] - 1) * down.dilation + 1) * vectors * self._lanes * itemsize
-        span = (kernel_size[1] - 1) * across.dilation + 1
+    def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
+        image, weights, (down, across) = self._call.image, self._call.weights, self._call.geometry
+        batch, rows, columns, channels = self._call.result.shape
+        kernel_size, vectors = weights.shape[:2], ceiling(channels, self._lanes)
+        column_bytes, span = down.span * vectors * self._lanes * image.dtype.itemsize, across.span
+        assert isinstance(column_bytes, int) and isinstance(span, int)
         groups = max(1, (_RING_BYTES // column_bytes - span) // (across.stride * DEPTHWISE_PIXELS))
         assert (groups * DEPTHWISE_PIXELS * across.stride + span) * column_bytes <= SCRATCH_BYTES
-        steps = (stride * itemsize for stride in size.of(image.strides[:3]))
         sliding = (
             *kernel_size,
             down.stride,
             across.stride,
             down.dilation,
             across.dilation,
-            size(down.before),
-            size(across.before),
+            down.before,
+            across.before,
         )
-        settings: _Settings[int] = _Settings._make(
-            [*size.of(image.shape[1:]), *steps, rows, columns, *sliding, groups * DEPTHWISE_PIXELS, *epilogue]
+        settings: _Settings[Argument] = _Settings._make(
+            [
+                *image.shape[1:],
+                *byte_steps(image)[:3],
+                rows,
+                columns,
+                *sliding,
+                groups * DEPTHWISE_PIXELS,
+                *epilogue,
+            ]
         )
-        operands = (
-            binding.locate(each.buffer, each.offset) for each in (image, weights, self._call.result.whole())
-        )
-        words = [*(word for location in operands for word in location), *settings]
-        count = task_count(
-            batch * rows * columns * vectors * (kernel_size[0] * kernel_size[1] + 8) / 2, threads
-        )
+        words = [*(address_of(each) for each in (image, weights, self._call.result.whole())), *settings]
+        cycles = floor_divide(batch * rows * columns * vectors * (product(kernel_size) + 8), 2)
         # Each task fills a ring of its own, which is not worth it for a few rows.
-        ranges = cut(
-            batch * rows, max(min(count, threads), min(count, batch * rows // 16 // threads * threads))
+        return launch_by_rows(
+            self._code.address(), words, batch * rows, cycles, [floor_divide(batch * rows, 16)]
         )
-        return [Task(self._code.address(), words, (*some, 0, 0)) for some in ranges]
 
 
 def _write_depthwise(dtype: DType, lanes: int) -> Module:

@@ -1,90 +1,222 @@
-"""How a kernel's work is cut into tasks, and what a built-in kernel offers to the compiler."""
+"""How a kernel's work is cut into tasks.
 
-import itertools
-import math
-from typing import NamedTuple, Protocol, TypeAlias
+A launch is one kernel with a grid of tasks over three axes: members of a batch, rows and columns. A task is
+one call of `kernel(arguments, bases, first row, end row, first column, end column, scratch, first member,
+end member, number of that part of the members)`. A kernel may leave out the last parameters.
 
-from oarlock.kernels.compiler import Binding
+The grid follows from the sizes and the thread count alone, and is chosen in native code at each bind, by the
+launch's `split(hints, launch, header)`.
+"""
 
-# Each thread has this much memory of its own, whose address is a kernel's last parameter. Most of it is
-# for the transposed rows of large matmuls, and is otherwise never touched.
+import functools
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol
+
+from oarlock.graph.dtypes import FLOAT64, INT64
+from oarlock.graph.sizes import Size, floor_divide
+from oarlock.kernels.cpu.codegen.arguments import Argument, load_fields, store_fields
+from oarlock.kernels.cpu.codegen.builder import (
+    WORD,
+    Function,
+    Module,
+    Operand,
+    Register,
+    Variable,
+    Word,
+    Words,
+)
+from oarlock.kernels.cpu.codegen.jit import Code, compile_once
+from oarlock.kernels.cpu.codegen.target import Target, current_target
+
+# Each thread has this much scratch memory of its own. Most of it is for the transposed rows of large matmuls,
+# and is otherwise never touched.
 SCRATCH_BYTES = 2560 * 1024
+# A run can stop only between two calls of a kernel, so none should take much more than a tenth of a second.
+MOST_CYCLES_FOR_A_CALL = 200_000_000
 # A shorter task does not repay handing it to a spinning worker, and moving its data to another core.
 _LEAST_CYCLES_FOR_A_TASK = 5_000
 # Work this long is cut finer, so that a core that is slow or shared takes less of it.
 _CYCLES_FOR_A_QUEUED_TASK = 1_200_000
-# A run can stop only between tasks, so none should take much more than a tenth of a second.
-MOST_CYCLES_FOR_A_TASK = 200_000_000
-# This bounds the table for a shape that is about to be refused as too large.
-MOST_TASKS = 16_384
+MOST_TASKS_FOR_A_THREAD = 32
 # A multiple of every tile's width and of every loop nest's lanes.
 _WHOLE_COLUMNS = 768
 
-# The tasks that run side by side, as `workers.py` describes them.
-Launch: TypeAlias = list[tuple[int, ...]]
 
-
-class Task(NamedTuple):
-    """One call of `kernel(arguments, bases, *bounds, scratch)`. Tasks may share their `arguments`."""
+class Launch(NamedTuple):
+    """A launch for all sizes. `kernel` and `split` are the addresses of functions."""
 
     kernel: int
-    arguments: list[int]
-    bounds: tuple[int, int, int, int]
+    arguments: Sequence[Argument]
+    split: int
+    hints: Sequence[Argument]
+    # Whether a long task may be run in squares, which read the least memory, and not row by row.
+    takes_any_order: bool = False
 
 
 class BuiltInKernel(Protocol):
-    """The compiled code for one `Call`.
+    """The compiled code for one `Call`."""
 
-    Its epilogue is the address of a loop nest's kernel and that of its arguments, or two zeros. That is
-    called on columns that start at a multiple of `column_multiple`.
+    def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
+        """`epilogue` is a loop nest's kernel and its arguments, or two zeros.
+
+        It must be called on columns that start at a multiple of `column_multiple`.
+        """
+
+
+class Header(NamedTuple, Generic[Word]):
+    """The first words of a table. The three addresses are those of `LaunchWords`."""
+
+    first: Word
+    end: Word
+    # No launch before this one writes state, so a signal may stop the run there. 0 for a short run.
+    stoppable_end: Word
+    mailboxes: Word
+    threads: Word
+    # The caller's scratch memory, as an offset from the arena.
+    scratch: Word
+    most_cycles_for_a_call: Word
+
+
+class LaunchWords(NamedTuple, Generic[Word]):
+    """A launch in a table. The fields from `tasks` on are written by each bind, and its grid follows them."""
+
+    kernel: Word
+    arguments: Word
+    split: Word
+    hints: Word
+    takes_any_order: Word
+    # An estimate that errs on the high side.
+    cycles: Word
+    tasks: Word
+    # In how many calls each task is made.
+    pieces: Word
+    shared_bytes: Word
+
+
+class Axis(NamedTuple, Generic[Word]):
+    """`extent` is cut into even `parts`, with every inner edge on a `multiple`."""
+
+    extent: Word
+    parts: Word
+    multiple: Word
+
+
+GRID_WORDS = 3 * len(Axis._fields)
+LAUNCH_BYTES = (len(LaunchWords._fields) + GRID_WORDS) * WORD
+_WHOLE = Axis[Operand](1, 1, 1)
+
+
+def ceiling(dividend: Size, divisor: int) -> Size:
+    return floor_divide(dividend + (divisor - 1), divisor)
+
+
+def divided_up(dividend: Register, divisor: Operand) -> Register:
+    """`ceiling` in generated code."""
+    return (dividend + divisor - 1) / divisor
+
+
+def greatest_common_divisor(first: Register, second: Register) -> Register:
+    larger, smaller = Variable(first), Variable(second)
+    with first.function.forever() as leave:
+        leave.when(smaller.value.equals(0))
+        larger.value, smaller.value = smaller.value, larger.value % smaller.value
+    return larger.value
+
+
+def task_count(cycles: Register, threads: Register) -> Register:
+    """Fewer than the threads for short work, and a multiple of them for long work. `cycles` is a float64."""
+    count = (cycles / _LEAST_CYCLES_FOR_A_TASK).at_most(threads.astype(FLOAT64)).astype(INT64).at_least(1)
+    each = (cycles / count.astype(FLOAT64) / _CYCLES_FOR_A_QUEUED_TASK).at_most(MOST_TASKS_FOR_A_THREAD)
+    return count.equals(1).select(1, count * each.astype(INT64).at_least(1))
+
+
+def set_grid(
+    launch: Register,
+    members: Axis[Operand] = _WHOLE,
+    rows: Axis[Operand] = _WHOLE,
+    columns: Axis[Operand] = _WHOLE,
+) -> list[Axis[Register]]:
+    """Stores the axes, each with no more parts than it can fill, and returns them."""
+    function, grid = launch.function, []
+    for number, given in enumerate((members, rows, columns)):
+        extent, parts, multiple = map(function.word, given)
+        grid.append(axis := Axis(extent, parts.at_most(divided_up(extent, multiple)), multiple))
+        store_fields(_axis_address(launch, number), Axis, **axis._asdict())
+    store_fields(launch, LaunchWords, tasks=grid[0].parts * grid[1].parts * grid[2].parts)
+    return grid
+
+
+def load_grid(launch: Register) -> list[Axis[Register]]:
+    return [load_fields(_axis_address(launch, number), Axis) for number in range(3)]
+
+
+def _axis_address(launch: Register, number: int) -> Register:
+    return launch + (len(LaunchWords._fields) + number * len(Axis._fields)) * WORD
+
+
+def edge(axis: Axis[Register], number: Operand) -> Register:
+    """Where that part of the axis begins."""
+    return (divided_up(axis.extent, axis.multiple) * number / axis.parts * axis.multiple).at_most(axis.extent)
+
+
+def longest_part(axis: Axis[Register]) -> Register:
+    return (divided_up(divided_up(axis.extent, axis.multiple), axis.parts) * axis.multiple).at_most(
+        axis.extent
+    )
+
+
+def task_bounds(launch: Register, number: Register) -> tuple[list[Register], list[Register]]:
+    """The task's parameters before `scratch`, and those after it."""
+    function, rest, found = launch.function, Variable(number), []
+    for axis in reversed(load_grid(launch)):
+        part, first, end = Variable(function.word(0)), Variable(function.word(0)), Variable(axis.extent)
+        with function.when(axis.parts > 1):
+            part.value, rest.value = rest.value % axis.parts, rest.value / axis.parts
+            first.value, end.value = edge(axis, part.value), edge(axis, part.value + 1)
+        found.append([first.value, end.value, part.value])
+    columns, rows, members = found
+    return [*rows[:2], *columns[:2]], members
+
+
+def piece_grid(at: LaunchWords[Register], rows: Register, columns: Register) -> list[Axis[Register]]:
+    """How to cut a long task of that many rows and columns into calls, which run one after the other."""
+    word, in_squares = rows.function.word, at.takes_any_order > 0
+    square = (at.pieces.astype(FLOAT64) * columns.astype(FLOAT64) / rows.astype(FLOAT64)).intrinsic("sqrt")
+    across = divided_up(at.pieces, rows).at_least(in_squares.select((square + 0.5).astype(INT64), 1))
+    across = across.at_most(at.pieces).at_most(divided_up(columns, _WHOLE_COLUMNS))
+    # To keep the order of its elements, a task whose columns are cut must go one row at a time.
+    down = (in_squares | across.equals(1)).select(divided_up(at.pieces, across), rows).at_most(rows)
+    return [Axis(rows, down, word(1)), Axis(columns, across, word(_WHOLE_COLUMNS))]
+
+
+def launch_by_rows(
+    kernel: int, arguments: Sequence[Argument], rows: Size, cycles: Size, most_tasks: Sequence[Size] = ()
+) -> Launch:
+    """For a kernel that takes a range of independent rows.
+
+    If it costs something to start a task, the largest of `most_tasks` limits their number, though never to
+    fewer than the threads.
     """
-
-    def tasks(
-        self, binding: Binding, threads: int, epilogue: tuple[int, int], column_multiple: int
-    ) -> list[Task]: ...
-
-
-def task_count(cycles: float, threads: int) -> int:
-    """Fewer than the threads for short work, and a multiple of them for long work."""
-    count = max(1, min(threads, int(cycles / _LEAST_CYCLES_FOR_A_TASK)))
-    return count if count == 1 else count * min(max(int(cycles / count / _CYCLES_FOR_A_QUEUED_TASK), 1), 32)
+    limits = most_tasks or [rows]
+    return Launch(
+        kernel, arguments, _split_rows_code(current_target()).address(), [rows, cycles, len(limits), *limits]
+    )
 
 
-def ceiling(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+@functools.cache
+def _split_rows_code(target: Target) -> Code:
+    return compile_once("split_rows", target, _write_split_rows)
 
 
-def cut(total: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
-    """Up to `parts` even ranges that cover `total`, with every inner edge on a multiple."""
-    units = ceiling(total, multiple)
-    edges = sorted({min(units * part // parts * multiple, total) for part in range(parts + 1)})
-    return list(itertools.pairwise(edges))
-
-
-def in_short_rounds(launch: Launch, cycles: float, is_matmul: bool) -> list[Launch]:
-    """Splits a launch into several with short tasks, so that Ctrl-C can stop the run between them.
-
-    The pieces of one task still run in order. A matmul is cut into squares, which read the least memory.
-    Any other kernel keeps the order of its elements.
-    """
-    count = min(math.ceil(cycles / MOST_CYCLES_FOR_A_TASK / len(launch)), MOST_TASKS // len(launch))
-    if count <= 1:
-        return [launch]
-    rounds = itertools.zip_longest(*(_pieces(task, count, is_matmul) for task in launch))
-    return [[piece for piece in pieces if piece] for pieces in rounds]
-
-
-def _pieces(task: tuple[int, ...], count: int, is_matmul: bool) -> Launch:
-    kernel, arguments, top, bottom, left, right = task
-    rows, columns = bottom - top, right - left
-    across = ceiling(count, max(rows, 1))
-    if is_matmul:
-        across = max(across, round(math.sqrt(count * columns / rows)))
-    # A kernel that has no rows, or no columns, is given an empty range of them.
-    column_ranges = cut(columns, min(across, count), _WHOLE_COLUMNS) or [(0, 0)]
-    down = ceiling(count, len(column_ranges)) if is_matmul or across == 1 else rows
-    return [
-        (kernel, arguments, top + first, top + end, left + start, left + stop)
-        for first, end in cut(rows, max(down, 1)) or [(0, 0)]
-        for start, stop in column_ranges
-    ]
+def _write_split_rows() -> Module:
+    function = Function(module := Module(), "kernel", 3)
+    hints, launch, header = function.parameters
+    words, threads = Words(hints), load_fields(header, Header).threads
+    rows, cycles, limit_count = words.take(3)
+    most = Variable(threads)
+    with function.loop(0, limit_count) as number:
+        most.value = most.value.at_least(function.load(words.rest() + number * WORD))
+    count = task_count(cycles.astype(FLOAT64), threads).at_most(most.value / threads * threads)
+    set_grid(launch, rows=Axis(rows, count, 1))
+    function.finish()
+    return module

@@ -1,9 +1,9 @@
 """The native loop that walks a launch table, and the worker threads that it hands tasks to.
 
-A table is a `Header`, and then a series of launches that ends with a 0. A launch is a count and that many
-tasks, each [function, arguments, four bounds]. Task i is offered to worker i, and the caller takes back what
-no worker has started, so a sleeping or descheduled worker delays nobody. Tasks beyond one for each thread go
-to whoever is free. The split is fixed at bind, so the result does not depend on who ran what.
+Launches run one after the other (`table.py`), and the tasks of one launch side by side (`tasks.py`). Task i
+is offered to worker i, and the caller takes back what no worker has started, so a sleeping or descheduled
+worker delays nobody. Tasks beyond one for each thread go to whoever is free. The split is fixed at bind, so
+the result does not depend on who ran what.
 
 Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers.
 """
@@ -13,7 +13,6 @@ import platform
 import sys
 import threading
 import time
-from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -22,15 +21,23 @@ from oarlock.graph.support.interrupts import allow_interrupts
 from oarlock.graph.support.locks import FORK_LOCK, at_fork
 from oarlock.kernels.aligned_memory import aligned_bytes
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import load_fields
+from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime import python_objects
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, LIST_LENGTH, item
-from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
+from oarlock.kernels.cpu.runtime.tasks import (
+    LAUNCH_BYTES,
+    SCRATCH_BYTES,
+    Header,
+    LaunchWords,
+    edge,
+    piece_grid,
+    task_bounds,
+)
 from oarlock.kernels.cpu.runtime.threads import GENERATION, MOST_THREADS
 
-TASK_WORDS = 6
 # The arena begins with the error slot: the number of the failed check (from 1), the index and the limit.
 # The caller's scratch memory follows.
 ERROR_BYTES = 256
@@ -42,8 +49,8 @@ INTERRUPTED = -1
 # the flag that a caller is using the workers, the queue of further tasks, the main thread's identifier and
 # the address of `allow_interrupts`.
 _MAILBOX = 128
-_STATE, _TASK, _BASES, _ASLEEP, _LOCK, _SCRATCH, _QUEUE = (WORD * index for index in range(7))
-_NEXT, _COUNT, _FIRST = (WORD * index for index in range(1, 4))
+_STATE, _LAUNCH, _BASES, _ASLEEP, _LOCK, _SCRATCH, _QUEUE, _NUMBER = (WORD * index for index in range(8))
+_NEXT = WORD
 _MAIN_THREAD, _ALLOW_INTERRUPTS = 8 * WORD, 9 * WORD
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
@@ -54,15 +61,6 @@ _PYTHON = (
     "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
     "PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
 )
-
-
-class Header(NamedTuple, Generic[Word]):
-    mailboxes: Word
-    threads: Word
-    # The caller's scratch memory, as an offset from the arena.
-    scratch: Word
-    # How many words of launches come before any that writes state. 0 for a run too short to interrupt.
-    stoppable_words: Word
 
 
 def _spin(function: Function, spins: Variable) -> None:
@@ -82,23 +80,56 @@ def _has_failed(bases: Register) -> Register:
     return ~bases.function.atomic_load(bases.function.load(bases - WORD)).equals(0)
 
 
-def _run_task(task: Register, bases: Register, scratch: Register, watch: Register | None = None) -> None:
+def _run_task(
+    launch: Register, number: Register, bases: Register, scratch: Register, watch: Register
+) -> None:
+    launch.function.call("run_task", [launch, number, bases, scratch, watch], INT64)
+
+
+def _check_signals(watch: Register) -> None:
     """`watch` is the argument of `check_signals`, or 0 where the run must not stop."""
-    function = task.function
-    kernel, arguments, *bounds = Words(task).take(TASK_WORDS)
-    function.call(kernel, [arguments, bases, *bounds, scratch], INT64)
-    if watch is not None:
-        with function.when(~watch.equals(0)):
-            function.call("check_signals", [watch], INT64)
+    with watch.function.when(~watch.equals(0)):
+        watch.function.call("check_signals", [watch], INT64)
 
 
-def _run_queued(queue: Register, bases: Register, scratch: Register, watch: Register | None = None) -> None:
-    function = queue.function
+def _write_run_task(module: Module) -> None:
+    function = Function(module, "run_task", 5)
+    launch, number, bases, scratch, watch = function.parameters
+    at, (bounds, members) = load_fields(launch, LaunchWords), task_bounds(launch, number)
+
+    def call(bounds: list[Register]) -> None:
+        function.call(at.kernel, [at.arguments, bases, *bounds, scratch, *members], INT64)
+        _check_signals(watch)
+
+    with function.when(at.pieces <= 1):
+        call(bounds)
+        function.finish()
+    top, bottom, left, right = bounds
+    rows, columns = piece_grid(at, bottom - top, right - left)
+    with (
+        function.loop(0, rows.parts) as row,
+        function.loop(0, columns.parts) as column,
+    ):
+        with function.when(_has_failed(bases)):
+            function.finish()
+        call(
+            [
+                *(top + edge(rows, row + end) for end in (0, 1)),
+                *(left + edge(columns, column + end) for end in (0, 1)),
+            ]
+        )
+    function.finish()
+
+
+def _run_queued(
+    queue: Register, launch: Register, bases: Register, scratch: Register, watch: Register
+) -> None:
+    function, count = queue.function, load_fields(launch, LaunchWords).tasks
     with function.forever() as leave:
-        leave.when(function.atomic_load(queue + _NEXT) >= function.load(queue + _COUNT))
+        leave.when(function.atomic_load(queue + _NEXT) >= count)
         number = function.fetch_add(queue + _NEXT)
-        leave.when((number >= function.load(queue + _COUNT)) | _has_failed(bases))
-        _run_task(function.load(queue + _FIRST) + number * (TASK_WORDS * WORD), bases, scratch, watch)
+        leave.when((number >= count) | _has_failed(bases))
+        _run_task(launch, number, bases, scratch, watch)
 
 
 def _nanoseconds(function: Function) -> Register:
@@ -138,10 +169,12 @@ def _write_worker(module: Module) -> None:
             if is_offered:
                 function.prefetch(function.load(mailbox + _BASES))
                 with function.when(function.compare_exchange(mailbox + _STATE, _OFFERED, _RUNNING)):
-                    memory = function.load(mailbox + _BASES), function.load(mailbox + _SCRATCH)
-                    _run_task(function.load(mailbox + _TASK), *memory)
+                    launch, number, bases, scratch = (
+                        function.load(mailbox + each) for each in (_LAUNCH, _NUMBER, _BASES, _SCRATCH)
+                    )
+                    _run_task(launch, number, bases, scratch, function.word(0))
                     with function.when((queue := function.load(mailbox + _QUEUE)) > 0):
-                        _run_queued(queue, *memory)
+                        _run_queued(queue, launch, bases, scratch, function.word(0))
                     function.exchange(mailbox + _STATE, _IDLE)
                 spins.value = function.word(0)
             else:
@@ -155,33 +188,31 @@ def _write_worker(module: Module) -> None:
 
 
 def _share_tasks(
-    tasks: Register,
+    launch: Register,
     count: Register,
     header: Header[Register],
     bases: Register,
     scratch: Register,
     watch: Register,
 ) -> None:
-    function, mailboxes = tasks.function, header.mailboxes
+    function, mailboxes = launch.function, header.mailboxes
     # Each cache line that moves between cores delays the launch, so the queue is touched only if needed.
     has_queue = count > header.threads
     with function.when(has_queue):
-        function.store(mailboxes + _FIRST, tasks)
-        function.store(mailboxes + _COUNT, count)
         function.store(mailboxes + _NEXT, header.threads)
     count = count.at_most(header.threads)
     with function.loop(1, count) as worker:
         mailbox = mailboxes + worker * _MAILBOX
-        function.store(mailbox + _TASK, tasks + worker * (TASK_WORDS * WORD))
+        function.store(mailbox + _LAUNCH, launch)
         function.store(mailbox + _BASES, bases)
         function.store(mailbox + _QUEUE, has_queue.select(mailboxes, 0))
         function.exchange(mailbox + _STATE, _OFFERED)
         with function.when(function.atomic_load(mailbox + _ASLEEP).equals(1)):
             function.exchange(mailbox + _ASLEEP, 0)
             function.call("PyThread_release_lock", [function.load(mailbox + _LOCK)])
-    _run_task(tasks, bases, scratch, watch)
+    _run_task(launch, function.word(0), bases, scratch, watch)
     with function.when(has_queue):
-        _run_queued(mailboxes, bases, scratch, watch)
+        _run_queued(mailboxes, launch, bases, scratch, watch)
     with function.loop(1, count) as worker:
         state = mailboxes + worker * _MAILBOX + _STATE
         with (
@@ -189,20 +220,22 @@ def _share_tasks(
             function.when(function.compare_exchange(state, _OFFERED, _IDLE)),
             function.when(~_has_failed(bases)),
         ):
-            _run_task(tasks + worker * (TASK_WORDS * WORD), bases, scratch, watch)
+            _run_task(launch, worker, bases, scratch, watch)
     with function.loop(1, count) as worker:
         spins = Variable(function.word(0))
         with function.forever() as leave:
             leave.when(function.atomic_load(mailboxes + worker * _MAILBOX + _STATE).equals(_IDLE))
             _spin(function, spins)
+            # A worker may be in a task of many pieces.
+            with function.when(spins.value > _SPINS):
+                _check_signals(watch)
 
 
 def _write_run(module: Module) -> None:
     """run(table, list of arrays with the arena last) releases the GIL, and returns the error slot."""
     function = Function(module, "run", 2)
     table, arrays = function.parameters
-    words = Words(table)
-    header = Header(*words.take(len(Header._fields)))
+    header = load_fields(table, Header)
     mailboxes = header.mailboxes
     length = function.load(arrays + LIST_LENGTH)
     # `bases` holds each array's address by its slot. The arena's is also at slot -1.
@@ -215,29 +248,27 @@ def _write_run(module: Module) -> None:
 
     scratch, thread = arena + header.scratch, function.call("PyEval_SaveThread", [], INT64)
     watched, stoppable_end = function.stack_memory(4 * WORD), Variable(function.word(0))
-    with function.when(header.stoppable_words > 0):
+    with function.when(header.stoppable_end > 0):
         caller = function.call("PyThread_get_thread_ident", [], INT64)
         with function.when(caller.equals(function.load(mailboxes + _MAIN_THREAD))):
-            stoppable_end.value = words.rest() + header.stoppable_words * WORD
+            stoppable_end.value = header.stoppable_end
             allow = function.load(mailboxes + _ALLOW_INTERRUPTS)
             for position, word in enumerate((_nanoseconds(function), thread, arena, allow)):
                 function.store(watched + position * WORD, word)
 
-    launch, has_workers = Variable(words.rest()), Variable(function.word(0).equals(1))
-    with function.forever() as leave:
-        count, tasks = function.load(launch.value), launch.value + WORD
-        # State is written by the last launches, so stopping here leaves it as it was.
-        leave.when(count.equals(0) | ~function.load(arena).equals(0))
+    has_workers = Variable(function.word(0).equals(1))
+    # State is written by the last launches, so skipping those after a failure leaves it as it was.
+    with function.loop(header.first, header.end, LAUNCH_BYTES) as launch, function.when(~_has_failed(bases)):
+        count = load_fields(launch, LaunchWords).tasks
         with function.when((count > 1) & ~has_workers.value):
             has_workers.value = function.compare_exchange(mailboxes, 0, 1)
-        watch = (launch.value < stoppable_end.value).select(watched, 0)
-        launch.value = end = tasks + count * (TASK_WORDS * WORD)
+        watch = (launch < stoppable_end.value).select(watched, 0)
         for is_shared in function.either((count > 1) & has_workers.value):
             if is_shared:
-                _share_tasks(tasks, count, header, bases, scratch, watch)
+                _share_tasks(launch, count, header, bases, scratch, watch)
             else:
-                with function.loop(tasks, end, TASK_WORDS * WORD) as task, function.when(~_has_failed(bases)):
-                    _run_task(task, bases, scratch, watch)
+                with function.loop(0, count) as number, function.when(~_has_failed(bases)):
+                    _run_task(launch, number, bases, scratch, watch)
     with function.when(has_workers.value):
         function.exchange(mailboxes, 0)
     function.call("PyEval_RestoreThread", [thread])
@@ -247,6 +278,7 @@ def _write_run(module: Module) -> None:
 def _write_runtime() -> Module:
     module = Module()
     _write_run(module)
+    _write_run_task(module)
     _write_check_signals(module)
     _write_worker(module)
     return module
@@ -295,6 +327,7 @@ class Runtime:
                 mailbox = self._mailboxes[self.workers]
                 mailbox[_LOCK // WORD] = lock = allocate()
                 mailbox[_SCRATCH // WORD] = scratch.ctypes.data
+                mailbox[_NUMBER // WORD] = self.workers
                 acquire(lock, 1)
                 # If no thread can be started, the caller takes back that worker's tasks.
                 start(self._code.address("work"), mailbox.ctypes.data)

@@ -91,7 +91,7 @@ def test_the_arena_reuses_the_memory_of_dead_values():
         x = oarlock.tanh(x @ x)
     (segment,) = static.plan(static.default_main_program(), "cpu", [x]).segments
     variant, size = segment.specialize([])
-    assert variant.main.bind(size).arena_bytes == 2 * 64 * 64 * 4
+    assert variant.main.memory.bind(size).arena_bytes == 2 * 64 * 64 * 4
 
 
 def test_a_dropped_program_takes_its_plans_along():

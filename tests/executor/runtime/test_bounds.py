@@ -15,7 +15,7 @@ import oarlock
 from oarlock import static
 from oarlock.executor.compiler import segment
 from oarlock.executor.compiler.specialization import Specialization
-from oarlock.executor.runtime import executor as executor_module, segment_step as step
+from oarlock.executor.runtime import executor as executor_module
 from oarlock.graph.support import collector
 from oarlock.graph.support.collector import collector_paused
 from oarlock.kernels.cpu.codegen import jit
@@ -33,7 +33,6 @@ def watched(monkeypatch, kind):
 
 
 def test_new_shapes_push_out_old_bindings_and_specializations(monkeypatch):
-    monkeypatch.setattr(step, "_MOST_BINDINGS", 8)
     monkeypatch.setattr(segment, "_MOST_SPECIALIZATIONS", 4)
     executables, variants = watched(monkeypatch, CPUExecutable), watched(monkeypatch, Specialization)
     inputs, executor = [static.data(f"x{number}", [None]) for number in range(6)], static.Executor("cpu")
@@ -46,7 +45,7 @@ def test_new_shapes_push_out_old_bindings_and_specializations(monkeypatch):
             choice + 1
         )
     gc.collect()
-    assert len(executables) == 8 and 4 <= len(variants) <= 8 + 4
+    assert len(executables) == 4 and 4 <= len(variants) <= 4 + 4
 
 
 def test_plans_and_look_ups_of_state_are_bounded(monkeypatch):

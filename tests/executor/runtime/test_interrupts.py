@@ -16,7 +16,6 @@ import oarlock
 from oarlock import static
 from oarlock.executor.planner.pipeline import MODES
 from oarlock.executor.profiler.events import Recording
-from oarlock.kernels.cpu import compiler
 from oarlock.kernels.cpu.runtime import tasks
 from oarlock.kernels.cpu.runtime.workers import runtime
 from oarlock.nn import functional
@@ -125,10 +124,9 @@ def test_one_huge_kernel_stops(kind, threads, thread_setting):
     assert_array_equal(tensor("count"), [1, 1])
 
 
-def test_kernels_that_are_cut_into_rounds_give_the_same_results(monkeypatch, thread_setting):
+def test_kernels_that_are_cut_into_pieces_give_the_same_results(monkeypatch, thread_setting):
     oarlock.set_num_threads(2)
-    for module in (tasks, compiler):
-        monkeypatch.setattr(module, "MOST_CYCLES_FOR_A_TASK", 3000)
+    monkeypatch.setattr(tasks, "MOST_CYCLES_FOR_A_CALL", 3000)
     random = np.random.default_rng(0)
     shapes = {"x": (37, 1700), "y": (1700, 1601), "row": (1, 40_001), "image": (2, 19, 21, 23)}
     feed = {name: random.integers(-2, 3, shape).astype("float32") for name, shape in shapes.items()}

@@ -12,7 +12,8 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.graph.places import HOST
-from oarlock.kernels.compiler import ARENA, Binding
+from oarlock.kernels.cpu.codegen.arguments import Address
+from oarlock.kernels.cpu.runtime.table import Table
 from oarlock.nn import functional
 from support.attention_checks import check as check_attention, normal, operands
 from support.guarded_memory import SHAPES, guard_pages, vectors_like
@@ -58,17 +59,20 @@ def check(guarded):
 @pytest.mark.parametrize("elements", [-1, 0, 1])
 @pytest.mark.parametrize("in_arena", [False, True])
 def test_an_access_that_is_off_by_one_does_crash(monkeypatch, in_arena, elements):
-    locate, x = Binding.locate, static.data("x", [3, 3])
+    put, x = Table._put, static.data("x", [3, 3])
 
-    def misplaced(binding, buffer, offset=0):
-        return locate(
-            binding, buffer, offset + elements * ((binding.locations[buffer].slot == ARENA) is in_arena)
-        )
+    def misplaced(table, position, arguments):
+        def moved(each):
+            if type(each) is not Address or (each.buffer not in table._memory.slots) is not in_arena:
+                return each
+            return each._replace(offset=each.offset + elements)
+
+        put(table, position, [*map(moved, arguments)])
 
     def run():
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        monkeypatch.setattr(Binding, "locate", misplaced)
+        monkeypatch.setattr(Table, "_put", misplaced)
         with guard_pages():
             static.Executor("cpu").run(feed={"x": np.ones((3, 3), "float32")}, fetch_list=[(x + 1) @ x])
 

@@ -95,9 +95,7 @@ def run():
 
 def test_a_new_count_reaches_a_program_that_has_run_and_each_count_has_its_own_bits(run, monkeypatch):
     split_for, bind = [], CPUExecutable.__init__
-    monkeypatch.setattr(
-        CPUExecutable, "__init__", lambda *given: split_for.append(given[-1].threads) or bind(*given)
-    )
+    monkeypatch.setattr(CPUExecutable, "__init__", lambda *given: split_for.append(given[-1]) or bind(*given))
     bits = {}
     for count in (1, 3, 8, 3, 1):
         oarlock.set_num_threads(count)

@@ -1,5 +1,6 @@
 """The loops around the tiles: members of the batch, blocks of columns and of depth, and row blocks."""
 
+import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
@@ -7,7 +8,7 @@ from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
 from oarlock.kernels.cpu.library.matmul.tiling import multiply_row_block, read_tiling
-from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, ceiling
+from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
 
 MOST_DEPTH, MOST_ROW_BLOCK = 512, 192
 BLOCK_BYTES = 256 * 1024
@@ -21,7 +22,7 @@ _TABLE_BYTES = (MOST_DEPTH + _VECTOR) * WORD
 # size.
 _GROUP_BYTES = 32
 # Scratch memory holds a block, five tables, and then those packed rows.
-_PACKED_LEFT = _MOST_BLOCK_BYTES + ceiling(5 * _TABLE_BYTES, 4096) * 4096
+_PACKED_LEFT = _MOST_BLOCK_BYTES + math.ceil(5 * _TABLE_BYTES / 4096) * 4096
 MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
 
 
@@ -33,8 +34,6 @@ class Settings(NamedTuple, Generic[Word]):
     the three matrices.
     """
 
-    first_member: Word
-    end_member: Word
     rows: Word
     depth: Word
     itemsize: Word
@@ -57,9 +56,9 @@ class Settings(NamedTuple, Generic[Word]):
 
 def write_blocks() -> Module:
     module = Module()
-    _write_matmul(Function(module, "kernel", 7))
+    _write_matmul(Function(module, "kernel", 9))
     _write_offsets(Function(module, "offsets", 4))
-    _write_packing_only(Function(module, "packing_only", 7))
+    _write_packing_only(Function(module, "packing_only", 4))
     return module
 
 
@@ -101,7 +100,9 @@ def _write_offsets(function: Function) -> None:
 
 
 def _write_matmul(function: Function) -> None:
-    given, bases, first_row, end_row, first_column, end_column, scratch = function.parameters
+    given, bases, first_row, end_row, first_column, end_column, scratch, first_member, end_member = (
+        function.parameters
+    )
     words = Words(given)
     matrices = [words.location(bases) for _ in range(3)]
     tiling = read_tiling(words)
@@ -145,7 +146,7 @@ def _write_matmul(function: Function) -> None:
             with function.when(whole < width):
                 copy(whole, mask)
 
-    with function.loop(at.first_member, at.end_member) as member:
+    with function.loop(first_member, end_member) as member:
         left, right, result = member_of(batch, matrices, member)
         depth = at.depth
         # An empty sum still has to write its zeros, so there is always one block of depth.
@@ -208,11 +209,13 @@ def _write_matmul(function: Function) -> None:
 
 
 def _write_packing_only(function: Function) -> None:
-    """Packs some columns of a whole matrix, one block of depth after the other."""
-    given, bases, _, _, first_column, end_column, _ = function.parameters
+    """Packs some panels of a whole matrix, one block of depth after the other. They are its task's rows."""
+    given, bases, first_panel, end_panel = function.parameters
     words = Words(given)
     source, packed = words.location(bases), words.location(bases)
     pack, depth, block_depth, packed_width, itemsize, depth_step, column_step = words.take(7)
+    columns, panel = words.take(2)
+    first_column, end_column = first_panel * panel, (end_panel * panel).at_most(columns)
     with function.loop(0, depth, block_depth) as start:
         length = (depth - start).at_most(block_depth)
         target = packed + (start * packed_width + first_column * length) * itemsize

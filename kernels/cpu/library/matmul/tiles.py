@@ -6,7 +6,6 @@ from oarlock.graph.dtypes import DType
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target, TileShape
-from oarlock.kernels.cpu.runtime.tasks import ceiling
 
 # Fewer instructions for each step matter most on a core that runs another thread too.
 UNROLLED = 4
@@ -34,7 +33,7 @@ def tiles_for(target: Target, dtype: DType, columns: Size) -> tuple[Tile, Tile]:
 
     def cost(shape: TileShape) -> float:
         width = tile_of(shape).columns
-        return ceiling(columns, width) * width * shape.cost if isinstance(columns, int) else shape.cost
+        return -(-columns // width) * width * shape.cost if isinstance(columns, int) else shape.cost
 
     shape = min(target.tiles, key=cost)
     return tile_of(shape), tile_of(shape._replace(rows=shape.short_rows or shape.rows))

@@ -39,7 +39,7 @@ class Tiling:
             tile.columns, tile.rows, short.rows, *(each.address() for each in self._codes)
         )
 
-    def padded(self, columns: int) -> int:
+    def padded(self, columns: Size) -> Size:
         return ceiling(columns, self.tile.columns) * self.tile.columns
 
 
