@@ -1,5 +1,6 @@
 """A loaded model with a scope and an executor of its own."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from oarlock.executor.report.explained import plan
 from oarlock.executor.runtime.executor import Executor
-from oarlock.executor.runtime.scope import Scope, scope_guard
+from oarlock.executor.runtime.scope import Scope, StateTensor, scope_guard
 from oarlock.graph.errors import suggest
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import Place
@@ -73,19 +74,25 @@ class Predictor:
     def clone(self) -> "Predictor":
         """It shares the weights and the compiled code, and has a copy of any state that a run writes."""
         written = {name for op in self._program.global_block().ops for name in op.output_arg_names}
-        scope = Scope()
 
-        def share() -> None:
+        def tensors() -> dict[str, StateTensor]:
             # Weights go to the device first, or each clone would make a copy of its own there.
             for name, place in self._weight_places.items():
                 self._scope.tensor_for(name).move_to(place)
-            for name in self._scope.local_var_names():
-                if name not in written:
-                    scope.tensor_for(name).share(self._scope.tensor_for(name))
-                elif name != RANDOM_STATE:
-                    scope.tensor_for(name).set(self._scope.tensor_for(name))
+            own = {
+                name: self._scope.tensor_for(name)
+                for name in self._scope.local_var_names()
+                if name != RANDOM_STATE
+            }
+            return {name: copy.copy(each) if name in written else each for name, each in own.items()}
 
-        self._scope.lock.call(True, share)
+        # The new scope is filled afterwards, since a thread that held two scopes' locks could hold up a fork.
+        scope = Scope()
+        for name, tensor in self._scope.lock.call(True, tensors).items():
+            if name in written:
+                scope.tensor_for(name).set(tensor)
+            else:
+                scope.tensor_for(name).share(tensor)
         return Predictor(self._program, list(self._inputs), self._fetches, scope, self._executor)
 
     @cached_property

@@ -123,12 +123,13 @@ class Request:
             return frame, lookup
 
         def commit() -> list[Array]:
-            # A reader may have moved a tensor to another place, but the updates go to the arrays read here.
-            for tensor, array, value in zip(
-                lookup.tensors, lookup.arrays, self.flow.state.values(), strict=True
+            # A tensor may have been moved, or copied for another such run. The updates go to its new array.
+            for number, (tensor, value) in enumerate(
+                zip(lookup.tensors, self.flow.state.values(), strict=True)
             ):
-                if tensor.array is not array and tensor in lookup.updated:
-                    tensor.hold(array, value.place)
+                if tensor.array is not lookup.arrays[number] and tensor in lookup.updated:
+                    tensor.move_to(value.place)
+                    frame.arrays[len(arrays) + number] = tensor.array
             return self._commit(frame, lookup, scope)
 
         frame, lookup = self._locked(scope, begin)

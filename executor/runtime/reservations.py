@@ -72,8 +72,8 @@ class Reservations(dict[Reservation, None]):
         while reservation in self:
             if time.monotonic() > deadline:
                 raise TimeoutError(
-                    f"a py_func in another thread has not returned for {_MOST_SECONDS} s, and its program "
-                    "writes state that is to be written here too. It cannot wait for such a write, since one "
+                    f"a run with a py_func in another thread has not ended for {_MOST_SECONDS} s, and writes "
+                    "state that is to be written here too. A py_func cannot wait for such a write, since one "
                     "of the two would be lost; give each thread a scope of its own"
                 )
             wait_briefly_for(reservation.ticket)

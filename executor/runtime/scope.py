@@ -167,6 +167,12 @@ class Scope:
         if not isinstance(outcome, Reservation):
             return outcome
 
+        if self.lock.is_wanted_by_this_thread:
+            raise RuntimeError(
+                "a signal handler or a kernel cannot write state that another thread's run with a py_func is "
+                "about to write, since that run must wait for the one that is under way here; write it later"
+            )
+
         def retry(_: Reservation) -> Result:
             self.reservations.wait_for(outcome)
             return self.write(names, work, *arguments)

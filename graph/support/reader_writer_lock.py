@@ -5,20 +5,22 @@ leave halfway. Here each request holds a plain lock of its own, its ticket, in a
 by acquiring that ticket, so however the request ends, Python itself wakes them.
 """
 
-import contextlib
 import math
+import operator
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from threading import Lock, get_ident
 from typing import Any, TypeAlias, TypeVar
 
 from oarlock.graph.support.locks import at_fork, new_lock
 
 Result = TypeVar("Result")
-# The thread, whether it wants to write, and its ticket. This is a plain tuple since every run makes one.
-_Request: TypeAlias = "tuple[int, bool, Lock]"
+# The thread, whether it wants to write, its ticket, and whether it is a `with` block's. This is a plain tuple
+# since every run makes one.
+_Request: TypeAlias = "tuple[int, bool, Lock, bool]"
 
 # A fork gives up waiting after this long, since the writer may be waiting for the thread that forks.
 _MOST_SECONDS_BEFORE_A_FORK = 10
@@ -52,7 +54,7 @@ class ReaderWriterLock:
         """Returns `work(*arguments)`, which is called with the lock held."""
         if self._requests and self._is_held(is_writer):
             return work(*arguments)
-        request = (get_ident(), is_writer, ticket := Lock())
+        request = (get_ident(), is_writer, ticket := Lock(), False)
         with ticket:
             try:
                 with self._mutex:
@@ -63,36 +65,37 @@ class ReaderWriterLock:
             finally:
                 self._requests.pop(request, None)
 
-    @contextlib.contextmanager
-    def reading(self, deadline: float = math.inf) -> Iterator[None]:
+    def reading(self, deadline: float = math.inf) -> AbstractContextManager[None]:
         """Holds it as a reader for a `with` block. After the `deadline` the block is entered without it."""
-        if self._is_held(False):
-            yield
-            return
-        request = (get_ident(), False, ticket := Lock())
-        with ticket:
-            try:
-                with self._mutex:
-                    self._requests[request] = False
-                self._wait(request, deadline)
-                yield
-            finally:
-                self._requests.pop(request, None)
+        return nullcontext() if self._is_held(False) else _Reading(self, deadline)
+
+    @property
+    def is_wanted_by_this_thread(self) -> bool:
+        """Whether this thread holds it or is waiting for it."""
+        return get_ident() in [each[0] for each in self._live_requests()]
+
+    def _live_requests(self) -> dict[_Request, bool]:
+        for ended in [each for each in self._requests.copy() if not each[2].locked()]:
+            self._requests.pop(ended, None)
+        return self._requests.copy()
 
     def _is_held(self, as_writer: bool) -> bool:
         """By this thread. It avoids the mutex, which a signal handler that waits for this thread may have."""
-        thread, requests = get_ident(), self._requests.copy()
+        thread, requests = get_ident(), self._live_requests()
         return any([each[0] == thread and requests[each] and each[1] >= as_writer for each in requests])
 
     def _wait(self, request: _Request, deadline: float = math.inf) -> None:
-        while (ticket := self._grant_or_find_blocker(request)) is not None and time.monotonic() < deadline:
-            wait_briefly_for(ticket)
+        while (blocker := self._grant_or_find_blocker(request)) is not None and time.monotonic() < deadline:
+            if blocker[3]:  # Acquiring its ticket would make it seem to be held again.
+                time.sleep(0.0005)
+            else:
+                wait_briefly_for(blocker[2])
 
-    def _grant_or_find_blocker(self, request: _Request) -> "Lock | None":
-        """Grants the request, or returns the ticket of one that it must wait for."""
-        thread, is_writer, _ = request
+    def _grant_or_find_blocker(self, request: _Request) -> "_Request | None":
+        """Grants the request, or returns one that it must wait for."""
+        thread, is_writer, *_ = request
         with self._mutex:
-            requests = self._requests.copy()
+            requests = self._live_requests()
             order = list(requests)
             earlier = order[: order.index(request)]
             blockers = [other for other in order if requests[other]]
@@ -101,11 +104,34 @@ class ReaderWriterLock:
             elif is_writer:
                 upgrading = {other[0] for other in order if other[1] and not requests[other]}
                 blockers = [other for other in blockers if other[1] or other[0] not in upgrading]
-            for other_thread, other_is_writer, ticket in reversed(blockers):
-                if other_thread != thread and (is_writer or other_is_writer):
-                    return ticket
+            for other in reversed(blockers):
+                if other[0] != thread and (is_writer or other[1]):
+                    return other
             self._requests[request] = True
             return None
+
+
+class _Reading:
+    """Ctrl-C can stop an `__exit__` that is written in Python before its first line.
+
+    So this one is the ticket's own, and the request stays listed until someone finds its ticket released.
+    """
+
+    def __init__(self, lock: ReaderWriterLock, deadline: float) -> None:
+        self._lock, self._deadline, self._ticket = lock, deadline, Lock()
+        self._ticket.acquire()
+
+    def __enter__(self) -> None:
+        request = (get_ident(), False, self._ticket, True)
+        try:
+            with self._lock._mutex:
+                self._lock._requests[request] = False
+            self._lock._wait(request, self._deadline)
+        except BaseException:
+            self._ticket.release()
+            raise
+
+    __exit__: Any = property(operator.attrgetter("_ticket.__exit__"))
 
 
 _registry: "weakref.WeakSet[ReaderWriterLock]" = weakref.WeakSet()
@@ -116,15 +142,17 @@ _forking = threading.local()
 def _before_fork() -> None:
     """Waits for all writers, so that the child inherits no write that is half done."""
     deadline = time.monotonic() + _MOST_SECONDS_BEFORE_A_FORK
-    _forking.held = held = contextlib.ExitStack()
+    _forking.held = held = []
     with _registry_lock:
         locks = list(_registry)
     for lock in locks:
-        held.enter_context(lock.reading(deadline))
+        (reading := lock.reading(deadline)).__enter__()
+        held.append(reading)
 
 
 def _after_fork() -> None:
-    vars(_forking).pop("held").close()
+    for reading in vars(_forking).pop("held", []):
+        reading.__exit__(None, None, None)
 
 
 def _after_fork_in_child() -> None:

@@ -87,7 +87,7 @@ def held_by_another_thread(lock, is_writer=True):
 
 def waiting(lock):
     """How many requests for a reader-writer lock have yet to be granted."""
-    return list(lock._requests.copy().values()).count(False)
+    return list(lock._live_requests().values()).count(False)
 
 
 def in_child(function):

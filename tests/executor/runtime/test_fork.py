@@ -53,15 +53,14 @@ def test_locks_that_another_thread_holds_are_free_in_the_child():
 
     def hold():
         locks = (
-            scope.lock.reading(),
             copies._lock,
             unique_name._lock,
             sizes._deriving,
             NAN_FLAG._lock,
             sweeper._lock,
         )
-        with contextlib.ExitStack() as stack:
-            for each in (*locks, scope.lock.reading(), Recording._switch, collector_paused()):
+        with contextlib.ExitStack() as stack, scope.lock.reading():
+            for each in (*locks, Recording._switch, collector_paused()):
                 stack.enter_context(each)
             is_held.set()
             assert is_over.wait(PATIENCE)

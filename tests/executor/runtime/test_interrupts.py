@@ -91,7 +91,7 @@ def test_a_long_segment_stops_before_its_state_is_written(way, thread_setting, r
     with pytest.raises(KeyboardInterrupt), interrupted_in_native_code():
         step.run()
     assert_array_equal(tensor("count"), [step.count] * 2)
-    assert not static.global_scope().lock._requests and not runtime()._mailboxes[:, 0].any()
+    assert not static.global_scope().lock._live_requests() and not runtime()._mailboxes[:, 0].any()
     step.run()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
@@ -189,7 +189,10 @@ def test_a_signal_at_any_call_of_a_step_leaves_it_whole(splits_step, calls_back,
         except KeyboardInterrupt:
             sys.setprofile(None)
         (seen,) = counters.seen()
-        assert not static.global_scope().lock._requests and np.array(tensor(counters.names[1])).max() == seen
+        assert (
+            not static.global_scope().lock._live_requests()
+            and np.array(tensor(counters.names[1])).max() == seen
+        )
         outcomes.add(seen - count)
     assert outcomes == {0, 1}
 
@@ -205,7 +208,7 @@ def test_a_run_that_waits_for_the_lock_can_be_interrupted():
         assert is_over.wait(PATIENCE)
 
     blocker = in_thread(lock.call, True, block_and_interrupt, None)
-    wait_until(lambda: lock._requests)
+    wait_until(lambda: lock._live_requests())
     with pytest.raises(KeyboardInterrupt):
         counters.step()
     is_over.set()
@@ -227,7 +230,7 @@ def test_a_handler_that_saves_waits_with_the_run_that_it_interrupts():
         second.set(np.array(second) + 1)
 
     step = in_thread(lock.call, True, step_with_a_signal_halfway, None)
-    wait_until(lambda: lock._requests)
+    wait_until(lambda: lock._live_requests())
     assert counters.step() == 2
     step.result(PATIENCE)
     assert [set(np.array(each).flat) for each in saved] == [{1}, {1}]

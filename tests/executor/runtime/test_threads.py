@@ -183,6 +183,38 @@ def test_a_py_func_may_wait_for_steps_that_write_what_its_program_reads(executor
     assert_array_equal(count.get_value(), [8, 8])
 
 
+def test_a_py_func_run_keeps_its_values_while_another_such_run_commits(executor):
+    count, training, scope = counter(), static.default_main_program(), static.global_scope()
+    (answers, is_called), (other_answers, other_is_called) = (
+        (queue.Queue(), threading.Event()) for _ in range(2)
+    )
+    waiting_for(answers, is_called, count)
+    with static.program_guard(reader := static.Program()):
+        later = waiting_for(other_answers, other_is_called, count * 1) + count
+    start(executor)
+    step = in_thread(lambda: executor.run(training, scope=scope))
+    assert is_called.wait(PATIENCE)
+    reading = in_thread(lambda: executor.run(reader, {}, [later], scope=scope))
+    assert other_is_called.wait(PATIENCE)
+    for each, future in ((answers, step), (other_answers, reading)):
+        each.put(np.zeros(2, "float32"))
+        future.result(PATIENCE)
+    assert_array_equal([reading.result()[0], count.get_value()], [[0, 0], [1, 1]])
+
+
+def test_a_write_from_inside_a_run_is_refused_at_once_if_a_py_func_run_has_reserved_it(executor):
+    count, scope, answers, is_called = counter(), static.global_scope(), queue.Queue(), threading.Event()
+    waiting_for(answers, is_called, count)
+    start(executor)
+    step = in_thread(executor.run, static.default_main_program(), {}, [], "feed", "fetch", scope)
+    assert is_called.wait(PATIENCE)
+    with scope.lock.reading(), pytest.raises(RuntimeError, match="write it later"):
+        count.set_value(np.float32([5, 5]))
+    answers.put(np.zeros(2, "float32"))
+    step.result(PATIENCE)
+    assert_array_equal(count.get_value(), [1, 1])
+
+
 def test_a_py_func_that_waits_for_a_write_to_its_own_state_gets_an_error(executor, monkeypatch):
     monkeypatch.setattr(reservations, "_MOST_SECONDS", 0.01)
     count, scope = counter(), static.global_scope()
@@ -191,7 +223,7 @@ def test_a_py_func_that_waits_for_a_write_to_its_own_state_gets_an_error(executo
         lambda _: in_thread(lambda: executor.run(other, scope=scope)).result(PATIENCE), count, None
     )
     start(executor)
-    with pytest.raises(TimeoutError, match="a py_func in another thread has not returned"):
+    with pytest.raises(TimeoutError, match="a py_func in another thread has not ended"):
         executor.run()
     assert_array_equal(count.get_value(), [0, 0])
 
@@ -209,7 +241,7 @@ def test_threads_that_update_state_through_a_py_func_lose_nothing(executor):
     start(executor)
     together(5, lambda number: [executor.run(program if number else plain, scope=scope) for _ in range(200)])
     assert_array_equal(count.get_value(), [1000])
-    assert len(set(draws)) == 800 and not scope.lock._requests and not scope.reservations
+    assert len(set(draws)) == 800 and not scope.lock._live_requests() and not scope.reservations
 
 
 @pytest.mark.parametrize("way", ["numpy", "feed", "set", "export", "pickle"])

@@ -53,7 +53,7 @@ def test_a_holder_that_asks_again_passes_the_queue(lock, writes):
 def test_a_reader_that_asks_to_write_waits_for_the_other_readers(lock):
     with lock.reading():
         upgrade = in_thread(lock.call, False, lock.call, True, abs, -1)
-        wait_until(lambda: upgrade.done() or any(each[1] for each in lock._requests.copy()))
+        wait_until(lambda: upgrade.done() or any(each[1] for each in lock._live_requests()))
         assert not upgrade.done()
     assert upgrade.result(PATIENCE) == 1
 
@@ -76,10 +76,17 @@ def test_readers_that_all_ask_to_write_do_so_one_at_a_time(lock):
             lock.call(True, add)
 
     together(4, upgrade)
-    assert count == [104] and not lock._requests
+    assert count == [104] and not lock._live_requests()
 
 
-def test_an_interrupt_at_any_call_leaves_it_free(lock):
+def read_in_a_block(lock):
+    with lock.reading():
+        abs(-1)
+
+
+@pytest.mark.parametrize("use", [lambda lock: lock.call(False, lock.call, True, abs, -1), read_in_a_block])
+def test_an_interrupt_at_any_call_leaves_it_free(lock, use):
+    """That holds even while the exception is kept, as a notebook keeps it."""
     for moment in itertools.count():
         events = itertools.count()
 
@@ -89,7 +96,7 @@ def test_an_interrupt_at_any_call_leaves_it_free(lock):
 
         try:
             sys.setprofile(interrupt)
-            lock.call(False, lock.call, True, abs, -1)
+            use(lock)
             sys.setprofile(None)
             break
         except KeyboardInterrupt:
