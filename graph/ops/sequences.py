@@ -1,5 +1,6 @@
 """Ops that read or give a LoD."""
 
+import math
 from typing import Any
 
 from oarlock.graph.builder import apply, cast_to, full, shape_of, size_of
@@ -23,8 +24,8 @@ from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, product, same_size, unknown_size
 
 POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
-# These choose an element. The others add the elements up.
-_CHOOSING = ("max", "first", "last")
+_ENDS = ("first", "last")
+_NO_ROW = 2**63 - 1
 
 
 def _require_lod(x: TensorMeta) -> None:
@@ -87,13 +88,30 @@ def _column(per_sequence: Variable, rank: int) -> Variable:
     return apply("unsqueeze", per_sequence, axes=tuple(range(1, rank))) if rank > 1 else per_sequence
 
 
-def _chosen(x: Variable, level: Level, pool_type: str) -> tuple[Variable, Variable]:
-    """The tensor to take rows from, and each sequence's row, which is -1 for an empty sequence."""
-    if pool_type == "max":
-        elements = apply("flatten", x, start=0, end=x.ndim)
-        return elements, apply("sequence_argmax", x, level.starts, level.lengths, longest=level.longest)
+def _end_rows(level: Level, pool_type: str) -> Variable:
+    """Each sequence's first or last row, which is -1 for an empty sequence."""
     row = level.starts if pool_type == "first" else level.starts + level.lengths - 1
-    return x, choose(level.lengths > 0, row, -1)
+    return choose(level.lengths > 0, row, -1)
+
+
+def _pooled_shape(x: Variable, level: Level) -> tuple[Any, ...]:
+    return size_of(level.lengths, 0), *(size_of(x, axis) for axis in range(1, x.ndim))
+
+
+def _extremes(kind: str, x: Variable, level: Level, if_empty: float) -> Variable:
+    """The max or min of each sequence's rows, in one pass over them."""
+    owners = apply("expand", _column(level.owners, x.ndim), shape=shape_of(x))
+    start = full(_pooled_shape(x, level), if_empty, x.dtype)
+    return apply("combine_along_axis", start, owners, x, axis=0, kind=kind)
+
+
+def _is_first_maximum(x: Variable, level: Level) -> Variable:
+    def of_own_sequence(pooled: Variable) -> Variable:
+        return apply("gather", pooled, level.owners, axis=0)
+
+    rows = apply("positions", x, axis=0)
+    is_maximum = (x == of_own_sequence(_extremes("max", x, level, -math.inf))) | (x != x)
+    return rows == of_own_sequence(_extremes("min", choose(is_maximum, rows, _NO_ROW), level, _NO_ROW))
 
 
 def _normalized(totals: Variable, level: Level, pool_type: str) -> Variable:
@@ -120,33 +138,37 @@ class SequencePool(OpDefinition):
 
     def take_apart(self, whole: WholeOp, x: Sequences, *, pool_type: str, pad_value: float) -> Parts:
         values, (*outer, level) = x
-        if pool_type in _CHOOSING:
-            pooled = apply("take_rows", *_chosen(values, level, pool_type))
+        if pool_type in _ENDS:
+            pooled = apply("take_rows", values, _end_rows(level, pool_type))
+        elif pool_type == "max":
+            pooled = _extremes("max", values, level, -math.inf)
         else:
             wide = promote(values.dtype, FLOAT32)
-            shape = (size_of(level.lengths, 0), *(size_of(values, axis) for axis in range(1, values.ndim)))
+            shape = _pooled_shape(values, level)
             terms = values if wide == values.dtype else values.astype(wide)
             totals = apply("index_add", full(shape, 0, wide), level.owners, terms, axis=0)
             pooled = _normalized(totals, level, pool_type)
             pooled = cast_to(pooled, values.dtype)
-        if pad_value != 0:
+        if pad_value != 0 or pool_type == "max":
             pooled = choose(_column(level.lengths > 0, values.ndim), pooled, pad_value)
         return Sequences(pooled, tuple(outer)) if outer else pooled
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, pool_type: str, **_: Any) -> Variable:
         level = Level(*(apply("lod_part", x, part=part) for part in Level._fields))
-        if pool_type not in _CHOOSING:
-            return apply("gather", _normalized(grad, level, pool_type), level.owners, axis=0)
-        source, rows = _chosen(x, level, pool_type)
-        spread = apply("add_rows", full(shape_of(source), 0, x.dtype), rows, grad)
-        return spread if source is x else apply("reshape_like", spread, x)
+        if pool_type in _ENDS:
+            return apply("add_rows", full(shape_of(x), 0, x.dtype), _end_rows(level, pool_type), grad)
+        if pool_type == "max":
+            wins = _is_first_maximum(apply("to_dense", x), level)
+            return choose(wins, apply("gather", grad, level.owners, axis=0), 0)
+        return apply("gather", _normalized(grad, level, pool_type), level.owners, axis=0)
 
 
 @define_op
 class SequenceArgmax(OpDefinition):
     """For each sequence and column, the number among all of `X`'s elements of the first maximum.
 
-    NaN wins, and an empty sequence gives -1. Every sequence is walked for `longest` steps.
+    NaN wins, and an empty sequence gives -1. Every sequence is walked for `longest` steps. Only training
+    programs that earlier releases saved have this op.
     """
 
     name = "sequence_argmax"

@@ -1,6 +1,7 @@
 """LoD tensors: making, feeding and fetching them, which ops keep a LoD, concat and sequence_pool."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -418,3 +419,24 @@ def test_dense_tensors_get_gradients_without_a_lod(executor):
     for_table, for_factors = executor.run(feed=feed, fetch_list=gradients)
     np.testing.assert_allclose(for_table, [*np.zeros((3, 3)), scales[0] + scales[2]])
     np.testing.assert_allclose(for_factors, weights[ids] * (ids != 0)[:, None])
+
+
+@pytest.mark.parametrize("pool_type", POOLS)
+def test_pooling_unequal_sequences_takes_memory_in_proportion_to_the_rows(pool_type):
+    x = declare(shape=(32,), dtype="float32")
+    result = static.nn.sequence_pool(x, pool_type)
+    fetches = [result, *static.gradients([(result * result).sum()], [x])]
+    fed = sequences([1] * 2000 + [2000], shape=(32,), dtype="float32")
+    executor = static.Executor("cpu")
+    executor.run(
+        feed={"x": sequences([1, 2], shape=(32,), dtype="float32")}, fetch_list=fetches, return_numpy=False
+    )
+    tracemalloc.start()
+    try:
+        pooled_rows, _ = executor.run(feed={"x": fed}, fetch_list=fetches, return_numpy=False)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= 8 * np.array(fed).nbytes + (4 << 20)
+    expected = pooled(fed, [1] * 2000 + [2000], pool_type)
+    np.testing.assert_allclose(np.array(pooled_rows), expected, atol=1e-3)
