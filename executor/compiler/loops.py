@@ -166,6 +166,7 @@ class LoopCollector:
         self._stored: dict[Buffer, Buffer] = {}
         # Each view's contiguous copy, which all its readers share, such as a convolution and its gradients.
         self._contiguous_copies: dict[Strided, Strided] = {}
+        self._undefined: set[Buffer] = set()
         # For the result of each window write: its base, and the function that writes the window into a view.
         self._window_writes: dict[Buffer, tuple[Strided, Callable[[Strided], None]]] = {}
 
@@ -327,6 +328,8 @@ class LoopCollector:
             self._write(source, window, is_base=number == 0 and is_front and source.is_whole)
         if pieces:
             self._fix_if_possible(self.work[-len(pieces) :])
+        else:
+            self._undefined.add(target)
         return target.whole()
 
     def _write(self, source: Strided, window: Strided, is_base: bool = False) -> None:
@@ -337,7 +340,8 @@ class LoopCollector:
     def _changed(self, base: Strided, write: Callable[[Strided], None]) -> Strided:
         """A copy of `base` that `write` then changes. `in_place.py` leaves the copy out where it can."""
         result = Buffer(base.shape, base.dtype).whole()
-        self._write(base, result, is_base=True)
+        if base.buffer not in self._undefined:
+            self._write(base, result, is_base=True)
         write(result)
         self._window_writes[result.buffer] = (base, write)
         return result

@@ -35,7 +35,7 @@ class Loops(Protocol):
         """Reads `source` at an offset of `index * stride`, or zero where the int64 index is negative."""
 
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
-        """`target` after copying, in order, each (source, view of target) pair."""
+        """`target` after copying, in order, each (source, view of target) pair. The rest is undefined."""
 
     def overwrite(self, base: Strided, window: Callable[[Strided], Strided], updates: Strided) -> Strided:
         """A copy of `base`, with `updates` written to `window(result)`.
@@ -54,7 +54,7 @@ class Loops(Protocol):
         """The reverse of `gather`: a copy of `base`, with `updates` written at `index * stride`.
 
         `view(result)` returns what `gather` takes as `source` and `stride`. `kind` is a reduction, for
-        elements of 4 or 8 bytes, or "assign" if no two updates go to the same element.
+        elements of 4 or 8 bytes, or "assign" if no two different updates go to the same element.
         """
 
     def is_fixed(self, view: Strided) -> bool:

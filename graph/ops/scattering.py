@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from oarlock.graph.builder import apply, full, shape_of
+from oarlock.graph.builder import apply, full, shape_of, size_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot
 from oarlock.graph.dtypes import FLOATS, INDICES, INT64, INTEGERS, DType
 from oarlock.graph.ir.formula import constant, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.views import Buffer, Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.gathering import from_front
@@ -99,8 +99,11 @@ class PutAlongAxis(OpDefinition):
             # Threads write in any order, so a first scatter finds the last update of each element.
             ordinals = positions_along(loops, rows, axis).broadcast_to(rows.shape)
             targets = (*rows.shape[:axis], x.shape[axis], *rows.shape[axis + 1 :])
-            nobody = loops.map(lambda: constant(-1, INT64), shape=()).broadcast_to(targets)
-            lasts = _take(loops, _scatter(loops, "max", nobody, rows, ordinals, axis), rows, axis, rows.shape)
+            nobody = loops.map(lambda: constant(-1, INT64), shape=())
+            # Only the entries that will be read are cleared, so a few updates do not cost a whole table.
+            table = loops.assemble(Buffer(targets, INT64), [])
+            table = _scatter(loops, "assign", table, rows, nobody.broadcast_to(rows.shape), axis)
+            lasts = _take(loops, _scatter(loops, "max", table, rows, ordinals, axis), rows, axis, rows.shape)
             rows = loops.map(
                 lambda row, ordinal, last: where(ordinal.equals(last), row, -1), rows, ordinals, lasts
             )
@@ -110,15 +113,14 @@ class PutAlongAxis(OpDefinition):
         self, grad: Variable, out: Variable, x: Variable, index: Variable, updates: Variable, *, axis: int
     ) -> Any:
         ordinals = apply("expand", apply("positions", index, axis=axis), shape=shape_of(index))
-        lasts = apply(
-            "combine_along_axis", _filled_like(x, -1, INT64), index, ordinals, axis=axis, kind="max"
-        )
-        stays = apply("take_along_axis", lasts, index, axis=axis) == ordinals
-        return (
-            choose(lasts < 0, grad, 0),
-            None,
-            choose(stays, apply("take_along_axis", grad, index, axis=axis), 0),
-        )
+        # The gradient is read before it is written, which lets it be written in place.
+        taken = apply("take_along_axis", grad, index, axis=axis)
+        if index.shape[axis] != 1:
+            table = [size_of(x if each == axis % x.ndim else index, each) for each in range(x.ndim)]
+            nobody = apply("expand", full((), -1, INT64), shape=table)
+            lasts = apply("combine_along_axis", nobody, index, ordinals, axis=axis, kind="max")
+            taken = choose(apply("take_along_axis", lasts, index, axis=axis) == ordinals, taken, 0)
+        return apply("put_along_axis", grad, index, _filled_like(updates, 0), axis=axis), None, taken
 
 
 @define_op
@@ -142,7 +144,21 @@ class CombineAlongAxis(OpDefinition):
     def lower(
         self, loops: Loops, out: Any, x: Strided, index: Strided, updates: Strided, *, axis: int, kind: str
     ) -> Strided:
-        return _scatter(loops, kind, x, _checked_rows(loops, index, x, axis % x.rank), updates, axis % x.rank)
+        axis %= x.rank
+        shape, rows = x.shape, _checked_rows(loops, index, x, axis)
+        # Along an axis on which all three repeat one element, so does the result.
+        repeats = [
+            each != axis
+            and x.shape[each] == updates.shape[each]
+            and rows.shape[each] == 1
+            and x.strides[each] == updates.strides[each] == 0
+            and 0 not in (*x.shape, *updates.shape)
+            for each in range(x.rank)
+        ]
+        kept = [None if flag else each for each, flag in enumerate(repeats)]
+        return _scatter(loops, kind, x.take_axes(kept), rows, updates.take_axes(kept), axis).broadcast_to(
+            shape
+        )
 
     def gradient(
         self,
@@ -208,6 +224,18 @@ class PutSlice(_Replacing):
 
     def window(self, x: Strided, **attributes: Any) -> Strided:
         return sliced(x, normalize_axis(attributes.pop("axis"), x.rank), **attributes)
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
+        return x.layout
+
+    def lower(
+        self, loops: Loops, out: TensorMeta, x: Strided, updates: Strided, **attributes: Any
+    ) -> Strided:
+        order = out.memory_order
+        attributes["axis"] = order.index(attributes["axis"] % x.rank)
+        return in_logical_order(
+            super().lower(loops, out, x.take_axes(order), updates.take_axes(order), **attributes), out
+        )
 
 
 @define_op

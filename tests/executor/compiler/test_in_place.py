@@ -24,7 +24,7 @@ def cost(fetches, place="cpu", unknowns=()):
         for store in kernel.nest.stores if kernel.nest else ():
             count = product(kernel.nest.shape) if store.per_element else kernel.nest.extent(reduced=False)
             written += size(count) * kernel.nest.accesses[store.access].buffer.dtype.itemsize
-    return written, specialization.main.bind(size).arena_bytes
+    return written, specialization.main.memory.bind(size).arena_bytes
 
 
 def state(name, shape, dtype="float32"):
@@ -155,3 +155,47 @@ def test_rows_are_swapped_without_a_copy(place):
     for _ in range(2):
         executor.run()
     np.testing.assert_array_equal(held("table")[:3, 0], [3, 3, 0])
+
+
+READS = {
+    "index": lambda x, i: x[i],
+    "slice": lambda x, i: x[i : i + 1],
+    "two indices": lambda x, i: x[i, 1:],
+    "gather": lambda x, i: x[static.data(f"index_{i}", [2], "int64")],
+}
+
+
+def differentiable(shape):
+    x = static.data("x", shape)
+    x.stop_gradient = False
+    return x
+
+
+@pytest.mark.parametrize("read", READS)
+def test_the_gradients_of_many_reads_cost_their_windows(read):
+    x = differentiable([400, 100])
+    (gradient,) = static.gradients([sum((READS[read](x, i) ** 2).sum() for i in range(30))], [x])
+    assert max(cost([gradient])) <= 2 * 400 * 100 * 4
+    feed = {"x": np.ones((400, 100), "float32")}
+    feed |= {f"index_{i}": np.array([i, i]) for i in range(30) if read == "gather"}
+    expected = np.zeros((400, 100))
+    expected[:30, int(read == "two indices") :] = 4 if read == "gather" else 2
+    np.testing.assert_array_equal(static.Executor("cpu").run(feed=feed, fetch_list=[gradient])[0], expected)
+
+
+@pytest.mark.parametrize("by_array", [False, True])
+def test_the_gradient_of_a_chain_of_writes_costs_its_windows(by_array):
+    x = differentiable([1000, 100])
+    y = x * 2
+    for row in range(1, 20):
+        here = static.data(f"index_{row}", [2], "int64") if by_array else row
+        y = static.setitem(y, here, oarlock.tanh(y[here - 1]) * y[here])
+    (gradient,) = static.gradients([y.sum()], [x])
+    assert cost([gradient])[0] <= 5 * 1000 * 100 * 4
+
+
+def test_a_few_elements_are_put_without_a_pass_over_the_tensor():
+    table = state("table", [100, 1000])
+    index, values = static.data("index", [100, 2], "int64"), static.data("values", [100, 2])
+    oarlock.assign(oarlock.put_along_axis(table, index, values, 1, broadcast=False), output=table)
+    assert cost([])[0] <= 100 * 2 * 64

@@ -12,6 +12,7 @@ from oarlock.executor.planner.passes.rewrite.activations import clip, gelu, hard
 from oarlock.executor.planner.passes.rewrite.attention import attention
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
 from oarlock.executor.planner.passes.rewrite.layer_norm import layer_norm
+from oarlock.executor.planner.passes.rewrite.windows import WINDOW_GRADIENTS, add_to_window
 from oarlock.graph.dtypes import WIDE_FLOATS
 
 Rule = Callable[[Graph, Node], Match | None]
@@ -29,6 +30,7 @@ RULES: Mapping[str, Sequence[Rule]] = {
     "minimum": [clip],
     "clip": [hard_swish],
     "softmax": [attention],
+    **dict.fromkeys(WINDOW_GRADIENTS, (add_to_window,)),
 }
 
 
