@@ -22,8 +22,9 @@ class Backend(Capabilities, Protocol):
     """
 
     name: str
-    # Whether a kernel may write a window of state that later kernels read. If not, such state is copied.
-    writes_state_early: bool = False
+    # Whether it runs the kernels that undo a write when a run fails. If not, state that a step writes and
+    # then reads is copied.
+    can_undo: bool = False
 
     def cost(self, call: Call) -> Size:
         """An estimate of the cycles that one core of the device spends on a supported call."""

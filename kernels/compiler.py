@@ -139,8 +139,11 @@ class FusedKernel:
     nest: LoopNest | None
     reads: list[Buffer] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
-    # It updates state in place, and so must not run once a check has failed.
+    # It updates state in place for good, and so must not run once a check has failed.
     commits: bool = False
+    # It puts back the state that another kernel wrote, and runs only if the run fails after that has begun.
+    # Such kernels come last, and only for a back end that `can_undo`.
+    undoes: "FusedKernel | None" = None
 
 
 ARENA = -1

@@ -91,9 +91,6 @@ def fuse(
             for buffer in (old, *readers.get(old, ())):
                 if buffer in group_of:
                     group_of[buffer].is_open = False
-            if old not in group_of:  # It is state, so no check may move past the write either.
-                for each in order:
-                    each.is_open = each.is_open and not any(loop.has_check for loop in each.loops)
             continue
         for buffer in item.reads:
             readers.setdefault(buffer, []).append(item.result)

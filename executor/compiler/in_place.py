@@ -3,10 +3,13 @@
 An op that changes a window lowers to a copy of its base, followed by loops that write the window. If the base
 is dead after that, the result takes over its memory and the copy is left out. A small part of the base that
 is read later does not keep it alive, because that part is saved before the write.
+
+State that the step goes on to read is written before the step is known to succeed. The old contents of its
+window are saved first, and a loop that runs only after a failure puts them back.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -38,6 +41,10 @@ class InPlace:
     # For each buffer that lives in another's memory, that other one: an input, or the last of its chain.
     owners: dict[Buffer, Buffer] = field(default_factory=dict)
     writes: list[WindowWrite] = field(default_factory=list)
+    # The loops that copy parts of an old value before it is overwritten.
+    saves: set[Loop] = field(default_factory=set)
+    # For each loop that writes state early, the loop that undoes it.
+    undos: dict[Loop, Loop] = field(default_factory=dict)
 
 
 def write_in_place(
@@ -52,9 +59,6 @@ def write_in_place(
     early = [item for item in work if item not in deferred]
     items = [*early, *(item for item in work if item in deferred)]
     made = {item.result for item in items}
-    last_check = max(
-        (n for n, item in enumerate(items) if isinstance(item, Loop) and item.has_check), default=-1
-    )
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for index, item in enumerate(items):
         for buffer in dict.fromkeys(item.reads):
@@ -74,10 +78,8 @@ def write_in_place(
             why = "the old value is needed after the segment"
         elif base not in made and updates.get(last) is not base:
             why = "the old value is an input that the segment does not update with the result"
-        elif base not in made and index < len(early) and not (owns_updates or backend.writes_state_early):
+        elif base not in made and index < len(early) and not (owns_updates or backend.can_undo):
             why = "the step reads the new state, and this device cannot undo a write"
-        elif base not in made and index < last_check and not owns_updates:
-            why = "the step reads the new state, and a later index check may fail"
         elif (parts := _parts_read([items[reader] for reader in later], base)) is None:
             why = "the old value is read afterwards"
         else:
@@ -92,12 +94,44 @@ def write_in_place(
 
     inputs = {plan.owners.pop(old): old for old in updates.values() if old in plan.owners}
     plan.owners = {buffer: inputs.get(last, last) for buffer, last in plan.owners.items()} | inputs
+    state = set() if owns_updates else set(inputs.values())
     for index, item in enumerate(items):
-        some = [*saved_before.get(index, ()), item]
-        plan.work += some
+        saves = saved_before.get(index, [])
+        if index < len(early) and item in plan.elided and plan.owners.get(item.result) in state:
+            for write in _window_loops(items, index):
+                save, plan.undos[write] = _undo_record(write, item.reads[0], plan.owners)
+                saves += save
+        plan.saves.update(saves)
+        plan.work += [*saves, item]
         if index >= len(early):
-            plan.deferred.update(each for each in some if isinstance(each, Loop))
+            plan.deferred.update(each for each in (*saves, item) if isinstance(each, Loop))
     return plan
+
+
+def _window_loops(items: Sequence[Loop | NodeCall], copy: int) -> Iterator[Loop]:
+    """The loops that write the window, which directly follow the copy of the base."""
+    for index in range(copy + 1, len(items)):
+        if not isinstance(item := items[index], Loop) or item.result is not items[copy].result:
+            return
+        yield item
+
+
+def _undo_record(write: Loop, base: Buffer, overwritten: Collection[Buffer]) -> tuple[list[Loop], Loop]:
+    """The loops that save what `write` is about to overwrite in `base`, and the loop that puts it back."""
+    record = access_of(Buffer(write.shape, base.dtype).whole(), write.shape)
+    old = Expression(
+        "gather" if write.scatter else "load",
+        base.dtype,
+        *(write.scatter or ()),
+        detail=write.target._replace(buffer=base),
+    )
+    undo = replace(write, formula=Expression("load", base.dtype, detail=record), combine="assign")
+    # A scatter's index must still be there when it is undone.
+    indices = [_view(undo, part.detail) for part in undo.parts if part.kind == "load"]
+    saves, copies = _saved(write.node, [each for each in indices if each.buffer in overwritten])
+    kept = _reading(undo, copies)
+    assert isinstance(kept, Loop)
+    return [*saves, Loop(write.node, write.shape, old, record, ops=[write.node])], kept
 
 
 def _view(loop: Loop, access: Access) -> Strided:

@@ -57,20 +57,30 @@ class Routine:
     ) -> tuple[list[FusedKernel], dict[Buffer, Buffer]]:
         groups = fuse(plan.work, plan.deferred, plan.elided, backend)
         stored = {*self.results, *updates, *plan.owners}
+        stored.update(buffer for undo in plan.undos.values() for buffer in undo.reads)
         for group in groups:
             own = {loop.result for loop in group.loops}
             for item in group.members:
                 stored.update(buffer for buffer in item.reads if buffer not in own)
         kernels = [build_kernel(group, stored) for group in groups]
         deferred = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_deferred}
+        undos = []
+        for kernel, group in zip(kernels, groups, strict=True):
+            if plan.saves.issuperset(group.members):
+                kernel.ops = ["save window"]
+            if undo := group.loops and plan.undos.get(group.loops[-1]):
+                undos.append(_lone_kernel(undo, "undo"))
+                undos[-1].undoes = kernel
         whole = {new: old for new, old in updates.items() if new not in plan.owners}
         obstacles = storage.update_in_place(kernels, whole, deferred, plan.owners)
         aliases = {new: old for new, old in whole.items() if obstacles[new] is None}
         kernels = [kernel for kernel in kernels if not storage.copies_onto_itself(kernel, aliases)]
         aliases |= {buffer: aliases.get(owner, owner) for buffer, owner in plan.owners.items()}
-        state = set(updates.values())
+        state, undone = set(updates.values()), {each.undoes for each in undos}
         for kernel in kernels:
-            kernel.commits = any(aliases.get(buffer) in state for buffer in kernel.writes)
+            kernel.commits = kernel not in undone and any(
+                aliases.get(each) in state for each in kernel.writes
+            )
         # An update that cannot be made in place is computed in the arena, and copied over the old state at
         # the end, when nothing reads that any more.
         for new, old in updates.items():
@@ -81,8 +91,9 @@ class Routine:
                 staging.assemble(old, [(new.whole(), Strided(old, new.shape, new.whole().strides))])
                 (copy,) = staging.work
                 assert isinstance(copy, Loop)
-                kernels.append(build_kernel(Group(Space(copy.shape), [copy]), [old]))
-                kernels[-1].ops, kernels[-1].commits = ["write-back"], True
+                kernels.append(_lone_kernel(copy, "write-back"))
+                kernels[-1].commits = True
+        kernels += reversed(undos)
         for made, output in storage.reuse_for_epilogues(kernels, {*self.results, *aliases}).items():
             aliases[made] = aliases.get(output, output)
         return kernels, aliases
@@ -94,6 +105,12 @@ class Routine:
         result = TensorMeta(size.of(largest.shape), largest.dtype)
         message = f"out of memory: its result, {result}, takes {_bytes(largest, size):,} bytes ({error})"
         return self._makers[largest].explain(MemoryError(message))
+
+
+def _lone_kernel(loop: Loop, name: str) -> FusedKernel:
+    kernel = build_kernel(Group(Space(loop.shape), [loop]), [loop.result])
+    kernel.ops = [name]
+    return kernel
 
 
 def _bytes(buffer: Buffer, size: SizeValues) -> int:

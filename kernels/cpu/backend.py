@@ -14,7 +14,7 @@ class CPUBackend(Backend):
     """Its matmul takes any strides and so serves as the dense convolution too. There is no `Conv` kernel."""
 
     name = CPUPlace.backend
-    writes_state_early = True
+    can_undo = True
     # So few channels would not fill a vector.
     most_channels_read_in_place = 4
 

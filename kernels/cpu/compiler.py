@@ -40,7 +40,7 @@ from oarlock.kernels.cpu.runtime.fast_path import BoundSegment, make_fast_path
 from oarlock.kernels.cpu.runtime.results import free_idle as free_idle_results, result_allocator
 from oarlock.kernels.cpu.runtime.table import BoundTable, Table
 from oarlock.kernels.cpu.runtime.tasks import LAUNCH_BYTES, BuiltInKernel, Header, Launch
-from oarlock.kernels.cpu.runtime.workers import runtime
+from oarlock.kernels.cpu.runtime.workers import UNDONE, runtime
 
 # The kernel for each type of call that `CPUBackend` supports.
 _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
@@ -80,14 +80,17 @@ class CompiledRoutine:
         # Each kernel, with the numbers of its launches.
         self.kernels: list[tuple[FusedKernel, range]] = []
         launches: list[tuple[Launch, Size]] = []
+        starts: dict[FusedKernel, int] = {}
         for kernel in kernels:
             nest = (forms[kernel], self._codes[keys[kernel]].address()) if kernel.nest else None
             own = self._launches(kernel, nest)
+            starts[kernel] = len(launches)
             self.kernels.append((kernel, range(len(launches), len(launches) + len(own))))
-            launches += own
-        # A run can be interrupted only before the first kernel that writes state.
-        self.stoppable = next((own.start for kernel, own in self.kernels if kernel.commits), len(launches))
-        self._table = Table(launches, self.stoppable, memory, target)
+            undoes = None if kernel.undoes is None else starts[kernel.undoes]
+            launches += [(launch._replace(undoes=undoes), cycles) for launch, cycles in own]
+        # A run can be interrupted only before the first kernel that writes state for good.
+        stoppable = next((starts[each] for each in kernels if each.commits or each.undoes), len(launches))
+        self._table = Table(launches, stoppable, memory, target)
         self._dtypes = [dtype for _, dtype in memory.results]
 
     def _launches(self, kernel: FusedKernel, compiled: tuple[Form, int] | None) -> list[tuple[Launch, Size]]:
@@ -160,7 +163,9 @@ class CPUExecutable:
     def run(self, inputs: list[HostArray]) -> list[HostArray]:
         results = self._allocate(inputs)
         try:
-            if self._runtime.run(self._table, inputs):
+            while (outcome := self._runtime.run(self._table, inputs)) == UNDONE:
+                allow_interrupts()  # If Ctrl-C's handler returns, the run starts again.
+            if outcome:
                 raise self._error(inputs[-1])
         finally:
             self._arenas.append(inputs.pop())
@@ -178,17 +183,30 @@ class CPUExecutable:
     def run_observed(
         self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
     ) -> list[HostArray]:
-        results = self._allocate(inputs)
+        results, whole = self._allocate(inputs), Header(*self._words[: len(Header._fields)])
+        # Signals wait from the first write on, and failures are undone here and not in native code.
+        whole = whole._replace(stoppable_end=min(whole.stoppable_end, whole.first_write), undo_end=0)
+        begun: set[FusedKernel] = set()
+
+        def run(launches: range) -> None:
+            first, end = (whole.first + each * LAUNCH_BYTES for each in (launches.start, launches.stop))
+            header = array("q", whole._replace(first=first, end=end))
+            if self._runtime.run(header.buffer_info()[0], inputs):
+                raise self._error(inputs[-1])
+
         try:
-            whole = Header(*self._words[: len(Header._fields)])
             for kernel, launches in self._routine.kernels:
-                if launches.start <= self._routine.stoppable:
-                    allow_interrupts()
-                first, end = (whole.first + each * LAUNCH_BYTES for each in (launches.start, launches.stop))
-                header = array("q", whole._replace(first=first, end=end))
-                with observe(kernel):
-                    if self._runtime.run(header.buffer_info()[0], inputs):
-                        raise self._error(inputs[-1])
+                if kernel.undoes is None:
+                    if whole.first + launches.start * LAUNCH_BYTES <= whole.first_write:
+                        allow_interrupts()
+                    begun.add(kernel)
+                    with observe(kernel):
+                        run(launches)
+        except BaseException:
+            for kernel, launches in self._routine.kernels:
+                if kernel.undoes in begun:
+                    run(launches)
+            raise
         finally:
             self._arenas.append(inputs.pop())
         return results

@@ -17,7 +17,7 @@ from oarlock.kernels.simulated.context import SimulatedContext
 
 class SimulatedBackend(Backend):
     name = SimulatedPlace.backend
-    writes_state_early = True
+    can_undo = True
 
     def __init__(self) -> None:
         self._host = backend_of(HOST)

@@ -39,6 +39,19 @@ def check_graph(graph, executor):
             np.testing.assert_array_equal(fed[name], array, err_msg=f"feed {name} was written in run {run}")
 
 
+def check_failed_steps(graph, executor):
+    """Each fed index in turn is out of range. If the step then fails, the state must be as it was."""
+    scope, feed = graph.start(executor), graph.feeds[0]
+    for name in (name for name, array in feed.items() if name.startswith("index") and array.size):
+        before, bad = graph.state(scope), feed[name].copy()
+        bad.flat[-1] = 10**6
+        try:
+            executor.run(graph.program, feed | {name: bad}, graph.fetches, scope=scope)
+        except IndexError:
+            for each, value in graph.state(scope).items():
+                np.testing.assert_array_equal(value, before[each], err_msg=f"{each} after a bad {name}")
+
+
 def check_replay(graph, executor):
     """A GPU captures the second run of a binding, so later ones must repeat the first."""
     scope, feed = graph.start(executor), graph.feeds[0]

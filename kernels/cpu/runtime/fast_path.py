@@ -2,7 +2,8 @@
 
 It checks the feeds, allocates the results and runs the segment with no Python in between. It returns None and
 leaves the state as it was if the feeds differ from the examples, the thread count has changed, no arena is
-idle, or an index is out of range. The general path then does the run, and explains any error.
+idle, an index is out of range, or Ctrl-C has undone the run. The general path then does the run, and explains
+any error.
 """
 
 import ctypes
@@ -134,7 +135,7 @@ def _write_module() -> Module:
     with function.when(~outcome.value.equals(0)):
         function.call("Py_DecRef", [results])
     leave_if(outcome.value.equals(INTERRUPTED), 0)
-    leave_if(outcome.value > 0, none)
+    leave_if(~outcome.value.equals(0), none)
     function.call("Py_DecRef", [arrays])
     function.finish(results)
     return module

@@ -70,6 +70,10 @@ class BoundTable(NamedTuple):
     result_shapes: list[tuple[int, ...]]
 
 
+def _launch_position(number: int) -> int:
+    return _HEADER_WORDS + number * LAUNCH_BYTES // WORD
+
+
 class Table:
     def __init__(
         self, launches: Sequence[tuple[Launch, Size]], stoppable: int, memory: MemoryPlan, target: Target
@@ -82,11 +86,13 @@ class Table:
         self._sizes: dict[Size, int] = {}
         self._first_size = len(_Totals._fields) + len(buffers)
         # The words without their variable parts, and pairs of a word's position and a value to add to it.
-        self._words: list[int] = [0] * (_HEADER_WORDS + len(launches) * LAUNCH_BYTES // WORD)
+        self._words: list[int] = [0] * _launch_position(len(launches))
         self._additions = array("q")
 
-        for position, number in enumerate((0, len(launches), stoppable)):
-            self._point(position, _HEADER_WORDS + number * LAUNCH_BYTES // WORD)
+        undone = [launch.undoes for launch, _ in launches if launch.undoes is not None]
+        end = len(launches) - len(undone)
+        for position, number in enumerate((0, end, stoppable, min([stoppable, *undone]), end, len(launches))):
+            self._point(position, _launch_position(number))
         for number, (launch, cycles) in enumerate(launches):
             pointers = Pointer(launch.arguments), Pointer(launch.hints)
             fields = (
@@ -97,7 +103,9 @@ class Table:
                 int(launch.takes_any_order),
                 cycles,
             )
-            self._put(_HEADER_WORDS + number * LAUNCH_BYTES // WORD, fields)
+            self._put(_launch_position(number), fields)
+            if launch.undoes is not None:
+                self._point(_launch_position(number) + len(fields), _launch_position(launch.undoes))
         self._lengths = {buffer: self._value(arena.bytes_of(buffer)) for buffer in buffers[1:]}
         self._shapes = [[self._value(size) for size in shape] for shape, _ in memory.results]
         self._template, self._evaluate = array("q", self._words), SizeFunction(list(self._sizes))
@@ -152,7 +160,7 @@ class Table:
 
     def _bind_in_order(self, sizes: "array[int]", order: _Order, threads: int) -> BoundTable:
         words = self._template[:]
-        words[3:_HEADER_WORDS] = array(
+        words[Header._fields.index("mailboxes") : _HEADER_WORDS] = array(
             "q", (runtime().mailboxes, threads, ERROR_BYTES, tasks.MOST_CYCLES_FOR_A_CALL)
         )
         values = array("q", _Totals(words.buffer_info()[0], 0, 0)) + order.offsets + sizes
@@ -198,7 +206,10 @@ def _write_bind() -> Module:
     shared_bytes, most_tasks, cycles = (Variable(function.word(0)) for _ in range(3))
     top = function.load(values + len(_Totals._fields) * WORD)
     # Sizes that are about to be refused could overflow in a split function.
-    with function.when(top <= MOST_BYTES), function.loop(header.first, header.end, LAUNCH_BYTES) as launch:
+    with (
+        function.when(top <= MOST_BYTES),
+        function.loop(header.first, header.undo_end, LAUNCH_BYTES) as launch,
+    ):
         at = load_fields(launch, LaunchWords)
         function.call(at.split, [at.hints, launch, table], INT64)
         at = load_fields(launch, LaunchWords)

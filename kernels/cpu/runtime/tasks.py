@@ -51,6 +51,8 @@ class Launch(NamedTuple):
     hints: Sequence[Argument]
     # Whether a long task may be run in squares, which read the least memory, and not row by row.
     takes_any_order: bool = False
+    # The number of the launch whose writes this one takes back.
+    undoes: int | None = None
 
 
 class BuiltInKernel(Protocol):
@@ -64,12 +66,17 @@ class BuiltInKernel(Protocol):
 
 
 class Header(NamedTuple, Generic[Word]):
-    """The first words of a table. The three addresses are those of `LaunchWords`."""
+    """The first words of a table. The first six are addresses of `LaunchWords`."""
 
     first: Word
     end: Word
-    # No launch before this one writes state, so a signal may stop the run there. 0 for a short run.
+    # No launch before this one writes state for good, so a signal may stop the run there. 0 for a short run.
     stoppable_end: Word
+    # No launch before this one writes state at all.
+    first_write: Word
+    # The launches that run only after a failure.
+    first_undo: Word
+    undo_end: Word
     mailboxes: Word
     threads: Word
     # The caller's scratch memory, as an offset from the arena.
@@ -87,6 +94,8 @@ class LaunchWords(NamedTuple, Generic[Word]):
     takes_any_order: Word
     # An estimate that errs on the high side.
     cycles: Word
+    # The address of the launch that it undoes, if any.
+    undoes: Word
     tasks: Word
     # In how many calls each task is made.
     pieces: Word

@@ -5,7 +5,9 @@ is offered to worker i, and the caller takes back what no worker has started, so
 worker delays nobody. Tasks beyond one for each thread go to whoever is free. The split is fixed at bind, so
 the result does not depend on who ran what.
 
-Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers.
+Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers. A handler
+must see the state of a whole step. So once a window of state has been written, only Ctrl-C is looked for, and
+the run is undone before its handler is called.
 """
 
 import ctypes
@@ -44,6 +46,8 @@ ERROR_BYTES = 256
 ARENA_HEADER = ERROR_BYTES + SCRATCH_BYTES
 # In the error slot: a signal handler has raised.
 INTERRUPTED = -1
+# In the error slot: the run was stopped for Ctrl-C, whose handler has yet to run.
+UNDONE = -2
 
 # Each worker has a mailbox of two cache lines, so that no two share a line. Mailbox 0 is shared. It holds
 # the flag that a caller is using the workers, the queue of further tasks, the main thread's identifier and
@@ -59,7 +63,7 @@ _SPINS_BETWEEN_YIELDS = 128
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
 _PYTHON = (
     "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
-    "PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
+    "PyErr_SetInterrupt PyOS_InterruptOccurred PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
 )
 
 
@@ -142,19 +146,26 @@ def _nanoseconds(function: Function) -> Register:
 
 
 def _write_check_signals(module: Module) -> None:
-    """check_signals([time of the last check, Python's thread state, arena, `allow_interrupts`])"""
+    """check_signals([time of the last check, thread state, arena, `allow_interrupts`, has written])"""
     function = Function(module, "check_signals", 1)
     (watch,) = function.parameters
-    last, thread, arena, allow = Words(watch).take(4)
+    last, thread, arena, allow, has_written = Words(watch).take(5)
     is_due = _nanoseconds(function) - last > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
     with function.when(is_due & function.atomic_load(arena).equals(0)):
         function.call("PyEval_RestoreThread", [thread])
-        returned = Variable(function.word(0))
-        with function.when(function.call("PyErr_CheckSignals", [], INT32).equals(0)):
-            returned.value = function.call("PyObject_CallNoArgs", [allow], INT64)
-            function.call("Py_DecRef", [returned.value])
-        with function.when(returned.value.equals(0)):
-            function.exchange(arena, INTERRUPTED)
+        with (
+            function.when(has_written > 0),
+            function.when(function.call("PyOS_InterruptOccurred", [], INT32) > 0),
+        ):
+            function.call("PyErr_SetInterrupt", [])  # Asking has cleared the signal.
+            function.compare_exchange(arena, 0, UNDONE)
+        with function.when(has_written.equals(0)):
+            returned = Variable(function.word(0))
+            with function.when(function.call("PyErr_CheckSignals", [], INT32).equals(0)):
+                returned.value = function.call("PyObject_CallNoArgs", [allow], INT64)
+                function.call("Py_DecRef", [returned.value])
+            with function.when(returned.value.equals(0)):
+                function.exchange(arena, INTERRUPTED)
         function.call("PyEval_SaveThread", [], INT64)
         function.store(watch, _nanoseconds(function))
     function.finish()
@@ -231,6 +242,19 @@ def _share_tasks(
                 _check_signals(watch)
 
 
+def _undo(header: Header[Register], begun: Register, bases: Register, scratch: Register) -> None:
+    """Takes back the writes to state of the launches up to `begun`."""
+    function = bases.function
+    # The error slot is cleared meanwhile, since a task stops early while it is set.
+    failure = function.load(slot := function.load(bases - WORD))
+    function.store(slot, 0)
+    with function.loop(header.first_undo, header.undo_end, LAUNCH_BYTES) as launch:
+        at = load_fields(launch, LaunchWords)
+        with function.when(at.undoes <= begun), function.loop(0, at.tasks) as number:
+            _run_task(launch, number, bases, scratch, function.word(0))
+    function.store(slot, failure)
+
+
 def _write_run(module: Module) -> None:
     """run(table, list of arrays with the arena last) releases the GIL, and returns the error slot."""
     function = Function(module, "run", 2)
@@ -247,7 +271,7 @@ def _write_run(module: Module) -> None:
     function.store(arena, 0)
 
     scratch, thread = arena + header.scratch, function.call("PyEval_SaveThread", [], INT64)
-    watched, stoppable_end = function.stack_memory(4 * WORD), Variable(function.word(0))
+    watched, stoppable_end = function.stack_memory(5 * WORD), Variable(function.word(0))
     with function.when(header.stoppable_end > 0):
         caller = function.call("PyThread_get_thread_ident", [], INT64)
         with function.when(caller.equals(function.load(mailboxes + _MAIN_THREAD))):
@@ -256,10 +280,11 @@ def _write_run(module: Module) -> None:
             for position, word in enumerate((_nanoseconds(function), thread, arena, allow)):
                 function.store(watched + position * WORD, word)
 
-    has_workers = Variable(function.word(0).equals(1))
-    # State is written by the last launches, so skipping those after a failure leaves it as it was.
+    has_workers, begun = Variable(function.word(0).equals(1)), Variable(function.word(0))
+    # State is written for good by the last launches, which are skipped after a failure.
     with function.loop(header.first, header.end, LAUNCH_BYTES) as launch, function.when(~_has_failed(bases)):
-        count = load_fields(launch, LaunchWords).tasks
+        count, begun.value = load_fields(launch, LaunchWords).tasks, launch
+        function.store(watched + 4 * WORD, (launch >= header.first_write).astype(INT64))
         with function.when((count > 1) & ~has_workers.value):
             has_workers.value = function.compare_exchange(mailboxes, 0, 1)
         watch = (launch < stoppable_end.value).select(watched, 0)
@@ -271,6 +296,8 @@ def _write_run(module: Module) -> None:
                     _run_task(launch, number, bases, scratch, watch)
     with function.when(has_workers.value):
         function.exchange(mailboxes, 0)
+    with function.when(_has_failed(bases)):
+        _undo(header, begun.value, bases, scratch)
     function.call("PyEval_RestoreThread", [thread])
     function.finish(function.load(arena))
 

@@ -7,6 +7,7 @@ import pytest
 
 import oarlock
 from oarlock import static
+from oarlock.executor.profiler.events import Recording
 from oarlock.graph.sizes import product
 
 BATCH, HEADS, LENGTH, SIZE = CACHE = (2, 3, 256, 16)
@@ -19,6 +20,8 @@ def cost(fetches, place="cpu", unknowns=()):
     specialization, size = segment.specialize(list(unknowns))
     written = 0
     for kernel in specialization.main.kernels:
+        if kernel.undoes:
+            continue
         if kernel.call:
             written += math.prod(size.of(kernel.call.result.shape)) * kernel.call.result.dtype.itemsize
         for store in kernel.nest.stores if kernel.nest else ():
@@ -75,10 +78,10 @@ def decoder_step(write):
 
 @pytest.mark.parametrize("write", WRITERS)
 def test_a_cache_that_is_read_after_the_write_costs_one_row(write):
-    total = decoder_step(write)
+    total = decoder_step(write)[static.data("pick", [1], "int64")]
     (segment,) = static.plan(static.default_main_program(), "cpu", [total]).segments
     written, arena = cost([total], unknowns=[5] * len(segment.read_as_sizes))
-    assert written <= 5 * ROW_BYTES and arena <= 4 * ROW_BYTES
+    assert max(written, arena) <= 8 * ROW_BYTES < LENGTH * ROW_BYTES / 10
 
 
 @pytest.mark.parametrize("write", WRITERS)
@@ -91,8 +94,12 @@ def test_a_cache_holds_every_row(place, write):
     np.testing.assert_array_equal(held("cache"), expected)
 
 
+@pytest.mark.parametrize("is_profiled", [False, True])
 @pytest.mark.parametrize("write", WRITERS)
-def test_a_bad_index_after_the_write_leaves_the_cache_as_it_was(place, write):
+def test_a_bad_index_after_the_write_leaves_the_cache_as_it_was(place, write, is_profiled, request):
+    if is_profiled:
+        (recording := Recording(False)).start()
+        request.addfinalizer(recording.stop)
     picked = oarlock.gather(decoder_step(write), static.data("pick", [1], "int64"))
     executor = started(place)
 

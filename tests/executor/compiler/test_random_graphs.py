@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oarlock.static import Executor
-from support.random_graph_checks import check_graph, check_replay, expectations
+from support.random_graph_checks import check_failed_steps, check_graph, check_replay, expectations
 from support.random_graphs import random_graph
 
 
@@ -23,6 +23,7 @@ def test_compiled_agrees_with_reference(place, seed, writes_windows):
     try:
         check_graph(graph, Executor(place, mode="compiled"))
         check_replay(graph, Executor(place, mode="compiled"))
+        check_failed_steps(graph, Executor(place, mode="compiled"))
     except Exception as error:
         error.add_note(f"seed {seed}; repeat it with --first-seed {seed} --random-graphs 1\n{graph}")
         raise

@@ -58,8 +58,12 @@ def interrupted_in_native_code():
 class LongStep:
     """Counts its runs in place. Its size is doubled until it takes several times a signal check's period."""
 
-    def __init__(self, has_other_write=False):
+    def __init__(self, has_other_write=False, writes_window_first=False):
         self._executor, x = static.Executor("cpu"), static.data("x", [None, 256])
+        if writes_window_first:
+            window = static.create_global_var([3], 0.0, "float32", True, name="window")
+            window[1] += 1
+            x = x + window[0]
         for _ in range(40):
             x = x @ oarlock.full([256, 256], 1 / 256)
         self._fetches = [x.mean() + counter()]
@@ -105,6 +109,24 @@ def test_a_handler_that_does_not_raise_runs_at_once_and_may_run_programs(thread_
     with interrupted_in_native_code():
         step.run()
     assert_array_equal(seen, [[step.count - 1] * 2])
+
+
+@pytest.mark.parametrize("has_other_write", [False, True], ids=["fast", "general"])
+def test_ctrl_c_undoes_a_window_that_was_written_early(has_other_write, thread_setting):
+    oarlock.set_num_threads(2)
+    step = LongStep(has_other_write, writes_window_first=True)
+    with pytest.raises(KeyboardInterrupt), interrupted_in_native_code():
+        step.run()
+    assert_array_equal([*np.array(tensor("count")), np.array(tensor("window"))[1]], [step.count] * 3)
+
+    seen = []
+    signal.signal(
+        signal.SIGINT, lambda *_: seen.extend([*np.array(tensor("count")), np.array(tensor("window"))[1]])
+    )
+    with interrupted_in_native_code():
+        step.run()
+    assert_array_equal(seen, [step.count - 1] * 3)
+    assert_array_equal(tensor("window"), [0, step.count, 0])
 
 
 @pytest.mark.parametrize("threads", [1, 2])
