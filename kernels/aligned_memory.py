@@ -1,6 +1,10 @@
-"""Host arrays that start on a cache line, which vector loads and stores need to be fast."""
+"""Host arrays that start on a cache line, which vector loads and stores need to be fast.
 
-from ctypes import addressof, c_char
+Also the return of freed ones to the system.
+"""
+
+import sys
+from ctypes import CDLL, addressof, c_char, c_size_t
 
 import numpy as np
 
@@ -10,6 +14,9 @@ from oarlock.kernels.context import HostArray
 _ALIGNMENT = 128
 # Below this, aligning an array takes longer than it saves.
 _LEAST_ALIGNED_STATE = 1024
+# Pages that are returned must be cleared before their next use, so a little is left for malloc to reuse.
+_MOST_UNRETURNED_BYTES = 16 * 2**20
+_unreturned_bytes = 0
 
 
 def aligned_bytes(size: int) -> HostArray:
@@ -29,3 +36,13 @@ def on_cache_line(array: HostArray) -> HostArray:
     aligned = aligned_array(array.shape, array.dtype, array.nbytes)
     aligned[...] = array
     return aligned
+
+
+def note_freed(size: int) -> None:
+    """Says that a long-lived array was freed. glibc keeps the pages of such holes until it is asked."""
+    global _unreturned_bytes
+    _unreturned_bytes += size
+    if _unreturned_bytes > _MOST_UNRETURNED_BYTES:
+        _unreturned_bytes = 0
+        if sys.platform == "linux" and (trim := getattr(CDLL(None), "malloc_trim", None)):
+            trim(c_size_t(0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.calls import Call
+from oarlock.graph.ir.calls import Call, Pack
 from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
@@ -234,6 +234,24 @@ class OffersFastPath(Protocol):
 
         Each feed comes with its position among the inputs, if it is read. `fetches` are numbers of results.
         """
+
+
+class PackedLayout(Protocol):
+    """How a `Pack` arranges a matrix that fills its buffer. Equal layouts make equal arrays of one buffer."""
+
+    @property
+    def matrix_bytes(self) -> int: ...
+
+    def unpack(self, packed: Any, into: Any) -> None:
+        """Writes what the matrix's buffer held to `into`, a row-major array of as many elements."""
+
+
+@runtime_checkable
+class OffersUnpacking(Protocol):
+    """A compiler whose packing can be undone, as the host's must be."""
+
+    def packed_layout(self, call: Pack) -> PackedLayout:
+        """That of the code which `compile` would generate for the call now."""
 
 
 # Binds compiled code to the sizes of a run, and to a count of the host's threads.

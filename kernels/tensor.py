@@ -50,6 +50,14 @@ class Tensor:
         """Inside the `with` block, no other thread writes this tensor."""
         return nullcontext()
 
+    def _described(self) -> Any:
+        """Something with the array's `shape` and `dtype`, or None if it has no value."""
+        return self.array
+
+    def _read(self) -> Array:
+        """The array, to be read inside `reading` and not kept."""
+        return self.array
+
     def _replace(self, array: Array, place: Place) -> None:
         """The last step of `set`. Nobody else has the array."""
         self.array, self.place = array, place
@@ -62,7 +70,7 @@ class Tensor:
             there = (
                 None if target.is_host else context.adopt(array.array if isinstance(array, Tensor) else array)
             )
-            typed = self.array is None or hasattr(array, "dtype") or isinstance(array, Tensor)
+            typed = not self._is_initialized() or hasattr(array, "dtype") or isinstance(array, Tensor)
             copy = (
                 np.array(array, None if typed else self.dtype, order="C")
                 if there is None
@@ -72,23 +80,24 @@ class Tensor:
         is_there = there is not None or target.is_host
         self._replace(context.aligned(copy) if is_there else context.to_device(copy), target)
 
-    def _held(self) -> Array:
-        if self.array is None:
+    def _require_value(self) -> None:
+        if not self._is_initialized():
             raise RuntimeError("the tensor holds nothing yet; run the startup program, or call set()")
-        return self.array
 
     def _is_initialized(self) -> bool:
-        return self.array is not None
+        return self._described() is not None
 
     def shape(self) -> list[int]:
-        return list(self._held().shape)
+        self._require_value()
+        return list(self._described().shape)
 
     # Scripts use this private name of Paddle's to zero a metric's counts.
     _get_dims = shape
 
     @property
     def dtype(self) -> DType:
-        dtype: DType = np.dtype(self._held().dtype)
+        self._require_value()
+        dtype: DType = np.dtype(self._described().dtype)
         return dtype
 
     def lod(self) -> list[list[int]]:
@@ -105,13 +114,14 @@ class Tensor:
         self.offsets = offsets_of_lengths(recursive_sequence_lengths)
 
     def has_valid_recursive_sequence_lengths(self) -> bool:
-        return covers(self.offsets, () if self.array is None else self.array.shape)
+        return covers(self.offsets, self._described().shape if self._is_initialized() else ())
 
     def numpy(self) -> HostArray:
         if self.raise_pending is not None:
             self.raise_pending()
         with self.reading():
-            return POOL.get(self.place).to_host(self._held())
+            self._require_value()
+            return POOL.get(self.place).to_host(self._read())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -123,15 +133,17 @@ class Tensor:
 
     def __dlpack__(self, **options: Any) -> Any:
         """Shares the memory. What a scope holds is updated in place by later runs."""
+        self._require_value()
         # CuPy makes the consumer's stream wait for the current one, which must be the one that wrote this.
         with POOL.get(self.place).activate():
-            return self._held().__dlpack__(**options)
+            return self.array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._held().__dlpack_device__()
+        self._require_value()
+        return self.array.__dlpack_device__()
 
     def __repr__(self) -> str:
-        if self.array is None:
+        if not self._is_initialized():
             return "Tensor()"
         lod = f" LoD {len(self.offsets)}" if self.offsets else ""
         return f"Tensor({self.dtype}{self.shape()}{lod} on {self.place})"

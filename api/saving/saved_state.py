@@ -59,11 +59,11 @@ def needing_values(program: Program) -> list[str]:
 
 
 def held_arrays(variables: Iterable[Variable], required: Iterable[str]) -> dict[str, Array]:
-    """What the scope holds for the variables. An array on the host is not copied."""
+    """What the scope holds for the variables. An array on the host is copied only to unpack it."""
     scope, arrays, variables = global_scope(), dict[str, Any](), list(variables)
     for variable in variables:
         if variable.name != RANDOM_STATE and (tensor := scope.held(variable.name)) is not None:
-            arrays[variable.name] = tensor.array if tensor.place.is_host else tensor.numpy()
+            arrays[variable.name] = tensor._read() if tensor.place.is_host else tensor.numpy()
     if missing := [name for name in required if name not in arrays]:
         raise RuntimeError(
             f"cannot save: the scope has no value for {listed(missing)}. Run the startup program first, and "

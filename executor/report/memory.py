@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Value
 from oarlock.executor.report.summary import PlanSummary, SegmentSummary
 from oarlock.executor.report.symbols import Symbols
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Size, SymbolicSize, Terms, product
-from oarlock.kernels.arena import lay_out
+from oarlock.kernels.arena import bytes_of, lay_out
 
 _Usage = dict[Place, Size]
 
@@ -38,15 +39,22 @@ def peak_memory(summary: PlanSummary) -> dict[Place, Memory]:
         _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], summary.symbols)
         for step in each.steps:
             if isinstance(step, SegmentSummary):
-                for buffer in (
-                    step.specialization.prepacking.results if step.specialization.prepacking else ()
-                ):
-                    state[step.segment.place] += product(buffer.shape) * buffer.dtype.itemsize
+                state[step.segment.place] += _added_by_prepacking(
+                    step.specialization, each.plan.flow.state.values()
+                )
                 _raise_to(arena, {step.segment.place: arena_bytes(step, summary.symbols)})
     arrays = _live_arrays(summary)
     _hold(arrays, summary.plan.flow.feeds.values(), summary.symbols)
     places = dict.fromkeys([summary.plan.flow.place, *state, *arena, *arrays])
     return {place: Memory(state[place], arena[place], arrays[place]) for place in places}
+
+
+def _added_by_prepacking(specialization: Specialization, state: Iterable[Value]) -> Size:
+    """In bytes. The packed form of state replaces the plain one, unless that is read too."""
+    only_packed = set(state).difference(map(specialization.values.get, specialization.main.passed))
+    replaced = {each.call.matrix.buffer for each in specialization.packings if each.value in only_packed}
+    made = (buffer for routine in specialization.routines_run_once for buffer in routine.results)
+    return sum(map(bytes_of, made)) - sum(map(bytes_of, replaced))
 
 
 def arena_bytes(step: SegmentSummary, symbols: Symbols) -> Size:

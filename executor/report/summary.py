@@ -126,7 +126,7 @@ def _summarize_segment(segment: Segment, number: str, symbols: Symbols) -> Segme
     for meta in specialization.metas.values():
         symbols.meta(meta)
     kernels = []
-    once = specialization.prepacking.kernels if specialization.prepacking else []
+    once = [kernel for routine in specialization.routines_run_once for kernel in routine.kernels]
     for count, kernel in enumerate([*once, *specialization.main.kernels], 1):
         assert isinstance(kernel, PlannedKernel)
         key = format_keys(segment.place.backend, kernel.nodes)

@@ -44,7 +44,7 @@ class Request:
         self._written = [*flow.writes, *schedules]
         self._is_writer, self._calls_python = bool(self._written), calls_python(plan)
         # A plan without state takes no lock, and keeps its fast path here and not in a scope.
-        self._no_state = None if flow.state or self._written else StateLookup([], [], [])
+        self._no_state = None if flow.state or self._written else StateLookup([], [], [], ())
 
     def run(self, feed: dict[Any, Any], scope: Scope) -> list[Array]:
         """Returns an array for each of the plan's fetches."""
@@ -127,7 +127,7 @@ class Request:
             for number, (tensor, value) in enumerate(
                 zip(lookup.tensors, self.flow.state.values(), strict=True)
             ):
-                if tensor.array is not lookup.arrays[number] and tensor in lookup.updated:
+                if tensor in lookup.updated and tensor.array is not lookup.arrays[number]:
                     tensor.move_to(value.place)
                     frame.arrays[len(arrays) + number] = tensor.array
             return self._commit(frame, lookup, scope)

@@ -13,7 +13,6 @@ from typing import TypeVar
 from oarlock.executor.planner.plan import Plan
 from oarlock.graph.support.locks import at_fork
 from oarlock.graph.support.reader_writer_lock import wait_briefly_for
-from oarlock.kernels.context import Array
 from oarlock.kernels.tensor import Tensor
 
 Result = TypeVar("Result")
@@ -33,8 +32,8 @@ def calls_python(plan: Plan) -> bool:
 class Reservation:
     def __init__(self, written: Collection[Tensor]) -> None:
         self.thread, self.written = get_ident(), frozenset(written)
-        # The arrays that the run has read, by their tensors. It is None while the run waits in the queue.
-        self.read: dict[Tensor, Array] | None = None
+        # What stands for the arrays that the run has read, by their tensors. It is None while it is queued.
+        self.read: dict[Tensor, object] | None = None
         # Whether the run has read its state and has yet to come to its writes.
         self.is_computing = False
         # Held for as long as the reservation lasts.
@@ -42,7 +41,7 @@ class Reservation:
 
     def begin(self, written: Collection[Tensor], read: Collection[Tensor]) -> None:
         """Called with the scope's lock held, once the run has looked its state up."""
-        self.written, self.read = frozenset(written), {tensor: tensor.array for tensor in read}
+        self.written, self.read = frozenset(written), {tensor: tensor._described() for tensor in read}
         self.is_computing = True
 
 
@@ -95,8 +94,8 @@ class Reservations(dict[Reservation, None]):
 
     def is_reading(self, tensor: Tensor) -> bool:
         """Whether a run that is computing would see an update of the tensor's array."""
-        return tensor.array is not None and any(
-            each.is_computing and each.read and each.read.get(tensor) is tensor.array for each in self.copy()
+        return (stored := tensor._described()) is not None and any(
+            each.is_computing and each.read and each.read.get(tensor) is stored for each in self.copy()
         )
 
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 import numpy as np
 
 from oarlock.executor.runtime.reservations import Reservation, Reservations
+from oarlock.executor.runtime.stored_array import StoredArray
 from oarlock.graph.initialization import awaited, now
 from oarlock.graph.loaded import LoadedModel, WeightName
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -29,21 +30,36 @@ class StateTensor(Tensor):
 
     # When the user last set or loaded it, on the clock of `graph.initialization`.
     given_at = -1
-    # A token that each write replaces. Equal versions mean equal contents, unless the tensor `is_lent`.
+    # A token that each write replaces. Equal versions mean equal contents, unless its array `is_lent`.
     version: object = None
-    # Whether its memory was shared through DLPack, so that someone else may write it at any time.
-    is_lent = False
+    # None until it has a value.
+    stored: StoredArray | None = None
 
     def __init__(self, scope: "Scope", name: str) -> None:
-        super().__init__()
+        self.place = HOST
         # The reference is weak, so that a dropped scope frees its arrays without the cycle collector.
         self.scope, self._name = ref(scope), name
 
+    @property
+    def array(self) -> Array:
+        """Asking for it keeps a packed weight in its plain form too. `_read` and `numpy` do not."""
+        return self.stored and self.stored.pinned()
+
+    def _read(self) -> Array:
+        """The array or a temporary copy of it, which is valid while the caller holds the scope's lock."""
+        return self.stored and self.stored.read()
+
+    def _described(self) -> StoredArray | None:
+        return self.stored
+
     def hold(self, array: Array, place: Place) -> None:
         """Takes over a row-major array that nobody else will write."""
+        self._store(StoredArray(array), place, object())
+
+    def _store(self, stored: StoredArray | None, place: Place, version: object) -> None:
         # Look-ups are dropped beforehand too, so that Ctrl-C cannot leave one with the old array.
         self._invalidate()
-        self.array, self.place, self.version, self.is_lent = array, place, object(), False
+        self.stored, self.place, self.version = stored, place, version
         self._invalidate()
 
     def give(self, array: Array, place: Place) -> None:
@@ -58,8 +74,7 @@ class StateTensor(Tensor):
 
     def share(self, other: "StateTensor") -> None:
         """Takes another scope's array, which nobody may update, and with it the weights prepacked from it."""
-        self.hold(other.array, other.place)
-        self.version = other.version
+        self._store(other.stored, other.place, other.version)
 
     def _invalidate(self) -> None:
         if (scope := self.scope()) is not None:
@@ -77,16 +92,18 @@ class StateTensor(Tensor):
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy has an array of its own, and belongs to no scope."""
         with self.reading(), POOL.get(self.place).activate():
-            array = None if self.array is None else self.array.copy()
+            array = None if self.stored is None else self.stored.read().copy()
             return Tensor, (array, self.place), {"offsets": self.offsets}
 
     def __dlpack__(self, **options: Any) -> Any:
-        if not self.is_lent and (scope := self.scope()) is not None:
+        if self.stored and not self.stored.is_lent and (scope := self.scope()) is not None:
             scope.lock.call(True, self._lend)
         return super().__dlpack__(**options)
 
     def _lend(self) -> None:
-        self.is_lent = True
+        assert self.stored is not None
+        self.stored.is_lent = True
+        self.stored.forget_packed()
         self._invalidate()
 
 
@@ -192,7 +209,7 @@ class Scope:
                 return reservation
             for tensor in filter(self.reservations.is_reading, tensors):
                 with (context := POOL.get(tensor.place)).activate():
-                    tensor.hold(context.aligned(tensor.array.copy()), tensor.place)
+                    tensor.hold(context.aligned(tensor._read().copy()), tensor.place)
         return work(*arguments)
 
     def remember(self, request: object, lookup: object) -> None:
@@ -218,7 +235,7 @@ class Scope:
     def held(self, name: str) -> StateTensor | None:
         """That slot's tensor, if it has a value."""
         found = self.find(name)
-        return None if found is None or found.tensor.array is None else found.tensor
+        return None if found is None or found.tensor.stored is None else found.tensor
 
     def tensors(self, names: Iterable[str]) -> list[StateTensor]:
         """Those of the named variables that have a slot."""

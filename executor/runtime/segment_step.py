@@ -10,7 +10,9 @@ from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Value
 from oarlock.executor.report.wording import counted
+from oarlock.executor.runtime.packer import Packer
 from oarlock.executor.runtime.steps import Frame, Step
+from oarlock.executor.runtime.stored_array import StoredArray
 from oarlock.graph.sizes import SizeValues
 from oarlock.graph.support.caches import remember
 from oarlock.graph.support.collector import collector_paused
@@ -57,6 +59,7 @@ class SegmentStep(Step):
         self._compiled: weakref.WeakKeyDictionary[Routine, tuple[Binder, list[int]]] = (
             weakref.WeakKeyDictionary()
         )
+        self._packers: weakref.WeakKeyDictionary[Specialization, Packer] = weakref.WeakKeyDictionary()
         self._bindings: dict[tuple[int, ...], _Bound] = {}
         self._prepacked: dict[Specialization, _Prepacked] = {}
 
@@ -86,8 +89,10 @@ class SegmentStep(Step):
             with frame.event("compile and bind", "op"):
                 bound = self._bind(unknowns, threads)
             remember(self._bindings, key, bound, self._context.compiler.executables_kept)
-        inputs = [arrays[number] for number in bound.passed]
-        if bound.specialization.prepacking is not None:
+        inputs = [
+            each.pinned() if type(each := arrays[number]) is StoredArray else each for number in bound.passed
+        ]
+        if bound.specialization.prepacking is not None or bound.specialization.packings:
             with frame.event("prepack weights", "op"):
                 inputs += self._prepack(bound, frame)
         return bound, inputs
@@ -115,19 +120,25 @@ class SegmentStep(Step):
         kept = self._prepacked.get(specialization)
         if kept is not None and kept.versions == frame.versions and kept.threads == bound.threads:
             return kept.arrays
-        assert routine is not None
         # The old arrays are freed before the new ones are made.
         del kept
         self._prepacked.pop(specialization, None)
-        executable, passed = self._executable(specialization, routine, bound.size, bound.threads)
-        try:
-            arrays = executable.run([frame.arrays[number] for number in passed])
-        except MemoryError as error:
-            raise routine.out_of_memory(bound.size, error) from None
+        arrays = [] if routine is None else self._run_prepacking(routine, bound, frame)
+        if (packer := self._packers.get(specialization)) is None:
+            packer = self._packers[specialization] = Packer(specialization.packings, self._numbers)
+        arrays += packer.packed(frame.arrays, bound.threads)
         # Other threads, which have other streams, may read the results at once.
         self._context.wait()
         prepacked = _Prepacked(frame.versions, bound.threads, arrays)
         return remember(self._prepacked, specialization, prepacked, _MOST_PREPACKED).arrays
+
+    def _run_prepacking(self, routine: Routine, bound: _Bound, frame: Frame) -> list[Array]:
+        executable, passed = self._executable(bound.specialization, routine, bound.size, bound.threads)
+        inputs = (frame.arrays[number] for number in passed)
+        try:
+            return executable.run([each.read() if type(each) is StoredArray else each for each in inputs])
+        except MemoryError as error:
+            raise routine.out_of_memory(bound.size, error) from None
 
     @collector_paused()
     def _bind(self, unknowns: list[int], threads: int) -> _Bound:

@@ -1,10 +1,11 @@
 """Finding a plan's state in a scope. The result is cached there, so most runs look nothing up."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
+from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Value
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.runtime.scope import Scope, StateTensor
@@ -25,12 +26,19 @@ class StateLookup:
     """A plan's state in one scope: checked, on its places, and valid until that scope is invalidated."""
 
     def __init__(
-        self, tensors: list[StateTensor], fixed: list[StateTensor], updated: list[StateTensor]
+        self,
+        tensors: list[StateTensor],
+        fixed: list[StateTensor],
+        updated: list[StateTensor],
+        packable: Container[StateTensor],
     ) -> None:
-        """The plan never writes the `fixed` tensors, and writes the `updated` ones in place."""
+        """The plan never writes the `fixed` tensors, and writes the `updated` ones in place.
+
+        For a `packable` one, `arrays` has its `StoredArray`, which each segment asks for the form it needs.
+        """
         self.tensors, self.updated = tensors, updated
-        self.arrays: list[Array] = [tensor.array for tensor in tensors]
-        self._fixed = [(tensor, tensor.array) for tensor in fixed]
+        self.arrays: list[Array] = [each.stored if each in packable else each.array for each in tensors]
+        self._fixed = [(tensor, tensor.stored) for tensor in fixed if tensor.stored]
         # The key for prepacked weights. It is equal from run to run unless a fixed tensor may have changed.
         self.versions: object = None
         # The scope's version and the generator's epoch when all this was last known to be up to date.
@@ -46,7 +54,7 @@ class StateLookup:
         root.is_version_read = True
         as_of, versions = root.version, [tensor.version for tensor, _ in self._fixed]
         # A signal handler may have set a tensor since the look-up. Its version is not that of our array.
-        if any([tensor.is_lent or tensor.array is not array for tensor, array in self._fixed]):
+        if any([stored.is_lent or tensor.stored is not stored for tensor, stored in self._fixed]):
             as_of, versions = None, [object()]
         if versions != self.versions:
             self.fast_path, self.versions = None, versions
@@ -69,6 +77,8 @@ class StateLookup:
         version = object()
         for tensor in self.updated:
             tensor.version = version
+            assert tensor.stored is not None
+            tensor.stored.forget_packed()
         if self.as_of is root.version:
             self.as_of = version
         root.version, root.is_version_read = version, False
@@ -82,6 +92,8 @@ class StateReader:
         fixed = {value for segment in plan.segments for value in segment.fixed}
         self._fixed = [name for name, value in state.items() if value in fixed]
         self._updated = [name for segment in plan.segments for name in segment.updates]
+        packable = _packable(plan)
+        self._packable = [name for name, value in state.items() if value in packable]
         self._draws = RANDOM_STATE in state
 
     def look_up(self, scope: Scope) -> StateLookup:
@@ -102,7 +114,8 @@ class StateReader:
                 scope.lock.call(True, self._move, tensors)
                 continue
             fixed, updated = ([tensors[name] for name in names] for names in (self._fixed, self._updated))
-            scope.remember(self, lookup := StateLookup(list(tensors.values()), fixed, updated))
+            packable = {tensors[name] for name in self._packable}
+            scope.remember(self, lookup := StateLookup(list(tensors.values()), fixed, updated, packable))
             if scope.root.version is version:
                 return lookup
             # A signal handler may have set an array of another size meanwhile, which kernels would overrun.
@@ -120,8 +133,20 @@ class StateReader:
         if len(tensors) < len(self._state):
             raise _missing([name for name in self._state if name not in tensors])
         for name, value in self._state.items():
-            _check(name, tensors[name].array, value)
+            _check(name, tensors[name].stored, value)
         return tensors
+
+
+def _packable(plan: Plan) -> set[Value]:
+    """The fixed matrices on the host that nothing but segments reads."""
+    fixed, others = set(), {*plan.flow.fetches, *plan.flow.writes.values()}
+    for step in plan.steps:
+        if isinstance(step, Segment) and step.place.is_host:
+            fixed.update(step.fixed)
+            others.update(step.read_as_sizes, set(step.inputs).difference(step.fixed))
+        else:
+            others.update(step.inputs if isinstance(step, Segment) else (value for _, value in step.reads()))
+    return {value for value in fixed - others if value.meta.rank >= 2}
 
 
 def _missing(names: list[str]) -> Exception:

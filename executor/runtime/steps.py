@@ -17,7 +17,10 @@ _NOT_RECORDED = nullcontext()
 
 
 class Frame:
-    """All that belongs to one run. `arrays` has each live value under its number, and None for the others."""
+    """All that belongs to one run. `arrays` has each live value under its number, and None for the others.
+
+    A weight that only segments read is there as its `StoredArray`, since it may be held only in packed form.
+    """
 
     __slots__ = ("arrays", "recording", "versions")
 

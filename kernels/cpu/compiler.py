@@ -22,6 +22,7 @@ from oarlock.kernels.compiler import (
     FastPath,
     FusedKernel,
     MemoryPlan,
+    PackedLayout,
     SegmentInput,
     refuse_too_large,
 )
@@ -33,7 +34,7 @@ from oarlock.kernels.cpu.codegen.loop_nest import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target
 from oarlock.kernels.cpu.library.attention import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
-from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel
+from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel, packed_layout
 from oarlock.kernels.cpu.nest_launches import nest_launches
 from oarlock.kernels.cpu.runtime import arenas
 from oarlock.kernels.cpu.runtime.fast_path import BoundSegment, make_fast_path
@@ -59,6 +60,9 @@ class CPUCompiler:
         self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput], memory: MemoryPlan
     ) -> Binder:
         return CompiledRoutine(kernels, memory).bind
+
+    def packed_layout(self, call: Pack) -> PackedLayout:
+        return packed_layout(call, current_target())
 
 
 class CompiledRoutine:

@@ -145,13 +145,13 @@ def test_every_symbol_comes_from_a_feed_across_segments():
 def test_memory_is_state_and_arena_and_live_arrays():
     x = static.data("x", [None, 64], "float32")
     result = static.nn.fc(static.nn.fc(x, 128, activation="relu"), 8)
-    # Each weight is kept packed too, with room for the widest panel.
-    state = 4 * (64 * 128 + 128 + 128 * 8 + 8) + 4 * (64 * (128 + 64) + 128 * (8 + 64))
+    # Each matrix is kept only in packed form, with room for the widest panel.
+    state = 4 * (128 + 8) + 4 * (64 * (128 + 64) + 128 * (8 + 64))
     plan = plan_for("cpu", result, shapes={"x": (10, 64)})
     assert plan.memory == {oarlock.CPUPlace(): (state, 4 * 10 * 128, 4 * 10 * (64 + 8))}
     assert section(plan, "peak memory") == [
-        "cpu 128.3 KiB",
-        "state 120.5 KiB",
+        "cpu 92.3 KiB",
+        "state 84.5 KiB",
         "arena 5.0 KiB",
         "arrays 2.8 KiB",
     ]

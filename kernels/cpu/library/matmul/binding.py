@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from oarlock.graph.ir.calls import Matmul, Pack
-from oarlock.graph.sizes import Size, derive, product
+from oarlock.graph.sizes import Size, SizeValues, derive, product
 from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.matmul.blocks import Settings, write_blocks
+from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
 from oarlock.kernels.cpu.library.matmul.splitting import SHALLOW_BYTES, Hints, write_split
-from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
+from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling
 from oarlock.kernels.cpu.runtime.tasks import Launch, ceiling, launch_by_rows
 
@@ -41,6 +42,14 @@ class PackKernel:
         return launch_by_rows(
             self._blocks.address("packing_only"), words, ceiling(columns, panel), depth * columns
         )
+
+
+def packed_layout(call: Pack, target: Target) -> PanelLayout:
+    """What `PackKernel` makes of a matrix of known size that fills its buffer."""
+    matrix, (depth, columns) = call.matrix, SizeValues({}).of(call.matrix.shape)
+    block_depth = _block_depth(depth, matrix.dtype.itemsize, _DEPTH_BYTES)
+    tile, _ = tiles_for(target, matrix.dtype, columns)
+    return PanelLayout(matrix.dtype, depth, columns, not matrix.is_contiguous, block_depth, tile.columns)
 
 
 def listed_axes(sizes: Sequence[Size], *steps: Sequence[Size]) -> list[Size]:
