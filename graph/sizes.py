@@ -200,6 +200,12 @@ def exact_divide(dividend: Size, divisor: Size) -> Size:
     return _collect(quotient)
 
 
+def without_common_terms(first: Size, second: Size) -> tuple[Size, Size]:
+    """The two sides of an equation, with the terms that both have taken away."""
+    common = _collect(_terms(first).items() & _terms(second).items())
+    return first - common, second - common
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)
 

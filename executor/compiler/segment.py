@@ -19,6 +19,7 @@ from oarlock.graph.sizes import (
     is_static,
     recording_guards,
     unknown_size,
+    without_common_terms,
 )
 from oarlock.graph.support.caches import remember
 
@@ -44,7 +45,7 @@ class Segment:
     state that the plan does not write.
 
     Each size of an input that the program leaves open, and each element of an input that is read as a
-    size, is an unknown. A specialization gives each unknown a symbol or a number.
+    size and is no literal, is an unknown. A specialization gives each unknown a symbol or a number.
     """
 
     def __init__(
@@ -73,13 +74,15 @@ class Segment:
             and is_static(value.meta.shape)
             and value.meta.size != 1
         ]
-        self.read_as_sizes = list(
-            dict.fromkeys(
-                value
-                for node, slot, value in reads
-                if slot.attribute or (node.at_bind and slot.use != "metadata")
-            )
+        as_sizes = dict.fromkeys(
+            value
+            for node, slot, value in reads
+            if slot.attribute or (node.at_bind and slot.use != "metadata")
         )
+        self._literal_sizes = {
+            value for value in as_sizes if value.meta.contents is not None and is_static(value.meta.contents)
+        }
+        self.read_as_sizes = [value for value in as_sizes if value not in self._literal_sizes]
         self.open_sizes = [
             (value, axis)
             for value in self.inputs
@@ -131,6 +134,8 @@ class Segment:
             )
             for value in self.inputs
         }
+        for value in self._literal_sizes:
+            metas[value] = replace(metas[value], contents=value.meta.contents)
         for value in self.read_as_sizes:
             metas[value] = replace(
                 metas[value], contents=tuple(next(remaining) for _ in value.meta.unknown_contents(""))
@@ -169,12 +174,9 @@ def _solve(guards: Collection[Guard], unknowns: set[Size]) -> Mapping[Size, Size
         return size
 
     for guard in guards:
-        if guard.exact and all(
-            isinstance(side, int) or side in unknowns for side in (guard.left, guard.right)
-        ):
-            first, second = sorted(
-                (root(guard.left), root(guard.right)), key=lambda size: not isinstance(size, int)
-            )
+        sides = without_common_terms(guard.left, guard.right)
+        if guard.exact and all(isinstance(side, int) or side in unknowns for side in sides):
+            first, second = sorted(map(root, sides), key=lambda size: not isinstance(size, int))
             if first != second and not isinstance(second, int):
                 parent[second] = first
     return {size: root(size) for size in list(parent)}

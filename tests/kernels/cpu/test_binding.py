@@ -124,3 +124,29 @@ def test_a_new_fed_position_costs_little_more_than_a_repeated_one():
     run(2)
     calls = [python_calls(lambda position=position: run(position)) for position in range(3, 40)]
     assert np.median(calls) < 2 * python_calls(lambda: run(39))
+
+
+def test_caches_that_must_be_equally_long_share_one_symbol():
+    """Each layer of a decoder appends to its own cache, and one mask fits them all."""
+    new, caches = static.data("new", [None]), [static.data(f"cache{number}", [None]) for number in range(5)]
+    total = sum(oarlock.concat([each, new]) for each in caches)
+    (segment,) = static.plan(static.default_main_program(), "cpu", [total]).segments
+    assert len({meta.shape for meta in segment.general().input_metas.values()}) == 2
+    # A cache of another length is still right where it broadcasts.
+    for lengths in ([3] * 5, [3, 3, 0, 3, 3]):
+        feed = {each.name: np.ones(length, "float32") for each, length in zip(caches, lengths, strict=True)}
+        (value,) = static.Executor("cpu").run(feed={"new": np.ones(1, "float32"), **feed}, fetch_list=[total])
+        assert value.tolist() == [5] * 4
+
+
+def test_a_literal_in_size_arithmetic_is_no_unknown_unless_it_is_fed():
+    x, factors = static.data("x", [None, None]), oarlock.assign(np.array([2, 3]))
+    filled, executor = oarlock.full(oarlock.shape(x).astype("int64") * factors, 1.0), static.Executor("cpu")
+    (segment,) = static.plan(static.default_main_program(), "cpu", [filled]).segments
+    assert not segment.read_as_sizes
+    feed = {"x": np.ones((4, 5), "float32")}
+    assert executor.run(feed=feed, fetch_list=[filled])[0].shape == (8, 15)
+    assert executor.run(feed={**feed, factors.name: np.array([1, 2])}, fetch_list=[filled])[0].shape == (
+        4,
+        10,
+    )
