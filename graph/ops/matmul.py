@@ -105,6 +105,9 @@ class MatmulOp(PromotingOp):
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, y: Strided, **transposes: bool) -> Strided:
         left, right = _as_matrices(x, y, **transposes)
         batch = out.shape[: max(left.rank, right.rank) - 2]
+        if right.shape[-1] == 1 != left.shape[-2] and right.rank == 2 == left.rank:
+            # A single column is the transpose of a single row, which back ends multiply faster.
+            left, right = right.take_axes([1, 0]), left.take_axes([1, 0])
         if right.rank == 2 and batch:
             # One matrix for the whole batch, as in a linear layer: that is one tall matmul.
             return loops.reshape(lower_matmul(loops, left, right, row_axes=left.rank - 1), out.shape)

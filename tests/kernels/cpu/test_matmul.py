@@ -126,6 +126,28 @@ def vectors(executor):
         check(executor, oarlock.matmul, np.matmul, each)
 
 
+def few_rows(executor):
+    """The widths and depths cross the edges of vectors, of tiles and of blocks."""
+    sides = [(1, 1), (7, 9), (8, 64), (17, 67), (0, 5), (4100, 19), (19, 6200), (600, 333)]
+    sizes = [(rows, *each) for rows in (1, 2, 3, 5, 7) for each in sides]
+    for pair, dtype in itertools.product(TRANSPOSES, ("float32", "float64")):
+        check_products(executor, sizes, pair, dtype)
+    for pair in TRANSPOSES:
+        check_products(executor, [(333, 600, 1), (5, 0, 1)], pair, known=True)
+        check_products(executor, [(2, 300, 190)], pair, batches=((2, 3), (2, 3)))
+
+
+def few_rows_times_weights(executor):
+    """The weights are prepacked, in panels whose width follows from theirs."""
+    for depth, columns in ((5, 3), (33, 24), (70, 48), (1031, 333), (9, 6200)):
+        values = whole_numbers((depth, columns), "float32", 1)
+
+        def layer(x, values=values):
+            return abs(x @ (values if isinstance(x, np.ndarray) else oarlock.to_tensor(values)) - 1)
+
+        check(executor, layer, layer, [[(*rows, depth)] for rows in ((1, 1), (2, 1), (1, 3), (2, 2), (1, 1))])
+
+
 def integers(executor):
     for dtype in ("int32", "int64"):
         check_products(executor, [(5, 7, 17), (9, 300, 65), (2, 0, 2)], (False, True), dtype)
@@ -229,6 +251,8 @@ each_scenario = pytest.mark.parametrize(
         transposed_rows_across_blocks,
         batches,
         vectors,
+        few_rows,
+        few_rows_times_weights,
         integers,
         strided_operands,
         bias_and_activation,

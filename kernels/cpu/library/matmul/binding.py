@@ -1,5 +1,6 @@
 """The arguments of a matmul's kernel, and of the kernel that packs its right operand ahead of time."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of,
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.matmul.blocks import Settings, write_blocks
+from oarlock.kernels.cpu.library.matmul.few_rows import MOST_ROWS, Storage, write_few_rows
 from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
 from oarlock.kernels.cpu.library.matmul.splitting import SHALLOW_BYTES, Hints, write_split
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for
@@ -64,6 +66,25 @@ def listed_axes(sizes: Sequence[Size], *steps: Sequence[Size]) -> list[Size]:
     return [len(merged), *(word for axis in merged for word in axis)]
 
 
+def _storage_for_few_rows(call: Matmul) -> Storage | None:
+    """How the kernel for few rows would read the right operand, or None if it can never run this call."""
+    left, right = call.left, call.right
+    first_depth = right.rank - 2 + call.row_axes
+    depth_axes, _, element_step, *_ = listed_axes(left.shape[first_depth:], left.strides[first_depth:])
+    if call.adds or depth_axes != 1 or right.dtype.kind != "f":
+        return None
+    if call.is_packed:
+        storage = Storage.PANELS
+    elif right.strides[-2] == element_step == 1:
+        storage = Storage.COLUMNS
+    elif right.strides[-1] == 1:
+        storage = Storage.ROWS
+    else:
+        return None
+    rows = product(left.shape[right.rank - 2 : first_depth])
+    return None if isinstance(rows, int) and rows > MOST_ROWS[storage] else storage
+
+
 class MatmulKernel:
     """The `BuiltInKernel` for `Matmul`."""
 
@@ -72,6 +93,11 @@ class MatmulKernel:
         self._tiling = Tiling(target, call.right.dtype, call.right.shape[-1])
         self._blocks = compile_once("blocks", target, write_blocks)
         self._split = compile_once("split_matmul", target, write_split)
+        self._few_rows, self._most_few_rows = None, 0
+        if storage := _storage_for_few_rows(call):
+            write = functools.partial(write_few_rows, storage, self._tiling.tile)
+            self._few_rows = compile_once(("few_rows", storage.name, self._tiling.tile), target, write)
+            self._most_few_rows = MOST_ROWS[storage]
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         call, tile, left, right = self._call, self._tiling.tile, self._call.left, self._call.right
@@ -116,6 +142,9 @@ class MatmulKernel:
             outer_rows=row_sizes[0],
             is_transposed=int(is_transposed),
             shallow_block_depth=derive(_block_depth, depth, itemsize, SHALLOW_BYTES) if is_transposed else 0,
+            tiled_kernel=self._blocks.address(),
+            few_rows_kernel=self._few_rows.address() if self._few_rows else 0,
+            most_few_rows=self._most_few_rows,
         )
         words = [*map(address_of, (left, right, result)), *self._tiling.words, *settings, *axes]
         return Launch(self._blocks.address(), words, self._split.address(), hints, takes_any_order=True)

@@ -66,6 +66,13 @@ def _after(axes: Register, words_for_each: int) -> Register:
     return axes + (axes.function.load(axes) * words_for_each + 1) * WORD
 
 
+def axes_lists(batch: Register) -> list[Register]:
+    """The addresses of the four lists of axes that follow the `Settings`, given the first."""
+    left_rows = _after(batch, 4)
+    left_depth = _after(left_rows, 2)
+    return [batch, left_rows, left_depth, _after(left_depth, 2)]
+
+
 def member_of(batch: Register, matrices: Sequence[Register], member: Register) -> list[Register]:
     """Where that member of each of the matrices lies. `batch` lists axes with a step for each of them."""
     function, words = batch.function, 1 + len(matrices)
@@ -107,10 +114,7 @@ def _write_matmul(function: Function) -> None:
     matrices = [words.location(bases) for _ in range(3)]
     tiling = read_tiling(words)
     at = Settings(*words.take(len(Settings._fields)))
-    batch = words.rest()
-    left_rows = _after(batch, 4)
-    left_depth = _after(left_rows, 2)
-    result_rows = _after(left_depth, 2)
+    batch, left_rows, left_depth, result_rows = axes_lists(words.rest())
     sources, depths, targets, packed_rows, packed_depths = (
         scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(5)
     )

@@ -1,10 +1,10 @@
-"""The native code that chooses a matmul's grid of tasks and its blocks at each bind."""
+"""The native code that chooses a matmul's kernel, its grid of tasks and its blocks at each bind."""
 
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.kernels.cpu.codegen.arguments import load_fields, store_fields
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word
+from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Operand, Register, Variable, Word
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 from oarlock.kernels.cpu.library.matmul.blocks import (
     BLOCK_BYTES,
@@ -40,6 +40,8 @@ _ROW_BLOCK_BYTES = 16 * 1024
 _STEPS_FOR_SHARING = 256
 # How much later than the others the slowest thread finishes, as a share of one task.
 _UNEVENNESS = 0.03
+# About how fast a core reads its second-level cache.
+_BYTES_IN_A_CYCLE = 32
 # The `Settings` follow three addresses of two words each, and the tiling.
 _SETTINGS = (6 + len(TilingWords._fields)) * WORD
 
@@ -56,6 +58,10 @@ class Hints(NamedTuple, Generic[Word]):
     outer_rows: Word
     is_transposed: Word
     shallow_block_depth: Word
+    # The addresses of the two kernels to choose from. The second takes up to `most_few_rows` rows.
+    tiled_kernel: Word
+    few_rows_kernel: Word
+    most_few_rows: Word
 
 
 def write_split() -> Module:
@@ -63,6 +69,12 @@ def write_split() -> Module:
     hints, launch, header = map(load_fields, function.parameters, (Hints, LaunchWords, Header))
     at = load_fields(launch.arguments + _SETTINGS, Settings)
     with function.when(hints.members.equals(0) | at.rows.equals(0) | hints.columns.equals(0)):
+        function.finish()
+    has_few_rows = at.rows <= hints.most_few_rows
+    kernel = has_few_rows.select(hints.few_rows_kernel, hints.tiled_kernel)
+    store_fields(function.parameters[1], LaunchWords, kernel=kernel)
+    with function.when(has_few_rows):
+        set_grid(function.parameters[1], *_grid_for_few_rows(hints, at, header.threads))
         function.finish()
     member_parts, row_parts, column_parts = _grid(hints, at, header.threads)
     multiple = (at.rows > 16 * hints.tile_rows * row_parts).select(hints.tile_rows, 2)
@@ -79,6 +91,21 @@ def write_split() -> Module:
 
 def _real(number: Register) -> Register:
     return number.astype(FLOAT64)
+
+
+def _grid_for_few_rows(
+    hints: Hints[Register], at: Settings[Register], threads: Register
+) -> list[Axis[Operand]]:
+    """The rows stay together, so that each element of the right operand is read by one task."""
+    matrix_bytes = _real(at.depth) * _real(hints.columns) * _real(at.itemsize)
+    count = task_count(_real(hints.members) * matrix_bytes * _real(at.rows + 1) / _BYTES_IN_A_CYCLE, threads)
+    has_many_members = hints.members >= 4 * count
+    member_parts = has_many_members.select(count, greatest_common_divisor(count, hints.members))
+    return [
+        Axis(hints.members, member_parts, 1),
+        Axis(at.rows, 1, 1),
+        Axis(hints.columns, count / member_parts, hints.granule),
+    ]
 
 
 def _grid(hints: Hints[Register], at: Settings[Register], threads: Register) -> list[Register]:
