@@ -112,10 +112,11 @@ class _Mask(NamedTuple):
 class _Selection:
     """A decomposed index: the `view` that integers, slices and None select, and the `arrays` into it.
 
-    The arrays index neighbouring axes of the view, from `axis` on.
+    `axis` is where the arrays' axes go in the result. Any axis from there to the last array that has no array
+    follows them.
     """
 
-    def __init__(self, variable: Variable, index: Any) -> None:
+    def __init__(self, variable: Variable, index: Any, is_written: bool = False) -> None:
         entries = [_entry(each) for each in (index if isinstance(index, tuple) else (index,))]
         self.view = variable
         # One for each view that was taken. Given the view's new contents, it returns those of its base.
@@ -130,9 +131,12 @@ class _Selection:
         self.axis = min(self.arrays, default=0)
         if self.arrays and picks[-1] - picks[0] >= len(picks):
             self.axis = 0
-            order = [*self.arrays, *(each for each in range(self.view.ndim) if each not in self.arrays)]
-            self.view = apply("transpose", self.view, perm=order)
-            self.inverses.append(lambda new: apply("transpose", new, perm=np.argsort(order).tolist()))
+            (axis, first), *others = self.arrays.items()
+            # A transpose costs nothing unless axes are merged after it or a scatter writes through it.
+            if not others and not (is_written and isinstance(first, Variable)):
+                order = [axis, *(each for each in range(self.view.ndim) if each != axis)]
+                self.view, self.arrays = apply("transpose", self.view, perm=order), {0: first}
+                self.inverses.append(lambda new: apply("transpose", new, perm=np.argsort(order).tolist()))
 
     def _add(self, entry: Any, axis: int) -> int:
         """Applies one entry, and returns how many axes it leaves in the view."""
@@ -170,8 +174,22 @@ class _Selection:
         self.inverses.append(lambda new: apply(f"put_{op_type}", x, new, **attributes))
 
     def _indices(self) -> list[Variable]:
-        arrays = self.arrays.values()
-        return [each if isinstance(each, Variable) else each[0].positions(each[1]) for each in arrays]
+        """An array for each axis from `axis` to the last that is indexed.
+
+        Those in between get all their positions. Moving them away instead would take a copy of the tensor.
+        """
+        axes = range(self.axis, max(self.arrays) + 1)
+        between = [axis for axis in axes if axis not in self.arrays]
+        indices = []
+        for axis in axes:
+            if axis in between:
+                index = apply("arange", start=0, end=size_of(self.view, axis), step=1, dtype=INT64)
+                added = len(between) - between.index(axis) - 1
+            else:
+                array, added = self.arrays[axis], len(between)
+                index = array if isinstance(array, Variable) else array[0].positions(array[1])
+            indices.append(apply("unsqueeze", index, axes=[-1] * added) if added else index)
+        return indices
 
     def read(self) -> Variable:
         return gather_at(self.view, self._indices(), self.axis) if self.arrays else self.view
@@ -206,7 +224,7 @@ def setitem(x: Variable, index: Any, value: Any) -> Variable:
     """A new variable: `x` with `value` at `x[index]`. Where an index repeats, the last value stays."""
     if not isinstance(x, Variable):
         raise TypeError(f"x must be a variable, not {type(x).__name__}")
-    return _Selection(x, index).write(as_value(value, x.dtype))
+    return _Selection(x, index, is_written=True).write(as_value(value, x.dtype))
 
 
 def assign_item(variable: Variable, index: Any, value: Any) -> None:
