@@ -73,11 +73,11 @@ def write_in_place(
         base, last = copy.base.buffer, plan.owners.get(copy.result, copy.result)
         later = [reader for reader in readers[base] if reader > index]
         if not copy.base.is_whole:
-            why = "it writes into a view that is not a whole tensor in row-major order"
+            why = "the old value is a slice or a transpose of another tensor"
         elif base in results or base in updates:
             why = "the old value is needed after the segment"
         elif base not in made and updates.get(last) is not base:
-            why = "the old value is an input that the segment does not update with the result"
+            why = "the old value is an input that the result does not replace"
         elif base not in made and index < len(early) and not (owns_updates or backend.can_undo):
             why = "the step reads the new state, and this device cannot undo a write"
         elif (parts := _parts_read([items[reader] for reader in later], base)) is None:

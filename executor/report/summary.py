@@ -127,7 +127,8 @@ def _summarize_segment(segment: Segment, number: str, symbols: Symbols) -> Segme
         symbols.meta(meta)
     kernels = []
     once = [kernel for routine in specialization.routines_run_once for kernel in routine.kernels]
-    for count, kernel in enumerate([*once, *specialization.main.kernels], 1):
+    always = [kernel for kernel in specialization.main.kernels if kernel.undoes is None]
+    for count, kernel in enumerate([*once, *always], 1):
         assert isinstance(kernel, PlannedKernel)
         key = format_keys(segment.place.backend, kernel.nodes)
         name = counted(kernel.ops, " + ") + " (once for these weights)" * (count <= len(once))

@@ -15,6 +15,7 @@ from oarlock.executor.report.wording import (
     plural,
     reader_of,
 )
+from oarlock.executor.report.writes import replaced_state, segment_writes
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import is_static
 
@@ -90,6 +91,7 @@ def _interface(summary: PlanSummary) -> Iterator[_Row]:
         yield from ((heading, each) for each in _typed(summary, values))
     if names := {**flow.state, **flow.writes}:
         yield "state", f"{plural(len(names), 'variable')}, {len(flow.writes):,} written"
+        yield from (("", f"  {heading}: {listed}") for heading, listed in replaced_state(summary.plan))
     if rewrites := sum((each.plan.flow.rewrites for each in summary.with_blocks()), Counter[str]()):
         yield "rules", counted(rewrites.elements())
 
@@ -128,10 +130,14 @@ def _segment(summary: PlanSummary, step: SegmentSummary, indent: str) -> Iterato
     heading = f"segment on {segment.place}: {counts}"
     arena = arena_bytes(step, symbols)
     yield step.number, indent + heading + (f", arena {format_bytes(arena)}" if arena != 0 else "")
+    in_place = {each.result for each in step.specialization.main.window_writes if each.why_copied is None}
     for number, name, key, kernel in step.kernels:
         # A call's own result is not listed if a fused epilogue consumes it.
         written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)
-        results = counted(str(symbols.meta(TensorMeta(each.shape, each.dtype))) for each in written)
+        results = counted(
+            "a window of " * (each in in_place) + str(symbols.meta(TensorMeta(each.shape, each.dtype)))
+            for each in written
+        )
         sources = format_sources(node.source for node in kernel.nodes)
         yield number, f"{indent}  {name}{_why_on_host(summary, kernel.nodes)}", key, sources, results
     computed = {node for each in step.kernels for node in each.kernel.nodes}
@@ -143,7 +149,7 @@ def _segment(summary: PlanSummary, step: SegmentSummary, indent: str) -> Iterato
         ),
         "inlined constants": counted(node.type for node in rest if node in inlined and not node.at_bind),
         "need no kernel": counted(node.type for node in rest if node not in inlined and not node.at_bind),
-        "updated in place": abridged(segment.updates),
+        **dict(segment_writes(step, symbols)),
     }
     yield from (("", f"{indent}  {heading}: {listed}") for heading, listed in notes.items() if listed)
 

@@ -66,7 +66,12 @@ def head_by_head(cache, position, row):
         cache[:, head, position] = row[:, head]
 
 
-WRITERS = [by_index, by_slice, by_scatter, by_put_along_axis, head_by_head]
+def by_sequence(cache, position, row):
+    """As if each sequence of the batch had a position of its own."""
+    cache[oarlock.arange(BATCH), :, position.expand([BATCH])] = row
+
+
+WRITERS = [by_index, by_slice, by_scatter, by_put_along_axis, head_by_head, by_sequence]
 
 
 def decoder_step(write):
@@ -81,7 +86,8 @@ def test_a_cache_that_is_read_after_the_write_costs_one_row(write):
     total = decoder_step(write)[static.data("pick", [1], "int64")]
     (segment,) = static.plan(static.default_main_program(), "cpu", [total]).segments
     written, arena = cost([total], unknowns=[5] * len(segment.read_as_sizes))
-    assert max(written, arena) <= 8 * ROW_BYTES < LENGTH * ROW_BYTES / 10
+    # A scatter also has a table with a word for each row, of which it touches only the entries that it uses.
+    assert written <= 8 * ROW_BYTES and arena <= LENGTH * ROW_BYTES / 5
 
 
 @pytest.mark.parametrize("write", WRITERS)
@@ -206,3 +212,40 @@ def test_a_few_elements_are_put_without_a_pass_over_the_tensor():
     index, values = static.data("index", [100, 2], "int64"), static.data("values", [100, 2])
     oarlock.assign(oarlock.put_along_axis(table, index, values, 1, broadcast=False), output=table)
     assert cost([])[0] <= 100 * 2 * 64
+
+
+def printed(*fetches, place="cpu"):
+    return str(static.plan(static.default_main_program(), place, list(fetches)))
+
+
+def test_the_plan_says_that_a_cache_is_written_in_place():
+    text = printed(decoder_step(by_index))
+    assert "windows written in place: put_select test_in_place.py" in text
+    assert "updated in place: cache" in text and "copy" not in text
+
+
+def test_the_plan_says_that_a_gpu_copies_a_cache_that_it_reads():
+    text = printed(decoder_step(by_index), place="gpu:0")
+    assert "windows written to a copy (96.0 KiB), since the step reads the new state" in text
+    assert "updated by a copy from the arena" in text and "in place" not in text
+
+
+def test_the_plan_says_why_a_write_copies():
+    x = static.data("x", [8, 4])
+    doubled = x * 2
+    changed = static.setitem(doubled, 0, 1.0)
+    assert "since the old value is an input that" in printed(static.setitem(x, 0, 1.0))
+    assert "since the old value is needed after the segment" in printed(changed, doubled)
+    assert "since the old value is read afterwards" in printed(changed * doubled)
+    assert "since the old value is a slice or a transpose" in printed(static.setitem(doubled.T, 0, 1.0))
+    assert "copy" not in printed(changed)
+
+
+def test_the_plan_says_why_state_is_not_updated_in_place():
+    square = state("square", [4, 4])
+    oarlock.assign(square.T, output=square)
+    assert "from the arena, since it is computed from other elements of the old value: square" in printed()
+    static.py_func(lambda _: None, square, None)
+    assert (
+        "given a new array, since the last step is not a segment on cpu that computes it: square" in printed()
+    )
