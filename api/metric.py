@@ -101,7 +101,7 @@ class Accuracy(Metric):
         classes = tensor.unsqueeze(label, -1) if label.ndim < scores.ndim else label
         classes = classes.astype(INT64) if classes.shape[-1] == 1 else tensor.argmax(classes, -1, True)
         most = self.maxk if scores.shape[-1] < 0 else min(self.maxk, scores.shape[-1])
-        # `in_top_k` has a compiled kernel, and a sort does not.
+        # `in_top_k` is compiled on every back end, and a sort is not.
         hits = [apply("in_top_k", scores, classes, k=k) for k in range(1, most + 1)]
         firsts = [hits[0], *(wider - narrower for narrower, wider in itertools.pairwise(hits))]
         return tensor.concat(firsts, -1)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from oarlock.graph.dtypes import FLOAT32, DType, names
 from oarlock.graph.errors import suggest
+from oarlock.graph.ir.calls import Call
 from oarlock.graph.layouts import ANY_LAYOUT
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.sizes import Size, at_least
@@ -146,6 +147,13 @@ class OpDefinition:
     def why_not_compiled(self, attributes: Mapping[str, Any]) -> str | None:
         """A reason to use the reference kernel in compiled mode, which the plan shows."""
         return "it has only a reference kernel" if type(self).lower is OpDefinition.lower else None
+
+    def required_call(self, dtype: DType) -> Call | None:
+        """If `lower` cannot fall back to plain loops, an example of the call that it makes for this dtype.
+
+        On a back end that does not support that call, the op uses its reference kernel.
+        """
+        return None
 
     def constant(self, **attributes: Any) -> Any:
         """The NumPy array that the op always yields, if it is a literal. The plan then holds it."""

@@ -89,7 +89,7 @@ def _area(positives: Variable, negatives: Variable) -> Variable:
 
 
 def _sums_before(counts: Variable) -> Variable:
-    """An exclusive prefix sum, by matmuls with a triangular matrix, since `cumsum` is not compiled."""
+    """An exclusive prefix sum, by matmuls with a triangular matrix, since a GPU does not compile `cumsum`."""
     (length,), positions = counts.shape, tensor.arange(_BLOCK, dtype=INT64)
     blocks = tensor.reshape(pad_axes(counts, [(0, -length % _BLOCK)]), [-1, _BLOCK])
     sums = blocks @ (tensor.unsqueeze(positions, 1) < positions).astype(FLOAT64)

@@ -164,7 +164,8 @@ def multinomial(
 ) -> Variable:
     """Positions along the last axis, each drawn with a probability in proportion to its weight.
 
-    The positions race: each has an exponential waiting time whose rate is its weight, and the first wins.
+    Without replacement the positions race: each has an exponential waiting time whose rate is its weight, and
+    the first ones win. So they do for a single draw, since every back end compiles that race.
     """
     x, count = as_variable(x), as_integer(num_samples, "num_samples")
     require_dtype(x.meta, FLOATS, "the input of multinomial")
@@ -186,4 +187,15 @@ def multinomial(
     if needed > 1:
         return topk(weights / -rand_like(weights).log(), count)[1]
     *rows, classes = (builder.size_of(x, axis) for axis in range(x.ndim))
+    if count > 1:
+        return positions_at_fractions(weights, rand([*rows, count], FLOAT64))
     return argmax(unsqueeze(weights, -2) / -rand([*rows, count, classes], FLOAT64).log(), -1)
+
+
+def positions_at_fractions(weights: Variable, fractions: Variable) -> Variable:
+    """Lays each row's weights end to end, and finds which of them covers each fraction of the total.
+
+    A fraction is below 1, so it never falls on a weight of 0.
+    """
+    ends = builder.apply("cumsum", weights, axis=-1, exclusive=False, reverse=False)
+    return builder.apply("searchsorted", ends[..., :-1], fractions * ends[..., -1:], right=True)

@@ -49,6 +49,13 @@ def _order(x: Variable, axis: int, descending: bool = False) -> Variable:
     return apply("argsort", x, axis=axis, descending=bool(descending))
 
 
+def _ranked(x: Variable, axis: int, start: Any, length: Any, rule: str, descending: bool = False) -> Variable:
+    """That part of `_order`."""
+    return apply(
+        "partial_argsort", x, axis=axis, descending=bool(descending), start=start, length=length, rule=rule
+    )
+
+
 def argsort(
     x: Tensor,
     axis: SupportsIndex = -1,
@@ -82,16 +89,11 @@ def topk(
     """The values and their indices, which are always in order."""
     (vectors, axis), k = _along(x, axis), as_size(k, "k")
     if isinstance(k, int) and k == 1 and largest and vectors.dtype.kind != "b":
-        # For k = 1, `argmax` avoids the sort, which has no compiled kernel.
+        # For k = 1, `argmax` does the same, and is compiled on every back end.
         index = apply("argmax", vectors, axes=(axis,), keepdim=True, dtype=INT64)
     else:
-        rule = "k must be from 0 to the size of the axis"
-        index = apply("narrow", _order(vectors, axis, largest), axis=axis, start=0, length=k, rule=rule)
+        index = _ranked(vectors, axis, 0, k, "k must be from 0 to the size of the axis", largest)
     return _picked(vectors, index, axis, x.ndim > 0)
-
-
-def _ranked(order: Variable, rank: Any, axis: int, rule: str) -> Variable:
-    return apply("narrow", order, axis=axis, start=rank, length=1, rule=rule)
 
 
 def kthvalue(
@@ -99,9 +101,7 @@ def kthvalue(
 ) -> tuple[Variable, Variable]:
     """The `k`th smallest value, counted from 1, and its index."""
     vectors, axis = _along(x, axis)
-    index = _ranked(
-        _order(vectors, axis), as_size(k, "k") - 1, axis, "k must be from 1 to the size of the axis"
-    )
+    index = _ranked(vectors, axis, as_size(k, "k") - 1, 1, "k must be from 1 to the size of the axis")
     return _picked(vectors, index, axis, keepdim and x.ndim > 0)
 
 
@@ -117,20 +117,22 @@ def median(
         raise ValueError(f"mode must be 'avg' or 'min', but it is {mode!r}")
     x = as_variable(x)
     vectors, along = _along(flatten(x) if axis is None else x, axis)
-    order, size = _order(vectors, along), size_of(vectors, along)
+    size, rule = size_of(vectors, along), "there is no median of nothing"
+    lower, upper = (size - 1) // 2, size // 2
+    middles = _ranked(vectors, along, lower, upper - lower + 1, rule)
 
     def middle(rank: Any) -> tuple[Variable, Variable]:
-        index = _ranked(order, rank, along, "there is no median of nothing")
+        index = apply("narrow", middles, axis=along, start=rank, length=1, rule=rule)
         if x.dtype in FLOATS:
             largest = apply("argmax", vectors, axes=(along,), keepdim=True, dtype=INT64)
             index = choose(apply("isnan", _picked(vectors, largest, along)[0]), largest, index)
         return _picked(vectors, index, along, keepdim and axis is not None and x.ndim > 0)
 
-    result, index = middle((size - 1) // 2)
+    result, index = middle(0)
     if mode == "avg":
         dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
         # Halving first cannot overflow.
-        result = result.astype(dtype) * 0.5 + middle(size // 2)[0].astype(dtype) * 0.5
+        result = result.astype(dtype) * 0.5 + middle(upper - lower)[0].astype(dtype) * 0.5
     if axis is None:
         return reshape(result, [1] * x.ndim) if keepdim else result
     return (result, index) if mode == "min" else result
@@ -275,7 +277,7 @@ def unique(
 ) -> Variable | tuple[Variable, ...]:
     """The distinct elements, or slices along `axis`, always in ascending order. No NaN equals another."""
     x, axis, rows = _rows(x, axis)
-    order = apply("argsort_rows", rows)
+    order = _order(x, 0) if x.ndim == 1 else apply("argsort_rows", rows)
     starts, owners, counts = _runs(apply("gather", rows, order, axis=0))
     firsts, inverse = apply("gather", order, starts, axis=0), scatter_at(owners, [order], owners)
     extras = (return_index, firsts), (return_inverse, inverse), (return_counts, counts)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from oarlock.executor.dataflow import Dataflow
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
+from oarlock.executor.planner.passes.counting import count_nonzeros
 from oarlock.executor.planner.passes.decompose import decompose
 from oarlock.executor.planner.passes.fold import fold
 from oarlock.executor.planner.passes.placement import place_nodes, place_state, select_kernels
@@ -45,9 +46,10 @@ def plan_block(
     run = PassRunner(flow)
     run(decompose, feeds)
     run(fold)
-    if compiled:  # Reference mode runs the ops as they were written, so that it can check these two passes.
+    if compiled:  # Reference mode runs the ops as they were written, so that it can check these passes.
         run(precompute)
         run(rewrite)
+        run(count_nonzeros)
     run(drop_unread_results)
     run(place_nodes)
     run(select_kernels)

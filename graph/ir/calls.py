@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, ClassVar, Protocol, Self
 
-from oarlock.graph.dtypes import FLOAT32, HALVES, DType
+from oarlock.graph.dtypes import FLOAT32, HALVES, INT64, DType
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowGeometry
 from oarlock.graph.sizes import Size, product
@@ -177,6 +177,87 @@ class Attention(Call):
 
     def multiply_adds(self) -> Size:
         return self.score_count() * (self.query.shape[-1] + self.value.shape[-1])
+
+
+@dataclass(eq=False, kw_only=True)
+class OrderedCall(Call):
+    """A call that depends on the order of the elements, and so has no form as plain loops.
+
+    Its operands are contiguous. Where it compares, NaN is larger than any number and the two zeros are equal.
+    """
+
+    accumulator: DType = INT64
+
+    def multiply_adds(self) -> Size:
+        return 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Argsort(OrderedCall):
+    """For each row of a matrix, the int64 positions of the elements that a stable sort puts from `start` on.
+
+    The result may be narrower than the rest of the row, as it is for the top k.
+    """
+
+    operand_fields = ("rows",)
+
+    rows: Strided
+    descending: bool = False
+    start: Size = 0
+
+
+class ScanKind(Enum):
+    """What a `Scan` gives for each element."""
+
+    SUM = "the sum so far"
+    PRODUCT = "the product so far"
+    LOG_SUM_EXP = "the logarithm of the sum of the exponentials so far"
+    LINEAR = "the element, plus its factor times the result before"
+    ARGMAX = "the last position so far of a NaN, or else of the largest element"
+    ARGMIN = "the last position so far of a NaN, or else of the smallest element"
+
+    @property
+    def finds_positions(self) -> bool:
+        return self in (ScanKind.ARGMAX, ScanKind.ARGMIN)
+
+
+@dataclass(eq=False, kw_only=True)
+class Scan(OrderedCall):
+    """Runs along the middle axis of [batch, length, columns], from its end if `reverse`.
+
+    Only a linear scan has `factors`. Only a sum can be `exclusive`, which leaves the element itself out.
+    """
+
+    operand_fields = ("elements", "factors")
+
+    kind: ScanKind
+    elements: Strided
+    factors: Strided | None = None
+    reverse: bool = False
+    exclusive: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class SearchSorted(OrderedCall):
+    """For each of the [rows, count] `values`, how many elements of its ascending row of `sequences` are less.
+
+    With `right`, equal elements count too.
+    """
+
+    operand_fields = ("sequences", "values")
+
+    sequences: Strided
+    values: Strided
+    right: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class FindTrue(OrderedCall):
+    """The positions of a boolean vector's true elements: as many as `result` holds, and then zeros."""
+
+    operand_fields = ("mask",)
+
+    mask: Strided
 
 
 class Capabilities(Protocol):

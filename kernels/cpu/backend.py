@@ -1,7 +1,18 @@
 """Which calls the CPU's built-in kernels take, and what they cost. Importing this does not load LLVM."""
 
-from oarlock.graph.dtypes import BOOL, FLOAT32, INDICES, WIDE_FLOATS
-from oarlock.graph.ir.calls import Attention, Call, DepthwiseConv, Matmul, Pack
+from oarlock.graph.dtypes import ARITHMETIC, BOOL, FLOAT32, INDICES, WIDE_FLOATS
+from oarlock.graph.ir.calls import (
+    Argsort,
+    Attention,
+    Call,
+    DepthwiseConv,
+    FindTrue,
+    Matmul,
+    OrderedCall,
+    Pack,
+    Scan,
+    SearchSorted,
+)
 from oarlock.graph.places import CPUPlace, Place
 from oarlock.graph.sizes import Size, floor_divide, product
 from oarlock.kernels.backend import Backend, register_backend
@@ -19,6 +30,8 @@ class CPUBackend(Backend):
     most_channels_read_in_place = 4
 
     def supports(self, call: Call) -> bool:
+        if isinstance(call, OrderedCall):
+            return all(each.dtype in ARITHMETIC for each in call.operands)
         dtype = call.accumulator
         # Every kernel reads, sums and writes one dtype. Only attention's mask of visible keys is boolean.
         if call.result.dtype != dtype or any(each.dtype not in (dtype, BOOL) for each in call.operands):
@@ -43,7 +56,7 @@ class CPUBackend(Backend):
         return depth * (columns + limits.MOST_PANEL_BYTES // call.right.dtype.itemsize)
 
     def takes_epilogue(self, call: Call) -> bool:
-        return call.writes_whole_result and not isinstance(call, Pack)
+        return call.writes_whole_result and not isinstance(call, Pack | OrderedCall)
 
     def cost(self, call: Call) -> Size:
         """Errs on the high side, as if the operands were in no cache."""
@@ -55,6 +68,14 @@ class CPUBackend(Backend):
                 cycles += product(call.left.shape)
             case Attention():  # The softmax.
                 cycles += 2 * call.score_count()
+            case Argsort():
+                cycles += product(call.rows.shape) * limits.SORT_CYCLES
+            case Scan():
+                cycles += product(call.elements.shape) * limits.scan_cycles(call.kind)
+            case SearchSorted():
+                cycles += product(call.values.shape) * limits.SEARCH_CYCLES
+            case FindTrue():
+                cycles += 2 * product(call.mask.shape)
         return cycles
 
     def create_context(self, place: Place) -> CPUContext:

@@ -11,7 +11,17 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.calls import Attention, Call, DepthwiseConv, Matmul, Pack
+from oarlock.graph.ir.calls import (
+    Argsort,
+    Attention,
+    Call,
+    DepthwiseConv,
+    FindTrue,
+    Matmul,
+    Pack,
+    Scan,
+    SearchSorted,
+)
 from oarlock.graph.places import HOST
 from oarlock.graph.sizes import Size, SizeValues, product
 from oarlock.graph.support.interrupts import allow_interrupts
@@ -35,6 +45,9 @@ from oarlock.kernels.cpu.codegen.target import Target, current_target
 from oarlock.kernels.cpu.library.attention import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel, packed_layout
+from oarlock.kernels.cpu.library.scans import ScanKernel
+from oarlock.kernels.cpu.library.searching import FindTrueKernel, SearchKernel
+from oarlock.kernels.cpu.library.sorting import SortKernel
 from oarlock.kernels.cpu.nest_launches import nest_launches
 from oarlock.kernels.cpu.runtime import arenas
 from oarlock.kernels.cpu.runtime.fast_path import BoundSegment, make_fast_path
@@ -49,6 +62,10 @@ _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
     Pack: PackKernel,
     DepthwiseConv: DepthwiseKernel,
     Attention: AttentionKernel,
+    Argsort: SortKernel,
+    Scan: ScanKernel,
+    SearchSorted: SearchKernel,
+    FindTrue: FindTrueKernel,
 }
 
 

@@ -20,6 +20,16 @@ def argsort(context: DeviceContext, out: TensorMeta, x: Array, *, axis: int, des
     return x.shape[axis] - 1 - xp.flip(xp.argsort(xp.flip(x, axis), axis, kind="stable"), axis)
 
 
+@array_kernel("partial_argsort")
+def partial_argsort(
+    context: DeviceContext, out: TensorMeta, x: Array, *, axis: int, descending: bool, start: int, **_: Any
+) -> Any:
+    if not out.size:
+        return 0
+    order = argsort(context, out, x, axis=axis, descending=descending)
+    return order[(*[slice(None)] * (axis % x.ndim), slice(start, start + out.shape[axis]))]
+
+
 @array_kernel("argsort_rows")
 def argsort_rows(context: DeviceContext, out: TensorMeta, x: Array) -> Array:
     xp = context.xp
@@ -48,6 +58,8 @@ def searchsorted(context: DeviceContext, out: Any, sequences: Array, values: Arr
 
 
 @register_kernel("nonzero")
-def nonzero(context: DeviceContext, out: TensorMeta, x: Array) -> Array:
+def nonzero(context: DeviceContext, out: TensorMeta, x: Array, *, count: int | None = None) -> Array:
     found = context.xp.argwhere(x if x.ndim else x.reshape(1))
+    if count is not None:
+        found = context.xp.concatenate([found, context.xp.zeros((count, found.shape[1]), INT64)])[:count]
     return found[:, : x.ndim].astype(INT64)

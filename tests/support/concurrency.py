@@ -11,6 +11,7 @@ import numpy as np
 
 import oarlock
 from oarlock import static
+from support.uncompiled import uncompiled_copy
 
 PATIENCE = 60
 
@@ -119,8 +120,8 @@ class Counters:
         self._seen = [x @ first / self.SIDE, x @ second / self.SIDE]
         self.inference = self.training.clone(for_test=True)
         self.names = [first.name, second.name]
-        # A sort is not compiled, so the step has several segments and one write that is not in place.
-        self._count = oarlock.assign(oarlock.sort(first + 1) if splits_step else first + 1, first)[0, 0]
+        # With an uncompiled op, the step has several segments and one write that is not in place.
+        self._count = oarlock.assign(uncompiled_copy(first + 1) if splits_step else first + 1, first)[0, 0]
         oarlock.assign(second + 1, second)
         executor.run(static.default_startup_program())
 

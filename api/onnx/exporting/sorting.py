@@ -1,11 +1,12 @@
 """Sorting and searching. NaN is larger than any number, and equals keep their order."""
 
 import math
+from typing import Any
 
 from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.indexing import gathered, taken
-from oarlock.onnx.exporting.movement import cut
+from oarlock.onnx.exporting.movement import cut, narrow
 from oarlock.onnx.exporting.nodes import (
     Integer,
     OnnxTensor,
@@ -44,6 +45,13 @@ def _order(x: OnnxTensor, axis: int, length: Integer, descending: bool = False) 
 @translates("argsort")
 def argsort(out: TensorMeta, x: OnnxTensor, *, axis: int, descending: bool) -> OnnxTensor:
     return _order(x, axis % x.rank, x.size(axis), descending)
+
+
+@translates("partial_argsort")
+def partial_argsort(
+    out: TensorMeta, x: OnnxTensor, *, axis: int, descending: bool, **window: Any
+) -> OnnxTensor:
+    return narrow(out, argsort(out, x, axis=axis, descending=descending), axis=axis, **window)
 
 
 @translates("argsort_rows")

@@ -9,6 +9,7 @@ from oarlock.graph.program import Variable
 from oarlock.importing.model import current_model
 from oarlock.onnx.reading import TensorProto, dtype_of
 from oarlock.onnx.table import Ints, imports
+from oarlock.tensor.random import positions_at_fractions
 
 
 def _fractions(shape: Any, seed: float | None) -> Variable:
@@ -87,5 +88,11 @@ def multinomial(
     """The largest of the logits, once each has Gumbel noise added, is a draw from their softmax."""
     if logits.ndim != 2:
         raise ValueError(f"the input must be [batch, classes], but it is {logits.meta}")
+    if sample_size > 1:  # Noise for each class in each draw would cost their product.
+        wide = logits.astype(FLOAT64)
+        largest = tensor.max(wide, -1, keepdim=True)
+        weights = tensor.where(wide == largest, 1.0, (wide - largest).exp())
+        fractions = _fractions([size_of(logits, 0), sample_size], seed)
+        return positions_at_fractions(weights, fractions).astype(dtype_of(dtype))
     noise = -(-_fractions([size_of(logits, 0), sample_size, size_of(logits, 1)], seed).log()).log()
     return tensor.argmax(tensor.unsqueeze(logits, 1).astype(FLOAT64) + noise, -1).astype(dtype_of(dtype))

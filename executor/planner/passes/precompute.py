@@ -1,4 +1,4 @@
-"""Constant folding, of those ops only that cannot be compiled and so would split a segment in two."""
+"""Constant folding, of those ops only that some back end cannot compile, which would split a segment."""
 
 import contextlib
 from dataclasses import replace
@@ -13,7 +13,7 @@ from oarlock.executor.planner.passes.transforms import insert_transforms
 from oarlock.executor.reference_call import ReferenceCall
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import read_contents
-from oarlock.graph.dtypes import HALVES
+from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST
 from oarlock.kernels.context import HostArray
@@ -60,7 +60,7 @@ def _is_pure(node: Node) -> bool:
 
 def _is_uncompiled(node: Node) -> bool:
     filled = node.definition.fill_attributes(node.input_metas(), node.attributes, read_contents)
-    return node.definition.why_not_compiled(filled) is not None
+    return bool(node.definition.why_not_compiled(filled) or node.definition.required_call(FLOAT32))
 
 
 def _is_small(meta: TensorMeta) -> bool:

@@ -8,6 +8,7 @@ from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.graph.definition import find_definition, read_contents
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import is_static
+from oarlock.kernels.backend import backend_of
 
 
 def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
@@ -18,7 +19,7 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
         _inline_known_sizes(node)
         if not node.at_bind:
             filled = node.definition.fill_attributes(node.input_metas(), node.attributes, read_contents)
-            node.uncompiled_reason = node.definition.why_not_compiled(filled)
+            node.uncompiled_reason = node.definition.why_not_compiled(filled) or _why_unsupported(node)
 
     # Copies of fetches come after everything, so that they do not cut the last segment in two.
     read = {value for node in flow.nodes for _, value in node.reads()} | set(flow.writes.values())
@@ -52,6 +53,13 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
             steps.append(segment)
             needed.update(segment.inputs)
     return [*reversed(steps), *downloads]
+
+
+def _why_unsupported(node: Node) -> str | None:
+    call = node.definition.required_call(node.key.dtype) if node.key else None
+    if call is None or backend_of(node.place).supports(call):
+        return None
+    return f"the {node.place.backend} back end has no built-in {type(call).__name__} kernel"
 
 
 def _inline_known_sizes(node: Node) -> None:

@@ -1,5 +1,7 @@
 """The limits of the built-in kernels that planning needs. Importing this module does not load LLVM."""
 
+from oarlock.graph.ir.calls import ScanKind
+
 # No target's matmul packs its right operand into wider panels.
 MOST_PANEL_BYTES = 256
 # Attention must fit a panel of keys, and a panel of values, into a block of its scratch memory.
@@ -10,3 +12,11 @@ DEPTHWISE_PIXELS = 10
 # vectors, which adds fewer than `MOST_LANES`.
 MOST_DEPTHWISE_RING_BYTES = 512 * 1024
 MOST_LANES = 16
+# Estimated cycles to sort one element, and to search for one value.
+SORT_CYCLES = 60
+SEARCH_CYCLES = 100
+
+
+def scan_cycles(kind: ScanKind) -> int:
+    """For one element. Each waits for the one before, and some call the C library twice."""
+    return 100 if kind is ScanKind.LOG_SUM_EXP else 5

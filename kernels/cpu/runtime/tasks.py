@@ -229,3 +229,31 @@ def _write_split_rows() -> Module:
     set_grid(launch, rows=Axis(rows, count, 1))
     function.finish()
     return module
+
+
+def launch_with_workspaces(
+    kernel: int, arguments: Sequence[Argument], rows: Size, cycles: Size, workspace_bytes: Size
+) -> Launch:
+    """For a kernel on independent rows that may need more memory than a thread's scratch.
+
+    The rows are the grid's members, and each part of them has a workspace in `SHARED`, in the parts' order.
+    The grid's rows count from the part's first member and may pass its last. They let a long task be cut.
+    """
+    split = _split_with_workspaces_code(current_target()).address()
+    return Launch(kernel, arguments, split, [rows, cycles, workspace_bytes])
+
+
+@functools.cache
+def _split_with_workspaces_code(target: Target) -> Code:
+    return compile_once("split_with_workspaces", target, _write_split_with_workspaces)
+
+
+def _write_split_with_workspaces() -> Module:
+    function = Function(module := Module(), "kernel", 3)
+    hints, launch, header = function.parameters
+    (rows, cycles, workspace_bytes), threads = Words(hints).take(3), load_fields(header, Header).threads
+    count = task_count(cycles.astype(FLOAT64), threads).at_most(threads)
+    members = set_grid(launch, Axis(rows, count, 1), Axis(divided_up(rows, count), 1, 1))[0]
+    store_fields(launch, LaunchWords, shared_bytes=members.parts * workspace_bytes)
+    function.finish()
+    return module

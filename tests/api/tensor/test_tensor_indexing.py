@@ -187,13 +187,17 @@ def test_arranging_with_unknown_sizes(executor):
     assert_equal(run(executor, arranged, MATRIX), [*expected, *np.array_split(MATRIX, 3, 1)])
 
 
-def test_the_plan_says_what_is_not_compiled(place):
-    x = static.data("x", [None])
+def test_the_plan_says_what_is_not_compiled():
+    program, x = static.default_main_program(), static.data("x", [None])
     filled = setitem(x, x < 0, 0).scatter(np.array([0]), x)
-    assert "depends on data" in str(static.plan(static.default_main_program(), place, fetch_list=[x[x > 0]]))
-    assert "depends on data" not in str(
-        static.plan(static.default_main_program(), place, fetch_list=[filled])
-    )
+    assert "depends on data" in str(static.plan(program, "gpu:0", [x[x > 0]]))
+    assert "depends on data" not in str(static.plan(program, "gpu:0", [filled]))
+
+
+def test_a_mask_is_counted_in_one_segment_and_applied_in_the_next():
+    x = static.data("x", [None])
+    planned = static.plan(static.default_main_program(), "cpu", [x[x > 0] * 2])
+    assert (len(planned.segments), planned.uncompiled) == (2, [])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from oarlock import nn, static
 from oarlock.nn import functional
 from support.op_table import erf
 from support.op_table.windows import conv2d
+from support.uncompiled import uncompiled_copy
 
 RANDOM = np.random.default_rng(0)
 IMAGES, FILTER = RANDOM.normal(size=(2, 4, 3, 5)), RANDOM.normal(size=(4, 4, 2, 2))
@@ -429,7 +430,7 @@ def test_uncompiled_ops_on_literals_cut_no_segment(place):
 
 def test_state_draws_and_large_literals_are_left_to_the_run():
     inputs = [parameter(GAIN), oarlock.rand([4]), oarlock.ones([1 << 20])]
-    assert [node.type for node in plan([*map(oarlock.cumsum, inputs)]).uncompiled] == ["cumsum"] * 3
+    assert [node.type for node in plan([*map(uncompiled_copy, inputs)]).uncompiled] == ["uncompiled_copy"] * 3
 
 
 def test_a_failure_on_literals_waits_for_a_run_that_reaches_it(place):

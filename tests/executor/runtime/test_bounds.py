@@ -23,6 +23,7 @@ from oarlock.kernels.cpu.compiler import CPUExecutable
 from oarlock.kernels.cpu.runtime import arenas, sweeper
 from support.concurrency import PATIENCE, in_thread, wait_until
 from support.small_programs import X, counter, doubled, start, tensor
+from support.uncompiled import uncompiled_copy
 
 
 def watched(monkeypatch, kind):
@@ -160,7 +161,7 @@ def test_the_users_own_threshold_outlasts_a_pause(request):
 
 
 TOO_LARGE = {
-    "fill_constant": lambda x, side: oarlock.sort(oarlock.ones([side, side]))[0, 0],
+    "fill_constant": lambda x, side: uncompiled_copy(oarlock.ones([side, side]))[0, 0],
     "uniform": lambda x, side: static.create_parameter([side, side], "float32"),
     "expand": lambda x, side: static.nn.cond(x > 0, *[lambda: x.expand([side, side])] * 2),
     "tile": lambda x, side: oarlock.tile(x, [side, side]),

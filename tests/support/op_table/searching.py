@@ -66,6 +66,16 @@ row(
     fed_shape=True,
 )
 row(
+    "unique_rows",
+    lambda x: oarlock.unique(x, axis=0),
+    lambda x: np.unique(x, axis=0),
+    [Case((11, 2))],
+    dtypes=("int64",),
+    domain=(0, 2),
+    order=0,
+    fed_shape=True,
+)
+row(
     "unique",
     lambda x: [*oarlock.unique(x, True, True, True), oarlock.bincount(x)],
     lambda x: [*np.unique(x, True, True, True), np.bincount(x)],

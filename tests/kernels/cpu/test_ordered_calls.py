@@ -1,0 +1,201 @@
+"""The built-in kernels for sorts, scans and searches, at the sizes where they change their method."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.graph.builder import apply
+
+DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
+
+
+def compiled(place, function, *examples):
+    """A function of arrays with the examples' ranks and dtypes. The plan must leave nothing uncompiled."""
+    with static.program_guard(program := static.Program()):
+        inputs = [
+            static.data(f"x{number}", [None] * each.ndim, each.dtype) for number, each in enumerate(examples)
+        ]
+        fetches = function(*inputs)
+    if place.backend != "gpu":
+        assert {node.type for node in static.plan(program, fetch_list=fetches, place=place).uncompiled} <= {
+            "memcpy"
+        }
+    executor = static.Executor(place)
+    return lambda *arrays: executor.run(
+        program, {x.name: each for x, each in zip(inputs, arrays, strict=True)}, fetches
+    )
+
+
+def awkward(dtype, *shape):
+    """Random bits, a cluster, many ties and the dtype's special values, shuffled."""
+    random, dtype = np.random.default_rng(sum(shape)), np.dtype(dtype)
+    if dtype.kind == "b":
+        return random.random(shape) < 0.5
+    bits = np.frombuffer(random.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape)
+    if dtype.kind == "f":
+        specials = [0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, np.finfo(dtype).smallest_subnormal]
+    else:
+        specials = [0, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    kinds = [bits, random.uniform(1, 3, shape).astype(dtype), random.choice(np.array(specials, dtype), shape)]
+    return np.choose(random.integers(0, 3, shape), kinds)
+
+
+def stable_order(x, descending, axis=-1):
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-ranks if descending else ranks, axis, kind="stable")
+
+
+def assert_all_equal(results, expected):
+    for result, each in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, each, strict=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sorts_are_stable(place, dtype):
+    run = compiled(place, lambda x: [x.argsort(), x.argsort(-1, True), x.argsort(0)], awkward(dtype, 1, 1))
+    for shape in [(0, 3), (3, 0), *((5, n) for n in (1, 2, 15, 16, 17, 32, 33, 100, 1000)), (3, 20_011)]:
+        x = awkward(dtype, *shape)
+        assert_all_equal(run(x), [stable_order(x, False), stable_order(x, True), stable_order(x, False, 0)])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "float32", "float64"])
+def test_a_selection_is_that_part_of_the_sort(place, dtype):
+    def windows(x, bounds):
+        window = {"start": bounds[0], "length": bounds[1], "rule": ""}
+        return [apply("partial_argsort", x, axis=1, descending=each, **window) for each in (False, True)]
+
+    run = compiled(place, windows, awkward(dtype, 1, 1), np.zeros(2, np.int64))
+    for length in (9, 51, 52, 53, 70, 500, 5003):
+        x = awkward(dtype, 4, length)
+        x[1], x[2], x[3] = np.sort(x[1]), np.sort(x[2])[::-1], x[3, 0]
+        orders = [stable_order(x, each) for each in (False, True)]
+        for start, count in [
+            (0, 0),
+            (0, 1),
+            (0, 2),
+            (3, 5),
+            (0, length // 5),
+            (length // 3, 2),
+            (length - 1, 1),
+        ]:
+            assert_all_equal(
+                run(x, np.array([start, count])), [each[:, start : start + count] for each in orders]
+            )
+
+
+def test_keys_of_every_magnitude_are_sorted(place):
+    """Each level of the radix sort splits off only a few of these."""
+    x = np.random.default_rng(0).permutation(np.repeat(2 ** np.arange(63), 17))
+    assert_all_equal(compiled(place, lambda x: [x.argsort()], x)(x), [stable_order(x, False)])
+
+
+def test_every_target_gives_the_same(cpu_target):
+    def results(x):
+        ordered = x.sort()
+        return [x.argsort(), x.topk(3)[1], x.cummax(0)[1], oarlock.searchsorted(ordered, x), x.nonzero()]
+
+    for dtype in ("float32", "int64"):
+        x = awkward(dtype, 3, 301)
+        expected = [
+            stable_order(x, False),
+            stable_order(x, True)[:, :3],
+            last_extremes(x, 0, np.maximum),
+            np.array([np.sort(row).searchsorted(row) for row in x]),
+            np.argwhere(x),
+        ]
+        assert_all_equal(compiled(oarlock.CPUPlace(), results, x)(x), expected)
+
+
+def last_extremes(x, axis, extreme):
+    is_extreme = (x == extreme.accumulate(x, axis)) | (x != x)
+    return np.maximum.accumulate(np.where(is_extreme, np.indices(x.shape)[axis], 0), axis)
+
+
+SCANNED_SHAPES = [(0, 2, 2), (2, 0, 2), (2, 2, 0), (1, 1, 1), (3, 9, 1), (2, 5, 7), (3, 4, 1030)]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float32", "float64"])
+def test_running_extremes_are_the_last_of_equals(place, dtype):
+    run = compiled(place, lambda x: [x.cummax(1)[1], x.cummin(2)[1]], awkward(dtype, 1, 1, 1))
+    for shape in SCANNED_SHAPES:
+        x = awkward(dtype, *shape)
+        assert_all_equal(run(x), [last_extremes(x, 1, np.maximum), last_extremes(x, 2, np.minimum)])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "float32", "float64"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_running_sums_are_wide_and_in_order(place, dtype, axis):
+    def sums(x):
+        return [apply("cumsum", x, axis=axis, exclusive=each, reverse=each) for each in (False, True)]
+
+    run, wide = compiled(place, sums, awkward(dtype, 1, 1, 1)), "float64" if "float" in dtype else "int64"
+    for shape in [*SCANNED_SHAPES, (1, 1, 100_000)]:
+        x = (np.random.default_rng(0).integers(0, 2**20, shape) / 64).astype(wide).astype(dtype)
+        inclusive, total = x.cumsum(axis, wide), x.sum(axis, wide, keepdims=True)
+        assert_all_equal(run(x), [inclusive.astype(dtype), (total - inclusive).astype(dtype)])
+
+
+def test_scans_of_special_values():
+    x = np.array(
+        [[-0.0, -0.0, 1], [-np.inf, -np.inf, 2], [np.inf, np.inf, 0], [1, np.nan, 3], [np.nan, 1, 0]]
+    )
+    sums, logs = compiled(oarlock.CPUPlace(), lambda x: [x.cumsum(1), x.logcumsumexp(1)], x)(x)
+    assert np.signbit(sums[0]).tolist() == [True, True, False]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(logs, np.logaddexp.accumulate(x, 1), 1e-15)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float32", "float64"])
+def test_binary_search(place, dtype):
+    def searches(sequences, values):
+        return [
+            oarlock.searchsorted(sequences, values),
+            oarlock.searchsorted(sequences[0], values, right=True),
+        ]
+
+    run = compiled(place, searches, *[awkward(dtype, 1, 1)] * 2)
+    for length, count in [(0, 3), (3, 0), (1, 1), (2, 7), (7, 8), (8, 9), (1001, 300)]:
+        sequences, values = np.sort(awkward(dtype, 3, length)), awkward(dtype, 3, count)
+        left = np.array([*map(np.searchsorted, sequences, values)])
+        assert_all_equal(run(sequences, values), [left, sequences[0].searchsorted(values, "right")])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "float32"])
+def test_nonzero(place, dtype):
+    run = compiled(
+        place, lambda x: [x.nonzero(), x.T.nonzero(), x.flatten().nonzero()], awkward(dtype, 1, 1, 1)
+    )
+    for shape in [(2, 0, 3), (1, 1, 1), (2, 4, 4), (3, 1, 11), (5, 7, 29)]:
+        for share in (0, 0.01, 0.5, 1):
+            x = awkward(dtype, *shape)
+            x[np.random.default_rng(0).random(shape) >= share] = 0
+            assert_all_equal(run(x), map(np.argwhere, [x, x.T, x.ravel()]))
+
+
+@pytest.mark.parametrize("count", [3, 40, 120])
+def test_a_wrong_count_stays_in_bounds(place, count):
+    """Another thread may write to a fed mask between the count and the search."""
+    mask = np.ones(100, bool)
+    (found,) = compiled(place, lambda x: [apply("nonzero", x, count=count)], mask)(mask)
+    assert found[:, 0].tolist() == [*range(100), *[0] * 20][:count]
+
+
+def test_sampling_a_token_is_one_segment_on_the_cpu_and_says_why_not_on_a_gpu():
+    best, tokens = static.data("logits", [1, None]).topk(50)
+    chances = oarlock.nn.functional.softmax(best)
+    kept = oarlock.where(chances.cumsum(-1) - chances < 0.9, chances, 0)
+    fetches = [
+        oarlock.take_along_axis(tokens, oarlock.multinomial(kept, 4, each), 1) for each in (False, True)
+    ]
+    assert len(static.plan(best.block.program, "cpu", fetches).steps) == 1
+    on_gpu = static.plan(best.block.program, "gpu:0", fetches)
+    assert "the gpu back end has no built-in Scan kernel" in str(on_gpu)
+
+
+def test_draws_with_replacement_do_not_cost_samples_times_classes(place):
+    weights = np.zeros(1_000_000, np.float32)
+    weights[[5, 999_998]] = 1, 3
+    (drawn,) = compiled(place, lambda x: [oarlock.multinomial(x, 1_000_000, True)], weights)(weights)
+    assert set(drawn.tolist()) == {5, 999_998}
+    assert (drawn == 5).mean() == pytest.approx(0.25, abs=0.003)
