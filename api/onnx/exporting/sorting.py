@@ -1,17 +1,17 @@
 """Sorting and searching. NaN is larger than any number, and equals keep their order."""
 
 import math
-from typing import Any
 
 from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.indexing import gathered, taken
-from oarlock.onnx.exporting.movement import cut, narrow
+from oarlock.onnx.exporting.movement import cut
 from oarlock.onnx.exporting.nodes import (
     Integer,
     OnnxTensor,
     append_node,
     as_value,
+    checked_sizes,
     counted,
     filled,
     isnan,
@@ -44,14 +44,17 @@ def _order(x: OnnxTensor, axis: int, length: Integer, descending: bool = False) 
 
 @translates("argsort")
 def argsort(out: TensorMeta, x: OnnxTensor, *, axis: int, descending: bool) -> OnnxTensor:
+    if x.shape[axis] == 0:  # The checker refuses a `TopK` of nothing.
+        return filled(shape_of(x), 0, INT64)
     return _order(x, axis % x.rank, x.size(axis), descending)
 
 
 @translates("partial_argsort")
 def partial_argsort(
-    out: TensorMeta, x: OnnxTensor, *, axis: int, descending: bool, **window: Any
+    out: TensorMeta, x: OnnxTensor, *, axis: int, descending: bool, start: Integer, length: Integer, rule: str
 ) -> OnnxTensor:
-    return narrow(out, argsort(out, x, axis=axis, descending=descending), axis=axis, **window)
+    part = cut(argsort(out, x, axis=axis, descending=descending), axis % x.rank, start, start + length)
+    return checked_sizes(part, [start >= 0, length >= 0, start + length <= x.size(axis)])
 
 
 @translates("argsort_rows")
