@@ -59,6 +59,8 @@ class Node:
     uncompiled_reason: str | None = None
     # The `Plan` of each block that the op owns, by attribute name. That class is defined above this module.
     blocks: dict[str, Any] = field(default_factory=dict)
+    # If those blocks are compiled into its segment: the inputs whose elements they read as sizes.
+    read_as_sizes: Collection[Value] = ()
 
     @property
     def type(self) -> str:
@@ -78,6 +80,16 @@ class Node:
         for slot in self.definition.inputs:
             for value in self.inputs.get(slot.name, ()):
                 yield slot, value
+
+    def needs_at_bind(self, slot: Slot, value: Value) -> bool:
+        """Whether a segment with this node can be bound only once that input's elements are known."""
+        return (
+            bool(slot.attribute) or (self.at_bind and slot.use != "metadata") or value in self.read_as_sizes
+        )
+
+    def literals(self) -> dict[Value, HostArray]:
+        """The constants of its blocks."""
+        return {value: array for plan in self.blocks.values() for value, array in plan.flow.constants.items()}
 
     def input_metas(self, metas: Mapping[Value, TensorMeta] | None = None) -> dict[str, list[TensorMeta]]:
         """The inputs' metas by slot: the planned ones, or those in `metas` if it is given."""
@@ -154,6 +166,8 @@ class Dataflow:
     writes: dict[str, Value] = field(default_factory=dict)
     # In a loop's body: the positions of the fetches that are wanted on the host.
     host_fetches: Collection[int] = ()
+    # In an owned block: the arguments that are literals, or state that the whole plan does not write.
+    fixed_feeds: set[Value] = field(default_factory=set)
     level_feeds: dict[str, LevelFeed] = field(default_factory=dict)
     fetched_parts: dict[int, FetchedParts] = field(default_factory=dict)
     # How often each rewrite rule fired.
@@ -161,3 +175,8 @@ class Dataflow:
     # The transforms that were inserted, and the copies that the ops' rules made needless.
     transforms: list[Transform] = field(default_factory=list)
     avoided: list[Transform] = field(default_factory=list)
+
+    def unwritten(self) -> set[Value]:
+        """The values that stay the same from run to run, unless something else writes the scope."""
+        state = (value for name, value in self.state.items() if name not in self.writes)
+        return {*self.constants, *state, *self.fixed_feeds}

@@ -1,5 +1,6 @@
 """Evaluating one node on its reference kernel. Runs do this, and so does the planner for literals."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -79,8 +80,11 @@ class ReferenceCall:
         metas: dict[Value, TensorMeta],
         outputs: list[TensorMeta],
         attributes: dict[str, Any],
+        versions: object = None,
     ) -> None:
+        """Each block is first given `versions`, the key of the weights that it prepacks."""
         node, definition = self.node, self.node.definition
+        blocks = {name: functools.partial(run, versions) for name, run in self._blocks.items()}
         if self._blocks:  # A loop leaves its counters on the host.
             outputs = [
                 replace(meta, place=each.place) for meta, each in zip(outputs, node.outputs, strict=True)
@@ -94,7 +98,7 @@ class ReferenceCall:
                     self.context,
                     definition.as_argument(outputs),
                     *definition.arguments(inputs),
-                    **{**attributes, **self._blocks},
+                    **{**attributes, **blocks},
                 )
             results = as_list(computed) if outputs else []
             if len(results) != len(outputs):

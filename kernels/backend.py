@@ -22,6 +22,9 @@ class Backend(Capabilities, Protocol):
     """
 
     name: str
+    # Whether its compiler takes the calls of `kernels/control.py`. If not, the host drives branches and
+    # loops.
+    runs_blocks: bool = False
     # Whether it runs the kernels that undo a write when a run fails. If not, state that a step writes and
     # then reads is copied.
     can_undo: bool = False

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from oarlock import tensor
 from oarlock.arguments import as_integer, as_variable
 from oarlock.graph.dtypes import INTEGERS, promote_with_number
-from oarlock.graph.ops.control_flow import append_cond
+from oarlock.graph.ops.control_flow import BuildBranch, append_cond, append_switch, require_condition
 from oarlock.graph.ops.loops import Yield, append_while
 from oarlock.graph.program import Variable
 from oarlock.nests import arranged, leaves
@@ -44,20 +44,38 @@ def cond(
     return_names: object = None,
 ) -> Any:
     """Runs only the branch that `pred` chooses. Both must return tensors in the same arrangement."""
+    for branch in (true_fn, false_fn):
+        if branch is not None:
+            _require_function(branch, "a branch of cond")
+    predicate = as_variable(pred, "pred")
+    return _choose(lambda bodies: append_cond(predicate, *bodies), [true_fn, false_fn])
+
+
+def _choose(
+    append: Callable[[list[BuildBranch]], Sequence[Variable]], branches: Sequence[Branch | None]
+) -> Any:
     returned: list[Any] = []
 
     def build(branch: Branch | None) -> list[Variable]:
         returned.append(None if branch is None else branch())
-        arrangements = list(map(_arrangement, returned))
-        if arrangements[-1] != arrangements[0]:
-            raise ValueError(f"all branches must return the same arrangement, but two return {arrangements}")
+        first, last = _arrangement(returned[0]), _arrangement(returned[-1])
+        if first != last:
+            raise ValueError(f"all branches must return the same arrangement, but two return {[first, last]}")
         return list(map(_as_tensor, leaves(returned[-1])))
 
-    for branch in (true_fn, false_fn):
-        if branch is not None:
-            _require_function(branch, "a branch of cond")
-    results = append_cond(as_variable(pred, "pred"), lambda: build(true_fn), lambda: build(false_fn))
-    return arranged(results, returned[0])
+    return arranged(append([functools.partial(build, each) for each in branches]), returned[0])
+
+
+def _switch(number: Variable, branches: Sequence[Branch]) -> Any:
+    for branch in branches:
+        _require_function(branch, "a branch")
+    return _choose(functools.partial(append_switch, number), branches) if branches[1:] else branches[0]()
+
+
+def _first_true(matches: Variable) -> Variable:
+    """The position of the first true element of a vector, or its length."""
+    count = matches.shape[0]
+    return tensor.min(tensor.where(matches, tensor.arange(count), count))
 
 
 def case(
@@ -73,10 +91,13 @@ def case(
         raise ValueError("there must be at least one branch")
     rest = pairs.pop()[1] if default is None else default
     _require_function(rest, "a branch")
-    for predicate, branch in reversed(pairs):
-        _require_function(branch, "a branch")
-        rest = functools.partial(cond, predicate, branch, rest)
-    return rest()
+    if len(pairs) < 2:
+        return cond(pairs[0][0], pairs[0][1], rest) if pairs else rest()
+    predicates = [as_variable(predicate, "a predicate") for predicate, _ in pairs]
+    for predicate in predicates:
+        require_condition(predicate.meta)
+    matches = tensor.concat([tensor.reshape(each, [1]) for each in predicates])
+    return _switch(_first_true(matches), [*(branch for _, branch in pairs), rest])
 
 
 def switch_case(
@@ -96,8 +117,13 @@ def switch_case(
         if as_integer(number, "a branch's number") in branches:
             raise ValueError(f"two branches have the number {number}")
         branches[int(number)] = branch
-    wide = index.astype("int64")
-    return case([(wide == number, branches[number]) for number in sorted(branches)], default)
+    numbers, wide = sorted(branches), index.astype("int64")
+    if default is None and not numbers:
+        raise ValueError("there must be at least one branch")
+    rest = branches[numbers.pop()] if default is None else default
+    if numbers != list(range(len(numbers))):
+        wide = _first_true(tensor.to_tensor(numbers, "int64") == tensor.reshape(wide, [1]))
+    return _switch(wide, [*(branches[number] for number in numbers), rest])
 
 
 def while_loop(

@@ -113,7 +113,7 @@ def fuse(
         for source in sources:
             source.is_open = False
         for member in group.members:
-            group_of[member.result] = group
+            group_of.update(dict.fromkeys(member.results, group))
         writers[item.result] = item
         order[group] = None
     return [group for group in order if not group.is_deferred] + _merge_scalars(

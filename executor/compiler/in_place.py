@@ -58,7 +58,14 @@ def write_in_place(
     """An input is written only by the chain of writes that ends in its own update."""
     early = [item for item in work if item not in deferred]
     items = [*early, *(item for item in work if item in deferred)]
-    made = {item.result for item in items}
+    made = {buffer for item in items for buffer in item.results}
+    carried = {
+        buffer
+        for item in items
+        if isinstance(item, NodeCall)
+        for buffer in item.results
+        if buffer in item.reads
+    }
     readers: dict[Buffer, list[int]] = defaultdict(list)
     for index, item in enumerate(items):
         for buffer in dict.fromkeys(item.reads):
@@ -76,6 +83,8 @@ def write_in_place(
             why = "the old value is a slice or a transpose of another tensor"
         elif base in results or base in updates:
             why = "the old value is needed after the segment"
+        elif copy.result in carried and last in updates and not owns_updates:
+            why = "the result is state, and the writes of a loop cannot be undone"
         elif base not in made and updates.get(last) is not base:
             why = "the old value is an input that the result does not replace"
         elif base not in made and index < len(early) and not (owns_updates or backend.can_undo):
@@ -88,7 +97,8 @@ def write_in_place(
             saved_before[index], copies = _saved(copy.node, parts)
             for reader in later:
                 items[reader] = _reading(items[reader], copies)
-        if why is None or product(copy.shape) == product(copy.result.shape):
+        is_append = why is not None and product(copy.shape) != product(copy.result.shape)
+        if not is_append and copy.result not in carried:
             plan.writes.append(WindowWrite(copy.node, copy.result, why))
     plan.writes.reverse()
 

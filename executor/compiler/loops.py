@@ -7,12 +7,13 @@ from typing import Any
 
 from oarlock.executor.dataflow import Node
 from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
-from oarlock.graph.ir.calls import Call, Capabilities
+from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
 from oarlock.kernels.compiler import Access
+from oarlock.kernels.control import Control
 
 # A formula of scalars and positions up to this size is repeated in each reader instead of being stored.
 _MOST_INLINED = 40
@@ -50,6 +51,10 @@ class Loop:
         return self.target.buffer
 
     @property
+    def results(self) -> Sequence[Buffer]:
+        return [self.result]
+
+    @property
     def reads(self) -> list[Buffer]:
         return [part.detail.buffer for part in self.parts if part.kind in ("load", "gather")]
 
@@ -75,6 +80,10 @@ class NodeCall:
     @property
     def result(self) -> Buffer:
         return self.call.result
+
+    @property
+    def results(self) -> Sequence[Buffer]:
+        return self.call.writes if isinstance(self.call, Control) else [self.result]
 
     @property
     def reads(self) -> list[Buffer]:
@@ -158,6 +167,10 @@ class LoopCollector:
         self.backend = backend
         # The fixed inputs, and what is computed from them alone.
         self.fixed = set(fixed)
+        # Whether it collects a block, and whether that is the body of a loop.
+        self._is_block = self.repeats = False
+        # The packed form of each matrix, which all its matmuls share.
+        self._packed: dict[Strided, Buffer] = {}
         # The shape of the loop that wrote each buffer, element by element in row-major order.
         self._spaces: dict[Buffer, Shape] = {}
         self._comparisons: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
@@ -169,6 +182,27 @@ class LoopCollector:
         self._undefined: set[Buffer] = set()
         # For the result of each window write: its base, and the function that writes the window into a view.
         self._window_writes: dict[Buffer, tuple[Strided, Callable[[Strided], None]]] = {}
+
+    def for_block(self, fixed: Iterable[Buffer], repeats: bool = False) -> "LoopCollector":
+        """A collector for a block of the current node. Its work on `fixed` buffers is for `adopt`."""
+        inner = LoopCollector(self.backend, fixed)
+        inner._is_block, inner.repeats, inner._packed = True, repeats, dict(self._packed)
+        return inner
+
+    def adopt(self, hoisted: Sequence[Loop | NodeCall]) -> None:
+        """Takes over work that has moved out of a block."""
+        self.work += hoisted
+        writers: dict[Buffer, list[Loop | NodeCall]] = {}
+        for item in hoisted:
+            writers[item.result] = [*writers.pop(item.result, ()), item]
+            if isinstance(item, NodeCall) and isinstance(item.call, Pack):
+                self._packed[item.call.matrix] = item.result
+        for each in writers.values():
+            self._fix_if_possible(each)
+
+    def initialize(self, carried: Buffer, first: Strided) -> None:
+        """Copies the first value into a buffer that a loop then updates."""
+        self._write(first, carried.whole(), is_base=first.is_whole)
 
     def _element(self, view: Strided, shape: Shape) -> Expression:
         if view.buffer in self._inlined:
@@ -200,11 +234,16 @@ class LoopCollector:
     def _fix_if_possible(self, writers: Sequence[Loop | NodeCall]) -> None:
         """Marks the buffer of `writers` fixed if all that they read is, unless it is far larger than that."""
         reads, result = {buffer for each in writers for buffer in each.reads}, writers[0].result
-        if (
-            reads
-            and self.fixed.issuperset(reads)
-            and is_static([*result.shape, *(size for each in writers for size in each.sizes)])
-        ):
+        if not reads or not self.fixed.issuperset(reads):
+            return
+        # A block may not run, and then its checks must not fail.
+        if self._is_block and any(isinstance(each, Loop) and each.has_check for each in writers):
+            return
+        shapes = (size for each in (result, *reads) for size in each.shape)
+        if not is_static([*shapes, *(size for each in writers for size in each.sizes)]):
+            if self.repeats:  # Hoisted work is bound with the rest, so its sizes need not be known.
+                self.fixed.add(result)
+        else:
             kept, sources = (
                 sum(math.prod(SizeValues({}).of(each.shape)) for each in side) for side in ([result], reads)
             )
@@ -401,6 +440,8 @@ class LoopCollector:
         return self._changed(base, write)
 
     def call(self, call: Call) -> Strided:
+        if isinstance(call, Pack) and self._packed.setdefault(call.matrix, call.result) is not call.result:
+            return self._packed[call.matrix].whole()
         self.work.append(item := NodeCall(self.node, call.map_operands(self.in_memory)))
         if call.writes_whole_result:
             self._fix_if_possible([item])

@@ -33,7 +33,8 @@ def _named_kernel(group: Group) -> PlannedKernel:
             constant_values.update(node.outputs)
         else:
             kernel.nodes.append(node)
-            kernel.ops.append(node.type)
+            # The loops of a branch or a loop only move values to where its own kernel wants them.
+            kernel.ops.append("copy" if node.blocks and node not in head else node.type)
     return kernel
 
 
@@ -43,7 +44,7 @@ def build_kernel(group: Group, stored: Collection[Buffer]) -> FusedKernel:
     call = kernel.call
     if call is not None:
         kernel.reads += [operand.buffer for operand in call.operands]
-        kernel.writes.append(call.result)
+        kernel.writes += group.members[0].results
     if group.space is not None:
         builder = _NestBuilder(group.space)
         for loop in group.loops:

@@ -39,8 +39,8 @@ class Routine:
         plan = write_in_place(work, deferred, results, updates, owns_updates, backend)
         self.window_writes = plan.writes
         self.written_back: dict[Buffer, str] = {}
-        self._makers = {item.result: item.node for item in plan.work}
-        self.kernels, self._aliases = self._finish(plan, updates, backend)
+        self._makers = {buffer: item.node for item in plan.work for buffer in item.results}
+        self.kernels, self._aliases = self._finish(plan, updates, backend, owns_updates)
         touched = {
             self._aliases.get(each, each)
             for kernel in self.kernels
@@ -50,10 +50,10 @@ class Routine:
         slots = {buffer: slot for slot, buffer in enumerate([*self.passed, *results])}
         lifetimes = storage.lifetimes(self.kernels, self._aliases, slots)
         shapes = [(shape, buffer.dtype) for buffer, shape in results.items()]
-        self.memory = MemoryPlan(slots, self._aliases, lifetimes, shapes)
+        self.memory = MemoryPlan(slots, storage.with_bodies(self.kernels, self._aliases), lifetimes, shapes)
 
     def _finish(
-        self, plan: InPlace, updates: Mapping[Buffer, Buffer], backend: Backend
+        self, plan: InPlace, updates: Mapping[Buffer, Buffer], backend: Backend, owns_updates: bool
     ) -> tuple[list[FusedKernel], dict[Buffer, Buffer]]:
         groups = fuse(plan.work, plan.deferred, plan.elided, backend)
         stored = {*self.results, *updates, *plan.owners}
@@ -64,6 +64,8 @@ class Routine:
                 stored.update(buffer for buffer in item.reads if buffer not in own)
         kernels = [build_kernel(group, stored) for group in groups]
         deferred = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_deferred}
+        if owns_updates:  # Nothing need wait for the checks.
+            deferred = set(filter(_is_elementwise, kernels))
         undos = []
         for kernel, group in zip(kernels, groups, strict=True):
             if plan.saves.issuperset(group.members):
@@ -107,6 +109,11 @@ class Routine:
         return self._makers[largest].explain(MemoryError(message))
 
 
+def _is_elementwise(kernel: FusedKernel) -> bool:
+    nest = None if kernel.call else kernel.nest
+    return nest is not None and not any(nest.reduced) and all(store.offset is None for store in nest.stores)
+
+
 def _lone_kernel(loop: Loop, name: str) -> FusedKernel:
     kernel = build_kernel(Group(Space(loop.shape), [loop]), [loop.result])
     kernel.ops = [name]
@@ -128,5 +135,5 @@ def _deferred_writes(work: Sequence[Loop | NodeCall], updates: Mapping[Buffer, B
             deferred.add(item)
             for_updates.update(item.reads)
         else:
-            early.update([item.result, *item.reads])
+            early.update([*item.results, *item.reads])
     return deferred

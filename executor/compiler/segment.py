@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
+from oarlock.executor.compiler.block_shapes import has_known_contents, infer_all
 from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.meta import TensorMeta
@@ -24,6 +25,10 @@ from oarlock.graph.sizes import (
 from oarlock.graph.support.caches import remember
 
 _MOST_SPECIALIZATIONS = 16
+
+
+class NeedsHostDriver(Exception):
+    """For these sizes, a segment's blocks cannot be bound before it is known which of them run."""
 
 
 class _Guards:
@@ -60,9 +65,13 @@ class Segment:
         self.place, self.nodes, self.outputs, self.updates = place, nodes, outputs, updates
         inside = {value for node in nodes for value in node.outputs}
         reads = [(node, slot, value) for node in nodes for slot, value in node.reads() if value not in inside]
+        literals = (value for node in nodes for value in node.literals())
         self.inputs = list(
-            dict.fromkeys([*(value for _, _, value in reads), *(old for old, _ in updates.values())])
+            dict.fromkeys(
+                [*(value for _, _, value in reads), *literals, *(old for old, _ in updates.values())]
+            )
         )
+        self.has_blocks = any(node.blocks for node in nodes)
         self.state = {value for value in self.inputs if value in state}
         # A single number is never fixed: it may change in every run, as a learning rate does, and prepacking
         # it would save nothing.
@@ -74,14 +83,8 @@ class Segment:
             and is_static(value.meta.shape)
             and value.meta.size != 1
         ]
-        as_sizes = dict.fromkeys(
-            value
-            for node, slot, value in reads
-            if slot.attribute or (node.at_bind and slot.use != "metadata")
-        )
-        self._literal_sizes = {
-            value for value in as_sizes if value.meta.contents is not None and is_static(value.meta.contents)
-        }
+        as_sizes = dict.fromkeys(value for node, slot, value in reads if node.needs_at_bind(slot, value))
+        self._literal_sizes = {value for value in as_sizes if has_known_contents(value)}
         self.read_as_sizes = [value for value in as_sizes if value not in self._literal_sizes]
         self.open_sizes = [
             (value, axis)
@@ -104,9 +107,12 @@ class Segment:
         return self._build(self._symbols)[0]
 
     def specialize(self, unknowns: list[int]) -> tuple[Specialization, SizeValues]:
-        """A specialization that is valid for these values of the unknowns, or the error that they cause."""
+        """A specialization that is valid for these values of the unknowns, or the error that they cause.
+
+        A segment with blocks raises `NeedsHostDriver` instead, since a run may never reach the op at fault.
+        """
         size = SizeValues(dict(zip(self._given_symbols, unknowns, strict=True)))
-        for pinned in _ever_more_specific(unknowns):
+        for pinned in itertools.islice(_ever_more_specific(unknowns), 2 if self.has_blocks else None):
             found = self._specializations.get(pinned, False)
             if found is False:
                 sizes = [
@@ -114,7 +120,8 @@ class Segment:
                 ]
                 found = None
                 # An error that depends on a symbol is reported by the last try, which has only numbers.
-                with contextlib.suppress(*([ValueError, IndexError] if None in pinned else [])):
+                can_wait = None in pinned or self.has_blocks
+                with contextlib.suppress(*([ValueError, IndexError] if can_wait else [])):
                     found = self._build(sizes)
                 remember(self._specializations, pinned, found, _MOST_SPECIALIZATIONS)
             if isinstance(found, tuple) and found[1].hold(size):
@@ -122,7 +129,8 @@ class Segment:
                 if notify is not None:
                     notify()
                 return found[0], size
-        raise AssertionError("a specialization without symbols has no guards")
+        assert self.has_blocks, "a specialization without symbols has no guards"
+        raise NeedsHostDriver
 
     def _metas(self, sizes: list[Size]) -> dict[Value, TensorMeta]:
         remaining = iter(sizes)
@@ -146,8 +154,7 @@ class Segment:
         """Unknowns that the shape rules assume equal are made one symbol, so that their loops can fuse."""
         metas = self._metas(sizes)
         with recording_guards() as guards:
-            for node in self.nodes:
-                metas.update(zip(node.outputs, node.infer(metas)[0], strict=True))
+            infer_all(self.nodes, metas)
         equal = _solve(guards, set(self._symbols))
         inputs = self._metas([equal.get(size, size) for size in sizes])
         specialization = Specialization(

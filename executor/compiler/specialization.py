@@ -4,13 +4,12 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from oarlock.executor.compiler.loops import Loop, LoopCollector, NodeCall
+from oarlock.executor.compiler.lowering import Lowering, claimer, needed
 from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.dataflow import Node, Value
-from oarlock.graph.definition import as_list
 from oarlock.graph.ir.calls import Pack
-from oarlock.graph.ir.views import Buffer, Strided, new_view
+from oarlock.graph.ir.views import Buffer, new_view
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.creation import lower_contents
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Guard, recording_guards
 from oarlock.kernels.backend import backend_of
@@ -50,25 +49,21 @@ class Specialization:
         views = {value: new_view(meta) for value, meta in inputs.items()}
         self.values = {view.buffer: value for value, view in views.items()}
         loops = LoopCollector(backend, [views[value].buffer for value in fixed])
+        lowering = Lowering(backend, self.metas, views, loops.fixed)
         with recording_guards() as guards:
-            for node in nodes:
-                self._lower(node, loops, views)
+            lowering.lower(nodes, loops)
         self.guards: list[Guard] = list(guards)
 
         producers = {value: node for node in nodes for value in node.outputs}
-        # Every run must write the segment's outputs, so the copies that make them are never prepacked.
-        constant, loops.fixed = loops.fixed, set()
-        unclaimed = {item.result for item in loops.work} - constant
+        constant, claim = loops.fixed, claimer(loops)
 
         def own_buffer(value: Value) -> Buffer:
-            loops.node, view = producers[value], views[value].take_axes(value.meta.memory_order)
-            buffer = view.buffer if view.buffer in unclaimed and view.is_whole else loops.copy(view).buffer
-            unclaimed.discard(buffer)
-            return buffer
+            loops.node = producers[value]
+            return claim(views[value].take_axes(value.meta.memory_order))
 
         written = {own_buffer(new): views[old].buffer for old, new in updates}
         results = {own_buffer(value): self.metas[value].memory_shape for value in outputs}
-        work = _needed(loops.work, {*results, *written})
+        work = needed(loops.work, {*results, *written})
         once, always = (
             [item for item in work if (item.result in constant) is side] for side in (True, False)
         )
@@ -88,28 +83,12 @@ class Specialization:
         self.main = Routine(
             always, [*self.values, *prepacked, *(item.result for item in packs)], results, written, backend
         )
+        self.window_writes = [*self.main.window_writes, *lowering.window_writes]
 
     @property
     def routines_run_once(self) -> list[Routine]:
         """Those whose results are kept for as long as the fixed inputs stay the same."""
         return [*filter(None, [self.prepacking]), *(each.routine for each in self.packings)]
-
-    def _lower(self, node: Node, loops: LoopCollector, views: dict[Value, Strided]) -> None:
-        definition, loops.node = node.definition, node
-        outputs, attributes = node.infer(self.metas)
-        if node.at_bind:
-            lowered = lower_contents(loops, outputs[0])
-        else:
-            arguments = definition.arguments(
-                {slot: [views[each] for each in node.inputs[slot]] for slot in node.inputs}
-            )
-            lowered = definition.lower(loops, definition.as_argument(outputs), *arguments, **attributes)
-        for value, meta, view in zip(node.outputs, outputs, as_list(lowered), strict=True):
-            # Guards make the two shapes equal, but later nodes must see the one that `infer_meta` gave.
-            self.metas[value], views[value] = (
-                meta,
-                Strided(view.buffer, meta.shape, view.strides, view.offset),
-            )
 
 
 def _packs_of_whole_inputs(
@@ -124,13 +103,3 @@ def _packs_of_whole_inputs(
             if is_whole and matrix.buffer in inputs and 0 not in matrix.shape:
                 packs[item] = item.call
     return packs
-
-
-def _needed(work: Sequence[Loop | NodeCall], needed: set[Buffer]) -> list[Loop | NodeCall]:
-    """Removes the dead work, such as a value that was lowered only for its shape."""
-    kept = []
-    for item in reversed(work):
-        if item.result in needed:
-            kept.append(item)
-            needed.update(item.reads)
-    return kept[::-1]

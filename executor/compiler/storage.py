@@ -6,6 +6,7 @@ from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import product
 from oarlock.kernels.arena import Lifetimes
 from oarlock.kernels.compiler import FusedKernel
+from oarlock.kernels.control import bodies_of
 
 
 def update_in_place(
@@ -99,4 +100,16 @@ def lifetimes(
     for buffer in first:
         events[first[buffer]][0].append(buffer)
         events[last[buffer]][1].append(buffer)
-    return events
+    return [each for kernel, event in zip(kernels, events, strict=True) for each in _around(kernel, *event)]
+
+
+def _around(kernel: FusedKernel, born: list[Buffer], dead: list[Buffer]) -> Lifetimes:
+    """What a branch or a loop uses is live throughout its bodies, whose own buffers end with each run."""
+    inner = [event for body in bodies_of(kernel) for event in body.lifetimes]
+    return [(born, []), *inner, ([], dead)] if inner else [(born, dead)]
+
+
+def with_bodies(kernels: Sequence[FusedKernel], aliases: Mapping[Buffer, Buffer]) -> dict[Buffer, Buffer]:
+    """`aliases`, and those inside the branches and loops."""
+    inner = (pair for kernel in kernels for body in bodies_of(kernel) for pair in body.owners.items())
+    return {**aliases, **{buffer: aliases.get(owner, owner) for buffer, owner in inner}}

@@ -1,9 +1,12 @@
 """From a program to a plan. `plan_block` is the whole pipeline, in running order."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
+from oarlock.executor.planner.passes.compiled_blocks import compile_blocks
 from oarlock.executor.planner.passes.counting import count_nonzeros
 from oarlock.executor.planner.passes.decompose import decompose
 from oarlock.executor.planner.passes.fold import fold
@@ -33,6 +36,7 @@ def plan_block(
     fetch_place: Place | None,
     compiled: bool,
     host_fetches: Collection[int] = (),
+    fixed_feeds: Collection[str] = (),
 ) -> Plan:
     """Plans a block without touching a device.
 
@@ -42,7 +46,7 @@ def plan_block(
     The result may depend only on what `cache.cached_plan` puts into its key.
     """
     flow = trace(block, place, feeds, fetches)
-    flow.host_fetches = host_fetches
+    flow.host_fetches, flow.fixed_feeds = host_fetches, {flow.feeds[name] for name in fixed_feeds}
     run = PassRunner(flow)
     run(decompose, feeds)
     run(fold)
@@ -56,12 +60,15 @@ def plan_block(
     run(place_state)
     run(insert_transforms, fetch_place, is_owned=block.parent is not None)
     run(plan_owned_blocks, compiled)
+    if compiled:
+        run(compile_blocks)
     # Fusion comes later, when a segment first runs, since it depends on which sizes turn out to be 1.
     return Plan(flow, run(schedule, compiled), compiled)
 
 
 def plan_owned_blocks(flow: Dataflow, compiled: bool) -> None:
     """Gives each branch and loop body a plan of its own."""
+    unwritten = flow.unwritten()
     for node in flow.nodes:
         if not isinstance(node.definition, BlockOp):
             continue
@@ -72,7 +79,26 @@ def plan_owned_blocks(flow: Dataflow, compiled: bool) -> None:
         for name, block in owned_blocks(node).items():
             metas = node.definition.argument_metas(block, node.input_metas())
             feeds = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
-            node.blocks[name] = plan_block(block, place, feeds, block.results, node.place, compiled, on_host)
+            captured = zip(reversed(block.arguments), reversed(node.inputs.get("Input", [])), strict=False)
+            fixed = [argument.name for argument, value in captured if value in unwritten]
+            node.blocks[name] = plan_block(
+                block, place, feeds, block.results, node.place, compiled, on_host, fixed
+            )
+
+
+def plan_for_host_driver(segment: Segment) -> Plan:
+    """A segment's nodes as a block in which the host drives the branches and loops.
+
+    Its arguments are the segment's inputs, and it yields the outputs and then the new values of the updates.
+    """
+    flow = Dataflow(segment.place, {str(number): value for number, value in enumerate(segment.inputs)})
+    flow.nodes = [
+        replace(node, uncompiled_reason="its sizes depend on the path") if node.blocks else node
+        for node in segment.nodes
+    ]
+    flow.fetches = [*segment.outputs, *(new for _, new in segment.updates.values())]
+    flow.fixed_feeds = set(segment.fixed)
+    return Plan(flow, schedule(flow, compiled=True), compiled=True)
 
 
 def is_compiled(mode: str) -> bool:

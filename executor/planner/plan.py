@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from oarlock.executor.compiler.segment import Segment
-from oarlock.executor.dataflow import Dataflow, Node, Transform
+from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
+from oarlock.executor.planner.passes.blocks import passed_values
 from oarlock.executor.planner.passes.schedule import is_copy
 
 
@@ -38,6 +39,20 @@ class Plan:
     @property
     def segments(self) -> list[Segment]:
         return [step for step in self.steps if isinstance(step, Segment)]
+
+    @property
+    def fixed(self) -> set[Value]:
+        """The values from which some segment, here or in a block, may keep what it has prepacked."""
+        found = {value for segment in self.segments for value in segment.fixed}
+        for step in self.steps:
+            if isinstance(step, Node):
+                for plan in step.blocks.values():
+                    passed, inner = (
+                        zip(plan.flow.feeds.values(), passed_values(step), strict=True),
+                        plan.fixed,
+                    )
+                    found.update(value for argument, value in passed if argument in inner)
+        return found
 
     def require_strict(self) -> None:
         """Raises for any CPU fallback, and any copy that is not that of a feed or a fetch."""

@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import owned_blocks
-from oarlock.executor.planner.passes.schedule import is_copy
+from oarlock.executor.planner.passes.schedule import is_copy, may_have_effects
 from oarlock.graph.errors import RULE_ERRORS
 from oarlock.graph.layouts import layouts_differ
 from oarlock.graph.meta import TensorMeta
@@ -236,7 +236,7 @@ def _check_schedule(flow: Dataflow, steps: Sequence[Node | Segment]) -> _Faults:
             yield f"{value.name} is not available after the last step"
 
     def with_effects(nodes: Sequence[Node]) -> list[Node]:
-        return [node for node in nodes if node.definition.has_side_effects or node.blocks]
+        return [node for node in nodes if may_have_effects(node)]
 
     for scheduled, written in zip(with_effects(list(runs)), with_effects(flow.nodes), strict=False):
         if scheduled is not written:

@@ -104,6 +104,8 @@ class _BlockConverter:
         return self._writers[value]
 
     def add_steps(self) -> None:
+        if self._summary.part_of is not None:
+            self._add_compiled(self._flow.nodes, self._summary.part_of, self._parent)
         for step in self._summary.steps:
             if isinstance(step, SegmentSummary):
                 self._add_segment(step)
@@ -114,29 +116,45 @@ class _BlockConverter:
         return node.name_scope.removeprefix(self._name_scope).strip("/")
 
     def _add_step(self, step: NodeSummary) -> None:
-        node = step.node
-        group = in_name_scope(self._parent, self._scope_of(node))
-        passed = [self.writer_of(value, group) for slot, value in node.reads() if slot.many]
+        group = in_name_scope(self._parent, self._scope_of(step.node))
+        self._add_with_blocks(step.node, step.blocks, group, group, {"step": step.number})
+
+    def _add_with_blocks(
+        self,
+        node: Node,
+        blocks: dict[str, PlanSummary],
+        group: Group | None,
+        beside: Group | None,
+        facts: dict[str, str],
+    ) -> None:
+        passed = [self.writer_of(value, beside) for slot, value in node.reads() if slot.many and blocks]
         results = []
-        for name, block in step.blocks.items():
+        for name, block in blocks.items():
             flow = block.plan.flow
-            parent = Group("block", f"{name} of {node.type} (step {step.number})", group)
+            parent = Group("block", f"{name} of {node.type} (step {facts['step']})", beside)
             arguments = dict(zip(flow.feeds.values(), passed, strict=True))
             inner = _BlockConverter(self._graph, block, arguments, parent, node.name_scope)
             inner.add_steps()
             results += [(inner.writer_of(value, parent), inner.port(name, value)) for value in flow.fetches]
-        dumped = self._add_node(node, group, group, {"step": step.number})
+        dumped = self._add_node(node, group, beside, facts)
         for source, port in results:
             self._graph.connect(source, dumped, port)
 
     def _add_segment(self, step: SegmentSummary) -> None:
         parent = Group("segment", f"step {step.number}: segment on {step.segment.place}", self._parent)
+        self._add_compiled(step.segment.nodes, step, parent)
+
+    def _add_compiled(self, compiled: list[Node], step: SegmentSummary, parent: Group | None) -> None:
+        """Adds the nodes of a segment, or those of a block inside it."""
+        included = set(compiled)
         computed_in: dict[Node, list[KernelSummary]] = defaultdict(list)
         inlined_in: dict[Node, list[KernelSummary]] = defaultdict(list)
-        for each in step.kernels:
-            for node in each.kernel.nodes:
-                computed_in[node].append(each)
-            for node in each.kernel.constants:
+        for each in step.all_kernels():
+            for node in filter(included.__contains__, each.kernel.nodes):
+                # A branch or a loop is shown by its own kernel, and not by those that copy its values.
+                if each.bodies or not node.blocks:
+                    computed_in[node].append(each)
+            for node in filter(included.__contains__, each.kernel.constants):
                 inlined_in[node].append(each)
         members: dict[KernelSummary, list[Node]] = defaultdict(list)
         for node, kernels in computed_in.items():
@@ -160,7 +178,7 @@ class _BlockConverter:
             for node, scope in zip(nodes, scopes, strict=True):
                 groups[node] = (in_name_scope(fused, "/".join(scope[len(shared) :])), outer)
 
-        for node in step.segment.nodes:
+        for node in compiled:
             # Several segments may repeat the same size arithmetic.
             if node.outputs and node.outputs[0] in self._writers:
                 continue
@@ -176,7 +194,8 @@ class _BlockConverter:
                 facts["runs"] = "never: it needs no kernel"
             alone = in_name_scope(parent, self._scope_of(node))
             group, beside = groups.get(node, (alone, alone))
-            self._add_node(node, group, beside, facts)
+            blocks = {name: step.blocks[plan] for name, plan in node.blocks.items()}
+            self._add_with_blocks(node, blocks, group, beside, facts)
 
     def _add_node(
         self, node: Node, group: Group | None, beside: Group | None, facts: dict[str, str]
@@ -209,6 +228,8 @@ class _BlockConverter:
             facts |= {"size": size, "for": reader_of(transform), "because": transform.reason}
         elif node.uncompiled_reason and not node.blocks:
             dumped.warning, facts["not compiled"] = "not compiled", node.uncompiled_reason
+        elif node.uncompiled_reason:
+            facts["driven by the host"] = node.uncompiled_reason
         if node.fallback_reason:
             dumped.warning = "CPU fallback"
 

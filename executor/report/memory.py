@@ -36,7 +36,8 @@ def peak_memory(summary: PlanSummary) -> dict[Place, Memory]:
     state: _Usage = defaultdict(int)
     arena: _Usage = defaultdict(int)
     for each in summary.with_blocks():
-        _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], summary.symbols)
+        if each.part_of is None:  # Otherwise its literals are among those of the enclosing plan.
+            _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], summary.symbols)
         for step in each.steps:
             if isinstance(step, SegmentSummary):
                 state[step.segment.place] += _added_by_prepacking(

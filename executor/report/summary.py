@@ -1,5 +1,6 @@
 """What every report is made from: a plan's steps, numbered, with each segment's fused kernels."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.symbols import Symbols
 from oarlock.executor.report.wording import counted, format_keys
 from oarlock.graph.sizes import SymbolicSize, unknown_size
+from oarlock.graph.support.locks import cached_property
+from oarlock.kernels.compiler import FusedKernel
+from oarlock.kernels.control import bodies_of
 
 _TRANSFORM_OPS = {"place": "memcpy", "dtype": "cast", "layout": "transfer_layout"}
 
@@ -22,6 +26,14 @@ class KernelSummary(NamedTuple):
     name: str
     key: str
     kernel: PlannedKernel
+    # For a branch or a loop: the kernels of each of its blocks.
+    bodies: "tuple[tuple[str, tuple[KernelSummary, ...]], ...]" = ()
+
+    def with_bodies(self) -> Iterator["KernelSummary"]:
+        yield self
+        for _, kernels in self.bodies:
+            for each in kernels:
+                yield from each.with_bodies()
 
 
 @dataclass
@@ -30,6 +42,17 @@ class SegmentSummary:
     segment: Segment
     specialization: Specialization
     kernels: list[KernelSummary]
+    # The blocks that are compiled into it, nested ones too. They have no steps of their own.
+    blocks: "dict[Plan, PlanSummary]" = field(default_factory=dict)
+
+    @cached_property
+    def kernel_numbers(self) -> dict[Node, str]:
+        """The last kernel that computes each node. That of a branch or a loop is its own."""
+        kernels = sorted(self.all_kernels(), key=lambda each: bool(each.bodies))
+        return {node: each.number for each in kernels for node in each.kernel.nodes}
+
+    def all_kernels(self) -> list[KernelSummary]:
+        return [inner for each in self.kernels for inner in each.with_bodies()]
 
 
 @dataclass
@@ -48,6 +71,8 @@ class PlanSummary:
     steps: list[SegmentSummary | NodeSummary]
     # The nodes that the planner inserted, and what each is for.
     transforms: dict[Node, Transform]
+    # For a block that is compiled into a segment: that segment.
+    part_of: SegmentSummary | None = None
 
     def with_blocks(self) -> Iterator["PlanSummary"]:
         yield self
@@ -55,16 +80,18 @@ class PlanSummary:
             if isinstance(step, NodeSummary):
                 for block in step.blocks.values():
                     yield from block.with_blocks()
+            else:
+                yield from step.blocks.values()
 
     def numbers(self) -> dict[Node, str]:
         """Where each node runs: its step, or the last kernel that computes it."""
         numbers: dict[Node, str] = {}
-        for step in self.steps:
+        for step in [self.part_of] if self.part_of else self.steps:
             if isinstance(step, NodeSummary):
                 numbers[step.node] = step.number
             else:
-                numbers |= dict.fromkeys(step.segment.nodes, step.number)
-                numbers |= {node: each.number for each in step.kernels for node in each.kernel.nodes}
+                nodes = self.plan.flow.nodes if self.part_of else step.segment.nodes
+                numbers |= {node: step.kernel_numbers.get(node, step.number) for node in nodes}
         return numbers
 
 
@@ -78,7 +105,7 @@ def _summarize(plan: Plan, symbols: Symbols, prefix: str, first: int) -> PlanSum
         number = f"{prefix}{count}"
         if isinstance(step, Segment):
             for node in step.nodes:
-                _name_new_sizes(node.outputs, symbols)
+                _name_new_sizes([] if node.blocks else node.outputs, symbols)
             summary.steps.append(_summarize_segment(step, number, symbols))
         else:
             summary.steps.append(_summarize_node(step, number, symbols))
@@ -125,15 +152,52 @@ def _summarize_segment(segment: Segment, number: str, symbols: Symbols) -> Segme
             symbols.define(size, symbols(planned))
     for meta in specialization.metas.values():
         symbols.meta(meta)
-    kernels = []
     once = [kernel for routine in specialization.routines_run_once for kernel in routine.kernels]
     always = [kernel for kernel in specialization.main.kernels if kernel.undoes is None]
-    for count, kernel in enumerate([*once, *always], 1):
-        assert isinstance(kernel, PlannedKernel)
-        key = format_keys(segment.place.backend, kernel.nodes)
-        name = counted(kernel.ops, " + ") + " (once for these weights)" * (count <= len(once))
-        kernels.append(KernelSummary(f"{number}.{count}", name, key, kernel))
-    return SegmentSummary(number, segment, specialization, kernels)
+    backend = segment.place.backend
+    kernels = [
+        _summarize_kernel(
+            kernel, f"{number}.{count}", backend, " (once for these weights)" * (count <= len(once))
+        )
+        for count, kernel in enumerate([*once, *always], 1)
+    ]
+    summary = SegmentSummary(number, segment, specialization, kernels)
+    for node in _owners(segment.nodes):
+        arguments = (value for plan in node.blocks.values() for value in plan.flow.feeds.values())
+        # The planner gave these sizes new symbols, but the segment knows what they are.
+        for value in (*arguments, *node.outputs):
+            for planned, size in zip(value.meta.shape, specialization.metas[value].shape, strict=True):
+                if (
+                    isinstance(planned, SymbolicSize)
+                    and planned.symbol
+                    and planned.symbol.name.startswith("?")
+                ):
+                    symbols.define(planned, symbols(size))
+        for plan in node.blocks.values():
+            summary.blocks[plan] = PlanSummary(plan, symbols, [], _inserted_nodes(plan.flow), summary)
+    return summary
+
+
+def _owners(nodes: list[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node.blocks:
+            yield node
+            for plan in node.blocks.values():
+                yield from _owners(plan.flow.nodes)
+
+
+def _summarize_kernel(kernel: FusedKernel, number: str, backend: str, note: str = "") -> KernelSummary:
+    assert isinstance(kernel, PlannedKernel)
+    counts = itertools.count(1)
+    bodies = tuple(
+        (
+            body.name,
+            tuple(_summarize_kernel(each, f"{number}.{next(counts)}", backend) for each in body.kernels),
+        )
+        for body in bodies_of(kernel)
+    )
+    name, key = counted(kernel.ops, " + ") + note, format_keys(backend, kernel.nodes)
+    return KernelSummary(number, name, key, kernel, bodies)
 
 
 def _inserted_nodes(flow: Dataflow) -> dict[Node, Transform]:

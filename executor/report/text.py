@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from oarlock.executor.dataflow import Node, Transform, Value
 from oarlock.executor.report.memory import arena_bytes, peak_memory
-from oarlock.executor.report.summary import NodeSummary, PlanSummary, SegmentSummary
+from oarlock.executor.report.summary import KernelSummary, NodeSummary, PlanSummary, SegmentSummary
 from oarlock.executor.report.wording import (
     abridged,
     counted,
@@ -16,6 +16,7 @@ from oarlock.executor.report.wording import (
     reader_of,
 )
 from oarlock.executor.report.writes import replaced_state, segment_writes
+from oarlock.graph.ir.views import Buffer
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import is_static
 
@@ -112,6 +113,8 @@ def _node(summary: PlanSummary, step: NodeSummary, indent: str) -> Iterator[_Row
     results = abridged(_typed(summary, node.outputs), most=2)
     name = node.type + _why_on_host(summary, [node])
     yield step.number, indent + name, str(node.key or node.place), format_sources([node.source]), results
+    if step.blocks and node.uncompiled_reason:
+        yield "", f"{indent}  driven by the host, since {node.uncompiled_reason}"
     for name, block in step.blocks.items():
         yield "", f"{indent}  {name}:{' no steps' * (not block.steps)}"
         yield from _steps(block, indent + "    ")
@@ -126,22 +129,14 @@ def _why_on_host(summary: PlanSummary, nodes: list[Node]) -> str:
 
 def _segment(summary: PlanSummary, step: SegmentSummary, indent: str) -> Iterator[_Row]:
     segment, symbols = step.segment, summary.symbols
-    counts = f"{plural(len(segment.nodes), 'op')} in {plural(len(step.kernels), 'kernel')}"
+    counts = f"{plural(len(segment.nodes), 'op')} in {plural(len(step.all_kernels()), 'kernel')}"
     heading = f"segment on {segment.place}: {counts}"
     arena = arena_bytes(step, symbols)
     yield step.number, indent + heading + (f", arena {format_bytes(arena)}" if arena != 0 else "")
-    in_place = {each.result for each in step.specialization.main.window_writes if each.why_copied is None}
-    for number, name, key, kernel in step.kernels:
-        # A call's own result is not listed if a fused epilogue consumes it.
-        written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)
-        results = counted(
-            "a window of " * (each in in_place) + str(symbols.meta(TensorMeta(each.shape, each.dtype)))
-            for each in written
-        )
-        sources = format_sources(node.source for node in kernel.nodes)
-        yield number, f"{indent}  {name}{_why_on_host(summary, kernel.nodes)}", key, sources, results
-    computed = {node for each in step.kernels for node in each.kernel.nodes}
-    inlined = {node for each in step.kernels for node in each.kernel.constants}
+    in_place = {each.result for each in step.specialization.window_writes if each.why_copied is None}
+    yield from _kernels(summary, step.kernels, in_place, indent + "  ")
+    computed = {node for each in step.all_kernels() for node in each.kernel.nodes}
+    inlined = {node for each in step.all_kernels() for node in each.kernel.constants}
     rest = [node for node in segment.nodes if node not in computed]
     notes = {
         "worked out on the host, once for each set of shapes": counted(
@@ -152,6 +147,24 @@ def _segment(summary: PlanSummary, step: SegmentSummary, indent: str) -> Iterato
         **dict(segment_writes(step, symbols)),
     }
     yield from (("", f"{indent}  {heading}: {listed}") for heading, listed in notes.items() if listed)
+
+
+def _kernels(
+    summary: PlanSummary, kernels: Iterable[KernelSummary], in_place: set[Buffer], indent: str
+) -> Iterator[_Row]:
+    for number, name, key, kernel, bodies in kernels:
+        # A call's own result is not listed if a fused epilogue consumes it.
+        written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)
+        results = counted(
+            "a window of " * (each in in_place)
+            + str(summary.symbols.meta(TensorMeta(each.shape, each.dtype)))
+            for each in written
+        )
+        sources = format_sources(node.source for node in kernel.nodes)
+        yield number, f"{indent}{name}{_why_on_host(summary, kernel.nodes)}", key, sources, results
+        for block, inner in bodies:
+            yield "", f"{indent}  {block}:{' no kernels' * (not inner)}"
+            yield from _kernels(summary, inner, in_place, indent + "    ")
 
 
 def _change(summary: PlanSummary, transform: Transform) -> tuple[str, str, str]:

@@ -17,7 +17,7 @@ def segment_writes(step: SegmentSummary, symbols: Symbols) -> Iterator[tuple[str
     """Headings, each with the window writes or the state that it applies to."""
     routine = step.specialization.main
     windows: dict[str | None, list[WindowWrite]] = defaultdict(list)
-    for write in routine.window_writes:
+    for write in step.specialization.window_writes:
         windows[write.why_copied].append(write)
     for why, writes in windows.items():
         nodes = [each.node for each in writes]

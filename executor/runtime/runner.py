@@ -8,11 +8,13 @@ from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.planner.passes.blocks import passed_values
 from oarlock.executor.planner.passes.schedule import is_copy
 from oarlock.executor.planner.passes.transforms import InsertedNode
+from oarlock.executor.planner.pipeline import plan_for_host_driver
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.runtime.finite_check import FiniteCheck, unchecked_values
-from oarlock.executor.runtime.segment_step import SegmentStep
+from oarlock.executor.runtime.segment_step import HostDriver, SegmentStep
 from oarlock.executor.runtime.side_effects import has_replayed_calls, in_iteration, recording_calls
 from oarlock.executor.runtime.steps import CopyStep, Frame, GroupStep, KernelStep, Step, TransformStep
+from oarlock.graph.support.interrupts import allow_interrupts
 from oarlock.kernels.context import Array
 from oarlock.kernels.pool import POOL
 
@@ -89,9 +91,12 @@ class Runner:
             results[index] = results[index].copy(order="C")
         return results
 
-    def _run_as_block(self, arguments: list[Array], iteration: int | None = None) -> list[Array]:
+    def _run_as_block(
+        self, versions: object, arguments: list[Array], iteration: int | None = None
+    ) -> list[Array]:
         """A block has no state: what it uses from outside is among its arguments."""
-        frame = Frame([*arguments, *self._rest], None)
+        allow_interrupts()  # No state has been written yet.
+        frame = Frame([*arguments, *self._rest], versions)
         if iteration is not None and self._has_replayed_calls:
             with in_iteration(iteration):
                 frame.run(self._computing)
@@ -122,7 +127,7 @@ class Runner:
 
     def _make_step(self, planned: Node | Segment, numbers: Mapping[Value, int]) -> Step:
         if isinstance(planned, Segment):
-            return SegmentStep(planned, numbers)
+            return SegmentStep(planned, numbers, _host_driver)
         if is_copy(planned):
             return CopyStep(planned, numbers)
         blocks = {
@@ -138,6 +143,10 @@ class Runner:
             return Runner(plan, False, ())
         pairs = zip(plan.flow.feeds.values(), passed_values(owner), strict=True)
         return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
+
+
+def _host_driver(segment: Segment) -> HostDriver:
+    return Runner(plan_for_host_driver(segment), False, ())._run_as_block
 
 
 def _owner(planned: Node | Segment) -> Node | Segment | str:

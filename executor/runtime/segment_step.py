@@ -3,10 +3,10 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from oarlock.executor.compiler.routine import Routine
-from oarlock.executor.compiler.segment import Segment
+from oarlock.executor.compiler.segment import NeedsHostDriver, Segment
 from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Value
 from oarlock.executor.report.wording import counted
@@ -19,11 +19,16 @@ from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.kernels.compiler import Binder, Executable, FastPath, FusedKernel, OffersFastPath, SegmentInput
 from oarlock.kernels.context import Array
+from oarlock.kernels.control import all_kernels, bodies_of
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
 
 # Prepacked weights may be as large as the originals, and a segment seldom has more specializations in use.
 _MOST_PREPACKED = 2
+
+# Runs a segment's nodes step by step. It takes the versions of the weights and the segment's inputs, and
+# returns its outputs followed by the new values of its updates.
+HostDriver: TypeAlias = Callable[[object, list[Array]], list[Array]]
 
 
 class _Bound(NamedTuple):
@@ -47,8 +52,11 @@ class SegmentStep(Step):
     version of the weights. Two threads that miss the same cache both do the work, and get equal results.
     """
 
-    def __init__(self, segment: Segment, numbers: Mapping[Value, int]) -> None:
-        self.segment, self._numbers = segment, numbers
+    def __init__(
+        self, segment: Segment, numbers: Mapping[Value, int], make_driver: Callable[[Segment], HostDriver]
+    ) -> None:
+        self.segment, self._numbers, self._make_driver = segment, numbers, make_driver
+        self._driver: HostDriver | None = None
         self._context = POOL.get(segment.place)
         self._open_sizes = [(numbers[value], axis) for value, axis in segment.open_sizes]
         self._read_as_sizes = [numbers[value] for value in segment.read_as_sizes]
@@ -64,7 +72,32 @@ class SegmentStep(Step):
         self._prepacked: dict[Specialization, _Prepacked] = {}
 
     def run(self, frame: Frame) -> None:
-        (bound, inputs), arrays = self.prepare(frame), frame.arrays
+        try:
+            self._run_natively(frame)
+            return
+        except NeedsHostDriver:
+            pass
+        self._run_on_host_driver(frame)
+
+    def _run_on_host_driver(self, frame: Frame) -> None:
+        """Binds each block only if the run reaches it, so only then can its sizes fail."""
+        segment, arrays = self.segment, frame.arrays
+        self._driver = driver = self._driver or self._make_driver(segment)
+        inputs = (arrays[self._numbers[value]] for value in segment.inputs)
+        results = driver(
+            frame.versions, [each.pinned() if type(each) is StoredArray else each for each in inputs]
+        )
+        arrays[self._outputs] = results[: len(segment.outputs)]
+        with uninterrupted():
+            for (old, _), new in zip(segment.updates.values(), results[len(segment.outputs) :], strict=True):
+                arrays[self._numbers[old]][...] = new
+
+    def _out_of_memory(self, routine: Routine, size: SizeValues, error: Exception) -> Exception:
+        """The memory may be for a block that does not run."""
+        return NeedsHostDriver() if self.segment.has_blocks else routine.out_of_memory(size, error)
+
+    def _run_natively(self, frame: Frame) -> None:
+        (bound, inputs), arrays = self._prepare(frame), frame.arrays
         try:
             if frame.recording is None:
                 arrays[self._outputs] = bound.executable.run(inputs)
@@ -74,12 +107,18 @@ class SegmentStep(Step):
                         inputs, self._observer(bound, frame)
                     )
         except MemoryError as error:
-            raise bound.specialization.main.out_of_memory(bound.size, error) from None
+            raise self._out_of_memory(bound.specialization.main, bound.size, error) from None
         for number, meta in self._permuted:
             arrays[number] = as_logical(arrays[number], meta)
 
-    def prepare(self, frame: Frame) -> tuple[_Bound, list[Array]]:
-        """Does all but the native call, and returns what to call with the arrays to pass."""
+    def prepare(self, frame: Frame) -> tuple[_Bound, list[Array]] | None:
+        """Does all but the native call, and returns what to call with the arrays to pass, if anything."""
+        try:
+            return self._prepare(frame)
+        except NeedsHostDriver:
+            return None
+
+    def _prepare(self, frame: Frame) -> tuple[_Bound, list[Array]]:
         arrays = frame.arrays
         unknowns = [arrays[number].shape[axis] for number, axis in self._open_sizes]
         for number in self._read_as_sizes:
@@ -99,7 +138,9 @@ class SegmentStep(Step):
 
     def fast_path(self, frame: Frame, feed_count: int, fetches: Sequence[Value]) -> FastPath | None:
         """For runs like this frame's, whose first arrays are the feeds. None if the back end has none."""
-        bound, inputs = self.prepare(frame)
+        if (prepared := self.prepare(frame)) is None:
+            return None
+        bound, inputs = prepared
         if not isinstance(bound.executable, OffersFastPath):
             return None
         positions = {number: position for position, number in enumerate(bound.passed)}
@@ -107,10 +148,14 @@ class SegmentStep(Step):
         return bound.executable.fast_path(inputs, feeds, [*map(self.segment.outputs.index, fetches)])
 
     def _observer(self, bound: _Bound, frame: Frame) -> Callable[[FusedKernel], AbstractContextManager[None]]:
-        numbers = {kernel: number for number, kernel in enumerate(bound.specialization.main.kernels)}
+        numbers = {
+            kernel: number for number, kernel in enumerate(all_kernels(bound.specialization.main.kernels))
+        }
 
         def observe(kernel: FusedKernel) -> AbstractContextManager[None]:
             instance = f"{self.segment.nodes[-1].outputs[0].variable}#{numbers.get(kernel, 'extra')}"
+            if bodies_of(kernel):  # Its time is that of the kernels inside it.
+                return frame.event(kernel.ops[0], "op", None, instance)
             return frame.event(counted(kernel.ops, " + "), "fused", self._context, instance)
 
         return observe
@@ -155,7 +200,7 @@ class SegmentStep(Step):
                 compiled = self._compiled[routine] = self._compile(specialization, routine)
             return compiled[0](size, threads), compiled[1]
         except (MemoryError, OverflowError) as error:
-            raise routine.out_of_memory(size, error) from None
+            raise self._out_of_memory(routine, size, error) from None
 
     def _compile(self, specialization: Specialization, routine: Routine) -> tuple[Binder, list[int]]:
         segment, values = self.segment, [specialization.values.get(buffer) for buffer in routine.passed]

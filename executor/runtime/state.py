@@ -89,7 +89,7 @@ class StateReader:
 
     def __init__(self, plan: Plan) -> None:
         self._state = state = plan.flow.state
-        fixed = {value for segment in plan.segments for value in segment.fixed}
+        fixed = plan.fixed
         self._fixed = [name for name, value in state.items() if value in fixed]
         self._updated = [name for segment in plan.segments for name in segment.updates]
         packable = _packable(plan)

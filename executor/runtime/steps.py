@@ -109,7 +109,7 @@ class KernelStep(Step):
                 outputs, attributes = call.infer(metas)
             # The time of an op with blocks is that of the ops inside them.
             with event("compute", "phase") if self._has_blocks else event("compute", "compute", call.context):
-                call.compute(arrays, inputs, metas, outputs, attributes)
+                call.compute(arrays, inputs, metas, outputs, attributes, frame.versions)
             if self._check:
                 with event("check_nan_inf", "phase"):
                     self._check(arrays)

@@ -1,19 +1,27 @@
-"""The conditional op, `cond`."""
+"""The ops that run one of their blocks: `cond`, by a predicate, and `switch`, by a number."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from oarlock.graph import builder
 from oarlock.graph.autodiff import differentiate
 from oarlock.graph.blocks import BlockOp, OpenBlock, replay
-from oarlock.graph.definition import Slot, define_op, refuse_sparse, require_dtype
-from oarlock.graph.dtypes import BOOL
+from oarlock.graph.definition import Slot, define_op, find_definition, refuse_sparse, require_dtype
+from oarlock.graph.dtypes import BOOL, INT64
+from oarlock.graph.ir.formula import Expression
 from oarlock.graph.kinds import Parts, WholeOp, flattened, rebuilt, replay_decomposed, values_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.program import Block, Variable
 from oarlock.graph.sizes import Shape, same_size, unknown_size
+
+BuildBranch: TypeAlias = Callable[[], Sequence[Variable]]
+
+# Beyond this many branches, the zeros that each would yield for the others' weights make the gradient large.
+_MOST_BRANCHES_IN_ONE_GRADIENT = 8
 
 
 def require_condition(meta: TensorMeta) -> None:
@@ -23,30 +31,37 @@ def require_condition(meta: TensorMeta) -> None:
         raise ValueError(f"the condition must have one element, but it is {meta}")
 
 
-def append_cond(
-    predicate: Variable, if_true: Callable[[], Sequence[Variable]], if_false: Callable[[], Sequence[Variable]]
-) -> Sequence[Variable]:
+def append_cond(predicate: Variable, if_true: BuildBranch, if_false: BuildBranch) -> Sequence[Variable]:
     """Appends a `cond`. What a branch reads from outside becomes an input, and what it writes an output.
 
     A result is dense unless both branches give it the same kind.
     """
+    return _append("cond", predicate, [if_true, if_false])
+
+
+def append_switch(number: Variable, branches: Sequence[BuildBranch]) -> Sequence[Variable]:
+    """Like `append_cond`, but runs the branch with that int64 number, or the last if there is none."""
+    return _append("switch", number, branches)
+
+
+def _append(op_type: str, selector: Variable, bodies: Sequence[BuildBranch]) -> Sequence[Variable]:
     branches: list[OpenBlock] = []
     returned: list[list[Variable]] = []
     try:
-        for body in (if_true, if_false):
+        for body in bodies:
             branches.append(opened := OpenBlock())
             with opened.tracing():
                 returned.append([builder.resolve(result, opened.block) for result in body()])
         # If the branches return different numbers of results, the shape rule reports it.
-        for index, pair in enumerate(zip(*returned, strict=False)):
-            first, second = (result.meta for result in pair)
+        for index, (first, *others) in enumerate(zip(*returned, strict=False)):
             # Boolean SelectedRows may differ in what their absent rows stand for.
-            if _kind(first) != _kind(second) or (first.is_sparse and first.dtype == BOOL):
+            is_mask = first.meta.is_sparse and first.dtype == BOOL
+            if is_mask or any(_kind(each.meta) != _kind(first.meta) for each in others):
                 for opened, results in zip(branches, returned, strict=True):
                     if not results[index].meta.is_dense:
                         with opened.tracing():
                             results[index] = builder.apply("to_dense", results[index])
-        return _append_branches(predicate, branches, returned)
+        return _append_branches(op_type, selector, branches, returned)
     except BaseException:
         branches[0].discard()
         raise
@@ -59,7 +74,7 @@ def only_if(predicate: Variable) -> Iterator[None]:
     try:
         with opened.tracing():
             yield
-        _append_branches(predicate, [opened, OpenBlock()], [[], []])
+        _append_branches("cond", predicate, [opened, OpenBlock()], [[], []])
     except BaseException:
         opened.discard()
         raise
@@ -70,98 +85,167 @@ def _kind(meta: TensorMeta) -> tuple[int, Shape | None]:
 
 
 def _append_branches(
-    predicate: Variable, branches: Sequence[OpenBlock], returned: Sequence[Sequence[Variable]]
+    op_type: str, selector: Variable, branches: Sequence[OpenBlock], returned: Sequence[Sequence[Variable]]
 ) -> Sequence[Variable]:
     pairs = list(zip(branches, returned, strict=True))
     written = dict.fromkeys(variable for opened in branches for variable in opened.written)
     read = (variable for opened, results in pairs for variable in opened.outer_reads(results))
     captured = [variable for variable in dict.fromkeys(read) if variable not in written]
-    true_block, false_block = (
+    blocks = (
         opened.close(
             [*captured, *(opened.argument_for(each, each.meta) for each in written)], [*results, *written]
         )
         for opened, results in pairs
     )
-    attributes = {"true_block": true_block, "false_block": false_block}
+    definition = find_definition(op_type)
+    assert isinstance(definition, BranchOp)
+    attributes = dict(zip(definition.branch_names(len(branches)), blocks, strict=True))
     targets = [*[None] * len(returned[0]), *written]
-    branch = builder.append_op("cond", [predicate, [*captured, *written]], attributes, targets)
+    branch = builder.append_op(op_type, [selector, [*captured, *written]], attributes, targets)
     return branch.outputs[: len(returned[0])]
 
 
-@define_op
-class Cond(BlockOp):
-    """Runs one of two blocks on `Input`, and yields its results."""
+class BranchOp(BlockOp):
+    """Its first input selects one of its blocks. It runs that on `Input`, and yields its results."""
 
-    name = "cond"
-    inputs = (Slot("Cond", "host"), Slot("Input", many=True))
+    def branch_names(self, count: int) -> Sequence[str]:
+        """The attributes that hold the branches, in the order of their numbers."""
+        raise NotImplementedError
 
-    def infer_meta(
-        self, predicate: TensorMeta, _: Any, *, true_block: Block, false_block: Block
-    ) -> list[TensorMeta]:
-        require_condition(predicate)
-        first, second = ([result.meta for result in block.results] for block in (true_block, false_block))
-        if [(meta.dtype, meta.rank) for meta in first] != [(meta.dtype, meta.rank) for meta in second]:
-            raise ValueError(
-                "both branches must return as many tensors, of the same dtypes and ranks, but they return "
-                f"({', '.join(map(str, first))}) and ({', '.join(map(str, second))})"
-            )
+    def branch_number(self, selector: Expression) -> Expression:
+        """As an int64. A number that no branch has selects the last."""
+        raise NotImplementedError
+
+    def require_selector(self, meta: TensorMeta) -> None:
+        raise NotImplementedError
+
+    def in_order(self, blocks: dict[str, Block]) -> list[Block]:
+        names = self.branch_names(len(blocks))
+        if not blocks or blocks.keys() != set(names):
+            raise ValueError(f"its blocks must be {', '.join(names) or 'one or more'}, not {list(blocks)}")
+        return [blocks[name] for name in names]
+
+    def infer_meta(self, selector: TensorMeta, _: Any, **blocks: Block) -> list[TensorMeta]:
+        self.require_selector(selector)
+        first, *others = ([result.meta for result in block.results] for block in self.in_order(blocks))
+        for other in others:
+            if [(meta.dtype, meta.rank) for meta in first] != [(meta.dtype, meta.rank) for meta in other]:
+                raise ValueError(
+                    f"{'all' if others[1:] else 'both'} branches must return as many tensors, of the same "
+                    f"dtypes and ranks, but they return ({', '.join(map(str, first))}) and "
+                    f"({', '.join(map(str, other))})"
+                )
         return [
             TensorMeta(
                 tuple(
-                    a if a == b and isinstance(a, int) else unknown_size()
-                    for a, b in zip(x.shape, y.shape, strict=True)
+                    size if isinstance(size, int) and {size}.issuperset(rest) else unknown_size()
+                    for size, *rest in zip(x.shape, *(each.shape for each in alike), strict=True)
                 ),
                 x.dtype,
                 lod_level=x.lod_level,
                 is_sparse=x.is_sparse,
             )
-            for x, y in zip(first, second, strict=True)
+            for x, *alike in zip(first, *others, strict=True)
         ]
 
-    def take_apart(
-        self, whole: WholeOp, predicate: Parts, inputs: list[Parts], **owned: Block
-    ) -> list[Parts]:
-        """Makes a `cond` of dense branches. A part that both share, as they often do a LoD, bypasses it."""
-        branches, returned = [OpenBlock(), OpenBlock()], []
-        for opened, name in zip(branches, ("true_block", "false_block"), strict=True):
+    def take_apart(self, whole: WholeOp, selector: Parts, inputs: list[Parts], **owned: Block) -> list[Parts]:
+        """Makes the same op of dense branches. A part that all share, as they often do a LoD, bypasses it."""
+        branches, returned = [], []
+        for block in self.in_order(owned):
+            branches.append(opened := OpenBlock())
             with opened.tracing():
-                returned.append(replay_decomposed(owned[name], whole.inputs["Input"], inputs))
-        pairs = [list(zip(*map(flattened, both), strict=True)) for both in zip(*returned, strict=True)]
-        differing = [pair for result in pairs for pair in result if pair[0] is not pair[1]]
-        sides = [[pair[side] for pair in differing] for side in (0, 1)]
-        chosen = iter(_append_branches(values_of(predicate), branches, sides))
+                returned.append(replay_decomposed(block, whole.inputs["Input"], inputs))
+        # For each part of each result, its variable in every branch.
+        parts = [list(zip(*map(flattened, every), strict=True)) for every in zip(*returned, strict=True)]
+        differing = [every for result in parts for every in result if not _is_shared(every)]
+        sides = [[every[side] for every in differing] for side in range(len(branches))]
+        chosen = iter(_append_branches(self.name, values_of(selector), branches, sides))
         return [
-            rebuilt(like, [first if first is second else next(chosen) for first, second in result])
-            for like, result in zip(returned[0], pairs, strict=True)
+            rebuilt(like, [every[0] if _is_shared(every) else next(chosen) for every in result])
+            for like, result in zip(returned[0], parts, strict=True)
         ]
-
-    def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
-        return "the host chooses the branch, which is compiled on its own"
 
     def gradient(
         self,
         grads: list[Any],
         outs: list[Variable],
-        predicate: Variable,
+        selector: Variable,
         inputs: list[Variable],
         wanted: Collection[str],
-        **blocks: Block,
+        **owned: Block,
     ) -> Any:
-        """Another `cond`, whose branches run the forward ops again and then their gradients."""
-        flowing = [index for index, grad in enumerate(grads) if grad is not None]
-        reached = sorted(self.arguments_behind(blocks.values(), 0, flowing))
+        """The same op again, with branches that run the forward ops and then their gradients."""
+        flowing, blocks = (
+            [index for index, grad in enumerate(grads) if grad is not None],
+            self.in_order(owned),
+        )
         # A variable that is passed twice gets its whole gradient once.
-        sources = list(dict.fromkeys(inputs[index] for index in reached if inputs[index].name in wanted))
+        reached = [
+            dict.fromkeys(
+                inputs[index]
+                for index in sorted(self.arguments_behind([block], 0, flowing))
+                if inputs[index].name in wanted
+            )
+            for block in blocks
+        ]
+        readers = Counter(each for sources in reached for each in sources)
 
-        def backward(block: Block) -> list[Variable]:
+        def backward(block: Block, sources: list[Variable]) -> list[Variable]:
             results = replay(block, inputs)
             found = differentiate(
                 [results[index] for index in flowing], sources, [grads[index] for index in flowing]
             )
             return zeros_for_missing(found, sources)
 
-        chosen = append_cond(
-            predicate, lambda: backward(blocks["true_block"]), lambda: backward(blocks["false_block"])
-        )
-        gradients = dict(zip(sources, chosen, strict=True))
+        gradients: dict[Variable, Variable] = {}
+        if len(blocks) > _MOST_BRANCHES_IN_ONE_GRADIENT:
+            for number, block in enumerate(blocks):
+                if own := [each for each in reached[number] if readers[each] == 1]:
+                    is_last = number == len(blocks) - 1
+                    is_taken = (selector < 0) | (selector >= number) if is_last else selector == number
+                    zeros = functools.partial(zeros_for_missing, [None] * len(own), own)
+                    found = append_cond(is_taken, functools.partial(backward, block, own), zeros)
+                    gradients.update(zip(own, found, strict=True))
+        if shared := [each for each in dict.fromkeys(inputs) if each in readers and each not in gradients]:
+            bodies = [functools.partial(backward, block, shared) for block in blocks]
+            gradients.update(zip(shared, _append(self.name, selector, bodies), strict=True))
         return None, [gradients.pop(each, None) for each in inputs]
+
+
+def _is_shared(variables: Sequence[Variable]) -> bool:
+    return all(each is variables[0] for each in variables)
+
+
+@define_op
+class Cond(BranchOp):
+    name = "cond"
+    inputs = (Slot("Cond", "host"), Slot("Input", many=True))
+
+    def branch_names(self, count: int) -> Sequence[str]:
+        return "true_block", "false_block"
+
+    def branch_number(self, selector: Expression) -> Expression:
+        return (~selector).astype(INT64)
+
+    def require_selector(self, meta: TensorMeta) -> None:
+        require_condition(meta)
+
+
+@define_op
+class Switch(BranchOp):
+    """Runs `branch_N` for the `Index` N. Any other index runs the last branch."""
+
+    name = "switch"
+    inputs = (Slot("Index", "host"), Slot("Input", many=True))
+
+    def branch_names(self, count: int) -> Sequence[str]:
+        return [f"branch_{number}" for number in range(count)]
+
+    def branch_number(self, selector: Expression) -> Expression:
+        return selector
+
+    def require_selector(self, meta: TensorMeta) -> None:
+        require_dtype(meta, [INT64], "the index")
+        refuse_sparse(meta)
+        if not same_size(meta.size, 1):
+            raise ValueError(f"the index must have one element, but it is {meta}")

@@ -190,6 +190,15 @@ def _require_dense(*metas: TensorMeta) -> None:
         raise TypeError(f"a loop carries only dense tensors, but got {odd}; pass to_dense(x)")
 
 
+def require_sequences(scanned: Sequence[TensorMeta]) -> None:
+    _require_dense(*scanned)
+    if not scanned or not all(
+        meta.rank and same_size(meta.shape[0], scanned[0].shape[0]) for meta in scanned
+    ):
+        listed = ", ".join(map(str, scanned)) or "none"
+        raise ValueError(f"the sequences must all have the same number of steps, but they are {listed}")
+
+
 def _cropped(padded: Variable, sizes: Callable[[int], Any], shape: Sequence[Size]) -> Variable:
     """The part of a tape's slice that was written. Only the sizes that `shape` leaves open can differ."""
     for axis, size in enumerate(shape):
@@ -217,9 +226,6 @@ class LoopOp(BlockOp):
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
         """Carried and scanned values must be row-major, as the body's results are."""
         return expected if slot == "Input" else expected._replace(layout=meta.layout)
-
-    def why_not_compiled(self, attributes: Mapping[str, Any]) -> str:
-        return "the host runs the loop, whose body is compiled on its own"
 
     def _output_metas(
         self, carried: list[TensorMeta], length: Size, body: Block, varying: tuple[int, ...]
@@ -367,12 +373,7 @@ class Scan(LoopOp):
         varying: tuple[int, ...],
         reverse: bool,
     ) -> list[TensorMeta]:
-        _require_dense(*scanned)
-        if not scanned or not all(
-            meta.rank and same_size(meta.shape[0], scanned[0].shape[0]) for meta in scanned
-        ):
-            listed = ", ".join(map(str, scanned)) or "none"
-            raise ValueError(f"the sequences must all have the same number of steps, but they are {listed}")
+        require_sequences(scanned)
         metas = self._output_metas(carried, scanned[0].shape[0], body, varying)
         if scanned[0].shape[0] == 0:  # No iteration will run to determine the unknown sizes.
             slices = (TensorMeta(meta.shape[1:], meta.dtype) for meta in scanned)

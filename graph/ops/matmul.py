@@ -70,8 +70,8 @@ def _prepacked(loops: Loops, call: Matmul) -> Matmul:
     )
     if not (is_shared and loops.is_fixed(matrix)) or (size := loops.backend.packed_size(call)) is None:
         return call
-    packed = Buffer((size,), matrix.dtype)
-    loops.call(Pack(result=packed, accumulator=call.accumulator, matrix=matrix))
+    pack = Pack(result=Buffer((size,), matrix.dtype), accumulator=call.accumulator, matrix=matrix)
+    packed = loops.call(pack).buffer
     return replace(call, right=Strided(packed, right.shape, (0,) * right.rank), is_packed=True)
 
 

@@ -25,6 +25,7 @@ class CPUBackend(Backend):
     """Its matmul takes any strides and so serves as the dense convolution too. There is no `Conv` kernel."""
 
     name = CPUPlace.backend
+    runs_blocks = True
     can_undo = True
     # So few channels would not fill a vector.
     most_channels_read_in_place = 4

@@ -6,6 +6,7 @@ import operator
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,10 @@ from oarlock.kernels.compiler import (
     refuse_too_large,
 )
 from oarlock.kernels.context import HostArray
+from oarlock.kernels.control import Branch, Control, Repeat, all_kernels, bodies_of
 from oarlock.kernels.cpu.codegen import loop_nest
 from oarlock.kernels.cpu.codegen.arguments import Argument, Pointer
+from oarlock.kernels.cpu.codegen.builder import WORD
 from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.loop_nest import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target
@@ -51,9 +54,10 @@ from oarlock.kernels.cpu.library.sorting import SortKernel
 from oarlock.kernels.cpu.nest_launches import nest_launches
 from oarlock.kernels.cpu.runtime import arenas
 from oarlock.kernels.cpu.runtime.fast_path import BoundSegment, make_fast_path
+from oarlock.kernels.cpu.runtime.jumps import Jumps
 from oarlock.kernels.cpu.runtime.results import free_idle as free_idle_results, result_allocator
-from oarlock.kernels.cpu.runtime.table import BoundTable, Table
-from oarlock.kernels.cpu.runtime.tasks import LAUNCH_BYTES, BuiltInKernel, Header, Launch
+from oarlock.kernels.cpu.runtime.table import LEAST_CYCLES_TO_INTERRUPT, BoundTable, Table
+from oarlock.kernels.cpu.runtime.tasks import LAUNCH_BYTES, NEXT_LAUNCH_SLOT, BuiltInKernel, Header, Launch
 from oarlock.kernels.cpu.runtime.workers import UNDONE, runtime
 
 # The kernel for each type of call that `CPUBackend` supports.
@@ -87,7 +91,7 @@ class CompiledRoutine:
 
     def __init__(self, kernels: Sequence[FusedKernel], memory: MemoryPlan) -> None:
         self._target = target = current_target()
-        nests = {kernel: kernel.nest for kernel in kernels if kernel.nest is not None}
+        nests = {kernel: kernel.nest for kernel in all_kernels(kernels) if kernel.nest is not None}
         forms = {kernel: loop_nest.form_of(nest, target) for kernel, nest in nests.items()}
         keys = {kernel: loop_nest.structure(nest, forms[kernel]) for kernel, nest in nests.items()}
         writers = {
@@ -98,21 +102,49 @@ class CompiledRoutine:
         self._codes = compile_together(writers, target)
         self._built_in: list[BuiltInKernel] = []
         self.checks: list[Check] = []
-        # Each kernel, with the numbers of its launches.
-        self.kernels: list[tuple[FusedKernel, range]] = []
-        launches: list[tuple[Launch, Size]] = []
-        starts: dict[FusedKernel, int] = {}
-        for kernel in kernels:
-            nest = (forms[kernel], self._codes[keys[kernel]].address()) if kernel.nest else None
-            own = self._launches(kernel, nest)
-            starts[kernel] = len(launches)
-            self.kernels.append((kernel, range(len(launches), len(launches) + len(own))))
-            undoes = None if kernel.undoes is None else starts[kernel.undoes]
-            launches += [(launch._replace(undoes=undoes), cycles) for launch, cycles in own]
+        self._nests = {kernel: (forms[kernel], self._codes[keys[kernel]].address()) for kernel in nests}
+        self._jumps = Jumps(target)
+        # The numbers of each kernel's launches. Those of a branch or a loop enclose those of its bodies.
+        self.spans: dict[FusedKernel, range] = {}
+        self.kernels = kernels
+        launches = self._all_launches(kernels, 0)
         # A run can be interrupted only before the first kernel that writes state for good.
-        stoppable = next((starts[each] for each in kernels if each.commits or each.undoes), len(launches))
-        self._table = Table(launches, stoppable, memory, target)
+        stoppable = next(
+            (self.spans[each].start for each in kernels if each.commits or each.undoes), len(launches)
+        )
+        self._table = Table(
+            launches, stoppable, replace(memory, slots={**memory.slots, **self._jumps.slots}), target
+        )
         self._dtypes = [dtype for _, dtype in memory.results]
+
+    def _all_launches(self, kernels: Sequence[FusedKernel], first: int) -> list[tuple[Launch, Size]]:
+        """`first` is the number that the first of them has in the table."""
+        launches: list[tuple[Launch, Size]] = []
+        for kernel in kernels:
+            start = first + len(launches)
+            if isinstance(kernel.call, Control):
+                launches += self._control_launches(kernel.call, start)
+            else:
+                undoes = None if kernel.undoes is None else self.spans[kernel.undoes].start
+                own = self._launches(kernel, self._nests.get(kernel))
+                launches += [(launch._replace(undoes=undoes), cycles) for launch, cycles in own]
+            self.spans[kernel] = range(start, first + len(launches))
+        return launches
+
+    def _control_launches(self, call: Control, first: int) -> list[tuple[Launch, Size]]:
+        """A jump comes first, and another follows each body."""
+        bodies = []
+        for body in call.bodies:
+            bodies.append(self._all_launches(body.kernels, first + 1))
+            first += 1 + len(bodies[-1])
+        if isinstance(call, Repeat):  # However short its body is, it may run for ever.
+            jumps, cycles = self._jumps.of_loop(call, len(bodies[0])), LEAST_CYCLES_TO_INTERRUPT
+        else:
+            assert isinstance(call, Branch)
+            jumps, cycles = self._jumps.of_branch(call, list(map(len, bodies))), 0
+        return [
+            each for jump, body in zip(jumps, [[], *bodies], strict=True) for each in (*body, (jump, cycles))
+        ]
 
     def _launches(self, kernel: FusedKernel, compiled: tuple[Form, int] | None) -> list[tuple[Launch, Size]]:
         """Each comes with its estimated cycles, as if its memory were in no cache."""
@@ -206,27 +238,45 @@ class CPUExecutable:
     ) -> list[HostArray]:
         results, whole = self._allocate(inputs), Header(*self._words[: len(Header._fields)])
         # Signals wait from the first write on, and failures are undone here and not in native code.
-        whole = whole._replace(stoppable_end=min(whole.stoppable_end, whole.first_write), undo_end=0)
-        begun: set[FusedKernel] = set()
+        bases = array("q", [0]) * (whole.negative_slots + len(inputs))
+        whole = whole._replace(
+            stoppable_end=min(whole.stoppable_end, whole.first_write),
+            undo_end=0,
+            kept_bases=bases.buffer_info()[0] + whole.negative_slots * WORD,
+        )
+        spans, begun = self._routine.spans, set[FusedKernel]()
 
-        def run(launches: range) -> None:
+        def run(launches: range) -> int:
+            """Returns the number of the launch that comes next."""
             first, end = (whole.first + each * LAUNCH_BYTES for each in (launches.start, launches.stop))
             header = array("q", whole._replace(first=first, end=end))
             if self._runtime.run(header.buffer_info()[0], inputs):
                 raise self._error(inputs[-1])
+            return (bases[whole.negative_slots + NEXT_LAUNCH_SLOT] - int(whole.first)) // LAUNCH_BYTES
+
+        def run_kernel(kernel: FusedKernel) -> None:
+            span = spans[kernel]
+            if whole.first + span.start * LAUNCH_BYTES <= whole.first_write:
+                allow_interrupts()
+            begun.add(kernel)
+            inner = {spans[each].start: each for body in bodies_of(kernel) for each in body.kernels}
+            with observe(kernel):
+                number = span.start
+                while number < span.stop:
+                    if number in inner:
+                        run_kernel(inner[number])
+                        number = spans[inner[number]].stop
+                    else:
+                        number = run(range(number, number + 1) if inner else span)
 
         try:
-            for kernel, launches in self._routine.kernels:
+            for kernel in self._routine.kernels:
                 if kernel.undoes is None:
-                    if whole.first + launches.start * LAUNCH_BYTES <= whole.first_write:
-                        allow_interrupts()
-                    begun.add(kernel)
-                    with observe(kernel):
-                        run(launches)
+                    run_kernel(kernel)
         except BaseException:
-            for kernel, launches in self._routine.kernels:
+            for kernel in self._routine.kernels:
                 if kernel.undoes in begun:
-                    run(launches)
+                    run(spans[kernel])
             raise
         finally:
             self._arenas.append(inputs.pop())

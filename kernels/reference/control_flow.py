@@ -29,6 +29,13 @@ def cond(
     return (true_block if predicate.item() else false_block)(inputs)
 
 
+@register_kernel("switch", dtypes=[BOOL])
+def switch(
+    context: DeviceContext, out: Any, index: Array, inputs: list[Array], **branches: RunBlock
+) -> list[Array]:
+    return branches.get(f"branch_{index.item()}", branches[f"branch_{len(branches) - 1}"])(inputs)
+
+
 def _stacked(out: TensorMeta, pieces: Sequence[Array]) -> Array:
     assert out.place is not None
     xp, shapes = POOL.get(out.place).xp, {piece.shape for piece in pieces}

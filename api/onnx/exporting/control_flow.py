@@ -3,9 +3,11 @@
 A `scan` becomes a `Loop` too: a `Scan`'s state cannot change shape, and ONNX Runtime's fails on no steps.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from oarlock.graph.dtypes import BOOL
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import Block
 from oarlock.graph.sizes import Size, broadcast, is_static
@@ -35,8 +37,30 @@ def _called(block: Block, arguments: Sequence[OnnxTensor], read: Sequence[int]) 
     return [values[name] for name in names]
 
 
-def _truth(condition: OnnxTensor) -> OnnxTensor:
+def _scalar(condition: OnnxTensor) -> OnnxTensor:
     return reshaped(condition, []).like(TensorMeta((), condition.dtype)) if condition.rank else condition
+
+
+def _if(
+    out: Sequence[TensorMeta], predicate: OnnxTensor, *branches: Callable[[], list[OnnxTensor]]
+) -> list[OnnxTensor]:
+    graphs, sides = {}, []
+    for name, branch in zip(("then_branch", "else_branch"), branches, strict=True):
+        with inner_nodes() as nodes:
+            sides.append(branch())
+        # Runtimes merge the two branches' shapes, so each declares only what holds for both.
+        graphs[name] = subgraph(
+            nodes, [], [each.like(meta) for each, meta in zip(sides[-1], out, strict=True)]
+        )
+    chosen = append_node("If", [_scalar(predicate)], [meta.dtype for meta in out], **graphs)
+    return [
+        first if first.name == second.name else result
+        for first, second, result in zip(*sides, chosen, strict=True)
+    ]
+
+
+def _in_positions(count: int, read: list[int], results: list[OnnxTensor]) -> list[OnnxTensor | None]:
+    return list(map(dict(zip(read, results, strict=True)).get, range(count)))
 
 
 @translates("cond", widens=False)
@@ -46,21 +70,30 @@ def cond(
     inputs: list[OnnxTensor],
     *,
     read: list[int],
-    **blocks: Block,
+    true_block: Block,
+    false_block: Block,
 ) -> list[OnnxTensor | None]:
-    graphs, sides = {}, []
-    for ours, theirs in (("true_block", "then_branch"), ("false_block", "else_branch")):
-        with inner_nodes() as nodes:
-            sides.append(_called(blocks[ours], inputs, read))
-        # Runtimes merge the two branches' shapes, so each declares only what holds for both.
-        graphs[theirs] = subgraph(
-            nodes, [], [each.like(out[at]) for each, at in zip(sides[-1], read, strict=True)]
-        )
-    chosen = append_node("If", [_truth(predicate)], [out[index].dtype for index in read], **graphs)
-    outputs: list[OnnxTensor | None] = [None] * len(out)
-    for index, first, second, result in zip(read, *sides, chosen, strict=True):
-        outputs[index] = first if first.name == second.name else result
-    return outputs
+    branches = (functools.partial(_called, each, inputs, read) for each in (true_block, false_block))
+    return _in_positions(len(out), read, _if([out[each] for each in read], predicate, *branches))
+
+
+@translates("switch", widens=False)
+def switch(
+    out: list[TensorMeta], index: OnnxTensor, inputs: list[OnnxTensor], *, read: list[int], **blocks: Block
+) -> list[OnnxTensor | None]:
+    """A binary search, since ONNX has only `If`, and protobuf refuses graphs that nest some 30 deep."""
+    number = _scalar(index)
+    number = where(number < 0, as_value(len(blocks)), number)
+
+    def among(first: int, end: int) -> list[OnnxTensor]:
+        if end - first == 1:
+            return _called(blocks[f"branch_{first}"], inputs, read)
+        middle = (first + end) // 2
+        is_before = (number < middle).like(TensorMeta((), BOOL))
+        metas = [out[each] for each in read]
+        return _if(metas, is_before, lambda: among(first, middle), lambda: among(middle, end))
+
+    return _in_positions(len(out), read, among(0, len(blocks)))
 
 
 def _grown(stack: OnnxTensor, piece: OnnxTensor) -> OnnxTensor:
@@ -104,7 +137,7 @@ def _repeated(
             results[position] = _grown(stack, results[position])
         for position, old in enumerate(values[:count], skipped):
             results[position] = results[position].like(old.meta)
-        return [*map(_truth, results[:skipped]), *results[skipped:]]
+        return [*map(_scalar, results[:skipped]), *results[skipped:]]
 
     first = [
         value.like(TensorMeta(own.meta.shape if varying else value.shape, value.dtype))
@@ -126,7 +159,7 @@ def while_(
     captured: list[OnnxTensor],
     **attributes: Any,
 ) -> list[OnnxTensor | None]:
-    return _repeated(out, carried, lambda _: captured, **attributes, condition=_truth(condition))[0]
+    return _repeated(out, carried, lambda _: captured, **attributes, condition=_scalar(condition))[0]
 
 
 def _outer_size(size: Size, inputs: Sequence[OnnxTensor]) -> Integer | None:

@@ -95,7 +95,9 @@ def _place_backwards(
         node.place = HOST if stays or node.device == "cpu" else flow.place
         in_blocks = reads_in_blocks(node)
         for slot, value in node.reads():
-            if slot.is_read_on_host:
+            if slot.is_read_on_host and isinstance(node.definition, BlockOp):
+                scalars.add(value)
+            elif slot.is_read_on_host:
                 sizes.add(value)
             elif stays and slot.use != "metadata":
                 (sizes if is_size or node.at_bind else scalars).add(value)

@@ -17,7 +17,7 @@ def schedule(flow: Dataflow, compiled: bool) -> list[Node | Segment]:
         return list(flow.nodes)
     for node in flow.nodes:
         _inline_known_sizes(node)
-        if not node.at_bind:
+        if not node.at_bind and not node.blocks:
             filled = node.definition.fill_attributes(node.input_metas(), node.attributes, read_contents)
             node.uncompiled_reason = node.definition.why_not_compiled(filled) or _why_unsupported(node)
 
@@ -75,6 +75,10 @@ def _inline_known_sizes(node: Node) -> None:
         node.inputs = {slot: values for slot, values in node.inputs.items() if slot not in known}
 
 
+def may_have_effects(node: Node) -> bool:
+    return node.definition.has_side_effects or bool(node.blocks and node.uncompiled_reason)
+
+
 def is_copy(node: Node) -> bool:
     return node.definition is find_definition("memcpy")
 
@@ -98,7 +102,7 @@ def _depths(nodes: list[Node], producers: dict[Value, Node], needed: set[Value])
         runs_alone = _segment_place(node) is None and (node in least or not node.at_bind)
         if runs_alone or not node.at_bind:
             depths[node] = least.get(node, 0)
-            if node.definition.has_side_effects or node.blocks:
+            if may_have_effects(node):
                 depths[node] = max(depths[node], after_effect)
                 after_effect = depths[node] + 1
             if not runs_alone:
@@ -114,7 +118,8 @@ def _depths(nodes: list[Node], producers: dict[Value, Node], needed: set[Value])
                     deepest[place] = max(deepest.get(place, 0), depth)
                 else:
                     # A size that a kernel computes must be read back before its reader can be bound.
-                    joins = _segment_place(producer) is place and not slot.attribute
+                    is_size = slot.attribute or value in node.read_as_sizes
+                    joins = _segment_place(producer) is place and not is_size
                     least[producer] = max(least.get(producer, 0), depth + (not joins))
     return depths
 
@@ -153,5 +158,4 @@ def _segment(
         kept.update(value for node in flow.nodes if is_copy(node) for _, value in node.reads())
         still_needed = kept
     outputs = [value for value in computed if value in still_needed]
-    unwritten = {*flow.constants, *(value for name, value in flow.state.items() if name not in flow.writes)}
-    return Segment(place, nodes, outputs, updates, set(flow.state.values()), unwritten)
+    return Segment(place, nodes, outputs, updates, set(flow.state.values()), flow.unwritten())

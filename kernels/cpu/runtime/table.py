@@ -30,6 +30,7 @@ from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.runtime import tasks
 from oarlock.kernels.cpu.runtime.tasks import (
     LAUNCH_BYTES,
+    NEXT_LAUNCH_SLOT,
     Header,
     Launch,
     LaunchWords,
@@ -39,7 +40,7 @@ from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, ERROR_BYTES, runti
 
 # A run that is estimated to be shorter does not check for signals. It ends soon enough even if the estimate
 # is 500 times too low.
-_LEAST_CYCLES_TO_INTERRUPT = 1_000_000
+LEAST_CYCLES_TO_INTERRUPT = 1_000_000
 # The order of the buffers is chosen for one set of sizes, and again once the arena has grown by this factor.
 _GROWTH_FOR_A_NEW_ORDER = 4
 _HEADER_WORDS = len(Header._fields)
@@ -93,6 +94,7 @@ class Table:
         end = len(launches) - len(undone)
         for position, number in enumerate((0, end, stoppable, min([stoppable, *undone]), end, len(launches))):
             self._point(position, _launch_position(number))
+        self._words[Header._fields.index("negative_slots")] = -min([NEXT_LAUNCH_SLOT, *memory.slots.values()])
         for number, (launch, cycles) in enumerate(launches):
             pointers = Pointer(launch.arguments), Pointer(launch.hints)
             fields = (
@@ -217,8 +219,8 @@ def _write_bind() -> Module:
         store_fields(launch, LaunchWords, pieces=pieces)
         shared_bytes.value = shared_bytes.value.at_least(at.shared_bytes)
         most_tasks.value = most_tasks.value.at_least(at.tasks)
-        cycles.value += at.cycles.at_most(_LEAST_CYCLES_TO_INTERRUPT)
-    with function.when(cycles.value < _LEAST_CYCLES_TO_INTERRUPT):
+        cycles.value += at.cycles.at_most(LEAST_CYCLES_TO_INTERRUPT)
+    with function.when(cycles.value < LEAST_CYCLES_TO_INTERRUPT):
         store_fields(table, Header, stoppable_end=0)
     store_fields(values, _Totals, arena_bytes=top + shared_bytes.value, most_tasks=most_tasks.value)
     function.finish()

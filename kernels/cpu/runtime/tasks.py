@@ -40,6 +40,11 @@ _CYCLES_FOR_A_QUEUED_TASK = 1_200_000
 MOST_TASKS_FOR_A_THREAD = 32
 # A multiple of every tile's width and of every loop nest's lanes.
 _WHOLE_COLUMNS = 768
+# The negative slots of `bases`, after the arena's: the launch at which a call stopped, and those of
+# `jumps.py`.
+NEXT_LAUNCH_SLOT, FIRST_OWN_SLOT = -2, -3
+# In place of a launch's number of tasks.
+IS_JUMP = -1
 
 
 class Launch(NamedTuple):
@@ -77,6 +82,10 @@ class Header(NamedTuple, Generic[Word]):
     # The launches that run only after a failure.
     first_undo: Word
     undo_end: Word
+    # How many words of `bases` lie before slot 0.
+    negative_slots: Word
+    # The address of slot 0 if `bases` must outlast the call, which then notes in it where it has stopped.
+    kept_bases: Word
     mailboxes: Word
     threads: Word
     # The caller's scratch memory, as an offset from the arena.

@@ -1,9 +1,9 @@
 """The native loop that walks a launch table, and the worker threads that it hands tasks to.
 
-Launches run one after the other (`table.py`), and the tasks of one launch side by side (`tasks.py`). Task i
-is offered to worker i, and the caller takes back what no worker has started, so a sleeping or descheduled
-worker delays nobody. Tasks beyond one for each thread go to whoever is free. The split is fixed at bind, so
-the result does not depend on who ran what.
+Launches run one after the other (`table.py`, `jumps.py`), and the tasks of one launch side by side
+(`tasks.py`). Task i is offered to worker i, and the caller takes back what no worker has started, so a
+sleeping or descheduled worker delays nobody. Tasks beyond one for each thread go to whoever is free. The
+split is fixed at bind, so the result does not depend on who ran what.
 
 Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers. A handler
 must see the state of a whole step. So once a window of state has been written, only Ctrl-C is looked for, and
@@ -30,7 +30,9 @@ from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime import python_objects
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.runtime.tasks import (
+    IS_JUMP,
     LAUNCH_BYTES,
+    NEXT_LAUNCH_SLOT,
     SCRATCH_BYTES,
     Header,
     LaunchWords,
@@ -263,7 +265,8 @@ def _write_run(module: Module) -> None:
     mailboxes = header.mailboxes
     length = function.load(arrays + LIST_LENGTH)
     # `bases` holds each array's address by its slot. The arena's is also at slot -1.
-    bases = function.stack_memory((length + 1) * WORD) + WORD
+    on_stack = function.stack_memory((header.negative_slots + length) * WORD) + header.negative_slots * WORD
+    bases = header.kept_bases.equals(0).select(on_stack, header.kept_bases)
     with function.loop(0, length) as number:
         function.store(bases + number * WORD, function.load(item(arrays, number) + ARRAY_DATA))
     arena = function.load(bases + (length - 1) * WORD)
@@ -282,18 +285,26 @@ def _write_run(module: Module) -> None:
 
     has_workers, begun = Variable(function.word(0).equals(1)), Variable(function.word(0))
     # State is written for good by the last launches, which are skipped after a failure.
-    with function.loop(header.first, header.end, LAUNCH_BYTES) as launch, function.when(~_has_failed(bases)):
-        count, begun.value = load_fields(launch, LaunchWords).tasks, launch
+    following = Variable(header.first)
+    with function.forever() as leave:
+        launch = following.value
+        leave.when((launch < header.first) | (launch >= header.end) | _has_failed(bases))
+        at, begun.value, following.value = load_fields(launch, LaunchWords), launch, launch + LAUNCH_BYTES
+        count = at.tasks
         function.store(watched + 4 * WORD, (launch >= header.first_write).astype(INT64))
         with function.when((count > 1) & ~has_workers.value):
             has_workers.value = function.compare_exchange(mailboxes, 0, 1)
         watch = (launch < stoppable_end.value).select(watched, 0)
+        with function.when(count.equals(IS_JUMP)):
+            following.value = launch + function.call(at.kernel, [at.arguments, bases], INT64) * LAUNCH_BYTES
+            _check_signals(watch)
         for is_shared in function.either((count > 1) & has_workers.value):
             if is_shared:
                 _share_tasks(launch, count, header, bases, scratch, watch)
             else:
                 with function.loop(0, count) as number, function.when(~_has_failed(bases)):
                     _run_task(launch, number, bases, scratch, watch)
+    function.store(bases + NEXT_LAUNCH_SLOT * WORD, following.value)
     with function.when(has_workers.value):
         function.exchange(mailboxes, 0)
     with function.when(_has_failed(bases)):

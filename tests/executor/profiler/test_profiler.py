@@ -79,7 +79,7 @@ def test_a_new_shape_shows_as_a_bind(x):
 def test_a_branch_is_beneath_its_cond(x, mode):
     y = static.nn.cond(x.max() > 0, lambda: oarlock.exp(x), lambda: oarlock.sin(x))
     found = calls(profiled([y], mode, "cpu"))
-    assert found["cond", "compute", "exp"] == 3
+    assert found[("cond", "exp") if mode == "compiled" else ("cond", "compute", "exp")] == 3
     assert not any("sin" in path for path in found)
 
 

@@ -116,10 +116,25 @@ def test_owned_blocks_are_listed_under_their_op():
     x, flag = static.data("x", [None, 3], "float32"), static.data("flag", [], "bool")
     result = static.nn.cond(flag, lambda: oarlock.exp(x), lambda: x)
     assert section(plan_for("cpu", result), "steps") == [
-        f"1 cond cpu bool {result.name}: float32[x.0, 3]",
+        "1 segment on cpu: 1 op in 4 kernels, arena 256 B",
+        "1.1 copy cpu bool int64[]",
+        "1.2 cond cpu bool float32[x.0, 3]",
         "true_block:",
-        "1.1 segment on cpu: 1 op in 1 kernel",
-        "1.1.1 exp cpu float32 float32[x.0, 3]",
+        "1.2.1 exp cpu float32 float32[x.0, 3]",
+        "false_block:",
+        "1.2.2 copy cpu bool float32[x.0, 3]",
+    ]
+
+
+def test_a_branch_that_the_host_drives_says_why():
+    x, flag = static.data("x", [None, 3], "float32"), static.data("flag", [], "bool")
+    result = static.nn.cond(flag, lambda: oarlock.concat([x, x]), lambda: x)
+    assert section(plan_for("cpu", result), "steps")[1:] == [
+        "driven by the host, since the sizes that it yields can vary",
+        "true_block:",
+        "1.1 segment on cpu: 1 op in 2 kernels",
+        "1.1.1 concat cpu float32 float32[2*x.0, 3]",
+        "1.1.2 concat cpu float32 float32[2*x.0, 3]",
         "false_block: no steps",
     ]
 

@@ -153,7 +153,7 @@ def test_owned_blocks_are_drawn_between_their_inputs_and_their_owner(program, is
     x, flag = static.data("x", [None], "float32"), static.data("flag", [], "bool")
     result = static.nn.cond(flag, lambda: oarlock.exp(x), lambda: x)
     data = as_data(static.plan(program, "cpu", [result]) if is_planned else program, tmp_path)
-    assert groups_round(data, "exp")[0].startswith("true_block of cond")
+    assert groups_round(data, "exp")[int(is_planned)].startswith("true_block of cond")
     assert {("flag", "cond"), ("x", "exp"), ("exp", "cond"), ("x", "cond")} <= set(edges(data))
 
 

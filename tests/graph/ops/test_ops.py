@@ -33,6 +33,7 @@ TESTED_ELSEWHERE = {
     "memcpy",
     "transfer_layout",
     "cond",
+    "switch",
     "sgd",
     "momentum",
     "adam",

@@ -1,0 +1,85 @@
+"""Decides which branches and loops run inside a segment, and says why the host must drive the others."""
+
+from collections.abc import Iterator
+
+from oarlock.executor.compiler.block_shapes import (
+    enter_block,
+    has_known_contents,
+    infer_all,
+    shapes_that_must_agree,
+)
+from oarlock.executor.dataflow import Dataflow, Node, Value
+from oarlock.executor.planner.passes.trace import has_side_effects
+from oarlock.graph.blocks import BlockOp
+from oarlock.graph.errors import RULE_ERRORS
+from oarlock.graph.sizes import Size, recording_guards, same_size
+from oarlock.kernels.backend import backend_of
+
+
+def compile_blocks(flow: Dataflow) -> None:
+    """Sets `uncompiled_reason` of each op that owns blocks, whose own plans must be complete."""
+    for node in flow.nodes:
+        if not node.blocks:
+            continue
+        node.uncompiled_reason = _obstacle(flow, node)
+        if node.uncompiled_reason is None:
+            node.read_as_sizes = {each for each in _captured_sizes(node) if not has_known_contents(each)}
+            flow.constants |= node.literals()
+
+
+def _obstacle(flow: Dataflow, node: Node) -> str | None:
+    definition, inner = node.definition, [each for plan in node.blocks.values() for each in plan.flow.nodes]
+    assert isinstance(definition, BlockOp)
+    if not backend_of(flow.place).runs_blocks:
+        return f"the {flow.place.backend} back end has no control flow"
+    if has_side_effects(node):
+        return "it has side effects"
+    if uncompiled := next((each for each in inner if each.uncompiled_reason), None):
+        return f"its {uncompiled.type} is not compiled"
+    if not node.outputs:
+        return "it yields nothing"
+    if definition.steering_results and len(node.outputs) > definition.carried_count(node.inputs):
+        return "it records an unknown number of iterations"
+    for plan in node.blocks.values():
+        at_bind = (value for each in plan.flow.nodes if each.at_bind for value in each.outputs)
+        known = {*at_bind, *plan.flow.constants, *_captured(node, plan.flow)}
+        if size := next((each for each in _sizes(plan.flow) if each not in known), None):
+            return f"it computes {size.variable}, which it reads as a size"
+    return None if _keeps_shapes(node) else "the sizes that it yields can vary"
+
+
+def _captured(node: Node, flow: Dataflow) -> dict[Value, Value]:
+    """For each argument that is the same in every iteration, the value that is passed."""
+    return dict(zip(reversed(flow.feeds.values()), reversed(node.inputs.get("Input", [])), strict=False))
+
+
+def _sizes(flow: Dataflow) -> Iterator[Value]:
+    return (value for node in flow.nodes for slot, value in node.reads() if node.needs_at_bind(slot, value))
+
+
+def _captured_sizes(node: Node) -> Iterator[Value]:
+    for plan in node.blocks.values():
+        passed = _captured(node, plan.flow)
+        yield from (passed[value] for value in _sizes(plan.flow) if value in passed)
+
+
+def _keeps_shapes(node: Node) -> bool:
+    """Whether the shapes agree, given what the shape rules inside the blocks assume anyway."""
+    metas = {value: value.meta for value in (*(value for _, value in node.reads()), *node.literals())}
+    try:
+        with recording_guards() as guards:
+            for plan in node.blocks.values():
+                enter_block(node, plan.flow, metas)
+                infer_all(plan.flow.nodes, metas)
+    except RULE_ERRORS:
+        return False
+    equal: dict[Size, set[Size]] = {}
+    for guard in guards:
+        if guard.exact:
+            merged = equal.get(guard.left, {guard.left}) | equal.get(guard.right, {guard.right})
+            equal |= dict.fromkeys(merged, merged)
+    return all(
+        one in equal.get(other, {other}) and same_size(one, other)
+        for pair in shapes_that_must_agree(node, metas)
+        for one, other in zip(*pair, strict=True)
+    )
