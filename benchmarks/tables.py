@@ -87,7 +87,7 @@ def memory_row(result: ServiceResult) -> dict[str, str]:
     return {
         "Workload": result.name,
         **{title: f"{size / 2**20:,.0f} MiB" for title, size in sizes.items()},
-        "Our larger peak over ONNX Runtime's": ratio(theirs and max(cold, warm) / theirs),
+        "Of ONNX Runtime's: cold, warm": f"{ratio(cold / theirs)}, {ratio(warm / theirs)}" if theirs else "",
     }
 
 

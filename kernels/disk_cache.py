@@ -37,6 +37,7 @@ class Shelf(NamedTuple):
 KERNELS = Shelf(".kernel", 20_000, "00", 0o644)
 # These have the user's names, paths and numbers in them, so nobody else may read them.
 PLANS, MODELS = Shelf(".plan", 200, "0", 0o600), Shelf(".model", 200, "0", 0o600)
+FILE_MAPS = Shelf(".map", 200, "0", 0o600)
 # A program with fewer ops is built and planned in too little time to be worth an entry.
 FEWEST_OPS = 100
 

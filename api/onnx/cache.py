@@ -70,7 +70,7 @@ def _entry_for(file: ModelFile, shapes: Mapping[str, Sequence[int | None]]) -> P
         return None
     # The version of onnx counts because some ops are built from the definitions in that package.
     settings = (onnx.__version__, get_default_dtype(), builder.stops_gradient())
-    sizes = {position: len(raw) for position, raw in file.detached.items()}
+    sizes = sorted((position, len(raw)) for position, raw in file.detached.items())
     key = pickling.fingerprint(
         (hashlib.sha256(file.serialized).digest(), sizes, file.title, shapes, settings)
     )

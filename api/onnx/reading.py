@@ -19,6 +19,8 @@ from oarlock.kernels.aligned_memory import aligned_bytes
 try:
     import onnx as onnx
     from google.protobuf.message import DecodeError
+
+    from oarlock.onnx.file_map import keep_map, read_by_map
 except ImportError as error:
     raise ImportError("ONNX models need the onnx package; install Oarlock with its `onnx` extra") from error
 
@@ -63,6 +65,8 @@ def read_model(path: Path) -> ModelFile:
         raise ModelError(
             f"cannot load {path.name}: an ONNX file is under 2 GiB, with any more as external data"
         )
+    if (found := read_by_map(path)) is not None:
+        return ModelFile(found[0], path, found[1], found[0].SerializeToString())
     serialized = path.read_bytes()
     try:
         proto = onnx.ModelProto.FromString(serialized)
@@ -75,7 +79,9 @@ def read_model(path: Path) -> ModelFile:
     detached = {position: _detach(proto.graph.initializer[position]) for position in weights}
     # A message frees the memory of a cleared field only when it is itself freed, so a new one replaces it.
     serialized = proto.SerializeToString()
-    return ModelFile(onnx.ModelProto.FromString(serialized), path, detached, serialized)
+    proto = onnx.ModelProto.FromString(serialized)
+    keep_map(path, proto, detached)
+    return ModelFile(proto, path, detached, serialized)
 
 
 def _large_weights(graph: onnx.GraphProto) -> list[int]:

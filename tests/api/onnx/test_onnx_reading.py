@@ -1,8 +1,10 @@
 """Reading an ONNX file, whose large weights are detached from its message."""
 
+import contextlib
 import os
 import threading
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ import pytest
 
 import oarlock
 from oarlock.importing.problems import ModelError
+from oarlock.onnx import file_map
 from oarlock.onnx.reading import read_model
 from support.onnx_models import model_of
 
@@ -71,3 +74,81 @@ def test_loading_drops_the_files_bytes_before_it_copies_the_weights(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 1.3 * path.stat().st_size
     finally:
         tracemalloc.stop()
+
+
+@pytest.fixture
+def whole_reads(monkeypatch, tmp_path):
+    """The files that were read whole. Even small ones get a map, in a cache of the test's own."""
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(file_map, "_LEAST_FILE_BYTES", 1)
+    paths, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: paths.append(path) or read_bytes(path))
+    return paths
+
+
+def model_with_fields_all_around():
+    others = {"first": WEIGHTS[0], "w": WEIGHTS, "ids": np.arange(5000), "half": WEIGHTS.astype("float16")}
+    model = model_of(LINEAR, **others)
+    model.doc_string, model.graph.doc_string = "before the graph", "after the initializers"
+    model.graph.initializer[1].doc_string = "after the data"
+    model.metadata_props.add(key="after", value="the graph")
+    return model
+
+
+def assert_read_as_onnx_does(path):
+    found = read_model(path)
+    assert found.detached and found.serialized == found.proto.SerializeToString()
+    for position, raw in found.detached.items():
+        found.proto.graph.initializer[position].raw_data = raw.tobytes()
+    with path.open("rb") as file:
+        assert found.proto == onnx.load_from_string(file.read())
+
+
+def test_a_second_load_reads_the_weights_straight_into_arrays(tmp_path, whole_reads):
+    onnx.save(model := model_with_fields_all_around(), path := tmp_path / "model.onnx")
+    for _ in range(2):
+        assert_read_as_onnx_does(path)
+    # The map also serves a file that differs only in its large weights.
+    model.graph.initializer[1].raw_data = (-WEIGHTS).tobytes()
+    onnx.save(model, path)
+    np.testing.assert_array_equal(loaded_weights(path), -WEIGHTS, strict=True)
+    assert whole_reads == [path]
+    (entry,) = (tmp_path / "cache").glob("*.map")
+    assert entry.stat().st_size < 1000
+
+
+def test_a_map_does_not_serve_another_file_of_the_same_size(tmp_path, whole_reads):
+    onnx.save(model := model_with_fields_all_around(), path := tmp_path / "model.onnx")
+    size, _ = path.stat().st_size, read_model(path)
+    # Everything moves by one byte.
+    model.doc_string += "!"
+    model.metadata_props[0].value = "thegraph"
+    onnx.save(model, path)
+    assert path.stat().st_size == size
+    for _ in range(2):
+        assert_read_as_onnx_does(path)
+    assert whole_reads == [path, path]
+
+
+def test_damage_outside_the_weights_is_found_whether_or_not_there_is_a_map(tmp_path, whole_reads):
+    content = model_of(LINEAR, w=WEIGHTS).SerializeToString()
+    start = content.index(WEIGHTS.tobytes())
+    for position in (*range(start), *range(start + WEIGHTS.nbytes, len(content))):
+        (path := tmp_path / "model.onnx").write_bytes(content)
+        read_model(path)
+        damaged = bytearray(content)
+        damaged[position] ^= 0x81
+        path.write_bytes(damaged)
+        assert file_map.read_by_map(path) is None
+        with contextlib.suppress(ModelError):
+            read_model(path)
+
+
+def test_a_file_whose_fields_are_in_another_order_gets_no_map(tmp_path, whole_reads):
+    model = model_of(LINEAR, w=WEIGHTS)
+    opsets = onnx.ModelProto(opset_import=model.opset_import).SerializeToString()
+    model.ClearField("opset_import")
+    (path := tmp_path / "model.onnx").write_bytes(opsets + model.SerializeToString())
+    for _ in range(2):
+        np.testing.assert_array_equal(loaded_weights(path), WEIGHTS, strict=True)
+    assert whole_reads == [path, path]
