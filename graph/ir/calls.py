@@ -158,7 +158,8 @@ class Attention(Call):
     """`softmax(where(visible, query @ key^T * scale / divisor + mask, fill)) @ value`.
 
     All operands have the same batch axes. `query`, `key` and `value` end in [length, head size]. The masks
-    end in [queries, keys], and their keys are adjacent in memory.
+    end in [queries, keys], and their keys are adjacent in memory. With `zeroes_nan`, weights that are NaN
+    count as 0.
     """
 
     operand_fields = ("query", "key", "value", "mask", "visible")
@@ -171,6 +172,7 @@ class Attention(Call):
     scale: float
     divisor: float
     fill: float
+    zeroes_nan: bool = False
 
     def score_count(self) -> Size:
         return product(self.query.shape[:-1]) * self.key.shape[-2]

@@ -64,7 +64,8 @@ class AttentionOp(OpDefinition):
 
     All three are [..., length, size]. Batch axes broadcast, and so do both masks with the scores. With a
     `mask_rule`, `Mask` must not broadcast the scores to a larger shape, and that text is the error's message.
-    A query whose scores are all -inf gives NaN.
+    All of a query's weights are NaN if its scores are all -inf, or if one is NaN or +inf. With `zeroes_nan`
+    they are 0 instead.
     """
 
     name = "attention"
@@ -87,6 +88,7 @@ class AttentionOp(OpDefinition):
         scale: float,
         divisor: float = 1.0,
         fill: float = -math.inf,
+        zeroes_nan: bool = False,
         mask_rule: str = "",
     ) -> TensorMeta:
         require_dtype(query, FLOATS, "the query")
@@ -118,6 +120,7 @@ class AttentionOp(OpDefinition):
         scale: float,
         divisor: float = 1.0,
         fill: float = -math.inf,
+        zeroes_nan: bool = False,
         **_: str,
     ) -> Strided:
         *batch, queries, width = out.shape
@@ -135,6 +138,7 @@ class AttentionOp(OpDefinition):
                 scale=scale,
                 divisor=divisor,
                 fill=fill,
+                zeroes_nan=zeroes_nan,
             )
 
         if loops.backend.supports(as_call(Strided.as_if_copied)):
@@ -153,9 +157,13 @@ class AttentionOp(OpDefinition):
         unit = loops.map(lambda: 1 / constant(power_of_two, out.dtype), shape=())
         peaks = loops.reduce("max", scores, last)
         weights = loops.map(lambda each, peak, factor: exp(each - peak) * factor, scores, peaks, unit)
+        totals = loops.reduce("sum", weights, last)
+        if zeroes_nan:
+            weights = loops.map(lambda each, total: where(total > 0, each, 0), weights, totals)
+            totals = loops.map(lambda total: where(total > 0, total, 0), totals)
         # Normalizing the result instead of the weights saves a third pass over the weights. A total is 0 only
-        # if there are no keys.
-        shares = loops.map(lambda total: 1 / where(total <= 0, 1, total), loops.reduce("sum", weights, last))
+        # if no key has a weight.
+        shares = loops.map(lambda total: 1 / where(total <= 0, 1, total), totals)
         return loops.map(operator.mul, _broadcast_matmul(loops, weights, value), shares, shape=out.shape)
 
     def gradient(
@@ -171,6 +179,7 @@ class AttentionOp(OpDefinition):
         scale: float,
         divisor: float = 1.0,
         fill: float = -math.inf,
+        zeroes_nan: bool = False,
         **_: str,
     ) -> Any:
         grad, query, key, value = map(widened, (grad, query, key, value))
@@ -178,6 +187,8 @@ class AttentionOp(OpDefinition):
         scores = dots * scale / divisor
         scores = scores if mask is None else scores + mask
         weights = apply("softmax", scores if visible is None else choose(visible, scores, fill), axis=-1)
+        if zeroes_nan:
+            weights = choose(apply("isnan", weights), 0, weights)
         of_weights = sum_like(_matmul(grad, value, transpose_y=True), weights)
         expected = apply("sum", of_weights * weights, axes=(weights.ndim - 1,), keepdim=True)
         of_scores = weights * (of_weights - expected)

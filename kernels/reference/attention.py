@@ -21,6 +21,7 @@ def attention(
     scale: float,
     divisor: float = 1.0,
     fill: float = -math.inf,
+    zeroes_nan: bool = False,
     **_: str,
 ) -> Array:
     xp = context.xp
@@ -32,4 +33,7 @@ def attention(
     if scores.size:
         scores = scores - scores.max(-1, keepdims=True)
     weights = xp.exp(scores)
-    return xp.matmul((weights / weights.sum(-1, "float64", keepdims=True)).astype(out.dtype), value)
+    weights = (weights / weights.sum(-1, "float64", keepdims=True)).astype(out.dtype)
+    if zeroes_nan:
+        weights = xp.where(xp.isnan(weights), out.dtype.type(0), weights)
+    return xp.matmul(weights, value)

@@ -54,6 +54,7 @@ def attention(
     scale: float,
     divisor: float = 1.0,
     fill: float = -math.inf,
+    zeroes_nan: bool = False,
     **options: str,
 ) -> OnnxTensor:
     scores = node("MatMul", query, _swapped(key)) * scale / divisor
@@ -68,7 +69,8 @@ def attention(
         mask = checked_sizes(mask, fits)
     scores = scores if mask is None else scores + mask
     scores = scores if visible is None else where(visible, scores, fill)
-    return node("MatMul", node("Softmax", scores, axis=-1), value)
+    weights = node("Softmax", scores, axis=-1)
+    return node("MatMul", where(weights.equals(weights), weights, 0) if zeroes_nan else weights, value)
 
 
 def _moments(x: OnnxTensor, axes: Sequence[int], keepdim: bool = True) -> tuple[OnnxTensor, OnnxTensor]:

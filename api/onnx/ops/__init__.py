@@ -2,6 +2,7 @@
 
 from oarlock.onnx.ops import (  # noqa: F401
     arithmetic,
+    attention,
     control_flow,
     images,
     indexing,

@@ -4,13 +4,16 @@ A block of keys and values is packed. For one row block of queries after another
 block are made, turned into weights and added to the result. Each query carries its largest score and the
 total of its weights from block to block, and its partial result is scaled down whenever the largest score
 rises.
+
+The last keys of a block are left out if a mask hides them from the whole row block, which halves the work of
+causal attention. A few queries, as in decoding, read the keys and values where they lie, with no packing.
 """
 
 import functools
 import math
 from typing import Generic, NamedTuple
 
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from oarlock.graph.ir.calls import Attention
 from oarlock.graph.ops.attention import weight_divisor
 from oarlock.graph.sizes import derive, floor_divide, product
@@ -33,11 +36,25 @@ from oarlock.kernels.cpu.library.limits import MOST_HEAD_SIZE
 from oarlock.kernels.cpu.library.matmul.binding import listed_axes
 from oarlock.kernels.cpu.library.matmul.blocks import BLOCK_BYTES, MOST_DEPTH, member_of
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling, multiply_row_block, read_tiling
-from oarlock.kernels.cpu.runtime.tasks import Launch, launch_by_rows
+from oarlock.kernels.cpu.library.matmul.vectors import (
+    SPARE_BYTES,
+    Vectors,
+    put_sums,
+    times_columns,
+    times_rows,
+)
+from oarlock.kernels.cpu.runtime.tasks import Launch, divided_up, launch_by_rows
 
 _SIZE = FLOAT32.itemsize
 _ROW_BLOCK, _MOST_KEYS = 24, 256
 _REGISTERS = 2
+# For up to this many queries, packing costs more than it saves.
+_FEW_QUERIES = 4
+# A hidden key still counts if its score or its value is not finite, so keys are left out only among moderate
+# numbers. With elements and factors below these bounds, a score is below 2 ** 100.
+_MODERATE_ELEMENT, _MODERATE_FACTOR = 2.0**32, 2.0**13
+# Such a score with a mask this low, as the lowest float is, has no weight beside one above half of that.
+_LOW_MASK = -(2.0**127)
 # Up to this many queries share one packing of the keys and values.
 _MOST_QUERIES = 20 * _ROW_BLOCK
 # A row of scores has room for a last whole vector, which also keeps the rows in different sets of the cache.
@@ -65,6 +82,10 @@ class _Settings(NamedTuple, Generic[Word]):
     key_element_step: Word
     value_step: Word
     value_element_step: Word
+    may_skip: Word
+    # The addresses of the functions of `_write_few_queries`.
+    score_few: Word
+    mix_few: Word
     epilogue: Word
     epilogue_arguments: Word
 
@@ -78,7 +99,8 @@ class AttentionKernel:
         assert isinstance(width, int)
         self._tilings = [Tiling(target, FLOAT32, columns) for columns in (keys, width)]
         masks = tuple(each.dtype for each in (call.mask, call.visible) if each is not None)
-        form = (self._lanes, width, masks, call.divisor != 1)
+        form = (self._lanes, width, masks, call.divisor != 1, call.zeroes_nan)
+        self._few = compile_once("few_queries", target, functools.partial(_write_few_queries, self._lanes))
         self._code = compile_once(("attention", *form), target, functools.partial(_write_attention, *form))
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
@@ -100,6 +122,8 @@ class AttentionKernel:
             derive(_key_block, keys, panel, most_panels),
             *numbers,
             *matrix_steps,
+            int(abs(call.scale) < _MODERATE_FACTOR and abs(call.divisor) > 1 / _MODERATE_FACTOR),
+            *map(self._few.address, ("kernel", "mix")),
             *epilogue,
         ]
         words: list[Argument] = [address_of(each) for each in (call.result.whole(), *operands)]
@@ -118,10 +142,36 @@ def _key_block(keys: int, panel: int, most_panels: int) -> int:
     return math.ceil(panels / math.ceil(panels / most_panels)) * panel
 
 
-def _write_attention(lanes: int, width: int, masks: tuple[DType, ...], divides: bool) -> Module:
+def _write_attention(
+    lanes: int, width: int, masks: tuple[DType, ...], divides: bool, zeroes_nan: bool
+) -> Module:
     module = Module()
-    _Writer(Function(module, "kernel", 7), lanes, width, masks, divides).write()
+    _Writer(Function(module, "kernel", 7), lanes, width, masks, divides, zeroes_nan).write()
     return module
+
+
+def _write_few_queries(lanes: int) -> Module:
+    """The two matmuls on operands that are not packed. Each row of an operand has adjacent elements."""
+    function = Function(module := Module(), "kernel", 8)
+    count, size, query, query_rows, key, key_step, length, scores = function.parameters
+    queries = Vectors(FLOAT32, lanes, count, size, query, query_rows, _SIZE, scores, _SCORE_ROW_BYTES)
+    times_columns(queries, key, key_step, length)
+    function.finish()
+
+    function = Function(module, "mix", 10)
+    count, length, scores, score_rows, value, value_step, width, sums, result, adds = function.parameters
+    sums_step = MOST_HEAD_SIZE * _SIZE + SPARE_BYTES
+    weights = Vectors(FLOAT32, lanes, count, length, scores, score_rows, _SIZE, sums, sums_step)
+    times_rows(weights, value, value_step, width)
+    with function.loop(0, count) as row:
+        put_sums(weights, row, result + row * width * _SIZE, width, adds > 0)
+    function.finish()
+    return module
+
+
+def _single(word: Register) -> Register:
+    """A number that was passed by `float_words`, as a float32."""
+    return word.view(FLOAT64).astype(FLOAT32)
 
 
 def _largest_lane(vector: Register) -> Register:
@@ -132,8 +182,15 @@ def _largest_lane(vector: Register) -> Register:
 
 class _Writer:
     def __init__(
-        self, function: Function, lanes: int, width: int, masks: tuple[DType, ...], divides: bool
+        self,
+        function: Function,
+        lanes: int,
+        width: int,
+        masks: tuple[DType, ...],
+        divides: bool,
+        zeroes_nan: bool,
     ) -> None:
+        self._zeroes_nan = zeroes_nan
         self._function, self._lanes, self._width, self._divides = function, lanes, width, divides
         given, self._bases, self._first, self._end, _, _, scratch = function.parameters
         words = Words(given)
@@ -145,6 +202,12 @@ class _Writer:
         self._packed_keys, self._packed_values, self._scores = (scratch + n * BLOCK_BYTES for n in range(3))
         self._free = self._scores + _ROW_BLOCK * _SCORE_ROW_BYTES
         self._peaks, self._totals, self._block_peaks = (self._take(_MOST_QUERIES * _SIZE) for _ in range(3))
+        at = self._at
+        self._query_rows = self._table(_ROW_BLOCK, at.query_step)
+        self._elements = self._table(at.size, at.query_element_step)
+        self._score_rows = self._table(_ROW_BLOCK, _SCORE_ROW_BYTES)
+        self._score_columns = self._table(at.block, _SIZE)
+        self._result_rows = self._table(_ROW_BLOCK, width * _SIZE)
 
     def _take(self, size: int) -> Register:
         start, self._free = self._free, self._free + size
@@ -157,56 +220,168 @@ class _Writer:
         return table
 
     def write(self) -> None:
-        function, at, row_bytes = self._function, self._at, self._width * _SIZE
-        query_rows, elements = (
-            self._table(_ROW_BLOCK, at.query_step),
-            self._table(at.size, at.query_element_step),
-        )
-        score_rows, score_columns = self._table(_ROW_BLOCK, _SCORE_ROW_BYTES), self._table(at.block, _SIZE)
-        result_rows, zero, width = (
-            self._table(_ROW_BLOCK, row_bytes),
-            function.word(0),
-            function.word(self._width),
-        )
+        function, at = self._function, self._at
         with function.loop(self._first / at.queries, (self._end - 1) / at.queries + 1) as member:
-            query, key, value, *masks = member_of(self._batch, self._operands, member)
-            passed = member * at.queries
+            operands, passed = member_of(self._batch, self._operands, member), member * at.queries
             end = (self._end - passed).at_most(at.queries)
             # With no keys there are still zeros to write.
             with (
                 function.loop((self._first - passed).at_least(0), end, _MOST_QUERIES) as group,
                 function.loop(0, at.keys.at_least(1), at.block) as start,
             ):
-                length, group_end = (at.keys - start).at_most(at.block), end.at_most(group + _MOST_QUERIES)
-                keys = [key + start * at.key_step, at.key_element_step, at.key_step, at.size, length]
-                values = [value + start * at.value_step, at.value_step, at.value_element_step, length, width]
-                function.call(self._scoring.pack, [self._packed_keys, *keys], INT64)
-                function.call(self._mixing.pack, [self._packed_values, *values], INT64)
-                # Whole panels of scores are quicker to store.
-                padded = (length + self._scoring.columns - 1) / self._scoring.columns * self._scoring.columns
-                with function.loop(group, group_end, _ROW_BLOCK) as top:
-                    count, number = (group_end - top).at_most(_ROW_BLOCK), passed + top
-                    result, state = self._result + number * row_bytes, (top - group) * _SIZE
-                    left = [query + top * at.query_step, query_rows, elements]
-                    sizes = [count, padded, at.size, zero]
-                    multiply_row_block(
-                        self._scoring, left, self._packed_keys, [self._scores, score_rows], sizes
-                    )
-                    self._mask_and_find_peaks(masks, top, start, count, length)
-                    self._weigh(result, state, count, length, start > 0)
-                    left, sizes = [self._scores, score_rows, score_columns], [count, width, length, start]
-                    multiply_row_block(self._mixing, left, self._packed_values, [result, result_rows], sizes)
-                    with function.when(start + at.block >= at.keys):
-                        self._finish(result, state, number, count)
+                self._attend_to_block(operands, passed, group, end.at_most(group + _MOST_QUERIES), start)
         function.finish()
+
+    def _attend_to_block(
+        self, operands: list[Register], passed: Register, group: Register, end: Register, start: Register
+    ) -> None:
+        """A member's queries from `group` to `end`, and its block of keys from `start` on.
+
+        `passed` is the number of queries in the members before it.
+        """
+        function, at, (query, key, value, *masks) = self._function, self._at, operands
+        length, width = (at.keys - start).at_most(at.block), function.word(self._width)
+        keys, values = key + start * at.key_step, value + start * at.value_step
+        # The choice does not depend on the task, so equal queries give equal results.
+        packs = at.queries > _FEW_QUERIES
+        for step in (at.query_element_step, at.key_element_step, at.value_element_step):
+            packs |= ~step.equals(_SIZE)
+        with function.when(packs):
+            sizes = [at.key_element_step, at.key_step, at.size, length]
+            function.call(self._scoring.pack, [self._packed_keys, keys, *sizes], INT64)
+            sizes = [at.value_step, at.value_element_step, length, width]
+            function.call(self._mixing.pack, [self._packed_values, values, *sizes], INT64)
+        # Whether the packed block is moderate, or -1 until a row block needs to know.
+        is_moderate = Variable(function.word(-1))
+        with function.loop(group, end, _ROW_BLOCK) as top:
+            count, number = (end - top).at_most(_ROW_BLOCK), passed + top
+            result, state = self._result + number * (self._width * _SIZE), (top - group) * _SIZE
+            queries, kept = query + top * at.query_step, Variable(length)
+            if masks:
+                with function.when(packs & (at.may_skip > 0) & at.query_element_step.equals(_SIZE)):
+                    shown = self._shown_keys(masks, top, start, count, length, state)
+                    with function.when(shown < length):
+                        with function.when(is_moderate.value < 0):
+                            is_moderate.value = self._block_is_moderate(length).astype(INT64)
+                        may_skip = self._are_moderate(queries, count, at.query_step, at.size)
+                        kept.value = (may_skip & (is_moderate.value > 0)).select(shown, length)
+            # The first block always runs, since it initializes the results.
+            with function.when((kept.value > 0) | start.equals(0)):
+                self._score(packs, queries, keys, count, kept.value)
+                self._mask_and_find_peaks(masks, top, start, count, kept.value)
+                self._weigh(result, state, count, kept.value, start > 0)
+                self._mix(packs, values, length, result, [count, kept.value, start])
+            with function.when(start + at.block >= at.keys):
+                self._finish(result, value, state, number, count)
+
+    def _score(
+        self, packs: Register, queries: Register, keys: Register, count: Register, length: Register
+    ) -> None:
+        function, at, scoring = self._function, self._at, self._scoring
+        with function.when(packs):
+            # Whole panels of scores are quicker to store.
+            sizes = [count, divided_up(length, scoring.columns) * scoring.columns, at.size, function.word(0)]
+            left, scores = [queries, self._query_rows, self._elements], [self._scores, self._score_rows]
+            multiply_row_block(scoring, left, self._packed_keys, scores, sizes)
+        with function.when(~packs):
+            arguments = [count, at.size, queries, self._query_rows, keys, at.key_step, length, self._scores]
+            function.call(at.score_few, arguments, INT64)
+
+    def _mix(
+        self,
+        packs: Register,
+        values: Register,
+        packed_length: Register,
+        result: Register,
+        sizes: list[Register],
+    ) -> None:
+        """Multiplies the weights by the values. `sizes` are the queries, the keys, and whether it adds."""
+        function, at, (count, length, adds) = self._function, self._at, sizes
+        width, weights = function.word(self._width), [self._scores, self._score_rows]
+        # The tiles take panels to be `length` long, so shortened ones go one at a time.
+        step = length.equals(packed_length).select(width, self._mixing.columns)
+        with function.when(packs), function.loop(0, width, step) as column:
+            multiply_row_block(
+                self._mixing,
+                [*weights, self._score_columns],
+                self._packed_values + column * packed_length * _SIZE,
+                [result + column * _SIZE, self._result_rows],
+                [count, (width - column).at_most(step), length, adds],
+            )
+        with function.when(~packs):
+            arguments = [*weights, values, at.value_step, width, self._packed_values, result, adds]
+            function.call(at.mix_few, [count, length, *arguments], INT64)
+
+    def _masked(
+        self,
+        scores: Register,
+        masks: list[Register],
+        query: Register,
+        key: Register,
+        present: Register | None,
+    ) -> Register:
+        """A query's scores for the keys from `key` on, after the masks. Lanes not `present` become -inf."""
+        for mask, (dtype, step) in zip(masks, self._mask_forms, strict=True):
+            given = self._function.load(
+                mask + query * step + key * dtype.itemsize, dtype, scores.lanes, present
+            )
+            scores = given.select(scores, _single(self._at.fill)) if dtype == BOOL else scores + given
+        return scores if present is None else present.select(scores, -math.inf)
+
+    def _shown_keys(
+        self,
+        masks: list[Register],
+        top: Register,
+        start: Register,
+        count: Register,
+        length: Register,
+        state: Register,
+    ) -> Register:
+        """A number of the block's keys after which the masks hide all from every one of these queries."""
+        function, lanes = self._function, self._lanes * _REGISTERS
+        shown, zeros = Variable(function.word(0)), function.constant(0, FLOAT32, lanes)
+        with function.loop(0, count) as number, function.when(shown.value < length):
+            # Under a causal mask the last query sees the most, which shortens the search for the others.
+            row = count - 1 - number
+            peak = (start > 0).select(function.load(self._peaks + state + row * _SIZE, FLOAT32), -math.inf)
+            hidden = (peak > _LOW_MASK / 2).select(function.constant(_LOW_MASK, FLOAT32), -math.inf)
+            end = Variable(length)
+            with function.forever() as leave:
+                leave.when(end.value <= shown.value)
+                column, is_shown = (end.value - 1) & -lanes, Variable(function.constant(0, BOOL))
+                for is_whole in function.either(length - column >= lanes):
+                    present = None if is_whole else function.first_lanes(length - column, lanes)
+                    masked = self._masked(zeros, masks, top + row, start + column, present)
+                    is_shown.value = (~(masked <= hidden)).any()
+                leave.when(is_shown.value)
+                end.value = column
+            shown.value = shown.value.at_least(end.value)
+        return shown.value
+
+    def _block_is_moderate(self, length: Register) -> Register:
+        word, scoring, mixing = self._function.word, self._scoring.columns, self._mixing.columns
+        keys = divided_up(length, scoring) * scoring * self._at.size
+        values = divided_up(word(self._width), mixing) * mixing * length
+        keys_are = self._are_moderate(self._packed_keys, word(1), word(0), keys)
+        return keys_are & self._are_moderate(self._packed_values, word(1), word(0), values)
+
+    def _are_moderate(
+        self, first: Register, rows: Register, row_step: Register, length: Register
+    ) -> Register:
+        function, lanes = self._function, self._lanes
+        has_other = Variable(function.constant(0, INT32, lanes))
+        with function.loop(0, rows) as row, function.loop(0, length, lanes) as column:
+            present = function.first_lanes(length - column, lanes)
+            elements = function.load(first + row * row_step + column * _SIZE, FLOAT32, lanes, present)
+            has_other.value = (elements.intrinsic("fabs") < _MODERATE_ELEMENT).select(has_other.value, -1)
+        return ~(has_other.value < 0).any()
 
     def _mask_and_find_peaks(
         self, masks: list[Register], top: Register, start: Register, count: Register, length: Register
     ) -> None:
         """Scales and masks the scores, and finds each row's maximum. Scores past the last key become -inf."""
         function, lanes = self._function, self._lanes * _REGISTERS
-        numbers = (self._at.scale, self._at.divisor, self._at.fill)
-        scale, divisor, fill = (each.view(FLOAT64).astype(FLOAT32) for each in numbers)
+        scale, divisor = _single(self._at.scale), _single(self._at.divisor)
         with function.loop(0, count) as row:
             # The maximum ignores a NaN score, whose weight comes out as NaN anyway.
             peak = Variable(function.constant(-math.inf, FLOAT32, lanes))
@@ -216,11 +391,7 @@ class _Writer:
                     present = None if is_whole else function.first_lanes(length - column, lanes)
                     scores = function.load(address, FLOAT32, lanes) * scale
                     scores = scores / divisor if self._divides else scores
-                    for mask, (dtype, step) in zip(masks, self._mask_forms, strict=True):
-                        origin = mask + (top + row) * step + (start + column) * dtype.itemsize
-                        given = function.load(origin, dtype, lanes, present)
-                        scores = given.select(scores, fill) if dtype == BOOL else scores + given
-                    scores = scores if present is None else present.select(scores, -math.inf)
+                    scores = self._masked(scores, masks, top + row, start + column, present)
                     function.store(address, scores)
                     peak.value = peak.value.at_least(scores)
             function.store(self._block_peaks + row * _SIZE, _largest_lane(peak.value))
@@ -250,14 +421,31 @@ class _Writer:
                 total.add(function.load(total_at, FLOAT32) * factor)
             function.store(total_at, total.result())
 
-    def _finish(self, result: Register, state: Register, number: Register, count: Register) -> None:
+    def _finish(
+        self, result: Register, value: Register, state: Register, number: Register, count: Register
+    ) -> None:
         function, at = self._function, self._at
         with function.when(at.keys > 0), function.loop(0, count) as row:
             total = function.load(self._totals + state + row * _SIZE, FLOAT32)
             self._scale_row(result, row, function.constant(1, FLOAT32) / total)
+            if self._zeroes_nan:
+                with function.when(~(total > 0)):
+                    self._mix_with_no_weight(result + row * (self._width * _SIZE), value)
         with function.when(at.epilogue > 0):
             bounds = [number, number + count, function.word(0), function.word(self._width)]
             function.call(at.epilogue, [at.epilogue_arguments, self._bases, *bounds], INT64)
+
+    def _mix_with_no_weight(self, target: Register, value: Register) -> None:
+        """Writes zeros, but NaN in a column whose values are not all finite."""
+        function, at = self._function, self._at
+        for is_adjacent in function.either(at.value_element_step.equals(_SIZE)):
+            lanes = math.gcd(self._lanes, self._width) if is_adjacent else 1
+            with function.loop(0, self._width, lanes) as column:
+                total = Variable(function.constant(0, FLOAT32, lanes))
+                with function.loop(0, at.keys) as key:
+                    address = value + key * at.value_step + column * at.value_element_step
+                    total.value += function.load(address, FLOAT32, lanes) * 0
+                function.store(target + column * _SIZE, total.value)
 
     def _scale_row(self, result: Register, row: Register, factor: Register) -> None:
         function, lanes, first = self._function, self._lanes, result + row * (self._width * _SIZE)

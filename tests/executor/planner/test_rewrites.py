@@ -34,6 +34,8 @@ OURS = SimpleNamespace(
         name: getattr(oarlock, name)
         for name in ["erf", "tanh", "sqrt", "rsqrt", "square", "clip", "maximum", "minimum", "where"]
     },
+    isnan=oarlock.isnan,
+    expand=oarlock.expand,
     softmax=functional.softmax,
     hardsigmoid=functional.hardsigmoid,
     mean=lambda x, axis=-1, keep=True: x.mean(axis, keepdim=keep),
@@ -44,6 +46,8 @@ OURS = SimpleNamespace(
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in ["tanh", "sqrt", "square", "clip", "maximum", "minimum", "where"]},
     erf=erf,
+    isnan=np.isnan,
+    expand=np.broadcast_to,
     rsqrt=lambda x: 1 / np.sqrt(x),
     softmax=numpy_softmax,
     hardsigmoid=lambda x, slope=1 / 6: np.clip(x * slope + 0.5, 0, 1),
@@ -201,6 +205,12 @@ def test_near_misses_of_layer_norm(place, function):
         "all keys hidden": lambda p, q, k, v, mask: p.softmax(q @ p.swapped(k) + mask[..., 1:2]) @ v,
         "hidden by where": lambda p, q, k, v, m: p.softmax(p.where(m >= 0, q @ p.swapped(k), -np.inf)) @ v,
         "filled by where": lambda p, q, k, v, m: p.softmax(p.where(m < 0, 0.3, q @ p.swapped(k) / 2 + m)) @ v,
+        "guarded against NaN": lambda p, q, k, v, mask: (
+            p.where(p.isnan(w := p.softmax(q @ p.swapped(k) + mask[..., 1:2])), 0, w) @ v
+        ),
+        "rows zeroed": lambda p, q, k, v, mask: (
+            p.where(q[..., :1] > 0, 0, p.softmax(q @ p.swapped(k) + mask)) @ p.where(v > 1, np.inf, v)
+        ),
     }
 )
 def test_attention(place, function):
@@ -224,11 +234,39 @@ def test_attention_broadcasts_sizes_that_were_left_open(place):
         "hidden by its scores": lambda p, q, k, v: (
             p.softmax(p.where((s := q @ p.swapped(k)) > 0, s, -9.0)) @ v
         ),
+        "weights zeroed one by one": lambda p, q, k, v: (
+            p.where(q[..., 1:] > 0, 0, p.softmax(q @ p.swapped(k))) @ v
+        ),
+        "NaN replaced by one": lambda p, q, k, v: (
+            p.where(p.isnan(w := p.softmax(q @ p.swapped(k))), 1, w) @ v
+        ),
         "a vector of values": lambda p, q, k, v: p.softmax(q @ p.swapped(k)) @ v[0, :, 0],
     }
 )
 def test_near_misses_of_attention(place, function):
     check(place, function, [QUERY, KEY, VALUE], {})
+
+
+@pytest.mark.parametrize("mask_shape", [(1, 5), (2, 1, 3, 5), (1, 6, 1, 5)])
+@pytest.mark.parametrize(("axis", "key_heads"), [(2, (2, 1)), (1, (6,))], ids=["neighbours", "tiled"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_repeated_key_heads_are_read_once(place, mask_shape, axis, key_heads, dtype):
+    """As PyTorch exports them. Heads that take turns are no groups, in this order of axes."""
+
+    def attend(p, query, key, value, mask):
+        shape = [2, 2, 2, 5, 4]
+        shape[axis] = 3
+        key, value = (x[:, :, None] if axis == 2 else x[:, None] for x in (key, value))
+        key, value = (p.expand(x, shape).reshape([2, 6, 5, 4]) for x in (key, value))
+        weights = p.softmax((query * 0.5) @ (p.swapped(key) * 0.5) + mask)
+        return p.where(p.isnan(weights), 0, weights) @ value
+
+    arrays = [RANDOM.normal(size=shape) for shape in ((2, 6, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4), mask_shape)]
+    arrays[3][0, 0] = -np.inf
+    check(place, attend, arrays, {"attention": 1}, dtype)
+    nodes = plan([static.default_main_program().global_block().ops[-1].outputs[0]]).flow.nodes
+    (key,) = (node.inputs["Key"][0] for node in nodes if node.type == "attention")
+    assert key.meta.shape[1:-2] == key_heads
 
 
 def test_the_attention_layer_becomes_one_op_and_still_checks_its_mask(place):

@@ -57,6 +57,39 @@ def boolean_masks(executor):
     check(executor, [[*case[:3], *normal(case[3].shape), case[3]] for case in cases])
 
 
+def hidden_keys_that_are_not_finite(executor):
+    """A hidden key's NaN or infinity reaches the result, as it does through the small ops."""
+    cases = []
+    for special, operand, fill in itertools.product((np.nan, np.inf), range(3), (-np.inf, -3.4e38)):
+        mask = np.where(np.tri(30, 600, dtype=bool), 0, fill).astype("float32")
+        cases.append(arrays := [*operands(30, 600, batch=()), mask])
+        arrays[operand][(3, 40, 590)[operand], 2] = special
+    check(executor, cases)
+    # A query that sees nothing but the lowest float weighs all its keys alike.
+    query, key, value = operands(30, 600, batch=())
+    mask = np.full((30, 600), np.finfo("float32").min)
+    mask[::2, 0] = 0
+    check(executor, [[query, key, value, mask]])
+
+
+def few_queries(executor):
+    for size, width in ((64, 64), (19, 37)):
+        lengths = itertools.product((1, 2, 4), (0, 1, 9, 256, 531))
+        check(executor, [[*operands(*each, size, width), *normal(each)] for each in lengths], size**-0.5)
+    # Three heads of queries share each head of keys.
+    check(executor, [normal((2, 3, 1, 16), (2, 1, 300, 16), (2, 1, 300, 16))])
+
+
+def weights_of_nan_that_count_as_zero(executor):
+    for width in (16, 513):
+        cases = []
+        for queries, special in itertools.product((4, 30), (0, np.inf)):
+            cases.append(arrays := [*operands(queries, 300, 8, width), *normal((queries, 300))])
+            arrays[2][0, 299, 3] = special
+            arrays[3][0], arrays[3][1, 280], arrays[3][2, 5] = -np.inf, np.nan, np.inf
+        check(executor, cases, around=lambda attend, *arrays: attend(*arrays, zeroes_nan=True))
+
+
 def scores_that_keep_rising_or_falling(executor):
     ramps = (np.linspace(0, end, 900, dtype="float32")[None] for end in (5, -5, 150, -150))
     check(executor, [[*operands(9, 900), ramp - ramp.max()] for ramp in ramps])
@@ -92,6 +125,9 @@ each_scenario = pytest.mark.parametrize(
         masks_that_broadcast,
         hidden_keys,
         boolean_masks,
+        hidden_keys_that_are_not_finite,
+        few_queries,
+        weights_of_nan_that_count_as_zero,
         scores_that_keep_rising_or_falling,
         nan_and_infinity,
         strided_operands_and_an_epilogue,

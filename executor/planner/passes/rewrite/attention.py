@@ -3,8 +3,15 @@
 from typing import NamedTuple
 
 from oarlock.executor.dataflow import Node, Value
-from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
+from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, keeps_meta, operands
+from oarlock.executor.planner.passes.rewrite.grouped_heads import (
+    RepeatedHeads,
+    can_group,
+    grouped,
+    repeated_heads,
+)
 from oarlock.graph.builder import apply
+from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.program import Variable
 
 
@@ -17,12 +24,22 @@ class _MaskedFill(NamedTuple):
     is_inverted: bool
 
 
+class _Guard(NamedTuple):
+    """`result = where(condition, 0, weights)`. The condition is `rows`, or without it `isnan(weights)`."""
+
+    result: Value
+    rows: Value | None
+
+
 def attention(graph: Graph, node: Node) -> Match | None:
     """`softmax(where(visible, query @ key^T * scale + mask, fill)) @ value` -> `attention(...)`
 
-    The scale may be a division. It, the mask and the `where` may be absent.
+    The scale may be a division. It, the mask and the `where` may be absent. A `_Guard` may follow the
+    softmax. Key and value heads that are repeated for groups of query heads become an axis that broadcasts.
     """
     (scores,), (weights,) = operands(node), node.outputs
+    if guard := _guard(graph, weights):
+        weights = guard.result
     second = graph.reader(weights, "matmul")
     if second is None or node.attributes["axis"] not in (-1, weights.meta.rank - 1):
         return None
@@ -38,7 +55,8 @@ def attention(graph: Graph, node: Node) -> Match | None:
         return None
     if check and not (mask and _asks_for_shape_of(graph, check, first)):
         return None
-    query, key = operands(first)
+    query, scaled_key = operands(first)
+    key, key_factor = _tensor_and_factor(graph, scaled_key, first)
     inputs = [query, key, value, mask]
     if any(each and each.meta.dtype != weights.meta.dtype for each in inputs):
         return None
@@ -46,18 +64,80 @@ def attention(graph: Graph, node: Node) -> Match | None:
     if min(query.meta.rank, key.meta.rank, value.meta.rank) < min(max(weights.meta.rank, 2), 3):
         return None
 
+    condition, rows = masking.condition if masking else None, guard.rows if guard else None
+    repeats = _repeats(graph, query, key, value, [mask, condition, rows])
+    attributes: dict[str, object] = {**scaling}
+    attributes |= {"mask_rule": check.attributes["rule"]} if check else {}
+    attributes |= {"fill": masking.fill} if masking else {}
+    attributes |= {"zeroes_nan": True} if guard and not rows else {}
+
     def build(
-        query: Variable, key: Variable, value: Variable, mask: Variable | None, condition: Variable | None
+        query: Variable,
+        key: Variable,
+        value: Variable,
+        mask: Variable | None,
+        condition: Variable | None,
+        rows: Variable | None,
+        key_factor: Variable | None,
+        *expanded: Variable,
     ) -> Variable:
+        if repeats:
+            key, value = map(RepeatedHeads.once, repeats, expanded)
+            sizes = repeats[0].sizes
+            query = grouped(query, sizes)
+            mask, condition, rows = (
+                None if x is None else grouped(x, sizes) for x in (mask, condition, rows)
+            )
         key = key if first.attributes["transpose_y"] else _swapped(key)
+        # Scaled at this point, the key is read once for each group and is not transposed in memory.
+        key = key if key_factor is None else key * key_factor
         value = _swapped(value) if second.attributes["transpose_y"] else value
         visible = apply("logical_not", condition) if masking and masking.is_inverted else condition
-        attributes: dict[str, object] = {**scaling}
-        attributes |= {"mask_rule": check.attributes["rule"]} if check else {}
-        attributes |= {"fill": masking.fill} if masking else {}
-        return apply("attention", query, key, value, mask, visible, **attributes)
+        result = apply("attention", query, key, value, mask, visible, **attributes)
+        if rows is not None:
+            # Weights of 0 still give NaN where a value is not finite.
+            result = choose(rows, apply("sum", value * 0, axes=(value.ndim - 2,), keepdim=True), result)
+        return apply("flatten", result, start=result.ndim - 4, end=result.ndim - 2) if repeats else result
 
-    return Match(second.outputs[0], [*inputs, masking.condition if masking else None], build)
+    inputs += [condition, rows, key_factor, *(each.expanded for each in repeats)]
+    return Match(second.outputs[0], inputs, build)
+
+
+def _tensor_and_factor(graph: Graph, value: Value, reader: Node) -> tuple[Value, Value | None]:
+    """Undoes a multiplication by one number, if only `reader` needs its result."""
+    if (node := graph.producer(value, "multiply")) and graph.reader(node.outputs[0]) is reader:
+        first, second = operands(node)
+        for tensor, factor in ((first, second), (second, first)):
+            if factor.meta.size == 1 and keeps_meta(node, tensor) and tensor not in graph.fixed:
+                return tensor, factor
+    return value, None
+
+
+def _guard(graph: Graph, weights: Value) -> _Guard | None:
+    for choice in graph.all_readers(weights):
+        if choice.type != "where":
+            continue
+        condition, zero, kept = operands(choice)
+        if not graph.same(kept, weights) or zero.meta.rank > weights.meta.rank:
+            continue
+        if graph.number(zero, weights) != 0 or choice.outputs[0].meta.dtype != weights.meta.dtype:
+            continue
+        if (test := graph.producer(condition, "isnan")) and graph.same(operands(test)[0], weights):
+            return _Guard(choice.outputs[0], None)
+        if condition.meta.shape[-1:] == (1,) and condition.meta.rank <= weights.meta.rank:
+            return _Guard(choice.outputs[0], condition)
+    return None
+
+
+def _repeats(
+    graph: Graph, query: Value, key: Value, value: Value, masks: list[Value | None]
+) -> list[RepeatedHeads]:
+    """How the key and the value are repeated, if both are alike and the other operands can be grouped so."""
+    keys, values = repeated_heads(graph, key), repeated_heads(graph, value)
+    if not (keys and values and keys.sizes == values.sizes):
+        return []
+    has_all_heads = query.meta.shape[-3:-2] == key.meta.shape[-3:-2]
+    return [keys, values] if has_all_heads and all(can_group(x, keys.sizes) for x in masks if x) else []
 
 
 def _masked_fill(graph: Graph, scores: Value) -> _MaskedFill | None:

@@ -123,6 +123,16 @@ class Graph:
             value = node.outputs[0]
         return None
 
+    def all_readers(self, value: Value) -> Iterator[Node]:
+        """The nodes that read the value or a copy of it, in no particular order."""
+        pending = [value]
+        while pending:
+            for node in filter(None, self.readers[pending.pop()]):
+                if _is_copy(node):
+                    pending.append(node.outputs[0])
+                else:
+                    yield node
+
     def other_operand(self, node: Node, value: Value) -> Value | None:
         """The other operand of a node that has two, if just one of them is `value`."""
         others = [each for each in operands(node) if not self.same(each, value)]

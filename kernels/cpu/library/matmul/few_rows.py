@@ -46,7 +46,7 @@ def write_few_rows(storage: Storage, tile: Tile) -> Module:
     at = Settings(*words.take(len(Settings._fields)))
     batch, left_rows, left_depth, result_rows = axes_lists(words.rest())
     _, _, element_step = Words(left_depth).take(3)
-    addresses, count = function.stack_memory(MOST_ROWS[storage] * WORD), end_row - first_row
+    offsets, count = function.stack_memory(MOST_ROWS[storage] * WORD), end_row - first_row
     block_depth = at.block_depth if storage is Storage.PANELS else _BLOCK_DEPTH
     with (
         function.loop(first_member, end_member) as member,
@@ -54,14 +54,15 @@ def write_few_rows(storage: Storage, tile: Tile) -> Module:
     ):
         left, right, result = member_of(batch, matrices, member)
         width = (end_column - column).at_most(_BLOCK_WIDTH)
+        with function.loop(0, count) as row:
+            (offset,) = member_of(left_rows, [function.word(0)], first_row + row)
+            function.store(offsets + row * WORD, offset)
         # An empty sum still has to write its zeros.
         with function.loop(0, at.depth.at_least(1), block_depth) as start:
-            with function.loop(0, count) as row:
-                (source,) = member_of(left_rows, [left], first_row + row)
-                function.store(addresses + row * WORD, source + start * element_step)
+            origin = left + start * element_step
             length, sums_step = (at.depth - start).at_most(block_depth), _BLOCK_WIDTH * size + SPARE_BYTES
             vectors = Vectors(
-                tile.dtype, tile.lanes, count, length, addresses, element_step, scratch, sums_step
+                tile.dtype, tile.lanes, count, length, origin, offsets, element_step, scratch, sums_step
             )
             corner = right + start * at.right_depth_step + column * at.right_column_step
             match storage:

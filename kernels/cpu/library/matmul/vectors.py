@@ -24,14 +24,15 @@ class Vectors(NamedTuple):
     lanes: int
     rows: Register
     length: Register
-    # A table of the vectors' addresses.
-    addresses: Register
+    # An address, and a table of each vector's offset from it.
+    origin: Register
+    offsets: Register
     element_step: Operand
     sums: Register
     sums_step: Operand
 
     def start(self, number: Register) -> Register:
-        return number.function.load(self.addresses + number * WORD)
+        return self.origin + number.function.load(self.offsets + number * WORD)
 
     def sums_at(self, number: Register, column: Operand) -> Register:
         return self.sums + number * self.sums_step + column * self.dtype.itemsize
