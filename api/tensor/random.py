@@ -198,4 +198,5 @@ def positions_at_fractions(weights: Variable, fractions: Variable) -> Variable:
     A fraction is below 1, so it never falls on a weight of 0.
     """
     ends = builder.apply("cumsum", weights, axis=-1, exclusive=False, reverse=False)
-    return builder.apply("searchsorted", ends[..., :-1], fractions * ends[..., -1:], right=True)
+    total = builder.apply("finite_max", ends, axes=(ends.ndim - 1,), keepdim=True)
+    return builder.apply("searchsorted", ends[..., :-1], fractions * total, right=True)

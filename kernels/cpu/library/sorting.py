@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from oarlock.graph.dtypes import INT32, INT64, WIDE_FLOATS, DType
+from oarlock.graph.dtypes import INT32, INT64, UINT8, WIDE_FLOATS, DType
 from oarlock.graph.ir.calls import Argsort
 from oarlock.graph.sizes import derive
 from oarlock.kernels.cpu.codegen.arguments import SHARED, Address, Argument, address_of
@@ -23,10 +23,12 @@ from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target
 from oarlock.kernels.cpu.library.limits import SORT_CYCLES
 from oarlock.kernels.cpu.runtime.tasks import Launch, launch_with_workspaces
 
-# The most keys that are ranked by comparing all pairs. Keys are also read in blocks of this many.
+# Keys are read in blocks of this many.
 _BLOCK = 16
-# More buckets than this would not keep their next cache lines in the first two levels of cache.
-_MOST_DIGIT_BITS = 11
+# A range whose keys take no more than this is a leaf, which is ranked by comparing all pairs.
+_LEAF_BYTES = 128
+# A level makes about a quarter as many buckets as it has keys, but no more than the caches have lines for.
+_MOST_DIGIT_BITS = 13
 # The least room for candidates beyond the wanted ranks, so that the list is seldom cut back.
 _SPARE_CANDIDATES = 48
 
@@ -55,8 +57,8 @@ class SortKernel:
         call = self._call
         (rows, length), count = call.rows.shape, call.result.shape[1]
         capacity = derive(min, length, 2 * (call.start + count) + _SPARE_CANDIDATES)
-        # A whole block may be appended to a list that is nearly full, or be read from its last key on.
-        room = capacity + 2 * _BLOCK
+        # A whole block may be appended to a nearly full list, and a whole leaf be read from its last key on.
+        room = capacity + _BLOCK + _LEAF_BYTES // INT32.itemsize
         list_step = room * (WORD + _key_dtype(call.rows.dtype).itemsize)
         settings = _Settings(length, call.start, count, -call.descending, capacity, room * WORD, list_step)
         # The gap keeps two threads off one cache line.
@@ -129,14 +131,14 @@ def _write_argsort(dtype: DType) -> Module:
     with function.when(at.width > 0), rows as row:
         source = elements + row * at.length * dtype.itemsize
 
-        def key_at(position: Register, lanes: int = 1) -> Register:
-            return _key(function.load(source + position * dtype.itemsize, dtype, lanes)) ^ flip
+        def key_at(position: Register, lanes: int = 1, mask: Register | None = None) -> Register:
+            return _key(function.load(source + position * dtype.itemsize, dtype, lanes, mask)) ^ flip
 
         whole = at.capacity & -_BLOCK
         with function.loop(0, whole, _BLOCK) as position:
             candidates.put(position, key_at(position, _BLOCK), position + function.lane_numbers(_BLOCK))
-        with function.loop(whole, at.capacity) as position:
-            candidates.put(position, key_at(position), position)
+        rest = key_at(whole, _BLOCK, function.first_lanes(at.capacity - whole, _BLOCK))
+        candidates.put(whole, rest, whole + function.lane_numbers(_BLOCK))
 
         count, bound = Variable(at.capacity), Variable(flip)
         with function.loop(at.capacity, at.length, _BLOCK) as block:
@@ -179,6 +181,7 @@ def _write_sort(module: Module, dtype: DType) -> None:
     given, first, end, step, counts = function.parameters
     job = _Job(*Words(given).take(len(_Job._fields)))
     result, length = _List(job.keys, job.positions, dtype), end - first
+    leaf = _LEAF_BYTES // dtype.itemsize
     source, other_step = result.moved(step), job.list_step - step
 
     def finish_as_it_is() -> None:
@@ -188,7 +191,7 @@ def _write_sort(module: Module, dtype: DType) -> None:
             _copy(result.positions + first * WORD, source.positions + first * WORD, length * WORD)
         function.finish()
 
-    with function.when(length <= _BLOCK):
+    with function.when(length <= leaf):
         _rank_all_pairs(source, result, first, length)
         function.finish()
     with function.when((end <= job.first_rank) | (first >= job.end_rank)):
@@ -198,7 +201,7 @@ def _write_sort(module: Module, dtype: DType) -> None:
         finish_as_it_is()
 
     width = _bit_length(most - least)
-    shift = (width - _bit_length(length).at_most(_MOST_DIGIT_BITS)).at_least(0).astype(dtype)
+    shift = (width - (_bit_length(length) - 2).at_most(_MOST_DIGIT_BITS)).at_least(0).astype(dtype)
 
     def counter_of(key: Register) -> Register:
         return counts + (key - least).shift_zeros_in(shift).astype(INT64) * WORD
@@ -220,11 +223,11 @@ def _write_sort(module: Module, dtype: DType) -> None:
         function.store(counter, place + 1)
         other.put(place, key, source.position(index))
 
-    # Each counter has become its bucket's end. Neighbours that fit one block are ranked together.
+    # Each counter has become its bucket's end. Neighbours that fit one leaf are ranked together.
     pending, bucket = Variable(first), Variable(first)
     with function.loop(counts, counts_end, WORD) as counter:
         bucket_end = function.load(counter)
-        with function.when((bucket_end - pending.value > _BLOCK) & (bucket.value > pending.value)):
+        with function.when((bucket_end - pending.value > leaf) & (bucket.value > pending.value)):
             function.call("sort", [given, pending.value, bucket.value, other_step, counts_end], INT64)
             pending.value = bucket.value
         bucket.value = bucket_end
@@ -247,18 +250,17 @@ def _extremes(source: _List, first: Register, end: Register) -> tuple[Register, 
 
 
 def _rank_all_pairs(source: _List, result: _List, first: Register, length: Register) -> None:
-    """Sorts at most a block with no branch on the keys: each goes after as many others as come before it."""
-    function, dtype = first.function, source.dtype
-    keys, numbers = source.key(first, _BLOCK), function.lane_numbers(_BLOCK, dtype)
-    # The two lists may be the same, so the block is set aside.
-    aside = _List(function.stack_memory(_BLOCK * WORD), function.stack_memory(_BLOCK * WORD), dtype)
-    aside.put(function.word(0), keys, source.position(first, _BLOCK))
-    ranks, listed = Variable(function.constant(0, dtype, _BLOCK)), function.stack_memory(_BLOCK * WORD)
+    """Sorts a leaf with no branch on the keys: each goes after as many others as come before it."""
+    function, dtype, lanes = first.function, source.dtype, _LEAF_BYTES // source.dtype.itemsize
+    keys, is_inside = source.key(first, lanes), (function.word(1) << length) - 1
+    # The two lists may be the same, so the range is set aside.
+    aside = _List(function.stack_memory(lanes * WORD), function.stack_memory(lanes * WORD), dtype)
+    aside.put(function.word(0), keys, source.position(first, lanes))
+    # For each rank, how many equal keys have been put there already.
+    function.store(ties := function.stack_memory(lanes), function.constant(0, UINT8, lanes))
     with function.loop(0, length) as index:
         key = aside.key(index)
-        is_before = (keys > key) | (keys.equals(key) & (numbers > index.astype(dtype)))
-        ranks.value += is_before.astype(dtype)
-    function.store(listed, ranks.value)
-    with function.loop(0, length) as index:
-        rank = function.load(listed + index * dtype.itemsize, dtype).astype(INT64)
-        result.put(first + rank, aside.key(index), aside.position(index))
+        rank = ((keys < key).as_bits() & is_inside).intrinsic("ctpop")
+        earlier = function.load(ties + rank, UINT8)
+        function.store(ties + rank, earlier + 1)
+        result.put(first + rank + earlier.astype(INT64), key, aside.position(index))

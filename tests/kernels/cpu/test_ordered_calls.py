@@ -6,6 +6,7 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.graph.builder import apply
+from oarlock.kernels.cpu.runtime import tasks
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 
@@ -88,6 +89,19 @@ def test_keys_of_every_magnitude_are_sorted(place):
     """Each level of the radix sort splits off only a few of these."""
     x = np.random.default_rng(0).permutation(np.repeat(2 ** np.arange(63), 17))
     assert_all_equal(compiled(place, lambda x: [x.argsort()], x)(x), [stable_order(x, False)])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_long_tasks_run_in_pieces_on_any_number_of_threads(thread_setting, monkeypatch, threads):
+    def results(x):
+        return [x.argsort(), x.topk(2)[1], x.cummax(1)[1], x.cummax(0)[1], x.nonzero()]
+
+    monkeypatch.setattr(tasks, "MOST_CYCLES_FOR_A_CALL", 5000)
+    oarlock.set_num_threads(threads)
+    x = awkward("float32", 11, 3000)
+    extremes = [last_extremes(x, axis, np.maximum) for axis in (1, 0)]
+    expected = [stable_order(x, False), stable_order(x, True)[:, :2], *extremes, np.argwhere(x)]
+    assert_all_equal(compiled(oarlock.CPUPlace(), results, x)(x), expected)
 
 
 def test_every_target_gives_the_same(cpu_target):
