@@ -38,8 +38,7 @@ def exported(name):
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
         print(f"Exporting {path}, once.", file=sys.stderr)
-        folders = [os.environ.get("PYTHONPATH"), str(_transformers())]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+        environment = environment_with_transformers()
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             script, draft = Path(__file__).with_name("export_models.py"), Path(folder, path.name)
             subprocess.run([sys.executable, "-W", "ignore", script, name, draft], env=environment, check=True)
@@ -47,11 +46,18 @@ def exported(name):
     return path
 
 
+def environment_with_transformers():
+    """The variables for a process that imports transformers."""
+    folders = [os.environ.get("PYTHONPATH"), str(_transformers())]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 def _transformers():
     """A folder to import transformers from. It needs an older `tokenizers` than the samples do, so it cannot
     share their environment. Its version decides what the exported graphs look like, and so is pinned."""
     folder = _CACHE / f"transformers-{_TRANSFORMERS}"
     if not folder.is_dir():
+        _CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_CACHE) as parent:
             draft = Path(parent, folder.name)
             options = ["--quiet", "--target", draft, f"transformers=={_TRANSFORMERS}"]
