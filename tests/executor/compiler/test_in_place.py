@@ -125,6 +125,36 @@ def test_a_bad_index_after_the_write_leaves_the_cache_as_it_was(place, write, is
             np.testing.assert_array_equal(held("cache"), before)
 
 
+def test_a_loop_that_fails_after_the_write_leaves_the_cache_as_it_was(place):
+    total, count = decoder_step(by_index), static.data("count", [], "int64")
+    _, picked = static.nn.while_loop(
+        lambda number, _: number < count,
+        lambda number, so_far: [number + 1, so_far + total[number].sum()],
+        [oarlock.zeros([], "int64"), oarlock.zeros([])],
+    )
+    executor = started(place)
+    feed = {"row": np.ones((BATCH, HEADS, SIZE), "float32"), "position": np.array(3)}
+    with pytest.raises(IndexError):
+        executor.run(feed=feed | {"count": np.array(BATCH + 1)}, fetch_list=[picked])
+    assert not held("cache").any()
+    assert (
+        executor.run(feed=feed | {"count": np.array(BATCH)}, fetch_list=[picked])[0]
+        == held("cache").sum()
+        > 0
+    )
+
+
+def test_a_py_func_sees_the_cache_of_the_last_whole_step(place):
+    seen = []
+    static.py_func(
+        lambda total: seen.append((total.max(), held("cache").max())), decoder_step(by_index), None
+    )
+    executor = started(place)
+    for value in (1, 2):
+        executor.run(feed={"row": np.full((BATCH, HEADS, SIZE), value, "float32"), "position": np.array(3)})
+    assert seen == [(1, 0), (2, 1)]
+
+
 def test_a_scatter_with_one_bad_index_writes_nothing(place):
     vector = state("vector", [8])
     oarlock.assign(

@@ -10,6 +10,7 @@ import oarlock
 from oarlock import static
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.runtime import executor as executor_module
+from oarlock.graph.builder import apply
 
 POOLS = {
     "sum": lambda rows: rows.sum(0),
@@ -440,3 +441,10 @@ def test_pooling_unequal_sequences_takes_memory_in_proportion_to_the_rows(pool_t
     assert peak <= 8 * np.array(fed).nbytes + (4 << 20)
     expected = pooled(fed, [1] * 2000 + [2000], pool_type)
     np.testing.assert_allclose(np.array(pooled_rows), expected, atol=1e-3)
+
+
+def test_the_op_that_saved_programs_use_for_the_gradient_of_max_still_runs(executor):
+    rows = oarlock.assign(np.array([[1.0, 5], [3, 5], [2, np.nan], [7, 0]]))
+    starts, lengths = (oarlock.assign(np.array(each)) for each in ([0, 2, 2], [2, 0, 2]))
+    (found,) = executor.run(fetch_list=[apply("sequence_argmax", rows, starts, lengths, longest=2)])
+    assert found.tolist() == [[2, 1], [-1, -1], [6, 5]]
