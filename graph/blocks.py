@@ -36,8 +36,10 @@ class BlockOp(OpDefinition):
         """How many outputs are loop-carried: they become the first arguments, so they cannot be dropped."""
         return 0
 
-    def argument_metas(self, block: Block, inputs: Mapping[str, Sequence[TensorMeta]]) -> list[TensorMeta]:
-        """The metas of the block's arguments, with only the facts that hold in every iteration."""
+    def argument_metas(
+        self, inputs: Mapping[str, Sequence[TensorMeta]], attributes: Mapping[str, Any]
+    ) -> list[TensorMeta]:
+        """The metas of each block's arguments, with only the facts that hold in every iteration."""
         return [meta for slot in self.inputs if slot.many for meta in inputs[slot.name]]
 
     def arguments_behind(self, blocks: Iterable[Block], carried: int, outputs: Collection[int]) -> set[int]:
@@ -153,13 +155,6 @@ class OpenBlock:
         self.block.set_ops(ops)
         self.block.arguments, self.block.results = own(arguments), own(results)
         return self.block
-
-
-def with_results(block: Block, results: Sequence[Variable]) -> Block:
-    """The same ops, yielding other results."""
-    changed = copy.copy(block)
-    changed.results = list(results)
-    return changed
 
 
 def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:

@@ -324,6 +324,14 @@ class Block:
         self._ops = list(ops)
         self.program.changed()
 
+    def edited(
+        self, arguments: "Sequence[Variable]", ops: Sequence[Operator], results: "Sequence[Variable]"
+    ) -> "Block":
+        """A changed copy of an owned block, for the planner. The program stays as it is."""
+        changed = copy.copy(self)
+        changed.arguments, changed._ops, changed.results = list(arguments), list(ops), list(results)
+        return changed
+
     def append(self, operator: Operator) -> None:
         self._ops.append(operator)
         self.program.changed()

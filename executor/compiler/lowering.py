@@ -151,7 +151,11 @@ class Lowering:
         updates = {
             own_buffer(new): old for old, new in carried.items() if not (new.buffer is old and new.is_whole)
         }
-        targets = {own_buffer(view): target for target, view in results.items()}
+        targets = {}
+        for target, view in results.items():
+            targets[own_buffer(view)] = target
+            if view.buffer in carried:  # If the old value is copied first, the new one can overwrite it.
+                inner.work.insert(0, inner.work.pop())
         work = needed(inner.work, {*updates, *targets})
         made = {buffer for item in work for buffer in item.results}
         read = list(dict.fromkeys(buffer for item in work for buffer in item.reads if buffer not in made))

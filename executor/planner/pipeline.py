@@ -10,6 +10,7 @@ from oarlock.executor.planner.passes.compiled_blocks import compile_blocks
 from oarlock.executor.planner.passes.counting import count_nonzeros
 from oarlock.executor.planner.passes.decompose import decompose
 from oarlock.executor.planner.passes.fold import fold
+from oarlock.executor.planner.passes.loops.driver import simplify_loops
 from oarlock.executor.planner.passes.placement import place_nodes, place_state, select_kernels
 from oarlock.executor.planner.passes.precompute import precompute
 from oarlock.executor.planner.passes.rewrite.driver import rewrite
@@ -51,6 +52,7 @@ def plan_block(
     run(decompose, feeds)
     run(fold)
     if compiled:  # Reference mode runs the ops as they were written, so that it can check these passes.
+        run(simplify_loops)
         run(precompute)
         run(rewrite)
         run(count_nonzeros)
@@ -77,7 +79,7 @@ def plan_owned_blocks(flow: Dataflow, compiled: bool) -> None:
             # A body on another place than the loop's would copy the carried values in every iteration.
             place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
         for name, block in owned_blocks(node).items():
-            metas = node.definition.argument_metas(block, node.input_metas())
+            metas = node.definition.argument_metas(node.input_metas(), node.attributes)
             feeds = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
             captured = zip(reversed(block.arguments), reversed(node.inputs.get("Input", [])), strict=False)
             fixed = [argument.name for argument, value in captured if value in unwritten]

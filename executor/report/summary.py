@@ -196,7 +196,10 @@ def _summarize_kernel(kernel: FusedKernel, number: str, backend: str, note: str 
         )
         for body in bodies_of(kernel)
     )
-    name, key = counted(kernel.ops, " + ") + note, format_keys(backend, kernel.nodes)
+    name, key = (
+        counted(kernel.ops, " + ") + note,
+        format_keys(backend, [each for each in kernel.nodes if not each.blocks]),
+    )
     return KernelSummary(number, name, key, kernel, bodies)
 
 

@@ -215,10 +215,22 @@ class LoopOp(BlockOp):
     def carried_count(self, inputs: Mapping[str, Sequence[Any]]) -> int:
         return len(inputs["Carried"])
 
-    def argument_metas(self, block: Block, inputs: Mapping[str, Sequence[TensorMeta]]) -> list[TensorMeta]:
-        carried = zip(block.arguments, inputs["Carried"], strict=False)
+    def argument_metas(
+        self, inputs: Mapping[str, Sequence[TensorMeta]], attributes: Mapping[str, Any]
+    ) -> list[TensorMeta]:
+        carried = []
+        for number, (argument, first) in enumerate(
+            zip(attributes["body"].arguments, inputs["Carried"], strict=False)
+        ):
+            is_steady, pairs = (
+                number not in attributes["varying"],
+                zip(argument.meta.shape, first.shape, strict=True),
+            )
+            # A size that never changes keeps its symbol, so the rewrites can tell which others equal it.
+            shape = tuple(given if is_steady and not isinstance(own, int) else own for own, given in pairs)
+            carried.append(TensorMeta(shape, first.dtype, place=first.place))
         return [
-            *(TensorMeta(argument.meta.shape, meta.dtype, place=meta.place) for argument, meta in carried),
+            *carried,
             *(TensorMeta(meta.shape[1:], meta.dtype, place=meta.place) for meta in inputs.get("Scanned", ())),
             *inputs["Input"],
         ]

@@ -370,3 +370,12 @@ def test_float16_intermediates_stay_in_float32(tmp_path):
     expected = [abs(fed), fed * 2, abs(fed) > 256, np.float16([[np.inf, np.inf, 2, 0]])]
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_a_switch_of_400_branches_is_a_shallow_search(path):
+    x, index = static.data("x", [None], "float32"), static.data("index", [1], "int32")
+    y = static.nn.switch_case(index, {3 * n: lambda n=n: x + n for n in range(400)}, default=lambda: -x)
+    oarlock.onnx.export(path, [x, index], [y])
+    session = opened(path)
+    for number, expected in [(0, 1), (3, 2), (771, 258), (1197, 400), (4, -1), (-3, -1)]:
+        assert session.run(None, {"x": np.float32([1]), "index": np.int32([number])}) == [expected]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
-from oarlock.graph.blocks import BlockOp, with_results
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST, Place
@@ -31,7 +31,9 @@ def drop_unread_results(flow: Dataflow) -> None:
         positions = [*range(steering), *(steering + index for index in kept)]
         node.outputs = [node.outputs[index] for index in kept]
         node.attributes = dict(node.attributes) | {
-            name: with_results(block, [block.results[position] for position in positions])
+            name: block.edited(
+                block.arguments, block.ops, [block.results[position] for position in positions]
+            )
             for name, block in owned_blocks(node).items()
         }
 

@@ -1,11 +1,11 @@
 """Lets a pass make nodes with the ordinary builder, in a scratch program whose variables stand for values."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph import builder
-from oarlock.graph.program import Program, Variable
+from oarlock.graph.program import Operator, Program, Variable
 
 
 class Scratch:
@@ -29,6 +29,10 @@ class Scratch:
             role=origin.role,
             call_site=origin.call_site,
         )
+
+    def discard(self, ops: Collection[Operator]) -> None:
+        """Leaves these ops out of what `collect` returns."""
+        self._block.set_ops([op for op in self._block.ops if op not in ops])
 
     def collect(self, given: Mapping[Variable, Value], stem: str) -> list[Node]:
         """Removes the new ops and returns them as nodes. A result not in `given` is named after `stem`."""

@@ -117,12 +117,12 @@ def test_owned_blocks_are_listed_under_their_op():
     result = static.nn.cond(flag, lambda: oarlock.exp(x), lambda: x)
     assert section(plan_for("cpu", result), "steps") == [
         "1 segment on cpu: 1 op in 4 kernels, arena 256 B",
-        "1.1 copy cpu bool int64[]",
-        "1.2 cond cpu bool float32[x.0, 3]",
+        "1.1 copy cpu int64[]",
+        "1.2 cond cpu float32[x.0, 3]",
         "true_block:",
         "1.2.1 exp cpu float32 float32[x.0, 3]",
         "false_block:",
-        "1.2.2 copy cpu bool float32[x.0, 3]",
+        "1.2.2 copy cpu float32[x.0, 3]",
     ]
 
 
