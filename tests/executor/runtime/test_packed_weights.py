@@ -261,3 +261,14 @@ def test_a_failed_packing_loses_no_weight(monkeypatch):
     np.testing.assert_array_equal(np.array(tensor("w")), W)
     np.testing.assert_array_equal(np.array(tensor("v")), W.T)
     np.testing.assert_array_equal(executor.run(feed={"x": X}, fetch_list=[result])[0], X @ W @ W.T)
+
+
+def test_both_branches_share_one_packed_form(packs, unpacks):
+    x, w, choice = static.data("x", [None, 37]), weight("w", W), static.data("choice", [1], "bool")
+    result, executor = static.nn.cond(choice, lambda: x @ w, lambda: -(x @ w)), static.Executor("cpu")
+    for sign in (1, -1, 1):
+        (found,) = executor.run(feed={"x": X, "choice": np.array([sign > 0])}, fetch_list=[result])
+        np.testing.assert_array_equal(found, sign * X @ W)
+    assert (len(packs), len(unpacks)) == (1, 0)
+    np.testing.assert_array_equal(np.array(tensor("w")), W)
+    assert len(unpacks) == 1
