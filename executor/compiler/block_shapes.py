@@ -38,7 +38,9 @@ def enter_block(node: Node, flow: Dataflow, metas: dict[Value, TensorMeta]) -> N
     ]
     for value, meta in zip(flow.feeds.values(), arguments, strict=True):
         sizes = zip(meta.shape, value.meta.shape, strict=True)
-        if not all(same_size(size, planned) for size, planned in sizes if isinstance(planned, int)):
+        if meta.shape != value.meta.shape and not all(
+            same_size(size, planned) for size, planned in sizes if isinstance(planned, int)
+        ):
             raise ValueError(f"a block that takes {value.meta} is given {meta}")
         metas[value] = meta
     metas.update({value: _with_known_contents(value, metas[value]) for value in flow.constants})

@@ -1,14 +1,13 @@
 """Plans kept on disk with their lowered segments, so that a new process need only bind them."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from oarlock.executor.planner.pipeline import plan_block
 from oarlock.executor.planner.plan import Plan
-from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import find_definition, is_built_in
 from oarlock.graph.files import pickling
 from oarlock.graph.meta import TensorMeta
@@ -16,7 +15,6 @@ from oarlock.graph.places import Place
 from oarlock.graph.program import Block, Operator, Variable
 from oarlock.graph.support.collector import collector_paused
 from oarlock.kernels import disk_cache
-from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import EXTENDED
 
 
@@ -31,7 +29,8 @@ def cached_plan(
 ) -> Plan:
     """What `plan_block` returns, or has returned to an earlier process."""
     make = functools.partial(plan_block, block, place, feeds, fetches, fetch_place, compiled)
-    operators, derived = block.ops, block.program.derived
+    derived, blocks = block.program.derived, list(_with_owned(block))
+    operators = [operator for each in blocks for operator in each.ops]
     if not (compiled and len(operators) >= disk_cache.FEWEST_OPS and _is_cacheable(operators)):
         return make()
     request = (place, feeds, [each.name for each in fetches], fetch_place)
@@ -39,9 +38,13 @@ def cached_plan(
     if key is None or (entry := disk_cache.entry_for(disk_cache.PLANS, key)) is None:
         return make()
     attributes = (each for operator in operators for each in operator.attributes.values())
-    literals = [each for each in attributes if type(each) is np.ndarray]
+    # What the plan shares with the program is left out of the entry, and found again by its position here.
+    shared: list[object] = [each for each in attributes if type(each) is np.ndarray]
+    if blocks[1:]:
+        variables = (variable for each in blocks[1:] for variable in each.vars.values())
+        shared += [block.program, *blocks, *operators, *variables]
     if (content := disk_cache.read(entry)) is not None:
-        stored: Plan = pickling.from_bytes(content, literals)
+        stored: Plan = pickling.from_bytes(content, shared)
         # A loaded weight's name was stored as a plain string, which does not say whose weight it is.
         flow = stored.flow
         flow.state, flow.writes = (
@@ -53,18 +56,25 @@ def cached_plan(
     # If another thread has changed the program, the plan may not be that of the key.
     if (segments := plan.segments) and block.program.derived is derived:
         # The plan is stored once its last segment is lowered, by when all earlier ones have been too.
-        segments[-1].when_lowered = functools.partial(_store, entry, plan, literals)
+        segments[-1].when_lowered = functools.partial(_store, entry, plan, shared)
     return plan
 
 
-def _is_cacheable(operators: Sequence[Operator]) -> bool:
-    """A plan is not cached if it has a user's code, or owned blocks or side effects.
+def _with_owned(block: Block) -> Iterator[Block]:
+    yield block
+    for operator in block.ops:
+        for owned in operator.blocks.values():
+            yield from _with_owned(owned)
 
-    The code could change unnoticed, and blocks and call sites are objects of one particular program.
+
+def _is_cacheable(operators: Sequence[Operator]) -> bool:
+    """A plan is not cached if it has a user's code, or side effects.
+
+    The code could change unnoticed, and call sites are objects of one particular program.
     A user's kernel for one of our ops matters even if the program lacks that op, since planning adds some.
     """
     return not any(is_built_in(find_definition(name)) for name in list(EXTENDED)) and all(
-        is_built_in(each) and not each.has_side_effects and not isinstance(each, BlockOp)
+        is_built_in(each) and not each.has_side_effects
         for each in {operator.definition for operator in operators}
     )
 
@@ -81,7 +91,7 @@ def _key_of(block: Block, fed: Collection[str]) -> object:
             each.type,
             {slot: [variable.name for variable in given] for slot, given in each.inputs.items()},
             each.output_arg_names,
-            dict(each.attributes),
+            {**each.attributes, **{name: _key_of_owned(owned) for name, owned in each.blocks.items()}},
             (*each.source, each.role, each.device, each.name_scope),
         )
         for each in block.ops
@@ -89,6 +99,12 @@ def _key_of(block: Block, fed: Collection[str]) -> object:
     return variables, operators
 
 
-def _store(entry: Path, plan: Plan, literals: list[HostArray]) -> None:
-    if (content := pickling.to_bytes(plan, literals)) is not None:
+def _key_of_owned(block: Block) -> object:
+    """The shape rules and the passes on blocks also read the shapes that it was built with."""
+    interface = [[each.name for each in side] for side in (block.arguments, block.results)]
+    return _key_of(block, block.vars), interface, [list(operator.output_metas) for operator in block.ops]
+
+
+def _store(entry: Path, plan: Plan, shared: list[object]) -> None:
+    if (content := pickling.to_bytes(plan, shared)) is not None:
         disk_cache.write(disk_cache.PLANS, entry, content)

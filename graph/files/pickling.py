@@ -28,16 +28,16 @@ def fingerprint(whole: object) -> bytes | None:
     return _written(whole, _Fingerprinter)
 
 
-def to_bytes(whole: object, arrays: Sequence[object] = ()) -> bytes | None:
-    """None if it is refused. The `arrays` are left out, and `from_bytes` is given them again."""
-    return _written(whole, lambda file: _Pickler(file, arrays))
+def to_bytes(whole: object, shared: Sequence[object] = ()) -> bytes | None:
+    """None if it is refused. The `shared` objects are left out, and `from_bytes` is given them again."""
+    return _written(whole, lambda file: _Pickler(file, shared))
 
 
-def from_bytes(content: bytes, arrays: Sequence[object] = ()) -> Any:
+def from_bytes(content: bytes, shared: Sequence[object] = ()) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
-            return arrays.__getitem__ if found is _left_out else found
+            return shared.__getitem__ if found is _left_out else found
 
     return Unpickler(io.BytesIO(content)).load()
 
@@ -80,9 +80,9 @@ _REDUCERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, arrays: Sequence[object] = ()) -> None:
+    def __init__(self, file: io.BytesIO, shared: Sequence[object] = ()) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._numbers = {id(each): number for number, each in enumerate(arrays)}
+        self._numbers = {id(each): number for number, each in enumerate(shared)}
 
     def reducer_override(self, item: Any) -> Any:
         if (number := self._numbers.get(id(item))) is not None:

@@ -142,10 +142,29 @@ def test_a_users_code_is_never_stored(cache, monkeypatch):
     ops.register_kernel("stored_never")(lambda context, out, x: x * 2)
     np.testing.assert_array_equal(run_anew(lambda x: ops.apply("stored_never", x)), X * 2)
     run_anew(lambda x: static.Print(x) + 1)
-    run_anew(lambda x: static.nn.cond(x.sum() > 0, lambda: x + 1, lambda: x))
+    run_anew(lambda x: static.nn.cond(x.sum() > 0, lambda: static.Print(x), lambda: x))
     ops.register_kernel("neg", "cpu", ["float16"])(lambda context, out, x: -x)
     run_anew(lambda x: x + 1)
     assert not list(cache.glob("*.plan"))
+
+
+@pytest.mark.parametrize("grows", [False, True], ids=["native", "driven by the host"])
+def test_a_plan_with_blocks_is_stored_and_found_by_what_is_inside_them(planned, grows):
+    def build(x, factor):
+        x.stop_gradient = False
+
+        def body(i, y):
+            y = static.nn.cond(
+                i > 0, lambda: y @ oarlock.assign(np.eye(3, dtype="float32") * factor), lambda: y
+            )
+            return i + 1, oarlock.concat([y, y]) if grows else y + y
+
+        total = static.nn.while_loop(lambda i, _: i < 3, body, [0, x])[1].sum()
+        return static.gradients(total, x)[0] * x
+
+    for factor in (2, 2, 3, 2):
+        np.testing.assert_array_equal(run_anew(lambda x, factor=factor: build(x, factor)), X * 8 * factor**2)
+    assert len(planned) == 2
 
 
 def test_literals_stay_out_of_the_entry_and_others_cannot_read_it(cache):
