@@ -16,15 +16,15 @@ from oarlock.graph.program import Variable
 from oarlock.graph.sizes import broadcast_shapes, format_shape, product, same_size
 
 
+def _swapped(matrices: Strided) -> Strided:
+    return matrices.take_axes([*range(matrices.rank - 2), -1, -2])
+
+
 def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -> tuple[Strided, Strided]:
     """The operands as [..., rows, depth] and [..., depth, columns]. A vector is never transposed."""
-
-    def swapped(matrix: Strided) -> Strided:
-        return matrix.take_axes([*range(matrix.rank - 2), -1, -2])
-
     return (
-        x.take_axes([None, 0]) if x.rank == 1 else swapped(x) if transpose_x else x,
-        y.take_axes([0, None]) if y.rank == 1 else swapped(y) if transpose_y else y,
+        x.take_axes([None, 0]) if x.rank == 1 else _swapped(x) if transpose_x else x,
+        y.take_axes([0, None]) if y.rank == 1 else _swapped(y) if transpose_y else y,
     )
 
 
@@ -105,9 +105,12 @@ class MatmulOp(PromotingOp):
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, y: Strided, **transposes: bool) -> Strided:
         left, right = _as_matrices(x, y, **transposes)
         batch = out.shape[: max(left.rank, right.rank) - 2]
-        if right.shape[-1] == 1 != left.shape[-2] and right.rank == 2 == left.rank:
+        if right.shape[-1] == 1 != left.shape[-2]:
             # A single column is the transpose of a single row, which back ends multiply faster.
-            left, right = right.take_axes([1, 0]), left.take_axes([1, 0])
+            if right.rank == 2 and (tall := left.reshaped((product(left.shape[:-1]), left.shape[-1]))):
+                left, batch = tall, ()
+            if right.rank >= left.rank:
+                left, right = _swapped(right), _swapped(left)
         if right.rank == 2 and batch:
             # One matrix for the whole batch, as in a linear layer: that is one tall matmul.
             return loops.reshape(lower_matmul(loops, left, right, row_axes=left.rank - 1), out.shape)

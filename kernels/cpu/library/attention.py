@@ -37,7 +37,6 @@ from oarlock.kernels.cpu.library.matmul.binding import listed_axes
 from oarlock.kernels.cpu.library.matmul.blocks import BLOCK_BYTES, MOST_DEPTH, member_of
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling, multiply_row_block, read_tiling
 from oarlock.kernels.cpu.library.matmul.vectors import (
-    SPARE_BYTES,
     Vectors,
     put_sums,
     times_columns,
@@ -113,6 +112,13 @@ class AttentionKernel:
         most_panels = min(_MOST_KEYS, BLOCK_BYTES // _SIZE // max(size, padded)) // panel
         assert most_panels, "a block holds a panel at the largest head size"
         steps = [byte_steps(each) for each in operands]
+        if batch and batch[-1] != 1 and steps[1][-3] == steps[2][-3] == 0:
+            # Heads that share their keys and have one query each run as one head's queries, so that the keys
+            # are read once. The rows of the result keep their order.
+            for own in (steps[0], *steps[3:]):
+                own[-2] = derive(_if_single, queries, own[-3], own[-2])
+            heads, batch[-1] = batch[-1], derive(_if_single, queries, 1, batch[-1])
+            queries = derive(_if_single, queries, heads, queries)
         numbers = [*float_words([call.scale, call.divisor, call.fill]), derive(weight_divisor, keys)]
         matrix_steps = (step for each in steps[:3] for step in each[-2:])
         settings = [
@@ -134,6 +140,10 @@ class AttentionKernel:
         # Each task packs all the keys of its members, which is not worth it for a few queries.
         most_tasks = [product(batch), floor_divide(rows, _MOST_QUERIES // 2)]
         return launch_by_rows(self._code.address(), words, rows, cycles, most_tasks)
+
+
+def _if_single(queries: int, for_one: int, otherwise: int) -> int:
+    return for_one if queries == 1 else otherwise
 
 
 def _key_block(keys: int, panel: int, most_panels: int) -> int:
@@ -160,7 +170,7 @@ def _write_few_queries(lanes: int) -> Module:
 
     function = Function(module, "mix", 10)
     count, length, scores, score_rows, value, value_step, width, sums, result, adds = function.parameters
-    sums_step = MOST_HEAD_SIZE * _SIZE + SPARE_BYTES
+    sums_step = MOST_HEAD_SIZE * _SIZE
     weights = Vectors(FLOAT32, lanes, count, length, scores, score_rows, _SIZE, sums, sums_step)
     times_rows(weights, value, value_step, width)
     with function.loop(0, count) as row:

@@ -76,8 +76,15 @@ def few_queries(executor):
     for size, width in ((64, 64), (19, 37)):
         lengths = itertools.product((1, 2, 4), (0, 1, 9, 256, 531))
         check(executor, [[*operands(*each, size, width), *normal(each)] for each in lengths], size**-0.5)
-    # Three heads of queries share each head of keys.
-    check(executor, [normal((2, 3, 1, 16), (2, 1, 300, 16), (2, 1, 300, 16))])
+
+
+def heads_that_share_their_keys(executor):
+    def grouped(attend, query, key, value, mask):
+        return attend(query, key[:, None], value[:, None], mask, mask[:, :1] > -1)
+
+    sizes = itertools.product((3, 7), (1, 2, 30))
+    shapes = [((2, *each, 16), (2, 300, 16), (2, 300, 16), (2, *each, 300)) for each in sizes]
+    check(executor, [normal(*each) for each in shapes], around=grouped)
 
 
 def weights_of_nan_that_count_as_zero(executor):
@@ -127,6 +134,7 @@ each_scenario = pytest.mark.parametrize(
         boolean_masks,
         hidden_keys_that_are_not_finite,
         few_queries,
+        heads_that_share_their_keys,
         weights_of_nan_that_count_as_zero,
         scores_that_keep_rising_or_falling,
         nan_and_infinity,

@@ -128,18 +128,21 @@ def vectors(executor):
 
 def few_rows(executor):
     """The widths and depths cross the edges of vectors, of tiles and of blocks."""
-    sides = [(1, 1), (7, 9), (8, 64), (17, 67), (0, 5), (4100, 19), (19, 6200), (600, 333)]
+    sides = [(1, 1), (7, 41), (90, 3), (8, 64), (17, 67), (0, 5), (4100, 19), (19, 6200), (600, 333)]
     sizes = [(rows, *each) for rows in (1, 2, 3, 5, 7) for each in sides]
     for pair, dtype in itertools.product(TRANSPOSES, ("float32", "float64")):
         check_products(executor, sizes, pair, dtype)
     for pair in TRANSPOSES:
         check_products(executor, [(333, 600, 1), (5, 0, 1)], pair, known=True)
         check_products(executor, [(2, 300, 190)], pair, batches=((2, 3), (2, 3)))
+    for batches in (((3,), ()), ((), (3,)), ((2, 1), (3,)), ((3,), (2, 3))):
+        for pair in TRANSPOSES[::3]:
+            check_products(executor, [(37, 20, 1)], pair, batches=batches, known=True)
 
 
 def few_rows_times_weights(executor):
     """The weights are prepacked, in panels whose width follows from theirs."""
-    for depth, columns in ((5, 3), (33, 24), (70, 48), (1031, 333), (9, 6200)):
+    for depth, columns in ((90, 3), (33, 24), (70, 48), (1031, 333), (9, 6200)):
         values = whole_numbers((depth, columns), "float32", 1)
 
         def layer(x, values=values):

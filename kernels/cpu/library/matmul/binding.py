@@ -10,7 +10,7 @@ from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of,
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.matmul.blocks import Settings, write_blocks
-from oarlock.kernels.cpu.library.matmul.few_rows import MOST_ROWS, Storage, write_few_rows
+from oarlock.kernels.cpu.library.matmul.few_rows import MOST_ROWS, Storage, most_rows, write_few_rows
 from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
 from oarlock.kernels.cpu.library.matmul.splitting import SHALLOW_BYTES, Hints, write_split
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for
@@ -74,15 +74,18 @@ def _storage_for_few_rows(call: Matmul) -> Storage | None:
     if call.adds or depth_axes != 1 or right.dtype.kind != "f":
         return None
     if call.is_packed:
-        storage = Storage.PANELS
-    elif right.strides[-2] == element_step == 1:
-        storage = Storage.COLUMNS
-    elif right.strides[-1] == 1:
-        storage = Storage.ROWS
-    else:
-        return None
-    rows = product(left.shape[right.rank - 2 : first_depth])
-    return None if isinstance(rows, int) and rows > MOST_ROWS[storage] else storage
+        return Storage.PANELS
+    if right.strides[-2] == element_step == 1:
+        return Storage.COLUMNS
+    return Storage.ROWS if right.strides[-1] == 1 else None
+
+
+def _most_few_rows(call: Matmul, storage: Storage) -> Size:
+    """Up to how many rows the kernel for few rows runs. It is 0 if the known sizes rule that kernel out."""
+    most = derive(most_rows, MOST_ROWS[storage], *call.right.shape[-2:])
+    rows = product(call.left.shape[call.right.rank - 2 :][: call.row_axes])
+    limit = most if isinstance(most, int) else MOST_ROWS[storage]
+    return 0 if isinstance(rows, int) and rows > limit else most
 
 
 class MatmulKernel:
@@ -93,11 +96,11 @@ class MatmulKernel:
         self._tiling = Tiling(target, call.right.dtype, call.right.shape[-1])
         self._blocks = compile_once("blocks", target, write_blocks)
         self._split = compile_once("split_matmul", target, write_split)
-        self._few_rows, self._most_few_rows = None, 0
-        if storage := _storage_for_few_rows(call):
+        storage, self._few_rows = _storage_for_few_rows(call), None
+        self._most_few_rows = _most_few_rows(call, storage) if storage else 0
+        if storage and self._most_few_rows != 0:
             write = functools.partial(write_few_rows, storage, self._tiling.tile)
             self._few_rows = compile_once(("few_rows", storage.name, self._tiling.tile), target, write)
-            self._most_few_rows = MOST_ROWS[storage]
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         call, tile, left, right = self._call, self._tiling.tile, self._call.left, self._call.right

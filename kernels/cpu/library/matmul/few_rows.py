@@ -8,7 +8,6 @@ from oarlock.kernels.cpu.library.matmul.blocks import Settings, axes_lists, memb
 from oarlock.kernels.cpu.library.matmul.tiles import Tile
 from oarlock.kernels.cpu.library.matmul.tiling import read_tiling
 from oarlock.kernels.cpu.library.matmul.vectors import (
-    SPARE_BYTES,
     Vectors,
     put_sums,
     times_columns,
@@ -20,6 +19,8 @@ from oarlock.kernels.cpu.library.matmul.vectors import (
 _BLOCK_WIDTH = 3072
 # Long sums are made in blocks, which keeps their rounding errors small.
 _BLOCK_DEPTH = 4096
+# For a smaller matrix, setting up the loops takes longer than packing it does.
+_LEAST_ELEMENTS = 256
 
 
 class Storage(Enum):
@@ -32,6 +33,11 @@ class Storage(Enum):
 
 # With more rows the tiles are faster, even if they must pack the matrix first.
 MOST_ROWS = {Storage.PANELS: 3, Storage.ROWS: 5, Storage.COLUMNS: 6}
+
+
+def most_rows(most: int, depth: int, columns: int) -> int:
+    """Up to how many rows this kernel is the faster one for a matrix of that size."""
+    return min(most, depth) if depth * columns >= _LEAST_ELEMENTS else 0
 
 
 def write_few_rows(storage: Storage, tile: Tile) -> Module:
@@ -60,7 +66,7 @@ def write_few_rows(storage: Storage, tile: Tile) -> Module:
         # An empty sum still has to write its zeros.
         with function.loop(0, at.depth.at_least(1), block_depth) as start:
             origin = left + start * element_step
-            length, sums_step = (at.depth - start).at_most(block_depth), _BLOCK_WIDTH * size + SPARE_BYTES
+            length, sums_step = (at.depth - start).at_most(block_depth), _BLOCK_WIDTH * size
             vectors = Vectors(
                 tile.dtype, tile.lanes, count, length, origin, offsets, element_step, scratch, sums_step
             )

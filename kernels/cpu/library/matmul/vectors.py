@@ -1,10 +1,12 @@
 """The innermost loops of a few vectors times a matrix, which read the matrix where it lies.
 
 Such a product uses each element of the matrix only a few times, so it runs as fast as the matrix can be read.
-Every loop here reads several streams at once, which the processor's own prefetcher fetches faster than one.
+Every loop here reads several streams at once, each as long as can be, which suits the processor's prefetcher.
 The first vector brings a piece of the matrix into the cache, and the others find it there.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from oarlock.graph.dtypes import DType
@@ -13,12 +15,13 @@ from oarlock.kernels.cpu.library.matmul.tiles import Tile
 
 # This many independent sums hide the latency of a multiply-add.
 _SUMS = 8
-# The loops write whole tiles, so a row of sums needs this much room past its end.
-SPARE_BYTES = 2 * _SUMS * 64
 
 
 class Vectors(NamedTuple):
-    """`rows` vectors of `length` elements. The products of vector i go to `sums + i * sums_step`."""
+    """`rows` vectors of `length` elements. The products of vector i go to `sums + i * sums_step`.
+
+    A row of sums must have room for whole vectors, and with packed panels for whole panels.
+    """
 
     dtype: DType
     lanes: int
@@ -41,14 +44,23 @@ class Vectors(NamedTuple):
         return [Variable(self.sums.function.constant(0, self.dtype, self.lanes)) for _ in range(count)]
 
 
+@contextmanager
+def _in_streams(count: Register, streams: int) -> Iterator[list[Register]]:
+    """Emits a loop over `range(count)`, cut into that many runs, and yields a number from each.
+
+    Numbers past the end repeat the last one, so that nothing outside the matrix is read.
+    """
+    run = (count + (streams - 1)) / streams
+    with count.function.loop(0, run) as index:
+        yield [(index + run * each).at_most(count - 1) for each in range(streams)]
+
+
 def times_panels(vectors: Vectors, panels: Register, width: Register, tile: Tile) -> None:
     """Times `width` columns that are packed for `tile`."""
     function, dtype, lanes = panels.function, vectors.dtype, vectors.lanes
-    row_bytes, last = tile.columns * dtype.itemsize, (width - 1) / tile.columns * tile.columns
+    row_bytes, panel_count = tile.columns * dtype.itemsize, (width + (tile.columns - 1)) / tile.columns
 
-    def multiply(numbers: list[Register], column: Register, together: int) -> None:
-        # Panels past the edge repeat the last one, so that nothing outside the matrix is read.
-        firsts = [(column + each * tile.columns).at_most(last) for each in range(together)]
+    def multiply(numbers: list[Register], firsts: list[Register]) -> None:
         starts = [panels + first * vectors.length * dtype.itemsize for first in firsts]
         places = [(start, each * lanes * dtype.itemsize) for start in starts for each in range(tile.vectors)]
         sources, element = [vectors.start(each) for each in numbers], Variable(function.word(0))
@@ -60,18 +72,17 @@ def times_panels(vectors: Vectors, panels: Register, width: Register, tile: Tile
                 across = function.load(start + offset + within, dtype, lanes)
                 for factor, totals in zip(factors, sums, strict=True):
                     totals[index].value = across.fma(factor, totals[index].value)
+        columns = [first + each * lanes for first in firsts for each in range(tile.vectors)]
         for number, totals in zip(numbers, sums, strict=True):
-            for index, total in enumerate(totals):
-                function.store(vectors.sums_at(number, column + index * lanes), total.value)
+            for column, total in zip(columns, totals, strict=True):
+                function.store(vectors.sums_at(number, column), total.value)
 
     for is_single in function.either(vectors.rows.equals(1)):
         # Three vectors by four registers of columns, with their operands, just fit 16 registers.
         height, together = (1, -(-_SUMS // tile.vectors)) if is_single else (3, max(4 // tile.vectors, 1))
-        with (
-            function.loop(0, width, together * tile.columns) as column,
-            function.loop(0, vectors.rows, height) as top,
-        ):
-            multiply([(top + each).at_most(vectors.rows - 1) for each in range(height)], column, together)
+        with _in_streams(panel_count, together) as chosen, function.loop(0, vectors.rows, height) as top:
+            numbers = [(top + each).at_most(vectors.rows - 1) for each in range(height)]
+            multiply(numbers, [panel * tile.columns for panel in chosen])
 
 
 def times_rows(vectors: Vectors, matrix: Register, row_step: Register, width: Register) -> None:
@@ -125,11 +136,10 @@ def times_columns(vectors: Vectors, matrix: Register, column_step: Register, wid
             add_at(whole * dtype.itemsize, rest)
         return _totals([each.value for each in sums])
 
-    with function.loop(0, width, together) as column:
-        # Columns past the edge repeat the last one.
-        starts = [matrix + (column + each).at_most(width - 1) * column_step for each in range(together)]
-        with function.loop(0, vectors.rows) as number:
-            function.store(vectors.sums_at(number, column), multiply(number, starts))
+    with _in_streams(width, together) as columns, function.loop(0, vectors.rows) as number:
+        totals = multiply(number, [matrix + column * column_step for column in columns])
+        for lane, column in enumerate(columns):
+            function.store(vectors.sums_at(number, column), totals.lane(lane))
 
 
 def _totals(vectors: list[Register]) -> Register:
