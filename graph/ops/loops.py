@@ -163,14 +163,16 @@ def _append_loop(
     arguments = [*trace.carried, *(opened.argument_for(each, outer[each]) for each in written)]
     following = [*trace.following, *map(opened.local_for, written)]
     lasts = [opened.written.get(each, each.meta) for each in following]
+    first = [*carried, *written]
     varying = tuple(index for index, each in enumerate(arguments) if each.meta.shape != lasts[index].shape)
+    varying = _still_varying(opened.block, varying, first, arguments, following)
     with builder.building(block=opened.block):
         shapes = [apply("shape", arguments[index]) for index in varying]
     results = [*trace.steering, *following, *trace.stacked, *arguments, *shapes]
     captured = [each for each in opened.outer_reads(results) if each not in outer]
     block = opened.close([*arguments, *trace.slices, *captured], results)
 
-    first, attributes = [*carried, *written], {"body": block, "varying": varying}
+    attributes = {"body": block, "varying": varying}
     targets = [
         *[None] * len(carried),
         *written,
@@ -183,6 +185,29 @@ def _append_loop(
     else:
         loop = builder.append_op("while", [condition, first, captured], attributes, targets)
     return list(loop.outputs[: len(carried)]), list(loop.outputs[len(first) :][: len(trace.stacked)])
+
+
+def _still_varying(
+    body: Block, varying: tuple[int, ...], first: Variables, arguments: Variables, following: Variables
+) -> tuple[int, ...]:
+    """Leaves out the carried values that the body gives back in their first shapes, if it is given those.
+
+    The body was traced with new symbols, so it did not know that its state has the batch size of its input.
+    """
+    changing: set[int] = set()
+    while not changing.issuperset(varying):
+        steady = [index for index in range(len(first)) if index not in changing]
+        given = {
+            arguments[index].name: TensorMeta(first[index].meta.shape, first[index].dtype) for index in steady
+        }
+        try:
+            lasts = _inferred(body, given, following)
+        except RULE_ERRORS:
+            break
+        if not (found := {index for index in steady if lasts[index].shape != first[index].meta.shape}):
+            return tuple(index for index in varying if index in changing)
+        changing |= found
+    return varying
 
 
 def _require_dense(*metas: TensorMeta) -> None:
@@ -391,7 +416,10 @@ class Scan(LoopOp):
             slices = (TensorMeta(meta.shape[1:], meta.dtype) for meta in scanned)
             # The tapes of a loop that never ran have made-up sizes, which the body may reject.
             with contextlib.suppress(*RULE_ERRORS):
-                results = _inferred(body, [*carried, *slices, *captured])[len(carried) :]
+                given = dict(
+                    zip((each.name for each in body.arguments), (*carried, *slices, *captured), strict=True)
+                )
+                results = _inferred(body, given, body.results[len(carried) :])
                 metas[len(carried) :] = [TensorMeta((0, *meta.shape), meta.dtype) for meta in results]
         return metas
 
@@ -399,9 +427,10 @@ class Scan(LoopOp):
         return self._backward(*gradient_output_inputs, **attributes)
 
 
-def _inferred(block: Block, arguments: Sequence[TensorMeta]) -> list[TensorMeta]:
-    known = {argument.name: meta for argument, meta in zip(block.arguments, arguments, strict=True)}
+def _inferred(block: Block, given: Mapping[str, TensorMeta], results: Variables) -> list[TensorMeta]:
+    """The metas of `results` if the `given` arguments had those metas."""
+    known = dict(given)
     for op in block.ops:
-        inputs = {slot: [known[name] for name in op.input(slot)] for slot in op.inputs}
+        inputs = {slot: [known.get(each.name, each.meta) for each in op.inputs[slot]] for slot in op.inputs}
         known.update(zip(op.output_arg_names, op.definition.infer(inputs, op.attributes)[0], strict=True))
-    return [known[result.name] for result in block.results]
+    return [known.get(result.name, result.meta) for result in results]

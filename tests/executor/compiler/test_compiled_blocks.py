@@ -148,6 +148,19 @@ def test_a_carried_value_that_turns_out_to_be_broadcast_grows():
         assert_array_equal(static.Executor("cpu").run(feed=feed, fetch_list=[result])[0], [3, 5])
 
 
+def test_a_state_with_the_open_batch_size_of_its_input_is_trained_natively():
+    x, executor = static.data("x", [3, None, 2], "float64"), static.Executor("cpu")
+    x.stop_gradient = False
+    _, last = while_loop(
+        lambda i, _: i < 3, lambda i, y: (i + 1, 2 * y + x[i]), [zero(), oarlock.zeros_like(x[0])]
+    )
+    (slope,) = static.gradients(last.sum(), x)
+    assert kernels_in_bodies(plan_of(slope))
+    for batch in (5, 1, 0):
+        (found,) = executor.run(feed={"x": np.ones((3, batch, 2))}, fetch_list=[slope])
+        assert_array_equal(found, np.ones((3, batch, 2)) * [[[4]], [[2]], [[1]]], strict=True)
+
+
 def test_invariant_work_and_packing_are_hoisted():
     x, weight = static.data("x", [None, 8]), static.data("weight", [8, 8])
     _, result = while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y @ weight.exp()), [zero(), x])
