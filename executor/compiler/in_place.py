@@ -84,7 +84,7 @@ def write_in_place(
         elif base in results or base in updates:
             why = "the old value is needed after the segment"
         elif copy.result in carried and last in updates and not owns_updates:
-            why = "the result is state, and the writes of a loop cannot be undone"
+            why = "the result is state, and the writes of a block cannot be undone"
         elif base not in made and updates.get(last) is not base:
             why = "the old value is an input that the result does not replace"
         elif base not in made and index < len(early) and not (owns_updates or backend.can_undo):

@@ -19,6 +19,7 @@ from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.control_flow import BranchOp
 from oarlock.graph.ops.creation import lower_contents
+from oarlock.graph.ops.views import RESHAPING
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.control import Body, Branch, Repeat
 
@@ -36,6 +37,7 @@ class Lowering:
         fixed: Collection[Buffer],
     ) -> None:
         self._backend, self._metas, self._views, self._fixed = backend, metas, views, set(fixed)
+        self._open_loops = 0
         # For reports: those inside the blocks.
         self.window_writes: list[WindowWrite] = []
 
@@ -77,13 +79,24 @@ class Lowering:
         assert isinstance(definition, BranchOp)
         (choice,) = node.inputs[definition.inputs[0].name]
         selector = loops.in_memory(loops.map(definition.branch_number, self._views[choice]))
+        # In a loop, a tensor that some branch passes on is updated like a carried value, so that a branch
+        # which changes a window of it need not copy the rest.
+        kept = {}
+        for position, argument in _passed_on(node).items() if self._open_loops else ():
+            kept[position] = buffer = Buffer(captured[argument].shape, captured[argument].dtype)
+            loops.initialize(buffer, captured[argument])
+            captured[argument] = buffer.whole()
         outputs: list[Buffer] = []
-        bodies, reads = [], [selector.buffer]
+        bodies, reads = [], [selector.buffer, *kept.values()]
         for name in definition.branch_names(len(node.blocks)):
             inner = loops.for_block([each.buffer for each in captured if each.buffer in loops.fixed])
             results = self._block(node, node.blocks[name].flow, captured, inner)
-            outputs = outputs or [Buffer(each.shape, each.dtype) for each in results]
-            body, read = self._body(name, loops, inner, dict(zip(outputs, results, strict=True)), {})
+            outputs = outputs or [
+                kept.get(n) or Buffer(each.shape, each.dtype) for n, each in enumerate(results)
+            ]
+            fresh = dict(zip(outputs, results, strict=True))
+            updated = {buffer: fresh.pop(buffer) for buffer in kept.values()}
+            body, read = self._body(name, loops, inner, fresh, updated)
             bodies.append(body)
             reads += read
         loops.call(
@@ -110,7 +123,9 @@ class Lowering:
 
         inner = loops.for_block([each.buffer for each in captured], repeats=True)
         arguments = [*(each.whole() for each in (*carried[steering:], *slices)), *captured]
+        self._open_loops += 1
         results = self._block(node, plan.flow, arguments, inner)
+        self._open_loops -= 1
         yielded = {Buffer(each.shape, each.dtype): each for each in results[len(carried) :]}
         stacked = {each: Buffer((count, *each.shape), each.dtype).whole() for each in yielded}
         body, read = self._body(name, loops, inner, yielded, dict(zip(carried, results, strict=False)))
@@ -165,6 +180,22 @@ class Lowering:
         self.window_writes += routine.window_writes
         owners = {buffer: targets.get(owner, owner) for buffer, owner in routine.memory.owners.items()}
         return Body(name, routine.kernels, owners | targets, routine.memory.lifetimes), read
+
+
+def _passed_on(node: Node) -> dict[int, int]:
+    """For each output that is an unchanged argument in some branch, the position of that argument."""
+    outputs: dict[int, int] = {}
+    for plan in node.blocks.values():
+        origins = {value: position for position, value in enumerate(plan.flow.feeds.values())}
+        for each in plan.flow.nodes:
+            if each.type in RESHAPING and (source := each.inputs["X"][0]) in origins:
+                (result,) = each.outputs
+                if (result.meta.shape, result.meta.dtype) == (source.meta.shape, source.meta.dtype):
+                    origins[result] = origins[source]
+        for position, value in enumerate(plan.flow.fetches):
+            if value in origins and origins[value] not in outputs.values():
+                outputs.setdefault(position, origins[value])
+    return outputs
 
 
 def _sliceable(loops: LoopCollector, view: Strided) -> Strided:

@@ -32,6 +32,9 @@ from oarlock.graph.sizes import (
 # A known step below this stays a number in the strides, which gives faster kernels than a symbol.
 _HUGE_STEP = 1 << 20
 
+# These ops change nothing if their result has the shape of their operand `X`.
+RESHAPING = ("assign", "require_shape", "reshape_like", "sum_like")
+
 
 class ReshapingOp(OpDefinition):
     """An op that keeps the elements in their order."""

@@ -90,9 +90,15 @@ class RandomControlFlow:
         return [*last, stacked[0] - stacked[-1] * 0.5]
 
     def _buffer(self, values, depth):
-        def body(i, rows):
+        def written(i, rows):
+            rows = rows.clone()
             rows[i] = self._block([*values, rows[(i + 2) % STEPS]], 1, depth)[0]
-            return i + 1, rows
+            return rows
+
+        def body(i, rows):
+            if self._pick([False, True]):
+                return i + 1, cond(i != 1, lambda: written(i, rows), lambda: rows)
+            return i + 1, written(i, rows)
 
         first = [oarlock.zeros([], "int64"), self._pick([self.sequence, self.sequence * 0.5])]
         _, rows = while_loop(lambda i, _: i < self._limit, self._repeatable(body), first)

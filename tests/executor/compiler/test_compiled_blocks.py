@@ -234,6 +234,23 @@ def test_a_trained_loop_that_writes_rows_costs_a_row_an_iteration(length, stops_
     assert_allclose(found, [sums, np.cumsum(sums[::-1], 0)[::-1]], rtol=1e-9)
 
 
+def test_a_row_that_is_written_under_a_branch_costs_a_row(place):
+    x = static.data("x", [8], "float64")
+    x.stop_gradient = False
+
+    def body(i, rows):
+        return i + 1, cond(i % 2 == 0, lambda: static.setitem(rows, i, x.square()), lambda: rows)
+
+    _, rows = while_loop(lambda i, _: i < 50, body, [zero(), oarlock.ones([50, 8], "float64")])
+    fetches = [rows, *static.gradients(rows.sum(), x)]
+    plan = plan_of(*fetches)
+    assert most_elements_written(kernels_in_bodies(plan)) == 8
+    assert max(each.meta.rank for node in plan.flow.nodes for each in node.outputs) == 2
+    found, slope = static.Executor(place).run(feed={"x": np.full(8, 3.0)}, fetch_list=fetches)
+    assert_array_equal(found, np.tile([[9], [1]], (25, 8)))
+    assert_array_equal(slope, np.full(8, 25 * 6))
+
+
 @pytest.mark.parametrize("sparse", [True, False])
 def test_an_embedding_in_a_loop_costs_its_rows(sparse):
     ids, table = static.data("ids", [6, 2], "int64"), nn.Embedding(1000, 8, sparse=sparse)

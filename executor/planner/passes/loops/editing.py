@@ -1,7 +1,7 @@
 """A loop in a form that can be edited, and what its outputs need of its body."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ from oarlock.executor.planner.passes.scratch import Scratch
 from oarlock.graph import builder
 from oarlock.graph.definition import find_definition
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.control_flow import BranchOp
+from oarlock.graph.ops.views import RESHAPING
 from oarlock.graph.program import Block, Operator, Variable
-
-# These ops change nothing if their result has the shape of their operand.
-_RESHAPING = ("assign", "require_shape", "reshape_like", "sum_like")
 
 
 class Carried(NamedTuple):
@@ -41,10 +40,8 @@ class Loop:
     stacked: dict[Value, Variable]
     # The op that writes each variable which is written only once.
     writers: dict[str, Operator] = field(init=False)
-    keeping_shape: set[Operator] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.keeping_shape = set(_keeping_shape(self.ops))
         counts = Counter(name for op in self.ops for name in op.output_arg_names)
         self.writers = {name: op for op in self.ops for name in op.output_arg_names if counts[name] == 1}
 
@@ -54,7 +51,7 @@ class Loop:
 
     def original(self, variable: Variable) -> Variable:
         """The earliest variable that is known to hold the same tensor."""
-        while (op := self.writers.get(variable.name)) and op.type in _RESHAPING:
+        while (op := self.writers.get(variable.name)) and op.type in RESHAPING:
             (source,) = op.inputs["X"]
             is_same = op.type == "assign" or source.meta.shape == variable.meta.shape
             if not (is_same and source.dtype == variable.dtype and self.has_one_value(source)):
@@ -108,7 +105,9 @@ def append_loop(loop: Loop) -> dict[Value, Variable]:
     results = [*steering, *(each.following for each in loop.carried), *loop.stacked.values()]
     arguments = [*(each.argument for each in loop.carried), *loop.scanned, *loop.captured]
     attributes = {
-        "body": loop.node.attributes["body"].edited(arguments, _uses_of(loop, results).ops, results),
+        "body": loop.node.attributes["body"].edited(
+            arguments, _uses_of(loop.ops, results, loop.scanned).ops, results
+        ),
         "varying": tuple(number for number, each in enumerate(loop.carried) if each.is_varying),
     }
     first, captured = [each.first for each in loop.carried], list(loop.captured.values())
@@ -121,26 +120,45 @@ def append_loop(loop: Loop) -> dict[Value, Variable]:
     return {value: variable for value, variable in zip(values, op.outputs, strict=True) if value}
 
 
-def _uses_of(loop: Loop, results: Iterable[Variable]) -> Uses:
+def _uses_of(body: Sequence[Operator], results: Iterable[Variable], slices: Iterable[Variable] = ()) -> Uses:
+    """The result of an op that has moved out of the loop is among the `slices`."""
     elements, shapes, ops = {each.name for each in results}, set[str](), []
-    # The result of an op that has moved out of the loop is one of the slices.
-    given = {each.name for each in loop.scanned}
-    for op in reversed(loop.ops):
+    given, keeping_shape = {each.name for each in slices}, set(_keeping_shape(body))
+    for op in reversed(body):
         written = set(op.output_arg_names) - given
-        if written.isdisjoint(elements) and written.isdisjoint(shapes):
+        if not (wanted := written & elements | written & shapes):
             continue
-        passes_shape_on = written.isdisjoint(elements) and op in loop.keeping_shape
-        if passes_shape_on:
+        only_shapes: set[str] = set()
+        if written.isdisjoint(elements) and op in keeping_shape:
             op = replace(
                 op, definition=find_definition("assign"), inputs={"X": op.inputs["X"]}, attributes={}
             )
+            only_shapes = set(op.input("X"))
+        elif isinstance(op.definition, BranchOp):
+            op, only_shapes = _trimmed_branches(op, wanted)
         elements -= written
         shapes -= written
         for slot in op.inputs:
-            is_shape = passes_shape_on or op.definition.slot(slot).use == "metadata"
-            (shapes if is_shape else elements).update(op.input(slot))
+            is_metadata = op.definition.slot(slot).use == "metadata"
+            for name in op.input(slot):
+                (shapes if is_metadata or name in only_shapes else elements).add(name)
         ops.append(op)
     return Uses(ops[::-1], elements, shapes - elements)
+
+
+def _trimmed_branches(op: Operator, wanted: set[str]) -> tuple[Operator, set[str]]:
+    """The op with only the `wanted` outputs, and the inputs whose elements no branch then reads."""
+    kept = [position for position, each in enumerate(op.outputs) if each.name in wanted]
+    passed, blocks = op.input("Input"), {}
+    unread = set(passed).difference(op.input(op.definition.inputs[0].name))
+    for name, block in op.blocks.items():
+        uses = _uses_of(block.ops, results := [block.results[position] for position in kept])
+        blocks[name] = block.edited(block.arguments, uses.ops, results)
+        unread -= {
+            each for each, own in zip(passed, block.arguments, strict=True) if own.name in uses.elements
+        }
+    outputs, metas = [op.outputs[each] for each in kept], [op.output_metas[each] for each in kept]
+    return replace(op, outputs=outputs, output_metas=metas, attributes=blocks), unread
 
 
 def _keeping_shape(ops: Iterable[Operator]) -> Iterator[Operator]:
@@ -159,7 +177,7 @@ def liveness(loop: Loop) -> tuple[list[Carried], Uses]:
     roots = [*loop.stacked.values(), *([loop.condition.following] if loop.condition else [])]
     live: list[Carried] = []
     while True:
-        uses = _uses_of(loop, [*roots, *(each.following for each in live)])
+        uses = _uses_of(loop.ops, [*roots, *(each.following for each in live)], loop.scanned)
         found = [
             each
             for each in loop.carried
