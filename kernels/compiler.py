@@ -229,7 +229,7 @@ class OffersFastPath(Protocol):
 
     def fast_path(
         self, inputs: Sequence[Any], feeds: Sequence[tuple[Any, int | None]], fetches: Sequence[int]
-    ) -> FastPath:
+    ) -> FastPath | None:
         """For runs on the same `inputs`, but for feeds of the same dtypes and shapes as these.
 
         Each feed comes with its position among the inputs, if it is read. `fetches` are numbers of results.

@@ -91,6 +91,8 @@ class Request:
         if self._schedules:
             write_rates(scope, self._schedules)
         lookup = self._no_state or self._state.look_up(scope)
+        if lookup.updates_lent_memory:  # A feed may be a view of it, and must not see the update.
+            arrays[:] = [each.copy() for each in arrays]
         return self._runner.new_frame(arrays, lookup.arrays, lookup.versions), lookup
 
     def _run_general(self, feed: dict[Any, Any], arrays: list[Array], scope: Scope) -> list[Array]:

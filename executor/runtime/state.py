@@ -37,6 +37,7 @@ class StateLookup:
         For a `packable` one, `arrays` has its `StoredArray`, which each segment asks for the form it needs.
         """
         self.tensors, self.updated = tensors, updated
+        self.updates_lent_memory = any([each.stored.is_lent for each in updated if each.stored])
         self.arrays: list[Array] = [each.stored if each in packable else each.array for each in tensors]
         self._fixed = [(tensor, tensor.stored) for tensor in fixed if tensor.stored]
         # The key for prepacked weights. It is equal from run to run unless a fixed tensor may have changed.

@@ -1,5 +1,6 @@
 """Compiles a routine's kernels into a launch table, which one native call walks."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -25,7 +26,12 @@ from oarlock.graph.ir.calls import (
 )
 from oarlock.graph.places import HOST
 from oarlock.graph.sizes import Size, SizeValues, product
-from oarlock.graph.support.interrupts import allow_interrupts
+from oarlock.graph.support.interrupts import (
+    ALL_SIGNALS,
+    allow_interrupts,
+    is_interrupt_waiting,
+    uninterrupted,
+)
 from oarlock.kernels.backend import backend_of
 from oarlock.kernels.compiler import (
     Binder,
@@ -177,6 +183,10 @@ class CompiledRoutine:
         return CPUExecutable(self, table, results, threads)
 
 
+class _Undone(Exception):
+    """A run has put back the state that it wrote early, so that a signal's handler can be called."""
+
+
 class CPUExecutable:
     """A bound launch table. Each buffer is at an offset from the arena or from an array of the run."""
 
@@ -188,7 +198,8 @@ class CPUExecutable:
         threads: int,
     ) -> None:
         self._routine, self._words, self._arena_bytes = routine, table.words, table.arena_bytes
-        self._table = table.words.buffer_info()[0]
+        self._table, header = table.words.buffer_info()[0], Header(*table.words[: len(Header._fields)])
+        self._may_be_undone = header.first_write < header.stoppable_end
         self._allocators = [result_allocator(shape, dtype) for shape, dtype in results]
         self._arenas = arenas.pool_for(self._arena_bytes)
         self._runtime = runtime()
@@ -214,33 +225,50 @@ class CPUExecutable:
         return [*map(operator.call, self._allocators), arenas.lease(self._arenas, self._arena_bytes)]
 
     def run(self, inputs: list[HostArray]) -> list[HostArray]:
+        return self._run(inputs, self._launch)
+
+    def _run(self, inputs: list[HostArray], attempt: Callable[[list[HostArray]], None]) -> list[HostArray]:
         results = self._allocate(inputs)
         try:
-            while (outcome := self._runtime.run(self._table, inputs)) == UNDONE:
-                allow_interrupts()  # If Ctrl-C's handler returns, the run starts again.
-            if outcome:
-                raise self._error(inputs[-1])
+            if not self._may_be_undone:
+                attempt(inputs)
+                return results
+            with uninterrupted(ALL_SIGNALS):
+                while True:
+                    with contextlib.suppress(_Undone):
+                        attempt(inputs)
+                        return results
+                    allow_interrupts()  # If the handler returns, the run starts again.
         finally:
             self._arenas.append(inputs.pop())
-        return results
+
+    def _launch(self, inputs: list[HostArray], table: int = 0) -> None:
+        if outcome := self._runtime.run(table or self._table, inputs):
+            raise _Undone if outcome == UNDONE else self._error(inputs[-1])
 
     def fast_path(
         self,
         inputs: Sequence[HostArray],
         feeds: Sequence[tuple[HostArray, int | None]],
         fetches: Sequence[int],
-    ) -> FastPath:
+    ) -> FastPath | None:
+        if self._may_be_undone:  # It needs signals held, and is too long to gain from a fast path.
+            return None
         segment = BoundSegment(self._table, self._arenas, self._arena_bytes, self._allocators, self)
         return make_fast_path(segment, inputs, feeds, fetches)
 
     def run_observed(
         self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
     ) -> list[HostArray]:
-        results, whole = self._allocate(inputs), Header(*self._words[: len(Header._fields)])
-        # Signals wait from the first write on, and failures are undone here and not in native code.
+        return self._run(inputs, functools.partial(self._launch_observed, observe=observe))
+
+    def _launch_observed(
+        self, inputs: list[HostArray], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
+    ) -> None:
+        whole = Header(*self._words[: len(Header._fields)])
+        # Failures are undone here and not in native code.
         bases = array("q", [0]) * (whole.negative_slots + len(inputs))
         whole = whole._replace(
-            stoppable_end=min(whole.stoppable_end, whole.first_write),
             undo_end=0,
             kept_bases=bases.buffer_info()[0] + whole.negative_slots * WORD,
         )
@@ -250,14 +278,15 @@ class CPUExecutable:
             """Returns the number of the launch that comes next."""
             first, end = (whole.first + each * LAUNCH_BYTES for each in (launches.start, launches.stop))
             header = array("q", whole._replace(first=first, end=end))
-            if self._runtime.run(header.buffer_info()[0], inputs):
-                raise self._error(inputs[-1])
+            self._launch(inputs, header.buffer_info()[0])
             return (bases[whole.negative_slots + NEXT_LAUNCH_SLOT] - int(whole.first)) // LAUNCH_BYTES
 
         def run_kernel(kernel: FusedKernel) -> None:
             span = spans[kernel]
-            if whole.first + span.start * LAUNCH_BYTES <= whole.first_write:
+            if (first := whole.first + span.start * LAUNCH_BYTES) <= whole.first_write:
                 allow_interrupts()
+            elif first < whole.stoppable_end and is_interrupt_waiting():
+                raise _Undone
             begun.add(kernel)
             inner = {spans[each].start: each for body in bodies_of(kernel) for each in body.kernels}
             with observe(kernel):
@@ -278,9 +307,6 @@ class CPUExecutable:
                 if kernel.undoes in begun:
                     run(spans[kernel])
             raise
-        finally:
-            self._arenas.append(inputs.pop())
-        return results
 
     def _error(self, arena: HostArray) -> Exception:
         number, index, limit = arena[:24].view(np.int64).tolist()

@@ -6,8 +6,8 @@ sleeping or descheduled worker delays nobody. Tasks beyond one for each thread g
 split is fixed at bind, so the result does not depend on who ran what.
 
 Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers. A handler
-must see the state of a whole step. So once a window of state has been written, only Ctrl-C is looked for, and
-the run is undone before its handler is called.
+must see the state of a whole step. So a run that writes a window of state early has all signals held
+(`CPUExecutable`), and after that write it is undone before a handler is called.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ import time
 import numpy as np
 
 from oarlock.graph.dtypes import INT32, INT64
-from oarlock.graph.support.interrupts import allow_interrupts
+from oarlock.graph.support.interrupts import allow_interrupts, is_interrupt_waiting
 from oarlock.graph.support.locks import FORK_LOCK, at_fork
 from oarlock.kernels.aligned_memory import aligned_bytes
 from oarlock.kernels.context import HostArray
@@ -48,16 +48,16 @@ ERROR_BYTES = 256
 ARENA_HEADER = ERROR_BYTES + SCRATCH_BYTES
 # In the error slot: a signal handler has raised.
 INTERRUPTED = -1
-# In the error slot: the run was stopped for Ctrl-C, whose handler has yet to run.
+# In the error slot: the run was stopped for a signal, whose handler has yet to run.
 UNDONE = -2
 
 # Each worker has a mailbox of two cache lines, so that no two share a line. Mailbox 0 is shared. It holds
 # the flag that a caller is using the workers, the queue of further tasks, the main thread's identifier and
-# the address of `allow_interrupts`.
+# the addresses of three Python objects.
 _MAILBOX = 128
 _STATE, _LAUNCH, _BASES, _ASLEEP, _LOCK, _SCRATCH, _QUEUE, _NUMBER = (WORD * index for index in range(8))
 _NEXT = WORD
-_MAIN_THREAD, _ALLOW_INTERRUPTS = 8 * WORD, 9 * WORD
+_MAIN_THREAD, _ALLOW_INTERRUPTS, _IS_INTERRUPT_WAITING, _TRUE = (WORD * index for index in range(8, 12))
 _IDLE, _OFFERED, _RUNNING = range(3)
 # About 100 microseconds: longer than the Python between two steps, too short to show as idle load.
 _SPINS = 4000
@@ -65,7 +65,7 @@ _SPINS_BETWEEN_YIELDS = 128
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
 _PYTHON = (
     "PyErr_CheckSignals PyEval_RestoreThread PyEval_SaveThread PyObject_CallNoArgs PyThread_acquire_lock "
-    "PyErr_SetInterrupt PyOS_InterruptOccurred PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
+    "PyThread_get_thread_ident PyThread_release_lock Py_DecRef"
 )
 
 
@@ -148,26 +148,24 @@ def _nanoseconds(function: Function) -> Register:
 
 
 def _write_check_signals(module: Module) -> None:
-    """check_signals([time of the last check, thread state, arena, `allow_interrupts`, has written])"""
+    """check_signals([time of the last check, thread state, arena, mailboxes, has written])"""
     function = Function(module, "check_signals", 1)
     (watch,) = function.parameters
-    last, thread, arena, allow, has_written = Words(watch).take(5)
+    last, thread, arena, mailboxes, has_written = Words(watch).take(5)
     is_due = _nanoseconds(function) - last > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
     with function.when(is_due & function.atomic_load(arena).equals(0)):
         function.call("PyEval_RestoreThread", [thread])
-        with (
-            function.when(has_written > 0),
-            function.when(function.call("PyOS_InterruptOccurred", [], INT32) > 0),
-        ):
-            function.call("PyErr_SetInterrupt", [])  # Asking has cleared the signal.
+        returned = Variable(function.word(0))
+        with function.when(function.call("PyErr_CheckSignals", [], INT32).equals(0)):
+            callee = function.load(
+                mailboxes + (has_written > 0).select(_IS_INTERRUPT_WAITING, _ALLOW_INTERRUPTS)
+            )
+            returned.value = function.call("PyObject_CallNoArgs", [callee], INT64)
+            function.call("Py_DecRef", [returned.value])
+        with function.when(returned.value.equals(0)):
+            function.exchange(arena, INTERRUPTED)
+        with function.when(returned.value.equals(function.load(mailboxes + _TRUE))):
             function.compare_exchange(arena, 0, UNDONE)
-        with function.when(has_written.equals(0)):
-            returned = Variable(function.word(0))
-            with function.when(function.call("PyErr_CheckSignals", [], INT32).equals(0)):
-                returned.value = function.call("PyObject_CallNoArgs", [allow], INT64)
-                function.call("Py_DecRef", [returned.value])
-            with function.when(returned.value.equals(0)):
-                function.exchange(arena, INTERRUPTED)
         function.call("PyEval_SaveThread", [], INT64)
         function.store(watch, _nanoseconds(function))
     function.finish()
@@ -279,8 +277,7 @@ def _write_run(module: Module) -> None:
         caller = function.call("PyThread_get_thread_ident", [], INT64)
         with function.when(caller.equals(function.load(mailboxes + _MAIN_THREAD))):
             stoppable_end.value = header.stoppable_end
-            allow = function.load(mailboxes + _ALLOW_INTERRUPTS)
-            for position, word in enumerate((_nanoseconds(function), thread, arena, allow)):
+            for position, word in enumerate((_nanoseconds(function), thread, arena, mailboxes)):
                 function.store(watched + position * WORD, word)
 
     has_workers, begun = Variable(function.word(0).equals(1)), Variable(function.word(0))
@@ -343,6 +340,8 @@ class Runtime:
         self._mailboxes[:] = 0
         self._mailboxes[0, _MAIN_THREAD // WORD] = main_thread
         self._mailboxes[0, _ALLOW_INTERRUPTS // WORD] = id(allow_interrupts)
+        self._mailboxes[0, _IS_INTERRUPT_WAITING // WORD] = id(is_interrupt_waiting)
+        self._mailboxes[0, _TRUE // WORD] = id(True)
 
     def _reset_in_child(self) -> None:
         """A child has none of our threads. Its first runs, which take no fast path, start new ones."""

@@ -19,7 +19,7 @@ from oarlock.executor.profiler.events import Recording
 from oarlock.kernels.cpu.runtime import tasks
 from oarlock.kernels.cpu.runtime.workers import runtime
 from oarlock.nn import functional
-from support.concurrency import PATIENCE, Counters, in_thread, wait_until, waiting
+from support.concurrency import PATIENCE, Counters, in_thread, repeating, wait_until, waiting
 from support.small_programs import counter, start, tensor
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals that a process can send itself")
@@ -42,7 +42,9 @@ def interrupted_in_native_code():
     def stands_still():
         frame = sys._current_frames()[main]
         seen.append((frame.f_code, frame.f_lasti))
-        return frame.f_code.co_name in ("run", "run_observed") and seen[-5:] == seen[-1:] * 5
+        return (
+            frame.f_code.co_name in ("_launch", "_run_fast", "update", "run") and seen[-5:] == seen[-1:] * 5
+        )
 
     def send():
         wait_until(stands_still)
@@ -256,3 +258,56 @@ def test_a_handler_that_saves_waits_with_the_run_that_it_interrupts():
     assert counters.step() == 2
     step.result(PATIENCE)
     assert [set(np.array(each).flat) for each in saved] == [{1}, {1}]
+
+
+class LoopAfterWrite:
+    """Writes a row of a cache, and then reads the cache in a native loop."""
+
+    def __init__(self):
+        self.cache = static.create_global_var([8, 4], 0, "float32", persistable=True)
+        self.cache[3] = row = static.data("row", [4])
+        limit, self._executor = static.data("limit", [], "int64"), static.Executor("cpu")
+        _, self._total = static.nn.while_loop(
+            lambda number, _: number < limit,
+            lambda number, total: [number + 1, (total + self.cache.sum(0)).tanh()],
+            [oarlock.zeros([], "int64"), row],
+        )
+        start(self._executor)
+        for _ in range(5):
+            self.run(1, 1)
+
+    def run(self, iterations, value):
+        feed = {"limit": np.array(iterations), "row": np.full(4, value, "float32")}
+        self._executor.run(feed=feed, fetch_list=[self._total])
+
+    def row(self):
+        return np.array(self.cache.get_value())[3, 0]
+
+
+@pytest.mark.parametrize("is_profiled", [False, True])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_any_signal_stops_a_loop_after_an_early_write_and_sees_it_undone(name, is_profiled, request):
+    step, seen, number = LoopAfterWrite(), [], getattr(signal, name)
+
+    def handler(*_):
+        seen.append(step.row())
+        raise TimeoutError
+
+    before = signal.signal(number, handler)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    if is_profiled:
+        (recording := Recording(False)).start()
+        request.addfinalizer(recording.stop)
+    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), number]).start()
+    with pytest.raises(TimeoutError):
+        step.run(2**62, 2)
+    assert [*seen, step.row()] == [1, 1]
+
+
+def test_a_periodic_signal_does_not_keep_such_a_step_from_ending(request):
+    step, seen, main = LoopAfterWrite(), set(), threading.get_ident()
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.add(step.row()))
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    with repeating(lambda: signal.pthread_kill(main, signal.SIGUSR1) or time.sleep(0.02)):
+        step.run(3_000_000, 2)
+    assert step.row() == 2 and seen <= {1, 2}

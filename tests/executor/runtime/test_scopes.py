@@ -183,3 +183,14 @@ def test_each_draw_is_new_and_has_the_right_distribution(executor):
     assert_allclose(draws.mean(axis=(0, 2)), [0.5, 0.5, 1], atol=0.04)
     assert_allclose(draws.std(axis=(0, 2)), [12**-0.5, 12**-0.5, 2], rtol=0.02)
     assert 0 <= draws[:, :2].min() < draws[:, :2].max() < 1
+
+
+def test_a_feed_that_shares_memory_with_state_does_not_see_the_step_write_it():
+    cache, x = static.create_global_var([4, 4], 1, "float32", persistable=True), static.data("x", [4, 4])
+    cache[0] += 4
+    result, executor = cache.sum() + x, static.Executor("cpu")
+    executor.run(static.default_startup_program())
+    view = np.from_dlpack(cache.get_value())
+    for _ in range(5):
+        expected = view.sum() + 16 + view
+        np.testing.assert_array_equal(executor.run(feed={"x": view}, fetch_list=[result])[0], expected)
