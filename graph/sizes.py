@@ -210,6 +210,11 @@ def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)
 
 
+def degree(size: Size) -> int:
+    """The most symbols that are multiplied together in any term."""
+    return max(map(len, _terms(size)))
+
+
 def is_static(sizes: Iterable[Any]) -> bool:
     return SymbolicSize not in map(type, sizes)
 

@@ -11,7 +11,7 @@ from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
-from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, is_static, product
+from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, degree, is_static, product
 from oarlock.kernels.compiler import Access
 from oarlock.kernels.control import Control
 
@@ -241,7 +241,10 @@ class LoopCollector:
             return
         shapes = (size for each in (result, *reads) for size in each.shape)
         if not is_static([*shapes, *(size for each in writers for size in each.sizes)]):
-            if self.repeats:  # Hoisted work is bound with the rest, so its sizes need not be known.
+            # Hoisted work is bound with the rest, so its sizes need not be known. It runs even if the loop
+            # does not, so it may not grow faster than what it reads.
+            degrees = [degree(product(each.shape)) for each in (result, *reads)]
+            if self.repeats and degrees[0] <= max(degrees[1:]):
                 self.fixed.add(result)
         else:
             kept, sources = (

@@ -12,7 +12,7 @@ from oarlock import static
 from oarlock.graph.dtypes import UINT8
 from oarlock.graph.ir.views import Buffer
 from oarlock.graph.size_function import SizeFunction
-from oarlock.graph.sizes import SizeValues, derive, floor_divide, remainder, unknown_size
+from oarlock.graph.sizes import SizeValues, degree, derive, floor_divide, product, remainder, unknown_size
 from oarlock.kernels import arena
 from oarlock.kernels.cpu.compiler import CPUExecutable
 
@@ -150,3 +150,15 @@ def test_a_literal_in_size_arithmetic_is_no_unknown_unless_it_is_fed():
         4,
         10,
     )
+
+
+def test_a_loop_of_no_iterations_does_not_compute_a_huge_invariant():
+    x, limit = static.data("x", [None, 4]), static.data("limit", [], "int64")
+    _, result = static.nn.while_loop(
+        lambda number, _: number < limit,
+        lambda number, value: [number + 1, (x @ x.T).exp() @ value],
+        [oarlock.zeros([], "int64"), x],
+    )
+    (segment,) = static.plan(static.default_main_program(), "cpu", [result]).segments
+    outside = [each for kernel in segment.general().main.kernels for each in kernel.writes]
+    assert outside and all(degree(product(each.shape)) <= 1 for each in outside)
