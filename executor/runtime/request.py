@@ -79,7 +79,7 @@ class Request:
         if self._schedules:
             write_rates(scope, self._schedules)
         # The look-up was found before the lock was held, and other plans may have written since its last run.
-        root = scope.root
+        root = scope if scope.parent is None else scope.root
         is_current = lookup.as_of is root.version and lookup.epoch == GENERATOR.epoch
         if not is_current and self._state.look_up(scope) is not lookup:
             return None

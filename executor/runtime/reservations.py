@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from oarlock.executor.planner.plan import Plan
 from oarlock.graph.support.locks import at_fork
-from oarlock.graph.support.reader_writer_lock import wait_briefly_for
+from oarlock.graph.support.reader_writer_lock import PATIENCE
 from oarlock.kernels.tensor import Tensor
 
 Result = TypeVar("Result")
@@ -75,7 +75,8 @@ class Reservations(dict[Reservation, None]):
                     "state that is to be written here too. A py_func cannot wait for such a write, since one "
                     "of the two would be lost; give each thread a scope of its own"
                 )
-            wait_briefly_for(reservation.ticket)
+            if reservation.ticket.acquire(timeout=PATIENCE):
+                reservation.ticket.release()
 
     def conflict(self, written: Collection[Tensor]) -> Reservation | None:
         """The reservation of another thread's run that has begun, and that will write any of the tensors."""

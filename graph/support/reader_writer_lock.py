@@ -1,10 +1,11 @@
 """A reader-writer lock that is fair, re-entrant, and never left held by Ctrl-C or by a fork.
 
 The standard library has none, and those on PyPI are built on `Condition`, which a KeyboardInterrupt can
-leave halfway. Here each request holds a plain lock of its own, its ticket, in a `with` statement. Others wait
-by acquiring that ticket, so however the request ends, Python itself wakes them.
+leave halfway. Here the whole state is one dictionary of requests, and releasing is one deletion from it. The
+lock needs no mutex while only one thread wants it, which matters since every run with state takes it.
 """
 
+import contextlib
 import math
 import operator
 import threading
@@ -18,21 +19,15 @@ from typing import Any, TypeAlias, TypeVar
 from oarlock.graph.support.locks import at_fork, new_lock
 
 Result = TypeVar("Result")
-# The thread, whether it wants to write, its ticket, and whether it is a `with` block's. This is a plain tuple
-# since every run makes one.
-_Request: TypeAlias = "tuple[int, bool, Lock, bool]"
+# The thread, whether it wants to write, and an object that makes the request unique. For a `with` block that
+# is its ticket. This is a plain tuple since every run makes one.
+_Request: TypeAlias = tuple[int, bool, Any]
+# A waiting thread looks again this often. Otherwise a signal that came just before its wait would not be
+# handled until the end, and Ctrl-C could keep another thread from waking it.
+PATIENCE = 0.1
 
 # A fork gives up waiting after this long, since the writer may be waiting for the thread that forks.
 _MOST_SECONDS_BEFORE_A_FORK = 10
-
-
-def wait_briefly_for(ticket: Lock) -> None:
-    """Returns when the ticket is released, or after 0.1 s. The caller then looks again.
-
-    Without the limit, a signal that came just before the wait would not be handled until its end.
-    """
-    if ticket.acquire(timeout=0.1):
-        ticket.release()
 
 
 class ReaderWriterLock:
@@ -44,26 +39,32 @@ class ReaderWriterLock:
     """
 
     def __init__(self) -> None:
-        # In order of arrival, with whether each is granted. Entries are added and granted under the mutex.
-        self._requests: dict[_Request, bool] = {}
+        # In order of arrival, with whether each is granted. None means that its thread has yet to look at the
+        # others, and may find none, so they treat it as granted.
+        self._requests: dict[_Request, bool | None] = {}
         self._mutex = new_lock()
+        # Each waiting thread sleeps on one of these.
+        self._bells: list[Lock] = []
         with _registry_lock:
             _registry.add(self)
 
     def call(self, is_writer: bool, work: Callable[..., Result], *arguments: Any) -> Result:
         """Returns `work(*arguments)`, which is called with the lock held."""
-        if self._requests and self._is_held(is_writer):
+        requests = self._requests
+        if requests and self._is_held(is_writer):
             return work(*arguments)
-        request = (get_ident(), is_writer, ticket := Lock(), False)
-        with ticket:
-            try:
-                with self._mutex:
-                    self._requests[request] = is_granted = not self._requests
-                if not is_granted:
-                    self._wait(request)
-                return work(*arguments)
-            finally:
-                self._requests.pop(request, None)
+        request = (get_ident(), is_writer, object())
+        try:
+            requests[request] = None
+            if len(requests) == 1:
+                requests[request] = True
+            else:
+                self._wait(request)
+            return work(*arguments)
+        finally:
+            del requests[request]
+            if self._bells:
+                self._wake()
 
     def reading(self, deadline: float = math.inf) -> AbstractContextManager[None]:
         """Holds it as a reader for a `with` block. After the `deadline` the block is entered without it."""
@@ -74,9 +75,10 @@ class ReaderWriterLock:
         """Whether this thread holds it or is waiting for it."""
         return get_ident() in [each[0] for each in self._live_requests()]
 
-    def _live_requests(self) -> dict[_Request, bool]:
-        for ended in [each for each in self._requests.copy() if not each[2].locked()]:
-            self._requests.pop(ended, None)
+    def _live_requests(self) -> dict[_Request, bool | None]:
+        for each in self._requests.copy():
+            if _is_block(each) and not each[2].locked():
+                self._requests.pop(each, None)
         return self._requests.copy()
 
     def _is_held(self, as_writer: bool) -> bool:
@@ -85,11 +87,24 @@ class ReaderWriterLock:
         return any([each[0] == thread and requests[each] and each[1] >= as_writer for each in requests])
 
     def _wait(self, request: _Request, deadline: float = math.inf) -> None:
-        while (blocker := self._grant_or_find_blocker(request)) is not None and time.monotonic() < deadline:
-            if blocker[3]:  # Acquiring its ticket would make it seem to be held again.
-                time.sleep(0.0005)
-            else:
-                wait_briefly_for(blocker[2])
+        self._requests[request] = False
+        if self._grant_or_find_blocker(request) is None:
+            return
+        bell = Lock()
+        while True:
+            # The bell is listed before the look, so that a release between the two is not missed.
+            if bell.acquire(blocking=False):
+                self._bells.append(bell)
+            if (blocker := self._grant_or_find_blocker(request)) is None or time.monotonic() > deadline:
+                return
+            # The end of a `with` block wakes nobody.
+            if bell.acquire(timeout=0.0005 if _is_block(blocker) else PATIENCE):
+                bell.release()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._bells.pop().release()
 
     def _grant_or_find_blocker(self, request: _Request) -> "_Request | None":
         """Grants the request, or returns one that it must wait for."""
@@ -98,17 +113,21 @@ class ReaderWriterLock:
             requests = self._live_requests()
             order = list(requests)
             earlier = order[: order.index(request)]
-            blockers = [other for other in order if requests[other]]
+            blockers = [other for other in order if requests[other] is not False]
             if thread not in [other[0] for other in earlier]:
                 blockers += earlier
             elif is_writer:
-                upgrading = {other[0] for other in order if other[1] and not requests[other]}
+                upgrading = {other[0] for other in order if other[1] and requests[other] is False}
                 blockers = [other for other in blockers if other[1] or other[0] not in upgrading]
             for other in reversed(blockers):
                 if other[0] != thread and (is_writer or other[1]):
                     return other
             self._requests[request] = True
             return None
+
+
+def _is_block(request: _Request) -> bool:
+    return type(request[2]) is not object
 
 
 class _Reading:
@@ -122,10 +141,8 @@ class _Reading:
         self._ticket.acquire()
 
     def __enter__(self) -> None:
-        request = (get_ident(), False, self._ticket, True)
+        request = (get_ident(), False, self._ticket)
         try:
-            with self._lock._mutex:
-                self._lock._requests[request] = False
             self._lock._wait(request, self._deadline)
         except BaseException:
             self._ticket.release()

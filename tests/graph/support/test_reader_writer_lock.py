@@ -102,3 +102,25 @@ def test_an_interrupt_at_any_call_leaves_it_free(lock, use):
         except KeyboardInterrupt:
             assert in_thread(lock.call, True, abs, -1).result(PATIENCE) == 1
     assert moment > 10
+
+
+def test_no_writer_overlaps_anyone_however_often_threads_switch(lock):
+    inside = []
+
+    def work(is_writer):
+        inside.append(is_writer)
+        for _ in range(20):
+            seen = inside.copy()
+            assert seen == [True] or True not in seen
+        inside.remove(is_writer)
+
+    def use(number):
+        for count in range(1500):
+            if (number + count) % 7 == 0:
+                with lock.reading():
+                    work(False)
+            else:
+                lock.call(is_writer := (number + count) % 3 == 0, work, is_writer)
+
+    together(4, use)
+    assert not lock._live_requests()
