@@ -1,6 +1,5 @@
 """Fused kernels in running order, with the memory that they use."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from oarlock.executor.compiler import storage
@@ -11,6 +10,7 @@ from oarlock.executor.compiler.nests import build_kernel
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape, SizeValues
+from oarlock.kernels.arena import bytes_of
 from oarlock.kernels.backend import Backend
 from oarlock.kernels.compiler import FusedKernel, MemoryPlan
 
@@ -103,9 +103,9 @@ class Routine:
     def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:
         """The error to raise for a failed allocation. It names the op with the largest result."""
         buffers = [*self.results, *(buffer for born, _ in self.memory.lifetimes for buffer in born)]
-        largest = max(buffers, key=lambda buffer: _bytes(buffer, size))
+        largest = max(buffers, key=lambda buffer: size(bytes_of(buffer)))
         result = TensorMeta(size.of(largest.shape), largest.dtype)
-        message = f"out of memory: its result, {result}, takes {_bytes(largest, size):,} bytes ({error})"
+        message = f"out of memory: its result, {result}, takes {size(bytes_of(largest)):,} bytes ({error})"
         return self._makers[largest].explain(MemoryError(message))
 
 
@@ -118,10 +118,6 @@ def _lone_kernel(loop: Loop, name: str) -> FusedKernel:
     kernel = build_kernel(Group(Space(loop.shape), [loop]), [loop.result])
     kernel.ops = [name]
     return kernel
-
-
-def _bytes(buffer: Buffer, size: SizeValues) -> int:
-    return math.prod(size.of(buffer.shape)) * buffer.dtype.itemsize
 
 
 def _deferred_writes(work: Sequence[Loop | NodeCall], updates: Mapping[Buffer, Buffer]) -> set[Loop]:

@@ -20,7 +20,8 @@ from oarlock.graph.support.locks import at_fork, new_lock
 
 Result = TypeVar("Result")
 # The thread, whether it wants to write, and an object that makes the request unique. For a `with` block that
-# is its ticket. This is a plain tuple since every run makes one.
+# object is its ticket: a plain lock that is held until the block ends. This is a plain tuple since every run
+# makes one.
 _Request: TypeAlias = tuple[int, bool, Any]
 # A waiting thread looks again this often. Otherwise a signal that came just before its wait would not be
 # handled until the end, and Ctrl-C could keep another thread from waking it.
@@ -131,9 +132,10 @@ def _is_block(request: _Request) -> bool:
 
 
 class _Reading:
-    """Ctrl-C can stop an `__exit__` that is written in Python before its first line.
+    """Holds the lock as a reader for a `with` block.
 
-    So this one is the ticket's own, and the request stays listed until someone finds its ticket released.
+    Ctrl-C can stop an `__exit__` that is written in Python before its first line. So leaving the block only
+    releases the ticket, in C, and the request stays listed until another request finds its ticket released.
     """
 
     def __init__(self, lock: ReaderWriterLock, deadline: float) -> None:
