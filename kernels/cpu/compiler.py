@@ -46,8 +46,7 @@ from oarlock.kernels.compiler import (
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.control import Branch, Control, Repeat, all_kernels, bodies_of
 from oarlock.kernels.cpu.codegen import loop_nest
-from oarlock.kernels.cpu.codegen.arguments import Argument, Pointer
-from oarlock.kernels.cpu.codegen.builder import WORD
+from oarlock.kernels.cpu.codegen.arguments import WORD, Argument, Pointer
 from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.loop_nest import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target

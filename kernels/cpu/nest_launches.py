@@ -7,8 +7,8 @@ from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.sizes import product
 from oarlock.kernels.compiler import LoopNest
 from oarlock.kernels.cpu.codegen import loop_nest
-from oarlock.kernels.cpu.codegen.arguments import load_fields, store_fields
-from oarlock.kernels.cpu.codegen.builder import Function, Module, Word, float_words
+from oarlock.kernels.cpu.codegen.arguments import Word, float_words, load_fields, store_fields
+from oarlock.kernels.cpu.codegen.builder import Function, Module
 from oarlock.kernels.cpu.codegen.jit import Code, compile_once
 from oarlock.kernels.cpu.codegen.loop_nest import Form, Parts
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target

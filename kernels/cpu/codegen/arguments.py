@@ -1,12 +1,20 @@
-"""A kernel's arguments: int64 words that are listed once, in symbolic sizes, and filled in by each bind."""
+"""A kernel's arguments, and how its code reads them.
 
+They are int64 words that are listed once, in symbolic sizes, and filled in by each bind.
+"""
+
+import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from oarlock.graph.dtypes import UINT8
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Size
-from oarlock.kernels.cpu.codegen.builder import WORD, Operand, Register, Words
+from oarlock.kernels.cpu.codegen.builder import Operand, Register
+
+WORD = 8
+# A field of a kernel's arguments: an int at bind time, and a `Register` while code is generated.
+Word = TypeVar("Word")
 
 
 class Address(NamedTuple):
@@ -34,6 +42,32 @@ def address_of(view: Strided) -> Address:
 
 def byte_steps(view: Strided) -> list[Size]:
     return [stride * view.dtype.itemsize for stride in view.strides]
+
+
+def float_words(numbers: Sequence[float]) -> tuple[int, ...]:
+    """The bits of the numbers as argument words, which a kernel reads back with `view(FLOAT64)`."""
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+class Words:
+    """Reads consecutive int64 words, as a kernel reads its arguments."""
+
+    def __init__(self, address: Register) -> None:
+        self._address, self._read = address, 0
+
+    def take(self, count: int) -> list[Register]:
+        first, self._read = self._read, self._read + count
+        return [
+            self._address.function.load(self._address + WORD * index) for index in range(first, self._read)
+        ]
+
+    def rest(self) -> Register:
+        return self._address + WORD * self._read
+
+    def location(self, bases: Register) -> Register:
+        """Reads a `Location` and returns its address."""
+        slot, offset = self.take(2)
+        return bases.function.load(bases + slot * WORD) + offset
 
 
 def load_fields(address: Register, record: Any) -> Any:

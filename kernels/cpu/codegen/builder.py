@@ -8,16 +8,13 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, WIDE_FLOATS, DType
 
 Operand: TypeAlias = "Register | int | float"
-WORD = 8
-# A field of a kernel's arguments: an int at bind time, and a `Register` while code is generated.
-Word = TypeVar("Word")
 
 
 def _type(dtype: DType, lanes: int = 1) -> str:
@@ -485,29 +482,3 @@ class Module:
         defined = {function.name for function in self.functions}
         declared = (text for name, text in self.declarations.items() if name not in defined)
         return "\n".join([*map(str, self.functions), *declared, '!0 = !{!"branch_weights", i32 30, i32 1}'])
-
-
-def float_words(numbers: Sequence[float]) -> tuple[int, ...]:
-    """The bits of the numbers as argument words, which a kernel reads back with `view(FLOAT64)`."""
-    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
-
-
-class Words:
-    """Reads consecutive int64 words, as a kernel reads its arguments."""
-
-    def __init__(self, address: Register) -> None:
-        self._address, self._read = address, 0
-
-    def take(self, count: int) -> list[Register]:
-        first, self._read = self._read, self._read + count
-        return [
-            self._address.function.load(self._address + WORD * index) for index in range(first, self._read)
-        ]
-
-    def rest(self) -> Register:
-        return self._address + WORD * self._read
-
-    def location(self, bases: Register) -> Register:
-        """Reads a `Location` and returns its address."""
-        slot, offset = self.take(2)
-        return bases.function.load(bases + slot * WORD) + offset

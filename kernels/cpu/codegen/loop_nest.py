@@ -19,18 +19,9 @@ from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, WIDE_FLOATS
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Instruction, LoopNest, Store
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator, combine
-from oarlock.kernels.cpu.codegen.arguments import SHARED, Address, Argument
+from oarlock.kernels.cpu.codegen.arguments import SHARED, WORD, Address, Argument, Word, Words, float_words
 from oarlock.kernels.cpu.codegen.arithmetic import compute, is_slow
-from oarlock.kernels.cpu.codegen.builder import (
-    WORD,
-    Function,
-    Module,
-    Register,
-    Variable,
-    Word,
-    Words,
-    float_words,
-)
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.

@@ -18,17 +18,16 @@ from oarlock.graph.ir.calls import Attention
 from oarlock.graph.ops.attention import weight_divisor
 from oarlock.graph.sizes import derive, floor_divide, product
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator
-from oarlock.kernels.cpu.codegen.arguments import Argument, address_of, byte_steps
-from oarlock.kernels.cpu.codegen.builder import (
+from oarlock.kernels.cpu.codegen.arguments import (
     WORD,
-    Function,
-    Module,
-    Register,
-    Variable,
+    Argument,
     Word,
     Words,
+    address_of,
+    byte_steps,
     float_words,
 )
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.codegen.vector_math import exp_up_to_one

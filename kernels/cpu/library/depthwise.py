@@ -9,8 +9,8 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import INT64, DType
 from oarlock.graph.ir.calls import DepthwiseConv
 from oarlock.graph.sizes import floor_divide, product
-from oarlock.kernels.cpu.codegen.arguments import Argument, address_of, byte_steps
-from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import Argument, Word, Words, address_of, byte_steps
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.limits import DEPTHWISE_PIXELS

@@ -10,9 +10,9 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import INT64, DType
 from oarlock.graph.ir.calls import Scan, ScanKind
 from oarlock.graph.sizes import product
-from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of
+from oarlock.kernels.cpu.codegen.arguments import WORD, Address, Argument, Word, Words, address_of
 from oarlock.kernels.cpu.codegen.arithmetic import compute
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.limits import scan_cycles

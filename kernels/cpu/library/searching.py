@@ -3,8 +3,8 @@
 from oarlock.graph.dtypes import BOOL, INT64, DType
 from oarlock.graph.ir.calls import FindTrue, SearchSorted
 from oarlock.graph.sizes import product
-from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words
+from oarlock.kernels.cpu.codegen.arguments import WORD, Address, Argument, Words, address_of
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.limits import SEARCH_CYCLES

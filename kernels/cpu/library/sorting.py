@@ -16,8 +16,8 @@ import numpy as np
 from oarlock.graph.dtypes import INT32, INT64, UINT8, WIDE_FLOATS, DType
 from oarlock.graph.ir.calls import Argsort
 from oarlock.graph.sizes import derive
-from oarlock.kernels.cpu.codegen.arguments import SHARED, Address, Argument, address_of
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import SHARED, WORD, Address, Argument, Word, Words, address_of
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target
 from oarlock.kernels.cpu.library.limits import SORT_CYCLES

@@ -16,7 +16,8 @@ import numpy as np
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.compiler import FastPath
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words
+from oarlock.kernels.cpu.codegen.arguments import WORD, Words
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime import python_objects

@@ -12,8 +12,16 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import INT64, UINT8
 from oarlock.graph.ir.views import Buffer
 from oarlock.kernels.control import Branch, Repeat
-from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of, store_fields
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import (
+    WORD,
+    Address,
+    Argument,
+    Word,
+    Words,
+    address_of,
+    store_fields,
+)
+from oarlock.kernels.cpu.codegen.builder import Function, Module
 from oarlock.kernels.cpu.codegen.jit import Code, compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.runtime.tasks import FIRST_OWN_SLOT, IS_JUMP, Launch, LaunchWords

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.kernels.cpu.codegen.builder import Function, Register, Words
+from oarlock.kernels.cpu.codegen.arguments import Words
+from oarlock.kernels.cpu.codegen.builder import Function, Register
 from oarlock.kernels.cpu.codegen.jit import Code
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, item
 

@@ -7,7 +7,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from oarlock.graph.support.locks import FORK_LOCK
-from oarlock.kernels.cpu.codegen.builder import WORD, Register
+from oarlock.kernels.cpu.codegen.arguments import WORD
+from oarlock.kernels.cpu.codegen.builder import Register
 
 _HEAD = object.__basicsize__
 TYPE = _HEAD - WORD

@@ -18,13 +18,16 @@ from oarlock.kernels import arena
 from oarlock.kernels.compiler import ARENA, MOST_BYTES, MemoryPlan
 from oarlock.kernels.cpu.codegen.arguments import (
     SHARED,
+    WORD,
     Address,
     Argument,
     Pointer,
+    Word,
+    Words,
     load_fields,
     store_fields,
 )
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import Code, compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.runtime import tasks

@@ -14,17 +14,8 @@ from typing import Generic, NamedTuple, Protocol
 
 from oarlock.graph.dtypes import FLOAT64, INT64
 from oarlock.graph.sizes import Size, floor_divide
-from oarlock.kernels.cpu.codegen.arguments import Argument, load_fields, store_fields
-from oarlock.kernels.cpu.codegen.builder import (
-    WORD,
-    Function,
-    Module,
-    Operand,
-    Register,
-    Variable,
-    Word,
-    Words,
-)
+from oarlock.kernels.cpu.codegen.arguments import WORD, Argument, Word, Words, load_fields, store_fields
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import Code, compile_once
 from oarlock.kernels.cpu.codegen.target import Target, current_target
 

@@ -23,8 +23,8 @@ from oarlock.graph.support.interrupts import allow_interrupts, is_interrupt_wait
 from oarlock.graph.support.locks import FORK_LOCK, at_fork
 from oarlock.kernels.aligned_memory import aligned_bytes
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu.codegen.arguments import load_fields
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Words
+from oarlock.kernels.cpu.codegen.arguments import WORD, Words, load_fields
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.runtime import python_objects

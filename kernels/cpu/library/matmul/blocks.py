@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT32, INT64
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
 from oarlock.kernels.cpu.library.matmul.tiling import multiply_row_block, read_tiling
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES

@@ -3,7 +3,8 @@
 from enum import Enum, auto
 
 from oarlock.graph.dtypes import INT64
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Words
+from oarlock.kernels.cpu.codegen.arguments import WORD, Words
+from oarlock.kernels.cpu.codegen.builder import Function, Module
 from oarlock.kernels.cpu.library.matmul.blocks import Settings, axes_lists, member_of
 from oarlock.kernels.cpu.library.matmul.tiles import Tile
 from oarlock.kernels.cpu.library.matmul.tiling import read_tiling

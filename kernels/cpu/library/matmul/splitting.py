@@ -3,8 +3,8 @@
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import FLOAT64, INT64
-from oarlock.kernels.cpu.codegen.arguments import load_fields, store_fields
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Operand, Register, Variable, Word
+from oarlock.kernels.cpu.codegen.arguments import WORD, Word, load_fields, store_fields
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 from oarlock.kernels.cpu.library.matmul.blocks import (
     BLOCK_BYTES,

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from oarlock.graph.dtypes import DType
 from oarlock.graph.sizes import Size
-from oarlock.kernels.cpu.codegen.builder import WORD, Function, Module, Register, Variable
+from oarlock.kernels.cpu.codegen.arguments import WORD
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target, TileShape
 
 # Fewer instructions for each step matter most on a core that runs another thread too.

@@ -6,7 +6,8 @@ from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT64, DType
 from oarlock.graph.sizes import Size
-from oarlock.kernels.cpu.codegen.builder import WORD, Register, Variable, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words
+from oarlock.kernels.cpu.codegen.builder import Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.matmul.packing import write_packing

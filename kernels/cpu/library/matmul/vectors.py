@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from oarlock.graph.dtypes import DType
-from oarlock.kernels.cpu.codegen.builder import WORD, Operand, Register, Variable
+from oarlock.kernels.cpu.codegen.arguments import WORD
+from oarlock.kernels.cpu.codegen.builder import Operand, Register, Variable
 from oarlock.kernels.cpu.library.matmul.tiles import Tile
 
 # This many independent sums hide the latency of a multiply-add.
