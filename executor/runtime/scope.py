@@ -147,6 +147,8 @@ class Scope:
         self._with_lookups: WeakSet[Scope] = WeakSet()
         # The generator's epoch when the root last took a random key.
         self.random_epoch = -1
+        # In the root: an epoch, and a key that was drawn in it and has yet to be taken.
+        self._next_key: tuple[int, int] | None = None
 
     @property
     def root(self) -> "Scope":
@@ -288,18 +290,31 @@ class Scope:
 
         def take_key() -> None:
             if not self.is_seeded:
+                epoch, key = self._peek_at_key()
                 with (context := POOL.get(place)).activate():
-                    key, epoch = context.xp.full((), GENERATOR.next_key(), np.int64), GENERATOR.epoch
-                self.root.tensor_for(RANDOM_STATE).hold(key, place)
-                self.root.random_epoch = epoch
+                    counter = context.xp.full((), key, np.int64)
+                self.root.tensor_for(RANDOM_STATE).hold(counter, place)
+                self.root.random_epoch, self.root._next_key = epoch, None
 
         if not self.is_seeded:
             self.lock.call(True, take_key)
 
+    def _peek_at_key(self) -> tuple[int, int]:
+        """The generator's epoch, and the key that `seed` will take in it. The caller has the write lock."""
+        root, epoch = self.root, GENERATOR.epoch
+        if root._next_key is None or root._next_key[0] != epoch:
+            root._next_key = epoch, GENERATOR.next_key()
+        return root._next_key
+
     def random_counter(self) -> int:
-        """The value of the random state, which is the counter that the next random op hashes."""
-        self.seed()
-        return int(self.root.tensor_for(RANDOM_STATE).numpy())
+        """The counter that the next random op hashes.
+
+        A new key is not stored in the random state, where a run that is in a `py_func` would overwrite it.
+        """
+        with self.lock.reading():
+            if self.is_seeded:
+                return int(self.root.tensor_for(RANDOM_STATE).numpy())
+            return self.lock.call(True, self._peek_at_key)[1]
 
     def set_random_counter(self, counter: int) -> None:
         """It holds until the next call of `oarlock.seed`. The caller has the write lock."""

@@ -19,6 +19,7 @@ from oarlock.graph import dtypes
 from oarlock.graph.files.container import read_file, write_file
 from oarlock.optimizer import lr
 from support.checkpoints import Training, X, held, hold
+from support.concurrency import PATIENCE, in_thread
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it uses signals, limits and permissions")
 
@@ -93,6 +94,28 @@ def test_a_save_right_after_seeding_holds_the_key_that_the_next_run_takes(execut
         assert (executor.run(fetch_list=[noise])[0] != first).all()
         oarlock.seed(3)
         np.testing.assert_array_equal(executor.run(fetch_list=[noise])[0], first)
+
+
+@pytest.mark.parametrize("from_another_thread", [False, True])
+def test_a_save_does_not_lose_a_seed_given_during_a_py_func(executor, tmp_path, from_another_thread):
+    noise, program, calls = oarlock.rand([3]), static.default_main_program(), []
+    static.py_func(lambda _: calls and calls.pop()(), noise, None)
+    scope = static.global_scope()
+    oarlock.seed(3)
+    (expected,) = executor.run(fetch_list=[noise])
+
+    def seed_and_save():
+        with static.scope_guard(scope):
+            oarlock.seed(3)
+            static.save(program, tmp_path / "run")
+
+    calls.append(
+        (lambda: in_thread(seed_and_save).result(PATIENCE)) if from_another_thread else seed_and_save
+    )
+    executor.run(fetch_list=[noise])
+    np.testing.assert_array_equal(executor.run(fetch_list=[noise])[0], expected)
+    static.load(program, tmp_path / "run")
+    np.testing.assert_array_equal(executor.run(fetch_list=[noise])[0], expected)
 
 
 def test_a_users_scheduler_keeps_its_state(tmp_path):
