@@ -15,6 +15,7 @@ from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Schedule
 from oarlock.graph.sizes import same_shape
+from oarlock.graph.support.reader_writer_lock import runs_native_code
 from oarlock.kernels.compiler import FastPath
 from oarlock.kernels.context import Array
 from oarlock.kernels.generator import GENERATOR
@@ -61,6 +62,7 @@ class StateLookup:
             self.fast_path, self.versions = None, versions
         self.as_of = as_of
 
+    @runs_native_code
     def update(self, root: Scope, work: Callable[[Any], Result], argument: Any) -> Result:
         """Returns `work(argument)`, which writes the `updated` tensors, so they first get a new version.
 

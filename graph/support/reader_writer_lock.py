@@ -6,19 +6,22 @@ lock needs no mutex while only one thread wants it, which matters since every ru
 """
 
 import contextlib
-import math
+import functools
 import operator
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from threading import Lock, get_ident
+from types import CodeType
 from typing import Any, TypeAlias, TypeVar
 
 from oarlock.graph.support.locks import at_fork, new_lock
 
 Result = TypeVar("Result")
+Caller = TypeVar("Caller", bound=Callable[..., Any])
 # The thread, whether it wants to write, and an object that makes the request unique. For a `with` block that
 # object is its ticket: a plain lock that is held until the block ends. This is a plain tuple since every run
 # makes one.
@@ -27,7 +30,8 @@ _Request: TypeAlias = tuple[int, bool, Any]
 # handled until the end, and Ctrl-C could keep another thread from waking it.
 PATIENCE = 0.1
 
-# A fork gives up waiting after this long, since the writer may be waiting for the thread that forks.
+# A fork gives up on a writer that has been in Python for this long, since it may be waiting for the thread
+# that forks.
 _MOST_SECONDS_BEFORE_A_FORK = 10
 
 
@@ -67,9 +71,9 @@ class ReaderWriterLock:
             if self._bells:
                 self._wake()
 
-    def reading(self, deadline: float = math.inf) -> AbstractContextManager[None]:
-        """Holds it as a reader for a `with` block. After the `deadline` the block is entered without it."""
-        return nullcontext() if self._is_held(False) else _Reading(self, deadline)
+    def reading(self, gives_up: Callable[[], bool] | None = None) -> AbstractContextManager[None]:
+        """Holds it as a reader for a `with` block. If the wait `gives_up`, the block runs without it."""
+        return nullcontext() if self._is_held(False) else _Reading(self, gives_up)
 
     @property
     def is_wanted_by_this_thread(self) -> bool:
@@ -87,7 +91,7 @@ class ReaderWriterLock:
         thread, requests = get_ident(), self._live_requests()
         return any([each[0] == thread and requests[each] and each[1] >= as_writer for each in requests])
 
-    def _wait(self, request: _Request, deadline: float = math.inf) -> None:
+    def _wait(self, request: _Request, gives_up: Callable[[], bool] | None = None) -> None:
         self._requests[request] = False
         if self._grant_or_find_blocker(request) is None:
             return
@@ -96,7 +100,7 @@ class ReaderWriterLock:
             # The bell is listed before the look, so that a release between the two is not missed.
             if bell.acquire(blocking=False):
                 self._bells.append(bell)
-            if (blocker := self._grant_or_find_blocker(request)) is None or time.monotonic() > deadline:
+            if (blocker := self._grant_or_find_blocker(request)) is None or (gives_up and gives_up()):
                 return
             # The end of a `with` block wakes nobody.
             if bell.acquire(timeout=0.0005 if _is_block(blocker) else PATIENCE):
@@ -138,14 +142,14 @@ class _Reading:
     releases the ticket, in C, and the request stays listed until another request finds its ticket released.
     """
 
-    def __init__(self, lock: ReaderWriterLock, deadline: float) -> None:
-        self._lock, self._deadline, self._ticket = lock, deadline, Lock()
+    def __init__(self, lock: ReaderWriterLock, gives_up: Callable[[], bool] | None) -> None:
+        self._lock, self._gives_up, self._ticket = lock, gives_up, Lock()
         self._ticket.acquire()
 
     def __enter__(self) -> None:
         request = (get_ident(), False, self._ticket)
         try:
-            self._lock._wait(request, self._deadline)
+            self._lock._wait(request, self._gives_up)
         except BaseException:
             self._ticket.release()
             raise
@@ -156,16 +160,42 @@ class _Reading:
 _registry: "weakref.WeakSet[ReaderWriterLock]" = weakref.WeakSet()
 _registry_lock = new_lock()
 _forking = threading.local()
+_native_callers: set[CodeType] = set()
+
+
+def runs_native_code(function: Caller) -> Caller:
+    """Marks a function that calls compiled code, which may write state but never waits for another thread.
+
+    A fork waits without a limit for a writer whose innermost Python frame is that function's. A signal
+    handler that the compiled code calls has a frame of its own.
+    """
+    _native_callers.add(function.__code__)
+    return function
+
+
+def _has_native_writer(lock: ReaderWriterLock) -> bool:
+    # Keeping the frames themselves would keep this one, and all that they hold, alive in a cycle.
+    running = {thread: frame.f_code for thread, frame in sys._current_frames().items()}
+    return any(
+        is_writer and running.get(thread) in _native_callers for thread, is_writer, _ in lock._live_requests()
+    )
 
 
 def _before_fork() -> None:
     """Waits for all writers, so that the child inherits no write that is half done."""
     deadline = time.monotonic() + _MOST_SECONDS_BEFORE_A_FORK
+
+    def gives_up(lock: ReaderWriterLock) -> bool:
+        nonlocal deadline
+        if _has_native_writer(lock):
+            deadline = time.monotonic() + _MOST_SECONDS_BEFORE_A_FORK
+        return time.monotonic() > deadline
+
     _forking.held = held = []
     with _registry_lock:
         locks = list(_registry)
     for lock in locks:
-        (reading := lock.reading(deadline)).__enter__()
+        (reading := lock.reading(functools.partial(gives_up, lock))).__enter__()
         held.append(reading)
 
 

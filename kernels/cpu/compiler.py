@@ -32,6 +32,7 @@ from oarlock.graph.support.interrupts import (
     is_interrupt_waiting,
     uninterrupted,
 )
+from oarlock.graph.support.reader_writer_lock import runs_native_code
 from oarlock.kernels.backend import backend_of
 from oarlock.kernels.compiler import (
     Binder,
@@ -241,6 +242,7 @@ class CPUExecutable:
         finally:
             self._arenas.append(inputs.pop())
 
+    @runs_native_code
     def _launch(self, inputs: list[HostArray], table: int = 0) -> None:
         if outcome := self._runtime.run(table or self._table, inputs):
             raise _Undone if outcome == UNDONE else self._error(inputs[-1])

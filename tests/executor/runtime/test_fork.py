@@ -1,6 +1,7 @@
 """A forked child runs programs on the CPU, whatever its parent's other threads were doing."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -19,13 +20,23 @@ from oarlock import static
 from oarlock.executor.profiler.events import Recording
 from oarlock.executor.runtime.nan_flag import NAN_FLAG
 from oarlock.graph import sizes, unique_name
+from oarlock.graph.support import reader_writer_lock
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.support.locks import FORK_LOCK
 from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.runtime import sweeper
 from oarlock.nn.initializer import Constant
-from support.concurrency import PATIENCE, Counters, in_child, in_thread, repeating
+from support.concurrency import (
+    PATIENCE,
+    Counters,
+    held_by_another_thread,
+    in_child,
+    in_thread,
+    repeating,
+    wait_until,
+)
+from support.small_programs import counter, start, tensor
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here"),
@@ -112,6 +123,36 @@ def test_a_child_has_whole_steps_while_other_threads_train_and_compile(thread_se
 
     with repeating(counters.step), repeating(compile_anew):
         assert [in_child(child) for _ in range(5)] == [([1, 2, 3, 4], 32)] * 5
+
+
+def test_a_fork_waits_past_its_time_limit_for_a_loop_that_has_written_a_window(monkeypatch):
+    monkeypatch.setattr(reader_writer_lock, "_MOST_SECONDS_BEFORE_A_FORK", 1)
+    window = static.create_global_var([2], 0, "int64", True, name="window")
+    window[1] += 1
+    gate, count = static.data("gate", [2], "int64"), counter()
+    (end,) = static.nn.while_loop(lambda i: gate[i % 2] > 0, lambda i: [i + 1], [window[:1]])
+    executor, scope, is_closed = static.Executor("cpu"), static.global_scope(), np.zeros(2, "int64")
+    start(executor)
+    step = functools.partial(executor.run, count.block.program, {"gate": is_closed}, [end], scope=scope)
+    step()
+
+    # The loop reads its feed where it lies, so it runs until the timer opens the gate.
+    is_closed[:], memory = 1, tensor("window").array
+    running = in_thread(step)
+    try:
+        wait_until(lambda: memory[1] == 2)
+        threading.Timer(1.5, is_closed.fill, [0]).start()
+        seen = in_child(lambda: [int(np.array(tensor(name))[1]) for name in ("window", "count")])
+    finally:
+        is_closed.fill(0)
+    running.result(PATIENCE)
+    assert seen == [2, 2]
+
+
+def test_a_fork_gives_up_on_a_writer_that_waits_in_python(monkeypatch):
+    monkeypatch.setattr(reader_writer_lock, "_MOST_SECONDS_BEFORE_A_FORK", 0.1)
+    with held_by_another_thread((scope := static.Scope()).lock):
+        assert in_child(lambda: build_and_run(1, scope)) == 64
 
 
 def test_a_child_does_not_wait_for_a_py_func_of_another_thread():
