@@ -56,7 +56,7 @@ def cached_import(
         return found
     model, built_in = make()
     if (
-        len(model.program.global_block().ops) >= disk_cache.FEWEST_OPS
+        sum(len(block.ops) for block in model.program.blocks) >= disk_cache.FEWEST_OPS
         # The key covers neither external data nor detached weights, so both can change under it.
         and not any(each.data_location == onnx.TensorProto.EXTERNAL for each in tensors)
         and _detached_by_address(file).keys().isdisjoint(each.ctypes.data for each in built_in)

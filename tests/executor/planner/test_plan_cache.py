@@ -219,6 +219,15 @@ def test_a_stored_model_is_the_same_program(tmp_path, imported, text, feeds):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+def test_the_ops_in_blocks_count_towards_storing_a_model(tmp_path, imported, monkeypatch):
+    onnx.save(model_of(NESTED), path := tmp_path / "model.onnx")
+    monkeypatch.setattr(disk_cache, "FEWEST_OPS", 10**6)
+    monkeypatch.setattr(disk_cache, "FEWEST_OPS", len(oarlock.onnx.load(path)[0].global_block().ops) + 1)
+    for _ in range(2):
+        oarlock.onnx.load(path)
+    assert len(imported) == 2
+
+
 @pytest.mark.parametrize("external", [False, True])
 def test_weights_come_from_the_file_as_it_is_now(tmp_path, cache, imported, external):
     x, path = np.ones((2, 30), "float32"), tmp_path / "model.onnx"
