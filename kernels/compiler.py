@@ -237,13 +237,14 @@ class OffersFastPath(Protocol):
 
 
 class PackedLayout(Protocol):
-    """How a `Pack` arranges a matrix that fills its buffer. Equal layouts make equal arrays of one buffer."""
+    """How a buffer's elements were moved, as by a `Pack`. Equal layouts make equal arrays of one buffer."""
 
     @property
-    def matrix_bytes(self) -> int: ...
+    def element_count(self) -> int:
+        """That of the original buffer."""
 
     def unpack(self, packed: Any, into: Any) -> None:
-        """Writes what the matrix's buffer held to `into`, a row-major array of as many elements."""
+        """Writes what the original buffer held to `into`, a row-major array of as many elements."""
 
 
 @runtime_checkable

@@ -1,10 +1,11 @@
 """A segment's kernels under one set of assumptions about its sizes."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from oarlock.executor.compiler.loops import Loop, LoopCollector, NodeCall
+from oarlock.executor.compiler.loops import LoopCollector
 from oarlock.executor.compiler.lowering import Lowering, claimer, needed
+from oarlock.executor.compiler.packings import Permutation, moves_from_inputs
 from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.ir.calls import Pack
@@ -16,10 +17,10 @@ from oarlock.kernels.backend import backend_of
 
 
 class Packing(NamedTuple):
-    """The `routine` makes the one `call`, which packs all of the input `value`."""
+    """The `routine` makes the `moves`, one after another, of all the elements of the input `value`."""
 
     value: Value
-    call: Pack
+    moves: tuple[Pack | Permutation, ...]
     routine: Routine
 
 
@@ -30,8 +31,9 @@ class Specialization:
     results are kept until one of those inputs is written, and are passed to the `main` routine after the
     inputs. `outputs` become new arrays, and each (old, new) pair of `updates` is written in place.
 
-    On the host, a fixed input that is packed as it stands has a routine of its own in `packings`, so that a
-    scope can keep the result in place of the original. Those results are passed last.
+    On the host, a fixed input whose elements are only moved, as a matrix's or a filter's are, has a routine
+    of its own in `packings`, so that a scope can keep the result in place of the original. Those results are
+    passed last.
     """
 
     def __init__(
@@ -69,37 +71,18 @@ class Specialization:
         )
         read = {buffer for item in always for buffer in item.reads}
         prepacked = {item.result: item.result.shape for item in once if item.result in read}
-        packs = _packs_of_whole_inputs(once, self.values) if place.is_host else {}
-        self.packings = [
-            Packing(
-                self.values[item.reads[0]],
-                call,
-                Routine([item], item.reads, {item.result: prepacked.pop(item.result)}, {}, backend),
-            )
-            for item, call in packs.items()
-        ]
-        once = [item for item in once if item not in packs]
+        packed = moves_from_inputs(once, prepacked, self.values) if place.is_host else {}
+        self.packings = []
+        for buffer, moves in packed.items():
+            (source,) = next(iter(moves)).reads
+            routine = Routine(list(moves), [source], {buffer: prepacked.pop(buffer)}, {}, backend)
+            self.packings.append(Packing(self.values[source], tuple(moves.values()), routine))
+        once = needed(once, set(prepacked))
         self.prepacking = Routine(once, list(self.values), prepacked, {}, backend) if once else None
-        self.main = Routine(
-            always, [*self.values, *prepacked, *(item.result for item in packs)], results, written, backend
-        )
+        self.main = Routine(always, [*self.values, *prepacked, *packed], results, written, backend)
         self.window_writes = [*self.main.window_writes, *lowering.window_writes]
 
     @property
     def routines_run_once(self) -> list[Routine]:
         """Those whose results are kept for as long as the fixed inputs stay the same."""
         return [*filter(None, [self.prepacking]), *(each.routine for each in self.packings)]
-
-
-def _packs_of_whole_inputs(
-    once: Sequence[Loop | NodeCall], inputs: Container[Buffer]
-) -> dict[NodeCall, Pack]:
-    """The calls that pack every element of an input once, and whose results no other prepacking reads."""
-    read, packs = {buffer for item in once for buffer in item.reads}, {}
-    for item in once:
-        if isinstance(item, NodeCall) and isinstance(item.call, Pack) and item.result not in read:
-            matrix = item.call.matrix
-            is_whole = matrix.is_whole or matrix.take_axes([1, 0]).is_whole
-            if is_whole and matrix.buffer in inputs and 0 not in matrix.shape:
-                packs[item] = item.call
-    return packs

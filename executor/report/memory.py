@@ -53,7 +53,7 @@ def peak_memory(summary: PlanSummary) -> dict[Place, Memory]:
 def _added_by_prepacking(specialization: Specialization, state: Iterable[Value]) -> Size:
     """In bytes. The packed form of state replaces the plain one, unless that is read too."""
     only_packed = set(state).difference(map(specialization.values.get, specialization.main.passed))
-    replaced = {each.call.matrix.buffer for each in specialization.packings if each.value in only_packed}
+    replaced = {each.routine.passed[0] for each in specialization.packings if each.value in only_packed}
     made = (buffer for routine in specialization.routines_run_once for buffer in routine.results)
     return sum(map(bytes_of, made)) - sum(map(bytes_of, replaced))
 

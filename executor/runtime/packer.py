@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.compiler.specialization import Packing
 from oarlock.executor.dataflow import Value
-from oarlock.executor.runtime.stored_array import StoredArray
+from oarlock.executor.runtime.stored_array import Layouts, StoredArray
+from oarlock.graph.dtypes import DType
+from oarlock.graph.ir.calls import Pack
 from oarlock.graph.places import HOST
 from oarlock.graph.sizes import SizeValues
-from oarlock.kernels.compiler import Binder, OffersUnpacking, PackedLayout, SegmentInput
+from oarlock.kernels.compiler import Binder, OffersUnpacking, SegmentInput
 from oarlock.kernels.context import Array
 from oarlock.kernels.pool import POOL
 
@@ -20,26 +22,29 @@ class Packer:
     """The compiled `packings` of one specialization. Weights of one layout share their code."""
 
     def __init__(self, packings: Sequence[Packing], numbers: Mapping[Value, int]) -> None:
-        self._weights: list[tuple[int, PackedLayout, Routine]] = []
-        self._binders: dict[PackedLayout, Binder] = {}
-        for value, call, routine in packings:
+        self._weights: list[tuple[int, Layouts, Routine]] = []
+        self._binders: dict[tuple[Layouts, DType], Binder] = {}
+        for value, moves, routine in packings:
             compiler = POOL.get(HOST).compiler
             assert isinstance(compiler, OffersUnpacking)
-            if (layout := compiler.packed_layout(call)) not in self._binders:
+            layouts = tuple(
+                compiler.packed_layout(each) if isinstance(each, Pack) else each for each in moves
+            )
+            if (key := (layouts, value.meta.dtype)) not in self._binders:
                 inputs = [SegmentInput(True, False)]
-                self._binders[layout] = compiler.compile(routine.kernels, inputs, routine.memory)
-            self._weights.append((numbers[value], layout, routine))
+                self._binders[key] = compiler.compile(routine.kernels, inputs, routine.memory)
+            self._weights.append((numbers[value], layouts, routine))
 
     def packed(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         """`arrays` are a frame's. A weight that its scope already holds in the layout is not packed again."""
         results = []
-        for number, layout, routine in self._weights:
-            weight, pack = arrays[number], functools.partial(self._pack, layout, threads)
+        for number, layouts, routine in self._weights:
+            weight, pack = arrays[number], functools.partial(self._pack, layouts, threads)
             try:
-                results.append(weight.packed(layout, pack) if type(weight) is StoredArray else pack(weight))
+                results.append(weight.packed(layouts, pack) if type(weight) is StoredArray else pack(weight))
             except MemoryError as error:
                 raise routine.out_of_memory(_NO_SIZES, error) from None
         return results
 
-    def _pack(self, layout: PackedLayout, threads: int, array: Array) -> Array:
-        return self._binders[layout](_NO_SIZES, threads).run([array])[0]
+    def _pack(self, layouts: Layouts, threads: int, array: Array) -> Array:
+        return self._binders[layouts, array.dtype](_NO_SIZES, threads).run([array])[0]

@@ -1,4 +1,4 @@
-"""A weight that is only multiplied is held once, in packed form, and every reader gets the original back."""
+"""A weight that is only multiplied or convolved is held once, packed, and readers get the original back."""
 
 import copy
 import gc
@@ -128,6 +128,76 @@ def test_unpacking_gives_every_bit_back(cpu_target, shape, is_transposed, dtype,
     read = np.array(tensor("w"))
     assert read.shape == stored.shape and read.tobytes() == bits
     assert len(unpacks) == len(packs) >= (1 not in shape)
+
+
+# The op, the filter's shape and the options, for an image of as many channels as the filter reads.
+CONVOLUTIONS = {
+    "plain": ("conv2d", (512, 128, 3, 3), {}),
+    "pointwise": ("conv2d", (768, 768, 1, 1), {}),
+    "grouped": ("conv2d", (512, 96, 3, 4), {"groups": 4}),
+    "depthwise": ("conv2d", (4096, 1, 11, 11), {"groups": 4096}),
+    "transposed": ("conv2d_transpose", (128, 512, 3, 3), {}),
+    "transposed with a stride": ("conv2d_transpose", (128, 512, 3, 3), {"stride": 2}),
+    "transposed in groups": ("conv2d_transpose", (512, 128, 3, 3), {"groups": 2}),
+}
+
+
+def convolved(kind, filters):
+    """The sum of the convolutions with each filter, and a feed of small integers."""
+    name, shape, options = CONVOLUTIONS[kind]
+    channels = shape[1] * options.get("groups", 1) if name == "conv2d" else shape[0]
+    image = np.random.default_rng(2).integers(-2, 3, (1, channels, *shape[2:])).astype("float32")
+    x, convolve = static.data("x", image.shape), getattr(oarlock.nn.functional, name)
+    weights = (weight(f"w{number}", each) for number, each in enumerate(filters))
+    return sum(convolve(x, each, **options) for each in weights), {"x": image}
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+def test_filters_are_held_once(kind, array_bytes, packs):
+    filter = np.random.default_rng(1).integers(-9, 10, CONVOLUTIONS[kind][1]).astype("float32")
+    (result, feed), executor = convolved(kind, [filter] * LAYERS), static.Executor("cpu")
+    plain = array_bytes()
+    found = [executor.run(feed=feed, fetch_list=[result] * count)[0] for count in (1, 2)]
+    np.testing.assert_array_equal(np.array(tensor("w0")), filter, strict=True)
+    # The panels are padded, and the arenas are new. One of those has room for one filter.
+    assert array_bytes() - plain < 0.5 * LAYERS * filter.nbytes + ARENA_HEADER
+    assert len(packs) == LAYERS
+    (expected,) = static.Executor("cpu", mode="reference").run(feed=feed, fetch_list=[result])
+    np.testing.assert_array_equal(found, [expected] * 2)
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+def test_unpacking_a_filter_gives_every_bit_back(kind, packs):
+    shape = CONVOLUTIONS[kind][1]
+    bits = np.random.default_rng(0).bytes(4 * np.prod(shape))
+    result, feed = convolved(kind, [np.frombuffer(bits, "float32").reshape(shape)])
+    static.Executor("cpu").run(feed=feed, fetch_list=[result])
+    assert len(packs) == 1 and np.array(tensor("w0")).tobytes() == bits
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda w: w.transpose([1, 0, 2]),
+        lambda w: w.transpose([2, 0, 1]).reshape([6, 4, 4]).transpose([1, 0, 2]),
+        lambda w: w[::-1, :, ::-1].transpose([1, 0, 2]),
+        lambda w: w[:, :, :3].transpose([1, 0, 2]),
+        lambda w: w[:, ::2].transpose([1, 0, 2]),
+    ],
+    ids=["permuted", "permuted twice", "reversed", "a part", "every other"],
+)
+def test_any_view_of_a_weight_is_multiplied_and_the_weight_read_back(view, dtype):
+    array = np.arange(96, dtype=dtype).reshape(4, 4, 6)
+    expected = view(array).reshape(8, -1)
+    x, matrix = np.eye(8, dtype=dtype), view(weight("w", array)).reshape([8, -1])
+    # The second result reads the reordered copy that the first one packs.
+    results = [static.data("x", [None, 8], dtype) @ matrix, (matrix * 2)[:1] + static.data("y", [1], dtype)]
+    for count in (1, 2):
+        found = static.Executor("cpu").run(feed={"x": x, "y": np.zeros(1, dtype)}, fetch_list=results[:count])
+        for each, wanted in zip(found, (expected, expected[:1] * 2), strict=False):
+            np.testing.assert_array_equal(each, wanted)
+        np.testing.assert_array_equal(np.array(tensor("w")), array, strict=True)
 
 
 def test_a_shape_or_a_dtype_needs_no_unpacking(multiply, unpacks):

@@ -152,8 +152,8 @@ def test_new_batch_and_image_sizes_compile_nothing(monkeypatch):
         np.testing.assert_allclose(value, network(windows, images), atol=1e-12, strict=True)
         # The network is homogeneous, so its sum is the gradient times the input.
         np.testing.assert_allclose((gradient * images).sum(), value.sum())
-    # The step, and the packing of the filter.
-    assert len(compiled) == 2
+    # The step, and the filter's packings for the convolution and for its gradient.
+    assert len(compiled) == 3
 
 
 def test_ceil_mode_adds_no_window_that_is_wholly_outside(executor):

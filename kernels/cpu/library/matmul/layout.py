@@ -21,8 +21,8 @@ class PanelLayout(NamedTuple):
     panel_width: int
 
     @property
-    def matrix_bytes(self) -> int:
-        return self.depth * self.columns * self.dtype.itemsize
+    def element_count(self) -> int:
+        return self.depth * self.columns
 
     def unpack(self, packed: HostArray, into: HostArray) -> None:
         depth, columns, width = self.depth, self.columns, self.panel_width
