@@ -26,12 +26,16 @@ def link_package(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["tests", "benchmarks"])
+    parser.add_argument("--only", choices=["tests", "benchmarks", "shapes"])
     options, passed_on = parser.parse_known_args()
     # Most of the time goes to compiling, so the tests take a process for each core.
     tests = ["-m", "pytest", "-q", "--places=gpu", "-k", "gpu", "--numprocesses=auto", "--maxprocesses=16"]
     tests += [f"--ignore=tests/{folder}" for folder in ("peers", "cuda_offline", "browser", "soak")]
-    commands = {"tests": tests, "benchmarks": ["benchmarks/run.py", "--place", "gpu"]}
+    commands = {
+        "tests": tests,
+        "benchmarks": ["benchmarks/run.py", "--place", "gpu"],
+        "shapes": ["benchmarks/gpu_shapes.py"],
+    }
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         link_package(Path(folder))

@@ -4,7 +4,7 @@ import numpy as np
 
 import oarlock
 from engines.static_graph import build_programs, feed_names
-from oarlock.graph.sizes import SizeValues, product
+from oarlock.kernels.arena import bytes_of, lay_out
 from workloads import STEPS
 
 
@@ -14,10 +14,10 @@ def arena_and_peak(case):
     (segment,) = oarlock.static.plan(main, "cpu", [loss], shapes).segments
     routine, live, peak = segment.general().main, 0, 0
     for born, dead in routine.memory.lifetimes:
-        live += sum(product(each.shape) * each.dtype.itemsize for each in born)
+        live += sum(map(bytes_of, born))
         peak = max(peak, live)
-        live -= sum(product(each.shape) * each.dtype.itemsize for each in dead)
-    return routine.memory.bind(SizeValues({})).arena_bytes, peak
+        live -= sum(map(bytes_of, dead))
+    return lay_out(routine.memory.lifetimes, bytes_of)[1], peak
 
 
 if __name__ == "__main__":

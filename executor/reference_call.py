@@ -12,7 +12,7 @@ from oarlock.graph.definition import as_list
 from oarlock.graph.errors import RULE_ERRORS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import same_shape
-from oarlock.kernels.compiler import MOST_BYTES
+from oarlock.kernels.arena import MOST_BYTES
 from oarlock.kernels.context import Array
 from oarlock.kernels.layouts import as_logical, as_memory
 from oarlock.kernels.pool import POOL

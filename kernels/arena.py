@@ -6,11 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from oarlock.graph.ir.views import Buffer
-from oarlock.graph.sizes import Size, product
+from oarlock.graph.sizes import Size, SizeValues, product
 
 # A multiple of the cache line, and what cuBLAS asks for its fastest kernels.
 ALIGNMENT = 256
+# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
+MOST_BYTES = 2**56
 _MOST_SORTED = 1000
+# The order of the buffers is chosen for one set of sizes, and again once the arena has grown by this factor.
+_GROWTH_FOR_A_NEW_ORDER = 4
 
 # For each kernel, the buffers that begin with it and those that end with it.
 Lifetimes: TypeAlias = list[tuple[list[Buffer], list[Buffer]]]
@@ -18,6 +22,18 @@ Lifetimes: TypeAlias = list[tuple[list[Buffer], list[Buffer]]]
 
 def bytes_of(buffer: Buffer) -> Size:
     return product(buffer.shape) * buffer.dtype.itemsize
+
+
+def aligned(length: int) -> int:
+    return -(-length // ALIGNMENT) * ALIGNMENT
+
+
+def stacking_for(events: Lifetimes, size: SizeValues) -> tuple[list[tuple[Buffer, Buffer | None]], int]:
+    """The `stacking` that suits these sizes, and the size of arena above which a new one is worth making."""
+    offsets, total = lay_out(events, lambda buffer: size(bytes_of(buffer)))
+    if total > MOST_BYTES:
+        raise OverflowError("no machine has that much")
+    return stacking(events, offsets), _GROWTH_FOR_A_NEW_ORDER * max(total, 2**16)
 
 
 def stacking(events: Lifetimes, offsets: Mapping[Buffer, int]) -> list[tuple[Buffer, Buffer | None]]:
@@ -42,9 +58,7 @@ def stacking(events: Lifetimes, offsets: Mapping[Buffer, int]) -> list[tuple[Buf
 
 def lay_out(events: Lifetimes, length_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
     """Returns each buffer's offset in one arena, and the arena's size."""
-    lengths = {
-        each: max(-(-length_of(each) // ALIGNMENT), 1) * ALIGNMENT for born, _ in events for each in born
-    }
+    lengths = {each: aligned(length_of(each) or 1) for born, _ in events for each in born}
     changes = (
         sign * lengths[each]
         for born, dead in events

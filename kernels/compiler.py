@@ -11,7 +11,7 @@ from oarlock.graph.ir.calls import Call, Pack
 from oarlock.graph.ir.views import Buffer
 from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
-from oarlock.kernels.arena import Lifetimes, bytes_of, lay_out
+from oarlock.kernels.arena import MOST_BYTES, Lifetimes
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 
@@ -147,29 +147,6 @@ class FusedKernel:
 
 
 ARENA = -1
-# Beyond this, offsets would overflow the 64-bit arithmetic of the kernels long before memory is asked for.
-MOST_BYTES = 2**56
-
-
-class Location(NamedTuple):
-    """`offset` bytes into the arena, or into array number `slot`: first the inputs, then the results."""
-
-    slot: int
-    offset: int
-
-
-@dataclass
-class Binding:
-    """A routine's sizes and memory for one set of input shapes, worked out in Python. It holds no address."""
-
-    size: SizeValues
-    locations: Mapping[Buffer, Location]
-    arena_bytes: int
-    results: list[tuple[tuple[int, ...], DType]]
-
-    def locate(self, buffer: Buffer, offset: Size = 0) -> Location:
-        slot, start = self.locations[buffer]
-        return Location(slot, start + self.size(offset) * buffer.dtype.itemsize)
 
 
 @dataclass
@@ -183,16 +160,6 @@ class MemoryPlan:
     # All other buffers are in the arena.
     lifetimes: Lifetimes
     results: list[tuple[Shape, DType]]
-
-    def bind(self, size: SizeValues) -> Binding:
-        """Raises OverflowError for sizes that no machine has the memory for."""
-        offsets, arena_bytes = lay_out(self.lifetimes, lambda buffer: size(bytes_of(buffer)))
-        locations = {buffer: Location(slot, 0) for buffer, slot in self.slots.items()}
-        locations |= {buffer: Location(ARENA, offset) for buffer, offset in offsets.items()}
-        locations |= {buffer: locations[owner] for buffer, owner in self.owners.items() if owner in locations}
-        results = [(size.of(shape), dtype) for shape, dtype in self.results]
-        refuse_too_large(arena_bytes, results)
-        return Binding(size, locations, arena_bytes, results)
 
 
 def refuse_too_large(arena_bytes: int, results: Sequence[tuple[tuple[int, ...], DType]]) -> None:

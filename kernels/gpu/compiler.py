@@ -9,8 +9,9 @@ from oarlock.graph.support.caches import remember
 from oarlock.kernels import disk_cache
 from oarlock.kernels.compiler import Binder, FusedKernel, MemoryPlan, SegmentInput
 from oarlock.kernels.gpu.context import GPUContext
-from oarlock.kernels.gpu.executable import CompiledKernel, GPUExecutable
-from oarlock.kernels.gpu.loop_nest import NAME, NestKernel
+from oarlock.kernels.gpu.executable import GPUExecutable
+from oarlock.kernels.gpu.loop_nest import NAME
+from oarlock.kernels.gpu.routine import GPURoutine
 
 PRELUDE = resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
 # A value that two passes of a reduction both compute must come out the same in both, so no contraction.
@@ -19,7 +20,7 @@ _MOST_CACHED = 2048
 
 
 class GPUCompiler:
-    # An executable is bound in Python, and holds the CUDA graphs that it has captured.
+    # A bind is cheap, but an executable also holds the CUDA graphs that it has captured.
     executables_kept = 128
 
     def __init__(self, context: GPUContext) -> None:
@@ -57,7 +58,5 @@ class GPUCompiler:
     def compile(
         self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput], memory: MemoryPlan
     ) -> Binder:
-        nests = {kernel: NestKernel(kernel.nest, kernel.commits) for kernel in kernels if kernel.nest}
-        functions = dict(zip(nests, self.load([nest.source for nest in nests.values()]), strict=True))
-        compiled = [CompiledKernel(kernel, nests.get(kernel), functions.get(kernel)) for kernel in kernels]
-        return lambda size, _: GPUExecutable(self._context, self.load, compiled, inputs, memory.bind(size))
+        routine = GPURoutine(self._context, self.load, kernels, inputs, memory)
+        return lambda size, _: GPUExecutable(routine, size)

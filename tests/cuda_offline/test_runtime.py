@@ -1,5 +1,6 @@
 """CUDA's rules on current devices, captures and subnormal numbers."""
 
+import collections
 import gc
 import re
 
@@ -11,6 +12,8 @@ import oarlock
 from oarlock import static
 from oarlock.fluid import profiler
 from oarlock.kernels.gpu import compiler, context
+from oarlock.kernels.gpu.cublas import CublasMatmul
+from oarlock.kernels.gpu.loop_nest import NestKernel
 from support.concurrency import PATIENCE, in_thread
 from support.emulated_gpu.emulated_cupy import (
     DEVICES,
@@ -149,3 +152,31 @@ def test_atomic_sums_keep_subnormals(executor):
     total = oarlock.index_add(x, oarlock.to_tensor([0, 0, 1, 2]), 0, updates)
     feed = {"x": np.float32([0, 1.5 * tiny, 1]), "updates": np.float32([smallest, smallest, -tiny, 2])}
     np.testing.assert_array_equal(executor.run(feed=feed, fetch_list=[total])[0], [2 * smallest, tiny / 2, 3])
+
+
+def test_a_new_shape_captures_nothing_and_plans_repeated_layers_once(executor, monkeypatch):
+    x = y = static.data("x", [None, 6])
+    weights = np.random.default_rng(0).standard_normal((8, 6, 6)).astype("float32") / 2
+    for each in weights:
+        y = oarlock.tanh(y @ oarlock.to_tensor(each))
+    counts = collections.Counter()
+
+    def count(owner, name):
+        real = getattr(owner, name)
+
+        def counted(*arguments, **options):
+            counts[name] += 1
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    for owner, name in [(CublasMatmul, "__init__"), (NestKernel, "geometry"), (Stream, "begin_capture")]:
+        count(owner, name)
+    # The last sizes outgrow the first order of the arena's buffers.
+    rows = [3, 7, 2, 40, 5, 9000, 4]
+    for each in rows:
+        fed = expected = np.random.default_rng(each).standard_normal((each, 6)).astype("float32")
+        for weight in weights:
+            expected = np.tanh(expected @ weight.astype("float64"))
+        np.testing.assert_allclose(executor.run(feed={x.name: fed}, fetch_list=[y])[0], expected, atol=1e-4)
+    assert counts == {"__init__": len(rows), "geometry": len(rows)}

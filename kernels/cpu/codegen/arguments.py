@@ -65,7 +65,7 @@ class Words:
         return self._address + WORD * self._read
 
     def location(self, bases: Register) -> Register:
-        """Reads a `Location` and returns its address."""
+        """Reads a slot and an offset, and returns its address."""
         slot, offset = self.take(2)
         return bases.function.load(bases + slot * WORD) + offset
 

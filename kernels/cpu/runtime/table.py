@@ -15,7 +15,8 @@ from oarlock.graph.dtypes import INT64
 from oarlock.graph.size_function import SizeFunction
 from oarlock.graph.sizes import Size, SizeValues
 from oarlock.kernels import arena
-from oarlock.kernels.compiler import ARENA, MOST_BYTES, MemoryPlan
+from oarlock.kernels.arena import MOST_BYTES
+from oarlock.kernels.compiler import ARENA, MemoryPlan
 from oarlock.kernels.cpu.codegen.arguments import (
     SHARED,
     WORD,
@@ -44,8 +45,6 @@ from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, ERROR_BYTES, runti
 # A run that is estimated to be shorter does not check for signals. It ends soon enough even if the estimate
 # is 500 times too low.
 LEAST_CYCLES_TO_INTERRUPT = 1_000_000
-# The order of the buffers is chosen for one set of sizes, and again once the arena has grown by this factor.
-_GROWTH_FOR_A_NEW_ORDER = 4
 _HEADER_WORDS = len(Header._fields)
 
 
@@ -152,15 +151,12 @@ class Table:
         return bound
 
     def _new_order(self, size: SizeValues) -> _Order:
-        lifetimes, offsets = self._memory.lifetimes, self._offsets
-        placed, total = arena.lay_out(lifetimes, lambda buffer: size(arena.bytes_of(buffer)))
-        if total > MOST_BYTES:
-            raise OverflowError("no machine has that much")
+        (pairs, most_bytes), offsets = arena.stacking_for(self._memory.lifetimes, size), self._offsets
         edges = array("q")
-        for below, above in arena.stacking(lifetimes, placed):
+        for below, above in pairs:
             edges.extend((offsets[below], self._lengths[below], offsets[above or SHARED]))
         least = array("q", [ARENA_HEADER]) * len(offsets)
-        self._order = _Order(least, edges, ARENA_HEADER + _GROWTH_FOR_A_NEW_ORDER * max(total, 2**16))
+        self._order = _Order(least, edges, ARENA_HEADER + most_bytes)
         return self._order
 
     def _bind_in_order(self, sizes: "array[int]", order: _Order, threads: int) -> BoundTable:

@@ -9,6 +9,7 @@ import oarlock
 from oarlock import static
 from oarlock.executor.runtime import executor as executor_module
 from oarlock.graph.ir.calls import Matmul
+from oarlock.kernels.arena import bytes_of, lay_out
 from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.runtime.workers import runtime
 
@@ -91,7 +92,7 @@ def test_the_arena_reuses_the_memory_of_dead_values():
         x = oarlock.tanh(x @ x)
     (segment,) = static.plan(static.default_main_program(), "cpu", [x]).segments
     variant, size = segment.specialize([])
-    assert variant.main.memory.bind(size).arena_bytes == 2 * 64 * 64 * 4
+    assert lay_out(variant.main.memory.lifetimes, lambda buffer: size(bytes_of(buffer)))[1] == 2 * 64 * 64 * 4
 
 
 def test_a_dropped_program_takes_its_plans_along():

@@ -9,6 +9,7 @@ import oarlock
 from oarlock import static
 from oarlock.executor.profiler.events import Recording
 from oarlock.graph.sizes import product
+from oarlock.kernels.arena import bytes_of, lay_out
 
 BATCH, HEADS, LENGTH, SIZE = CACHE = (2, 3, 256, 16)
 ROW_BYTES = BATCH * HEADS * SIZE * 4
@@ -27,7 +28,7 @@ def cost(fetches, place="cpu", unknowns=()):
         for store in kernel.nest.stores if kernel.nest else ():
             count = product(kernel.nest.shape) if store.per_element else kernel.nest.extent(reduced=False)
             written += size(count) * kernel.nest.accesses[store.access].buffer.dtype.itemsize
-    return written, specialization.main.memory.bind(size).arena_bytes
+    return written, lay_out(specialization.main.memory.lifetimes, lambda buffer: size(bytes_of(buffer)))[1]
 
 
 def state(name, shape, dtype="float32"):

@@ -1,0 +1,56 @@
+"""The few words of device memory through which a routine's kernels learn what changes from run to run."""
+
+import itertools
+from array import array
+from collections.abc import Sequence
+
+from oarlock.kernels.compiler import Check, SegmentInput
+from oarlock.kernels.context import Array
+from oarlock.kernels.gpu.context import GPUContext
+from oarlock.kernels.gpu.loop_nest import ENOUGH_BLOCKS
+
+_WORD = 8
+# Each routine numbers its checks from its own start, so that a number tells which one failed.
+_check_numbers = itertools.count(2**24, 2**24)
+
+
+class ControlBlock:
+    """Holds the error slot's address, the moving addresses, the host scalars and the reductions' counters.
+
+    Feeds and results are the *moving* slots, since they are other arrays in every run. One block serves all
+    sizes and threads, since their runs are queued in turn on one stream.
+    """
+
+    def __init__(
+        self, context: GPUContext, inputs: Sequence[SegmentInput], result_count: int, checks: Sequence[Check]
+    ) -> None:
+        self._context, self._checks, self.first_check = context, checks, next(_check_numbers)
+        self._scalars = [slot for slot, each in enumerate(inputs) if each.is_host_scalar]
+        self.state = [slot for slot, each in enumerate(inputs) if each.is_state and not each.is_host_scalar]
+        moving = sorted(set(range(len(inputs) + result_count)).difference(self._scalars, self.state))
+        counters = (1 + len(moving) + len(self._scalars)) * _WORD
+        self._memory = context.xp.zeros(counters + 4 * ENOUGH_BLOCKS, "uint8")
+        self.address: int = self._memory.data.ptr
+        self.counters = self.address + counters
+        words = itertools.count(self.address + _WORD, _WORD)
+        # The address of the word that holds each moving slot's address, and of that which holds each scalar.
+        self.moving = {slot: next(words) for slot in moving}
+        self._scalar_words = {slot: next(words) for slot in self._scalars}
+        self._sent: list[int] = []
+
+    def update(self, arrays: list[Array]) -> list[int]:
+        """Brings the block up to date, and returns each slot's address. Call under the context's lock."""
+        context = self._context
+        words = [context.errors.address_for_launch(self.first_check, self._checks)]
+        scalars = [int.from_bytes(arrays[slot].tobytes(), "little", signed=True) for slot in self._scalars]
+        for slot in self._scalars:
+            arrays[slot] = self._memory
+        addresses = [each.data.ptr for each in arrays]
+        for slot, word in self._scalar_words.items():
+            addresses[slot] = word
+        words += [addresses[slot] for slot in self.moving]
+        words += scalars
+        if words != self._sent:
+            context.send_words(self.address, array("q", words))
+            self._sent = words
+        return addresses
