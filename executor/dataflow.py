@@ -1,7 +1,7 @@
 """The planner's IR: a list of nodes in running order, in which every value is assigned exactly once."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from oarlock.graph.definition import OpDefinition, Slot
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.places import HOST, Place
-from oarlock.graph.program import CallSite
+from oarlock.graph.program import Block, CallSite
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import Kernel, kernels_of
 
@@ -86,6 +86,18 @@ class Node:
         return (
             bool(slot.attribute) or (self.at_bind and slot.use != "metadata") or value in self.read_as_sizes
         )
+
+    def passed_to(self, block: str) -> Sequence[Value]:
+        """The inputs that become the arguments of the block in that attribute."""
+        owned: Block = self.attributes[block]
+        if owned.positions is None:
+            return [value for slot, value in self.reads() if slot.many]
+        return owned.taken(self.inputs["Input"])
+
+    def captured_by(self, block: str) -> Sequence[Value]:
+        """The last of those inputs, which are the same in every iteration."""
+        owned: Block = self.attributes[block]
+        return owned.taken(self.inputs.get("Input", ()))
 
     def literals(self) -> dict[Value, HostArray]:
         """The constants of its blocks."""

@@ -5,6 +5,7 @@ it turns those into arguments and results, so that everything later sees a pure 
 """
 
 import copy
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,7 +20,7 @@ from oarlock.graph.program import Block, Operator, Variable
 
 
 class BlockOp(OpDefinition):
-    """An op whose attributes include blocks. Its `many` inputs, in order, are each block's arguments.
+    """An op whose attributes include blocks. It passes its `many` inputs to them: see `Block.taken`.
 
     Its `gradient` also gets `wanted`, the names of the inputs that need a gradient, because autodiff cannot
     prune the unneeded ones from inside a block afterwards.
@@ -39,11 +40,11 @@ class BlockOp(OpDefinition):
     def argument_metas(
         self, inputs: Mapping[str, Sequence[TensorMeta]], attributes: Mapping[str, Any]
     ) -> list[TensorMeta]:
-        """The metas of each block's arguments, with only the facts that hold in every iteration."""
+        """The metas of what it passes to its blocks, with only the facts that hold in every iteration."""
         return [meta for slot in self.inputs if slot.many for meta in inputs[slot.name]]
 
     def arguments_behind(self, blocks: Iterable[Block], carried: int, outputs: Collection[int]) -> set[int]:
-        """The arguments that a gradient of these outputs can reach, all by position.
+        """The passed inputs that a gradient of these outputs can reach, all by position.
 
         The others must get no gradient, since a zero would become NaN where a derivative is infinite.
         """
@@ -54,7 +55,8 @@ class BlockOp(OpDefinition):
             while pending:
                 results = (block.results[self.steering_results + position] for position in pending)
                 names = names_behind(block.ops, results)
-                found.update(position for position, each in enumerate(block.arguments) if each.name in names)
+                numbered = zip(block.positions or itertools.count(), block.arguments, strict=False)
+                found.update(position for position, each in numbered if each.name in names)
                 followed |= pending
                 pending = {position for position in found if position < carried} - followed
         return found
@@ -157,12 +159,12 @@ class OpenBlock:
         return self.block
 
 
-def replay(block: Block, arguments: Sequence[Variable]) -> list[Variable]:
-    """Appends an owned block's ops to the current block, reading `arguments`, and returns its results.
+def replay(block: Block, passed: Sequence[Variable]) -> list[Variable]:
+    """Appends an owned block's ops to the current block, reading from `passed`, and returns its results.
 
     A gradient recomputes the values inside a block this way. No side effect happens a second time.
     """
-    current = {old.name: new for old, new in zip(block.arguments, arguments, strict=True)}
+    current = {old.name: new for old, new in zip(block.arguments, block.taken(passed), strict=True)}
     for operator in _for_replay(block).ops:
         definition = operator.definition
         inputs = {

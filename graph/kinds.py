@@ -121,10 +121,11 @@ class WholeOp:
         return results
 
 
-def replay_decomposed(block: Block, metas: Sequence[TensorMeta], arguments: Sequence[Parts]) -> list[Parts]:
+def replay_decomposed(block: Block, metas: Sequence[TensorMeta], passed: Sequence[Parts]) -> list[Parts]:
     """Appends dense ops that do an owned block's work to the current block, and returns its results."""
     names = [argument.name for argument in block.arguments]
-    known, current = dict(zip(names, metas, strict=True)), dict(zip(names, arguments, strict=True))
+    known = dict(zip(names, block.taken(metas), strict=True))
+    current = dict(zip(names, block.taken(passed), strict=True))
     for operator in block.ops:
         read = {slot: operator.input(slot) for slot in operator.inputs}
         inputs = {slot: [known[name] for name in read[slot]] for slot in read}

@@ -36,7 +36,7 @@ def _reach_sizes(block: Block, names: set[str]) -> bool:
                 names.add(output.name)
         passed = [each for slot in op.definition.inputs if slot.many for each in op.inputs.get(slot.name, ())]
         for owned in op.blocks.values():
-            inner = zip(owned.arguments, passed, strict=True)
+            inner = zip(owned.arguments, owned.taken(passed), strict=True)
             if _reach_sizes(owned, {own.name for own, each in inner if each.name in names}):
                 return True
     return False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import unknown_size
 
 Role = Literal["forward", "backward", "optimize"]
+_Item = TypeVar("_Item")
 
 _UNARY_HOOK: Callable[["Variable"], "Variable"] = HOOK
 _BINARY_HOOK: Callable[["Variable", Any], "Variable"] = HOOK
@@ -307,6 +308,8 @@ class Block:
         self._ops: list[Operator] = []
         self.arguments: list[Variable] = []
         self.results: list[Variable] = []
+        # For each argument, which of the owner's inputs it is. None if it takes them all, in their order.
+        self.positions: tuple[int, ...] | None = None
         # While it is traced: the outer variables that it has written, each with its earlier meta and op.
         self.overwritten: dict[Variable, tuple[TensorMeta, Operator | None]] = {}
         program.blocks.append(self)
@@ -323,6 +326,10 @@ class Block:
     def set_ops(self, ops: Sequence[Operator]) -> None:
         self._ops = list(ops)
         self.program.changed()
+
+    def taken(self, passed: Sequence[_Item]) -> Sequence[_Item]:
+        """Given an item for each input that the owner passes on, those that are this block's arguments."""
+        return passed if self.positions is None else [passed[position] for position in self.positions]
 
     def edited(
         self, arguments: "Sequence[Variable]", ops: Sequence[Operator], results: "Sequence[Variable]"
@@ -649,4 +656,5 @@ def _copy_block(block: Block, target: Block, for_test: bool) -> Block:
         for output in copied.outputs:
             output.op = copied
     target.arguments, target.results = counterparts(block.arguments), counterparts(block.results)
+    target.positions = block.positions
     return target

@@ -17,15 +17,16 @@ from oarlock.graph.sizes import Shape, is_static, same_shape, same_size
 def infer_all(nodes: Iterable[Node], metas: dict[Value, TensorMeta]) -> None:
     """Adds the metas of all that the nodes compute, inside their blocks too."""
     for node in nodes:
-        for plan in node.blocks.values():
-            enter_block(node, plan.flow, metas)
+        for name, plan in node.blocks.items():
+            enter_block(node, name, metas)
             infer_all(plan.flow.nodes, metas)
         outputs = output_metas(node, metas) if node.blocks else node.infer(metas)[0]
         metas.update(zip(node.outputs, outputs, strict=True))
 
 
-def enter_block(node: Node, flow: Dataflow, metas: dict[Value, TensorMeta]) -> None:
+def enter_block(node: Node, name: str, metas: dict[Value, TensorMeta]) -> None:
     """Adds the metas of the block's arguments and literals."""
+    flow: Dataflow = node.blocks[name].flow
     carried, scanned = (
         [metas[each] for each in node.inputs.get(slot, ())] for slot in ("Carried", "Scanned")
     )
@@ -34,7 +35,7 @@ def enter_block(node: Node, flow: Dataflow, metas: dict[Value, TensorMeta]) -> N
     arguments = [
         *(TensorMeta(each.shape, each.dtype) for each in carried),
         *(TensorMeta(each.shape[1:], each.dtype) for each in scanned),
-        *(_with_known_contents(each, metas[each]) for each in node.inputs.get("Input", ())),
+        *(_with_known_contents(each, metas[each]) for each in node.captured_by(name)),
     ]
     for value, meta in zip(flow.feeds.values(), arguments, strict=True):
         sizes = zip(meta.shape, value.meta.shape, strict=True)

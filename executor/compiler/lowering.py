@@ -64,9 +64,10 @@ class Lowering:
         return [loops.in_memory(self._views[value]) for value in node.inputs.get("Input", ())]
 
     def _block(
-        self, node: Node, flow: Dataflow, arguments: Sequence[Strided], inner: LoopCollector
+        self, node: Node, name: str, arguments: Sequence[Strided], inner: LoopCollector
     ) -> list[Strided]:
-        enter_block(node, flow, self._metas)
+        flow: Dataflow = node.blocks[name].flow
+        enter_block(node, name, self._metas)
         self._views.update(zip(flow.feeds.values(), arguments, strict=True))
         literals = (self._views[value].buffer for value in flow.constants)
         inner.fixed.update(each for each in literals if inner.repeats or each in self._fixed)
@@ -89,8 +90,9 @@ class Lowering:
         outputs: list[Buffer] = []
         bodies, reads = [], [selector.buffer, *kept.values()]
         for name in definition.branch_names(len(node.blocks)):
-            inner = loops.for_block([each.buffer for each in captured if each.buffer in loops.fixed])
-            results = self._block(node, node.blocks[name].flow, captured, inner)
+            arguments = node.attributes[name].taken(captured)
+            inner = loops.for_block([each.buffer for each in arguments if each.buffer in loops.fixed])
+            results = self._block(node, name, arguments, inner)
             outputs = outputs or [
                 kept.get(n) or Buffer(each.shape, each.dtype) for n, each in enumerate(results)
             ]
@@ -113,7 +115,7 @@ class Lowering:
 
     def _loop(self, node: Node, loops: LoopCollector) -> list[Strided]:
         """The condition of a `while` is carried like the other values, and comes first as in the body."""
-        ((name, plan),), views = node.blocks.items(), self._views
+        (name,), views = node.blocks, self._views
         captured, steering = self._captured(node, loops), len(node.inputs.get("Cond", ()))
         scanned = [_sliceable(loops, views[each]) for each in node.inputs.get("Scanned", ())]
         slices = {Buffer(each.shape[1:], each.dtype): each for each in scanned}
@@ -124,7 +126,7 @@ class Lowering:
         inner = loops.for_block([each.buffer for each in captured], repeats=True)
         arguments = [*(each.whole() for each in (*carried[steering:], *slices)), *captured]
         self._open_loops += 1
-        results = self._block(node, plan.flow, arguments, inner)
+        results = self._block(node, name, arguments, inner)
         self._open_loops -= 1
         yielded = {Buffer(each.shape, each.dtype): each for each in results[len(carried) :]}
         stacked = {each: Buffer((count, *each.shape), each.dtype).whole() for each in yielded}
@@ -185,8 +187,9 @@ class Lowering:
 def _passed_on(node: Node) -> dict[int, int]:
     """For each output that is an unchanged argument in some branch, the position of that argument."""
     outputs: dict[int, int] = {}
-    for plan in node.blocks.values():
-        origins = {value: position for position, value in enumerate(plan.flow.feeds.values())}
+    for name, plan in node.blocks.items():
+        positions = node.attributes[name].taken(range(len(node.inputs["Input"])))
+        origins = dict(zip(plan.flow.feeds.values(), positions, strict=True))
         for each in plan.flow.nodes:
             if each.type in RESHAPING and (source := each.inputs["X"][0]) in origins:
                 (result,) = each.outputs

@@ -102,7 +102,8 @@ def _key_of(block: Block, fed: Collection[str]) -> object:
 def _key_of_owned(block: Block) -> object:
     """The shape rules and the passes on blocks also read the shapes that it was built with."""
     interface = [[each.name for each in side] for side in (block.arguments, block.results)]
-    return _key_of(block, block.vars), interface, [list(operator.output_metas) for operator in block.ops]
+    metas = [list(operator.output_metas) for operator in block.ops]
+    return _key_of(block, block.vars), interface, block.positions, metas
 
 
 def _store(entry: Path, plan: Plan, shared: list[object]) -> None:

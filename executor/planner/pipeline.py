@@ -78,10 +78,11 @@ def plan_owned_blocks(flow: Dataflow, compiled: bool) -> None:
         if (places := loop_places(node)) is not None:
             # A body on another place than the loop's would copy the carried values in every iteration.
             place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
+        passed = node.definition.argument_metas(node.input_metas(), node.attributes)
         for name, block in owned_blocks(node).items():
-            metas = node.definition.argument_metas(node.input_metas(), node.attributes)
+            metas = block.taken(passed)
             feeds = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
-            captured = zip(reversed(block.arguments), reversed(node.inputs.get("Input", [])), strict=False)
+            captured = zip(reversed(block.arguments), reversed(node.captured_by(name)), strict=False)
             fixed = [argument.name for argument, value in captured if value in unwritten]
             node.blocks[name] = plan_block(
                 block, place, feeds, block.results, node.place, compiled, on_host, fixed

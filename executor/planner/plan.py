@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
-from oarlock.executor.planner.passes.blocks import passed_values
 from oarlock.executor.planner.passes.schedule import is_copy
 
 
@@ -46,9 +45,9 @@ class Plan:
         found = {value for segment in self.segments for value in segment.fixed}
         for step in self.steps:
             if isinstance(step, Node):
-                for plan in step.blocks.values():
+                for name, plan in step.blocks.items():
                     passed, inner = (
-                        zip(plan.flow.feeds.values(), passed_values(step), strict=True),
+                        zip(plan.flow.feeds.values(), step.passed_to(name), strict=True),
                         plan.fixed,
                     )
                     found.update(value for argument, value in passed if argument in inner)

@@ -132,7 +132,7 @@ class _BlockConverter:
         for name, block in blocks.items():
             flow = block.plan.flow
             parent = Group("block", f"{name} of {node.type} (step {facts['step']})", beside)
-            arguments = dict(zip(flow.feeds.values(), passed, strict=True))
+            arguments = dict(zip(flow.feeds.values(), node.attributes[name].taken(passed), strict=True))
             inner = _BlockConverter(self._graph, block, arguments, parent, node.name_scope)
             inner.add_steps()
             results += [(inner.writer_of(value, parent), inner.port(name, value)) for value in flow.fetches]

@@ -1,11 +1,10 @@
 """A plan made ready to run: values numbered, literals on their places, and nodes turned into steps."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Node, Value
-from oarlock.executor.planner.passes.blocks import passed_values
 from oarlock.executor.planner.passes.schedule import is_copy
 from oarlock.executor.planner.passes.transforms import InsertedNode
 from oarlock.executor.planner.pipeline import plan_for_host_driver
@@ -29,6 +28,8 @@ class Runner:
         """`unchecked` is given for an owned block: those of its arguments that no op has computed."""
         flow, is_block = plan.flow, unchecked is not None
         self._has_replayed_calls = has_replayed_calls(plan)
+        # For an owned block: picks its arguments from what its owner passes.
+        self._taken: Callable[[list[Array]], Sequence[Array]] = list
         given = [*flow.feeds.values(), *flow.state.values()]
         from_outside = given if unchecked is None else unchecked
         self._unchecked = unchecked_values(flow, from_outside) if check_nan_inf else None
@@ -92,11 +93,11 @@ class Runner:
         return results
 
     def _run_as_block(
-        self, versions: object, arguments: list[Array], iteration: int | None = None
+        self, versions: object, passed: list[Array], iteration: int | None = None
     ) -> list[Array]:
         """A block has no state: what it uses from outside is among its arguments."""
         allow_interrupts()  # No state has been written yet.
-        frame = Frame([*arguments, *self._rest], versions)
+        frame = Frame([*self._taken(passed), *self._rest], versions)
         if iteration is not None and self._has_replayed_calls:
             with in_iteration(iteration):
                 frame.run(self._computing)
@@ -130,19 +131,19 @@ class Runner:
             return SegmentStep(planned, numbers, _host_driver)
         if is_copy(planned):
             return CopyStep(planned, numbers)
-        blocks = {
-            name: self._block_runner(planned, plan)._run_as_block for name, plan in planned.blocks.items()
-        }
+        blocks = {name: self._block_runner(planned, name)._run_as_block for name in planned.blocks}
         # What a block returns has been checked inside it.
         check = None if self._unchecked is None or blocks else FiniteCheck(planned, numbers, self._unchecked)
         kind = TransformStep if isinstance(planned, InsertedNode) else KernelStep
         return kind(planned, numbers, blocks, check)
 
-    def _block_runner(self, owner: Node, plan: Plan) -> "Runner":
-        if self._unchecked is None:
-            return Runner(plan, False, ())
-        pairs = zip(plan.flow.feeds.values(), passed_values(owner), strict=True)
-        return Runner(plan, True, [argument for argument, value in pairs if value in self._unchecked])
+    def _block_runner(self, owner: Node, name: str) -> "Runner":
+        plan = owner.blocks[name]
+        pairs = zip(plan.flow.feeds.values(), owner.passed_to(name), strict=True)
+        unchecked = [argument for argument, value in pairs if value in (self._unchecked or ())]
+        runner = Runner(plan, self._unchecked is not None, unchecked)
+        runner._taken = owner.attributes[name].taken
+        return runner
 
 
 def _host_driver(segment: Segment) -> HostDriver:

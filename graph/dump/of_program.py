@@ -79,7 +79,9 @@ class _BlockConverter:
                     self._graph.connect(source, node, port, "metadata" if slot.use == "metadata" else "data")
         for name, block in operator.blocks.items():
             parent = Group("block", f"{name} of {operator.type} (block {block.idx})", group)
-            arguments = {each.name: source for each, source in zip(block.arguments, passed, strict=True)}
+            arguments = {
+                each.name: source for each, source in zip(block.arguments, block.taken(passed), strict=True)
+            }
             inner = _BlockConverter(self._graph, arguments)
             inner.add_ops(block, parent, operator)
             for result in block.results:

@@ -13,6 +13,7 @@ from oarlock.graph.files.container import Array
 from oarlock.graph.files.to_json import MOST_NESTED_BLOCKS, Json
 from oarlock.graph.files.values import decode, expect, named_dtype
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.control_flow import BranchOp
 from oarlock.graph.places import as_place
 from oarlock.graph.program import Block, CallSite, Parameter, Program, Variable
 from oarlock.graph.sizes import Size, unknown_size
@@ -43,6 +44,15 @@ def _variables(block: Block, names: Any, what: str) -> list[Variable]:
     return [block.vars[name] for name in names]
 
 
+def _check_arguments(owner: OpDefinition, passed: int, block: Block) -> None:
+    if (positions := block.positions) is not None:
+        if not isinstance(owner, BranchOp) or not all(0 <= each < passed for each in positions):
+            raise ValueError(f"a block of op {owner.name} cannot take inputs {list(positions)} of {passed}")
+        passed = len(positions)
+    if (count := len(block.arguments)) != passed:
+        raise ValueError(f"op {owner.name} passes {passed} inputs to a block of {count} arguments")
+
+
 class _Reader:
     def __init__(self, tensors: Mapping[str, Array], file_name: str) -> None:
         self._tensors = tensors
@@ -67,6 +77,9 @@ class _Reader:
             raise ValueError(f"its blocks nest more than {MOST_NESTED_BLOCKS} deep")
         block = Block(parent.program, parent)
         block.arguments = [self._declare(block, each) for each in _objects(described, "arguments")]
+        if "positions" in described:
+            listed = expect(described["positions"], list, "a block's positions")
+            block.positions = tuple(expect(each, int, "each of a block's positions") for each in listed)
         for op in _objects(described, "ops"):
             self._append(block, op, depth)
         block.results = _variables(block, described.get("results"), "a block's results")
@@ -86,8 +99,7 @@ class _Reader:
         passed = sum(len(inputs.get(slot.name, ())) for slot in definition.inputs if slot.many)
         for name, owned in expect(described.get("blocks", {}), dict, "an op's blocks").items():
             attributes[name] = self._block(block, expect(owned, dict, "a block"), depth + 1)
-            if (count := len(attributes[name].arguments)) != passed:
-                raise ValueError(f"op {op_type} passes {passed} inputs to a block of {count} arguments")
+            _check_arguments(definition, passed, attributes[name])
 
         outputs, declared = [], []
         for each in _objects(described, "outputs"):

@@ -58,7 +58,9 @@ class _Writer:
             outputs = [self._new_name(name) for name in op.output_arg_names]
             ops.append(self._op(op, inputs, outputs, depth))
             current.update(zip(op.output_arg_names, outputs, strict=True))
-        return {"arguments": arguments, "ops": ops, "results": [current[each.name] for each in block.results]}
+        results = [current[each.name] for each in block.results]
+        positions = {} if block.positions is None else {"positions": list(block.positions)}
+        return {"arguments": arguments, **positions, "ops": ops, "results": results}
 
     def _op(self, op: Operator, inputs: dict[str, list[str]], outputs: list[str], depth: int) -> Json:
         attributes = {}

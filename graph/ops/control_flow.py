@@ -1,6 +1,7 @@
 """The ops that run one of their blocks: `cond`, by a predicate, and `switch`, by a number."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -89,24 +90,29 @@ def _append_branches(
 ) -> Sequence[Variable]:
     pairs = list(zip(branches, returned, strict=True))
     written = dict.fromkeys(variable for opened in branches for variable in opened.written)
-    read = (variable for opened, results in pairs for variable in opened.outer_reads(results))
-    captured = [variable for variable in dict.fromkeys(read) if variable not in written]
-    blocks = (
-        opened.close(
-            [*captured, *(opened.argument_for(each, each.meta) for each in written)], [*results, *written]
-        )
-        for opened, results in pairs
-    )
+    reads = [
+        [each for each in opened.outer_reads(results) if each not in written] for opened, results in pairs
+    ]
+    passed = dict.fromkeys(itertools.chain(*reads, written))
+    positions = {variable: position for position, variable in enumerate(passed)}
+    blocks = []
+    # A branch takes only what it reads, so that n branches with a weight each have n arguments in all.
+    for (opened, results), read in zip(pairs, reads, strict=True):
+        read.sort(key=positions.__getitem__)
+        arguments = [*read, *(opened.argument_for(each, each.meta) for each in written)]
+        blocks.append(block := opened.close(arguments, [*results, *written]))
+        if len(arguments) < len(passed):
+            block.positions = tuple(positions[each] for each in (*read, *written))
     definition = find_definition(op_type)
     assert isinstance(definition, BranchOp)
     attributes = dict(zip(definition.branch_names(len(branches)), blocks, strict=True))
     targets = [*[None] * len(returned[0]), *written]
-    branch = builder.append_op(op_type, [selector, [*captured, *written]], attributes, targets)
+    branch = builder.append_op(op_type, [selector, list(passed)], attributes, targets)
     return branch.outputs[: len(returned[0])]
 
 
 class BranchOp(BlockOp):
-    """Its first input selects one of its blocks. It runs that on `Input`, and yields its results."""
+    """Its first input selects one of its blocks. It runs that on its share of `Input`, and yields its results."""
 
     def branch_names(self, count: int) -> Sequence[str]:
         """The attributes that hold the branches, in the order of their numbers."""

@@ -30,8 +30,8 @@ from oarlock.onnx.exporting.subgraphs import inner_nodes, loop, subgraph
 from oarlock.onnx.exporting.table import translate, translates
 
 
-def _called(block: Block, arguments: Sequence[OnnxTensor], read: Sequence[int]) -> list[OnnxTensor]:
-    values = {each.name: value for each, value in zip(block.arguments, arguments, strict=True)}
+def _called(block: Block, passed: Sequence[OnnxTensor], read: Sequence[int]) -> list[OnnxTensor]:
+    values = {each.name: value for each, value in zip(block.arguments, block.taken(passed), strict=True)}
     names = [block.results[index].name for index in read]
     translate(block.ops, values, names)
     return [values[name] for name in names]

@@ -1,6 +1,8 @@
 """Analyses of owned blocks: which of their results are unused, and which values they need on the host."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import count
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.graph.blocks import BlockOp
@@ -52,12 +54,22 @@ class BlockUse:
     host_results: set[int]
 
 
-def block_uses(owner: Node | Operator) -> list[BlockUse]:
+def block_uses(owner: Node | Operator) -> dict[str, BlockUse]:
     definition = owner.definition
     if not isinstance(definition, BlockOp):
-        return []
+        return {}
     carried = definition.carried_count(owner.inputs)
-    return [_use_of(block, definition.steering_results, carried) for block in owned_blocks(owner).values()]
+    blocks = owned_blocks(owner)
+    return {name: _use_of(block, definition.steering_results, carried) for name, block in blocks.items()}
+
+
+def _reads_of_passed(owner: Node | Operator) -> dict[int, set[str]]:
+    """Where any of its blocks reads each input that it passes to them, by position."""
+    reads: dict[int, set[str]] = defaultdict(set)
+    for name, use in block_uses(owner).items():
+        for position, places in zip(owner.attributes[name].positions or count(), use.reads, strict=False):
+            reads[position].update(places)
+    return reads
 
 
 def _is_small_integer(meta: TensorMeta) -> bool:
@@ -92,7 +104,7 @@ def _use_of(block: Block, steering: int, carried: int) -> BlockUse:
     while lost := {position for position in small & following.keys() if following[position] not in known}:
         small -= lost
         known = _known_on_host(block, small)
-    inner = {op: block_uses(op) for op in block.ops if op.blocks}
+    inner = {op: _reads_of_passed(op) for op in block.ops if op.blocks}
     counters: set[int] = set()
     while True:
         on_host = {*results[:steering], *(following[position] for position in counters & following.keys())}
@@ -112,7 +124,7 @@ def _use_of(block: Block, steering: int, carried: int) -> BlockUse:
 
 
 def _reads(
-    block: Block, inner: dict[Operator, list[BlockUse]], known: set[str], on_host: set[str]
+    block: Block, inner: dict[Operator, dict[int, set[str]]], known: set[str], on_host: set[str]
 ) -> dict[str, set[str]]:
     """Where each variable is read, given those that are wanted on the host at the block's end."""
     reads = {name: {"host"} for name in on_host}
@@ -125,23 +137,18 @@ def _reads(
             for name in op.input(slot.name):
                 places = reads.setdefault(name, set())
                 if slot.many and op.blocks:
-                    places.update(*(use.reads[position] for use in inner[op]))
+                    places.update(inner[op][position])
                     position += 1
                 elif slot.use != "metadata":
                     places.add("device" if slot.use == "data" and not stays else "host")
     return reads
 
 
-def passed_values(node: Node) -> list[Value]:
-    """The inputs that become a block's arguments."""
-    return [value for slot, value in node.reads() if slot.many]
-
-
 def reads_in_blocks(node: Node) -> dict[Value, set[str]]:
     """For each input that the node passes to its blocks, where any of those reads it."""
     reads: dict[Value, set[str]] = {}
-    for use in block_uses(node):
-        for value, places in zip(passed_values(node), use.reads, strict=True):
+    for name, use in block_uses(node).items():
+        for value, places in zip(node.passed_to(name), use.reads, strict=True):
             reads.setdefault(value, set()).update(places)
     return reads
 
@@ -151,7 +158,7 @@ def loop_places(node: Node) -> tuple[list[Place | None], list[Place]] | None:
     definition = node.definition
     if not isinstance(definition, BlockOp) or not definition.repeats:
         return None
-    (use,), (body,) = block_uses(node), owned_blocks(node).values()
+    (use,), (body,) = block_uses(node).values(), owned_blocks(node).values()
     carried, first_captured = (
         definition.carried_count(node.inputs),
         len(use.reads) - len(node.inputs["Input"]),

@@ -40,17 +40,18 @@ def _obstacle(flow: Dataflow, node: Node) -> str | None:
         return "it yields nothing"
     if definition.steering_results and len(node.outputs) > definition.carried_count(node.inputs):
         return "it records an unknown number of iterations"
-    for plan in node.blocks.values():
+    for name, plan in node.blocks.items():
         at_bind = (value for each in plan.flow.nodes if each.at_bind for value in each.outputs)
-        known = {*at_bind, *plan.flow.constants, *_captured(node, plan.flow)}
+        known = {*at_bind, *plan.flow.constants, *_captured(node, name)}
         if size := next((each for each in _sizes(plan.flow) if each not in known), None):
             return f"it computes {size.variable}, which it reads as a size"
     return None if _keeps_shapes(node) else "the sizes that it yields can vary"
 
 
-def _captured(node: Node, flow: Dataflow) -> dict[Value, Value]:
+def _captured(node: Node, name: str) -> dict[Value, Value]:
     """For each argument that is the same in every iteration, the value that is passed."""
-    return dict(zip(reversed(flow.feeds.values()), reversed(node.inputs.get("Input", [])), strict=False))
+    arguments = node.blocks[name].flow.feeds.values()
+    return dict(zip(reversed(arguments), reversed(node.captured_by(name)), strict=False))
 
 
 def _sizes(flow: Dataflow) -> Iterator[Value]:
@@ -58,8 +59,8 @@ def _sizes(flow: Dataflow) -> Iterator[Value]:
 
 
 def _captured_sizes(node: Node) -> Iterator[Value]:
-    for plan in node.blocks.values():
-        passed = _captured(node, plan.flow)
+    for name, plan in node.blocks.items():
+        passed = _captured(node, name)
         yield from (passed[value] for value in _sizes(plan.flow) if value in passed)
 
 
@@ -68,8 +69,8 @@ def _keeps_shapes(node: Node) -> bool:
     metas = {value: value.meta for value in (*(value for _, value in node.reads()), *node.literals())}
     try:
         with recording_guards() as guards:
-            for plan in node.blocks.values():
-                enter_block(node, plan.flow, metas)
+            for name, plan in node.blocks.items():
+                enter_block(node, name, metas)
                 infer_all(plan.flow.nodes, metas)
     except RULE_ERRORS:
         return False

@@ -291,3 +291,19 @@ def test_the_gradient_of_many_branches_with_their_own_weights_grows_with_their_n
     for number, taken in [(3, 3), (23, 23), (-5, 23)]:
         found = executor.run(feed={"x": 2.0, "index": number}, fetch_list=slopes)
         assert found == [taken, *(2 * (n == taken) for n in range(24))]
+
+
+def test_a_branch_is_planned_with_only_the_inputs_that_it_reads(executor, tmp_path):
+    x, index = static.data("x", [], "float32"), static.data("index", [], "int64")
+    weights = [
+        oarlock.create_parameter([], "float32", default_initializer=nn.initializer.Constant(n))
+        for n in range(30)
+    ]
+    y = switch_case(index, [lambda each=each: x * each for each in weights])
+    (switch,) = (node for node in plan_of(y).flow.nodes if node.blocks)
+    assert [len(plan.flow.feeds) for plan in switch.blocks.values()] == [2] * 30
+    start(executor)
+    static.save_inference_model(tmp_path / "model", [x, index], [y], executor)
+    loaded, _, fetches = static.load_inference_model(tmp_path / "model", executor)
+    for number in (0, 17, 29):
+        assert executor.run(loaded.clone(), {"x": 2.0, "index": number}, fetches) == [2 * number]

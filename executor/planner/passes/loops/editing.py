@@ -155,7 +155,9 @@ def _trimmed_branches(op: Operator, wanted: set[str]) -> tuple[Operator, set[str
         uses = _uses_of(block.ops, results := [block.results[position] for position in kept])
         blocks[name] = block.edited(block.arguments, uses.ops, results)
         unread -= {
-            each for each, own in zip(passed, block.arguments, strict=True) if own.name in uses.elements
+            each
+            for each, own in zip(block.taken(passed), block.arguments, strict=True)
+            if own.name in uses.elements
         }
     outputs, metas = [op.outputs[each] for each in kept], [op.output_metas[each] for each in kept]
     return replace(op, outputs=outputs, output_metas=metas, attributes=blocks), unread
