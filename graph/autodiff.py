@@ -1,12 +1,12 @@
 """Reverse-mode differentiation. Gradients are ordinary ops, so they can be differentiated again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from oarlock.graph import builder
 from oarlock.graph.builder import apply, building, marked_as
 from oarlock.graph.definition import as_list
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOATS, WIDE_FLOATS
 from oarlock.graph.errors import op_error
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import Block, Operator, Variable
@@ -56,6 +56,20 @@ def differentiate(
     finally:
         _keep_needed(block, ops, names, walk.snapshots, results)
     return results
+
+
+def differentiate_onto(
+    totals: Mapping[Variable, Variable],
+    targets: Sequence[Variable],
+    sources: Sequence[Variable],
+    target_gradients: Sequence[Variable],
+) -> list[Variable | None]:
+    """Like `differentiate`, but the gradient of a source that is in `totals` is added to that total.
+
+    Each term is added on its own, so one that is a window, such as the gradient of `x[i]`, costs that window.
+    """
+    found = differentiate([*totals, *targets], sources, [*totals.values(), *target_gradients])
+    return [totals.get(source) if each is None else each for source, each in zip(sources, found, strict=True)]
 
 
 class _ReverseWalk:
@@ -135,15 +149,23 @@ class _ReverseWalk:
         # Rules are written for dense gradients, so SelectedRows survives only at a leaf such as a parameter.
         gradients = definition.as_argument([_without_sparsity(output.gradient) for output in record.outputs])
         attributes = builder.given_attributes(definition, inputs, operator.attributes)
+        totals: dict[Variable, Variable] = {}
+        offered: dict[Variable, _Version] = {}
         if operator.blocks:
             read = (each for versions in record.inputs.values() for each in versions)
-            attributes["wanted"] = {self._read(each).name for each in read if each.depends_on_sources}
+            wanted = {self._read(each): each for each in read if each.depends_on_sources}
+            for variable, version in wanted.items():
+                if version.gradient is not None and can_continue(version.gradient, variable):
+                    totals[variable], offered[variable] = version.gradient, version
+            attributes |= {"wanted": {variable.name for variable in wanted}, "totals": totals}
         try:
             results = definition.gradient(gradients, outputs, *definition.arguments(inputs), **attributes)
         except NotImplementedError as error:
             raise op_error(
                 error, operator.type, map(repr, operator.input_variables), operator.source
             ) from None
+        for variable in offered.keys() - totals.keys():  # The rule's result includes these totals.
+            offered[variable].gradient = None
         slots = definition.arguments(record.inputs)
         for versions, results_of_slot in zip(slots, [results] if len(slots) == 1 else results, strict=True):
             for version, result in zip(as_list(versions), as_list(results_of_slot), strict=True):
@@ -159,6 +181,11 @@ class _ReverseWalk:
             if (gradient := version.gradient) is not None:
                 return apply("lod_like", gradient, self._read(version)) if source.lod_level else gradient
         return None
+
+
+def can_continue(total: Variable, source: Variable) -> bool:
+    """Whether a block may add the gradient of `source` to `total`. One of 16 bits would lose precision."""
+    return total.meta.is_dense and source.meta.is_dense and source.dtype in WIDE_FLOATS
 
 
 def _without_sparsity(gradient: Variable | None) -> Variable | None:

@@ -23,7 +23,9 @@ class BlockOp(OpDefinition):
     """An op whose attributes include blocks. It passes its `many` inputs to them: see `Block.taken`.
 
     Its `gradient` also gets `wanted`, the names of the inputs that need a gradient, because autodiff cannot
-    prune the unneeded ones from inside a block afterwards.
+    prune the unneeded ones from inside a block afterwards. And it gets `totals`, the gradients that some
+    inputs have so far. It may remove one and add to it inside its blocks, which spares them a tensor of zeros
+    for each row that they read.
     """
 
     outputs = (Slot("Out", many=True),)

@@ -24,6 +24,7 @@ from oarlock.kernels.backend import Backend
 from oarlock.kernels.control import Body, Branch, Repeat
 
 _ENDLESS = 2**63 - 1
+_WINDOW_WRITES = ("put_slice", "put_select", "put_along_axis", "combine_along_axis", "index_add", "add_rows")
 
 
 class Lowering:
@@ -81,7 +82,7 @@ class Lowering:
         (choice,) = node.inputs[definition.inputs[0].name]
         selector = loops.in_memory(loops.map(definition.branch_number, self._views[choice]))
         # In a loop, a tensor that some branch passes on is updated like a carried value, so that a branch
-        # which changes a window of it need not copy the rest.
+        # which changes a window of it, or nothing, need not copy the rest.
         kept = {}
         for position, argument in _passed_on(node).items() if self._open_loops else ():
             kept[position] = buffer = Buffer(captured[argument].shape, captured[argument].dtype)
@@ -185,20 +186,33 @@ class Lowering:
 
 
 def _passed_on(node: Node) -> dict[int, int]:
-    """For each output that is an unchanged argument in some branch, the position of that argument."""
+    """The outputs that some branch makes by changing at most windows of an input, and those inputs.
+
+    Both are by position. Any pairing of equal shapes would be correct, but these save a copy.
+    """
     outputs: dict[int, int] = {}
+    taken: set[int] = set()
     for name, plan in node.blocks.items():
         positions = node.attributes[name].taken(range(len(node.inputs["Input"])))
-        origins = dict(zip(plan.flow.feeds.values(), positions, strict=True))
+        origins = {value: (value, at) for value, at in zip(plan.flow.feeds.values(), positions, strict=True)}
         for each in plan.flow.nodes:
-            if each.type in RESHAPING and (source := each.inputs["X"][0]) in origins:
-                (result,) = each.outputs
-                if (result.meta.shape, result.meta.dtype) == (source.meta.shape, source.meta.dtype):
-                    origins[result] = origins[source]
+            origins |= {result: origins[base] for result, base in _bases(each) if base in origins}
         for position, value in enumerate(plan.flow.fetches):
-            if value in origins and origins[value] not in outputs.values():
-                outputs.setdefault(position, origins[value])
+            if value in origins and position not in outputs:
+                argument, at = origins[value]
+                is_alike = (value.meta.shape, value.meta.dtype) == (argument.meta.shape, argument.meta.dtype)
+                if is_alike and at not in taken:
+                    outputs[position] = at
+                    taken.add(at)
     return outputs
+
+
+def _bases(node: Node) -> Iterable[tuple[Value, Value]]:
+    """Each output that can take over the memory of an input, with that input."""
+    if isinstance(node.definition, BranchOp):
+        return [(node.outputs[each], node.inputs["Input"][at]) for each, at in _passed_on(node).items()]
+    slot = "X" if node.type in (*RESHAPING, *_WINDOW_WRITES) else "Carried"
+    return zip(node.outputs, node.inputs.get(slot, ()), strict=False)
 
 
 def _sliceable(loops: LoopCollector, view: Strided) -> Strided:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from oarlock.graph import builder
-from oarlock.graph.autodiff import differentiate
+from oarlock.graph.autodiff import differentiate_onto
 from oarlock.graph.blocks import BlockOp, OpenBlock, replay
 from oarlock.graph.definition import Slot, define_op, find_definition, refuse_sparse, require_dtype
 from oarlock.graph.dtypes import BOOL, INT64
@@ -112,7 +112,7 @@ def _append_branches(
 
 
 class BranchOp(BlockOp):
-    """Its first input selects one of its blocks. It runs that on its share of `Input`, and yields its results."""
+    """Its first input selects one of its blocks. It runs that on some of `Input`, and yields its results."""
 
     def branch_names(self, count: int) -> Sequence[str]:
         """The attributes that hold the branches, in the order of their numbers."""
@@ -178,6 +178,7 @@ class BranchOp(BlockOp):
         selector: Variable,
         inputs: list[Variable],
         wanted: Collection[str],
+        totals: dict[Variable, Variable],
         **owned: Block,
     ) -> Any:
         """The same op again, with branches that run the forward ops and then their gradients."""
@@ -195,11 +196,15 @@ class BranchOp(BlockOp):
             for block in blocks
         ]
         readers = Counter(each for sources in reached for each in sources)
+        continued = {each: totals.pop(each) for each in readers if each in totals}
 
         def backward(block: Block, sources: list[Variable]) -> list[Variable]:
             results = replay(block, inputs)
-            found = differentiate(
-                [results[index] for index in flowing], sources, [grads[index] for index in flowing]
+            found = differentiate_onto(
+                {each: continued[each] for each in sources if each in continued},
+                [results[index] for index in flowing],
+                sources,
+                [grads[index] for index in flowing],
             )
             return zeros_for_missing(found, sources)
 
@@ -209,12 +214,16 @@ class BranchOp(BlockOp):
                 if own := [each for each in reached[number] if readers[each] == 1]:
                     is_last = number == len(blocks) - 1
                     is_taken = (selector < 0) | (selector >= number) if is_last else selector == number
-                    zeros = functools.partial(zeros_for_missing, [None] * len(own), own)
-                    found = append_cond(is_taken, functools.partial(backward, block, own), zeros)
+                    unchanged = functools.partial(zeros_for_missing, list(map(continued.get, own)), own)
+                    found = append_cond(is_taken, functools.partial(backward, block, own), unchanged)
                     gradients.update(zip(own, found, strict=True))
         if shared := [each for each in dict.fromkeys(inputs) if each in readers and each not in gradients]:
             bodies = [functools.partial(backward, block, shared) for block in blocks]
             gradients.update(zip(shared, _append(self.name, selector, bodies), strict=True))
+        # A branch's results have new symbols for their sizes, which would hide that later terms fit a total.
+        for each in continued:
+            if gradients[each].meta.shape != each.meta.shape:
+                gradients[each] = builder.apply("reshape_like", gradients[each], each)
         return None, [gradients.pop(each, None) for each in inputs]
 
 

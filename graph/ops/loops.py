@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.graph import builder, unique_name
-from oarlock.graph.autodiff import differentiate
+from oarlock.graph.autodiff import can_continue, differentiate_onto
 from oarlock.graph.blocks import BlockOp, OpenBlock, replay
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
@@ -309,6 +309,7 @@ class LoopOp(BlockOp):
         body: Block,
         varying: tuple[int, ...],
         wanted: Collection[str],
+        totals: dict[Variable, Variable],
         reverse: bool = False,
     ) -> list[list[Variable | None]]:
         """Appends a scan whose iterations rerun the body on the tapes' values, and then its gradient.
@@ -343,16 +344,19 @@ class LoopOp(BlockOp):
                 crop = (builder.size_of(like, axis) for axis in range(like.ndim))
                 seeds.append(_cropped(seed, list(crop).__getitem__, like.meta.shape) if varying else seed)
             sources = [values[index] for index in (*flowing, *totalled, *sliced)]
-            found = differentiate([results[index] for index in (*flowing, *seeded)], sources, seeds)
+            running = zip((values[index] for index in totalled), state[len(flowing) :], strict=True)
+            continued = {source: total for source, total in running if can_continue(total, source)}
+            targets = [results[index] for index in (*flowing, *seeded)]
+            found = differentiate_onto(continued, targets, sources, seeds)
             slopes = list(map(_dense, zeros_for_missing(found, sources)))
-            following = [
-                slope if index in varying else _steady(old + slope if index >= count else slope, old)
-                for index, old, slope in zip((*flowing, *totalled), state, slopes, strict=False)
-            ]
+            following = []
+            for index, old, slope in zip((*flowing, *totalled), state, slopes, strict=False):
+                new = slope if index < count or values[index] in continued else old + slope
+                following.append(new if index in varying else _steady(new, old))
             return Yield(following, slopes[len(state) :])
 
         start = zeros_for_missing(
-            [*(grads[index] for index in flowing), *[None] * len(totalled)],
+            [*(grads[index] for index in flowing), *(totals.pop(inputs[index], None) for index in totalled)],
             [*(outs[index] for index in flowing), *(inputs[index] for index in totalled)],
         )
         # A 16-bit total would stop growing after some hundreds of iterations.

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
+from oarlock.executor.planner.passes.rewrite.windows import WINDOW_GRADIENTS
 
 
 def fold(flow: Dataflow) -> None:
@@ -30,6 +31,8 @@ def _identity(node: Node) -> Hashable:
     """A key that is equal for two nodes only if one can replace the other."""
     if node.definition.has_side_effects or not all(map(_is_plain, node.attributes.values())):
         return node
+    if node.role == "backward" and node.type in WINDOW_GRADIENTS:
+        return node  # With one reader each, these become writes to a window of their totals.
     inputs = tuple((slot, *values) for slot, values in node.inputs.items())
     # By repr, because 0.0 == -0.0 and 1 == True.
     return node.definition, inputs, repr(dict(node.attributes)), node.device

@@ -13,6 +13,7 @@ from oarlock.graph.ir.calls import Matmul, Pack
 from oarlock.graph.ops.loops import append_scan
 from oarlock.kernels.control import all_kernels
 from oarlock.kernels.cpu.compiler import CPUExecutable
+from oarlock.nn.functional import embedding
 from oarlock.static.nn import case, cond, switch_case, while_loop
 from support.small_programs import counter, start, tensor
 
@@ -307,3 +308,36 @@ def test_a_branch_is_planned_with_only_the_inputs_that_it_reads(executor, tmp_pa
     loaded, _, fetches = static.load_inference_model(tmp_path / "model", executor)
     for number in (0, 17, 29):
         assert executor.run(loaded.clone(), {"x": 2.0, "index": number}, fetches) == [2 * number]
+
+
+def read_in_nested_branches(x, i):
+    return cond(i % 2 == 0, lambda: cond(i % 4 == 0, lambda: 3 * x[i], lambda: x[i]), lambda: 2 * x[i])
+
+
+def nothing():
+    return oarlock.zeros([8], "float64")
+
+
+@pytest.mark.parametrize("length", [48, None])
+@pytest.mark.parametrize(
+    ("read", "slopes"),
+    [
+        (lambda x, i: cond(i % 2 == 0, lambda: x[i], nothing), [1, 0]),
+        (lambda x, i: cond(i % 2 == 0, lambda: x[i], lambda: 2 * x[i]), [1, 2]),
+        (lambda x, i: x[i] + cond(i % 2 == 0, lambda: x[i], nothing) + x[i], [3, 2]),
+        (lambda x, i: x[i] + 2 * x[47 - i], [3]),
+        (lambda x, i: switch_case(i % 12, [lambda n=n: n * x[i] for n in range(12)]), range(12)),
+        (lambda x, i: switch_case(i % 12, [lambda: x[i], *[nothing] * 11]), [1, *[0] * 11]),
+        (lambda x, i: cond(i % 2 == 0, lambda: embedding(i, x, sparse=x.shape[0] == 48), nothing), [1, 0]),
+        (read_in_nested_branches, [3, 2, 1, 2]),
+    ],
+    ids=["one branch", "both", "beside", "twice", "switch", "one of many", "embedding", "nested"],
+)
+def test_the_gradient_of_a_row_that_a_loop_reads_costs_a_row(place, length, read, slopes):
+    x = static.data("x", [length, 8], "float64")
+    x.stop_gradient = False
+    _, total = while_loop(lambda i, _: i < 48, lambda i, y: (i + 1, y + read(x, i)), [zero(), nothing()])
+    (slope,) = static.gradients(total.sum(), x)
+    assert most_elements_written(kernels_in_bodies(plan_of(slope))) == 8
+    (found,) = static.Executor(place).run(feed={"x": np.ones((48, 8))}, fetch_list=[slope])
+    assert_array_equal(found, np.resize(slopes, 48)[:, None] * np.ones(8))
