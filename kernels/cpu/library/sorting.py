@@ -25,8 +25,10 @@ from oarlock.kernels.cpu.runtime.tasks import Launch, launch_with_workspaces
 
 # Keys are read in blocks of this many.
 _BLOCK = 16
-# A range whose keys take no more than this is a leaf, which is ranked by comparing all pairs.
-_LEAF_BYTES = 128
+# A range of up to this many keys is a leaf, which is ranked by comparing all pairs. A byte counts its ties.
+_LEAF = 128
+# A leaf's keys are ranked in groups of this size, which are held in registers.
+_GROUP_BYTES = 128
 # A level makes about a quarter as many buckets as it has keys, but no more than the caches have lines for.
 _MOST_DIGIT_BITS = 13
 # The least room for candidates beyond the wanted ranks, so that the list is seldom cut back.
@@ -57,8 +59,8 @@ class SortKernel:
         call = self._call
         (rows, length), count = call.rows.shape, call.result.shape[1]
         capacity = derive(min, length, 2 * (call.start + count) + _SPARE_CANDIDATES)
-        # A whole block may be appended to a nearly full list, and a whole leaf be read from its last key on.
-        room = capacity + _BLOCK + _LEAF_BYTES // INT32.itemsize
+        # A whole block may be appended to a nearly full list, and a whole group be read from its last key on.
+        room = capacity + _BLOCK + _GROUP_BYTES // INT32.itemsize
         list_step = room * (WORD + _key_dtype(call.rows.dtype).itemsize)
         settings = _Settings(length, call.start, count, -call.descending, capacity, room * WORD, list_step)
         # The gap keeps two threads off one cache line.
@@ -181,7 +183,7 @@ def _write_sort(module: Module, dtype: DType) -> None:
     given, first, end, step, counts = function.parameters
     job = _Job(*Words(given).take(len(_Job._fields)))
     result, length = _List(job.keys, job.positions, dtype), end - first
-    leaf = _LEAF_BYTES // dtype.itemsize
+    group = _GROUP_BYTES // dtype.itemsize
     source, other_step = result.moved(step), job.list_step - step
 
     def finish_as_it_is() -> None:
@@ -191,7 +193,7 @@ def _write_sort(module: Module, dtype: DType) -> None:
             _copy(result.positions + first * WORD, source.positions + first * WORD, length * WORD)
         function.finish()
 
-    with function.when(length <= leaf):
+    with function.when(length <= _LEAF):
         _rank_all_pairs(source, result, first, length)
         function.finish()
     with function.when((end <= job.first_rank) | (first >= job.end_rank)):
@@ -223,11 +225,11 @@ def _write_sort(module: Module, dtype: DType) -> None:
         function.store(counter, place + 1)
         other.put(place, key, source.position(index))
 
-    # Each counter has become its bucket's end. Neighbours that fit one leaf are ranked together.
+    # Each counter has become its bucket's end. Neighbours that fit one group are ranked together.
     pending, bucket = Variable(first), Variable(first)
     with function.loop(counts, counts_end, WORD) as counter:
         bucket_end = function.load(counter)
-        with function.when((bucket_end - pending.value > leaf) & (bucket.value > pending.value)):
+        with function.when((bucket_end - pending.value > group) & (bucket.value > pending.value)):
             function.call("sort", [given, pending.value, bucket.value, other_step, counts_end], INT64)
             pending.value = bucket.value
         bucket.value = bucket_end
@@ -251,16 +253,21 @@ def _extremes(source: _List, first: Register, end: Register) -> tuple[Register, 
 
 def _rank_all_pairs(source: _List, result: _List, first: Register, length: Register) -> None:
     """Sorts a leaf with no branch on the keys: each goes after as many others as come before it."""
-    function, dtype, lanes = first.function, source.dtype, _LEAF_BYTES // source.dtype.itemsize
-    keys, is_inside = source.key(first, lanes), (function.word(1) << length) - 1
+    function, dtype = first.function, source.dtype
+    lanes, leaf_bytes = _GROUP_BYTES // dtype.itemsize, _LEAF * dtype.itemsize
     # The two lists may be the same, so the range is set aside.
-    aside = _List(function.stack_memory(lanes * WORD), function.stack_memory(lanes * WORD), dtype)
-    aside.put(function.word(0), keys, source.position(first, lanes))
-    # For each rank, how many equal keys have been put there already.
-    function.store(ties := function.stack_memory(lanes), function.constant(0, UINT8, lanes))
+    aside = _List(function.stack_memory(leaf_bytes), function.stack_memory(_LEAF * WORD), dtype)
+    # For each key, how many are less. For each such rank, how many equal keys have been put there already.
+    ranks, ties = function.stack_memory(leaf_bytes), function.stack_memory(_LEAF)
+    with function.loop(0, length, lanes) as group:
+        aside.put(group, keys := source.key(first + group, lanes), source.position(first + group, lanes))
+        less = Variable(function.constant(0, dtype, lanes))
+        with function.loop(first, first + length) as other:
+            less.value += (source.key(other) < keys).astype(dtype)
+        function.store(ranks + group * dtype.itemsize, less.value)
+        function.store(ties + group, function.constant(0, UINT8, lanes))
     with function.loop(0, length) as index:
-        key = aside.key(index)
-        rank = ((keys < key).as_bits() & is_inside).intrinsic("ctpop")
+        rank = function.load(ranks + index * dtype.itemsize, dtype).astype(INT64)
         earlier = function.load(ties + rank, UINT8)
         function.store(ties + rank, earlier + 1)
-        result.put(first + rank + earlier.astype(INT64), key, aside.position(index))
+        result.put(first + rank + earlier.astype(INT64), aside.key(index), aside.position(index))

@@ -55,7 +55,7 @@ def assert_all_equal(results, expected):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_sorts_are_stable(place, dtype):
     run = compiled(place, lambda x: [x.argsort(), x.argsort(-1, True), x.argsort(0)], awkward(dtype, 1, 1))
-    for shape in [(0, 3), (3, 0), *((5, n) for n in (1, 2, 15, 16, 17, 32, 33, 100, 1000)), (3, 20_011)]:
+    for shape in [(0, 3), (3, 0), *((5, n) for n in (1, 2, 15, 16, 17, 32, 33, 128, 129, 1000)), (3, 20_011)]:
         x = awkward(dtype, *shape)
         assert_all_equal(run(x), [stable_order(x, False), stable_order(x, True), stable_order(x, False, 0)])
 
@@ -83,6 +83,13 @@ def test_a_selection_is_that_part_of_the_sort(place, dtype):
             assert_all_equal(
                 run(x, np.array([start, count])), [each[:, start : start + count] for each in orders]
             )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_equal_keys_keep_their_order_at_every_length(place, dtype):
+    run = compiled(place, lambda x: [x.argsort()], np.ones(1, dtype))
+    for length in range(300):
+        assert_all_equal(run(np.ones(length, dtype)), [np.arange(length)])
 
 
 def test_keys_of_every_magnitude_are_sorted(place):
