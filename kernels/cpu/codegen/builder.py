@@ -207,11 +207,6 @@ class Register:
             f"shufflevector {self}, {self if other is None else other}, {mask}", self.dtype, len(lanes)
         )
 
-    def as_bits(self) -> "Register":
-        """A mask of fewer than 64 lanes as an int64, with the first lane in the lowest bit."""
-        bits = self.function.emit(f"bitcast {self} to i{self.lanes}", INT64)
-        return self.function.emit(f"zext i{self.lanes} {bits.text} to i64", INT64)
-
     def any(self) -> "Register":
         return (
             self
