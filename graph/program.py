@@ -145,6 +145,8 @@ class Variable:
     def __getattr__(self, name: str) -> Any:
         if name in Variable.methods:
             return Variable.methods[name].__get__(self)
+        if name == "__setstate__":  # Unpickling asks each variable for this, and reads no message.
+            raise AttributeError(name)
         known = [*Variable.methods, "get_value", "set_value"]
         raise AttributeError(
             self._why_missing(name) or f"a Variable has no attribute {name!r}{suggest(name, known)}"

@@ -21,10 +21,10 @@ from google.protobuf.message import DecodeError
 
 from oarlock.arguments import Array
 from oarlock.kernels import disk_cache
-from oarlock.kernels.aligned_memory import aligned_bytes
+from oarlock.kernels.aligned_memory import read_aligned
 
 # A smaller file is parsed in too little time and memory to be worth an entry.
-_LEAST_FILE_BYTES = 16 * 2**20
+_LEAST_FILE_BYTES = 2 * 2**20
 
 # A run of whole fields of the model, of its graph or of an initializer; the tag and length that open a field,
 # and those that open a new initializer; or the `raw_data` of a weight. Each comes with its size in bytes.
@@ -37,7 +37,7 @@ def read_by_map(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]] | None:
         return None
     pieces, digest = json.loads(stored)
     with contextlib.suppress(DecodeError, UnicodeDecodeError, EOFError):
-        proto, detached, found = _follow(pieces, path, _read_weight)
+        proto, detached, found = _follow(pieces, path, read_aligned)
         if found == digest:
             return proto, detached
     return None
@@ -80,13 +80,6 @@ def _follow(
         if not file.tell() == os.fstat(file.fileno()).st_size == _total(pieces):
             raise EOFError
     return proto, weights, digest.hexdigest()
-
-
-def _read_weight(file: io.BufferedReader, size: int) -> Array:
-    memory = aligned_bytes(size)
-    if file.readinto(memory.data) != size:
-        raise EOFError
-    return memory
 
 
 def _model_pieces(proto: onnx.ModelProto, detached: Mapping[int, Array]) -> list[_Piece]:

@@ -1,5 +1,6 @@
 """From an ONNX file to its messages, and from those to arrays and dtypes."""
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from oarlock.graph import dtypes
 from oarlock.graph.dtypes import DType
 from oarlock.graph.files.container import refusing
 from oarlock.importing.problems import MOST_RANK, ModelError
-from oarlock.kernels.aligned_memory import aligned_bytes
+from oarlock.kernels.aligned_memory import aligned_bytes, read_aligned
 
 try:
     import onnx as onnx
@@ -180,8 +181,8 @@ def _external(tensor: onnx.TensorProto, model_path: Path | None, size: int) -> A
         raise ValueError(f"its external data {location!r} is missing; copy that file along with the model")
     offset = int(entries.get("offset", 0))
     _require_size(int(entries.get("length", size)), size, "bytes")
-    if not 0 <= offset <= file.stat().st_size - size:
-        raise ValueError(
-            f"its external data {location!r} is cut short: it ends before byte {offset + size:,}"
-        )
-    return np.fromfile(file, np.uint8, size, offset=offset)
+    if 0 <= offset <= file.stat().st_size - size:
+        with file.open("rb") as opened, contextlib.suppress(EOFError):
+            opened.seek(offset)
+            return read_aligned(opened, size)
+    raise ValueError(f"its external data {location!r} is cut short: it ends before byte {offset + size:,}")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.compiler.specialization import Packing
@@ -11,19 +12,20 @@ from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import Pack
 from oarlock.graph.places import HOST
 from oarlock.graph.sizes import SizeValues
-from oarlock.kernels.compiler import Binder, OffersUnpacking, SegmentInput
+from oarlock.kernels.compiler import Binder, Executable, OffersUnpacking, SegmentInput
 from oarlock.kernels.context import Array
 from oarlock.kernels.pool import POOL
 
 _NO_SIZES = SizeValues({})
+_Key: TypeAlias = tuple[Layouts, DType]
 
 
 class Packer:
-    """The compiled `packings` of one specialization. Weights of one layout share their code."""
+    """The compiled `packings` of one specialization. Weights of one layout share code and binding."""
 
     def __init__(self, packings: Sequence[Packing], numbers: Mapping[Value, int]) -> None:
         self._weights: list[tuple[int, Layouts, Routine]] = []
-        self._binders: dict[tuple[Layouts, DType], Binder] = {}
+        self._binders: dict[_Key, Binder] = {}
         for value, moves, routine in packings:
             compiler = POOL.get(HOST).compiler
             assert isinstance(compiler, OffersUnpacking)
@@ -38,13 +40,16 @@ class Packer:
     def packed(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         """`arrays` are a frame's. A weight that its scope already holds in the layout is not packed again."""
         results = []
+        bound: dict[_Key, Executable] = {}
         for number, layouts, routine in self._weights:
-            weight, pack = arrays[number], functools.partial(self._pack, layouts, threads)
+            weight, pack = arrays[number], functools.partial(self._pack, layouts, threads, bound)
             try:
                 results.append(weight.packed(layouts, pack) if type(weight) is StoredArray else pack(weight))
             except MemoryError as error:
                 raise routine.out_of_memory(_NO_SIZES, error) from None
         return results
 
-    def _pack(self, layouts: Layouts, threads: int, array: Array) -> Array:
-        return self._binders[layouts, array.dtype](_NO_SIZES, threads).run([array])[0]
+    def _pack(self, layouts: Layouts, threads: int, bound: dict[_Key, Executable], array: Array) -> Array:
+        if (key := (layouts, array.dtype)) not in bound:
+            bound[key] = self._binders[key](_NO_SIZES, threads)
+        return bound[key].run([array])[0]

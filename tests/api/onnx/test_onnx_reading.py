@@ -60,18 +60,19 @@ def test_a_model_can_come_through_a_pipe(tmp_path):
     np.testing.assert_array_equal(loaded_weights(path), WEIGHTS, strict=True)
 
 
-def test_loading_drops_the_files_bytes_before_it_copies_the_weights(tmp_path):
+@pytest.mark.parametrize("external", [False, True])
+def test_loading_holds_one_copy_of_the_weights_beside_the_parsers(tmp_path, external):
     onnx.save(model_of(LINEAR, w=WEIGHTS), path := tmp_path / "first.onnx")
     oarlock.onnx.load(path)  # So that the imports are done.
     tables = {f"table{number}": np.tile(WEIGHTS, (20, 1)) for number in range(10)}
     text = (
         f"g (int64[N] ids) => (float[N, 100] y) {{ all = Sum ({', '.join(tables)})  y = Gather (all, ids) }}"
     )
-    onnx.save(model_of(text, **tables), path := tmp_path / "model.onnx")
+    onnx.save(model_of(text, **tables), path := tmp_path / "model.onnx", save_as_external_data=external)
     tracemalloc.start()  # It does not see the parser's own copy.
     try:
         oarlock.onnx.load(path)
-        assert tracemalloc.get_traced_memory()[1] < 1.3 * path.stat().st_size
+        assert tracemalloc.get_traced_memory()[1] < 1.3 * sum(each.nbytes for each in tables.values())
     finally:
         tracemalloc.stop()
 
