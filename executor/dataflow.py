@@ -61,6 +61,10 @@ class Node:
     blocks: dict[str, Any] = field(default_factory=dict)
     # If those blocks are compiled into its segment: the inputs whose elements they read as sizes.
     read_as_sizes: Collection[Value] = ()
+    # Whether it is, or its blocks hold, the check of an assumption. It then runs even if nothing reads it.
+    is_guard: bool = False
+    # If its `blocks` rest on assumptions: the plans that need none, which the host drives if a guard fails.
+    exact_blocks: dict[str, Any] = field(default_factory=dict)
 
     @property
     def type(self) -> str:

@@ -1,6 +1,6 @@
 """What is known about a tensor without its data, and the key that selects a kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from oarlock.graph.dtypes import INDICES, DType
@@ -79,6 +79,16 @@ class TensorMeta:
         return TensorMeta(
             self.shape, self.dtype, self.contents, place, self.axis_order, self.lod_level, self.is_sparse
         )
+
+    def with_contents(self) -> "TensorMeta":
+        """The same meta, with new symbols for the elements of a small integer tensor if they are unknown."""
+        is_unknown = self.can_hold_sizes and self.contents is None
+        return replace(self, contents=self.unknown_contents("?")) if is_unknown else self
+
+    @property
+    def number(self) -> Size | None:
+        """Its element, if it has only one and that is among its `contents`."""
+        return self.contents[0] if self.contents is not None and len(self.contents) == 1 else None
 
     def unknown_contents(self, name: str) -> tuple[Size, ...]:
         """A new symbol for each element."""

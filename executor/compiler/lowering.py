@@ -239,7 +239,7 @@ def needed(work: Sequence[Loop | NodeCall], buffers: set[Buffer]) -> list[Loop |
     """Removes the dead work, such as a value that was lowered only for its shape."""
     kept = []
     for item in reversed(work):
-        if not buffers.isdisjoint(item.results):
+        if item.node.is_guard or not buffers.isdisjoint(item.results):
             kept.append(item)
             buffers.update(item.reads)
     return kept[::-1]

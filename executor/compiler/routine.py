@@ -58,6 +58,7 @@ class Routine:
         groups = fuse(plan.work, plan.deferred, plan.elided, backend)
         stored = {*self.results, *updates, *plan.owners}
         stored.update(buffer for undo in plan.undos.values() for buffer in undo.reads)
+        stored.update(item.result for item in plan.work if item.node.is_guard)
         for group in groups:
             own = {loop.result for loop in group.loops}
             for item in group.members:

@@ -28,7 +28,10 @@ _MOST_SPECIALIZATIONS = 16
 
 
 class NeedsHostDriver(Exception):
-    """For these sizes, a segment's blocks cannot be bound before it is known which of them run."""
+    """For these sizes, a segment's blocks cannot be bound before it is known which of them run.
+
+    It also stands for a run in which an assumption of the blocks has failed.
+    """
 
 
 class _Guards:
@@ -72,6 +75,7 @@ class Segment:
             )
         )
         self.has_blocks = any(node.blocks for node in nodes)
+        self.speculates = any(node.is_guard for node in nodes)
         self.state = {value for value in self.inputs if value in state}
         # A single number is never fixed: it may change in every run, as a learning rate does, and prepacking
         # it would save nothing.

@@ -1,10 +1,11 @@
 """From a program to a plan. `plan_block` is the whole pipeline, in running order."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from oarlock.executor.compiler.segment import Segment
-from oarlock.executor.dataflow import Dataflow
+from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
 from oarlock.executor.planner.passes.compiled_blocks import compile_blocks
 from oarlock.executor.planner.passes.counting import count_nonzeros
@@ -15,6 +16,7 @@ from oarlock.executor.planner.passes.placement import place_nodes, place_state, 
 from oarlock.executor.planner.passes.precompute import precompute
 from oarlock.executor.planner.passes.rewrite.driver import rewrite
 from oarlock.executor.planner.passes.schedule import schedule
+from oarlock.executor.planner.passes.speculation import assume_whole_windows
 from oarlock.executor.planner.passes.trace import trace
 from oarlock.executor.planner.passes.transforms import insert_transforms
 from oarlock.executor.planner.plan import Plan
@@ -38,11 +40,13 @@ def plan_block(
     compiled: bool,
     host_fetches: Collection[int] = (),
     fixed_feeds: Collection[str] = (),
+    speculates: bool = False,
 ) -> Plan:
     """Plans a block without touching a device.
 
     Each of `feeds` says where that feed lives. Fetches are brought to `fetch_place`, or with None stay where
-    they are computed, except that those numbered in `host_fetches` always go to the host.
+    they are computed, except that those numbered in `host_fetches` always go to the host. A plan that
+    `speculates` is valid only while its guards hold, and only as a block that is compiled into a segment.
 
     The result may depend only on what `cache.cached_plan` puts into its key.
     """
@@ -54,6 +58,8 @@ def plan_block(
     if compiled:  # Reference mode runs the ops as they were written, so that it can check these passes.
         run(simplify_loops)
         run(precompute)
+        if speculates:
+            run(assume_whole_windows)
         run(rewrite)
         run(count_nonzeros)
     run(drop_unread_results)
@@ -61,32 +67,41 @@ def plan_block(
     run(select_kernels)
     run(place_state)
     run(insert_transforms, fetch_place, is_owned=block.parent is not None)
-    run(plan_owned_blocks, compiled)
+    run(plan_owned_blocks, compiled, speculates)
     if compiled:
-        run(compile_blocks)
+        again = functools.partial(
+            _plans_of_blocks, flow, unwritten=flow.unwritten(), compiled=True, speculates=True
+        )
+        run(compile_blocks, None if speculates else again)
     # Fusion comes later, when a segment first runs, since it depends on which sizes turn out to be 1.
     return Plan(flow, run(schedule, compiled), compiled)
 
 
-def plan_owned_blocks(flow: Dataflow, compiled: bool) -> None:
+def plan_owned_blocks(flow: Dataflow, compiled: bool, speculates: bool) -> None:
     """Gives each branch and loop body a plan of its own."""
     unwritten = flow.unwritten()
     for node in flow.nodes:
-        if not isinstance(node.definition, BlockOp):
-            continue
-        place, on_host = flow.place, []
-        if (places := loop_places(node)) is not None:
-            # A body on another place than the loop's would copy the carried values in every iteration.
-            place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
-        passed = node.definition.argument_metas(node.input_metas(), node.attributes)
-        for name, block in owned_blocks(node).items():
-            metas = block.taken(passed)
-            feeds = {argument.name: meta for argument, meta in zip(block.arguments, metas, strict=True)}
-            captured = zip(reversed(block.arguments), reversed(node.captured_by(name)), strict=False)
-            fixed = [argument.name for argument, value in captured if value in unwritten]
-            node.blocks[name] = plan_block(
-                block, place, feeds, block.results, node.place, compiled, on_host, fixed
-            )
+        if isinstance(node.definition, BlockOp):
+            node.blocks = _plans_of_blocks(flow, node, unwritten, compiled, speculates)
+
+
+def _plans_of_blocks(
+    flow: Dataflow, node: Node, unwritten: Collection[Value], compiled: bool, speculates: bool
+) -> dict[str, Plan]:
+    assert isinstance(node.definition, BlockOp)
+    place, on_host, plans = flow.place, [], {}
+    if (places := loop_places(node)) is not None:
+        # A body on another place than the loop's would copy the carried values in every iteration.
+        place, on_host = node.place, [number for number, each in enumerate(places[1]) if each.is_host]
+    passed = node.definition.argument_metas(node.input_metas(), node.attributes)
+    for name, block in owned_blocks(node).items():
+        feeds = {each.name: meta for each, meta in zip(block.arguments, block.taken(passed), strict=True)}
+        captured = zip(reversed(block.arguments), reversed(node.captured_by(name)), strict=False)
+        fixed = [argument.name for argument, value in captured if value in unwritten]
+        plans[name] = plan_block(
+            block, place, feeds, block.results, node.place, compiled, on_host, fixed, speculates
+        )
+    return plans
 
 
 def plan_for_host_driver(segment: Segment) -> Plan:
@@ -96,7 +111,11 @@ def plan_for_host_driver(segment: Segment) -> Plan:
     """
     flow = Dataflow(segment.place, {str(number): value for number, value in enumerate(segment.inputs)})
     flow.nodes = [
-        replace(node, uncompiled_reason="its sizes depend on the path") if node.blocks else node
+        replace(
+            node, blocks=node.exact_blocks or node.blocks, uncompiled_reason="its sizes depend on the path"
+        )
+        if node.blocks
+        else node
         for node in segment.nodes
     ]
     flow.fetches = [*segment.outputs, *(new for _, new in segment.updates.values())]

@@ -108,6 +108,11 @@ class SegmentStep(Step):
                     )
         except MemoryError as error:
             raise self._out_of_memory(bound.specialization.main, bound.size, error) from None
+        except IndexError:
+            # The run has changed no state. If an index was really bad, the host's driver finds it again.
+            if self.segment.speculates:
+                raise NeedsHostDriver from None
+            raise
         for number, meta in self._permuted:
             arrays[number] = as_logical(arrays[number], meta)
 

@@ -92,7 +92,8 @@ class RandomControlFlow:
     def _buffer(self, values, depth):
         def written(i, rows):
             rows = rows.clone()
-            rows[i] = self._block([*values, rows[(i + 2) % STEPS]], 1, depth)[0]
+            reads = [lambda: rows[(i + 2) % STEPS], lambda: self.sequence[i : i + 2].mean(0)]
+            rows[i] = self._block([*values, self._pick(reads)()], 1, depth)[0]
             return rows
 
         def body(i, rows):

@@ -1,6 +1,9 @@
 """Decides which branches and loops run inside a segment, and says why the host must drive the others."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from oarlock.executor.compiler.block_shapes import (
     enter_block,
@@ -9,6 +12,7 @@ from oarlock.executor.compiler.block_shapes import (
     shapes_that_must_agree,
 )
 from oarlock.executor.dataflow import Dataflow, Node, Value
+from oarlock.executor.planner.passes.speculation import has_windows
 from oarlock.executor.planner.passes.trace import has_side_effects
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.errors import RULE_ERRORS
@@ -16,13 +20,25 @@ from oarlock.graph.sizes import Size, recording_guards, same_size
 from oarlock.kernels.backend import backend_of
 
 
-def compile_blocks(flow: Dataflow) -> None:
-    """Sets `uncompiled_reason` of each op that owns blocks, whose own plans must be complete."""
+def compile_blocks(flow: Dataflow, plan_speculatively: Callable[[Node], dict[str, Any]] | None) -> None:
+    """Sets `uncompiled_reason` of each op that owns blocks, whose own plans must be complete.
+
+    If they cannot be compiled, it tries plans that assume whole windows (see `speculation.py`).
+    """
     for node in flow.nodes:
         if not node.blocks:
             continue
         node.uncompiled_reason = _obstacle(flow, node)
+        may_speculate = node.uncompiled_reason and backend_of(flow.place).runs_blocks and has_windows(node)
+        if may_speculate and plan_speculatively:
+            # A block that cannot take whole windows keeps its exact plan.
+            with contextlib.suppress(*RULE_ERRORS):
+                trial = replace(node, blocks=plan_speculatively(node))
+                if _obstacle(flow, trial) is None:
+                    node.exact_blocks, node.blocks, node.uncompiled_reason = node.blocks, trial.blocks, None
+                    flow.rewrites["whole windows assumed"] += 1
         if node.uncompiled_reason is None:
+            node.is_guard = any(each.is_guard for plan in node.blocks.values() for each in plan.flow.nodes)
             node.read_as_sizes = {each for each in _captured_sizes(node) if not has_known_contents(each)}
             flow.constants |= node.literals()
 

@@ -310,6 +310,11 @@ def test_a_branch_is_planned_with_only_the_inputs_that_it_reads(executor, tmp_pa
         assert executor.run(loaded.clone(), {"x": 2.0, "index": number}, fetches) == [2 * number]
 
 
+def read_in_inner_loop(x, i):
+    first = [zero(), oarlock.zeros([8], "float64")]
+    return while_loop(lambda j, _: j < 2, lambda j, total: (j + 1, total + x[i]), first)[1]
+
+
 def read_in_nested_branches(x, i):
     return cond(i % 2 == 0, lambda: cond(i % 4 == 0, lambda: 3 * x[i], lambda: x[i]), lambda: 2 * x[i])
 
@@ -330,8 +335,9 @@ def nothing():
         (lambda x, i: switch_case(i % 12, [lambda: x[i], *[nothing] * 11]), [1, *[0] * 11]),
         (lambda x, i: cond(i % 2 == 0, lambda: embedding(i, x, sparse=x.shape[0] == 48), nothing), [1, 0]),
         (read_in_nested_branches, [3, 2, 1, 2]),
+        (read_in_inner_loop, [2]),
     ],
-    ids=["one branch", "both", "beside", "twice", "switch", "one of many", "embedding", "nested"],
+    ids=["one branch", "both", "beside", "twice", "switch", "one of many", "embedding", "nested", "loop"],
 )
 def test_the_gradient_of_a_row_that_a_loop_reads_costs_a_row(place, length, read, slopes):
     x = static.data("x", [length, 8], "float64")

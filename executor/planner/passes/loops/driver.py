@@ -3,18 +3,15 @@
 Work that is the same in every iteration needs no pass: lowering hoists it (`executor/compiler/lowering.py`).
 """
 
-from dataclasses import replace
 from typing import cast
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
-from oarlock.executor.planner.passes.loops.editing import Carried, Loop, append_loop, liveness, opened, prune
+from oarlock.executor.planner.passes.loops.counting import count_first
+from oarlock.executor.planner.passes.loops.editing import Loop, append_loop, liveness, opened, prune
 from oarlock.executor.planner.passes.loops.matmuls import multiply_slices_at_once, stack_terms_of_totals
 from oarlock.executor.planner.passes.scratch import Scratch
 from oarlock.executor.planner.passes.trace import drop_unread, has_side_effects
-from oarlock.graph import builder
 from oarlock.graph.builder import apply
-from oarlock.graph.dtypes import INT64
-from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.loops import LoopOp
 from oarlock.kernels.backend import backend_of
 
@@ -25,12 +22,13 @@ def simplify_loops(flow: Dataflow) -> None:
         return
     read, nodes = {*flow.fetches, *flow.writes.values()}, list[Node]()
     like_slices = _shapes_of_tapes(flow)
+    producers = {value: node for node in flow.nodes for value in node.outputs}
     for node in reversed(flow.nodes):
         if read.isdisjoint(node.outputs) and not has_side_effects(node):
             continue
         made = [node]
         if isinstance(node.definition, LoopOp) and not has_side_effects(node):
-            made = _simplified(flow, node, read, like_slices)
+            made = _simplified(flow, node, read, like_slices, producers)
         nodes += reversed(made)
         read.update(value for each in made for _, value in each.reads())
     flow.nodes = nodes[::-1]
@@ -52,7 +50,13 @@ def _shapes_of_tapes(flow: Dataflow) -> dict[Value, Value]:
     return found
 
 
-def _simplified(flow: Dataflow, node: Node, read: set[Value], like_slices: dict[Value, Value]) -> list[Node]:
+def _simplified(
+    flow: Dataflow,
+    node: Node,
+    read: set[Value],
+    like_slices: dict[Value, Value],
+    producers: dict[Value, Node],
+) -> list[Node]:
     scratch = Scratch()
     loop = opened(node, scratch, read)
     with scratch.marked_as(node):
@@ -60,7 +64,7 @@ def _simplified(flow: Dataflow, node: Node, read: set[Value], like_slices: dict[
             _drop_unused_slices(loop, scratch, like_slices)
         prune(loop)
         if loop.condition and loop.stacked and backend_of(flow.place).runs_blocks:
-            _count_first(loop, scratch, flow)
+            count_first(loop, scratch, flow, producers)
         totals = []
         if not loop.condition:
             multiply_slices_at_once(loop, flow)
@@ -90,37 +94,3 @@ def _drop_unused_slices(loop: Loop, scratch: Scratch, like_slices: dict[Value, V
         elif like is not None:
             del loop.scanned[argument]
             loop.captured[argument] = scratch.variable(like)
-
-
-def _count_first(loop: Loop, scratch: Scratch, flow: Dataflow) -> None:
-    """Turns a `while` that stacks values into a `scan`, whose outputs can be allocated before it starts.
-
-    A loop that computes only the condition counts the iterations. That is worth it if it costs next to
-    nothing, or if the loop fills a buffer with its results, which the host's driver would copy in every
-    iteration.
-    """
-    counting = replace(loop, carried=[each._replace(output=None) for each in loop.carried], stacked={})
-    uses = prune(counting)
-    computed = [meta for op in uses.ops if op.type != "assign" for meta in op.output_metas]
-    most_axes = max((sum(size != 1 for size in meta.shape) for meta in computed), default=0)
-    is_free = all(meta.is_tiny for meta in computed) and not any(op.blocks for op in uses.ops)
-    if not (is_free or any(each.first.ndim > most_axes for each in loop.carried)):
-        return
-    # Their names cannot be those of the body's own variables.
-    old, one, new, index = (scratch.variable(Value("@iteration", TensorMeta((), INT64))) for _ in range(4))
-    counting.ops = [
-        builder.append_op("fill_constant", [None], {"shape": (), "value": 1, "dtype": INT64}, [one]),
-        builder.append_op("add", [old, one], {}, [new]),
-        *loop.ops,
-    ]
-    scratch.discard(counting.ops[:2])
-    count = Value("count", old.meta)
-    zero = apply("fill_constant", None, shape=(), value=0, dtype=INT64)
-    counting.carried.append(Carried(old, new, zero, count))
-    length = append_loop(counting)[count]
-    loop.condition, loop.scanned = (
-        None,
-        {index: apply("fill_constant", None, shape=(length,), value=0, dtype=INT64)},
-    )
-    prune(loop)
-    flow.rewrites["iterations counted first"] += 1
