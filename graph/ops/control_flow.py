@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from oarlock.graph import builder
-from oarlock.graph.autodiff import differentiate_onto
+from oarlock.graph.autodiff import can_continue, differentiate_onto
 from oarlock.graph.blocks import BlockOp, OpenBlock, replay
 from oarlock.graph.definition import Slot, define_op, find_definition, refuse_sparse, require_dtype
 from oarlock.graph.dtypes import BOOL, INT64
@@ -210,21 +210,30 @@ class BranchOp(BlockOp):
 
         gradients: dict[Variable, Variable] = {}
         if len(blocks) > _MOST_BRANCHES_IN_ONE_GRADIENT:
+            # Each branch gets a `cond` for the inputs that few others read, and adds to what those found.
+            most = {
+                each: _MOST_BRANCHES_IN_ONE_GRADIENT if can_continue(each, each) else 1 for each in readers
+            }
             for number, block in enumerate(blocks):
-                if own := [each for each in reached[number] if readers[each] == 1]:
+                if own := [each for each in reached[number] if readers[each] <= most[each]]:
                     is_last = number == len(blocks) - 1
                     is_taken = (selector < 0) | (selector >= number) if is_last else selector == number
                     unchanged = functools.partial(zeros_for_missing, list(map(continued.get, own)), own)
                     found = append_cond(is_taken, functools.partial(backward, block, own), unchanged)
                     gradients.update(zip(own, found, strict=True))
+                    continued |= {
+                        each: _in_shape_of(gradients[each], each) for each in own if readers[each] > 1
+                    }
         if shared := [each for each in dict.fromkeys(inputs) if each in readers and each not in gradients]:
             bodies = [functools.partial(backward, block, shared) for block in blocks]
             gradients.update(zip(shared, _append(self.name, selector, bodies), strict=True))
-        # A branch's results have new symbols for their sizes, which would hide that later terms fit a total.
-        for each in continued:
-            if gradients[each].meta.shape != each.meta.shape:
-                gradients[each] = builder.apply("reshape_like", gradients[each], each)
+        gradients |= {each: _in_shape_of(gradients[each], each) for each in continued}
         return None, [gradients.pop(each, None) for each in inputs]
+
+
+def _in_shape_of(total: Variable, source: Variable) -> Variable:
+    """A branch's results have new symbols for their sizes, which would hide that later terms fit a total."""
+    return total if total.meta.shape == source.meta.shape else builder.apply("reshape_like", total, source)
 
 
 def _is_shared(variables: Sequence[Variable]) -> bool:

@@ -347,3 +347,20 @@ def test_the_gradient_of_a_row_that_a_loop_reads_costs_a_row(place, length, read
     assert most_elements_written(kernels_in_bodies(plan_of(slope))) == 8
     (found,) = static.Executor(place).run(feed={"x": np.ones((48, 8))}, fetch_list=[slope])
     assert_array_equal(found, np.resize(slopes, 48)[:, None] * np.ones(8))
+
+
+def test_the_gradient_of_many_branches_that_share_weights_in_pairs_grows_with_their_number(executor):
+    x, index = static.data("x", [], "float32"), static.data("index", [], "int64")
+    weights = [
+        oarlock.create_parameter([], "float32", default_initializer=nn.initializer.Constant(n))
+        for n in range(41)
+    ]
+    y = switch_case(index, [lambda n=n: x * weights[n] * weights[n + 1] for n in range(40)])
+    slopes = static.gradients(y + weights[4], weights)
+    assert sum(len(block.ops) for block in static.default_main_program().blocks) < 30 * 40
+    start(executor)
+    for number, taken in [(3, 3), (39, 39), (-5, 39)]:
+        expected = np.zeros(41)
+        expected[taken : taken + 2] = 2 * (taken + 1), 2 * taken
+        expected[4] += 1
+        assert_array_equal(executor.run(feed={"x": 2.0, "index": number}, fetch_list=slopes), expected)
