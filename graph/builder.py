@@ -124,10 +124,15 @@ def device_guard(device: str | None = None) -> Iterator[None]:
         yield
 
 
-def declare_data(name: str, shape: Sequence[int | None], dtype: dtypes.DType, lod_level: int = 0) -> Variable:
-    """A variable that each run is fed. Every None becomes a symbol of its own."""
+def declare_data(
+    name: str, shape: Sequence[int | str | None], dtype: dtypes.DType, lod_level: int = 0
+) -> Variable:
+    """A variable that each run is fed. Every None becomes a symbol of its own, and so does every name."""
     block = default_main_program().global_block()
-    sizes = tuple(unknown_size(f"{name}.{axis}") if size is None else size for axis, size in enumerate(shape))
+    sizes = tuple(
+        unknown_size(size or f"{name}.{axis}") if size is None or isinstance(size, str) else size
+        for axis, size in enumerate(shape)
+    )
     variable = Variable(block, name, TensorMeta(sizes, dtype, lod_level=lod_level), is_data=True)
     block.add_variable(variable)
     return variable

@@ -12,6 +12,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -129,6 +130,11 @@ def _collect(terms: Iterable[tuple[tuple[Symbol, ...], int]]) -> Size:
 def from_terms(terms: Terms) -> Size:
     """The size with these terms, whatever the order of their factors."""
     return _collect((tuple(sorted(factors)), count) for factors, count in terms.items())
+
+
+def is_size_name(name: object) -> bool:
+    """Whether a name that a file gives to a size can be printed inside a formula."""
+    return isinstance(name, str) and re.fullmatch(r"(?!None$)[^\W\d][\w.]{0,39}", name) is not None
 
 
 def unknown_size(name: str = "?") -> SymbolicSize:

@@ -79,7 +79,7 @@ class Model:
         if self.missing:
             raise UnsupportedModelError(self.title, self.missing)
 
-    def feed(self, name: str, shape: Sequence[int | None], dtype: DType) -> Variable:
+    def feed(self, name: str, shape: Sequence[int | str | None], dtype: DType) -> Variable:
         if len(shape) > MOST_RANK or not name or not self._is_free(name):
             raise ModelError(f"input {name!r} needs a name of its own, and at most {MOST_RANK} axes")
         return self._named.setdefault(name, builder.declare_data(name, shape, dtype))

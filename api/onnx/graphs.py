@@ -9,6 +9,7 @@ from oarlock.arguments import Array
 from oarlock.graph.errors import suggest
 from oarlock.graph.known_sizes import decides_shapes
 from oarlock.graph.program import Defaults, Program, Variable
+from oarlock.graph.sizes import is_size_name
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import ModelError, NeedsValueError, UnsupportedModelError, blaming
@@ -123,4 +124,12 @@ def _input(
     if (shape := shapes.get(value.name, declared_shape(value))) is None:
         model.feed(value.name, [], dtype)
         raise NeedsValueError("an input whose rank is", {value.name})
-    return model.feed(value.name, [None if size is None or size < 0 else size for size in shape], dtype)
+    names = _size_names(value) if len(value.type.tensor_type.shape.dim) == len(shape) else {}
+    sizes = [names.get(axis) if size is None or size < 0 else size for axis, size in enumerate(shape)]
+    return model.feed(value.name, sizes, dtype)
+
+
+def _size_names(value: onnx.ValueInfoProto) -> dict[int, str]:
+    """By axis, the names that can stand in a formula. One that several axes share is only a placeholder."""
+    names = [each.dim_param for each in value.type.tensor_type.shape.dim]
+    return {axis: name for axis, name in enumerate(names) if is_size_name(name) and names.count(name) == 1}

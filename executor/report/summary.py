@@ -96,7 +96,7 @@ class PlanSummary:
 
 
 def summarize(plan: Plan) -> PlanSummary:
-    return _summarize(plan, Symbols(), "", 1)
+    return _summarize(plan, Symbols(value.meta for value in plan.flow.feeds.values()), "", 1)
 
 
 def _summarize(plan: Plan, symbols: Symbols, prefix: str, first: int) -> PlanSummary:

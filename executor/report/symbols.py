@@ -1,16 +1,22 @@
-"""Restates the planner's sizes in symbols that the user knows: `x.0` is axis 0 of the feed `x`."""
+"""Restates the planner's sizes in symbols that the user knows: a model file's, or `x.0` for axis 0 of `x`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.sizes import Size, Symbol, SymbolicSize, broadcast, derive, product
+from oarlock.graph.sizes import Size, Symbol, SymbolicSize, broadcast, derive, is_size_name, product
 
 
 class Symbols:
     """Calling it restates a size. Like the compiler, it assumes that sizes broadcast together are equal."""
 
-    def __init__(self) -> None:
+    def __init__(self, feeds: Iterable[TensorMeta] = ()) -> None:
+        """Sizes of the `feeds` to which a model file gives one name are taken to be equal too."""
         self._meanings: dict[Symbol, Size] = {}
+        named: dict[str, Size] = {}
+        for size in (size for meta in feeds for size in meta.shape):
+            if isinstance(size, SymbolicSize) and is_size_name(name := str(size)):
+                self.define(size, named.setdefault(name, size))
 
     def define(self, size: Size, meaning: Size) -> None:
         """If `size` is a lone unknown with no meaning yet, it stands for `meaning` from now on."""
