@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from oarlock.graph.definition import OpDefinition, Slot
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
+from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.places import HOST, Place
 from oarlock.graph.program import Block, CallSite
@@ -48,7 +49,7 @@ class Node:
     attributes: Mapping[str, Any]
     source: SourceLine
     device: str | None = None
-    name_scope: str = ""
+    nesting: Nesting = TOP_LEVEL
     role: str = "forward"
     call_site: CallSite | None = None
     place: Place = HOST
@@ -69,6 +70,15 @@ class Node:
     @property
     def type(self) -> str:
         return self.definition.name
+
+    @property
+    def name_scope(self) -> str:
+        return self.nesting.name_scope
+
+    @property
+    def layer(self) -> str:
+        """The attribute path of the layer that made it, or its node's name in a model's file, or ""."""
+        return self.nesting.layer
 
     @property
     def kernel(self) -> Kernel:

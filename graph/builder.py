@@ -13,6 +13,7 @@ from oarlock.graph import dtypes
 from oarlock.graph.definition import OpDefinition, find_definition
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error, user_line
 from oarlock.graph.hooks import extend
+from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import as_place
 from oarlock.graph.program import Block, CallSite, Operator, Program, Role, Variable
@@ -26,7 +27,7 @@ class BuildState(NamedTuple):
     startup: Program
     role: Role = "forward"
     device: str | None = None
-    name_scope: str = ""
+    nesting: Nesting = TOP_LEVEL
     stops_gradient: bool = False
     # Gradient ops carry the line of the op they differentiate.
     source: SourceLine | None = None
@@ -49,8 +50,8 @@ def building(**changes: Any) -> Iterator[None]:
 
 
 def marked_as(operator: Operator) -> AbstractContextManager[None]:
-    """Ops made inside the `with` block have the operator's source line, device and name scope."""
-    return building(source=operator.source, device=operator.device, name_scope=operator.name_scope)
+    """Ops made inside the `with` block have the operator's source line, device, layer and name scope."""
+    return building(source=operator.source, device=operator.device, nesting=operator.nesting)
 
 
 @contextmanager
@@ -82,6 +83,10 @@ def current_device() -> str | None:
     return _state.get().device
 
 
+def current_nesting() -> Nesting:
+    return _state.get().nesting
+
+
 def stops_gradient() -> bool:
     return _state.get().stops_gradient
 
@@ -110,8 +115,7 @@ def name_scope(prefix: str | None = None) -> Iterator[None]:
     """Labels the ops made inside the `with` block, which dumps then group. Scopes nest."""
     if not isinstance(prefix, str) or not prefix:
         raise ValueError(f"name_scope needs a name, but got {prefix!r}")
-    outer = _state.get().name_scope
-    with building(name_scope=f"{outer}/{prefix}" if outer else prefix):
+    with building(nesting=current_nesting().in_name_scope(prefix)):
         yield
 
 
@@ -204,7 +208,7 @@ def append_op(
             output.meta = meta
         written.append(output)
     operator = Operator(
-        block, definition, inputs, written, attributes, source, state.role, state.device, state.name_scope
+        block, definition, inputs, written, attributes, source, state.role, state.device, state.nesting
     )
     if definition.has_side_effects:
         operator.call_site = state.call_site or CallSite()

@@ -17,6 +17,7 @@ from oarlock.graph.dtypes import DType, as_dtype
 from oarlock.graph.errors import SourceLine, suggest
 from oarlock.graph.hooks import HOOK
 from oarlock.graph.initialization import Initialization
+from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.loaded import WeightName, first_free, renamed, state_key
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import unknown_size
@@ -200,7 +201,7 @@ class Operator:
     source: SourceLine
     role: Role = "forward"
     device: str | None = None
-    name_scope: str = ""
+    nesting: Nesting = TOP_LEVEL
     call_site: CallSite | None = None
     # What this op wrote. A variable's own `meta` is that of its last write.
     output_metas: Sequence[TensorMeta] = ()
@@ -215,6 +216,15 @@ class Operator:
     @property
     def type(self) -> str:
         return self.definition.name
+
+    @property
+    def name_scope(self) -> str:
+        return self.nesting.name_scope
+
+    @property
+    def layer(self) -> str:
+        """The attribute path of the layer that made it, or its node's name in a model's file, or ""."""
+        return self.nesting.layer
 
     @property
     def input_variables(self) -> list[Variable]:
@@ -522,6 +532,8 @@ class Program:
         # names of a variable, as the result of an ONNX `Identity` is.
         self.built_in_names: frozenset[str] = frozenset()
         self.defaults: Defaults | None = None
+        # The full names of the outermost layers with sublayers that it has called (`api/nn/calls.py`).
+        self.models: set[str] = set()
         Block(self)
 
     def changed(self) -> None:
@@ -581,7 +593,7 @@ class Program:
         """
         clone = Program()
         clone.schedules = {} if for_test else dict(self.schedules)
-        clone._name_counts = dict(self._name_counts)
+        clone._name_counts, clone.models = dict(self._name_counts), set(self.models)
         _copy_block(self.global_block(), clone.global_block(), for_test)
         clone.initializations, clone.file_names = dict(self.initializations), dict(self.file_names)
         clone.built_in_names, clone.defaults = self.built_in_names, self.defaults

@@ -7,6 +7,7 @@ from oarlock.distributed.environment import get_rank
 from oarlock.graph import builder
 from oarlock.graph.builder import append_op
 from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.layer_paths import TOP_LEVEL
 from oarlock.graph.ops.collectives import Label
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Block, Parameter, Program, Variable
@@ -15,6 +16,7 @@ from oarlock.tensor.creation import assign
 Devices = Mapping[str, str | None]
 
 NAME_SCOPE = "data_parallel"
+NESTING = TOP_LEVEL.in_name_scope(NAME_SCOPE)
 # How far apart the ranks' random counters are during a step. The counter is below 2**62.
 _RANK_STRIDE = 2**44
 _comparisons = itertools.count()
@@ -44,7 +46,7 @@ def broadcast_first_values(startup: Program, main: Block, devices: Devices) -> N
     ]
     if main.has_var(RANDOM_STATE):
         variables.append(main.var(RANDOM_STATE))
-    with builder.program_guard(startup), builder.building(name_scope=NAME_SCOPE):
+    with builder.program_guard(startup), builder.building(nesting=NESTING):
         for members in _on_each_device(variables, devices):
             received = append_op("broadcast", [members], {"source": 0, "label": _label(members)}).outputs
             # A compiled kernel's output is aligned to a cache line, which speeds up every later step.
@@ -109,5 +111,5 @@ def compare_optimizer(
 
 def compare_variable_rate(rate: Variable) -> None:
     """The program may compute such a rate as late as just before the updates, so it has an op of its own."""
-    with builder.building(role="optimize", name_scope=NAME_SCOPE, device="cpu"):
+    with builder.building(role="optimize", nesting=NESTING, device="cpu"):
         append_op("compare_weights", [[], rate], {"label": (), "key": next(_comparisons)})

@@ -12,6 +12,7 @@ from oarlock.arguments import Array
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS, DType
 from oarlock.graph.errors import SourceLine
+from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.program import Parameter, Program, Variable
@@ -61,7 +62,7 @@ class Model:
         try:
             with (
                 builder.program_guard(self.program, Program()),
-                builder.building(device=None, name_scope=""),
+                builder.building(device=None, nesting=TOP_LEVEL),
                 unique_name.guard(),
                 collector_paused(),
             ):
@@ -71,9 +72,9 @@ class Model:
         finally:
             _current.reset(token)
 
-    def at_node(self, number: int, name_scope: str) -> AbstractContextManager[None]:
+    def at_node(self, number: int, nesting: Nesting = TOP_LEVEL) -> AbstractContextManager[None]:
         """Gives the ops made inside the `with` block the file and the node's number as their source line."""
-        return builder.building(source=SourceLine(f"<{self.title}>", number), name_scope=name_scope)
+        return builder.building(source=SourceLine(f"<{self.title}>", number), nesting=nesting)
 
     def refuse_if_incomplete(self) -> None:
         if self.missing:

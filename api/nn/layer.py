@@ -16,7 +16,7 @@ from oarlock.framework import get_default_dtype
 from oarlock.graph import unique_name
 from oarlock.graph.loaded import state_key
 from oarlock.graph.program import Parameter, Variable
-from oarlock.nn import state
+from oarlock.nn import calls, state
 from oarlock.nn.initializer import Initializer
 from oarlock.nn.parameters import Attribute, new_parameter
 from oarlock.tensor.creation import assign
@@ -83,6 +83,10 @@ class Layer:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         self.full_name()
+        with calls.calling(self):
+            return self._forward_with_hooks(inputs, options)
+
+    def _forward_with_hooks(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         pending, outputs = list(self._post_hooks), None
         try:
             for hook in list(self._pre_hooks):
@@ -170,6 +174,8 @@ class Layer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_registered", ()):
             super().__setattr__(name, value)
+            if isinstance(value, Layer):
+                calls.note_owner(value, self, name)
         elif value is None or vars(self).get(name) is None:
             self.register_buffer(name, value, self._registered[name])
         else:
@@ -312,6 +318,12 @@ class Layer:
             layer.training = False
         return self
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Fills a copy, which owns its sublayers as if they had been assigned."""
+        vars(self).update(attributes)
+        for name, child in self._own_layers().items():
+            calls.note_owner(child, self, name)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has state of its own, with the same values. Other variables are shared."""
         clone = memo[id(self)] = copy.copy(self)
@@ -319,7 +331,7 @@ class Layer:
             for variable in _variables_in(vars(self)):
                 if id(variable) not in memo:
                     memo[id(variable)] = state.copy_state(variable) if variable.persistable else variable
-            vars(clone).update(copy.deepcopy(vars(self), memo))
+            Layer.__setstate__(clone, copy.deepcopy(vars(self), memo))
         clone._full_name = unique_name.generate(f"{self.full_name()}_deepcopy")
         return clone
 

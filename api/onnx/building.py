@@ -8,6 +8,7 @@ from typing import Any
 
 from oarlock.arguments import Array
 from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.layer_paths import of_imported_node
 from oarlock.graph.program import Variable
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, NeedsValueError, blaming
@@ -122,7 +123,9 @@ class GraphBuilder:
         for number, node in in_running_order(nodes):
             scope = str(node.name).strip("/").rpartition("/")[0]
             with (
-                nullcontext() if context.depth else self._model.at_node(number, scope),
+                nullcontext()
+                if context.depth
+                else self._model.at_node(number, of_imported_node(str(node.name), scope)),
                 self.attempting(describe(node), names, node.output, f"{op_name(node)}{within} with {{}}"),
             ):
                 results = self._results(node, names, context)

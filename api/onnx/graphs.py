@@ -43,7 +43,7 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
         raise ValueError(f"{file.title} has no input {stranger!r}{suggest(stranger, map(str, declared))}")
     # Ops that come from no node, such as constants, also get the file as their source line. With the caller's
     # line, each call site would get a different program and miss the plan cache.
-    with model.building(), model.at_node(0, ""), blaming("its graph"):
+    with model.building(), model.at_node(0), blaming("its graph"):
         context = _surveyed(file, model)
         graphs, names = GraphBuilder(model, graph), Names()
         initializers = {each.name: tuple(each.dims) for each in graph.initializer}

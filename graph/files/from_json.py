@@ -12,6 +12,7 @@ from oarlock.graph.errors import RULE_ERRORS, SourceLine
 from oarlock.graph.files.container import Array
 from oarlock.graph.files.to_json import MOST_NESTED_BLOCKS, Json
 from oarlock.graph.files.values import decode, expect, named_dtype
+from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.control_flow import BranchOp
 from oarlock.graph.places import as_place
@@ -118,7 +119,7 @@ class _Reader:
             role="forward",
             source=source,
             device=None if device is None else as_place(device).backend,
-            name_scope=expect(described.get("name_scope", ""), str, "a name scope"),
+            nesting=_nesting(described),
         )
         with marks, _zeros_hidden(inputs if described.get("blocks") else {}):
             given = builder.given_attributes(definition, inputs, attributes)
@@ -162,6 +163,14 @@ class _Reader:
         if not 0 <= expect(size, int, f"size {name}") < 2**63:
             raise ValueError(f"size {name} is out of range")
         return int(size)
+
+
+def _nesting(described: Json) -> Nesting:
+    """An op that lists no layer path has that of its name scope."""
+    name_scope = expect(described.get("name_scope", ""), str, "a name scope")
+    path = described.get("layer_path", list(TOP_LEVEL.in_name_scope(name_scope).path))
+    names = tuple(expect(each, str, "a name in a layer path") for each in expect(path, list, "a layer path"))
+    return Nesting(name_scope, expect(described.get("layer", ""), str, "a layer"), names)
 
 
 def _inputs(block: Block, definition: OpDefinition, described: Json) -> dict[str, list[Variable]]:

@@ -81,6 +81,8 @@ class _Writer:
             blocks={name: self._block(block, depth + 1) for name, block in op.blocks.items()},
             device=op.device,
             name_scope=op.name_scope,
+            layer=op.layer,
+            layer_path=list(op.nesting.path),
             call_site=self._call_sites.setdefault(site, len(self._call_sites) + 1) if is_shared else 0,
         )
 

@@ -114,7 +114,7 @@ class DistributedOptimizer:
             replication.separate_draws(block)
             replication.compare_weights(block, devices)
 
-        with builder.building(role="optimize", name_scope=replication.NAME_SCOPE):
+        with builder.building(role="optimize", nesting=replication.NESTING):
             return append_averages(entries, limits, before_waiting)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, get_args
 from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import as_dtype
+from oarlock.graph.layer_paths import of_imported_node
 from oarlock.graph.program import Variable
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model
@@ -96,7 +97,10 @@ class _Builder:
                 values[key] = model.parameter(name, arrays[name], trainable)
         for number, node in enumerate(contents.nodes):
             try:
-                with model.at_node(number, node.name_scope), blaming(f"op {number} ({node.label})"):
+                with (
+                    model.at_node(number, of_imported_node(node.name_scope, node.name_scope)),
+                    blaming(f"op {number} ({node.label})"),
+                ):
                     self._add(node, values)
             except NotImplementedError as error:
                 # Going on lets one message list all that is unsupported.

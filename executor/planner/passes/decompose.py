@@ -102,7 +102,7 @@ class _Rewriter:
         nodes = self._scratch.collect(given, origin.outputs[0].variable if origin.outputs else "")
         if all(node.definition is not origin.definition for node in nodes):
             for node in nodes:
-                node.name_scope = f"{origin.name_scope}/{origin.type}" if origin.name_scope else origin.type
+                node.nesting = origin.nesting.in_name_scope(origin.type)
         self._flow.nodes += nodes
 
     def as_state(self, value: Value, nodes: list[Node]) -> Value:

@@ -20,12 +20,12 @@ class Scratch:
         return variable
 
     def marked_as(self, origin: Node) -> AbstractContextManager[None]:
-        """Ops made inside the `with` block go here, with the node's line, device, name scope and role."""
+        """Ops made inside the `with` block go here, with the node's line, device, nesting and role."""
         return builder.building(
             block=self._block,
             source=origin.source,
             device=origin.device,
-            name_scope=origin.name_scope,
+            nesting=origin.nesting,
             role=origin.role,
             call_site=origin.call_site,
         )
@@ -43,7 +43,7 @@ class Scratch:
                 self.values[output] = given.get(output) or Value(stem, output.meta, suffix)
             inputs = {slot: [self.values[each] for each in passed] for slot, passed in op.inputs.items()}
             outputs = [self.values[output] for output in op.outputs]
-            marks = op.source, op.device, op.name_scope, op.role, op.call_site
+            marks = op.source, op.device, op.nesting, op.role, op.call_site
             nodes.append(Node(op.definition, inputs, outputs, op.attributes, *marks))
         self._block.set_ops([])
         return nodes

@@ -44,7 +44,7 @@ def trace(
             operator.attributes,
             operator.source,
             operator.device,
-            operator.name_scope,
+            operator.nesting,
             operator.role,
             operator.call_site,
         )

@@ -11,6 +11,7 @@ from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot, find_definition
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
+from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.layouts import AxisOrder, axis_order, layout_name, layouts_differ
 from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.graph.places import HOST, Place
@@ -45,6 +46,10 @@ class _Reader(NamedTuple):
     @property
     def source(self) -> SourceLine:
         return _NOWHERE if isinstance(self.owner, str) else self.owner.source
+
+    @property
+    def nesting(self) -> Nesting:
+        return TOP_LEVEL if isinstance(self.owner, str) else self.owner.nesting
 
 
 def insert_transforms(flow: Dataflow, fetch_place: Place | None, is_owned: bool) -> None:
@@ -313,6 +318,7 @@ class _Inserter:
             [result],
             attributes,
             reader.source,
+            nesting=reader.nesting,
             place=place,
             serves=reader.owner,
         )
