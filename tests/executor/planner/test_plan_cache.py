@@ -167,6 +167,18 @@ def test_a_plan_with_blocks_is_stored_and_found_by_what_is_inside_them(planned, 
     assert len(planned) == 2
 
 
+def test_a_stored_plan_that_assumes_whole_windows_can_still_cut_one_short(planned):
+    def build(x):
+        first = [0, oarlock.zeros([])]
+        return static.nn.while_loop(lambda i, _: i < 8, lambda i, y: (i + 4, y + x[i : i + 4].sum()), first)[
+            1
+        ]
+
+    for length in (8, 6, 8):
+        assert run_anew(build, np.ones((length, 3), "float32")) == 3 * length
+    assert len(planned) == 1
+
+
 def test_literals_stay_out_of_the_entry_and_others_cannot_read_it(cache):
     literal = np.random.default_rng(0).random((3, 20_000), "float32")
     for _ in range(2):
