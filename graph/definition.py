@@ -144,6 +144,13 @@ class OpDefinition:
         """
         raise NotImplementedError
 
+    def multiply_adds(self, /, *output_inputs: Any, **attributes: Any) -> Size:
+        """Given (the output's meta, *inputs' metas), the multiply-adds of its matmuls or convolutions.
+
+        The profiler reports twice as many FLOPs.
+        """
+        return 0
+
     def why_not_compiled(self, attributes: Mapping[str, Any]) -> str | None:
         """A reason to use the reference kernel in compiled mode, which the plan shows."""
         return "it has only a reference kernel" if type(self).lower is OpDefinition.lower else None

@@ -73,6 +73,7 @@ class Profiler:
 
     Each finished trace goes to `on_trace_ready`, by default into ./profiler_log, and is `profiler_result`
     until the next. With `timer_only` nothing is recorded, so steps run at full speed, and are only timed.
+    A trace always has shapes and FLOPs, whatever `record_shapes` and `with_flops` say.
     """
 
     def __init__(
@@ -88,9 +89,8 @@ class Profiler:
         custom_device_types: Sequence[str] = (),
         with_flops: bool = False,
     ) -> None:
-        shown = "static.plan shows shapes and memory"
-        refuse("Profiler", shown, record_shapes=record_shapes, profile_memory=profile_memory)
-        refuse("Profiler", emit_nvtx=emit_nvtx, with_flops=with_flops)
+        refuse("Profiler", "static.plan shows memory", profile_memory=profile_memory)
+        refuse("Profiler", emit_nvtx=emit_nvtx)
         refuse("Profiler", custom_device_types=custom_device_types or None)
         usable = ProfilerTarget if not targets and is_compiled_with_cuda() else [ProfilerTarget.CPU]
         self.targets = set(targets or usable)
@@ -184,8 +184,8 @@ class Profiler:
         time_unit: str = "ms",
         views: None = None,
     ) -> None:
-        """Prints the table of the last finished trace, if there is one. Threads are always kept apart."""
-        refuse("Profiler.summary", "there is one table", views=views)
+        """Prints the tables of the last finished trace, if there is one. Threads are always kept apart."""
+        refuse("Profiler.summary", "every table is printed", views=views)
         if time_unit != "ms":
             raise NotImplementedError(f"Profiler.summary gives times in 'ms' only, not in {time_unit!r}")
         if not isinstance(sorted_by, SortedKeys):
@@ -195,4 +195,4 @@ class Profiler:
             state = "CPU" if ProfilerTarget.GPU not in self.targets else "GPU" if clock == "GPU" else "All"
             shown = Profile(state, "OpDetail" if op_detail else "Default")
             shown.recording = self.profiler_result.recording
-            print(shown.table(column))
+            print(shown.table(column), shown.breakdown(), sep="\n\n")

@@ -35,14 +35,14 @@ def reset_profiler() -> None:
 def stop_profiler(
     sorted_key: str | None = None, profile_path: str | os.PathLike[str] | None = None
 ) -> Profile:
-    """Prints the table, sorted by "calls", "total", "max", "min" or "ave", and writes any Chrome trace."""
+    """Prints the tables, Paddle's sorted by "calls", "total", "max", "min" or "ave", and writes any trace."""
     global _running
     check_sorted_key(sorted_key)
     if _running is None:
         raise RuntimeError("the profiler is not running; call start_profiler first")
     profile, _running = _running, None
     profile.recording.stop()
-    print(profile.table(sorted_key))
+    print(profile.table(sorted_key), profile.breakdown(), sep="\n\n")
     if profile_path is not None:
         Path(profile_path).write_text(json.dumps(profile.chrome_trace()), encoding="utf-8")
     return profile

@@ -15,16 +15,31 @@ from oarlock.kernels.compiler import Access, Check, FusedKernel, Instruction, Lo
 
 @dataclass(eq=False)
 class PlannedKernel(FusedKernel):
-    """A kernel with the `nodes` that it computes, which `ops` names, and the `constants` inlined into it."""
+    """A kernel with the `nodes` that it computes, which `ops` names, and the `constants` inlined into it.
 
+    `main` is the node that does most of the work. A profile gives the kernel's time to that node's layer.
+    """
+
+    main: Node = field(kw_only=True)
     nodes: list[Node] = field(default_factory=list)
     constants: list[Node] = field(default_factory=list)
+
+
+def _main_node(group: Group) -> Node:
+    """That of the call, or else the one with the longest formulas among the loops with the most axes."""
+    if group.head or len(group.loops) == 1:
+        return group.members[0].node
+    rank, weights = max(len(loop.shape) for loop in group.loops), dict[Node, int]()
+    for loop in group.loops:
+        if len(loop.shape) == rank:
+            weights[loop.node] = weights.get(loop.node, 0) + len(loop.parts)
+    return max(weights, key=weights.__getitem__)
 
 
 def _named_kernel(group: Group) -> PlannedKernel:
     head = [group.head.node] if group.head else []
     with_own_loop = {*head, *(loop.node for loop in group.loops)}
-    kernel = PlannedKernel([], group.head.call if group.head else None, None)
+    kernel = PlannedKernel([], group.head.call if group.head else None, None, main=_main_node(group))
     constant_values: set[Value] = set()
     for node in dict.fromkeys([*head, *(node for loop in group.loops for node in loop.ops)]):
         operands = (value for slot, value in node.reads() if slot.use in ("data", "scalar"))

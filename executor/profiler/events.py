@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from oarlock.executor.profiler.work import Work
 from oarlock.graph.places import HOST
 from oarlock.graph.support.locks import new_lock
 from oarlock.kernels.context import CopyCounts, DeviceContext, DeviceTimer
@@ -17,12 +18,17 @@ Kind: TypeAlias = Literal["op", "phase", "compute", "fused", "copy"]
 
 @dataclass(eq=False)
 class Event:
-    """`start` and `end` are on the host's clock. `instance` tells ops of one type apart."""
+    """`start` and `end` are on the host's clock. `instance` tells ops of one type apart.
+
+    An event has `work` if it is a kernel's. `run` is the same for a thread's events of one run.
+    """
 
     name: str
     kind: Kind
     instance: str = ""
     source: str = ""
+    work: Work | None = None
+    run: int = 0
     start: float = 0
     end: float = 0
     timer: DeviceTimer | None = None
@@ -36,6 +42,13 @@ class Event:
     def device_seconds(self) -> float:
         """May wait for the device."""
         return self.timer.seconds() if self.timer else sum(child.device_seconds for child in self.children)
+
+    @property
+    def own_seconds(self) -> float:
+        """On the device's clock if it has been timed there, and without the events beneath it."""
+        if self.timer:
+            return max(self.timer.seconds() - sum(child.device_seconds for child in self.children), 0)
+        return max(self.host_seconds - sum(child.host_seconds for child in self.children), 0)
 
     def walk(self) -> Iterator["Event"]:
         yield self
@@ -71,15 +84,18 @@ class Recording:
         for events in self.threads:
             events.clear()
 
+    def begin_run(self) -> None:
+        self._local.run = getattr(self._local, "run", 0) + 1
+
     @contextmanager
     def event(
-        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = ""
+        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = "", work: Work | None = None,
     ) -> Iterator[None]:
         """Times the `with` block, on `device`'s clock too, beneath the event that this thread has open."""
         if not hasattr(self._local, "open"):
             self._local.open = [[]]
             self.threads.append(self._local.open[0])
-        event, open_lists = Event(name, kind, instance, source), self._local.open
+        event, open_lists = Event(name, kind, instance, source, work, getattr(self._local, 'run', 0)), self._local.open
         open_lists.append(event.children)
         event.timer = device.device_timer() if device and self._times_devices else None
         event.start = time.perf_counter()

@@ -1,10 +1,16 @@
-"""A finished profile, as Paddle's table and as a Chrome trace."""
+"""A finished profile, as Paddle's table, as tables by layer and by kernel, and as a Chrome trace."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from oarlock.executor.profiler import breakdown_text
+from oarlock.executor.profiler.by_kernel import KernelRow, kernel_rows
+from oarlock.executor.profiler.by_layer import LayerRow, layer_rows
+from oarlock.executor.profiler.chrome_trace import chrome_trace
 from oarlock.executor.profiler.events import Event, Recording
+from oarlock.executor.profiler.kernel_totals import kernel_totals
+from oarlock.graph.layer_paths import LayerPath
 
 STATES = ("CPU", "GPU", "All")
 TRACER_OPTIONS = ("Default", "OpDetail", "AllOpDetail")
@@ -132,26 +138,43 @@ class Profile:
             [f"Profiling report (state {self._state}, in ms, {order})", "", *self._summary(), "", *lines]
         )
 
+    def _events(self) -> Iterator[Event]:
+        return (each for events in self.recording.threads for event in events for each in event.walk())
+
+    def layers(self) -> dict[LayerPath, float]:
+        """The ms that each layer's own kernels took, without those of the layers inside it."""
+        times: dict[LayerPath, float] = {}
+        for total in kernel_totals(self._events()):
+            times[total.paths[0]] = times.get(total.paths[0], 0) + total.time
+        return times
+
+    def layer_rows(self, fold: bool = True) -> list[LayerRow]:
+        """The whole program, then each layer before those inside it. Repeated layers `fold` into one row."""
+        return layer_rows(kernel_totals(self._events()), fold)
+
+    def kernel_rows(self, fold: bool = True) -> list[KernelRow]:
+        """The slowest first. The same kernels of repeated layers `fold` into one row."""
+        return kernel_rows(kernel_totals(self._events()), fold)
+
+    def breakdown(self, *, expand: bool = False, runs: int | None = None) -> str:
+        """Time by kind of work, by layer and by kernel. Given the number of `runs`, it is that of one run.
+
+        With `expand`, nothing is folded or left out.
+        """
+        if runs is not None and (not isinstance(runs, int) or runs < 1):
+            raise ValueError(f"runs must be a whole number of at least 1, not {runs!r}")
+        if not (totals := kernel_totals(self._events())):
+            return "No kernel ran."
+        tables = [
+            breakdown_text.overview(totals, self._events(), runs),
+            breakdown_text.layer_table(layer_rows(totals, not expand), runs, expand),
+            breakdown_text.kernel_table(kernel_rows(totals, not expand), runs, expand),
+        ]
+        return "\n\n".join(filter(None, tables))
+
     def chrome_trace(self) -> dict[str, Any]:
         """Spans on the host's clock, in microseconds. Each carries the device's time for its work."""
-        threads = self.recording.threads
-        origin = min((events[0].start for events in threads if events), default=0)
-        spans = [
-            {
-                "name": event.name,
-                "cat": event.kind,
-                "ph": "X",
-                "pid": os.getpid(),
-                "tid": thread,
-                "ts": 1e6 * (event.start - origin),
-                "dur": 1e6 * event.host_seconds,
-                "args": {name: value for name, value in _details(event).items() if value},
-            }
-            for thread, events in enumerate(threads)
-            for top in events
-            for event in top.walk()
-        ]
-        return {"traceEvents": spans, "displayTimeUnit": "ms"}
+        return chrome_trace(self.recording.threads)
 
 
 def check_sorted_key(sorted_key: str | None) -> None:
@@ -159,10 +182,6 @@ def check_sorted_key(sorted_key: str | None) -> None:
         raise ValueError(
             f"sorted_key must be None or one of {', '.join(map(repr, SORT_KEYS))}, not {sorted_key!r}"
         )
-
-
-def _details(event: Event) -> dict[str, Any]:
-    return {"instance": event.instance, "source": event.source, "device_ms": 1000 * event.device_seconds}
 
 
 def _share(part: float, whole: float) -> float:

@@ -67,7 +67,10 @@ class Runner:
             self.sole_segment = step if is_whole_run else None
 
     def new_frame(self, feeds: list[Array], state: list[Array], versions: object) -> Frame:
-        return Frame([*feeds, *state, *self._rest], versions)
+        frame = Frame([*feeds, *state, *self._rest], versions)
+        if frame.recording is not None:
+            frame.recording.begin_run()
+        return frame
 
     def compute(self, frame: Frame) -> None:
         """Runs the steps that come before any update."""

@@ -9,7 +9,8 @@ from oarlock.executor.compiler.routine import Routine
 from oarlock.executor.compiler.segment import NeedsHostDriver, Segment
 from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Value
-from oarlock.executor.report.wording import counted
+from oarlock.executor.profiler.events import Recording
+from oarlock.executor.profiler.observers import Observer, SegmentObservers
 from oarlock.executor.runtime.packer import Packer
 from oarlock.executor.runtime.steps import Frame, Step
 from oarlock.executor.runtime.stored_array import StoredArray
@@ -68,6 +69,7 @@ class SegmentStep(Step):
             weakref.WeakKeyDictionary()
         )
         self._packers: weakref.WeakKeyDictionary[Specialization, Packer] = weakref.WeakKeyDictionary()
+        self._observers = weakref.WeakKeyDictionary[Specialization, SegmentObservers]()
         self._bindings: dict[tuple[int, ...], _Bound] = {}
         self._prepacked: dict[Specialization, _Prepacked] = {}
 
@@ -104,7 +106,7 @@ class SegmentStep(Step):
             else:
                 with uninterrupted():
                     arrays[self._outputs] = bound.executable.run_observed(
-                        inputs, self._observer(bound, frame)
+                        inputs, self._observer(bound, frame.recording)
                     )
         except MemoryError as error:
             raise self._out_of_memory(bound.specialization.main, bound.size, error) from None
@@ -152,18 +154,11 @@ class SegmentStep(Step):
         feeds = [(frame.arrays[number], positions.get(number)) for number in range(feed_count)]
         return bound.executable.fast_path(inputs, feeds, [*map(self.segment.outputs.index, fetches)])
 
-    def _observer(self, bound: _Bound, frame: Frame) -> Callable[[FusedKernel], AbstractContextManager[None]]:
-        numbers = {
-            kernel: number for number, kernel in enumerate(all_kernels(bound.specialization.main.kernels))
-        }
-
-        def observe(kernel: FusedKernel) -> AbstractContextManager[None]:
-            instance = f"{self.segment.nodes[-1].outputs[0].variable}#{numbers.get(kernel, 'extra')}"
-            if bodies_of(kernel):  # Its time is that of the kernels inside it.
-                return frame.event(kernel.ops[0], "op", None, instance)
-            return frame.event(counted(kernel.ops, " + "), "fused", self._context, instance)
-
-        return observe
+    def _observer(self, bound: _Bound, recording: Recording) -> Observer:
+        if (observers := self._observers.get(bound.specialization)) is None:
+            name = self.segment.nodes[-1].outputs[0].variable
+            observers = self._observers[bound.specialization] = SegmentObservers(bound.specialization, name)
+        return observers.observer(recording, self._context, bound.size)
 
     def _prepack(self, bound: _Bound, frame: Frame) -> list[Array]:
         specialization, routine = bound.specialization, bound.specialization.prepacking

@@ -7,6 +7,7 @@ from typing import Any
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.profiler.events import Kind, Recording
+from oarlock.executor.profiler.work import OpWork, Work
 from oarlock.executor.reference_call import ReferenceCall
 from oarlock.executor.runtime.side_effects import called_once, is_replayed
 from oarlock.kernels.context import Array, DeviceContext
@@ -29,12 +30,12 @@ class Frame:
         self.arrays, self.versions, self.recording = arrays, versions, Recording.active
 
     def event(
-        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = ""
+        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = "", work: Work | None = None,
     ) -> AbstractContextManager[None]:
         """Times the `with` block if the profiler is on."""
         if self.recording is None:
             return _NOT_RECORDED
-        return self.recording.event(name, kind, device, instance, source)
+        return self.recording.event(name, kind, device, instance, source, work)
 
     def run(self, steps: Sequence["Step"]) -> None:
         for step in steps:
@@ -108,7 +109,11 @@ class KernelStep(Step):
             with event("infer_shape", "phase"):
                 outputs, attributes = call.infer(metas)
             # The time of an op with blocks is that of the ops inside them.
-            with event("compute", "phase") if self._has_blocks else event("compute", "compute", call.context):
+            if self._has_blocks or frame.recording is None:
+                computing = event("compute", "phase")
+            else:
+                computing = event("compute", "compute", call.context, work=OpWork(node, metas, outputs, attributes))
+            with computing:
                 call.compute(arrays, inputs, metas, outputs, attributes, frame.versions)
             if self._check:
                 with event("check_nan_inf", "phase"):
@@ -122,7 +127,11 @@ class TransformStep(KernelStep):
     """A change of layout or dtype, which the profiler shows as one event."""
 
     def run(self, frame: Frame) -> None:
-        with frame.event(self._call.node.type, "op", self._call.context):
-            self._call.run(frame.arrays)
+        call = self._call
+        inputs, metas = call.gather(frame.arrays)
+        outputs, attributes = call.infer(metas)
+        work = None if frame.recording is None else OpWork(call.node, metas, outputs, attributes)
+        with frame.event(call.node.type, "op", call.context, work=work):
+            call.compute(frame.arrays, inputs, metas, outputs, attributes)
             if self._check:
                 self._check(frame.arrays)

@@ -18,7 +18,7 @@ from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.matmul import lower_matmul
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
+from oarlock.graph.sizes import Size, product, Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
 
 
 def _matmul_shape(left: Shape, right: Shape) -> Shape:
@@ -106,6 +106,11 @@ class AttentionOp(OpDefinition):
             require_dtype(visible, [BOOL], "the mask of visible keys")
             masked = broadcast_shapes(masked, visible.shape)
         return TensorMeta(_matmul_shape(masked, value.shape), query.dtype)
+
+    def multiply_adds(
+        self, out: TensorMeta, query: TensorMeta, key: TensorMeta, *_: TensorMeta | None, **attributes: Any
+    ) -> Size:
+        return product(out.shape[:-1]) * key.shape[-2] * (query.shape[-1] + out.shape[-1])
 
     def lower(
         self,

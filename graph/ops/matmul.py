@@ -13,7 +13,7 @@ from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import broadcast_shapes, format_shape, product, same_size
+from oarlock.graph.sizes import Size, broadcast_shapes, format_shape, product, same_size
 
 
 def _swapped(matrices: Strided) -> Strided:
@@ -101,6 +101,9 @@ class MatmulOp(PromotingOp):
         return TensorMeta(
             (*broadcast_shapes(left[:-2], right[:-2]), *rows, *columns), self.common_dtype(x, y)
         )
+
+    def multiply_adds(self, out: TensorMeta, x: TensorMeta, y: TensorMeta, **transposes: bool) -> Size:
+        return out.size * x.shape[-2 if transposes["transpose_x"] and x.rank > 1 else -1]
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, y: Strided, **transposes: bool) -> Strided:
         left, right = _as_matrices(x, y, **transposes)

@@ -34,7 +34,7 @@ from oarlock.graph.ops.windows.patches import (
     windows_of,
 )
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import Shape, floor_divide, format_shape, same_size
+from oarlock.graph.sizes import Shape, Size, floor_divide, format_shape, product, same_size
 
 
 class Convolution:
@@ -173,6 +173,10 @@ class ConvolutionOp(WindowOp, PromotingOp):
         elif result is None:
             result = self.with_matmul(loops, sizes, shape, first, second)
         return result.take_axes(FROM_CHANNELS_LAST)
+
+    def multiply_adds(self, out: TensorMeta, *inputs: TensorMeta, **attributes: Any) -> Size:
+        sizes = self.sizes(*(each.shape for each in inputs), **attributes)
+        return product(sizes.shape) * sizes.kernel_area * sizes.group_inputs
 
     def sizes(self, *shapes: Shape, **attributes: Any) -> Convolution:
         raise NotImplementedError

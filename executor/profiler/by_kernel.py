@@ -1,0 +1,69 @@
+"""Time by kernel. The same kernel of repeated layers has one row."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oarlock.executor.profiler.kernel_totals import KernelTotal, ShapeRanges, rates
+from oarlock.executor.report.wording import format_sources
+from oarlock.graph.layer_paths import format_path, without_indices
+
+
+class KernelRow(NamedTuple):
+    """Kernels with the same ops, shapes and phase. `total` is in ms, and all counts are for all `calls`.
+
+    `layer` is that of the op that does most of the work, and `layers` are those of all the ops. `shapes` are
+    that op's inputs, with the least and the greatest size of each axis.
+    """
+
+    name: str
+    layer: str
+    layers: tuple[str, ...]
+    phase: str
+    place: str
+    source: str
+    shapes: ShapeRanges
+    calls: int
+    total: float
+    ratio: float
+    flops: int
+    bytes: int
+    flops_per_second: float | None
+    bytes_per_second: float | None
+
+
+def kernel_rows(totals: Sequence[KernelTotal], fold: bool) -> list[KernelRow]:
+    """The slowest first."""
+    groups: dict[object, list[KernelTotal]] = {}
+    for each in totals:
+        key = (each.name, without_indices(each.paths[0]), each.phase, each.main.place, each.shapes)
+        groups.setdefault(key if fold else each, []).append(each)
+    whole = sum(each.time for each in totals)
+    return sorted((_row(group, whole) for group in groups.values()), key=lambda row: -row.total)
+
+
+def _row(group: list[KernelTotal], whole: float) -> KernelRow:
+    first, time = group[0], sum(each.time for each in group)
+    return KernelRow(
+        first.name,
+        _layer(group),
+        tuple(dict.fromkeys(format_path(path) for each in group for path in each.paths if path)),
+        first.phase,
+        str(first.main.place),
+        format_sources(each.main.source for each in group),
+        first.shapes,
+        sum(each.calls for each in group),
+        time,
+        time / whole if whole else 0,
+        sum(each.flops for each in group),
+        sum(each.bytes for each in group),
+        *rates(group),
+    )
+
+
+def _layer(group: list[KernelTotal]) -> str:
+    """The path, with `*` for each index that differs. A file's nodes that lie in no layer have their names."""
+    if group[0].paths[0]:
+        levels = zip(*(each.paths[0] for each in group), without_indices(group[0].paths[0]), strict=True)
+        return format_path(names[0] if len(set(names[:-1])) == 1 else names[-1] for names in levels)
+    names = list(dict.fromkeys(each.main.layer for each in group if each.main.layer))
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else "".join(names)
