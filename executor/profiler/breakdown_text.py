@@ -13,8 +13,8 @@ from oarlock.graph.layer_paths import LayerPath, format_path
 _LEAST_RATIO = 0.01
 _MOST_KERNELS = 20
 _WIDEST_NAME = 44
-# One of several repeated layers is named if it takes this many times their mean.
-_OUTLIER = 1.5
+# One of several repeated layers is named if it takes this many times their mean, and the excess matters.
+_OUTLIER, _LEAST_EXCESS = 1.5, 0.02
 _OVERHEADS = ("compile and bind", "prepack weights")
 
 
@@ -61,7 +61,8 @@ def layer_table(rows: Sequence[LayerRow], runs: int | None, expand: bool) -> str
 def _outlier(row: LayerRow) -> str:
     name = max(row.layers, key=row.layers.__getitem__)
     times = row.layers[name] * len(row.layers) / row.total if row.total else 0
-    return f"{_fitted(name, False)}, {times:.1f} x the mean" if times >= _OUTLIER else ""
+    stands_out = times >= _OUTLIER and (times - 1) * row.ratio / len(row.layers) >= _LEAST_EXCESS
+    return f"{_fitted(name, False)}, {times:.1f} x the mean" if stands_out else ""
 
 
 def kernel_table(rows: Sequence[KernelRow], runs: int | None, expand: bool) -> str:

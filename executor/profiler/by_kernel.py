@@ -61,7 +61,7 @@ def _row(group: list[KernelTotal], whole: float) -> KernelRow:
 
 
 def _layer(group: list[KernelTotal]) -> str:
-    """The path, with `*` for each index that differs. A file's nodes that lie in no layer have their names."""
+    """The path, with `*` for each index that differs. A file's node that is in no layer has its name."""
     if group[0].paths[0]:
         levels = zip(*(each.paths[0] for each in group), without_indices(group[0].paths[0]), strict=True)
         return format_path(names[0] if len(set(names[:-1])) == 1 else names[-1] for names in levels)

@@ -65,7 +65,9 @@ def layer_rows(totals: Sequence[KernelTotal], fold: bool) -> list[LayerRow]:
 def _rows(path: LayerPath, layers: list[_Layer], whole: float, fold: bool) -> Iterator[LayerRow]:
     kernels = [each for layer in layers for each in layer.kernels]
     total = sum(each.time for each in kernels)
-    forward, backward, update = (sum(each.time for each in kernels if each.phase == phase) for phase in PHASES)
+    forward, backward, update = (
+        sum(each.time for each in kernels if each.phase == phase) for phase in PHASES
+    )
     yield LayerRow(
         path,
         {format_path(layer.path): layer.time for layer in layers},

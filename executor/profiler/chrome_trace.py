@@ -14,7 +14,15 @@ def chrome_trace(threads: Sequence[Sequence[Event]]) -> dict[str, Any]:
 
     def span(name: str, kind: str, track: int, start: float, end: float, details: object) -> dict[str, Any]:
         times = {"ts": 1e6 * (start - origin), "dur": 1e6 * (end - start)}
-        return {"name": name, "cat": kind, "ph": "X", "pid": os.getpid(), "tid": track, **times, "args": details}
+        return {
+            "name": name,
+            "cat": kind,
+            "ph": "X",
+            "pid": os.getpid(),
+            "tid": track,
+            **times,
+            "args": details,
+        }
 
     spans = []
     for thread, top in enumerate(threads):

@@ -89,13 +89,22 @@ class Recording:
 
     @contextmanager
     def event(
-        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = "", work: Work | None = None,
+        self,
+        name: str,
+        kind: Kind,
+        device: DeviceContext | None = None,
+        instance: str = "",
+        source: str = "",
+        work: Work | None = None,
     ) -> Iterator[None]:
         """Times the `with` block, on `device`'s clock too, beneath the event that this thread has open."""
         if not hasattr(self._local, "open"):
             self._local.open = [[]]
             self.threads.append(self._local.open[0])
-        event, open_lists = Event(name, kind, instance, source, work, getattr(self._local, 'run', 0)), self._local.open
+        event, open_lists = (
+            Event(name, kind, instance, source, work, getattr(self._local, "run", 0)),
+            self._local.open,
+        )
         open_lists.append(event.children)
         event.timer = device.device_timer() if device and self._times_devices else None
         event.start = time.perf_counter()

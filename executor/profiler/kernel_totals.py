@@ -1,6 +1,6 @@
-"""Sums the events of each kernel of a program over all its calls. The tables by layer and by kernel start here."""
+"""Sums each kernel's events over all its calls, for the tables by layer and by kernel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -64,14 +64,11 @@ def as_ranges(shapes: Iterable[Iterable[int]]) -> ShapeRanges:
 
 
 def format_shapes(shapes: ShapeRanges) -> str:
-    """As in `[1, 16..128, 384] [384, 1536]`. A shape that repeats the one before it is left out."""
-
-    def texts() -> Iterator[str]:
-        for position, shape in enumerate(shapes):
-            if not position or shape != shapes[position - 1]:
-                yield f"[{', '.join(str(low) if low == high else f'{low}..{high}' for low, high in shape)}]"
-
-    return " ".join(texts())
+    """As in `[1, 16..128, 384] [384, 1536]`."""
+    return " ".join(
+        f"[{', '.join(str(low) if low == high else f'{low}..{high}' for low, high in shape)}]"
+        for shape in shapes
+    )
 
 
 def rates(totals: Iterable[KernelTotal]) -> tuple[float | None, float | None]:

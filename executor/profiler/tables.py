@@ -1,6 +1,5 @@
 """A finished profile, as Paddle's table, as tables by layer and by kernel, and as a Chrome trace."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 

@@ -22,11 +22,11 @@ from oarlock.kernels.compiler import LoopNest
 _NO_SYMBOLS = SizeValues({})
 # These read no more elements of an input than they return.
 _SELECTING = ("embedding", "gather", "select", "slice", "take_rows", "take_along_axis")
-_MOST_SHAPES = 3
+_MOST_SHAPES = 2
 
 
 class Cost(NamedTuple):
-    """`shapes` are those of the main op's inputs."""
+    """`shapes` are those of the main op's first inputs, and for a matmul as they are multiplied."""
 
     shapes: tuple[tuple[int, ...], ...]
     flops: int
@@ -56,7 +56,7 @@ class OpWork(Work):
     ) -> None:
         self.name, self.main, self.nodes = node.type, node, [node]
         if node.fallback_reason or node.uncompiled_reason:
-            self.name += ' (CPU fallback)' if node.fallback_reason else ' (not compiled)'
+            self.name += " (CPU fallback)" if node.fallback_reason else " (not compiled)"
         self._metas, self._outputs, self._attributes = metas, outputs, attributes
 
     def cost(self) -> Cost:
@@ -69,10 +69,9 @@ class OpWork(Work):
             read = [(min(count, written[0][0]), width) for count, width in read]
         arguments = definition.as_argument(outputs), *definition.arguments(node.input_metas(self._metas))
         multiply_adds = definition.multiply_adds(*arguments, **self._attributes)
-        shapes = [self._metas[value].shape for value in _operands(node)]
         known = [meta.shape for meta in outputs if isinstance(meta.size, int)]
         return Cost(
-            _shown(_NO_SYMBOLS.of(shape) for shape in shapes or known),
+            _shown(map(_NO_SYMBOLS.of, _operand_shapes(node, self._metas) or known)),
             2 * _NO_SYMBOLS(multiply_adds),
             sum(count * width for count, width in (*read, *written)),
         )
@@ -88,17 +87,26 @@ class KernelFormulas:
 
     @cached_property
     def name(self) -> str:
-        """The copies that prepare a matmul's operands are told apart from the matmul."""
+        """Its ops, without those on single numbers, which cost nothing and differ between repeated layers."""
         kernel = self.kernel
-        name = counted(kernel.ops, " + ")
-        if isinstance(kernel.call, Pack):
-            return f"pack for {name}"
-        if kernel.call or self._multiply_adds != 0 or kernel.ops != [node.type for node in kernel.nodes]:
-            return name
-        assert kernel.nest is not None
-        part = "reduction" if any(kernel.nest.reduced) else "copy" if _only_moves(kernel.nest) else "loop"
-        names = (f"{part} for {node.type}" if _multiplies(node) else node.type for node in kernel.nodes)
-        return counted(names, " + ")
+        if kernel.ops != [node.type for node in kernel.nodes]:
+            return counted(kernel.ops, " + ")
+        nodes = [
+            node
+            for node in kernel.nodes
+            if node is kernel.main or any(self._metas[value].size != 1 for value in node.outputs)
+        ]
+        return counted((self._part + node.type if _multiplies(node) else node.type for node in nodes), " + ")
+
+    @cached_property
+    def _part(self) -> str:
+        """Tells the work around a matmul or a convolution, such as padding an image, from the op itself."""
+        call, nest = self.kernel.call, self.kernel.nest
+        if isinstance(call, Pack):
+            return "pack for "
+        if call or nest is None or self._multiply_adds != 0:
+            return ""
+        return "reduction for " if any(nest.reduced) else "copy for " if _only_moves(nest) else "loop for "
 
     @cached_property
     def _multiply_adds(self) -> Size:
@@ -106,7 +114,9 @@ class KernelFormulas:
         if call is not None:
             return call.multiply_adds()
         assert nest is not None
-        return _sums_of_products(nest) * product(nest.shape) if any(map(_multiplies, self.kernel.nodes)) else 0
+        return (
+            _sums_of_products(nest) * product(nest.shape) if any(map(_multiplies, self.kernel.nodes)) else 0
+        )
 
     @cached_property
     def _traffic(self) -> list[tuple[Size, Size, int]]:
@@ -127,7 +137,7 @@ class KernelFormulas:
 
     def cost(self, size: SizeValues) -> Cost:
         main = self.kernel.main
-        shapes = [self._metas[value].shape for value in _operands(main) or main.outputs]
+        shapes = _operand_shapes(main, self._metas) or [self._metas[value].shape for value in main.outputs]
         return Cost(
             _shown(map(size.of, shapes)),
             2 * size(self._multiply_adds),
@@ -156,9 +166,13 @@ def _data_inputs(node: Node) -> Collection[Value]:
     return dict.fromkeys(value for slot, value in node.reads() if slot.use == "data")
 
 
-def _operands(node: Node) -> list[Value]:
-    """Those whose shapes describe the op. A block's arguments are too many to say anything."""
-    return [] if node.blocks else [value for slot, value in node.reads() if slot.use == "data"]
+def _operand_shapes(node: Node, metas: Mapping[Value, TensorMeta]) -> list[Shape]:
+    """None for a branch or a loop, whose inputs say nothing of what one of its kernels does."""
+    shapes = [metas[value].shape for slot, value in node.reads() if slot.use == "data" and not node.blocks]
+    for position, flag in enumerate(("transpose_x", "transpose_y") if node.type == "matmul" else ()):
+        if node.attributes[flag]:
+            shapes[position] = (*shapes[position][:-2], *shapes[position][-2:][::-1])
+    return shapes
 
 
 def _shown(shapes: Iterable[tuple[int, ...]]) -> tuple[tuple[int, ...], ...]:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
 from oarlock.executor.compiler.routine import Routine
@@ -18,9 +17,8 @@ from oarlock.graph.sizes import SizeValues
 from oarlock.graph.support.caches import remember
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.support.interrupts import uninterrupted
-from oarlock.kernels.compiler import Binder, Executable, FastPath, FusedKernel, OffersFastPath, SegmentInput
+from oarlock.kernels.compiler import Binder, Executable, FastPath, OffersFastPath, SegmentInput
 from oarlock.kernels.context import Array
-from oarlock.kernels.control import all_kernels, bodies_of
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.pool import POOL
 

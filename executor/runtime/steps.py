@@ -30,7 +30,13 @@ class Frame:
         self.arrays, self.versions, self.recording = arrays, versions, Recording.active
 
     def event(
-        self, name: str, kind: Kind, device: DeviceContext | None = None, instance: str = "", source: str = "", work: Work | None = None,
+        self,
+        name: str,
+        kind: Kind,
+        device: DeviceContext | None = None,
+        instance: str = "",
+        source: str = "",
+        work: Work | None = None,
     ) -> AbstractContextManager[None]:
         """Times the `with` block if the profiler is on."""
         if self.recording is None:
@@ -112,7 +118,9 @@ class KernelStep(Step):
             if self._has_blocks or frame.recording is None:
                 computing = event("compute", "phase")
             else:
-                computing = event("compute", "compute", call.context, work=OpWork(node, metas, outputs, attributes))
+                computing = event(
+                    "compute", "compute", call.context, work=OpWork(node, metas, outputs, attributes)
+                )
             with computing:
                 call.compute(arrays, inputs, metas, outputs, attributes, frame.versions)
             if self._check:

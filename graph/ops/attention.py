@@ -18,7 +18,16 @@ from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.matmul import lower_matmul
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import Size, product, Shape, broadcast_shapes, derive, format_shape, same_shape, same_size
+from oarlock.graph.sizes import (
+    Shape,
+    Size,
+    broadcast_shapes,
+    derive,
+    format_shape,
+    product,
+    same_shape,
+    same_size,
+)
 
 
 def _matmul_shape(left: Shape, right: Shape) -> Shape:
