@@ -141,7 +141,7 @@ class Node:
             f"{slot.name} = {value.name}: {(metas or {}).get(value, value.meta)}"
             for slot, value in self.reads()
         )
-        return op_error(error, self.title, inputs, self.source)
+        return op_error(error, self.title, inputs, self.source, self.nesting)
 
 
 class Transform(NamedTuple):
@@ -155,6 +155,8 @@ class Transform(NamedTuple):
     slot: str
     reason: str
     meta: TensorMeta
+    # That of `op`.
+    nesting: Nesting = TOP_LEVEL
 
 
 class LevelFeed(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.graph.definition import as_list
-from oarlock.graph.errors import RULE_ERRORS
+from oarlock.graph.errors import RULE_ERRORS, origin_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import same_shape
 from oarlock.kernels.arena import MOST_BYTES
@@ -113,7 +113,7 @@ class ReferenceCall:
             raise node.explain(self._with_signature(error, attributes), metas) from error
         except Exception as error:
             if not self._blocks:
-                error.add_note(f"in the kernel of op {node.type}, which was added at {node.source}")
+                error.add_note(f"in the kernel of op {node.type}, which was added at {origin_of(node)}")
             raise
 
     def _with_signature(self, error: Exception, attributes: Mapping[str, Any]) -> Exception:

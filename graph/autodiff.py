@@ -162,7 +162,7 @@ class _ReverseWalk:
             results = definition.gradient(gradients, outputs, *definition.arguments(inputs), **attributes)
         except NotImplementedError as error:
             raise op_error(
-                error, operator.type, map(repr, operator.input_variables), operator.source
+                error, operator.type, map(repr, operator.input_variables), operator.source, operator.nesting
             ) from None
         for variable in offered.keys() - totals.keys():  # The rule's result includes these totals.
             offered[variable].gradient = None

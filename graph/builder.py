@@ -195,7 +195,7 @@ def append_op(
         targets = [None if each is None else _writable(each, meta, block) for each, meta in given]
     except RULE_ERRORS as error:
         described = (f"{slot} = {each!r}" for slot, variables in inputs.items() for each in variables)
-        raise op_error(error, op_type, described, source) from None
+        raise op_error(error, op_type, described, source, state.nesting) from None
     written = []
     for output, meta in zip(targets, metas, strict=True):
         if output is None:

@@ -5,7 +5,9 @@ import linecache
 import sys
 from collections.abc import Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+from oarlock.graph.layer_paths import Nested, Nesting
 
 # What a shape rule or kernel raises for a user's mistake, most specific first.
 RULE_ERRORS = (NotImplementedError, MemoryError, IndexError, TypeError, ValueError)
@@ -31,9 +33,26 @@ def user_line() -> SourceLine:
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
-def op_error(error: Exception, op_type: str, inputs: Iterable[str], source: SourceLine) -> Exception:
-    """`error` with the op, its inputs and the line that made it."""
-    lines = [f"{op_type}: {error}", *(f"  input {each}" for each in inputs), f"  op added at {source}"]
+class Added(Nested, Protocol):
+    """An `Operator` of a program, or a `Node` of a plan."""
+
+    @property
+    def source(self) -> SourceLine: ...
+
+
+def origin_of(op: Added) -> str:
+    """Such as "model.py:7 in layer encoder.fc", for a message of one line."""
+    return f"{op.source} {op.nesting.describe()}".rstrip()
+
+
+def op_error(
+    error: Exception, op_type: str, inputs: Iterable[str], source: SourceLine, nesting: Nesting
+) -> Exception:
+    """`error` with the op, its inputs, its layer and the line that made it."""
+    lines = [f"{op_type}: {error}", *(f"  input {each}" for each in inputs)]
+    if where := nesting.describe():
+        lines.append(f"  {where}")
+    lines.append(f"  op added at {source}")
     if source.text:
         lines.append(f"    {source.text}")
     kind = next((kind for kind in RULE_ERRORS if isinstance(error, kind)), RuntimeError)

@@ -35,6 +35,13 @@ class Nesting(NamedTuple):
         layer = format_path((self.layer, *names) if self.layer else names)
         return Nesting(self.name_scope, layer, self.path + names, self.model_position)
 
+    def describe(self) -> str:
+        """How an error says where an op lies, such as "in layer encoder.fc". At the top level it is ""."""
+        if not self.layer:
+            return f"in name scope {self.name_scope}" if self.name_scope else ""
+        is_implied = all(name in self.layer for name in self.path)
+        return f"in layer {self.layer}" + ("" if is_implied else f" ({format_path(self.path)})")
+
     def with_model_named(self, name: str) -> "Nesting":
         if (position := self.model_position) is None:
             return self
@@ -78,12 +85,6 @@ def common_path(paths: Iterable[LayerPath]) -> LayerPath:
     return first[: next((depth for depth, name in enumerate(first) if name != last[depth]), len(first))]
 
 
-def of_imported_node(name: str, scope: str) -> Nesting:
-    """The nesting of a file's node, whose `scope` has slashes between its levels."""
-    path: list[str] = []
-    for level in filter(None, scope.split("/")):
-        names = [*filter(None, level.split("."))]
-        # PyTorch repeats the name of a `Sequential` in those of its layers: `layer1/layer1.0`.
-        repeated = names[:-1]
-        path += names[-1:] if repeated and path[-len(repeated) :] == repeated else names
-    return Nesting(scope, name, tuple(path))
+def as_node_scope(path: LayerPath) -> str:
+    """The path as PyTorch begins the name of an ONNX node, such as `/encoder/layers.3/linear1`."""
+    return "".join(f".{name}" if depth and name.isdigit() else f"/{name}" for depth, name in enumerate(path))

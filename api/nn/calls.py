@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -31,6 +31,8 @@ class _Owners(dict[int, tuple[weakref.ref[Callee], str]]):
 class _Call(NamedTuple):
     layer: Callee
     nesting: Nesting
+    # Whether it is called by a layer but is no attribute of any, like a slice of a `Sequential`.
+    is_loose: bool
 
 
 # The calls that have not returned, from the outermost.
@@ -67,11 +69,11 @@ def _paths_to(layer: Callee) -> dict[int, tuple[Callee, LayerPath]]:
 
 def _nesting_of(layer: Callee, calls: tuple[_Call, ...]) -> Nesting:
     here = builder.current_nesting()
-    if calls and (name := _name_in(calls[-1].layer, layer)) is not None:
+    if calls and not calls[-1].is_loose and (name := _name_in(calls[-1].layer, layer)) is not None:
         return here.in_layer(name)
     paths = _paths_to(layer)
     # A shared layer has several paths. The one through the innermost caller says most about this use.
-    for call in reversed(calls):
+    for call in sorted(reversed(calls), key=lambda each: each.is_loose):
         if id(call.layer) in paths:
             outer = here if call is calls[-1] else call.nesting._replace(name_scope=here.name_scope)
             return outer.in_layer(*paths[id(call.layer)][1])
@@ -99,12 +101,18 @@ def _is_only_model(program: Program, name: str) -> bool:
     return len(program.models) == 1
 
 
+def inside(name: str) -> AbstractContextManager[None]:
+    """Like `calling`, for a function such as `fc`, whose parameters are named after `name`."""
+    return builder.building(nesting=builder.current_nesting().in_layer(str(name)))
+
+
 @contextmanager
 def calling(layer: Callee) -> Iterator[None]:
     """Ops made inside the `with` block belong to the layer."""
     calls = _calls.get()
     nesting = _nesting_of(layer, calls)
-    token = _calls.set((*calls, _Call(layer, nesting)))
+    is_loose = bool(calls) and _name_in(calls[-1].layer, layer) is None and not _owners_of(layer)
+    token = _calls.set((*calls, _Call(layer, nesting, is_loose)))
     try:
         with builder.building(nesting=nesting):
             yield

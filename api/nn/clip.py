@@ -12,7 +12,7 @@ from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.program import Variable
-from oarlock.nn.parameters import update_devices
+from oarlock.nn.parameters import update_devices, update_nestings
 from oarlock.tensor import elementwise, reductions
 
 __all__ = ["ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue"]
@@ -27,7 +27,7 @@ class GradientClip:
     """
 
     def __call__(self, params_grads: Pairs) -> list[tuple[Variable, Variable]]:
-        pairs, devices = list(params_grads), update_devices()
+        pairs, devices, nestings = list(params_grads), update_devices(), update_nestings()
         chosen = [
             index
             for index, (parameter, gradient) in enumerate(pairs)
@@ -38,11 +38,11 @@ class GradientClip:
         with builder.building(role="optimize"):
             measures = []
             for parameter, gradient in (pairs[index] for index in chosen):
-                with builder.building(device=devices[parameter.name]):
+                with builder.building(device=devices[parameter.name], nesting=nestings[parameter.name]):
                     measures.append(self._measure(gradient))
             for index, measure in zip(chosen, self._pooled(measures), strict=True):
                 parameter, gradient = pairs[index]
-                with builder.building(device=devices[parameter.name]):
+                with builder.building(device=devices[parameter.name], nesting=nestings[parameter.name]):
                     pairs[index] = (parameter, self._clipped(gradient, measure))
         return pairs
 

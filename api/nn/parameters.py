@@ -9,8 +9,9 @@ from oarlock.framework import dtype_or_default
 from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.initialization import Initialization
+from oarlock.graph.layer_paths import Nesting
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.program import Parameter, Variable
+from oarlock.graph.program import Block, Parameter, Variable
 from oarlock.nn.initializer import Constant, Initializer, XavierUniform, global_initializer
 from oarlock.regularizer import WeightDecayRegularizer
 from oarlock.tensor.creation import assign, full, on_host
@@ -163,3 +164,28 @@ def update_devices() -> dict[str, str | None]:
             devices.setdefault(name, set()).add(operator.device)
     own = builder.current_device()
     return defaultdict(lambda: own, {name: "cpu" for name, found in devices.items() if found == {"cpu"}})
+
+
+def update_nestings() -> dict[str, Nesting]:
+    """By name, the layer of the ops that update a parameter, which is the first layer that reads it.
+
+    Their name scope stays the one that is open.
+    """
+    own = builder.current_nesting()
+    first = _first_readers(builder.default_main_program().global_block())
+    return defaultdict(
+        lambda: own, {name: each._replace(name_scope=own.name_scope) for name, each in first.items()}
+    )
+
+
+def _first_readers(block: Block) -> dict[str, Nesting]:
+    first: dict[str, Nesting] = {}
+    for operator in (each for each in block.ops if each.role == "forward"):
+        for owned in operator.blocks.values():
+            inner, captured = _first_readers(owned), owned.taken(operator.input("Input"))
+            for name, argument in zip(reversed(captured), reversed(owned.arguments), strict=False):
+                if argument.name in inner:
+                    first.setdefault(name, inner[argument.name])
+        for name in operator.input_arg_names if operator.layer or operator.nesting.path else ():
+            first.setdefault(name, operator.nesting)
+    return first

@@ -3,16 +3,17 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from oarlock.arguments import Array
+from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.layer_paths import of_imported_node
 from oarlock.graph.program import Variable
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, NeedsValueError, blaming
 from oarlock.importing.table import Importer
+from oarlock.onnx.layers import nesting_of
 from oarlock.onnx.nodes import (
     Attribute,
     Context,
@@ -121,17 +122,23 @@ class GraphBuilder:
             )
         within = f" in the definition of {context.defining}" if context.defining else ""
         for number, node in in_running_order(nodes):
-            scope = str(node.name).strip("/").rpartition("/")[0]
             with (
-                nullcontext()
-                if context.depth
-                else self._model.at_node(number, of_imported_node(str(node.name), scope)),
+                self._at_node(number, node, context),
                 self.attempting(describe(node), names, node.output, f"{op_name(node)}{within} with {{}}"),
             ):
                 results = self._results(node, names, context)
                 _check_results(node, results)
                 names.define(node.output, results)
                 self._name(node.output, results, context)
+
+    def _at_node(self, number: int, node: onnx.NodeProto, context: Context) -> AbstractContextManager[None]:
+        """Marks the node's ops. Those in the standard's definition of an op keep the marks of that op."""
+        if context.defining:
+            return nullcontext()
+        is_call = (node.domain, node.op_type, node.overload) in context.functions
+        if context.depth:
+            return builder.building(nesting=nesting_of(node, builder.current_nesting(), is_call))
+        return self._model.at_node(number, nesting_of(node, None, is_call))
 
     def add_subgraph(
         self, graph: onnx.GraphProto, inputs: Sequence[Variable], outer: Names, context: Context

@@ -14,7 +14,7 @@ from oarlock.graph.program import Operator, Parameter, Program, Variable
 from oarlock.importing.paddle.optimizer_state import unused_means
 from oarlock.kernels.tensor import Tensor
 from oarlock.nn.clip import Pairs
-from oarlock.nn.parameters import create_global_var, update_devices
+from oarlock.nn.parameters import create_global_var, update_devices, update_nestings
 from oarlock.optimizer.scheduler import LRScheduler
 from oarlock.optimizer.settings import (
     CHECKS,
@@ -189,17 +189,17 @@ class Optimizer:
         """Appends the updates. A pair whose gradient is None, or whose parameter is frozen, is skipped."""
         pairs = [pair for pair in map(as_pair, params_grads) if pair is not None]
         with builder.building(role="optimize"):
-            rate, devices = self._rate_variable(), update_devices()
+            rate, devices, nestings = self._rate_variable(), update_devices(), update_nestings()
             # Every gradient is final before any parameter changes.
             directions, updates = [], []
             for parameter, gradient in self._clipped(pairs):
-                with builder.building(device=devices[parameter.name]):
+                with builder.building(device=devices[parameter.name], nesting=nestings[parameter.name]):
                     directions.append((parameter, self._direction(parameter, gradient)))
             for parameter, direction in directions:
                 factor = self._rate_factor(parameter, self._settings(parameter))
                 with builder.building(device=None if isinstance(self._learning_rate, Variable) else "cpu"):
                     own_rate = rate if factor == 1 else rate * factor
-                with builder.building(device=devices[parameter.name]):
+                with builder.building(device=devices[parameter.name], nesting=nestings[parameter.name]):
                     updates.append(self._append_update(parameter, direction, own_rate))
             return updates
 

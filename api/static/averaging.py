@@ -13,7 +13,7 @@ from oarlock.graph import builder, unique_name
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.loaded import beside
 from oarlock.graph.program import Variable
-from oarlock.nn.parameters import create_global_var
+from oarlock.nn.parameters import create_global_var, update_nestings
 from oarlock.saving.saved_state import restore_arrays
 from oarlock.static.values import get_value
 
@@ -48,9 +48,11 @@ class ExponentialMovingAverage:
         """Appends the ops that move the averages in each run. Call it after `minimize`."""
         with builder.building(role="optimize"):
             tensor.increment(self._steps)
+            nestings = update_nestings()
             for parameter, average in self._pairs:
-                decay = tensor.reshape(self._decay, []).astype(average.dtype)
-                tensor.assign(average * decay + parameter.astype(average.dtype) * (1 - decay), average)
+                with builder.building(nesting=nestings[parameter.name]):
+                    decay = tensor.reshape(self._decay, []).astype(average.dtype)
+                    tensor.assign(average * decay + parameter.astype(average.dtype) * (1 - decay), average)
 
     @contextmanager
     def apply(self, executor: Executor, need_restore: bool = True) -> Iterator[None]:

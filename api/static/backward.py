@@ -37,7 +37,8 @@ def _named(gradient: Variable, source: Variable) -> Variable:
     free = (name for name in names if block.find(name) is None and not block.program.is_from_file(name))
     named = Variable(block, next(free), gradient.meta)
     block.add_variable(named)
-    with builder.building(role="backward"):
+    nesting = gradient.op.nesting if gradient.op else builder.current_nesting()
+    with builder.building(role="backward", nesting=nesting):
         return assign(gradient, named)
 
 

@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Shape
 from oarlock.graph import unique_name
 from oarlock.graph.program import Variable
+from oarlock.nn import calls
 from oarlock.nn.functional import convolution
 from oarlock.nn.functional.formats import (
     Extent,
@@ -51,9 +52,10 @@ def conv2d(
     owner = name or unique_name.generate("depthwise_conv2d" if is_depthwise else "conv2d")
     weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
     bias = _bias(owner, num_filters, images, bias_attr)
-    return activate(
-        convolution.conv2d(images, weight, bias, stride, padding, dilation, groups, data_format), act
-    )
+    with calls.inside(owner):
+        return activate(
+            convolution.conv2d(images, weight, bias, stride, padding, dilation, groups, data_format), act
+        )
 
 
 def _fitting_window(
@@ -111,4 +113,5 @@ def conv2d_transpose(
     weight = new_parameter(owner, shape, images.dtype, param_attr)
     bias = _bias(owner, num_filters, images, bias_attr)
     options = (stride, padding, 0, dilation, groups, output_size, data_format)
-    return activate(convolution.conv2d_transpose(images, weight, bias, *options), act)
+    with calls.inside(owner):
+        return activate(convolution.conv2d_transpose(images, weight, bias, *options), act)

@@ -9,7 +9,7 @@ from oarlock.arguments import as_integer, as_sequence, as_variable
 from oarlock.graph import unique_name
 from oarlock.graph.builder import apply
 from oarlock.graph.program import Variable
-from oarlock.nn import functional
+from oarlock.nn import calls, functional
 from oarlock.nn.functional.activations import channel_axis
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import Attribute, new_parameter
@@ -49,12 +49,13 @@ def fc(
         )
     owner, kept = name or unique_name.generate("fc"), as_integer(num_flatten_dims, "num_flatten_dims")
     pairs = zip(inputs, attrs * len(inputs), strict=False)
-    result: Variable = functools.reduce(
-        operator.add, (_project(each, size, kept, owner, attr) for each, attr in pairs)
-    )
-    if bias_attr is not False:
-        result = result + new_parameter(owner, [size], result.dtype, bias_attr, is_bias=True)
-    return activate(result, activation)
+    with calls.inside(owner):
+        result: Variable = functools.reduce(
+            operator.add, (_project(each, size, kept, owner, attr) for each, attr in pairs)
+        )
+        if bias_attr is not False:
+            result = result + new_parameter(owner, [size], result.dtype, bias_attr, is_bias=True)
+        return activate(result, activation)
 
 
 def prelu(
@@ -71,8 +72,9 @@ def prelu(
         raise ValueError(f"mode must be 'all', 'channel' or 'element', not {mode!r}")
     owner = name or unique_name.generate("prelu")
     slopes = new_parameter(owner, shape, x.dtype, param_attr, default_initializer=Constant(0.25))
-    return (
-        where(x > 0, x, x * slopes)
-        if mode == "element"
-        else functional.prelu(x, flatten(slopes), data_format)
-    )
+    with calls.inside(owner):
+        return (
+            where(x > 0, x, x * slopes)
+            if mode == "element"
+            else functional.prelu(x, flatten(slopes), data_format)
+        )

@@ -8,6 +8,7 @@ from oarlock.graph import unique_name
 from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
+from oarlock.nn import calls
 from oarlock.nn.functional import norms
 from oarlock.nn.functional.formats import known_channels
 from oarlock.nn.layers.norms import running_statistics, scale_and_shift
@@ -35,18 +36,16 @@ def batch_norm(
 ) -> Variable:
     """`in_place` is a hint about memory, which the planner lays out itself."""
     x = as_variable(input)
-    sized = (
-        name or unique_name.generate("batch_norm"),
-        known_channels(x, data_layout),
-        statistics_dtype(x.dtype),
-    )
+    owner = name or unique_name.generate("batch_norm")
+    sized = owner, known_channels(x, data_layout), statistics_dtype(x.dtype)
     weight, bias = scale_and_shift(*sized, param_attr, bias_attr)
     mean, variance = running_statistics(*sized, moving_mean_name, moving_variance_name)
     mean.do_model_average = variance.do_model_average = do_model_average_for_mean_and_var
     training = not (is_test or use_global_stats)
-    return activate(
-        norms.batch_norm(x, mean, variance, weight, bias, training, momentum, epsilon, data_layout), act
-    )
+    with calls.inside(owner):
+        return activate(
+            norms.batch_norm(x, mean, variance, weight, bias, training, momentum, epsilon, data_layout), act
+        )
 
 
 def layer_norm(
@@ -70,7 +69,8 @@ def layer_norm(
         (scale and param_attr, shift and bias_attr),
     )
     weight, bias = scale_and_shift(owner, math.prod(sizes), x.dtype, *attributes)
-    return activate(norms.layer_norm(x, sizes, weight, bias, epsilon), act)
+    with calls.inside(owner):
+        return activate(norms.layer_norm(x, sizes, weight, bias, epsilon), act)
 
 
 def _if_asked(attr: Attribute) -> Attribute:
@@ -91,7 +91,8 @@ def group_norm(
     x, owner = as_variable(input), name or unique_name.generate("group_norm")
     attributes = (_if_asked(param_attr), _if_asked(bias_attr))
     weight, bias = scale_and_shift(owner, known_channels(x, data_layout), x.dtype, *attributes)
-    return activate(norms.group_norm(x, groups, epsilon, weight, bias, data_layout), act)
+    with calls.inside(owner):
+        return activate(norms.group_norm(x, groups, epsilon, weight, bias, data_layout), act)
 
 
 def instance_norm(
@@ -105,4 +106,5 @@ def instance_norm(
     x, owner = as_variable(input), name or unique_name.generate("instance_norm")
     attributes = (_if_asked(param_attr), _if_asked(bias_attr))
     weight, bias = scale_and_shift(owner, known_channels(x, "NCHW"), statistics_dtype(x.dtype), *attributes)
-    return norms.instance_norm(x, weight=weight, bias=bias, eps=epsilon)
+    with calls.inside(owner):
+        return norms.instance_norm(x, weight=weight, bias=bias, eps=epsilon)

@@ -7,7 +7,7 @@ from oarlock.arguments import Tensor, as_number, as_sequence, refuse
 from oarlock.graph import unique_name
 from oarlock.graph.builder import apply
 from oarlock.graph.program import Variable
-from oarlock.nn import functional
+from oarlock.nn import calls, functional
 from oarlock.nn.parameters import Attribute, new_parameter
 
 __all__ = ["embedding", "sequence_first_step", "sequence_last_step", "sequence_pool"]
@@ -26,8 +26,10 @@ def embedding(
     refuse("embedding", is_distributed=is_distributed)
     if len(as_sequence(size)) != 2:
         raise ValueError(f"size must be [number of ids, width], but it is {size!r}")
-    weight = new_parameter(unique_name.generate("embedding"), size, dtype, param_attr)
-    return functional.embedding(input, weight, padding_idx, sparse=is_sparse)
+    owner = unique_name.generate("embedding")
+    weight = new_parameter(owner, size, dtype, param_attr)
+    with calls.inside(owner):
+        return functional.embedding(input, weight, padding_idx, sparse=is_sparse)
 
 
 def sequence_pool(input: Variable, pool_type: str, is_test: bool = False, pad_value: float = 0.0) -> Variable:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from oarlock.graph.errors import suggest
+from oarlock.graph.errors import origin_of, suggest
 from oarlock.graph.known_sizes import decides_shapes
 from oarlock.graph.program import Block, Operator, Program, Variable
 
@@ -21,7 +21,7 @@ def _own_variable(block: Block, variable: Variable, verb: str) -> Variable:
         raise ValueError(
             f"cannot {verb} {variable.name!r}: it was made inside a branch or a loop; return it from there"
         )
-    origin = f" (its op was added at {variable.op.source})" if variable.op else ""
+    origin = f" (its op was added at {origin_of(variable.op)})" if variable.op else ""
     raise ValueError(
         f"cannot {verb} {variable.name!r}: it belongs to another program{origin}. Run the program that it "
         "was made in, or a clone taken after it was made; a clone for testing has no gradients"

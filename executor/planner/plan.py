@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
 from oarlock.executor.planner.passes.schedule import is_copy
+from oarlock.graph.errors import origin_of
 
 
 @dataclass(eq=False, repr=False)
@@ -58,13 +59,14 @@ class Plan:
         violations = []
         for plan in self._with_blocks():
             violations += [
-                f"{node.type} (added at {node.source}) falls back to the CPU, since {node.fallback_reason}"
+                f"{node.type} (added at {origin_of(node)}) falls back to the CPU, "
+                f"since {node.fallback_reason}"
                 for node in plan.flow.nodes
                 if node.fallback_reason
             ]
             violations += [
-                f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}, "
-                f"since {each.reason}"
+                f"{each.var} is copied from {each.source} to {each.target} for {each.op}.{each.slot}"
+                f"{f' {where}' if (where := each.nesting.describe()) else ''}, since {each.reason}"
                 for each in plan.flow.transforms
                 if each.kind == "place"
                 and each.op != "fetch"

@@ -12,7 +12,7 @@ from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import owned_blocks
 from oarlock.executor.planner.passes.schedule import is_copy, may_have_effects
-from oarlock.graph.errors import RULE_ERRORS
+from oarlock.graph.errors import RULE_ERRORS, origin_of
 from oarlock.graph.layouts import layouts_differ
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.registry import kernels_of
@@ -87,7 +87,7 @@ def _signature(node: Node) -> object:
 
 
 def _described(node: Node) -> str:
-    return f"{node.type} (added at {node.source})"
+    return f"{node.type} (added at {origin_of(node)})"
 
 
 def _initial_values(flow: Dataflow) -> list[Value]:

@@ -79,7 +79,7 @@ class FiniteCheck:
         problem = ValueError(
             f"its output is not finite\n  output {output.name}: {_describe(on_host[output])}"
         )
-        return FloatingPointError(*op_error(problem, op_type, inputs, node.source).args)
+        return FloatingPointError(*op_error(problem, op_type, inputs, node.source, node.nesting).args)
 
 
 def _on_host(value: Value, array: Array) -> HostArray:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from oarlock.graph import builder
+from oarlock.graph.errors import origin_of
 from oarlock.graph.program import Operator, Program, Variable
 
 
@@ -38,7 +39,7 @@ def prune(program: Program, feeds: Sequence[Variable], fetches: Sequence[Variabl
         wanted |= read & updatable
     if missing := sorted(read - fed - state):
         reader = next((op for op in ops if missing[0] in op.input_arg_names), None)
-        user = f"op {reader.type} reads it (added at {reader.source})" if reader else "it is fetched"
+        user = f"op {reader.type} reads it (added at {origin_of(reader)})" if reader else "it is fetched"
         others = f", and so {'is' if len(missing) == 2 else 'are'} {', '.join(map(repr, missing[1:]))}"
         raise ValueError(
             f"fetch_vars need {missing[0]!r}: {user}. It is missing from feed_vars"

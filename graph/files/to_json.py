@@ -72,7 +72,7 @@ class _Writer:
                     raise ValueError(f"a file cannot hold blocks that nest more than {depth} deep")
             except (TypeError, ValueError) as error:
                 explained = type(error)(f"its attribute {name!r} cannot be saved: {error}")
-                raise op_error(explained, op.type, (), op.source) from None
+                raise op_error(explained, op.type, (), op.source, op.nesting) from None
         is_shared = (site := op.call_site) is not None and site.is_replayed
         written = zip(op.outputs, outputs, op.output_metas, strict=True)
         required = {"type": op.type, "inputs": inputs, "outputs": [self._variable(*each) for each in written]}

@@ -11,6 +11,7 @@ from oarlock.graph.dtypes import INT64
 from oarlock.graph.kinds import Level
 from oarlock.graph.program import Variable
 from oarlock.lod import to_dense
+from oarlock.nn import calls
 from oarlock.nn.functional import sequence_mask
 from oarlock.nn.parameters import Attribute, new_parameter
 from oarlock.optimizer.settings import count
@@ -65,15 +66,16 @@ def sequence_conv(
     if x.ndim != 2 or x.shape[1] < 0:
         raise ValueError(f"sequence_conv takes rows of a known number of features, but got {x!r}")
     first = -(width // 2) if padding_start is None else as_integer(padding_start, "padding_start")
-    rows, starts, ends = (tensor.unsqueeze(each, 1) for each in _spans(x))
-    window_rows = rows + tensor.arange(first, first + width, dtype=INT64)
-    inside = tensor.where((window_rows >= starts) & (window_rows < ends), window_rows, -1)
-    windows = tensor.flatten(apply("take_rows", to_dense(x), inside), 1)
     owner = name or unique_name.generate("sequence_conv")
-    result = windows @ new_parameter(owner, [width * x.shape[1], num_filters], x.dtype, param_attr)
-    if bias_attr is not False:
-        result = result + new_parameter(owner, [num_filters], x.dtype, bias_attr, is_bias=True)
-    return apply("lod_like", activated(result, act), x)
+    with calls.inside(owner):
+        rows, starts, ends = (tensor.unsqueeze(each, 1) for each in _spans(x))
+        window_rows = rows + tensor.arange(first, first + width, dtype=INT64)
+        inside = tensor.where((window_rows >= starts) & (window_rows < ends), window_rows, -1)
+        windows = tensor.flatten(apply("take_rows", to_dense(x), inside), 1)
+        result = windows @ new_parameter(owner, [width * x.shape[1], num_filters], x.dtype, param_attr)
+        if bias_attr is not False:
+            result = result + new_parameter(owner, [num_filters], x.dtype, bias_attr, is_bias=True)
+        return apply("lod_like", activated(result, act), x)
 
 
 def sequence_expand_as(x: Variable, y: Variable, name: str | None = None) -> Variable:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from oarlock.executor.runtime.scope import Scope
+from oarlock.graph import builder
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import as_dtype
-from oarlock.graph.layer_paths import of_imported_node
+from oarlock.graph.layer_paths import Nesting, format_path
 from oarlock.graph.program import Variable
+from oarlock.importing.layers import nested_in, path_of_scope, path_of_weights
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model
 from oarlock.importing.paddle import ops  # noqa: F401
@@ -74,7 +76,7 @@ def _survey(nodes: Sequence[Node]) -> Iterator[str]:
 class _Builder:
     def __init__(self, model: Model, contents: Contents) -> None:
         self._model, self._contents = model, contents
-        self._weight_keys = {each.key for each in contents.weights}
+        self._weight_names = {each.key: each.name for each in contents.weights}
         # A loop's body may be built several times, and so may each loop inside it.
         self._nodes_left = min(MOST_NODES, 64 * _count(contents.nodes)) + MOST_NODES // 100
 
@@ -98,7 +100,7 @@ class _Builder:
         for number, node in enumerate(contents.nodes):
             try:
                 with (
-                    model.at_node(number, of_imported_node(node.name_scope, node.name_scope)),
+                    model.at_node(number, self._nesting_of(node)),
                     blaming(f"op {number} ({node.label})"),
                 ):
                     self._add(node, values)
@@ -116,6 +118,14 @@ class _Builder:
             if contents.is_pdmodel:
                 self._name_the_rest(values, {name for _, name in results})
             return model.finish(feeds, fetches)
+
+    def _nesting_of(self, node: Node) -> Nesting:
+        """Ops have no names, so the layer is the op's scope, else its weights' layer, else its output."""
+        read = (key for each in node.inputs if isinstance(each, Reference) for key in each.keys)
+        weights = (self._weight_names[key] for key in read if key in self._weight_names)
+        path = path_of_scope(node.name_scope) or path_of_weights(weights)
+        written = (key for each in node.outputs for key in each.keys if self._contents.is_pdmodel)
+        return Nesting(node.name_scope, node.name_scope or format_path(path) or str(next(written, "")), path)
 
     def _name_the_rest(self, values: Values, outputs: set[str]) -> None:
         """Names the intermediate values as the file does, so that they can be fetched."""
@@ -154,7 +164,7 @@ class _Builder:
             if output.is_list and len(members) != len(output.keys):
                 raise ValueError(f"it makes {len(members)} tensors, but names {len(output.keys)}")
             for key, each in zip(output.keys, members if output.is_list else [result], strict=False):
-                if key in self._weight_keys or (key in values and key not in values.maps[0]):
+                if key in self._weight_names or (key in values and key not in values.maps[0]):
                     raise NotImplementedError("a write to a parameter, or to a value outside its block")
                 values[key] = each
 
@@ -172,8 +182,11 @@ class _Builder:
         if len(arguments) != len(block.arguments):
             raise ValueError(f"its block takes {len(block.arguments)} values, but is given {len(arguments)}")
         values = outer.new_child(dict(zip(block.arguments, arguments, strict=True)))
+        owner = builder.current_nesting()
         for node in block.nodes:
-            with blaming(f"op {node.label} inside a block"):
+            own = self._nesting_of(node)
+            nesting = nested_in(owner, own.layer or owner.layer, own.path)
+            with builder.building(nesting=nesting), blaming(f"op {node.label} inside a block"):
                 self._add(node, values)
         return [_read(values, key) for key in block.results]
 

@@ -12,7 +12,7 @@ from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
 from oarlock.nests import arranged, leaves, map_leaves
-from oarlock.nn import functional
+from oarlock.nn import calls, functional
 from oarlock.nn.layer import Layer
 from oarlock.nn.layers.cells import GatedCell, GRUCell, LSTMCell, RNNCellBase, SimpleRNNCell
 from oarlock.nn.layers.containers import LayerList
@@ -66,7 +66,8 @@ def _run_cell(
     if is_plain and isinstance(cell, GatedCell):
         if as_variable(inputs).ndim != 3:
             raise ValueError(f"the input needs axes for the batch, time and features, but it is {inputs!r}")
-        states, inputs, advance = cell.checked_states(states, inputs), cell.project(inputs), cell.advance
+        with calls.calling(cell):
+            states, inputs, advance = cell.checked_states(states, inputs), cell.project(inputs), cell.advance
     returned: list[Any] = []
 
     def step(carried: list[Variable], slices: list[Variable]) -> tuple[list[Variable], list[Variable]]:
@@ -79,7 +80,8 @@ def _run_cell(
         return following, leaves(made[0])
 
     first = [as_variable(each, "a state") for each in leaves(states)]
-    last, outputs = append_scan(step, first, leaves([inputs, mask]), reverse)
+    with calls.calling(cell):
+        last, outputs = append_scan(step, first, leaves([inputs, mask]), reverse)
     return arranged(outputs, returned[0]), arranged(last, returned[1])
 
 

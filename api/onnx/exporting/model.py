@@ -13,6 +13,7 @@ import numpy as np
 
 from oarlock.arguments import Array, as_integer, as_sequence
 from oarlock.executor.runtime.scope import global_scope
+from oarlock.graph.errors import origin_of
 from oarlock.graph.files.pruning import Pruned
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -101,7 +102,7 @@ def _graph(pruned: Pruned, title: str) -> onnx.GraphProto:
             problem = (
                 f"the write to {each.name!r}: an ONNX model keeps no state from run to run; feed and fetch it"
             )
-            target.refuse(problem, each.op.source if each.op else each.name)
+            target.refuse(problem, origin_of(each.op) if each.op else each.name)
 
     outputs: list[OnnxTensor] = []
     taken = {each.name for each in inputs}

@@ -127,6 +127,8 @@ class Writer:
     problems: dict[str, dict[str, None]] = field(default_factory=dict)
     # New values are named after this, which is the variable that they help to compute.
     stem: str = "value"
+    # New nodes are named after this, which is the layer of the op that they stand for.
+    scope: str = ""
     constants: dict[Any, OnnxTensor] = field(default_factory=dict)
     # The outputs of the nodes in this graph and the enclosing ones, by op and inputs, so that equal nodes are
     # written once.
@@ -247,7 +249,8 @@ def append_node(
     key = object() if owns_graphs else (op_type, read, repr(attributes))
     if key not in target.made:
         target.made[key] = names = [target.fresh_name(f"{target.stem}/{op_type}") for _ in dtypes]
-        target.nodes.append(onnx.helper.make_node(op_type, read, names, names[0], **attributes))
+        name = target.fresh_name(f"{target.scope}/{op_type}")
+        target.nodes.append(onnx.helper.make_node(op_type, read, names, name, **attributes))
     return list(map(OnnxTensor, target.made[key], dtypes))
 
 

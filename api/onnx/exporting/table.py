@@ -9,6 +9,8 @@ import numpy as np
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import DEFINITIONS, OpDefinition, as_list
 from oarlock.graph.dtypes import FLOAT32, HALVES, INT64, DType
+from oarlock.graph.errors import origin_of
+from oarlock.graph.layer_paths import as_node_scope
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.collectives import Collective
 from oarlock.graph.ops.elementwise import PromotingOp
@@ -87,6 +89,7 @@ def _translated(op: Operator, inputs: Mapping[str, list[OnnxTensor]], read: list
     if len(metas) == 1 and metas[0].contents is not None and is_static(metas[0].contents):
         return [constant(np.reshape(metas[0].contents, metas[0].shape), metas[0].dtype).like(metas[0])]  # type: ignore[arg-type]
     writer().stem = f"{op.name_scope}/{op.outputs[0].name}".lstrip("/")
+    writer().scope = as_node_scope(op.nesting.path)
     try:
         if not all(meta.is_dense for each in (metas, *given.values()) for meta in each):
             raise NotImplementedError(NOT_DENSE)
@@ -99,7 +102,7 @@ def _translated(op: Operator, inputs: Mapping[str, list[OnnxTensor]], read: list
         arguments = definition.arguments(_operands(definition, inputs, widens))
         results = as_list(function(definition.as_argument(metas), *arguments, **attributes))
     except NotImplementedError as error:
-        writer().refuse(f"{op.type}: {error}", op.source)
+        writer().refuse(f"{op.type}: {error}", origin_of(op))
         results = [None] * len(metas)
     return [
         (argument(meta.dtype) if result is None else _as_result(result, meta.dtype)).like(meta)

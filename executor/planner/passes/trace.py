@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
+from oarlock.graph.errors import origin_of
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
 from oarlock.graph.program import Block, Operator, Variable
@@ -108,7 +109,7 @@ def _require_feeds(
                 user = (
                     reader
                     if isinstance(reader, str)
-                    else f"op {reader.type} reads (added at {reader.source})"
+                    else f"op {reader.type} reads (added at {origin_of(reader)})"
                 )
                 missing.setdefault(variable, f"\n  {variable!r}, which {user}")
 

@@ -330,5 +330,15 @@ class _Inserter:
         log: list[Transform], value: Value, kind: str, source: Any, target: Any, reader: _Reader, reason: str
     ) -> None:
         log.append(
-            Transform(value.variable, kind, source, target, reader.op, reader.slot, reason, value.meta)
+            Transform(
+                value.variable,
+                kind,
+                source,
+                target,
+                reader.op,
+                reader.slot,
+                reason,
+                value.meta,
+                reader.nesting,
+            )
         )

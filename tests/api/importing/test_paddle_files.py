@@ -292,3 +292,18 @@ def test_ceil_mode_keeps_paddles_window_that_is_wholly_outside(tmp_path):
     image = np.arange(42, dtype="float32").reshape(1, 1, 6, 7)
     expected = np.concatenate([image[..., ::2, ::2], np.full((1, 1, 1, 4), np.nan, "float32")], 2)
     np.testing.assert_array_equal(run(path, image)[0], expected, strict=True)
+
+
+def test_the_layer_of_an_op_is_its_scope_or_that_of_its_weights_or_its_output(tmp_path):
+    ops = [
+        ("matmul_v2", {"X": "x", "Y": "linear_3.w_0"}, {"Out": "product"}, {}),
+        ("relu", {"X": "product"}, {"Out": "positive"}, {"op_namescope": "/head/act/"}),
+        ("tanh", {"X": "positive"}, {"Out": "y"}, {}),
+    ]
+    path = write_pdmodel(tmp_path / "model.pdmodel", FEEDS, {"linear_3.w_0": WEIGHTS["w_2"]}, ops, ["y"])
+    program = static.load_inference_model(path, static.Executor())[0]
+    assert [(op.layer, op.nesting.path) for op in program.global_block().ops] == [
+        ("linear_3", ("linear_3",)),
+        ("head/act", ("head", "act")),
+        ("y", ()),
+    ]

@@ -59,6 +59,17 @@ def test_a_stored_plan_agrees_with_reference_mode_on_all_sizes(place, planned, s
     assert not [block for block, *_, compiled in planned if compiled and block.program is graph.program]
 
 
+def test_a_stored_plan_names_the_layers_of_its_own_program(planned):
+    class Lookup(oarlock.nn.Layer):
+        def forward(self, x):
+            return oarlock.gather(x, x.astype("int64")[0])
+
+    for name in ("first", "second", "first"):
+        with pytest.raises(IndexError, match=f"in layer {name}\n"):
+            run_anew(oarlock.nn.Sequential((name, Lookup())))
+    assert len(planned) == 2
+
+
 def test_each_difference_has_a_plan_of_its_own(planned):
     def run(op="add", factor=2.0, last=3.0, axis=0, swap=False, device=None, scope="a", fetch=0, **options):
         def build(x):
