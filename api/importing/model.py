@@ -121,7 +121,8 @@ class Model:
     def output(self, variable: Variable, name: str) -> Variable:
         """The variable under `name`, cloned if it is also an input, a weight or another output."""
         if variable.name != name and self._is_free(name):
-            self.name(variable := variable.clone(), name)
+            with builder.building(nesting=variable.op.nesting if variable.op else TOP_LEVEL):
+                self.name(variable := variable.clone(), name)
         return variable
 
     def finish(self, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> ReadModel:

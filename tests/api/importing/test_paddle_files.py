@@ -306,4 +306,5 @@ def test_the_layer_of_an_op_is_its_scope_or_that_of_its_weights_or_its_output(tm
         ("linear_3", ("linear_3",)),
         ("head/act", ("head", "act")),
         ("y", ()),
+        ("y", ()),  # The copy that has the output's name.
     ]

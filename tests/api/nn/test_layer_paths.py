@@ -140,7 +140,7 @@ def test_gradients_updates_and_clones_inherit_the_layer(x):
     oarlock.optimizer.SGD(grad_clip=nn.ClipGradByValue(1), weight_decay=0.1).minimize(loss)
     static.ExponentialMovingAverage().update()
     assert layers("matmul", "backward") == ["second", "second", "first"]
-    for op_type in ("sgd", "clip"):
+    for op_type in ("sgd", "less_than"):
         assert layers(op_type, "optimize") == ["first", "first", "second", "second"]
     assert layers("assign", "optimize")[-4:] == ["first", "first", "second", "second"]
     assert static.default_main_program().global_block().var("linear_1.w_0@GRAD").op.layer == "second"
