@@ -51,6 +51,7 @@ class ControlBlock:
         words += [addresses[slot] for slot in self.moving]
         words += scalars
         if words != self._sent:
+            self._sent = []  # If an interrupt comes before the last line, the next run sends its words.
             context.send_words(self.address, array("q", words))
             self._sent = words
         return addresses

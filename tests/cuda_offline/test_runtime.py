@@ -23,6 +23,7 @@ from support.emulated_gpu.emulated_cupy import (
     Stream,
     synchronize_device,
 )
+from support.small_programs import start, tensor
 
 
 @pytest.fixture
@@ -180,3 +181,23 @@ def test_a_new_shape_captures_nothing_and_plans_repeated_layers_once(executor, m
             expected = np.tanh(expected @ weight.astype("float64"))
         np.testing.assert_allclose(executor.run(feed={x.name: fed}, fetch_list=[y])[0], expected, atol=1e-4)
     assert counts == {"__init__": len(rows), "geometry": len(rows)}
+
+
+def test_an_interrupt_while_addresses_are_sent_does_not_misdirect_the_next_run(executor, monkeypatch):
+    total = static.create_global_var([3], 0.0, "float32", persistable=True, name="total")
+    oarlock.assign(total + static.data("x", [3]), output=total)
+    start(executor)
+    device, send = oarlock.DeviceContextPool.instance().get(executor.place), context.GPUContext.send_words
+    ones, fives = (device.to_device(np.float32([each] * 3)) for each in (1, 5))
+
+    def send_and_interrupt(*arguments):
+        send(*arguments)
+        raise KeyboardInterrupt
+
+    executor.run(feed={"x": ones})
+    with monkeypatch.context() as patch:
+        patch.setattr(context.GPUContext, "send_words", send_and_interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            executor.run(feed={"x": fives})
+    executor.run(feed={"x": ones})
+    np.testing.assert_array_equal(tensor("total"), [2, 2, 2])
