@@ -158,6 +158,12 @@ def test_a_trained_loop_with_a_plain_counter_needs_no_count(run, goes_on, step, 
         assert (calls == 1) == is_counted
 
 
+def test_a_counter_may_cross_more_than_half_the_range_of_int64(run):
+    x, (first, bound) = trainable("x", []), (static.data(name, [], "int64") for name in ("first", "bound"))
+    _, y = while_loop(lambda i, _: i < bound, lambda i, y: (i + 2**61, y * x), [first, x])
+    assert run(static.gradients(y, x), x=2.0, first=-(2**62), bound=2**62)[0] == [5 * 2**4]
+
+
 @pytest.mark.parametrize(
     "goes_on", [lambda i: i < 10**14, lambda i: i >= 0, lambda i: i != -1], ids=["far", "away", "never"]
 )

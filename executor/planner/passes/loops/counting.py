@@ -27,6 +27,8 @@ _COMPARISONS = {
     "greater_than": ("Y", "X", 0),
     "greater_equal": ("Y", "X", 1),
 }
+# With a larger step, a loop of a feasible length could cover a distance that overflows int64.
+_LARGEST_STEP = 1 << 24
 # The ops that read or write along `axis` of `X`, at the positions in `Index`.
 _INDEXING = ("gather", "take_along_axis", "put_along_axis", "combine_along_axis", "index_add")
 # Native code works through about this many elements in the time that the host needs to drive an iteration.
@@ -66,7 +68,7 @@ def _trip_count(node: Node, scratch: Scratch, producers: Mapping[Value, Node]) -
     if (gap := _gap(test.type, test.input_metas(given))) is None:
         return None
     with contextlib.suppress(*RULE_ERRORS):
-        if step := _step_that_closes(gap, node, given):
+        if (step := _step_that_closes(gap, node, given)) and step <= _LARGEST_STEP:
             first, end = (
                 cast_to(apply("reshape", scratch.variable(each), shape=()), INT64) for each in (low, high)
             )
