@@ -198,6 +198,8 @@ class Dataflow:
     fixed_feeds: set[Value] = field(default_factory=set)
     level_feeds: dict[str, LevelFeed] = field(default_factory=dict)
     fetched_parts: dict[int, FetchedParts] = field(default_factory=dict)
+    # For `static.compare`: the position among the fetches of each variable that it watches.
+    watched: dict[str, int] = field(default_factory=dict)
     # How often each rewrite rule fired.
     rewrites: Counter[str] = field(default_factory=Counter)
     # The transforms that were inserted, and the copies that the ops' rules made needless.

@@ -24,6 +24,7 @@ examples:
   oarlock profile model.onnx --shape x=1,3,640,640
   oarlock plan inference.pdmodel --place gpu
   oarlock dump model.oarlock -o graph.html
+  oarlock compare model.onnx --place gpu
   oarlock script train.py --epochs 3
 
 `oarlock COMMAND --help` says more about each.

@@ -46,7 +46,7 @@ class Model(NamedTuple):
             raise ValueError(f"{odd[0].name!r} has a LoD, which a NumPy file cannot hold; run it from Python")
 
 
-def _place(text: str) -> Place:
+def place_argument(text: str) -> Place:
     try:
         return as_place(text)
     except ValueError:
@@ -57,7 +57,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="an .onnx, .pdmodel, .json or .oarlock file, its prefix, or its folder"
     )
-    parser.add_argument("--place", type=_place, help="cpu (the default), gpu, gpu:N or simulated")
+    parser.add_argument("--place", type=place_argument, help="cpu (the default), gpu, gpu:N or simulated")
     parser.add_argument(
         "--mode", choices=MODES, help="compiled (the default) fuses ops; reference runs them one by one"
     )

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from oarlock.device import cpu_places as cpu_places, cuda_places as cuda_places
+from oarlock.executor.comparison.search import compare as compare
 from oarlock.executor.report.explained import plan as plan
 from oarlock.executor.runtime.executor import Executor as Executor
 from oarlock.executor.runtime.scope import (

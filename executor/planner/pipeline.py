@@ -19,6 +19,7 @@ from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.speculation import assume_whole_windows
 from oarlock.executor.planner.passes.trace import trace
 from oarlock.executor.planner.passes.transforms import insert_transforms
+from oarlock.executor.planner.passes.watching import watch
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.planner.verifier import PassRunner
 from oarlock.graph.blocks import BlockOp
@@ -41,12 +42,14 @@ def plan_block(
     host_fetches: Collection[int] = (),
     fixed_feeds: Collection[str] = (),
     speculates: bool = False,
+    watched: Collection[str] = (),
 ) -> Plan:
     """Plans a block without touching a device.
 
     Each of `feeds` says where that feed lives. Fetches are brought to `fetch_place`, or with None stay where
     they are computed, except that those numbered in `host_fetches` always go to the host. A plan that
     `speculates` is valid only while its guards hold, and only as a block that is compiled into a segment.
+    The `watched` variables are fetched too, if they are still computed after the rewrites.
 
     The result may depend only on what `cache.cached_plan` puts into its key.
     """
@@ -63,6 +66,8 @@ def plan_block(
         run(rewrite)
         run(count_nonzeros)
     run(drop_unread_results)
+    if watched:
+        run(watch, watched)
     run(place_nodes)
     run(select_kernels)
     run(place_state)

@@ -1,7 +1,7 @@
 """The executor: finds or makes the `Request` for a call of `run`, and runs it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from oarlock.executor.planner.cache import cached_plan
 from oarlock.executor.planner.names import fed_variable, fetched_variables, require_program
-from oarlock.executor.planner.pipeline import is_compiled
+from oarlock.executor.planner.pipeline import is_compiled, plan_block
+from oarlock.executor.planner.plan import Plan
 from oarlock.executor.runtime.defaults import with_fed_defaults
 from oarlock.executor.runtime.feeds import FeedChecker, as_dictionary, unwrapped
 from oarlock.executor.runtime.fetches import as_dense_arrays, as_tensors, refuse_lod_fetches
@@ -148,6 +149,23 @@ class Executor:
             return as_tensors(request.flow, results, self._context.unsettled())
         return as_dense_arrays(request.flow, results) if request.flow.fetched_parts else results
 
+    def _watching(
+        self,
+        program: Program,
+        feed: Mapping[str, Any],
+        on_device: Sequence[str],
+        fetch_list: Any,
+        watched: Collection[str],
+    ) -> Request:
+        """For `static.compare`: a request that also fetches the `watched` variables, and is not cached."""
+        planner = functools.partial(plan_block, watched=watched)
+        return _new_request(program, self._options, tuple(feed), on_device, fetch_list, False, planner)
+
+    @property
+    def description(self) -> str:
+        """How it runs programs, as in "compiled mode on cpu"."""
+        return f"{'compiled' if self._options.compiled else 'reference'} mode on {self.place}"
+
     def close(self) -> None:
         """Does nothing: plans belong to their programs, and memory to the place's context."""
 
@@ -159,6 +177,7 @@ def _new_request(
     keys_on_device: Sequence[Any],
     fetch_list: Any,
     return_numpy: bool,
+    planner: Callable[..., Plan] = cached_plan,
 ) -> Request:
     block = program.global_block()
     fed = [fed_variable(block, key) for key in feed_keys]
@@ -171,7 +190,7 @@ def _new_request(
     fetched = fetched_variables(block, fetch_list)
     if return_numpy:
         refuse_lod_fetches(fetched)
-    plan = cached_plan(block, options.place, metas, fetched, HOST if return_numpy else None, options.compiled)
+    plan = planner(block, options.place, metas, fetched, HOST if return_numpy else None, options.compiled)
     if options.strict:
         plan.require_strict()
     return Request(plan, FeedChecker(fed, on_device, plan.flow), program.schedules, options.check_nan_inf)

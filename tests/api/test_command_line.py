@@ -294,10 +294,26 @@ def test_help_imports_no_compiler_and_no_extra(command):
     finished = python("-X", "importtime", "-m", "oarlock", "--help", stdout=subprocess.PIPE, check=True)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in finished.stderr.splitlines()}
     assert "numpy" in imported and not imported & {"llvmlite", "onnx", "cupy", "google"}
-    for name in ("run", "plan", "dump", "profile"):
+    for name in ("run", "plan", "dump", "profile", "compare"):
         assert f"oarlock {name} " in finished.stdout
         assert f"examples:\n  oarlock {name} " in command(f"{name} --help")[1]
     assert command("--version") == (0, f"oarlock {oarlock.__version__}\n", "")
+
+
+def test_compare_says_by_its_status_whether_two_ways_agree(command, place):
+    status, out, _ = command(f"compare two -s 2,3 --place {place} -o found.json")
+    assert status == 0 and "against reference mode on cpu: they agree" in out
+    assert [each["variable"] for each in json.loads(Path("found.json").read_text())["outputs"]] == [
+        "total",
+        "count",
+    ]
+    write_onnx("g (float[64, 300] x) => (float[] y) { e = Exp (x) t = Transpose (e) y = MatMul (e, t) }")
+    assert command("compare made.onnx")[0] == 0
+    status, out, _ = command("compare made.onnx --tolerance 0 --depth 2")
+    assert status == 3 and "first difference:" in out
+    status, _, err = command("compare made.onnx --tolerance 0 --other-mode compiled")
+    assert status == 0 and "both ways are compiled mode on cpu" in err
+    assert [command(f"compare {line}")[0] for line in ("nothing", "one --tolerance -1")] == [1, 2]
 
 
 def write_onnx(text, input_name="x"):

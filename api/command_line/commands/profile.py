@@ -9,10 +9,9 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-import numpy as np
-
 from oarlock.arguments import Array
 from oarlock.command_line.arrays import add_input_argument, given_arrays, writable
+from oarlock.command_line.generated import generated
 from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import print_table, shape_text
 from oarlock.command_line.models import Model, add_model_arguments, executor_for
@@ -20,10 +19,7 @@ from oarlock.command_line.shapes import Shapes, add_shape_argument, given_shapes
 from oarlock.command_line.varying import add_vary_argument, shapes_of_runs
 from oarlock.executor.profiler.kernel_totals import format_shapes
 from oarlock.executor.profiler.tables import SORT_KEYS, Profile
-from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.files.replacing import replace_file
-from oarlock.graph.ops.views import ReshapingOp
-from oarlock.graph.program import Variable
 
 SUMMARY = "time a model, and show where the time goes"
 DESCRIPTION = """\
@@ -45,8 +41,6 @@ examples:
   oarlock profile inference.pdmodel --input image.npy --trace trace.json
 """
 _MOST_INPUTS = 8
-_INDEX_SLOTS = ("Ids", "Index", "IndexTensor", "Label", "Rows")
-_PASSING_ON = ("cast", "checked_index", "expand", "select", "slice", "split", "transpose")
 
 
 def _count(text: str) -> int:
@@ -67,27 +61,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", help="also write the tables' figures to this .json file")
     parser.add_argument("--expand", action="store_true", help="show every layer and kernel, with none folded")
     add_model_arguments(parser)
-
-
-def _is_index(model: Model, variable: Variable) -> bool:
-    """Whether its values, as they are, choose among rows or classes."""
-    same = {variable.name}
-    for op in model.program.global_block().ops:
-        slots = [slot for slot in op.inputs if not same.isdisjoint(op.input(slot))]
-        if (op.type == "in_range" and slots) or any(slot in _INDEX_SLOTS for slot in slots):
-            return True
-        passes_on = isinstance(op.definition, ReshapingOp) or op.type in _PASSING_ON
-        if passes_on and op.definition.inputs[0].name in slots:
-            same.update(op.output_arg_names)
-    return False
-
-
-def _generated(model: Model, variable: Variable, shape: tuple[int, ...]) -> tuple[Array, str]:
-    if variable.dtype in FLOATS:
-        generator = np.random.default_rng(list(model.inputs).index(variable.name))
-        return generator.random(shape, np.float32).astype(variable.dtype, copy=False), "random from 0 to 1"
-    value = int(not _is_index(model, variable))
-    return np.full(shape, value, variable.dtype), f"all {value}"
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
@@ -113,7 +86,7 @@ def _inputs(model: Model, options: argparse.Namespace) -> tuple[dict[str, Array]
         ranges = tuple((min(sizes), max(sizes)) for sizes in zip(*(each[name] for each in runs), strict=True))
         largest, origin = tuple(high for _, high in ranges), "from its file"
         if name not in feed:
-            feed[name], origin = _generated(model, variable, largest)
+            feed[name], origin = generated(model, variable, largest)
         elif any(map(operator.lt, feed[name].shape, largest)):
             raise ValueError(
                 f"--vary makes input {name!r} as large as {shape_text(largest)}, but its file has only "
