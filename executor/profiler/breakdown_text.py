@@ -13,8 +13,6 @@ from oarlock.graph.layer_paths import LayerPath, format_path
 _LEAST_RATIO = 0.01
 _MOST_KERNELS = 20
 _WIDEST_NAME = 44
-# One of several repeated layers is named if it takes this many times their mean, and the excess matters.
-_OUTLIER, _LEAST_EXCESS = 1.5, 0.02
 _OVERHEADS = ("compile and bind", "prepack weights")
 
 
@@ -43,10 +41,12 @@ def layer_table(rows: Sequence[LayerRow], runs: int | None, expand: bool) -> str
             *times,
             _giga(row.flops_per_second),
             _giga(row.bytes_per_second),
-            _outlier(row),
+            f"{_fitted(row.slowest[0], expand)}, {row.slowest[1]:.1f} x the mean" if row.slowest else "",
         ]
         inside = children[row.path]
         shown = [each for each in inside if expand or each.ratio >= _LEAST_RATIO]
+        if shown and len(inside) == len(shown) + 1:  # Its name takes no more room than "(1 more)".
+            shown = inside
         for each in shown:
             yield from lines(each, depth + 1, len(row.path))
         if shown and (rest := inside[len(shown) :]):
@@ -56,13 +56,6 @@ def layer_table(rows: Sequence[LayerRow], runs: int | None, expand: bool) -> str
     titles = ["Layer", "Count", "Time", "Share", "Own", *map(str.title, phases), "GFLOP/s", "GB/s", "Slowest"]
     table = _aligned(titles, list(lines(rows[0], 0, 0)), left=("Layer", "Slowest"))
     return "\n".join([f"Time by layer ({_unit(runs)})", "", *table])
-
-
-def _outlier(row: LayerRow) -> str:
-    name = max(row.layers, key=row.layers.__getitem__)
-    times = row.layers[name] * len(row.layers) / row.total if row.total else 0
-    stands_out = times >= _OUTLIER and (times - 1) * row.ratio / len(row.layers) >= _LEAST_EXCESS
-    return f"{_fitted(name, False)}, {times:.1f} x the mean" if stands_out else ""
 
 
 def kernel_table(rows: Sequence[KernelRow], runs: int | None, expand: bool) -> str:

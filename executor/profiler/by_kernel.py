@@ -11,11 +11,12 @@ from oarlock.graph.layer_paths import format_path, without_indices
 class KernelRow(NamedTuple):
     """Kernels with the same ops, shapes and phase. `total` is in ms, and all counts are for all `calls`.
 
-    `layer` is that of the op that does most of the work, and `layers` are those of all the ops. `shapes` are
-    that op's inputs, with the least and the greatest size of each axis.
+    `main_op` does most of the work. `layer` is its layer, and `layers` are those of all the ops. `shapes` are
+    its inputs', with the least and the greatest size of each axis.
     """
 
     name: str
+    main_op: str
     layer: str
     layers: tuple[str, ...]
     phase: str
@@ -35,7 +36,14 @@ def kernel_rows(totals: Sequence[KernelTotal], fold: bool) -> list[KernelRow]:
     """The slowest first."""
     groups: dict[object, list[KernelTotal]] = {}
     for each in totals:
-        key = (each.name, without_indices(each.paths[0]), each.phase, each.main.place, each.shapes)
+        key = (
+            each.name,
+            each.main.type,
+            without_indices(each.paths[0]),
+            each.phase,
+            each.main.place,
+            each.shapes,
+        )
         groups.setdefault(key if fold else each, []).append(each)
     whole = sum(each.time for each in totals)
     return sorted((_row(group, whole) for group in groups.values()), key=lambda row: -row.total)
@@ -45,6 +53,7 @@ def _row(group: list[KernelTotal], whole: float) -> KernelRow:
     first, time = group[0], sum(each.time for each in group)
     return KernelRow(
         first.name,
+        first.main.type,
         _layer(group),
         tuple(dict.fromkeys(format_path(path) for each in group for path in each.paths if path)),
         first.phase,

@@ -9,12 +9,15 @@ from oarlock.graph.layer_paths import LayerPath, format_path, without_indices
 
 # A list of layers seldom holds more kinds than this, and comparing each with all would take quadratic time.
 _MOST_KINDS = 16
+# One of several repeated layers stands out at this many times their mean, and this share of the whole more.
+_OUTLIER, _LEAST_EXCESS = 1.5, 0.02
 
 
 class LayerRow(NamedTuple):
     """A layer with all that is inside it, or several `layers` that repeat each other. Times are in ms.
 
     `own` is the part of `total` that belongs to no layer inside. `layers` has the time of each, by its name.
+    If one of them stands out, `slowest` is its name and its time over their mean.
     """
 
     path: LayerPath
@@ -25,6 +28,7 @@ class LayerRow(NamedTuple):
     forward: float
     backward: float
     update: float
+    slowest: tuple[str, float] | None
     flops: int
     bytes: int
     flops_per_second: float | None
@@ -77,6 +81,7 @@ def _rows(path: LayerPath, layers: list[_Layer], whole: float, fold: bool) -> It
         forward,
         backward,
         update,
+        _slowest(layers, total / whole if whole else 0),
         sum(each.flops for each in kernels),
         sum(each.bytes for each in kernels),
         *rates(kernels),
@@ -88,6 +93,14 @@ def _rows(path: LayerPath, layers: list[_Layer], whole: float, fold: bool) -> It
     groups = _folded(children) if fold else children
     for name, group in sorted(groups.items(), key=lambda item: -sum(layer.time for layer in item[1])):
         yield from _rows((*path, name), group, whole, fold)
+
+
+def _slowest(layers: list[_Layer], share: float) -> tuple[str, float] | None:
+    times = {layer.path: sum(each.usual_time for each in layer.kernels) for layer in layers}
+    path, total = max(times, key=times.__getitem__), sum(times.values())
+    factor = times[path] * len(times) / total if total else 0
+    stands_out = factor >= _OUTLIER and (factor - 1) * share / len(times) >= _LEAST_EXCESS
+    return (format_path(path), factor) if stands_out else None
 
 
 def _folded(children: dict[str, list[_Layer]]) -> dict[str, list[_Layer]]:

@@ -3,12 +3,13 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from oarlock.executor.profiler.work import Work
 from oarlock.graph.places import HOST
+from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.support.locks import new_lock
 from oarlock.kernels.context import CopyCounts, DeviceContext, DeviceTimer
 
@@ -105,17 +106,19 @@ class Recording:
             Event(name, kind, instance, source, work, getattr(self._local, "run", 0)),
             self._local.open,
         )
-        open_lists.append(event.children)
-        event.timer = device.device_timer() if device and self._times_devices else None
-        event.start = time.perf_counter()
-        try:
-            yield
-        finally:
-            event.end = time.perf_counter()
-            if event.timer:
-                event.timer.stop()
-            open_lists.pop()
-            open_lists[-1].append(event)
+        # A full collection takes milliseconds, which would be blamed on the kernel that it interrupts.
+        with nullcontext() if work is None else collector_paused():
+            open_lists.append(event.children)
+            event.timer = device.device_timer() if device and self._times_devices else None
+            event.start = time.perf_counter()
+            try:
+                yield
+            finally:
+                event.end = time.perf_counter()
+                if event.timer:
+                    event.timer.stop()
+                open_lists.pop()
+                open_lists[-1].append(event)
 
     def _copy(self, context: DeviceContext, to_host: bool) -> AbstractContextManager[Any]:
         source, target = (context.place, HOST) if to_host else (HOST, context.place)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from oarlock.executor.dataflow import Node
 from oarlock.executor.profiler.events import Event
 from oarlock.graph.layer_paths import LayerPath, layer_path
+from oarlock.graph.support.locks import cached_property
 
 # For each of an op's inputs, the least and the greatest size of each axis.
 ShapeRanges: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
@@ -22,11 +23,20 @@ class KernelTotal:
     shapes: ShapeRanges
     # Those of all its ops, of which the main op's is the first.
     paths: list[LayerPath] = field(default_factory=list)
-    calls: int = 0
+    call_times: list[float] = field(default_factory=list)
     time: float = 0
     flops: int = 0
     bytes: int = 0
     is_launch_time: bool = False
+
+    @property
+    def calls(self) -> int:
+        return len(self.call_times)
+
+    @cached_property
+    def usual_time(self) -> float:
+        """The time if each call were the median one, which a few stalls do not change."""
+        return self.calls * sorted(self.call_times)[(self.calls - 1) // 2]
 
     @property
     def phase(self) -> str:
@@ -51,8 +61,8 @@ def kernel_totals(events: Iterable[Event]) -> list[KernelTotal]:
             tuple((min(low, size), max(high, size)) for (low, high), size in zip(ranges, shape, strict=True))
             for ranges, shape in zip(total.shapes, cost.shapes, strict=True)
         )
-        total.calls += 1
-        total.time += 1000 * event.own_seconds
+        total.call_times.append(time := 1000 * event.own_seconds)
+        total.time += time
         total.flops += cost.flops
         total.bytes += cost.bytes
         total.is_launch_time |= event.timer is None and not work.main.place.is_host

@@ -60,19 +60,17 @@ class OpWork(Work):
         self._metas, self._outputs, self._attributes = metas, outputs, attributes
 
     def cost(self) -> Cost:
-        node, definition, outputs = self.main, self.main.definition, self._outputs
+        node, outputs = self.main, self._outputs
         inputs = [self._metas[value] for value in _data_inputs(node)]
         # An output has no size yet if that depends on data.
         written = [(meta.size, meta.dtype.itemsize) for meta in outputs if isinstance(meta.size, int)]
         read = [(_NO_SYMBOLS(meta.size), meta.dtype.itemsize) for meta in inputs]
         if node.type in _SELECTING and written:
             read = [(min(count, written[0][0]), width) for count, width in read]
-        arguments = definition.as_argument(outputs), *definition.arguments(node.input_metas(self._metas))
-        multiply_adds = definition.multiply_adds(*arguments, **self._attributes)
         known = [meta.shape for meta in outputs if isinstance(meta.size, int)]
         return Cost(
             _shown(map(_NO_SYMBOLS.of, _operand_shapes(node, self._metas) or known)),
-            2 * _NO_SYMBOLS(multiply_adds),
+            2 * _op_multiply_adds(node, self._metas, outputs, self._attributes),
             sum(count * width for count, width in (*read, *written)),
         )
 
@@ -96,7 +94,9 @@ class KernelFormulas:
             for node in kernel.nodes
             if node is kernel.main or any(self._metas[value].size != 1 for value in node.outputs)
         ]
-        return counted((self._part + node.type if _multiplies(node) else node.type for node in nodes), " + ")
+        name = counted((self._part + node.type if _multiplies(node) else node.type for node in nodes), " + ")
+        is_check = kernel.nest is not None and _only_checks(kernel.nest) and kernel.main.type in _SELECTING
+        return f"index check for {name}" if is_check else name
 
     @cached_property
     def _part(self) -> str:
@@ -135,12 +135,20 @@ class KernelFormulas:
                 writes.append((call.result, product(call.result.shape)))
         return [*_by_buffer(reads), *_by_buffer(writes)]
 
+    def _useful_multiply_adds(self, size: SizeValues) -> int:
+        """No more than its ops need. A convolution's gradient may also multiply zeros that it has padded."""
+        made, needed = size(self._multiply_adds), []
+        for node in filter(_multiplies, self.kernel.nodes if made else ()):
+            metas = {value: _evaluated(self._metas[value], size) for _, value in node.reads()}
+            needed.append(_op_multiply_adds(node, metas, *node.infer(metas)))
+        return min(made, sum(needed)) if needed else made
+
     def cost(self, size: SizeValues) -> Cost:
         main = self.kernel.main
-        shapes = _operand_shapes(main, self._metas) or [self._metas[value].shape for value in main.outputs]
+        shapes = _operand_shapes(main, self._metas) or [each.shape for each in self.kernel.writes[:1]]
         return Cost(
             _shown(map(size.of, shapes)),
-            2 * size(self._multiply_adds),
+            2 * self._useful_multiply_adds(size),
             sum(min(size(used), size(held)) * width for used, held, width in self._traffic),
         )
 
@@ -160,6 +168,18 @@ class KernelWork(Work):
 
 def _multiplies(node: Node) -> bool:
     return type(node.definition).multiply_adds is not OpDefinition.multiply_adds
+
+
+def _op_multiply_adds(
+    node: Node, metas: Mapping[Value, TensorMeta], outputs: list[TensorMeta], attributes: Mapping[str, Any]
+) -> int:
+    definition = node.definition
+    arguments = definition.as_argument(outputs), *definition.arguments(node.input_metas(metas))
+    return _NO_SYMBOLS(definition.multiply_adds(*arguments, **attributes))
+
+
+def _evaluated(meta: TensorMeta, size: SizeValues) -> TensorMeta:
+    return TensorMeta(size.of(meta.shape), meta.dtype, meta.contents and size.of(meta.contents))
 
 
 def _data_inputs(node: Node) -> Collection[Value]:
@@ -212,6 +232,10 @@ def _by_buffer(touched: Iterable[tuple[Buffer, Size]]) -> list[tuple[Size, Size,
     for buffer, count in touched:
         totals[buffer] = totals.get(buffer, 0) + count
     return [(count, product(buffer.shape), buffer.dtype.itemsize) for buffer, count in totals.items()]
+
+
+def _only_checks(nest: LoopNest) -> bool:
+    return bool(nest.checks) and all(each.kind != "gather" for each in nest.instructions)
 
 
 def _only_moves(nest: LoopNest) -> bool:

@@ -275,11 +275,14 @@ class CPUExecutable:
         )
         spans, begun = self._routine.spans, set[FusedKernel]()
 
+        @functools.cache
+        def header_of(launches: range) -> "array[int]":
+            first, end = (whole.first + each * LAUNCH_BYTES for each in (launches.start, launches.stop))
+            return array("q", whole._replace(first=first, end=end))
+
         def run(launches: range) -> int:
             """Returns the number of the launch that comes next."""
-            first, end = (whole.first + each * LAUNCH_BYTES for each in (launches.start, launches.stop))
-            header = array("q", whole._replace(first=first, end=end))
-            self._launch(inputs, header.buffer_info()[0])
+            self._launch(inputs, header_of(launches).buffer_info()[0])
             return (bases[whole.negative_slots + NEXT_LAUNCH_SLOT] - int(whole.first)) // LAUNCH_BYTES
 
         def run_kernel(kernel: FusedKernel) -> None:
@@ -290,6 +293,7 @@ class CPUExecutable:
                 raise _Undone
             begun.add(kernel)
             inner = {spans[each].start: each for body in bodies_of(kernel) for each in body.kernels}
+            header_of(span)  # It takes longer to make than a small kernel takes to run.
             with observe(kernel):
                 number = span.start
                 while number < span.stop:

@@ -185,7 +185,56 @@ def test_profile_takes_an_open_batch_for_one(command):
     assert status == 0 and out.startswith("x  float32  [1, 3]  random") and "::multiply" in out
 
 
+def kernels_in(path, op):
+    return [each for each in json.loads(Path(path).read_text())["kernels"] if each["main_op"] == op]
+
+
+def test_profile_varies_a_size_by_the_models_name_for_it(command, mode):
+    write_onnx(
+        "g (float[batch, tokens, 4] x, float[4, 2] w) => (float[batch, tokens, 2] y) { y = MatMul(x, w) }"
+    )
+    status, out, _ = command(f"profile made.onnx --vary tokens=2..8 -n 4 --mode {mode} --json figures.json")
+    assert status == 0 and out.startswith("x  float32  [1, 2..8, 4]") and "[1, 2..8, 4] [4, 2]" in out
+    (kernel,) = kernels_in("figures.json", "matmul")
+    assert (kernel["calls"], kernel["flops"]) == (4, 2 * (2 + 4 + 6 + 8) * 4 * 2)
+
+
+def test_profile_keeps_a_size_in_step_with_another(command):
+    write_onnx(
+        "g (float[past] x, float[one] new, float[total] mask) => (float[total] y) "
+        "{ both = Concat<axis=0>(x, new) y = Mul(both, mask) }"
+    )
+    status, out, err = command("profile made.onnx --vary past=2..9 --vary one=1 --vary total=past+1")
+    assert (status, err) == (0, "") and "mask  float32  [3..10]" in out
+
+
+def test_profile_varies_inputs_that_are_declared_alike_together(command):
+    status, out, _ = command("profile two --vary ids.1=2..5 --mode reference")
+    assert (status, out.splitlines()[:2]) == (
+        0,
+        ["ids   int64  [1, 2..5]  all 0", "mask  int64  [1, 2..5]  all 1"],
+    )
+
+
+def test_profile_takes_the_front_of_a_real_input(command, monkeypatch):
+    fed, run = [], static.Executor.run
+    monkeypatch.setattr(static.Executor, "run", lambda *given: fed.append(given[2]["x"]) or run(*given))
+    assert command("profile one -i x.npy --vary x.0=1..3 -n 3")[0] == 0
+    assert sorted(map(len, fed)) == [1, 1, 2, 2, 3, 3, 3]
+    for array in fed:
+        np.testing.assert_array_equal(array, X[: len(array)])
+
+
 MISTAKES = {
+    "profile one --vary tokens=1..4": "its open sizes are x.0",
+    "profile one --vary x.1=1..4": "no open size 'x.1'",
+    "profile one --vary 1..4": "names no size",
+    "profile one --vary x.0=4..1": "write it as 1..4",
+    "profile one --vary x.0=-1": "is not a range",
+    "profile one --vary x.0=1 --vary x.0=2": "twice",
+    "profile one -i x.npy --vary x.0=1..5": "its file has only [4, 3]",
+    "profile two --vary ids.0=1..4": "as in --vary ids.1=64",
+    "profile one --trace same.json --json same.json": "the same file",
     "run nothing -i x.npy": "nothing",
     "run nothing.onnx -i x.npy": "nothing.onnx",
     "plan cut.onnx": "cut.onnx",
