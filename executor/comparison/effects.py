@@ -14,7 +14,7 @@ from oarlock.graph.program import Operator
 
 
 class CallLog:
-    """What each `py_func` has returned. Its nth call in a run gets the result of the first such call."""
+    """What each `py_func` has returned or raised. Its nth call in any run gets that of the first run."""
 
     def __init__(self) -> None:
         self._results: defaultdict[object, list[Any]] = defaultdict(list)
@@ -44,6 +44,19 @@ class CallLog:
     def _call(self, site: object, function: Callable[..., Any], *arrays: Any) -> Any:
         results, number = self._results[site], self._calls[site]
         if number == len(results):
-            results.append(copy.deepcopy(function(*arrays)))
+            try:
+                results.append(copy.deepcopy(function(*arrays)))
+            except Exception as error:
+                results.append(error)
         self._calls[site] += 1
-        return results[number]
+        if isinstance(result := results[number], Exception):
+            raise result
+        return result
+
+
+def is_repeatable(op: Operator) -> bool:
+    """Whether a muted op can run apart from its step. A `py_func` would get the result of another call."""
+    definition = op.definition
+    if definition.has_side_effects and definition.without_effects(op.attributes) is None:
+        return False
+    return all(is_repeatable(each) for block in op.blocks.values() for each in block.ops)

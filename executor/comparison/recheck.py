@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.executor.comparison.effects import is_repeatable
 from oarlock.executor.comparison.measure import TOLERANCES, distance
 from oarlock.executor.comparison.side import stored_rows
 from oarlock.executor.comparison.subject import Subject, Version
-from oarlock.executor.planner.passes.trace import has_side_effects
 from oarlock.executor.runtime.executor import Executor
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS
 from oarlock.graph.errors import RULE_ERRORS
@@ -99,7 +99,7 @@ def is_rounding(
     tolerance: float,
 ) -> bool:
     """Whether each side's value is right for that side's inputs. False if that cannot be established."""
-    if any(map(has_side_effects, excerpt.ops)):
+    if not all(map(is_repeatable, excerpt.ops)):
         return False
     try:
         return all(

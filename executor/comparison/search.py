@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.executor.comparison.blocks import BlockCall, block_calls
+from oarlock.executor.comparison.effects import is_repeatable
 from oarlock.executor.comparison.measure import TOLERANCES, Distance, distance
 from oarlock.executor.comparison.recheck import RUN_ERRORS, Excerpt, is_rounding
 from oarlock.executor.comparison.records import Cause, Difference
@@ -18,7 +19,6 @@ from oarlock.executor.comparison.result import Comparison
 from oarlock.executor.comparison.side import Results, Side
 from oarlock.executor.comparison.subject import Subject, Version, ancestors, snapshot
 from oarlock.executor.planner.names import fed_variable, fetched_variables, require_program
-from oarlock.executor.planner.passes.trace import has_side_effects
 from oarlock.executor.runtime.defaults import with_fed_defaults
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.feeds import as_dictionary
@@ -210,7 +210,9 @@ class _Search:
         """If its op owns blocks: the comparison of the first call of one whose results differ."""
         op = version.op
         assert op is not None
-        if not op.blocks or has_side_effects(op) or not all(v.variable.meta.is_dense for v in version.reads):
+        if not (
+            op.blocks and is_repeatable(op) and all(each.variable.meta.is_dense for each in version.reads)
+        ):
             return None
         excerpt = Excerpt(version, self._tolerances)
         arrays = self._sides[0].run([each for each in excerpt.inputs if each.op]).arrays

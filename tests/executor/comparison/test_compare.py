@@ -31,6 +31,20 @@ class Faulty(ops.OpDefinition):
         return grad
 
 
+@ops.define_op
+class FaultyGradient(ops.ElementwiseOp):
+    name = "faulty_gradient"
+
+    def formula(self, x):
+        return x
+
+    def gradient(self, grad, out, x):
+        return faulty(grad, 1.01)
+
+
+ops.register_kernel("faulty_gradient")(lambda context, out, x: x.copy())
+
+
 @ops.register_kernel("faulty_on_device", ["cpu", "simulated"], ["float32", "int64"])
 def faulty_kernel(context, out, x, *, factor, threshold):
     if context.place.is_host:
@@ -198,7 +212,7 @@ def test_integers_must_be_equal():
 
 def test_magnified_rounding_counts_only_if_it_reaches_a_result(x):
     steps = faulty(x, 1 - 1e-6).floor()
-    flat = (steps * 1e-9 + 1).exp()
+    flat = (static.Print(steps) * 1e-9 + 1).exp()
     feed = {"x": np.ones((1, 8), "float32")}
     found = compared(feed, [flat])
     assert found.agrees and "only magnify rounding" in str(found)
@@ -256,6 +270,14 @@ def test_a_training_step_agrees_and_changes_no_state(x, place):
     np.testing.assert_equal(train(compare), train(lambda: None))
 
 
+def test_a_small_fault_in_a_gradient_is_found_among_noise(x):
+    training_step(ops.apply("faulty_gradient", nn.Linear(8, 8)(x)))
+    start()
+    found = compared()
+    assert (found.first.op, found.first.role) == ("faulty_on_device", "backward")
+    assert any(each.cause == "rounding" for each in found.variables)
+
+
 def test_an_unseeded_scope_takes_no_key(x):
     noise = x + oarlock.rand([4, 8])
     draws = []
@@ -310,6 +332,32 @@ def test_a_py_func_is_called_as_often_as_in_one_run_and_nothing_is_printed(x, ca
     )
     assert compared(memory_limit=1)
     assert len(calls) == 3 and not capsys.readouterr().out
+
+
+def test_a_py_func_that_raises_is_called_once(x):
+    calls = []
+
+    def refuse(array):
+        calls.append(None)
+        raise ValueError("no")
+
+    static.py_func(refuse, x, static.default_main_program().global_block().create_var(shape=[None, 8]))
+    with pytest.raises(ValueError, match="no"):
+        compared()
+    assert len(calls) == 1
+
+
+def test_it_follows_a_recurrent_layer_to_the_step():
+    class Cell(nn.SimpleRNNCell):
+        def forward(self, inputs, states=None):
+            return super().forward(faulty(inputs, threshold=5), states)
+
+    nn.RNN(Cell(8, 4), is_reverse=True)(static.data("steps", [1, None, 8]))
+    start()
+    steps = np.zeros((1, 6, 8), "float32")
+    steps[0, [1, 3]] = 6
+    inside = compared({"steps": steps / np.float32([1, *[100] * 7])}, tolerance=1e-5).inside
+    assert (inside.block, inside.first.op) == ("iteration 3", "faulty_on_device")
 
 
 def test_collectives_are_refused(x):
