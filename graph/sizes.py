@@ -12,7 +12,6 @@ import functools
 import itertools
 import math
 import operator
-import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -132,9 +131,9 @@ def from_terms(terms: Terms) -> Size:
     return _collect((tuple(sorted(factors)), count) for factors, count in terms.items())
 
 
-def is_size_name(name: object) -> bool:
-    """Whether a name that a file gives to a size can be printed inside a formula."""
-    return isinstance(name, str) and re.fullmatch(r"(?!None$)[^\W\d][\w.]{0,39}", name) is not None
+def is_size_name(name: str) -> bool:
+    """Whether a file's name for a size reads well in a formula, unlike `?` and `p2o.DynamicDimension.0`."""
+    return name.isidentifier() and name != "None" and len(name) <= 32
 
 
 def unknown_size(name: str = "?") -> SymbolicSize:

@@ -9,6 +9,7 @@ from oarlock.arguments import Array
 from oarlock.command_line.messages import listed, shape_text
 from oarlock.executor.planner.pipeline import MODES
 from oarlock.executor.report.explained import ExplainedPlan
+from oarlock.executor.report.wording import Hints
 from oarlock.graph.errors import suggest
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Program, Variable
@@ -39,7 +40,9 @@ class Model(NamedTuple):
 
     def plan(self, options: argparse.Namespace, shapes: Mapping[str, Sequence[int]]) -> ExplainedPlan:
         mode = options.mode or "compiled"
-        return static.plan(self.program, options.place or HOST, self.outputs, shapes, mode=mode)
+        plan = static.plan(self.program, options.place or HOST, self.outputs, shapes, mode=mode)
+        plan.summary.hints = Hints(shapes="give --shape", expand="oarlock plan --expand")
+        return plan
 
     def require_dense(self) -> None:
         if odd := [each for each in (*self.inputs.values(), *self.outputs) if each.lod_level]:

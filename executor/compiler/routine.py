@@ -21,8 +21,8 @@ class Routine:
     `results` are returned as new arrays of the given shapes, and `updates` map new state to the old. A
     routine that `owns_updates` may leave those half written when it fails, as a loop may its carried values.
 
-    For reports, `window_writes` says which writes are in place, and `written_back` why an old state is
-    copied over at the end.
+    For reports, `window_writes` says which writes are in place, `written_back` why an old state is copied
+    over at the end, and `makers` which node computes each buffer.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Routine:
         plan = write_in_place(work, deferred, results, updates, owns_updates, backend)
         self.window_writes = plan.writes
         self.written_back: dict[Buffer, str] = {}
-        self._makers = {buffer: item.node for item in plan.work for buffer in item.results}
+        self.makers = {buffer: item.node for item in plan.work for buffer in item.results}
         self.kernels, self._aliases = self._finish(plan, updates, backend, owns_updates)
         touched = {
             self._aliases.get(each, each)
@@ -90,7 +90,7 @@ class Routine:
             if why := obstacles.get(new):
                 self.written_back[old] = why
                 staging = LoopCollector(backend)
-                staging.node = self._makers[new]
+                staging.node = self.makers[new]
                 staging.assemble(old, [(new.whole(), Strided(old, new.shape, new.whole().strides))])
                 (copy,) = staging.work
                 assert isinstance(copy, Loop)
@@ -107,7 +107,7 @@ class Routine:
         largest = max(buffers, key=lambda buffer: size(bytes_of(buffer)))
         result = TensorMeta(size.of(largest.shape), largest.dtype)
         message = f"out of memory: its result, {result}, takes {size(bytes_of(largest)):,} bytes ({error})"
-        return self._makers[largest].explain(MemoryError(message))
+        return self.makers[largest].explain(MemoryError(message))
 
 
 def _is_elementwise(kernel: FusedKernel) -> bool:

@@ -13,7 +13,7 @@ from oarlock.executor.planner.names import (
 from oarlock.executor.planner.pipeline import is_compiled, plan_block
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.as_graph import plan_graph
-from oarlock.executor.report.memory import Memory, peak_memory
+from oarlock.executor.report.memory import LiveTensor, Memory, peak_memory, peaks
 from oarlock.executor.report.summary import PlanSummary, summarize
 from oarlock.executor.report.text import plan_text
 from oarlock.graph.dump.as_networkx import as_networkx
@@ -43,12 +43,28 @@ class ExplainedPlan(Plan):
         """The peak on the plan's own place: an int if all sizes are known, else a formula in the feeds'."""
         return self.memory[self.flow.place].peak
 
+    @property
+    def live_at_peak(self) -> dict[Place, list[LiveTensor]]:
+        """The tensors that make up each place's peak, from the largest."""
+        example = self.summary.symbols.example
+        return {
+            place: sorted(
+                (tensor for part in parts.values() for tensor in part.tensors),
+                key=lambda tensor: -example(tensor.bytes),
+            )
+            for place, parts in peaks(self.summary).items()
+        }
+
+    def text(self, *, expand: bool = False) -> str:
+        """The report that `print` shows. With `expand`, nothing that repeats is folded or left out."""
+        return plan_text(self.summary, expand)
+
     def to_networkx(self) -> Any:
         """The plan as an acyclic `networkx.MultiDiGraph` of its ops, transforms, inputs and fetches."""
         return as_networkx(plan_graph(self.summary))
 
     def __str__(self) -> str:
-        return plan_text(self.summary)
+        return self.text()
 
     __repr__ = __str__
 

@@ -1,18 +1,23 @@
 """How much memory a run holds at its peak, given that it frees each array after its last reader."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from oarlock.executor.compiler.specialization import Specialization
-from oarlock.executor.dataflow import Value
-from oarlock.executor.report.summary import PlanSummary, SegmentSummary
-from oarlock.executor.report.symbols import Symbols
+from oarlock.executor.dataflow import Node, Value
+from oarlock.executor.report.folding import grouped
+from oarlock.executor.report.summary import KernelSummary, PlanSummary, SegmentSummary
+from oarlock.executor.report.symbols import Symbols, total
+from oarlock.executor.report.wording import layer_name
+from oarlock.graph.errors import SourceLine
+from oarlock.graph.ir.views import Buffer
+from oarlock.graph.layer_paths import LayerPath, layer_path
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
-from oarlock.graph.sizes import Size, SymbolicSize, Terms, product
-from oarlock.kernels.arena import bytes_of, lay_out
+from oarlock.graph.sizes import Size, SymbolicSize, Terms, from_terms
+from oarlock.kernels.arena import lay_out
 
-_Usage = dict[Place, Size]
+_Key = TypeVar("_Key")
 
 
 class Memory(NamedTuple):
@@ -28,53 +33,168 @@ class Memory(NamedTuple):
 
     @property
     def peak(self) -> Size:
-        return self.state + self.arena + self.arrays
+        return total(self)
+
+
+class LiveTensor(NamedTuple):
+    """A tensor that is held when its `part` of the memory, a field of `Memory`, is at its fullest."""
+
+    part: str
+    meta: TensorMeta
+    bytes: Size
+    # Empty for a prepacked weight, and inside the arena, where a tensor may be only a part of an op's work.
+    variable: str = ""
+    # Those of the op that makes it. State has the layer and the path of the first op that reads it.
+    layer: str = ""
+    path: LayerPath = ()
+    op: str = ""
+    role: str = ""
+    source: SourceLine | None = None
+
+
+class Peak(NamedTuple):
+    """What one part of a place's memory needs, and the `tensors` that fill it in the step or kernel `at`."""
+
+    bytes: Size
+    at: str
+    tensors: list[LiveTensor]
 
 
 def peak_memory(summary: PlanSummary) -> dict[Place, Memory]:
     """For the plan's place, and then for any other that holds something."""
-    state: _Usage = defaultdict(int)
-    arena: _Usage = defaultdict(int)
+    return {
+        place: Memory(*(each.bytes for each in parts.values())) for place, parts in peaks(summary).items()
+    }
+
+
+def peaks(summary: PlanSummary) -> dict[Place, dict[str, Peak]]:
+    """The places are those of `peak_memory`, and the parts those of `Memory`, in order."""
+    flow, symbols = summary.plan.flow, summary.symbols
+    tensors = _Tensors(summary)
+    state: dict[Place, list[LiveTensor]] = defaultdict(list)
+    for place, tensor in _state(summary, tensors):
+        state[place].append(tensor)
+    arenas: dict[Place, Peak] = {}
+    for step in (step for each in summary.with_blocks() for step in each.steps):
+        if isinstance(step, SegmentSummary):
+            _raise_to(arenas, step.segment.place, _arena(step, symbols), symbols)
+    arrays = _arrays(summary, tensors)
+    nothing = Peak(0, "", [])
+    for values in grouped(flow.feeds.values(), lambda value: value.place):
+        fed = [tensors.of(value, "arrays") for value in values]
+        size, at, held = arrays.get(values[0].place, nothing)
+        arrays[values[0].place] = Peak(total([size, *(each.bytes for each in fed)]), at, [*fed, *held])
+    return {
+        place: {
+            "state": Peak(total(each.bytes for each in state[place]), "", state[place]),
+            "arena": arenas.get(place, nothing),
+            "arrays": arrays.get(place, nothing),
+        }
+        for place in dict.fromkeys([flow.place, *state, *arenas, *arrays])
+    }
+
+
+class _Tensors:
+    """Describes the values of a plan and of its blocks."""
+
+    def __init__(self, summary: PlanSummary) -> None:
+        self._symbols = summary.symbols
+        self._makers: dict[Value, Node] = {}
+        self._readers: dict[Value, Node] = {}
+        for node in (node for each in summary.with_blocks() for node in each.plan.flow.nodes):
+            self._makers.update(dict.fromkeys(node.outputs, node))
+            if layer_name(node):
+                for _, value in node.reads():
+                    self._readers.setdefault(value, node)
+
+    def of(self, value: Value, part: str) -> LiveTensor:
+        if node := self._makers.get(value):
+            return _made_by(node, part, value.meta, self._symbols)._replace(variable=value.variable)
+        meta, size = self._symbols.meta(value.meta), self._symbols.bytes_of(value.meta)
+        if part == "state" and (node := self._readers.get(value)):
+            return LiveTensor(part, meta, size, value.variable, layer_name(node), layer_path(node))
+        return LiveTensor(part, meta, size, value.variable)
+
+
+def _made_by(node: Node, part: str, meta: TensorMeta, symbols: Symbols) -> LiveTensor:
+    maker = layer_name(node), layer_path(node), node.type, node.role, node.source
+    return LiveTensor(part, symbols.meta(meta), symbols.bytes_of(meta), "", *maker)
+
+
+def _meta(buffer: Buffer) -> TensorMeta:
+    return TensorMeta(buffer.shape, buffer.dtype)
+
+
+def _state(summary: PlanSummary, tensors: _Tensors) -> Iterator[tuple[Place, LiveTensor]]:
+    """The packed form of state replaces the plain one, unless that is read too."""
+    replaced: set[Value] = set()
     for each in summary.with_blocks():
-        if each.part_of is None:  # Otherwise its literals are among those of the enclosing plan.
-            _hold(state, [*each.plan.flow.state.values(), *each.plan.flow.constants], summary.symbols)
+        state = set(each.plan.flow.state.values())
         for step in each.steps:
             if isinstance(step, SegmentSummary):
-                state[step.segment.place] += _added_by_prepacking(
-                    step.specialization, each.plan.flow.state.values()
-                )
-                _raise_to(arena, {step.segment.place: arena_bytes(step, summary.symbols)})
-    arrays = _live_arrays(summary)
-    _hold(arrays, summary.plan.flow.feeds.values(), summary.symbols)
-    places = dict.fromkeys([summary.plan.flow.place, *state, *arena, *arrays])
-    return {place: Memory(state[place], arena[place], arrays[place]) for place in places}
+                code = step.specialization
+                only_packed = state.difference(map(code.values.get, code.main.passed))
+                replaced.update(packing.value for packing in code.packings if packing.value in only_packed)
+                for routine in code.routines_run_once:
+                    for buffer in routine.results:
+                        made = _made_by(routine.makers[buffer], "state", _meta(buffer), summary.symbols)
+                        yield step.segment.place, made
+    for each in summary.with_blocks():
+        if each.part_of is None:  # Otherwise its literals are among those of the enclosing plan.
+            for value in (*each.plan.flow.state.values(), *each.plan.flow.constants):
+                if value not in replaced:
+                    yield value.place, tensors.of(value, "state")
 
 
-def _added_by_prepacking(specialization: Specialization, state: Iterable[Value]) -> Size:
-    """In bytes. The packed form of state replaces the plain one, unless that is read too."""
-    only_packed = set(state).difference(map(specialization.values.get, specialization.main.passed))
-    replaced = {each.routine.passed[0] for each in specialization.packings if each.value in only_packed}
-    made = (buffer for routine in specialization.routines_run_once for buffer in routine.results)
-    return sum(map(bytes_of, made)) - sum(map(bytes_of, replaced))
+def _fullest(
+    events: Iterable[tuple[Iterable[_Key], Iterable[_Key]]], sizes: Mapping[_Key, Size], symbols: Symbols
+) -> tuple[Size, int]:
+    """A bound of the bytes that are live at once, and the index of the event at which the most are."""
+    live: Size = 0
+    bound: Size = 0
+    most, fullest = -1, 0
+    for index, (born, dead) in enumerate(events):
+        live = total([live, *(sizes[each] for each in born)])
+        bound = _at_least_both(bound, live)
+        if (example := symbols.example(live)) > most:
+            most, fullest = example, index
+        live = total([live, *(-sizes[each] for each in dead)])
+    return bound, fullest
+
+
+def _live_at(events: Sequence[tuple[Sequence[_Key], Sequence[_Key]]], index: int) -> list[_Key]:
+    dead = {each for _, ended in events[:index] for each in ended}
+    return [each for born, _ in events[: index + 1] for each in born if each not in dead]
 
 
 def arena_bytes(step: SegmentSummary, symbols: Symbols) -> Size:
     """Exact if the sizes are known. Otherwise it is the peak of the live buffers, without padding or gaps."""
-    events = step.specialization.main.memory.lifetimes
-    sizes = {each: symbols(product(each.shape)) * each.dtype.itemsize for born, _ in events for each in born}
+    return _arena(step, symbols).bytes
+
+
+def _arena(step: SegmentSummary, symbols: Symbols) -> Peak:
+    routine = step.specialization.main
+    events = routine.memory.lifetimes
+    sizes = {each: symbols.bytes_of(_meta(each)) for born, _ in events for each in born}
+    if not sizes:
+        return Peak(0, "", [])
+    size, fullest = _fullest(events, sizes, symbols)
     known = {buffer: size for buffer, size in sizes.items() if isinstance(size, int)}
     if len(known) == len(sizes):
-        return lay_out(events, known.__getitem__)[1]
-    live: Size = 0
-    peak: Size = 0
-    for born, dead in events:
-        live += sum(sizes[buffer] for buffer in born)
-        peak = _at_least_both(peak, live)
-        live -= sum(sizes[buffer] for buffer in dead)
-    return peak
+        size = lay_out(events, known.__getitem__)[1]
+    writers: dict[Buffer, KernelSummary] = {}
+    for each in step.all_kernels():
+        for buffer in (*each.kernel.writes, *each.kernel.reads):
+            writers.setdefault(routine.memory.owners.get(buffer, buffer), each)
+    live = _live_at(events, fullest)
+    tensors = [
+        _made_by(routine.makers.get(each) or writers[each].kernel.main, "arena", _meta(each), symbols)
+        for each in live
+    ]
+    return Peak(size, writers[live[-1]].number if live else step.number, tensors)
 
 
-def _live_arrays(summary: PlanSummary) -> _Usage:
+def _arrays(summary: PlanSummary, tensors: _Tensors) -> dict[Place, Peak]:
     """The peak of the steps' results. Feeds are left out, since a block's feeds are its owner's arrays."""
     flow, symbols = summary.plan.flow, summary.symbols
     last_use: dict[Value, int] = {}
@@ -94,32 +214,46 @@ def _live_arrays(summary: PlanSummary) -> _Usage:
     for value, index in last_use.items():
         dying[index].append(value)
 
-    live: _Usage = defaultdict(int)
-    peak: _Usage = defaultdict(int)
+    # While a block runs, its own peak is held as if it were one more array.
+    held: list[Peak] = []
+    events: dict[Place, list[tuple[list[int], list[int]]]] = defaultdict(list)
+    positions: dict[Value, int] = {}
+
+    def hold(values: Iterable[Value], at: str) -> None:
+        for value in values:
+            positions[value] = len(held)
+            events[value.place].append(([len(held)], []))
+            tensor = tensors.of(value, "arrays")
+            held.append(Peak(tensor.bytes, at, [tensor]))
+
     for index, step in enumerate(summary.steps):
         for block in () if isinstance(step, SegmentSummary) else step.blocks.values():
-            _raise_to(peak, {place: live[place] + size for place, size in _live_arrays(block).items()})
-        _hold(live, made[index], symbols)
-        _raise_to(peak, live)
-        _hold(live, dying[index], symbols, sign=-1)
-    _hold(live, copied, symbols)
-    _raise_to(peak, live)
-    return peak
+            for place, inner in _arrays(block, tensors).items():
+                events[place].append(([len(held)], [len(held)]))
+                held.append(inner)
+        hold(made[index], step.number)
+        for value in dying[index]:
+            events[value.place].append(([], [positions[value]]))
+    hold(copied, "")
+    sizes, result = dict(enumerate(each.bytes for each in held)), {}
+    for place, own in events.items():
+        size, fullest = _fullest(own, sizes, symbols)
+        live = [held[each] for each in _live_at(own, fullest)]
+        result[place] = Peak(size, live[-1].at, [tensor for each in live for tensor in each.tensors])
+    return result
 
 
-def _hold(usage: _Usage, values: Iterable[Value], symbols: Symbols, sign: int = 1) -> None:
-    for value in values:
-        usage[value.place] += symbols.bytes_of(value.meta) * sign
-
-
-def _raise_to(peak: _Usage, usage: _Usage) -> None:
-    for place, size in usage.items():
-        peak[place] = _at_least_both(peak[place], size)
+def _raise_to(peaks: dict[Place, Peak], place: Place, peak: Peak, symbols: Symbols) -> None:
+    other = peaks.get(place, peak)
+    fuller = max(
+        other, peak, key=lambda each: symbols.example(total(tensor.bytes for tensor in each.tensors))
+    )
+    peaks[place] = fuller._replace(bytes=_at_least_both(other.bytes, peak.bytes))
 
 
 def _at_least_both(first: Size, second: Size) -> Size:
     """An upper bound of both: the larger of two numbers, or the larger coefficient of each term."""
-    difference = second - first
+    difference = total([second, -first])
     terms: Terms = difference.terms if isinstance(difference, SymbolicSize) else {(): difference}
     gains = {factors: count for factors, count in terms.items() if count > 0}
-    return first + (SymbolicSize(gains) if any(gains) else gains.get((), 0))
+    return total([first, from_terms(gains)])

@@ -12,8 +12,8 @@ from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.symbols import Symbols
-from oarlock.executor.report.wording import counted, format_keys
-from oarlock.graph.sizes import SymbolicSize, unknown_size
+from oarlock.executor.report.wording import Hints, counted, format_keys
+from oarlock.graph.sizes import Size, SymbolicSize, unknown_size
 from oarlock.graph.support.locks import cached_property
 from oarlock.kernels.compiler import FusedKernel
 from oarlock.kernels.control import bodies_of
@@ -28,6 +28,8 @@ class KernelSummary(NamedTuple):
     kernel: PlannedKernel
     # For a branch or a loop: the kernels of each of its blocks.
     bodies: "tuple[tuple[str, tuple[KernelSummary, ...]], ...]" = ()
+    # Whether it runs again only when the weights change.
+    is_prepacking: bool = False
 
     def with_bodies(self) -> Iterator["KernelSummary"]:
         yield self
@@ -73,6 +75,7 @@ class PlanSummary:
     transforms: dict[Node, Transform]
     # For a block that is compiled into a segment: that segment.
     part_of: SegmentSummary | None = None
+    hints: Hints = field(default_factory=Hints)
 
     def with_blocks(self) -> Iterator["PlanSummary"]:
         yield self
@@ -104,8 +107,6 @@ def _summarize(plan: Plan, symbols: Symbols, prefix: str, first: int) -> PlanSum
     for count, step in enumerate(plan.steps, first):
         number = f"{prefix}{count}"
         if isinstance(step, Segment):
-            for node in step.nodes:
-                _name_new_sizes([] if node.blocks else node.outputs, symbols)
             summary.steps.append(_summarize_segment(step, number, symbols))
         else:
             summary.steps.append(_summarize_node(step, number, symbols))
@@ -129,6 +130,10 @@ def _summarize_node(node: Node, number: str, symbols: Symbols) -> NodeSummary:
     return step
 
 
+def _is_new(size: Size) -> bool:
+    return isinstance(size, SymbolicSize) and size.symbol is not None and size.symbol.name.startswith("?")
+
+
 def _name_new_sizes(values: list[Value], symbols: Symbols) -> None:
     """A size that depends on data is named after the first variable that has it.
 
@@ -136,7 +141,7 @@ def _name_new_sizes(values: list[Value], symbols: Symbols) -> None:
     """
     for value in values:
         for axis, size in enumerate(value.meta.shape):
-            if isinstance(size, SymbolicSize) and size.symbol and size.symbol.name.startswith("?"):
+            if _is_new(size):
                 symbols.define(size, unknown_size(f"{value.variable}.{axis}"))
         for size in (*value.meta.shape, *(value.meta.contents or ())):
             symbols(size)
@@ -156,37 +161,34 @@ def _summarize_segment(segment: Segment, number: str, symbols: Symbols) -> Segme
     always = [kernel for kernel in specialization.main.kernels if kernel.undoes is None]
     backend = segment.place.backend
     kernels = [
-        _summarize_kernel(
-            kernel, f"{number}.{count}", backend, " (once for these weights)" * (count <= len(once))
-        )
+        _summarize_kernel(kernel, f"{number}.{count}", backend, is_prepacking=count <= len(once))
         for count, kernel in enumerate([*once, *always], 1)
     ]
     summary = SegmentSummary(number, segment, specialization, kernels)
-    for node in _owners(segment.nodes):
+    for node in _with_blocks(segment.nodes):
         arguments = (value for plan in node.blocks.values() for value in plan.flow.feeds.values())
-        # The planner gave these sizes new symbols, but the segment knows what they are.
-        for value in (*arguments, *node.outputs):
+        values = [*arguments, *node.outputs]
+        # The planner gave some sizes new symbols, but the segment knows what they are.
+        for value in filter(specialization.metas.__contains__, values):
             for planned, size in zip(value.meta.shape, specialization.metas[value].shape, strict=True):
-                if (
-                    isinstance(planned, SymbolicSize)
-                    and planned.symbol
-                    and planned.symbol.name.startswith("?")
-                ):
+                if _is_new(planned):
                     symbols.define(planned, symbols(size))
+        _name_new_sizes(values, symbols)
         for plan in node.blocks.values():
             summary.blocks[plan] = PlanSummary(plan, symbols, [], _inserted_nodes(plan.flow), summary)
     return summary
 
 
-def _owners(nodes: list[Node]) -> Iterator[Node]:
+def _with_blocks(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
-        if node.blocks:
-            yield node
-            for plan in node.blocks.values():
-                yield from _owners(plan.flow.nodes)
+        yield node
+        for plan in node.blocks.values():
+            yield from _with_blocks(plan.flow.nodes)
 
 
-def _summarize_kernel(kernel: FusedKernel, number: str, backend: str, note: str = "") -> KernelSummary:
+def _summarize_kernel(
+    kernel: FusedKernel, number: str, backend: str, is_prepacking: bool = False
+) -> KernelSummary:
     assert isinstance(kernel, PlannedKernel)
     counts = itertools.count(1)
     bodies = tuple(
@@ -197,10 +199,10 @@ def _summarize_kernel(kernel: FusedKernel, number: str, backend: str, note: str 
         for body in bodies_of(kernel)
     )
     name, key = (
-        counted(kernel.ops, " + ") + note,
+        counted(kernel.ops, " + ") + " (once for these weights)" * is_prepacking,
         format_keys(backend, [each for each in kernel.nodes if not each.blocks]),
     )
-    return KernelSummary(number, name, key, kernel, bodies)
+    return KernelSummary(number, name, key, kernel, bodies, is_prepacking)
 
 
 def _inserted_nodes(flow: Dataflow) -> dict[Node, Transform]:

@@ -1,95 +1,111 @@
 """A plan as text. It is plain ASCII, apart from the user's names, so that it survives being pasted."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from oarlock.executor.dataflow import Node, Transform, Value
-from oarlock.executor.report.memory import arena_bytes, peak_memory
-from oarlock.executor.report.summary import KernelSummary, NodeSummary, PlanSummary, SegmentSummary
+from oarlock.executor.dataflow import Node, Transform
+from oarlock.executor.report.folding import FEW_ROWS, grouped, merged, without_numbers
+from oarlock.executor.report.memory_text import MemoryText
+from oarlock.executor.report.steps_text import StepsText
+from oarlock.executor.report.summary import PlanSummary
+from oarlock.executor.report.table import Row, table
 from oarlock.executor.report.wording import (
-    abridged,
     counted,
-    format_bytes,
     format_sources,
     format_tensor_bytes,
+    layer_name,
     plural,
     reader_of,
 )
-from oarlock.executor.report.writes import replaced_state, segment_writes
-from oarlock.graph.ir.views import Buffer
-from oarlock.graph.meta import TensorMeta
-from oarlock.graph.sizes import is_static
+from oarlock.executor.report.writes import replaced_state
+from oarlock.graph.layer_paths import without_indices
 
-# A longer cell does not widen its column: the rest of its row goes on the next line.
-_WIDEST_COLUMN = 48
+# Even after folding, a list is cut off at this many rows.
+_MOST_ROWS = 40
 
-# The cells of a row are aligned with those of the others. The last one may be of any length.
-_Row = Sequence[str]
+
+class _Item(NamedTuple):
+    """A row of a list. Rows are folded if they differ only in `where` and in the numbers of their names."""
+
+    where: tuple[str, ...]
+    name: str
+    layer: str
+    facts: tuple[str, ...]
 
 
 def plan_title(summary: PlanSummary) -> str:
     return f"plan for {summary.plan.flow.place}, {'compiled' if summary.plan.compiled else 'reference'} mode"
 
 
-def plan_text(summary: PlanSummary) -> str:
-    plan = summary.plan
+def plan_text(summary: PlanSummary, expand: bool = False) -> str:
+    plan, lists = summary.plan, _Lists(expand)
     numbered = [item for each in summary.with_blocks() for item in each.numbers().items()]
-    fallbacks = [
-        (number, node.type, format_sources([node.source]), node.fallback_reason)
-        for node, number in numbered
-        if node.fallback_reason
-    ]
     uncompiled = set(plan.uncompiled)
-    on_reference_kernels = [
-        (number, node.type, format_sources([node.source]), str(node.uncompiled_reason))
-        for node, number in numbered
-        if node in uncompiled
-    ]
-    sections: dict[str, Iterable[_Row]] = {
-        "steps": _steps(summary, ""),
-        "transforms": sorted(_transforms(summary), key=_in_running_order),
-        "transforms avoided": _avoided(summary),
-        "CPU fallbacks": fallbacks,
-        **({"not compiled": on_reference_kernels} if plan.compiled else {}),
-        "peak memory": _memory(summary),
+    fallbacks = _ops((node, number, node.fallback_reason) for node, number in numbered)
+    on_reference_kernels = _ops(
+        (node, number, node.uncompiled_reason) for node, number in numbered if node in uncompiled
+    )
+    steps, memory = StepsText(summary, expand), MemoryText(summary, expand)
+    sections = {
+        "steps": steps.rows,
+        "transforms": lists.rows(sorted(_transforms(summary), key=_in_running_order)),
+        "transforms avoided": lists.rows(_avoided(summary)),
+        "CPU fallbacks": lists.rows(fallbacks),
+        **({"not compiled": lists.rows(on_reference_kernels)} if plan.compiled else {}),
+        "peak memory": memory.rows,
     }
-    lines = [plan_title(summary), *_table(_interface(summary))]
+    lines = [plan_title(summary), *table(_interface(summary, lists))]
     was_empty = False
     for heading, rows in sections.items():
-        table = _table(rows)
-        lines += [""] * (bool(table) or not was_empty) + [f"{heading}:{' none' * (not table)}", *table]
-        was_empty = not table
+        lines += [""] * (bool(rows) or not was_empty) + [f"{heading}:{' none' * (not rows)}", *table(rows)]
+        was_empty = not rows
+    definitions = summary.symbols.definitions("\n".join(lines))
+    if sizes := lists.cut([(f"{name} = {meaning}",) for name, meaning in definitions.items()]):
+        lines += ["", "sizes:", *table(sizes)]
+    if steps.is_folded or memory.is_folded or lists.is_folded:
+        lines += ["", f"(repeats are printed once; {summary.hints.expand} lists everything)"]
     return "\n".join(lines)
 
 
-def _table(rows: Iterable[_Row]) -> list[str]:
-    rows = list(rows)
-    widths: dict[int, int] = {}
-    for row in rows:
-        for column, cell in enumerate(row[:-1]):
-            if len(cell) <= _WIDEST_COLUMN:
-                widths[column] = max(widths.get(column, 0), len(cell))
-    lines = []
-    for row in rows:
-        line, edge = "", 0
-        for column, cell in enumerate(row):
-            if len(line) > edge:
-                lines.append(line)
-                line = ""
-            line = f"{line:{edge}}  {cell}"
-            edge += 2 + widths.get(column, 0)
-        lines.append(line.rstrip())
-    return lines
+class _Lists:
+    """Shortens the long lists of a report. `is_folded` tells whether there was one."""
+
+    def __init__(self, expand: bool) -> None:
+        self._expand, self.is_folded = expand, False
+
+    def rows(self, given: Iterable[_Item]) -> list[Row]:
+        items = list(given)
+        groups = (
+            [[each] for each in items]
+            if self._expand or len(items) <= FEW_ROWS
+            else grouped(items, _identity)
+        )
+        self.is_folded |= len(groups) < len(items)
+        rows: list[Row] = []
+        for group in groups:
+            name, layer = merged(each.name for each in group), merged(each.layer for each in group)
+            times = f"{len(group):,} times" * (len(group) > 1)
+            rows.append((*group[0].where[:1], times, name, layer, *group[0].where[1:], *group[0].facts))
+        return self.cut(rows)
+
+    def cut(self, rows: list[Row]) -> list[Row]:
+        if self._expand or len(rows) <= _MOST_ROWS + 1:
+            return rows
+        self.is_folded = True
+        return [*rows[:_MOST_ROWS], (f"and {plural(len(rows) - _MOST_ROWS, 'more row')}",)]
 
 
-def _typed(summary: PlanSummary, values: Iterable[Value]) -> Iterator[str]:
-    return (f"{value.variable}: {summary.symbols.meta(value.meta)}" for value in values)
+def _identity(item: _Item) -> tuple[tuple[str, ...], ...]:
+    return without_numbers(item.name), without_indices(tuple(item.layer.split("."))), item.facts
 
 
-def _interface(summary: PlanSummary) -> Iterator[_Row]:
+def _interface(summary: PlanSummary, lists: _Lists) -> Iterator[Row]:
     flow = summary.plan.flow
     for heading, values in (("feed", flow.feeds.values()), ("fetch", flow.fetches)):
-        yield from ((heading, each) for each in _typed(summary, values))
+        items = (_Item((), each.variable, "", (str(summary.symbols.meta(each.meta)),)) for each in values)
+        for row in lists.rows(items):
+            yield heading, f"{row[1]}: {row[-1]}{f' ({row[0]})' * bool(row[0])}" if row[1:] else row[0]
     if names := {**flow.state, **flow.writes}:
         yield "state", f"{plural(len(names), 'variable')}, {len(flow.writes):,} written"
         yield from (("", f"  {heading}: {listed}") for heading, listed in replaced_state(summary.plan))
@@ -97,116 +113,34 @@ def _interface(summary: PlanSummary) -> Iterator[_Row]:
         yield "rules", counted(rewrites.elements())
 
 
-def _steps(summary: PlanSummary, indent: str) -> Iterator[_Row]:
-    for step in summary.steps:
-        if isinstance(step, SegmentSummary):
-            yield from _segment(summary, step, indent)
-        else:
-            yield from _node(summary, step, indent)
+def _ops(reasons: Iterable[tuple[Node, str, str | None]]) -> Iterator[_Item]:
+    for node, number, reason in reasons:
+        if reason:
+            yield _Item((number, format_sources([node.source])), node.type, layer_name(node), (reason,))
 
 
-def _node(summary: PlanSummary, step: NodeSummary, indent: str) -> Iterator[_Row]:
-    node = step.node
-    if (transform := summary.transforms.get(node)) and transform.kind == "place":
-        yield step.number, f"{indent}copy {transform.var}, {transform.source} -> {transform.target}"
-        return
-    results = abridged(_typed(summary, node.outputs), most=2)
-    name = node.type + _why_on_host(summary, [node])
-    yield step.number, indent + name, str(node.key or node.place), format_sources([node.source]), results
-    if step.blocks and node.uncompiled_reason:
-        yield "", f"{indent}  driven by the host, since {node.uncompiled_reason}"
-    for name, block in step.blocks.items():
-        yield "", f"{indent}  {name}:{' no steps' * (not block.steps)}"
-        yield from _steps(block, indent + "    ")
-
-
-def _why_on_host(summary: PlanSummary, nodes: list[Node]) -> str:
-    if any(node.fallback_reason for node in nodes):
-        return " (CPU fallback)"
-    is_guarded = not summary.plan.flow.place.is_host and any(node.device == "cpu" for node in nodes)
-    return " (device_guard)" * is_guarded
-
-
-def _segment(summary: PlanSummary, step: SegmentSummary, indent: str) -> Iterator[_Row]:
-    segment, symbols = step.segment, summary.symbols
-    counts = f"{plural(len(segment.nodes), 'op')} in {plural(len(step.all_kernels()), 'kernel')}"
-    heading = f"segment on {segment.place}: {counts}"
-    arena = arena_bytes(step, symbols)
-    yield step.number, indent + heading + (f", arena {format_bytes(arena)}" if arena != 0 else "")
-    in_place = {each.result for each in step.specialization.window_writes if each.why_copied is None}
-    yield from _kernels(summary, step.kernels, in_place, indent + "  ")
-    computed = {node for each in step.all_kernels() for node in each.kernel.nodes}
-    inlined = {node for each in step.all_kernels() for node in each.kernel.constants}
-    rest = [node for node in segment.nodes if node not in computed]
-    notes = {
-        "worked out on the host, once for each set of shapes": counted(
-            node.type for node in rest if node.at_bind
-        ),
-        "inlined constants": counted(node.type for node in rest if node in inlined and not node.at_bind),
-        "need no kernel": counted(node.type for node in rest if node not in inlined and not node.at_bind),
-        **dict(segment_writes(step, symbols)),
-    }
-    yield from (("", f"{indent}  {heading}: {listed}") for heading, listed in notes.items() if listed)
-
-
-def _kernels(
-    summary: PlanSummary, kernels: Iterable[KernelSummary], in_place: set[Buffer], indent: str
-) -> Iterator[_Row]:
-    for number, name, key, kernel, bodies in kernels:
-        # A call's own result is not listed if a fused epilogue consumes it.
-        written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)
-        results = counted(
-            "a window of " * (each in in_place)
-            + str(summary.symbols.meta(TensorMeta(each.shape, each.dtype)))
-            for each in written
-        )
-        sources = format_sources(node.source for node in kernel.nodes)
-        yield number, f"{indent}{name}{_why_on_host(summary, kernel.nodes)}", key, sources, results
-        for block, inner in bodies:
-            yield "", f"{indent}  {block}:{' no kernels' * (not inner)}"
-            yield from _kernels(summary, inner, in_place, indent + "    ")
-
-
-def _change(summary: PlanSummary, transform: Transform) -> tuple[str, str, str]:
+def _change(summary: PlanSummary, transform: Transform) -> tuple[str, str]:
     size = format_tensor_bytes(summary.symbols.meta(transform.meta))
-    return transform.var, f"{transform.kind} {transform.source} -> {transform.target}", size
+    return f"{transform.kind} {transform.source} -> {transform.target}", size
 
 
-def _transforms(summary: PlanSummary) -> Iterator[_Row]:
+def _transforms(summary: PlanSummary) -> Iterator[_Item]:
     for each in summary.with_blocks():
         numbers = each.numbers()
-        steps = {id(transform): numbers.get(node, "") for node, transform in each.transforms.items()}
+        nodes = {id(transform): node for node, transform in each.transforms.items()}
         for transform in each.plan.flow.transforms:
+            node = nodes.get(id(transform))
+            number, layer = (numbers.get(node, ""), layer_name(node)) if node else ("", "")
             cause = f"for {reader_of(transform)}: {transform.reason}"
-            yield steps.get(id(transform), ""), *_change(summary, transform), cause
+            yield _Item((number,), transform.var, layer, (*_change(summary, transform), cause))
 
 
-def _in_running_order(row: _Row) -> list[int]:
-    return [int(part) for part in row[0].split(".") if part]
+def _in_running_order(item: _Item) -> list[int]:
+    return [int(part) for part in item.where[0].split(".") if part]
 
 
-def _avoided(summary: PlanSummary) -> Iterator[_Row]:
+def _avoided(summary: PlanSummary) -> Iterator[_Item]:
     """Readers that avoid the same transform for the same reason share a row."""
-    readers: dict[tuple[tuple[str, str, str], str], list[str]] = {}
-    for transform in summary.plan.avoided:
-        readers.setdefault((_change(summary, transform), transform.reason), []).append(reader_of(transform))
-    for (change, reason), names in readers.items():
-        yield *change, f"for {counted(names)}: {reason}"
-
-
-def _memory(summary: PlanSummary) -> Iterator[_Row]:
-    memories = peak_memory(summary)
-    for place, memory in memories.items():
-        total = (
-            format_bytes(memory.peak)
-            if isinstance(memory.peak, int)
-            else f"about {format_bytes(memory.peak)}"
-        )
-        parts = {name: size for name, size in memory._asdict().items() if size != 0}
-        if len(parts) == 1:
-            yield str(place), f"{total}, all {next(iter(parts))}"
-        else:
-            yield str(place), total
-            yield from (("", f"  {name:6}  {format_bytes(size)}") for name, size in parts.items())
-    if not is_static(memory.peak for memory in memories.values()):
-        yield ("(x.0 is axis 0 of x; pass shapes= to see numbers)",)
+    for group in grouped(summary.plan.avoided, lambda each: (each.var, _change(summary, each), each.reason)):
+        cause = f"for {counted(map(reader_of, group))}: {group[0].reason}"
+        yield _Item((), group[0].var, "", (*_change(summary, group[0]), cause))

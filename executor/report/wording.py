@@ -4,12 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePath
+from typing import NamedTuple
 
 from oarlock.executor.dataflow import Node, Transform
 from oarlock.graph.errors import SourceLine
+from oarlock.graph.layer_paths import format_path, layer_path
 from oarlock.graph.layouts import ANY_LAYOUT
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Size
+
+
+class Hints(NamedTuple):
+    """How a report tells its reader to ask for more. The command line has its own words for it."""
+
+    shapes: str = "pass shapes="
+    expand: str = "plan.text(expand=True)"
 
 
 def plural(count: int, noun: str) -> str:
@@ -24,6 +33,11 @@ def counted(names: Iterable[str], separator: str = ", ") -> str:
 def abridged(entries: Iterable[str], most: int = 3) -> str:
     listed = list(entries)
     return ", ".join(listed if len(listed) <= most else [*listed[:most], f"and {len(listed) - most:,} more"])
+
+
+def layer_name(node: Node) -> str:
+    """Its layer path, or the name of an imported node that lies in no layer."""
+    return format_path(layer_path(node)) or node.layer
 
 
 def reader_of(transform: Transform) -> str:

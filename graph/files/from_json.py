@@ -17,7 +17,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.control_flow import BranchOp
 from oarlock.graph.places import as_place
 from oarlock.graph.program import Block, CallSite, Parameter, Program, Variable
-from oarlock.graph.sizes import Size, unknown_size
+from oarlock.graph.sizes import Size, is_size_name, unknown_size
 
 # NumPy's limit on axes. It bounds the levels of a LoD too.
 _MOST_AXES = 64
@@ -159,7 +159,8 @@ class _Reader:
 
     def _size(self, size: Any, name: str) -> Size:
         if isinstance(size, str):
-            return self._symbols.setdefault(size, unknown_size(name))
+            given = size.partition(":")[2]
+            return self._symbols.setdefault(size, unknown_size(given if is_size_name(given) else name))
         if not 0 <= expect(size, int, f"size {name}") < 2**63:
             raise ValueError(f"size {name} is out of range")
         return int(size)

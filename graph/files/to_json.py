@@ -9,7 +9,7 @@ from oarlock.graph.files.pruning import Pruned
 from oarlock.graph.files.values import encode
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import Block, Operator, Parameter, Variable
-from oarlock.graph.sizes import SymbolicSize
+from oarlock.graph.sizes import SymbolicSize, is_size_name
 
 MOST_NESTED_BLOCKS = 100
 Json = dict[str, Any]
@@ -88,7 +88,7 @@ class _Writer:
 
     def _variable(self, variable: Variable, name: str, meta: TensorMeta) -> Json:
         shape = [
-            self._labels.setdefault(size, f"n{len(self._labels)}")
+            self._labels.setdefault(size, f"n{len(self._labels)}" + _name_of(size, variable))
             if isinstance(size, SymbolicSize)
             else int(size)
             for size in meta.shape
@@ -112,3 +112,8 @@ def _training(variable: Variable) -> Json:
 
 def _if_set(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value}
+
+
+def _name_of(size: SymbolicSize, variable: Variable) -> str:
+    """The end of a size's label, such as `:batch`, if an imported model had named it."""
+    return f":{size}" if variable.is_data and is_size_name(str(size)) else ""

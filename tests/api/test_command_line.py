@@ -392,3 +392,12 @@ def test_a_name_cannot_steer_the_terminal(command, name):
     write_onnx("g (float[3] x) => (float[3] y) { y = Relu (x) }", "\x1b[2J")
     status, out, _ = command(f"{name} made.onnx")
     assert status == 0 and "\x1b" not in out and "\\x1b[2J" in out
+
+
+def test_plan_folds_repeats_and_names_its_own_options(command):
+    nodes = " ".join(f"v{index + 1} = Softmax (v{index})" for index in range(30))
+    write_onnx(f"g (float[batch, 3] v0) => (float[batch, 3] v30) {{ {nodes} }}")
+    folded, expanded = (command(f"plan made.onnx --mode reference {more}")[1] for more in ("", "--expand"))
+    assert "30 times" in folded and folded.count("softmax ") < 5 and expanded.count("  softmax ") == 30
+    assert "float32[batch, 3]" in folded and "give --shape" in folded and "oarlock plan --expand" in folded
+    assert "shapes=" not in folded + command("dump made.onnx --plan")[1]

@@ -46,14 +46,14 @@ def test_the_report_of_a_small_network_for_a_gpu():
     assert section(plan, "steps") == [
         "1 copy x, cpu -> gpu:0",
         "2 segment on gpu:0: 6 ops in 2 kernels, arena 128*x.0 B",
-        "2.1 matmul gpu float32 float32[x.0, 32]",
-        "2.2 2 add + relu gpu float32 float32[x.0, 32]",
+        "2.1 matmul fc_0 gpu float32 float32[x.0, 32]",
+        "2.2 2 add + relu fc_0 gpu float32 float32[x.0, 32]",
         "worked out on the host, once for each set of shapes: shape",
         "inlined constants: fill_constant",
         f"3 copy {result.name}, gpu:0 -> cpu",
     ]
     assert section(plan, "transforms") == [
-        "1 x place cpu -> gpu:0 256*x.0 B for matmul.X: the kernel runs on gpu:0",
+        "1 x fc_0 place cpu -> gpu:0 256*x.0 B for matmul.X: the kernel runs on gpu:0",
         f"3 {result.name} place gpu:0 -> cpu 128*x.0 B for fetch: it is fetched",
     ]
     assert section(plan, "transforms avoided") == [
@@ -164,10 +164,10 @@ def test_memory_is_state_and_arena_and_live_arrays():
     state = 4 * (128 + 8) + 4 * (64 * (128 + 64) + 128 * (8 + 64))
     plan = plan_for("cpu", result, shapes={"x": (10, 64)})
     assert plan.memory == {oarlock.CPUPlace(): (state, 4 * 10 * 128, 4 * 10 * (64 + 8))}
-    assert section(plan, "peak memory") == [
+    assert [row for row in section(plan, "peak memory") if "%" not in row] == [
         "cpu 92.3 KiB",
         "state 84.5 KiB",
-        "arena 5.0 KiB",
+        "arena 5.0 KiB, fullest at 1.3",
         "arrays 2.8 KiB",
     ]
     assert plan.peak_bytes == state + 4 * 10 * (128 + 64 + 8)

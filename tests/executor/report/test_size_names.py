@@ -33,7 +33,20 @@ def test_sizes_with_one_name_may_still_differ_in_a_run(tmp_path):
     assert static.Executor("cpu").run(program, feed, fetches)[0].shape == (4, 2)
 
 
-@pytest.mark.parametrize("names", [("?", "n + 1"), ("any", "any"), ("None", "7"), ("a\nb", "n" * 100)])
+@pytest.mark.parametrize(
+    "names", [("?", "n + 1"), ("p2o.Dimension.0", ""), ("any", "any"), ("None", "7"), ("a\nb", "n" * 100)]
+)
 def test_a_placeholder_or_a_formula_is_not_used_as_a_name(tmp_path, names):
     program, _, fetches = load(tmp_path, names, names)
     assert "feed   a: float32[a.0, a.1]" in str(static.plan(program, "cpu", fetches))
+
+
+def test_the_names_survive_saving(tmp_path):
+    program, feeds, fetches = load(tmp_path, ["batch", "width"], [None, "width"])
+    executor, path = static.Executor("cpu"), str(tmp_path / "saved")
+    feeds = [program.global_block().var(name) for name in feeds]
+    static.save_inference_model(path, feeds, fetches, executor, program=program)
+    program, _, fetches = static.load_inference_model(path, executor)
+    assert "a: float32[batch, width]\n  feed   b: float32[b.0, width]" in str(
+        static.plan(program, "cpu", fetches)
+    )
