@@ -26,6 +26,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
+BYTES = (UINT8, INT8)
 INDICES = (INT32, INT64)
 # The 16-bit floats are stored and moved as they are, but most kernels compute them in float32.
 HALVES = (FLOAT16, BFLOAT16)

@@ -10,6 +10,7 @@ from oarlock.graph.ops import (  # noqa: F401
     elementwise,
     functions,
     gathering,
+    integer_matmul,
     joining,
     loops,
     losses,

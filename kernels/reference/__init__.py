@@ -10,6 +10,7 @@ from oarlock.kernels.reference import (  # noqa: F401
     effects,
     elementwise,
     functions,
+    integer_matmuls,
     losses,
     norms,
     optimizers,

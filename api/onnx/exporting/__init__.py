@@ -4,6 +4,7 @@ from oarlock.onnx.exporting import (  # noqa: F401
     arithmetic,
     control_flow,
     indexing,
+    integer_matmuls,
     layers,
     movement,
     reductions,

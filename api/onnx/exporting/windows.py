@@ -65,7 +65,7 @@ class Sliding(NamedTuple):
         return {"strides": self.strides, "dilations": self.dilations}
 
 
-def _sliding(
+def sliding_over(
     image: OnnxTensor,
     window: Sequence[Any],
     strides: Pair,
@@ -98,7 +98,7 @@ def conv2d(
     out: TensorMeta, x: OnnxTensor, filter: OnnxTensor, *, groups: int, **attributes: Any
 ) -> OnnxTensor:
     _require_floats(x)
-    sliding = _sliding(x, filter.sizes[2:], **attributes)
+    sliding = sliding_over(x, filter.sizes[2:], **attributes)
     if are_known(sliding.pads):
         return node("Conv", x, filter, group=groups, pads=sliding.pads, **sliding.options())
     return node("Conv", sliding.padded(x), filter, group=groups, **sliding.options())
@@ -119,7 +119,7 @@ def conv2d_input_grad(
 ) -> OnnxTensor:
     _require_floats(grad)
     sliding, found = (
-        _sliding(like, filter.sizes[2:], **attributes),
+        sliding_over(like, filter.sizes[2:], **attributes),
         window_geometry(like.shape, filter.shape[2:], **attributes),
     )
     befores = [each.before for each in found]
@@ -142,7 +142,7 @@ def conv2d_filter_grad(
 ) -> OnnxTensor:
     """A convolution of the image with the gradient, in which the batch serves as channels."""
     _require_floats(x)
-    sliding, (batch, reads) = _sliding(x, like.sizes[2:], **attributes), (x.size(0), like.size(1))
+    sliding, (batch, reads) = sliding_over(x, like.sizes[2:], **attributes), (x.size(0), like.size(1))
     by_group = node("Transpose", reshaped(x, [batch, groups, reads, *sliding.sizes]), perm=[2, 1, 0, 3, 4])
     images = sliding.padded(reshaped(by_group, [reads, groups * batch, *sliding.sizes]))
     slopes = node("Transpose", grad, perm=[1, 0, 2, 3])
@@ -171,7 +171,7 @@ def max_pool2d(out: TensorMeta, x: OnnxTensor, **pooling: Any) -> OnnxTensor:
 
     A second pooling finds both. It is slow, so it runs only if the sum of the input is not finite.
     """
-    sliding = _sliding(x, **pooling)
+    sliding = sliding_over(x, **pooling)
     if not _is_plain(x, sliding):
         return functools.reduce(larger, sliding.shifted_views(sliding.padded(x, -math.inf)))
 
@@ -213,14 +213,14 @@ def _as_rows(x: OnnxTensor, like: OnnxTensor) -> OnnxTensor:
 
 @translates("max_pool2d_mask")
 def max_pool2d_mask(out: TensorMeta, x: OnnxTensor, maxima: OnnxTensor, **pooling: Any) -> OnnxTensor:
-    return _winners(x, maxima, _sliding(x, **pooling))
+    return _winners(x, maxima, sliding_over(x, **pooling))
 
 
 @translates("max_pool2d_grad")
 def max_pool2d_grad(
     out: TensorMeta, x: OnnxTensor, maxima: OnnxTensor, grad: OnnxTensor, **pooling: Any
 ) -> OnnxTensor:
-    winners = _winners(x, maxima, _sliding(x, **pooling))
+    winners = _winners(x, maxima, sliding_over(x, **pooling))
     index, shares = (_as_rows(each, grad) for each in (winners, where(winners < 0, 0, grad)))
     return reshaped(scattered(_as_rows(filled(x.sizes, 0, grad.dtype), x), index, shares, 2, "add"), x.sizes)
 
@@ -229,7 +229,7 @@ def max_pool2d_grad(
 def max_pool2d_pick(
     out: TensorMeta, x: OnnxTensor, maxima: OnnxTensor, values: OnnxTensor, **pooling: Any
 ) -> OnnxTensor:
-    winners = _winners(x, maxima, _sliding(x, **pooling))
+    winners = _winners(x, maxima, sliding_over(x, **pooling))
     picked = reshaped(taken(_as_rows(values, x), _as_rows(winners, maxima), 2), maxima.sizes)
     return where(winners < 0, 0, picked)
 
@@ -247,7 +247,7 @@ def _divisors(
     """What each window's sum is divided by. Elements beyond the padding, from `ceil_mode`, never count."""
     if divisor is not None:
         return divisor
-    sliding, declared = _sliding(x, **pooling, ceil_mode=ceil_mode), _sliding(x, **pooling)
+    sliding, declared = sliding_over(x, **pooling, ceil_mode=ceil_mode), sliding_over(x, **pooling)
     ones = filled([1, 1, *sliding.sizes], 1, x.widened().dtype)
     overhangs = [after - given for after, given in zip(sliding.afters, declared.afters, strict=True)]
     return _totals(
@@ -259,7 +259,7 @@ def _divisors(
 def avg_pool2d(
     out: TensorMeta, x: OnnxTensor, *, exclusive: bool, divisor: float | None, **pooling: Any
 ) -> OnnxTensor:
-    sliding = _sliding(x, **pooling)
+    sliding = sliding_over(x, **pooling)
     counts_alike = divisor is None and (exclusive or not pooling["ceil_mode"])
     if counts_alike and _is_plain(x, sliding) and are_known(sliding.pads):
         return _pooled("AveragePool", x, sliding, pads=sliding.pads, count_include_pad=int(not exclusive))
@@ -276,6 +276,6 @@ def avg_pool2d_grad(
     divisor: float | None,
     **pooling: Any,
 ) -> OnnxTensor:
-    sliding, shares = _sliding(like, **pooling), grad / _divisors(like, exclusive, divisor, **pooling)
+    sliding, shares = sliding_over(like, **pooling), grad / _divisors(like, exclusive, divisor, **pooling)
     planes = reshaped(shares, [product(grad.sizes[:2]), 1, *grad.sizes[2:]])
     return reshaped(_spread(planes, filled([1, 1, *sliding.window], 1, grad.dtype), sliding), like.sizes)

@@ -1,3 +1,3 @@
 """Ops that slide a window over images. Their logical shape is always [N, C, H, W]."""
 
-from oarlock.graph.ops.windows import convolution, pooling  # noqa: F401
+from oarlock.graph.ops.windows import convolution, integer_convolution, pooling  # noqa: F401

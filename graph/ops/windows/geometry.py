@@ -73,5 +73,5 @@ class WindowOp(OpDefinition):
     def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
         key = super().get_kernel_type_for_var(slot, meta, expected)
         # With one channel or one pixel, the two layouts are the same bytes.
-        is_both = meta.shape[1] == 1 or meta.shape[2:] == (1, 1)
+        is_both = meta.rank != 4 or meta.shape[1] == 1 or meta.shape[2:] == (1, 1)
         return key._replace(layout=ANY_LAYOUT) if slot == "Filter" or is_both else key

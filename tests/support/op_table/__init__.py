@@ -7,6 +7,7 @@ from support.op_table import (  # noqa: F401
     creation,
     elementwise,
     functions,
+    integer_matmuls,
     losses,
     matmuls,
     movement,
