@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from oarlock.graph.ir.calls import Matmul, Pack
 from oarlock.graph.sizes import Size, SizeValues, derive, product
-from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of, byte_steps
+from oarlock.kernels.cpu.codegen.arguments import Address, Argument, Pointer, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.matmul.blocks import Settings, write_blocks
@@ -88,15 +89,34 @@ def _most_few_rows(call: Matmul, storage: Storage) -> Size:
     return 0 if isinstance(rows, int) and rows > limit else most
 
 
-class MatmulKernel:
-    """The `BuiltInKernel` for `Matmul`."""
+class Widening(NamedTuple):
+    """How a right operand that is stored in fewer bits than the tiles take is made into their panels.
 
-    def __init__(self, call: Matmul, target: Target) -> None:
-        self._call = call
-        self._tiling = Tiling(target, call.right.dtype, call.right.shape[-1])
+    `function(arguments, bases, panels, right, start, length, column, width, next start, next column)` fills
+    one block: `length` steps from `start` on, of `width` columns from `column` on, which is a multiple of the
+    tile's. `right` is the address of this member of the batch. Each panel is [length, the tile's columns],
+    and what it holds past `width` is ignored. The function returns the address of the next block's stored
+    form, which is prefetched if the call `is_packed`. Whoever makes this must keep the code alive.
+    """
+
+    function: int
+    arguments: Sequence[Argument]
+    # For one step of one column.
+    stored_bits: int
+    # The address of a kernel like `write_few_rows`, and up to how many rows it runs in place of the tiles.
+    few_rows_kernel: int = 0
+    most_few_rows: Size = 0
+
+
+class MatmulKernel:
+    """The `BuiltInKernel` for `Matmul`. With a `widening`, only that reads the right operand."""
+
+    def __init__(self, call: Matmul, target: Target, widening: Widening | None = None) -> None:
+        self._call, self._widening = call, widening
+        self._tiling = Tiling(target, call.accumulator, call.right.shape[-1])
         self._blocks = compile_once("blocks", target, write_blocks)
         self._split = compile_once("split_matmul", target, write_split)
-        storage, self._few_rows = _storage_for_few_rows(call), None
+        storage, self._few_rows = None if widening else _storage_for_few_rows(call), None
         self._most_few_rows = _most_few_rows(call, storage) if storage else 0
         if storage and self._most_few_rows != 0:
             write = functools.partial(write_few_rows, storage, self._tiling.tile)
@@ -116,6 +136,7 @@ class MatmulKernel:
         axes += (left_rows := listed_axes(row_sizes, left_steps[first_row:first_depth]))
         axes += (left_depth := listed_axes(left.shape[first_depth:], left_steps[first_depth:]))
         axes += listed_axes(row_sizes, result_steps[first_row:first_depth])
+        widening = self._widening
         # The settings that are 0 here are chosen by the split function.
         settings = Settings[Argument](
             rows=product(row_sizes),
@@ -133,6 +154,8 @@ class MatmulKernel:
             prefetch_stride=0,
             epilogue=epilogue[0],
             epilogue_arguments=epilogue[1],
+            widen=widening.function if widening else 0,
+            widen_arguments=Pointer(widening.arguments) if widening else 0,
         )
         is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
         hints = Hints(
@@ -148,6 +171,11 @@ class MatmulKernel:
             tiled_kernel=self._blocks.address(),
             few_rows_kernel=self._few_rows.address() if self._few_rows else 0,
             most_few_rows=self._most_few_rows,
+            stored_bits=widening.stored_bits if widening else 8 * itemsize,
         )
+        if widening:
+            hints = hints._replace(
+                few_rows_kernel=widening.few_rows_kernel, most_few_rows=widening.most_few_rows
+            )
         words = [*map(address_of, (left, right, result)), *self._tiling.words, *settings, *axes]
         return Launch(self._blocks.address(), words, self._split.address(), hints, takes_any_order=True)

@@ -53,6 +53,9 @@ class Settings(NamedTuple, Generic[Word]):
     # The addresses of a function and of its arguments.
     epilogue: Word
     epilogue_arguments: Word
+    # The same for a `Widening`, or two zeros.
+    widen: Word
+    widen_arguments: Word
 
 
 def write_blocks() -> Module:
@@ -120,6 +123,7 @@ def _write_matmul(function: Function) -> None:
         scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(5)
     )
     packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
+    widens = at.widen > 0
     with function.when(packs_left):
         with function.loop(0, at.row_block) as row:
             offset = row * at.itemsize
@@ -180,12 +184,13 @@ def _write_matmul(function: Function) -> None:
                     * at.itemsize
                 )
 
-            panels = is_packed.select(packed_block(start, column), scratch)
-            following = packed_block(
-                is_last.select(0, start + at.block_depth), is_last.select(column + width, column)
-            )
-            ahead = Variable(is_packed.select(following, scratch))
-            with function.when(~is_packed):
+            panels = (is_packed & ~widens).select(packed_block(start, column), scratch)
+            following = is_last.select(0, start + at.block_depth), is_last.select(column + width, column)
+            ahead = Variable(is_packed.select(packed_block(*following), scratch))
+            with function.when(widens):
+                arguments = [at.widen_arguments, bases, scratch, right, start, length, column, width]
+                ahead.value = function.call(at.widen, [*arguments, *following], INT64)
+            with function.when(~is_packed & ~widens):
                 source = right + start * at.right_depth_step + column * at.right_column_step
                 steps = [at.right_depth_step, at.right_column_step]
                 function.call(tiling.pack, [scratch, source, *steps, length, width], INT64)

@@ -62,6 +62,8 @@ class Hints(NamedTuple, Generic[Word]):
     tiled_kernel: Word
     few_rows_kernel: Word
     most_few_rows: Word
+    # How many bits the right operand stores for one step of one column. Prefetching keeps pace with that.
+    stored_bits: Word
 
 
 def write_split() -> Module:
@@ -117,7 +119,7 @@ def _grid(hints: Hints[Register], at: Settings[Register], threads: Register) -> 
     is_ragged = (hints.columns * at.itemsize % CACHE_LINE) > 0
     sharing = (function.constant(_STEPS_FOR_SHARING, FLOAT64) / _real(at.block_depth + 8)).at_most(1)
     sharing *= _real(is_ragged.select(2, 1))
-    panel_price = _real((at.packed_width > 0).select(1, 4)) / 2
+    panel_price = _real(((at.packed_width > 0) & at.widen.equals(0)).select(1, 4)) / 2
 
     def cost(parts: list[Register]) -> Register:
         # A task packs or fetches its own panels, each at the price of some tiles, and reads its own rows.
@@ -181,7 +183,8 @@ def _blocks(
     row_block = ((word(_ROW_BLOCK_BYTES) / (block_width * itemsize * 24)).at_least(1) * 24).at_most(
         MOST_ROW_BLOCK
     )
-    stride = divided_up(UNROLLED * hints.tile_columns * itemsize, divided_up(edge(rows, 1), hints.tile_rows))
+    stored_bytes = UNROLLED * hints.tile_columns * hints.stored_bits / 8
+    stride = divided_up(stored_bytes, divided_up(edge(rows, 1), hints.tile_rows))
     return {
         "block_depth": block_depth,
         "block_width": block_width,
