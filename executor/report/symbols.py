@@ -1,5 +1,6 @@
 """Restates the planner's sizes in symbols that the user knows: a model file's, or `x.0` for axis 0 of `x`."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -22,6 +23,8 @@ from oarlock.graph.sizes import (
 
 # What each open size counts as where sizes must be ranked.
 EXAMPLE_SIZE = 128
+# Sizes that are squared in turn would otherwise grow without end.
+_LARGEST_EXAMPLE = 2**128
 _SHORT_NAME = re.compile(r"\bn[0-9]+\b")
 
 
@@ -68,10 +71,11 @@ class Symbols:
         """A restated size's value if every open size is `EXAMPLE_SIZE`."""
         if not isinstance(size, SymbolicSize):
             return size
-        return sum(
+        value = sum(
             count * math.prod(self._examples.get(each, EXAMPLE_SIZE) for each in factors)
             for factors, count in size.terms.items()
         )
+        return max(-_LARGEST_EXAMPLE, min(value, _LARGEST_EXAMPLE))
 
     def format_bytes(self, size: Size, most_terms: int | None = 3) -> str:
         """A restated size, with only the largest terms of a long formula."""
@@ -115,8 +119,8 @@ class Symbols:
             name = next(each for serial in self._serials if (each := f"n{serial}") not in self._taken)
             short = Symbol(name, int, (size + offset,))
             self._definitions[name] = _formula(derived) + (f"{offset:+}" if offset else "")
-            value = derived.function(*map(self.example, derived.arguments))
-            self._examples[short] = value + offset
+            with contextlib.suppress(ArithmeticError, ValueError):  # The model may not accept such sizes.
+                self._examples[short] = derived.function(*map(self.example, derived.arguments)) + offset
             self._meanings[short] = SymbolicSize({(short,): 1})
             self._meanings[derived] = self._meanings[short] - offset
         return self._meanings[derived]

@@ -186,6 +186,13 @@ def test_derived_sizes_get_short_names_whose_definitions_are_right():
     assert values(plan.memory[oarlock.CPUPlace()].arrays) == 4 * 3 * (1000 * 333 + 16 * 6)
 
 
+def test_sizes_that_are_squared_again_and_again_are_reported():
+    result = static.data("x", [None])
+    for _ in range(40):
+        result = (result.unsqueeze(0) * result.unsqueeze(1)).flatten()
+    assert max(map(len, str(plan_for("cpu", result, mode="reference")).splitlines())) <= 160
+
+
 def test_no_name_makes_a_long_line_or_a_line_of_its_own():
     with static.name_scope("{0}" * 200 + "9" * 5000):
         result = oarlock.tanh(static.data("x\nsteps: none", [None]))
