@@ -5,6 +5,7 @@
 
 import sys
 
+import numpy as np
 import onnx
 import torch
 from onnx import helper
@@ -104,6 +105,57 @@ def minilm_in_if(path):
     onnx.save(model, path)
 
 
+def distilbert(path):
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
+    ids, tokens = torch.ones(2, 5, dtype=torch.int64), {0: "batch", 1: "tokens"}
+    inputs = {"input_ids": (ids, tokens), "attention_mask": (torch.tril(ids, 3), tokens)}
+    export(Function(model, lambda model, *both: model(*both)[0]), inputs, ["last_hidden_state"], path)
+
+
+def resnet50(path):
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    inputs = {"pixel_values": (torch.zeros(2, 3, 224, 224), {0: "batch"})}
+    export(Function(model, lambda model, images: model(images).logits), inputs, ["logits"], path)
+
+
+def distilbert_dynamic(path):
+    """With the quantizer's defaults: int8 weights, and uint8 activations whose range is found in each run."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(downloads.exported("distilbert"), path)
+
+
+def resnet50_qdq(path):
+    """uint8 activations and int8 weights with a scale for each channel, which suit the peers best on x86.
+
+    It is calibrated on the noise that the benchmark feeds it.
+    """
+    from onnxruntime.quantization import CalibrationDataReader, QuantType, quant_pre_process, quantize_static
+
+    images = iter(np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32))
+
+    class Noise(CalibrationDataReader):
+        def get_next(self):
+            return next(({"pixel_values": image} for image in images), None)
+
+    quant_pre_process(downloads.exported("resnet50"), path, skip_symbolic_shape=True)
+    quantize_static(onnx.load(path), path, Noise(), per_channel=True, activation_type=QuantType.QUInt8)
+
+
+def smollm2_4bit(path):
+    """Symmetric blocks of 32 weights. At accuracy level 4 the file allows 8-bit activations."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = onnx.load(downloads.exported("smollm2"))
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+
+
 if __name__ == "__main__":
     name, path = sys.argv[1:]
-    {each.__name__: each for each in (smollm2, vit, bilstm, minilm_in_if)}[name](path)
+    globals()[name](path)

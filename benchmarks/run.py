@@ -22,11 +22,11 @@ from chart import write_chart
 from device_copy import copy_bandwidth
 from engines import ENGINES
 from engines.static_graph import build_programs, feed_names
-from services import GENERATION, MEMORY, NEW_SHAPES, SERVICES, Served
+from services import GENERATION, MEMORY, NEW_SHAPES, QUANTIZED_GENERATION, SERVICES, Served
 from tables import print_tables
 from timing import compile_bytecode
 from worker import Session, Start, Worker
-from workloads import CONTROL_FLOW, MODELS, STEPS, TRAINING, WORKLOADS, Case
+from workloads import CONTROL_FLOW, MODELS, QUANTIZED, STEPS, TRAINING, WORKLOADS, Case
 
 DEFAULT_ENGINES = {
     "cpu": [name for name in ENGINES if name != "oarlock-reference"],
@@ -39,6 +39,7 @@ GROUPS = {
     "training": TRAINING,
     "new_shapes": NEW_SHAPES,
     "generation": GENERATION,
+    "quantized": QUANTIZED | QUANTIZED_GENERATION,
     "memory": MEMORY,
 }
 ROUNDS = 5
@@ -97,24 +98,38 @@ def set_environment(avx2: bool) -> None:
     os.environ.update(HELD_TO_AVX2 if avx2 else {})
 
 
-def check_agreement(starts: dict[str, Start], tolerance: float) -> None:
+def check_near(values, expected, tolerance: float, message: str) -> None:
+    """Each row may differ from the expected one by that fraction of its norm."""
+    distances = np.linalg.norm(np.subtract(values, expected), axis=-1) / np.linalg.norm(expected, axis=-1)
+    np.testing.assert_array_less(distances, tolerance, err_msg=message)
+
+
+def check_agreement(
+    starts: dict[str, Start], tolerance: float, quantized_tolerance: float | None = None
+) -> None:
     (baseline, expected), *others = starts.items()
     if not np.isfinite(expected.values).all():
         raise AssertionError(f"{baseline} gives values that are not finite")
     for engine, start in others:
         message = f"{engine} and {baseline} disagree"
         np.testing.assert_equal(start.shape, expected.shape, err_msg=message)
+        if quantized_tolerance:
+            check_near(start.values, expected.values, quantized_tolerance, message)
+            continue
         np.testing.assert_allclose(
             start.values, expected.values, rtol=2e-4, atol=tolerance, err_msg=message, strict=True
         )
 
 
-def check_served(served: dict[str, Served]) -> None:
+def check_served(served: dict[str, Served], quantized_tolerance: float | None = None) -> None:
     (baseline, expected), *others = served.items()
     if not np.isfinite(expected.values).all():
         raise AssertionError(f"{baseline} gives values that are not finite")
     for engine, each in others:
         message = f"{engine} and {baseline} disagree"
+        if quantized_tolerance:
+            check_near(each.values, expected.values, quantized_tolerance, message)
+            continue
         np.testing.assert_allclose(each.values, expected.values, rtol=2e-4, atol=1e-3, err_msg=message)
 
 
@@ -208,7 +223,7 @@ class Comparison:
                 starts[engine] = worker.call(Session.start, name, given).result()
         if not starts:
             return
-        check_agreement(starts, 1e-3 if workload.download else 1e-5)
+        check_agreement(starts, 1e-3 if workload.download else 1e-5, workload.quantized_tolerance)
 
         # The engines' rounds are interleaved, so that noise on the machine affects all of them alike.
         durations, machines = {engine: [] for engine in starts}, []
@@ -252,14 +267,14 @@ class Comparison:
                 checked[engine] = serve_in_new_process(name, engine, caches, count)
         if not checked:
             return
-        check_served(checked)
+        check_served(checked, service.quantized_tolerance)
         # A peak hardly varies, and only ours depends on a disk cache.
         rounds = {engine: [] for engine in checked if name not in MEMORY or engine == "oarlock"}
         for _ in range(1 if name in MEMORY else self.arguments.processes):
             for engine, earlier in rounds.items():
                 earlier.append(serve_in_new_process(name, engine, caches, service.count))
         if rounds:
-            check_served({engine: each[-1] for engine, each in rounds.items()})
+            check_served({engine: each[-1] for engine, each in rounds.items()}, service.quantized_tolerance)
         self.services.append(report.ServiceResult(name, checked, rounds))
         report.print_service(self.services[-1])
 

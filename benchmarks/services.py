@@ -5,6 +5,7 @@ process imports no engine but that one, so its peak memory is the engine's own.
 """
 
 import argparse
+import functools
 import json
 import re
 from collections.abc import Callable, Generator
@@ -16,7 +17,7 @@ import numpy as np
 import downloads
 from engines import ENGINES
 from timing import format_seconds, timed
-from workloads import image, sentences
+from workloads import QUANTIZED, image, sentences, sentences_without_types
 
 CHECKED_VALUES = 256
 # Any ordinary tokens would do.
@@ -32,6 +33,9 @@ class Service:
     requests: Callable[[int], Requests]  # Takes the number of requests.
     count: int
     untimed: int = 0  # This many requests come first, and are left out of the time.
+    quantized_tolerance: float | None = None  # As in a `Workload`.
+    # Whether the file has 4-bit weights, and lets an engine quantize the activations that they multiply.
+    allows_8_bit_activations: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,19 +64,45 @@ def photographs(count):
     return new_lengths(count, [224] * count, lambda generator, side: image(generator, "", 1, 3, side, side))
 
 
-def greedy_tokens(count, layers=30, key_heads=3, head_size=64):
-    """The prompt, and then each likeliest token, with the KV cache that the request before returned."""
+def paragraphs(count):
+    return new_lengths(
+        count, [128] * count, lambda random, size: sentences_without_types(random, "", 1, size)
+    )
+
+
+def tokens(count, choose, layers=30, key_heads=3, head_size=64):
+    """The prompt, and then each `choose(logits, position)`, with the KV cache of the request before."""
     ids, seen = np.array([PROMPT]), 0
     cache = [np.zeros((1, key_heads, 0, head_size), np.float32) for _ in range(2 * layers)]
     for _ in range(count):
         positions = np.arange(seen, seen + ids.size)[None]
         seen += ids.size
         logits, *cache = yield [ids, np.ones((1, seen), np.int64), positions, *cache]
-        ids = logits[:, -1:].argmax(-1)
+        ids = choose(logits, seen)
+
+
+def greedy_tokens(count):
+    return tokens(count, lambda logits, _: logits[:, -1:].argmax(-1))
+
+
+def given_tokens(count):
+    """The prompt over and over. Engines that round activations would soon choose different tokens."""
+    return tokens(count, lambda _, position: np.array([[PROMPT[position % len(PROMPT)]]]))
 
 
 def smollm2():
     return downloads.exported("smollm2")
+
+
+def smollm2_4bit(count):
+    download = functools.partial(downloads.exported, "smollm2_4bit")
+    return Service(download, given_tokens, count, quantized_tolerance=0.2, allows_8_bit_activations=True)
+
+
+def serving(name, requests):
+    """A few requests to the model of a quantized workload."""
+    workload = QUANTIZED[name]
+    return Service(workload.download, requests, 5, quantized_tolerance=workload.quantized_tolerance)
 
 
 NEW_SHAPES = {
@@ -80,11 +110,15 @@ NEW_SHAPES = {
     "ocr_widths": Service(lambda: downloads.pp_ocr_onnx("rec"), lines_of_new_widths, 61, untimed=1),
 }
 GENERATION = {"smollm2_tokens": Service(smollm2, greedy_tokens, 200)}
+QUANTIZED_GENERATION = {"smollm2_4bit": smollm2_4bit(200)}
 MEMORY = {
     "vit_memory": Service(lambda: downloads.exported("vit"), photographs, 5),
     "smollm2_memory": Service(smollm2, greedy_tokens, 50),
+    "distilbert_int8_memory": serving("distilbert_int8", paragraphs),
+    "resnet50_int8_memory": serving("resnet50_int8", photographs),
+    "smollm2_4bit_memory": smollm2_4bit(50),
 }
-SERVICES = NEW_SHAPES | GENERATION | MEMORY
+SERVICES = NEW_SHAPES | GENERATION | QUANTIZED_GENERATION | MEMORY
 
 
 def peak_resident_bytes() -> int:
@@ -96,6 +130,8 @@ def serve(name: str, engine_name: str, count: int | None) -> Served:
     service = SERVICES[name]
     path = str(service.download())
     engine = ENGINES[engine_name].load("cpu", default_allocator=name in MEMORY)
+    if service.allows_8_bit_activations and hasattr(engine, "allow_8_bit_activations"):
+        engine.allow_8_bit_activations()
     load, run = timed(engine.load_model, path)
     requests, outputs, durations, values = service.requests(count or service.count), None, [], []
     for _ in range(count or service.count):

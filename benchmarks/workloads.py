@@ -103,6 +103,9 @@ class Workload:
     download: Callable[[], object] | None = None
     # The packages whose engines have its layers, if not all do.
     packages: tuple[str, ...] | None = None
+    # For a quantized model: by what fraction of their norm two engines' results may differ. Some peers' sums
+    # saturate, and a rounding that flips in one layer flips more in the next.
+    quantized_tolerance: float | None = None
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
         if place == "gpu" and self.gpu_sizes:
@@ -259,6 +262,11 @@ def sentences(generator, path, *shape):
     return Case("model", None, feeds, path=path)
 
 
+def sentences_without_types(generator, path, *shape):
+    case = sentences(generator, path, *shape)
+    return replace(case, feeds=case.feeds[:2])
+
+
 def sentences_and_choice(generator, path, *shape):
     case = sentences(generator, path, *shape)
     return replace(case, feeds=[*case.feeds, np.array([True])])
@@ -298,7 +306,23 @@ CONTROL_FLOW = {
         sentences_and_choice, (1, 1), (1, 3), download=lambda: downloads.exported("minilm_in_if")
     ),
 }
+QUANTIZED = {
+    "distilbert_int8": Workload(
+        sentences_without_types,
+        (1, 128),
+        (1, 131),
+        download=lambda: downloads.exported("distilbert_dynamic"),
+        quantized_tolerance=0.12,
+    ),
+    "resnet50_int8": Workload(
+        image,
+        (1, 3, 224, 224),
+        (1, 3, 219, 235),
+        download=lambda: downloads.exported("resnet50_qdq"),
+        quantized_tolerance=0.05,
+    ),
+}
 TRAINING = {
     "lstm": Workload(lstm, (32, 35, 256, 10_000), (31, 37, 251, 10_007), packages=("oarlock", "torch"))
 }
-WORKLOADS = STEPS | MODELS | CONTROL_FLOW | TRAINING
+WORKLOADS = STEPS | MODELS | CONTROL_FLOW | QUANTIZED | TRAINING

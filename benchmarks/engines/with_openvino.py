@@ -19,6 +19,11 @@ class Engine:
             raise ValueError("OpenVINO is benchmarked on the CPU only")
         self.version = f"OpenVINO {openvino.__version__.partition('-')[0]}"
         self.core = openvino.Core()
+        self.settings = dict(SETTINGS)
+
+    def allow_8_bit_activations(self):
+        """The other engines read this from the file's `accuracy_level`."""
+        del self.settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"]
 
     def feed(self, array):
         return array
@@ -34,7 +39,7 @@ class Engine:
         return lambda *feeds: run(*feeds)[0]
 
     def compile(self, model):
-        request = self.core.compile_model(model, "CPU", SETTINGS).create_infer_request()
+        request = self.core.compile_model(model, "CPU", self.settings).create_infer_request()
         return lambda *feeds: request.infer(feeds, share_inputs=True).to_tuple()
 
     def to_numpy(self, result):
