@@ -23,7 +23,7 @@ from oarlock.onnx.nodes import (
     op_name,
     standard_definition,
 )
-from oarlock.onnx.reading import DTYPES, array_of, onnx
+from oarlock.onnx.reading import DTYPES, array_of, is_weight, onnx
 from oarlock.onnx.table import Subgraph
 
 
@@ -97,7 +97,7 @@ class GraphBuilder:
     def add_initializers(
         self, graph: onnx.GraphProto, names: Names, context: Context, detached: Mapping[int, Array]
     ) -> None:
-        """Defines those that `names` lacks. The main graph's non-scalar floats become weights."""
+        """Defines those that `names` lacks. Only those of the main graph can become weights."""
         if graph.sparse_initializer:
             self._model.missing["sparse initializers"] += 1
             names.refuse(each.values.name for each in graph.sparse_initializer)
@@ -108,8 +108,8 @@ class GraphBuilder:
             if (name := tensor.name) not in names.own:
                 with self.attempting(f"initializer {name!r}", names, [name]):
                     array = array_of(tensor, context.path, detached.get(position))
-                    is_weight = array.dtype in FLOATS and array.ndim and not context.depth
-                    variable = self._model.parameter(name, array) if is_weight else constant(array)
+                    is_state = is_weight(tensor) and not context.depth
+                    variable = self._model.parameter(name, array) if is_state else constant(array)
                     names.define([name], [variable])
                     self._name([name], [variable], context)
 

@@ -39,7 +39,10 @@ DTYPES: dict[int, DType] = {
     TensorProto.DOUBLE: dtypes.FLOAT64,
 }
 ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
-_FLOAT_TYPES = {ELEMENT_TYPES[dtype] for dtype in dtypes.FLOATS}
+# The fewest axes that a weight of each type has. A vector of bytes is a zero point, not a weight.
+_WEIGHT_RANKS = {ELEMENT_TYPES[dtype]: 1 for dtype in dtypes.FLOATS} | {
+    ELEMENT_TYPES[dtype]: 2 for dtype in dtypes.BYTES
+}
 # A protocol buffer cannot be longer.
 _MOST_FILE_BYTES = 2**31 - 1
 _LEAST_DETACHED_BYTES = 16 * 1024
@@ -85,15 +88,20 @@ def read_model(path: Path) -> ModelFile:
     return ModelFile(proto, path, detached, serialized)
 
 
-def _large_weights(graph: onnx.GraphProto) -> list[int]:
-    """Their positions, largest first, because `_detach` briefly needs an extra copy of its tensor.
+def is_weight(tensor: onnx.TensorProto) -> bool:
+    """Whether an initializer of the main graph becomes state.
 
-    Initializers of other dtypes than floats are constants, whose values may shape the program.
+    The others are constants, whose values may shape the program.
     """
+    return len(tensor.dims) >= _WEIGHT_RANKS.get(tensor.data_type, math.inf)
+
+
+def _large_weights(graph: onnx.GraphProto) -> list[int]:
+    """Their positions, largest first, because `_detach` briefly needs an extra copy of its tensor."""
     sizes = {
         position: math.prod(tensor.dims[:MOST_RANK]) * DTYPES[tensor.data_type].itemsize
         for position, tensor in enumerate(graph.initializer)
-        if tensor.HasField("raw_data") and tensor.data_type in _FLOAT_TYPES
+        if tensor.HasField("raw_data") and is_weight(tensor)
     }
     large = (position for position, size in sizes.items() if size >= _LEAST_DETACHED_BYTES)
     return sorted(large, key=sizes.__getitem__, reverse=True)
