@@ -17,7 +17,7 @@ demo: $(VENV)/.with-samples
 test: $(VENV)/.with-test
 	$(PYTEST) --places=cpu,simulated $(call ignore_others) $(ARGS)
 
-# Needs Graphviz's dot and Chromium on PATH.
+# Needs Chromium on PATH.
 test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser
 	$(PYTEST) tests/browser $(ARGS)
 

@@ -137,23 +137,24 @@ class Profile:
             [f"Profiling report (state {self._state}, in ms, {order})", "", *self._summary(), "", *lines]
         )
 
-    def _events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[Event]:
+        """Those of every thread, each before the events beneath it."""
         return (each for events in self.recording.threads for event in events for each in event.walk())
 
     def layers(self) -> dict[LayerPath, float]:
         """The ms that each layer's own kernels took, without those of the layers inside it."""
         times: dict[LayerPath, float] = {}
-        for total in kernel_totals(self._events()):
+        for total in kernel_totals(self.events()):
             times[total.paths[0]] = times.get(total.paths[0], 0) + total.time
         return times
 
     def layer_rows(self, fold: bool = True) -> list[LayerRow]:
         """The whole program, then each layer before those inside it. Repeated layers `fold` into one row."""
-        return layer_rows(kernel_totals(self._events()), fold)
+        return layer_rows(kernel_totals(self.events()), fold)
 
     def kernel_rows(self, fold: bool = True) -> list[KernelRow]:
         """The slowest first. The same kernels of repeated layers `fold` into one row."""
-        return kernel_rows(kernel_totals(self._events()), fold)
+        return kernel_rows(kernel_totals(self.events()), fold)
 
     def breakdown(self, *, expand: bool = False, runs: int | None = None) -> str:
         """Time by kind of work, by layer and by kernel. Given the number of `runs`, it is that of one run.
@@ -162,10 +163,10 @@ class Profile:
         """
         if runs is not None and (not isinstance(runs, int) or runs < 1):
             raise ValueError(f"runs must be a whole number of at least 1, not {runs!r}")
-        if not (totals := kernel_totals(self._events())):
+        if not (totals := kernel_totals(self.events())):
             return "No kernel ran."
         tables = [
-            breakdown_text.overview(totals, self._events(), runs),
+            breakdown_text.overview(totals, self.events(), runs),
             breakdown_text.layer_table(layer_rows(totals, not expand), runs, expand),
             breakdown_text.kernel_table(kernel_rows(totals, not expand), runs, expand),
         ]

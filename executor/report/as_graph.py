@@ -1,10 +1,11 @@
-"""Converts a plan to a `DumpGraph`, with its nodes grouped by segment, name scope and fused kernel."""
+"""Converts a plan to a `DumpGraph`, with its nodes grouped by segment, role, layer and fused kernel."""
 
 import itertools
 from collections import defaultdict
 from typing import Any
 
 from oarlock.executor.dataflow import Node, Transform, Value
+from oarlock.executor.planner.passes.transforms import InsertedNode
 from oarlock.executor.report.memory import peak_memory
 from oarlock.executor.report.summary import KernelSummary, NodeSummary, PlanSummary, SegmentSummary
 from oarlock.executor.report.text import plan_text, plan_title
@@ -15,19 +16,22 @@ from oarlock.graph.dump.model import (
     DumpNode,
     EdgeKind,
     Group,
+    Levels,
     NodeKind,
     Port,
     describe_outputs,
-    in_name_scope,
+    levels_of,
+    nested_in,
     plain,
 )
+from oarlock.graph.layer_paths import layer_path
 
 _TRANSFORM_TITLES = {"place": "copy", "dtype": "cast", "layout": "relayout"}
 
 
 def plan_graph(summary: PlanSummary) -> DumpGraph:
     graph = DumpGraph(plan_title(summary), plan_text(summary), extras=_extras(summary))
-    converter = _BlockConverter(graph, summary, {}, None, "")
+    converter = _BlockConverter(graph, summary, {}, None, None)
     converter.add_steps()
     for value in dict.fromkeys(summary.plan.flow.fetches):
         source = converter.writer_of(value, None)
@@ -66,13 +70,18 @@ def _main_kernel(node: Node, kernels: list[KernelSummary]) -> KernelSummary:
     return max(reversed(kernels), key=importance)
 
 
-def _shared_start(scopes: list[list[str]]) -> list[str]:
-    levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*scopes, strict=False))
-    return [names[0] for names in levels]
+def _shared_start(levels: list[Levels]) -> Levels:
+    shared = itertools.takewhile(lambda each: len(set(each)) == 1, zip(*levels, strict=False))
+    return tuple(each[0] for each in shared)
+
+
+def shown_role(node: Node) -> str:
+    """A transform goes with the op that it was inserted for."""
+    return node.serves.role if isinstance(node, InsertedNode) and isinstance(node.serves, Node) else node.role
 
 
 class _BlockConverter:
-    """Adds one block's nodes to the group `parent`, which already lies in the owner's `name_scope`."""
+    """Adds one block's nodes to the group `parent`, which already lies in the layer of its `owner`."""
 
     def __init__(
         self,
@@ -80,10 +89,11 @@ class _BlockConverter:
         summary: PlanSummary,
         writers: dict[Value, DumpNode],
         parent: Group | None,
-        name_scope: str,
+        owner: Node | None,
     ) -> None:
         self._graph, self._summary, self._writers = graph, summary, writers
-        self._parent, self._name_scope = parent, name_scope
+        self._parent = parent
+        self._outer = (shown_role(owner), layer_path(owner)) if owner else ("forward", ())
         self._flow = summary.plan.flow
         self._avoided = {(each.var, each.op, each.slot): each for each in self._flow.avoided}
 
@@ -112,11 +122,11 @@ class _BlockConverter:
             else:
                 self._add_step(step)
 
-    def _scope_of(self, node: Node) -> str:
-        return node.name_scope.removeprefix(self._name_scope).strip("/")
+    def _levels(self, node: Node) -> Levels:
+        return levels_of(shown_role(node), layer_path(node), *self._outer)
 
     def _add_step(self, step: NodeSummary) -> None:
-        group = in_name_scope(self._parent, self._scope_of(step.node))
+        group = nested_in(self._parent, self._levels(step.node))
         self._add_with_blocks(step.node, step.blocks, group, group, {"step": step.number})
 
     def _add_with_blocks(
@@ -131,9 +141,10 @@ class _BlockConverter:
         results = []
         for name, block in blocks.items():
             flow = block.plan.flow
-            parent = Group("block", f"{name} of {node.type} (step {facts['step']})", beside)
+            number = facts.get("kernel", facts["step"])
+            parent = Group("block", f"{name} of {node.type} (step {number})", beside)
             arguments = dict(zip(flow.feeds.values(), node.attributes[name].taken(passed), strict=True))
-            inner = _BlockConverter(self._graph, block, arguments, parent, node.name_scope)
+            inner = _BlockConverter(self._graph, block, arguments, parent, node)
             inner.add_steps()
             results += [(inner.writer_of(value, parent), inner.port(name, value)) for value in flow.fetches]
         dumped = self._add_node(node, group, beside, facts)
@@ -163,20 +174,15 @@ class _BlockConverter:
             if len(kernels) == 1 and node not in computed_in and not node.at_bind:
                 members[kernels[0]].append(node)
 
-        # The name scope that a kernel's nodes share encloses its group, and their deeper scopes lie inside.
+        # The layers that a kernel's nodes share enclose its group, and their deeper layers lie inside.
         groups: dict[Node, tuple[Group | None, Group | None]] = {}
         for kernel, nodes in members.items():
-            scopes = [self._scope_of(node).split("/") for node in nodes]
-            own = [
-                scope
-                for node, scope in zip(nodes, scopes, strict=True)
-                if node not in self._summary.transforms
-            ]
-            shared = _shared_start(own)
-            outer = in_name_scope(parent, "/".join(shared))
+            levels = [self._levels(node) for node in nodes]
+            shared = _shared_start(levels)
+            outer = nested_in(parent, shared)
             fused = Group("kernel", f"kernel {kernel.number}", outer) if len(nodes) > 1 else outer
-            for node, scope in zip(nodes, scopes, strict=True):
-                groups[node] = (in_name_scope(fused, "/".join(scope[len(shared) :])), outer)
+            for node, own in zip(nodes, levels, strict=True):
+                groups[node] = (nested_in(fused, own[len(shared) :]), nested_in(parent, own))
 
         for node in compiled:
             # Several segments may repeat the same size arithmetic.
@@ -192,7 +198,7 @@ class _BlockConverter:
                 facts["inlined in"] = ", ".join(each.number for each in inlined_in[node])
             else:
                 facts["runs"] = "never: it needs no kernel"
-            alone = in_name_scope(parent, self._scope_of(node))
+            alone = nested_in(parent, self._levels(node))
             group, beside = groups.get(node, (alone, alone))
             blocks = {name: step.blocks[plan] for name, plan in node.blocks.items()}
             self._add_with_blocks(node, blocks, group, beside, facts)
@@ -208,6 +214,7 @@ class _BlockConverter:
         optional = {
             "kernel key": node.key and str(node.key),
             "role": node not in self._summary.transforms and node.role,
+            "layer": node.layer,
             "name scope": node.name_scope,
             "device_guard": node.device,
             "CPU fallback": node.fallback_reason,

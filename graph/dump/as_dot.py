@@ -1,5 +1,6 @@
-"""A graph in Graphviz's DOT language. This module alone decides how a drawing looks."""
+"""A graph in Graphviz's DOT language. This module alone decides how an SVG dump looks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -52,10 +53,12 @@ def _statements(graph: DumpGraph) -> Iterator[str]:
         if edge in cut:
             far[edge.target][edge.tensor.name] = None
 
+    slowest = max((node.milliseconds for node in graph.nodes), default=0)
+
     def contents(cluster: Cluster | None, indent: str) -> Iterator[str]:
         for member in members[cluster]:
             if isinstance(member, DumpNode):
-                look = _look(member, list(far[member]))
+                look = _look(member, list(far[member]), slowest)
                 yield f"{indent}{nodes[member]} {_attributes(id=nodes[member], **look)}"
             else:
                 name = f"{groups[member.group]}_{member.piece}"
@@ -94,11 +97,17 @@ def _colours(node: DumpNode) -> tuple[str, str, str]:
     return _UNPLACED if node.place is None else _HOST if node.place == "cpu" else _DEVICE
 
 
-def _look(node: DumpNode, far_inputs: list[str]) -> dict[str, str]:
+def _look(node: DumpNode, far_inputs: list[str], slowest: float) -> dict[str, str]:
     _, fill, border = _colours(node)
     lines = [node.title, *node.lines, *(f"\N{UPWARDS ARROW} {name}" for name in far_inputs[:3])]
     if len(far_inputs) > 3:
         lines.append(f"\N{UPWARDS ARROW} and {len(far_inputs) - 3} more")
+    if slowest and node.kind == "op":
+        # As hue, saturation and value: from white, through orange, to red.
+        heat = math.sqrt(node.milliseconds / slowest)
+        fill = f"{0.11 * (1 - heat):.3f} {0.7 * heat:.3f} 1"
+    if node.milliseconds:
+        lines.append(f"{node.milliseconds:.3f} ms")
     look = {"fillcolor": fill, "color": border, **_SHAPES[node.kind]}
     if node.warning:
         lines.append(node.warning)
@@ -115,6 +124,8 @@ def _legend(graph: DumpGraph, has_far_inputs: bool) -> list[str]:
     entries = sorted(colours)
     if any(group.kind == "kernel" for group in graph.group_ids()):
         entries.append("violet: one fused kernel")
+    if any(node.milliseconds for node in graph.nodes):
+        entries.append("ops are filled by time: red is the slowest")
     if has_far_inputs:
         entries.append("\N{UPWARDS ARROW}: an input from far above")
     return [" \N{MIDDLE DOT} ".join(entries)] if entries else []

@@ -1,4 +1,4 @@
-"""A graph as one page that needs no network: the SVG, the JSON and the viewer in `page/`."""
+"""A graph as one page that needs no network: its JSON, and the viewer in `page/` that lays it out."""
 
 import base64
 import hashlib
@@ -8,18 +8,20 @@ from importlib import resources
 from string import Template
 
 from oarlock.graph.dump.as_json import to_data
-from oarlock.graph.dump.as_svg import to_svg
 from oarlock.graph.dump.model import DumpGraph
+
+# They run as one script, in this order.
+_SCRIPTS = ("tree", "labels", "rows", "layout", "drawing", "view", "details", "search", "controls")
 
 
 def to_html(graph: DumpGraph) -> str:
-    script = _part("viewer.js")
+    script = "\n".join(['"use strict";', *(_part(f"{name}.js") for name in _SCRIPTS)])
+    data = json.dumps({**to_data(graph), "text": graph.text}, separators=(",", ":"))
     return Template(_part("page.html")).substitute(
         title=html.escape(graph.title),
         style=_part("viewer.css"),
-        svg=to_svg(graph),
         # Without a "<", nothing in the data can end the element that holds it.
-        data=json.dumps({**to_data(graph), "text": graph.text}).replace("<", "\\u003c"),
+        data=data.replace("<", "\\u003c"),
         script=script,
         # The page's content security policy lets only this script run, and lets nothing be loaded.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,4 +1,4 @@
-"""A graph as a `networkx.MultiDiGraph`. docs/debugging.md lists its attributes.
+"""A graph as a `networkx.MultiDiGraph`. docs/graph-dump.md lists its attributes.
 
 Every attribute is a string or an int, and is left out where it does not apply, so GraphML can hold them all.
 """

@@ -34,8 +34,8 @@ def _run_dot(source: str) -> bytes:
     program = shutil.which("dot")
     if program is None:
         raise GraphvizError(
-            "SVG and HTML dumps need Graphviz, but its `dot` program is not on PATH. Install it (apt install "
-            "graphviz, brew install graphviz, winget install graphviz), or dump to .txt, .json or .dot"
+            "SVG dumps need Graphviz, but its `dot` program is not on PATH. Install it (apt install "
+            "graphviz, brew install graphviz, winget install graphviz), or dump to .html, .txt, .json or .dot"
         )
     try:
         finished = subprocess.run([program, "-Tsvg"], input=source.encode(), capture_output=True)
@@ -43,7 +43,7 @@ def _run_dot(source: str) -> bytes:
         raise GraphvizError(f"Graphviz's {program} could not be started: {error}") from error
     if finished.returncode:
         raise GraphvizError(
-            f"Graphviz's {program} failed with status {finished.returncode}; a dump to .txt, .json or .dot "
+            f"Graphviz's {program} failed with status {finished.returncode}; a dump in any other format "
             f"does not need it. It said: {finished.stderr.decode(errors='replace').strip() or 'nothing'}"
         )
     return finished.stdout

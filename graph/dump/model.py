@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from oarlock.graph.errors import SourceLine
+from oarlock.graph.layer_paths import LayerPath, common_path
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import format_attribute
 
@@ -26,10 +27,25 @@ class Group(NamedTuple):
     parent: "Group | None" = None
 
 
-def in_name_scope(parent: Group | None, name_scope: str) -> Group | None:
-    """The innermost group of a scope such as "encoder/attention", inside `parent`."""
-    for name in filter(None, name_scope.split("/")):
-        parent = Group("scope", name, parent)
+# The kinds and labels of groups, from the outermost to the innermost.
+Levels = tuple[tuple[GroupKind, str], ...]
+
+
+def levels_of(role: str, path: LayerPath, owner_role: str, owner_path: LayerPath) -> Levels:
+    """The groups round an op, without those that it shares with the op that owns its block.
+
+    A "scope" is a layer or a name scope. The role is outermost, since one group round a layer and its
+    gradients would span the drawing.
+    """
+    names = path[len(common_path([path, owner_path])) :]
+    scopes: Levels = tuple(("scope", name) for name in names)
+    return scopes if role == owner_role else (("role", role), *scopes)
+
+
+def nested_in(parent: Group | None, levels: Levels) -> Group | None:
+    """The innermost group of the levels, inside `parent`."""
+    for kind, label in levels:
+        parent = Group(kind, label, parent)
     return parent
 
 
@@ -57,6 +73,8 @@ class DumpNode:
     source: SourceLine | None = None
     warning: str | None = None
     op_type: str | None = None
+    # What a profile measured for the kernels whose main op this is.
+    milliseconds: float = 0
 
     def groups(self) -> list[Group]:
         """The groups that contain the node, from the outermost to the innermost."""
@@ -91,6 +109,8 @@ class DumpGraph:
     argument_edges: list[Edge] = field(default_factory=list)
     # Further top-level entries of the JSON dump.
     extras: dict[str, Any] = field(default_factory=dict)
+    # Profiled time that is known to be a group's, but is not that of any node in it.
+    own_milliseconds: dict[Group, float] = field(default_factory=dict)
 
     def add(self, node: DumpNode) -> DumpNode:
         self.nodes.append(node)
@@ -105,7 +125,8 @@ class DumpGraph:
 
     def group_ids(self) -> dict[Group, str]:
         """Every group that holds a node, each after its parent."""
-        groups = dict.fromkeys(group for node in self.nodes for group in node.groups())
+        members = {node.group: node for node in self.nodes}.values()
+        groups = dict.fromkeys(group for node in members for group in node.groups())
         return {group: f"g{number}" for number, group in enumerate(groups)}
 
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from oarlock.graph.dump.as_networkx import as_networkx
-from oarlock.graph.dump.model import DumpGraph, DumpNode, Group, Port, describe_outputs, in_name_scope
+from oarlock.graph.dump.model import DumpGraph, DumpNode, Group, Port, describe_outputs, levels_of, nested_in
 from oarlock.graph.dump.notebook import mime_bundle
 from oarlock.graph.hooks import extend
+from oarlock.graph.layer_paths import layer_path
 from oarlock.graph.program import Block, Operator, Parameter, Program, Variable
 
 
@@ -39,12 +40,9 @@ class _BlockConverter:
         return self._writers[variable.name]
 
     def add_ops(self, block: Block, parent: Group | None, owner: Operator | None) -> None:
+        outer = (owner.role, layer_path(owner)) if owner else ("forward", ())
         for operator in block.ops:
-            # The role is the outer group, since one round a layer and its gradients would span the drawing.
-            changes_role = operator.role != (owner.role if owner else "forward")
-            group = Group("role", operator.role, parent) if changes_role else parent
-            name_scope = operator.name_scope.removeprefix(owner.name_scope if owner else "")
-            self._add_op(operator, in_name_scope(group, name_scope))
+            self._add_op(operator, nested_in(parent, levels_of(operator.role, layer_path(operator), *outer)))
 
     def _read(self, slot: str, variable: Variable, group: Group | None) -> tuple[DumpNode, Port]:
         """The variable's latest writer, and what that wrote. `variable.meta` is that of the last write."""
@@ -61,6 +59,7 @@ class _BlockConverter:
         node.op_type, node.attributes, node.source = operator.type, operator.attributes, operator.source
         facts = {
             "role": operator.role,
+            "layer": operator.layer,
             "name scope": operator.name_scope,
             "device_guard": operator.device,
             "writes state": ", ".join(each.name for each in operator.outputs if each.persistable),

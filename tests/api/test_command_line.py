@@ -156,10 +156,15 @@ def test_a_plan_for_a_gpu_needs_none(command, shape):
     assert status == 0 and out.startswith("plan for gpu:0, compiled mode") and "float32[64, 3]" in out
 
 
+def test_profile_writes_a_page_with_its_times(command, tmp_path):
+    assert command("profile one --runs 2 --graph graph.html")[0] == 0
+    assert '"profile":{"milliseconds":' in (tmp_path / "graph.html").read_text()
+
+
 @pytest.mark.parametrize("suffix", [".txt", ".json", ".dot", ".svg", ".html"])
 @pytest.mark.parametrize("options", ["", "--plan", "--place gpu"])
 def test_dump(command, tmp_path, suffix, options):
-    if suffix in (".svg", ".html") and not shutil.which("dot"):
+    if suffix == ".svg" and not shutil.which("dot"):
         pytest.skip("needs Graphviz")
     assert command(f"dump other.onnx -o graph{suffix} {options}") == (0, "", "")
     text = (tmp_path / f"graph{suffix}").read_text()

@@ -1,13 +1,15 @@
-"""The HTML dump in a real browser. These tests fail, and do not skip, without Graphviz or Chromium."""
+"""The HTML dump in a real browser. These tests fail, and do not skip, without Chromium."""
 
 import os
 import shutil
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import oarlock
-from oarlock import static
+from oarlock import nn, profiler, static
+from support.random_graphs import random_graph
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +34,8 @@ def open_dump(browser, tmp_path):
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
 
-    def open_page(subject):
-        static.dump(subject, path)
+    def open_page(subject, **options):
+        static.dump(subject, path, **options)
         page.goto(path.as_uri())
         return page
 
@@ -104,17 +106,19 @@ def test_the_wheel_zooms_about_the_pointer_and_fit_undoes_it(page):
 
 def test_search_marks_its_matches_and_steps_through_them(page):
     page.keyboard.press("/")
-    page.keyboard.type("Encoder")
-    expect(page.locator(".match")).to_have_count(3)
+    page.keyboard.type("Encoder op")
+    expect(page.locator(".match")).to_have_count(4)  # The copy of x is the first.
+    page.keyboard.press("Enter")
     for key, title in (
         ("Enter", "matmul"),
         ("Enter", "add"),
         ("Shift+Enter", "matmul"),
+        ("Shift+Enter", "copy cpu → gpu:0"),
         ("Shift+Enter", "relu"),
     ):
         page.keyboard.press(key)
         expect(page.locator("#details h2")).to_have_text(title)
-    expect(page.locator("#count")).to_have_text("3 of 3")
+    expect(page.locator("#count")).to_have_text("4 of 4")
     page.fill("#search", "no such op")
     expect(page.locator("#count")).to_have_text("0 found")
 
@@ -130,28 +134,154 @@ def test_the_page_holds_the_text_too(page):
 @pytest.mark.parametrize("name", ['"><script>', "</script><img src=x onerror=alert(1)>", "<!--<script>"])
 def test_a_name_stays_text(open_dump, name):
     with static.name_scope(name):
-        oarlock.tanh(static.data(name, [None], "float32"))
+        oarlock.exp(oarlock.tanh(static.data(name, [None], "float32")))
     page = open_dump(static.default_main_program())
     box(page, "tanh").click()
-    page.get_by_role("button", name=name, exact=True).click()
+    page.locator("#details table").get_by_role("button", name=name, exact=True).click()
     expect(page.locator("#details h2")).to_have_text(name)
     expect(box(page, name)).to_have_count(1)
     assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
 
 
-def test_a_program_of_2000_ops_opens_legibly_and_can_be_searched(open_dump):
-    hidden = static.data("x", [None, 16], "float32")
-    for layer in range(130):
-        with static.name_scope(f"layer{layer}"):
-            hidden = hidden + static.nn.fc(hidden, 16, activation="tanh")
-    oarlock.optimizer.SGD(0.1).minimize(hidden.mean())
-    assert len(static.default_main_program().global_block().ops) >= 2000
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.relu = nn.Linear(16, 16), nn.Linear(16, 16), nn.ReLU()
+
+    def forward(self, x):
+        return self.relu(x + self.second(self.relu(self.first(x))))
+
+
+def model_output(blocks=2):
+    stages = ((name, nn.Sequential(*(Block() for _ in range(blocks)))) for name in ("lower", "upper"))
+    return nn.Sequential(*stages)(static.data("x", [None, 16], "float32"))
+
+
+def closed(page, title):
+    return page.locator(".closed").filter(has=page.get_by_text(title, exact=True))
+
+
+def heading(page, title):
+    return page.locator(".heading").filter(has=page.get_by_text(title, exact=True))
+
+
+def expect_closed(page, *titles):
+    expect(page.locator(".closed > .title")).to_have_text(list(titles))
+
+
+def test_layers_start_closed_and_open_and_close_on_a_click(open_dump):
+    model_output()
     page = open_dump(static.default_main_program())
-    first = page.locator("#n0")
-    expect(first).to_be_in_viewport()
-    assert first.bounding_box()["width"] > 50
-    page.get_by_role("button", name="Fit").click()
-    page.fill("#search", "tanh_77.")
+    expect_closed(page, "lower", "upper")
+    expect(page.locator(".node")).to_have_count(1)
+    closed(page, "lower").click()
+    expect_closed(page, "lower.0", "lower.1", "upper")
+    closed(page, "lower.0").click()
+    # The layer that is called twice is drawn as its two ops.
+    expect(box(page, "relu")).to_have_count(2)
+    heading(page, "lower").click()
+    expect_closed(page, "lower", "upper")
+    closed(page, "upper").click(modifiers=["Shift"])
+    expect_closed(page, "lower")
+    page.get_by_role("button", name="Top level").click()
+    expect_closed(page, "lower", "upper")
+
+
+def test_search_opens_the_way_to_each_match_and_closes_the_last(open_dump):
+    model_output()
+    page = open_dump(static.default_main_program())
+    page.fill("#search", "1.second matmul")
+    expect(page.locator(".found")).to_have_text(["1 found", "1 found"])
+    for stage in ("lower", "upper"):
+        page.keyboard.press("Enter")
+        expect(page.locator(".node.selected")).to_be_in_viewport()
+        expect(page.locator("#details nav button")).to_have_text([stage, f"{stage}.1", "second"])
+    expect(heading(page, "lower")).to_have_count(0)
+    page.fill("#search", "lower.0")
     page.keyboard.press("Enter")
-    expect(page.locator("#details")).to_contain_text("layer77")
+    expect(page.locator("#count")).to_have_text("1 of 1")
+    expect(page.locator(".closed.selected > .title")).to_have_text("lower.0")
+
+
+def test_a_closed_layer_shows_its_transforms_and_leads_to_them(open_dump):
+    page = open_dump(static.plan(static.default_main_program(), "gpu", [model_output()]))
+    expect(closed(page, "lower").locator(".chip")).to_have_text(["copy cpu → gpu:0"])
+    closed(page, "lower").locator(".chip").click()
+    expect(page.locator(".node.transform.selected")).to_be_in_viewport()
+    expect(page.locator("#details")).to_contain_text("the kernel runs on gpu:0")
+
+
+def test_a_profile_colours_boxes_by_time(open_dump):
+    result, executor = model_output(), static.Executor(oarlock.CPUPlace())
+    executor.run(static.default_startup_program())
+    with profiler.profiler("CPU") as profile:
+        executor.run(feed={"x": np.ones((4, 16), "float32")}, fetch_list=[result])
+    # One matmul of each stage is given a known time, and every other event none.
+    seconds = {"lower.0.first": 0.001, "upper.1.second": 0.003}
+    for event in profile.events():
+        is_matmul = event.work and event.work.main.type == "matmul"
+        event.end = event.start + (seconds.pop(event.work.main.layer, 0) if is_matmul else 0)
+    page = open_dump(static.default_main_program(), profile=profile)
+    expect(page.locator(".closed > .time")).to_have_text(["1 ms · 25.0%", "3 ms · 75.0%"])
+    expect(page.locator(".hot > .title")).to_have_text(["upper"])
+
+    def fills():
+        return page.locator(".closed > .outline").evaluate_all("all => all.map(each => each.style.fill)")
+
+    assert len(set(fills())) == 2
+    page.get_by_role("button", name="Time", exact=True).click()
+    assert len(set(fills())) == 1
+
+
+def test_layers_that_form_a_cycle_are_drawn(open_dump):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    first(second(first(static.data("x", [None, 4], "float32"))))
+    page = open_dump(static.default_main_program())
+    expect(page.locator(".closed")).to_have_count(2)
+    expect(page.locator(".edge .head")).to_have_count(3)
+
+
+def test_an_empty_program_opens(open_dump):
+    expect(open_dump(static.Program()).locator("#details")).to_contain_text("0 ops")
+
+
+# Counts the items that overlap a sibling, or stick out of their box.
+COUNT_COLLISIONS = """() => boxes.flatMap((box) => box.children.filter((a) =>
+  !(a.x >= 0 && a.y >= 0 && a.x + a.width <= box.width && a.y + a.height <= box.height) ||
+  box.children.some((b) =>
+    a !== b && a.x < b.x + b.width && b.x < a.x + a.width && a.y < b.y + b.height && b.y < a.y + a.height)
+)).length"""
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nothing_overlaps_in_a_random_plan(open_dump, seed):
+    graph = random_graph(seed)
+    page = open_dump(static.plan(graph.program, "gpu", graph.fetches))
+    page.get_by_role("button", name="Open all").click()
+    assert page.evaluate(COUNT_COLLISIONS) == 0
+
+
+@pytest.mark.parametrize("kind", ["flat", "layered", "planned"])
+def test_10000_ops_are_drawn_with_few_elements(open_dump, kind):
+    if kind == "flat":
+        hidden = static.data("x", [None, 16], "float32")
+        for _ in range(660):
+            hidden = hidden + static.nn.fc(hidden, 16, activation="tanh")
+    else:
+        hidden = model_output(blocks=180)
+    oarlock.optimizer.SGD(0.1).minimize(hidden.mean())
+    program = static.default_main_program()
+    assert len(program.global_block().ops) >= 10_000
+    page = open_dump(static.plan(program, "cpu", mode="reference") if kind == "planned" else program)
+    drawn = page.locator("#canvas svg *")
+    expect(box(page, "x")).to_be_in_viewport()
+    assert box(page, "x").bounding_box()["width"] > 50
+    assert drawn.count() < 1000
+    page.fill("#search", "matmul_177.")
+    page.keyboard.press("Enter")
     assert centre(page.locator(".node.selected")) == pytest.approx(centre(page.locator("#canvas")), abs=5)
+    page.get_by_role("button", name="Open all").click()
+    assert drawn.count() < 3000
+    assert page.evaluate(COUNT_COLLISIONS) == 0
+    page.get_by_role("button", name="Fit").click()
+    assert drawn.count() < 10

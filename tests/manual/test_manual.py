@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import re
 import runpy
-import shutil
 
 import pytest
 
@@ -44,8 +43,6 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     """An example that begins with `import` begins a new script."""
     if page == "gpu.md" and not oarlock.is_compiled_with_cuda():
         pytest.skip("needs an NVIDIA GPU and CuPy")
-    if page == "debugging.md" and not shutil.which("dot"):
-        pytest.skip("needs Graphviz")
     monkeypatch.chdir(tmp_path)
     if page == "models.md":
         save_the_readers_models()

@@ -12,7 +12,7 @@ from oarlock.command_line.shapes import add_shape_argument, given_shapes
 SUMMARY = "write a model's graph as a page, a picture, JSON or text"
 DESCRIPTION = """\
 Writes the model's program, in the format that the output's suffix names: .html,
-.svg, .dot, .json or .txt. The first two need Graphviz's `dot` program.
+.svg, .dot, .json or .txt. Only .svg needs Graphviz's `dot` program.
 
 With --plan, or any of --place, --mode, --shape and --fetch, it writes the plan
 instead, with its fused kernels and copies. That needs no device.

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from oarlock import static
 from oarlock.arguments import Array
 from oarlock.command_line.arrays import add_input_argument, given_arrays, writable
 from oarlock.command_line.generated import generated
@@ -59,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--trace", metavar="FILE", help="also write a Chrome trace to this .json file")
     parser.add_argument("--json", metavar="FILE", help="also write the tables' figures to this .json file")
+    parser.add_argument(
+        "--graph", metavar="FILE", help="also write the graph, coloured by time, to this .html file"
+    )
     parser.add_argument("--expand", action="store_true", help="show every layer and kernel, with none folded")
     add_model_arguments(parser)
 
@@ -117,6 +121,7 @@ def run(options: argparse.Namespace) -> None:
     )
     if trace and data and os.path.realpath(trace) == os.path.realpath(data):
         raise ValueError("--trace and --json name the same file")
+    page = None if options.graph is None else writable(options.graph, (".html",), options)
     executor = executor_for(options)
     with loaded(options) as model:
         model.require_dense()
@@ -130,6 +135,8 @@ def run(options: argparse.Namespace) -> None:
                 model.run(executor, _cut(feed, shapes))
         finally:
             profile.recording.stop()
+        if page:
+            static.dump(model.program, page, profile=profile)
     if trace:
         replace_file(trace, [json.dumps(profile.chrome_trace()).encode()])
     if data:

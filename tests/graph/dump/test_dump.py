@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from oarlock import static
+from oarlock import nn, profiler, static
 from support.random_graphs import random_graph
 
 needs_graphviz = pytest.mark.skipif(shutil.which("dot") is None, reason="Graphviz's dot is not on PATH")
@@ -121,17 +121,88 @@ def test_a_program_is_grouped_by_role_and_name_scope(program, tmp_path):
     oarlock.optimizer.SGD(0.1).minimize(hidden.sum())
     data = as_data(program, tmp_path)
     assert groups_round(data, "tanh") == ["encoder", "first"]
-    assert groups_round(data, "sgd") == ["optimize"]
+    assert groups_round(data, "sgd") == ["optimize", "encoder", "first"]
 
 
 def test_a_plan_is_grouped_by_segment_name_scope_and_kernel(plan, tmp_path):
     data = as_data(plan, tmp_path)
-    assert groups_round(data, "matmul") == ["step 2: segment on gpu:0", "encoder", "first"]
+    assert groups_round(data, "matmul") == ["step 2: segment on gpu:0", "encoder", "first", "fc_0"]
     assert (
         groups_round(data, "add")
         == groups_round(data, "relu")
         == [*groups_round(data, "matmul"), "kernel 2.2"]
     )
+
+
+@pytest.fixture
+def loss():
+    inner = nn.Sequential(("dense", nn.Linear(8, 8)), ("squash", nn.Tanh()))
+    model = nn.Sequential(("body", inner), ("head", nn.Linear(8, 8, bias_attr=False)))
+    loss = model(static.data("x", [None, 8], "float32")).sum()
+    oarlock.optimizer.SGD(0.1).minimize(loss)
+    return loss
+
+
+def profile_of(loss, mode="compiled"):
+    executor = static.Executor(oarlock.CPUPlace(), mode=mode)
+    executor.run(static.default_startup_program())
+    with profiler.profiler("CPU") as profile:
+        executor.run(feed={"x": np.ones((4, 8), "float32")}, fetch_list=[loss])
+    return profile
+
+
+def role_and_layer(data, group_id):
+    groups = {group["id"]: group for group in data["groups"]}
+    role, path = "forward", ()
+    while group := groups.get(group_id):
+        role = group["label"] if group["kind"] == "role" else role
+        path = (group["label"], *path) if group["kind"] == "scope" else path
+        group_id = group["parent"]
+    return role, path
+
+
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_layers_are_groups_under_each_role(program, loss, is_planned, tmp_path):
+    subject = static.plan(program, "cpu", [loss]) if is_planned else program
+    data = as_data(subject, tmp_path)
+    assert node_titled(data, "tanh")["facts"]["layer"] == "body.squash"
+    found = {role_and_layer(data, node["group"]) for node in data["nodes"]}
+    assert {(role, ("body", "dense")) for role in ("forward", "backward", "optimize")} <= found
+    assert 'label="dense"' in dumped(subject, tmp_path / "graph.dot")
+
+
+@pytest.mark.parametrize("mode", ["compiled", "reference"])
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_each_layer_has_the_time_that_the_profile_gives_it(program, loss, is_planned, mode, tmp_path):
+    profile = profile_of(loss, mode)
+    subject = static.plan(program, "cpu", [loss]) if is_planned else program
+    static.dump(subject, tmp_path / "graph.json", profile=profile)
+    data = json.loads((tmp_path / "graph.json").read_text())
+    timed = [(node["group"], node.get("milliseconds")) for node in data["nodes"]]
+    timed += [(group["id"], group.get("own_milliseconds")) for group in data["groups"]]
+    times = {}
+    for group, time in timed:
+        if time:
+            path = role_and_layer(data, group)[1]
+            times[path] = times.get(path, 0) + time
+    assert times == pytest.approx(profile.layers())
+    static.dump(subject, tmp_path / "graph.dot", profile=profile)
+    assert (tmp_path / "graph.dot").read_text().count('fillcolor="0.000 0.700 1"') >= 1
+
+
+def test_a_profile_that_cannot_be_shown_is_refused(program, loss, tmp_path):
+    profile, page = profile_of(loss), tmp_path / "graph.html"
+    with pytest.raises(ValueError, match="another program"):
+        static.dump(static.Program(), page, profile=profile)
+    with pytest.raises(ValueError, match=r"\.txt dump cannot show a profile"):
+        static.dump(program, tmp_path / "graph.txt", profile=profile)
+    with pytest.raises(TypeError, match="but got dict"):
+        static.dump(program, page, profile=profile.layers())
+    with profiler.profiler("CPU") as empty:
+        pass
+    with pytest.raises(ValueError, match="no kernel ran"):
+        static.dump(program, page, profile=empty)
+    assert not page.exists()
 
 
 def test_a_plan_shows_places_and_transforms_made_and_avoided(plan, tmp_path):
@@ -224,14 +295,14 @@ def test_a_deep_program_names_its_far_inputs_instead_of_drawing_their_edges(prog
 
 
 @pytest.mark.usefixtures("without_graphviz")
-@pytest.mark.parametrize("suffix", [".svg", ".html"])
-def test_without_graphviz_a_picture_says_so_and_leaves_the_old_file(plan, suffix, tmp_path):
-    path = tmp_path / f"plan{suffix}"
+def test_without_graphviz_a_picture_says_so_and_leaves_the_old_file(plan, tmp_path):
+    path = tmp_path / "plan.svg"
     path.write_text("old")
-    with pytest.raises(RuntimeError, match=r"need Graphviz.*dump to \.txt, \.json or \.dot"):
+    with pytest.raises(RuntimeError, match=r"need Graphviz.*dump to \.html, \.txt, \.json or \.dot"):
         static.dump(plan, path)
     assert path.read_text() == "old"
     assert dumped(plan, tmp_path / "plan.dot").startswith("digraph")
+    assert dumped(plan, tmp_path / "plan.html").startswith("<!doctype html>")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the stub for dot is a shell script")
