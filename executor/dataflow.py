@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.graph.definition import OpDefinition, Slot
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, DType
 from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import KernelKey, TensorMeta
@@ -56,6 +57,11 @@ class Node:
     # Whether it is arithmetic on sizes, which a compiled segment evaluates once, when it is bound to shapes.
     at_bind: bool = False
     key: KernelKey | None = None
+    # The 16-bit float that its float32 inputs are rounded to, by the executor's precision. A node that
+    # multiplies still gives float32 results.
+    precision: DType | None = None
+    # Why a node that could multiply 16-bit operands does so in float32 on its place.
+    float32_reason: str | None = None
     fallback_reason: str | None = None
     uncompiled_reason: str | None = None
     # The `Plan` of each block that the op owns, by attribute name. That class is defined above this module.
@@ -124,11 +130,26 @@ class Node:
             for slot, values in self.inputs.items()
         }
 
+    def expected_key(self) -> KernelKey:
+        """The kernel that its op's rule asks for, under its `precision`."""
+        inputs = self.input_metas()
+        if self.precision is not None:
+            inputs = _retyped(inputs, FLOATS, self.precision)
+        outputs = [output.meta for output in self.outputs]
+        return self.definition.get_expected_kernel_type(self.place.backend, inputs, outputs)
+
+    def rule_inputs(self, metas: Mapping[Value, TensorMeta] | None = None) -> dict[str, list[TensorMeta]]:
+        """`input_metas` for the shape rule, which is not told that a matmul's operands are rounded."""
+        inputs = self.input_metas(metas)
+        if self.precision is not None and self.definition.takes_reduced_precision:
+            return _retyped(inputs, HALVES, FLOAT32)
+        return inputs
+
     def infer(
         self, metas: Mapping[Value, TensorMeta] | None = None
     ) -> tuple[list[TensorMeta], dict[str, Any]]:
         try:
-            outputs, attributes = self.definition.infer(self.input_metas(metas), self.attributes)
+            outputs, attributes = self.definition.infer(self.rule_inputs(metas), self.attributes)
         except RULE_ERRORS as error:
             raise self.explain(error, metas) from None
         for index, output in enumerate(self.outputs):
@@ -142,6 +163,15 @@ class Node:
             for slot, value in self.reads()
         )
         return op_error(error, self.title, inputs, self.source, self.nesting)
+
+
+def _retyped(
+    inputs: Mapping[str, Sequence[TensorMeta]], sources: Collection[DType], target: DType
+) -> dict[str, list[TensorMeta]]:
+    return {
+        slot: [replace(meta, dtype=target) if meta.dtype in sources else meta for meta in metas]
+        for slot, metas in inputs.items()
+    }
 
 
 class Transform(NamedTuple):
@@ -192,6 +222,8 @@ class Dataflow:
     nodes: list[Node] = field(default_factory=list)
     fetches: list[Value] = field(default_factory=list)
     writes: dict[str, Value] = field(default_factory=dict)
+    # The dtype in which float32 matmuls and their like take their operands, where the place can.
+    precision: DType = FLOAT32
     # In a loop's body: the positions of the fetches that are wanted on the host.
     host_fetches: Collection[int] = ()
     # In an owned block: the arguments that are literals, or state that the whole plan does not write.

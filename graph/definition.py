@@ -125,6 +125,18 @@ class OpDefinition:
             return KernelKey(meta.place.backend, meta.layout, expected.dtype)
         return expected
 
+    # Whether the op sums products, and has 16-bit kernels for that. Under an executor's 16-bit precision,
+    # `get_expected_kernel_type` is then asked as if its float inputs had that dtype, and the inputs that
+    # `get_kernel_type_for_var` tells apart from the answer are cast. The results stay float32.
+    takes_reduced_precision = False
+
+    def reduced_call(self, /, *dtype_inputs: Any, **attributes: Any) -> Call | None:
+        """Given (a 16-bit float, *inputs' metas), an example of the call that multiplies in that dtype.
+
+        The op stays in float32 if the back end has a reason against that call.
+        """
+        return None
+
     def reads_rounded(self, are_unrounded: Sequence[bool]) -> bool:
         """Whether its 16-bit inputs must really be rounded, given which of them were computed in float32."""
         return False

@@ -7,6 +7,7 @@ end to copy. The built-in ones are imported when a place first asks for them, an
 import importlib
 from typing import Any, Protocol
 
+from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.places import Place
 from oarlock.graph.sizes import Size
@@ -35,6 +36,13 @@ class Backend(Capabilities, Protocol):
     def takes_epilogue(self, call: Call) -> bool:
         """Whether the call's kernel can also run an elementwise loop nest on its result."""
         return False
+
+    def why_not_reduced(self, call: Call, dtype: DType) -> str | None:
+        """Why work like `call`, whose operands have that 16-bit dtype, is better done in float32, if it is.
+
+        Without a reason the op gets 16-bit operands. Its lowering widens them if the call is not supported.
+        """
+        return None if self.supports(call) else f"the {self.name} back end has no {dtype} kernel for it"
 
     def create_context(self, place: Place) -> DeviceContext:
         """The pool calls this once for each place. The context's `compiler` must run every supported call."""

@@ -9,12 +9,15 @@ import numpy as np
 from oarlock.executor.planner.pipeline import plan_block
 from oarlock.executor.planner.plan import Plan
 from oarlock.graph.definition import find_definition, is_built_in
+from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.files import pickling
+from oarlock.graph.ir.calls import example_matmul
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.places import Place
+from oarlock.graph.places import HOST, Place
 from oarlock.graph.program import Block, Operator, Variable
 from oarlock.graph.support.collector import collector_paused
 from oarlock.kernels import disk_cache
+from oarlock.kernels.backend import backend_of
 from oarlock.kernels.registry import EXTENDED
 
 
@@ -26,15 +29,20 @@ def cached_plan(
     fetches: Sequence[Variable],
     fetch_place: Place | None,
     compiled: bool,
+    precision: DType = FLOAT32,
 ) -> Plan:
     """What `plan_block` returns, or has returned to an earlier process."""
-    make = functools.partial(plan_block, block, place, feeds, fetches, fetch_place, compiled)
+    make = functools.partial(
+        plan_block, block, place, feeds, fetches, fetch_place, compiled, precision=precision
+    )
     derived, blocks = block.program.derived, list(_with_owned(block))
     operators = [operator for each in blocks for operator in each.ops]
     if not (compiled and len(operators) >= disk_cache.FEWEST_OPS and _is_cacheable(operators)):
         return make()
-    request = (place, feeds, [each.name for each in fetches], fetch_place)
-    key = pickling.fingerprint((request, _key_of(block, feeds)))
+    request = (place, feeds, [each.name for each in fetches], fetch_place, precision.name)
+    # Processors differ in the 16-bit floats that they multiply, and may share a cache folder.
+    halves = [backend_of(each).supports(example_matmul(dtype)) for each in (place, HOST) for dtype in HALVES]
+    key = pickling.fingerprint((request, halves, _key_of(block, feeds)))
     if key is None or (entry := disk_cache.entry_for(disk_cache.PLANS, key)) is None:
         return make()
     attributes = (each for operator in operators for each in operator.attributes.values())

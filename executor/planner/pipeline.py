@@ -13,6 +13,7 @@ from oarlock.executor.planner.passes.decompose import decompose
 from oarlock.executor.planner.passes.fold import fold
 from oarlock.executor.planner.passes.loops.driver import simplify_loops
 from oarlock.executor.planner.passes.placement import place_nodes, place_state, select_kernels
+from oarlock.executor.planner.passes.precision import choose_precisions
 from oarlock.executor.planner.passes.precompute import precompute
 from oarlock.executor.planner.passes.rewrite.driver import rewrite
 from oarlock.executor.planner.passes.schedule import schedule
@@ -23,6 +24,7 @@ from oarlock.executor.planner.passes.watching import watch
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.planner.verifier import PassRunner
 from oarlock.graph.blocks import BlockOp
+from oarlock.graph.dtypes import FLOAT32, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
 from oarlock.graph.program import Block, Variable
@@ -43,6 +45,7 @@ def plan_block(
     fixed_feeds: Collection[str] = (),
     speculates: bool = False,
     watched: Collection[str] = (),
+    precision: DType = FLOAT32,
 ) -> Plan:
     """Plans a block without touching a device.
 
@@ -55,6 +58,7 @@ def plan_block(
     """
     flow = trace(block, place, feeds, fetches)
     flow.host_fetches, flow.fixed_feeds = host_fetches, {flow.feeds[name] for name in fixed_feeds}
+    flow.precision = precision
     run = PassRunner(flow)
     run(decompose, feeds)
     run(fold)
@@ -69,6 +73,8 @@ def plan_block(
     if watched:
         run(watch, watched)
     run(place_nodes)
+    if precision != FLOAT32:
+        run(choose_precisions)
     run(select_kernels)
     run(place_state)
     run(insert_transforms, fetch_place, is_owned=block.parent is not None)
@@ -104,7 +110,16 @@ def _plans_of_blocks(
         captured = zip(reversed(block.arguments), reversed(node.captured_by(name)), strict=False)
         fixed = [argument.name for argument, value in captured if value in unwritten]
         plans[name] = plan_block(
-            block, place, feeds, block.results, node.place, compiled, on_host, fixed, speculates
+            block,
+            place,
+            feeds,
+            block.results,
+            node.place,
+            compiled,
+            on_host,
+            fixed,
+            speculates,
+            precision=flow.precision,
         )
     return plans
 

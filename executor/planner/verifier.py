@@ -129,7 +129,7 @@ def _check_slots(node: Node) -> _Faults:
 
 def _check_metas(node: Node) -> _Faults:
     try:
-        inferred, _ = node.definition.infer(node.input_metas(), node.attributes)
+        inferred, _ = node.definition.infer(node.rule_inputs(), node.attributes)
     except RULE_ERRORS as error:
         yield f"the shape rule refuses {_described(node)}: {error}"
         return

@@ -10,6 +10,7 @@ from oarlock.executor.planner.names import (
     fetched_variables,
     require_program,
 )
+from oarlock.executor.planner.passes.precision import as_precision
 from oarlock.executor.planner.pipeline import is_compiled, plan_block
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.report.as_graph import plan_graph
@@ -79,6 +80,7 @@ def plan(
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     mode: str = "compiled",
+    precision: Any = "float32",
     strict: bool = False,
 ) -> ExplainedPlan:
     """What an executor would do for NumPy feeds and results. `shapes` turns symbols into numbers."""
@@ -92,8 +94,9 @@ def plan(
         feeds[variable.name] = TensorMeta(
             tuple(shape), variable.dtype, place=HOST, lod_level=variable.lod_level
         )
+    fetches = fetched_variables(block, fetch_list)
     result = plan_block(
-        block, as_place(place), feeds, fetched_variables(block, fetch_list), HOST, is_compiled(mode)
+        block, as_place(place), feeds, fetches, HOST, is_compiled(mode), precision=as_precision(precision)
     )
     if strict:
         result.require_strict()

@@ -9,6 +9,7 @@ import numpy as np
 
 from oarlock.executor.planner.cache import cached_plan
 from oarlock.executor.planner.names import fed_variable, fetched_variables, require_program
+from oarlock.executor.planner.passes.precision import as_precision
 from oarlock.executor.planner.pipeline import is_compiled, plan_block
 from oarlock.executor.planner.plan import Plan
 from oarlock.executor.runtime.defaults import with_fed_defaults
@@ -19,6 +20,7 @@ from oarlock.executor.runtime.request import Request
 from oarlock.executor.runtime.scope import Scope, global_scope
 from oarlock.executor.runtime.startup import record_run, without_needless_initializers
 from oarlock.graph.builder import default_main_program
+from oarlock.graph.dtypes import DType
 from oarlock.graph.hooks import HOOK
 from oarlock.graph.places import HOST, Place, as_place
 from oarlock.graph.program import Program
@@ -44,6 +46,7 @@ class _Options:
 
     place: Place
     compiled: bool
+    precision: DType
     strict: bool
     check_nan_inf: bool
 
@@ -57,6 +60,9 @@ class Executor:
     In "compiled" mode ops are fused into native code; in "reference" mode each runs on its own,
     on an array-module kernel. `strict` refuses a plan with a CPU fallback, or with a copy that is neither
     a feed nor a fetch. `check_nan_inf` runs op by op, and stops at the first output that is not finite.
+
+    With a `precision` of "bfloat16" or "float16", float32 matmuls, convolutions and attention round their
+    operands to that dtype and sum in float32, if the place has the hardware. No variable changes its dtype.
     """
 
     # The API layer fills these hooks with methods that say that Paddle's file data sets are out of scope.
@@ -67,11 +73,13 @@ class Executor:
         place: Place | str | None = None,
         mode: str = "compiled",
         *,
+        precision: Any = "float32",
         strict: bool = False,
         check_nan_inf: bool = False,
     ) -> None:
         self.place = default_place() if place is None else as_place(place)
-        self.mode = mode
+        self._precision = as_precision(precision)
+        self.mode, self.precision = mode, self._precision.name
         self._compiled, self._strict, self._check_nan_inf = is_compiled(mode), strict, check_nan_inf
         self._context = POOL.get(self.place)
         NAN_FLAG.enrol(self)
@@ -80,7 +88,7 @@ class Executor:
         checks = self._check_nan_inf or is_on
         # One value, so that a run in another thread sees all of a change or none.
         self._options = _shared_options(
-            self.place, self._compiled and not checks, bool(self._strict), bool(checks)
+            self.place, self._compiled and not checks, self._precision, bool(self._strict), bool(checks)
         )
 
     def run(
@@ -163,8 +171,9 @@ class Executor:
 
     @property
     def description(self) -> str:
-        """How it runs programs, as in "compiled mode on cpu"."""
-        return f"{'compiled' if self._options.compiled else 'reference'} mode on {self.place}"
+        """How it runs programs, as in "compiled mode on cpu" or "compiled mode on gpu:0 in bfloat16"."""
+        precision = "" if self.precision == "float32" else f" in {self.precision}"
+        return f"{'compiled' if self._options.compiled else 'reference'} mode on {self.place}{precision}"
 
     def close(self) -> None:
         """Does nothing: plans belong to their programs, and memory to the place's context."""
@@ -190,7 +199,10 @@ def _new_request(
     fetched = fetched_variables(block, fetch_list)
     if return_numpy:
         refuse_lod_fetches(fetched)
-    plan = planner(block, options.place, metas, fetched, HOST if return_numpy else None, options.compiled)
+    fetch_place = HOST if return_numpy else None
+    plan = planner(
+        block, options.place, metas, fetched, fetch_place, options.compiled, precision=options.precision
+    )
     if options.strict:
         plan.require_strict()
     return Request(plan, FeedChecker(fed, on_device, plan.flow), program.schedules, options.check_nan_inf)

@@ -86,6 +86,12 @@ class Matmul(Call):
         return product(self.left.shape) * self.right.shape[-1]
 
 
+def example_matmul(dtype: DType) -> Matmul:
+    """A plain matmul of that dtype, with which to ask a back end whether it multiplies such operands."""
+    accumulator, matrix = default_accumulator(dtype), Buffer((64, 64), dtype).whole()
+    return Matmul(result=Buffer((64, 64), accumulator), accumulator=accumulator, left=matrix, right=matrix)
+
+
 @dataclass(eq=False, kw_only=True)
 class Pack(Call):
     """Copies a [depth, columns] matrix into the back end's own layout for the right operand of a `Matmul`.

@@ -8,15 +8,15 @@ from typing import Any
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOATS
-from oarlock.graph.ir.calls import Attention, default_accumulator
+from oarlock.graph.dtypes import BOOL, FLOAT16, FLOATS, DType
+from oarlock.graph.ir.calls import Attention, Call, default_accumulator
 from oarlock.graph.ir.formula import constant, exp, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
-from oarlock.graph.meta import TensorMeta
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.ops.matmul import lower_matmul
+from oarlock.graph.ops.matmul import as_multiplied, converted, lower_matmul
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import (
     Shape,
@@ -40,6 +40,7 @@ def _matmul_shape(left: Shape, right: Shape) -> Shape:
 
 
 def _broadcast_matmul(loops: Loops, left: Strided, right: Strided) -> Strided:
+    left, right = as_multiplied(loops, left, right)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
     return lower_matmul(loops, left, right)
@@ -85,6 +86,30 @@ class AttentionOp(OpDefinition):
         Slot("Mask", optional=True),
         Slot("Visible", optional=True),
     )
+    takes_reduced_precision = True
+
+    def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
+        """The mask is added to float32 scores. It is not rounded, which could make a finite one -inf."""
+        key = super().get_kernel_type_for_var(slot, meta, expected)
+        return key if slot in ("Mask", "Visible") else key._replace(dtype=meta.dtype)
+
+    def reduced_call(
+        self, dtype: DType, query: TensorMeta, key: TensorMeta, value: TensorMeta, *_: Any, **attributes: Any
+    ) -> Call:
+        queries, values = (Buffer((1, 64, each.shape[-1]), dtype).whole() for each in (query, value))
+        accumulator = default_accumulator(dtype)
+        return Attention(
+            result=Buffer(values.shape, accumulator),
+            accumulator=accumulator,
+            query=queries,
+            key=queries,
+            value=values,
+            mask=None,
+            visible=None,
+            scale=1.0,
+            divisor=1.0,
+            fill=-math.inf,
+        )
 
     def infer_meta(
         self,
@@ -139,11 +164,15 @@ class AttentionOp(OpDefinition):
     ) -> Strided:
         *batch, queries, width = out.shape
         size, keys = query.shape[-1], value.shape[-2]
+        accumulator = default_accumulator(query.dtype)
+        mask = mask and converted(loops, mask, accumulator)
 
-        def as_call(copy: Callable[[Strided], Strided]) -> Attention:
+        def as_call(
+            copy: Callable[[Strided], Strided], query: Strided, key: Strided, value: Strided
+        ) -> Attention:
             return Attention(
-                result=Buffer(out.shape, out.dtype),
-                accumulator=default_accumulator(query.dtype),
+                result=Buffer(out.shape, accumulator),
+                accumulator=accumulator,
                 query=query.broadcast_to((*batch, queries, size)),
                 key=key.broadcast_to((*batch, keys, size)),
                 value=value.broadcast_to((*batch, keys, width)),
@@ -155,8 +184,14 @@ class AttentionOp(OpDefinition):
                 zeroes_nan=zeroes_nan,
             )
 
-        if loops.backend.supports(as_call(Strided.as_if_copied)):
-            return loops.call(as_call(loops.contiguous))
+        for dtype in dict.fromkeys([query.dtype, accumulator]):
+            operands = query, key, value
+            examples = (
+                each if each.dtype == dtype else Buffer(each.shape, dtype).whole() for each in operands
+            )
+            if loops.backend.supports(as_call(Strided.as_if_copied, *examples)):
+                call = as_call(loops.contiguous, *(converted(loops, each, dtype) for each in operands))
+                return converted(loops, loops.call(call), out.dtype)
         scores = _broadcast_matmul(loops, query, key.take_axes([*range(key.rank - 2), -1, -2]))
         if scale != 1:
             scores = loops.map(lambda each: each * scale, scores)
@@ -167,8 +202,9 @@ class AttentionOp(OpDefinition):
         if visible is not None:
             scores = loops.map(lambda seen, each: where(seen, each, fill), visible, scores)
         last = [scores.rank - 1]
-        power_of_two = derive(weight_divisor, scores.shape[-1])
-        unit = loops.map(lambda: 1 / constant(power_of_two, out.dtype), shape=())
+        # Sums of float16 cannot overflow float32, and its small weights must not be made smaller still.
+        power_of_two = 1 if value.dtype == FLOAT16 else derive(weight_divisor, scores.shape[-1])
+        unit = loops.map(lambda: 1 / constant(power_of_two, accumulator), shape=())
         peaks = loops.reduce("max", scores, last)
         weights = loops.map(lambda each, peak, factor: exp(each - peak) * factor, scores, peaks, unit)
         totals = loops.reduce("sum", weights, last)
@@ -178,7 +214,8 @@ class AttentionOp(OpDefinition):
         # Normalizing the result instead of the weights saves a third pass over the weights. A total is 0 only
         # if no key has a weight.
         shares = loops.map(lambda total: 1 / where(total <= 0, 1, total), totals)
-        return loops.map(operator.mul, _broadcast_matmul(loops, weights, value), shares, shape=out.shape)
+        sums = _broadcast_matmul(loops, converted(loops, weights, value.dtype), value)
+        return converted(loops, loops.map(operator.mul, sums, shares, shape=out.shape), out.dtype)
 
     def gradient(
         self,

@@ -6,8 +6,8 @@ from typing import Any
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOATS, INDICES, DType
-from oarlock.graph.ir.calls import Matmul, Pack, default_accumulator
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, DType
+from oarlock.graph.ir.calls import Call, Matmul, Pack, default_accumulator, example_matmul
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
@@ -28,27 +28,43 @@ def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -
     )
 
 
-def lower_matmul(loops: Loops, left: Strided, right: Strided, row_axes: int = 1) -> Strided:
+def converted(loops: Loops, view: Strided, dtype: DType) -> Strided:
+    return view if view.dtype == dtype else loops.map(lambda element: element.astype(dtype), view)
+
+
+def as_multiplied(loops: Loops, *operands: Strided) -> list[Strided]:
+    """The operands, widened to float32 if they are 16-bit floats that the back end's matmul does not take."""
+    dtype = operands[0].dtype
+    is_widened = dtype in HALVES and not loops.backend.supports(example_matmul(dtype))
+    return [converted(loops, each, FLOAT32) if is_widened else each for each in operands]
+
+
+def lower_matmul(
+    loops: Loops, left: Strided, right: Strided, row_axes: int = 1, dtype: DType | None = None
+) -> Strided:
     """Multiplies two operands that are as `Matmul` describes them, in the best way that the back end has.
 
     That is a call on the operands where they lie; else a call on plain matrices, with a copy of each operand
-    whose strides the back end refuses; else loops.
+    whose strides the back end refuses; else loops. The result has `dtype`, or else that of the sums.
     """
     batch, (depth, columns), supports = right.shape[:-2], right.shape[-2:], loops.backend.supports
     rows = product(left.shape[len(batch) :][:row_axes])
-    result, accumulator = Buffer((*batch, rows, columns), left.dtype), default_accumulator(left.dtype)
+    accumulator = default_accumulator(left.dtype)
+    result, dtype = Buffer((*batch, rows, columns), accumulator), accumulator if dtype is None else dtype
     call = Matmul(result=result, accumulator=accumulator, left=left, right=right, row_axes=row_axes)
     if not supports(call):
         left = loops.reshape(left, (*batch, rows, depth))
         copied = replace(call, left=left.as_if_copied(), right=right.as_if_copied(), row_axes=1)
         if not supports(copied):
-            return _as_loops(loops, left, right, accumulator)
+            return converted(loops, _as_loops(loops, left, right, accumulator), dtype)
         if not supports(replace(copied, left=left)):
             left = loops.map(lambda element: element, left)
         if not supports(replace(copied, right=right)):
             right = loops.map(lambda element: element, right)
         call = replace(copied, left=left, right=right)
-    return loops.call(_prepacked(loops, call))
+    if dtype != accumulator and supports(rounding := replace(call, result=Buffer(result.shape, dtype))):
+        call = rounding
+    return converted(loops, loops.call(_prepacked(loops, call)), dtype)
 
 
 def _as_loops(loops: Loops, left: Strided, right: Strided, accumulator: DType) -> Strided:
@@ -58,8 +74,7 @@ def _as_loops(loops: Loops, left: Strided, right: Strided, accumulator: DType) -
         left.take_axes([*batch, -2, None, -1]),
         right.take_axes([*batch, None, -1, -2]),
     )
-    sums = loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
-    return sums if accumulator == left.dtype else loops.map(lambda total: total.astype(left.dtype), sums)
+    return loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
 
 
 def _prepacked(loops: Loops, call: Matmul) -> Matmul:
@@ -86,6 +101,10 @@ class MatmulOp(PromotingOp):
     name = "matmul"
     inputs = (Slot("X"), Slot("Y"))
     accepts = (*INDICES, *FLOATS)
+    takes_reduced_precision = True
+
+    def reduced_call(self, dtype: DType, *operands: TensorMeta, **transposes: bool) -> Call:
+        return example_matmul(dtype)
 
     def infer_meta(self, x: TensorMeta, y: TensorMeta, *, transpose_x: bool, transpose_y: bool) -> TensorMeta:
         if not x.rank or not y.rank:
@@ -106,6 +125,7 @@ class MatmulOp(PromotingOp):
         return out.size * x.shape[-2 if transposes["transpose_x"] and x.rank > 1 else -1]
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, y: Strided, **transposes: bool) -> Strided:
+        x, y = as_multiplied(loops, x, y)
         left, right = _as_matrices(x, y, **transposes)
         batch = out.shape[: max(left.rank, right.rank) - 2]
         if right.shape[-1] == 1 != left.shape[-2]:
@@ -116,9 +136,9 @@ class MatmulOp(PromotingOp):
                 left, right = _swapped(right), _swapped(left)
         if right.rank == 2 and batch:
             # One matrix for the whole batch, as in a linear layer: that is one tall matmul.
-            return loops.reshape(lower_matmul(loops, left, right, row_axes=left.rank - 1), out.shape)
+            return loops.reshape(lower_matmul(loops, left, right, left.rank - 1, out.dtype), out.shape)
         left, right = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (left, right))
-        return loops.reshape(lower_matmul(loops, left, right), out.shape)
+        return loops.reshape(lower_matmul(loops, left, right, dtype=out.dtype), out.shape)
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, y: Variable, *, transpose_x: bool, transpose_y: bool

@@ -1,6 +1,6 @@
 """Which calls the CPU's built-in kernels take, and what they cost. Importing this does not load LLVM."""
 
-from oarlock.graph.dtypes import ARITHMETIC, BOOL, FLOAT32, INDICES, WIDE_FLOATS
+from oarlock.graph.dtypes import ARITHMETIC, BOOL, FLOAT32, INDICES, WIDE_FLOATS, DType
 from oarlock.graph.ir.calls import (
     Argsort,
     Attention,
@@ -12,6 +12,7 @@ from oarlock.graph.ir.calls import (
     Pack,
     Scan,
     SearchSorted,
+    example_matmul,
 )
 from oarlock.graph.places import CPUPlace, Place
 from oarlock.graph.sizes import Size, floor_divide, product
@@ -50,6 +51,13 @@ class CPUBackend(Backend):
                     _is_within(each, limits.MOST_HEAD_SIZE) for each in head_sizes
                 )
         return False
+
+    def why_not_reduced(self, call: Call, dtype: DType) -> str | None:
+        if self.supports(call):
+            return None
+        if self.supports(example_matmul(dtype)):
+            return f"the CPU has no {dtype} kernel for it"
+        return f"this processor has no {dtype} multiplication that is faster than float32"
 
     def packed_size(self, call: Matmul) -> Size:
         """Leaves room to round the columns up to any target's panels, so that one plan suits all targets."""

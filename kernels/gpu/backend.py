@@ -5,7 +5,7 @@ A supported call whose sizes turn out at bind time to be too large for a library
 
 from typing import Any
 
-from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, DType
 from oarlock.graph.ir.calls import Call, Conv, Matmul, default_accumulator
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.places import CUDAPlace, Place
@@ -22,17 +22,21 @@ class GPUBackend(Backend):
     name = CUDAPlace.backend
 
     def supports(self, call: Call) -> bool:
-        dtype = call.result.dtype
+        dtype, result = call.operands[0].dtype, call.result.dtype
         if call.accumulator != default_accumulator(dtype) or any(
             each.dtype != dtype for each in call.operands
         ):
             return False
         match call:
             case Matmul(row_axes=1, is_packed=False, target=None) if call.left.rank == call.right.rank:
-                return dtype in FLOATS and _suits_cublas(call.left) and _suits_cublas(call.right)
+                is_typed = dtype in FLOATS and result in (dtype, call.accumulator)
+                return is_typed and _suits_cublas(call.left) and _suits_cublas(call.right)
             case Conv():  # cuDNN has no channels-last gradients in float64.
-                return dtype in (FLOAT32, *HALVES)
+                return dtype in (FLOAT32, *HALVES) and result == dtype
         return False
+
+    def why_not_reduced(self, call: Call, dtype: DType) -> None:
+        """Whatever multiplies comes down to cuBLAS or cuDNN, which take both 16-bit floats."""
 
     def cost(self, call: Call) -> Size:
         steps = call.multiply_adds() + product(call.result.shape)

@@ -70,7 +70,8 @@ class CublasMatmul:
     scratch_bytes = 0
 
     def __init__(self, context: GPUContext, call: Matmul, size: SizeValues) -> None:
-        self._context, self._dtype, self._accumulator = context, call.result.dtype, call.accumulator
+        self._context, self._dtype, self._accumulator = context, call.left.dtype, call.accumulator
+        self._result_type = _DATA_TYPES[call.result.dtype]
         *batch, self._rows, self._columns = size.of(call.result.shape)
         self._batch, self._depth = math.prod(batch), size(call.left.shape[-1])
         self._left, self._right = (
@@ -97,7 +98,7 @@ class CublasMatmul:
         matrices: list[tuple[int, ...]] = [
             (right, data, *self._right[1:]),
             (left, data, *self._left[1:]),
-            (result, data, self._columns, self._rows * self._columns),
+            (result, self._result_type, self._columns, self._rows * self._columns),
         ]
         if self._batch == 1:
             first, second, third = (matrix[:-1] for matrix in matrices)

@@ -2,13 +2,13 @@
 
 import math
 
-from oarlock.graph.dtypes import WIDE_FLOATS
+from oarlock.graph.dtypes import FLOATS, HALVES
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
 
 
-@array_kernel("attention", WIDE_FLOATS)
+@array_kernel("attention", FLOATS)
 def attention(
     context: DeviceContext,
     out: TensorMeta,
@@ -25,6 +25,9 @@ def attention(
     **_: str,
 ) -> Array:
     xp = context.xp
+    if query.dtype in HALVES:
+        query, key, value = (each.astype("float32") for each in (query, key, value))
+        mask = None if mask is None else mask.astype("float32")
     scores = xp.matmul(query, xp.swapaxes(key, -1, -2)) * scale / divisor
     if mask is not None:
         scores = scores + mask
@@ -33,7 +36,7 @@ def attention(
     if scores.size:
         scores = scores - scores.max(-1, keepdims=True)
     weights = xp.exp(scores)
-    weights = (weights / weights.sum(-1, "float64", keepdims=True)).astype(out.dtype)
+    weights = (weights / weights.sum(-1, "float64", keepdims=True)).astype(value.dtype)
     if zeroes_nan:
-        weights = xp.where(xp.isnan(weights), out.dtype.type(0), weights)
+        weights = xp.where(xp.isnan(weights), value.dtype.type(0), weights)
     return xp.matmul(weights, value)

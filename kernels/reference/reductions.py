@@ -56,14 +56,13 @@ for _op in ("max", "min", "argmax", "argmin", "any", "all"):
     array_kernel(_op, [dtype for dtype in ALL if dtype not in HALVES])(functools.partial(_reduce, _op))
 
 
-@register_kernel("matmul", "gpu", HALVES)
-@register_kernel("matmul", dtypes=(*INDICES, *WIDE_FLOATS))
+@register_kernel("matmul", dtypes=(*INDICES, *FLOATS))
 def matmul(
     context: DeviceContext, out: TensorMeta, x: Array, y: Array, *, transpose_x: bool, transpose_y: bool
 ) -> Array:
     if not x.size or not y.size:
         return store(context, out, 0)
-    if x.dtype in HALVES:  # CuPy has no batched bfloat16 matmul.
+    if x.dtype in HALVES:  # The sums are float32.
         x, y = x.astype("float32"), y.astype("float32")
     left = x.swapaxes(-1, -2) if transpose_x and x.ndim > 1 else x
     right = y.swapaxes(-1, -2) if transpose_y and y.ndim > 1 else y

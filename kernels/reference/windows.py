@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES, INDICES, WIDE_FLOATS
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INDICES, WIDE_FLOATS
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
@@ -16,9 +16,7 @@ from oarlock.kernels.registry import Function, register_kernel
 
 
 def _convolution_kernel(op_type: str) -> Callable[[Function], Function]:
-    for_halves = register_kernel(op_type, "gpu", HALVES, NHWC)
-    for_others = register_kernel(op_type, dtypes=(*INDICES, *WIDE_FLOATS), layout=NHWC)
-    return lambda kernel: for_halves(for_others(kernel))
+    return register_kernel(op_type, dtypes=(*INDICES, *FLOATS), layout=NHWC)
 
 
 def _pooling_kernel(op_type: str) -> Callable[[Function], Function]:

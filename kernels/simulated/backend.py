@@ -5,6 +5,7 @@ runs the CPU's kernels, so it passes the questions about calls on to the CPU. A 
 at all still runs every op, since each has a lowering to plain loops.
 """
 
+from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import Call, Matmul
 from oarlock.graph.places import HOST, Place, SimulatedPlace
 from oarlock.graph.sizes import Size
@@ -25,6 +26,9 @@ class SimulatedBackend(Backend):
 
     def supports(self, call: Call) -> bool:
         return self._host.supports(call)
+
+    def why_not_reduced(self, call: Call, dtype: DType) -> None:
+        """It rounds operands as a GPU does, on any processor. They are widened again if that one needs it."""
 
     def packed_size(self, call: Matmul) -> Size | None:
         return self._host.packed_size(call)

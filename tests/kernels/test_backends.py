@@ -68,7 +68,7 @@ def attention(head_size):
         (matmul(rows=unknown_size() - 1), True, True),
         (matmul(INT32, INT32, INT32), True, False),
         (matmul(BFLOAT16, FLOAT32, BFLOAT16), False, True),
-        (matmul(BFLOAT16, FLOAT32, FLOAT32), False, False),
+        (matmul(BFLOAT16, FLOAT32, FLOAT32), False, True),
         (matmul(INT8, INT32, INT32), False, False),
         (matmul(accumulator=FLOAT64), False, False),
         (replace(matmul(), left=dense(6, 4).take_axes([1, 0])), True, True),

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import loop_places, reads_in_blocks
+from oarlock.executor.planner.passes.precision import only_moves_data, why_not_reduced
 from oarlock.executor.planner.passes.trace import has_side_effects
 from oarlock.graph.blocks import BlockOp
-from oarlock.graph.definition import is_built_in
 from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.meta import KernelKey
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -138,7 +138,7 @@ def _moves_before_arithmetic(flow: Dataflow, stored: Collection[Value]) -> set[N
     computed_with: set[Value] = set()
     for node in reversed(flow.nodes):
         halves = [value for slot, value in node.reads() if value.meta.dtype in HALVES and slot.use == "data"]
-        if halves and _only_moves_data(node):
+        if halves and only_moves_data(node):
             # A cast to another dtype has no such results, and counts as arithmetic.
             results = [each for each in node.outputs if each.meta.dtype == halves[0].meta.dtype]
             if results and not any(each in computed_with and each not in stored for each in results):
@@ -148,31 +148,24 @@ def _moves_before_arithmetic(flow: Dataflow, stored: Collection[Value]) -> set[N
     return found
 
 
-def _only_moves_data(node: Node) -> bool:
-    """Whether it has 16-bit kernels only because it does no arithmetic, as a reshape or a gather does.
-
-    Built-in arithmetic has none on the CPU. A GPU's matmuls have them for speed, and take rounded operands.
-    """
-    definition = node.definition
-    has_kernel = any(key.backend == "cpu" and key.dtype in HALVES for key in kernels_of(node.type))
-    return has_kernel and is_built_in(definition) and not definition.has_side_effects
-
-
 def select_kernel(node: Node, prefers_float32: bool = False) -> bool:
     """Picks the expected kernel; else, for a 16-bit float, the float32 one; else one of those on the CPU.
 
     Returns whether it is a float32 kernel in place of a 16-bit one.
     """
-    expected = node.definition.get_expected_kernel_type(
-        node.place.backend, node.input_metas(), [output.meta for output in node.outputs]
-    )
+    expected = node.expected_key()
     dtypes = [expected.dtype]
     if expected.dtype in HALVES:
-        dtypes.insert(0 if prefers_float32 else 1, FLOAT32)
+        if node.definition.takes_reduced_precision and node.precision is None:
+            node.float32_reason = why_not_reduced(node, expected.dtype)
+        dtypes.insert(0 if prefers_float32 or node.float32_reason else 1, FLOAT32)
     for backend in dict.fromkeys([expected.backend, "cpu"]):
         for dtype in dtypes:
             if found := find_kernel(node.type, KernelKey(backend, expected.layout, dtype)):
                 node.key = found
+                if node.precision is not None and dtype != expected.dtype:
+                    node.precision, node.float32_reason = None, f"there is no {expected.dtype} kernel"
+                    return select_kernel(node)
                 if backend != expected.backend:
                     node.fallback_reason = f"it has no kernel for {expected}"
                 if backend == "cpu":

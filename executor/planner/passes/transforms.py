@@ -13,6 +13,7 @@ from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.layouts import AxisOrder, axis_order, layout_name, layouts_differ
+from oarlock.graph.meta import KernelKey
 from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.registry import kernels_of
@@ -75,8 +76,17 @@ def insert_transforms(flow: Dataflow, fetch_place: Place | None, is_owned: bool)
 
 def _why_widened(node: Node, dtype: DType) -> str:
     assert node.key is not None
+    if node.float32_reason:
+        return node.float32_reason
     has_kernel = node.key._replace(dtype=dtype) in kernels_of(node.type)
     return "an input was computed in float32" if has_kernel else f"there is no {dtype} kernel"
+
+
+def _is_rounded(node: Node, slot: Slot, value: Value, actual: KernelKey) -> bool:
+    """Whether a node with a `precision` takes that input in it. `actual` is what the input counts as."""
+    if node.definition.takes_reduced_precision:
+        return actual.dtype != node.precision
+    return slot.use == "data" and value.meta.dtype == FLOAT32
 
 
 class _Inserter:
@@ -101,14 +111,13 @@ class _Inserter:
         # Maps each 16-bit value that was computed in float32 to that float32 result. A reader that wants
         # float32 takes it, so a pair of casts cancels and the intermediate cannot overflow.
         self._unrounded: dict[Value, Value] = {}
+        # The reverse: maps a float32 value, and a 16-bit float, to the value of that dtype that it widens.
+        self._narrow: dict[tuple[Value, DType], Value] = {}
         self._roundings: dict[Node, Transform | None] = {}
         self._stored = set(flow.writes.values())
 
     def add(self, node: Node) -> None:
-        planned = node.input_metas()
-        expected = node.definition.get_expected_kernel_type(
-            node.place.backend, planned, [output.meta for output in node.outputs]
-        )
+        expected = node.expected_key()
         assert node.key is not None
         widened = expected.dtype if expected.dtype != node.key.dtype else None
         places, in_blocks = loop_places(node), reads_in_blocks(node)
@@ -128,6 +137,8 @@ class _Inserter:
             self._sizes.update(output for output in node.outputs if output.place.is_host)
         if widened is not None:
             self._narrow_outputs(node)
+        elif node.precision is not None:
+            self._widen_outputs(node)
         if node.definition.only_rounds(node.attributes):
             self._note_rounding(node, None)
 
@@ -161,6 +172,9 @@ class _Inserter:
         dtype, why_cast = value.meta.dtype, f"the operands are computed in {expected.dtype}"
         if widened is not None and slot.use == "data" and dtype in HALVES:
             dtype, why_cast = FLOAT32, _why_widened(node, widened)
+        elif node.precision is not None and _is_rounded(node, slot, value, actual):
+            dtype, why_cast = expected.dtype, f"the precision is {node.precision}"
+            value = self._narrow.get((value, dtype), value)
         elif actual.dtype != expected.dtype:
             dtype = expected.dtype
         if dtype != value.meta.dtype and value in self._unrounded:
@@ -270,6 +284,20 @@ class _Inserter:
                 self._note_rounding(cast, self._flow.transforms[-1])
                 if output in self._split_layouts:
                     self._split_layouts[wide] = self._split_layouts[output]
+
+    def _widen_outputs(self, node: Node) -> None:
+        """Casts back what a node moved in 16 bits. The cast is dropped if every reader takes 16 bits."""
+        reader = _Reader(node, "Out")
+        for index, (output, moved) in enumerate(zip(list(node.outputs), node.infer()[0], strict=True)):
+            if moved.dtype != output.meta.dtype:
+                narrow = node.outputs[index] = output.changed(moved.dtype, dtype=moved.dtype)
+                cast = self._append("cast", {"X": [narrow]}, output, {"dtype": FLOAT32}, reader)
+                reason = "a reader takes float32"
+                self._note(self._flow.transforms, narrow, "dtype", moved.dtype, FLOAT32, reader, reason)
+                self._roundings[cast] = self._flow.transforms[-1]
+                self._narrow[output, moved.dtype] = narrow
+                if output in self._split_layouts:
+                    self._split_layouts[narrow] = self._split_layouts[output]
 
     def _note_rounding(self, cast: Node, transform: Transform | None) -> None:
         (exact,), (rounded,) = cast.inputs["X"], cast.outputs

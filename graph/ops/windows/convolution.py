@@ -13,8 +13,16 @@ from typing import Any
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOATS, HALVES, INDICES, INT64
-from oarlock.graph.ir.calls import Conv, ConvDirection, DepthwiseConv, Matmul, default_accumulator
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, INT64, DType
+from oarlock.graph.ir.calls import (
+    Call,
+    Conv,
+    ConvDirection,
+    DepthwiseConv,
+    Matmul,
+    default_accumulator,
+    example_matmul,
+)
 from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
@@ -22,7 +30,7 @@ from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
-from oarlock.graph.ops.matmul import lower_matmul
+from oarlock.graph.ops.matmul import as_multiplied, converted, lower_matmul
 from oarlock.graph.ops.windows.geometry import WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import (
     WITHIN,
@@ -161,18 +169,33 @@ def _last(shape: Shape) -> Shape:
 
 class ConvolutionOp(WindowOp, PromotingOp):
     accepts = (*INDICES, *FLOATS)
+    takes_reduced_precision = True
     direction: ConvDirection
+
+    def reduced_call(self, dtype: DType, *inputs: TensorMeta, **attributes: Any) -> Call:
+        sizes = self.sizes(*(each.shape for each in inputs), **attributes)
+        if not sizes.is_depthwise:
+            return example_matmul(dtype)
+        rows, columns = sizes.geometry
+        return DepthwiseConv(
+            result=Buffer(_last(sizes.shape), FLOAT32),
+            accumulator=FLOAT32,
+            image=Buffer((sizes.batch, rows.size, columns.size, sizes.groups), dtype).whole(),
+            weights=Buffer((rows.kernel_size, columns.kernel_size, sizes.groups), dtype).whole(),
+            geometry=sizes.geometry,
+        )
 
     def lower(self, loops: Loops, out: TensorMeta, *inputs: Strided, **attributes: Any) -> Strided:
         first, second = (each.take_axes(TO_CHANNELS_LAST) for each in inputs[:2])
         sizes, shape = self.sizes(*(each.shape for each in inputs), **attributes), _last(out.shape)
         result = self._with_conv_call(loops, sizes, shape, first, second)
-        # Loops would round each 16-bit product, where a matmul accumulates in float32.
-        if result is None and sizes.is_depthwise and out.dtype not in HALVES:
+        if result is None and sizes.is_depthwise:
+            if first.dtype in HALVES:  # Loops would round each 16-bit product.
+                first, second = (converted(loops, each, FLOAT32) for each in (first, second))
             result = self.depthwise(loops, sizes.geometry, first, second)
         elif result is None:
-            result = self.with_matmul(loops, sizes, shape, first, second)
-        return result.take_axes(FROM_CHANNELS_LAST)
+            result = self.with_matmul(loops, sizes, shape, *as_multiplied(loops, first, second))
+        return converted(loops, result, out.dtype).take_axes(FROM_CHANNELS_LAST)
 
     def multiply_adds(self, out: TensorMeta, *inputs: TensorMeta, **attributes: Any) -> Size:
         sizes = self.sizes(*(each.shape for each in inputs), **attributes)
@@ -366,11 +389,11 @@ class Conv2dInputGrad(ConvolutionOp):
         Returns None if the back end's matmul cannot write to a strided target.
         """
         geometry = sizes.geometry
-        canvas = Buffer(_padded_shape(shape, geometry), grad.dtype).whole()
+        canvas = Buffer(_padded_shape(shape, geometry), default_accumulator(grad.dtype)).whole()
         if not loops.backend.supports(_matmul_into_windows(sizes, canvas, grad, filter.as_if_copied())):
             return None
         if not _windows_tile_image(geometry):
-            loops.assemble(canvas.buffer, [(loops.map(lambda: constant(0, grad.dtype), shape=()), canvas)])
+            loops.assemble(canvas.buffer, [(loops.map(lambda: constant(0, canvas.dtype), shape=()), canvas)])
         loops.call(_matmul_into_windows(sizes, canvas, grad, loops.contiguous(filter)))
         return unpadded(canvas, geometry)
 

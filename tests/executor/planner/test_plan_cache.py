@@ -34,7 +34,7 @@ def cache(monkeypatch, tmp_path):
 
 def calls_of(monkeypatch, module, name):
     real, calls = getattr(module, name), []
-    monkeypatch.setattr(module, name, lambda *given: calls.append(given) or real(*given))
+    monkeypatch.setattr(module, name, lambda *given, **named: calls.append(given) or real(*given, **named))
     return calls
 
 

@@ -1,0 +1,67 @@
+"""Decides which float32 nodes take their operands in the executor's 16-bit precision.
+
+It only sets `Node.precision`. Kernel selection and the transforms follow from that by the ops' usual rules.
+"""
+
+from typing import Any, Literal
+
+from oarlock.executor.dataflow import Dataflow, Node
+from oarlock.graph.blocks import BlockOp
+from oarlock.graph.definition import is_built_in
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, DType, as_dtype
+from oarlock.kernels.backend import backend_of
+from oarlock.kernels.registry import kernels_of
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+
+def as_precision(precision: Any) -> DType:
+    """The dtype that a name or a dtype stands for, if an executor can have it as its precision."""
+    try:
+        if (dtype := as_dtype(precision)).name in PRECISIONS:
+            return dtype
+    except TypeError:
+        pass
+    raise ValueError(f"precision must be 'float32', 'bfloat16' or 'float16', but it is {precision!r}")
+
+
+def precision_rule(node: Node) -> Literal["reduced", "free", "unchanged"]:
+    """What a 16-bit precision does to a node.
+
+    - "reduced": it multiplies float32 operands, and takes them in 16 bits if its back end can.
+    - "free": it only moves float32 elements, so rounding them before it or after it gives the same bits.
+      A pass may set its `precision` if all that read its results round them.
+    - "unchanged": it keeps the dtypes that the program gave it.
+    """
+    if not node.outputs or any(each.meta.dtype != FLOAT32 for each in node.outputs):
+        return "unchanged"
+    if node.definition.takes_reduced_precision:
+        return "reduced"
+    floats = {value.meta.dtype for slot, value in node.reads() if slot.use == "data"}.intersection(FLOATS)
+    is_free = floats == {FLOAT32} and only_moves_data(node) and not isinstance(node.definition, BlockOp)
+    return "free" if is_free else "unchanged"
+
+
+def only_moves_data(node: Node) -> bool:
+    """Whether it has 16-bit kernels only because it does no arithmetic, as a reshape or a gather does.
+
+    Of the built-in arithmetic only matmuls and their like have any, and those take rounded operands.
+    """
+    definition = node.definition
+    if definition.takes_reduced_precision or definition.has_side_effects or not is_built_in(definition):
+        return False
+    return any(key.backend == "cpu" and key.dtype in HALVES for key in kernels_of(node.type))
+
+
+def why_not_reduced(node: Node, dtype: DType) -> str | None:
+    """Why the place of a node that `takes_reduced_precision` does not multiply operands of that dtype."""
+    definition = node.definition
+    call = definition.reduced_call(dtype, *definition.arguments(node.input_metas()), **node.attributes)
+    return None if call is None else backend_of(node.place).why_not_reduced(call, dtype)
+
+
+def choose_precisions(flow: Dataflow) -> None:
+    for node in flow.nodes:
+        if precision_rule(node) == "reduced":
+            node.float32_reason = why_not_reduced(node, flow.precision)
+            node.precision = None if node.float32_reason else flow.precision
