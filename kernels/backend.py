@@ -5,6 +5,7 @@ end to copy. The built-in ones are imported when a place first asks for them, an
 """
 
 import importlib
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 from oarlock.graph.dtypes import DType
@@ -32,6 +33,10 @@ class Backend(Capabilities, Protocol):
 
     def cost(self, call: Call) -> Size:
         """An estimate of the cycles that one core of the device spends on a supported call."""
+
+    def plan_key(self) -> Hashable:
+        """All that its answers depend on besides the call. It is part of the key of a cached plan."""
+        return None
 
     def takes_epilogue(self, call: Call) -> bool:
         """Whether the call's kernel can also run an elementwise loop nest on its result."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import BOOL, FLOAT64, INT64
+from oarlock.graph.dtypes import BOOL, FLOAT64, INT64, DType
 from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
@@ -170,7 +170,7 @@ class LoopCollector:
         # Whether it collects a block, and whether that is the body of a loop.
         self._is_block = self.repeats = False
         # The packed form of each matrix, which all its matmuls share.
-        self._packed: dict[Strided, Buffer] = {}
+        self._packed: dict[tuple[Strided, DType | None], Buffer] = {}
         # The shape of the loop that wrote each buffer, element by element in row-major order.
         self._spaces: dict[Buffer, Shape] = {}
         self._comparisons: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
@@ -196,7 +196,7 @@ class LoopCollector:
         for item in hoisted:
             writers[item.result] = [*writers.pop(item.result, ()), item]
             if isinstance(item, NodeCall) and isinstance(item.call, Pack):
-                self._packed[item.call.matrix] = item.result
+                self._packed[item.call.matrix, item.call.left_dtype] = item.result
         for each in writers.values():
             self._fix_if_possible(each)
 
@@ -443,8 +443,10 @@ class LoopCollector:
         return self._changed(base, write)
 
     def call(self, call: Call) -> Strided:
-        if isinstance(call, Pack) and self._packed.setdefault(call.matrix, call.result) is not call.result:
-            return self._packed[call.matrix].whole()
+        if isinstance(call, Pack):
+            packed = self._packed.setdefault((call.matrix, call.left_dtype), call.result)
+            if packed is not call.result:
+                return packed.whole()
         self.work.append(item := NodeCall(self.node, call.map_operands(self.in_memory)))
         if call.writes_whole_result:
             self._fix_if_possible([item])

@@ -76,7 +76,7 @@ def reuse_for_epilogues(kernels: Sequence[FusedKernel], results: Collection[Buff
                 each.buffer
                 for each in written
                 if each.buffer
-                and each.buffer.dtype == made.dtype
+                and each.buffer.dtype.itemsize == made.dtype.itemsize
                 and each[1:] == in_order
                 and product(each.buffer.shape) == product(made.shape)
             )

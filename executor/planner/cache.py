@@ -9,9 +9,8 @@ import numpy as np
 from oarlock.executor.planner.pipeline import plan_block
 from oarlock.executor.planner.plan import Plan
 from oarlock.graph.definition import find_definition, is_built_in
-from oarlock.graph.dtypes import FLOAT32, HALVES, DType
+from oarlock.graph.dtypes import FLOAT32, DType
 from oarlock.graph.files import pickling
-from oarlock.graph.ir.calls import example_matmul
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST, Place
 from oarlock.graph.program import Block, Operator, Variable
@@ -40,9 +39,9 @@ def cached_plan(
     if not (compiled and len(operators) >= disk_cache.FEWEST_OPS and _is_cacheable(operators)):
         return make()
     request = (place, feeds, [each.name for each in fetches], fetch_place, precision.name)
-    # Processors differ in the 16-bit floats that they multiply, and may share a cache folder.
-    halves = [backend_of(each).supports(example_matmul(dtype)) for each in (place, HOST) for dtype in HALVES]
-    key = pickling.fingerprint((request, halves, _key_of(block, feeds)))
+    # Processors differ in the narrow dtypes that they multiply, and may share a cache folder.
+    backends = [backend_of(each).plan_key() for each in (place, HOST)]
+    key = pickling.fingerprint((request, backends, _key_of(block, feeds)))
     if key is None or (entry := disk_cache.entry_for(disk_cache.PLANS, key)) is None:
         return make()
     attributes = (each for operator in operators for each in operator.attributes.values())

@@ -64,10 +64,13 @@ class Matmul(Call):
     windows is such an operand, so a convolution can be a matmul that copies no window.
     """
 
-    operand_fields = ("left", "right")
+    operand_fields = ("left", "right", "right_zero")
 
     left: Strided
     right: Strided
+    # A contiguous int32 vector with a number for each column, which is subtracted from all of that column.
+    # Each number is one that the dtype of `right` can hold.
+    right_zero: Strided | None = None
     row_axes: int = 1
     # If set, the buffer of `right` is the result of a `Pack` that serves the whole batch, and its strides are
     # 0.
@@ -102,6 +105,8 @@ class Pack(Call):
     operand_fields = ("matrix",)
 
     matrix: Strided
+    # That of the matmul's left operand, if it is not the matrix's.
+    left_dtype: DType | None = None
 
     def multiply_adds(self) -> Size:
         return 0
@@ -146,14 +151,16 @@ class Conv(Call):
 class DepthwiseConv(Call):
     """Convolves each channel of an [N, H, W, C] image with its own filter. The kernel adds the padding.
 
-    The image's channels are adjacent in memory, and `weights` is a contiguous [height, width, C].
+    The image's channels are adjacent in memory, and `weights` is a contiguous [height, width, C]. If there is
+    a `zero`, that one number is subtracted from each element of the image before the padding is added.
     """
 
-    operand_fields = ("image", "weights")
+    operand_fields = ("image", "weights", "zero")
 
     image: Strided
     weights: Strided
     geometry: WindowGeometry
+    zero: Strided | None = None
 
     def multiply_adds(self) -> Size:
         return product((*self.result.shape, *self.weights.shape[:2]))
@@ -269,7 +276,10 @@ class FindTrue(OrderedCall):
 
 
 class Capabilities(Protocol):
-    """What a lowering may ask of the back end. The answers need no device and are the same on any host."""
+    """What a lowering may ask of the back end. The answers need no device.
+
+    They are the same on any host, except that the CPU's for narrow operands follow from its instructions.
+    """
 
     # An image with up to this many channels is not copied to channels-last for a convolution, because the
     # back end's kernels read it faster where it is.
@@ -277,6 +287,10 @@ class Capabilities(Protocol):
 
     def supports(self, call: Call) -> bool:
         """Whether it can run the call, with these dtypes and strides, at any value of the symbolic sizes."""
+
+    def depth_multiple(self, left: DType) -> int:
+        """What a `Matmul` with a left operand of this dtype needs its depth to be a multiple of."""
+        return 1
 
     def packed_size(self, call: Matmul) -> Size | None:
         """How many elements a `Pack` of the right operand needs, or None if the back end packs nothing."""

@@ -4,13 +4,18 @@ Its sums are exact, unless they overflow int32, where they wrap. Scales, a bias 
 ordinary elementwise ops after it, which fuse as its epilogue.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BYTES, INT32
+from oarlock.graph.dtypes import BYTES, INT8, INT16, INT32, UINT8, DType
+from oarlock.graph.ir.calls import Capabilities, Matmul
+from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.matmul import lower_matmul
-from oarlock.graph.sizes import Shape, Size, broadcast_shapes, format_shape, same_size
+from oarlock.graph.ops.matmul import extended, lower_matmul, prepacked
+from oarlock.graph.sizes import Shape, Size, broadcast_shapes, format_shape, product, same_size
 
 
 def check_operand(operand: TensorMeta, zero: TensorMeta | None, shape: Shape, what: str) -> None:
@@ -27,11 +32,65 @@ def check_operand(operand: TensorMeta, zero: TensorMeta | None, shape: Shape, wh
         )
 
 
-def centered(loops: Loops, operand: Strided, zero: Strided | None) -> Strided:
-    """The operand less its zero point, in int32."""
+def centered(loops: Loops, operand: Strided, zero: Strided | None, dtype: DType = INT32) -> Strided:
+    """The operand less its zero point, in a dtype that holds every such difference."""
     if zero is None:
-        return loops.map(lambda element: element.astype(INT32), operand)
-    return loops.map(lambda element, own: element.astype(INT32) - own.astype(INT32), operand, zero)
+        return loops.map(lambda element: element.astype(dtype), operand)
+    return loops.map(lambda element, own: element.astype(dtype) - own.astype(dtype), operand, zero)
+
+
+def left_dtype_for(backend: Capabilities, left: DType, right: DType) -> DType | None:
+    """The dtype in which the back end's matmul takes 8-bit rows beside that right operand, if any."""
+
+    def is_supported(dtype: DType) -> bool:
+        result, rows, matrix = (Buffer((4, 4), each) for each in (INT32, dtype, right))
+        return backend.supports(
+            Matmul(result=result, accumulator=INT32, left=rows.whole(), right=matrix.whole())
+        )
+
+    return next(filter(is_supported, (left, INT8 if left == UINT8 else UINT8, INT16)), None)
+
+
+def as_left(
+    loops: Loops, operand: Strided, zero: Strided | None, dtype: DType
+) -> tuple[Strided, Strided | None]:
+    """An operand of `dtype` and its zero point, whose difference is that of the given pair.
+
+    Its last axis is adjacent in memory. The conversion usually fuses with the loop that makes the operand.
+    """
+    if dtype == INT16:
+        return centered(loops, operand, zero, INT16), None
+    if dtype == operand.dtype:
+        return operand if operand.strides[-1] == 1 else loops.map(lambda element: element, operand), zero
+
+    def with_other_sign(view: Strided) -> Strided:
+        shift = 128 if dtype == UINT8 else -128
+        return loops.map(lambda element: (element.astype(INT16) + shift).astype(dtype), view)
+
+    zero = zero or loops.map(lambda: constant(0, operand.dtype), shape=())
+    return with_other_sign(operand), with_other_sign(zero)
+
+
+def zeros_for_call(loops: Loops, call: Matmul, zero: Strided | None) -> Strided | None:
+    """The call's `right_zero`, if the back end can subtract these zero points of [..., columns] itself."""
+    columns = call.right.shape[-1:]
+    if zero is None or any(size != 1 for size in zero.shape[:-1]):
+        return None
+    if not loops.backend.supports(replace(call, right_zero=Buffer(columns, INT32).whole())):
+        return None
+    vector = zero.take_axes([-1]) if zero.rank else zero
+    return loops.map(lambda element: element.astype(INT32), vector, shape=columns)
+
+
+def less_products(loops: Loops, sums: Strided, pairs: Sequence[tuple[Strided, Strided]]) -> Strided:
+    """Subtracts the product of each pair of a zero point and int32 totals, which broadcast to `sums`.
+
+    With zero points `x0` and `y0`, the sum of `(x - x0) * (y - y0)` is that of `x * y`, less `x0` times the
+    total of `y`, less `y0` times the total of `x - x0`. That still holds when int32 wraps.
+    """
+    for zero, totals in pairs:
+        sums = loops.map(lambda each, own, total: each - own.astype(INT32) * total, sums, zero, totals)
+    return sums
 
 
 @define_op
@@ -71,8 +130,24 @@ class IntegerMatmul(OpDefinition):
         x_zero: Strided | None,
         y_zero: Strided | None,
     ) -> Strided:
-        left, right = centered(loops, x, x_zero), centered(loops, y, y_zero)
-        if y.rank == 2:
-            return loops.reshape(lower_matmul(loops, left, right, row_axes=x.rank - 1), out.shape)
-        left, right = (each.broadcast_to((*out.shape[:-2], *each.shape[-2:])) for each in (left, right))
-        return lower_matmul(loops, left, right)
+        dtype = left_dtype_for(loops.backend, x.dtype, y.dtype)
+        if dtype is None:
+            call = _call(out.shape, centered(loops, x, x_zero), centered(loops, y, y_zero))
+            return loops.reshape(lower_matmul(loops, call.left, call.right, call.row_axes), out.shape)
+        (x, x_zero), multiple = as_left(loops, x, x_zero, dtype), loops.backend.depth_multiple(dtype)
+        call = _call(out.shape, extended(loops, x, -1, multiple), extended(loops, y, -2, multiple))
+        call, corrections = replace(call, right_zero=zeros_for_call(loops, call, y_zero)), []
+        if x_zero is not None:
+            corrections.append((x_zero, loops.reduce("sum", centered(loops, y, None), [-2])))
+        if y_zero is not None and call.right_zero is None:
+            corrections.append((y_zero, loops.reduce("sum", centered(loops, x, x_zero), [-1])))
+        return less_products(loops, loops.reshape(loops.call(prepacked(loops, call)), out.shape), corrections)
+
+
+def _call(shape: Shape, left: Strided, right: Strided) -> Matmul:
+    """The call for a result of that shape. One matrix for the whole batch makes it one tall matmul."""
+    if right.rank == 2:
+        result = Buffer((product(shape[:-1]), shape[-1]), INT32)
+        return Matmul(result=result, accumulator=INT32, left=left, right=right, row_axes=left.rank - 1)
+    left, right = (each.broadcast_to((*shape[:-2], *each.shape[-2:])) for each in (left, right))
+    return Matmul(result=Buffer(shape, INT32), accumulator=INT32, left=left, right=right)

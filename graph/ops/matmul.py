@@ -8,12 +8,13 @@ from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, INDICES, DType
 from oarlock.graph.ir.calls import Call, Matmul, Pack, default_accumulator, example_matmul
+from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import Size, broadcast_shapes, format_shape, product, same_size
+from oarlock.graph.sizes import Size, broadcast_shapes, floor_divide, format_shape, product, same_size
 
 
 def _swapped(matrices: Strided) -> Strided:
@@ -26,6 +27,18 @@ def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -
         x.take_axes([None, 0]) if x.rank == 1 else _swapped(x) if transpose_x else x,
         y.take_axes([0, None]) if y.rank == 1 else _swapped(y) if transpose_y else y,
     )
+
+
+def extended(loops: Loops, view: Strided, axis: int, multiple: int) -> Strided:
+    """The view, or a copy with zeros at the end of that axis if its size may not be such a multiple."""
+    axis, size = axis % view.rank, view.shape[axis]
+    if floor_divide(size, multiple) * multiple == size:
+        return view
+    whole = floor_divide(size + multiple - 1, multiple) * multiple
+    result = Buffer((*view.shape[:axis], whole, *view.shape[axis + 1 :]), view.dtype).whole()
+    zero = loops.map(lambda: constant(0, view.dtype), shape=())
+    pieces = [(zero, result.sliced(axis, size, whole - size)), (view, result.sliced(axis, 0, size))]
+    return loops.assemble(result.buffer, pieces)
 
 
 def converted(loops: Loops, view: Strided, dtype: DType) -> Strided:
@@ -53,7 +66,9 @@ def lower_matmul(
     result, dtype = Buffer((*batch, rows, columns), accumulator), accumulator if dtype is None else dtype
     call = Matmul(result=result, accumulator=accumulator, left=left, right=right, row_axes=row_axes)
     if not supports(call):
-        left = loops.reshape(left, (*batch, rows, depth))
+        multiple = loops.backend.depth_multiple(left.dtype)
+        left = extended(loops, loops.reshape(left, (*batch, rows, depth)), -1, multiple)
+        right = extended(loops, right, -2, multiple)
         copied = replace(call, left=left.as_if_copied(), right=right.as_if_copied(), row_axes=1)
         if not supports(copied):
             return converted(loops, _as_loops(loops, left, right, accumulator), dtype)
@@ -64,7 +79,7 @@ def lower_matmul(
         call = replace(copied, left=left, right=right)
     if dtype != accumulator and supports(rounding := replace(call, result=Buffer(result.shape, dtype))):
         call = rounding
-    return converted(loops, loops.call(_prepacked(loops, call)), dtype)
+    return converted(loops, loops.call(prepacked(loops, call)), dtype)
 
 
 def _as_loops(loops: Loops, left: Strided, right: Strided, accumulator: DType) -> Strided:
@@ -77,7 +92,7 @@ def _as_loops(loops: Loops, left: Strided, right: Strided, accumulator: DType) -
     return loops.reduce("sum", terms, [-1]).take_axes(range(left.rank))
 
 
-def _prepacked(loops: Loops, call: Matmul) -> Matmul:
+def prepacked(loops: Loops, call: Matmul) -> Matmul:
     """The call with its right operand prepacked, if that is one matrix that stays the same between runs."""
     right, matrix = call.right, call.right.take_axes([-2, -1])
     is_shared = all(
@@ -85,7 +100,8 @@ def _prepacked(loops: Loops, call: Matmul) -> Matmul:
     )
     if not (is_shared and loops.is_fixed(matrix)) or (size := loops.backend.packed_size(call)) is None:
         return call
-    pack = Pack(result=Buffer((size,), matrix.dtype), accumulator=call.accumulator, matrix=matrix)
+    result = Buffer((size,), matrix.dtype)
+    pack = Pack(result=result, accumulator=call.accumulator, matrix=matrix, left_dtype=call.left.dtype)
     packed = loops.call(pack).buffer
     return replace(call, right=Strided(packed, right.shape, (0,) * right.rank), is_packed=True)
 

@@ -1,6 +1,20 @@
 """Which calls the CPU's built-in kernels take, and what they cost. Importing this does not load LLVM."""
 
-from oarlock.graph.dtypes import ARITHMETIC, BOOL, FLOAT32, INDICES, WIDE_FLOATS, DType
+from collections.abc import Hashable
+from dataclasses import replace
+
+from oarlock.graph.dtypes import (
+    ARITHMETIC,
+    BFLOAT16,
+    BOOL,
+    BYTES,
+    FLOAT32,
+    INDICES,
+    INT16,
+    INT32,
+    WIDE_FLOATS,
+    DType,
+)
 from oarlock.graph.ir.calls import (
     Argsort,
     Attention,
@@ -14,6 +28,7 @@ from oarlock.graph.ir.calls import (
     SearchSorted,
     example_matmul,
 )
+from oarlock.graph.ir.views import Buffer
 from oarlock.graph.places import CPUPlace, Place
 from oarlock.graph.sizes import Size, floor_divide, product
 from oarlock.kernels.backend import Backend, register_backend
@@ -35,7 +50,14 @@ class CPUBackend(Backend):
         if isinstance(call, OrderedCall):
             return all(each.dtype in ARITHMETIC for each in call.operands)
         dtype = call.accumulator
-        # Every kernel reads, sums and writes one dtype. Only attention's mask of visible keys is boolean.
+        if isinstance(call, Matmul) and call.left.dtype.itemsize < 4:
+            return self._supports_narrow(call)
+        if isinstance(call, Pack) and call.matrix.dtype.itemsize < 4:
+            return _multiplies(call.left_dtype or call.matrix.dtype, call.matrix.dtype, dtype)
+        if isinstance(call, DepthwiseConv) and call.image.dtype in (*BYTES, BFLOAT16) and dtype == FLOAT32:
+            # The kernel widens the image as it pads it.
+            call = replace(call, image=Buffer(call.image.shape, dtype).whole(), zero=None)
+        # Every other kernel reads, sums and writes one dtype. Only attention's visible keys are boolean.
         if call.result.dtype != dtype or any(each.dtype not in (dtype, BOOL) for each in call.operands):
             return False
         match call:
@@ -59,10 +81,27 @@ class CPUBackend(Backend):
             return f"the CPU has no {dtype} kernel for it"
         return f"this processor has no {dtype} multiplication that is faster than float32"
 
+    def _supports_narrow(self, call: Matmul) -> bool:
+        """The elements of each step of the depth must be adjacent in the left operand."""
+        left, multiple = call.left, self.depth_multiple(call.left.dtype)
+        return (
+            call.result.dtype == call.accumulator
+            and (call.right_zero is None or left.dtype == INT16)
+            and left.strides[-1] == 1
+            and floor_divide(left.shape[-1], multiple) * multiple == left.shape[-1]
+            and _multiplies(left.dtype, call.right.dtype, call.accumulator)
+        )
+
+    def depth_multiple(self, left: DType) -> int:
+        return max(4 // left.itemsize, 1)
+
+    def plan_key(self) -> Hashable:
+        return tuple(each.name for each in current_target().dot_products)
+
     def packed_size(self, call: Matmul) -> Size:
         """Leaves room to round the columns up to any target's panels, so that one plan suits all targets."""
         depth, columns = call.right.shape[-2:]
-        return depth * (columns + limits.MOST_PANEL_BYTES // call.right.dtype.itemsize)
+        return depth * (columns + limits.MOST_PANEL_BYTES // call.accumulator.itemsize)
 
     def takes_epilogue(self, call: Call) -> bool:
         return call.writes_whole_result and not isinstance(call, Pack | OrderedCall)
@@ -71,6 +110,8 @@ class CPUBackend(Backend):
         """Errs on the high side, as if the operands were in no cache."""
         dtype = call.accumulator
         lanes = current_target().vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
+        if isinstance(call, Matmul) and call.left.dtype in (*BYTES, INT16):
+            lanes = current_target().vector_bytes // 2
         cycles = floor_divide(call.multiply_adds(), lanes) + product(call.result.shape)
         match call:
             case Matmul():  # Each element of the left operand is loaded on its own.
@@ -91,6 +132,15 @@ class CPUBackend(Backend):
         return CPUContext(place)
 
 
+def _multiplies(left: DType, right: DType, accumulator: DType) -> bool:
+    """Whether the matmul takes these narrow operands. This loads LLVM, which knows the processor."""
+    target = current_target()
+    if accumulator != (FLOAT32 if left == BFLOAT16 else INT32):
+        return False
+    # Even in their portable form, pairs of int16 are faster than int32.
+    return target.dot_product(left, right) is not None or (left == INT16 and right in BYTES)
+
+
 def _is_within(size: Size, most: int) -> bool:
     return isinstance(size, int) and 0 < size <= most
 
@@ -99,7 +149,7 @@ def _ring_bytes(call: DepthwiseConv) -> Size:
     """The least scratch memory with which the depthwise kernel can run on any target."""
     rows, columns = call.geometry
     pixels = rows.span * (columns.span + limits.DEPTHWISE_PIXELS * columns.stride)
-    return pixels * (call.image.shape[3] + limits.MOST_LANES) * call.image.dtype.itemsize
+    return pixels * (call.image.shape[3] + limits.MOST_LANES) * call.accumulator.itemsize
 
 
 register_backend(CPUBackend())

@@ -5,6 +5,8 @@ runs the CPU's kernels, so it passes the questions about calls on to the CPU. A 
 at all still runs every op, since each has a lowering to plain loops.
 """
 
+from collections.abc import Hashable
+
 from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import Call, Matmul
 from oarlock.graph.places import HOST, Place, SimulatedPlace
@@ -29,6 +31,12 @@ class SimulatedBackend(Backend):
 
     def why_not_reduced(self, call: Call, dtype: DType) -> None:
         """It rounds operands as a GPU does, on any processor. They are widened again if that one needs it."""
+
+    def plan_key(self) -> Hashable:
+        return self._host.plan_key()
+
+    def depth_multiple(self, left: DType) -> int:
+        return self._host.depth_multiple(left)
 
     def packed_size(self, call: Matmul) -> Size | None:
         return self._host.packed_size(call)

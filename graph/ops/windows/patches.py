@@ -36,7 +36,7 @@ def _margins(canvas: Strided, geometry: WindowGeometry) -> list[Strided]:
     return [margin for margin in margins if 0 not in margin.shape]
 
 
-def padded(loops: Loops, image: Strided, geometry: WindowGeometry, fill: float = 0) -> Strided:
+def padded(loops: Loops, image: Strided, geometry: WindowGeometry, fill: float | Strided = 0) -> Strided:
     """A copy of the image with `fill` in its padding, or the image itself if it has no padding."""
     if all(side.extent == side.size for side in geometry):
         return image
@@ -46,7 +46,7 @@ def padded(loops: Loops, image: Strided, geometry: WindowGeometry, fill: float =
     shape = (image.shape[0], rows.extent, columns.extent, image.shape[3])
     memory = Buffer(tuple(shape[axis] for axis in order), image.dtype)
     canvas = memory.whole().take_axes([order.index(axis) for axis in range(4)])
-    filler = loops.map(lambda: constant(fill, image.dtype), shape=())
+    filler = fill if isinstance(fill, Strided) else loops.map(lambda: constant(fill, image.dtype), shape=())
     pieces = [
         (filler, margin.take_axes([0, *(axis + 1 for axis in order)]))
         for margin in _margins(canvas, geometry)

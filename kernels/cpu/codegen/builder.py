@@ -159,6 +159,16 @@ class Register:
     def view(self, dtype: DType) -> "Register":
         return self._convert("bitcast", dtype)
 
+    def reinterpret(self, dtype: DType) -> "Register":
+        """The same bytes as a vector of another item size."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.function.emit(f"bitcast {self} to {_type(dtype, lanes)}", dtype, lanes)
+
+    def as_bfloat_argument(self) -> str:
+        """A vector of bfloat16 in LLVM's own type, which only intrinsics take."""
+        vector = f"<{self.lanes} x bfloat>"
+        return f"{vector} {self.function.emit(f'bitcast {self} to {vector}', self.dtype, self.lanes).text}"
+
     def astype(self, dtype: DType) -> "Register":
         """Converts as C does. A float must fit the integer type, or that lane must go unused."""
         if dtype == self.dtype:

@@ -3,11 +3,14 @@
 import functools
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum
+from pathlib import Path
 from typing import NamedTuple
 
+from oarlock.graph.dtypes import BFLOAT16, INT8, INT16, UINT8, DType
 from oarlock.graph.support.locks import FORK_LOCK
 
 CACHE_LINE = 64
@@ -39,12 +42,48 @@ _FOR_32_REGISTERS = (
 _SPLITTING_CPUS, _OF_HALVES = ("znver4",), TileShape(6, 3, 1.12, has_half_vectors=True)
 
 
+class DotProduct(Enum):
+    """An instruction that multiplies several narrow elements in each lane, and sums them in 32 bits.
+
+    Its value lists the dtypes of the left and the right operands that a matmul can then take.
+    """
+
+    PMADDWD = ((INT16, INT8), (INT16, UINT8))
+    VPDPBUSD = ((UINT8, INT8), (INT8, UINT8))
+    SDOT = ((INT8, INT8), (UINT8, UINT8))
+    VDPBF16PS = ((BFLOAT16, BFLOAT16),)
+
+
 class Target(NamedTuple):
     name: str
     cpu: str
     features: str
     vector_bytes: int
     tiles: tuple[TileShape, ...]
+    dot_products: tuple[DotProduct, ...] = ()
+    # Whether portable code stands in for those instructions.
+    is_portable: bool = False
+
+    def dot_product(self, left: DType, right: DType) -> DotProduct | None:
+        return next((each for each in self.dot_products if (left, right) in each.value), None)
+
+
+_AVX512 = Target("avx512", "x86-64-v4", "", 64, _FOR_32_REGISTERS, (DotProduct.PMADDWD,))
+_AVX2 = Target("avx2", "x86-64-v3", "", 32, _FOR_16_REGISTERS, (DotProduct.PMADDWD,))
+_NEON = Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS)
+# The targets with dot products. Any machine can run the tiles and the packing of each, as "portable_NAME".
+WITH_DOT_PRODUCTS = (
+    _AVX512,
+    _AVX512._replace(
+        name="avx512_bf16",
+        features="+avx512vnni,+avx512bf16",
+        tiles=(*_FOR_32_REGISTERS, _OF_HALVES),
+        dot_products=(DotProduct.VPDPBUSD, DotProduct.VDPBF16PS),
+    ),
+    _AVX2,
+    _AVX2._replace(name="avx_vnni", features="+avxvnni", dot_products=(DotProduct.VPDPBUSD,)),
+    _NEON._replace(name="neon_dot", features="+neon,+dotprod", dot_products=(DotProduct.SDOT,)),
+)
 
 
 @functools.cache
@@ -65,15 +104,42 @@ def _detect_targets() -> list[Target]:
         cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
         if all(features.get(f"avx512{part}") for part in ("f", "vl", "bw", "dq")):
             tiles = (*_FOR_32_REGISTERS, _OF_HALVES) if cpu in _SPLITTING_CPUS else _FOR_32_REGISTERS
-            targets.append(Target("avx512", "x86-64-v4", "", 64, tiles))
+            targets.append(_AVX512._replace(tiles=tiles))
         if features.get("avx2") and features.get("fma"):
-            targets.append(Target("avx2", "x86-64-v3", "", 32, _FOR_16_REGISTERS))
+            targets.append(_AVX2)
         if targets:
-            targets[0] = targets[0]._replace(cpu=cpu, features=features.flatten())
+            found = _x86_dot_products(targets[0].vector_bytes, features)
+            targets[0] = targets[0]._replace(cpu=cpu, features=features.flatten(), dot_products=found)
     elif machine in ("aarch64", "arm64"):
-        targets.append(Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS))
+        targets.append(WITH_DOT_PRODUCTS[-1]._replace(name="neon") if _has_arm_dot_product() else _NEON)
     targets.append(Target("baseline", "generic", "", 16, (TileShape(4, 2),)))
     return targets
+
+
+def _x86_dot_products(vector_bytes: int, features: Mapping[str, bool]) -> tuple[DotProduct, ...]:
+    has_vnni = features.get("avx512vnni" if vector_bytes == 64 else "avxvnni")
+    found = (DotProduct.VPDPBUSD if has_vnni else DotProduct.PMADDWD,)
+    return (*found, DotProduct.VDPBF16PS) if vector_bytes == 64 and features.get("avx512bf16") else found
+
+
+def _has_arm_dot_product() -> bool:
+    if platform.system() == "Darwin":  # Every Mac with an ARM processor has it.
+        return True
+    try:
+        return "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
+
+
+@functools.cache
+def _portable() -> dict[str, Target]:
+    host = next(iter(_runnable().values()))
+    return {
+        (name := f"portable_{each.name}"): each._replace(
+            name=name, cpu=host.cpu, features=host.features, is_portable=True
+        )
+        for each in WITH_DOT_PRODUCTS
+    }
 
 
 def runnable_targets() -> list[str]:
@@ -86,9 +152,9 @@ _chosen: ContextVar[str | None] = ContextVar("CPU target", default=None)
 def current_target() -> Target:
     """The best one, unless `using_target` or the variable OARLOCK_CPU_TARGET names another."""
     name = _chosen.get() or os.environ.get("OARLOCK_CPU_TARGET") or runnable_targets()[0]
-    if name not in _runnable():
+    if (target := _runnable().get(name) or _portable().get(name)) is None:
         raise ValueError(f"this machine cannot run the CPU target {name!r}; it can run {runnable_targets()}")
-    return _runnable()[name]
+    return target
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """Depthwise convolution of a channels-last image, vectorised along the channels.
 
 The rows that a window covers are first copied into a ring in the thread's scratch memory, with their padding
-written out and the channels rounded up to whole vectors. The sums then need no bounds checks.
+written out and the channels rounded up to whole vectors. The sums then need no bounds checks. An image
+of 8-bit integers or bfloat16 is widened to float32 by that copy.
 """
 
 from typing import Generic, NamedTuple
 
-from oarlock.graph.dtypes import INT64, DType
+from oarlock.graph.dtypes import BFLOAT16, INT16, INT32, INT64, DType
 from oarlock.graph.ir.calls import DepthwiseConv
 from oarlock.graph.sizes import floor_divide, product
 from oarlock.kernels.cpu.codegen.arguments import Argument, Word, Words, address_of, byte_steps
@@ -50,13 +51,14 @@ class DepthwiseKernel:
     def __init__(self, call: DepthwiseConv, target: Target) -> None:
         self._call, dtype = call, call.result.dtype
         self._lanes = lanes = target.vector_bytes // dtype.itemsize
-        self._code = compile_once(("depthwise", dtype), target, lambda: _write_depthwise(dtype, lanes))
+        form = (dtype, lanes, call.image.dtype, call.zero is not None)
+        self._code = compile_once(("depthwise", *form), target, lambda: _write_depthwise(*form))
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         image, weights, (down, across) = self._call.image, self._call.weights, self._call.geometry
         batch, rows, columns, channels = self._call.result.shape
         kernel_size, vectors = weights.shape[:2], ceiling(channels, self._lanes)
-        column_bytes, span = down.span * vectors * self._lanes * image.dtype.itemsize, across.span
+        column_bytes, span = down.span * vectors * self._lanes * weights.dtype.itemsize, across.span
         assert isinstance(column_bytes, int) and isinstance(span, int)
         groups = max(1, (_RING_BYTES // column_bytes - span) // (across.stride * DEPTHWISE_PIXELS))
         assert (groups * DEPTHWISE_PIXELS * across.stride + span) * column_bytes <= SCRATCH_BYTES
@@ -81,6 +83,7 @@ class DepthwiseKernel:
             ]
         )
         words = [*(address_of(each) for each in (image, weights, self._call.result.whole())), *settings]
+        words += [address_of(self._call.zero)] if self._call.zero else []
         cycles = floor_divide(batch * rows * columns * vectors * (product(kernel_size) + 8), 2)
         # Each task fills a ring of its own, which is not worth it for a few rows.
         return launch_by_rows(
@@ -88,7 +91,7 @@ class DepthwiseKernel:
         )
 
 
-def _write_depthwise(dtype: DType, lanes: int) -> Module:
+def _write_depthwise(dtype: DType, lanes: int, image_dtype: DType, has_zero: bool) -> Module:
     module = Module()
     function = Function(module, "kernel", 7)
     given, bases, first_row, end_row, _, _, ring = function.parameters
@@ -102,6 +105,15 @@ def _write_depthwise(dtype: DType, lanes: int) -> Module:
         (at.kernel_width - 1) * at.dilation_across + 1,
     )
     zeros = function.constant(0, dtype, lanes)
+    zero = function.load(words.location(bases), image_dtype).astype(dtype) if has_zero else None
+
+    def read(pixel: Register, offset: Register, mask: Register | None = None) -> Register:
+        """`offset` is the vector's in its cell of the ring."""
+        address = pixel + offset.shift_zeros_in((dtype.itemsize // image_dtype.itemsize).bit_length() - 1)
+        if image_dtype == BFLOAT16:
+            return (function.load(address, INT16, lanes, mask).astype(INT32) << 16).view(dtype)
+        elements = function.load(address, image_dtype, lanes, mask).astype(dtype)
+        return elements if zero is None else elements - zero
 
     def copy_row(
         source: Register, is_inside: Register, slot: Register, first: Register, count: Register
@@ -112,12 +124,10 @@ def _write_depthwise(dtype: DType, lanes: int) -> Module:
                 whole = channel_bytes & -vector_bytes if is_pixel else cell_bytes
                 pixel = source + column * at.pixel_step
                 with function.loop(0, whole, vector_bytes) as offset:
-                    function.store(
-                        cell + offset, function.load(pixel + offset, dtype, lanes) if is_pixel else zeros
-                    )
+                    function.store(cell + offset, read(pixel, offset) if is_pixel else zeros)
                 with function.when(whole < cell_bytes):
                     mask = function.first_lanes(at.channels & (lanes - 1), lanes)
-                    function.store(cell + whole, function.load(pixel + whole, dtype, lanes, mask))
+                    function.store(cell + whole, read(pixel, whole, mask))
 
     def sum_pixels(
         top_slot: Register, slot_bytes: Register, corner: Register, target: Register, count: Register

@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
+from oarlock.graph.dtypes import INDICES
 from oarlock.graph.ir.calls import Matmul, Pack
-from oarlock.graph.sizes import Size, SizeValues, derive, product
+from oarlock.graph.ir.views import Strided
+from oarlock.graph.sizes import Size, SizeValues, derive, floor_divide, product
 from oarlock.kernels.cpu.codegen.arguments import Address, Argument, Pointer, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
@@ -14,8 +16,10 @@ from oarlock.kernels.cpu.library.matmul.blocks import Settings, write_blocks
 from oarlock.kernels.cpu.library.matmul.few_rows import MOST_ROWS, Storage, most_rows, write_few_rows
 from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
 from oarlock.kernels.cpu.library.matmul.splitting import SHALLOW_BYTES, Hints, write_split
+from oarlock.kernels.cpu.library.matmul.steps import Step, step_for
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling
+from oarlock.kernels.cpu.library.matmul.widening import ByteSettings, Widening, write_widening
 from oarlock.kernels.cpu.runtime.tasks import Launch, ceiling, launch_by_rows
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
@@ -28,20 +32,34 @@ def _block_depth(depth: int, itemsize: int, most_bytes: int) -> int:
     return max(1, -(-depth // (blocks * UNROLLED))) * UNROLLED
 
 
+def _tiling(target: Target, step: Step, right: Strided, is_packed: bool = False) -> Tiling:
+    return Tiling(target, step, right.shape[-1], step.depth > 1 and right.strides[-2] != 1 and not is_packed)
+
+
+def _step_of_pack(call: Pack, target: Target) -> Step:
+    return step_for(target, call.left_dtype or call.matrix.dtype, call.matrix.dtype, call.accumulator)
+
+
+def _in_steps(view: Strided, axis: int, step: Step) -> Strided:
+    """The view of the first element of each step, where `axis` is the innermost of the depth."""
+    return view.sliced(axis % view.rank, 0, floor_divide(view.shape[axis], step.depth), step.depth)
+
+
 class PackKernel:
     """The `BuiltInKernel` for `Pack`. It writes the panels that a matmul otherwise packs in every run."""
 
     def __init__(self, call: Pack, target: Target) -> None:
         self._call = call
-        self._tiling = Tiling(target, call.matrix.dtype, call.matrix.shape[-1])
+        self._tiling = _tiling(target, _step_of_pack(call, target), call.matrix)
         self._blocks = compile_once("blocks", target, write_blocks)
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
-        matrix, tiling = self._call.matrix, self._tiling
-        (depth, columns), itemsize, panel = matrix.shape, matrix.dtype.itemsize, tiling.tile.columns
+        tiling, step = self._tiling, self._tiling.tile.step
+        matrix = _in_steps(self._call.matrix, 0, step)
+        (depth, columns), itemsize, panel = matrix.shape, step.accumulator.itemsize, tiling.tile.columns
         words: list[Argument] = [address_of(matrix), Address(self._call.result), tiling.words.pack, depth]
-        words += [derive(_block_depth, depth, itemsize, _DEPTH_BYTES), tiling.padded(columns), itemsize]
-        words += [*byte_steps(matrix), columns, panel]
+        words += [derive(_block_depth, depth, itemsize, _DEPTH_BYTES), tiling.padded(columns)]
+        words += [step.packed_word.itemsize, *byte_steps(matrix), columns, panel]
         return launch_by_rows(
             self._blocks.address("packing_only"), words, ceiling(columns, panel), depth * columns
         )
@@ -50,9 +68,11 @@ class PackKernel:
 def packed_layout(call: Pack, target: Target) -> PanelLayout:
     """What `PackKernel` makes of a matrix of known size that fills its buffer."""
     matrix, (depth, columns) = call.matrix, SizeValues({}).of(call.matrix.shape)
-    block_depth = _block_depth(depth, matrix.dtype.itemsize, _DEPTH_BYTES)
-    tile, _ = tiles_for(target, matrix.dtype, columns)
-    return PanelLayout(matrix.dtype, depth, columns, not matrix.is_contiguous, block_depth, tile.columns)
+    tile, _ = tiles_for(target, step := _step_of_pack(call, target), columns)
+    block_depth = _block_depth(depth // step.depth, step.accumulator.itemsize, _DEPTH_BYTES) * step.depth
+    return PanelLayout(
+        matrix.dtype, depth, columns, not matrix.is_contiguous, block_depth, tile.columns, step.depth
+    )
 
 
 def listed_axes(sizes: Sequence[Size], *steps: Sequence[Size]) -> list[Size]:
@@ -72,10 +92,12 @@ def _storage_for_few_rows(call: Matmul) -> Storage | None:
     left, right = call.left, call.right
     first_depth = right.rank - 2 + call.row_axes
     depth_axes, _, element_step, *_ = listed_axes(left.shape[first_depth:], left.strides[first_depth:])
-    if call.adds or depth_axes != 1 or right.dtype.kind != "f":
+    if call.adds or depth_axes != 1 or right.dtype in INDICES:
         return None
     if call.is_packed:
         return Storage.PANELS
+    if right.dtype != call.accumulator:
+        return None
     if right.strides[-2] == element_step == 1:
         return Storage.COLUMNS
     return Storage.ROWS if right.strides[-1] == 1 else None
@@ -89,31 +111,15 @@ def _most_few_rows(call: Matmul, storage: Storage) -> Size:
     return 0 if isinstance(rows, int) and rows > limit else most
 
 
-class Widening(NamedTuple):
-    """How a right operand that is stored in fewer bits than the tiles take is made into their panels.
-
-    `function(arguments, bases, panels, right, start, length, column, width, next start, next column)` fills
-    one block: `length` steps from `start` on, of `width` columns from `column` on, which is a multiple of the
-    tile's. `right` is the address of this member of the batch. Each panel is [length, the tile's columns],
-    and what it holds past `width` is ignored. The function returns the address of the next block's stored
-    form, which is prefetched if the call `is_packed`. Whoever makes this must keep the code alive.
-    """
-
-    function: int
-    arguments: Sequence[Argument]
-    # For one step of one column.
-    stored_bits: int
-    # The address of a kernel like `write_few_rows`, and up to how many rows it runs in place of the tiles.
-    few_rows_kernel: int = 0
-    most_few_rows: Size = 0
-
-
 class MatmulKernel:
     """The `BuiltInKernel` for `Matmul`. With a `widening`, only that reads the right operand."""
 
     def __init__(self, call: Matmul, target: Target, widening: Widening | None = None) -> None:
+        step = step_for(target, call.left.dtype, call.right.dtype, call.accumulator)
+        self._tiling = _tiling(target, step, call.right, call.is_packed)
+        if step.depth > 1:  # From here on, the depth is counted in steps.
+            call = replace(call, left=_in_steps(call.left, -1, step), right=_in_steps(call.right, -2, step))
         self._call, self._widening = call, widening
-        self._tiling = Tiling(target, call.accumulator, call.right.shape[-1])
         self._blocks = compile_once("blocks", target, write_blocks)
         self._split = compile_once("split_matmul", target, write_split)
         storage, self._few_rows = None if widening else _storage_for_few_rows(call), None
@@ -121,6 +127,30 @@ class MatmulKernel:
         if storage and self._most_few_rows != 0:
             write = functools.partial(write_few_rows, storage, self._tiling.tile)
             self._few_rows = compile_once(("few_rows", storage.name, self._tiling.tile), target, write)
+        if step.widens:
+            self._widening = self._widening_of_bytes(target)
+
+    def _widening_of_bytes(self, target: Target) -> Widening:
+        call, tiling, zero = self._call, self._tiling, self._call.right_zero
+        write = functools.partial(write_widening, tiling.tile)
+        self._widen = compile_once(("widening", tiling.tile), target, write)
+        (depth, columns), (depth_step, column_step) = call.right.shape[-2:], byte_steps(call.right)[-2:]
+        settings = ByteSettings[Argument](
+            zero_count=columns if zero else 0,
+            depth=depth,
+            block_depth=derive(_block_depth, depth, tiling.tile.dtype.itemsize, _DEPTH_BYTES),
+            packed_width=tiling.padded(columns) if call.is_packed else 0,
+            pack=tiling.words.pack,
+            depth_step=depth_step,
+            column_step=column_step,
+        )
+        return Widening(
+            self._widen.address(),
+            [address_of(zero or call.right), *settings],
+            8 * tiling.tile.step.packed_word.itemsize,
+            self._few_rows.address() if self._few_rows else 0,
+            self._most_few_rows,
+        )
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         call, tile, left, right = self._call, self._tiling.tile, self._call.left, self._call.right
@@ -157,7 +187,9 @@ class MatmulKernel:
             widen=widening.function if widening else 0,
             widen_arguments=Pointer(widening.arguments) if widening else 0,
         )
-        is_transposed = left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
+        is_transposed = (
+            tile.step.depth == 1 and left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
+        )
         hints = Hints(
             members=product(batch),
             columns=columns,

@@ -15,6 +15,7 @@ from oarlock.kernels.cpu.library.matmul.vectors import (
     times_panels,
     times_rows,
 )
+from oarlock.kernels.cpu.library.matmul.widening import ByteReader
 
 # A multiple of every tile's width and of every loop nest's lanes.
 _BLOCK_WIDTH = 3072
@@ -74,8 +75,13 @@ def write_few_rows(storage: Storage, tile: Tile) -> Module:
             corner = right + start * at.right_depth_step + column * at.right_column_step
             match storage:
                 case Storage.PANELS:
-                    panels = right + (start * at.packed_width + column * length) * size
-                    times_panels(vectors, panels, width, tile)
+                    panels = (
+                        right + (start * at.packed_width + column * length) * tile.step.packed_word.itemsize
+                    )
+                    reader = (
+                        (ByteReader(tile, at.widen_arguments, bases), column) if tile.step.widens else None
+                    )
+                    times_panels(vectors, panels, width, tile, reader)
                 case Storage.ROWS:
                     times_rows(vectors, corner, at.right_depth_step, width)
                 case Storage.COLUMNS:

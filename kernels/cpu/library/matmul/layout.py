@@ -9,8 +9,8 @@ from oarlock.kernels.context import HostArray
 class PanelLayout(NamedTuple):
     """The CPU's `PackedLayout`.
 
-    Each block of `block_depth` rows is a run of panels, and each panel is [rows, panel_width] in row-major
-    order. The last block may be short, and the last panel of each block is padded.
+    Each block of `block_depth` rows is a run of panels, and each panel is [steps, panel_width, step_depth] in
+    row-major order. The last block may be short, and the last panel of each block is padded.
     """
 
     dtype: DType
@@ -19,6 +19,7 @@ class PanelLayout(NamedTuple):
     is_column_major: bool  # Of the matrix before it is packed.
     block_depth: int
     panel_width: int
+    step_depth: int = 1
 
     @property
     def element_count(self) -> int:
@@ -31,7 +32,9 @@ class PanelLayout(NamedTuple):
         padded = (whole + bool(rest)) * width
         for start in range(0, depth, self.block_depth):
             rows = matrix[start : start + self.block_depth]
-            panels = packed[start * padded : (start + len(rows)) * padded].reshape(-1, len(rows), width)
+            block, steps = packed[start * padded : (start + len(rows)) * padded], len(rows) // self.step_depth
+            panels = block.reshape(-1, steps, width, self.step_depth).transpose(1, 3, 0, 2)
             # Splitting one axis in two always gives a view.
-            rows[:, : columns - rest].reshape(len(rows), whole, width)[...] = panels[:whole].swapaxes(0, 1)
-            rows[:, columns - rest :] = panels[-1, :, :rest]
+            rows = rows.reshape(steps, self.step_depth, columns)
+            rows[..., : columns - rest].reshape(*rows.shape[:2], whole, width)[...] = panels[:, :, :whole]
+            rows[..., columns - rest :] = panels[:, :, -1, :rest]

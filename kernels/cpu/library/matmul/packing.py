@@ -1,6 +1,6 @@
 """Copying a block of the right operand into panels."""
 
-from oarlock.graph.dtypes import DType
+from oarlock.graph.dtypes import INT8, INT16, DType
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 
@@ -70,6 +70,46 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
                 function.store(first + step * row_bytes, function.load(origin + step * depth_step, dtype))
     function.finish()
     return module
+
+
+def write_interleaving(word: DType, lanes: int, panel_width: int, depth: int) -> Module:
+    """Like `write_packing`, where each `word` of a panel has one element from each of `depth` rows.
+
+    `length` counts those groups of rows, and `depth_step` goes from one group to the next.
+    """
+    function = Function(module := Module(), "kernel", 6)
+    packed, source, depth_step, column_step, length, width = function.parameters
+    dtype = INT8 if word.itemsize == depth else INT16
+    size, row_bytes, row_step = dtype.itemsize, panel_width * word.itemsize, depth_step / depth
+
+    def first_row(column: Register) -> Register:
+        within = column % panel_width
+        return packed + ((column - within) * length + within) * word.itemsize
+
+    whole = column_step.equals(size).select(width & -lanes, 0)
+    with function.loop(0, length, _ROWS) as top, function.loop(0, whole, lanes) as column:
+        first = first_row(column)
+        with function.loop(top, (top + _ROWS).at_most(length)) as step:
+            origin = source + column * size + step * depth_step
+            rows = [function.load(origin + row_step * each, dtype, lanes) for each in range(depth)]
+            function.store(first + step * row_bytes, interleaved(rows))
+    with function.loop(whole, (width + (panel_width - 1)) / panel_width * panel_width) as column:
+        first = first_row(column)
+        with function.loop(0, length) as step:
+            for each in range(depth):
+                origin = source + column * column_step + step * depth_step + row_step * each
+                element = function.load(origin, dtype, mask=column < width)
+                function.store(first + step * row_bytes + each * size, element)
+    function.finish()
+    return module
+
+
+def interleaved(rows: list[Register]) -> Register:
+    """The first lane of each vector, then the second of each, and so on. Their number is a power of two."""
+    if len(rows) == 1:
+        return rows[0]
+    even, odd = interleaved(rows[::2]), interleaved(rows[1::2])
+    return even.shuffle([lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)], odd)
 
 
 def _transposed(rows: list[Register]) -> list[Register]:

@@ -7,6 +7,7 @@ from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import WORD
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target, TileShape
+from oarlock.kernels.cpu.library.matmul.steps import Step, plain_step
 
 # Fewer instructions for each step matter most on a core that runs another thread too.
 UNROLLED = 4
@@ -18,19 +19,24 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    dtype: DType
+    step: Step
+
+    @property
+    def dtype(self) -> DType:
+        return self.step.accumulator
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
 
-def tiles_for(target: Target, dtype: DType, columns: Size) -> tuple[Tile, Tile]:
+def tiles_for(target: Target, step: Step | DType, columns: Size) -> tuple[Tile, Tile]:
     """The fastest tile for this many columns, padding included, and the shorter tile for the last rows."""
+    own = step if isinstance(step, Step) else plain_step(step)
 
     def tile_of(shape: TileShape) -> Tile:
-        lanes = target.vector_bytes // dtype.itemsize // (2 if shape.has_half_vectors else 1)
-        return Tile(shape.rows, shape.vectors, lanes, dtype)
+        lanes = target.vector_bytes // own.accumulator.itemsize // (2 if shape.has_half_vectors else 1)
+        return Tile(shape.rows, shape.vectors, lanes, own)
 
     def cost(shape: TileShape) -> float:
         width = tile_of(shape).columns
@@ -51,6 +57,7 @@ def write_tiles(tile: Tile) -> Module:
         function.parameters
     )
     dtype, lanes, size = tile.dtype, tile.lanes, tile.dtype.itemsize
+    word = tile.step.word
     row_bytes, offsets = tile.columns * size, range(0, tile.columns * size, lanes * size)
     spill, ahead = function.stack_memory(tile.rows * row_bytes), Variable(first_ahead)
 
@@ -67,13 +74,13 @@ def write_tiles(tile: Tile) -> Module:
                 for step in range(count):
                     depth = function.load(entry + step * WORD)
                     across = [
-                        function.load(panel.value + (step * row_bytes + each), dtype, lanes)
+                        function.load(panel.value + (step * row_bytes + each), word, lanes)
                         for each in offsets
                     ]
                     for start, totals in zip(starts, sums, strict=True):
-                        factor = function.load(start + depth, dtype).splat(lanes)
+                        factor = function.load(start + depth, word).splat(lanes)
                         for total, vector in zip(totals, across, strict=True):
-                            total.value = vector.fma(factor, total.value)
+                            total.value = tile.step.add(total.value, factor, vector)
                 panel.value += count * row_bytes
                 if count == UNROLLED:
                     function.prefetch(ahead.value)

@@ -10,7 +10,8 @@ from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words
 from oarlock.kernels.cpu.codegen.builder import Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
-from oarlock.kernels.cpu.library.matmul.packing import write_packing
+from oarlock.kernels.cpu.library.matmul.packing import write_interleaving, write_packing
+from oarlock.kernels.cpu.library.matmul.steps import Step
 from oarlock.kernels.cpu.library.matmul.tiles import tiles_for, write_tiles
 from oarlock.kernels.cpu.runtime.tasks import ceiling
 
@@ -28,10 +29,17 @@ class TilingWords(NamedTuple, Generic[Word]):
 class Tiling:
     """A tile shape and its compiled kernels. Whatever keeps its `words` must keep it alive too."""
 
-    def __init__(self, target: Target, dtype: DType, columns: Size) -> None:
-        tile, short = tiles_for(target, dtype, columns)
-        panel = (dtype, tile.lanes, tile.columns)
-        self._codes = [compile_once(("packing", *panel), target, functools.partial(write_packing, *panel))]
+    def __init__(self, target: Target, step: Step | DType, columns: Size, interleaves: bool = False) -> None:
+        """It `interleaves` if the elements of a step are not adjacent in the right operand."""
+        tile, short = tiles_for(target, step, columns)
+        panel = (tile.step.packed_word, tile.lanes, tile.columns)
+        if interleaves:
+            write = functools.partial(write_interleaving, *panel, tile.step.depth)
+            self._codes = [compile_once(("interleaving", *panel, tile.step.depth), target, write)]
+        else:
+            self._codes = [
+                compile_once(("packing", *panel), target, functools.partial(write_packing, *panel))
+            ]
         self._codes += [
             compile_once(each, target, functools.partial(write_tiles, each)) for each in (tile, short)
         ]

@@ -13,6 +13,7 @@ from oarlock.graph.dtypes import DType
 from oarlock.kernels.cpu.codegen.arguments import WORD
 from oarlock.kernels.cpu.codegen.builder import Operand, Register, Variable
 from oarlock.kernels.cpu.library.matmul.tiles import Tile
+from oarlock.kernels.cpu.library.matmul.widening import ByteReader
 
 # This many independent sums hide the latency of a multiply-add.
 _SUMS = 8
@@ -56,24 +57,36 @@ def _in_streams(count: Register, streams: int) -> Iterator[list[Register]]:
         yield [(index + run * each).at_most(count - 1) for each in range(streams)]
 
 
-def times_panels(vectors: Vectors, panels: Register, width: Register, tile: Tile) -> None:
-    """Times `width` columns that are packed for `tile`."""
-    function, dtype, lanes = panels.function, vectors.dtype, vectors.lanes
-    row_bytes, panel_count = tile.columns * dtype.itemsize, (width + (tile.columns - 1)) / tile.columns
+def times_panels(
+    vectors: Vectors,
+    panels: Register,
+    width: Register,
+    tile: Tile,
+    reader: tuple[ByteReader, Register] | None = None,
+) -> None:
+    """Times `width` columns that are packed for `tile`. A `reader` comes with the first one's number."""
+    function, step, lanes, size = panels.function, tile.step, vectors.lanes, tile.step.packed_word.itemsize
+    row_bytes, panel_count = tile.columns * size, (width + (tile.columns - 1)) / tile.columns
 
     def multiply(numbers: list[Register], firsts: list[Register]) -> None:
-        starts = [panels + first * vectors.length * dtype.itemsize for first in firsts]
-        places = [(start, each * lanes * dtype.itemsize) for start in starts for each in range(tile.vectors)]
+        starts = [panels + first * vectors.length * size for first in firsts]
+        places = [(start, each * lanes * size) for start in starts for each in range(tile.vectors)]
+        columns = [first + each * lanes for first in firsts for each in range(tile.vectors)]
+        zeros = [reader[0].zeros(reader[1] + column) for column in columns] if reader else []
         sources, element = [vectors.start(each) for each in numbers], Variable(function.word(0))
         sums = [vectors.zeros(len(places)) for _ in numbers]
         with function.loop(0, vectors.length * row_bytes, row_bytes) as offset:
-            factors = [function.load(source + element.value, dtype).splat(lanes) for source in sources]
+            factors = [function.load(source + element.value, step.word).splat(lanes) for source in sources]
             element.value += vectors.element_step
             for index, (start, within) in enumerate(places):
-                across = function.load(start + offset + within, dtype, lanes)
+                address = start + offset + within
+                across = (
+                    reader[0].read(address, zeros[index])
+                    if reader
+                    else function.load(address, step.word, lanes)
+                )
                 for factor, totals in zip(factors, sums, strict=True):
-                    totals[index].value = across.fma(factor, totals[index].value)
-        columns = [first + each * lanes for first in firsts for each in range(tile.vectors)]
+                    totals[index].value = step.add(totals[index].value, factor, across)
         for number, totals in zip(numbers, sums, strict=True):
             for column, total in zip(columns, totals, strict=True):
                 function.store(vectors.sums_at(number, column), total.value)
@@ -81,6 +94,7 @@ def times_panels(vectors: Vectors, panels: Register, width: Register, tile: Tile
     for is_single in function.either(vectors.rows.equals(1)):
         # Three vectors by four registers of columns, with their operands, just fit 16 registers.
         height, together = (1, -(-_SUMS // tile.vectors)) if is_single else (3, max(4 // tile.vectors, 1))
+        together = -(-together // 2) if reader else together  # The zero points take registers too.
         with _in_streams(panel_count, together) as chosen, function.loop(0, vectors.rows, height) as top:
             numbers = [(top + each).at_most(vectors.rows - 1) for each in range(height)]
             multiply(numbers, [panel * tile.columns for panel in chosen])

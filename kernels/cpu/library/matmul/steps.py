@@ -1,0 +1,86 @@
+"""One step of a matmul's depth, for each pair of dtypes.
+
+A step takes as many bytes of each operand as one sum has: one float32, two bfloat16 or int16, or four 8-bit
+integers. So the tiles, their tables and their blocks are the same for all, and only the instruction differs.
+Each instruction has a portable form with the same result, which runs where the target lacks it.
+"""
+
+from typing import NamedTuple
+
+from oarlock.graph.dtypes import BFLOAT16, FLOAT32, INT16, INT32, UINT8, DType
+from oarlock.kernels.cpu.codegen.builder import Register
+from oarlock.kernels.cpu.codegen.target import DotProduct, Target
+
+
+class Step(NamedTuple):
+    """`right` is the dtype that packed panels hold. They are widened first if `left` is wider."""
+
+    left: DType
+    right: DType
+    accumulator: DType
+    # The name of a `DotProduct`, or "" for the portable form.
+    instruction: str = ""
+
+    @property
+    def depth(self) -> int:
+        """How many elements of the depth it takes."""
+        return self.accumulator.itemsize // self.left.itemsize
+
+    @property
+    def widens(self) -> bool:
+        return self.right.itemsize < self.left.itemsize
+
+    @property
+    def word(self) -> DType:
+        """The dtype in which a step's elements are loaded together."""
+        return self.accumulator if self.depth == 1 else INT32
+
+    @property
+    def packed_word(self) -> DType:
+        """The same for a packed panel."""
+        return INT16 if self.widens else self.word
+
+    def add(self, total: Register, left: Register, right: Register) -> Register:
+        """`total` plus the dot product of each lane's words."""
+        if self.depth == 1:
+            return right.fma(left, total)
+        if self.instruction:
+            return self._with_instruction(total, left, right)
+        if self.left == BFLOAT16:
+            # The instruction also takes the second element first.
+            total = (right & -0x10000).view(FLOAT32).fma((left & -0x10000).view(FLOAT32), total)
+            return (right << 16).view(FLOAT32).fma((left << 16).view(FLOAT32), total)
+        first = left.reinterpret(self.left).astype(INT32)
+        products = first * right.reinterpret(self.left if self.widens else self.right).astype(INT32)
+        while products.lanes > total.lanes:
+            even, odd = (products.shuffle(range(start, products.lanes, 2)) for start in (0, 1))
+            products = even + odd
+        return total + products
+
+    def _with_instruction(self, total: Register, left: Register, right: Register) -> Register:
+        call, lanes, bits = total.function.call, total.lanes, 32 * total.lanes
+        operands = [left.reinterpret(self.left), right.reinterpret(self.left if self.widens else self.right)]
+        match DotProduct[self.instruction]:
+            case DotProduct.PMADDWD:
+                name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+                return total + call(f"llvm.x86.{name}", operands, INT32, lanes)
+            case DotProduct.VPDPBUSD:  # The unsigned operand comes first.
+                operands = operands if self.left == UINT8 else operands[::-1]
+                return call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *operands], INT32, lanes)
+            case DotProduct.SDOT:
+                name = "udot" if self.left == UINT8 else "sdot"
+                return call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *operands], INT32, lanes)
+            case DotProduct.VDPBF16PS:
+                pairs = [each.as_bfloat_argument() for each in operands]
+                return call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", [total, *pairs], FLOAT32, lanes)
+
+
+def plain_step(dtype: DType) -> Step:
+    return Step(dtype, dtype, dtype)
+
+
+def step_for(target: Target, left: DType, right: DType, accumulator: DType) -> Step:
+    if left == accumulator:
+        return plain_step(accumulator)
+    found = None if target.is_portable else target.dot_product(left, right)
+    return Step(left, right, accumulator, found.name if found else "")

@@ -1,0 +1,158 @@
+"""The kernels for 8-bit and bfloat16 operands, bit for bit against NumPy, with guard pages.
+
+They run for each target that this machine has, and in their portable form for every other.
+"""
+
+import contextlib
+import itertools
+import os
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.graph.places import HOST
+from oarlock.kernels.cpu.codegen.target import runnable_targets, using_target
+from support.guarded_memory import guard_pages
+from support.op_table.integer_matmuls import (
+    call_integer_conv2d,
+    call_integer_matmul,
+    integer_conv2d,
+    integer_matmul,
+)
+
+SIGNS = list(itertools.product(("uint8", "int8"), repeat=2))
+PORTABLE = [f"portable_{name}" for name in ("avx512", "avx512_bf16", "avx_vnni", "neon_dot")]
+
+
+@pytest.fixture(params=[*runnable_targets(), *PORTABLE])
+def target(request, thread_setting):
+    oarlock.set_num_threads(3)
+    with using_target(request.param), guard_pages() if os.name == "posix" else contextlib.nullcontext():
+        yield request.param
+
+
+def any_bytes(shape, dtype, seed=0):
+    """Half of them are the lowest or the highest number, whose sums saturate 16 bits."""
+    generator, limits = np.random.default_rng(seed), np.iinfo(dtype)
+    extremes = generator.choice([limits.min, limits.max], shape)
+    others = generator.integers(limits.min, limits.max, shape, endpoint=True)
+    return np.where(generator.random(shape) < 0.5, extremes, others).astype(dtype)
+
+
+def run(build, feeds, weights=(), known=True):
+    """Yields `build` of each list of `feeds`. The arguments whose numbers are in `weights` are state."""
+    scope, names, arguments = static.Scope(), {}, []
+    with static.program_guard(program := static.Program(), static.Program()):
+        for number, array in enumerate(feeds[0]):
+            if array is None:
+                arguments.append(None)
+            elif number in weights:
+                arguments.append(static.create_global_var(array.shape, 0, array.dtype.name, persistable=True))
+                scope.var(arguments[-1].name).get_tensor().set(array, HOST)
+            else:
+                shape = array.shape if known else [None] * array.ndim
+                arguments.append(static.data(names.setdefault(number, f"x{number}"), shape, array.dtype.name))
+        result = build(*arguments)
+    for arrays in feeds:
+        feed = {name: arrays[number] for number, name in names.items()}
+        yield static.Executor("cpu").run(program, feed, [result], scope=scope)[0]
+    for number in weights:  # A weight that was packed is given back as it was.
+        if (array := feeds[0][number]) is not None:
+            assert np.array(scope.find_var(arguments[number].name).get_tensor()).tobytes() == array.tobytes()
+
+
+def check(build, reference, feeds, weights=(), known=True):
+    for arrays, result in zip(feeds, run(build, feeds, weights, known), strict=True):
+        shapes = [each.shape for each in arrays if each is not None]
+        np.testing.assert_array_equal(result, reference(*arrays), str(shapes), strict=True)
+
+
+def operands(rows, depth, columns, signs):
+    shapes = ((rows, depth), (depth, columns), (), (columns,))
+    return [
+        any_bytes(shape, dtype, seed)
+        for seed, (shape, dtype) in enumerate(zip(shapes, signs * 2, strict=True))
+    ]
+
+
+@pytest.mark.parametrize("signs", SIGNS, ids="-".join)
+def test_odd_sizes(target, signs):
+    sizes = [*itertools.product((1, 5, 6, 13), (1, 2, 3, 4, 7), (1, 15, 33, 65)), (7, 2051, 19), (3, 0, 5)]
+    feeds = [operands(*each, signs) for each in [*sizes, (101, 520, 259), (0, 4, 4)]]
+    check(call_integer_matmul, integer_matmul, feeds, known=False)
+
+
+@pytest.mark.parametrize("signs", SIGNS, ids="-".join)
+def test_weights_with_few_rows_and_many(target, signs):
+    for depth, columns in ((2060, 147), (33, 24)):
+        feeds = [operands(rows, depth, columns, signs) for rows in (1, 2, 3, 4, 37)]
+        check(call_integer_matmul, integer_matmul, feeds, weights=(1, 3), known=False)
+
+
+def test_the_largest_sums_do_not_saturate_and_wrap_as_int32_does(target):
+    for left, right, depth in ((255, -128, 1024), (255, 127, 1024), (255, -128, 70_000)):
+        x, y = np.full((7, depth), left, np.uint8), np.full((depth, 3), right, np.int8)
+        check(call_integer_matmul, integer_matmul, [[x, y]], weights=(1,))
+    zeros = [np.array(0, np.uint8), np.array(127, np.int8)]
+    check(call_integer_matmul, integer_matmul, [[x, y, *zeros]], weights=(1,))
+
+
+def test_transposed_strided_and_batched_operands(target):
+    def views(multiply):
+        return lambda x, y, z: multiply(x.T[::2], y.T) + multiply(x.T[1::2], z[::-1, ::2])
+
+    arrays = [any_bytes((44, 14), "uint8"), any_bytes((21, 44), "int8"), any_bytes((44, 42), "int8")]
+    for weights in ((), (1, 2)):
+        check(views(call_integer_matmul), views(integer_matmul), [arrays], weights)
+    shapes = ((2, 1, 7, 10), (3, 10, 19), (2, 1, 7, 1), (3, 1, 19))
+    check(call_integer_matmul, integer_matmul, [[any_bytes(each, "int8") for each in shapes]])
+
+
+def test_an_epilogue_requantizes(target):
+    def ours(*arguments):
+        return oarlock.clip(call_integer_matmul(*arguments) // 4096 + 100, 0, 255).astype("uint8")
+
+    def theirs(*arguments):
+        return np.clip(integer_matmul(*arguments) // 4096 + 100, 0, 255).astype("uint8")
+
+    for depth, columns in ((64, 300), (2100, 70)):
+        feeds = [operands(rows, depth, columns, ("uint8", "int8")) for rows in (1, 5, 411)]
+        check(ours, theirs, feeds, weights=(1, 3), known=False)
+
+
+CONVOLUTIONS = [
+    ((2, 3, 11, 9), (10, 3, 5, 3), {"stride": (2, 1), "padding": (2, 1, 0, 3)}),
+    ((1, 24, 9, 8), (35, 24, 3, 3), {"padding": (1, 1, 1, 1)}),
+    ((2, 8, 5, 7), (17, 8, 1, 1), {"stride": (2, 2)}),
+    ((1, 10, 7, 6), (6, 5, 2, 2), {"groups": 2, "dilation": (2, 3), "padding": "SAME"}),
+    ((2, 19, 9, 23), (19, 1, 3, 3), {"groups": 19, "padding": (1, 1, 2, 0), "stride": (1, 2)}),
+    # This window has too many terms for float32.
+    ((1, 2, 17, 18), (2, 1, 17, 17), {"groups": 2}),
+]
+
+
+@pytest.mark.parametrize("signs", [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8")], ids="-".join)
+def test_convolutions(target, signs):
+    for image, filter, attributes in CONVOLUTIONS:
+        shapes = zip((image, filter, (), filter[:1]), signs * 2, strict=True)
+        arrays = [any_bytes(shape, dtype, seed) for seed, (shape, dtype) in enumerate(shapes)]
+        if signs[0] == "int8":
+            arrays[2:] = None, None
+        check(
+            lambda *arguments, attributes=attributes: call_integer_conv2d(*arguments, **attributes),
+            lambda *arguments, attributes=attributes: integer_conv2d(*arguments, **attributes),
+            [arrays],
+            weights=(1, 3),
+        )
+
+
+def test_depthwise_sums_are_exact_up_to_the_largest_window(target):
+    for height, width in ((3, 86), (7, 37)):
+        image, filter = (
+            np.full((1, 2, height, width), 255, np.uint8),
+            np.full((2, 1, height, width), 255, np.uint8),
+        )
+        (result,) = run(lambda x, y: call_integer_conv2d(x, y, groups=2), [[image, filter]])
+        assert result.ravel().tolist() == [255 * 255 * height * width] * 2
