@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.indexing import sizes_of
+from oarlock.graph.ops.windows.pooling import lowest
 from oarlock.graph.program import Variable
 from oarlock.importing.shapes import larger
 from oarlock.nn.functional.convolution import conv2d_transpose
@@ -52,7 +53,7 @@ class AxisGeometry(NamedTuple):
         return column(numbers(self.kernel_size) * self.dilation) + numbers(positions) * self.stride
 
 
-def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float = 0) -> Variable:
+def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float | Variable = 0) -> Variable:
     """`x` padded with `value` on its first axes after the channels. A negative margin crops."""
     if all(isinstance(pad, int) and pad == 0 for pair in margins for pad in pair):
         return x
@@ -92,23 +93,29 @@ def with_bias(x: Variable, bias: Variable | None) -> Variable:
     return x + tensor.unsqueeze(bias, [-1] * (x.ndim - 2))
 
 
-def convolved(x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int) -> Variable:
-    """`filter` is [output channels, input channels / groups, ...]."""
+def convolved(
+    x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int, *zeros: Variable | None
+) -> Variable:
+    """`filter` is [output channels, input channels / groups, ...].
+
+    With the two `zeros`, the zero points of `x` and `filter`, it is the convolution of 8-bit integers.
+    """
+    op_type, fill = "integer_conv2d" if zeros else "conv2d", zeros[0] if zeros and zeros[0] is not None else 0
     if len(geometry) == 1:
-        row = convolved(tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2), _with_one_row(geometry), groups)
-        return tensor.squeeze(row, 2)
+        x, filter = tensor.unsqueeze(x, 2), tensor.unsqueeze(filter, 2)
+        return tensor.squeeze(convolved(x, filter, _with_one_row(geometry), groups, *zeros), 2)
     if len(geometry) == 2:
         # The op refuses an image of no pixels, even if its padding has some.
         if (paddings := _paddings(x, geometry)) is None or 0 in x.shape[2:]:
-            x, paddings = padded_on(x, _margins(x, geometry)), _NO_PADDING
-        return apply("conv2d", x, filter, paddings=paddings, groups=groups, **_steps(geometry))
+            x, paddings = padded_on(x, _margins(x, geometry), fill), _NO_PADDING
+        return apply(op_type, x, filter, *zeros, paddings=paddings, groups=groups, **_steps(geometry))
     # Along the first axis, kernel offsets become channels, and output positions become images of the batch.
     first, size = geometry[0], size_of(x, 2)
     if isinstance(positions := first.output_size(size), int) and positions < 1:
         raise ValueError(f"the window spans {first.span} pixels, which is more than the padded image has")
-    slabs = apply("gather", padded_on(x, [first.margins(size)]), first.pixels(positions), axis=2)
+    slabs = apply("gather", padded_on(x, [first.margins(size)], fill), first.pixels(positions), axis=2)
     batch = tensor.flatten(tensor.flatten(tensor.moveaxis(slabs, 3, 1), 2, 3), 0, 1)
-    result = convolved(batch, tensor.flatten(filter, 1, 2), geometry[1:], groups)
+    result = convolved(batch, tensor.flatten(filter, 1, 2), geometry[1:], groups, *zeros)
     return tensor.moveaxis(tensor.unflatten(result, 0, [size_of(x, 0), positions]), 1, 2)
 
 
@@ -162,7 +169,7 @@ def _pooled_planes(
 
     # The padding depends on sizes that only a run knows, so it cannot be an attribute.
     def padded_and_pooled(images: Variable) -> Variable:
-        canvas = padded_on(images, _margins(x, geometry), -math.inf if op_type == "max_pool2d" else 0)
+        canvas = padded_on(images, _margins(x, geometry), lowest(x.dtype) if op_type == "max_pool2d" else 0)
         return apply(op_type, canvas, **_pooling(geometry, _NO_PADDING, False), **options)
 
     if not options.get("exclusive"):

@@ -57,7 +57,9 @@ class Importer:
 
     def __call__(self, *inputs: Any, attributes: Mapping[str, Any], **supplied: Any) -> list[Any]:
         """The node's outputs. An input that the file leaves out is None."""
-        given = {name: value for name, value in supplied.items() if name in self.parameters}
+        given = {
+            name: supplied[name] for name in supplied if name in self._supplied and name in self.parameters
+        }
         form = (tuple([each is None for each in (*inputs, *given.values())]), *attributes, *given)
         if form not in self._checked:
             self._check(inputs, attributes, given)
@@ -99,14 +101,17 @@ class Table:
         self._supplied = supplied
         self._importers: dict[str, dict[int, Importer]] = {}
 
-    def __call__(self, *names: str, since: int = 0) -> Callable[[Function], Function]:
-        """A decorator that registers an importer."""
+    def __call__(self, *names: str, since: int = 0, supplies: bool = True) -> Callable[[Function], Function]:
+        """A decorator that registers an importer.
+
+        Without `supplies`, all its keywords are attributes, whatever their names.
+        """
 
         def register(function: Function) -> Function:
             for name in names:
                 versions = self._importers.setdefault(name, {})
                 assert since not in versions, f"{name} already has an importer"
-                versions[since] = Importer(function, self._supplied)
+                versions[since] = Importer(function, self._supplied if supplies else ())
             return function
 
         return register

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import BOOL, FLOAT64, INT64, DType
+from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT64, DType
 from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
@@ -176,6 +176,8 @@ class LoopCollector:
         self._comparisons: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
         self.work: list[Loop | NodeCall] = []
         self._inlined: dict[Buffer, tuple[Expression, list[Node]]] = {}
+        # For an inlined buffer from `widen`: the part of its formula that loads the narrow element.
+        self._narrow_loads: dict[Buffer, Expression] = {}
         self._stored: dict[Buffer, Buffer] = {}
         # Each view's contiguous copy, which all its readers share, such as a convolution and its gradients.
         self._contiguous_copies: dict[Strided, Strided] = {}
@@ -205,6 +207,9 @@ class LoopCollector:
         self._write(first, carried.whole(), is_base=first.is_whole)
 
     def _element(self, view: Strided, shape: Shape) -> Expression:
+        if (stub := self._narrow_loads.get(view.buffer)) is not None:
+            load = self._element(replace(view, buffer=stub.detail.buffer), shape)
+            return substituted(self._inlined[view.buffer][0], lambda part: load if part is stub else None)
         if view.buffer in self._inlined:
             return _positioned(self._inlined[view.buffer][0], view, shape)
         return Expression("load", view.dtype, detail=access_of(view, shape))
@@ -250,7 +255,9 @@ class LoopCollector:
             kept, sources = (
                 sum(math.prod(SizeValues({}).of(each.shape)) for each in side) for side in ([result], reads)
             )
-            if kept <= 2 * sources + _FEW_ELEMENTS:
+            # A quantized weight is meant to stay small, so a wide copy lasts no longer than a run.
+            is_quantized = any(each.dtype in BYTES for each in reads) and result.dtype.itemsize > 2
+            if kept <= (0 if is_quantized and not self.repeats else 2 * sources) + _FEW_ELEMENTS:
                 self.fixed.add(result)
 
     def _in_shape(self, operand: Strided, shape: Shape, finer: Shape) -> Strided | None:
@@ -307,6 +314,19 @@ class LoopCollector:
         else:
             self._inlined[result.buffer] = (element, self._ops(operands))
         return result
+
+    def widen(self, formula: Callable[..., Expression], narrow: Strided, *scalars: Strided) -> Strided:
+        source = narrow.buffer
+        if source in self.fixed or source in self._inlined:
+            return self.map(formula, narrow, *scalars)
+        # The result has the offsets of the source, so any view of it is also a view of the source.
+        stub = Expression("load", narrow.dtype, detail=Access(source, (), 0))
+        element = formula(stub, *(self._element(each, ()) for each in scalars))
+        result = Buffer(source.shape, element.dtype)
+        self._inlined[result], self._narrow_loads[result] = (element, self._ops(scalars)), stub
+        if source in self._spaces:
+            self._spaces[result] = self._spaces[source]
+        return replace(narrow, buffer=result)
 
     def copy(self, source: Strided) -> Strided:
         """Copies the elements into a new row-major buffer."""

@@ -15,6 +15,7 @@ from oarlock.executor.planner.passes.loops.driver import simplify_loops
 from oarlock.executor.planner.passes.placement import place_nodes, place_state, select_kernels
 from oarlock.executor.planner.passes.precision import choose_precisions
 from oarlock.executor.planner.passes.precompute import precompute
+from oarlock.executor.planner.passes.quantized import keep_quantized
 from oarlock.executor.planner.passes.rewrite.driver import rewrite
 from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.speculation import assume_whole_windows
@@ -62,6 +63,7 @@ def plan_block(
     run = PassRunner(flow)
     run(decompose, feeds)
     run(fold)
+    run(keep_quantized)
     if compiled:  # Reference mode runs the ops as they were written, so that it can check these passes.
         run(simplify_loops)
         run(precompute)

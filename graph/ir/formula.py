@@ -6,7 +6,7 @@ Python number takes the dtype of the expression it meets.
 
 from typing import Any, TypeAlias
 
-from oarlock.graph.dtypes import BOOL, FLOAT32, INT64, DType, exact_number
+from oarlock.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType, exact_number
 from oarlock.graph.sizes import Size, SymbolicSize
 
 # What `oarlock.ops.formula` offers to custom ops.
@@ -142,6 +142,11 @@ def log(x: Expression) -> Expression:
 
 def sqrt(x: Expression) -> Expression:
     return call("sqrt", x)
+
+
+def nearest_integer(x: Expression) -> Expression:
+    """A float32 as int32, with ties to even. Unlike a cast it does not saturate, so the value must fit."""
+    return Expression("nearest_integer", INT32, x)
 
 
 def checked(valid: Expression, index: Expression, limit: Size, message: str) -> Expression:

@@ -19,6 +19,9 @@ class Loops(Protocol):
     ) -> Strided:
         """`formula` of each element of the operands, broadcast together or to `shape`."""
 
+    def widen(self, formula: Callable[..., Expression], narrow: Strided, *scalars: Strided) -> Strided:
+        """Like `map`, for a cheap formula with a wider result. Each reader computes that for itself."""
+
     def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
         """The sum, prod, max or min over `axes`, which stay in the result with size 1.
 

@@ -17,6 +17,7 @@ from oarlock.graph.ops import (  # noqa: F401
     matmul,
     norms,
     optimizers,
+    quantization,
     random,
     reductions,
     resizing,

@@ -31,6 +31,7 @@ _OPERATORS = {
     "or": "{} | {}",
     "xor": "{} ^ {}",
     "one_plus_exp": "expf({}) + 1.0f",
+    "nearest_integer": "(int)rintf({})",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "equal": "{} == {}",

@@ -14,6 +14,7 @@ from oarlock.kernels.reference import (  # noqa: F401
     losses,
     norms,
     optimizers,
+    quantization,
     random,
     reductions,
     resizing,

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INDICES, WIDE_FLOATS
+from oarlock.graph.dtypes import BYTES, FLOAT32, FLOAT64, FLOATS, HALVES, INDICES, WIDE_FLOATS
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.windows.convolution import Convolution
-from oarlock.graph.ops.windows.pooling import pool_geometry
+from oarlock.graph.ops.windows.pooling import lowest, pool_geometry
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import store
 from oarlock.kernels.registry import Function, register_kernel
@@ -126,10 +126,10 @@ def conv2d_filter_grad(
     return store(context, out, context.xp.stack(per_offset, -1).reshape(out.shape))
 
 
-@_pooling_kernel("max_pool2d")
+@register_kernel("max_pool2d", dtypes=(*WIDE_FLOATS, *BYTES), layout=NHWC)
 def max_pool2d(context: DeviceContext, out: TensorMeta, x: Array, **pooling: Any) -> Array:
     geometry = pool_geometry(x.shape, **pooling)
-    best, *others = _offset_views(_padded(context, _last(x), geometry, -math.inf), geometry)
+    best, *others = _offset_views(_padded(context, _last(x), geometry, lowest(x.dtype)), geometry)
     for pixels in others:
         best = context.xp.where((pixels > best) | context.xp.isnan(pixels), pixels, best)
     return _stored(context, out, best)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.graph.dtypes import FLOAT32, FLOATS
+from oarlock.graph.dtypes import BYTES, FLOAT32, FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, window_geometry
 from oarlock.graph.sizes import is_static
@@ -171,7 +171,7 @@ def max_pool2d(out: TensorMeta, x: OnnxTensor, **pooling: Any) -> OnnxTensor:
 
     A second pooling finds both. It is slow, so it runs only if the sum of the input is not finite.
     """
-    sliding = sliding_over(x, **pooling)
+    x, sliding = x.astype(FLOAT32) if out.dtype in BYTES else x, sliding_over(x, **pooling)
     if not _is_plain(x, sliding):
         return functools.reduce(larger, sliding.shifted_views(sliding.padded(x, -math.inf)))
 

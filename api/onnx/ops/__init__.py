@@ -9,6 +9,7 @@ from oarlock.onnx.ops import (  # noqa: F401
     layers,
     movement,
     quantization,
+    quantized_layers,
     random,
     recurrent,
     reductions,

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
-from oarlock.graph.dtypes import FLOAT32, INT8, INT64, UINT8
+from oarlock.graph.dtypes import BYTES, FLOAT32, INT64
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.program import Variable
 from oarlock.importing.images import (
@@ -151,10 +151,10 @@ def max_pool(
     geometry = geometry_of(_window(x, kernel_shape), strides, dilations, pads, auto_pad)
     if (empty := _without_windows(x, geometry, ceil_mode)) is not None:
         return [empty, empty.astype(INT64)]
-    images = x.astype(FLOAT32) if x.dtype in (INT8, UINT8) else x
-    maxima = cast_to(pooled("max_pool2d", images, geometry, ceil_mode), x.dtype)
+    maxima = pooled("max_pool2d", x, geometry, ceil_mode)
     if outputs < 2:
         return [maxima]
+    images = x.astype(FLOAT32) if x.dtype in BYTES else x
     pixels, sizes = first_maxima(images, geometry, ceil_mode), sizes_of(x, 2)
     # The indices count through all the channels of all the images.
     index = apply("positions", x, axis=0) * size_of(x, 1) + apply("positions", x, axis=1)

@@ -1,21 +1,22 @@
-"""Quantized ops, for integer types. They give exact results, and are no faster than their float forms."""
+"""Conversions between floats and the integers that stand for them.
 
-import math
-from typing import Any, Literal, TypeAlias
+The planner turns the float ops between such conversions into integer ones (`passes/quantized.py`).
+"""
+
+from typing import Any
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, cast_to, size_of
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT32, INTEGERS, UINT8, DType
-from oarlock.graph.ops.activations import widened
+from oarlock.graph.builder import apply, cast_to, full, size_of
+from oarlock.graph.dtypes import FLOAT32, UINT8, DType
+from oarlock.graph.ops.quantization import QUANTIZED_DTYPES
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
+from oarlock.importing.values import known
 from oarlock.onnx.reading import dtype_of
-from oarlock.onnx.table import Ints, imports
-
-AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+from oarlock.onnx.table import imports
 
 
-def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> Variable:
+def spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> Variable:
     """A per-tensor, per-axis or per-block scale or zero point, shaped to broadcast against `x`."""
     if setting.shape in ([], [1]):
         return tensor.reshape(setting, [])
@@ -29,20 +30,19 @@ def _spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> V
     return tensor.reshape(setting, [-1, *[1] * (x.ndim - axis - 1)])
 
 
-def _rounded(steps: Variable, zero: Variable | None, dtype: DType) -> Variable:
-    """Rounds to the quantized dtype, with saturation. NaN becomes the lowest value."""
-    if dtype not in INTEGERS:
-        raise NotImplementedError(f"results of type {dtype}")
-    whole = tensor.round(widened(steps))
-    whole = whole if zero is None else whole + zero.astype(whole.dtype)
-    return tensor.where(tensor.isnan(whole), -math.inf, whole).astype(dtype)
+def unless_zero(zero: Variable | None) -> Variable | None:
+    """A zero point, or None if it is a constant of zeros, for which kernels need no correction."""
+    if zero is None or zero.op is None or zero.op.inputs:
+        return zero
+    return zero if (elements := known(zero)) is None or elements.any() else None
 
 
-def _centred(x: Variable, zero: Variable | None) -> Variable:
-    return cast_to(x, INT32) if zero is None else cast_to(x, INT32) - cast_to(zero, INT32)
+def _zero_point(zero: Variable | None, x: Variable, axis: int, block_size: int, dtype: DType) -> Variable:
+    zero = unless_zero(zero)
+    return full((), 0, dtype) if zero is None else spread(zero, x, axis, block_size)
 
 
-@imports("QuantizeLinear")
+@imports("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     x: Variable,
     scale: Variable,
@@ -56,12 +56,18 @@ def quantize(
 ) -> Variable:
     """`saturate` is only for 8-bit floats."""
     dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
+    if dtype not in QUANTIZED_DTYPES:
+        raise NotImplementedError(f"results of type {dtype}")
+    if zero is not None and zero.dtype != dtype:
+        raise TypeError(f"its output_dtype is {dtype}, but its zero point is {zero.dtype}")
     working = dtype_of(precision) if precision else scale.dtype
-    steps = cast_to(x, working) / cast_to(_spread(scale, x, axis, block_size), working)
-    return _rounded(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    x, scale = cast_to(x, working), cast_to(spread(scale, x, axis, block_size), working)
+    if working != FLOAT32:
+        x, scale = (x / scale).astype(FLOAT32), full((), 1, FLOAT32)
+    return apply("quantize", x, scale, _zero_point(zero, x, axis, block_size, dtype))
 
 
-@imports("DequantizeLinear")
+@imports("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
     x: Variable,
     scale: Variable,
@@ -71,98 +77,16 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Variable:
-    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
-    values = steps.astype(FLOAT32) * widened(_spread(scale, x, axis, block_size))
+    wide = cast_to(spread(scale, x, axis, block_size), FLOAT32)
+    values = apply("dequantize", x, wide, _zero_point(zero, x, axis, block_size, x.dtype))
     return cast_to(values, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
 @imports("DynamicQuantizeLinear")
 def quantize_to_range(x: Variable) -> list[Variable]:
     options: dict[str, Any] = {"axes": tuple(range(x.ndim)), "keepdim": False, "allow_empty": True}
-    low, high = tensor.minimum(apply("min", x, **options), 0), tensor.maximum(apply("max", x, **options), 0)
+    low, high = apply("min", x, **options), apply("max", x, **options)
+    low, high = tensor.minimum(low, 0), tensor.maximum(high, 0)
     scale = tensor.where(high == low, 1, (high - low) / 255)
-    zero = _rounded(-low / scale, None, UINT8)
-    return [_rounded(x / scale, zero, UINT8), scale, zero]
-
-
-def _for_rows(setting: Variable, a: Variable) -> Variable:
-    return _spread(setting, a, -2) if setting.ndim <= 1 else setting
-
-
-@imports("MatMulInteger")
-def integer_matmul(
-    a: Variable, b: Variable, a_zero: Variable | None = None, b_zero: Variable | None = None
-) -> Variable:
-    return _centred(a, None if a_zero is None else _for_rows(a_zero, a)) @ _centred(b, b_zero)
-
-
-@imports("QLinearMatMul")
-def quantized_matmul(
-    a: Variable,
-    a_scale: Variable,
-    a_zero: Variable,
-    b: Variable,
-    b_scale: Variable,
-    b_zero: Variable,
-    y_scale: Variable,
-    y_zero: Variable,
-) -> Variable:
-    factor = widened(_for_rows(a_scale, a)) * widened(b_scale) / widened(y_scale)
-    return _rounded(integer_matmul(a, b, a_zero, b_zero).astype(FLOAT32) * factor, y_zero, y_zero.dtype)
-
-
-def _convolved(
-    x: Variable, w: Variable, x_zero: Variable | None, w_zero: Variable | None, **attributes: Any
-) -> Variable:
-    """Integer convolution, computed in float64, which holds every such sum exactly."""
-    image = _centred(x, None if x_zero is None else x_zero.reshape([]))
-    filters = _centred(w, None if w_zero is None else _spread(w_zero, w, 0))
-    convolution = imports.find("Conv")
-    assert convolution is not None
-    given = {name: value for name, value in attributes.items() if value is not None}
-    sums: Variable = convolution(image.astype(FLOAT64), filters.astype(FLOAT64), attributes=given)[0]
-    return tensor.round(sums).astype(INT32)
-
-
-@imports("ConvInteger")
-def integer_convolution(
-    x: Variable,
-    w: Variable,
-    x_zero: Variable | None = None,
-    w_zero: Variable | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Variable:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    return _convolved(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **window)
-
-
-@imports("QLinearConv")
-def quantized_convolution(
-    x: Variable,
-    x_scale: Variable,
-    x_zero: Variable,
-    w: Variable,
-    w_scale: Variable,
-    w_zero: Variable,
-    y_scale: Variable,
-    y_zero: Variable,
-    bias: Variable | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Variable:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    sums = _convolved(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **window)
-    sums = sums if bias is None else sums + _spread(bias, sums, 1)
-    factor = x_scale * _spread(w_scale, sums, 1) / y_scale
-    return _rounded(sums.astype(FLOAT32) * factor, y_zero, y_zero.dtype)
+    zero = apply("quantize", -low, scale, full((), 0, UINT8))
+    return [apply("quantize", x, scale, zero), scale, zero]

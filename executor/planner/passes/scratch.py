@@ -1,6 +1,6 @@
 """Lets a pass make nodes with the ordinary builder, in a scratch program whose variables stand for values."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from oarlock.executor.dataflow import Node, Value
@@ -29,6 +29,15 @@ class Scratch:
             role=origin.role,
             call_site=origin.call_site,
         )
+
+    def repeat(self, node: Node, data: Sequence[Variable]) -> Sequence[Variable]:
+        """Appends the node's op again, with `data` in place of its first inputs, and returns the outputs."""
+        given, definition, inputs = iter(data), node.definition, dict[str, list[Variable]]()
+        for slot, value in node.reads():
+            variable = next(given, None)
+            inputs.setdefault(slot.name, []).append(self.variable(value) if variable is None else variable)
+        attributes = builder.given_attributes(definition, inputs, node.attributes)
+        return builder.append_op(node.type, definition.arguments(inputs), attributes).outputs
 
     def discard(self, ops: Collection[Operator]) -> None:
         """Leaves these ops out of what `collect` returns."""

@@ -5,11 +5,14 @@ All take `window`, `strides`, `paddings` and `ceil_mode`, and may take `dilation
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, DType
+from oarlock.graph.dtypes import BOOL, BYTES, FLOATS, INT32, INT64, DType
 from oarlock.graph.ir.formula import Expression, call, constant, isnan, position, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
@@ -43,8 +46,13 @@ def pool_geometry(
     return found
 
 
-def _pooled(x: TensorMeta, **pooling: Any) -> TensorMeta:
-    require_dtype(x, FLOATS)
+def lowest(dtype: DType) -> float:
+    """What max pooling pads with."""
+    return -math.inf if dtype in FLOATS else np.iinfo(dtype).min
+
+
+def _pooled(x: TensorMeta, accepts: Sequence[DType] = FLOATS, **pooling: Any) -> TensorMeta:
+    require_dtype(x, accepts)
     rows, columns = pool_geometry(x.shape, **pooling)
     return TensorMeta((*x.shape[:2], rows.output_size, columns.output_size), x.dtype)
 
@@ -127,10 +135,10 @@ class MaxPool2d(WindowOp):
     name = "max_pool2d"
 
     def infer_meta(self, x: TensorMeta, **pooling: Any) -> TensorMeta:
-        return _pooled(x, **pooling)
+        return _pooled(x, (*FLOATS, *BYTES), **pooling)
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, **pooling: Any) -> Strided:
-        patches = _windows(loops, x, pool_geometry(x.shape, **pooling), -math.inf)
+        patches = _windows(loops, x, pool_geometry(x.shape, **pooling), lowest(x.dtype))
         return _as_image(loops.reduce("max", patches, WITHIN))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **pooling: Any) -> Variable:

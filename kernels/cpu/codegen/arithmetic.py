@@ -37,6 +37,7 @@ _OPERATIONS: dict[str, Callable[..., Register]] = {
     "less_equal": operator.le,
     "equal": Register.equals,
     "where": Register.select,
+    "nearest_integer": lambda value: value.intrinsic("rint").astype(INT32),
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
 _FLOAT32_FUNCTIONS = {

@@ -12,6 +12,7 @@ from support.op_table import (  # noqa: F401
     matmuls,
     movement,
     norms,
+    quantization,
     reductions,
     resizing,
     scans,
