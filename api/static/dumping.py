@@ -2,26 +2,34 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from oarlock.executor.profiler.on_graph import add_times
-from oarlock.executor.profiler.tables import Profile
 from oarlock.executor.report.as_graph import plan_graph
 from oarlock.executor.report.explained import ExplainedPlan
 from oarlock.graph.dump.of_program import program_graph
 from oarlock.graph.program import Program
 
+if TYPE_CHECKING:
+    from oarlock.executor.profiler.tables import Profile
+
 __all__ = ["dump"]
 
 
 def dump(
-    program_or_plan: Program | ExplainedPlan, path: str | os.PathLike[str], *, profile: Profile | None = None
+    program_or_plan: Program | ExplainedPlan,
+    path: str | os.PathLike[str],
+    *,
+    profile: "Profile | None" = None,
 ) -> None:
     """Writes the graph in the format that the suffix names: .txt, .json, .dot, .svg or .html.
 
     Given the `profile` of some runs of the program, ops and layers are coloured by time.
     Only .svg needs Graphviz's `dot` program. If the dump fails, a file that was there stays as it was.
     """
-    from oarlock.graph.dump.files import write_graph  # It is slow to import.
+    # These are slow to import.
+    from oarlock.executor.profiler.on_graph import add_times
+    from oarlock.executor.profiler.tables import Profile
+    from oarlock.graph.dump.files import write_graph
 
     if isinstance(program_or_plan, Program):
         graph = program_graph(program_or_plan)

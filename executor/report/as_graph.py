@@ -1,5 +1,6 @@
 """Converts a plan to a `DumpGraph`, with its nodes grouped by segment, role, layer and fused kernel."""
 
+import functools
 import itertools
 from collections import defaultdict
 from typing import Any
@@ -95,10 +96,11 @@ class _BlockConverter:
         self._parent = parent
         self._outer = (shown_role(owner), layer_path(owner)) if owner else ("forward", ())
         self._flow = summary.plan.flow
+        self._restated = functools.cache(summary.symbols.meta)
         self._avoided = {(each.var, each.op, each.slot): each for each in self._flow.avoided}
 
     def port(self, slot: str, value: Value) -> Port:
-        return Port(slot, value.name, self._summary.symbols.meta(value.meta))
+        return Port(slot, value.name, self._restated(value.meta))
 
     def writer_of(self, value: Value, group: Group | None) -> DumpNode:
         """A value that no step computes gets its node when first read. State and constants join `group`."""

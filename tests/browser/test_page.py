@@ -241,6 +241,19 @@ def test_layers_that_form_a_cycle_are_drawn(open_dump):
     expect(page.locator(".edge .head")).to_have_count(3)
 
 
+def test_constants_go_with_their_readers_and_many_feeds_share_a_box(open_dump):
+    scales = [oarlock.full([1], float(number)) for number in range(2)]
+    hidden = oarlock.concat([static.data(f"x{number}", [4], "float32") for number in range(20)])
+    for name, scale in zip(("lower", "upper"), scales, strict=True):
+        with static.name_scope(name):
+            hidden = oarlock.concat([oarlock.tanh(hidden * scale)] * 2)
+    page = open_dump(static.default_main_program())
+    expect(closed(page, "feeds")).to_contain_text("20 tensors")
+    expect(box(page, "fill_constant")).to_have_count(0)
+    closed(page, "upper").click()
+    expect(box(page, "fill_constant")).to_have_count(1)
+
+
 def test_an_empty_program_opens(open_dump):
     expect(open_dump(static.Program()).locator("#details")).to_contain_text("0 ops")
 

@@ -30,16 +30,6 @@ function widthOf(text, style) {
   return ruler.measureText(text).width;
 }
 
-function groupBy(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (!groups.has(key)) groups.set(key, []);
-    groups.get(key).push(item);
-  }
-  return groups;
-}
-
 // The items of each name, with the most frequent name first.
 const byFrequency = (items, nameOf) => [...groupBy(items, nameOf)].sort((a, b) => b[1].length - a[1].length);
 const notableIn = (box) => byFrequency(box.notable, (item) => item.node.warning ?? item.label);

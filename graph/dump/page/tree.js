@@ -3,8 +3,7 @@
 // A box with more children than this is divided into parts, so no single layout is ever large.
 const MOST_CHILDREN = 250;
 const PART_SIZE = 100;
-// More feeds than this share a box, and so do more fetches.
-const MOST_LOOSE_FEEDS = 8;
+const LARGEST_CROWD = 8;
 const MOST_LOOSE_OPS = 8;
 // A box that has more than this share of all ops hides the whole model, so it starts open.
 const DOMINANT_SHARE = 0.75;
@@ -30,6 +29,16 @@ const root = newBox("root", graph.title);
 const isOp = (item) => item.kind === "op" || item.kind === "transform";
 const joinPath = (...names) => names.filter(Boolean).join(".");
 
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
+}
+
 // From the outermost box to the innermost, without the root.
 function boxesRound(item) {
   const round = [];
@@ -46,30 +55,61 @@ function childHolding(box, item) {
 const isWithin = (item, outer) => item === outer || Boolean(outer.children && childHolding(outer, item));
 const nodesIn = (item) => (item.node ? [item] : item.children.flatMap(nodesIn));
 
+const groups = new Map(graph.groups.map((group) => [group.id, group]));
+
 // Segments and kernels cut across layers. Each layer gets one box all the same: segments are left out, and
 // a kernel is drawn inside each of the layers whose ops it fuses.
-function fillBoxes() {
-  const groups = new Map(graph.groups.map((group) => [group.id, group]));
-  const crowded = ["feed", "fetch"].filter((kind) => graph.nodes.filter((node) => node.kind === kind).length > MOST_LOOSE_FEEDS);
+function groupsRound(item) {
+  const chain = [];
+  for (let group = groups.get(item.node.group); group; group = groups.get(group.parent)) {
+    if (group.kind === "kernel") chain.push(group);
+    else if (group.kind !== "segment") chain.unshift(group);
+  }
+  return chain;
+}
+
+// Files often list all their constants first and in no layer. Such an op is drawn beside its first reader.
+function moveConstantsToReaders() {
   for (const item of nodes.values()) {
-    const chain = [];
-    for (let group = groups.get(item.node.group); group; group = groups.get(group.parent)) {
-      if (group.kind === "kernel") chain.push(group);
-      else if (group.kind !== "segment") chain.unshift(group);
-    }
-    if (crowded.includes(item.kind)) chain.unshift({ kind: "part", label: item.kind === "feed" ? "feeds" : "fetches" });
+    const reader = item.outgoing[0]?.target;
+    const isLoose = item.chain.every((group) => group.kind === "kernel");
+    if (item.kind !== "op" || item.incoming.length || !reader || !isLoose) continue;
+    if (reader.chain.some((group) => group.kind === "block" || group.kind === "role")) continue;
+    const sharesKernel = (group) => group.kind !== "kernel" || item.chain.includes(group);
+    Object.assign(item, { order: reader.order - 0.5, chain: reader.chain.filter(sharesKernel) });
+  }
+}
+
+// Gives a box of their own to numerous feeds, to numerous fetches, and to numerous weights that blocks are passed.
+function gatherCrowds() {
+  const blockDepth = (item) => item.chain.filter((group) => group.kind === "block").length;
+  const isPassed = (item) => item.outgoing.length && item.outgoing.every((edge) => blockDepth(edge.target) > blockDepth(item));
+  const labelFor = (item) => ({ feed: "feeds", fetch: "fetches" })[item.kind] ?? (item.kind === "state" && isPassed(item) && "state");
+  const candidates = [...nodes.values()].filter(labelFor);
+  for (const crowd of groupBy(candidates, (item) => `${item.kind} ${item.node.group}`).values()) {
+    const label = labelFor(crowd[0]);
+    if (crowd.length > LARGEST_CROWD) for (const item of crowd) item.chain.push({ kind: "part", label });
+  }
+}
+
+function fillBoxes() {
+  for (const item of [...nodes.values()].sort((a, b) => a.order - b.order)) {
     let box = root;
-    for (const group of chain) {
-      const { kind, label } = group;
-      const key = `${kind} ${label}`;
-      if (!box.named.has(key)) box.children.push(box.named.set(key, newBox(kind, label)).get(key));
+    for (const group of item.chain) {
+      const key = `${group.kind} ${group.label}`;
+      // A kernel that went through another layer and came back would form a cycle, so it starts a new box.
+      const comesBack = ({ source }) => source.incoming.length && source.chain.at(-1)?.label === group.label && source.parent !== box.named.get(key);
+      if (!box.named.has(key) || (group.kind === "kernel" && item.incoming.some(comesBack))) {
+        box.children.push(box.named.set(key, newBox(group.kind, group.label)).get(key));
+      }
       box = box.named.get(key);
       box.milliseconds += group.own_milliseconds ?? 0;
       group.own_milliseconds = 0;
     }
     box.children.push(item);
-    item.path = joinPath(...chain.filter((group) => group.kind === "scope").map((group) => group.label));
-    item.role = chain.find((group) => group.kind === "role")?.label ?? "";
+    item.parent = box;
+    item.path = joinPath(...item.chain.filter((group) => group.kind === "scope").map((group) => group.label));
+    item.role = item.chain.find((group) => group.kind === "role")?.label ?? "";
   }
 }
 
@@ -176,10 +216,14 @@ function assignEdges() {
 function startsOpen(box) {
   const isSmall = box.ops.length <= MOST_OPS_SHOWN_AT_FIRST;
   if (box === root || box.kind === "kernel" || (box.kind === "block" && isSmall)) return true;
+  if (box.parent.parent && box.parent.children.length === 1) return true;
   const holdsLayers = box.children.some((child) => child.children && child.kind !== "kernel");
   return box.kind !== "role" && box.ops.length > DOMINANT_SHARE * root.ops.length && (isSmall || holdsLayers);
 }
 
+for (const item of nodes.values()) item.chain = groupsRound(item);
+moveConstantsToReaders();
+gatherCrowds();
 fillBoxes();
 simplified(root);
 root.depth = 0;
