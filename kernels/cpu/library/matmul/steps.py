@@ -55,7 +55,7 @@ class Step(NamedTuple):
         while products.lanes > total.lanes:
             even, odd = (products.shuffle(range(start, products.lanes, 2)) for start in (0, 1))
             products = even + odd
-        return total + products
+        return _in_order(total + products)
 
     def _with_instruction(self, total: Register, left: Register, right: Register) -> Register:
         call, lanes, bits = total.function.call, total.lanes, 32 * total.lanes
@@ -63,7 +63,7 @@ class Step(NamedTuple):
         match DotProduct[self.instruction]:
             case DotProduct.PMADDWD:
                 name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-                return total + call(f"llvm.x86.{name}", operands, INT32, lanes)
+                return _in_order(total + call(f"llvm.x86.{name}", operands, INT32, lanes))
             case DotProduct.VPDPBUSD:  # The unsigned operand comes first.
                 operands = operands if self.left == UINT8 else operands[::-1]
                 return call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *operands], INT32, lanes)
@@ -73,6 +73,11 @@ class Step(NamedTuple):
             case DotProduct.VDPBF16PS:
                 pairs = [each.as_bfloat_argument() for each in operands]
                 return call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", [total, *pairs], FLOAT32, lanes)
+
+
+def _in_order(total: Register) -> Register:
+    """Keeps LLVM from adding the products of several steps to each other first, which spills registers."""
+    return total.view(FLOAT32).intrinsic("arithmetic.fence").view(INT32)
 
 
 def plain_step(dtype: DType) -> Step:
