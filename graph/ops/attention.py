@@ -75,7 +75,7 @@ class AttentionOp(OpDefinition):
     All three are [..., length, size]. Batch axes broadcast, and so do both masks with the scores. With a
     `mask_rule`, `Mask` must not broadcast the scores to a larger shape, and that text is the error's message.
     All of a query's weights are NaN if its scores are all -inf, or if one is NaN or +inf. With `zeroes_nan`
-    they are 0 instead.
+    they are 0 instead. Beside 16-bit operands, `Mask` may be float32.
     """
 
     name = "attention"
@@ -126,8 +126,10 @@ class AttentionOp(OpDefinition):
         mask_rule: str = "",
     ) -> TensorMeta:
         require_dtype(query, FLOATS, "the query")
-        for what, meta in (("key", key), ("value", value), ("mask", mask or query)):
+        for what, meta in (("key", key), ("value", value)):
             require_dtype(meta, [query.dtype], f"the {what}")
+        if mask is not None and mask.dtype != default_accumulator(query.dtype):
+            require_dtype(mask, [query.dtype], "the mask")
         if min(query.rank, key.rank, value.rank) < 2:
             raise ValueError("the query, the key and the value must each be [..., length, size]")
         scores = _matmul_shape(query.shape, (*key.shape[:-2], key.shape[-1], key.shape[-2]))

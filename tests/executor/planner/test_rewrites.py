@@ -87,10 +87,10 @@ def check(place, function, arrays, rewrites, dtype="float64"):
     results, expected = (each if isinstance(each, list) else [each] for each in (results, expected))
     assert fired(results) == rewrites
     assert not plan(results, mode="reference").flow.rewrites
-    tolerance = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-3}[dtype]
+    tolerance = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-3, "bfloat16": 4e-2}[dtype]
     for variable, value, wanted in zip(results, run(place, results, **feed), expected, strict=True):
         assert (value.shape, value.dtype) == (wanted.shape, variable.dtype)
-        np.testing.assert_allclose(value, wanted, rtol=tolerance, atol=tolerance)
+        np.testing.assert_allclose(value.astype("float64"), wanted, rtol=tolerance, atol=tolerance)
 
 
 def each(cases):
@@ -112,7 +112,7 @@ ROOT, SLOPE = math.sqrt(2), math.sqrt(2 / math.pi)
         "tanh, factored": lambda p, x: 0.5 * x * (1 + p.tanh(x * SLOPE * (1 + 0.044715 * x * x))),
     }
 )
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 def test_gelu(place, function, dtype):
     check(place, function, [LINE], {"gelu": 1}, dtype)
 
@@ -151,8 +151,9 @@ def test_near_misses_of_activations(place, function):
     check(place, function, [LINE], {})
 
 
-def test_float16_is_left_alone(place):
-    check(place, lambda p, x: x * (p.erf(x / ROOT) + 1) * 0.5, [LINE], {}, "float16")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_constant_that_is_off_by_more_than_16_bits_round_is_no_gelu(place, dtype):
+    check(place, lambda p, x: x * (p.erf(x / 1.44) + 1) * 0.5, [LINE], {}, dtype)
 
 
 def normalized(p, x, axis=-1, variance_axis=-1):

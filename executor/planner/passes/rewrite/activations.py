@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
+import ml_dtypes
 
 from oarlock.executor.dataflow import Node, Value
 from oarlock.executor.planner.passes.rewrite.graph import MOST_STEPS, Graph, Match, keeps_meta, operands
 from oarlock.graph.builder import apply
+from oarlock.graph.dtypes import HALVES
 
 # The coefficient of each power.
 Polynomial = Mapping[int, float]
@@ -100,8 +101,9 @@ def _gated(graph: Graph, gate: Node) -> Iterator[tuple[Value, float, float, Valu
 
 
 def _is_near(number: float, wanted: float, x: Value) -> bool:
-    """To within the rounding of a few constants in the dtype of `x`."""
-    return math.isclose(number, wanted, rel_tol=2 * float(np.finfo(x.meta.dtype).eps))
+    """To within the rounding of a few constants in the dtype of `x`, or of two if it has 16 bits."""
+    epsilon = float(ml_dtypes.finfo(x.meta.dtype).eps)  # type: ignore[no-untyped-call]
+    return math.isclose(number, wanted, rel_tol=epsilon if x.meta.dtype in HALVES else 2 * epsilon)
 
 
 def _is_polynomial(graph: Graph, node: Node, x: Value, wanted: Polynomial) -> bool:

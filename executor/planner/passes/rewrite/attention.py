@@ -11,6 +11,9 @@ from oarlock.executor.planner.passes.rewrite.grouped_heads import (
     repeated_heads,
 )
 from oarlock.graph.builder import apply
+from oarlock.graph.dtypes import FLOAT32, HALVES
+from oarlock.graph.ir.calls import default_accumulator
+from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.program import Variable
 
@@ -36,10 +39,13 @@ def attention(graph: Graph, node: Node) -> Match | None:
 
     The scale may be a division. It, the mask and the `where` may be absent. A `_Guard` may follow the
     softmax. Key and value heads that are repeated for groups of query heads become an axis that broadcasts.
+    Between 16-bit matmuls the scores may be cast to float32, and the weights back.
     """
-    (scores,), (weights,) = operands(node), node.outputs
+    scores, (weights,) = _before_widening(graph, operands(node)[0]), node.outputs
     if guard := _guard(graph, weights):
         weights = guard.result
+    if (cast := graph.reader(weights, "cast")) and cast.outputs[0].meta.dtype in HALVES:
+        weights = cast.outputs[0] if weights.meta.dtype == FLOAT32 else weights
     second = graph.reader(weights, "matmul")
     if second is None or node.attributes["axis"] not in (-1, weights.meta.rank - 1):
         return None
@@ -58,7 +64,10 @@ def attention(graph: Graph, node: Node) -> Match | None:
     query, scaled_key = operands(first)
     key, key_factor = _tensor_and_factor(graph, scaled_key, first)
     inputs = [query, key, value, mask]
-    if any(each and each.meta.dtype != weights.meta.dtype for each in inputs):
+    dtype = weights.meta.dtype
+    if any(each.meta.dtype != dtype for each in (query, key, value)):
+        return None
+    if mask and mask.meta.dtype not in (dtype, default_accumulator(dtype)):
         return None
     # One matrix for a whole batch is a linear layer, which is faster as one tall matmul.
     if min(query.meta.rank, key.meta.rank, value.meta.rank) < min(max(weights.meta.rank, 2), 3):
@@ -93,6 +102,8 @@ def attention(graph: Graph, node: Node) -> Match | None:
         key = key if key_factor is None else key * key_factor
         value = _swapped(value) if second.attributes["transpose_y"] else value
         visible = apply("logical_not", condition) if masking and masking.is_inverted else condition
+        # As the addition did, the op reads a 16-bit mask from before it was rounded, perhaps to -inf.
+        mask = None if mask is None else widened(mask)
         result = apply("attention", query, key, value, mask, visible, **attributes)
         if rows is not None:
             # Weights of 0 still give NaN where a value is not finite.
@@ -101,6 +112,12 @@ def attention(graph: Graph, node: Node) -> Match | None:
 
     inputs += [condition, rows, key_factor, *(each.expanded for each in repeats)]
     return Match(second.outputs[0], inputs, build)
+
+
+def _before_widening(graph: Graph, value: Value) -> Value:
+    """The 16-bit tensor that the value is a float32 cast of, or else the value."""
+    source = cast.inputs["X"][0] if (cast := graph.producer(value, "cast")) else value
+    return source if source.meta.dtype in HALVES and value.meta.dtype == FLOAT32 else value
 
 
 def _tensor_and_factor(graph: Graph, value: Value, reader: Node) -> tuple[Value, Value | None]:
@@ -169,7 +186,7 @@ def _masked_matmul(graph: Graph, scores: Value) -> tuple[Node, dict[str, float],
             else:
                 scaling["scale"] = step.factor
             value = step.operand
-        if matmul := graph.producer(value, "matmul"):
+        if matmul := graph.producer(_before_widening(graph, value), "matmul"):
             return matmul, scaling, mask
     return None
 

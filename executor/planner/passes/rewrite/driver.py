@@ -13,7 +13,7 @@ from oarlock.executor.planner.passes.rewrite.attention import attention
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
 from oarlock.executor.planner.passes.rewrite.layer_norm import layer_norm
 from oarlock.executor.planner.passes.rewrite.windows import WINDOW_GRADIENTS, add_to_window
-from oarlock.graph.dtypes import WIDE_FLOATS
+from oarlock.graph.dtypes import FLOATS
 
 Rule = Callable[[Graph, Node], Match | None]
 
@@ -35,7 +35,7 @@ RULES: Mapping[str, Sequence[Rule]] = {
 
 
 def rewrite(flow: Dataflow) -> None:
-    """16-bit floats are left alone: they have too little range for their arithmetic to be reordered."""
+    """16-bit patterns are replaced too, since both they and their replacements compute in float32."""
     pending = [node for node in reversed(flow.nodes) if node.type in RULES]
     if not pending:
         return
@@ -44,7 +44,7 @@ def rewrite(flow: Dataflow) -> None:
     while pending:
         anchor = pending.pop()
         first = anchor.outputs[0]
-        if anchor in graph.removed or first in graph.fixed or first.meta.dtype not in WIDE_FLOATS:
+        if anchor in graph.removed or first in graph.fixed or first.meta.dtype not in FLOATS:
             continue
         for rule in RULES[anchor.type]:
             if (match := rule(graph, anchor)) and _is_self_contained(graph, anchor, match):

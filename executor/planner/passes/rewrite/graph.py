@@ -10,7 +10,7 @@ import numpy as np
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.scratch import Scratch
 from oarlock.graph.blocks import BlockOp
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES
 from oarlock.graph.ops.views import ReshapingOp
 from oarlock.graph.program import Variable
 
@@ -144,8 +144,9 @@ class Graph:
         for _ in range(MOST_STEPS):
             if value not in self.fixed:
                 break
-            dtypes.append(value.meta.dtype)
             node = self.producers.get(value)
+            if not (node and node.definition.only_rounds(node.attributes)):  # Readers skip such a rounding.
+                dtypes.append(value.meta.dtype)
             if node is None or (node.type == "fill_constant" and "ValueTensor" not in node.inputs):
                 found = self._constants.get(value) if node is None else np.array(node.attributes["value"])
                 with np.errstate(all="ignore"):
@@ -159,11 +160,11 @@ class Graph:
         return None
 
     def number(self, value: Value, beside: Value) -> float | None:
-        """The value of a one-element constant, rounded to the dtype of the operand `beside` it."""
+        """The value of a one-element constant, in the dtype that the operand `beside` it is computed in."""
         if value not in self.fixed or value.meta.size != 1 or (found := self.elements(value)) is None:
             return None
         with np.errstate(all="ignore"):
-            return float(found.astype(beside.meta.dtype).item())
+            return float(found.astype(FLOAT32 if beside.meta.dtype in HALVES else beside.meta.dtype).item())
 
     def with_number(self, node: Node) -> Iterator[tuple[Value, float, bool]]:
         """If one of two operands is a number: the tensor, the number, and whether the number is first."""
