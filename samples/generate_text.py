@@ -131,7 +131,7 @@ def choose_token(logits, temperature, top_k):
 class Generator:
     """One compiled program reads a prompt of any length, and then makes one token in each run."""
 
-    def __init__(self, place, config, weights, capacity, temperature=0.0, top_k=50):
+    def __init__(self, place, config, weights, capacity, temperature=0.0, top_k=50, precision="float32"):
         """`weights` are named and laid out as in `transformers`. The caches hold `capacity` tokens."""
         self.capacity, self.last_token = capacity, config.eos_token_id
         self.program, startup, self.scope = static.Program(), static.Program(), static.Scope()
@@ -139,14 +139,20 @@ class Generator:
             model = Llama(config, capacity)
             self.logits = model(static.data("ids", [None], "int64"), static.data("start", [], "int64"))
             self.token = choose_token(self.logits, temperature, top_k)
-        self.executor = static.Executor(place)
+        self.executor = static.Executor(place, precision=precision)
         with static.scope_guard(self.scope):
             for name, parameter in model.named_parameters():
                 values = weights[f"model.{name}"]
                 # PyTorch keeps a linear layer's weight transposed.
                 parameter.set_value((values.T if "_proj" in name else values).astype("float32", order="C"))
             self.executor.run(startup)
-        self.weight_bytes = 4 * sum(math.prod(each.shape) for each in model.parameters())
+        self.weight_count = sum(math.prod(each.shape) for each in model.parameters())
+
+    @property
+    def weight_bytes(self):
+        """What a token reads. A place without the hardware for a 16-bit precision stays in float32."""
+        plan = static.plan(self.program, self.executor.place, [self.token], precision=self.executor.precision)
+        return self.weight_count * (2 if any(node.precision for node in plan.flow.nodes) else 4)
 
     def step(self, ids, start, fetch):
         feed = {"ids": np.array(ids, "int64"), "start": np.array(start, "int64")}
@@ -214,6 +220,12 @@ def main(command_line=None):
     parser.add_argument("--seed", type=int, help="makes sampling repeatable")
     parser.add_argument("--speed", action="store_true", help="compare the rate with the memory's limit")
     parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="of the matmuls' operands, where the place has the hardware (default: %(default)s)",
+    )
     arguments = parser.parse_args(command_line)
     if min(arguments.tokens, arguments.top_k) < 1 or not (
         arguments.temperature == 0 or 1e-6 <= arguments.temperature <= 1e6
@@ -231,9 +243,8 @@ def main(command_line=None):
     print("Loading and compiling...", file=sys.stderr)
     # A power of two lets most questions share one compiled program in the disk cache.
     capacity = max(1024, 1 << (needed - 1).bit_length())
-    generator = Generator(
-        arguments.place, config, load_weights(), capacity, arguments.temperature, arguments.top_k
-    )
+    choices = arguments.temperature, arguments.top_k, arguments.precision
+    generator = Generator(arguments.place, config, load_weights(), capacity, *choices)
     stream, times = tokenizer.decode_stream(), []
     for token in itertools.islice(generator.generate(prompt), arguments.tokens):
         print(stream.step(token) or "", end="", flush=True)

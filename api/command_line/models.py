@@ -7,6 +7,7 @@ from typing import NamedTuple
 from oarlock import static
 from oarlock.arguments import Array
 from oarlock.command_line.messages import listed, shape_text
+from oarlock.executor.planner.passes.precision import PRECISIONS
 from oarlock.executor.planner.pipeline import MODES
 from oarlock.executor.report.explained import ExplainedPlan
 from oarlock.executor.report.wording import Hints
@@ -39,8 +40,8 @@ class Model(NamedTuple):
         return executor.run(self.program, feed, self.outputs)
 
     def plan(self, options: argparse.Namespace, shapes: Mapping[str, Sequence[int]]) -> ExplainedPlan:
-        mode = options.mode or "compiled"
-        plan = static.plan(self.program, options.place or HOST, self.outputs, shapes, mode=mode)
+        place, mode, precision = _way_to_run(options)
+        plan = static.plan(self.program, place, self.outputs, shapes, mode=mode, precision=precision)
         plan.summary.hints = Hints(shapes="give --shape", expand="oarlock plan --expand")
         return plan
 
@@ -65,6 +66,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--mode", choices=MODES, help="compiled (the default) fuses ops; reference runs them one by one"
     )
     parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of the operands of matmuls, convolutions and attention, where the place can (default: float32)",
+    )
+    parser.add_argument(
         "--fetch",
         action="append",
         metavar="NAME",
@@ -72,8 +78,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _way_to_run(options: argparse.Namespace) -> tuple[Place, str, str]:
+    return options.place or HOST, options.mode or "compiled", options.precision or "float32"
+
+
 def executor_for(options: argparse.Namespace) -> static.Executor:
-    return static.Executor(options.place or HOST, options.mode or "compiled")
+    place, mode, precision = _way_to_run(options)
+    return static.Executor(place, mode, precision=precision)
 
 
 def fits(variable: Variable, shape: Sequence[int]) -> bool:

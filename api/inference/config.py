@@ -24,7 +24,12 @@ class PrecisionType(enum.Enum):
 
 
 _OTHER_ENGINE = "remove the call, or use onnx.export to run the model in another engine"
-_PRECISION = "a model runs in the dtypes that it was saved in, so remove the call"
+_PRECISION = "use enable_onednn_bfloat16, enable_use_gpu's precision_mode, or a quantized ONNX file"
+_PRECISIONS = {
+    PrecisionType.Float32: "float32",
+    PrecisionType.Half: "float16",
+    PrecisionType.Bfloat16: "bfloat16",
+}
 # What to do instead of a method of Paddle's that has one of these words in its name.
 _ADVICE = {
     **dict.fromkeys(("tensorrt", "trt", "shape_range", "onnxruntime", "_ort_", "openvino"), _OTHER_ENGINE),
@@ -47,6 +52,7 @@ class Config:
     def __init__(self, model: "PathName | Config" = "", params: PathName = "", /) -> None:
         self._model, self._parameters, self._gpu_id, self._threads = "", "", -1, 1
         self._switches = {"ir_optim": True, "onednn": False, "glog_info": True, "new_ir": False}
+        self._cpu_precision = self._gpu_precision = "float32"
         if isinstance(model, Config):
             vars(self).update(vars(model), _switches=dict(model._switches))
         else:
@@ -86,6 +92,9 @@ class Config:
     def _place(self) -> Place:
         return CUDAPlace(self._gpu_id) if self.use_gpu() else CPUPlace()
 
+    def _precision(self) -> str:
+        return self._gpu_precision if self.use_gpu() else self._cpu_precision
+
     def enable_use_gpu(
         self,
         memory_pool_init_size_mb: int,
@@ -93,12 +102,17 @@ class Config:
         precision_mode: PrecisionType = PrecisionType.Float32,
     ) -> None:
         """The pool's size changes nothing: memory is taken as it is needed."""
-        if precision_mode != PrecisionType.Float32:
+        if precision_mode not in _PRECISIONS:
             raise NotImplementedError(
-                f"enable_use_gpu does not support {precision_mode}; a model runs in the dtypes that it was "
-                "saved in, so leave it out"
+                f"enable_use_gpu does not support {precision_mode}; use Float32, Half or Bfloat16"
             )
-        self._gpu_id = at_least(0, device_id, "device_id")
+        self._gpu_id, self._gpu_precision = at_least(0, device_id, "device_id"), _PRECISIONS[precision_mode]
+
+    def enable_onednn_bfloat16(self) -> None:
+        """On the CPU, the predictor's executor gets the precision "bfloat16"."""
+        self._cpu_precision = "bfloat16"
+
+    enable_mkldnn_bfloat16 = enable_onednn_bfloat16
 
     def disable_gpu(self) -> None:
         self._gpu_id = -1

@@ -120,7 +120,8 @@ def _handle(handles: Mapping[str, Tensor], name: str, kind: str) -> Tensor:
 def create_predictor(config: Config) -> Predictor:
     if not isinstance(config, Config):
         raise TypeError(f"create_predictor takes an inference.Config, not {type(config).__name__}")
-    (model, parameters), executor, scope = config._files(), Executor(config._place()), Scope()
+    (model, parameters), scope = config._files(), Scope()
+    executor = Executor(config._place(), precision=config._precision())
     with scope_guard(scope):
         program, feeds, fetches = read_model(model, parameters)
     return Predictor(program, feeds, fetches, scope, executor)

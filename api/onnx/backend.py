@@ -86,7 +86,8 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str | Place = "CPU", **options: Any) -> BackendRep:
         """`device` may be one of our places too. The option `mode` is the executor's."""
         place = _place(device) if isinstance(device, str) else device
-        return BackendRep(model, Executor(place, options.get("mode", "compiled")))
+        mode, precision = options.get("mode", "compiled"), options.get("precision", "float32")
+        return BackendRep(model, Executor(place, mode, precision=precision))
 
     @classmethod
     def run_node(

@@ -19,6 +19,7 @@ from oarlock.executor.report.wording import (
     reader_of,
 )
 from oarlock.executor.report.writes import replaced_state
+from oarlock.graph.dtypes import FLOAT32
 from oarlock.graph.layer_paths import without_indices
 
 # Even after folding, a list is cut off at this many rows.
@@ -111,6 +112,19 @@ def _interface(summary: PlanSummary, lists: _Lists) -> Iterator[Row]:
         yield from (("", f"  {heading}: {listed}") for heading, listed in replaced_state(summary.plan))
     if rewrites := sum((each.plan.flow.rewrites for each in summary.with_blocks()), Counter[str]()):
         yield "rules", counted(rewrites.elements())
+    if flow.precision != FLOAT32:
+        yield from (("" if number else "precision", line) for number, line in enumerate(_precision(summary)))
+
+
+def _precision(summary: PlanSummary) -> Iterator[str]:
+    """Which ops multiply in the precision that was asked for, and why the others do not."""
+    nodes = (node for each in summary.with_blocks() for node in each.plan.flow.nodes)
+    multiplying = [node for node in nodes if node.definition.takes_reduced_precision]
+    reduced = counted(node.type for node in multiplying if node.precision is not None)
+    yield f"{summary.plan.flow.precision} operands for {reduced or 'no op'}"
+    kept = (node for node in multiplying if node.float32_reason)
+    for group in grouped(kept, lambda node: node.float32_reason):
+        yield f"float32 for {counted(node.type for node in group)}: {group[0].float32_reason}"
 
 
 def _ops(reasons: Iterable[tuple[Node, str, str | None]]) -> Iterator[_Item]:

@@ -370,6 +370,22 @@ def test_compare_says_by_its_status_whether_two_ways_agree(command, place):
     assert [command(f"compare {line}")[0] for line in ("nothing", "one --tolerance -1")] == [1, 2]
 
 
+def test_precision_reaches_every_command(command):
+    write_onnx("g (float[2, 2] x) => (float[] y) { t = Transpose (x) y = MatMul (x, t) }")
+    np.save("near_one.npy", np.full((2, 2), 1 + 2**-10, "float32"))
+    way = "made.onnx --place simulated --precision bfloat16"
+    assert command(f"run {way} -i near_one.npy -o y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), np.full((2, 2), 2, "float32"), strict=True)
+    assert "bfloat16 operands for matmul" in command(f"plan {way}")[1]
+    assert "float16 operands for no op" in command("dump made.onnx --precision float16")[1]
+    assert "precision bfloat16" in command(f"profile {way}")[1]
+    status, out, _ = command(f"compare {way}")
+    assert status == 0 and "in bfloat16 against reference mode on cpu: they agree" in out
+    exact = f"compare {way} -i near_one.npy --tolerance 1e-5 --other-place simulated"
+    assert [command(f"{exact} --other-precision {each}")[0] for each in ("bfloat16", "float16")] == [0, 3]
+    assert command("run made.onnx --precision int8")[0] == 2
+
+
 def write_onnx(text, input_name="x"):
     model = model_of(text)
     model.graph.input[0].name = model.graph.node[0].input[0] = input_name

@@ -35,6 +35,17 @@ def assert_multiplies(predictor, weight=WEIGHT, x=X):
     np.testing.assert_allclose(result.numpy(), x.astype("float64") @ weight, rtol=1e-5, atol=1e-5)
 
 
+def test_a_config_gives_the_executor_its_precision(tmp_path):
+    save_own(tmp_path / "net")
+    config = inference.Config(tmp_path / "net")
+    config.enable_mkldnn_bfloat16()
+    predictor = inference.create_predictor(inference.Config(config)).clone()
+    assert predictor._executor.precision == "bfloat16"
+    np.testing.assert_allclose(predictor.run([X])[0].numpy(), X @ WEIGHT, atol=0.1)
+    config.enable_use_gpu(100, 0, inference.PrecisionType.Half)
+    assert config._precision() == "float16"
+
+
 @pytest.mark.parametrize("save", [save_own, lambda prefix: save_paddles(prefix.with_suffix(".pdmodel"))])
 def test_every_way_to_name_a_model(tmp_path, save):
     prefix = tmp_path / "net"
@@ -164,11 +175,11 @@ def test_hints_are_taken_and_the_rest_is_refused():
     config.switch_ir_optim(False)
     config.set_cpu_math_library_num_threads(4)
     assert (config.use_gpu(), config.onednn_enabled(), config.ir_optim()) == (False, True, False)
-    with pytest.raises(NotImplementedError, match="Half"):
-        config.enable_use_gpu(100, 0, inference.PrecisionType.Half)
+    with pytest.raises(NotImplementedError, match="Int8"):
+        config.enable_use_gpu(100, 0, inference.PrecisionType.Int8)
     with pytest.raises(AttributeError, match=r"enable_tensorrt_engine; .*onnx\.export"):
         config.enable_tensorrt_engine()
-    with pytest.raises(AttributeError, match="dtypes that it was saved in"):
-        config.enable_mkldnn_bfloat16()
+    with pytest.raises(AttributeError, match="a quantized ONNX file"):
+        config.enable_mkldnn_int8()
     with pytest.raises(ValueError, match="names no model"):
         inference.create_predictor(config)

@@ -109,3 +109,11 @@ def test_a_token_is_one_segment_that_serves_every_length(monkeypatch, temperatur
     list(itertools.islice(tokens, 2))
     monkeypatch.setattr(Specialization, "__init__", lambda *_: pytest.fail("a new specialization"))
     assert len(list(tokens)) == CAPACITY - len(PROMPT) - 1
+
+
+def test_a_16_bit_precision_halves_the_bytes_and_stays_near_float64():
+    generator = generate_text.Generator("simulated", CONFIG, WEIGHTS, CAPACITY, precision="bfloat16")
+    generator.step(PROMPT[:-1], 0, generator.logits)
+    error = np.abs(generator.step(PROMPT[-1:], len(PROMPT) - 1, generator.logits) - numpy_logits(PROMPT))
+    assert 1e-4 < error.max() < 0.2
+    assert generator.weight_bytes == 2 * sum(each.size for each in WEIGHTS.values())

@@ -12,15 +12,17 @@ from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import note, print_lines, print_table, shape_text
 from oarlock.command_line.models import Model, add_model_arguments, executor_for, place_argument
 from oarlock.command_line.shapes import add_shape_argument, completed, given_shapes
+from oarlock.executor.planner.passes.precision import PRECISIONS
 from oarlock.executor.planner.pipeline import MODES
 from oarlock.graph.files.replacing import replace_file
 from oarlock.graph.places import HOST
 
 SUMMARY = "run a model two ways, and find where the results first differ"
 DESCRIPTION = """\
-Runs the model as --place and --mode say, and again as --other-place and
---other-mode say: by default op by op on the CPU. It prints the first variable
-that differs beyond the tolerance, with its op and layer, and the error by layer.
+Runs the model as --place, --mode and --precision say, and again as their
+--other- twins say: by default op by op on the CPU, in float32. It prints the
+first variable that differs beyond the tolerance, with its op and layer, and
+the error by layer.
 
 Inputs that no --input gives are generated, as `oarlock profile` does.
 The exit status is 0 if the two ways agree, and 3 if they differ.
@@ -30,6 +32,7 @@ examples:
   oarlock compare model.onnx --shape x=1,3,640,640
   oarlock compare bert.onnx --input tokens.npz --place gpu --tolerance 1e-4
   oarlock compare model.onnx --place gpu --other-mode compiled -o errors.json
+  oarlock compare model.onnx --place simulated --precision bfloat16
 """
 # 1 and 2 are the statuses of errors, after which nothing is known.
 _DIFFER = 3
@@ -58,8 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Each option of `executor_for` has a twin here, whose name begins with "other".
     parser.add_argument("--other-place", type=place_argument, default=HOST, help="default: cpu")
     parser.add_argument("--other-mode", choices=MODES, default="reference", help="default: reference")
+    parser.add_argument("--other-precision", choices=PRECISIONS, default="float32", help="default: float32")
     parser.add_argument(
-        "--tolerance", type=_tolerance, help="the largest relative error (default: 1e-3 for float32)"
+        "--tolerance",
+        type=_tolerance,
+        help="the largest relative error (default: 1e-3 for float32, 0.02 for float16, 0.1 for bfloat16)",
     )
     parser.add_argument("--depth", type=_depth, help="list every layer down to this depth")
     parser.add_argument("-o", "--output", metavar="FILE", help="also write every error to this .json file")

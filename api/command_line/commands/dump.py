@@ -14,8 +14,8 @@ DESCRIPTION = """\
 Writes the model's program, in the format that the output's suffix names: .html,
 .svg, .dot, .json or .txt. Only .svg needs Graphviz's `dot` program.
 
-With --plan, or any of --place, --mode, --shape and --fetch, it writes the plan
-instead, with its fused kernels and copies. That needs no device.
+With --plan, or any of --place, --mode, --precision, --shape and --fetch, it
+writes the plan instead, with its fused kernels and copies. That needs no device.
 """
 EXAMPLES = """\
 examples:
@@ -41,7 +41,9 @@ def run(options: argparse.Namespace) -> None:
         if options.output is None
         else writable(options.output, (".html", ".svg", ".dot", ".json", ".txt"), options)
     )
-    wants_plan = options.plan or options.place or options.mode or options.shape or options.fetch
+    wants_plan = any(
+        (options.plan, options.place, options.mode, options.precision, options.shape, options.fetch)
+    )
     with loaded(options) as model:
         shown = model.plan(options, given_shapes(model, options.shape)) if wants_plan else model.program
         if path is None:

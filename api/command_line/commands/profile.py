@@ -142,7 +142,8 @@ def run(options: argparse.Namespace) -> None:
     if data:
         replace_file(data, [json.dumps(_as_json(profile, times, options)).encode()])
     first, *later = times
-    print(f"\non {executor.place}, {executor.mode} mode")
+    precision = "" if executor.precision == "float32" else f", precision {executor.precision}"
+    print(f"\non {executor.place}, {executor.mode} mode{precision}")
     print(f"first run  {first:.3f} ms, with planning and any compiling")
     spread = f"of {len(later)} more, from {min(later):.3f} to {max(later):.3f}"
     print(f"median     {statistics.median(later):.3f} ms {spread}\n")

@@ -141,6 +141,8 @@ class _Inserter:
             self._widen_outputs(node)
         if node.definition.only_rounds(node.attributes):
             self._note_rounding(node, None)
+        elif node.type == "cast" and self._flow.precision != FLOAT32:
+            self._note_widening(node)
 
     def _lay_out_outputs(self, node: Node, layout: str) -> None:
         if isinstance(node.definition, ReshapingOp | Transpose):
@@ -298,6 +300,12 @@ class _Inserter:
                 self._narrow[output, moved.dtype] = narrow
                 if output in self._split_layouts:
                     self._split_layouts[narrow] = self._split_layouts[output]
+
+    def _note_widening(self, cast: Node) -> None:
+        """If the program widens a tensor that has the precision's dtype, rounding that gives the tensor."""
+        (narrow,), (wide,) = cast.inputs["X"], cast.outputs
+        if narrow.meta.dtype == self._flow.precision and wide.meta.dtype == FLOAT32:
+            self._roundings[cast], self._narrow[wide, narrow.meta.dtype] = None, narrow
 
     def _note_rounding(self, cast: Node, transform: Transform | None) -> None:
         (exact,), (rounded,) = cast.inputs["X"], cast.outputs

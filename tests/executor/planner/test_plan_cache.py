@@ -105,6 +105,15 @@ def test_each_difference_has_a_plan_of_its_own(planned):
     assert len(planned) == len(changes)
 
 
+def test_each_precision_has_a_plan_of_its_own(planned):
+    for precision, expected in [("float32", 2**-9 + 2**-12), ("bfloat16", 0), ("float16", 2**-9)] * 2:
+        with static.program_guard(program := static.Program()), oarlock.utils.unique_name.guard():
+            y = static.data("x", [1, 1]) @ oarlock.ones([1, 1])
+        executor = static.Executor("simulated", precision=precision)
+        assert executor.run(program, {"x": np.float32([[1 + 2**-9 + 2**-12]])}, [y])[0] == 1 + expected
+    assert len(planned) == 3
+
+
 def test_two_unknown_sizes_are_not_taken_for_one():
     first, second = unknown_size("n"), unknown_size("n")
     assert pickling.fingerprint((first, first)) == pickling.fingerprint((second, second))

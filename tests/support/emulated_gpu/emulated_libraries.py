@@ -12,6 +12,9 @@ from oarlock.kernels.gpu.libraries import Library
 
 CUBLAS_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 CUDNN_TYPES = {0: np.float32, 2: np.float16, 9: ml_dtypes.bfloat16}
+# The (operands, result, compute type) that `cublasGemmEx` takes: 68 is 32F, 77 its TF32 form, and 70 is 64F.
+GEMM_TYPES = {(0, 0, 68), (0, 0, 77), (1, 1, 70), (2, 2, 68), (2, 0, 68), (14, 14, 68), (14, 0, 68)}
+TENSOR_OP_MATH = 1
 REAL_STATUS = Library.status
 NOT_SUPPORTED = 3000
 
@@ -79,6 +82,8 @@ class Emulation:
     def cublasGemmStridedBatchedEx(self, handle, transpose_a, transpose_b, m, n, k, alpha, *rest):
         a, b, beta, c, batch = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13]
         assert handle.workspace and (alpha._obj.value, beta._obj.value) == (1, 0) and min(m, n, k) > 0
+        assert a[1] == b[1] and (a[1], c[1], rest[14]) in GEMM_TYPES
+        assert isinstance(alpha._obj, ctypes.c_double) == (rest[14] == 70), "alpha has the compute type"
 
         def matrices(address, dtype, leading, step, rows, columns, transposed):
             assert leading >= (columns if transposed else rows) and step >= 0
@@ -106,6 +111,7 @@ class Emulation:
             numbers[4:6],
         )
         assert numbers[6] == 1, "mode 0 flips the filter"
+        assert numbers[7] == 0, "sums are float32"
 
     def cudnnSetConvolutionGroupCount(self, descriptor, groups):
         descriptor.groups = groups
@@ -124,6 +130,8 @@ class Emulation:
         first, second, result = (
             at(rest[index + 1], rest[index].dtype, rest[index].shape) for index in (0, 2, 9)
         )
+        assert first.dtype == second.dtype == result.dtype, "cuDNN has no float32 result of 16-bit operands"
+        assert first.itemsize == 4 or convolution.math_type == TENSOR_OP_MATH
         image, filters, output = {
             "Forward": (first, second, result),
             "BackwardData": (result, first, second),
