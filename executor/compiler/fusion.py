@@ -109,6 +109,10 @@ def fuse(
             for source in sorted(sources, key=lambda source: not (source.space and source.space.reduced)):
                 if source.is_open and _absorb(group, item, source, group_of, writers):
                     del order[source], sources[source]
+            # Reductions of one tensor, such as its least and its greatest element, share one pass over it.
+            last = next(reversed(order), None)
+            if last and _is_sibling(last, group, item) and _absorb(group, item, last, group_of, writers):
+                del order[last]
             group.loops.append(item)
         for source in sources:
             source.is_open = False
@@ -152,6 +156,12 @@ def _absorb(
     group.loops += source.loops
     group.parts += source.parts
     return True
+
+
+def _is_sibling(earlier: Group, group: Group, loop: Loop) -> bool:
+    """Whether the loop is a reduction on its own, and the earlier group only reduces the same tensor so."""
+    is_alike = earlier.is_open and earlier.space == group.space and earlier.streams == group.streams
+    return is_alike and not group.loops and all(each.reduced for each in (loop, *earlier.loops))
 
 
 def _can_feed_scatter(source: Group, scatter: Loop) -> bool:
