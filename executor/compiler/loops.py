@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT64, DType
+from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT64, UINT8, DType
 from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
@@ -382,6 +382,16 @@ class LoopCollector:
         formula = Expression("gather", source.dtype, row * constant(stride, INT64), row >= 0, detail=access)
         self._append(shape, formula, result, [index])
         return result
+
+    def look_up(self, table: Strided, index: Strided) -> Strided:
+        source = self.in_memory(self.contiguous(table))
+        access = Access(source.buffer, (), source.offset)
+        return self.map(
+            lambda byte: Expression(
+                "gather", table.dtype, byte.astype(UINT8), constant(True, BOOL), detail=access
+            ),
+            index,
+        )
 
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
         for number, (source, window) in enumerate(pieces):

@@ -19,6 +19,7 @@ from oarlock.executor.planner.passes.quantized import keep_quantized
 from oarlock.executor.planner.passes.rewrite.driver import rewrite
 from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.speculation import assume_whole_windows
+from oarlock.executor.planner.passes.tabulation import tabulate
 from oarlock.executor.planner.passes.trace import trace
 from oarlock.executor.planner.passes.transforms import insert_transforms
 from oarlock.executor.planner.passes.watching import watch
@@ -64,6 +65,7 @@ def plan_block(
     run(decompose, feeds)
     run(fold)
     run(keep_quantized)
+    run(tabulate)
     if compiled:  # Reference mode runs the ops as they were written, so that it can check these passes.
         run(simplify_loops)
         run(precompute)

@@ -37,6 +37,9 @@ class Loops(Protocol):
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
         """Reads `source` at an offset of `index * stride`, or zero where the int64 index is negative."""
 
+    def look_up(self, table: Strided, index: Strided) -> Strided:
+        """Reads a vector of 256 elements at the bits of each byte of `index`, which need no check."""
+
     def assemble(self, target: Buffer, pieces: Sequence[tuple[Strided, Strided]]) -> Strided:
         """`target` after copying, in order, each (source, view of target) pair. The rest is undefined."""
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.builder import apply, full
-from oarlock.graph.definition import Slot, define_op, require_dtype
+from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BYTES, FLOAT32, INT16, INT32
 from oarlock.graph.ir.formula import Expression, constant, nearest_integer, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import ElementwiseOp
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import broadcast_shapes
+from oarlock.graph.sizes import broadcast_shapes, same_size
 
 QUANTIZED_DTYPES = (*BYTES, INT16)
 
@@ -53,6 +53,27 @@ class Quantize(QuantizationOp):
         steps = where(steps > low, steps, low)
         steps = where(steps < high, steps, high)
         return (nearest_integer(steps) + nearest_integer(offset)).astype(zero.dtype)
+
+
+@define_op
+class LookUp(OpDefinition):
+    """The element of `Table`, which has 256 bytes, that each byte of `X` numbers. -1 is the last."""
+
+    name = "look_up"
+    inputs = (Slot("X"), Slot("Table"))
+
+    def infer_meta(self, x: TensorMeta, table: TensorMeta) -> TensorMeta:
+        require_dtype(x, BYTES)
+        require_dtype(table, BYTES, "the table")
+        if table.rank != 1 or not same_size(table.shape[0], 256):
+            raise ValueError(f"the table must have shape [256], but it is {table}")
+        return TensorMeta(x.shape, table.dtype)
+
+    def infer_layout(self, kernel_layout: str, x: TensorMeta, table: TensorMeta) -> str:
+        return x.layout
+
+    def lower(self, loops: Loops, out: TensorMeta, x: Strided, table: Strided) -> Strided:
+        return in_logical_order(loops.look_up(table, x.take_axes(out.memory_order)), out)
 
 
 @define_op

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oarlock.graph.dtypes import FLOAT32, INT32
+from oarlock.graph.dtypes import BYTES, FLOAT32, INT32
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
@@ -18,3 +18,8 @@ def quantize(context: DeviceContext, out: TensorMeta, x: Array, scale: Array, ze
 @array_kernel("dequantize", [FLOAT32])
 def dequantize(context: DeviceContext, out: TensorMeta, x: Array, scale: Array, zero: Array) -> Array:
     return (x.astype(INT32) - zero.astype(INT32)).astype(FLOAT32) * scale
+
+
+@array_kernel("look_up", BYTES)
+def look_up(context: DeviceContext, out: TensorMeta, x: Array, table: Array) -> Array:
+    return table[x.astype(INT32) % 256]

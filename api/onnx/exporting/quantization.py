@@ -46,3 +46,8 @@ def dequantize(out: TensorMeta, x: OnnxTensor, scale: OnnxTensor, zero: OnnxTens
     if fits and (found := _along_one_axis("DequantizeLinear", out, x, scale, zero)) is not None:
         return found
     return (x.astype(INT32) - zero.astype(INT32)).astype(FLOAT32) * scale
+
+
+@translates("look_up", widens=False)
+def look_up(out: TensorMeta, x: OnnxTensor, table: OnnxTensor) -> OnnxTensor:
+    return node("Gather", table, x.astype(INT32), axis=0)

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple
 
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, WIDE_FLOATS
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UINT8, WIDE_FLOATS, DType
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Instruction, LoopNest, Store
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator, combine
@@ -174,6 +174,19 @@ def write_nest(nest: LoopNest, form: Form) -> Module:
     module = Module()
     _Writer(Function(module, "kernel", 10 if form.can_split else 6), nest, form).write()
     return module
+
+
+def _look_up(table: Register, index: Register, dtype: DType) -> Register:
+    """Any byte is a valid index, so no lane needs a mask. Shifts extract bytes faster than shuffles do."""
+    function = table.function
+    if index.lanes < WORD:
+        return function.load(table + index.astype(INT64) * dtype.itemsize, dtype)
+    words = index.reinterpret(INT64)
+    result = function.constant(0, dtype, index.lanes)
+    for lane in range(index.lanes):
+        byte = words.lane(lane // WORD).shift_zeros_in(8 * (lane % WORD)) & 255
+        result = result.with_lane(function.word(lane), function.load(table + byte * dtype.itemsize, dtype))
+    return result
 
 
 @dataclass
@@ -414,6 +427,8 @@ class _Writer:
             return function.load(point.cursors[detail], dtype)
         if kind == "position":
             return self._lane_cursors(point, detail, always=True)
+        if kind == "gather" and operands[0].dtype == UINT8:
+            return _look_up(point.cursors[detail], operands[0], dtype)
         if kind == "gather":
             offset, valid = operands
             address = self._lane_cursors(point, detail, always=offset.lanes > 1) + offset * dtype.itemsize

@@ -215,6 +215,37 @@ def test_transposed_weights_and_one_dimensional_convolutions_sum_integers(execut
     check(executor, loaded, feed, (x @ w.T).astype(f32) * (s * t), line.astype(f32) * (s * t)[:, None])
 
 
+SILU = """
+    a = DequantizeLinear (x, s, z)           g = Sigmoid (a)
+    gq = QuantizeLinear (g, fine, z)         gd = DequantizeLinear (gq, fine, z)
+    m = Mul (a, gd)                          b = Add (m, shift)
+    y = QuantizeLinear (b, s, z)             other = Add (b, row)
+    mixed = QuantizeLinear (other, s, z)
+"""
+
+
+def silu(load, dtype):
+    feed, z = {"x": whole(dtype, 3, 5, 7, 19)}, middle(dtype, -30)
+    s, fine, shift, row = f32(0.03), f32(0.007), f32([[0.4]]), floats(19)
+    a = dequantized(feed["x"], s, z)
+    b = a * dequantized(quantized(1 / (1 + np.exp(-a.astype(float))), fine, z), fine, z) + shift
+    loaded = load(SILU, feed, "y mixed", s=s, z=z, fine=fine, shift=shift, row=row)
+    return loaded, feed, quantized(b, s, z), quantized(b + row, s, z)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_function_of_one_byte_is_looked_up(executor, load, dtype):
+    loaded, *rest = silu(load, dtype)
+    check(executor, loaded, *rest)
+    kernels = specialization_of(loaded).main.kernels
+    ops = [op for each in kernels if each.nest.shape != (256,) for op in each.ops]
+    assert ops.count("look_up") == 2 and "sigmoid" not in ops
+
+
+def test_a_look_up_is_right_on_every_processor(cpu_target, load):
+    check(static.Executor("cpu"), *silu(load, "int8"))
+
+
 def kept_bytes(loaded):
     routines = specialization_of(loaded).routines_run_once
     return sum(np.prod(shape) * dtype.itemsize for each in routines for shape, dtype in each.memory.results)
@@ -262,7 +293,7 @@ def test_dynamic_quantization_reads_its_input_twice(load):
     weights = {"w": whole("int8", 64, 32), "t": f32(0.1), "u": np.int8(0), "bias": floats(32)}
     kernels = specialization_of(load(DYNAMIC, {"x": floats(2, 64)}, "y", **weights)).main.kernels
     x = kernels[0].reads[0]
-    assert [each.ops[0] for each in kernels if x in each.reads] == ["min", "quantize"]
+    assert sum(x in each.reads for each in kernels) == 2
     assert kernels[-1].call is not None and kernels[-1].ops[-1] == "add"
 
 

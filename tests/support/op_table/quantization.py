@@ -60,3 +60,16 @@ row(
     order=0,
     exact=True,
 )
+_TABLE = np.random.default_rng(0).permutation(256).astype("int8")
+row(
+    "look_up",
+    lambda x, table: apply("look_up", x, table),
+    lambda x, table: table[x],
+    [Case((67,), _TABLE), Case((2, 3, 5), _TABLE), Case((), _TABLE), Case((0, 3), _TABLE)],
+    dtypes=("int8", "uint8"),
+    result=always("int8"),
+    domain=(-42, 42),
+    order=0,
+    exact=True,
+    bad=[Bad(Case((3,), (255,)), ValueError, r"table must have shape \[256\]", "uint8")],
+)
