@@ -31,6 +31,8 @@ class TileShape(NamedTuple):
 
 
 _FOR_16_REGISTERS = (TileShape(6, 2, short_rows=4), TileShape(4, 3, 1.2), TileShape(8, 1, 1.2))
+# Where a product and its sum are separate instructions, the products need registers too.
+_WITH_SPARE_REGISTERS = (TileShape(4, 2, short_rows=2), TileShape(8, 1, 1.2))
 # With eight rows of several vectors, LLVM loads their factors so early that it runs out of registers.
 _FOR_32_REGISTERS = (
     TileShape(6, 4, short_rows=4),
@@ -49,6 +51,8 @@ class DotProduct(Enum):
     """
 
     PMADDWD = ((INT16, INT8), (INT16, UINT8))
+    # It saturates, so the weights must be made safe for it first.
+    PMADDUBSW = ((UINT8, INT8),)
     VPDPBUSD = ((UINT8, INT8), (INT8, UINT8))
     SDOT = ((INT8, INT8), (UINT8, UINT8))
     VDPBF16PS = ((BFLOAT16, BFLOAT16),)
@@ -67,9 +71,14 @@ class Target(NamedTuple):
     def dot_product(self, left: DType, right: DType) -> DotProduct | None:
         return next((each for each in self.dot_products if (left, right) in each.value), None)
 
+    def tiles_for(self, left: DType, right: DType) -> tuple[TileShape, ...]:
+        is_tight = self.tiles == _FOR_16_REGISTERS and self.dot_product(left, right) in _WITHOUT_VNNI
+        return _WITH_SPARE_REGISTERS if is_tight else self.tiles
 
-_AVX512 = Target("avx512", "x86-64-v4", "", 64, _FOR_32_REGISTERS, (DotProduct.PMADDWD,))
-_AVX2 = Target("avx2", "x86-64-v3", "", 32, _FOR_16_REGISTERS, (DotProduct.PMADDWD,))
+
+_WITHOUT_VNNI = (DotProduct.PMADDUBSW, DotProduct.PMADDWD)
+_AVX512 = Target("avx512", "x86-64-v4", "", 64, _FOR_32_REGISTERS, _WITHOUT_VNNI)
+_AVX2 = Target("avx2", "x86-64-v3", "", 32, _FOR_16_REGISTERS, _WITHOUT_VNNI)
 _NEON = Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS)
 # The targets with dot products. Any machine can run the tiles and the packing of each, as "portable_NAME".
 WITH_DOT_PRODUCTS = (
@@ -118,7 +127,7 @@ def _detect_targets() -> list[Target]:
 
 def _x86_dot_products(vector_bytes: int, features: Mapping[str, bool]) -> tuple[DotProduct, ...]:
     has_vnni = features.get("avx512vnni" if vector_bytes == 64 else "avxvnni")
-    found = (DotProduct.VPDPBUSD if has_vnni else DotProduct.PMADDWD,)
+    found = (DotProduct.VPDPBUSD,) if has_vnni else _WITHOUT_VNNI
     return (*found, DotProduct.VDPBF16PS) if vector_bytes == 64 and features.get("avx512bf16") else found
 
 

@@ -127,7 +127,7 @@ class MatmulKernel:
         if storage and self._most_few_rows != 0:
             write = functools.partial(write_few_rows, storage, self._tiling.tile)
             self._few_rows = compile_once(("few_rows", storage.name, self._tiling.tile), target, write)
-        if step.widens:
+        if step.widens or step.may_saturate:
             self._widening = self._widening_of_bytes(target)
 
     def _widening_of_bytes(self, target: Target) -> Widening:

@@ -7,8 +7,10 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
+from oarlock.kernels.cpu.library.matmul.large_pairs import LISTS_OFFSET
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
 from oarlock.kernels.cpu.library.matmul.tiling import multiply_row_block, read_tiling
+from oarlock.kernels.cpu.library.matmul.widening import STAGING_OFFSET
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
 
 MOST_DEPTH, MOST_ROW_BLOCK = 512, 192
@@ -25,6 +27,8 @@ _GROUP_BYTES = 32
 # Scratch memory holds a block, five tables, and then those packed rows.
 _PACKED_LEFT = _MOST_BLOCK_BYTES + math.ceil(5 * _TABLE_BYTES / 4096) * 4096
 MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
+assert _PACKED_LEFT <= LISTS_OFFSET <= STAGING_OFFSET - 2 * _MOST_BLOCK_BYTES
+assert STAGING_OFFSET + _MOST_BLOCK_BYTES <= SCRATCH_BYTES
 
 
 class Settings(NamedTuple, Generic[Word]):

@@ -20,6 +20,8 @@ class Step(NamedTuple):
     accumulator: DType
     # The name of a `DotProduct`, or "" for the portable form.
     instruction: str = ""
+    # Whether `add` is exact only for weights that `large_pairs.py` has made safe.
+    may_saturate: bool = False
 
     @property
     def depth(self) -> int:
@@ -53,16 +55,28 @@ class Step(NamedTuple):
         first = left.reinterpret(self.left).astype(INT32)
         products = first * right.reinterpret(self.left if self.widens else self.right).astype(INT32)
         while products.lanes > total.lanes:
+            saturates = self.may_saturate and products.lanes == first.lanes
             even, odd = (products.shuffle(range(start, products.lanes, 2)) for start in (0, 1))
-            products = even + odd
+            products = (even + odd).at_most(2**15 - 1).at_least(-(2**15)) if saturates else even + odd
         return _in_order(total + products)
+
+    def add_exactly(self, total: Register, left: Register, right: Register) -> Register:
+        """`add` for any weights. One product on its own never saturates."""
+        if not self.may_saturate:
+            return self.add(total, left, right)
+        first = right & 0x00FF00FF
+        return self.add(self.add(total, left, first), left, right ^ first)
 
     def _with_instruction(self, total: Register, left: Register, right: Register) -> Register:
         call, lanes, bits = total.function.call, total.lanes, 32 * total.lanes
         operands = [left.reinterpret(self.left), right.reinterpret(self.left if self.widens else self.right)]
         match DotProduct[self.instruction]:
-            case DotProduct.PMADDWD:
-                name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+            case DotProduct.PMADDWD | DotProduct.PMADDUBSW:
+                if self.may_saturate:
+                    name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
+                    pairs = call(f"llvm.x86.{name}", operands, INT16, 2 * lanes)
+                    operands = [pairs, total.function.constant(1, INT16, 2 * lanes)]
+                name = {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
                 return _in_order(total + call(f"llvm.x86.{name}", operands, INT32, lanes))
             case DotProduct.VPDPBUSD:  # The unsigned operand comes first.
                 operands = operands if self.left == UINT8 else operands[::-1]
@@ -71,8 +85,8 @@ class Step(NamedTuple):
                 name = "udot" if self.left == UINT8 else "sdot"
                 return call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *operands], INT32, lanes)
             case DotProduct.VDPBF16PS:
-                pairs = [each.as_bfloat_argument() for each in operands]
-                return call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", [total, *pairs], FLOAT32, lanes)
+                halves = [each.as_bfloat_argument() for each in operands]
+                return call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", [total, *halves], FLOAT32, lanes)
 
 
 def _in_order(total: Register) -> Register:
@@ -87,5 +101,6 @@ def plain_step(dtype: DType) -> Step:
 def step_for(target: Target, left: DType, right: DType, accumulator: DType) -> Step:
     if left == accumulator:
         return plain_step(accumulator)
-    found = None if target.is_portable else target.dot_product(left, right)
-    return Step(left, right, accumulator, found.name if found else "")
+    found = target.dot_product(left, right)
+    instruction = found.name if found and not target.is_portable else ""
+    return Step(left, right, accumulator, instruction, found is DotProduct.PMADDUBSW)

@@ -7,6 +7,7 @@ from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import WORD
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target, TileShape
+from oarlock.kernels.cpu.library.matmul.large_pairs import extra_steps
 from oarlock.kernels.cpu.library.matmul.steps import Step, plain_step
 
 # Fewer instructions for each step matter most on a core that runs another thread too.
@@ -42,7 +43,7 @@ def tiles_for(target: Target, step: Step | DType, columns: Size) -> tuple[Tile, 
         width = tile_of(shape).columns
         return -(-columns // width) * width * shape.cost if isinstance(columns, int) else shape.cost
 
-    shape = min(target.tiles, key=cost)
+    shape = min(target.tiles_for(own.left, own.right), key=cost)
     return tile_of(shape), tile_of(shape._replace(rows=shape.short_rows or shape.rows))
 
 
@@ -85,6 +86,12 @@ def write_tiles(tile: Tile) -> Module:
                 if count == UNROLLED:
                     function.prefetch(ahead.value)
                     ahead.value += stride
+        for number in range(tile.vectors if tile.step.may_saturate else 0):
+            with extra_steps(panels, column + number * lanes, length, lanes) as (entry, vector):
+                depth = function.load(depths + entry)
+                for start, totals in zip(starts, sums, strict=True):
+                    factor = function.load(start + depth, word).splat(lanes)
+                    totals[number].value = tile.step.add(totals[number].value, factor, vector)
         for is_whole in function.either(height.equals(tile.rows) & (width - column >= tile.columns)):
             if is_whole:
                 # Row by row, since the windows of a gradient overlap.
@@ -101,10 +108,10 @@ def write_tiles(tile: Tile) -> Module:
             end = (width - column).at_most(tile.columns) * size
             for is_first in function.either(adds.equals(0)):
                 put = function.store if is_first else finish
-                with function.loop(0, height) as number:
+                with function.loop(0, height) as index:
                     target, spilled = (
-                        corner + function.load(targets + number * WORD),
-                        spill + number * row_bytes,
+                        corner + function.load(targets + index * WORD),
+                        spill + index * row_bytes,
                     )
                     for count in (1 << power for power in reversed(range(tile.columns.bit_length()))):
                         with function.when((end & (count * size)) > 0):

@@ -86,7 +86,7 @@ def times_panels(
                     else function.load(address, step.word, lanes)
                 )
                 for factor, totals in zip(factors, sums, strict=True):
-                    totals[index].value = step.add(totals[index].value, factor, across)
+                    totals[index].value = step.add_exactly(totals[index].value, factor, across)
         for number, totals in zip(numbers, sums, strict=True):
             for column, total in zip(columns, totals, strict=True):
                 function.store(vectors.sums_at(number, column), total.value)

@@ -1,7 +1,6 @@
 """Widening a right operand that is stored in fewer bits than the tiles take, a block at a time.
 
-A processor with no instruction for four 8-bit products multiplies pairs of int16. That takes as many
-multiplications as the usual `pmaddubsw` followed by `pmaddwd`, and unlike those it cannot saturate. The
+Where no instruction multiplies the two 8-bit operands as they are, the tiles multiply pairs of int16. The
 weights stay 8-bit in memory, and their zero points are subtracted on the way.
 """
 
@@ -12,7 +11,11 @@ from oarlock.graph.dtypes import INT16, INT32, INT64
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import Argument, Word, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register
+from oarlock.kernels.cpu.library.matmul.large_pairs import LISTS_OFFSET, split_panel
 from oarlock.kernels.cpu.library.matmul.tiles import Tile
+
+# Where in scratch memory a block is packed before it is widened, unless it was prepacked.
+STAGING_OFFSET = 3 * LISTS_OFFSET
 
 
 class Widening(NamedTuple):
@@ -68,7 +71,7 @@ class ByteReader:
 
 
 def write_widening(tile: Tile) -> Module:
-    """The `Widening.function` for 8-bit weights."""
+    """The `Widening.function` for 8-bit weights. For `pmaddubsw` it only splits their large pairs."""
     function = Function(module := Module(), "kernel", 10)
     given, bases, panels, right, start, length, column, width, *following = function.parameters
     reader, size = ByteReader(tile, given, bases), tile.step.packed_word.itemsize
@@ -77,13 +80,13 @@ def write_widening(tile: Tile) -> Module:
     def packed_block(start: Register, column: Register) -> Register:
         return right + (start * at.packed_width + column * (at.depth - start).at_most(at.block_depth)) * size
 
-    # An operand that is not packed yet goes to the block's second half. Widening never catches up with it.
-    second_half = panels + (width + (tile.columns - 1)) / tile.columns * length * row_bytes
+    staging = panels + STAGING_OFFSET
     with function.when(at.packed_width.equals(0)):
         corner = right + start * at.depth_step + column * at.column_step
-        function.call(at.pack, [second_half, corner, at.depth_step, at.column_step, length, width], INT64)
-    packed = (at.packed_width > 0).select(packed_block(start, column), second_half)
-    with function.loop(0, width, tile.columns) as first:
+        function.call(at.pack, [staging, corner, at.depth_step, at.column_step, length, width], INT64)
+    packed = (at.packed_width > 0).select(packed_block(start, column), staging)
+
+    def widen_panel(first: Register) -> None:
         lanes = range(0, tile.columns, tile.lanes)
         zeros, begin = [reader.zeros(column + first + each) for each in lanes], first * length * size
         with function.loop(begin, begin + length * row_bytes, row_bytes) as offset:
@@ -93,5 +96,11 @@ def write_widening(tile: Tile) -> Module:
             ]
             for each, vector in zip(lanes, vectors, strict=True):
                 function.store(panels + (offset + each * size) * 2, vector)
+
+    with function.loop(0, width, tile.columns) as first:
+        if tile.step.may_saturate:
+            split_panel(packed, panels, first, length, tile.vectors, tile.lanes)
+        else:
+            widen_panel(first)
     function.finish(packed_block(*following))
     return module
