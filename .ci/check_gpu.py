@@ -26,7 +26,7 @@ def link_package(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["tests", "benchmarks", "shapes"])
+    parser.add_argument("--only", choices=["tests", "benchmarks", "shapes", "precisions"])
     options, passed_on = parser.parse_known_args()
     # Most of the time goes to compiling, so the tests take a process for each core.
     tests = ["-m", "pytest", "-q", "--places=gpu", "-k", "gpu", "--numprocesses=auto", "--maxprocesses=16"]
@@ -35,6 +35,7 @@ def main() -> None:
         "tests": tests,
         "benchmarks": ["benchmarks/run.py", "--place", "gpu"],
         "shapes": ["benchmarks/gpu_shapes.py"],
+        "precisions": ["benchmarks/gpu_precision.py"],
     }
     failed = False
     with tempfile.TemporaryDirectory() as folder:

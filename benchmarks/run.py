@@ -26,7 +26,17 @@ from services import GENERATION, MEMORY, NEW_SHAPES, QUANTIZED_GENERATION, SERVI
 from tables import print_tables
 from timing import compile_bytecode
 from worker import Session, Start, Worker
-from workloads import CONTROL_FLOW, MODELS, QUANTIZED, STEPS, TRAINING, WORKLOADS, Case
+from workloads import (
+    BFLOAT16,
+    BFLOAT16_TRAINING,
+    CONTROL_FLOW,
+    MODELS,
+    QUANTIZED,
+    STEPS,
+    TRAINING,
+    WORKLOADS,
+    Case,
+)
 
 DEFAULT_ENGINES = {
     "cpu": [name for name in ENGINES if name != "oarlock-reference"],
@@ -40,6 +50,8 @@ GROUPS = {
     "new_shapes": NEW_SHAPES,
     "generation": GENERATION,
     "quantized": QUANTIZED | QUANTIZED_GENERATION,
+    "bfloat16": BFLOAT16,
+    "bfloat16_training": BFLOAT16_TRAINING,
     "memory": MEMORY,
 }
 ROUNDS = 5
@@ -114,7 +126,7 @@ def check_agreement(
         message = f"{engine} and {baseline} disagree"
         np.testing.assert_equal(start.shape, expected.shape, err_msg=message)
         if quantized_tolerance:
-            check_near(start.values, expected.values, quantized_tolerance, message)
+            check_near(start.values.ravel(), expected.values.ravel(), quantized_tolerance, message)
             continue
         np.testing.assert_allclose(
             start.values, expected.values, rtol=2e-4, atol=tolerance, err_msg=message, strict=True
@@ -170,6 +182,9 @@ class Comparison:
 
     def run(self) -> None:
         names, place = [each for each in self.arguments.workloads if each in WORKLOADS], self.arguments.place
+        if skipped := [each for each in names if not has_precision(place, WORKLOADS[each].precision)]:
+            print(f"Skipped, and so not measured, since this processor lacks bfloat16: {', '.join(skipped)}.")
+            names = [each for each in names if each not in skipped]
         if place == "gpu":
             with self.attempt("timing a copy"):
                 self.copy_bandwidth = copy_bandwidth()
@@ -277,6 +292,14 @@ class Comparison:
             check_served({engine: each[-1] for engine, each in rounds.items()}, service.quantized_tolerance)
         self.services.append(report.ServiceResult(name, checked, rounds))
         report.print_service(self.services[-1])
+
+
+def has_precision(place: str, precision: str) -> bool:
+    """Whether Oarlock multiplies in that dtype there. If not, the row would time float32 instead."""
+    with oarlock.static.program_guard(program := oarlock.static.Program()):
+        x = oarlock.static.data("x", [64, 64])
+        plan = oarlock.static.plan(program, place, [x @ x], precision=precision)
+    return not any(node.float32_reason for node in plan.flow.nodes)
 
 
 def runs(engine: str, name: str) -> bool:

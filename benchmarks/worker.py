@@ -2,7 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,7 +35,9 @@ class Session:
         return self.engine.version
 
     def start(self, workload_name: str, arguments: tuple) -> Start:
-        self.case = case = WORKLOADS[workload_name].build(np.random.default_rng(0), *arguments)
+        workload = WORKLOADS[workload_name]
+        case = workload.build(np.random.default_rng(0), *arguments)
+        self.case = case = replace(case, precision=workload.precision)
         self.feeds = [self.engine.feed(array) for array in case.feeds]
         set_up, self.step = timed(self.engine.prepare, case)
         first_step, result = timed(self.step, *self.feeds)

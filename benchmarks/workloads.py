@@ -5,10 +5,12 @@ callable form of each layer, and the feeds. A new workload is one entry in WORKL
 engine for an op or a kind of layer that none has used before.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -28,6 +30,19 @@ class Convolution(NamedTuple):
     """Of [N, C, H, W] images, with a stride of 1 and no padding."""
 
     weight: np.ndarray  # Outputs by inputs by height by width.
+    bias: np.ndarray
+
+
+class Filter(NamedTuple):
+    """A convolution with no bias, padded by half its size. It is called with `(x, stride=1, groups=1)`."""
+
+    weight: np.ndarray
+
+
+class BatchNorm(NamedTuple):
+    """Of images, by the batch's own statistics."""
+
+    weight: np.ndarray
     bias: np.ndarray
 
 
@@ -72,12 +87,14 @@ class Case:
     kind: Literal["forward", "gradient", "train", "model"]
     function: Callable | None
     feeds: list[np.ndarray]
-    layers: list[Linear | Convolution | LayerNorm | EmbeddingSum | Embedding | LSTM] = field(
-        default_factory=list
+    layers: list[Linear | Convolution | Filter | BatchNorm | LayerNorm | EmbeddingSum | Embedding | LSTM] = (
+        field(default_factory=list)
     )
     optimizer: Literal["Adam", "AdamW", "SGD"] = "Adam"
     path: str = ""
     rate_decay: float = 0
+    # Of the operands of its matmuls and convolutions.
+    precision: str = "float32"
 
     @property
     def state_traffic(self) -> int:
@@ -106,6 +123,8 @@ class Workload:
     # For a quantized model: by what fraction of their norm two engines' results may differ. Some peers' sums
     # saturate, and a rounding that flips in one layer flips more in the next.
     quantized_tolerance: float | None = None
+    # A row in bfloat16 has that tolerance too.
+    precision: str = "float32"
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
         if place == "gpu" and self.gpu_sizes:
@@ -208,21 +227,118 @@ def lenet(generator, batch, side, first, second, hidden, classes, kernel_size=5)
     return Case("train", function, feeds, layers)
 
 
-def block(generator, batch, tokens, width, heads):
-    """A pre-norm transformer block with a GELU layer four times as wide, fitted to a target."""
-
-    def function(ops, layers, x, target):
-        first_norm, second_norm, query, key, value, mix, widen, narrow = layers
-        normed = first_norm(x)
-        split = [each(normed).reshape([-1, tokens, heads, width // heads]) for each in (query, key, value)]
-        x = x + mix(ops.attention(*split).reshape([-1, tokens, width]))
-        x = x + narrow(ops.gelu(widen(second_norm(x))))
-        return ops.mean_square_error(x, target)
-
+def random_transformer_block(generator, width):
     shapes = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
     layers = [LayerNorm(np.ones(width, np.float32), np.zeros(width, np.float32)) for _ in range(2)]
-    layers += [random_linear(generator, *shape) for shape in shapes]
+    return layers + [random_linear(generator, *shape) for shape in shapes]
+
+
+def transformer_block(ops, layers, x, heads, attention, dropout=lambda x: x):
+    """Pre-norm, with a GELU layer four times as wide."""
+    first_norm, second_norm, query, key, value, mix, widen, narrow = layers
+    normed, (_, tokens, width) = first_norm(x), x.shape
+    split = [each(normed).reshape([-1, tokens, heads, width // heads]) for each in (query, key, value)]
+    x = x + dropout(mix(attention(*split).reshape([-1, tokens, width])))
+    return x + dropout(narrow(ops.gelu(widen(second_norm(x)))))
+
+
+def block(generator, batch, tokens, width, heads):
+    """A transformer block, fitted to a target."""
+
+    def function(ops, layers, x, target):
+        return ops.mean_square_error(transformer_block(ops, layers, x, heads, ops.attention), target)
+
+    layers = random_transformer_block(generator, width)
     return Case("train", function, [random_values(generator, batch, tokens, width) for _ in range(2)], layers)
+
+
+def transformer(generator, batch, tokens, width, heads, words, is_causal=False, depth=4):
+    """It predicts a word at each position: as a causal decoder, or as an encoder with dropout."""
+
+    def function(ops, layers, ids, labels):
+        embedding, *blocks, output = layers
+        attention = ops.causal_attention if is_causal else ops.attention
+        dropout = (lambda x: x) if is_causal else lambda x: ops.dropout(x, 0.1)
+        x = embedding(ids)
+        for first in range(0, len(blocks), len(blocks) // depth):
+            x = transformer_block(ops, blocks[first:][: len(blocks) // depth], x, heads, attention, dropout)
+        return ops.cross_entropy(output(x).reshape([-1, words]), labels.reshape([-1]))
+
+    layers = [Embedding(random_values(generator, words, width, limit=1))]
+    layers += [layer for _ in range(depth) for layer in random_transformer_block(generator, width)]
+    layers.append(random_linear(generator, width, words))
+    feeds = [generator.integers(words, size=(batch, tokens)) for _ in range(2)]
+    return Case("train", function, feeds, layers, "AdamW")
+
+
+def random_filter(generator, inputs, outputs, size):
+    return Filter(random_values(generator, outputs, inputs, size, size, limit=(inputs * size**2) ** -0.5))
+
+
+def image_classifier(generator, batch, side, classes, features):
+    """`features(ops, convolve, images)` is the network up to its pooling. Each convolution has a batch norm.
+
+    It is called once with sizes for tensors, which gives the layers, and then by each engine.
+    """
+    layers = []
+
+    def add_layers(inputs, outputs, size, stride=1, groups=1):
+        layers.append(random_filter(generator, inputs // groups, outputs, size))
+        layers.append(BatchNorm(np.ones(outputs, np.float32), np.zeros(outputs, np.float32)))
+        return outputs
+
+    def function(ops, layers, images, labels):
+        unused = iter(layers)
+
+        def convolve(x, outputs, size, stride=1, groups=1):
+            x = next(unused)(x, stride, groups)
+            return next(unused)(x)
+
+        return ops.cross_entropy(layers[-1](features(ops, convolve, images).mean([2, 3])), labels)
+
+    channels = features(SimpleNamespace(relu=int, relu6=int, add=max), add_layers, 3)
+    layers.append(random_linear(generator, channels, classes))
+    feeds = [random_values(generator, batch, 3, side, side), generator.integers(classes, size=batch)]
+    return Case("train", function, feeds, layers, "AdamW")
+
+
+def resnet18(ops, convolve, x):
+    """The form for small images, which starts with one 3 x 3 convolution."""
+    x = ops.relu(convolve(x, 64, 3))
+    for channels, stride in [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]:
+        inner = convolve(ops.relu(convolve(x, channels, 3, stride)), channels, 3)
+        x = ops.relu(ops.add(inner, x if stride == 1 else convolve(x, channels, 1, stride)))
+    return x
+
+
+def mobilenet_v2(ops, convolve, x):
+    x, width = convolve(ops.relu6(convolve(ops.relu6(convolve(x, 32, 3, 2)), 32, 3, 1, 32)), 16, 1), 16
+    for channels, count, stride in [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]:
+        for number in range(count):
+            inner = ops.relu6(convolve(x, 6 * width, 1))
+            inner = ops.relu6(convolve(inner, 6 * width, 3, 1 if number else stride, 6 * width))
+            inner = convolve(inner, channels, 1)
+            x, width = ops.add(x, inner) if number else inner, channels
+    return ops.relu6(convolve(x, 1280, 1))
+
+
+def clicks(generator, batch, slots, rows, width, hidden):
+    """DeepFM: a factorization machine and a perceptron on the same embeddings."""
+
+    def function(ops, layers, ids, clicked):
+        weights, factors, *deep, output = layers
+        vectors = factors(ids)
+        total, x = vectors.sum(1), ops.flatten(vectors)
+        for layer in deep:
+            x = ops.relu(layer(x))
+        pairs = 0.5 * (total * total - (vectors * vectors).sum(1)).sum(1).reshape([-1, 1])
+        return ops.binary_cross_entropy(weights(ids).sum(1) + pairs + output(x), clicked)
+
+    layers = [Embedding(random_values(generator, rows, each, limit=0.05)) for each in (1, width)]
+    widths = (slots * width, hidden, hidden, hidden, 1)
+    layers += [random_linear(generator, *pair) for pair in itertools.pairwise(widths)]
+    clicked = generator.integers(2, size=(batch, 1)).astype(np.float32)
+    return Case("train", function, [generator.integers(rows, size=(batch, slots)), clicked], layers, "AdamW")
 
 
 def sparse(generator, batch, ids, rows, width, classes=10):
@@ -325,4 +441,38 @@ QUANTIZED = {
 TRAINING = {
     "lstm": Workload(lstm, (32, 35, 256, 10_000), (31, 37, 251, 10_007), packages=("oarlock", "torch"))
 }
-WORKLOADS = STEPS | MODELS | CONTROL_FLOW | QUANTIZED | TRAINING
+
+
+def in_bfloat16(peer, **workloads):
+    return {
+        f"{name}_bf16": replace(
+            each, precision="bfloat16", packages=("oarlock", peer), quantized_tolerance=0.05
+        )
+        for name, each in workloads.items()
+    }
+
+
+BFLOAT16 = in_bfloat16(
+    "openvino",
+    resnet50=Workload(
+        image, (1, 3, 224, 224), (1, 3, 219, 235), download=lambda: downloads.exported("resnet50")
+    ),
+    distilbert=Workload(
+        sentences_without_types, (1, 128), (1, 131), download=lambda: downloads.exported("distilbert")
+    ),
+    vit=Workload(image, (1, 3, 224, 224), (3, 3, 224, 224), download=lambda: downloads.exported("vit")),
+)
+BFLOAT16_TRAINING = in_bfloat16(
+    "torch",
+    resnet=Workload(functools.partial(image_classifier, features=resnet18), (32, 32, 10), (31, 35, 11)),
+    mobilenet=Workload(
+        functools.partial(image_classifier, features=mobilenet_v2), (16, 128, 1000), (15, 131, 997)
+    ),
+    encoder=Workload(transformer, (16, 128, 256, 4, 30_522), (15, 131, 255, 5, 30_517)),
+    decoder=Workload(
+        functools.partial(transformer, is_causal=True), (2, 1024, 256, 4, 8000), (2, 1021, 255, 5, 7993)
+    ),
+    lstm=TRAINING["lstm"],
+    clicks=Workload(clicks, (2048, 26, 100_000, 16, 400), (2039, 27, 99_991, 13, 397)),
+)
+WORKLOADS = STEPS | MODELS | CONTROL_FLOW | QUANTIZED | TRAINING | BFLOAT16 | BFLOAT16_TRAINING

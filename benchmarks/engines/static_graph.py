@@ -1,9 +1,10 @@
 """A case as a static program, through the API that Oarlock and Paddle share."""
 
 import functools
+import operator
 from types import SimpleNamespace
 
-from workloads import LEARNING_RATE, LSTM, Convolution, Embedding, EmbeddingSum, LayerNorm
+from workloads import LEARNING_RATE, LSTM, BatchNorm, Convolution, Embedding, EmbeddingSum, Filter, LayerNorm
 
 
 def make_layer(nn, values):
@@ -13,9 +14,13 @@ def make_layer(nn, values):
         return nn.Embedding(*values.weight.shape)
     if isinstance(values, LSTM):
         return nn.LSTM(values.weight_ih_l0.shape[1], values.weight_hh_l0.shape[1])
-    if isinstance(values, Convolution):
+    if isinstance(values, Convolution | Filter):
         outputs, inputs, *kernel_size = values.weight.shape
-        return nn.Conv2D(inputs, outputs, kernel_size)
+        return nn.Conv2D(
+            inputs, outputs, kernel_size, bias_attr=False if isinstance(values, Filter) else None
+        )
+    if isinstance(values, BatchNorm):
+        return nn.BatchNorm2D(len(values.weight))
     return (nn.LayerNorm if isinstance(values, LayerNorm) else nn.Linear)(*values.weight.shape)
 
 
@@ -24,6 +29,14 @@ def attention(framework, *operands):
     query, key, value = (each.transpose([0, 2, 1, 3]) for each in operands)
     scores = framework.matmul(query * query.shape[-1] ** -0.5, key, transpose_y=True)
     return (framework.nn.functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
+
+
+def causal_attention(functional, *operands):
+    return functional.scaled_dot_product_attention(*operands, is_causal=True)
+
+
+def convolve(functional, weight, x, stride=1, groups=1):
+    return functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2, 1, groups)
 
 
 def build_programs(framework, case, rate=LEARNING_RATE):
@@ -40,6 +53,11 @@ def build_programs(framework, case, rate=LEARNING_RATE):
         gelu=functional.gelu,
         attention=functools.partial(attention, framework),
         mean_square_error=functional.mse_loss,
+        add=operator.add,
+        relu6=functional.relu6,
+        dropout=functional.dropout,
+        causal_attention=functools.partial(causal_attention, functional),
+        binary_cross_entropy=functional.binary_cross_entropy_with_logits,
     )
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup):
@@ -51,6 +69,8 @@ def build_programs(framework, case, rate=LEARNING_RATE):
         for values in case.layers:
             layer = make_layer(framework.nn, values)
             initial_values |= {getattr(layer, name).name: value for name, value in values._asdict().items()}
+            if isinstance(values, Filter):
+                layer = functools.partial(convolve, functional, layer.weight)
             is_summed = isinstance(values, EmbeddingSum)
             layers.append((lambda ids, table=layer: table(ids).sum(1)) if is_summed else layer)
         if case.kind == "gradient":

@@ -31,7 +31,7 @@ class Engine:
         return lambda *feeds: executor.run(program, dict(zip(names, feeds, strict=True)), fetches)
 
     def prepare(self, case):
-        executor = oarlock.static.Executor(self.place, mode=self.mode)
+        executor = oarlock.static.Executor(self.place, mode=self.mode, precision=case.precision)
         if case.kind == "model":
             program, names, fetches = oarlock.onnx.load(case.path, executor)
             run = make_step(executor, program, names, fetches[0], return_numpy=not self.on_gpu)

@@ -1,4 +1,4 @@
-"""OpenVINO in float32, tuned for latency, with a thread for each core."""
+"""OpenVINO in float32 unless a row asks for bfloat16, tuned for latency, with a thread for each core."""
 
 import os
 
@@ -35,6 +35,7 @@ class Engine:
         # It is faster when it is told that the shapes never change.
         model = self.core.read_model(case.path)
         model.reshape({position: list(array.shape) for position, array in enumerate(case.feeds)})
+        self.settings["INFERENCE_PRECISION_HINT"] = {"float32": "f32", "bfloat16": "bf16"}[case.precision]
         run = self.compile(model)
         return lambda *feeds: run(*feeds)[0]
 

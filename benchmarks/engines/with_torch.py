@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import torch
 
-from workloads import LEARNING_RATE, LSTM, Convolution, Embedding, EmbeddingSum, LayerNorm
+from workloads import LEARNING_RATE, LSTM, BatchNorm, Convolution, Embedding, EmbeddingSum, Filter, LayerNorm
 
 
-def attention(*operands):
+def attention(*operands, is_causal=False):
     by_head = (each.transpose(1, 2) for each in operands)
-    return torch.nn.functional.scaled_dot_product_attention(*by_head).transpose(1, 2)
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=is_causal).transpose(1, 2)
 
 
 OPS = SimpleNamespace(
@@ -24,7 +24,21 @@ OPS = SimpleNamespace(
     gelu=torch.nn.functional.gelu,
     attention=attention,
     mean_square_error=torch.nn.functional.mse_loss,
+    add=torch.add,
+    relu6=torch.nn.functional.relu6,
+    dropout=torch.nn.functional.dropout,
+    causal_attention=functools.partial(attention, is_causal=True),
+    binary_cross_entropy=torch.nn.functional.binary_cross_entropy_with_logits,
 )
+
+
+class PaddedConvolution(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor(weight).to(memory_format=torch.channels_last))
+
+    def forward(self, x, stride=1, groups=1):
+        return torch.nn.functional.conv2d(x, self.weight, None, stride, self.weight.shape[-1] // 2, 1, groups)
 
 
 def make_layer(values, device):
@@ -37,16 +51,20 @@ def make_layer(values, device):
         layer = torch.nn.LSTM(values.weight_ih_l0.shape[1], values.weight_hh_l0.shape[1], batch_first=True)
         layer.load_state_dict({name: torch.from_numpy(each) for name, each in values._asdict().items()})
         return layer.to(device)
+    if isinstance(values, Filter):
+        return PaddedConvolution(values.weight).to(device)
     weight, bias = torch.from_numpy(values.weight), torch.from_numpy(values.bias)
     if isinstance(values, Convolution):
         outputs, inputs, *kernel_size = weight.shape
         # A channels-last filter keeps the activations that way too, which makes the step faster.
         layer = torch.nn.Conv2d(inputs, outputs, kernel_size).to(memory_format=torch.channels_last)
+    elif isinstance(values, BatchNorm):
+        layer = torch.nn.BatchNorm2d(len(weight))
     elif isinstance(values, LayerNorm):
         layer = torch.nn.LayerNorm(len(weight))
     else:
         layer, weight = torch.nn.Linear(*weight.shape), weight.T
-    layer.load_state_dict({"weight": weight, "bias": bias})
+    layer.load_state_dict(layer.state_dict() | {"weight": weight, "bias": bias})
     return layer.to(device)
 
 
@@ -67,11 +85,15 @@ class Engine:
     def prepare(self, case):
         layers = [make_layer(values, self.device) for values in case.layers]
         evaluate = functools.partial(case.function, OPS, layers)
+        if case.precision != "float32":
+            evaluate = torch.autocast(self.device, getattr(torch, case.precision))(evaluate)
         if case.kind == "train":
             run = self.training(evaluate, layers, case.optimizer, case.rate_decay)
         elif case.kind == "gradient":
             run = self.gradient(evaluate)
         else:
+            for layer in layers:
+                layer.requires_grad_(False)
             run = self.compile(evaluate)
         if not self.on_gpu:
             return lambda *feeds: run(*map(torch.from_numpy, feeds)).numpy()
