@@ -23,7 +23,8 @@ from oarlock.onnx.nodes import (
     op_name,
     standard_definition,
 )
-from oarlock.onnx.reading import DTYPES, array_of, is_weight, onnx
+from oarlock.onnx.ops.narrow_weights import four_bit_tensor, refuse_four_bits
+from oarlock.onnx.reading import DTYPES, FOUR_BIT_TYPES, is_weight, onnx, stored_array_of
 from oarlock.onnx.table import Subgraph
 
 
@@ -107,11 +108,13 @@ class GraphBuilder:
         for position, tensor in enumerate(graph.initializer):
             if (name := tensor.name) not in names.own:
                 with self.attempting(f"initializer {name!r}", names, [name]):
-                    array = array_of(tensor, context.path, detached.get(position))
+                    array = stored_array_of(tensor, context.path, detached.get(position))
                     is_state = is_weight(tensor) and not context.depth
                     variable = self._model.parameter(name, array) if is_state else constant(array)
-                    names.define([name], [variable])
                     self._name([name], [variable], context)
+                    if tensor.data_type in FOUR_BIT_TYPES:
+                        variable = four_bit_tensor(variable, tensor.dims, FOUR_BIT_TYPES[tensor.data_type])
+                    names.define([name], [variable])
 
     def add_nodes(self, nodes: Sequence[onnx.NodeProto], names: Names, context: Context) -> None:
         # `Survey` counted neither the standard's function bodies nor loop bodies that are traced again.
@@ -157,6 +160,8 @@ class GraphBuilder:
         inputs = [names.optional(name) for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if not isinstance(meaning, onnx.FunctionProto):
+            refuse_four_bits(op_name(node), inputs)
         if isinstance(meaning, Importer):
             return self._import(meaning, node, inputs, names, context)
         if isinstance(meaning, onnx.FunctionProto):

@@ -19,7 +19,7 @@ from oarlock.graph import builder
 from oarlock.graph.files import pickling
 from oarlock.importing.loading import ReadModel
 from oarlock.kernels import disk_cache
-from oarlock.onnx.reading import ModelFile, array_of, onnx
+from oarlock.onnx.reading import ModelFile, onnx, stored_array_of
 
 # Hashing more than this takes as long as building the ops.
 _MOST_HASHED_BYTES = 64 * 2**20
@@ -35,7 +35,7 @@ class _Reference(NamedTuple):
     is_writeable: bool
 
     def read(self, file: ModelFile, tensors: Sequence[onnx.TensorProto]) -> Array:
-        array = array_of(tensors[self.position], file.path, file.detached.get(self.position))
+        array = stored_array_of(tensors[self.position], file.path, file.detached.get(self.position))
         array = array.reshape(self.shape)
         array.flags.writeable = self.is_writeable
         return array
@@ -123,7 +123,7 @@ def _references(
         if position not in file.detached:
             # The model may hold an unreadable tensor that it never uses.
             with contextlib.suppress(ValueError, NotImplementedError):
-                by_content[_content_key(array_of(tensor, file.path))] = position
+                by_content[_content_key(stored_array_of(tensor, file.path))] = position
     references = []
     for array in arrays:
         address = array.ctypes.data

@@ -39,10 +39,13 @@ DTYPES: dict[int, DType] = {
     TensorProto.DOUBLE: dtypes.FLOAT64,
 }
 ELEMENT_TYPES = {dtype: number for number, dtype in DTYPES.items()}
+# Whether each 4-bit integer type is signed. No dtype stands for them: two elements share a uint8.
+FOUR_BIT_TYPES = {TensorProto.INT4: True, TensorProto.UINT4: False}
 # The fewest axes that a weight of each type has. A vector of bytes is a zero point, not a weight.
 _WEIGHT_RANKS = {ELEMENT_TYPES[dtype]: 1 for dtype in dtypes.FLOATS} | {
     ELEMENT_TYPES[dtype]: 2 for dtype in dtypes.BYTES
 }
+_WEIGHT_RANKS |= dict.fromkeys(FOUR_BIT_TYPES, 2)
 # A protocol buffer cannot be longer.
 _MOST_FILE_BYTES = 2**31 - 1
 _LEAST_DETACHED_BYTES = 16 * 1024
@@ -96,10 +99,17 @@ def is_weight(tensor: onnx.TensorProto) -> bool:
     return len(tensor.dims) >= _WEIGHT_RANKS.get(tensor.data_type, math.inf)
 
 
+def _stored_bytes(tensor: onnx.TensorProto) -> int:
+    count: int = math.prod(tensor.dims[:MOST_RANK])
+    return (
+        (count + 1) // 2 if tensor.data_type in FOUR_BIT_TYPES else count * DTYPES[tensor.data_type].itemsize
+    )
+
+
 def _large_weights(graph: onnx.GraphProto) -> list[int]:
     """Their positions, largest first, because `_detach` briefly needs an extra copy of its tensor."""
     sizes = {
-        position: math.prod(tensor.dims[:MOST_RANK]) * DTYPES[tensor.data_type].itemsize
+        position: _stored_bytes(tensor)
         for position, tensor in enumerate(graph.initializer)
         if tensor.HasField("raw_data") and is_weight(tensor)
     }
@@ -149,12 +159,39 @@ def dtype_of(number: int) -> DType:
 
 def array_of(tensor: onnx.TensorProto, model_path: Path | None, detached: Array | None = None) -> Array:
     """A writable array. If the tensor's `raw_data` is `detached`, the array is a view of that."""
-    dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+    dtype, shape = dtype_of(tensor.data_type), _shape_of(tensor)
+    flat = _elements(tensor, dtype, math.prod(shape), model_path, detached)
+    # Kernels rely on a boolean's byte being 0 or 1.
+    return (flat.view(np.uint8) != 0 if dtype == dtypes.BOOL else flat).reshape(shape)
+
+
+def stored_array_of(
+    tensor: onnx.TensorProto, model_path: Path | None, detached: Array | None = None
+) -> Array:
+    """`array_of`, which also takes 4-bit integers. Each row of those becomes bytes that hold two each."""
+    if tensor.data_type not in FOUR_BIT_TYPES:
+        return array_of(tensor, model_path, detached)
+    *outer, width = shape = _shape_of(tensor) or (1,)
+    flat = _elements(tensor, dtypes.UINT8, _stored_bytes(tensor), model_path, detached)
+    if width % 2 == 0:
+        return flat.reshape(*outer, width // 2)
+    numbers = np.zeros((*outer, width + 1), np.uint8)
+    numbers[..., :width] = np.stack([flat & 15, flat >> 4], -1).ravel()[: math.prod(shape)].reshape(shape)
+    return numbers[..., ::2] | numbers[..., 1::2] << 4
+
+
+def _shape_of(tensor: onnx.TensorProto) -> tuple[int, ...]:
+    shape = tuple(tensor.dims)
     if len(shape) > MOST_RANK or min(shape, default=0) < 0:
         raise ValueError(
             f"a tensor has at most {MOST_RANK} axes and no negative size, but this has {list(shape)}"
         )
-    count = math.prod(shape)
+    return shape
+
+
+def _elements(
+    tensor: onnx.TensorProto, dtype: DType, count: int, model_path: Path | None, detached: Array | None
+) -> Array:
     if tensor.data_location == TensorProto.EXTERNAL:
         flat = _external(tensor, model_path, count * dtype.itemsize).view(dtype)
     elif detached is not None or tensor.HasField("raw_data"):
@@ -165,9 +202,10 @@ def array_of(tensor: onnx.TensorProto, model_path: Path | None, detached: Array 
         _require_size(
             len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type))), count, "elements"
         )
-        flat = np.array(onnx.numpy_helper.to_array(tensor), dtype).reshape(-1)
-    # Kernels rely on a boolean's byte being 0 or 1.
-    return (flat.view(np.uint8) != 0 if dtype == dtypes.BOOL else flat).reshape(shape)
+        is_packed = tensor.data_type in FOUR_BIT_TYPES
+        listed = np.array(tensor.int32_data) if is_packed else onnx.numpy_helper.to_array(tensor)
+        flat = np.array(listed, dtype).reshape(-1)
+    return flat
 
 
 def _require_size(found: int, needed: int, unit: str) -> None:

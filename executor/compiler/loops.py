@@ -9,6 +9,7 @@ from oarlock.executor.dataflow import Node
 from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT64, UINT8, DType
 from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
+from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, degree, is_static, product
@@ -170,7 +171,9 @@ class LoopCollector:
         # Whether it collects a block, and whether that is the body of a loop.
         self._is_block = self.repeats = False
         # The packed form of each matrix, which all its matmuls share.
-        self._packed: dict[tuple[Strided, DType | None], Buffer] = {}
+        self._packed: dict[tuple[type[Pack], Strided, DType | None], Buffer] = {}
+        # For each buffer that has a narrow form: the view of it that the form describes, and the form.
+        self._narrow_forms: dict[Buffer, tuple[Strided, Narrow]] = {}
         # The shape of the loop that wrote each buffer, element by element in row-major order.
         self._spaces: dict[Buffer, Shape] = {}
         self._comparisons: dict[Buffer, tuple[Callable[..., Expression], Sequence[Strided]]] = {}
@@ -189,6 +192,11 @@ class LoopCollector:
         """A collector for a block of the current node. Its work on `fixed` buffers is for `adopt`."""
         inner = LoopCollector(self.backend, fixed)
         inner._is_block, inner.repeats, inner._packed = True, repeats, dict(self._packed)
+        # A block may read the narrow form of a weight that was widened outside it.
+        for buffer, (view, form) in self._narrow_forms.items():
+            if form.values.buffer in self.fixed:
+                inner._narrow_forms[buffer] = view, (stored := form.map_views(self.in_memory))
+                inner.fixed.update(each.buffer for each in stored.views if each.buffer in self.fixed)
         return inner
 
     def adopt(self, hoisted: Sequence[Loop | NodeCall]) -> None:
@@ -198,7 +206,7 @@ class LoopCollector:
         for item in hoisted:
             writers[item.result] = [*writers.pop(item.result, ()), item]
             if isinstance(item, NodeCall) and isinstance(item.call, Pack):
-                self._packed[item.call.matrix, item.call.left_dtype] = item.result
+                self._packed[type(item.call), item.call.matrix, item.call.left_dtype] = item.result
         for each in writers.values():
             self._fix_if_possible(each)
 
@@ -275,6 +283,16 @@ class LoopCollector:
 
     def is_fixed(self, view: Strided) -> bool:
         return view.buffer in self.fixed and is_static((*view.shape, *view.strides, view.offset))
+
+    def note_narrow_form(self, result: Strided, form: Narrow) -> Strided:
+        self._narrow_forms[result.buffer] = result, form
+        return result
+
+    def narrow_form(self, view: Strided) -> Narrow | None:
+        if view.buffer not in self._narrow_forms:
+            return None
+        wide, form = self._narrow_forms[view.buffer]
+        return form.as_viewed(wide, view)
 
     def _finer_shape(self, operands: Sequence[Strided], shape: Shape) -> Shape | None:
         """The shape in which one of the operands was written, if that splits axes which `shape` has whole."""
@@ -474,7 +492,7 @@ class LoopCollector:
 
     def call(self, call: Call) -> Strided:
         if isinstance(call, Pack):
-            packed = self._packed.setdefault((call.matrix, call.left_dtype), call.result)
+            packed = self._packed.setdefault((type(call), call.matrix, call.left_dtype), call.result)
             if packed is not call.result:
                 return packed.whole()
         self.work.append(item := NodeCall(self.node, call.map_operands(self.in_memory)))

@@ -112,6 +112,43 @@ class Pack(Call):
         return 0
 
 
+@dataclass(eq=False, kw_only=True)
+class PackNarrow(Pack):
+    """A `Pack` for the values, the scales or the zero points of a `NarrowMatmul`.
+
+    If the bytes of `matrix` each hold several integers, `fields` has the axis of those and their bits.
+    """
+
+    fields: tuple[int, int] | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class NarrowMatmul(Call):
+    """[rows, depth] times a [depth, columns] matrix that is stored in a `Narrow` form.
+
+    `values`, `scales` and `zeros` are results of `PackNarrow`, and the values may have more depth than is
+    used. A `block_size` of 0 means that there is one row of scales. `left` holds floats, or else 8-bit
+    integers with a scale and a sum for each of the equal blocks of a row.
+    """
+
+    operand_fields = ("left", "left_scales", "left_sums", "values", "scales", "zeros")
+
+    left: Strided
+    left_scales: Strided | None = None
+    left_sums: Strided | None = None
+    values: Strided
+    scales: Strided | None
+    zeros: Strided | None
+    bits: int
+    is_signed: bool
+    offset: int
+    block_size: int
+    stored_depth: Size
+
+    def multiply_adds(self) -> Size:
+        return product(self.left.shape) * self.result.shape[1]
+
+
 class ConvDirection(Enum):
     """Which of a convolution's three tensors a `Conv` computes from the other two."""
 
@@ -292,6 +329,6 @@ class Capabilities(Protocol):
         """What a `Matmul` with a left operand of this dtype needs its depth to be a multiple of."""
         return 1
 
-    def packed_size(self, call: Matmul) -> Size | None:
+    def packed_size(self, call: Matmul | PackNarrow) -> Size | None:
         """How many elements a `Pack` of the right operand needs, or None if the back end packs nothing."""
         return None

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.ir.formula import Expression
+from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Shape, Size
 
@@ -65,6 +66,12 @@ class Loops(Protocol):
 
     def is_fixed(self, view: Strided) -> bool:
         """Whether it stays the same from run to run. Work that reads only such tensors is done just once."""
+
+    def note_narrow_form(self, result: Strided, form: Narrow) -> Strided:
+        """Records that `form` has the elements of `result`, which it returns."""
+
+    def narrow_form(self, view: Strided) -> Narrow | None:
+        """The form that was noted for it, or for a tensor of which it only reorders the axes."""
 
     def call(self, call: Call) -> Strided:
         """Runs a built-in kernel that `backend` supports, and returns its whole result."""

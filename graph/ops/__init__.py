@@ -15,6 +15,7 @@ from oarlock.graph.ops import (  # noqa: F401
     loops,
     losses,
     matmul,
+    narrow_tensors,
     norms,
     optimizers,
     quantization,

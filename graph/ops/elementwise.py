@@ -25,6 +25,7 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.layouts import ANY_LAYOUT
 from oarlock.graph.meta import KernelKey, TensorMeta
+from oarlock.graph.ops.narrow_forms import as_cast_of
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, broadcast_shapes
 
@@ -324,6 +325,9 @@ class Cast(ElementwiseOp):
 
     def formula(self, x: Expression, *, dtype: DType, **_: bool) -> Expression:
         return x.astype(dtype)
+
+    def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
+        return as_cast_of(loops, operands[0], super().lower(loops, out, *operands, **attributes))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Variable:
         return grad

@@ -1,5 +1,6 @@
 """Reading and adding at positions that a tensor holds."""
 
+from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.builder import apply, full, shape_of
@@ -7,9 +8,11 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtyp
 from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
 from oarlock.graph.ir.formula import Expression, checked, constant, where
 from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
+from oarlock.graph.ops.narrow_forms import block_numbers, widened
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, format_shape, normalize_axis, same_shape
 
@@ -57,6 +60,31 @@ def _first_rows(x: Strided, axis: int, index_rank: int) -> tuple[Strided, Size]:
     return x.take_axes([*range(axis), *[None] * index_rank, *range(axis + 1, x.rank)]), x.strides[axis]
 
 
+def _narrow_rows(loops: Loops, form: Narrow, index: Strided, axis: int) -> Narrow:
+    """The narrow form of a gather from a tensor that has `form`. The index is checked already."""
+
+    def rows(view: Strided, positions: Strided) -> Strided:
+        source, stride = _first_rows(view, axis, index.rank)
+        if view.shape[axis] == 1:
+            return source
+        return loops.gather(source, _against_result(positions, view, axis), stride)
+
+    def moved(other: int | None) -> int | None:
+        return None if other is None or other == axis else other if other < axis else other + index.rank - 1
+
+    blocks = block_numbers(loops, index, form.block_size) if axis == form.block_axis else index
+    return replace(
+        form,
+        shape=(*form.shape[:axis], *index.shape, *form.shape[axis + 1 :]),
+        values=rows(form.values, index),
+        scales=form.scales and rows(form.scales, blocks),
+        zeros=form.zeros and rows(form.zeros, blocks),
+        sums=None,
+        packed_axis=moved(form.packed_axis),
+        block_axis=moved(form.block_axis),
+    )
+
+
 @define_op
 class Gather(OpDefinition):
     """NumPy's `take`: the index's axes replace `axis`. A negative index counts from the end."""
@@ -72,6 +100,11 @@ class Gather(OpDefinition):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, *, axis: int) -> Strided:
         axis %= x.rank
+        form = None if out.axis_order else loops.narrow_form(x)
+        if form and loops.is_fixed(form.values) and axis != form.packed_axis and form.shape[axis] != 1:
+            # Only the rows that are picked from a narrow table are widened.
+            rows = _narrow_rows(loops, form, from_front(loops, index, x.shape[axis]), axis)
+            return widened(loops, rows, x.dtype)
         if out.axis_order:
             x, axis = x.take_axes(out.memory_order), out.memory_order.index(axis)
         source, stride = _first_rows(x, axis, index.rank)

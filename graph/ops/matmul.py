@@ -13,6 +13,7 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
+from oarlock.graph.ops.narrow_forms import as_cast_of, times_narrow
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, broadcast_shapes, floor_divide, format_shape, product, same_size
 
@@ -42,7 +43,9 @@ def extended(loops: Loops, view: Strided, axis: int, multiple: int) -> Strided:
 
 
 def converted(loops: Loops, view: Strided, dtype: DType) -> Strided:
-    return view if view.dtype == dtype else loops.map(lambda element: element.astype(dtype), view)
+    if view.dtype == dtype:
+        return view
+    return as_cast_of(loops, view, loops.map(lambda element: element.astype(dtype), view))
 
 
 def as_multiplied(loops: Loops, *operands: Strided) -> list[Strided]:
@@ -57,13 +60,16 @@ def lower_matmul(
 ) -> Strided:
     """Multiplies two operands that are as `Matmul` describes them, in the best way that the back end has.
 
-    That is a call on the operands where they lie; else a call on plain matrices, with a copy of each operand
-    whose strides the back end refuses; else loops. The result has `dtype`, or else that of the sums.
+    That is a call on the narrow form of a weight; else a call on the operands where they lie; else a call on
+    plain matrices, with a copy of each operand whose strides the back end refuses; else loops. The result has
+    `dtype`, or else that of the sums.
     """
     batch, (depth, columns), supports = right.shape[:-2], right.shape[-2:], loops.backend.supports
     rows = product(left.shape[len(batch) :][:row_axes])
     accumulator = default_accumulator(left.dtype)
     result, dtype = Buffer((*batch, rows, columns), accumulator), accumulator if dtype is None else dtype
+    if (sums := times_narrow(loops, left, right, row_axes)) is not None:
+        return converted(loops, sums, dtype)
     call = Matmul(result=result, accumulator=accumulator, left=left, right=right, row_axes=row_axes)
     if not supports(call):
         multiple = loops.backend.depth_multiple(left.dtype)

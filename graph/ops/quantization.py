@@ -3,6 +3,7 @@
 The scale and the zero point broadcast against the tensor, so they may differ along any axis.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtyp
 from oarlock.graph.dtypes import BYTES, FLOAT32, INT16, INT32
 from oarlock.graph.ir.formula import Expression, constant, nearest_integer, where
 from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import ElementwiseOp
@@ -96,8 +98,15 @@ class Dequantize(QuantizationOp):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *settings: Strided) -> Strided:  # type: ignore[override]
         if x.dtype in BYTES and not any(each.rank for each in settings):
-            return loops.widen(self.formula, x, *settings)
-        return super().lower(loops, out, x, *settings)
+            result = loops.widen(self.formula, x, *settings)
+        else:
+            result = super().lower(loops, out, x, *settings)
+        form = loops.narrow_form(x) or Narrow.of(x)
+        if x.dtype not in BYTES or x.shape != out.shape or not loops.is_fixed(form.values):
+            return result
+        shape = broadcast_shapes((1,) * x.rank, *(each.shape for each in settings))
+        scales, zeros = (each.broadcast_to(shape) for each in settings)
+        return loops.note_narrow_form(result, replace(form, scales=scales, zeros=zeros))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, scale: Variable, zero: Variable) -> Any:
         return None, grad * apply("dequantize", x, full((), 1, FLOAT32), zero), None

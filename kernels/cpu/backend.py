@@ -22,8 +22,10 @@ from oarlock.graph.ir.calls import (
     DepthwiseConv,
     FindTrue,
     Matmul,
+    NarrowMatmul,
     OrderedCall,
     Pack,
+    PackNarrow,
     Scan,
     SearchSorted,
     example_matmul,
@@ -35,6 +37,7 @@ from oarlock.kernels.backend import Backend, register_backend
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.context import CPUContext
 from oarlock.kernels.cpu.library import limits
+from oarlock.kernels.cpu.library.narrow_matmul.layout import NarrowLayout
 
 
 class CPUBackend(Backend):
@@ -49,6 +52,8 @@ class CPUBackend(Backend):
     def supports(self, call: Call) -> bool:
         if isinstance(call, OrderedCall):
             return all(each.dtype in ARITHMETIC for each in call.operands)
+        if isinstance(call, NarrowMatmul):
+            return _can_widen(call)
         dtype = call.accumulator
         if isinstance(call, Matmul) and call.left.dtype.itemsize < 4:
             return self._supports_narrow(call)
@@ -98,8 +103,10 @@ class CPUBackend(Backend):
     def plan_key(self) -> Hashable:
         return tuple(each.name for each in current_target().dot_products)
 
-    def packed_size(self, call: Matmul) -> Size:
+    def packed_size(self, call: Matmul | PackNarrow) -> Size:
         """Leaves room to round the columns up to any target's panels, so that one plan suits all targets."""
+        if isinstance(call, PackNarrow):
+            return NarrowLayout.of(call).packed_size
         depth, columns = call.right.shape[-2:]
         return depth * (columns + limits.MOST_PANEL_BYTES // call.accumulator.itemsize)
 
@@ -116,6 +123,8 @@ class CPUBackend(Backend):
         match call:
             case Matmul():  # Each element of the left operand is loaded on its own.
                 cycles += product(call.left.shape)
+            case NarrowMatmul():
+                cycles += call.left.shape[1] * call.result.shape[1]
             case Attention():  # The softmax.
                 cycles += 2 * call.score_count()
             case Argsort():
@@ -143,6 +152,26 @@ def _multiplies(left: DType, right: DType, accumulator: DType) -> bool:
 
 def _is_within(size: Size, most: int) -> bool:
     return isinstance(size, int) and 0 < size <= most
+
+
+def _can_widen(call: NarrowMatmul) -> bool:
+    depth, columns = call.left.shape[1], call.result.shape[1]
+    if not (isinstance(depth, int) and isinstance(columns, int)):
+        return False
+    if depth == 0 or columns < limits.FEWEST_WIDENED_COLUMNS:
+        return False
+    if call.left_scales is None or call.left_sums is None:
+        return call.left.strides[1] == 1
+    blocks = call.left_scales.shape[1]
+    size = depth // blocks if isinstance(blocks, int) else 0
+    # A block of a row must be whole 32-bit words of the weights, and lie within one of their blocks.
+    return (
+        call.bits < 8
+        and call.scales is not None
+        and size >= 32 // call.bits
+        and limits.MOST_QUANTIZED_BLOCK % size == call.block_size % size == 0
+        and all(each.is_contiguous for each in (call.left, call.left_scales, call.left_sums))
+    )
 
 
 def _ring_bytes(call: DepthwiseConv) -> Size:

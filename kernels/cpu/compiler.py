@@ -20,7 +20,9 @@ from oarlock.graph.ir.calls import (
     DepthwiseConv,
     FindTrue,
     Matmul,
+    NarrowMatmul,
     Pack,
+    PackNarrow,
     Scan,
     SearchSorted,
 )
@@ -54,6 +56,9 @@ from oarlock.kernels.cpu.codegen.target import Target, current_target
 from oarlock.kernels.cpu.library.attention import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel, packed_layout
+from oarlock.kernels.cpu.library.narrow_matmul.binding import NarrowMatmulKernel
+from oarlock.kernels.cpu.library.narrow_matmul.layout import NarrowLayout
+from oarlock.kernels.cpu.library.narrow_matmul.packing import PackNarrowKernel
 from oarlock.kernels.cpu.library.scans import ScanKernel
 from oarlock.kernels.cpu.library.searching import FindTrueKernel, SearchKernel
 from oarlock.kernels.cpu.library.sorting import SortKernel
@@ -70,6 +75,8 @@ from oarlock.kernels.cpu.runtime.workers import UNDONE, runtime
 _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
     Matmul: MatmulKernel,
     Pack: PackKernel,
+    NarrowMatmul: NarrowMatmulKernel,
+    PackNarrow: PackNarrowKernel,
     DepthwiseConv: DepthwiseKernel,
     Attention: AttentionKernel,
     Argsort: SortKernel,
@@ -89,7 +96,9 @@ class CPUCompiler:
         return CompiledRoutine(kernels, memory).bind
 
     def packed_layout(self, call: Pack) -> PackedLayout:
-        return packed_layout(call, current_target())
+        return (
+            NarrowLayout.of(call) if isinstance(call, PackNarrow) else packed_layout(call, current_target())
+        )
 
 
 class CompiledRoutine:

@@ -12,6 +12,7 @@ from oarlock.kernels.reference import (  # noqa: F401
     functions,
     integer_matmuls,
     losses,
+    narrow_tensors,
     norms,
     optimizers,
     quantization,

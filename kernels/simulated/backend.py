@@ -8,7 +8,7 @@ at all still runs every op, since each has a lowering to plain loops.
 from collections.abc import Hashable
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.calls import Call, Matmul
+from oarlock.graph.ir.calls import Call, Matmul, PackNarrow
 from oarlock.graph.places import HOST, Place, SimulatedPlace
 from oarlock.graph.sizes import Size
 from oarlock.kernels.backend import Backend, backend_of, register_backend
@@ -38,7 +38,7 @@ class SimulatedBackend(Backend):
     def depth_multiple(self, left: DType) -> int:
         return self._host.depth_multiple(left)
 
-    def packed_size(self, call: Matmul) -> Size | None:
+    def packed_size(self, call: Matmul | PackNarrow) -> Size | None:
         return self._host.packed_size(call)
 
     def takes_epilogue(self, call: Call) -> bool:

@@ -7,6 +7,7 @@ from oarlock.onnx.exporting import (  # noqa: F401
     integer_matmuls,
     layers,
     movement,
+    narrow_tensors,
     quantization,
     reductions,
     sorting,

@@ -8,6 +8,7 @@ from oarlock.onnx.ops import (  # noqa: F401
     indexing,
     layers,
     movement,
+    narrow_weights,
     quantization,
     quantized_layers,
     random,

@@ -7,11 +7,12 @@ from typing import Any
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
-from oarlock.graph.dtypes import FLOAT32, UINT8, DType
+from oarlock.graph.dtypes import BYTES, FLOAT32, HALVES, UINT8, DType, promote
 from oarlock.graph.ops.quantization import QUANTIZED_DTYPES
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
 from oarlock.importing.values import known
+from oarlock.onnx.ops.narrow_weights import dequantized, is_four_bits
 from oarlock.onnx.reading import dtype_of
 from oarlock.onnx.table import imports
 
@@ -28,6 +29,10 @@ def spread(setting: Variable, x: Variable, axis: int, block_size: int = 0) -> Va
             f"without a block size, a scale or zero point has at most one axis, unlike {setting!r}"
         )
     return tensor.reshape(setting, [-1, *[1] * (x.ndim - axis - 1)])
+
+
+def _with_rank(setting: Variable, rank: int) -> Variable:
+    return tensor.unsqueeze(setting, list(range(rank - setting.ndim))) if setting.ndim < rank else setting
 
 
 def unless_zero(zero: Variable | None) -> Variable | None:
@@ -77,9 +82,17 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Variable:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    has_blocks = block_size > 0 and scale.shape not in ([], [1])
+    if x.dtype in BYTES and (has_blocks or (dtype in HALVES and (x.persistable or is_four_bits(x)))):
+        # The other op would spread the scales over whole blocks, and its result would need a cast.
+        if not has_blocks:
+            scale, block_size = _with_rank(spread(scale, x, axis), x.ndim), 0
+            zero = None if zero is None else apply("reshape_like", zero, scale)
+        scale = cast_to(scale, promote(scale.dtype, dtype))
+        return cast_to(dequantized(x, scale, unless_zero(zero), axis, block_size), dtype)
     wide = cast_to(spread(scale, x, axis, block_size), FLOAT32)
-    values = apply("dequantize", x, wide, _zero_point(zero, x, axis, block_size, x.dtype))
-    return cast_to(values, dtype_of(output_dtype) if output_dtype else scale.dtype)
+    return cast_to(apply("dequantize", x, wide, _zero_point(zero, x, axis, block_size, x.dtype)), dtype)
 
 
 @imports("DynamicQuantizeLinear")

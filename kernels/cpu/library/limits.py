@@ -12,6 +12,10 @@ DEPTHWISE_PIXELS = 10
 # vectors, which adds fewer than `MOST_LANES`.
 MOST_DEPTHWISE_RING_BYTES = 512 * 1024
 MOST_LANES = 16
+# The narrow matmul sums a block of a row of 8-bit integers in 16 bits, which a longer one could overflow.
+MOST_QUANTIZED_BLOCK = 32
+# With fewer columns, most of its panel would be padding.
+FEWEST_WIDENED_COLUMNS = 8
 # Estimated cycles to sort one element, and to search for one value.
 SORT_CYCLES = 60
 SEARCH_CYCLES = 100

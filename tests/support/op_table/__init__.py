@@ -11,6 +11,7 @@ from support.op_table import (  # noqa: F401
     losses,
     matmuls,
     movement,
+    narrow_tensors,
     norms,
     quantization,
     reductions,

@@ -1,0 +1,62 @@
+"""Steps for which some processors have an instruction. Each has a portable form with the same result."""
+
+from collections.abc import Sequence
+
+from oarlock.graph.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
+from oarlock.kernels.cpu.codegen.arithmetic import compute
+from oarlock.kernels.cpu.codegen.builder import Register
+from oarlock.kernels.cpu.codegen.target import Target
+
+# The names of LLVM's intrinsics, by the bytes of a vector.
+_PAIR_PRODUCTS = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
+_PAIR_SUMS = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
+
+
+def _x86_vector_bytes(target: Target) -> int:
+    """The size of the widest vectors of bytes that the target's processor has, or 0 if it lacks AVX2."""
+    if target.cpu == "generic" or target.is_portable:
+        return 0
+    return 64 if target.cpu == "x86-64-v4" or "+avx512bw" in target.features else 32
+
+
+def as_float32(vector: Register, target: Target) -> Register:
+    converts = "+neon" in target.features or (_x86_vector_bytes(target) and "-f16c" not in target.features)
+    if vector.dtype != FLOAT16 or not converts:
+        return compute("cast", FLOAT32, [vector])
+    function, lanes = vector.function, vector.lanes
+    halves = function.emit(f"bitcast {vector} to <{lanes} x half>", FLOAT16, lanes)
+    return function.emit(f"fpext <{lanes} x half> {halves.text} to <{lanes} x float>", FLOAT32, lanes)
+
+
+def _on_x86(name: str, vector_bytes: int, operands: Sequence[Register], dtype: DType) -> Register:
+    """An intrinsic on operands of 64 bytes, which takes them in halves if its vectors are shorter."""
+    function, count = operands[0].function, vector_bytes // operands[0].dtype.itemsize
+    low, *high = (
+        function.call(
+            name,
+            [each.shuffle(range(first, first + count)) for each in operands],
+            dtype,
+            vector_bytes // dtype.itemsize,
+        )
+        for first in range(0, operands[0].lanes, count)
+    )
+    return low.shuffle(range(2 * low.lanes), *high) if high else low
+
+
+def pair_products(unsigned: Register, signed: Register, target: Target) -> Register:
+    """Multiplies the bytes of two vectors of words, and adds each pair into an int16. No sum may overflow."""
+    if size := _x86_vector_bytes(target):
+        return _on_x86(
+            _PAIR_PRODUCTS[size], size, [unsigned.reinterpret(INT8), signed.reinterpret(INT8)], INT16
+        )
+    first, second = unsigned.reinterpret(INT16), signed.reinterpret(INT16)
+    return (first & 255) * (second << 8 >> 8) + first.shift_zeros_in(8) * (second >> 8)
+
+
+def pair_sums(shorts: Register, target: Target) -> Register:
+    """Adds each pair of int16 into an int32."""
+    if size := _x86_vector_bytes(target):
+        ones = shorts.function.constant(1, INT16, shorts.lanes)
+        return _on_x86(_PAIR_SUMS[size], size, [shorts, ones], INT32)
+    words = shorts.reinterpret(INT32)
+    return (words << 16 >> 16) + (words >> 16)
