@@ -62,6 +62,8 @@ class Node:
     precision: DType | None = None
     # Why a node that could multiply 16-bit operands does so in float32 on its place.
     float32_reason: str | None = None
+    # The layout that was chosen for it, if its kernel and its op's rules leave that free.
+    layout: str | None = None
     fallback_reason: str | None = None
     uncompiled_reason: str | None = None
     # The `Plan` of each block that the op owns, by attribute name. That class is defined above this module.

@@ -145,8 +145,15 @@ class OpDefinition:
         """Whether the op only rounds its input to 16 bits, so that a reader may take the input instead."""
         return False
 
+    def shares_layout_with(self, slot: str) -> bool:
+        """Whether the op runs equally well in any layout, as long as that data input has the same one.
+
+        If any does, and the kernel's layout is "any", the planner chooses the layout in which the op runs.
+        """
+        return False
+
     def infer_layout(self, *kernel_layout_inputs: Any, **attributes: Any) -> str:
-        """Given (the kernel's layout, *inputs' metas), names the outputs' layout. "any" is row-major."""
+        """Given (the layout it runs in, *inputs' metas), names the outputs' layout. "any" is row-major."""
         return str(kernel_layout_inputs[0])
 
     def lower(self, *loops_output_inputs: Any, **attributes: Any) -> Any:
@@ -280,6 +287,13 @@ class OpDefinition:
             share_lod(out, next((x for x in data if x.lod_level and self.keeps_rows(out, x)), None))
             for out in outputs
         ]
+
+
+class LayoutKeepingOp(OpDefinition):
+    """An op whose first input and results have one layout, which the planner chooses."""
+
+    def shares_layout_with(self, slot: str) -> bool:
+        return slot == self.inputs[0].name
 
 
 def share_lod(out: TensorMeta, source: TensorMeta | None) -> TensorMeta:

@@ -53,6 +53,12 @@ class TensorMeta:
     def memory_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.axis_order) if self.axis_order else self.shape
 
+    def lies_alike(self, first: AxisOrder | None, second: AxisOrder | None) -> bool:
+        """Whether the two orders give the same bytes, because they differ only in axes of size 1."""
+        axes = range(self.rank)
+        kept = [[axis for axis in order or axes if self.shape[axis] != 1] for order in (first, second)]
+        return kept[0] == kept[1]
+
     @property
     def rank(self) -> int:
         return len(self.shape)

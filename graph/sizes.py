@@ -24,6 +24,10 @@ _serials = itertools.count()
 _MOST_TERMS = 16
 _MOST_FACTORS = 32
 _LARGE_FACTOR = 1 << 16
+# What each open size counts as where sizes must be ranked.
+EXAMPLE_SIZE = 128
+# Sizes that are squared in turn would otherwise grow without end.
+LARGEST_EXAMPLE = 2**128
 
 
 class Symbol:
@@ -268,12 +272,15 @@ class SizeValues:
             if missing := self._missing(symbol.arguments):
                 pending += missing
                 continue
-            assert symbol.function is not None, f"size {symbol.name} was never given a value"
-            self._known[pending.pop()] = symbol.function(*map(self, symbol.arguments))
+            self._known[pending.pop()] = self._derived(symbol)
         return sum(
             count * math.prod([self._known[factor] for factor in factors])
             for factors, count in size.terms.items()
         )
+
+    def _derived(self, symbol: Symbol) -> int:
+        assert symbol.function is not None, f"size {symbol.name} was never given a value"
+        return symbol.function(*map(self, symbol.arguments))
 
     def of(self, sizes: Iterable[Size]) -> tuple[int, ...]:
         return tuple(map(self, sizes))
@@ -287,6 +294,21 @@ class SizeValues:
             for factor in factors
             if factor not in self._known
         ]
+
+
+class ExampleSizes(SizeValues):
+    """Evaluates sizes where they must be compared before a bind. Each open size counts as `EXAMPLE_SIZE`."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def _derived(self, symbol: Symbol) -> int:
+        if symbol.function is None:
+            return EXAMPLE_SIZE
+        try:
+            return max(-LARGEST_EXAMPLE, min(super()._derived(symbol), LARGEST_EXAMPLE))
+        except (ArithmeticError, ValueError):  # The model may not accept such sizes.
+            return EXAMPLE_SIZE
 
 
 class Guard(NamedTuple):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from oarlock.executor.report.folding import grouped, merged, without_numbers
 from oarlock.executor.report.memory import LiveTensor, Peak, peaks
 from oarlock.executor.report.summary import PlanSummary
-from oarlock.executor.report.symbols import EXAMPLE_SIZE, total
+from oarlock.executor.report.symbols import total
 from oarlock.executor.report.table import Row
 from oarlock.executor.report.wording import counted, format_bytes, format_sources, plural
 from oarlock.graph.layer_paths import format_path, without_indices
-from oarlock.graph.sizes import Size
+from oarlock.graph.sizes import EXAMPLE_SIZE, Size
 
 _MOST_OWNERS = 8
 # The layers are grouped at the finest depth at which those that are listed hold this share of the bytes.

@@ -10,6 +10,8 @@ from dataclasses import replace
 from oarlock.executor.report.wording import format_bytes
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import (
+    EXAMPLE_SIZE,
+    LARGEST_EXAMPLE,
     Size,
     Symbol,
     SymbolicSize,
@@ -21,10 +23,6 @@ from oarlock.graph.sizes import (
     product,
 )
 
-# What each open size counts as where sizes must be ranked.
-EXAMPLE_SIZE = 128
-# Sizes that are squared in turn would otherwise grow without end.
-_LARGEST_EXAMPLE = 2**128
 _SHORT_NAME = re.compile(r"\bn[0-9]+\b")
 
 
@@ -75,7 +73,7 @@ class Symbols:
             count * math.prod(self._examples.get(each, EXAMPLE_SIZE) for each in factors)
             for factors, count in size.terms.items()
         )
-        return max(-_LARGEST_EXAMPLE, min(value, _LARGEST_EXAMPLE))
+        return max(-LARGEST_EXAMPLE, min(value, LARGEST_EXAMPLE))
 
     def format_bytes(self, size: Size, most_terms: int | None = 3) -> str:
         """A restated size, with only the largest terms of a long formula."""

@@ -322,6 +322,10 @@ class Capabilities(Protocol):
     # back end's kernels read it faster where it is.
     most_channels_read_in_place: int = 0
 
+    def reads_in_place(self, channels: Size) -> bool:
+        """Whether making an image of so many channels channels-last copies nothing."""
+        return isinstance(channels, int) and channels <= self.most_channels_read_in_place
+
     def supports(self, call: Call) -> bool:
         """Whether it can run the call, with these dtypes and strides, at any value of the symbolic sizes."""
 

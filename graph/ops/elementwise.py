@@ -87,10 +87,8 @@ class ElementwiseOp(PromotingOp):
         in_memory_order = (each.broadcast_to(out.shape).take_axes(out.axis_order) for each in operands)
         return in_logical_order(loops.map(formula, *in_memory_order, shape=out.memory_shape), out)
 
-    def infer_layout(self, kernel_layout: str, *operands: TensorMeta, **attributes: Any) -> str:
-        """Keeps an operand's layout, so that a chain of convolutions and activations changes it once."""
-        permuted = [operand for operand in operands if operand.axis_order]
-        return max(permuted, key=lambda operand: operand.rank).layout if permuted else kernel_layout
+    def shares_layout_with(self, slot: str) -> bool:
+        return True
 
 
 class TabledOp(ElementwiseOp):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.builder import apply, full, shape_of
-from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
 from oarlock.graph.ir.formula import Expression, checked, constant, where
 from oarlock.graph.ir.loops import Loops
@@ -86,7 +86,7 @@ def _narrow_rows(loops: Loops, form: Narrow, index: Strided, axis: int) -> Narro
 
 
 @define_op
-class Gather(OpDefinition):
+class Gather(LayoutKeepingOp):
     """NumPy's `take`: the index's axes replace `axis`. A negative index counts from the end."""
 
     name = "gather"
@@ -94,9 +94,6 @@ class Gather(OpDefinition):
 
     def infer_meta(self, x: TensorMeta, index: TensorMeta, *, axis: int) -> TensorMeta:
         return TensorMeta(_gathered_shape(x, index, axis), x.dtype)
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, index: TensorMeta, *, axis: int) -> str:
-        return x.layout
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, *, axis: int) -> Strided:
         axis %= x.rank

@@ -116,8 +116,8 @@ class Concat(_AlongAxis, PromotingOp):
         )
         return target
 
-    def infer_layout(self, kernel_layout: str, parts: list[TensorMeta], **_: Any) -> str:
-        return next((part.layout for part in parts if part.axis_order), kernel_layout)
+    def shares_layout_with(self, slot: str) -> bool:
+        return True
 
     def gradient(self, grad: Variable, out: Variable, parts: list[Variable], *, axis: Any) -> Any:
         return append_op("split_like", [grad, parts], {"axis": axis}).outputs

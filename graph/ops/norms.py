@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock.graph.builder import apply, cast_to, full, shape_of
-from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
 from oarlock.graph.ir.formula import Expression, constant, position, sqrt, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import random_fraction
-from oarlock.graph.ops.resizing import LayoutKeepingOp
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, derive, format_shape, normalize_axis, product, same_shape
 

@@ -71,8 +71,8 @@ class LookUp(OpDefinition):
             raise ValueError(f"the table must have shape [256], but it is {table}")
         return TensorMeta(x.shape, table.dtype)
 
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, table: TensorMeta) -> str:
-        return x.layout
+    def shares_layout_with(self, slot: str) -> bool:
+        return slot == "X"
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, table: Strided) -> Strided:
         return in_logical_order(loops.look_up(table, x.take_axes(out.memory_order)), out)

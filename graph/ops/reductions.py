@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oarlock.graph.builder import apply, cast_to
-from oarlock.graph.definition import OpDefinition, Slot, define_op, register, require_dtype
+from oarlock.graph.definition import LayoutKeepingOp, Slot, define_op, register, require_dtype
 from oarlock.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -20,6 +20,7 @@ from oarlock.graph.dtypes import (
 from oarlock.graph.ir.formula import constant, isnan, position, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
+from oarlock.graph.layouts import ANY_LAYOUT, axis_order
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like
@@ -27,7 +28,7 @@ from oarlock.graph.program import Variable
 from oarlock.graph.sizes import at_least, format_shape, normalize_axis, product, same_size
 
 
-class Reduction(OpDefinition):
+class Reduction(LayoutKeepingOp):
     """`axes` are distinct and not negative; with none, each element is reduced on its own."""
 
     needs_elements = False
@@ -60,9 +61,9 @@ class Reduction(OpDefinition):
         return TensorMeta(tuple(shape), self.result_dtype(x, **attributes))
 
     def infer_layout(self, kernel_layout: str, x: TensorMeta, *, axes: tuple[int, ...], **_: Any) -> str:
-        """Keeps the input's layout, unless the axes that remain are in row-major order anyway."""
-        kept = [axis for axis in x.axis_order or () if axis not in axes]
-        return kernel_layout if kept == sorted(kept) else x.layout
+        """Keeps the layout, unless the axes that remain are in row-major order anyway."""
+        kept = [axis for axis in axis_order(kernel_layout, x.rank) or () if axis not in axes]
+        return ANY_LAYOUT if kept == sorted(kept) else kernel_layout
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axes: tuple[int, ...], **_: Any) -> Strided:
         if order := out.axis_order:
@@ -225,7 +226,7 @@ def broadcast_axes(shape: Sequence[Any], narrow: Sequence[Any]) -> tuple[int, ..
 
 
 @define_op
-class SumLike(OpDefinition):
+class SumLike(LayoutKeepingOp):
     """Sums `X` down to the shape of `Like`. Which axes that takes may be known only at run time."""
 
     name = "sum_like"

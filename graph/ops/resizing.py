@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from oarlock.graph.builder import apply
-from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
+from oarlock.graph.definition import LayoutKeepingOp, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, promote
 from oarlock.graph.ir.formula import Expression, constant, where
 from oarlock.graph.ir.loops import Loops
@@ -16,13 +16,6 @@ from oarlock.graph.sizes import Shape, Size, at_least, floor_divide, format_shap
 
 # Up to this many taps are added by one formula. More take a reduction, which is slower for so few.
 _MOST_UNROLLED = 4
-
-
-class LayoutKeepingOp(OpDefinition):
-    """Its loops run in the memory order of its first input."""
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
-        return x.layout
 
 
 def _resampled(x: TensorMeta, index: TensorMeta, weight: TensorMeta | None, axis: int) -> Shape:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.graph.builder import apply, full, shape_of, size_of
-from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot
+from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define_op, require_dtype, size_slot
 from oarlock.graph.dtypes import FLOATS, INDICES, INT64, INTEGERS, DType
 from oarlock.graph.ir.formula import constant, where
 from oarlock.graph.ir.loops import Loops
@@ -218,15 +218,12 @@ class _Replacing(OpDefinition):
 
 
 @define_op
-class PutSlice(_Replacing):
+class PutSlice(LayoutKeepingOp, _Replacing):
     name, reader = "put_slice", "slice"
     inputs = (Slot("X"), Slot("Updates"), *BOUNDS)
 
     def window(self, x: Strided, **attributes: Any) -> Strided:
         return sliced(x, normalize_axis(attributes.pop("axis"), x.rank), **attributes)
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
-        return x.layout
 
     def lower(
         self, loops: Loops, out: TensorMeta, x: Strided, updates: Strided, **attributes: Any

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph.builder import apply, full, shape_of, size_of
-from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype, size_slot, sizes_slots
+from oarlock.graph.definition import (
+    LayoutKeepingOp,
+    OpDefinition,
+    Slot,
+    define_op,
+    require_dtype,
+    size_slot,
+    sizes_slots,
+)
 from oarlock.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -69,15 +77,12 @@ def _section_sizes(total: Size, sections: int | Shape) -> Shape:
 
 
 @define_op
-class Split(OpDefinition):
+class Split(LayoutKeepingOp):
     """Splits `X` along an axis. `sections` is a count of equal parts, or their sizes with -1 for the rest."""
 
     name = "split"
     inputs = (Slot("X"), size_slot("axis", "AxisTensor"), *sizes_slots("sections", "SectionsTensor"))
     outputs = (Slot("Out", many=True),)
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, axis: Size, sections: int | Shape) -> list[TensorMeta]:
         count = sections if isinstance(sections, int) else len(sections)
@@ -136,14 +141,11 @@ class Tile(OpDefinition):
 
 
 @define_op
-class Narrow(OpDefinition):
+class Narrow(LayoutKeepingOp):
     """`length` elements of an axis, from `start` on. Unlike a slice, they must all exist, as `rule` says."""
 
     name = "narrow"
     inputs = (Slot("X"), size_slot("start", "Start"), size_slot("length", "Length"))
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, axis: int, start: Size, length: Size, rule: str) -> TensorMeta:
         axis = normalize_axis(axis, x.rank)
@@ -170,14 +172,11 @@ def _positive_part(size: int) -> int:
 
 
 @define_op
-class Pad(OpDefinition):
+class Pad(LayoutKeepingOp):
     """Surrounds `X` with the 0-d `Value`. `pads` has (before, after) of each axis; a negative one cuts."""
 
     name = "pad"
     inputs = (Slot("X"), Slot("Value"), *sizes_slots("pads", "Paddings"))
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, value: TensorMeta, *, pads: Shape) -> TensorMeta:
         if value.rank or value.dtype != x.dtype:

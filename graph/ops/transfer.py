@@ -26,11 +26,7 @@ class TransferLayout(ElementwiseOp):
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
         """Copies nothing if the view already has that layout, or if the back end reads it well in place."""
         (x,) = operands
-        is_thin = (
-            out.layout == NHWC
-            and isinstance(x.shape[1], int)
-            and x.shape[1] <= loops.backend.most_channels_read_in_place
-        )
+        is_thin = out.layout == NHWC and loops.backend.reads_in_place(x.shape[1])
         if x.is_contiguous_in(out.memory_order) or is_thin:
             return x
         return super().lower(loops, out, x, **attributes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock.graph.builder import apply, shape_of
-from oarlock.graph.definition import OpDefinition, Slot, define_op, size_slot, sizes_slots
+from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define_op, size_slot, sizes_slots
 from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided, new_view
@@ -79,11 +79,8 @@ def _merged_in_memory_order(loops: Loops, out: TensorMeta, x: Strided, parts: li
 
 
 @define_op
-class Assign(ReshapingOp):
+class Assign(LayoutKeepingOp, ReshapingOp):
     name = "assign"
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta) -> TensorMeta:
         return x
@@ -133,14 +130,11 @@ class Reshape(ReshapingOp):
 
 
 @define_op
-class RequireShape(ReshapingOp):
+class RequireShape(LayoutKeepingOp, ReshapingOp):
     """The input, which must have exactly `shape`. `rule` says why, if that turns out not to hold."""
 
     name = "require_shape"
     inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, shape: Shape, rule: str) -> TensorMeta:
         if not same_shape(x.shape, shape):
@@ -244,15 +238,12 @@ class Transpose(OpDefinition):
 
 
 @define_op
-class Expand(OpDefinition):
+class Expand(LayoutKeepingOp):
     """Broadcasts to `shape`, in which -1 keeps the input's size."""
 
     name = "expand"
     inputs = (Slot("X"), *sizes_slots("shape", "ShapeTensor"))
     broadcasts = True
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, shape: Shape) -> TensorMeta:
         added = len(shape) - x.rank
@@ -314,14 +305,11 @@ BOUNDS = (
 
 
 @define_op
-class Slice(OpDefinition):
+class Slice(LayoutKeepingOp):
     """Python's `start:end:step` on one axis."""
 
     name = "slice"
     inputs = (Slot("Input"), *BOUNDS)
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, **_: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, *, axis: int, start: Any, end: Any, step: Any) -> TensorMeta:
         return TensorMeta(sliced(view_of(x), normalize_axis(axis, x.rank), start, end, step).shape, x.dtype)
@@ -339,14 +327,11 @@ class Slice(OpDefinition):
 
 
 @define_op
-class Unslice(OpDefinition):
+class Unslice(LayoutKeepingOp):
     """Zeros in the shape of `Like`, with `X` where `slice` would read."""
 
     name = "unslice"
     inputs = (Slot("X"), Slot("Like", "metadata"), *BOUNDS)
-
-    def infer_layout(self, kernel_layout: str, x: TensorMeta, *_: Any, **__: Any) -> str:
-        return x.layout
 
     def infer_meta(self, x: TensorMeta, like: TensorMeta, *, axis: int, **bounds: Any) -> TensorMeta:
         require_shape(x, sliced(view_of(like), axis % like.rank, **bounds).shape)

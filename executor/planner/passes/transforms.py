@@ -1,11 +1,12 @@
 """Compares each input, as its op's rule sees it, with the kernel's key, and inserts what differs."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
 from oarlock.executor.planner.passes.blocks import loop_places, reads_in_blocks
+from oarlock.executor.planner.passes.choices.layouts import free_rank, shares_layout
 from oarlock.executor.planner.passes.placement import select_kernel
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot, find_definition
@@ -13,8 +14,7 @@ from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.layouts import AxisOrder, axis_order, layout_name, layouts_differ
-from oarlock.graph.meta import KernelKey
-from oarlock.graph.ops.views import ReshapingOp, Transpose
+from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.registry import kernels_of
 
@@ -89,6 +89,19 @@ def _is_rounded(node: Node, slot: Slot, value: Value, actual: KernelKey) -> bool
     return slot.use == "data" and value.meta.dtype == FLOAT32
 
 
+def _wanted_order(node: Node, slot: Slot, meta: TensorMeta, counts_as: str) -> tuple[AxisOrder | None, str]:
+    """The order of axes in which a node must get an input whose layout `counts_as` that, and why."""
+    assert node.key is not None
+    if layouts_differ(counts_as, node.key.layout, meta.rank):
+        return axis_order(node.key.layout, meta.rank), f"the kernel reads {node.key.layout}"
+    if node.layout is not None and node.layout != meta.layout and shares_layout(node, slot):
+        order = axis_order(node.layout, meta.rank)
+        # An operand of a lower rank is broadcast as it lies.
+        if meta.rank == free_rank(node) and not meta.lies_alike(meta.axis_order, order):
+            return order, f"running it in {node.layout} transforms the fewest bytes"
+    return meta.axis_order, ""
+
+
 class _Inserter:
     def __init__(self, flow: Dataflow, fetch_place: Place | None, is_owned: bool) -> None:
         self._flow = flow
@@ -105,9 +118,6 @@ class _Inserter:
         # no copy.
         kept = (*flow.state.values(), *(flow.feeds.values() if is_owned else ()))
         self._sizes = {value for value in kept if value.place.is_host}
-        # Views of a tensor that is not row-major with its axes split, as in a channel shuffle, and the layout
-        # of that tensor. When the axes are merged again, the result gets that layout back.
-        self._split_layouts: dict[Value, str] = {}
         # Maps each 16-bit value that was computed in float32 to that float32 result. A reader that wants
         # float32 takes it, so a pair of casts cancels and the intermediate cannot overflow.
         self._unrounded: dict[Value, Value] = {}
@@ -130,7 +140,6 @@ class _Inserter:
             inputs[slot.name].append(self._transformed_input(node, slot, value, widened, place))
         node.inputs = inputs
         self._flow.nodes.append(node)
-        self._lay_out_outputs(node, node.key.layout)
         if node.at_bind or (node.place.is_host and node.device != "cpu" and not node.fallback_reason):
             self._sizes.update(node.outputs)
         elif places is not None:
@@ -143,25 +152,6 @@ class _Inserter:
             self._note_rounding(node, None)
         elif node.type == "cast" and self._flow.precision != FLOAT32:
             self._note_widening(node)
-
-    def _lay_out_outputs(self, node: Node, layout: str) -> None:
-        if isinstance(node.definition, ReshapingOp | Transpose):
-            (x,), (output,) = node.inputs["X"], node.outputs
-            if isinstance(node.definition, Transpose):
-                if x in self._split_layouts:
-                    self._split_layouts[output] = self._split_layouts[x]
-            elif x.meta.axis_order and output.meta.rank > x.meta.rank:
-                self._split_layouts[output] = x.meta.layout
-            elif x.meta.axis_order and output.meta.shape == x.meta.shape:
-                layout = x.meta.layout
-            else:
-                layout = self._split_layouts.get(x, layout)
-        for output in node.outputs:
-            if output.meta.rank > 1:
-                arguments = node.definition.arguments(node.input_metas())
-                inferred = node.definition.infer_layout(layout, *arguments, **node.attributes)
-                if (order := axis_order(inferred, output.meta.rank)) != output.meta.axis_order:
-                    output.meta = replace(output.meta, axis_order=order)
 
     def _transformed_input(
         self, node: Node, slot: Slot, value: Value, widened: DType | None, required: Place | None
@@ -205,13 +195,13 @@ class _Inserter:
             return self._by_value(value, dtype, place, reader)
         # Readers that want different layouts or dtypes must not each pay for a copy, a 16-bit float must not
         # be widened first only to travel at twice the size, and a device changes a layout faster than a host.
-        reorders = layouts_differ(actual.layout, expected.layout, value.meta.rank)
+        order, why_reorder = _wanted_order(node, slot, value.meta, actual.layout)
+        reorders = order != value.meta.axis_order
         widens = value.meta.dtype in HALVES and dtype != value.meta.dtype
         if self._readers[value, place] > 1 or widens or (reorders and not place.is_host):
             value = self._moved(value, place, reader, why_move)
         if reorders:
-            order = axis_order(expected.layout, value.meta.rank)
-            value = self._laid_out(value, order, reader, f"the kernel reads {expected.layout}")
+            value = self._laid_out(value, order, reader, why_reorder)
         return self._moved(self._cast(value, dtype, reader, why_cast), place, reader, why_move)
 
     def _is_copied_for_branches(self, node: Node, value: Value, reads: set[str] | None) -> bool:
@@ -284,8 +274,6 @@ class _Inserter:
                     self._flow.transforms, wide, "dtype", computed.dtype, output.meta.dtype, reader, reason
                 )
                 self._note_rounding(cast, self._flow.transforms[-1])
-                if output in self._split_layouts:
-                    self._split_layouts[wide] = self._split_layouts[output]
 
     def _widen_outputs(self, node: Node) -> None:
         """Casts back what a node moved in 16 bits. The cast is dropped if every reader takes 16 bits."""
@@ -298,8 +286,6 @@ class _Inserter:
                 self._note(self._flow.transforms, narrow, "dtype", moved.dtype, FLOAT32, reader, reason)
                 self._roundings[cast] = self._flow.transforms[-1]
                 self._narrow[output, moved.dtype] = narrow
-                if output in self._split_layouts:
-                    self._split_layouts[narrow] = self._split_layouts[output]
 
     def _note_widening(self, cast: Node) -> None:
         """If the program widens a tensor that has the precision's dtype, rounding that gives the tensor."""
