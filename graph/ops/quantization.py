@@ -54,7 +54,8 @@ class Quantize(QuantizationOp):
         low, high, steps = limits.min - offset, limits.max - offset, x / scale
         steps = where(steps > low, steps, low)
         steps = where(steps < high, steps, high)
-        return (nearest_integer(steps) + nearest_integer(offset)).astype(zero.dtype)
+        whole, is_symmetric = nearest_integer(steps), zero.kind == "constant" and not zero.detail
+        return (whole if is_symmetric else whole + nearest_integer(offset)).astype(zero.dtype)
 
 
 @define_op
