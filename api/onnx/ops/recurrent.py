@@ -1,5 +1,6 @@
 """RNN, GRU and LSTM: one `scan` for each direction, with the inputs of all steps projected beforehand."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
@@ -9,6 +10,8 @@ from oarlock.graph.ops.loops import append_scan
 from oarlock.graph.program import Variable
 from oarlock.nn import functional
 from oarlock.onnx.ops import layers
+from oarlock.onnx.ops.quantization import unless_zero
+from oarlock.onnx.ops.quantized_layers import dynamic_matmul
 from oarlock.onnx.table import Floats, imports
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
@@ -30,6 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Variable], Floats]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: tensor.tanh(x * beta) * alpha, (1.0, 1.0)),
 }
+_LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 
 def _activations(
@@ -98,8 +102,12 @@ def _run(
     direction: Direction,
     hidden_size: int | None,
     layout: bool,
+    project: Callable[[int], Variable] | None = None,
 ) -> list[Variable]:
-    """`weights` are those of the input, those of the state, and a bias for the projected input."""
+    """`weights` are those of the input, those of the state, and a bias for the projected input.
+
+    `project`, given a direction's number, replaces the float matmul of the input.
+    """
     w, r, bias = weights
     if {x.ndim, w.ndim, r.ndim} != {3} or not {w.shape[0], r.shape[0]} <= {len(steps), -1}:
         raise ValueError(f"{x!r}, {w!r} and {r!r} must have 3 axes, and weights for {len(steps)} directions")
@@ -109,7 +117,8 @@ def _run(
     zeros = tensor.zeros([size_of(x, 1), size_of(r, 2)], x.dtype)
     results = []
     for side, step in enumerate(steps):
-        projected = _times(x, w[side]) if bias is None else _times(x, w[side]) + bias[side]
+        projected = _times(x, w[side]) if project is None else project(side)
+        projected = projected if bias is None else projected + bias[side]
         states = [zeros if each is None else each[:, side] if layout else each[side] for each in initial]
         results.append(_scan(step, projected, states, lengths, direction == "reverse" or side == 1))
     outputs, *last = zip(*results, strict=True)
@@ -208,27 +217,89 @@ def lstm(
     input_forget: bool = False,
     layout: bool = False,
 ) -> list[Variable]:
-    def cell(side: int, f: Activation, g: Activation, h: Activation) -> Step:
-        recurrent, looks = r[side], None if peepholes is None else tensor.split(peepholes[side], 3)
-
-        def step(projected: Variable, states: list[Variable]) -> list[Variable]:
-            # In the order input, output, forget, candidate.
-            sums = tensor.split(projected + _times(states[0], recurrent), 4, axis=1)
-
-            def gate(number: int, memory: Variable) -> Variable:
-                total = sums[number] if looks is None else sums[number] + looks[number] * memory
-                return f(_clipped(total, clip))
-
-            admitted = gate(0, states[1])
-            kept = 1 - admitted if input_forget else gate(2, states[1])
-            memory = kept * states[1] + admitted * g(_clipped(sums[3], clip))
-            return [gate(1, memory) * h(memory), memory]
-
-        return step
-
-    defaults, initial = ["Sigmoid", "Tanh", "Tanh"], [initial_h, initial_c]
-    chosen = _activations(activations, defaults, activation_alpha, activation_beta, direction)
-    steps, weights = [cell(side, *each) for side, each in enumerate(chosen)], (w, r, _summed_biases(b))
+    chosen = _activations(activations, _LSTM_ACTIVATIONS, activation_alpha, activation_beta, direction)
+    steps = [
+        _lstm_step(functools.partial(_times, weights=r[side]), peepholes, side, each, clip, input_forget)
+        for side, each in enumerate(chosen)
+    ]
+    weights, initial = (w, r, _summed_biases(b)), [initial_h, initial_c]
     return _run(
         steps, x, weights, lengths, initial, direction=direction, hidden_size=hidden_size, layout=layout
+    )
+
+
+def _lstm_step(
+    feed_back: Callable[[Variable], Variable],
+    peepholes: Variable | None,
+    side: int,
+    activations: Sequence[Activation],
+    clip: float | None,
+    input_forget: bool,
+) -> Step:
+    """`feed_back` multiplies the last output by the recurrent weights."""
+    (f, g, h), looks = activations, None if peepholes is None else tensor.split(peepholes[side], 3)
+
+    def step(projected: Variable, states: list[Variable]) -> list[Variable]:
+        # In the order input, output, forget, candidate.
+        sums = tensor.split(projected + feed_back(states[0]), 4, axis=1)
+
+        def gate(number: int, memory: Variable) -> Variable:
+            total = sums[number] if looks is None else sums[number] + looks[number] * memory
+            return f(_clipped(total, clip))
+
+        admitted = gate(0, states[1])
+        kept = 1 - admitted if input_forget else gate(2, states[1])
+        memory = kept * states[1] + admitted * g(_clipped(sums[3], clip))
+        return [gate(1, memory) * h(memory), memory]
+
+    return step
+
+
+@imports("com.microsoft.DynamicQuantizeLSTM")
+def quantized_lstm(
+    x: Variable,
+    w: Variable,
+    r: Variable,
+    b: Variable | None = None,
+    lengths: Variable | None = None,
+    initial_h: Variable | None = None,
+    initial_c: Variable | None = None,
+    peepholes: Variable | None = None,
+    w_scale: Variable | None = None,
+    w_zero: Variable | None = None,
+    r_scale: Variable | None = None,
+    r_zero: Variable | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+) -> list[Variable]:
+    """The weights have 8 bits and are transposed. The input is quantized once, and the state in each step."""
+
+    def times(side: int, weights: Variable, scale: Variable | None, zero: Variable | None) -> Activation:
+        if scale is None:
+            raise ValueError("the scale of its weights is missing")
+        zero = unless_zero(zero)
+        own = weights[side], scale[side], None if zero is None else zero[side]
+        return lambda rows: dynamic_matmul(rows, *own)
+
+    chosen = _activations(activations, _LSTM_ACTIVATIONS, activation_alpha, activation_beta, direction)
+    steps = [
+        _lstm_step(times(side, r, r_scale, r_zero), peepholes, side, each, clip, input_forget)
+        for side, each in enumerate(chosen)
+    ]
+    return _run(
+        steps,
+        x,
+        (tensor.swapaxes(w, -1, -2), tensor.swapaxes(r, -1, -2), _summed_biases(b)),
+        lengths,
+        [initial_h, initial_c],
+        direction=direction,
+        hidden_size=hidden_size,
+        layout=False,
+        project=lambda side: times(side, w, w_scale, w_zero)(x),
     )
