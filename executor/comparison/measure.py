@@ -13,6 +13,8 @@ from oarlock.kernels.context import HostArray
 TOLERANCES: dict[DType, float] = {FLOAT64: 1e-9, FLOAT32: 1e-3, FLOAT16: 2e-2, BFLOAT16: 1e-1}
 # An element of this size that both sides agree on is taken for a mask, and says nothing of the others' size.
 _SMALLEST_MASK = 1e4
+# New values that are this many units in the last place apart may come from equal steps.
+_LAST_PLACES = 4
 # So many elements are widened at a time, which keeps the temporaries in cache.
 _CHUNK = 1 << 15
 
@@ -47,6 +49,25 @@ def distance(first: HostArray, second: HostArray) -> Distance:
         return Distance()
     index = tuple(map(int, np.unravel_index(position, first.shape)))
     return Distance(error, index, (first[index].item(), second[index].item()), absolute)
+
+
+def distance_of_updates(first: HostArray, second: HostArray, start: HostArray | None) -> Distance:
+    """The larger of the distances between two new values, and between the steps to them from `start`.
+
+    An optimizer's step is so small beside its weight that even a step the wrong way would pass as rounding.
+    """
+    gap = distance(first, second)
+    if start is None or start.shape != first.shape or first.dtype not in FLOATS or not 0 < gap.error < np.inf:
+        return gap
+    before, a, b = (each.astype(FLOAT64) for each in (start, first, second))
+    # Storing a new value rounds its step, by up to half of the value's last place.
+    epsilon = 2.0**-7 if first.dtype == BFLOAT16 else float(np.finfo(first.dtype).eps)
+    with np.errstate(all="ignore"):
+        is_rounding = np.abs(a - b) <= _LAST_PLACES * epsilon * np.maximum(np.abs(a), np.abs(before))
+        steps = distance(a - before, np.where(is_rounding, a, b) - before)
+    if steps.error <= gap.error or steps.element is None:
+        return gap
+    return steps._replace(values=(first[steps.element].item(), second[steps.element].item()))
 
 
 def _of_floats(first: HostArray, second: HostArray) -> tuple[float, int, float]:

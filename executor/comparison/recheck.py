@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.executor.comparison.effects import is_repeatable
-from oarlock.executor.comparison.measure import TOLERANCES, distance
+from oarlock.executor.comparison.measure import TOLERANCES, distance, distance_of_updates
 from oarlock.executor.comparison.side import stored_rows
 from oarlock.executor.comparison.subject import Subject, Version
 from oarlock.executor.runtime.executor import Executor
@@ -101,19 +101,24 @@ def is_rounding(
     """Whether each side's value is right for that side's inputs. False if that cannot be established."""
     if not all(map(is_repeatable, excerpt.ops)):
         return False
+    start = subject.start_of(version)
     try:
         return all(
-            _follows(arrays[version], excerpt, excerpt.given(subject, arrays), tolerance) for arrays in sides
+            _follows(arrays[version], start, excerpt, excerpt.given(subject, arrays), tolerance)
+            for arrays in sides
         )
     except RUN_ERRORS:
         return False
 
 
-def _follows(result: HostArray, excerpt: Excerpt, given: list[Any], tolerance: float) -> bool:
+def _follows(
+    result: HostArray, start: HostArray | None, excerpt: Excerpt, given: list[Any], tolerance: float
+) -> bool:
     expected = excerpt.run(given)
-    if (gap := distance(result, expected)).error <= tolerance:
+    if (gap := distance_of_updates(result, expected, start)).error <= tolerance:
         return True
-    if not np.isfinite(gap.error + gap.absolute):
+    # If only an update's step is off, moving the weight would say nothing about it.
+    if not np.isfinite(gap.error + gap.absolute) or distance(result, expected).error <= tolerance:
         return False
     # A sum whose terms cancel has an error that is large beside the result, in any order of adding. It is
     # right if a slight change of the terms would move it as far. Elementwise ops have no order to choose,

@@ -12,7 +12,7 @@ from typing import Any
 
 from oarlock.executor.comparison.blocks import BlockCall, block_calls
 from oarlock.executor.comparison.effects import is_repeatable
-from oarlock.executor.comparison.measure import TOLERANCES, Distance, distance
+from oarlock.executor.comparison.measure import TOLERANCES, Distance, distance, distance_of_updates
 from oarlock.executor.comparison.recheck import RUN_ERRORS, Excerpt, is_rounding
 from oarlock.executor.comparison.records import Cause, Difference
 from oarlock.executor.comparison.result import Comparison
@@ -123,7 +123,8 @@ class _Search:
         (first, second), op = (each.arrays[version] for each in results), version.op
         assert op is not None
         is_alike = results[0].structures.get(version) == results[1].structures.get(version)
-        gap = distance(first, second) if is_alike else Distance(math.inf)
+        start = self._subject.start_of(version)
+        gap = distance_of_updates(first, second, start) if is_alike else Distance(math.inf)
         tolerance = self._tolerances[version] if self._tolerance is None else self._tolerance
         return Difference(
             variable=str(version.name),

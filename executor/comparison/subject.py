@@ -137,6 +137,11 @@ class Subject:
     def _is_missing(self, version: Version) -> bool:
         return version.op is None and version.name not in self.feed and not version.variable.persistable
 
+    def start_of(self, version: Version) -> HostArray | None:
+        """For state that an optimizer writes, its value before the step."""
+        is_update = version.op is not None and version.op.role == "optimize" and version.variable.persistable
+        return self.state.get(version.name) if is_update else None
+
     def estimated_bytes(self) -> dict[str, int]:
         """The size of each write for this feed, by its name in the copy."""
         block = self.program.global_block()
