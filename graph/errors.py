@@ -25,6 +25,13 @@ class SourceLine(NamedTuple):
         return linecache.getline(self.filename, self.line).strip()
 
 
+def printable(text: str) -> str:
+    """Names come from files and may hold anything, so whatever a terminal would act on is escaped."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def user_line() -> SourceLine:
     """The innermost caller outside this package."""
     frame: FrameType = sys._getframe(1)

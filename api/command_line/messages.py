@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+from oarlock.graph.errors import printable
 from oarlock.graph.program import Variable
 
 
@@ -11,15 +12,10 @@ def note(text: str) -> None:
 
 
 def one_line(error: object) -> str:
-    """Names come from files, so whatever a terminal would act on is escaped."""
     text = str(error) or ("there is not enough memory" if isinstance(error, MemoryError) else repr(error))
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return printable("; ".join(line.strip() for line in text.splitlines() if line.strip()))
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def print_lines(shown: object) -> None:

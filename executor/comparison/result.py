@@ -9,8 +9,10 @@ from typing import Any
 
 from oarlock.executor.comparison.records import Difference, LayerError, by_layer, median_error
 from oarlock.executor.report.wording import counted, format_sources, plural
+from oarlock.graph.errors import printable
 
 _MOST_LAYERS, _FEWEST_LAYERS, _MOST_OUTPUTS, _LONGEST_NAME = 24, 6, 6, 56
+_TOP_LEVEL = "(top level)"
 _ROLES = {"forward": "forward", "backward": "gradients", "optimize": "updates"}
 _CAUSES = {
     "op": "its inputs do not account for that",
@@ -116,14 +118,18 @@ class Comparison:
                 if len(finer := self.layers(deeper)) > _MOST_LAYERS and len(layers) >= _FEWEST_LAYERS:
                     break
                 layers = finer
-        rows = [(each.layer or "(top level)", each.variables) for each in layers]
+        rows = [(each.layer or _TOP_LEVEL, each.variables) for each in layers]
         if depth is not None:
             return rows
         if len(layers) == 1 and not layers[0].path:  # A program without layers is shown by its variables.
             rows = [(_name(each), [each]) for each in self.variables]
-        size = math.ceil(len(rows) / _MOST_LAYERS)
-        runs = (rows[start : start + size] for start in range(0, len(rows), size))
-        return [_joined(run) for run in runs]
+        if len(rows) <= _MOST_LAYERS:
+            return [_joined([row]) for row in rows]
+        # The top level's variables come from all over the program, so they belong in no run of layers.
+        top_level = [row for row in rows if row[0] == _TOP_LEVEL]
+        rows = [row for row in rows if row[0] != _TOP_LEVEL]
+        size = math.ceil(len(rows) / (_MOST_LAYERS - len(top_level)))
+        return [*(_joined(rows[start : start + size]) for start in range(0, len(rows), size)), *top_level]
 
 
 def _joined(rows: Sequence[tuple[str, Sequence[Difference]]]) -> tuple[str, Sequence[Difference]]:
@@ -145,6 +151,7 @@ def _plain(item: Any) -> Any:
 
 
 def _short(name: str, most: int = _LONGEST_NAME) -> str:
+    name = printable(name)
     return name if len(name) <= most else f"...{name[3 - most :]}"
 
 
@@ -188,7 +195,7 @@ def _described(found: Difference) -> list[str]:
         ("error", error),
         ("cause", _CAUSES[found.cause] if found.cause else ""),
     ]
-    return [f"  {label:8}  {text}" for label, text in rows if text]
+    return [f"  {label:8}  {printable(text)}" for label, text in rows if text]
 
 
 def _layer_table(heading: str, rows: Sequence[tuple[str, Sequence[Difference]]]) -> list[str]:
@@ -208,6 +215,6 @@ def _layer_table(heading: str, rows: Sequence[tuple[str, Sequence[Difference]]])
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first row is the heading, and the others are indented under it."""
-    cells = [rows[0], *((f"  {name}", *rest) for name, *rest in rows[1:])]
+    cells = [rows[0], *((f"  {printable(name)}", *rest) for name, *rest in rows[1:])]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in cells]

@@ -7,6 +7,7 @@ from oarlock.executor.profiler.by_layer import LayerRow
 from oarlock.executor.profiler.events import Event
 from oarlock.executor.profiler.kernel_totals import PHASES, KernelTotal, format_shapes, rates
 from oarlock.executor.report.wording import plural
+from oarlock.graph.errors import printable
 from oarlock.graph.layer_paths import LayerPath, format_path
 
 # Unless a table is expanded, it leaves out layers with a smaller share, and kernels after these.
@@ -117,8 +118,7 @@ def _giga(rate: float | None) -> str:
 
 
 def _fitted(name: str, expand: bool, keeps_end: bool = True) -> str:
-    """Names come from files, so whatever a terminal would act on is escaped."""
-    name = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+    name = printable(name)
     if expand or len(name) <= _WIDEST_NAME:
         return name
     return f"...{name[3 - _WIDEST_NAME :]}" if keeps_end else f"{name[: _WIDEST_NAME - 3]}..."

@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from oarlock.graph.errors import printable
+
 WIDEST_LINE = 160
 # A longer cell does not widen its column: the rest of its row goes on the next line. A table takes the
 # first of these limits that gives it the fewest lines.
@@ -16,7 +18,7 @@ Row = Sequence[str]
 
 def table(rows: Iterable[Row]) -> list[str]:
     """The lines of the table. A column in which all cells are empty takes no room."""
-    rows = [[_printable(cell) for cell in row] for row in rows]
+    rows = [[printable(cell) for cell in row] for row in rows]
     return min((_lines(rows, widest) for widest in _WIDEST_COLUMNS), key=len)
 
 
@@ -38,11 +40,6 @@ def _lines(rows: Sequence[Row], widest: int) -> list[str]:
             edge += 2 + widths[column] if column in widths else 0
         lines.append(line.rstrip())
     return [part for line in lines for part in _wrapped(line)]
-
-
-def _printable(cell: str) -> str:
-    """A name may hold anything, even a line break."""
-    return cell if cell.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell)
 
 
 def _wrapped(line: str) -> Iterator[str]:

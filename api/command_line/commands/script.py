@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from oarlock.command_line.messages import note, printable
+from oarlock.command_line.messages import note
+from oarlock.graph.errors import printable
 
 SUMMARY = "run a Paddle script unedited, or list what it needs that Oarlock lacks"
 DESCRIPTION = """\

@@ -297,6 +297,21 @@ def test_a_fault_in_an_update_is_found(x):
     np.testing.assert_array_equal(np.array(total.get_value()), np.ones(8))
 
 
+@pytest.mark.parametrize("factor", [-1, 0, 1, 1.5])
+def test_a_wrong_step_is_found_although_the_weight_hardly_moves(x, monkeypatch, factor):
+    oarlock.optimizer.SGD(1e-5).minimize(nn.Linear(8, 2)(x).sum())
+    start()
+    definition = type(find_definition("sgd"))
+    lower = definition.lower
+
+    def scaled(self, loops, out, parameter, gradient, rate):
+        return lower(self, loops, out, parameter, loops.map(lambda slope: slope * factor, gradient), rate)
+
+    monkeypatch.setattr(definition, "lower", scaled)
+    found = compared(place="cpu")
+    assert found.agrees if factor == 1 else (found.first.op, found.first.cause) == ("sgd", "op")
+
+
 def test_it_follows_a_branch_and_a_loop_inside(x):
     def loop():
         def body(count, value):
@@ -428,3 +443,22 @@ def test_mistakes(x, options, error, message):
     x.exp()
     with pytest.raises(error, match=message):
         compared(**options)
+
+
+def test_the_text_escapes_names(x):
+    nn.Sequential(("two\nlines\x1b[2J", nn.Linear(8, 8)), ("last", Stages([2])))(x)
+    with static.name_scope("red\x1b[31m"):
+        faulty(x)
+    start()
+    found = compared()
+    for text in (str(found), found.text(depth=1)):
+        assert "two\\nlines\\x1b[2J" in text and "\x1b" not in text
+
+
+def test_the_top_level_is_not_counted_in_a_run_of_layers(x):
+    for number in range(30):
+        with static.name_scope(f"part_{number}"):
+            x = x.tanh()
+        x = x.sin()
+    rows = [line.split() for line in str(compared()).partition("error by layer")[2].splitlines()[1:]]
+    assert rows[0][:4] == ["part_0", "to", "part_1", "2"] and rows[-1][:3] == ["(top", "level)", "30"]
