@@ -1,11 +1,15 @@
 """Time by kernel. The same kernel of repeated layers has one row."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from oarlock.executor.profiler.by_layer import family_label
 from oarlock.executor.profiler.kernel_totals import KernelTotal, ShapeRanges, rates
 from oarlock.executor.report.wording import format_sources
-from oarlock.graph.layer_paths import format_path, without_indices
+from oarlock.graph.layer_paths import LayerPath, format_path, without_indices
+
+# For each path without its indices, the names that its last part stands for.
+_Families: TypeAlias = dict[LayerPath, set[str]]
 
 
 class KernelRow(NamedTuple):
@@ -46,15 +50,19 @@ def kernel_rows(totals: Sequence[KernelTotal], fold: bool) -> list[KernelRow]:
         )
         groups.setdefault(key if fold else each, []).append(each)
     whole = sum(each.time for each in totals)
-    return sorted((_row(group, whole) for group in groups.values()), key=lambda row: -row.total)
+    families: _Families = {}
+    for path in {each.paths[0] for each in totals}:
+        for depth, name in enumerate(path, 1):
+            families.setdefault(without_indices(path)[:depth], set()).add(name)
+    return sorted((_row(group, whole, families) for group in groups.values()), key=lambda row: -row.total)
 
 
-def _row(group: list[KernelTotal], whole: float) -> KernelRow:
+def _row(group: list[KernelTotal], whole: float, families: _Families) -> KernelRow:
     first, time = group[0], sum(each.time for each in group)
     return KernelRow(
         first.name,
         first.main.type,
-        _layer(group),
+        _layer(group, families),
         tuple(dict.fromkeys(format_path(path) for each in group for path in each.paths if path)),
         first.phase,
         str(first.main.place),
@@ -69,10 +77,13 @@ def _row(group: list[KernelTotal], whole: float) -> KernelRow:
     )
 
 
-def _layer(group: list[KernelTotal]) -> str:
-    """The path, with `*` for each index that differs. A file's node that is in no layer has its name."""
-    if group[0].paths[0]:
-        levels = zip(*(each.paths[0] for each in group), without_indices(group[0].paths[0]), strict=True)
-        return format_path(names[0] if len(set(names[:-1])) == 1 else names[-1] for names in levels)
+def _layer(group: list[KernelTotal], families: _Families) -> str:
+    """The layers as one path, such as `layers.*.convs.{0,2}`. A file's node in no layer has its own name."""
+    if pattern := without_indices(group[0].paths[0]):
+        levels = map(set, zip(*(each.paths[0] for each in group), strict=True))
+        return format_path(
+            family_label(pattern[depth], level, level == families[pattern[: depth + 1]])
+            for depth, level in enumerate(levels)
+        )
     names = list(dict.fromkeys(each.main.layer for each in group if each.main.layer))
     return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else "".join(names)

@@ -1,10 +1,11 @@
 """Time by layer, as a tree in which repeated layers are folded into one row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oarlock.executor.profiler.kernel_totals import PHASES, KernelTotal, rates
+from oarlock.executor.report.folding import merged
 from oarlock.graph.layer_paths import LayerPath, format_path, without_indices
 
 # A list of layers seldom holds more kinds than this, and comparing each with all would take quadratic time.
@@ -47,10 +48,14 @@ class _Layer:
     def time(self) -> float:
         return sum(each.time for each in self.kernels)
 
-    def contents(self) -> set[str]:
-        """What tells one kind of layer from another: the layers inside it, or else its forward ops."""
-        ops = {each.main.type for each in self.kernels if each.phase == "forward"}
-        return set(without_indices(tuple(self.children))) or ops
+    def contents(self) -> set[Hashable]:
+        """What tells one kind of layer from another.
+
+        That is the shapes at which it multiplies, or else the layers inside it, or else its forward ops.
+        """
+        forward = [each for each in self.kernels if each.phase == "forward"]
+        multiplied: set[Hashable] = {(each.main.type, each.shapes) for each in forward if each.flops}
+        return multiplied or {*without_indices(tuple(self.children))} or {each.main.type for each in forward}
 
 
 def layer_rows(totals: Sequence[KernelTotal], fold: bool) -> list[LayerRow]:
@@ -108,10 +113,10 @@ def _folded(children: dict[str, list[_Layer]]) -> dict[str, list[_Layer]]:
 
     Fusion may move a little of one layer's work into its neighbour, so half of their contents must agree.
     """
-    families: dict[str, list[tuple[set[str], list[str]]]] = {}
+    families: dict[str, list[tuple[set[Hashable], list[str]]]] = {}
     for name, layers in children.items():
         kinds = families.setdefault(without_indices((name,))[0], [])
-        contents = set[str]().union(*(layer.contents() for layer in layers))
+        contents = set[Hashable]().union(*(layer.contents() for layer in layers))
         for known, names in kinds[-_MOST_KINDS:]:
             if 2 * len(known & contents) >= len(known | contents):
                 names.append(name)
@@ -119,18 +124,16 @@ def _folded(children: dict[str, list[_Layer]]) -> dict[str, list[_Layer]]:
         else:
             kinds.append((contents, [name]))
     return {
-        _label(pattern, names, len(kinds) == 1): [layer for name in names for layer in children[name]]
+        family_label(pattern, names, len(kinds) == 1): [layer for name in names for layer in children[name]]
         for pattern, kinds in families.items()
         for _, names in kinds
     }
 
 
-def _label(pattern: str, names: list[str], is_whole_family: bool) -> str:
+def family_label(pattern: str, names: Collection[str], is_whole_family: bool) -> str:
     """As in `block_*` for all of a family, and `block_{0,3,6}` for some."""
-    if len(names) == 1:
-        return names[0]
-    if is_whole_family:
-        return pattern
-    stem = pattern.removesuffix("*")
-    indices = sorted((name.removeprefix(stem) for name in names), key=lambda index: (len(index), index))
-    return f"{stem}{{{','.join(indices if len(indices) <= 4 else [*indices[:2], '...', indices[-1]])}}}"
+    return (
+        pattern
+        if is_whole_family and len(names) > 1
+        else merged(sorted(names, key=lambda name: (len(name), name)))
+    )

@@ -258,6 +258,19 @@ def test_layers_of_different_kinds_do_not_fold():
     assert {row.path for row in profile.layer_rows()} == {(), ("{0,2}",), ("{1,3}",), ("4",)}
 
 
+def test_layers_of_different_sizes_do_not_fold(mode):
+    stack = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 64))
+    profile = profile_on_host([stack(static.data("x", [2, 4]))], ones(x=(2, 4)), mode)
+    assert {row.path for row in profile.layer_rows()} == {(), ("{0,1}",), ("2",)}
+    assert {row.layer for row in profile.kernel_rows() if row.flops} == {"{0,1}", "2"}
+
+
+def test_two_models_of_one_class_do_not_fold():
+    generator, critic = nn.Sequential(nn.Linear(4, 8)), nn.Sequential(nn.Linear(8, 2))
+    profile = profile_on_host([critic(generator(static.data("x", [2, 4])))], ones(x=(2, 4)), "reference")
+    assert {row.path[0] for row in profile.layer_rows()[1:]} == {generator.full_name(), critic.full_name()}
+
+
 def test_a_fused_kernel_belongs_to_one_layer_and_lists_the_others():
     stack = nn.Sequential(("dense", nn.Linear(4, 4)), ("squash", nn.Tanh()))
     (row,) = profile_on_host([stack(static.data("x", [2, 4]))], ones(x=(2, 4))).kernel_rows()
