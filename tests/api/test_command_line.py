@@ -204,6 +204,17 @@ def test_profile_varies_a_size_by_the_models_name_for_it(command, mode):
     assert (kernel["calls"], kernel["flops"]) == (4, 2 * (2 + 4 + 6 + 8) * 4 * 2)
 
 
+def test_profile_sees_an_index_inside_a_branch(command):
+    write_onnx(
+        "g (bool c, int64[2] ids, int64[2] mask, float[1] table) => (float[2] y) { y = If(c) <"
+        "then_branch = a () => (float[2] t) { t = Gather(table, ids) }, "
+        "else_branch = b () => (float[2] e) { e = Cast<to=1>(mask) }> }"
+    )
+    status, out, err = command("profile made.onnx --mode reference -n 1")
+    assert (status, err) == (0, "")
+    assert [line[-5:] for line in out.splitlines()[1:3]] == ["all 0", "all 1"]
+
+
 def test_profile_keeps_a_size_in_step_with_another(command):
     write_onnx(
         "g (float[past] x, float[one] new, float[total] mask) => (float[total] y) "
