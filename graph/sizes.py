@@ -156,6 +156,8 @@ def derive(function: Callable[..., int], *arguments: Any) -> Size:
     if symbol is None:
         listed = ",".join(map(str, arguments))
         name = f"{function.__name__.lstrip('_')}({listed if len(listed) < 40 else '...'})"
+        if function is broadcast and "?" in listed:  # It may be the nameless one, so it has no name either.
+            name = "?"
         with _deriving:  # Threads that plan one program must agree on the symbol.
             symbol = _derived.setdefault((function, arguments), Symbol(name, function, arguments))
     return SymbolicSize({(symbol,): 1})

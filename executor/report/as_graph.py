@@ -39,6 +39,8 @@ def plan_graph(summary: PlanSummary) -> DumpGraph:
         port = converter.port("X", value)
         fetch = graph.add(DumpNode("fetch", value.variable, [], place=str(value.place), inputs=[port]))
         graph.connect(source, fetch, port)
+    shapes = {port.meta.shape for node in graph.nodes for port in node.outputs}
+    graph.extras["sizes"] = summary.symbols.definitions(f"{shapes} {graph.extras}")
     return graph
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from oarlock.graph.dump.model import DumpGraph, DumpNode
 from oarlock.graph.dump.untangle import Cluster, untangle
+from oarlock.graph.errors import printable
 
 _LONGEST_LINE = 56
 # With more nodes than this, Graphviz is told to settle for its first good layout.
@@ -86,7 +87,8 @@ def _statements(graph: DumpGraph) -> Iterator[str]:
             look = _attributes(id=f"e{number}", **_EDGES[edge.kind])
             yield f"  {nodes[edge.source]} -> {nodes[edge.target]} {look}"
     # Set last, since clusters inherit what is set before them.
-    caption = "\\n".join(map(_text, [graph.title, *_legend(graph, bool(cut))]))
+    sizes = (f"{name} = {meaning}" for name, meaning in graph.extras.get("sizes", {}).items())
+    caption = "\\n".join(map(_text, [graph.title, *_legend(graph, bool(cut)), *sizes]))
     yield f"  graph {_attributes(label=caption, labelloc='t')}"
     yield "}"
 
@@ -145,5 +147,4 @@ def _label(lines: Iterable[str]) -> str:
 
 def _text(line: str) -> str:
     """In quotes Graphviz still reads backslash escapes and HTML entities, and XML has no control codes."""
-    visible = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-    return visible.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    return printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")

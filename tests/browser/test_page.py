@@ -74,6 +74,15 @@ def test_a_click_shows_shapes_attributes_and_the_source_line(page):
     expect(page.locator(".selected")).to_have_count(0)
 
 
+def test_an_ops_details_define_its_short_sizes(open_dump):
+    pool = nn.functional.max_pool2d
+    pooled = pool(pool(static.data("x", [1, 1, None, 4]), 2), 2).tanh()
+    page = open_dump(static.plan(static.default_main_program(), "cpu", [pooled], mode="reference"))
+    box(page, "tanh").click()
+    for text in ("(n1-2)//2+1", "(x.2-2)//2+1"):
+        expect(page.locator("#details")).to_contain_text(text)
+
+
 def test_an_input_links_to_the_transform_that_made_it(page):
     box(page, "matmul").click()
     page.get_by_role("button", name="x@gpu:0").click()

@@ -51,10 +51,19 @@ function describeNode(item) {
     ...facts("About", { kind: node.kind, time: item.milliseconds && timeOf(item), place: node.place, ...node.facts }),
     ...section("Inputs", node.inputs, input),
     ...section("Outputs", node.outputs, (port) => [port.name, typeOf(port)]),
+    ...section("Sizes", sizesIn([...node.inputs, ...node.outputs])),
     ...section("Attributes", Object.entries(node.attributes), ([name, value]) => [name, format(value)], Infinity),
     ...section("Read by", item.outgoing, (edge) => [edge.slot, linkTo(edge.target, fullName(edge.target))]),
     ...facts("Source", node.source ? { at: `${node.source.file}:${node.source.line}`, code: node.source.text } : {}),
   ];
+}
+
+// What the short names in these tensors' shapes stand for, and then those in their definitions.
+function sizesIn(ports) {
+  const namesIn = (text) => (text.match(/\bn[0-9]+\b/g) ?? []).filter((name) => graph.sizes?.[name]);
+  const found = new Set(namesIn(ports.flatMap((port) => port.shape).join(" ")));
+  for (const name of found) namesIn(graph.sizes[name]).forEach((inner) => found.add(inner));
+  return [...found].map((name) => [name, graph.sizes[name]]);
 }
 
 function describeBox(box) {

@@ -1,11 +1,15 @@
 """A plan uses the names that a model file gives to its sizes."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
 from oarlock import static
+from oarlock.graph.sizes import broadcast_size, unknown_size
+from oarlock.nn.functional import max_pool2d
 
 
 def load(folder, first, second):
@@ -50,3 +54,19 @@ def test_the_names_survive_saving(tmp_path):
     assert "a: float32[batch, width]\n  feed   b: float32[b.0, width]" in str(
         static.plan(program, "cpu", fetches)
     )
+
+
+def test_a_dump_defines_the_short_names_in_its_shapes(tmp_path):
+    x = static.data("x", [1, 1, None, 4])
+    plan = static.plan(static.default_main_program(), "cpu", [max_pool2d(max_pool2d(x, 2), 2)])
+    for name in ("plan.json", "plan.dot"):
+        static.dump(plan, tmp_path / name)
+    sizes = json.loads((tmp_path / "plan.json").read_text())["sizes"]
+    assert sizes == {"n1": "(x.2-2)//2+1", "n2": "(n1-2)//2+1"}
+    assert "n2 = (n1-2)//2+1" in (tmp_path / "plan.dot").read_text()
+
+
+def test_a_size_that_is_broadcast_with_a_nameless_one_is_nameless():
+    batch, first, second = unknown_size("batch"), unknown_size(), unknown_size()
+    size = broadcast_size(broadcast_size(batch, first), second)
+    assert str(size) == "?" and size not in (first, second)
