@@ -156,8 +156,8 @@ def derive(function: Callable[..., int], *arguments: Any) -> Size:
     if symbol is None:
         listed = ",".join(map(str, arguments))
         name = f"{function.__name__.lstrip('_')}({listed if len(listed) < 40 else '...'})"
-        if function is broadcast and "?" in listed:  # It may be the nameless one, so it has no name either.
-            name = "?"
+        if function is broadcast:
+            name = _broadcast_name(*map(str, arguments))
         with _deriving:  # Threads that plan one program must agree on the symbol.
             symbol = _derived.setdefault((function, arguments), Symbol(name, function, arguments))
     return SymbolicSize({(symbol,): 1})
@@ -372,6 +372,13 @@ def at_least(size: Size, minimum: Size) -> bool:
 
 def broadcast(first: int, second: int) -> int:
     return second if first == 1 else first
+
+
+def _broadcast_name(first: str, second: str) -> str:
+    """A formula is given only where a reader could learn something from it."""
+    if first == second and is_size_name(first):
+        return first
+    return "?" if "?" in first + second or len(first + second) > 38 else f"broadcast({first},{second})"
 
 
 def broadcast_size(first: Size, second: Size) -> Size | None:

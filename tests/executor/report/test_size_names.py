@@ -70,3 +70,8 @@ def test_a_size_that_is_broadcast_with_a_nameless_one_is_nameless():
     batch, first, second = unknown_size("batch"), unknown_size(), unknown_size()
     size = broadcast_size(broadcast_size(batch, first), second)
     assert str(size) == "?" and size not in (first, second)
+
+
+def test_sizes_of_one_name_keep_it_when_they_are_broadcast():
+    assert str(broadcast_size(unknown_size("batch"), unknown_size("batch"))) == "batch"
+    assert str(broadcast_size(unknown_size("rows"), unknown_size("batch"))) == "broadcast(rows,batch)"
