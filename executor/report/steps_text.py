@@ -1,5 +1,6 @@
 """The `steps` section of a printed plan, in which rows that repeat are printed once."""
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -78,6 +79,8 @@ class StepsText:
 
     def __init__(self, summary: PlanSummary, expand: bool) -> None:
         self._symbols, self._expand = summary.symbols, expand
+        # Most tensors have the type of many others.
+        self._described = functools.cache(lambda meta: str(summary.symbols.meta(meta)))
         steps = [step for each in summary.with_blocks() for step in each.steps]
         kernels = sum(len(step.all_kernels()) for step in steps if isinstance(step, SegmentSummary))
         is_long = len(steps) + kernels > FEW_ROWS
@@ -257,8 +260,7 @@ class StepsText:
         # A call's own result is not listed if a fused epilogue consumes it.
         written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)
         results = counted(
-            "a window of " * (buffer in in_place)
-            + str(self._symbols.meta(TensorMeta(buffer.shape, buffer.dtype)))
+            "a window of " * (buffer in in_place) + self._described(TensorMeta(buffer.shape, buffer.dtype))
             for buffer in written
         )
         key = format_keys(step.segment.place.backend, [node for node in nodes if not node.blocks])
@@ -287,7 +289,7 @@ class StepsText:
         )
 
     def _type(self, value: Value) -> str:
-        return str(self._symbols.meta(value.meta))
+        return self._described(value.meta)
 
     def _work(self, node: Node) -> Hashable:
         """Equal for ops that do the same to tensors of the same shapes, in repeats of the same layer."""
