@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT64, UINT8, DType
+from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT32, INT64, UINT8, DType
 from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.narrow import Narrow
@@ -265,7 +265,7 @@ class LoopCollector:
             )
             # A quantized weight is meant to stay small, so a wide copy lasts no longer than a run.
             is_quantized = any(each.dtype in BYTES for each in reads) and result.dtype.itemsize > 2
-            if kept <= (0 if is_quantized and not self.repeats else 2 * sources) + _FEW_ELEMENTS:
+            if kept <= (sources // 4 if is_quantized and not self.repeats else 2 * sources) + _FEW_ELEMENTS:
                 self.fixed.add(result)
 
     def _in_shape(self, operand: Strided, shape: Shape, finer: Shape) -> Strided | None:
@@ -371,15 +371,17 @@ class LoopCollector:
         return self._reduce(kind, operand, axes, wide)
 
     def _reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool) -> Strided:
-        shape, dtype = operand.shape, FLOAT64 if wide else operand.dtype
+        widens_bytes = wide and operand.dtype in BYTES
+        shape, dtype = operand.shape, INT32 if widens_bytes else FLOAT64 if wide else operand.dtype
         reduced = {axis % len(shape) for axis in axes if shape[axis] != 1}
         if not reduced:
-            return operand
+            return self.map(lambda element: element.astype(dtype), operand) if widens_bytes else operand
         result = Buffer(
             tuple(1 if axis in reduced else size for axis, size in enumerate(shape)), dtype
         ).whole()
         loop_axes = [axis for axis, size in enumerate(shape) if size != 1]
-        formula = Expression(kind, dtype, self._element(operand, shape))
+        element = self._element(operand, shape)
+        formula = Expression(kind, dtype, element.astype(dtype) if widens_bytes else element)
         self._append(shape, formula, result, [operand], reduced=tuple(map(loop_axes.index, sorted(reduced))))
         return result
 

@@ -26,7 +26,8 @@ class Loops(Protocol):
     def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
         """The sum, prod, max or min over `axes`, which stay in the result with size 1.
 
-        Floats are summed and multiplied in float64, and a `wide` sum is not rounded back.
+        Floats are summed and multiplied in float64, and a `wide` sum is not rounded back. One of 8-bit
+        integers is int32.
         """
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:

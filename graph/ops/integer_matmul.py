@@ -138,7 +138,7 @@ class IntegerMatmul(OpDefinition):
         call = _call(out.shape, extended(loops, x, -1, multiple), extended(loops, y, -2, multiple))
         call, corrections = replace(call, right_zero=zeros_for_call(loops, call, y_zero)), []
         if x_zero is not None:
-            corrections.append((x_zero, loops.reduce("sum", centered(loops, y, None), [-2])))
+            corrections.append((x_zero, loops.reduce("sum", y, [-2], wide=True)))
         if y_zero is not None and call.right_zero is None:
             corrections.append((y_zero, loops.reduce("sum", centered(loops, x, x_zero), [-1])))
         return less_products(loops, loops.reshape(loops.call(prepacked(loops, call)), out.shape), corrections)

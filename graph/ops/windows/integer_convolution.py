@@ -146,7 +146,7 @@ def _with_matmul(
     filter_zero = filter_zero and filter_zero.split_axis(0, groups, outputs)
     call, corrections = replace(call, right_zero=zeros_for_call(loops, call, filter_zero)), []
     if image_zero is not None:
-        totals = loops.reduce("sum", centered(loops, filter, None), [1, 2, 3]).take_axes([0])
+        totals = loops.reduce("sum", filter, [1, 2, 3], wide=True).take_axes([0])
         corrections.append((image_zero, totals.split_axis(0, groups, outputs)))
     if filter_zero is not None and call.right_zero is None:
         # Each pixel's channels are summed once, and not again for each window that covers it.
