@@ -174,6 +174,11 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     return derive(_quotient, dividend, divisor)
 
 
+def is_multiple(size: Size, divisor: int) -> bool:
+    """Whether it is a multiple of `divisor` whatever its symbols are."""
+    return not any(count % divisor for count in _terms(size).values())
+
+
 def _truncated_quotient(dividend: int, divisor: int) -> int:
     magnitude = _quotient(abs(dividend), abs(divisor))
     return magnitude if (dividend < 0) == (divisor < 0) else -magnitude

@@ -15,7 +15,15 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.ops.narrow_forms import as_cast_of, times_narrow
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import Size, broadcast_shapes, floor_divide, format_shape, product, same_size
+from oarlock.graph.sizes import (
+    Size,
+    broadcast_shapes,
+    floor_divide,
+    format_shape,
+    is_multiple,
+    product,
+    same_size,
+)
 
 
 def _swapped(matrices: Strided) -> Strided:
@@ -33,7 +41,7 @@ def _as_matrices(x: Strided, y: Strided, transpose_x: bool, transpose_y: bool) -
 def extended(loops: Loops, view: Strided, axis: int, multiple: int) -> Strided:
     """The view, or a copy with zeros at the end of that axis if its size may not be such a multiple."""
     axis, size = axis % view.rank, view.shape[axis]
-    if floor_divide(size, multiple) * multiple == size:
+    if is_multiple(size, multiple):
         return view
     whole = floor_divide(size + multiple - 1, multiple) * multiple
     result = Buffer((*view.shape[:axis], whole, *view.shape[axis + 1 :]), view.dtype).whole()

@@ -32,7 +32,7 @@ from oarlock.graph.ir.calls import (
 )
 from oarlock.graph.ir.views import Buffer
 from oarlock.graph.places import CPUPlace, Place
-from oarlock.graph.sizes import Size, floor_divide, product
+from oarlock.graph.sizes import Size, floor_divide, is_multiple, product
 from oarlock.kernels.backend import Backend, register_backend
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.context import CPUContext
@@ -87,13 +87,13 @@ class CPUBackend(Backend):
         return f"this processor has no {dtype} multiplication that is faster than float32"
 
     def _supports_narrow(self, call: Matmul) -> bool:
-        """The elements of each step of the depth must be adjacent in the left operand."""
         left, multiple = call.left, self.depth_multiple(call.left.dtype)
         return (
             call.result.dtype == call.accumulator
             and (call.right_zero is None or left.dtype == INT16)
-            and left.strides[-1] == 1
-            and floor_divide(left.shape[-1], multiple) * multiple == left.shape[-1]
+            and is_multiple(call.right.shape[-2], multiple)
+            # The kernel itself brings pairs of bfloat16 together, which a gradient's transposes need.
+            and (left.dtype == BFLOAT16 or limits.has_whole_steps(left, multiple))
             and _multiplies(left.dtype, call.right.dtype, call.accumulator)
         )
 

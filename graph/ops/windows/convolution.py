@@ -30,7 +30,7 @@ from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
-from oarlock.graph.ops.matmul import as_multiplied, converted, lower_matmul
+from oarlock.graph.ops.matmul import as_multiplied, converted, extended, lower_matmul
 from oarlock.graph.ops.windows.geometry import WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import (
     WITHIN,
@@ -86,6 +86,22 @@ class Convolution:
     def filter_matrices(self, loops: Loops, filter: Strided) -> Strided:
         """An [O, height, width, group inputs] filter as [groups, group outputs, the rest]."""
         return loops.reshape(filter, (self.groups, self.group_outputs, self.kernel_area * self.group_inputs))
+
+    def in_whole_steps(
+        self, loops: Loops, image: Strided, filter: Strided, fill: float | Strided = 0
+    ) -> tuple[Strided, Strided]:
+        """The two operands of the forward matmul. Channels of zeros fill the back end's steps of depth."""
+        multiple = loops.backend.depth_multiple(image.dtype)
+        by_group = extended(loops, image.split_axis(3, self.groups, self.group_inputs), -1, multiple)
+        channels = by_group.shape[-1]
+        if channels != self.group_inputs:
+            image = loops.reshape(by_group, (*image.shape[:3], self.groups * channels))
+        patches = windows_of(padded(loops, image, self.geometry, fill), self.geometry)
+        shape = (self.groups, self.group_outputs, self.kernel_area * channels)
+        return (
+            patches.split_axis(5, self.groups, channels).take_axes([5, 0, 1, 2, 3, 4, 6]),
+            _swapped(loops.reshape(extended(loops, filter, -1, multiple), shape)),
+        )
 
     def result_matrices(self, loops: Loops, result: Strided) -> Strided:
         """An [N, H, W, O] result as [groups, N * H * W, group outputs]."""
@@ -259,9 +275,8 @@ class Conv2d(ConvolutionOp):
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, filter: Strided
     ) -> Strided:
-        result = lower_matmul(
-            loops, sizes.patches(loops, x), _swapped(sizes.filter_matrices(loops, filter)), row_axes=3
-        )
+        patches, matrices = sizes.in_whole_steps(loops, x, filter)
+        result = lower_matmul(loops, patches, matrices, row_axes=3)
         return loops.reshape(result.take_axes([1, 0, 2]), shape)
 
     def gradient(

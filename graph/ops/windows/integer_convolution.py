@@ -18,10 +18,10 @@ from oarlock.graph.ops.integer_matmul import (
     less_products,
     zeros_for_call,
 )
-from oarlock.graph.ops.matmul import extended, prepacked
+from oarlock.graph.ops.matmul import prepacked
 from oarlock.graph.ops.windows.convolution import Conv2d, Convolution
 from oarlock.graph.ops.windows.geometry import WindowOp
-from oarlock.graph.ops.windows.patches import WITHIN, padded, windows_of
+from oarlock.graph.ops.windows.patches import WITHIN, windows
 from oarlock.graph.sizes import Size
 
 # float32 holds every integer up to 2 ** 24, and no product is larger than 255 ** 2.
@@ -124,25 +124,11 @@ def _with_matmul(
     image_zero: Strided | None,
     filter_zero: Strided | None,
 ) -> Strided:
-    """`image` is as `as_left` gives it. Each group's channels get zeros to fill whole steps of the depth."""
-    groups, outputs, inputs = sizes.groups, sizes.group_outputs, sizes.group_inputs
-    (rows, columns), multiple = sizes.geometry, loops.backend.depth_multiple(image.dtype)
-    by_group = extended(loops, image.split_axis(3, groups, inputs), -1, multiple)
-    channels = by_group.shape[-1]
-    canvas = padded(
-        loops, loops.reshape(by_group, (*image.shape[:3], groups * channels)), sizes.geometry, image_zero or 0
-    )
-    matrices = loops.reshape(
-        extended(loops, filter, -1, multiple), (groups, outputs, sizes.kernel_area * channels)
-    )
-    patches = windows_of(canvas, sizes.geometry).split_axis(5, groups, channels)
-    call = Matmul(
-        result=Buffer((groups, sizes.batch * sizes.output_pixels, outputs), INT32),
-        accumulator=INT32,
-        left=patches.take_axes([5, 0, 1, 2, 3, 4, 6]),
-        right=matrices.take_axes([0, 2, 1]),
-        row_axes=3,
-    )
+    """`image` is as `as_left` gives it."""
+    (rows, columns), groups, outputs = sizes.geometry, sizes.groups, sizes.group_outputs
+    patches, matrices = sizes.in_whole_steps(loops, image, filter, image_zero or 0)
+    result = Buffer((groups, sizes.batch * sizes.output_pixels, outputs), INT32)
+    call = Matmul(result=result, accumulator=INT32, left=patches, right=matrices, row_axes=3)
     filter_zero = filter_zero and filter_zero.split_axis(0, groups, outputs)
     call, corrections = replace(call, right_zero=zeros_for_call(loops, call, filter_zero)), []
     if image_zero is not None:
@@ -150,9 +136,9 @@ def _with_matmul(
         corrections.append((image_zero, totals.split_axis(0, groups, outputs)))
     if filter_zero is not None and call.right_zero is None:
         # Each pixel's channels are summed once, and not again for each window that covers it.
-        pixels = canvas.split_axis(3, groups, channels).sliced(4, 0, inputs)
-        totals = loops.reduce("sum", centered(loops, pixels, image_zero), [4]).take_axes(range(4))
-        totals = loops.reduce("sum", windows_of(totals, sizes.geometry), WITHIN)
+        pixels = centered(loops, image.split_axis(3, groups, sizes.group_inputs), image_zero)
+        totals = loops.reduce("sum", pixels, [4]).take_axes(range(4))
+        totals = loops.reduce("sum", windows(loops, totals, sizes.geometry), WITHIN)
         corrections.append((filter_zero, totals.take_axes([0, 1, 2, 5, None])))
     shape = (sizes.batch, rows.output_size, columns.output_size)
     sums = loops.reshape(loops.call(prepacked(loops, call)).take_axes([1, 0, 2]), (*shape, groups, outputs))

@@ -1,6 +1,8 @@
 """The limits of the built-in kernels that planning needs. Importing this module does not load LLVM."""
 
 from oarlock.graph.ir.calls import ScanKind
+from oarlock.graph.ir.views import Strided
+from oarlock.graph.sizes import is_multiple
 
 # No target's matmul packs its right operand into wider panels.
 MOST_PANEL_BYTES = 256
@@ -19,6 +21,11 @@ FEWEST_WIDENED_COLUMNS = 8
 # Estimated cycles to sort one element, and to search for one value.
 SORT_CYCLES = 60
 SEARCH_CYCLES = 100
+
+
+def has_whole_steps(left: Strided, step_depth: int) -> bool:
+    """Whether the elements of each step of a matmul's depth are adjacent in its left operand."""
+    return left.strides[-1] == 1 and is_multiple(left.shape[-1], step_depth)
 
 
 def scan_cycles(kind: ScanKind) -> int:

@@ -6,15 +6,24 @@ They run for each target that this machine has, and in their portable form for e
 import contextlib
 import itertools
 import os
+import re
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import oarlock
 from oarlock import static
+from oarlock.graph.dtypes import BFLOAT16, FLOAT32, INT32
+from oarlock.graph.ir.calls import example_matmul
 from oarlock.graph.places import HOST
-from oarlock.kernels.cpu.codegen.target import runnable_targets, using_target
+from oarlock.kernels.backend import backend_of
+from oarlock.kernels.cpu.codegen.target import WITH_DOT_PRODUCTS, DotProduct, runnable_targets, using_target
+from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel
+from oarlock.kernels.cpu.library.matmul.steps import step_for
+from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for, write_tiles
 from support.guarded_memory import guard_pages
+from support.op_table import matmul
 from support.op_table.integer_matmuls import (
     call_integer_conv2d,
     call_integer_matmul,
@@ -156,3 +165,119 @@ def test_depthwise_sums_are_exact_up_to_the_largest_window(target):
         )
         (result,) = run(lambda x, y: call_integer_conv2d(x, y, groups=2), [[image, filter]])
         assert result.ravel().tolist() == [255 * 255 * height * width] * 2
+
+
+def test_weights_on_both_sides_of_what_pmaddubsw_can_take(target):
+    """Each pair of weights meets the largest activations, among many weights that are small."""
+    pairs = np.array(list(itertools.product([-128, -127, -65, -64, -1, 0, 1, 2, 64, 65, 127], repeat=2)))
+    generator, weights = np.random.default_rng(0), np.ones((1100, 2, 41), np.int8)
+    for pair in np.tile(pairs, (9, 1)):
+        weights[generator.integers(1100), :, generator.integers(41)] = pair
+    for rows in (2, 9):
+        x = generator.integers(254, 256, (rows, 2200)).astype(np.uint8)
+        check(call_integer_matmul, integer_matmul, [[x, weights.reshape(2200, 41)]], weights=(1,))
+
+
+@pytest.fixture(params=["portable_avx512_bf16", runnable_targets()[0]])
+def bfloat16_target(request, thread_setting):
+    oarlock.set_num_threads(3)
+    with using_target(request.param), guard_pages() if os.name == "posix" else contextlib.nullcontext():
+        if not backend_of(HOST).supports(example_matmul(BFLOAT16)):
+            pytest.skip("this processor has no bfloat16 instructions")
+        yield
+
+
+def small_halves(*shapes):
+    """Their sums are exact in float32, so only the result is rounded."""
+    return [
+        np.random.default_rng(seed).integers(-9, 10, shape).astype(BFLOAT16)
+        for seed, shape in enumerate(shapes)
+    ]
+
+
+@pytest.fixture
+def multiplied(monkeypatch):
+    """The dtypes of the left operands of the matmuls that are compiled."""
+    seen, compile_matmul = set(), MatmulKernel.__init__
+
+    def spy(kernel, call, *others):
+        seen.add(call.left.dtype)
+        compile_matmul(kernel, call, *others)
+
+    monkeypatch.setattr(MatmulKernel, "__init__", spy)
+    return seen
+
+
+@pytest.mark.parametrize("transposes", list(itertools.product([False, True], repeat=2)), ids=str)
+def test_bfloat16_matmuls(bfloat16_target, multiplied, transposes):
+    def operands(rows, depth, columns):
+        shapes = zip([(rows, depth), (depth, columns)], transposes, strict=True)
+        return small_halves(*(shape[::-1] if is_transposed else shape for shape, is_transposed in shapes))
+
+    def ours(x, y):
+        return oarlock.matmul(x, y, *transposes)
+
+    def theirs(x, y):
+        return matmul(x.astype(np.float64), y.astype(np.float64), *transposes).astype(BFLOAT16)
+
+    sizes = [*itertools.product((1, 7, 16), (1, 2, 9), (3, 65)), (5, 0, 3)]
+    check(ours, theirs, [operands(*each) for each in sizes], known=False)
+    for each, weights in itertools.product([(2, 1030, 70), (109, 2054, 333), (263, 200, 777)], [(), (1,)]):
+        check(ours, theirs, [operands(*each)], weights)
+    assert multiplied == {BFLOAT16}
+
+
+def test_bfloat16_convolutions_and_their_gradients(bfloat16_target, multiplied):
+    for image, filter, attributes in CONVOLUTIONS[:5]:
+
+        def with_gradients(x, weight, attributes=attributes):
+            x.stop_gradient = weight.stop_gradient = False
+            result = oarlock.nn.functional.conv2d(x, weight, **attributes)
+            slopes = (oarlock.arange(result.numel()) % 7 - 3).reshape(result.shape).astype(x.dtype)
+            found = static.gradients([result], [x, weight], [slopes])
+            return oarlock.concat([each.flatten() for each in (result, *found)])
+
+        arrays = small_halves(image, filter)
+        with static.program_guard(program := static.Program(), static.Program()):
+            exact = with_gradients(static.data("x", image, "float64"), static.data("y", filter, "float64"))
+        feed = {name: each.astype(np.float64) for name, each in zip("xy", arrays, strict=True)}
+        (expected,) = static.Executor("cpu", mode="reference").run(program, feed, [exact])
+        check(with_gradients, lambda *_, expected=expected: expected.astype(BFLOAT16), [arrays])
+    assert multiplied == {BFLOAT16}
+
+
+INSTRUCTIONS = {
+    DotProduct.PMADDWD: "vpmaddwd",
+    DotProduct.PMADDUBSW: "vpmaddubsw",
+    DotProduct.VPDPBUSD: "vpdpbusd",
+    DotProduct.SDOT: "[su]dot",
+    DotProduct.VDPBF16PS: "vdpbf16ps",
+}
+
+
+def assembly(module, real):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = "aarch64-linux-gnu" if "neon" in real.name else "x86_64-linux-gnu"
+    try:
+        machine = llvm.Target.from_triple(triple).create_target_machine(real.cpu, real.features, opt=2)
+    except RuntimeError:
+        pytest.skip(f"this LLVM cannot generate code for {triple}")
+    parsed, passes = llvm.parse_assembly(str(module)), llvm.create_new_module_pass_manager()
+    parsed.triple = triple
+    passes.add_sroa_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine.emit_assembly(parsed)
+
+
+@pytest.mark.parametrize("real", WITH_DOT_PRODUCTS, ids=lambda each: each.name)
+def test_each_real_target_gets_its_instruction_for_every_sum_of_a_tile(real):
+    for instruction in real.dot_products:
+        for (left, right), columns in itertools.product(instruction.value, (24, 256)):
+            step = step_for(real, left, right, FLOAT32 if left == BFLOAT16 else INT32)
+            tile, _ = tiles_for(real, step, columns)
+            register = {16: r"v\d+\.4s", 32: "%ymm", 64: "%zmm"}[4 * tile.lanes]
+            found = re.findall(
+                rf"\s{INSTRUCTIONS[instruction]}\s.*{register}", assembly(write_tiles(tile), real)
+            )
+            assert len(found) >= tile.rows * tile.vectors * (UNROLLED + 1)

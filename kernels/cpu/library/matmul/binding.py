@@ -12,9 +12,11 @@ from oarlock.graph.sizes import Size, SizeValues, derive, floor_divide, product
 from oarlock.kernels.cpu.codegen.arguments import Address, Argument, Pointer, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
-from oarlock.kernels.cpu.library.matmul.blocks import Settings, write_blocks
+from oarlock.kernels.cpu.library.limits import has_whole_steps
+from oarlock.kernels.cpu.library.matmul.blocks import GROUP_BYTES, Settings, write_blocks
 from oarlock.kernels.cpu.library.matmul.few_rows import MOST_ROWS, Storage, most_rows, write_few_rows
 from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
+from oarlock.kernels.cpu.library.matmul.packing import write_left_interleaving
 from oarlock.kernels.cpu.library.matmul.splitting import SHALLOW_BYTES, Hints, write_split
 from oarlock.kernels.cpu.library.matmul.steps import Step, step_for
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for
@@ -117,12 +119,21 @@ class MatmulKernel:
     def __init__(self, call: Matmul, target: Target, widening: Widening | None = None) -> None:
         step = step_for(target, call.left.dtype, call.right.dtype, call.accumulator)
         self._tiling = _tiling(target, step, call.right, call.is_packed)
+        self._interleave_left = None
         if step.depth > 1:  # From here on, the depth is counted in steps.
-            call = replace(call, left=_in_steps(call.left, -1, step), right=_in_steps(call.right, -2, step))
+            call = replace(call, right=_in_steps(call.right, -2, step))
+            if has_whole_steps(call.left, step.depth):
+                call = replace(call, left=_in_steps(call.left, -1, step))
+            else:
+                write = functools.partial(write_left_interleaving, GROUP_BYTES)
+                self._interleave_left = compile_once("left_interleaving", target, write)
         self._call, self._widening = call, widening
         self._blocks = compile_once("blocks", target, write_blocks)
         self._split = compile_once("split_matmul", target, write_split)
-        storage, self._few_rows = None if widening else _storage_for_few_rows(call), None
+        storage, self._few_rows = (
+            None if widening or self._interleave_left else _storage_for_few_rows(call),
+            None,
+        )
         self._most_few_rows = _most_few_rows(call, storage) if storage else 0
         if storage and self._most_few_rows != 0:
             write = functools.partial(write_few_rows, storage, self._tiling.tile)
@@ -180,6 +191,7 @@ class MatmulKernel:
             right_column_step=right_steps[-1],
             packs_left=0,
             keeps_left=0,
+            interleave_left=self._interleave_left.address() if self._interleave_left else 0,
             adds=int(call.adds),
             prefetch_stride=0,
             epilogue=epilogue[0],

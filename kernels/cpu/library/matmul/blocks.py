@@ -23,9 +23,9 @@ _VECTOR = 4
 _TABLE_BYTES = (MOST_DEPTH + _VECTOR) * WORD
 # A transposed left operand is packed, a row block at a time, in groups of rows that fill one vector of this
 # size.
-_GROUP_BYTES = 32
-# Scratch memory holds a block, five tables, and then those packed rows.
-_PACKED_LEFT = _MOST_BLOCK_BYTES + math.ceil(5 * _TABLE_BYTES / 4096) * 4096
+GROUP_BYTES = 32
+# Scratch memory holds a block, five tables, and then those packed rows. The last table is twice as long.
+_PACKED_LEFT = _MOST_BLOCK_BYTES + math.ceil(6 * _TABLE_BYTES / 4096) * 4096
 MOST_KEPT_BYTES = SCRATCH_BYTES - _PACKED_LEFT
 assert _PACKED_LEFT <= LISTS_OFFSET <= STAGING_OFFSET - 2 * _MOST_BLOCK_BYTES
 assert STAGING_OFFSET + _MOST_BLOCK_BYTES <= SCRATCH_BYTES
@@ -52,6 +52,9 @@ class Settings(NamedTuple, Generic[Word]):
     packs_left: Word
     # Whether all of a task's packed rows stay in its scratch memory, to serve every block of columns.
     keeps_left: Word
+    # The address of `write_left_interleaving`'s function, or 0. With it the left operand is always packed,
+    # and its axes of depth count elements, not steps.
+    interleave_left: Word
     adds: Word
     prefetch_stride: Word
     # The addresses of a function and of its arguments.
@@ -123,25 +126,25 @@ def _write_matmul(function: Function) -> None:
     tiling = read_tiling(words)
     at = Settings(*words.take(len(Settings._fields)))
     batch, left_rows, left_depth, result_rows = axes_lists(words.rest())
-    sources, depths, targets, packed_rows, packed_depths = (
+    sources, targets, packed_rows, packed_depths, depths = (
         scratch + _MOST_BLOCK_BYTES + index * _TABLE_BYTES for index in range(5)
     )
     packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
-    widens = at.widen > 0
+    widens, interleaves = at.widen > 0, at.interleave_left > 0
     with function.when(packs_left):
         with function.loop(0, at.row_block) as row:
             offset = row * at.itemsize
             function.store(
                 packed_rows + row * WORD,
-                (offset & -_GROUP_BYTES) * at.block_depth + (offset & (_GROUP_BYTES - 1)),
+                (offset & -GROUP_BYTES) * at.block_depth + (offset & (GROUP_BYTES - 1)),
             )
         with function.loop(0, at.block_depth) as step:
-            function.store(packed_depths + step * WORD, step * _GROUP_BYTES)
+            function.store(packed_depths + step * WORD, step * GROUP_BYTES)
     # The first depth and the first row that the tables of offsets currently describe.
     tabled, tabled_top = Variable(function.word(-1)), Variable(function.word(-1))
 
     def pack_left(packed_left: Register, first: Register, width: Register, length: Register) -> None:
-        whole, lanes = width & -_GROUP_BYTES, _GROUP_BYTES // 4
+        whole, lanes = width & -GROUP_BYTES, GROUP_BYTES // 4
         mask = function.first_lanes((width - whole) / 4, lanes)
         # A few steps at a time, so that whole cache lines are written. Any past the end repeat the last.
         with function.loop(0, length, UNROLLED) as step:
@@ -149,12 +152,12 @@ def _write_matmul(function: Function) -> None:
             origins = [first + function.load(depths + each * WORD) for each in steps]
 
             def copy(offset: Register, mask: Register | None = None) -> None:
-                target = packed_left + step * _GROUP_BYTES + offset * at.block_depth
+                target = packed_left + step * GROUP_BYTES + offset * at.block_depth
                 vectors = [function.load(origin + offset, INT32, lanes, mask) for origin in origins]
                 for number, vector in enumerate(vectors):
-                    function.store(target + number * _GROUP_BYTES, vector)
+                    function.store(target + number * GROUP_BYTES, vector)
 
-            with function.loop(0, whole, _GROUP_BYTES) as offset:
+            with function.loop(0, whole, GROUP_BYTES) as offset:
                 copy(offset)
             with function.when(whole < width):
                 copy(whole, mask)
@@ -178,7 +181,8 @@ def _write_matmul(function: Function) -> None:
             )
             is_last = start + at.block_depth >= depth
             with function.when(~tabled.value.equals(start)):
-                function.call("offsets", [depths, left_depth, start, length], INT64)
+                points = [each << interleaves.astype(INT64) for each in (start, length)]
+                function.call("offsets", [depths, left_depth, *points], INT64)
                 tabled.value = start
 
             def packed_block(start: Register, column: Register) -> Register:
@@ -207,7 +211,11 @@ def _write_matmul(function: Function) -> None:
                 earlier = keeps_left.select(top - first_row, 0)
                 packed_left = scratch + _PACKED_LEFT + earlier * at.block_depth * at.itemsize
                 with function.when(packs_left & (~keeps_left | column.equals(first_column))):
-                    pack_left(packed_left, left + function.load(sources), count * at.itemsize, length)
+                    with function.when(interleaves):
+                        arguments = [packed_left, left, sources, depths, count, length, at.block_depth]
+                        function.call(at.interleave_left, arguments, INT64)
+                    with function.when(~interleaves):
+                        pack_left(packed_left, left + function.load(sources), count * at.itemsize, length)
                 choices = ((packed_left, left), (packed_rows, sources), (packed_depths, depths))
                 operand = [packs_left.select(*each) for each in choices]
                 target, sizes = (

@@ -1,6 +1,7 @@
 """Copying a block of the right operand into panels."""
 
-from oarlock.graph.dtypes import INT8, INT16, DType
+from oarlock.graph.dtypes import INT8, INT16, INT32, INT64, DType
+from oarlock.kernels.cpu.codegen.arguments import WORD, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 
@@ -92,7 +93,7 @@ def write_interleaving(word: DType, lanes: int, panel_width: int, depth: int) ->
         with function.loop(top, (top + _ROWS).at_most(length)) as step:
             origin = source + column * size + step * depth_step
             rows = [function.load(origin + row_step * each, dtype, lanes) for each in range(depth)]
-            function.store(first + step * row_bytes, interleaved(rows))
+            function.store(first + step * row_bytes, _interleaved(rows))
     with function.loop(whole, (width + (panel_width - 1)) / panel_width * panel_width) as column:
         first = first_row(column)
         with function.loop(0, length) as step:
@@ -104,11 +105,48 @@ def write_interleaving(word: DType, lanes: int, panel_width: int, depth: int) ->
     return module
 
 
-def interleaved(rows: list[Register]) -> Register:
+def write_left_interleaving(group_bytes: int) -> Module:
+    """Packs `count` rows of a 16-bit left operand whose pairs are not adjacent, as in a transposed one.
+
+    Element k of row i is at `left + rows[i] + depths[k]`, and `length` counts pairs. The rows go in groups
+    that fill `group_bytes` with a pair from each, and a group has room for `block_depth` of those.
+    """
+    function = Function(module := Module(), "kernel", 7)
+    packed, left, rows, depths, count, length, block_depth = function.parameters
+    size, lanes = INT16.itemsize, group_bytes // INT32.itemsize
+
+    def copy(first: Register, target: Register, lanes: int) -> None:
+        origin = left + function.load(rows + first * WORD)
+        with function.loop(0, length) as step:
+            offsets = Words(depths + step * (2 * WORD)).take(2)
+            first_half, second_half = (function.load(origin + each, INT16, lanes) for each in offsets)
+            if lanes == 1:
+                function.store(target + step * group_bytes, first_half)
+                function.store(target + step * group_bytes + size, second_half)
+            else:
+                function.store(target + step * group_bytes, _interleaved([first_half, second_half]))
+
+    with function.loop(0, count, lanes) as top:
+        group, offsets = (
+            packed + top * block_depth * INT32.itemsize,
+            function.load(rows + top * WORD, INT64, lanes),
+        )
+        is_apart = ~(offsets - offsets.lane(0)).equals(function.lane_numbers(lanes) * size)
+        for are_adjacent in function.either((count - top >= lanes) & ~is_apart.any()):
+            if are_adjacent:
+                copy(top, group, lanes)
+                continue
+            with function.loop(top, count.at_most(top + lanes)) as row:
+                copy(row, group + (row - top) * INT32.itemsize, 1)
+    function.finish()
+    return module
+
+
+def _interleaved(rows: list[Register]) -> Register:
     """The first lane of each vector, then the second of each, and so on. Their number is a power of two."""
     if len(rows) == 1:
         return rows[0]
-    even, odd = interleaved(rows[::2]), interleaved(rows[1::2])
+    even, odd = _interleaved(rows[::2]), _interleaved(rows[1::2])
     return even.shuffle([lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)], odd)
 
 

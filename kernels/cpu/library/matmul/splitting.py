@@ -172,7 +172,7 @@ def _blocks(
         divided_up(granules, divided_up(granules, (most_bytes / granule_bytes).at_least(1))) * granule
     )
 
-    packs_left = is_transposed & (block_width >= 3 * hints.tile_columns)
+    packs_left = is_transposed & (block_width >= 3 * hints.tile_columns) | (at.interleave_left > 0)
     packed_rows_bytes = (
         divided_up(most_rows * itemsize, MOST_PACKED_ROW_BLOCK_BYTES) * MOST_PACKED_ROW_BLOCK_BYTES
     )
