@@ -93,6 +93,7 @@ uint8 = _dtypes.UINT8
 
 if TYPE_CHECKING:
     from oarlock import (
+        amp as amp,
         distributed as distributed,
         fluid as fluid,
         inference as inference,
@@ -102,6 +103,7 @@ if TYPE_CHECKING:
 else:
     __all__ = exported_by(
         globals(),
+        "amp",
         "device",
         "distributed",
         "fluid",

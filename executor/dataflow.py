@@ -11,6 +11,7 @@ from oarlock.graph.errors import RULE_ERRORS, SourceLine, op_error
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import KernelKey, TensorMeta
 from oarlock.graph.places import HOST, Place
+from oarlock.graph.precision import WantedPrecision
 from oarlock.graph.program import Block, CallSite
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.registry import Kernel, kernels_of
@@ -53,6 +54,7 @@ class Node:
     nesting: Nesting = TOP_LEVEL
     role: str = "forward"
     call_site: CallSite | None = None
+    wanted_precision: WantedPrecision | None = None
     place: Place = HOST
     # Whether it is arithmetic on sizes, which a compiled segment evaluates once, when it is bound to shapes.
     at_bind: bool = False

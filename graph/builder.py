@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from oarlock.graph.hooks import extend
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import as_place
+from oarlock.graph.precision import WantedPrecision
 from oarlock.graph.program import Block, CallSite, Operator, Program, Role, Variable
 from oarlock.graph.sizes import is_static, same_shape, unknown_size
 
@@ -33,6 +34,8 @@ class BuildState(NamedTuple):
     source: SourceLine | None = None
     # While an op is being copied, its call site, which the copy shares.
     call_site: CallSite | None = None
+    # What new ops ask for. A function, as `amp.auto_cast` sets, chooses for each op of the forward pass.
+    wanted_precision: WantedPrecision | Callable[[Operator], WantedPrecision | None] | None = None
 
 
 _default = BuildState(Program().global_block(), Program())
@@ -50,8 +53,13 @@ def building(**changes: Any) -> Iterator[None]:
 
 
 def marked_as(operator: Operator) -> AbstractContextManager[None]:
-    """Ops made inside the `with` block have the operator's source line, device, layer and name scope."""
-    return building(source=operator.source, device=operator.device, nesting=operator.nesting)
+    """Ops made inside the `with` block have the operator's source line, device, nesting and precision."""
+    return building(
+        source=operator.source,
+        device=operator.device,
+        nesting=operator.nesting,
+        wanted_precision=operator.wanted_precision,
+    )
 
 
 @contextmanager
@@ -85,6 +93,10 @@ def current_device() -> str | None:
 
 def current_nesting() -> Nesting:
     return _state.get().nesting
+
+
+def current_precision() -> object:
+    return _state.get().wanted_precision
 
 
 def stops_gradient() -> bool:
@@ -212,6 +224,10 @@ def append_op(
     )
     if definition.has_side_effects:
         operator.call_site = state.call_site or CallSite()
+    if not callable(state.wanted_precision):
+        operator.wanted_precision = state.wanted_precision
+    elif state.role == "forward" and block.program is not state.startup:
+        operator.wanted_precision = state.wanted_precision(operator)
     block.append(operator)
     for output in written:
         output.op = operator

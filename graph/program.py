@@ -20,6 +20,7 @@ from oarlock.graph.initialization import Initialization
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.loaded import WeightName, first_free, renamed, state_key
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.precision import WantedPrecision
 from oarlock.graph.sizes import unknown_size
 
 Role = Literal["forward", "backward", "optimize"]
@@ -203,6 +204,7 @@ class Operator:
     device: str | None = None
     nesting: Nesting = TOP_LEVEL
     call_site: CallSite | None = None
+    wanted_precision: WantedPrecision | None = None
     # What this op wrote. A variable's own `meta` is that of its last write.
     output_metas: Sequence[TensorMeta] = ()
 
@@ -292,7 +294,8 @@ class Operator:
                 listed = f"[{names}]" if slot.many else names
                 arguments.append(f"{slot.name}={listed}" if slot.optional else listed)
         arguments += [f"{name}={format_attribute(value)}" for name, value in self.attributes.items()]
-        return f"{', '.join(map(repr, self.outputs))} = {self.type}({', '.join(arguments)})"
+        note = f"  # in {self.wanted_precision.dtype}" if self.wanted_precision else ""
+        return f"{', '.join(map(repr, self.outputs))} = {self.type}({', '.join(arguments)}){note}"
 
 
 def format_attribute(value: Any) -> str:

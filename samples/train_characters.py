@@ -35,11 +35,14 @@ class Writer(nn.Layer):
         return self.scores(self.blocks(self.characters(ids) + self.positions(places), is_earlier))
 
 
-def build_training(model, steps):
+def build_training(model, steps, precision="float32", level="O1"):
     window = static.data("window", [None, None], "int64")
     loss = nn.functional.cross_entropy(model(window[:, :-1]), window[:, 1:])
     schedule = oarlock.optimizer.lr.OneCycleLR(0.006, steps)
-    oarlock.optimizer.AdamW(schedule, grad_clip=nn.ClipGradByGlobalNorm(1.0)).minimize(loss)
+    optimizer = oarlock.optimizer.AdamW(schedule, grad_clip=nn.ClipGradByGlobalNorm(1.0))
+    if precision != "float32":
+        optimizer = static.amp.decorate(optimizer, level=level, dtype=precision)
+    optimizer.minimize(loss)
     return loss, schedule
 
 
@@ -57,7 +60,7 @@ def build_writing(model, temperature=0.7):
     )[0]
 
 
-def train(place, text=DEFAULT_TEXT, steps=STEPS, length=400, seed=0):
+def train(place, text=DEFAULT_TEXT, steps=STEPS, length=400, seed=0, precision="float32", level="O1"):
     """Returns the loss on the last twentieth of the text, which is held out, and what the model writes."""
     alphabet, ids = np.unique(list(text), return_inverse=True)
     learned, held_out = (
@@ -68,7 +71,7 @@ def train(place, text=DEFAULT_TEXT, steps=STEPS, length=400, seed=0):
     startup, training, writing = static.Program(), static.Program(), static.Program()
     with static.program_guard(training, startup), oarlock.utils.unique_name.guard():
         model = Writer(len(alphabet))
-        loss, schedule = build_training(model, steps)
+        loss, schedule = build_training(model, steps, precision, level)
     with static.program_guard(writing, startup):
         written = build_writing(model.eval())
 
@@ -99,10 +102,12 @@ def read_text(path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=read_text, help="a text file (default: Python's manual)")
-    parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--place", choices=["cpu", "gpu", "simulated"], default="cpu")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--length", type=int, default=400, help="how many characters to write")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--level", choices=["O1", "O2"], default="O1", help="of mixed precision")
     given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     held_out_loss, sample = train(**given)
     print(f"Loss on held-out text: {held_out_loss:.2f} nats a character\n\n{sample}")

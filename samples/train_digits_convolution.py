@@ -32,7 +32,7 @@ def convolution(in_channels, out_channels):
     )
 
 
-def build_programs(learning_rate=0.01):
+def build_programs(learning_rate=0.01, precision="float32", level="O1"):
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup), oarlock.utils.unique_name.guard():
         image = static.data("image", [None, 1, 8, 8], "float32")
@@ -48,12 +48,15 @@ def build_programs(learning_rate=0.01):
         logits = network(image)
         loss = nn.functional.cross_entropy(logits, label)
         accuracy = static.accuracy(logits, label)
-        oarlock.optimizer.Adam(learning_rate).minimize(loss)
+        optimizer = oarlock.optimizer.Adam(learning_rate)
+        if precision != "float32":
+            optimizer = static.amp.decorate(optimizer, level=level, dtype=precision)
+        optimizer.minimize(loss)
     # The clone drops nothing out, normalizes by the running statistics and changes no state.
     return Programs(startup, main, main.clone(for_test=True), loss, accuracy)
 
 
-def train(place, mode="compiled", epochs=EPOCHS, seed=0):
+def train(place, mode="compiled", epochs=EPOCHS, seed=0, precision="float32", level="O1"):
     """Train on three quarters of the digits and return the accuracy on the rest."""
     digits = load_digits()
     images = (digits.images / 16).astype("float32").reshape(-1, 1, 8, 8)
@@ -65,7 +68,7 @@ def train(place, mode="compiled", epochs=EPOCHS, seed=0):
     oarlock.enable_static()
     oarlock.seed(seed)
     schedule = oarlock.optimizer.lr.CosineAnnealingDecay(0.01, max(epochs, 1))
-    programs = build_programs(schedule)
+    programs = build_programs(schedule, precision, level)
     executor = static.Executor(place, mode=mode)
     executor.run(programs.startup)
 
@@ -88,8 +91,10 @@ def train(place, mode="compiled", epochs=EPOCHS, seed=0):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a convolutional network to read handwritten digits.")
-    parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--place", choices=["cpu", "gpu", "simulated"], default="cpu")
     parser.add_argument("--mode", choices=["compiled", "reference"], default="compiled")
     parser.add_argument("--epochs", type=int, default=EPOCHS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--level", choices=["O1", "O2"], default="O1", help="of mixed precision")
     print(f"Accuracy on held-out digits: {train(**vars(parser.parse_args())):.1%}")

@@ -23,7 +23,8 @@ SUBJECTS = (
         "static.Executor",
         "disable_static Model callbacks hapi summary flops DataParallel enable_grad set_grad_enabled "
         "fluid.dygraph fluid.enable_dygraph fluid.enable_imperative",
-        "Tensor.backward Tensor.clear_gradient Optimizer.step Optimizer.clear_grad",
+        "Tensor.backward Tensor.clear_gradient Optimizer.step Optimizer.clear_grad GradScaler.step "
+        "GradScaler.update GradScaler.unscale_",
     ),
     Subject(
         "dynamic-graph gradients",
@@ -60,12 +61,6 @@ SUBJECTS = (
         "distributed.Partial distributed.parallelize distributed.reshard distributed.shard_tensor "
         "distributed.shard_layer distributed.shard_optimizer distributed.shard_dataloader "
         "distributed.to_static",
-    ),
-    Subject(
-        "mixed-precision decoration",
-        "train in float32, or cast to float16 or bfloat16 yourself and give the optimizer "
-        "multi_precision=True",
-        "amp static.amp fluid.contrib.mixed_precision",
     ),
     Subject(
         "downloading data sets and weights",

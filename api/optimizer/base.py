@@ -27,7 +27,7 @@ from oarlock.optimizer.settings import (
     non_negative,
 )
 from oarlock.saving.state_dicts import SCHEDULER, copies_for, with_suffixes_of
-from oarlock.static.backward import Variables, append_backward, block_of
+from oarlock.static.backward import Variables, append_backward, as_pair, minimized, program_of
 from oarlock.tensor.creation import assign
 
 __all__ = ["Optimizer"]
@@ -157,13 +157,7 @@ class Optimizer:
         no_grad_set: Variables | None = None,
     ) -> tuple[list[Operator], list[tuple[Variable, Variable]]]:
         """Returns the update ops, and each updated parameter with its gradient."""
-        pairs = self.backward(loss, startup_program, parameters, no_grad_set)
-        if not pairs:
-            raise ValueError(
-                f"the loss {loss!r} depends on no trainable parameter; check stop_gradient, "
-                "parameters and no_grad_set"
-            )
-        return self.apply_optimize(loss, startup_program, pairs), pairs
+        return minimized(self, loss, startup_program, parameters, no_grad_set)
 
     def backward(
         self,
@@ -299,21 +293,6 @@ def _as_rate(rate: Any) -> Rate:
             "function of the step, use optimizer.lr.LambdaDecay"
         )
     return non_negative(rate, "learning_rate")
-
-
-def as_pair(pair: Any) -> tuple[Variable, Variable] | None:
-    is_pair = isinstance(pair, tuple | list) and len(pair) == 2
-    if not (is_pair and isinstance(pair[0], Variable) and isinstance(pair[1], Variable | None)):
-        raise TypeError(f"params_grads must hold (parameter, gradient) pairs, but one entry is {pair!r}")
-    parameter, gradient = pair
-    is_frozen = isinstance(parameter, Parameter) and not parameter.trainable
-    return None if gradient is None or is_frozen else (parameter, gradient)
-
-
-def program_of(loss: Variable) -> Program:
-    if block_of(loss).parent is not None:
-        raise NotImplementedError("a branch cannot update parameters; return the loss and minimize that")
-    return loss.block.program
 
 
 def _held(variable: Variable | None) -> Tensor | None:

@@ -40,5 +40,7 @@ from oarlock.static.metrics import auc as auc
 from oarlock.static.programs import data as data
 from oarlock.static.saving import *
 
-if not TYPE_CHECKING:
-    __all__ = exported_by(globals(), "nn")
+if TYPE_CHECKING:
+    from oarlock.static import amp as amp
+else:
+    __all__ = exported_by(globals(), "amp", "nn")

@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from oarlock.arguments import as_sequence, refuse
 from oarlock.graph import builder
 from oarlock.graph.autodiff import differentiate
 from oarlock.graph.blocks import names_behind
 from oarlock.graph.dtypes import FLOATS
-from oarlock.graph.program import Block, Operator, Variable
+from oarlock.graph.program import Block, Operator, Parameter, Program, Variable
 from oarlock.tensor import assign
 
 Variables: TypeAlias = Iterable[Variable | str]
@@ -123,3 +123,35 @@ def append_backward(
     found = gradients(loss, [*parameters.values(), *fed], no_grad_set=no_grad_set)
     pairs = zip(parameters.values(), found, strict=False)
     return [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
+
+
+def as_pair(pair: Any) -> tuple[Variable, Variable] | None:
+    is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+    if not (is_pair and isinstance(pair[0], Variable) and isinstance(pair[1], Variable | None)):
+        raise TypeError(f"params_grads must hold (parameter, gradient) pairs, but one entry is {pair!r}")
+    parameter, gradient = pair
+    is_frozen = isinstance(parameter, Parameter) and not parameter.trainable
+    return None if gradient is None or is_frozen else (parameter, gradient)
+
+
+def program_of(loss: Variable) -> Program:
+    if block_of(loss).parent is not None:
+        raise NotImplementedError("a branch cannot update parameters; return the loss and minimize that")
+    return loss.block.program
+
+
+def minimized(
+    optimizer: Any,
+    loss: Variable,
+    startup_program: Program | None,
+    parameters: Variables | None,
+    no_grad_set: Variables | None,
+) -> tuple[list[Operator], list[tuple[Variable, Variable]]]:
+    """The two halves of `minimize`, for an optimizer or a wrapper of one."""
+    pairs = optimizer.backward(loss, startup_program, parameters, no_grad_set)
+    if not pairs:
+        raise ValueError(
+            f"the loss {loss!r} depends on no trainable parameter; check stop_gradient, "
+            "parameters and no_grad_set"
+        )
+    return optimizer.apply_optimize(loss, startup_program, pairs), pairs

@@ -99,7 +99,7 @@ def _key_of(block: Block, fed: Collection[str]) -> object:
             {slot: [variable.name for variable in given] for slot, given in each.inputs.items()},
             each.output_arg_names,
             {**each.attributes, **{name: _key_of_owned(owned) for name, owned in each.blocks.items()}},
-            (*each.source, each.role, each.device, *each.nesting),
+            (*each.source, each.role, each.device, *each.nesting, *(each.wanted_precision or ())),
         )
         for each in block.ops
     ]

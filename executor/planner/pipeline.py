@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Value
+from oarlock.executor.planner.passes.activations import narrow_activations
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
 from oarlock.executor.planner.passes.choices.layouts import choose_layouts
 from oarlock.executor.planner.passes.compiled_blocks import compile_blocks
@@ -78,12 +79,15 @@ def plan_block(
     if watched:
         run(watch, watched)
     run(place_nodes)
-    if precision != FLOAT32:
+    is_mixed = any(node.wanted_precision for node in flow.nodes)
+    if precision != FLOAT32 or is_mixed:
         run(choose_precisions)
     run(select_kernels)
     run(place_state)
     run(choose_layouts)
     run(insert_transforms, fetch_place, is_owned=block.parent is not None)
+    if is_mixed:
+        run(narrow_activations)
     run(plan_owned_blocks, compiled, speculates)
     if compiled:
         again = functools.partial(

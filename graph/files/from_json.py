@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from oarlock.graph import builder
 from oarlock.graph.definition import DEFINITIONS, OpDefinition
+from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.errors import RULE_ERRORS, SourceLine
 from oarlock.graph.files.container import Array
 from oarlock.graph.files.to_json import MOST_NESTED_BLOCKS, Json
@@ -16,6 +17,7 @@ from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.control_flow import BranchOp
 from oarlock.graph.places import as_place
+from oarlock.graph.precision import WantedPrecision
 from oarlock.graph.program import Block, CallSite, Parameter, Program, Variable
 from oarlock.graph.sizes import Size, is_size_name, unknown_size
 
@@ -120,6 +122,7 @@ class _Reader:
             source=source,
             device=None if device is None else as_place(device).backend,
             nesting=_nesting(described),
+            wanted_precision=_wanted_precision(described.get("precision")),
         )
         with marks, _zeros_hidden(inputs if described.get("blocks") else {}):
             given = builder.given_attributes(definition, inputs, attributes)
@@ -172,6 +175,15 @@ def _nesting(described: Json) -> Nesting:
     path = described.get("layer_path", list(TOP_LEVEL.in_name_scope(name_scope).path))
     names = tuple(expect(each, str, "a name in a layer path") for each in expect(path, list, "a layer path"))
     return Nesting(name_scope, expect(described.get("layer", ""), str, "a layer"), names)
+
+
+def _wanted_precision(described: Any) -> WantedPrecision | None:
+    if described is None:
+        return None
+    dtype = named_dtype(expect(described, dict, "an op's precision").get("dtype"))
+    if dtype not in (FLOAT32, *HALVES):
+        raise ValueError(f"an op cannot have the precision {dtype}")
+    return WantedPrecision(dtype, expect(described.get("reason"), str, "the reason for a precision"))
 
 
 def _inputs(block: Block, definition: OpDefinition, described: Json) -> dict[str, list[Variable]]:

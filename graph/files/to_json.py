@@ -74,12 +74,14 @@ class _Writer:
                 explained = type(error)(f"its attribute {name!r} cannot be saved: {error}")
                 raise op_error(explained, op.type, (), op.source, op.nesting) from None
         is_shared = (site := op.call_site) is not None and site.is_replayed
+        wanted = op.wanted_precision
         written = zip(op.outputs, outputs, op.output_metas, strict=True)
         required = {"type": op.type, "inputs": inputs, "outputs": [self._variable(*each) for each in written]}
         return required | _if_set(
             attributes=attributes,
             blocks={name: self._block(block, depth + 1) for name, block in op.blocks.items()},
             device=op.device,
+            precision=wanted and {"dtype": wanted.dtype.name, "reason": wanted.reason},
             name_scope=op.name_scope,
             layer=op.layer,
             layer_path=list(op.nesting.path),

@@ -310,6 +310,7 @@ class Cast(ElementwiseOp):
     """A float that does not fit the integer type saturates, and NaN becomes 0.
 
     If it `is_implicit`, a reader that computes in another dtype takes the value from before the cast.
+    If it `is_repeated`, as a plan's may be, each reader casts for itself, so a wide copy is never stored.
     """
 
     name = "cast"
@@ -325,6 +326,8 @@ class Cast(ElementwiseOp):
         return x.astype(dtype)
 
     def lower(self, loops: Loops, out: TensorMeta, *operands: Strided, **attributes: Any) -> Strided:
+        if attributes.get("is_repeated"):
+            return loops.widen(lambda x: x.astype(out.dtype), *operands)
         return as_cast_of(loops, operands[0], super().lower(loops, out, *operands, **attributes))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **_: Any) -> Variable:

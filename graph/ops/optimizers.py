@@ -1,5 +1,6 @@
 """Parameter updates. Each is a pure function; the optimizer names the inputs again as the outputs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from oarlock.graph.builder import apply, full, shape_of
@@ -53,6 +54,10 @@ class Update(OpDefinition):
     """Computes a new parameter and state from the parameter, its gradient, the learning rate and state."""
 
     sparse_rule = SparseRule(_only_the_gradient, _update_every_row)
+
+    def moves_only_listed_rows(self, attributes: Mapping[str, Any]) -> bool:
+        """Whether a SelectedRows gradient leaves the other rows of the parameter and its state alone."""
+        return False
 
     def infer_meta(
         self, parameter: TensorMeta, gradient: TensorMeta, rate: TensorMeta, *state: Any, **_: Any
@@ -110,6 +115,9 @@ class SGD(Update):
     sparse_rule = SparseRule(_only_the_gradient, _descend_rows)
     inputs, outputs = _slots()
 
+    def moves_only_listed_rows(self, attributes: Mapping[str, Any]) -> bool:
+        return True
+
     def lower(
         self, loops: Loops, out: TensorMeta, parameter: Strided, gradient: Strided, rate: Strided
     ) -> Strided:
@@ -136,6 +144,9 @@ class Adagrad(Update):
     name = "adagrad"
     sparse_rule = SparseRule(_only_the_gradient, _update_listed_rows)
     inputs, outputs = _slots("Moment")
+
+    def moves_only_listed_rows(self, attributes: Mapping[str, Any]) -> bool:
+        return True
 
     def lower(self, loops: Loops, out: Any, *inputs: Strided, epsilon: float) -> list[Strided]:
         parameter, gradient, rate, squares = inputs
@@ -214,6 +225,9 @@ class Adam(Update):
     name = "adam"
     sparse_rule = SparseRule(_only_the_gradient, _adam_on_rows)
     inputs, outputs = _slots("Moment1", "Moment2", "Beta1Pow", "Beta2Pow", optional="Moment2Max")
+
+    def moves_only_listed_rows(self, attributes: Mapping[str, Any]) -> bool:
+        return bool(attributes.get("lazy_mode"))
 
     def lower(
         self, loops: Loops, out: Any, *inputs: Any, beta1: float, beta2: float, epsilon: float, **_: Any

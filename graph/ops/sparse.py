@@ -162,6 +162,26 @@ class WithValues(OpDefinition):
 
 
 @define_op
+class DropRows(OpDefinition):
+    """`X`, or where `Condition` is true SelectedRows whose rows are all -1, which an update passes over.
+
+    Only an update that `moves_only_listed_rows` may read it.
+    """
+
+    name = "drop_rows"
+    inputs = (Slot("X"), Slot("Condition"))
+    infers_kinds = True
+
+    def infer_meta(self, x: TensorMeta, condition: TensorMeta) -> TensorMeta:
+        _require_sparse(x)
+        require_dtype(condition, [BOOL], "the condition")
+        return x
+
+    def take_apart(self, whole: WholeOp, x: SparseRows, condition: Variable) -> SparseRows:
+        return x._replace(rows=elementwise.choose(condition, -1, x.rows))
+
+
+@define_op
 class UniqueRows(OpDefinition):
     """Each row once, in ascending order. For each row given, `Positions` says where in `Out` it is."""
 

@@ -24,6 +24,14 @@ def test_the_transformer_learns_a_text_and_writes_on(place):
     assert written == (sentence * 3)[:90]
 
 
+@pytest.mark.parametrize(("precision", "level"), [("bfloat16", "O2"), ("float16", "O1")])
+def test_the_transformer_learns_in_mixed_precision(precision, level):
+    text = "the quick brown fox jumps over a lazy dog. " * 30
+    loss, written = train_characters.train("simulated", text, 60, 90, precision=precision, level=level)
+    assert loss < 0.1
+    assert written == text[:90]
+
+
 def test_every_op_of_the_transformer_is_compiled(place):
     model = train_characters.Writer(20)
     fetches = [train_characters.build_training(model, 10)[0], train_characters.build_writing(model)]

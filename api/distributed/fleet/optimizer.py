@@ -5,15 +5,21 @@ from typing import Any
 from oarlock.distributed import replication
 from oarlock.distributed.averaging import Entry, Limits, append_averages
 from oarlock.distributed.environment import get_world_size
-from oarlock.distributed.fleet.strategy import DistributedStrategy, require_strategy, scaling_of
+from oarlock.distributed.fleet.strategy import (
+    DistributedStrategy,
+    in_mixed_precision,
+    require_strategy,
+    scaling_of,
+)
 from oarlock.distributed.fleet.workers import default_strategy
 from oarlock.graph import builder
 from oarlock.graph.ops.random import RANDOM_STATE
 from oarlock.graph.program import Block, Operator, Program, Variable
 from oarlock.nn.clip import Pairs
 from oarlock.nn.parameters import update_devices
-from oarlock.optimizer.base import Optimizer, as_pair, program_of
-from oarlock.static.backward import Variables
+from oarlock.optimizer.base import Optimizer
+from oarlock.static.amp.decorator import OptimizerWithMixedPrecision
+from oarlock.static.backward import Variables, as_pair, minimized, program_of
 
 __all__ = ["distributed_optimizer"]
 
@@ -23,7 +29,9 @@ _MEBIBYTE = 2**20
 class DistributedOptimizer:
     """Averages between the two halves of `minimize`. Everything else is the wrapped optimizer's."""
 
-    def __init__(self, optimizer: Optimizer, strategy: DistributedStrategy) -> None:
+    def __init__(
+        self, optimizer: Optimizer | OptimizerWithMixedPrecision, strategy: DistributedStrategy
+    ) -> None:
         self._optimizer, self._strategy = optimizer, strategy
 
     def __getattr__(self, name: str) -> Any:
@@ -44,8 +52,7 @@ class DistributedOptimizer:
         if parameter_list is not None and parameters is not None:
             raise TypeError("minimize takes parameter_list or parameters, not both")
         chosen = parameters if parameter_list is None else parameter_list
-        # It calls only the two halves, which are this object's.
-        return Optimizer.minimize(self, loss, startup_program, chosen, no_grad_set)  # type: ignore[arg-type]
+        return minimized(self, loss, startup_program, chosen, no_grad_set)
 
     def backward(
         self,
@@ -135,11 +142,15 @@ def _following_from_averages(block: Block) -> set[str]:
 
 
 def distributed_optimizer(
-    optimizer: Optimizer, strategy: DistributedStrategy | None = None
+    optimizer: Optimizer | OptimizerWithMixedPrecision, strategy: DistributedStrategy | None = None
 ) -> DistributedOptimizer:
     """With one rank it appends just what `optimizer` would. `strategy` replaces that of `init`."""
-    if not isinstance(optimizer, Optimizer):
+    if not isinstance(optimizer, Optimizer | OptimizerWithMixedPrecision):
         raise TypeError(f"optimizer must be one from oarlock.optimizer, not {type(optimizer).__name__}")
     require_strategy(strategy)
     default = default_strategy()
-    return DistributedOptimizer(optimizer, default if strategy is None else strategy)
+    strategy = default if strategy is None else strategy
+    # The check for overflow then reads the averaged gradients, so all ranks skip the same steps.
+    return DistributedOptimizer(
+        in_mixed_precision(optimizer, strategy) if strategy.amp else optimizer, strategy
+    )

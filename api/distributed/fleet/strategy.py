@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from oarlock.arguments import as_number
+from oarlock.arguments import as_number, refuse
 from oarlock.graph.errors import suggest
+from oarlock.static.amp.decorator import OptimizerWithMixedPrecision, decorate_by_flags, decorate_by_level
+from oarlock.static.amp.fp16_lists import AutoMixedPrecisionLists
+from oarlock.static.amp.loss_scaling import Scaling
 from oarlock.static.compiled import BuildStrategy, ExecutionStrategy
 
 __all__ = ["DistributedStrategy"]
@@ -27,7 +30,6 @@ _HINTS = {
 _SWITCHES = [
     "a_sync",
     "adaptive_localsgd",
-    "amp",
     "asp",
     "auto",
     "auto_search",
@@ -47,18 +49,40 @@ _SWITCHES = [
     "sync_batch_norm",
     "tensor_parallel",
 ]
+_AMP_CONFIGS: Mapping[str, Any] = {
+    "init_loss_scaling": 32768.0,
+    "incr_every_n_steps": 1000,
+    "decr_every_n_nan_or_inf": 2,
+    "incr_ratio": 2.0,
+    "decr_ratio": 0.8,
+    "use_dynamic_loss_scaling": True,
+    "custom_white_list": (),
+    "custom_black_list": (),
+    "custom_black_varnames": (),
+    "use_pure_fp16": False,
+    "use_fp16_guard": True,
+    "use_optimizer_fp16": False,
+    "use_pure_bf16": False,
+}
 _SIZES = ("fuse_grad_size_in_MB", "last_comm_group_size_MB")
 _SCALINGS = ("avg", "sum")
 
 
 class DistributedStrategy:
-    """`gradient_scale_configs` says whether gradients are averaged or summed, and the rest sizes buckets."""
+    """`gradient_scale_configs` says whether gradients are averaged or summed, and the rest sizes buckets.
+
+    `amp` switches on mixed precision. Setting `amp_configs` changes only the keys that are given.
+    """
 
     def __init__(self) -> None:
         self.fuse_all_reduce_ops = True
         self.fuse_grad_size_in_MB: float = 32
         self.last_comm_group_size_MB: float = 1
         self.gradient_scale_configs: Mapping[str, str] = {"scale_strategy": "avg"}
+        self.amp = False
+        self.amp_configs: dict[str, Any] = {
+            key: [] if value == () else value for key, value in _AMP_CONFIGS.items()
+        }
         self.build_strategy, self.execution_strategy = BuildStrategy(), ExecutionStrategy()
         vars(self).update(_HINTS | dict.fromkeys(_SWITCHES, False))
 
@@ -68,6 +92,11 @@ class DistributedStrategy:
                 raise ValueError(f"{name} must not be negative, but it is {value}")
         elif name == "gradient_scale_configs":
             scaling_of(value)
+        elif name == "amp":
+            if not isinstance(value, bool):
+                raise TypeError(f"amp must be True or False, but it is {value!r}")
+        elif name == "amp_configs":
+            value = vars(self).get(name, {}) | _checked_amp_configs(value)
         elif name == "hybrid_configs" or name.removesuffix("_configs") in _SWITCHES:
             if value:
                 raise NotImplementedError(
@@ -80,6 +109,32 @@ class DistributedStrategy:
         ):
             raise AttributeError(f"DistributedStrategy has no setting {name!r}{suggest(name, vars(self))}")
         super().__setattr__(name, value)
+
+
+def _checked_amp_configs(configs: Any) -> dict[str, Any]:
+    if not isinstance(configs, Mapping):
+        raise TypeError(f"amp_configs must be a dict, not {type(configs).__name__}")
+    if unknown := [key for key in configs if key not in _AMP_CONFIGS]:
+        raise ValueError(f"amp_configs has no key {unknown[0]!r}{suggest(str(unknown[0]), _AMP_CONFIGS)}")
+    refuse(
+        "amp_configs",
+        "the optimizer's state is float32",
+        use_optimizer_fp16=configs.get("use_optimizer_fp16"),
+    )
+    return dict(configs)
+
+
+def in_mixed_precision(optimizer: Any, strategy: DistributedStrategy) -> OptimizerWithMixedPrecision:
+    """`use_pure_bf16` means level O2 in bfloat16, with no loss scaling."""
+    configs = {**_AMP_CONFIGS, **_checked_amp_configs(strategy.amp_configs)}
+    names = (configs[f"custom_{kind}"] for kind in ("white_list", "black_list", "black_varnames"))
+    lists, uses_guards = AutoMixedPrecisionLists(*names), configs["use_fp16_guard"]
+    if configs["use_pure_bf16"]:
+        return decorate_by_level(optimizer, lists, "O2", "bfloat16", use_amp_guard=uses_guards)
+    scaling = {name: configs[name] for name in Scaling._fields}
+    return decorate_by_flags(
+        optimizer, lists, **scaling, use_pure_fp16=configs["use_pure_fp16"], use_fp16_guard=uses_guards
+    )
 
 
 def scaling_of(configs: Any) -> str:

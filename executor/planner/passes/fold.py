@@ -35,7 +35,7 @@ def _identity(node: Node) -> Hashable:
         return node  # With one reader each, these become writes to a window of their totals.
     inputs = tuple((slot, *values) for slot, values in node.inputs.items())
     # By repr, because 0.0 == -0.0 and 1 == True.
-    return node.definition, inputs, repr(dict(node.attributes)), node.device
+    return node.definition, inputs, repr(dict(node.attributes)), node.device, node.wanted_precision
 
 
 def _is_plain(attribute: object) -> bool:

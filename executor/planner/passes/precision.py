@@ -1,4 +1,4 @@
-"""Decides which float32 nodes take their operands in the executor's 16-bit precision.
+"""Decides which float32 nodes take their operands in 16 bits, as the op or else the executor asks.
 
 It only sets `Node.precision`. Kernel selection and the transforms follow from that by the ops' usual rules.
 """
@@ -62,6 +62,7 @@ def why_not_reduced(node: Node, dtype: DType) -> str | None:
 
 def choose_precisions(flow: Dataflow) -> None:
     for node in flow.nodes:
+        dtype, reason = node.wanted_precision or (flow.precision, None)
         if precision_rule(node) == "reduced":
-            node.float32_reason = why_not_reduced(node, flow.precision)
-            node.precision = None if node.float32_reason else flow.precision
+            node.float32_reason = reason if dtype == FLOAT32 else why_not_reduced(node, dtype)
+            node.precision = None if node.float32_reason or dtype == FLOAT32 else dtype

@@ -20,7 +20,7 @@ class Scratch:
         return variable
 
     def marked_as(self, origin: Node) -> AbstractContextManager[None]:
-        """Ops made inside the `with` block go here, with the node's line, device, nesting and role."""
+        """Ops made inside the `with` block go here, and are marked as the node is."""
         return builder.building(
             block=self._block,
             source=origin.source,
@@ -28,6 +28,7 @@ class Scratch:
             nesting=origin.nesting,
             role=origin.role,
             call_site=origin.call_site,
+            wanted_precision=origin.wanted_precision,
         )
 
     def repeat(self, node: Node, data: Sequence[Variable]) -> Sequence[Variable]:
@@ -52,7 +53,7 @@ class Scratch:
                 self.values[output] = given.get(output) or Value(stem, output.meta, suffix)
             inputs = {slot: [self.values[each] for each in passed] for slot, passed in op.inputs.items()}
             outputs = [self.values[output] for output in op.outputs]
-            marks = op.source, op.device, op.nesting, op.role, op.call_site
+            marks = op.source, op.device, op.nesting, op.role, op.call_site, op.wanted_precision
             nodes.append(Node(op.definition, inputs, outputs, op.attributes, *marks))
         self._block.set_ops([])
         return nodes

@@ -48,6 +48,7 @@ def trace(
             operator.nesting,
             operator.role,
             operator.call_site,
+            operator.wanted_precision,
         )
         flow.nodes.append(node)
         for variable, meta in zip(operator.outputs, node.infer()[0], strict=True):

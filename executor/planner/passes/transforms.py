@@ -82,6 +82,13 @@ def _why_widened(node: Node, dtype: DType) -> str:
     return "an input was computed in float32" if has_kernel else f"there is no {dtype} kernel"
 
 
+def _why_rounded(node: Node) -> str:
+    wanted = node.wanted_precision
+    return (
+        wanted.reason if wanted and wanted.dtype == node.precision else f"the precision is {node.precision}"
+    )
+
+
 def _is_rounded(node: Node, slot: Slot, value: Value, actual: KernelKey) -> bool:
     """Whether a node with a `precision` takes that input in it. `actual` is what the input counts as."""
     if node.definition.takes_reduced_precision:
@@ -165,7 +172,7 @@ class _Inserter:
         if widened is not None and slot.use == "data" and dtype in HALVES:
             dtype, why_cast = FLOAT32, _why_widened(node, widened)
         elif node.precision is not None and _is_rounded(node, slot, value, actual):
-            dtype, why_cast = expected.dtype, f"the precision is {node.precision}"
+            dtype, why_cast = expected.dtype, _why_rounded(node)
             value = self._narrow.get((value, dtype), value)
         elif actual.dtype != expected.dtype:
             dtype = expected.dtype

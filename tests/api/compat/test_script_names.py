@@ -16,7 +16,7 @@ from oarlock.static.input_spec import InputSpec
     [
         ("oarlock.jit", "paddle.jit is for converting .* instead, call the layer on static.data"),
         ("import oarlock.dataset", "paddle.dataset is for downloading .* instead, .* io.Dataset"),
-        ("from oarlock.static import amp", "paddle.static.amp is for mixed-precision"),
+        ("from oarlock.distributed import ps", "paddle.distributed.ps is for parameter-server"),
         ("oarlock.fluid.dygraph", "paddle.fluid.dygraph is for dynamic-graph mode"),
         ("static.data('x', [1]).backward()", "Tensor.backward is for dynamic-graph .*minimize"),
         ("oarlock.optimizer.SGD().step()", "Optimizer.step is for dynamic-graph .*minimize"),

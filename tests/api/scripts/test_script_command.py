@@ -165,7 +165,7 @@ def test_what_is_out_of_scope_can_be_imported_and_raises_when_used():
 
         assert not isinstance(3, paddle.DataParallel)
         uses = [Net, to_static, paddle.dataset.mnist.train, paddle.vision.datasets.MNIST, fleet.init_server]
-        for use in [*uses, paddle.static.amp.decorate, paddle.disable_static, T.Compose]:
+        for use in [*uses, paddle.static.nn.sparse_embedding, paddle.disable_static, T.Compose]:
             try:
                 use()
             except NotImplementedError as error:
@@ -177,7 +177,7 @@ def test_what_is_out_of_scope_can_be_imported_and_raises_when_used():
         "paddle.dataset.mnist.train is for downloading data sets and weights",
         "paddle.vision.datasets.MNIST is for downloading data sets and weights",
         "paddle.distributed.fleet.init_server is for parameter-server training",
-        "paddle.static.amp.decorate is for mixed-precision decoration",
+        "paddle.static.nn.sparse_embedding is for parameter-server training",
         "paddle.disable_static is for dynamic-graph mode",
         "Paddle has paddle.vision",
     ]
@@ -249,7 +249,7 @@ CHECKED = {
 
             @to_static  # paddle.jit.to_static is for converting
             def forward(self):
-                return S.amp.decorate  # paddle.static.amp.decorate is for mixed-precision
+                return S.nn.sparse_embedding  # paddle.static.nn.sparse_embedding is for parameter-server
     """,
     "tools/common.py": """
         from paddle import optimizer as optimizers

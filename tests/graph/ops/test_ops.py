@@ -47,6 +47,7 @@ TESTED_ELSEWHERE = {
     "put_rows",
     "merged_values",
     "with_values",
+    "drop_rows",
     "while",
     "scan",
     "print",

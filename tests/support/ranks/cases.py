@@ -104,6 +104,12 @@ def random_features():
     return F.mse_loss(static.nn.fc((x @ layer.projection @ copy.deepcopy(layer).projection).tanh(), 1), y)
 
 
+def overflowing():
+    """In the steps that have the id 0, only the ranks with such a row overflow. The others must skip too."""
+    ids = static.data("ids", [None, 3], "int64")
+    return layers() / (ids[:, 0] != 0).all().astype("float32")
+
+
 class Case(NamedTuple):
     model: Callable
     optimizer: Callable
@@ -137,6 +143,13 @@ CASES = {
         functools.partial(layers, "float16"), functools.partial(sgd, multi_precision=True), tolerance=2e-3
     ),
     "bfloat16": Case(functools.partial(layers, "bfloat16"), sgd, mode="reference", tolerance=2e-2),
+    "mixed_precision": Case(
+        overflowing,
+        lambda: optimizer.Adam(0.01, epsilon=1e-2),
+        {"amp": True, "amp_configs": {"init_loss_scaling": 256.0, "decr_every_n_nan_or_inf": 1}},
+        "simulated",
+        tolerance=1e-3,
+    ),
     "backward_then_apply": Case(layers, sgd, append=in_two_halves),
     "updates_in_a_branch": Case(linear, sgd, mode="reference", tolerance=1e-14, append=accumulating),
     "a_drawn_buffer": Case(random_features, sgd, mode="reference", tolerance=1e-5),

@@ -11,7 +11,7 @@ from oarlock.executor.planner.passes.loops.editing import Loop, append_loop, liv
 from oarlock.executor.planner.passes.loops.matmuls import multiply_slices_at_once, stack_terms_of_totals
 from oarlock.executor.planner.passes.scratch import Scratch
 from oarlock.executor.planner.passes.trace import drop_unread, has_side_effects
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, building
 from oarlock.graph.ops.loops import LoopOp
 from oarlock.kernels.backend import backend_of
 
@@ -71,12 +71,14 @@ def _simplified(
             totals = stack_terms_of_totals(loop, flow)
             prune(loop)
         outputs = append_loop(loop)
-        for total, pairs in totals:
+        for total, terms in totals:
             result = total.first
-            for pair in pairs:
+            for op, pair in terms:
                 left, right = (outputs[each] if isinstance(each, Value) else each for each in pair)
                 left, right = (apply("flatten", each, start=0, end=2) for each in (left, right))
-                result = result + apply("matmul", left, right, transpose_x=True, transpose_y=False)
+                with building(wanted_precision=op.wanted_precision):
+                    term = apply("matmul", left, right, transpose_x=True, transpose_y=False)
+                result = result + term
             outputs[cast(Value, total.output)] = result
     given = {variable: value for value, variable in outputs.items() if value in node.outputs}
     return scratch.collect(given, node.outputs[0].variable)

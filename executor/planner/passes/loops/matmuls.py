@@ -1,6 +1,7 @@
 """Replaces a small matmul in every iteration by one large matmul outside the loop."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Value
 from oarlock.executor.planner.passes.loops.editing import Carried, Loop, liveness
@@ -19,6 +20,13 @@ _MOST_LOPSIDED = 8
 
 # An operand for all iterations: a sequence that the loop scans, or one that it stacks.
 _Stack = Variable | Value
+
+
+class StackedTerm(NamedTuple):
+    """A matmul that each iteration added to a total, and its two operands for all iterations."""
+
+    op: Operator
+    operands: list[_Stack]
 
 
 def _is_plain_matmul(op: Operator, loop: Loop, transposes_x: bool) -> bool:
@@ -53,7 +61,7 @@ def multiply_slices_at_once(loop: Loop, flow: Dataflow) -> None:
                 flow.rewrites["matmul of all slices"] += 1
 
 
-def stack_terms_of_totals(loop: Loop, flow: Dataflow) -> list[tuple[Carried, list[list[_Stack]]]]:
+def stack_terms_of_totals(loop: Loop, flow: Dataflow) -> list[tuple[Carried, list[StackedTerm]]]:
     """Removes each `total += a.T @ b`, such as a weight's gradient, and stacks its operands instead.
 
     Returns the totals, each with the pairs of operands for the matmuls that must follow the loop.
@@ -69,12 +77,14 @@ def stack_terms_of_totals(loop: Loop, flow: Dataflow) -> list[tuple[Carried, lis
         trial = replace(
             loop, carried=[each for each in loop.carried if each is not total], stacked=dict(loop.stacked)
         )
-        pairs = [[_stack(trial, op.inputs[slot][0]) for slot in "XY"] for op in matmuls if op]
+        stacked = [
+            StackedTerm(op, [_stack(trial, op.inputs[slot][0]) for slot in "XY"]) for op in matmuls if op
+        ]
         uses = liveness(trial)[1]
         if total.argument.name not in uses.elements | uses.shapes:
             loop.carried, loop.stacked = trial.carried, trial.stacked
-            totals.append((total, pairs))
-            flow.rewrites["matmul over all iterations"] += len(pairs)
+            totals.append((total, stacked))
+            flow.rewrites["matmul over all iterations"] += len(stacked)
     return totals
 
 

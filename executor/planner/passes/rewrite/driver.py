@@ -47,9 +47,16 @@ def rewrite(flow: Dataflow) -> None:
         if anchor in graph.removed or first in graph.fixed or first.meta.dtype not in FLOATS:
             continue
         for rule in RULES[anchor.type]:
-            if (match := rule(graph, anchor)) and _is_self_contained(graph, anchor, match):
+            if (match := rule(graph, anchor)) and (inside := _self_contained(graph, anchor, match)):
                 last = graph.producers[match.result]
+                # The replacement has one precision, which is that of the pattern's matmuls if it has any.
+                matmuls = [node for node in inside if node.definition.takes_reduced_precision]
+                if len({node.wanted_precision and node.wanted_precision.dtype for node in matmuls}) > 1:
+                    continue
+                wanted = (last if last in matmuls or not matmuls else matmuls[0]).wanted_precision
                 replacements[last] = nodes = _replace(graph, anchor, match)
+                for node in nodes:
+                    node.wanted_precision = wanted
                 # What one rule makes may be the start of another's pattern.
                 pending += [node for node in nodes if node.type in RULES and node.type != anchor.type]
                 flow.rewrites[rule.__name__] += 1
@@ -67,8 +74,8 @@ def rewrite(flow: Dataflow) -> None:
         flow.constants = {value: array for value, array in flow.constants.items() if graph.readers[value]}
 
 
-def _is_self_contained(graph: Graph, anchor: Node, match: Match) -> bool:
-    """Whether nothing else reads or fetches a value inside the pattern, and no `device_guard` divides it."""
+def _self_contained(graph: Graph, anchor: Node, match: Match) -> set[Node] | None:
+    """The pattern's nodes, unless a value inside is read elsewhere or a `device_guard` divides it."""
     inputs = {graph.original(value) for value in match.inputs if value}
     inside, pending = set(), [match.result]
     while pending:
@@ -79,11 +86,12 @@ def _is_self_contained(graph: Graph, anchor: Node, match: Match) -> bool:
                 for value in operands(node)
                 if value not in graph.fixed and graph.original(value) not in inputs
             ]
-    return all(
+    is_whole = all(
         node.device == anchor.device
         and all(value is match.result or graph.readers[value] <= inside for value in node.outputs)
         for node in inside
     )
+    return inside if is_whole else None
 
 
 def _replace(graph: Graph, anchor: Node, match: Match) -> list[Node]:
