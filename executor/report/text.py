@@ -112,7 +112,8 @@ def _interface(summary: PlanSummary, lists: _Lists) -> Iterator[Row]:
         yield from (("", f"  {heading}: {listed}") for heading, listed in replaced_state(summary.plan))
     if rewrites := sum((each.plan.flow.rewrites for each in summary.with_blocks()), Counter[str]()):
         yield "rules", counted(rewrites.elements())
-    if flow.precision != FLOAT32:
+    nodes = (node for each in summary.with_blocks() for node in each.plan.flow.nodes)
+    if flow.precision != FLOAT32 or any(node.wanted_precision for node in nodes):
         yield from (("" if number else "precision", line) for number, line in enumerate(_precision(summary)))
 
 
@@ -120,8 +121,12 @@ def _precision(summary: PlanSummary) -> Iterator[str]:
     """Which ops multiply in the precision that was asked for, and why the others do not."""
     nodes = (node for each in summary.with_blocks() for node in each.plan.flow.nodes)
     multiplying = [node for node in nodes if node.definition.takes_reduced_precision]
-    reduced = counted(node.type for node in multiplying if node.precision is not None)
-    yield f"{summary.plan.flow.precision} operands for {reduced or 'no op'}"
+    wanted = (node.wanted_precision.dtype for node in multiplying if node.wanted_precision)
+    for dtype in dict.fromkeys(each for each in (summary.plan.flow.precision, *wanted) if each != FLOAT32):
+        reduced = counted(
+            node.type for node in multiplying if node.precision is not None and node.precision == dtype
+        )
+        yield f"{dtype} operands for {reduced or 'no op'}"
     kept = (node for node in multiplying if node.float32_reason)
     for group in grouped(kept, lambda node: node.float32_reason):
         yield f"float32 for {counted(node.type for node in group)}: {group[0].float32_reason}"

@@ -23,6 +23,7 @@ OUTCOMES = {
     "data.md": "value < 0.3",
     "fluid.md": "value[0] < 1e-3",
     "gpu.md": "np.isclose(np.array(result), 32 * np.tanh(1))",
+    "mixed-precision.md": "value < 0.5 and scale >= 1",
     "models.md": "scores.shape == (1, 10) and np.allclose(scores, results[0])",
     "saving.md": "predicted.shape == (2, 1)",
 }

@@ -1,4 +1,4 @@
-"""Mixed precision beside Paddle. Its CPU build has no float16 matmul, so this compares all but the rounding."""
+"""Mixed precision beside Paddle, apart from the rounding, since its CPU build has no float16 matmul."""
 
 import inspect
 
