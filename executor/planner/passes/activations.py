@@ -20,8 +20,8 @@ def narrow_activations(flow: Dataflow) -> None:
     narrowed = {
         node.outputs[0]: node.wanted_precision.dtype
         for node in flow.nodes
-        if node.wanted_precision and node.wanted_precision.dtype in HALVES and _makes_activation(node)
-        if node.outputs[0] in kept
+        if node.wanted_precision and node.wanted_precision.dtype in HALVES and node.outputs
+        if node.outputs[0] in kept and _makes_activation(node)
     }
     if not narrowed:
         return
