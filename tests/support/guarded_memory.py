@@ -36,7 +36,8 @@ def vectors_like(name):
     with pytest.MonkeyPatch.context() as patch:
         if name not in target.runnable_targets():
             vector_bytes, tiles = SHAPES[name]
-            like = target.current_target()._replace(name=name, vector_bytes=vector_bytes, tiles=tiles)
+            shape = {"vector_bytes": vector_bytes, "tiles": tiles, "is_portable": True}
+            like = target.current_target()._replace(name=name, **shape)
             patch.setitem(target._runnable(), name, like)
         with target.using_target(name):
             yield
