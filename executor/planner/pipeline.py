@@ -8,6 +8,7 @@ from oarlock.executor.compiler.segment import Segment
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.activations import narrow_activations
 from oarlock.executor.planner.passes.blocks import drop_unread_results, loop_places, owned_blocks
+from oarlock.executor.planner.passes.choices.dtypes import choose_dtypes
 from oarlock.executor.planner.passes.choices.layouts import choose_layouts
 from oarlock.executor.planner.passes.compiled_blocks import compile_blocks
 from oarlock.executor.planner.passes.counting import count_nonzeros
@@ -84,6 +85,7 @@ def plan_block(
         run(choose_precisions)
     run(select_kernels)
     run(place_state)
+    run(choose_dtypes)
     run(choose_layouts)
     run(insert_transforms, fetch_place, is_owned=block.parent is not None)
     if is_mixed:

@@ -5,9 +5,9 @@ It only sets `Node.precision`. Kernel selection and the transforms follow from t
 
 from typing import Any, Literal
 
-from oarlock.executor.dataflow import Dataflow, Node
+from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.graph.blocks import BlockOp
-from oarlock.graph.definition import is_built_in
+from oarlock.graph.definition import Slot, is_built_in
 from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, DType, as_dtype
 from oarlock.kernels.backend import backend_of
 from oarlock.kernels.registry import kernels_of
@@ -30,7 +30,7 @@ def precision_rule(node: Node) -> Literal["reduced", "free", "unchanged"]:
 
     - "reduced": it multiplies float32 operands, and takes them in 16 bits if its back end can.
     - "free": it only moves float32 elements, so rounding them before it or after it gives the same bits.
-      A pass may set its `precision` if all that read its results round them.
+      `choose_dtypes` may set its `precision` if all that read its results round them.
     - "unchanged": it keeps the dtypes that the program gave it.
     """
     if not node.outputs or any(each.meta.dtype != FLOAT32 for each in node.outputs):
@@ -39,7 +39,18 @@ def precision_rule(node: Node) -> Literal["reduced", "free", "unchanged"]:
         return "reduced"
     floats = {value.meta.dtype for slot, value in node.reads() if slot.use == "data"}.intersection(FLOATS)
     is_free = floats == {FLOAT32} and only_moves_data(node) and not isinstance(node.definition, BlockOp)
-    return "free" if is_free else "unchanged"
+    return "free" if is_free and node.type != "cast" else "unchanged"
+
+
+def rounds_input(node: Node, slot: Slot, value: Value) -> bool:
+    """Whether a node that has its kernel takes that input in its `precision`."""
+    if node.precision is None or node.key is None:
+        return False
+    if node.definition.takes_reduced_precision:
+        return (
+            node.definition.get_kernel_type_for_var(slot.name, value.meta, node.key).dtype != node.precision
+        )
+    return slot.use == "data" and value.meta.dtype == FLOAT32
 
 
 def only_moves_data(node: Node) -> bool:

@@ -1,20 +1,21 @@
 """Compares each input, as its op's rule sees it, with the kernel's key, and inserts what differs."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.executor.dataflow import Dataflow, Node, Transform, Value
 from oarlock.executor.planner.passes.blocks import loop_places, reads_in_blocks
 from oarlock.executor.planner.passes.choices.layouts import free_rank, shares_layout
 from oarlock.executor.planner.passes.placement import select_kernel
+from oarlock.executor.planner.passes.precision import rounds_input
 from oarlock.graph.blocks import BlockOp
-from oarlock.graph.definition import Slot, find_definition
+from oarlock.graph.definition import Slot, find_definition, is_built_in
 from oarlock.graph.dtypes import FLOAT32, HALVES, DType
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
 from oarlock.graph.layouts import AxisOrder, axis_order, layout_name, layouts_differ
-from oarlock.graph.meta import KernelKey, TensorMeta
+from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST, Place
 from oarlock.kernels.registry import kernels_of
 
@@ -83,17 +84,23 @@ def _why_widened(node: Node, dtype: DType) -> str:
 
 
 def _why_rounded(node: Node) -> str:
-    wanted = node.wanted_precision
+    if node.definition.takes_reduced_precision:
+        if node.wanted_precision and node.wanted_precision.dtype == node.precision:
+            return node.wanted_precision.reason
+        return f"the precision is {node.precision}"
     return (
-        wanted.reason if wanted and wanted.dtype == node.precision else f"the precision is {node.precision}"
+        f"it is only moved on its way to {node.precision} operands, and a cast here converts the fewest bytes"
     )
 
 
-def _is_rounded(node: Node, slot: Slot, value: Value, actual: KernelKey) -> bool:
-    """Whether a node with a `precision` takes that input in it. `actual` is what the input counts as."""
-    if node.definition.takes_reduced_precision:
-        return actual.dtype != node.precision
-    return slot.use == "data" and value.meta.dtype == FLOAT32
+def _ignores_dtype(node: Node, slot: Slot, other: Value) -> bool:
+    """Whether a built-in op's results keep their dtypes if a metadata input has the dtype of `other`."""
+    if not is_built_in(node.definition):
+        return False
+    inputs = node.rule_inputs()
+    inputs[slot.name] = [replace(meta, dtype=other.meta.dtype) for meta in inputs[slot.name]]
+    inferred, _ = node.definition.infer(inputs, node.attributes)
+    return [meta.dtype for meta in inferred] == [output.meta.dtype for output in node.outputs]
 
 
 def _wanted_order(node: Node, slot: Slot, meta: TensorMeta, counts_as: str) -> tuple[AxisOrder | None, str]:
@@ -171,9 +178,14 @@ class _Inserter:
         dtype, why_cast = value.meta.dtype, f"the operands are computed in {expected.dtype}"
         if widened is not None and slot.use == "data" and dtype in HALVES:
             dtype, why_cast = FLOAT32, _why_widened(node, widened)
-        elif node.precision is not None and _is_rounded(node, slot, value, actual):
+        elif rounds_input(node, slot, value):
             dtype, why_cast = expected.dtype, _why_rounded(node)
             value = self._narrow.get((value, dtype), value)
+        elif slot.use == "metadata" and actual.dtype == expected.dtype:
+            # Reading a shape must not keep a cast back to float32 alive.
+            for half in HALVES:
+                if (narrow := self._narrow.get((value, half))) and _ignores_dtype(node, slot, narrow):
+                    value, dtype = narrow, half
         elif actual.dtype != expected.dtype:
             dtype = expected.dtype
         if dtype != value.meta.dtype and value in self._unrounded:
@@ -289,7 +301,7 @@ class _Inserter:
             if moved.dtype != output.meta.dtype:
                 narrow = node.outputs[index] = output.changed(moved.dtype, dtype=moved.dtype)
                 cast = self._append("cast", {"X": [narrow]}, output, {"dtype": FLOAT32}, reader)
-                reason = "a reader takes float32"
+                reason = "a reader moves it in float32, which converts the fewest bytes"
                 self._note(self._flow.transforms, narrow, "dtype", moved.dtype, FLOAT32, reader, reason)
                 self._roundings[cast] = self._flow.transforms[-1]
                 self._narrow[output, moved.dtype] = narrow
