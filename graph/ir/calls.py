@@ -126,9 +126,10 @@ class PackNarrow(Pack):
 class NarrowMatmul(Call):
     """[rows, depth] times a [depth, columns] matrix that is stored in a `Narrow` form.
 
-    `values`, `scales` and `zeros` are results of `PackNarrow`, and the values may have more depth than is
-    used. A `block_size` of 0 means that there is one row of scales. `left` holds floats, or else 8-bit
-    integers with a scale and a sum for each of the equal blocks of a row.
+    `values` is the result of a `PackNarrow`, and may have more depth than is used. So are `scales` and
+    `zeros` if the blocks run along the depth, and otherwise they are contiguous [depth, blocks]. A
+    `block_size` of 0 stands for a whole axis. `left` holds floats, or else 8-bit integers with a scale and a
+    sum for each of the equal blocks of a row.
     """
 
     operand_fields = ("left", "left_scales", "left_sums", "values", "scales", "zeros")
@@ -142,6 +143,7 @@ class NarrowMatmul(Call):
     bits: int
     is_signed: bool
     offset: int
+    block_axis: int
     block_size: int
     stored_depth: Size
 

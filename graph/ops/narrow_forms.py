@@ -8,7 +8,7 @@ from oarlock.graph.ir.formula import Expression, call, position
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Buffer, Strided
-from oarlock.graph.sizes import Shape, Size, floor_divide, product
+from oarlock.graph.sizes import Size, floor_divide, product
 
 
 def as_cast_of(loops: Loops, source: Strided, result: Strided) -> Strided:
@@ -65,14 +65,6 @@ def widened(loops: Loops, form: Narrow, dtype: DType) -> Strided:
     return loops.map(formula, values, *spread, shape=form.shape)
 
 
-def _fixed_matrix(loops: Loops, right: Strided) -> Narrow | None:
-    """The form of a fixed matrix whose scales, if any, change only from one block of depth to the next."""
-    form = loops.narrow_form(right) if right.rank == 2 and right.dtype == FLOAT32 else None
-    if form is None or not loops.is_fixed(form.values) or form.block_axis == 1:
-        return None
-    return form if form.scales is None or form.block_axis == 0 or form.scales.shape[0] == 1 else None
-
-
 def _quantized_rows(loops: Loops, left: Strided, rows: Size) -> dict[str, Strided]:
     """The operands of `NarrowMatmul` for a left operand of 8-bit integers. Empty if it has no such form."""
     form = loops.narrow_form(left)
@@ -96,13 +88,15 @@ def _packed(loops: Loops, matrix: Strided, bits: int = 8, packed_axis: int | Non
 
 def times_narrow(loops: Loops, left: Strided, right: Strided, row_axes: int) -> Strided | None:
     """`lower_matmul` by a `NarrowMatmul`, or None if the operands or the back end do not allow one."""
-    if left.rank != row_axes + 1 or (form := _fixed_matrix(loops, right)) is None:
+    form = loops.narrow_form(right) if (right.rank, left.rank) == (2, row_axes + 1) else None
+    if form is None or right.dtype != FLOAT32 or not loops.is_fixed(form.values):
         return None
     (depth, columns), rows = right.shape, product(left.shape[:-1])
-    for_columns: Shape = (form.scales.shape[0] if form.scales else 1, columns)
-    scales, zeros = (
-        each and _as_stored(loops, each).broadcast_to(for_columns) for each in (form.scales, form.zeros)
-    )
+    scales, zeros = (each and _as_stored(loops, each) for each in (form.scales, form.zeros))
+    varies_by_row = scales is not None and scales.shape[0] != 1
+    block_axis = int(varies_by_row) if form.block_axis is None else form.block_axis
+    if scales and form.block_axis is None and 1 not in scales.shape:
+        return None
     matmul = NarrowMatmul(
         result=Buffer((rows, columns), FLOAT32),
         accumulator=FLOAT32,
@@ -113,6 +107,7 @@ def times_narrow(loops: Loops, left: Strided, right: Strided, row_axes: int) -> 
         bits=form.bits,
         is_signed=form.is_signed,
         offset=form.offset,
+        block_axis=block_axis,
         block_size=form.block_size,
         stored_depth=form.values.shape[0] * (8 // form.bits if form.packed_axis == 0 else 1),
     )
@@ -124,7 +119,14 @@ def times_narrow(loops: Loops, left: Strided, right: Strided, row_axes: int) -> 
         if not loops.backend.supports(chosen):
             chosen = replace(chosen, left=loops.map(lambda element: element, chosen.left))
     values = _packed(loops, form.values, form.bits, form.packed_axis)
-    scales, zeros = (each and _packed(loops, each) for each in (scales, zeros))
+    if block_axis == 0:
+        scales, zeros = (
+            each and _packed(loops, each.broadcast_to((each.shape[0], columns))) for each in (scales, zeros)
+        )
+    else:
+        scales, zeros = (
+            each and loops.contiguous(each.broadcast_to((depth, each.shape[1]))) for each in (scales, zeros)
+        )
     return loops.call(replace(chosen, values=values, scales=scales, zeros=zeros))
 
 

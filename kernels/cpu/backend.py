@@ -37,7 +37,7 @@ from oarlock.kernels.backend import Backend, register_backend
 from oarlock.kernels.cpu.codegen.target import current_target
 from oarlock.kernels.cpu.context import CPUContext
 from oarlock.kernels.cpu.library import limits
-from oarlock.kernels.cpu.library.narrow_matmul.layout import NarrowLayout
+from oarlock.kernels.cpu.library.narrow_matmul.layout import PANEL, NarrowLayout
 
 
 class CPUBackend(Backend):
@@ -159,6 +159,8 @@ def _can_widen(call: NarrowMatmul) -> bool:
     if not (isinstance(depth, int) and isinstance(columns, int)):
         return False
     if depth == 0 or columns < limits.FEWEST_WIDENED_COLUMNS:
+        return False
+    if call.block_axis == 1 and (call.block_size % PANEL or call.left_scales is not None):
         return False
     if call.left_scales is None or call.left_sums is None:
         return call.left.strides[1] == 1

@@ -13,7 +13,7 @@ import oarlock
 from oarlock import static
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOAT16, UINT8
-from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.codegen.target import WITH_DOT_PRODUCTS, using_target
 from oarlock.kernels.cpu.library.narrow_matmul.binding import NarrowMatmulKernel
 from oarlock.kernels.cpu.library.narrow_matmul.direct import write_direct
 from oarlock.kernels.cpu.library.narrow_matmul.panels import Encoding
@@ -58,7 +58,7 @@ ROUNDED_FORMS = [
     Form(64, 21, bits=2, block_size=0),
 ]
 # One row, a group with a repeated row, a group and lone rows, and what needs tiles and several row blocks.
-ROWS = (1, 3, 6, 0, 9, 53)
+ROWS = (1, 3, 6, 0, 17, 53)
 
 
 def weight(name, array):
@@ -145,8 +145,7 @@ def test_integer_weights_are_exact_and_are_read_back_as_they_were(guarded, calls
         np.testing.assert_array_equal(np.array(tensor(name)), array, strict=True)
 
 
-@pytest.mark.parametrize("form", ROUNDED_FORMS, ids=str)
-def test_rounded_rows_are_multiplied_as_integers(guarded, calls, form):
+def check_rounded_rows(calls, form):
     wide, expected, _ = narrow_weight(form)
     size = min(form.block_size or 32, 32)
     result = apply("fake_quantize_blocks", static.data("x", [2, None, form.depth]), block_size=size) @ wide
@@ -159,6 +158,22 @@ def test_rounded_rows_are_multiplied_as_integers(guarded, calls, form):
             run(result, x, executor), fake_quantize_blocks(x.astype("float64"), block_size=size) @ expected
         )
     assert calls and all(each.left.dtype == "int8" for each in calls)
+
+
+@pytest.mark.parametrize("form", ROUNDED_FORMS, ids=str)
+def test_rounded_rows_are_multiplied_as_integers(guarded, calls, form):
+    check_rounded_rows(calls, form)
+
+
+@pytest.mark.parametrize("form", [FORMS[each] for each in (1, 2, 4, 6)], ids=str)
+def test_a_transposed_weight_has_its_blocks_along_the_columns(guarded, calls, form):
+    """The gradient of the activations multiplies by such a weight."""
+    wide, expected, _ = narrow_weight(form)
+    result, executor = static.data("x", [None, form.columns]) @ wide.T, static.Executor("cpu")
+    for rows in ROWS:
+        x = whole_numbers(rows, form.columns)
+        np.testing.assert_array_equal(run(result, x, executor), x @ expected.T)
+    assert calls and all(each.block_axis == 1 for each in calls)
 
 
 @pytest.mark.parametrize("sign", [-1, 1])
@@ -271,7 +286,7 @@ def test_a_new_value_of_a_narrow_weight_is_used():
     np.testing.assert_array_equal(run(result, x, executor), np.zeros((1, 16)))
 
 
-@pytest.mark.parametrize("use", ["matmul", "gather"])
+@pytest.mark.parametrize("use", ["matmul", "gather", "gradient"])
 @pytest.mark.parametrize("kind", ["4 bits", "8 bits", "float16"])
 def test_a_narrow_weight_is_held_once_and_never_widened_whole(kind, use):
     side, executor = 2048, static.Executor("cpu")
@@ -287,7 +302,10 @@ def test_a_narrow_weight_is_held_once_and_never_widened_whole(kind, use):
             size = sum(each.nbytes for each in rest[1].values())
             del rest
         x = static.data("x", [None, side])
-        result = x @ wide if use == "matmul" else apply("gather", wide, x[:, 0].astype("int64"), axis=0)
+        x.stop_gradient = False
+        result = apply("gather", wide, x[:, 0].astype("int64"), axis=0) if use == "gather" else x @ wide
+        if use == "gradient":  # It packs the weight a second time, transposed.
+            (result,), size = static.gradients([(result * result).sum()], [x]), 2.2 * size
         for rows in (1, 20):
             run(result, whole_numbers(rows, side), executor)
         only_arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
@@ -298,22 +316,27 @@ def test_a_narrow_weight_is_held_once_and_never_widened_whole(kind, use):
     assert held < size + 2 * ARENA_HEADER + 2**19
 
 
-@pytest.mark.parametrize(
-    ("triple", "cpu", "features", "instructions"),
-    [
-        ("x86_64-linux-gnu", "x86-64-v3", "", ["vpmaddubsw", "vpmaddwd", "vcvtph2ps"]),
-        ("x86_64-linux-gnu", "x86-64-v4", "", ["vpmaddubsw", "vcvtph2ps", "zmm"]),
-        ("aarch64-linux-gnu", "generic", "+neon", ["fcvtl"]),
-    ],
-)
-def test_each_real_target_has_its_instructions(triple, cpu, features, instructions):
+INSTRUCTIONS = {
+    "avx2": ["vpmaddubsw", "vcvtph2ps"],
+    "avx512": ["vpmaddubsw", "vcvtph2ps", "zmm"],
+    "avx_vnni": ["vpdpbusd", "vcvtph2ps"],
+    "avx512_bf16": ["vpdpbusd", "vcvtph2ps", "zmm"],
+    "neon_dot": ["sdot", "fcvtl"],
+}
+
+
+@pytest.mark.parametrize("target", WITH_DOT_PRODUCTS, ids=lambda target: target.name)
+def test_each_real_target_has_its_instructions(target):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    try:
-        machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features)
-    except RuntimeError:
-        pytest.skip(f"this build of LLVM lacks {triple}")
-    encoding = Encoding(UINT8, 4, False, 8, 32, FLOAT16, None, 32, False)
-    module = write_direct(encoding, True, Target("any", cpu, features, 32, ()))
+    triple = "aarch64-linux-gnu" if "neon" in target.name else "x86_64-linux-gnu"
+    machine = llvm.Target.from_triple(triple).create_target_machine(target.cpu, target.features)
+    module = write_direct(Encoding(UINT8, 4, False, 8, 0, 32, FLOAT16, None, 32, False), True, target)
     assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
-    assert [each for each in instructions if each not in assembly] == []
+    assert [each for each in INSTRUCTIONS[target.name] if each not in assembly] == []
+
+
+@pytest.mark.parametrize("name", INSTRUCTIONS)
+def test_the_portable_form_of_each_target(calls, name):
+    with using_target(f"portable_{name}"):
+        check_rounded_rows(calls, ROUNDED_FORMS[1])

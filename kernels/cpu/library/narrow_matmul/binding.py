@@ -27,7 +27,7 @@ from oarlock.kernels.cpu.library.narrow_matmul.tiled import MOST_BLOCK_DEPTH, wr
 from oarlock.kernels.cpu.runtime.tasks import Axis, Header, Launch, LaunchWords, ceiling, set_grid, task_count
 
 # With more rows of floats, it is faster to store the wide weights than to widen them again.
-_MOST_DIRECT_ROWS = 8
+_MOST_DIRECT_ROWS = 16
 # A block of wide weights stays in the second-level cache.
 _BLOCK_BYTES = 192 * 1024
 _MOST_BLOCK_WIDTH = 512
@@ -47,17 +47,19 @@ class _Hints(NamedTuple, Generic[Word]):
 
 
 def _encoding(call: NarrowMatmul, depth: int) -> Encoding:
+    block_depth = call.block_size if call.block_axis == 0 else 0
     if call.left_scales is not None:
         unrolled = depth // SizeValues({})(call.left_scales.shape[1])
     elif call.bits < 8:
-        unrolled = max(math.gcd(depth, call.block_size, _UNROLLED_FIELDS), 32 // call.bits)
+        unrolled = max(math.gcd(depth, block_depth, _UNROLLED_FIELDS), 32 // call.bits)
     else:
-        unrolled = math.gcd(call.block_size, _UNROLLED)
+        unrolled = math.gcd(block_depth, _UNROLLED)
     return Encoding(
         call.values.dtype,
         call.bits,
         call.is_signed,
         call.offset,
+        call.block_axis,
         call.block_size,
         call.scales.dtype if call.scales else None,
         call.zeros.dtype if call.zeros else None,
@@ -98,7 +100,7 @@ class NarrowMatmulKernel:
             left_step=call.left.strides[0] * call.left.dtype.itemsize,
             result_step=columns * 4,
             panel_step=PANEL * ceiling(call.stored_depth * call.bits, 8 * step_bytes) * step_bytes,
-            blocks=-(-depth // (call.block_size or depth)),
+            blocks=ceiling((depth, columns)[call.block_axis], call.block_size) if call.block_size else 1,
             block_depth=block_depth,
             block_width=max(block_width // granule, 1) * granule,
             epilogue=epilogue[0],

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from oarlock.graph.dtypes import FLOAT32, INT32
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target
-from oarlock.kernels.cpu.library.narrow_matmul.instructions import pair_products, pair_sums
+from oarlock.kernels.cpu.library.narrow_matmul.instructions import DotProducts
 from oarlock.kernels.cpu.library.narrow_matmul.layout import PANEL
 from oarlock.kernels.cpu.library.narrow_matmul.panels import Encoding, Panel, Task
 
@@ -43,22 +43,19 @@ def _times_floats(task: Task, panel: Panel, rows: Sequence[Register]) -> list[Re
 
 
 def _times_integers(task: Task, panel: Panel, rows: Sequence[Register]) -> list[Register]:
-    """An iteration takes one of the rows' blocks.
-
-    That has at most 32 elements, so an int16 sums at most 16 products of up to 15 * 128, and cannot overflow.
-    """
+    """An iteration takes one of the rows' blocks."""
     function, at, bits, size = task.left.function, task.at, panel.encoding.bits, panel.encoding.unrolled
     sources, totals = [task.left + row * at.depth for row in rows], _zeros(function, len(rows))
     firsts, mask = [row * (at.depth / size) * 4 for row in rows], (2**bits - 1) * 0x01010101
     with function.loop(0, at.depth, size) as depth:
-        sums: list[Register] = []
-        quartets = (
-            word.shift_zeros_in(each) & mask for word in panel.words(depth) for each in range(0, 8, bits)
-        )
-        for number, weights in enumerate(quartets):
-            factors = (function.load(each + depth + 4 * number, INT32).splat(PANEL) for each in sources)
-            products = [pair_products(weights, each, task.target) for each in factors]
-            sums = list(map(operator.add, sums, products)) if sums else products
+        sums = [DotProducts(function, task.target, PANEL) for _ in rows]
+        # If this loop is unrolled, LLVM finishes one row after the other, and spills all the weights.
+        with function.loop(depth, depth + size, 32 // bits) as first:
+            word = panel.word(first)
+            for number, within in enumerate(range(0, 8, bits)):
+                weights = word.shift_zeros_in(within) & mask
+                for own, source in zip(sums, sources, strict=True):
+                    own.add(weights, function.load(source + first + 4 * number, INT32))
         scale, zero = panel.scale(depth), panel.zero(depth)
         assert scale is not None
         shift = function.constant(-panel.offset, FLOAT32, PANEL) if zero is None else -panel.offset - zero
@@ -67,7 +64,7 @@ def _times_integers(task: Task, panel: Panel, rows: Sequence[Register]) -> list[
             row_scale, row_sum = (
                 function.load(each + first + block, FLOAT32) for each in (task.left_scales, task.left_sums)
             )
-            centered = shift.fma(row_sum, pair_sums(own, task.target).astype(FLOAT32))
+            centered = shift.fma(row_sum, own.total().astype(FLOAT32))
             total.value = centered.fma(scale * row_scale, total.value)
     return [each.value for each in totals]
 

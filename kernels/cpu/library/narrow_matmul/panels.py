@@ -24,6 +24,7 @@ class Encoding(NamedTuple):
     bits: int
     is_signed: bool
     offset: int
+    block_axis: int
     block_size: int
     scales: DType | None
     zeros: DType | None
@@ -74,14 +75,17 @@ class Panel:
     def __init__(self, encoding: Encoding, task: Task, column: Register) -> None:
         self.encoding, self._task, self._function = encoding, task, column.function
         self._values = task.values + column.shift_zeros_in(PANEL.bit_length() - 1) * task.at.panel_step
-        self._first_setting = column * task.at.blocks
+        self._column = column
 
     def _setting(self, origin: Register, dtype: DType, depth: Register) -> Register:
-        size = self.encoding.block_size
-        number = self._first_setting + depth / size * PANEL if size else self._first_setting
-        return as_float32(
-            self._function.load(origin + number * dtype.itemsize, dtype, PANEL), self._task.target
-        )
+        size, blocks, function = self.encoding.block_size, self._task.at.blocks, self._function
+        if self.encoding.block_axis == 0:
+            number = self._column * blocks + (depth / size * PANEL if size else 0)
+            stored = function.load(origin + number * dtype.itemsize, dtype, PANEL)
+        else:
+            number = depth * blocks + (self._column / size if size else 0)
+            stored = function.load(origin + number * dtype.itemsize, dtype).splat(PANEL)
+        return as_float32(stored, self._task.target)
 
     def scale(self, depth: Register) -> Register | None:
         dtype = self.encoding.scales
@@ -93,34 +97,35 @@ class Panel:
 
     @property
     def offset(self) -> int:
-        """The call's, and what `words` adds to signed integers."""
+        """The call's, and what `word` adds to signed integers."""
         encoding = self.encoding
         return encoding.offset + (2 ** (encoding.bits - 1) if encoding.is_signed and encoding.bits < 8 else 0)
 
-    def _steps(self, depth: Register, dtype: DType) -> Iterator[Register]:
-        """The steps of the iteration that starts at that depth."""
-        function, row_bytes = self._function, PANEL * self.encoding.bits // 8
-        first = self._values + depth * row_bytes
-        for offset in range(0, self.encoding.unrolled * row_bytes, PANEL * dtype.itemsize):
-            if offset % CACHE_LINE == 0:
-                function.prefetch(first + (offset + _AHEAD_BYTES))
-            yield function.load(first + offset, dtype, PANEL)
+    def _step(self, depth: Register, number: int, dtype: DType) -> Register:
+        """The step that starts at row `depth + number`."""
+        row_bytes = PANEL * self.encoding.bits // 8
+        address = self._values + depth * row_bytes + number * row_bytes
+        if number * row_bytes % CACHE_LINE == 0:
+            self._function.prefetch(address + _AHEAD_BYTES)
+        return self._function.load(address, dtype, PANEL)
 
-    def words(self, depth: Register) -> Iterator[Register]:
-        """An iteration's words of integers, which it makes unsigned."""
-        bits = self.encoding.bits
+    def word(self, depth: Register, number: int = 0) -> Register:
+        """A step of integers that share bytes, made unsigned."""
+        bits, word = self.encoding.bits, self._step(depth, number, INT32)
         signs = sum(1 << (shift + bits - 1) for shift in field_shifts(bits)) - 2**32
-        for word in self._steps(depth, INT32):
-            yield word ^ signs if self.encoding.is_signed else word
+        return word ^ signs if self.encoding.is_signed else word
 
     def _rows(self, depth: Register) -> Iterator[tuple[Register, int]]:
         """An iteration's rows as floats, each with the number that has been added to it on the way."""
-        dtype, bits = self.encoding.dtype, self.encoding.bits
+        dtype, bits, unrolled = self.encoding.dtype, self.encoding.bits, self.encoding.unrolled
         if bits >= 8:
-            loaded = self._steps(depth, INT8 if self.encoding.is_signed else dtype)
+            loaded = (
+                self._step(depth, each, INT8 if self.encoding.is_signed else dtype)
+                for each in range(unrolled)
+            )
             yield from ((as_float32(each, self._task.target), 0) for each in loaded)
             return
-        for word in self.words(depth):
+        for word in (self.word(depth, each) for each in range(0, unrolled, 32 // bits)):
             # With ones above each half, one mask keeps an integer where it is and also picks the exponent at
             # which its lowest bit is worth 1. That saves a shift and a conversion.
             halves = [each | 0x7FFF0000 for each in (word, word.shift_zeros_in(16))]
@@ -135,7 +140,7 @@ class Panel:
         with function.loop(start, stop, encoding.unrolled) as depth:
             for number, (row, added) in enumerate(self._rows(depth)):
                 with function.when(depth + number < stop) if encoding.is_ragged and number else nullcontext():
-                    crosses_blocks = encoding.block_size % encoding.unrolled
+                    crosses_blocks = encoding.block_axis == 1 or encoding.block_size % encoding.unrolled
                     if number == 0 or crosses_blocks:
                         scale, zero = self.scale(depth + number), self.zero(depth + number)
                     whole = added + self.offset
