@@ -10,6 +10,7 @@ import oarlock
 from oarlock import nn, static
 from oarlock.graph.ir.calls import Attention, Conv, Matmul, Pack
 from oarlock.nn import functional
+from support.random_graphs import random_graph
 
 RANDOM = np.random.default_rng(0)
 HALVES = ["bfloat16", "float16"]
@@ -285,3 +286,18 @@ def test_a_16_bit_layer_norm_is_recognised_and_keeps_a_tiny_epsilon(place, dtype
     assert plan_of([y], place, "float32").flow.rewrites == {"layer_norm": 1}
     (value,) = run(place, "compiled", "float32", [y], x=np.array([[400, -400, 0, 0], [3] * 4], dtype))
     assert_array_equal(value, np.array([[2**0.5, -(2**0.5), 0, 0], [0] * 4], dtype), strict=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_modes_round_alike_in_random_programs(seed):
+    """A sum that differs in its last bit may round the other way, hence the tolerance."""
+    graph, results = random_graph(seed), []
+    for mode in ("compiled", "reference"):
+        executor = static.Executor("simulated", mode, precision="bfloat16")
+        results.append(
+            executor.run(graph.program, graph.feeds[0], graph.fetches, scope=graph.start(executor))
+        )
+    for variable, compiled, reference in zip(graph.fetches, *results, strict=True):
+        assert compiled.dtype == reference.dtype == variable.dtype
+        scale = np.abs(reference[np.isfinite(reference)]).max(initial=1)
+        assert_allclose(compiled.astype("float64"), reference.astype("float64"), atol=1e-2 * scale)
