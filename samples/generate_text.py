@@ -28,8 +28,18 @@ TEMPLATE = (
 QUESTION = "Why does a rowing boat need oarlocks?"
 
 
-def linear(inputs, outputs):
-    return nn.Linear(inputs, outputs, bias_attr=False)
+class Matrix(nn.Layer):
+    """A weight that is stored in `dtype`. A matmul or a look-up widens only what it reads, as it reads it."""
+
+    def __init__(self, rows, columns, dtype):
+        super().__init__()
+        self.weight = self.create_parameter([rows, columns], dtype=dtype)
+
+    def widened(self):
+        return self.weight if self.weight.dtype == oarlock.float32 else self.weight.astype("float32")
+
+    def forward(self, x):
+        return x @ self.widened()
 
 
 class RMSNorm(nn.Layer):
@@ -48,8 +58,8 @@ class SelfAttention(nn.Layer):
         super().__init__()
         width, self.size = config.hidden_size, config.hidden_size // config.num_attention_heads
         shape = [capacity, config.num_key_value_heads, self.size]
-        self.q_proj, self.o_proj = linear(width, width), linear(width, width)
-        self.k_proj, self.v_proj = (linear(width, math.prod(shape[1:])) for _ in range(2))
+        self.q_proj, self.o_proj = (Matrix(width, width, config.stored_as) for _ in range(2))
+        self.k_proj, self.v_proj = (Matrix(width, math.prod(shape[1:]), config.stored_as) for _ in range(2))
         self.keys, self.values = (
             static.create_global_var(shape, 0, "float32", persistable=True) for _ in range(2)
         )
@@ -88,7 +98,8 @@ class FeedForward(nn.Layer):
     def __init__(self, config):
         super().__init__()
         sizes = config.hidden_size, config.intermediate_size
-        self.gate_proj, self.up_proj, self.down_proj = linear(*sizes), linear(*sizes), linear(*sizes[::-1])
+        self.gate_proj, self.up_proj = (Matrix(*sizes, config.stored_as) for _ in range(2))
+        self.down_proj = Matrix(*sizes[::-1], config.stored_as)
 
     def forward(self, x):
         return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -110,15 +121,19 @@ class Llama(nn.Layer):
 
     def __init__(self, config, capacity):
         super().__init__()
-        self.config, self.embed_tokens = config, nn.Embedding(config.vocab_size, config.hidden_size)
+        self.config, self.embed_tokens = (
+            config,
+            Matrix(config.vocab_size, config.hidden_size, config.stored_as),
+        )
         self.layers = nn.LayerList([Block(config, capacity) for _ in range(config.num_hidden_layers)])
         self.norm = RMSNorm(config)
 
     def forward(self, ids, start):
-        x, span = self.embed_tokens(ids), Span(self.config, start, start + oarlock.shape(ids)[0])
+        x = functional.embedding(ids, self.embed_tokens.weight).astype("float32")
+        span = Span(self.config, start, start + oarlock.shape(ids)[0])
         for layer in self.layers:
             x = layer(x, span)
-        return oarlock.matmul(self.norm(x[-1]), self.embed_tokens.weight, transpose_y=True)
+        return oarlock.matmul(self.norm(x[-1]), self.embed_tokens.widened(), transpose_y=True)
 
 
 def choose_token(logits, temperature, top_k):
@@ -132,11 +147,14 @@ class Generator:
     """One compiled program reads a prompt of any length, and then makes one token in each run."""
 
     def __init__(self, place, config, weights, capacity, temperature=0.0, top_k=50, precision="float32"):
-        """`weights` are named and laid out as in `transformers`. The caches hold `capacity` tokens."""
+        """`weights` are named and laid out as in `transformers`. The caches hold `capacity` tokens.
+
+        The matrices are stored in `precision`, and multiplied in it if the place has the hardware.
+        """
         self.capacity, self.last_token = capacity, config.eos_token_id
         self.program, startup, self.scope = static.Program(), static.Program(), static.Scope()
         with static.program_guard(self.program, startup), oarlock.utils.unique_name.guard():
-            model = Llama(config, capacity)
+            model = Llama(SimpleNamespace(**vars(config), stored_as=precision), capacity)
             self.logits = model(static.data("ids", [None], "int64"), static.data("start", [], "int64"))
             self.token = choose_token(self.logits, temperature, top_k)
         self.executor = static.Executor(place, precision=precision)
@@ -144,15 +162,11 @@ class Generator:
             for name, parameter in model.named_parameters():
                 values = weights[f"model.{name}"]
                 # PyTorch keeps a linear layer's weight transposed.
-                parameter.set_value((values.T if "_proj" in name else values).astype("float32", order="C"))
+                parameter.set_value(
+                    (values.T if "_proj" in name else values).astype(parameter.dtype, order="C")
+                )
             self.executor.run(startup)
-        self.weight_count = sum(math.prod(each.shape) for each in model.parameters())
-
-    @property
-    def weight_bytes(self):
-        """What a token reads. A place without the hardware for a 16-bit precision stays in float32."""
-        plan = static.plan(self.program, self.executor.place, [self.token], precision=self.executor.precision)
-        return self.weight_count * (2 if any(node.precision for node in plan.flow.nodes) else 4)
+        self.weight_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in model.parameters())
 
     def step(self, ids, start, fetch):
         feed = {"ids": np.array(ids, "int64"), "start": np.array(start, "int64")}
@@ -224,7 +238,7 @@ def main(command_line=None):
         "--precision",
         choices=["float32", "bfloat16", "float16"],
         default="float32",
-        help="of the matmuls' operands, where the place has the hardware (default: %(default)s)",
+        help="of the weights, and of the matmuls where the place has the hardware (default: %(default)s)",
     )
     arguments = parser.parse_args(command_line)
     if min(arguments.tokens, arguments.top_k) < 1 or not (

@@ -46,6 +46,7 @@ class CPUBackend(Backend):
     name = CPUPlace.backend
     runs_blocks = True
     can_undo = True
+    keeps_weights_narrow = True
     # So few channels would not fill a vector.
     most_channels_read_in_place = 4
 

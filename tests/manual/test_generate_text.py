@@ -10,6 +10,7 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.executor.compiler.specialization import Specialization
+from oarlock.kernels.cpu.codegen.target import using_target
 
 CONFIG = SimpleNamespace(
     hidden_size=48,
@@ -116,4 +117,11 @@ def test_a_16_bit_precision_halves_the_bytes_and_stays_near_float64():
     generator.step(PROMPT[:-1], 0, generator.logits)
     error = np.abs(generator.step(PROMPT[-1:], len(PROMPT) - 1, generator.logits) - numpy_logits(PROMPT))
     assert 1e-4 < error.max() < 0.2
-    assert generator.weight_bytes == 2 * sum(each.size for each in WEIGHTS.values())
+    assert generator.weight_bytes == sum(each.size * (4 // each.ndim) for each in WEIGHTS.values())
+
+
+def test_bfloat16_weights_lose_nothing_on_a_processor_that_multiplies_in_float32():
+    with using_target("baseline"):
+        generator = generate_text.Generator("cpu", CONFIG, WEIGHTS, CAPACITY, precision="bfloat16")
+        logits = generator.step(PROMPT, 0, generator.logits)
+    np.testing.assert_allclose(logits, numpy_logits(PROMPT), atol=2e-4)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot, is_built_in
-from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, DType, as_dtype
+from oarlock.graph.dtypes import BYTES, FLOAT32, FLOATS, HALVES, DType, as_dtype
 from oarlock.kernels.backend import backend_of
 from oarlock.kernels.registry import kernels_of
 
@@ -71,9 +71,31 @@ def why_not_reduced(node: Node, dtype: DType) -> str | None:
     return None if call is None else backend_of(node.place).why_not_reduced(call, dtype)
 
 
+def _quantized_weights(flow: Dataflow) -> set[Value]:
+    """The values that are the same in every run, and that come from tensors of bytes."""
+    fixed = flow.unwritten()
+    found = {value for value in fixed if value.meta.dtype in BYTES}
+    for node in flow.nodes if found else ():
+        inputs = [value for _, value in node.reads()]
+        if fixed.issuperset(inputs) and not node.definition.has_side_effects:
+            fixed.update(node.outputs)
+            found.update(() if found.isdisjoint(inputs) else node.outputs)
+    return found
+
+
+def _keep_weights_narrow(flow: Dataflow) -> None:
+    """Rounding a quantized weight would keep a 16-bit copy of it, though the kernel can read it as it is."""
+    quantized = _quantized_weights(flow)
+    for node in flow.nodes:
+        reads_one = node.precision is not None and node.type == "matmul" and node.inputs["Y"][0] in quantized
+        if reads_one and backend_of(node.place).keeps_weights_narrow:
+            node.precision, node.float32_reason = None, "its weight is quantized, and stays that small"
+
+
 def choose_precisions(flow: Dataflow) -> None:
     for node in flow.nodes:
         dtype, reason = node.wanted_precision or (flow.precision, None)
         if precision_rule(node) == "reduced":
             node.float32_reason = reason if dtype == FLOAT32 else why_not_reduced(node, dtype)
             node.precision = None if node.float32_reason or dtype == FLOAT32 else dtype
+    _keep_weights_narrow(flow)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import oarlock
 from oarlock import nn, static
 from oarlock.graph.ir.calls import Attention, Conv, Matmul, Pack
+from oarlock.kernels.cpu.codegen.target import using_target
 from oarlock.nn import functional
 from support.random_graphs import random_graph
 
@@ -185,6 +186,24 @@ def test_a_cpu_without_the_instructions_runs_the_float32_plan_and_says_why():
     asked, plain = (str(plan_of([y], "cpu", each)) for each in ("float16", "float32"))
     assert "float16 operands for no op" in asked and f"float32 for matmul: {reason}" in asked
     assert asked[asked.index("steps:") :] == plain[plain.index("steps:") :]
+
+
+def test_a_quantized_weight_stays_small_on_a_cpu_with_bfloat16():
+    x, weight = static.data("x", [None, 8]), static.create_global_var([8, 8], 1, "int8", persistable=True)
+    y = x @ weight.astype("float32") @ parameter(normal(8, 8))
+    with using_target("portable_avx512_bf16"):
+        text = str(plan_of([y], "cpu"))
+    assert "bfloat16 operands for matmul" in text and "float32 for matmul: its weight is quantized" in text
+    assert "bfloat16 operands for 2 matmul" in str(plan_of([y], "gpu"))
+
+
+def test_a_cpu_with_bfloat16_multiplies_in_it(mode):
+    """The portable form of that processor's tiles stands in for it."""
+    left, right = normal(7, 33), normal(33, 19)
+    y = static.data("x", left.shape) @ parameter(right)
+    with using_target("portable_avx512_bf16"):
+        (value,) = run("cpu", mode, "bfloat16", [y], x=left)
+    assert_allclose(value, rounded(left, "bfloat16") @ rounded(right, "bfloat16"), atol=1e-5)
 
 
 def test_the_blocks_of_loops_and_branches_have_the_precision(place, mode):
