@@ -187,3 +187,26 @@ def test_names_are_checked():
         ops.register_kernel(name, "cuda")
     with pytest.raises(ValueError, match=r"no op named 'relux' \(did you mean 'relu'"):
         ops.apply("relux")
+
+
+def test_an_op_can_take_the_executors_precision(mode):
+    @ops.define_op
+    class Dot(ops.OpDefinition):
+        name, takes_reduced_precision = f"dot_in_{mode}", True
+        inputs = (ops.Slot("X"), ops.Slot("Y"))
+
+        def infer_meta(self, x, y):
+            return ops.TensorMeta((), x.dtype)
+
+        def get_kernel_type_for_var(self, slot, meta, expected):
+            return super().get_kernel_type_for_var(slot, meta, expected)._replace(dtype=meta.dtype)
+
+    @ops.register_kernel(Dot.name, "cpu", ["float32", "bfloat16"])
+    def dot(context, out, x, y):
+        return np.asarray(x.astype("float32") @ y.astype("float32"), out.dtype)
+
+    x, feed = static.data("x", [257]), {"x": np.full(257, 1 + 2**-9, "float32")}
+    y = ops.apply(Dot.name, x, x)
+    for precision, expected in (("bfloat16", 257), ("float16", 257 * (1 + 2**-9) ** 2)):
+        (value,) = static.Executor("cpu", mode, precision=precision).run(feed=feed, fetch_list=[y])
+        np.testing.assert_allclose(value, np.float32(expected), rtol=1e-6, strict=True)
