@@ -31,8 +31,6 @@ class TileShape(NamedTuple):
 
 
 _FOR_16_REGISTERS = (TileShape(6, 2, short_rows=4), TileShape(4, 3, 1.2), TileShape(8, 1, 1.2))
-# Where a product and its sum are separate instructions, the products need registers too.
-_WITH_SPARE_REGISTERS = (TileShape(4, 2, short_rows=2), TileShape(8, 1, 1.2))
 # With eight rows of several vectors, LLVM loads their factors so early that it runs out of registers.
 _FOR_32_REGISTERS = (
     TileShape(6, 4, short_rows=4),
@@ -40,6 +38,11 @@ _FOR_32_REGISTERS = (
     TileShape(6, 2, 1.06),
     TileShape(8, 1, 1.2),
 )
+# Where a product and its sum are separate instructions, the products need registers too. By vector size.
+_WITH_SPARE_REGISTERS = {
+    32: (TileShape(4, 2, short_rows=2), TileShape(8, 1, 1.2)),
+    64: (TileShape(4, 4, short_rows=2), *_FOR_32_REGISTERS[1:]),
+}
 # On these CPUs a 64-byte vector takes as long as its two halves, and half vectors need less padding.
 _SPLITTING_CPUS, _OF_HALVES = ("znver4",), TileShape(6, 3, 1.12, has_half_vectors=True)
 
@@ -72,8 +75,8 @@ class Target(NamedTuple):
         return next((each for each in self.dot_products if (left, right) in each.value), None)
 
     def tiles_for(self, left: DType, right: DType) -> tuple[TileShape, ...]:
-        is_tight = self.tiles == _FOR_16_REGISTERS and self.dot_product(left, right) in _WITHOUT_VNNI
-        return _WITH_SPARE_REGISTERS if is_tight else self.tiles
+        is_separate = self.dot_product(left, right) in _WITHOUT_VNNI
+        return _WITH_SPARE_REGISTERS[self.vector_bytes] if is_separate else self.tiles
 
 
 _WITHOUT_VNNI = (DotProduct.PMADDUBSW, DotProduct.PMADDWD)
