@@ -11,9 +11,11 @@ import pytest
 import oarlock
 from oarlock import ops, static
 from oarlock.executor.planner import cache as plan_cache
+from oarlock.graph.builder import apply
 from oarlock.graph.files import pickling
 from oarlock.graph.sizes import unknown_size
 from oarlock.kernels import disk_cache, registry
+from oarlock.kernels.cpu.codegen.target import using_target
 from oarlock.onnx import graphs
 from support.onnx_models import FUNCTIONS, NESTED, SIZES, model_of
 from support.random_graph_checks import check_graph
@@ -377,3 +379,12 @@ def test_a_new_process_neither_builds_ops_nor_plans(tmp_path):
     for seed, state in enumerate(["cold", "warm", "warm"]):
         environment = os.environ | {"PYTHONHASHSEED": str(seed)}
         subprocess.run([sys.executable, "-c", SERVING, path, state], env=environment, check=True)
+
+
+def test_processors_with_other_dot_products_have_plans_of_their_own(planned):
+    rows = np.arange(16, dtype="uint8").reshape(4, 4) * 17
+    for name in ("portable_avx2", "portable_neon_dot", "portable_avx512"):
+        with using_target(name):
+            found = run_anew(lambda x: apply("integer_matmul", x, x, None, None), rows, (None, 4))
+        np.testing.assert_array_equal(found, rows.astype("int32") @ rows)
+    assert len(planned) == 2

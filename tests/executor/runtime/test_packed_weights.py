@@ -12,6 +12,8 @@ import pytest
 import oarlock
 from oarlock import inference, static
 from oarlock.executor.runtime.packer import Packer
+from oarlock.graph.builder import apply
+from oarlock.kernels.cpu.codegen.target import runnable_targets, using_target
 from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
 from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER
 from support.concurrency import in_child, together
@@ -342,3 +344,22 @@ def test_both_branches_share_one_packed_form(packs, unpacks):
     assert (len(packs), len(unpacks)) == (1, 0)
     np.testing.assert_array_equal(np.array(tensor("w")), W)
     assert len(unpacks) == 1
+
+
+@pytest.mark.parametrize("target", [runnable_targets()[0], "baseline", "portable_avx_vnni"])
+def test_8_bit_weights_are_held_once_and_their_columns_totalled_once(target, array_bytes, packs, unpacks):
+    matrix = np.random.default_rng(0).integers(-128, 128, (1024, 1024)).astype("int8")
+    x, zero = static.data("x", [None, 1024], "uint8"), static.data("zero", [], "uint8")
+    stored = static.create_global_var(matrix.shape, 0, "int8", persistable=True, name="w")
+    result, executor = apply("integer_matmul", x, stored, zero, None), static.Executor("cpu")
+    rows = np.full((8, 1024), 200, "uint8")
+    expected = [(rows.astype("int32") - each) @ matrix.astype("int32") for each in range(3)]
+    before = array_bytes()
+    static.global_scope().var("w").get_tensor().set(matrix.copy(), "cpu")
+    with using_target(target):
+        for each in range(3):
+            (found,) = executor.run(feed={"x": rows, "zero": np.array(each, "uint8")}, fetch_list=[result])
+            np.testing.assert_array_equal(found, expected[each])
+    # A kernel that read the plain weight in every run would keep it beside the packed one.
+    assert array_bytes() - before < 1.5 * matrix.nbytes + ARENA_HEADER
+    assert (len(packs), len(unpacks)) == (1, 0)
