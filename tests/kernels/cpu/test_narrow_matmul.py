@@ -226,6 +226,7 @@ def test_the_kernel_multiplies_by_the_very_weights_that_dequantizing_gives(calls
 
 
 @pytest.mark.parametrize("rounds", [False, True])
+@pytest.mark.cuda_offline
 def test_a_row_that_is_not_finite_spoils_only_its_own_results(executor, rounds):
     wide, expected, _ = narrow_weight(Form(64, 16))
     given = static.data("x", [4, 64])
@@ -239,6 +240,7 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_results(executor, rounds):
 
 
 @pytest.mark.parametrize("form", [FORMS[1], FORMS[3], FORMS[7]], ids=str)
+@pytest.mark.cuda_offline
 def test_other_uses_of_a_narrow_weight(executor, form):
     """A strided left operand, the transposed weight, gathers along each axis, and the gradient."""
     wide, expected, _ = narrow_weight(form)
@@ -256,6 +258,7 @@ def test_other_uses_of_a_narrow_weight(executor, form):
         np.testing.assert_array_equal(found[2 + axis], expected.take(index, axis))
 
 
+@pytest.mark.cuda_offline
 def test_the_gradient_passes_through_rounded_rows(executor):
     wide, expected, _ = narrow_weight(Form(64, 16))
     x = static.data("x", [2, 64])
