@@ -72,6 +72,14 @@ def test_a_stored_plan_names_the_layers_of_its_own_program(planned):
     assert len(planned) == 2
 
 
+def test_an_ops_precision_is_a_part_of_the_key(planned):
+    for dtype in ("float16", "bfloat16", "float16"):
+        with oarlock.amp.auto_cast(dtype=dtype):
+            result = run_anew(lambda x: x @ np.eye(3, dtype="float32"), X / 3, place="simulated")
+        np.testing.assert_array_equal(result, (X / 3).astype(getattr(oarlock, dtype)).astype("float32"))
+    assert len(planned) == 2
+
+
 def test_each_difference_has_a_plan_of_its_own(planned):
     def run(op="add", factor=2.0, last=3.0, axis=0, swap=False, device=None, scope="a", fetch=0, **options):
         def build(x):
