@@ -178,6 +178,16 @@ def test_weights_on_both_sides_of_what_pmaddubsw_can_take(target):
         check(call_integer_matmul, integer_matmul, [[x, weights.reshape(2200, 41)]], weights=(1,))
 
 
+def test_small_weights_on_both_sides_of_what_two_steps_can_take(target):
+    """No pair of these saturates, apart from those that are planted, but four together may overflow."""
+    generator = np.random.default_rng(0)
+    for depth in (8, 44, 2200):
+        weights = generator.choice([-64, -63, -1, 0, 0, 1, 63, 64], (depth, 41)).astype(np.int8)
+        weights[:8, 0], weights[-8:, 40] = 127, -128
+        x = np.where(generator.random((9, depth)) < 0.9, 255, 254).astype(np.uint8)
+        check(call_integer_matmul, integer_matmul, [[x, weights]], weights=(1,))
+
+
 @pytest.fixture(params=["portable_avx512_bf16", runnable_targets()[0]])
 def bfloat16_target(request, thread_setting):
     oarlock.set_num_threads(3)

@@ -46,19 +46,42 @@ class Step(NamedTuple):
         """`total` plus the dot product of each lane's words."""
         if self.depth == 1:
             return right.fma(left, total)
+        if self.may_saturate:
+            return self.add_pairs(total, self.pair_sums(left, right))
         if self.instruction:
             return self._with_instruction(total, left, right)
         if self.left == BFLOAT16:
             # The instruction also takes the second element first.
             total = (right & -0x10000).view(FLOAT32).fma((left & -0x10000).view(FLOAT32), total)
             return (right << 16).view(FLOAT32).fma((left << 16).view(FLOAT32), total)
-        first = left.reinterpret(self.left).astype(INT32)
-        products = first * right.reinterpret(self.left if self.widens else self.right).astype(INT32)
+        products = _products(*self._elements(left, right))
         while products.lanes > total.lanes:
-            saturates = self.may_saturate and products.lanes == first.lanes
-            even, odd = (products.shuffle(range(start, products.lanes, 2)) for start in (0, 1))
-            products = (even + odd).at_most(2**15 - 1).at_least(-(2**15)) if saturates else even + odd
+            products = _neighbours_added(products)
         return _in_order(total + products)
+
+    def add_several(self, total: Register, lefts: list[Register], rights: list[Register]) -> Register:
+        """`add` for one step, or for two whose weights are small enough to be added in 16 bits."""
+        if len(lefts) == 1:
+            return self.add(total, lefts[0], rights[0])
+        first, second = map(self.pair_sums, lefts, rights)
+        return self.add_pairs(total, first + second)
+
+    def pair_sums(self, left: Register, right: Register) -> Register:
+        """What `pmaddubsw` gives: the int16 sums of neighbouring products, with saturation."""
+        operands = self._elements(left, right)
+        if not self.instruction:
+            return _neighbours_added(_products(*operands)).at_most(2**15 - 1).at_least(-(2**15)).astype(INT16)
+        name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[left.lanes]
+        return left.function.call(f"llvm.x86.{name}", operands, INT16, 2 * left.lanes)
+
+    def add_pairs(self, total: Register, pairs: Register) -> Register:
+        """`total` plus the two int16 of each lane."""
+        if not self.instruction:
+            return _in_order(total + _neighbours_added(pairs.astype(INT32)))
+        return _add_with_pmaddwd(total, [pairs, total.function.constant(1, INT16, pairs.lanes)])
+
+    def _elements(self, left: Register, right: Register) -> list[Register]:
+        return [left.reinterpret(self.left), right.reinterpret(self.left if self.widens else self.right)]
 
     def add_exactly(self, total: Register, left: Register, right: Register) -> Register:
         """`add` for any weights. One product on its own never saturates."""
@@ -69,15 +92,8 @@ class Step(NamedTuple):
 
     def _with_instruction(self, total: Register, left: Register, right: Register) -> Register:
         call, lanes, bits = total.function.call, total.lanes, 32 * total.lanes
-        operands = [left.reinterpret(self.left), right.reinterpret(self.left if self.widens else self.right)]
+        operands = self._elements(left, right)
         match DotProduct[self.instruction]:
-            case DotProduct.PMADDWD | DotProduct.PMADDUBSW:
-                if self.may_saturate:
-                    name = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
-                    pairs = call(f"llvm.x86.{name}", operands, INT16, 2 * lanes)
-                    operands = [pairs, total.function.constant(1, INT16, 2 * lanes)]
-                name = {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-                return _in_order(total + call(f"llvm.x86.{name}", operands, INT32, lanes))
             case DotProduct.VPDPBUSD:  # The unsigned operand comes first.
                 operands = operands if self.left == UINT8 else operands[::-1]
                 return call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *operands], INT32, lanes)
@@ -87,6 +103,21 @@ class Step(NamedTuple):
             case DotProduct.VDPBF16PS:
                 halves = [each.as_bfloat_argument() for each in operands]
                 return call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", [total, *halves], FLOAT32, lanes)
+            case _:
+                return _add_with_pmaddwd(total, operands)
+
+
+def _add_with_pmaddwd(total: Register, operands: list[Register]) -> Register:
+    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
+    return _in_order(total + total.function.call(f"llvm.x86.{name}", operands, INT32, total.lanes))
+
+
+def _products(first: Register, second: Register) -> Register:
+    return first.astype(INT32) * second.astype(INT32)
+
+
+def _neighbours_added(vector: Register) -> Register:
+    return vector.shuffle(range(0, vector.lanes, 2)) + vector.shuffle(range(1, vector.lanes, 2))
 
 
 def _in_order(total: Register) -> Register:

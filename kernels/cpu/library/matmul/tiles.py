@@ -7,7 +7,7 @@ from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import WORD
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target, TileShape
-from oarlock.kernels.cpu.library.matmul.large_pairs import extra_steps
+from oarlock.kernels.cpu.library.matmul.large_pairs import extra_steps, takes_two_steps
 from oarlock.kernels.cpu.library.matmul.steps import Step, plain_step
 
 # Fewer instructions for each step matter most on a core that runs another thread too.
@@ -70,22 +70,34 @@ def write_tiles(tile: Tile) -> Module:
         sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
         end = depths + length * WORD
         unrolled_end = depths + (length & -UNROLLED) * WORD
-        for first, last, count in ((depths, unrolled_end, UNROLLED), (unrolled_end, end, 1)):
+
+        def add_steps(first: Register, last: Register, count: int, together: int = 1) -> None:
             with function.loop(first, last, count * WORD) as entry:
-                for step in range(count):
-                    depth = function.load(entry + step * WORD)
+                for head in range(0, count, together):
+                    steps = range(head, head + together)
+                    own_depths = [function.load(entry + step * WORD) for step in steps]
                     across = [
-                        function.load(panel.value + (step * row_bytes + each), word, lanes)
+                        [
+                            function.load(panel.value + (step * row_bytes + each), word, lanes)
+                            for step in steps
+                        ]
                         for each in offsets
                     ]
                     for start, totals in zip(starts, sums, strict=True):
-                        factor = function.load(start + depth, word).splat(lanes)
-                        for total, vector in zip(totals, across, strict=True):
-                            total.value = tile.step.add(total.value, factor, vector)
+                        factors = [function.load(start + each, word).splat(lanes) for each in own_depths]
+                        for total, vectors in zip(totals, across, strict=True):
+                            total.value = tile.step.add_several(total.value, factors, vectors)
                 panel.value += count * row_bytes
                 if count == UNROLLED:
                     function.prefetch(ahead.value)
                     ahead.value += stride
+
+        if tile.step.may_saturate:
+            for in_twos in function.either(takes_two_steps(panels, column, length, lanes)):
+                add_steps(depths, unrolled_end, UNROLLED, 2 if in_twos else 1)
+        else:
+            add_steps(depths, unrolled_end, UNROLLED)
+        add_steps(unrolled_end, end, 1)
         for number in range(tile.vectors if tile.step.may_saturate else 0):
             with extra_steps(panels, column + number * lanes, length, lanes) as (entry, vector):
                 depth = function.load(depths + entry)

@@ -99,7 +99,7 @@ def write_widening(tile: Tile) -> Module:
 
     with function.loop(0, width, tile.columns) as first:
         if tile.step.may_saturate:
-            split_panel(packed, panels, first, length, tile.vectors, tile.lanes)
+            split_panel(tile.step, packed, panels, first, length, tile.vectors, tile.lanes)
         else:
             widen_panel(first)
     function.finish(packed_block(*following))
