@@ -60,6 +60,14 @@ def _first_rows(x: Strided, axis: int, index_rank: int) -> tuple[Strided, Size]:
     return x.take_axes([*range(axis), *[None] * index_rank, *range(axis + 1, x.rank)]), x.strides[axis]
 
 
+def _narrow_table(loops: Loops, x: Strided, axis: int) -> Narrow | None:
+    """The narrow form of a weight, if a gather can pick rows from that and widen only those."""
+    form = loops.narrow_form(x)
+    if form is None or not loops.is_fixed(form.values):
+        return None
+    return form if axis != form.packed_axis and form.shape[axis] != 1 else None
+
+
 def _narrow_rows(loops: Loops, form: Narrow, index: Strided, axis: int) -> Narrow:
     """The narrow form of a gather from a tensor that has `form`. The index is checked already."""
 
@@ -97,9 +105,7 @@ class Gather(LayoutKeepingOp):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, index: Strided, *, axis: int) -> Strided:
         axis %= x.rank
-        form = None if out.axis_order else loops.narrow_form(x)
-        if form and loops.is_fixed(form.values) and axis != form.packed_axis and form.shape[axis] != 1:
-            # Only the rows that are picked from a narrow table are widened.
+        if not out.axis_order and (form := _narrow_table(loops, x, axis)):
             rows = _narrow_rows(loops, form, from_front(loops, index, x.shape[axis]), axis)
             return widened(loops, rows, x.dtype)
         if out.axis_order:
@@ -256,6 +262,9 @@ class Embedding(OpDefinition):
             given = _checked_id(element, table.shape[0])
             return given if padding_idx is None else where(given.equals(padding_idx), -1, given)
 
+        # The padding row is gathered as zeros, which only a form without scales widens to zeros.
+        if (form := _narrow_table(loops, table, 0)) and (padding_idx is None or form.scales is None):
+            return widened(loops, _narrow_rows(loops, form, loops.map(row, ids), 0), table.dtype)
         source, stride = _first_rows(table, 0, ids.rank)
         return loops.gather(source, _against_result(loops.map(row, ids), table, 0), stride)
 

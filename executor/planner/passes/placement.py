@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from oarlock.executor.dataflow import Dataflow, Node, Value
 from oarlock.executor.planner.passes.blocks import loop_places, reads_in_blocks
-from oarlock.executor.planner.passes.precision import only_moves_data, why_not_reduced
+from oarlock.executor.planner.passes.precision import keep_weights_narrow, only_moves_data, why_not_reduced
 from oarlock.executor.planner.passes.trace import has_side_effects
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import FLOAT32, HALVES
@@ -113,6 +113,7 @@ def _is_for_the_host(owner: Node, reads: Collection[str]) -> bool:
 
 
 def select_kernels(flow: Dataflow) -> None:
+    keep_weights_narrow(flow)
     # The 16-bit values that are computed in float32, and that their readers get unrounded.
     wide: set[Value] = set()
     stored = set(flow.writes.values())
@@ -157,7 +158,7 @@ def select_kernel(node: Node, prefers_float32: bool = False) -> bool:
     dtypes = [expected.dtype]
     if expected.dtype in HALVES:
         if node.definition.takes_reduced_precision and node.precision is None:
-            node.float32_reason = why_not_reduced(node, expected.dtype)
+            node.float32_reason = node.float32_reason or why_not_reduced(node, expected.dtype)
         dtypes.insert(0 if prefers_float32 or node.float32_reason else 1, FLOAT32)
     for backend in dict.fromkeys([expected.backend, "cpu"]):
         for dtype in dtypes:

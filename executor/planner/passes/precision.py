@@ -83,12 +83,14 @@ def _quantized_weights(flow: Dataflow) -> set[Value]:
     return found
 
 
-def _keep_weights_narrow(flow: Dataflow) -> None:
+def keep_weights_narrow(flow: Dataflow) -> None:
     """Rounding a quantized weight would keep a 16-bit copy of it, though the kernel can read it as it is."""
     quantized = _quantized_weights(flow)
     for node in flow.nodes:
-        reads_one = node.precision is not None and node.type == "matmul" and node.inputs["Y"][0] in quantized
-        if reads_one and backend_of(node.place).keeps_weights_narrow:
+        if node.type != "matmul" or node.inputs["Y"][0] not in quantized:
+            continue
+        is_reduced = node.precision is not None or node.outputs[0].meta.dtype in HALVES
+        if is_reduced and backend_of(node.place).keeps_weights_narrow:
             node.precision, node.float32_reason = None, "its weight is quantized, and stays that small"
 
 
@@ -98,4 +100,3 @@ def choose_precisions(flow: Dataflow) -> None:
         if precision_rule(node) == "reduced":
             node.float32_reason = reason if dtype == FLOAT32 else why_not_reduced(node, dtype)
             node.precision = None if node.float32_reason or dtype == FLOAT32 else dtype
-    _keep_weights_narrow(flow)

@@ -278,6 +278,28 @@ def test_blocks_read_the_narrow_form_of_a_weight_from_outside(calls):
     assert len(calls) == 2 and calls[0].values.buffer is calls[1].values.buffer
 
 
+def test_a_processor_that_multiplies_bfloat16_still_keeps_the_weight_narrow(calls):
+    values, x = np.arange(-64, 64, dtype="int8").reshape(8, 16), whole_numbers(2, 8)
+    scales = weight("scales", np.full((1, 16), 0.5, ml_dtypes.bfloat16))
+    wide = apply("dequantize_blocks", weight("values", values), scales, None, axis=0, block_size=0, offset=0)
+    with using_target("portable_avx512_bf16"):
+        found = run(static.data("x", [2, 8], "bfloat16") @ wide, x.astype(ml_dtypes.bfloat16))
+    np.testing.assert_array_equal(found, (x @ values / 2).astype(ml_dtypes.bfloat16))
+    assert [each.values.dtype for each in calls] == ["int8"]
+
+
+@pytest.mark.parametrize("padding_idx", [None, 2])
+def test_an_embedding_widens_only_its_rows(executor, place, mode, padding_idx):
+    table, ids = whole_numbers(4096, 64), np.array([[2, 4095], [0, 7]])
+    wide = weight("table", table.astype("float16")).astype("float32")
+    result = oarlock.nn.functional.embedding(static.data("x", [2, 2], "int64"), wide, padding_idx)
+    np.testing.assert_array_equal(run(result, ids, executor), table[ids] * (ids != padding_idx)[..., None])
+    with pytest.raises(IndexError, match="id 4096 is out of range"):
+        run(result, ids + 1, executor)
+    if mode == "compiled":
+        assert static.plan(static.default_main_program(), place, [result]).peak_bytes < 0.6 * table.nbytes
+
+
 def test_a_new_value_of_a_narrow_weight_is_used():
     wide, expected, arrays = narrow_weight(Form(64, 16))
     result, executor, x = static.data("x", [1, 64]) @ wide, static.Executor("cpu"), whole_numbers(1, 64)
