@@ -331,6 +331,10 @@ class Capabilities(Protocol):
     def supports(self, call: Call) -> bool:
         """Whether it can run the call, with these dtypes and strides, at any value of the symbolic sizes."""
 
+    def most_depth_as_int16(self) -> int:
+        """Up to this depth, a convolution of bytes is faster if its image is widened to int16."""
+        return 0
+
     def depth_multiple(self, left: DType) -> int:
         """What a `Matmul` with a left operand of this dtype needs its depth to be a multiple of."""
         return 1

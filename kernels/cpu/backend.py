@@ -34,7 +34,7 @@ from oarlock.graph.ir.views import Buffer
 from oarlock.graph.places import CPUPlace, Place
 from oarlock.graph.sizes import Size, floor_divide, is_multiple, product
 from oarlock.kernels.backend import Backend, register_backend
-from oarlock.kernels.cpu.codegen.target import current_target
+from oarlock.kernels.cpu.codegen.target import DotProduct, current_target
 from oarlock.kernels.cpu.context import CPUContext
 from oarlock.kernels.cpu.library import limits
 from oarlock.kernels.cpu.library.narrow_matmul.layout import PANEL, NarrowLayout
@@ -97,6 +97,12 @@ class CPUBackend(Backend):
             and (left.dtype == BFLOAT16 or limits.has_whole_steps(left, multiple))
             and _multiplies(left.dtype, call.right.dtype, call.accumulator)
         )
+
+    def most_depth_as_int16(self) -> int:
+        """Each channel's weights may be scaled so that the largest is 127. The fewer they are, the more of
+        their pairs are then too large for `pmaddubsw`, and take a second step.
+        """
+        return 128 if DotProduct.PMADDUBSW in current_target().dot_products else 0
 
     def depth_multiple(self, left: DType) -> int:
         return max(4 // left.itemsize, 1)

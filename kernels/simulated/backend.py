@@ -35,6 +35,9 @@ class SimulatedBackend(Backend):
     def plan_key(self) -> Hashable:
         return self._host.plan_key()
 
+    def most_depth_as_int16(self) -> int:
+        return self._host.most_depth_as_int16()
+
     def depth_multiple(self, left: DType) -> int:
         return self._host.depth_multiple(left)
 

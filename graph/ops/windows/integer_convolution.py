@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.definition import Slot, define_op
-from oarlock.graph.dtypes import FLOAT32, INT32
+from oarlock.graph.dtypes import FLOAT32, INT16, INT32
 from oarlock.graph.ir.calls import DepthwiseConv, Matmul
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
@@ -78,7 +78,9 @@ class IntegerConv2d(WindowOp):
         filter_zero = filter_zero and filter_zero.broadcast_to(filter.shape[:1])
         result = _depthwise(loops, sizes, image, weights, x_zero, filter_zero) if sizes.is_depthwise else None
         if result is None and (dtype := left_dtype_for(loops.backend, x.dtype, filter.dtype)) is not None:
-            image, x_zero = as_left(loops, image, x_zero, dtype)
+            depth = sizes.kernel_area * sizes.group_inputs
+            is_shallow = isinstance(depth, int) and 0 < depth <= loops.backend.most_depth_as_int16()
+            image, x_zero = as_left(loops, image, x_zero, INT16 if is_shallow else dtype)
             result = _with_matmul(loops, sizes, image, weights, x_zero, filter_zero)
         if result is not None:
             return result.take_axes(FROM_CHANNELS_LAST)

@@ -137,6 +137,9 @@ CONVOLUTIONS = [
     ((2, 8, 5, 7), (17, 8, 1, 1), {"stride": (2, 2)}),
     ((1, 10, 7, 6), (6, 5, 2, 2), {"groups": 2, "dilation": (2, 3), "padding": "SAME"}),
     ((2, 19, 9, 23), (19, 1, 3, 3), {"groups": 19, "padding": (1, 1, 2, 0), "stride": (1, 2)}),
+    # These two are too deep to be widened to int16 on any target.
+    ((1, 3, 9, 10), (9, 3, 7, 7), {"stride": (2, 2), "padding": (3, 3, 3, 3)}),
+    ((1, 70, 4, 5), (6, 35, 2, 2), {"groups": 2, "dilation": (2, 3), "padding": "SAME"}),
     # This window has too many terms for float32.
     ((1, 2, 17, 18), (2, 1, 17, 17), {"groups": 2}),
 ]
