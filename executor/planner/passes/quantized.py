@@ -88,8 +88,20 @@ def _transposed(operand: Variable, rank: int) -> Variable:
     return apply("transpose", _with_rank(operand, rank), perm=(*range(rank - 2), rank - 1, rank - 2))
 
 
+def _whole_numbers(steps: Variable, zero: Variable) -> Variable:
+    return apply("dequantize", steps, full((), 1, FLOAT32), zero)
+
+
+def _is_unscaled(graph: Graph, tensor: Quantized) -> bool:
+    return graph.number(tensor.scale, tensor.scale) == 1
+
+
 def integer_matmul(graph: Graph, node: Node) -> Sequence[Variable] | None:
-    """`dequantize(x, s) @ dequantize(y, t)` -> `integer_matmul(x, y) * (s * t)`"""
+    """`dequantize(x, s) @ dequantize(y, t)` -> `integer_matmul(x, y) * (s * t)`
+
+    If int32 might overflow, the whole numbers are multiplied as floats. Their sums are still exact up to
+    2 ** 24, which those of attention's weights and values never reach.
+    """
     left, right = (_quantized(graph, each) for each in operands(node))
     if not (left and right) or min(left.steps.meta.rank, right.steps.meta.rank) < 2:
         return None
@@ -97,7 +109,8 @@ def integer_matmul(graph: Graph, node: Node) -> Sequence[Variable] | None:
     left_depth, right_depth = -2 if swaps[0] else -1, -1 if swaps[1] else -2
     if left.varies_along(left_depth) or right.varies_along(right_depth):
         return None
-    if not (_sums_fit(left.steps.meta.shape[left_depth]) or _sums_fit(right.steps.meta.shape[right_depth])):
+    fits = _sums_fit(left.steps.meta.shape[left_depth]) or _sums_fit(right.steps.meta.shape[right_depth])
+    if not fits and _is_unscaled(graph, left) and _is_unscaled(graph, right):
         return None
     (x, x_scale, x_zero), (y, y_scale, y_zero) = (
         [_transposed(each, side.steps.meta.rank) if swap else each for each in _variables(graph, side)]
@@ -105,6 +118,8 @@ def integer_matmul(graph: Graph, node: Node) -> Sequence[Variable] | None:
     )
     zeros = _zero_or_none(graph, left.zero, x_zero), _zero_or_none(graph, right.zero, y_zero)
     factor = x_scale * y_scale
+    if not fits:
+        return [(_whole_numbers(x, x_zero) @ _whole_numbers(y, y_zero)) * factor]
     return [apply("integer_matmul", x, y, *zeros).astype(FLOAT32) * factor]
 
 
@@ -147,10 +162,10 @@ def _moved_setting(graph: Graph, node: Node, setting: Variable) -> Variable:
 def sum_whole_numbers(graph: Graph, node: Node) -> Sequence[Variable] | None:
     """`mean(dequantize(x, s))` -> `mean(dequantize(x, 1)) * s`, whose sum is the same in any order."""
     tensor = _quantized(graph, operands(node)[0])
-    if not (tensor and tensor.is_per_tensor) or graph.number(tensor.scale, tensor.scale) == 1:
+    if not (tensor and tensor.is_per_tensor) or _is_unscaled(graph, tensor):
         return None
     steps, scale, zero = _variables(graph, tensor)
-    return [graph.scratch.repeat(node, [apply("dequantize", steps, full((), 1, FLOAT32), zero)])[0] * scale]
+    return [graph.scratch.repeat(node, [_whole_numbers(steps, zero)])[0] * scale]
 
 
 def cancel_quantize(graph: Graph, node: Node) -> Sequence[Variable] | None:

@@ -193,6 +193,13 @@ def test_sums_that_int32_cannot_hold_stay_in_floats(executor, load):
     np.testing.assert_allclose(executor.run(program, feed, fetches)[0], [[255.0**2 * 40_000] * 2], 1e-3)
 
 
+def test_a_matmul_of_unknown_depth_still_sums_whole_numbers(executor, load):
+    feed, s, t, z = {"x": whole("uint8", 77, 5), "w": whole("uint8", 77, 3)}, f32(0.3), f32(0.7), np.uint8(9)
+    text = "a = DequantizeLinear (x, s, z) b = DequantizeLinear (w, t) y = Gemm <transA = 1> (a, b)"
+    y = (centered(feed["x"], z).T @ feed["w"]).astype(f32) * (s * t)
+    check(executor, load(text, feed, "y", s=s, t=t, z=z), feed, y)
+
+
 @pytest.mark.parametrize("scale", [-0.5, 0.0, 3e38])
 def test_a_scale_that_reorders_or_merges_elements_is_applied_as_written(executor, load, scale):
     feed, s, z = {"x": whole("int8", 1, 2, 4, 4)}, f32(scale), np.int8(1)
