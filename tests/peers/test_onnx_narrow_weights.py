@@ -228,3 +228,34 @@ def test_saving_and_exporting_keep_the_weights_small(tmp_path, narrow_matmuls, l
     assert narrow_matmuls
     assert_close(theirs(tmp_path / "exported.onnx", x), expected)
     compare(executor, tmp_path / "exported.onnx", x)
+
+
+@pytest.mark.parametrize("storage", ["raw", "listed", "external"])
+@pytest.mark.parametrize("columns", [2048, 2047])
+def test_a_large_int4_tensor_loads_again_from_the_disk_cache(tmp_path, storage, columns):
+    """The file is large enough for a map of its weights, and has enough ops for its program to be kept."""
+    node, weights = dequantizing((2049, columns), INT4, 0, 64, True, "float32")
+    chain = " ".join(f"a{number + 1} = Neg (a{number})" for number in range(120))
+    x = floats(2, 2049)
+    path = saved(tmp_path, f"{node} a0 = MatMul (x, w) {chain} y = Identity (a120)", x, **weights)
+    expected, model = theirs(path, x), onnx.load(path)
+    if storage == "listed":
+        tensor = model.graph.initializer[0]
+        tensor.int32_data.extend(tensor.raw_data)
+        tensor.ClearField("raw_data")
+    onnx.save(model, path, save_as_external_data=storage == "external", location="weights")
+    for _ in range(2):
+        program, _, fetches = oarlock.onnx.load(path)
+        assert_close(static.Executor("cpu").run(program, {"x": x}, fetches)[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_bfloat16_matmul_n_bits(tmp_path, executor, level):
+    """ONNX Runtime has no such kernel on a CPU, so it runs the float32 model."""
+    x = floats(5, 64)
+    expected = theirs(n_bits(tmp_path, x, 24, 4, 32, "packed"), x)
+    x = x.astype(ml_dtypes.bfloat16)
+    program, _, fetches = oarlock.onnx.load(n_bits(tmp_path, x, 24, 4, 32, "packed", level=level), executor)
+    (found,) = executor.run(program, {"x": x}, fetches)
+    assert found.dtype == x.dtype
+    assert_close(found.astype("float32"), expected, 0.02)
