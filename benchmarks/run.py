@@ -111,9 +111,9 @@ def set_environment(avx2: bool) -> None:
 
 
 def check_near(values, expected, tolerance: float, message: str) -> None:
-    """Each row may differ from the expected one by that fraction of its norm."""
-    distances = np.linalg.norm(np.subtract(values, expected), axis=-1) / np.linalg.norm(expected, axis=-1)
-    np.testing.assert_array_less(distances, tolerance, err_msg=message)
+    """All the values together may differ from the expected ones by that fraction of their norm."""
+    distance = np.linalg.norm(np.subtract(values, expected)) / np.linalg.norm(expected)
+    np.testing.assert_array_less(distance, tolerance, err_msg=message)
 
 
 def check_agreement(

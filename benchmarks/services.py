@@ -96,7 +96,7 @@ def smollm2():
 
 def smollm2_4bit(count):
     download = functools.partial(downloads.exported, "smollm2_4bit")
-    return Service(download, given_tokens, count, quantized_tolerance=0.2, allows_8_bit_activations=True)
+    return Service(download, given_tokens, count, quantized_tolerance=0.08, allows_8_bit_activations=True)
 
 
 def serving(name, requests):
