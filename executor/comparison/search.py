@@ -8,6 +8,7 @@ are taken in rounds, each within a memory limit.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 from oarlock.executor.comparison.blocks import BlockCall, block_calls
@@ -53,6 +54,10 @@ def compare(
             raise TypeError(f"{name} must be an Executor, but it is {type(given).__name__}")
     if scope is not None and not isinstance(scope, Scope):
         raise TypeError(f"scope must be a Scope, but it is {type(scope).__name__}")
+    if tolerance is not None and not isinstance(tolerance, Real):
+        raise TypeError(f"tolerance must be a number, but it is {tolerance!r}")
+    if not isinstance(memory_limit, Real):
+        raise TypeError(f"memory_limit must be a number, but it is {memory_limit!r}")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number of at least 0, but it is {tolerance!r}")
     if not memory_limit > 0:
