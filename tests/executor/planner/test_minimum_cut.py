@@ -39,10 +39,10 @@ def test_no_other_choice_is_cheaper(heaviest):
 
 
 def test_each_region_that_needs_a_cut_gets_a_network_of_its_own(monkeypatch):
-    sizes, solve = [], nx.flow.boykov_kolmogorov
+    sizes, solve = [], nx.flow.preflow_push
     monkeypatch.setattr(
         nx.flow,
-        "boykov_kolmogorov",
+        "preflow_push",
         lambda network, *ends: sizes.append(len(network)) or solve(network, *ends),
     )
     # The preferred side cuts the lightest edge of the odd regions, so those need no search.

@@ -109,7 +109,8 @@ def _minimum_cut(preferred: Mapping[Item, bool], edges: Sequence[Hyperedge[Item]
         network.add_edge(inlet, outlet, capacity=edge.weight())
         for end in edge.ends:
             network.add_edges_from([(end, inlet), (outlet, end)])
-    residual = networkx.flow.boykov_kolmogorov(network, True, False)
+    # Algorithms that augment along paths take quadratic time on a long chain with many side branches.
+    residual = networkx.flow.preflow_push(network, True, False)
     unsaturated = networkx.DiGraph()
     unsaturated.add_nodes_from(network)
     unsaturated.add_edges_from(
