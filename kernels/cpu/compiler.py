@@ -107,7 +107,10 @@ class CompiledRoutine:
     def __init__(self, kernels: Sequence[FusedKernel], memory: MemoryPlan) -> None:
         self._target = target = current_target()
         nests = {kernel: kernel.nest for kernel in all_kernels(kernels) if kernel.nest is not None}
-        forms = {kernel: loop_nest.form_of(nest, target) for kernel, nest in nests.items()}
+        forms = {
+            kernel: loop_nest.form_of(nest, target, is_epilogue=kernel.call is not None)
+            for kernel, nest in nests.items()
+        }
         keys = {kernel: loop_nest.structure(nest, forms[kernel]) for kernel, nest in nests.items()}
         writers = {
             keys[kernel]: functools.partial(loop_nest.write_nest, nest, forms[kernel])

@@ -18,6 +18,7 @@ from oarlock.kernels.cpu.runtime.tasks import (
     Header,
     Launch,
     LaunchWords,
+    divided_up,
     greatest_common_divisor,
     load_grid,
     set_grid,
@@ -26,6 +27,8 @@ from oarlock.kernels.cpu.runtime.tasks import (
 
 # This bounds the shared memory for the partial results of a reduction.
 _MOST_PARTS = 1024
+# A task of a tiled nest needs enough rows to use whole cache lines of what it transposes.
+_TILED_ROW_MULTIPLE = 32
 
 
 class _Hints(NamedTuple, Generic[Word]):
@@ -34,6 +37,7 @@ class _Hints(NamedTuple, Generic[Word]):
     elements: Word
     # A float64.
     cycles_per_element: Word
+    row_multiple: Word
     column_multiple: Word
     is_scatter: Word
     can_cut_columns: Word
@@ -56,6 +60,7 @@ def nest_launches(
         columns=1 if nest.reduced[-1] else nest.shape[-1],
         elements=product(nest.shape),
         cycles_per_element=float_words([loop_nest.cycles_per_element(nest)])[0],
+        row_multiple=_TILED_ROW_MULTIPLE if form.tiling else 1,
         column_multiple=max(form.lanes, *(CACHE_LINE // each.dtype.itemsize for each in written if each)),
         is_scatter=int(any(store.offset is not None for store in nest.stores)),
         can_cut_columns=int(not nest.reduced[-1] and not loop_nest.columns_collide(nest)),
@@ -65,7 +70,8 @@ def nest_launches(
     )
     code, arguments = _code(target), loop_nest.arguments(nest, checks_before)
     splits = ["split_nest", "split_merge"] if form.can_split else ["split_nest"]
-    return [Launch(kernel, arguments, code.address(each), hints) for each in splits]
+    takes_any_order = form.tiling is not None
+    return [Launch(kernel, arguments, code.address(each), hints, takes_any_order) for each in splits]
 
 
 @functools.cache
@@ -95,15 +101,16 @@ def _write_split_nest(function: Function) -> None:
         function.finish()
 
     multiple, can_cut_columns = hints.column_multiple, hints.can_cut_columns > 0
-    by_rows = (rows >= 8 * tasks) | ~can_cut_columns | (columns < tasks * multiple)
-    row_parts = by_rows.select(tasks, greatest_common_divisor(rows, tasks))
+    row_blocks = divided_up(rows, hints.row_multiple)
+    by_rows = (row_blocks >= 8 * tasks) | ~can_cut_columns | (columns < tasks * multiple)
+    row_parts = by_rows.select(tasks, greatest_common_divisor(row_blocks, tasks))
     # The rows of a scatter may add to the same elements, so only its columns are cut, on cache lines.
     is_scatter = hints.is_scatter > 0
     scatter_parts = (can_cut_columns & (columns % multiple).equals(0)).select(tasks.at_most(threads), 1)
     column_parts = is_scatter.select(scatter_parts, tasks / row_parts)
     set_grid(
         address,
-        rows=Axis(rows, is_scatter.select(1, row_parts), 1),
+        rows=Axis(rows, is_scatter.select(1, row_parts), hints.row_multiple),
         columns=Axis(columns, column_parts, multiple),
     )
     function.finish()

@@ -7,13 +7,15 @@
 
 Sizes, strides and most constants are arguments, so that many kernels share their code. What is built
 into it is whether a stride is 0 or 1, and the `Form`.
+
+A nest that transposes goes tile by tile instead of row by row. See `Tiling`.
 """
 
 import ast
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UINT8, WIDE_FLOATS, DType
 from oarlock.graph.sizes import Size
@@ -23,6 +25,7 @@ from oarlock.kernels.cpu.codegen.arguments import SHARED, WORD, Address, Argumen
 from oarlock.kernels.cpu.codegen.arithmetic import compute, is_slow
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.codegen.transposing import ROWS_AT_ONCE, Matrix, copy_transposed
 
 # With up to this many results, a reduction has too few rows to share out, and is cut into parts instead.
 _MOST_SPLIT_ROWS = 64
@@ -31,6 +34,10 @@ _MOST_SPLIT_ROWS = 64
 _MOST_SPLIT_COLUMNS = 1024
 _MOST_UNROLLED = 4
 _MOST_NARROW_TERMS = 32
+# A tile's columns are a multiple of every nest's lanes.
+_TILE_ROWS, _TILE_COLUMNS = 128, 128
+# The tiles of this many accesses fit a thread's scratch memory.
+_MOST_TILED_ACCESSES = 8
 _CYCLES = {
     "exp": 8,
     "one_plus_exp": 6,
@@ -46,6 +53,18 @@ _CYCLES = {
 }
 
 
+class Tiling(NamedTuple):
+    """The loads of these `accesses` have their adjacent elements along `axis`, and not along the last one.
+
+    Row by row, they would use one element of each cache line that they touch. So the two axes are cut into
+    tiles, and each load reads a transposed copy of its tile in scratch memory. Stores need no such help,
+    since a copy that transposes walks along the rows of its result.
+    """
+
+    axis: int
+    accesses: tuple[int, ...]
+
+
 class Form(NamedTuple):
     """The choices that the code generator makes from the sizes that are known at compile time."""
 
@@ -57,9 +76,10 @@ class Form(NamedTuple):
     # Whether each lane adds so few terms that float32 is as accurate as NumPy's pairwise sum.
     has_short_sums: bool
     can_split: bool
+    tiling: Tiling | None
 
 
-def form_of(nest: LoopNest, target: Target) -> Form:
+def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
     lanes, last, terms = _lanes(nest, target), nest.shape[-1], nest.extent(reduced=True)
     is_window = isinstance(terms, int) and 0 < terms <= _MOST_UNROLLED and not nest.reduced[-1]
     unrolled = tuple(
@@ -68,7 +88,28 @@ def form_of(nest: LoopNest, target: Target) -> Form:
     )
     is_short = isinstance(terms, int) and terms <= _MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
     can_split = _can_split(nest) and not is_short
-    return Form(lanes, last % lanes if isinstance(last, int) else None, unrolled, is_short, can_split)
+    tail = last % lanes if isinstance(last, int) else None
+    return Form(lanes, tail, unrolled, is_short, can_split, None if is_epilogue else _tiling(nest))
+
+
+def _tiling(nest: LoopNest) -> Tiling | None:
+    """Tiles change the order of the points, which would show in a reduction, a scatter or a failed check."""
+    is_long = [not isinstance(size, int) or size >= ROWS_AT_ONCE for size in nest.shape]
+    is_scatter = any(store.offset is not None for store in nest.stores)
+    if any(nest.reduced) or is_scatter or nest.checks or not is_long[-1]:
+        return None
+    not_only_loaded = {each.detail for each in nest.instructions if each.kind in ("gather", "position")}
+    not_only_loaded |= {store.access for store in nest.stores}
+    along: dict[int, list[int]] = {}
+    for number, (_, strides, _) in enumerate(nest.accesses):
+        if number not in not_only_loaded and _stride_class(strides[-1]) is None:
+            for axis, stride in enumerate(strides):
+                if _stride_class(stride) == 1 and is_long[axis]:
+                    along.setdefault(axis, []).append(number)
+    if not along:
+        return None
+    axis = max(along, key=lambda each: len(along[each]))
+    return Tiling(axis, tuple(along[axis][:_MOST_TILED_ACCESSES]))
 
 
 def _can_split(nest: LoopNest) -> bool:
@@ -168,11 +209,11 @@ def arguments(nest: LoopNest, checks_before: int) -> list[Argument]:
 def write_nest(nest: LoopNest, form: Form) -> Module:
     """A kernel with the parameters that `runtime/tasks.py` describes.
 
-    Columns are the last axis if that is kept, and rows are the other kept axes, flattened. Only a reduction
-    that can be split has the parameters after those. Its members are the first reduced axis.
+    Columns are the last axis if that is kept, and rows are the other kept axes, flattened. A tiled axis
+    counts as the innermost of them. The members of a reduction that can be split are its first reduced axis.
     """
     module = Module()
-    _Writer(Function(module, "kernel", 10 if form.can_split else 6), nest, form).write()
+    _Writer(Function(module, "kernel", 10 if form.can_split else 7 if form.tiling else 6), nest, form).write()
     return module
 
 
@@ -187,6 +228,9 @@ def _look_up(table: Register, index: Register, dtype: DType) -> Register:
         byte = words.lane(lane // WORD).shift_zeros_in(8 * (lane % WORD)) & 255
         result = result.with_lane(function.word(lane), function.load(table + byte * dtype.itemsize, dtype))
     return result
+
+
+_Range: TypeAlias = tuple[Register, Register]
 
 
 @dataclass
@@ -236,30 +280,34 @@ class _Writer:
         roots += [each.operands[0] for each in nest.instructions if each.kind in REDUCTIONS]
         self._evaluate(self._start, roots)
         row_axes = [axis for axis in nest.axes(reduced=False) if axis != self._last]
-        with self._rows(row_axes, first_row, end_row, roots) as (point, row):
+        if tiling := self._form.tiling:
+            row_axes.sort(key=lambda axis: axis == tiling.axis)
+        with (
+            self._outer_rows(row_axes, first_row, end_row, roots) as (outer, passed, all_rows),
+            self._tiles(outer, all_rows, (first_column, end_column)) as (tile, rows, columns),
+            self._function.loop(*rows) as row,
+        ):
+            point = self._moved(tile, row_axes[-1], row) if row_axes else replace(tile, known={**tile.known})
             self._evaluate(point, roots)
             if nest.reduced[-1]:
-                self._write_row(point, row)
+                self._write_row(point, passed + row)
             else:
-                with self._function.loop(first_column, end_column, self._lanes) as column:
+                with self._function.loop(*columns, self._lanes) as column:
                     inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
-                    self._write_row(inner, row * self._shape[-1] + column)
+                    self._write_row(inner, (passed + row) * self._shape[-1] + column)
         self._function.finish()
 
     @contextmanager
-    def _rows(
+    def _outer_rows(
         self, axes: list[int], first: Register, end: Register, roots: list[int]
-    ) -> Iterator[tuple[_Point, Register]]:
-        """The innermost of the axes has a loop of its own, so that a short row costs no divisions."""
+    ) -> Iterator[tuple[_Point, Register, _Range]]:
+        """Loops over all the axes but the innermost, whose own loop spares a short row any divisions.
+
+        Yields the point, how many rows come before it, and the task's range of the innermost axis.
+        """
         function = self._function
         if len(axes) < 2:
-            with function.loop(first, end) as row:
-                yield (
-                    self._moved(self._start, axes[0], row)
-                    if axes
-                    else replace(self._start, known=dict(self._start.known)),
-                    row,
-                )
+            yield self._start, function.word(0), (first, end)
             return
         size, (slowest, *middle) = self._shape[axes[-1]], axes[:-1]
         # The outer axes are counted with carries, so only the first point takes divisions.
@@ -274,8 +322,29 @@ class _Writer:
                 wraps = following >= self._shape[axis]
                 counter.value, carry = wraps.select(0, following), wraps.astype(INT64)
             self._evaluate(point, roots)
-            with function.loop((first - passed).at_least(0), (end - passed).at_most(size)) as index:
-                yield self._moved(point, axes[-1], index), passed + index
+            yield point, passed, ((first - passed).at_least(0), (end - passed).at_most(size))
+
+    @contextmanager
+    def _tiles(self, point: _Point, rows: _Range, columns: _Range) -> Iterator[tuple[_Point, _Range, _Range]]:
+        """Loops over the tiles, and yields the rows and columns of one. An untiled task is one tile."""
+        if (tiling := self._form.tiling) is None:
+            yield point, rows, columns
+            return
+        function, nest = self._function, self._nest
+        with function.loop(*rows, _TILE_ROWS) as top, function.loop(*columns, _TILE_COLUMNS) as left:
+            height, width = (rows[1] - top).at_most(_TILE_ROWS), (columns[1] - left).at_most(_TILE_COLUMNS)
+            cursors, free = list(point.cursors), function.parameters[6]
+            for access in tiling.accesses:
+                buffer, steps = nest.accesses[access].buffer, self._steps[access]
+                assert buffer is not None
+                size, row_bytes = buffer.dtype.itemsize, _TILE_COLUMNS * buffer.dtype.itemsize
+                original = Matrix(cursors[access] + top * size + left * steps[-1], steps[-1])
+                copy_transposed(original, Matrix(free, row_bytes), width, height, buffer.dtype)
+                # From here on the access reads the copy, with the same row and column numbers.
+                cursors[access] = free - top * row_bytes - left * size
+                steps[tiling.axis], steps[-1] = row_bytes, size
+                free += _TILE_ROWS * row_bytes
+            yield replace(point, cursors=cursors), (top, top + height), (left, left + width)
 
     def _moved(self, point: _Point, axis: int, index: Register) -> _Point:
         steps = (each[axis] for each in self._steps)

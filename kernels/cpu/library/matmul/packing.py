@@ -4,6 +4,7 @@ from oarlock.graph.dtypes import INT8, INT16, INT32, INT64, DType
 from oarlock.kernels.cpu.codegen.arguments import WORD, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
+from oarlock.kernels.cpu.codegen.transposing import transposed
 
 # Row-major operands go this many rows at a time, so that both sides are walked in whole cache lines.
 _ROWS = 8
@@ -63,7 +64,7 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
             starts = [source + (column + index) * column_step for index in range(side)]
             with function.loop(top, (top + down).at_most(end), piece * size) as offset:
                 pieces = [function.load(start + offset, dtype, piece) for start in starts]
-                for index, vector in enumerate(_transposed(pieces)):
+                for index, vector in enumerate(transposed(pieces)):
                     function.store(first + offset * panel_width + index * row_bytes, vector)
         with function.loop(0, width) as column:
             first, origin = first_row(column), source + column * column_step
@@ -148,23 +149,3 @@ def _interleaved(rows: list[Register]) -> Register:
         return rows[0]
     even, odd = _interleaved(rows[::2]), _interleaved(rows[1::2])
     return even.shuffle([lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)], odd)
-
-
-def _transposed(rows: list[Register]) -> list[Register]:
-    """The columns of a matrix that has a whole number of squares below each other."""
-    side, lanes = rows[0].lanes, len(rows)
-    squares = [rows[start : start + side] for start in range(0, lanes, side)]
-    while len(squares) > 1:  # They go side by side, and then all are transposed at once.
-        squares = [
-            [first.shuffle(range(2 * first.lanes), second) for first, second in zip(*pair, strict=True)]
-            for pair in zip(squares[::2], squares[1::2], strict=True)
-        ]
-    (rows,) = squares
-    zips = [
-        [lane // side * side + start + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
-        for start in (0, side // 2)
-    ]
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
-        rows = [first.shuffle(order, second) for first, second in pairs for order in zips]
-    return rows
