@@ -26,6 +26,7 @@ from oarlock.optimizer.settings import (
     checked,
     non_negative,
 )
+from oarlock.saving.saved_state import LOSS_SCALING
 from oarlock.saving.state_dicts import SCHEDULER, copies_for, with_suffixes_of
 from oarlock.static.backward import Variables, append_backward, as_pair, minimized, program_of
 from oarlock.tensor.creation import assign
@@ -119,8 +120,12 @@ class Optimizer:
         # A dynamic-graph optimizer saves no rate.
         if (rate := self._states.get("learning_rate")) is not None and rate.name not in state_dict:
             del tensors[rate.name]
+        for name in tensors.keys() - state_dict.keys():
+            if LOSS_SCALING.fullmatch(name):
+                del tensors[name]
         expected = {*tensors, *([SCHEDULER] if isinstance(scheduler, LRScheduler) else [])}
         given = set(state_dict).difference(unused_means(tensors).values())
+        given = {name for name in given if name in expected or not LOSS_SCALING.fullmatch(name)}
         if expected != given:
             raise ValueError(
                 f"the state does not fit this optimizer: it lacks {sorted(expected - given)} and "

@@ -1,5 +1,6 @@
 """Taking a program's state out of the scope and its schedulers, and putting it back whole or not at all."""
 
+import re
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, Protocol, cast
 
@@ -12,6 +13,9 @@ from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.graph.sizes import same_shape
 
 _MOST_LISTED = 8
+# The names of the loss scale and its counts. A checkpoint from training without loss scaling lacks them, and
+# loading it leaves them as they are.
+LOSS_SCALING = re.compile(r".*(loss_scaling|num_good_steps|num_bad_steps)_\d+")
 
 
 class _Scheduler(Protocol):

@@ -107,6 +107,7 @@ def load(
     _require_executor(executor)
     if var_list is None:
         variables, required = saved_state.state_of(program), saved_state.needing_values(program)
+        required = [name for name in required if not saved_state.LOSS_SCALING.fullmatch(name)]
     else:
         variables = _listed_state(var_list)
         required = [variable.name for variable in variables]

@@ -7,12 +7,12 @@ from typing import Any, Protocol, runtime_checkable
 from oarlock.arguments import require_instance
 from oarlock.graph import builder
 from oarlock.graph.dtypes import BFLOAT16, FLOAT16, HALVES
-from oarlock.graph.program import Operator, Program, Variable
+from oarlock.graph.program import Block, Operator, Program, Variable
 from oarlock.nn.clip import Pairs
 from oarlock.static.amp.fp16_lists import AutoMixedPrecisionLists, Policy, as_half, as_level
 from oarlock.static.amp.fp16_utils import mark
 from oarlock.static.amp.loss_scaling import NO_SCALING, LossScaler, Scaling
-from oarlock.static.backward import Variables, minimized, program_of
+from oarlock.static.backward import Variables, block_of, minimized, program_of
 
 __all__ = ["OptimizerWithMixedPrecision", "decorate"]
 
@@ -56,6 +56,8 @@ class OptimizerWithMixedPrecision:
         self._uses_guards = uses_guards and policy.level == "O2"
         self._loss_scaling: Variable | None = None
         self._scaled_loss: Variable | None = None
+        # The gradients of each `backward` that `apply_gradients` has not yet followed, by the loss's block.
+        self._pending: dict[Block, Pairs] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_optimizer":
@@ -115,7 +117,9 @@ class OptimizerWithMixedPrecision:
             mark(program, self._policy, self._uses_guards)
             self._loss_scaling, self._scaled_loss = self._scaler.scale_variable(), self._scaler.scaled(loss)
             arguments = startup_program, parameter_list, no_grad_set, callbacks
-            return self._optimizer.backward(self._scaled_loss, *arguments)
+            pairs = self._optimizer.backward(self._scaled_loss, *arguments)
+        self._pending[block_of(loss)] = list(pairs)
+        return pairs
 
     def apply_optimize(
         self, loss: Variable, startup_program: Program | None, params_grads: Pairs
@@ -124,6 +128,12 @@ class OptimizerWithMixedPrecision:
             return self.apply_gradients(params_grads)
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
+        block: Block | None = builder.current_block()
+        while block is not None:
+            # In a branch the update may not run at all, but the forward pass around it always does.
+            if (pairs := self._pending.pop(block, None)) and block is not builder.current_block():
+                self._scaler.guard_statistics(block, pairs)
+            block = block.parent
         updates = self._scaler.apply(params_grads, updater(self._optimizer, self._master_weight))
         # This puts the scale and its counts into the optimizer's `state_dict`.
         innermost(self._optimizer)._states.update(self._scaler.state)

@@ -11,10 +11,10 @@ from oarlock.graph import builder, unique_name
 from oarlock.graph.builder import apply
 from oarlock.graph.dtypes import FLOAT32, HALVES, INT32, DType
 from oarlock.graph.ops.elementwise import choose
-from oarlock.graph.program import Operator, Variable
+from oarlock.graph.program import Block, Operator, Variable
 from oarlock.nn.clip import Pairs
 from oarlock.nn.parameters import create_global_var, update_devices, update_nestings
-from oarlock.static.amp.skipping import skip_if
+from oarlock.static.amp.skipping import running_statistics, skip_if
 from oarlock.static.backward import as_pair, block_of
 from oarlock.tensor import elementwise, reductions
 from oarlock.tensor.creation import assign
@@ -78,7 +78,7 @@ class LossScaler:
             return loss
         # As a part of the backward pass, it is left out of a clone for testing.
         with builder.building(block=block_of(loss), role="backward"):
-            wide = loss.astype(FLOAT32) if loss.dtype in HALVES else loss
+            wide = _widened(loss)
             return wide * _scalar(self.scale_variable()).astype(wide.dtype)
 
     def _is_scaled(self, loss: Variable) -> bool:
@@ -90,26 +90,30 @@ class LossScaler:
 
     def apply(self, params_grads: Pairs, update: Callable[[Pairs], list[Operator]]) -> list[Operator]:
         """Gives `update` the unscaled gradients, and skips what it appends if any of them is not finite."""
-        pairs = [pair for pair in map(as_pair, params_grads) if pair is not None]
+        pairs = _given(params_grads)
         if not self.is_active or not pairs:
             return update(pairs)
         block = builder.current_block()
         with builder.building(role="optimize"):
-            devices, nestings = update_devices(), update_nestings()
             factor = 1 / _scalar(self.scale_variable())
-            unscaled, sums = [], []
-            for parameter, gradient in pairs:
-                with builder.building(device=devices[parameter.name], nesting=nestings[parameter.name]):
-                    unscaled.append((parameter, _unscaled(gradient, factor)))
-                    sums.append(_sum(unscaled[-1][1]))
-            # A sum is finite only if all its terms are, and unlike `all` it needs no tensor of flags.
-            overflows = ~apply("isfinite", functools.reduce(operator.add, sums))
+            unscaled, overflows = _checked(pairs, lambda gradient: _unscaled(gradient, factor))
             first = len(block.ops)
             updates = update(unscaled)
             skip_if(overflows, first)
             if self.settings.use_dynamic_loss_scaling:
                 self._adjust(overflows)
         return updates
+
+    def guard_statistics(self, block: Block, params_grads: Pairs) -> None:
+        """Keeps the running statistics of `block` still in a run where any of its gradients is not finite.
+
+        `apply` does that too, but only for the block that it appends to.
+        """
+        pairs = _given(params_grads)
+        if self.is_active and pairs and running_statistics(block):
+            with builder.building(block=block, role="optimize"):
+                _, overflows = _checked(pairs, _widened)
+                skip_if(overflows, len(block.ops))
 
     def _adjust(self, overflows: Variable) -> None:
         """Each count is of steps in a row, and starts again when it changes the scale."""
@@ -123,13 +127,35 @@ class LossScaler:
         assign(choose(shrinks, 0, bads), bad)
 
 
+def _given(params_grads: Pairs) -> list[tuple[Variable, Variable]]:
+    return [pair for pair in map(as_pair, params_grads) if pair is not None]
+
+
+def _checked(
+    pairs: list[tuple[Variable, Variable]], convert: Callable[[Variable], Variable]
+) -> tuple[Pairs, Variable]:
+    """The pairs with their gradients converted, and whether any element of those is not finite."""
+    devices, nestings = update_devices(), update_nestings()
+    converted, sums = [], []
+    for parameter, gradient in pairs:
+        with builder.building(device=devices[parameter.name], nesting=nestings[parameter.name]):
+            converted.append((parameter, convert(gradient)))
+            sums.append(_sum(converted[-1][1]))
+    # A sum is finite only if all its terms are, and unlike `all` it needs no tensor of flags.
+    return converted, ~apply("isfinite", functools.reduce(operator.add, sums))
+
+
+def _widened(x: Variable) -> Variable:
+    return x.astype(FLOAT32) if x.dtype in HALVES else x
+
+
 def _scalar(x: Variable) -> Variable:
     return apply("reshape", x, shape=())
 
 
 def _unscaled(gradient: Variable, factor: Variable) -> Variable:
     """It is at least float32. A `<name>@GRAD` is overwritten, so that a fetch gives the true gradient."""
-    wide = gradient.astype(FLOAT32) if gradient.dtype in HALVES else gradient
+    wide = _widened(gradient)
     result = wide * factor.astype(wide.dtype)
     is_temporary = not gradient.persistable and gradient.block is builder.current_block()
     if is_temporary and "@GRAD" in gradient.name:

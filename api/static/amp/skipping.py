@@ -17,7 +17,7 @@ def skip_if(skips: Variable, first: int) -> None:
     That covers what the current block's ops write from number `first` on, and the running statistics.
     """
     block = builder.current_block()
-    ops, statistics = block.ops, _running_statistics(block)
+    ops, statistics = block.ops, running_statistics(block)
     saved: dict[Variable, tuple[Variable, Operator]] = {}
     edited: list[Operator] = []
     for position, op in enumerate(ops):
@@ -40,10 +40,10 @@ def skip_if(skips: Variable, first: int) -> None:
             assign(apply("where", skips, old, variable), variable)
 
 
-def _running_statistics(block: Block) -> set[str]:
+def running_statistics(block: Block) -> set[str]:
     """The state that a forward pass may move by itself: untrained parameters, and batch norm's inputs."""
     parameters: Sequence[Parameter] = block.program.all_parameters()
-    norms = (op for op in block.ops if op.type == "batch_norm")
+    norms = (op for each in block.program.blocks for op in each.ops if op.type == "batch_norm")
     read = {name for op in norms for slot in ("Mean", "Variance") for name in op.input(slot)}
     return read | {each.name for each in parameters if not each.trainable}
 

@@ -144,6 +144,34 @@ def test_accumulated_gradients_are_applied_in_a_branch(executor):
     assert found == [1, -0.5, -0.5, -0.5, -1]
 
 
+@pytest.mark.parametrize("applies", [False, True])
+def test_an_overflow_leaves_the_statistics_when_the_update_is_in_a_branch(executor, applies):
+    trainer = static.amp.decorate(optimizer.SGD(0.1), init_loss_scaling=8)
+    pairs = trainer.backward(build())
+
+    def update():
+        trainer.apply_gradients(pairs)
+
+    static.nn.cond(static.data("applies", [], "bool"), update)
+    started(executor)
+    mean, found = "batch_norm1d_0.w_1", [state()]
+    for step, factor in enumerate([1, np.inf, 1]):
+        executor.run(feed=feed(step, factor) | {"applies": applies})
+        found.append({name: each for name, each in state().items() if name not in SCALING})
+    assert_equal(found[2], found[1])
+    assert found[0][mean][0] != found[1][mean][0] != found[3][mean][0]
+    assert np.isfinite(found[3][mean]).all()
+
+
+def test_an_overflow_leaves_statistics_that_move_in_a_branch(executor):
+    x = nn.Linear(3, 3)(static.data("x", [4, 3]))
+    mean, variance = (static.create_global_var([3], 1, "float32", persistable=True) for _ in range(2))
+    y = static.nn.cond(x.sum() != 0, lambda: F.batch_norm(x, mean, variance, training=True), lambda: x)
+    static.amp.decorate(optimizer.SGD()).minimize(y.square().mean())
+    found = started(executor).run(None, {"x": np.full((4, 3), np.inf, np.float32)}, [mean, variance])
+    assert_array_equal(found, np.ones((2, 3)))
+
+
 @pytest.mark.parametrize(("master_weight", "expected"), [(None, 1 - 2**-7), (False, 1)])
 def test_a_16_bit_parameter_gets_a_master_weight(executor, master_weight, expected):
     w = static.create_parameter([1], "float16", "w", default_initializer=nn.initializer.Constant(1))
@@ -182,6 +210,32 @@ def test_resuming_continues_bit_for_bit(tmp_path, is_by_dicts):
 
     assert trained(range(3), after=save)[SCALING[0]] != 2**16
     assert_equal(trained(range(3, 7), before=load), trained(range(7)))
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "checkpoint.pdparams", "dict"])
+@pytest.mark.parametrize("gains_scaling", [False, True])
+def test_resuming_with_and_without_loss_scaling(tmp_path, way, gains_scaling):
+    def trainer(is_scaled):
+        made = static.amp.decorate(optimizer.Adam(0.01)) if is_scaled else optimizer.Adam(0.01)
+        made.minimize(build())
+        return made, started(static.Executor("cpu", "reference"))
+
+    with fresh():
+        first, executor = trainer(not gains_scaling)
+        executor.run(feed=feed(0))
+        saved, expected = first.state_dict(), state()
+        static.save(static.default_main_program(), tmp_path / way)
+    with fresh():
+        second, executor = trainer(gains_scaling)
+        if way == "dict":
+            second.set_state_dict(saved)
+        else:
+            static.load(static.default_main_program(), tmp_path / way)
+        found = state()
+        for name in (saved if way == "dict" else expected).keys() - SCALING:
+            assert_array_equal(found[name], expected[name], name)
+        assert not gains_scaling or found[SCALING[0]] == 2**16
+        executor.run(feed=feed(1))
 
 
 @pytest.mark.parametrize("is_decorated", [False, True])
