@@ -4,7 +4,7 @@ import numpy as np
 
 from oarlock.graph.dtypes import BYTES, FLOAT32, INT32
 from oarlock.graph.meta import TensorMeta
-from oarlock.onnx.exporting.nodes import OnnxTensor, constant, expanded, node, reshaped
+from oarlock.onnx.exporting.nodes import OnnxTensor, checked_sizes, constant, expanded, node, reshaped
 from oarlock.onnx.exporting.table import translates
 
 
@@ -50,4 +50,6 @@ def dequantize(out: TensorMeta, x: OnnxTensor, scale: OnnxTensor, zero: OnnxTens
 
 @translates("look_up", widens=False)
 def look_up(out: TensorMeta, x: OnnxTensor, table: OnnxTensor) -> OnnxTensor:
+    size = table.size(0)
+    table = checked_sizes(table, [isinstance(size, int) or size.equals(256)])
     return node("Gather", table, x.astype(INT32), axis=0)
