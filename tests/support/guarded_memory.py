@@ -47,7 +47,9 @@ def guarded_bytes(size, at_end):
     """They end where a forbidden page begins, or begin where one ends. As floats they are NaN."""
     page = mmap.PAGESIZE
     length = -(-size // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page), np.uint8)
+    # Private pages that are mapped all at once cost far less than a fault for each shared one.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page, flags), np.uint8)
     memory[:] = 255
     for offset in (0, page + length):
         address = ctypes.c_void_p(memory.ctypes.data + offset)

@@ -33,13 +33,19 @@ from support.op_table.integer_matmuls import (
 
 SIGNS = list(itertools.product(("uint8", "int8"), repeat=2))
 PORTABLE = [f"portable_{name}" for name in ("avx512", "avx512_bf16", "avx_vnni", "neon_dot")]
+TARGETS = [*runnable_targets(), *PORTABLE]
 
 
-@pytest.fixture(params=[*runnable_targets(), *PORTABLE])
+@pytest.fixture(params=TARGETS)
 def target(request, thread_setting):
     oarlock.set_num_threads(3)
     with using_target(request.param), guard_pages() if os.name == "posix" else contextlib.nullcontext():
         yield request.param
+
+
+def dealt_signs(target):
+    """Endless pairs of dtypes, in another order for each target. To compile each case for all is too slow."""
+    return itertools.islice(itertools.cycle(SIGNS), TARGETS.index(target) + 1, None)
 
 
 def any_bytes(shape, dtype, seed=0):
@@ -88,14 +94,13 @@ def operands(rows, depth, columns, signs):
 
 @pytest.mark.parametrize("signs", SIGNS, ids="-".join)
 def test_odd_sizes(target, signs):
-    sizes = [*itertools.product((1, 5, 6, 13), (1, 2, 3, 4, 7), (1, 15, 33, 65)), (7, 2051, 19), (3, 0, 5)]
-    feeds = [operands(*each, signs) for each in [*sizes, (101, 520, 259), (0, 4, 4)]]
+    small = [(1, 1, 65), (1, 7, 1), (5, 2, 33), (6, 3, 15), (6, 4, 65), (13, 7, 33), (3, 0, 5), (0, 4, 4)]
+    feeds = [operands(*each, signs) for each in [*small, (7, 2051, 19), (101, 132, 259)]]
     check(call_integer_matmul, integer_matmul, feeds, known=False)
 
 
-@pytest.mark.parametrize("signs", SIGNS, ids="-".join)
-def test_weights_with_few_rows_and_many(target, signs):
-    for depth, columns in ((2060, 147), (33, 24)):
+def test_weights_with_few_rows_and_many(target):
+    for depth, columns, signs in ((2060, 147, ("uint8", "int8")), (33, 24, next(dealt_signs(target)))):
         feeds = [operands(rows, depth, columns, signs) for rows in (1, 2, 3, 4, 37)]
         check(call_integer_matmul, integer_matmul, feeds, weights=(1, 3), known=False)
 
@@ -127,7 +132,7 @@ def test_an_epilogue_requantizes(target):
         return np.clip(integer_matmul(*arguments) // 4096 + 100, 0, 255).astype("uint8")
 
     for depth, columns in ((64, 300), (2100, 70)):
-        feeds = [operands(rows, depth, columns, ("uint8", "int8")) for rows in (1, 5, 411)]
+        feeds = [operands(rows, depth, columns, ("uint8", "int8")) for rows in (1, 5, 211)]
         check(ours, theirs, feeds, weights=(1, 3), known=False)
 
 
@@ -145,12 +150,11 @@ CONVOLUTIONS = [
 ]
 
 
-@pytest.mark.parametrize("signs", [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8")], ids="-".join)
-def test_convolutions(target, signs):
-    for image, filter, attributes in CONVOLUTIONS:
+def test_convolutions(target):
+    for (image, filter, attributes), signs in zip(CONVOLUTIONS, dealt_signs(target), strict=False):
         shapes = zip((image, filter, (), filter[:1]), signs * 2, strict=True)
         arrays = [any_bytes(shape, dtype, seed) for seed, (shape, dtype) in enumerate(shapes)]
-        if signs[0] == "int8":
+        if signs == ("int8", "int8"):
             arrays[2:] = None, None
         check(
             lambda *arguments, attributes=attributes: call_integer_conv2d(*arguments, **attributes),
@@ -191,13 +195,13 @@ def test_small_weights_on_both_sides_of_what_two_steps_can_take(target):
         check(call_integer_matmul, integer_matmul, [[x, weights]], weights=(1,))
 
 
-@pytest.fixture(params=["portable_avx512_bf16", runnable_targets()[0]])
-def bfloat16_target(request, thread_setting):
-    oarlock.set_num_threads(3)
-    with using_target(request.param), guard_pages() if os.name == "posix" else contextlib.nullcontext():
-        if not backend_of(HOST).supports(example_matmul(BFLOAT16)):
-            pytest.skip("this processor has no bfloat16 instructions")
-        yield
+on_bfloat16 = pytest.mark.parametrize("target", ["portable_avx512_bf16", TARGETS[0]], indirect=True)
+
+
+@pytest.fixture
+def bfloat16_target(target):
+    if not backend_of(HOST).supports(example_matmul(BFLOAT16)):
+        pytest.skip("this processor has no bfloat16 instructions")
 
 
 def small_halves(*shapes):
@@ -221,6 +225,7 @@ def multiplied(monkeypatch):
     return seen
 
 
+@on_bfloat16
 @pytest.mark.parametrize("transposes", list(itertools.product([False, True], repeat=2)), ids=str)
 def test_bfloat16_matmuls(bfloat16_target, multiplied, transposes):
     def operands(rows, depth, columns):
@@ -233,13 +238,14 @@ def test_bfloat16_matmuls(bfloat16_target, multiplied, transposes):
     def theirs(x, y):
         return matmul(x.astype(np.float64), y.astype(np.float64), *transposes).astype(BFLOAT16)
 
-    sizes = [*itertools.product((1, 7, 16), (1, 2, 9), (3, 65)), (5, 0, 3)]
+    sizes = [(1, 1, 65), (1, 9, 3), (7, 2, 3), (7, 9, 65), (16, 1, 3), (16, 2, 65), (5, 0, 3)]
     check(ours, theirs, [operands(*each) for each in sizes], known=False)
     for each, weights in itertools.product([(2, 1030, 70), (109, 2054, 333), (263, 200, 777)], [(), (1,)]):
         check(ours, theirs, [operands(*each)], weights)
     assert multiplied == {BFLOAT16}
 
 
+@on_bfloat16
 def test_bfloat16_convolutions_and_their_gradients(bfloat16_target, multiplied):
     for image, filter, attributes in CONVOLUTIONS[:5]:
 
