@@ -2,7 +2,8 @@
 
 A step takes as many bytes of each operand as one sum has: one float32, two bfloat16 or int16, or four 8-bit
 integers. So the tiles, their tables and their blocks are the same for all, and only the instruction differs.
-Each instruction has a portable form with the same result, which runs where the target lacks it.
+Each instruction has a portable form with the same result, which runs where the target lacks it. The one
+exception is that `vdpbf16ps` takes subnormal numbers for zero.
 """
 
 from typing import NamedTuple
