@@ -26,7 +26,7 @@ from oarlock.kernels.cpu.library.matmul.steps import Step
 # for the transposed rows, which 8-bit operands never have.
 LISTS_OFFSET = 512 * 1024
 _MOST_SAFE_SUM = 128
-# As many steps as a word has bits.
+# How many steps are examined at a time. Each gets one bit of a 64-bit word.
 _NOTED = 64
 # Two steps at a time pay if at most one in this many vectors has a large pair.
 _VECTORS_FOR_A_LARGE_PAIR = 64

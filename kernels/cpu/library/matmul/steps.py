@@ -12,6 +12,10 @@ from oarlock.graph.dtypes import BFLOAT16, FLOAT32, INT16, INT32, UINT8, DType
 from oarlock.kernels.cpu.codegen.builder import Register
 from oarlock.kernels.cpu.codegen.target import DotProduct, Target
 
+# The names of LLVM's intrinsics, by the bytes of a vector.
+PMADDUBSW = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
+PMADDWD = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
+
 
 class Step(NamedTuple):
     """`right` is the dtype that packed panels hold. They are widened first if `left` is wider."""
@@ -72,8 +76,7 @@ class Step(NamedTuple):
         operands = self._elements(left, right)
         if not self.instruction:
             return _neighbours_added(_products(*operands)).at_most(2**15 - 1).at_least(-(2**15)).astype(INT16)
-        name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[left.lanes]
-        return left.function.call(f"llvm.x86.{name}", operands, INT16, 2 * left.lanes)
+        return left.function.call(PMADDUBSW[left.lanes * INT32.itemsize], operands, INT16, 2 * left.lanes)
 
     def add_pairs(self, total: Register, pairs: Register) -> Register:
         """`total` plus the two int16 of each lane."""
@@ -109,8 +112,8 @@ class Step(NamedTuple):
 
 
 def _add_with_pmaddwd(total: Register, operands: list[Register]) -> Register:
-    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
-    return _in_order(total + total.function.call(f"llvm.x86.{name}", operands, INT32, total.lanes))
+    name = PMADDWD[total.lanes * INT32.itemsize]
+    return _in_order(total + total.function.call(name, operands, INT32, total.lanes))
 
 
 def _products(first: Register, second: Register) -> Register:

@@ -6,11 +6,7 @@ from oarlock.graph.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DT
 from oarlock.kernels.cpu.codegen.arithmetic import compute
 from oarlock.kernels.cpu.codegen.builder import Function, Register, Variable
 from oarlock.kernels.cpu.codegen.target import DotProduct, Target
-from oarlock.kernels.cpu.library.matmul.steps import step_for
-
-# The names of LLVM's intrinsics, by the bytes of a vector.
-_PAIR_PRODUCTS = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}
-_PAIR_SUMS = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
+from oarlock.kernels.cpu.library.matmul.steps import PMADDUBSW, PMADDWD, step_for
 
 
 def _x86_vector_bytes(target: Target) -> int:
@@ -53,9 +49,7 @@ def _on_x86(name: str, vector_bytes: int, operands: Sequence[Register], dtype: D
 def _pair_products(unsigned: Register, signed: Register, target: Target) -> Register:
     """Multiplies the bytes of two vectors of words, and adds each pair into an int16. No sum may overflow."""
     if size := _x86_vector_bytes(target):
-        return _on_x86(
-            _PAIR_PRODUCTS[size], size, [unsigned.reinterpret(INT8), signed.reinterpret(INT8)], INT16
-        )
+        return _on_x86(PMADDUBSW[size], size, [unsigned.reinterpret(INT8), signed.reinterpret(INT8)], INT16)
     first, second = unsigned.reinterpret(INT16), signed.reinterpret(INT16)
     return (first & 255) * (second << 8 >> 8) + first.shift_zeros_in(8) * (second >> 8)
 
@@ -64,7 +58,7 @@ def _pair_sums(shorts: Register, target: Target) -> Register:
     """Adds each pair of int16 into an int32."""
     if size := _x86_vector_bytes(target):
         ones = shorts.function.constant(1, INT16, shorts.lanes)
-        return _on_x86(_PAIR_SUMS[size], size, [shorts, ones], INT32)
+        return _on_x86(PMADDWD[size], size, [shorts, ones], INT32)
     words = shorts.reinterpret(INT32)
     return (words << 16 >> 16) + (words >> 16)
 
