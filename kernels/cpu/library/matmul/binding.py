@@ -21,7 +21,7 @@ from oarlock.kernels.cpu.library.matmul.splitting import SHALLOW_BYTES, Hints, w
 from oarlock.kernels.cpu.library.matmul.steps import Step, step_for
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling
-from oarlock.kernels.cpu.library.matmul.widening import ByteSettings, Widening, write_widening
+from oarlock.kernels.cpu.library.matmul.widening import ByteSettings, write_widening
 from oarlock.kernels.cpu.runtime.tasks import Launch, ceiling, launch_by_rows
 
 # At this depth a tile's rows take under half of a 32 KiB cache.
@@ -114,9 +114,9 @@ def _most_few_rows(call: Matmul, storage: Storage) -> Size:
 
 
 class MatmulKernel:
-    """The `BuiltInKernel` for `Matmul`. With a `widening`, only that reads the right operand."""
+    """The `BuiltInKernel` for `Matmul`."""
 
-    def __init__(self, call: Matmul, target: Target, widening: Widening | None = None) -> None:
+    def __init__(self, call: Matmul, target: Target) -> None:
         step = step_for(target, call.left.dtype, call.right.dtype, call.accumulator)
         self._tiling = _tiling(target, step, call.right, call.is_packed)
         self._interleave_left = None
@@ -127,24 +127,24 @@ class MatmulKernel:
             else:
                 write = functools.partial(write_left_interleaving, GROUP_BYTES)
                 self._interleave_left = compile_once("left_interleaving", target, write)
-        self._call, self._widening = call, widening
+        self._call = call
         self._blocks = compile_once("blocks", target, write_blocks)
         self._split = compile_once("split_matmul", target, write_split)
         storage, self._few_rows = (
-            None if widening or self._interleave_left else _storage_for_few_rows(call),
+            None if self._interleave_left else _storage_for_few_rows(call),
             None,
         )
         self._most_few_rows = _most_few_rows(call, storage) if storage else 0
         if storage and self._most_few_rows != 0:
             write = functools.partial(write_few_rows, storage, self._tiling.tile)
             self._few_rows = compile_once(("few_rows", storage.name, self._tiling.tile), target, write)
+        self._widen = None
         if step.widens or step.may_saturate:
-            self._widening = self._widening_of_bytes(target)
+            write = functools.partial(write_widening, self._tiling.tile)
+            self._widen = compile_once(("widening", self._tiling.tile), target, write)
 
-    def _widening_of_bytes(self, target: Target) -> Widening:
+    def _widening_arguments(self) -> Pointer:
         call, tiling, zero = self._call, self._tiling, self._call.right_zero
-        write = functools.partial(write_widening, tiling.tile)
-        self._widen = compile_once(("widening", tiling.tile), target, write)
         (depth, columns), (depth_step, column_step) = call.right.shape[-2:], byte_steps(call.right)[-2:]
         settings = ByteSettings[Argument](
             zero_count=columns if zero else 0,
@@ -155,13 +155,7 @@ class MatmulKernel:
             depth_step=depth_step,
             column_step=column_step,
         )
-        return Widening(
-            self._widen.address(),
-            [address_of(zero or call.right), *settings],
-            8 * tiling.tile.step.packed_word.itemsize,
-            self._few_rows.address() if self._few_rows else 0,
-            self._most_few_rows,
-        )
+        return Pointer([address_of(zero or call.right), *settings])
 
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         call, tile, left, right = self._call, self._tiling.tile, self._call.left, self._call.right
@@ -177,7 +171,6 @@ class MatmulKernel:
         axes += (left_rows := listed_axes(row_sizes, left_steps[first_row:first_depth]))
         axes += (left_depth := listed_axes(left.shape[first_depth:], left_steps[first_depth:]))
         axes += listed_axes(row_sizes, result_steps[first_row:first_depth])
-        widening = self._widening
         # The settings that are 0 here are chosen by the split function.
         settings = Settings[Argument](
             rows=product(row_sizes),
@@ -196,8 +189,8 @@ class MatmulKernel:
             prefetch_stride=0,
             epilogue=epilogue[0],
             epilogue_arguments=epilogue[1],
-            widen=widening.function if widening else 0,
-            widen_arguments=Pointer(widening.arguments) if widening else 0,
+            widen=self._widen.address() if self._widen else 0,
+            widen_arguments=self._widening_arguments() if self._widen else 0,
         )
         is_transposed = (
             tile.step.depth == 1 and left_rows[0] == 1 and left_rows[2] == itemsize != left_depth[2]
@@ -215,11 +208,7 @@ class MatmulKernel:
             tiled_kernel=self._blocks.address(),
             few_rows_kernel=self._few_rows.address() if self._few_rows else 0,
             most_few_rows=self._most_few_rows,
-            stored_bits=widening.stored_bits if widening else 8 * itemsize,
+            stored_bits=8 * (tile.step.packed_word.itemsize if self._widen else itemsize),
         )
-        if widening:
-            hints = hints._replace(
-                few_rows_kernel=widening.few_rows_kernel, most_few_rows=widening.most_few_rows
-            )
         words = [*map(address_of, (left, right, result)), *self._tiling.words, *settings, *axes]
         return Launch(self._blocks.address(), words, self._split.address(), hints, takes_any_order=True)

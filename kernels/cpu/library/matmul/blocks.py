@@ -60,7 +60,7 @@ class Settings(NamedTuple, Generic[Word]):
     # The addresses of a function and of its arguments.
     epilogue: Word
     epilogue_arguments: Word
-    # The same for a `Widening`, or two zeros.
+    # The same for `write_widening`, or two zeros.
     widen: Word
     widen_arguments: Word
 

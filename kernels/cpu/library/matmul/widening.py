@@ -4,37 +4,16 @@ Where no instruction multiplies the two 8-bit operands as they are, the tiles mu
 weights stay 8-bit in memory, and their zero points are subtracted on the way.
 """
 
-from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT16, INT32, INT64
-from oarlock.graph.sizes import Size
-from oarlock.kernels.cpu.codegen.arguments import Argument, Word, Words
+from oarlock.kernels.cpu.codegen.arguments import Word, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register
 from oarlock.kernels.cpu.library.matmul.large_pairs import LISTS_OFFSET, split_panel
 from oarlock.kernels.cpu.library.matmul.tiles import Tile
 
 # Where in scratch memory a block is packed before it is widened, unless it was prepacked.
 STAGING_OFFSET = 3 * LISTS_OFFSET
-
-
-class Widening(NamedTuple):
-    """How a right operand that is stored in fewer bits than the tiles take is made into their panels.
-
-    `function(arguments, bases, panels, right, start, length, column, width, next start, next column)` fills
-    one block: `length` steps from `start` on, of `width` columns from `column` on, which is a multiple of the
-    tile's. `right` is the address of this member of the batch. Each panel is [length, the tile's columns],
-    and what it holds past `width` is ignored. The function returns the address of the next block's stored
-    form, which is prefetched if the call `is_packed`. Whoever makes this must keep the code alive.
-    """
-
-    function: int
-    arguments: Sequence[Argument]
-    # For one step of one column.
-    stored_bits: int
-    # The address of a kernel like `write_few_rows`, and up to how many rows it runs in place of the tiles.
-    few_rows_kernel: int = 0
-    most_few_rows: Size = 0
 
 
 class ByteSettings(NamedTuple, Generic[Word]):
@@ -71,7 +50,12 @@ class ByteReader:
 
 
 def write_widening(tile: Tile) -> Module:
-    """The `Widening.function` for 8-bit weights. For `pmaddubsw` it only splits their large pairs."""
+    """kernel(arguments, bases, panels, right, start, length, column, width, next start, next column)
+
+    It fills one block of panels: `length` steps from `start` on, of `width` columns from `column` on, which
+    is a multiple of the tile's. For `pmaddubsw` it only splits the large pairs. `right` is the address of
+    this member of the batch. It returns the address of the next block's stored form, to be prefetched.
+    """
     function = Function(module := Module(), "kernel", 10)
     given, bases, panels, right, start, length, column, width, *following = function.parameters
     reader, size = ByteReader(tile, given, bases), tile.step.packed_word.itemsize
