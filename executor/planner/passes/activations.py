@@ -17,6 +17,7 @@ _LAYERS = ("batch_norm", "layer_norm", "dropout", "softmax")
 def narrow_activations(flow: Dataflow) -> None:
     """Both passes read the rounded value, so a gradient that compares it, as a maximum's does, is right."""
     kept = {value for node in flow.nodes if _is_backward(node) for value in _data(node)}
+    kept -= _divisors(flow)
     narrowed = {
         node.outputs[0]: node.wanted_precision.dtype
         for node in flow.nodes
@@ -55,6 +56,21 @@ def narrow_activations(flow: Dataflow) -> None:
                 assert node.wanted_precision is not None
                 reason = f"the backward pass reads it, and {node.wanted_precision.reason}"
                 roundings[result] = _cast(flow, result, narrowed[result], node, "Out", reason)
+
+
+def _divisors(flow: Dataflow) -> set[Value]:
+    """What the backward pass divides by, and its sources as far back as a matmul or one of the `_LAYERS`.
+
+    The gradient of a logarithm divides by a probability, which must not have been rounded to 0 or to 1.
+    """
+    found: set[Value] = set()
+    for node in reversed(flow.nodes):
+        if node.type == "divide" and _is_backward(node):
+            found.update(node.inputs["Y"])
+        is_boundary = node.definition.takes_reduced_precision or node.type in _LAYERS
+        if not is_boundary and not found.isdisjoint(node.outputs):
+            found.update(_data(node))
+    return found
 
 
 def _data(node: Node) -> list[Value]:

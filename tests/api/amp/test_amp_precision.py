@@ -76,6 +76,22 @@ def test_a_maximum_still_finds_its_element_at_o2(executor, largest, is_computed)
     assert_array_equal(gradient != 0, W.max(-1, keepdims=True) == W)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("kind", ["sigmoid", "softmax"])
+def test_o2_does_not_round_the_probabilities_of_a_loss(dtype, kind):
+    logits = np.float32([[9, -9, 1, -12], [-10, 7.5, 8, 0.5]])
+    w, exact = weight(logits, "w"), logits.astype("float64")
+    if kind == "sigmoid":
+        loss = F.binary_cross_entropy(F.sigmoid(w), oarlock.zeros_like(w), reduction="sum")
+        expected = 1 / (1 + np.exp(-exact))
+    else:
+        loss = -F.softmax(w).log().sum()
+        expected = 4 * np.exp(exact) / np.exp(exact).sum(-1, keepdims=True) - 1
+    static.data("x", [None, 8])
+    _, [(_, gradient)] = decorated(level="O2", dtype=dtype, init_loss_scaling=1).minimize(loss)
+    assert_allclose(run([gradient])[0], expected, rtol=2e-3, atol=1e-5)
+
+
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
 def test_o2_needs_less_memory(target):
     def peak(level):
