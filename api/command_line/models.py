@@ -50,6 +50,12 @@ class Model(NamedTuple):
             raise ValueError(f"{odd[0].name!r} has a LoD, which a NumPy file cannot hold; run it from Python")
 
 
+def count_argument(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
 def place_argument(text: str) -> Place:
     try:
         return as_place(text)

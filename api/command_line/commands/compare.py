@@ -10,7 +10,13 @@ from oarlock.command_line.arrays import add_input_argument, given_arrays, writab
 from oarlock.command_line.generated import generated
 from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import note, print_lines, print_table, shape_text
-from oarlock.command_line.models import Model, add_model_arguments, executor_for, place_argument
+from oarlock.command_line.models import (
+    Model,
+    add_model_arguments,
+    count_argument,
+    executor_for,
+    place_argument,
+)
 from oarlock.command_line.shapes import add_shape_argument, completed, given_shapes
 from oarlock.executor.planner.passes.precision import PRECISIONS
 from oarlock.executor.planner.pipeline import MODES
@@ -48,12 +54,6 @@ def _tolerance(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
 
 
-def _depth(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_argument(parser)
     add_input_argument(parser)
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_tolerance,
         help="the largest relative error (default: 1e-3 for float32, 0.02 for float16, 0.1 for bfloat16)",
     )
-    parser.add_argument("--depth", type=_depth, help="list every layer down to this depth")
+    parser.add_argument("--depth", type=count_argument, help="list every layer down to this depth")
     parser.add_argument("-o", "--output", metavar="FILE", help="also write every error to this .json file")
 
 

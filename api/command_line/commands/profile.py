@@ -15,7 +15,7 @@ from oarlock.command_line.arrays import add_input_argument, given_arrays, writab
 from oarlock.command_line.generated import generated
 from oarlock.command_line.loading import loaded
 from oarlock.command_line.messages import print_table, shape_text
-from oarlock.command_line.models import Model, add_model_arguments, executor_for
+from oarlock.command_line.models import Model, add_model_arguments, count_argument, executor_for
 from oarlock.command_line.shapes import Shapes, add_shape_argument, given_shapes
 from oarlock.command_line.varying import add_vary_argument, shapes_of_runs
 from oarlock.executor.profiler.kernel_totals import format_shapes
@@ -44,17 +44,13 @@ examples:
 _MOST_INPUTS = 8
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_argument(parser)
     add_input_argument(parser)
     add_vary_argument(parser)
-    parser.add_argument("-n", "--runs", type=_count, default=10, help="how many runs to time (default: 10)")
+    parser.add_argument(
+        "-n", "--runs", type=count_argument, default=10, help="how many runs to time (default: 10)"
+    )
     parser.add_argument(
         "--sort", choices=SORT_KEYS, default="total", help="the order of Paddle's table (default: total)"
     )
