@@ -1,9 +1,10 @@
 """An executor's 16-bit precision: which operands it rounds, what it leaves alone, and what the plan says."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock
@@ -71,6 +72,22 @@ def test_sums_and_results_have_the_range_and_digits_of_float32(place, mode, prec
     assert value.item() == 1001 * 256
 
 
+def convolved_in_float64(image, weights, padding=0, stride=1, groups=1):
+    """The result of a square 3 x 3 convolution, and the gradients of its sum."""
+    padded = np.pad(image.astype("float64"), [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    (filters, channels, _, _), side = weights.shape, (padded.shape[-1] - 3) // stride + 1
+    result = np.zeros((len(image), filters, side, side))
+    for_image, for_weights = np.zeros(padded.shape), np.zeros(weights.shape)
+    for number, row, column in itertools.product(range(filters), range(side), range(side)):
+        first, top, left = number // (filters // groups) * channels, row * stride, column * stride
+        window = np.s_[:, first : first + channels, top : top + 3, left : left + 3]
+        result[:, number, row, column] = (padded[window] * weights[number]).sum((1, 2, 3))
+        for_image[window] += weights[number]
+        for_weights[number] += padded[window].sum(0)
+    inside = slice(padding, padding + image.shape[-1])
+    return result, for_image[:, :, inside, inside], for_weights
+
+
 @both_precisions
 @pytest.mark.cuda_offline
 @pytest.mark.parametrize("settings", [{"padding": 1}, {"stride": 2, "groups": 2}, {"groups": 4}])
@@ -84,9 +101,8 @@ def test_a_convolution_and_its_gradients(place, mode, precision, settings):
     fetches = [y, *static.gradients([y.sum()], [x, w])]
     values = run(place, mode, precision, fetches, x=image + 2**-13)
     dtype = taken_in(place, precision, fetches) if place.backend != "cpu" or shape[1] > 1 else "float32"
-    operands = [torch.tensor(rounded(each + 2**-13, dtype), requires_grad=True) for each in (image, weights)]
-    (expected := torch.nn.functional.conv2d(*operands, **settings)).sum().backward()
-    for value, wanted in zip(values, [expected.detach(), *(each.grad for each in operands)], strict=True):
+    expected = convolved_in_float64(*(rounded(each + 2**-13, dtype) for each in (image, weights)), **settings)
+    for value, wanted in zip(values, expected, strict=True):
         assert value.dtype == np.float32
         assert_allclose(value, wanted, rtol=2e-6)
 
