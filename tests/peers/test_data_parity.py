@@ -1,5 +1,6 @@
 """For the same seeds, loaders, samplers and readers give what Paddle's give."""
 
+import gc
 import random
 
 import numpy as np
@@ -21,6 +22,7 @@ def plain(value):
 
 
 def assert_same(script):
+    gc.collect()  # Paddle's forked loader workers crash if they finalize an earlier test's executor.
     results = []
     for framework in (paddle, oarlock):
         random.seed(7)
