@@ -221,7 +221,8 @@ def test_arguments_have_paddles_names_order_and_defaults():
         "disable_static",  # It refuses, whatever it is given.
         "distributed.fleet.distributed_optimizer",  # Paddle's is hidden behind `*args`.
         "onnx.export",  # Paddle exports a dynamic-graph layer.
-        "static.amp.cast_parameters_to_fp16",  # Paddle's defaults are its own enumeration and a dictionary.
+        # Paddle's default dtype is a member of its own enumeration.
+        *("static.amp.cast_model_to_fp16", "static.amp.cast_parameters_to_fp16"),
         "static.amp.decorate",  # It has two signatures, which test_amp_parity.py compares.
         "static.load_inference_model",  # Paddle requires the executor that we do not need.
     }
