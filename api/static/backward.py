@@ -140,6 +140,13 @@ def program_of(loss: Variable) -> Program:
     return loss.block.program
 
 
+def chosen_parameters(parameter_list: Variables | None, parameters: Variables | None) -> Variables | None:
+    """For a wrapper's `minimize`, which takes its parameters under either of Paddle's names."""
+    if parameter_list is not None and parameters is not None:
+        raise TypeError("minimize takes parameter_list or parameters, not both")
+    return parameters if parameter_list is None else parameter_list
+
+
 def minimized(
     optimizer: Any,
     loss: Variable,

@@ -19,7 +19,7 @@ from oarlock.nn.clip import Pairs
 from oarlock.nn.parameters import update_devices
 from oarlock.optimizer.base import Optimizer
 from oarlock.static.amp.decorator import OptimizerWithMixedPrecision
-from oarlock.static.backward import Variables, as_pair, minimized, program_of
+from oarlock.static.backward import Variables, as_pair, chosen_parameters, minimized, program_of
 
 __all__ = ["distributed_optimizer"]
 
@@ -49,9 +49,7 @@ class DistributedOptimizer:
         parameters: Variables | None = None,
     ) -> tuple[list[Operator], list[tuple[Variable, Variable]]]:
         """Fleet says `parameter_list` where an optimizer says `parameters`; either is taken."""
-        if parameter_list is not None and parameters is not None:
-            raise TypeError("minimize takes parameter_list or parameters, not both")
-        chosen = parameters if parameter_list is None else parameter_list
+        chosen = chosen_parameters(parameter_list, parameters)
         return minimized(self, loss, startup_program, chosen, no_grad_set)
 
     def backward(

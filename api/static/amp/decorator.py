@@ -12,7 +12,7 @@ from oarlock.nn.clip import Pairs
 from oarlock.static.amp.fp16_lists import AutoMixedPrecisionLists, Policy, as_half, as_level
 from oarlock.static.amp.fp16_utils import mark
 from oarlock.static.amp.loss_scaling import NO_SCALING, LossScaler, Scaling
-from oarlock.static.backward import Variables, block_of, minimized, program_of
+from oarlock.static.backward import Variables, block_of, chosen_parameters, minimized, program_of
 
 __all__ = ["OptimizerWithMixedPrecision", "decorate"]
 
@@ -99,9 +99,7 @@ class OptimizerWithMixedPrecision:
         parameters: Variables | None = None,
     ) -> tuple[list[Operator], list[tuple[Variable, Variable]]]:
         """A fetch of one of the gradients gives it unscaled."""
-        if parameter_list is not None and parameters is not None:
-            raise TypeError("minimize takes parameter_list or parameters, not both")
-        chosen = parameters if parameter_list is None else parameter_list
+        chosen = chosen_parameters(parameter_list, parameters)
         return minimized(self, loss, startup_program, chosen, no_grad_set)
 
     def backward(
