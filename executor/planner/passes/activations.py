@@ -16,16 +16,16 @@ _LAYERS = ("batch_norm", "layer_norm", "dropout", "softmax")
 
 def narrow_activations(flow: Dataflow) -> None:
     """Both passes read the rounded value, so a gradient that compares it, as a maximum's does, is right."""
-    kept = {value for node in flow.nodes if _is_backward(node) for value in _data(node)}
-    kept -= _divisors(flow)
-    narrowed = {
+    wanted = {
         node.outputs[0]: node.wanted_precision.dtype
         for node in flow.nodes
         if node.wanted_precision and node.wanted_precision.dtype in HALVES and node.outputs
-        if node.outputs[0] in kept and _makes_activation(node)
+        if _makes_activation(node)
     }
-    if not narrowed:
+    if not wanted:
         return
+    kept = {value for node in flow.nodes if _is_backward(node) for value in _data(node)} - _divisors(flow)
+    narrowed = {value: dtype for value, dtype in wanted.items() if value in kept}
     # A cast that is there for a matmul's sake serves as the stored value too.
     roundings = {
         node.inputs["X"][0]: node
