@@ -20,6 +20,15 @@ def minilm():
     return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
 
 
+def piper():
+    """The path of a Piper voice's ONNX file."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(
+        hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    )
+
+
 def pp_ocr_onnx(name):
     """The ONNX file of PP-OCR's detector ("det"), recogniser ("rec") or classifier ("cls")."""
     stem = (_PP_OCR | {"cls": "ch_ppocr_mobile_v2.0_cls_infer"})[name]

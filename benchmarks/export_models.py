@@ -122,6 +122,14 @@ def resnet50(path):
     export(Function(model, lambda model, images: model(images).logits), inputs, ["logits"], path)
 
 
+def whisper_encoder(path):
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("openai/whisper-tiny").encoder
+    inputs = {"input_features": (torch.zeros(2, 80, 3000), {0: "batch"})}
+    export(Function(model, lambda model, sound: model(sound)[0]), inputs, ["last_hidden_state"], path)
+
+
 def distilbert_dynamic(path):
     """With the quantizer's defaults: int8 weights, and uint8 activations whose range is found in each run."""
     from onnxruntime.quantization import quantize_dynamic

@@ -30,6 +30,7 @@ from workloads import (
     BFLOAT16,
     BFLOAT16_TRAINING,
     CONTROL_FLOW,
+    INFERENCE,
     MODELS,
     QUANTIZED,
     STEPS,
@@ -45,6 +46,7 @@ DEFAULT_ENGINES = {
 GROUPS = {
     "steps": STEPS,
     "models": MODELS,
+    "inference": INFERENCE,
     "control_flow": CONTROL_FLOW,
     "training": TRAINING,
     "new_shapes": NEW_SHAPES,
@@ -116,31 +118,29 @@ def check_near(values, expected, tolerance: float, message: str) -> None:
     np.testing.assert_array_less(distance, tolerance, err_msg=message)
 
 
-def check_agreement(
-    starts: dict[str, Start], tolerance: float, quantized_tolerance: float | None = None
-) -> None:
+def check_agreement(starts: dict[str, Start], tolerance: float, norm_tolerance: float | None = None) -> None:
     (baseline, expected), *others = starts.items()
     if not np.isfinite(expected.values).all():
         raise AssertionError(f"{baseline} gives values that are not finite")
     for engine, start in others:
         message = f"{engine} and {baseline} disagree"
         np.testing.assert_equal(start.shape, expected.shape, err_msg=message)
-        if quantized_tolerance:
-            check_near(start.values.ravel(), expected.values.ravel(), quantized_tolerance, message)
+        if norm_tolerance:
+            check_near(start.values.ravel(), expected.values.ravel(), norm_tolerance, message)
             continue
         np.testing.assert_allclose(
             start.values, expected.values, rtol=2e-4, atol=tolerance, err_msg=message, strict=True
         )
 
 
-def check_served(served: dict[str, Served], quantized_tolerance: float | None = None) -> None:
+def check_served(served: dict[str, Served], norm_tolerance: float | None = None) -> None:
     (baseline, expected), *others = served.items()
     if not np.isfinite(expected.values).all():
         raise AssertionError(f"{baseline} gives values that are not finite")
     for engine, each in others:
         message = f"{engine} and {baseline} disagree"
-        if quantized_tolerance:
-            check_near(each.values, expected.values, quantized_tolerance, message)
+        if norm_tolerance:
+            check_near(each.values, expected.values, norm_tolerance, message)
             continue
         np.testing.assert_allclose(each.values, expected.values, rtol=2e-4, atol=1e-3, err_msg=message)
 
@@ -238,7 +238,7 @@ class Comparison:
                 starts[engine] = worker.call(Session.start, name, given).result()
         if not starts:
             return
-        check_agreement(starts, 1e-3 if workload.download else 1e-5, workload.quantized_tolerance)
+        check_agreement(starts, 1e-3 if workload.download else 1e-5, workload.norm_tolerance)
 
         # The engines' rounds are interleaved, so that noise on the machine affects all of them alike.
         durations, machines = {engine: [] for engine in starts}, []
@@ -282,14 +282,14 @@ class Comparison:
                 checked[engine] = serve_in_new_process(name, engine, caches, count)
         if not checked:
             return
-        check_served(checked, service.quantized_tolerance)
+        check_served(checked, service.norm_tolerance)
         # A peak hardly varies, and only ours depends on a disk cache.
         rounds = {engine: [] for engine in checked if name not in MEMORY or engine == "oarlock"}
         for _ in range(1 if name in MEMORY else self.arguments.processes):
             for engine, earlier in rounds.items():
                 earlier.append(serve_in_new_process(name, engine, caches, service.count))
         if rounds:
-            check_served({engine: each[-1] for engine, each in rounds.items()}, service.quantized_tolerance)
+            check_served({engine: each[-1] for engine, each in rounds.items()}, service.norm_tolerance)
         self.services.append(report.ServiceResult(name, checked, rounds))
         report.print_service(self.services[-1])
 

@@ -33,7 +33,7 @@ class Service:
     requests: Callable[[int], Requests]  # Takes the number of requests.
     count: int
     untimed: int = 0  # This many requests come first, and are left out of the time.
-    quantized_tolerance: float | None = None  # As in a `Workload`.
+    norm_tolerance: float | None = None  # As in a `Workload`.
     # Whether the file has 4-bit weights, and lets an engine quantize the activations that they multiply.
     allows_8_bit_activations: bool = False
 
@@ -96,13 +96,13 @@ def smollm2():
 
 def smollm2_4bit(count):
     download = functools.partial(downloads.exported, "smollm2_4bit")
-    return Service(download, given_tokens, count, quantized_tolerance=0.08, allows_8_bit_activations=True)
+    return Service(download, given_tokens, count, norm_tolerance=0.08, allows_8_bit_activations=True)
 
 
 def serving(name, requests):
     """A few requests to the model of a quantized workload."""
     workload = QUANTIZED[name]
-    return Service(workload.download, requests, 5, quantized_tolerance=workload.quantized_tolerance)
+    return Service(workload.download, requests, 5, norm_tolerance=workload.norm_tolerance)
 
 
 NEW_SHAPES = {

@@ -120,10 +120,10 @@ class Workload:
     download: Callable[[], object] | None = None
     # The packages whose engines have its layers, if not all do.
     packages: tuple[str, ...] | None = None
-    # For a quantized model: by what fraction of their norm two engines' results may differ. Some peers' sums
-    # saturate, and a rounding that flips in one layer flips more in the next.
-    quantized_tolerance: float | None = None
-    # A row in bfloat16 has that tolerance too.
+    # By what fraction of their norm two engines' results may differ, where they cannot agree element by
+    # element. In a quantized or bfloat16 model, a rounding that flips in one layer flips more in the next.
+    # Engines draw different dropout masks, and AdamW magnifies the rounding of gradients near zero.
+    norm_tolerance: float | None = None
     precision: str = "float32"
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
@@ -388,6 +388,15 @@ def sentences_and_choice(generator, path, *shape):
     return replace(case, feeds=[*case.feeds, np.array([True])])
 
 
+def phonemes(generator, path, batch, length):
+    """Phoneme ids, their number, and the scales of the noise, the durations and the durations' noise.
+
+    Without noise, every engine must give the same sound.
+    """
+    feeds = [generator.integers(3, 130, (batch, length)), np.full(batch, length), np.float32([0, 1, 0])]
+    return Case("model", None, feeds, path=path)
+
+
 def image(generator, path, *shape):
     return Case("model", None, [random_values(generator, *shape, limit=1)], path=path)
 
@@ -416,6 +425,20 @@ MODELS = {
         image, (1, 3, 48, 320), (1, 3, 48, 411), download=lambda: downloads.pp_ocr_onnx("rec")
     ),
 }
+INFERENCE = {
+    "resnet50": Workload(
+        image, (1, 3, 224, 224), (1, 3, 219, 235), download=lambda: downloads.exported("resnet50")
+    ),
+    "distilbert": Workload(
+        sentences_without_types, (1, 128), (1, 131), download=lambda: downloads.exported("distilbert")
+    ),
+    "vit": Workload(image, (1, 3, 224, 224), (3, 3, 224, 224), download=lambda: downloads.exported("vit")),
+    # It always takes 30 seconds of sound.
+    "whisper_encoder": Workload(
+        image, (1, 80, 3000), (1, 80, 3000), download=lambda: downloads.exported("whisper_encoder")
+    ),
+    "piper": Workload(phonemes, (1, 100), (1, 113), download=downloads.piper),
+}
 CONTROL_FLOW = {
     "bilstm": Workload(image, (1, 128, 256), (1, 131, 256), download=lambda: downloads.exported("bilstm")),
     "minilm_in_if": Workload(
@@ -428,51 +451,49 @@ QUANTIZED = {
         (1, 128),
         (1, 131),
         download=lambda: downloads.exported("distilbert_dynamic"),
-        quantized_tolerance=0.12,
+        norm_tolerance=0.12,
     ),
     "resnet50_int8": Workload(
         image,
         (1, 3, 224, 224),
         (1, 3, 219, 235),
         download=lambda: downloads.exported("resnet50_qdq"),
-        quantized_tolerance=0.05,
+        norm_tolerance=0.05,
     ),
 }
+# PyTorch is the peer of these rows.
+trained = functools.partial(Workload, packages=("oarlock", "torch"))
 TRAINING = {
-    "lstm": Workload(lstm, (32, 35, 256, 10_000), (31, 37, 251, 10_007), packages=("oarlock", "torch"))
+    "resnet": trained(
+        functools.partial(image_classifier, features=resnet18),
+        (32, 32, 10),
+        (31, 35, 11),
+        norm_tolerance=0.02,
+    ),
+    "mobilenet": trained(
+        functools.partial(image_classifier, features=mobilenet_v2),
+        (16, 128, 1000),
+        (15, 131, 997),
+        norm_tolerance=0.02,
+    ),
+    "encoder": trained(
+        transformer, (16, 128, 256, 4, 30_522), (15, 131, 255, 5, 30_517), norm_tolerance=0.002
+    ),
+    "decoder": trained(
+        functools.partial(transformer, is_causal=True), (2, 1024, 256, 4, 8000), (2, 1021, 255, 5, 7993)
+    ),
+    "lstm": trained(lstm, (32, 35, 256, 10_000), (31, 37, 251, 10_007)),
+    "clicks": trained(clicks, (2048, 26, 100_000, 16, 400), (2039, 27, 99_991, 13, 397)),
 }
 
 
-def in_bfloat16(peer, **workloads):
+def in_bfloat16(peer, workloads):
     return {
-        f"{name}_bf16": replace(
-            each, precision="bfloat16", packages=("oarlock", peer), quantized_tolerance=0.05
-        )
+        f"{name}_bf16": replace(each, precision="bfloat16", packages=("oarlock", peer), norm_tolerance=0.05)
         for name, each in workloads.items()
     }
 
 
-BFLOAT16 = in_bfloat16(
-    "openvino",
-    resnet50=Workload(
-        image, (1, 3, 224, 224), (1, 3, 219, 235), download=lambda: downloads.exported("resnet50")
-    ),
-    distilbert=Workload(
-        sentences_without_types, (1, 128), (1, 131), download=lambda: downloads.exported("distilbert")
-    ),
-    vit=Workload(image, (1, 3, 224, 224), (3, 3, 224, 224), download=lambda: downloads.exported("vit")),
-)
-BFLOAT16_TRAINING = in_bfloat16(
-    "torch",
-    resnet=Workload(functools.partial(image_classifier, features=resnet18), (32, 32, 10), (31, 35, 11)),
-    mobilenet=Workload(
-        functools.partial(image_classifier, features=mobilenet_v2), (16, 128, 1000), (15, 131, 997)
-    ),
-    encoder=Workload(transformer, (16, 128, 256, 4, 30_522), (15, 131, 255, 5, 30_517)),
-    decoder=Workload(
-        functools.partial(transformer, is_causal=True), (2, 1024, 256, 4, 8000), (2, 1021, 255, 5, 7993)
-    ),
-    lstm=TRAINING["lstm"],
-    clicks=Workload(clicks, (2048, 26, 100_000, 16, 400), (2039, 27, 99_991, 13, 397)),
-)
-WORKLOADS = STEPS | MODELS | CONTROL_FLOW | QUANTIZED | TRAINING | BFLOAT16 | BFLOAT16_TRAINING
+BFLOAT16 = in_bfloat16("openvino", {name: INFERENCE[name] for name in ("resnet50", "distilbert", "vit")})
+BFLOAT16_TRAINING = in_bfloat16("torch", TRAINING)
+WORKLOADS = STEPS | MODELS | INFERENCE | CONTROL_FLOW | QUANTIZED | TRAINING | BFLOAT16 | BFLOAT16_TRAINING
