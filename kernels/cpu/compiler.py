@@ -48,10 +48,10 @@ from oarlock.kernels.compiler import (
 )
 from oarlock.kernels.context import HostArray
 from oarlock.kernels.control import Branch, Control, Repeat, all_kernels, bodies_of
-from oarlock.kernels.cpu.codegen import loop_nest
+from oarlock.kernels.cpu.codegen import loop_nest, nest_form
 from oarlock.kernels.cpu.codegen.arguments import WORD, Argument, Pointer
 from oarlock.kernels.cpu.codegen.jit import compile_together
-from oarlock.kernels.cpu.codegen.loop_nest import Form
+from oarlock.kernels.cpu.codegen.nest_form import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target
 from oarlock.kernels.cpu.library.attention import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
@@ -108,7 +108,7 @@ class CompiledRoutine:
         self._target = target = current_target()
         nests = {kernel: kernel.nest for kernel in all_kernels(kernels) if kernel.nest is not None}
         forms = {
-            kernel: loop_nest.form_of(nest, target, is_epilogue=kernel.call is not None)
+            kernel: nest_form.form_of(nest, target, is_epilogue=kernel.call is not None)
             for kernel, nest in nests.items()
         }
         keys = {kernel: loop_nest.structure(nest, forms[kernel]) for kernel, nest in nests.items()}
@@ -173,7 +173,7 @@ class CompiledRoutine:
         if nest is not None and compiled is not None:
             form, address = compiled
             self.checks += nest.checks
-            cycles = product(nest.shape) * math.ceil(max(loop_nest.cycles_per_element(nest), 2))
+            cycles = product(nest.shape) * math.ceil(max(nest_form.cycles_per_element(nest), 2))
             if call is None:
                 # A second launch only merges the partial results of a reduction, so it is always short.
                 return list(

@@ -6,11 +6,12 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import FLOAT64
 from oarlock.graph.sizes import product
 from oarlock.kernels.compiler import LoopNest
-from oarlock.kernels.cpu.codegen import loop_nest
+from oarlock.kernels.cpu.codegen import loop_nest, nest_form
 from oarlock.kernels.cpu.codegen.arguments import Word, float_words, load_fields, store_fields
 from oarlock.kernels.cpu.codegen.builder import Function, Module
 from oarlock.kernels.cpu.codegen.jit import Code, compile_once
-from oarlock.kernels.cpu.codegen.loop_nest import Form, Parts
+from oarlock.kernels.cpu.codegen.loop_nest import Parts
+from oarlock.kernels.cpu.codegen.nest_form import Form
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target
 from oarlock.kernels.cpu.runtime.tasks import (
     LAUNCH_BYTES,
@@ -59,11 +60,11 @@ def nest_launches(
         rows=product(nest.shape[axis] for axis in nest.axes(reduced=False) if axis != last),
         columns=1 if nest.reduced[-1] else nest.shape[-1],
         elements=product(nest.shape),
-        cycles_per_element=float_words([loop_nest.cycles_per_element(nest)])[0],
+        cycles_per_element=float_words([nest_form.cycles_per_element(nest)])[0],
         row_multiple=_TILED_ROW_MULTIPLE if form.tiling else 1,
         column_multiple=max(form.lanes, *(CACHE_LINE // each.dtype.itemsize for each in written if each)),
         is_scatter=int(any(store.offset is not None for store in nest.stores)),
-        can_cut_columns=int(not nest.reduced[-1] and not loop_nest.columns_collide(nest)),
+        can_cut_columns=int(not nest.reduced[-1] and not nest_form.columns_collide(nest)),
         reduced_size=nest.shape[reduced] if form.can_split else 0,
         reduced_multiple=form.lanes if reduced == last else 1,
         part_bytes=loop_nest.part_bytes(nest),

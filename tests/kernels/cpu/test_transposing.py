@@ -8,7 +8,7 @@ import pytest
 
 import oarlock
 from oarlock import static
-from oarlock.kernels.cpu.codegen import loop_nest
+from oarlock.kernels.cpu.codegen import nest_form
 from oarlock.nn import functional
 from support.guarded_memory import SHAPES, guard_pages, vectors_like
 
@@ -20,7 +20,7 @@ SIZES = [(1, 1), (0, 9), (3, 40), (40, 3), (7, 8), (8, 8), (9, 21), (33, 127), (
 def check(request, thread_setting, monkeypatch):
     """Compares `build` with `expect` on arrays of each of the shapes. Returns the tilings that it used."""
     oarlock.set_num_threads(3)
-    form_of, tiled = loop_nest.form_of, []
+    form_of, tiled = nest_form.form_of, []
 
     def recording(nest, *arguments, **options):
         if (form := form_of(nest, *arguments, **options)).tiling:
@@ -39,7 +39,7 @@ def check(request, thread_setting, monkeypatch):
                 np.testing.assert_array_equal(value, expected, strict=True)
         return tiled
 
-    monkeypatch.setattr(loop_nest, "form_of", recording)
+    monkeypatch.setattr(nest_form, "form_of", recording)
     with vectors_like(request.param), guard_pages() if os.name == "posix" else contextlib.nullcontext():
         yield run
 
