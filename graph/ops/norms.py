@@ -10,7 +10,7 @@ from oarlock.graph.ir.formula import Expression, constant, position, sqrt, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.random import random_fraction
+from oarlock.graph.ops.random import fraction_is_at_least
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, derive, format_shape, normalize_axis, product, same_shape
 
@@ -266,7 +266,7 @@ class Dropout(LayoutKeepingOp):
         is_test: bool,
     ) -> Strided:
         def is_kept(seed: Expression, number: Expression) -> Expression:
-            return random_fraction(seed, number, DROPOUT_BITS) >= p
+            return fraction_is_at_least(seed, number, DROPOUT_BITS, p)
 
         if is_test and test_scale == 1:
             return x

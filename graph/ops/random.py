@@ -21,6 +21,7 @@ from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape
 
 RANDOM_STATE = "@random_state"
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 
 
 def next_key(seed: int = 0) -> Variable:
@@ -56,10 +57,18 @@ def _mix(bits: Expression) -> Expression:
     return bits ^ (bits >> 31)
 
 
+def _random_bits(key: Expression, counter: Expression, bits: int) -> Expression:
+    return _mix(_mix(key) + _INCREMENT + counter * _INCREMENT) >> (64 - bits)
+
+
 def random_fraction(key: Expression, counter: Expression, bits: int = 53) -> Expression:
     """A float64 in [0, 1) with that many random bits."""
-    hashed = _mix(_mix(key) + (counter + 1) * (0x9E3779B97F4A7C15 - 2**64))
-    return (hashed >> (64 - bits)).astype(FLOAT64) * 2.0**-bits
+    return _random_bits(key, counter, bits).astype(FLOAT64) * 2.0**-bits
+
+
+def fraction_is_at_least(key: Expression, counter: Expression, bits: int, least: float) -> Expression:
+    """`random_fraction(...) >= least`, compared as integers, since few processors convert int64 in vectors."""
+    return _random_bits(key, counter, bits) >= math.ceil(least * 2**bits)
 
 
 def significant_bits(dtype: DType) -> int:
