@@ -234,6 +234,11 @@ class BatchNorm(LayoutKeepingOp):
         return grad * spread(gain) + indirect, of_scale, total, None, None
 
 
+def is_kept(key: Expression, number: Expression, p: float) -> Expression:
+    """Whether dropout keeps the element with that number. Attention's kernels draw by this formula too."""
+    return fraction_is_at_least(key, number, DROPOUT_BITS, p)
+
+
 @define_op
 class Dropout(LayoutKeepingOp):
     """`X * scale`, or 0 with probability `p`. With `is_test` it is `X * test_scale`, and needs no `Key`.
@@ -265,9 +270,6 @@ class Dropout(LayoutKeepingOp):
         test_scale: float,
         is_test: bool,
     ) -> Strided:
-        def is_kept(seed: Expression, number: Expression) -> Expression:
-            return fraction_is_at_least(seed, number, DROPOUT_BITS, p)
-
         if is_test and test_scale == 1:
             return x
         elements = x.take_axes(out.memory_order)
@@ -275,7 +277,8 @@ class Dropout(LayoutKeepingOp):
             return in_logical_order(loops.map(lambda each: each * test_scale, elements), out)
         # Numbered in logical order, so that the mask does not depend on the layout.
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
-        mask = loops.map(is_kept, key, loops.map(position, shape=shape).take_axes(out.memory_order))
+        numbers = loops.map(position, shape=shape).take_axes(out.memory_order)
+        mask = loops.map(lambda seed, number: is_kept(seed, number, p), key, numbers)
         return in_logical_order(
             loops.map(lambda each, kept: where(kept, each * scale, 0), elements, mask), out
         )
