@@ -21,6 +21,11 @@ NCHW, NHWC = "NCHW", "NHWC"
 TO_CHANNELS_LAST, FROM_CHANNELS_LAST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
+def channels_last(rank: int) -> AxisOrder | None:
+    """The order of [N, C, ...] with C innermost. With no spatial axes that is row-major."""
+    return (0, *range(2, rank), 1) if rank > 2 else None
+
+
 def layout_name(order: AxisOrder | None, rank: int) -> str:
     """The name of an order of `rank` axes. None is row-major."""
     if order is None:

@@ -11,7 +11,7 @@ from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Buffer, Strided, row_major_strides
-from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
+from oarlock.graph.layouts import channels_last, inverse
 from oarlock.graph.sizes import Shape, Size, SizeValues, broadcast_shapes, degree, is_static, product
 from oarlock.kernels.compiler import Access
 from oarlock.kernels.control import Control
@@ -361,13 +361,12 @@ class LoopCollector:
         return replace(view, buffer=self._stored.get(view.buffer, view.buffer))
 
     def reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool = False) -> Strided:
-        if operand.is_contiguous_in(TO_CHANNELS_LAST) and not operand.is_contiguous:
+        order = channels_last(len(operand.shape))
+        if order and operand.is_contiguous_in(order) and not operand.is_contiguous:
             # A channels-last image is reduced in memory order, so that the innermost loop reads adjacent
             # elements and can fuse with the loop that wrote them.
-            moved = [TO_CHANNELS_LAST.index(axis % 4) for axis in axes]
-            return self._reduce(kind, operand.take_axes(TO_CHANNELS_LAST), moved, wide).take_axes(
-                FROM_CHANNELS_LAST
-            )
+            moved = [order.index(axis % len(order)) for axis in axes]
+            return self._reduce(kind, operand.take_axes(order), moved, wide).take_axes(inverse(order))
         return self._reduce(kind, operand, axes, wide)
 
     def _reduce(self, kind: str, operand: Strided, axes: Sequence[int], wide: bool) -> Strided:

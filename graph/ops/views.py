@@ -9,7 +9,7 @@ from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define
 from oarlock.graph.ir.formula import constant
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided, new_view
-from oarlock.graph.layouts import NHWC, TO_CHANNELS_LAST
+from oarlock.graph.layouts import channels_last, layout_name
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.creation import checked_shape
 from oarlock.graph.program import Variable
@@ -229,9 +229,11 @@ class Transpose(OpDefinition):
         return x.take_axes(perm)
 
     def infer_layout(self, kernel_layout: str, x: TensorMeta, *, perm: tuple[int, ...]) -> str:
-        """Data in Paddle's NHWC format is already channels-last once it is seen as [N, C, H, W]."""
-        is_nhwc = x.rank == 4 and tuple(perm[axis] % 4 for axis in TO_CHANNELS_LAST) == x.memory_order
-        return NHWC if is_nhwc else kernel_layout
+        """Data in Paddle's NHWC or NLC format is already channels-last once it is seen as [N, C, ...]."""
+        order = channels_last(x.rank)
+        if order and tuple(perm[axis] % x.rank for axis in order) == x.memory_order:
+            return layout_name(order, x.rank)
+        return kernel_layout
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, perm: tuple[int, ...]) -> Variable:
         return apply("transpose", grad, perm=sorted(range(x.ndim), key=lambda axis: perm[axis] % x.ndim))

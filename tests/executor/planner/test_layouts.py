@@ -448,3 +448,27 @@ def test_a_loop_carries_a_value_of_any_order(executor, order, copy_in):
 def test_an_invalid_layout_is_refused(layout, message):
     with pytest.raises(ValueError, match=message):
         ops.register_kernel("relu", layout=layout)
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 9), (None, 6, None)], ids=["known", "unknown"])
+def test_a_chain_of_1d_convolutions_changes_layout_once_each_way(executor, shape):
+    generator = np.random.default_rng(2)
+    sounds, weights = generator.normal(size=(2, 6, 9)), generator.normal(size=(6, 6, 3))
+    y, expected, filter = static.data("sounds", list(shape), "float64"), sounds, parameter(weights, "filter")
+    for _ in range(3):
+        y = y + oarlock.tanh(functional.conv1d(y, filter, padding=1))
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(expected, [(0, 0), (0, 0), (1, 1)]), 3, 2)
+        expected = expected + np.tanh(np.einsum("nclk,ock->nol", windows, weights))
+    executor.run(static.default_startup_program())
+    (result,) = executor.run(feed={"sounds": sounds}, fetch_list=[y])
+    np.testing.assert_allclose(result, expected, rtol=1e-11, atol=1e-11)
+    assert [each[0] for each in transforms([y]) if each[0] != "filter"] == ["sounds", y.name]
+    assert sum("conv2d" in each and "tanh" in each for each in kernels([y])) == 3
+
+
+@pytest.mark.parametrize("shape", [(0, 0, -1), (0, 0, 5, 4), (0, 0, 2, 2, 5), (0, 0, 20, 1)])
+def test_a_reshape_of_the_spatial_axes_keeps_channels_last(executor, x, shape):
+    y = oarlock.tanh(channels_last(x).reshape(list(shape))).sum(2)
+    (grad,) = static.gradients([y], [x])
+    inner = np.tanh(IMAGES).reshape(2, 3, *shape[2:])
+    check(executor, [y, grad], [inner.sum(2), 1 - np.tanh(IMAGES) ** 2])

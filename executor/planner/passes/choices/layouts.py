@@ -2,6 +2,7 @@
 
 Such a node is free. It takes the inputs that its op `shares_layout_with`, and gives its results, in one
 layout. The choice is exact between row-major and one other order of axes. Several orders are taken in turn.
+Channels-last counts as one order at every rank, so it lasts through the reshapes around a 1-D convolution.
 """
 
 import functools
@@ -13,7 +14,16 @@ from oarlock.executor.planner.passes.choices.costs import TransformCosts
 from oarlock.executor.planner.passes.choices.cut import Hyperedge, choose_sides
 from oarlock.graph.blocks import BlockOp
 from oarlock.graph.definition import Slot
-from oarlock.graph.layouts import ANY_LAYOUT, NHWC, AxisOrder, axis_order, layout_name, layouts_differ
+from oarlock.graph.layouts import (
+    ANY_LAYOUT,
+    NHWC,
+    TO_CHANNELS_LAST,
+    AxisOrder,
+    axis_order,
+    channels_last,
+    layout_name,
+    layouts_differ,
+)
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.views import ReshapingOp, Transpose
 from oarlock.kernels.backend import backend_of
@@ -27,17 +37,28 @@ def choose_layouts(flow: Dataflow) -> None:
         orders.update(output.meta.axis_order for output in node.outputs)
         if node.key.layout != ANY_LAYOUT:
             orders.update(axis_order(node.key.layout, value.meta.rank) for _, value in node.reads())
-    for order in sorted(filter(None, orders)):
-        layouts = layout_name(None, len(order)), layout_name(order, len(order))
+    for order in sorted({_at_rank(each, len(TO_CHANNELS_LAST)) or each for each in orders if each}):
+        layouts = {
+            rank: (layout_name(None, rank), layout_name(own, rank))
+            for rank in set(ranks.values())
+            if (own := _at_rank(order, rank))
+        }
         preferred = {
-            node: node.layout == layouts[True]
+            node: node.layout == layouts[rank][True]
             for node, rank in ranks.items()
-            if rank == len(order) and node.layout in layouts
+            if node.layout in layouts.get(rank, ())
         }
         for node, side in choose_sides(preferred, _hyperedges(flow, order, preferred)).items():
             if side != preferred[node]:
-                node.layout = layouts[side]
+                node.layout = layouts[ranks[node]][side]
                 _lay_out_outputs(node, node.layout)
+
+
+def _at_rank(order: AxisOrder, rank: int) -> AxisOrder | None:
+    """What the choice of an order means for a tensor of that rank. None is row-major."""
+    if order == channels_last(len(order)):
+        return channels_last(rank)
+    return order if len(order) == rank else None
 
 
 def free_rank(node: Node) -> int:
@@ -56,13 +77,16 @@ def _shared_inputs(node: Node) -> list[TensorMeta]:
 
 
 def shares_layout(node: Node, slot: Slot) -> bool:
-    """Whether a free node takes that input in its own layout. A reshape that changes nothing is free."""
-    if slot.use != "data":
+    """Whether a free node takes that input in its own layout."""
+    return slot.use == "data" and (node.definition.shares_layout_with(slot.name) or _is_free_reshape(node))
+
+
+def _is_free_reshape(node: Node) -> bool:
+    """Whether it changes nothing, or only the spatial axes, which channels-last keeps in their order."""
+    if not isinstance(node.definition, ReshapingOp):
         return False
-    return node.definition.shares_layout_with(slot.name) or (
-        isinstance(node.definition, ReshapingOp)
-        and node.inputs["X"][0].meta.shape == node.outputs[0].meta.shape
-    )
+    old, new = node.inputs["X"][0].meta.shape, node.outputs[0].meta.shape
+    return old == new or (min(len(old), len(new)) > 2 and old[:2] == new[:2])
 
 
 def _propagate(flow: Dataflow) -> dict[Node, int]:
@@ -86,7 +110,7 @@ def _propagate(flow: Dataflow) -> dict[Node, int]:
             if isinstance(node.definition, Transpose):
                 if x in split_layouts:
                     split_layouts[output] = split_layouts[x]
-            elif x.meta.axis_order and output.meta.rank > x.meta.rank:
+            elif not shared and x.meta.axis_order and output.meta.rank > x.meta.rank:
                 split_layouts[output] = x.meta.layout
             elif not shared:
                 layout = split_layouts.get(x, layout)
@@ -99,38 +123,51 @@ def _lay_out_outputs(node: Node, layout: str) -> None:
         arguments = node.definition.arguments(node.input_metas())
         inferred = node.definition.infer_layout(layout, *arguments, **node.attributes)
         for output in node.outputs:
-            if (order := axis_order(inferred, output.meta.rank)) != output.meta.axis_order:
+            order = axis_order(inferred, output.meta.rank)
+            if _is_free_reshape(node) and (x := node.inputs["X"][0].meta).shape != output.meta.shape:
+                is_last = axis_order(layout, x.rank) == channels_last(x.rank)
+                order = channels_last(output.meta.rank) if is_last else None
+            if order != output.meta.axis_order:
                 output.meta = replace(output.meta, axis_order=order)
 
 
 def _hyperedges(flow: Dataflow, order: AxisOrder, free: Mapping[Node, bool]) -> Iterator[Hyperedge[Node]]:
     """What must agree for a value not to be reordered. True is the side of `order`, and False row-major."""
-    costs, sides = TransformCosts(flow), {order: True, None: False}
+    costs = TransformCosts(flow)
     producers = {output: node for node in free for output in node.outputs}
     # For each value: its producer, and the readers that share one transform.
     ends: dict[Value, list[Node | bool]] = {}
 
+    def side_of(value: Value, given: AxisOrder | None) -> bool | None:
+        """None for an order that is not part of this choice."""
+        return {_at_rank(order, value.meta.rank): True, None: False}.get(given)
+
     def ends_of(value: Value) -> list[Node | bool]:
         if value not in ends:
-            source = producers.get(value, sides.get(value.meta.axis_order))
+            source = producers.get(value, side_of(value, value.meta.axis_order))
             ends[value] = [] if source is None else [source]
         return ends[value]
 
     def matters(value: Value) -> bool:
-        return value.meta.rank == len(order) and not value.meta.lies_alike(order, None)
+        own = _at_rank(order, value.meta.rank)
+        return own is not None and not value.meta.lies_alike(own, None)
 
     for node in flow.nodes:
         for slot, value in node.reads():
             if slot.use != "data" or not matters(value):
                 continue
             if node.layout is not None:
-                if node in free and shares_layout(node, slot):
+                # An operand of a lower rank is broadcast as it lies.
+                if node in free and shares_layout(node, slot) and value.meta.rank == free_rank(node):
                     ends_of(value).append(node)
             elif (required := _required_layout(node, slot, value, order)) is None:
                 # No transform is inserted, but the node itself reorders what it does not find in its order.
-                if (side := sides.get(_favoured_order(node, value))) is not None and value in producers:
+                if (side := side_of(value, _favoured_order(node, value))) is not None and value in producers:
                     yield Hyperedge([producers[value], side], functools.partial(costs, value))
-            elif required != ANY_LAYOUT and (side := sides.get(axis_order(required, len(order)))) is not None:
+            elif (
+                required != ANY_LAYOUT
+                and (side := side_of(value, axis_order(required, value.meta.rank))) is not None
+            ):
                 ends_of(value).append(side)
     for value in filter(matters, (*flow.fetches, *flow.writes.values())):
         ends_of(value).append(False)
@@ -146,11 +183,12 @@ def _required_layout(node: Node, slot: Slot, value: Value, order: AxisOrder) -> 
     assert node.key is not None
     if (layout := node.key.layout) == ANY_LAYOUT:
         return None
-    other = replace(value.meta, axis_order=None if axis_order(layout, len(order)) else order)
+    rank = value.meta.rank
+    other = replace(value.meta, axis_order=None if axis_order(layout, rank) else _at_rank(order, rank))
     counts_as = node.definition.get_kernel_type_for_var(slot.name, other, node.key)
-    if not layouts_differ(counts_as.layout, layout, len(order)):
+    if not layouts_differ(counts_as.layout, layout, rank):
         return None if isinstance(node.definition, BlockOp) else ANY_LAYOUT
-    is_in_place = layout == NHWC and backend_of(node.place).reads_in_place(value.meta.shape[1])
+    is_in_place = layout == NHWC and rank == 4 and backend_of(node.place).reads_in_place(value.meta.shape[1])
     return ANY_LAYOUT if is_in_place else layout
 
 
