@@ -24,6 +24,11 @@ class PlannedKernel(FusedKernel):
     nodes: list[Node] = field(default_factory=list)
     constants: list[Node] = field(default_factory=list)
 
+    @property
+    def algorithm_note(self) -> str:
+        """What follows the names of its ops in a report."""
+        return f" ({self.call.algorithm})" if self.call and self.call.algorithm else ""
+
 
 def _main_node(group: Group) -> Node:
     """That of the call, or else the one with the longest formulas among the loops with the most axes."""

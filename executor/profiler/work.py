@@ -96,7 +96,7 @@ class KernelFormulas:
         ]
         name = counted((self._part + node.type if _multiplies(node) else node.type for node in nodes), " + ")
         is_check = kernel.nest is not None and _only_checks(kernel.nest) and kernel.main.type in _SELECTING
-        return f"index check for {name}" if is_check else name
+        return f"index check for {name}" if is_check else name + kernel.algorithm_note
 
     @cached_property
     def _part(self) -> str:

@@ -256,6 +256,7 @@ class StepsText:
             and (start := name[: _LONGEST_NAME - 3].rpartition(" + ")[0])
         ):
             name, self.is_folded = f"{start} + ...", True
+        name += kernel.algorithm_note
         name += " (once for these weights)" * each.is_prepacking + _why_on_host(summary, nodes)
         # A call's own result is not listed if a fused epilogue consumes it.
         written = dict.fromkeys(kernel.writes[1:] if kernel.call and kernel.nest else kernel.writes)

@@ -199,7 +199,7 @@ def _summarize_kernel(
         for body in bodies_of(kernel)
     )
     name, key = (
-        counted(kernel.ops, " + ") + " (once for these weights)" * is_prepacking,
+        counted(kernel.ops, " + ") + kernel.algorithm_note + " (once for these weights)" * is_prepacking,
         format_keys(backend, [each for each in kernel.nodes if not each.blocks]),
     )
     return KernelSummary(number, name, key, kernel, bodies, is_prepacking)

@@ -31,6 +31,8 @@ class Call(ABC):
 
     # The names of the fields that hold operands. An optional one may hold None.
     operand_fields: ClassVar[tuple[str, ...]]
+    # What plans and profiles call an algorithm that rounds otherwise than the textbook's.
+    algorithm: ClassVar[str] = ""
 
     result: Buffer
     accumulator: DType
@@ -184,6 +186,59 @@ class Conv(Call):
             ConvDirection.FILTER_GRAD: (self.second.shape, self.result.shape),
         }[self.direction]
         return product((*output, *filter[1:]))
+
+
+@dataclass(eq=False, kw_only=True)
+class WinogradCall(Call):
+    """Work on a 3 x 3 convolution, with strides and dilations of 1, that may use Winograd's algorithm.
+
+    The operands are contiguous. Images are [N, H, W, C], and the kernel adds the padding. A filter is
+    [O / group, C, 3, 3, group]. The result is direct convolution's to within 1e-5 of its largest element. It
+    has the same NaNs and infinities, and is as exact if all numbers are whole or have 16 significant bits.
+    """
+
+    algorithm = "Winograd"
+
+    image: Strided
+    geometry: WindowGeometry
+    group: int
+
+    @property
+    @abstractmethod
+    def channels(self) -> tuple[Size, Size]:
+        """C and O."""
+
+    def multiply_adds(self) -> Size:
+        return product(
+            (self.image.shape[0], *(side.output_size for side in self.geometry), 9, *self.channels)
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class WinogradConv(WinogradCall):
+    """The output. If the filter `is_flipped`, it is rotated by 180 degrees, as an input's gradient needs."""
+
+    operand_fields = ("image", "filter")
+
+    filter: Strided
+    is_flipped: bool = False
+
+    @property
+    def channels(self) -> tuple[Size, Size]:
+        return self.image.shape[3], self.result.shape[3]
+
+
+@dataclass(eq=False, kw_only=True)
+class WinogradFilterGrad(WinogradCall):
+    """Filters along the result's first axis, whose sum is the gradient. `grad` is that of the output."""
+
+    operand_fields = ("image", "grad")
+
+    grad: Strided
+
+    @property
+    def channels(self) -> tuple[Size, Size]:
+        return self.image.shape[3], self.grad.shape[3]
 
 
 @dataclass(eq=False, kw_only=True)

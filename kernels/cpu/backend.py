@@ -28,6 +28,8 @@ from oarlock.graph.ir.calls import (
     PackNarrow,
     Scan,
     SearchSorted,
+    WinogradCall,
+    WinogradFilterGrad,
     example_matmul,
 )
 from oarlock.graph.ir.views import Buffer
@@ -38,6 +40,7 @@ from oarlock.kernels.cpu.codegen.target import DotProduct, current_target
 from oarlock.kernels.cpu.context import CPUContext
 from oarlock.kernels.cpu.library import limits
 from oarlock.kernels.cpu.library.narrow_matmul.layout import PANEL, NarrowLayout
+from oarlock.kernels.cpu.library.winograd.choice import DIRECT, tile_side
 
 
 class CPUBackend(Backend):
@@ -69,6 +72,8 @@ class CPUBackend(Backend):
         match call:
             case Matmul() | Pack():
                 return dtype in WIDE_FLOATS or dtype in INDICES
+            case WinogradCall():
+                return dtype == FLOAT32 and tile_side(call) != DIRECT
             case DepthwiseConv():
                 return dtype in WIDE_FLOATS and _is_within(
                     _ring_bytes(call), limits.MOST_DEPTHWISE_RING_BYTES
@@ -118,7 +123,7 @@ class CPUBackend(Backend):
         return depth * (columns + limits.MOST_PANEL_BYTES // call.accumulator.itemsize)
 
     def takes_epilogue(self, call: Call) -> bool:
-        return call.writes_whole_result and not isinstance(call, Pack | OrderedCall)
+        return call.writes_whole_result and not isinstance(call, Pack | OrderedCall | WinogradFilterGrad)
 
     def cost(self, call: Call) -> Size:
         """Errs on the high side, as if the operands were in no cache."""

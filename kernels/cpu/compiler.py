@@ -25,6 +25,8 @@ from oarlock.graph.ir.calls import (
     PackNarrow,
     Scan,
     SearchSorted,
+    WinogradConv,
+    WinogradFilterGrad,
 )
 from oarlock.graph.places import HOST
 from oarlock.graph.sizes import Size, SizeValues, product
@@ -62,6 +64,7 @@ from oarlock.kernels.cpu.library.narrow_matmul.packing import PackNarrowKernel
 from oarlock.kernels.cpu.library.scans import ScanKernel
 from oarlock.kernels.cpu.library.searching import FindTrueKernel, SearchKernel
 from oarlock.kernels.cpu.library.sorting import SortKernel
+from oarlock.kernels.cpu.library.winograd.binding import WinogradKernel
 from oarlock.kernels.cpu.nest_launches import nest_launches
 from oarlock.kernels.cpu.runtime import arenas
 from oarlock.kernels.cpu.runtime.fast_path import BoundSegment, make_fast_path
@@ -77,6 +80,8 @@ _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
     Pack: PackKernel,
     NarrowMatmul: NarrowMatmulKernel,
     PackNarrow: PackNarrowKernel,
+    WinogradConv: WinogradKernel,
+    WinogradFilterGrad: WinogradKernel,
     DepthwiseConv: DepthwiseKernel,
     Attention: AttentionKernel,
     Argsort: SortKernel,

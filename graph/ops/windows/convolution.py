@@ -41,6 +41,7 @@ from oarlock.graph.ops.windows.patches import (
     windows,
     windows_of,
 )
+from oarlock.graph.ops.windows.winograd import winograd_convolution, winograd_filter_grad
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, floor_divide, format_shape, product, same_size
 
@@ -205,6 +206,8 @@ class ConvolutionOp(WindowOp, PromotingOp):
         first, second = (each.take_axes(TO_CHANNELS_LAST) for each in inputs[:2])
         sizes, shape = self.sizes(*(each.shape for each in inputs), **attributes), _last(out.shape)
         result = self._with_conv_call(loops, sizes, shape, first, second)
+        if result is None and sizes.groups == 1:
+            result = self.winograd(loops, sizes.geometry, first, second)
         if result is None and sizes.is_depthwise:
             if first.dtype in HALVES:  # Loops would round each 16-bit product.
                 first, second = (converted(loops, each, FLOAT32) for each in (first, second))
@@ -220,7 +223,12 @@ class ConvolutionOp(WindowOp, PromotingOp):
     def sizes(self, *shapes: Shape, **attributes: Any) -> Convolution:
         raise NotImplementedError
 
-    # In the three methods below, the operands, the result and its `shape` have their channel axis last.
+    # In the methods below, the operands, the result and its `shape` have their channel axis last.
+
+    def winograd(
+        self, loops: Loops, geometry: WindowGeometry, first: Strided, second: Strided, /
+    ) -> Strided | None:
+        raise NotImplementedError
 
     def depthwise(
         self, loops: Loops, geometry: WindowGeometry, first: Strided, second: Strided, /
@@ -268,6 +276,9 @@ class Conv2d(ConvolutionOp):
 
     def infer_meta(self, x: TensorMeta, filter: TensorMeta, **attributes: Any) -> TensorMeta:
         return TensorMeta(self.sizes(x.shape, filter.shape, **attributes).shape, self.common_dtype(x, filter))
+
+    def winograd(self, loops: Loops, geometry: WindowGeometry, x: Strided, filter: Strided) -> Strided | None:
+        return winograd_convolution(loops, geometry, x, filter)
 
     def depthwise(self, loops: Loops, geometry: WindowGeometry, x: Strided, filter: Strided) -> Strided:
         return _depthwise(loops, geometry, x, filter)
@@ -344,6 +355,13 @@ class Conv2dInputGrad(ConvolutionOp):
     ) -> TensorMeta:
         require_shape(grad, Convolution(like.shape, filter.shape, **attributes).shape, "the gradient")
         return TensorMeta(like.shape, self.common_dtype(grad, filter))
+
+    def winograd(
+        self, loops: Loops, geometry: WindowGeometry, grad: Strided, filter: Strided
+    ) -> Strided | None:
+        if (backward := _reversed(geometry)) is None:
+            return None
+        return winograd_convolution(loops, backward, grad, filter.take_axes([3, 1, 2, 0]), is_flipped=True)
 
     def depthwise(self, loops: Loops, geometry: WindowGeometry, grad: Strided, filter: Strided) -> Strided:
         if (backward := _reversed(geometry)) is not None:
@@ -441,6 +459,9 @@ class Conv2dFilterGrad(ConvolutionOp):
     def infer_layout(self, kernel_layout: str, *inputs: TensorMeta, **attributes: Any) -> str:
         """The gradient is row-major, like the filter that it will update."""
         return ANY_LAYOUT
+
+    def winograd(self, loops: Loops, geometry: WindowGeometry, x: Strided, grad: Strided) -> Strided | None:
+        return winograd_filter_grad(loops, geometry, x, grad)
 
     def depthwise(self, loops: Loops, geometry: WindowGeometry, x: Strided, grad: Strided) -> Strided:
         slopes = grad.take_axes([0, 1, 2, None, None, 3])

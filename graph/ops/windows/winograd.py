@@ -1,0 +1,75 @@
+"""Lowers 3 x 3 convolutions to Winograd calls. Images are [N, H, W, C], and filters [O, height, width, C].
+
+Each function returns None if the back end has a better way.
+"""
+
+from dataclasses import replace
+
+from oarlock.graph.ir.calls import WinogradConv, WinogradFilterGrad
+from oarlock.graph.ir.loops import Loops
+from oarlock.graph.ir.views import Buffer, Strided
+from oarlock.graph.ir.windows import WindowGeometry
+from oarlock.graph.sizes import Size, derive
+
+# A filter's gradient with few channels is cut into partial sums, so that many threads can share it. Together
+# they have at most this many pairs of channels, and each has at least this many pixels.
+_MOST_PARTIAL_PAIRS, _FEWEST_PARTIAL_PIXELS = 2**16, 2048
+
+
+def _group(geometry: WindowGeometry, outputs: Size) -> int | None:
+    """How many output channels to put side by side, if this is a convolution that the calls describe."""
+    if not all(side.kernel_size == 3 and side.stride == side.dilation == 1 for side in geometry):
+        return None
+    return next((each for each in (16, 8) if isinstance(outputs, int) and outputs % each == 0), None)
+
+
+def winograd_convolution(
+    loops: Loops, geometry: WindowGeometry, image: Strided, filter: Strided, is_flipped: bool = False
+) -> Strided | None:
+    outputs = filter.shape[0]
+    if (group := _group(geometry, outputs)) is None:
+        return None
+    assert isinstance(outputs, int)
+    grouped = filter.split_axis(0, outputs // group, group).take_axes([0, 4, 2, 3, 1])
+    shape = (image.shape[0], geometry[0].output_size, geometry[1].output_size, outputs)
+    call = WinogradConv(
+        result=Buffer(shape, image.dtype),
+        accumulator=image.dtype,
+        image=image.as_if_copied(),
+        filter=grouped.as_if_copied(),
+        geometry=geometry,
+        group=group,
+        is_flipped=is_flipped,
+    )
+    if not loops.backend.supports(call):
+        return None
+    return loops.call(replace(call, image=loops.contiguous(image), filter=loops.contiguous(grouped)))
+
+
+def _partial_sums(pixels: int, most: int) -> int:
+    """A power of two, which most thread counts share evenly."""
+    return 1 << max(1, min(most, pixels // _FEWEST_PARTIAL_PIXELS)).bit_length() - 1
+
+
+def winograd_filter_grad(
+    loops: Loops, geometry: WindowGeometry, image: Strided, grad: Strided
+) -> Strided | None:
+    (batch, rows, columns, outputs), inputs = grad.shape, image.shape[3]
+    if (group := _group(geometry, outputs)) is None or not isinstance(inputs, int):
+        return None
+    assert isinstance(outputs, int)
+    most = _MOST_PARTIAL_PAIRS // max(1, inputs * outputs)
+    parts = derive(_partial_sums, batch * rows * columns, most) if most > 1 else 1
+    call = WinogradFilterGrad(
+        result=Buffer((parts, outputs // group, inputs, 3, 3, group), image.dtype),
+        accumulator=image.dtype,
+        image=image.as_if_copied(),
+        grad=grad.as_if_copied(),
+        geometry=geometry,
+        group=group,
+    )
+    if not loops.backend.supports(call):
+        return None
+    sums = loops.call(replace(call, image=loops.contiguous(image), grad=loops.contiguous(grad)))
+    by_output = loops.reduce("sum", sums, [0]).take_axes([1, 5, 2, 3, 4])
+    return loops.reshape(by_output, (outputs, inputs, 3, 3)).take_axes([0, 2, 3, 1])
