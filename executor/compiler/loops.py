@@ -378,6 +378,15 @@ class LoopCollector:
         result = Buffer(
             tuple(1 if axis in reduced else size for axis, size in enumerate(shape)), dtype
         ).whole()
+        space = self._spaces.get(operand.buffer)
+        if space and operand.is_whole and space != tuple(size for size in shape if size != 1):
+            rows = range(len(space) - 1)
+            if rows and space[-1] == shape[-1] == product(result.shape) and len(shape) - 1 not in reduced:
+                # The columns are the same in the producer's shape, where the two loops can be fused.
+                totals = self._reduce(kind, self.reshape(operand, space), rows, wide)
+                return self.reshape(totals, result.shape)
+            # No later loop can fuse with the producer, so they keep their own shape and fuse with this one.
+            del self._spaces[operand.buffer]
         loop_axes = [axis for axis, size in enumerate(shape) if size != 1]
         element = self._element(operand, shape)
         formula = Expression(kind, dtype, element.astype(dtype) if widens_bytes else element)

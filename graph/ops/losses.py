@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from oarlock.graph.builder import apply
+from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, INTEGERS
 from oarlock.graph.ir.formula import Expression, checked, constant, exp, isnan, log, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
+from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.reductions import positions_along
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import at_least, format_shape, normalize_axis, same_shape
+from oarlock.graph.sizes import Size, at_least, format_shape, normalize_axis, same_shape
 
 LABEL_ERROR = "label {index} is out of range: there are {limit} classes, numbered from 0"
 
@@ -20,9 +21,16 @@ def _row_sum(x: Variable, axis: int) -> Variable:
     return apply("sum", x, axes=(axis % x.ndim,), keepdim=True)
 
 
-def _shifted(loops: Loops, x: Strided, axis: int) -> Strided:
-    """`x` less its row's maximum, so that no exponential overflows."""
-    return loops.map(lambda each, peak: each - peak, x, loops.reduce("max", x, [axis % x.rank]))
+def _shifted(loops: Loops, x: Strided, axis: int) -> tuple[Strided, Strided]:
+    """`x` less its row's maximum, so that no exponential overflows, and that maximum."""
+    peaks = loops.reduce("max", x, [axis % x.rank])
+    return loops.map(lambda each, peak: each - peak, x, peaks), peaks
+
+
+def _log_total(loops: Loops, shifted: Strided, axis: int) -> Strided:
+    # In float32 a total near 1 would round away the loss of a confident prediction.
+    total = loops.reduce("sum", loops.map(exp, shifted), [axis % shifted.rank], wide=True)
+    return loops.map(lambda each: log(each).astype(shifted.dtype), total)
 
 
 @define_op
@@ -37,7 +45,7 @@ class Softmax(OpDefinition):
         return x
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int) -> Strided:
-        weights = loops.map(exp, _shifted(loops, x, axis))
+        weights = loops.map(exp, _shifted(loops, x, axis)[0])
         return loops.map(
             lambda weight, total: weight / total, weights, loops.reduce("sum", weights, [axis % x.rank])
         )
@@ -51,11 +59,10 @@ class LogSoftmax(Softmax):
     name = "log_softmax"
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, axis: int) -> Strided:
-        shifted = _shifted(loops, x, axis)
-        # In float32 a total near 1 would round away the loss of a confident prediction.
-        total = loops.reduce("sum", loops.map(exp, shifted), [axis % x.rank], wide=True)
-        log_total = loops.map(lambda each: log(each).astype(x.dtype), total)
-        return loops.map(lambda each, normalizer: each - normalizer, shifted, log_total)
+        shifted, _ = _shifted(loops, x, axis)
+        return loops.map(
+            lambda each, normalizer: each - normalizer, shifted, _log_total(loops, shifted, axis)
+        )
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, axis: int) -> Variable:
         return grad - apply("exp", out) * _row_sum(grad, axis)
@@ -74,11 +81,8 @@ def _per_row(scores: TensorMeta, label: TensorMeta, axis: int) -> TensorMeta:
     return TensorMeta(shape, scores.dtype)
 
 
-def _at_label(
-    loops: Loops, values: Strided, label: Strided, like: Strided, axis: int, ignore_index: int | None
-) -> Strided:
-    """`values` in the column that each row's label names and 0 in the others, in the shape of `like`."""
-    classes = like.shape[axis]
+def _columns(loops: Loops, label: Strided, classes: Size, ignore_index: int | None) -> Strided:
+    """The labels as int64, checked, with -1 for one that is ignored."""
 
     def column(element: Expression) -> Expression:
         given = element.astype(INT64)
@@ -86,13 +90,12 @@ def _at_label(
         valid = ignored | ((given >= 0) & (given < constant(classes, INT64)))
         return where(checked(valid, given, classes, LABEL_ERROR) & ~ignored, given, -1)
 
-    return loops.map(
-        lambda value, wanted, index: where(index.equals(wanted), value, 0),
-        values,
-        loops.map(column, label),
-        positions_along(loops, like, axis),
-        shape=like.shape,
-    )
+    return loops.map(column, label)
+
+
+def _picked(loops: Loops, scores: Strided, columns: Strided, axis: int) -> Strided:
+    """Each row's score in its column, or 0 where that is -1."""
+    return loops.gather(scores.sliced(axis % scores.rank, 0, 1), columns, scores.strides[axis])
 
 
 @define_op
@@ -110,9 +113,7 @@ class Pick(OpDefinition):
     def lower(
         self, loops: Loops, out: TensorMeta, scores: Strided, label: Strided, *, axis: int, ignore_index: int
     ) -> Strided:
-        return loops.reduce(
-            "sum", _at_label(loops, scores, label, scores, axis, ignore_index), [axis % scores.rank]
-        )
+        return _picked(loops, scores, _columns(loops, label, scores.shape[axis], ignore_index), axis)
 
     def gradient(
         self, grad: Variable, out: Variable, scores: Variable, label: Variable, **attributes: Any
@@ -135,14 +136,67 @@ class Unpick(OpDefinition):
         return TensorMeta(like.shape, x.dtype)
 
     def lower(
-        self, loops: Loops, out: TensorMeta, x: Strided, label: Strided, like: Strided, **attributes: Any
+        self, loops: Loops, out: TensorMeta, *inputs: Strided, axis: int, ignore_index: int | None
     ) -> Strided:
-        return _at_label(loops, x, label, like, **attributes)
+        x, label, like = inputs
+        classes = like.shape[axis]
+        # A vector holds as many int32 as float32.
+        dtype = INT32 if isinstance(classes, int) and classes < 2**31 else INT64
+        return loops.map(
+            lambda value, wanted, index: where(index.astype(dtype).equals(wanted.astype(dtype)), value, 0),
+            x,
+            _columns(loops, label, classes, ignore_index),
+            positions_along(loops, like, axis),
+            shape=like.shape,
+        )
 
     def gradient(
         self, grad: Variable, out: Variable, x: Variable, label: Variable, like: Variable, **attributes: Any
     ) -> Any:
         return apply("pick", grad, label, **attributes), None, None
+
+
+@define_op
+class CrossEntropy(OpDefinition):
+    """Minus the `pick` of the `log_softmax`, which is `X - Peak - LogTotal`.
+
+    Neither the op nor its gradient stores those logarithms, which are as large as the scores. `Peak` is each
+    row's maximum. Any other shift would give the same logarithms, so gradients take it for a constant.
+    """
+
+    name = "cross_entropy"
+    inputs = (Slot("X"), Slot("Label"))
+    outputs = (Slot("Loss"), Slot("Peak"), Slot("LogTotal"))
+
+    def infer_meta(
+        self, scores: TensorMeta, label: TensorMeta, *, axis: int, ignore_index: int
+    ) -> list[TensorMeta]:
+        return [_per_row(scores, label, axis)] * 3
+
+    def lower(
+        self, loops: Loops, out: Any, scores: Strided, label: Strided, *, axis: int, ignore_index: int
+    ) -> list[Strided]:
+        def loss(column: Expression, own: Expression, peak: Expression, normalizer: Expression) -> Expression:
+            return where(column < 0, 0, normalizer - (own - peak))
+
+        columns = _columns(loops, label, scores.shape[axis], ignore_index)
+        picked = _picked(loops, scores, columns, axis)
+        shifted, peaks = _shifted(loops, scores, axis)
+        log_totals = _log_total(loops, shifted, axis)
+        return [loops.map(loss, columns, picked, peaks, log_totals), peaks, log_totals]
+
+    def gradient(
+        self, grads: list[Any], outs: list[Variable], scores: Variable, label: Variable, **attributes: Any
+    ) -> Any:
+        (grad, _, of_log_total), (_, peak, log_total) = grads, outs
+        if grad is None and of_log_total is None:
+            return None, None
+        if grad is None:
+            return apply("exp", scores - peak - log_total) * of_log_total, None
+        counted = choose(cast_to(label, INT64) == attributes["ignore_index"], 0, grad)
+        weight = counted if of_log_total is None else counted + of_log_total
+        weighted = apply("exp", scores - peak - log_total) * weight
+        return weighted - apply("unpick", grad, label, scores, **attributes), None
 
 
 @define_op
@@ -167,7 +221,7 @@ class InTopK(OpDefinition):
             ).astype(INT64)
 
         last = [scores.rank - 1]
-        own = loops.reduce("sum", _at_label(loops, scores, label, scores, -1, None), last)
+        own = _picked(loops, scores, _columns(loops, label, scores.shape[-1], None), -1)
         ahead = loops.reduce(
             "sum", loops.map(outranks, scores, own, positions_along(loops, scores, -1), label), last
         )

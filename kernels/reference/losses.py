@@ -49,6 +49,17 @@ def unpick(
     return context.xp.where(_one_hot(context, label, like.shape, **attributes), x, 0)
 
 
+@array_kernel("cross_entropy", WIDE_FLOATS)
+def cross_entropy(
+    context: DeviceContext, out: Any, x: Array, label: Array, *, axis: int, ignore_index: int
+) -> list[Array]:
+    xp = context.xp
+    peak = x.max(axis, keepdims=True) if x.size else xp.full(label.shape, -xp.inf, x.dtype)
+    log_total = xp.log(xp.exp(x - peak).sum(axis, "float64", keepdims=True))
+    loss = pick(context, out, log_total - (x - peak), label, axis=axis, ignore_index=ignore_index)
+    return [loss, peak, log_total]
+
+
 @array_kernel("in_top_k", WIDE_FLOATS)
 def in_top_k(context: DeviceContext, out: TensorMeta, scores: Array, label: Array, *, k: int) -> Array:
     xp, own = context.xp, pick(context, out, scores, label, axis=-1, ignore_index=None)

@@ -5,7 +5,7 @@ from typing import SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
-from oarlock.graph.builder import apply, cast_to, size_of
+from oarlock.graph.builder import append_op, apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INDICES, INT64
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.views import with_shape_of
@@ -63,8 +63,14 @@ class _HardLabels:
 
     def expectation(self, values: Variable) -> Variable:
         picked = apply("pick", values, self._label, axis=self._axis, ignore_index=self._ignore_index)
-        if not self._smoothing:
-            return picked
+        return self._smoothed(picked, values) if self._smoothing else picked
+
+    def losses_of_logits(self, scores: Variable) -> Variable:
+        attributes = {"axis": self._axis, "ignore_index": self._ignore_index}
+        losses, peak, log_total = append_op("cross_entropy", [scores, self._label], attributes).outputs
+        return self._smoothed(losses, log_total - (scores - peak)) if self._smoothing else losses
+
+    def _smoothed(self, picked: Variable, values: Variable) -> Variable:
         spread = tensor.where(self._label != self._ignore_index, tensor.mean(values, self._axis, True), 0)
         return picked * (1 - self._smoothing) + spread * self._smoothing
 
@@ -87,6 +93,9 @@ class _SoftLabels:
         # A class that cannot happen adds nothing, even if its logarithm is -inf.
         finite = tensor.where((self._label == 0) & tensor.isinf(values), 0, values)
         return tensor.sum(self._label * finite, self._axis, keepdim=True)
+
+    def losses_of_logits(self, scores: Variable) -> Variable:
+        return 0 - self.expectation(log_softmax(scores, self._axis))
 
     def count(self) -> Variable:
         others = tuple(axis for axis in range(self._label.ndim) if axis != self._axis)
@@ -138,19 +147,28 @@ def cross_entropy(
     else:
         labels = _HardLabels(label, scores, axis, ignore_index, smoothing)
 
-    logarithms = log_softmax(scores, axis) if use_softmax else _log_of_probabilities(scores)
-    losses = _class_losses(logarithms, labels, weight, axis, reduction)
+    losses = (
+        labels.losses_of_logits(scores)
+        if use_softmax
+        else 0 - labels.expectation(_log_of_probabilities(scores))
+    )
+    losses = _weighted_and_reduced(losses, scores, labels, weight, axis, reduction)
     # Paddle keeps the class axis for smoothed labels, as it does for soft ones.
     drops_axis = reduction == "none" and label.ndim < scores.ndim and not smoothing
     return tensor.squeeze(losses, axis) if drops_axis else losses
 
 
-def _class_losses(
-    logarithms: Variable, labels: _HardLabels | _SoftLabels, weight: Tensor | None, axis: int, reduction: str
+def _weighted_and_reduced(
+    losses: Variable,
+    scores: Variable,
+    labels: _HardLabels | _SoftLabels,
+    weight: Tensor | None,
+    axis: int,
+    reduction: str,
 ) -> Variable:
-    losses, weights = 0 - labels.expectation(logarithms), None
+    weights = None
     if weight is not None:
-        weights = labels.expectation(_class_weights(as_variable(weight, "weight"), logarithms, axis))
+        weights = labels.expectation(_class_weights(as_variable(weight, "weight"), scores, axis))
         losses = losses * weights
     if reduction != "mean":
         return reduce_losses(losses, reduction)
@@ -173,7 +191,9 @@ def nll_loss(
     if label.dtype in FLOATS:
         raise TypeError(f"labels must be integers, but are {label!r}; cast them first")
     labels = _HardLabels(label, logarithms, 1, as_integer(ignore_index, "ignore_index"), 0)
-    losses = _class_losses(logarithms, labels, weight, 1, reduction)
+    losses = _weighted_and_reduced(
+        0 - labels.expectation(logarithms), logarithms, labels, weight, 1, reduction
+    )
     return tensor.squeeze(losses, 1) if reduction == "none" else losses
 
 

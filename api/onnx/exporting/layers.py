@@ -167,6 +167,16 @@ def pick(
     )
 
 
+@translates("cross_entropy")
+def cross_entropy(
+    out: Any, scores: OnnxTensor, label: OnnxTensor, *, axis: int, ignore_index: int
+) -> list[OnnxTensor]:
+    axis %= scores.rank
+    peak, logarithms = reduced("Max", scores, [axis]), log_softmax(out, scores, axis=axis)
+    loss = 0 - pick(out, logarithms, label, axis=axis, ignore_index=ignore_index)
+    return [loss, peak, log(reduced("Sum", exp(scores - peak), [axis]))]
+
+
 @translates("unpick")
 def unpick(
     out: TensorMeta,

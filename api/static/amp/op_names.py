@@ -56,6 +56,7 @@ _PADDLE_NAMES = {
     "min": "reduce_min",
     "batch_norm": "sync_batch_norm",
     "log_softmax": "softmax_with_cross_entropy cross_entropy_with_softmax cross_entropy cross_entropy2",
+    "cross_entropy": "softmax_with_cross_entropy cross_entropy_with_softmax cross_entropy2",
     "binary_cross_entropy": "bce_loss sigmoid_cross_entropy_with_logits",
     "embedding": "lookup_table lookup_table_v2",
     "resample": "linear_interp_v2 bilinear_interp_v2 bicubic_interp_v2 trilinear_interp_v2",

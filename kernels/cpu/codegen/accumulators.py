@@ -52,6 +52,15 @@ class Accumulator:
         for variable, new in zip(self._state, updated, strict=True):
             variable.value = new
 
+    def save(self, address: Register, step: int) -> None:
+        """Writes its one or two vectors, `step` bytes apart."""
+        for number, variable in enumerate(self._state):
+            self._function.store(address + number * step, variable.value)
+
+    def resume(self, address: Register, step: int) -> None:
+        for number, variable in enumerate(self._state):
+            variable.value = self._function.load(address + number * step, self.wide_dtype, self._lanes)
+
     def merge_lanes(self) -> None:
         state = [each.value for each in self._state]
         while self._lanes > 1:

@@ -28,6 +28,9 @@ from oarlock.kernels.cpu.codegen.transposing import Matrix, copy_transposed
 
 # A tile's columns are a multiple of every nest's lanes.
 _TILE_ROWS, _TILE_COLUMNS = 128, 128
+# The same for a row block. Each of its rows is a stream for the processor's prefetcher to follow.
+_BLOCK_ROWS, _BLOCK_COLUMNS = 8, 4096
+_SAVED_BYTES = _BLOCK_COLUMNS * WORD
 
 
 def _is_passed(instruction: Instruction) -> bool:
@@ -76,7 +79,8 @@ def write_nest(nest: LoopNest, form: Form) -> Module:
     counts as the innermost of them. The members of a reduction that can be split are its first reduced axis.
     """
     module = Module()
-    _Writer(Function(module, "kernel", 10 if form.can_split else 7 if form.tiling else 6), nest, form).write()
+    parameters = 10 if form.can_split else 7 if form.tiling or form.has_row_blocks else 6
+    _Writer(Function(module, "kernel", parameters), nest, form).write()
     return module
 
 
@@ -94,6 +98,15 @@ def _look_up(table: Register, index: Register, dtype: DType) -> Register:
 
 
 _Range: TypeAlias = tuple[Register, Register]
+
+
+class _RowBlock(NamedTuple):
+    """A range of the reduced axis, and where one vector's accumulators wait for the next range."""
+
+    top: Register
+    bottom: Register
+    is_last: Register
+    saved: Register
 
 
 @dataclass
@@ -155,10 +168,28 @@ class _Writer:
             if nest.reduced[-1]:
                 self._write_row(point, passed + row)
             else:
-                with self._function.loop(*columns, self._lanes) as column:
+                with self._vectors(*columns) as (column, block):
                     inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
-                    self._write_row(inner, (passed + row) * self._shape[-1] + column)
+                    self._write_row(inner, (passed + row) * self._shape[-1] + column, block)
         self._function.finish()
+
+    @contextmanager
+    def _vectors(self, first: Register, end: Register) -> Iterator[tuple[Register, _RowBlock | None]]:
+        """Loops over the vectors of these columns, once for each row block if the form has those."""
+        function = self._function
+        if not self._form.has_row_blocks:
+            with function.loop(first, end, self._lanes) as column:
+                yield column, None
+            return
+        rows, scratch = self._shape[self._nest.reduced.index(True)], function.parameters[6]
+        # An empty reduction still has results, so there is always one block.
+        with (
+            function.loop(first, end, _BLOCK_COLUMNS) as left,
+            function.loop(0, rows.at_least(1), _BLOCK_ROWS) as top,
+        ):
+            bottom = (top + _BLOCK_ROWS).at_most(rows)
+            with function.loop(left, (left + _BLOCK_COLUMNS).at_most(end), self._lanes) as column:
+                yield column, _RowBlock(top, bottom, bottom >= rows, scratch + (column - left) * WORD)
 
     @contextmanager
     def _outer_rows(
@@ -217,7 +248,9 @@ class _Writer:
         ]
         return _Point(cursors, point.axes | {axis}, dict(point.known), point.remaining)
 
-    def _reduced_points(self, point: _Point, axes: Sequence[int], roots: list[int]) -> Iterator[_Point]:
+    def _reduced_points(
+        self, point: _Point, axes: Sequence[int], roots: list[int], block: _RowBlock | None = None
+    ) -> Iterator[_Point]:
         """Emits the loops over `axes`. Yields once for their body, or once for each unrolled point."""
         self._evaluate(point, roots)
         if not axes:
@@ -229,13 +262,14 @@ class _Writer:
                 )
         else:
             axis = axes[0]
-            with self._function.loop(0, self._shape[axis], self._lanes if axis == self._last else 1) as index:
+            start, stop = (block.top, block.bottom) if block else (0, self._shape[axis])
+            with self._function.loop(start, stop, self._lanes if axis == self._last else 1) as index:
                 inner = self._moved(point, axis, index)
                 if axis == self._last:
                     inner.remaining = self._shape[axis] - index
                 yield from self._reduced_points(inner, axes[1:], roots)
 
-    def _write_row(self, point: _Point, row_number: Register) -> None:
+    def _write_row(self, point: _Point, row_number: Register, block: _RowBlock | None = None) -> None:
         nest, function = self._nest, self._function
         accumulators: dict[int, Accumulator] = {}
         for reductions, stores in nest.passes():
@@ -254,7 +288,11 @@ class _Writer:
             roots = [each.operands[0] for each in sources.values()] + [
                 number for store in stores for number in store.inputs
             ]
-            for inner in self._reduced_points(point, nest.axes(reduced=True), roots):
+            if block:
+                with function.when(block.top > 0):
+                    for index, accumulator in enumerate(accumulators.values()):
+                        accumulator.resume(block.saved + 2 * index * _SAVED_BYTES, _SAVED_BYTES)
+            for inner in self._reduced_points(point, nest.axes(reduced=True), roots, block):
                 for mask in self._full_or_tail(inner):
                     for number, accumulator in accumulators.items():
                         accumulator.add(inner.known[sources[number].operands[0]], mask)
@@ -265,6 +303,10 @@ class _Writer:
                     accumulator.merge_lanes()
                 point.known[number] = accumulator.result()
         with ExitStack() as finishing:
+            if block:
+                for index, accumulator in enumerate(accumulators.values()):
+                    accumulator.save(block.saved + 2 * index * _SAVED_BYTES, _SAVED_BYTES)
+                finishing.enter_context(function.when(block.is_last))
             if self._form.can_split:
                 self._exchange_parts(point, accumulators, row_number)
                 finishing.enter_context(function.when(self._part < 0))

@@ -18,6 +18,8 @@ _MOST_UNROLLED = 4
 _MOST_NARROW_TERMS = 32
 # The tiles of this many accesses fit a thread's scratch memory.
 _MOST_TILED_ACCESSES = 8
+# So do the running states of this many reductions, between row blocks.
+_MOST_SAVED_REDUCTIONS = 16
 _CYCLES = {
     "exp": 8,
     "one_plus_exp": 6,
@@ -56,6 +58,9 @@ class Form(NamedTuple):
     # Whether each lane adds so few terms that float32 is as accurate as NumPy's pairwise sum.
     has_short_sums: bool
     can_split: bool
+    # Whether a reduction down the columns takes a few rows at a time across many columns. Column by column it
+    # would read one cache line of each row, which no processor prefetches. The results are the same.
+    has_row_blocks: bool
     tiling: Tiling | None
 
 
@@ -69,7 +74,16 @@ def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
     is_short = isinstance(terms, int) and terms <= _MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
     can_split = _can_split(nest) and not is_short
     tail = last % lanes if isinstance(last, int) else None
-    return Form(lanes, tail, unrolled, is_short, can_split, None if is_epilogue else _tiling(nest))
+    has_row_blocks = not is_short and _suits_row_blocks(nest, lanes)
+    tiling = None if is_epilogue else _tiling(nest)
+    return Form(lanes, tail, unrolled, is_short, can_split, has_row_blocks, tiling)
+
+
+def _suits_row_blocks(nest: LoopNest, lanes: int) -> bool:
+    if nest.reduced[-1] or sum(nest.reduced) != 1 or nest.checks or len(passes := nest.passes()) != 1:
+        return False
+    is_narrow = isinstance(nest.shape[-1], int) and nest.shape[-1] <= lanes
+    return not is_narrow and len(passes[0][0]) <= _MOST_SAVED_REDUCTIONS
 
 
 def _tiling(nest: LoopNest) -> Tiling | None:

@@ -104,3 +104,20 @@ def test_a_dropped_program_takes_its_plans_along():
     del program, result
     gc.collect()
     assert reference() is None
+
+
+def test_cross_entropy_and_its_gradient_each_read_the_scores_in_one_kernel():
+    classes = 5000
+    scores = static.nn.fc(static.data("x", [None, 7, 8]), classes, num_flatten_dims=2)
+    label = static.data("label", [None], "int64")
+    loss = oarlock.nn.functional.cross_entropy(scores.reshape([-1, classes]), label)
+    gradients = [gradient for _, gradient in static.append_backward(loss)]
+    passes = [
+        each
+        for each in kernels(loss, *gradients)
+        if not each.call and len(each.nest.shape) > 1 and each.nest.shape[-1] == classes
+    ]
+    forward, backward = passes
+    assert not any(store.per_element for store in forward.nest.stores)
+    # It writes the gradients of the scores and of the bias.
+    assert sorted(store.per_element for store in backward.nest.stores) == [False, True]

@@ -20,7 +20,7 @@ ONE_AXIS = [
 ]
 SEVERAL_AXES = [Case((3, 4, 5), axis=[0, 2]), Case((2, 3, 2, 5), axis=[-1, 1], keepdim=True)]
 OF_NOTHING = [Case((0, 3), axis=0), Case((2, 0), axis=1, keepdim=True), Case((0,))]
-LONG = [Case((301, 515), axis=0), Case((301, 515), axis=1), Case((301, 515))]
+LONG = [Case((301, 515), axis=0), Case((35, 4117), axis=0), Case((301, 515), axis=1), Case((301, 515))]
 ROW_LENGTHS = [Case((2, length), axis=1) for length in (3, 8, 15, 16, 33, 64, 65)]
 NO_SUCH_AXIS = Bad(Case((2, 3), axis=2), ValueError, "axis 2 is out of range")
 NO_ELEMENTS = Bad(Case((0, 3), axis=0), ValueError, "of nothing")
