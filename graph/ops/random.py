@@ -67,8 +67,8 @@ def random_fraction(key: Expression, counter: Expression, bits: int = 53) -> Exp
 
 
 def fraction_is_at_least(key: Expression, counter: Expression, bits: int, least: float) -> Expression:
-    """`random_fraction(...) >= least`, compared as integers, since few processors convert int64 in vectors."""
-    return _random_bits(key, counter, bits) >= math.ceil(least * 2**bits)
+    """`random_fraction(...) >= least`, in integers, since few processors convert int64 in vectors."""
+    return _random_bits(key, counter, bits) >= math.ceil(least * 2.0**bits)
 
 
 def significant_bits(dtype: DType) -> int:
