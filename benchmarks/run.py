@@ -56,6 +56,13 @@ GROUPS = {
     "bfloat16_training": BFLOAT16_TRAINING,
     "memory": MEMORY,
 }
+# The groups that the chart shows, by its titles for them.
+CHARTED = {
+    "Training": "training",
+    "float32 inference": "inference",
+    "Quantized inference": "quantized",
+    "Generation": "generation",
+}
 ROUNDS = 5
 CHECKED_REQUESTS = 8
 # ONNX Runtime and Paddle have no such setting of their own. OpenVINO obeys the one for oneDNN.
@@ -83,7 +90,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, help="timing for each row (default: 1, on a GPU 0.5)")
     parser.add_argument("--processes", type=int, default=3, help="for each engine on a series of requests")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiply each workload's first size")
-    parser.add_argument("--chart", metavar="FILE.svg", help="also draw the ratios")
+    parser.add_argument("--chart", metavar="FILE.svg", help="also draw the leads on models of real size")
     arguments = parser.parse_args()
     chosen = arguments.workloads or (GROUPS if arguments.place == "cpu" else STEPS)
     arguments.workloads = list(dict.fromkeys(name for each in chosen for name in GROUPS.get(each, [each])))
@@ -205,7 +212,13 @@ class Comparison:
                 title, [each for each in timed if each.name in group and each.name != "one_op"]
             )
         if self.arguments.chart:
-            write_chart(self.arguments.chart, timed)
+            write_chart(
+                self.arguments.chart,
+                {
+                    title: [each for each in timed if each.name in GROUPS[group]]
+                    for title, group in CHARTED.items()
+                },
+            )
 
     def new_worker(self, engine: str, caches: str) -> contextlib.closing[Worker]:
         return contextlib.closing(Worker(engine, self.arguments.place, os.path.join(caches, engine)))
