@@ -1,7 +1,4 @@
-"""Activations that are one formula.
-
-They keep to `exp`, `log`, `tanh` and `erf`, which in float32 are vector code, unlike `expm1` and `log1p`.
-"""
+"""Activations that are one formula."""
 
 import math
 from typing import Any
@@ -21,12 +18,6 @@ _CUBIC = _LINEAR * 0.044715
 def widened(x: Variable) -> Variable:
     """A 16-bit float as float32, for arithmetic whose steps would overflow or round too much."""
     return x.astype(FLOAT32) if x.dtype in HALVES else x
-
-
-def _log1p(x: Expression) -> Expression:
-    """For -1 < x <= 1. The second term puts back what rounding 1 + x lost."""
-    rounded = x + 1
-    return log(rounded) + (x - (rounded - 1)) / rounded
 
 
 def _clipped(x: Expression, low: float, high: float) -> Expression:
@@ -113,7 +104,7 @@ class Softplus(ElementwiseOp):
     accepts = FLOATS
 
     def formula(self, x: Expression) -> Expression:
-        return where(x < 0, 0, x) + _log1p(exp(-call("abs", x)))
+        return where(x < 0, 0, x) + call("log1p", exp(-call("abs", x)))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable) -> Variable:
         return grad * apply("sigmoid", x)
@@ -127,8 +118,7 @@ class Elu(ElementwiseOp):
     accepts = FLOATS
 
     def formula(self, x: Expression, *, alpha: float) -> Expression:
-        # exp(x) - 1 without the cancellation near 0.
-        return where(x > 0, x, call("tanh", x * 0.5) * (exp(x) + 1) * alpha)
+        return where(x > 0, x, call("expm1", x) * alpha)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, alpha: float) -> Variable:
         return choose(x > 0, grad, grad * apply("exp", choose(x > 0, 0, x)) * alpha)
@@ -143,7 +133,7 @@ class BinaryCrossEntropy(ElementwiseOp):
     accepts = FLOATS
 
     def formula(self, x: Expression, label: Expression) -> Expression:
-        hit, miss = log(x), where(x.equals(1), -100, _log1p(-x))
+        hit, miss = log(x), where(x.equals(1), -100, call("log1p", -x))
         return (label - 1) * miss - label * where(hit < -100, -100, hit)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, label: Variable) -> Any:

@@ -9,7 +9,6 @@ from oarlock.graph.dtypes import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
-    FLOAT64,
     HALVES,
     INT16,
     INT32,
@@ -18,8 +17,9 @@ from oarlock.graph.dtypes import (
     DType,
 )
 from oarlock.kernels.compiler import REDUCTIONS
-from oarlock.kernels.cpu.codegen import vector_math
 from oarlock.kernels.cpu.codegen.builder import Register, Variable
+from oarlock.kernels.cpu.codegen.vector_math import vector_function
+from oarlock.kernels.cpu.codegen.vector_math.floats import from_c_library
 
 _OPERATIONS: dict[str, Callable[..., Register]] = {
     "add": operator.add,
@@ -40,24 +40,21 @@ _OPERATIONS: dict[str, Callable[..., Register]] = {
     "nearest_integer": lambda value: value.intrinsic("rint").astype(INT32),
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
-_FLOAT32_FUNCTIONS = {
-    "exp": vector_math.exp,
-    "one_plus_exp": vector_math.one_plus_exp,
-    "log": vector_math.log,
-    "tanh": vector_math.tanh,
-    "erf": vector_math.erf,
-    "normcdf": vector_math.normal_cdf,
-}
-
-
 _LEAVES = ("constant", "size", "load", "gather", "position", "check", "cast", *REDUCTIONS)
+_CYCLES = {"divide": 4, "sqrt": 5, "gather": 4, "sum": 2, "constant": 0}
 
 
-def is_slow(kind: str) -> bool:
+def is_slow(kind: str, dtype: DType) -> bool:
     """Whether the operation runs one lane at a time: a call of the C library, or an integer division."""
-    return kind in ("quotient", "modulus") or not any(
-        kind in table for table in (_OPERATIONS, _INTRINSICS, _FLOAT32_FUNCTIONS, _LEAVES)
-    )
+    is_simple = any(kind in table for table in (_OPERATIONS, _INTRINSICS, _LEAVES))
+    return kind in ("quotient", "modulus") or not (is_simple or vector_function(kind, dtype))
+
+
+def cycles(kind: str, dtype: DType) -> float:
+    """The rough cost of an operation on eight elements."""
+    if function := vector_function(kind, dtype):
+        return function.cycles * (1 if dtype == FLOAT32 else 3)
+    return 100 if is_slow(kind, dtype) else _CYCLES.get(kind, 0.7)
 
 
 def compute(kind: str, dtype: DType, operands: list[Register]) -> Register:
@@ -69,22 +66,9 @@ def compute(kind: str, dtype: DType, operands: list[Register]) -> Register:
         return _cast(operands[0], dtype)
     if kind == "pow" and dtype in INTEGERS:
         return _integer_power(*operands[0].function.unify(*operands))
-    if dtype == FLOAT32 and kind in _FLOAT32_FUNCTIONS:
-        return _FLOAT32_FUNCTIONS[kind](operands[0])
-    if dtype == FLOAT32 and kind == "hypot":  # Windows' C library has no `hypotf`.
-        return compute(kind, FLOAT64, [each.astype(FLOAT64) for each in operands]).astype(FLOAT32)
-    return _from_c_library(kind + "f" * (dtype == FLOAT32), operands[0].function.unify(*operands))
-
-
-def _from_c_library(name: str, operands: list[Register]) -> Register:
-    first, function = operands[0], operands[0].function
-    if first.lanes == 1:
-        return function.call(name, operands, first.dtype)
-    result = Variable(first)
-    with function.loop(0, first.lanes) as lane:
-        element = function.call(name, [each.lane(lane) for each in operands], first.dtype)
-        result.value = result.value.with_lane(lane, element)
-    return result.value
+    operands = operands[0].function.unify(*operands)
+    function = vector_function(kind, dtype)
+    return function.write(*operands) if function else from_c_library(kind, *operands)
 
 
 def _integer_power(base: Register, exponent: Register) -> Register:

@@ -81,6 +81,9 @@ class Register:
         """Integer division truncates towards zero."""
         return self._binary(self._choose("fdiv", "sdiv", "udiv"), other)
 
+    def __rtruediv__(self, other: float) -> "Register":
+        return self.function.constant(other, self.dtype) / self
+
     def __mod__(self, other: Operand) -> "Register":
         """The remainder has the dividend's sign."""
         return self._binary(self._choose("frem", "srem", "urem"), other)

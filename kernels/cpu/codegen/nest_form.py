@@ -5,7 +5,7 @@ from typing import NamedTuple
 from oarlock.graph.dtypes import FLOAT32, FLOATS
 from oarlock.graph.sizes import Size
 from oarlock.kernels.compiler import REDUCTIONS, LoopNest
-from oarlock.kernels.cpu.codegen.arithmetic import is_slow
+from oarlock.kernels.cpu.codegen.arithmetic import cycles, is_slow
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.codegen.transposing import ROWS_AT_ONCE
 
@@ -20,19 +20,6 @@ _MOST_NARROW_TERMS = 32
 _MOST_TILED_ACCESSES = 8
 # So do the running states of this many reductions, between row blocks.
 _MOST_SAVED_REDUCTIONS = 16
-_CYCLES = {
-    "exp": 8,
-    "one_plus_exp": 6,
-    "log": 10,
-    "tanh": 12,
-    "erf": 18,
-    "normcdf": 11,
-    "divide": 4,
-    "sqrt": 5,
-    "gather": 4,
-    "sum": 2,
-    "constant": 0,
-}
 
 
 class Tiling(NamedTuple):
@@ -128,10 +115,7 @@ def cycles_per_element(nest: LoopNest) -> float:
     inner = [
         each for each, axes in zip(nest.instructions, varies, strict=True) if axes or each.kind in REDUCTIONS
     ]
-    return (
-        sum(100 if is_slow(each.kind) else _CYCLES.get(each.kind, 0.7) for each in inner)
-        + 2 * len(nest.stores)
-    ) / 8
+    return (sum(cycles(each.kind, each.dtype) for each in inner) + 2 * len(nest.stores)) / 8
 
 
 def _lanes(nest: LoopNest, target: Target) -> int:
@@ -142,7 +126,9 @@ def _lanes(nest: LoopNest, target: Target) -> int:
     body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
     widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
     has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
-    has_long_chain = any(_CYCLES.get(each.kind, 0) >= 6 for each in body)
+    has_long_chain = any(
+        cycles(each.kind, each.dtype) >= 6 and not is_slow(each.kind, each.dtype) for each in body
+    )
     registers = 1 if len(body) >= 48 else 4 if has_long_rows and has_long_chain else 2
     lanes, length = target.vector_bytes // widest, nest.shape[-1]
     # A short row is faster with fewer registers if that leaves it no partial vector.
