@@ -44,6 +44,10 @@ class Backend(Capabilities, Protocol):
         """Whether the call's kernel can also run an elementwise loop nest on its result."""
         return False
 
+    def takes_column_sums(self, call: Call) -> bool:
+        """Whether that loop nest may also sum float32 terms down the result's columns."""
+        return False
+
     def why_not_reduced(self, call: Call, dtype: DType) -> str | None:
         """Why work like `call`, whose operands have that 16-bit dtype, is better done in float32, if it is.
 

@@ -13,7 +13,8 @@ from oarlock.graph.sizes import Shape, Size, SizeValues, product
 from oarlock.graph.support.locks import cached_property
 from oarlock.kernels.arena import MOST_BYTES, Lifetimes
 
-REDUCTIONS = ("sum", "prod", "max", "min")
+SUMS = ("sum", "sum_of_squares")
+REDUCTIONS = (*SUMS, "prod", "max", "min")
 
 
 class Instruction(NamedTuple):
@@ -132,7 +133,10 @@ class LoopNest:
 
 @dataclass(eq=False)
 class FusedKernel:
-    """A call, a loop nest, or a call with a nest as its epilogue, whose last axis is the call's columns."""
+    """A call, a loop nest, or a call with a nest as its epilogue, whose last axis is the call's columns.
+
+    If the back end `takes_column_sums`, an epilogue may sum float32 terms over all its other axes.
+    """
 
     ops: list[str]
     call: Call | None

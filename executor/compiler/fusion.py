@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oarlock.executor.compiler.loops import Loop, NodeCall
+from oarlock.graph.dtypes import FLOAT32
+from oarlock.graph.ir.calls import Call
 from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import Shape, product
 from oarlock.kernels.backend import Backend
-from oarlock.kernels.compiler import Access
+from oarlock.kernels.compiler import SUMS, Access
 
 # Beyond these a kernel takes long to compile, or runs out of registers for its addresses.
 _MOST_PARTS = 512
@@ -107,11 +109,12 @@ def fuse(
             group.parts = len(item.parts)
             # A reduction among the sources settles the space, so those go first.
             for source in sorted(sources, key=lambda source: not (source.space and source.space.reduced)):
-                if source.is_open and _absorb(group, item, source, group_of, writers):
+                if source.is_open and _absorb(group, item, source, group_of, writers, backend):
                     del order[source], sources[source]
             # Reductions of one tensor, such as its least and its greatest element, share one pass over it.
             last = next(reversed(order), None)
-            if last and _is_sibling(last, group, item) and _absorb(group, item, last, group_of, writers):
+            is_sibling = last is not None and _is_sibling(last, group, item)
+            if last and is_sibling and _absorb(group, item, last, group_of, writers, backend):
                 del order[last]
             group.loops.append(item)
         for source in sources:
@@ -131,18 +134,20 @@ def _absorb(
     source: Group,
     group_of: dict[Buffer, Group],
     writers: dict[Buffer, Loop | NodeCall],
+    backend: Backend,
 ) -> bool:
     """Merges `source` into the group that `loop` is about to join, if that is valid and worth it."""
     assert group.space is not None
     space = group.space.merged(source.space or group.space)
     head = source.head or group.head
     streams = {each for each in group.streams if group_of.get(each) is not source} | source.streams
+    loops = (loop, *group.loops, *source.loops)
     if (
         space is None
         or source.is_deferred != group.is_deferred
         or (loop.scatter is not None and not _can_feed_scatter(source, loop))
         or (source.head and group.head)
-        or (head and space.reduced)
+        or (head and space.reduced and not _can_sum_columns(head.call, space, loops, backend))
         or group.parts + source.parts > _MOST_PARTS
         or len(streams) > _MOST_STREAMS
     ):
@@ -156,6 +161,22 @@ def _absorb(
     group.loops += source.loops
     group.parts += source.parts
     return True
+
+
+def _can_sum_columns(call: Call, space: Space, loops: Sequence[Loop], backend: Backend) -> bool:
+    """Whether the reductions among the loops are sums that the call's epilogue can make."""
+    shape = call.result.shape
+    return (
+        space.reduced == tuple(range(len(space.shape) - 1))
+        and space.shape[-1:] == shape[-1:]
+        and product(space.shape) == product(shape)
+        and all(
+            each.formula.kind in SUMS and each.formula.operands[0].dtype == FLOAT32
+            for each in loops
+            if each.reduced
+        )
+        and backend.takes_column_sums(call)
+    )
 
 
 def _is_sibling(earlier: Group, group: Group, loop: Loop) -> bool:

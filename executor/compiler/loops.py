@@ -373,6 +373,8 @@ class LoopCollector:
         widens_bytes = wide and operand.dtype in BYTES
         shape, dtype = operand.shape, INT32 if widens_bytes else FLOAT64 if wide else operand.dtype
         reduced = {axis % len(shape) for axis in axes if shape[axis] != 1}
+        if not reduced and kind == "sum_of_squares":
+            return self.map(lambda element: element.astype(dtype) * element.astype(dtype), operand)
         if not reduced:
             return self.map(lambda element: element.astype(dtype), operand) if widens_bytes else operand
         result = Buffer(

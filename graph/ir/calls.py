@@ -378,6 +378,8 @@ class Capabilities(Protocol):
     # An image with up to this many channels is not copied to channels-last for a convolution, because the
     # back end's kernels read it faster where it is.
     most_channels_read_in_place: int = 0
+    # Whether its loops have the reduction "sum_of_squares", which multiplies in float64.
+    sums_squares: bool = False
 
     def reads_in_place(self, channels: Size) -> bool:
         """Whether making an image of so many channels channels-last copies nothing."""

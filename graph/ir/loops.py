@@ -27,7 +27,7 @@ class Loops(Protocol):
         """The sum, prod, max or min over `axes`, which stay in the result with size 1.
 
         Floats are summed and multiplied in float64, and a `wide` sum is not rounded back. One of 8-bit
-        integers is int32.
+        integers is int32. If the back end `sums_squares`, there is a `wide` "sum_of_squares" of float32 too.
         """
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:

@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.graph.builder import apply, cast_to, full, shape_of
 from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, DType, promote
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, promote
 from oarlock.graph.ir.formula import Expression, constant, position, sqrt, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided, in_logical_order
@@ -50,6 +50,23 @@ def _moments(loops: Loops, x: Strided, axes: Sequence[int]) -> tuple[Strided, St
 
     mean = mean_of(x)
     return mean, mean_of(loops.map(lambda each, centre: (each - centre) * (each - centre), x, mean))
+
+
+def _moments_in_one_pass(loops: Loops, x: Strided, axes: Sequence[int]) -> tuple[Strided, Strided]:
+    """For float32. The squares are exact in float64 and are summed there, so their mean has bits to spare.
+
+    With a mean of m standard deviations, cancellation costs the variance about m^2 * 1e-14 of its value.
+    Rounding the mean to float32 already moves each normalized element by more, up to m * 6e-8.
+    """
+    count = constant(_count(x.shape, axes), FLOAT64)
+    totals, squares = (loops.reduce(kind, x, axes, wide=True) for kind in ("sum", "sum_of_squares"))
+
+    def variance(total: Expression, of_squares: Expression) -> Expression:
+        difference = of_squares - total.astype(FLOAT64) / count * total.astype(FLOAT64)
+        return (where(difference < 0, 0, difference) / count).astype(FLOAT32)
+
+    mean = loops.map(lambda total: (total.astype(FLOAT64) / count).astype(FLOAT32), totals)
+    return mean, loops.map(variance, totals, squares)
 
 
 def _or_constant(loops: Loops, given: Strided | None, value: float, dtype: DType) -> Strided:
@@ -192,7 +209,10 @@ class BatchNorm(LayoutKeepingOp):
             return per_channel.take_axes([*range(per_channel.rank), *[None] * (x.rank - axis - 1)])
 
         if not is_stored:
-            moments = _moments(loops, x, [other for other in range(x.rank) if other != axis])
+            moments_of = (
+                _moments_in_one_pass if loops.backend.sums_squares and x.dtype == FLOAT32 else _moments
+            )
+            moments = moments_of(loops, x, [other for other in range(x.rank) if other != axis])
             mean, variance = (each.take_axes([axis]) for each in moments)
         scale, bias = _or_constant(loops, scale, 1, x.dtype), _or_constant(loops, bias, 0, x.dtype)
         factor = loops.map(lambda gain, each: gain / sqrt(each + epsilon), scale, variance)

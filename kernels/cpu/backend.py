@@ -29,6 +29,7 @@ from oarlock.graph.ir.calls import (
     Scan,
     SearchSorted,
     WinogradCall,
+    WinogradConv,
     WinogradFilterGrad,
     example_matmul,
 )
@@ -49,6 +50,7 @@ class CPUBackend(Backend):
     name = CPUPlace.backend
     runs_blocks = True
     can_undo = True
+    sums_squares = True
     keeps_weights_narrow = True
     # So few channels would not fill a vector.
     most_channels_read_in_place = 4
@@ -124,6 +126,10 @@ class CPUBackend(Backend):
 
     def takes_epilogue(self, call: Call) -> bool:
         return call.writes_whole_result and not isinstance(call, Pack | OrderedCall | WinogradFilterGrad)
+
+    def takes_column_sums(self, call: Call) -> bool:
+        passes_partial_sums = isinstance(call, Matmul | WinogradConv)
+        return passes_partial_sums and _is_within(call.result.shape[-1], limits.MOST_SUMMED_COLUMNS)
 
     def cost(self, call: Call) -> Size:
         """Errs on the high side, as if the operands were in no cache."""

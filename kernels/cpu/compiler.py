@@ -43,6 +43,7 @@ from oarlock.kernels.compiler import (
     Check,
     FastPath,
     FusedKernel,
+    LoopNest,
     MemoryPlan,
     PackedLayout,
     SegmentInput,
@@ -55,6 +56,7 @@ from oarlock.kernels.cpu.codegen.arguments import WORD, Argument, Pointer
 from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.nest_form import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target
+from oarlock.kernels.cpu.column_sums import ColumnSums, split_column_sums, totals_launch
 from oarlock.kernels.cpu.library.attention import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel, packed_layout
@@ -111,21 +113,24 @@ class CompiledRoutine:
 
     def __init__(self, kernels: Sequence[FusedKernel], memory: MemoryPlan) -> None:
         self._target = target = current_target()
-        nests = {kernel: kernel.nest for kernel in all_kernels(kernels) if kernel.nest is not None}
-        forms = {
-            kernel: nest_form.form_of(nest, target, is_epilogue=kernel.call is not None)
-            for kernel, nest in nests.items()
-        }
-        keys = {kernel: loop_nest.structure(nest, forms[kernel]) for kernel, nest in nests.items()}
+        self._column_sums: dict[FusedKernel, ColumnSums] = {}
+        forms: dict[LoopNest, Form] = {}
+        for kernel in all_kernels(kernels):
+            if (nest := kernel.nest) is None:
+                continue
+            if kernel.call is not None and any(nest.reduced):
+                nest, totals, _ = self._column_sums[kernel] = split_column_sums(nest)
+                forms[totals] = nest_form.form_of(totals, target, is_epilogue=False)._replace(can_split=False)
+            forms[nest] = nest_form.form_of(nest, target, is_epilogue=kernel.call is not None)
+        keys = {nest: loop_nest.structure(nest, form) for nest, form in forms.items()}
         writers = {
-            keys[kernel]: functools.partial(loop_nest.write_nest, nest, forms[kernel])
-            for kernel, nest in nests.items()
+            keys[nest]: functools.partial(loop_nest.write_nest, nest, form) for nest, form in forms.items()
         }
         # The table holds addresses of machine code, which lasts as long as these objects.
         self._codes = compile_together(writers, target)
         self._built_in: list[BuiltInKernel] = []
         self.checks: list[Check] = []
-        self._nests = {kernel: (forms[kernel], self._codes[keys[kernel]].address()) for kernel in nests}
+        self._nests = {nest: (form, self._codes[keys[nest]].address()) for nest, form in forms.items()}
         self._jumps = Jumps(target)
         # The numbers of each kernel's launches. Those of a branch or a loop enclose those of its bodies.
         self.spans: dict[FusedKernel, range] = {}
@@ -149,7 +154,7 @@ class CompiledRoutine:
                 launches += self._control_launches(kernel.call, start)
             else:
                 undoes = None if kernel.undoes is None else self.spans[kernel.undoes].start
-                own = self._launches(kernel, self._nests.get(kernel))
+                own = self._launches(kernel)
                 launches += [(launch._replace(undoes=undoes), cycles) for launch, cycles in own]
             self.spans[kernel] = range(start, first + len(launches))
         return launches
@@ -169,14 +174,15 @@ class CompiledRoutine:
             each for jump, body in zip(jumps, [[], *bodies], strict=True) for each in (*body, (jump, cycles))
         ]
 
-    def _launches(self, kernel: FusedKernel, compiled: tuple[Form, int] | None) -> list[tuple[Launch, Size]]:
+    def _launches(self, kernel: FusedKernel) -> list[tuple[Launch, Size]]:
         """Each comes with its estimated cycles, as if its memory were in no cache."""
-        nest, call, checks_before = kernel.nest, kernel.call, len(self.checks)
+        call, sums, checks_before = kernel.call, self._column_sums.get(kernel), len(self.checks)
+        nest = sums.epilogue if sums else kernel.nest
         epilogue: tuple[Argument, Argument] = (0, 0)
         cycles: Size = 0
         lanes = 1
-        if nest is not None and compiled is not None:
-            form, address = compiled
+        if nest is not None:
+            form, address = self._nests[nest]
             self.checks += nest.checks
             cycles = product(nest.shape) * math.ceil(max(nest_form.cycles_per_element(nest), 2))
             if call is None:
@@ -191,7 +197,11 @@ class CompiledRoutine:
             epilogue, lanes = (address, Pointer(loop_nest.arguments(nest, checks_before))), form.lanes
         assert call is not None
         self._built_in.append(built_in := _BUILT_IN_KERNELS[type(call)](call, self._target))
-        return [(built_in.launch(epilogue, lanes), cycles + backend_of(HOST).cost(call))]
+        launch, cycles = built_in.launch(epilogue, lanes), cycles + backend_of(HOST).cost(call)
+        if sums is None:
+            return [(launch, cycles)]
+        totals = totals_launch(sums.totals, self._nests[sums.totals][1], checks_before, self._target)
+        return [(launch._replace(partial_bytes=sums.partial_bytes), cycles), (totals, 0)]
 
     def bind(self, size: SizeValues, threads: int) -> "CPUExecutable":
         table = self._table.bind(size, threads)

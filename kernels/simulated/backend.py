@@ -21,6 +21,7 @@ from oarlock.kernels.simulated.context import SimulatedContext
 class SimulatedBackend(Backend):
     name = SimulatedPlace.backend
     can_undo = True
+    sums_squares = True
 
     def __init__(self) -> None:
         self._host = backend_of(HOST)
@@ -46,6 +47,9 @@ class SimulatedBackend(Backend):
 
     def takes_epilogue(self, call: Call) -> bool:
         return self._host.takes_epilogue(call)
+
+    def takes_column_sums(self, call: Call) -> bool:
+        return self._host.takes_column_sums(call)
 
     def cost(self, call: Call) -> Size:
         return self._host.cost(call)

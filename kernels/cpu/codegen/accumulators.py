@@ -18,15 +18,20 @@ def combine(kind: str, a: Register, b: Register) -> Register:
 
 
 class Accumulator:
-    """Accumulates float32 in float64, except in a sum that `is_short`. A float64 sum is compensated."""
+    """Accumulates float32 in float64, except in a sum that `is_short`. A float64 sum is compensated.
+
+    So is a long sum of squares, from which a variance subtracts a number that may be nearly as large.
+    """
 
     def __init__(
         self, function: Function, kind: str, dtype: DType, result_dtype: DType, lanes: int, is_short: bool
     ) -> None:
+        self._squares = kind == "sum_of_squares"
+        kind = "sum" if self._squares else kind
         self._function, self._kind, self._dtype, self._lanes = function, kind, result_dtype, lanes
         is_wide = dtype in WIDE_FLOATS and (kind == "prod" or (kind == "sum" and not is_short))
         self.wide_dtype = FLOAT64 if is_wide else result_dtype
-        self._is_compensated = kind == "sum" and dtype == FLOAT64
+        self._is_compensated = kind == "sum" and (dtype == FLOAT64 or (self._squares and not is_short))
         self._identity: float = int(kind == "prod")
         if kind in ("max", "min"):
             lowest, highest = (
@@ -48,6 +53,18 @@ class Accumulator:
 
     def add(self, value: Register, mask: Register | None = None) -> None:
         value = value.splat(self._lanes) if mask is None else mask.select(value, self._identity)
+        if not self._squares:
+            self.merge(value)
+            return
+        # The square of a float32 is exact in float64, so contracting changes nothing.
+        (total, *errors), wide = self._state, value.astype(FLOAT64)
+        before = total.value
+        total.value = wide.fma(wide, before)
+        for lost in errors:  # Dekker's shorter two-sum serves, since the total only grows.
+            lost.value += wide.fma(wide, before - total.value)
+
+    def merge(self, value: Register) -> None:
+        """Takes in the result for another part of the elements."""
         updated = self._combined([each.value for each in self._state], [value.astype(self.wide_dtype)])
         for variable, new in zip(self._state, updated, strict=True):
             variable.value = new

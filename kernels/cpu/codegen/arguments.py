@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from oarlock.graph.dtypes import UINT8
+from oarlock.graph.dtypes import FLOAT64, UINT8
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.builder import Operand, Register
@@ -34,6 +34,8 @@ Argument: TypeAlias = Size | Address | Pointer
 
 # Memory that the tasks of one kernel share. Its split function says how much it needs.
 SHARED = Buffer((), UINT8)
+# The same memory, where it holds the partial sums of a launch's tasks.
+PARTIAL_SUMS = Buffer((), FLOAT64)
 
 
 def address_of(view: Strided) -> Address:

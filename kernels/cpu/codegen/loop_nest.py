@@ -17,17 +17,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeAlias
 
-from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, UINT8, WIDE_FLOATS, DType
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, UINT8, WIDE_FLOATS, DType
 from oarlock.kernels.compiler import ARENA, REDUCTIONS, Instruction, LoopNest, Store
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator, combine
 from oarlock.kernels.cpu.codegen.arguments import SHARED, WORD, Address, Argument, Word, Words, float_words
 from oarlock.kernels.cpu.codegen.arithmetic import compute
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
-from oarlock.kernels.cpu.codegen.nest_form import MOST_SPLIT_COLUMNS, Form, stride_class
+from oarlock.kernels.cpu.codegen.nest_form import MOST_NARROW_TERMS, MOST_SPLIT_COLUMNS, Form, stride_class
 from oarlock.kernels.cpu.codegen.transposing import Matrix, copy_transposed
 
 # A tile's columns are a multiple of every nest's lanes.
 _TILE_ROWS, _TILE_COLUMNS = 128, 128
+# So is this, for a nest with reductions.
+PARTIAL_COLUMN_MULTIPLE = 32
 # The same for a row block. Each of its rows is a stream for the processor's prefetcher to follow.
 _BLOCK_ROWS, _BLOCK_COLUMNS = 8, 4096
 _SAVED_BYTES = _BLOCK_COLUMNS * WORD
@@ -63,6 +65,10 @@ def part_bytes(nest: LoopNest) -> int:
     return sum(each.kind in REDUCTIONS for each in nest.instructions) * MOST_SPLIT_COLUMNS * WORD
 
 
+# Where the nest's shape lies among its arguments, in bytes.
+SHAPE_OFFSET = len(Parts._fields) * WORD
+
+
 def arguments(nest: LoopNest, checks_before: int) -> list[Argument]:
     """In the order in which `_Writer` reads them."""
     words: list[Argument] = [*Parts(0, 0), *nest.shape, *nest.sizes, checks_before, Address(SHARED)]
@@ -79,8 +85,8 @@ def write_nest(nest: LoopNest, form: Form) -> Module:
     counts as the innermost of them. The members of a reduction that can be split are its first reduced axis.
     """
     module = Module()
-    parameters = 10 if form.can_split else 7 if form.tiling or form.has_row_blocks else 6
-    _Writer(Function(module, "kernel", parameters), nest, form).write()
+    writer = _Writer(Function(module, "kernel", 10 if form.can_split else 7), nest, form)
+    (writer.write_column_sums if form.adds_to_partials else writer.write)()
     return module
 
 
@@ -172,6 +178,39 @@ class _Writer:
                     inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
                     self._write_row(inner, (passed + row) * self._shape[-1] + column, block)
         self._function.finish()
+
+    def write_column_sums(self) -> None:
+        """For an epilogue. A vector's sums stay in registers down a block of rows, which is in cache."""
+        nest, function = self._nest, self._function
+        (first_row, end_row, first_column, end_column), axes = self._bounds, nest.axes(reduced=True)
+        sums = [each for each in nest.instructions if each.kind in REDUCTIONS]
+        roots = [*(store.value for store in nest.stores), *(each.operands[0] for each in sums)]
+        padded_columns = (self._shape[-1] + (PARTIAL_COLUMN_MULTIPLE - 1)) & -PARTIAL_COLUMN_MULTIPLE
+        self._evaluate(self._start, roots)
+        with (
+            self._outer_rows(axes, first_row, end_row, roots) as (outer, _, (first, end)),
+            function.loop(first, end, MOST_NARROW_TERMS) as top,
+            function.loop(first_column, end_column, self._lanes) as column,
+        ):
+            vector = replace(self._moved(outer, self._last, column), remaining=end_column - column)
+            self._evaluate(vector, roots)
+            totals = [
+                Accumulator(function, each.kind, FLOAT32, each.dtype, self._lanes, True) for each in sums
+            ]
+            with function.loop(top, (top + MOST_NARROW_TERMS).at_most(end)) as row:
+                point = self._moved(vector, axes[-1], row)
+                self._evaluate(point, roots)
+                for each, total in zip(sums, totals, strict=True):
+                    total.add(point.known[each.operands[0]])
+                for mask in self._full_or_tail(point) if nest.stores else ():
+                    for store in nest.stores:
+                        self._store(point, store, mask)
+            # The lanes past the row's end go to padding that nothing reads.
+            for number, total in enumerate(totals):
+                address = function.parameters[6] + (number * padded_columns + column) * WORD
+                earlier = function.load(address, FLOAT64, self._lanes)
+                function.store(address, earlier + total.result().astype(FLOAT64))
+        function.finish()
 
     @contextmanager
     def _vectors(self, first: Register, end: Register) -> Iterator[tuple[Register, _RowBlock | None]]:
@@ -326,7 +365,7 @@ class _Writer:
             with function.when(self._part >= 0):
                 function.store(first + self._part * part_bytes(self._nest), accumulator.wide_result(), mask)
             with function.loop(0, self._earlier_parts) as part:
-                accumulator.add(function.load(first + part * part_bytes(self._nest), dtype, lanes, mask))
+                accumulator.merge(function.load(first + part * part_bytes(self._nest), dtype, lanes, mask))
             point.known[number] = accumulator.result()
 
     def _mask(self, point: _Point) -> Register | None:

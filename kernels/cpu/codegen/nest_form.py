@@ -15,7 +15,8 @@ _MOST_SPLIT_ROWS = 64
 # kernel before.
 MOST_SPLIT_COLUMNS = 1024
 _MOST_UNROLLED = 4
-_MOST_NARROW_TERMS = 32
+# So many terms may be summed in float32.
+MOST_NARROW_TERMS = 32
 # The tiles of this many accesses fit a thread's scratch memory.
 _MOST_TILED_ACCESSES = 8
 # So do the running states of this many reductions, between row blocks.
@@ -49,18 +50,24 @@ class Form(NamedTuple):
     # would read one cache line of each row, which no processor prefetches. The results are the same.
     has_row_blocks: bool
     tiling: Tiling | None
+    # Whether it is an epilogue that adds to its task's partial sums. See `column_sums.py`.
+    adds_to_partials: bool = False
 
 
 def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
-    lanes, last, terms = _lanes(nest, target), nest.shape[-1], nest.extent(reduced=True)
+    lanes, last, terms = _lanes(nest, target, is_epilogue), nest.shape[-1], nest.extent(reduced=True)
+    tail = last % lanes if isinstance(last, int) else None
+    if is_epilogue and any(nest.reduced):
+        return Form(
+            lanes, tail, (), True, can_split=False, has_row_blocks=False, tiling=None, adds_to_partials=True
+        )
     is_window = isinstance(terms, int) and 0 < terms <= _MOST_UNROLLED and not nest.reduced[-1]
     unrolled = tuple(
         size if is_window and flag and isinstance(size, int) else None
         for size, flag in zip(nest.shape, nest.reduced, strict=True)
     )
-    is_short = isinstance(terms, int) and terms <= _MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
+    is_short = isinstance(terms, int) and terms <= MOST_NARROW_TERMS * (lanes if nest.reduced[-1] else 1)
     can_split = _can_split(nest) and not is_short
-    tail = last % lanes if isinstance(last, int) else None
     has_row_blocks = not is_short and _suits_row_blocks(nest, lanes)
     tiling = None if is_epilogue else _tiling(nest)
     return Form(lanes, tail, unrolled, is_short, can_split, has_row_blocks, tiling)
@@ -118,12 +125,14 @@ def cycles_per_element(nest: LoopNest) -> float:
     return (sum(cycles(each.kind, each.dtype) for each in inner) + 2 * len(nest.stores)) / 8
 
 
-def _lanes(nest: LoopNest, target: Target) -> int:
+def _lanes(nest: LoopNest, target: Target, is_epilogue: bool) -> int:
     """Elements per iteration. Several registers hide latency, but add code and waste at a row's end."""
     if columns_collide(nest):
         return 1
     varies, _ = nest.dependence
     body = [each for each, axes in zip(nest.instructions, varies, strict=True) if len(nest.shape) - 1 in axes]
+    if is_epilogue:  # The sums are not held in registers for long, so their width does not count.
+        body = [each for each in body if each.kind not in REDUCTIONS]
     widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
     has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
     has_long_chain = any(

@@ -6,6 +6,8 @@ from oarlock.graph.sizes import is_multiple
 
 # No target's matmul packs its right operand into wider panels.
 MOST_PANEL_BYTES = 256
+# Each task of a call whose epilogue sums columns keeps partial sums for all of them.
+MOST_SUMMED_COLUMNS = 4096
 # Attention must fit a panel of keys, and a panel of values, into a block of its scratch memory.
 MOST_HEAD_SIZE = 512
 # Depthwise convolution sums this many neighbouring pixels in registers, and loads each weight once for them.

@@ -18,6 +18,7 @@ from oarlock.kernels import arena
 from oarlock.kernels.arena import MOST_BYTES
 from oarlock.kernels.compiler import ARENA, MemoryPlan
 from oarlock.kernels.cpu.codegen.arguments import (
+    PARTIAL_SUMS,
     SHARED,
     WORD,
     Address,
@@ -86,6 +87,7 @@ class Table:
         buffers = [SHARED, *(buffer for born, _ in memory.lifetimes for buffer in born)]
         # The positions among the values of each buffer's offset, and of each distinct size.
         self._offsets = {buffer: number for number, buffer in enumerate(buffers, len(_Totals._fields))}
+        self._owners = {**memory.owners, PARTIAL_SUMS: SHARED}
         self._sizes: dict[Size, int] = {}
         self._first_size = len(_Totals._fields) + len(buffers)
         # The words without their variable parts, and pairs of a word's position and a value to add to it.
@@ -106,6 +108,7 @@ class Table:
                 pointers[1],
                 int(launch.takes_any_order),
                 cycles,
+                launch.partial_bytes,
             )
             self._put(_launch_position(number), fields)
             if launch.undoes is not None:
@@ -130,7 +133,7 @@ class Table:
                 words += [0] * (len(each.arguments) + list(map(type, each.arguments)).count(Address))
                 self._put(start, each.arguments)
             elif type(each) is Address:
-                owner = self._memory.owners.get(each.buffer, each.buffer)
+                owner = self._owners.get(each.buffer, each.buffer)
                 words[position] = self._memory.slots.get(owner, ARENA)
                 position += 1
                 self._put(position, [each.offset * each.buffer.dtype.itemsize])
@@ -215,8 +218,8 @@ def _write_bind() -> Module:
         function.call(at.split, [at.hints, launch, table], INT64)
         at = load_fields(launch, LaunchWords)
         pieces = at.cycles / at.tasks.at_least(1) / header.most_cycles_for_a_call + 1
-        store_fields(launch, LaunchWords, pieces=pieces)
-        shared_bytes.value = shared_bytes.value.at_least(at.shared_bytes)
+        store_fields(launch, LaunchWords, pieces=pieces, partials=top)
+        shared_bytes.value = shared_bytes.value.at_least(at.shared_bytes + at.tasks * at.partial_bytes)
         most_tasks.value = most_tasks.value.at_least(at.tasks)
         cycles.value += at.cycles.at_most(LEAST_CYCLES_TO_INTERRUPT)
     with function.when(cycles.value < LEAST_CYCLES_TO_INTERRUPT):

@@ -2,7 +2,7 @@
 
 A launch is one kernel with a grid of tasks over three axes: members of a batch, rows and columns. A task is
 one call of `kernel(arguments, bases, first row, end row, first column, end column, scratch, first member,
-end member, number of that part of the members)`. A kernel may leave out the last parameters.
+end member, number of that part of the members, partial sums)`. A kernel may leave out the last parameters.
 
 The grid follows from the sizes and the thread count alone, and is chosen in native code at each bind, by the
 launch's `split(hints, launch, header)`.
@@ -49,6 +49,8 @@ class Launch(NamedTuple):
     takes_any_order: bool = False
     # The number of the launch whose writes this one takes back.
     undoes: int | None = None
+    # Each task gets so many bytes of `SHARED` for partial sums, in the tasks' order. They start as zeros.
+    partial_bytes: int = 0
 
 
 class BuiltInKernel(Protocol):
@@ -57,7 +59,9 @@ class BuiltInKernel(Protocol):
     def launch(self, epilogue: tuple[Argument, Argument], column_multiple: int) -> Launch:
         """`epilogue` is a loop nest's kernel and its arguments, or two zeros.
 
-        It must be called on columns that start at a multiple of `column_multiple`.
+        It must be called on columns that start at a multiple of `column_multiple`. If the back end says that
+        the call `takes_column_sums`, the kernel passes its task's partial sums after the columns, calls the
+        epilogue just once for each element, and has no other use for `SHARED`.
         """
 
 
@@ -94,12 +98,15 @@ class LaunchWords(NamedTuple, Generic[Word]):
     takes_any_order: Word
     # An estimate that errs on the high side.
     cycles: Word
+    partial_bytes: Word
     # The address of the launch that it undoes, if any.
     undoes: Word
     tasks: Word
     # In how many calls each task is made.
     pieces: Word
     shared_bytes: Word
+    # The first task's partial sums, as an offset from the arena.
+    partials: Word
 
 
 class Axis(NamedTuple, Generic[Word]):

@@ -26,7 +26,7 @@ from oarlock.kernels.context import HostArray
 from oarlock.kernels.cpu.codegen.arguments import WORD, Words, load_fields
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_once
-from oarlock.kernels.cpu.codegen.target import current_target
+from oarlock.kernels.cpu.codegen.target import CACHE_LINE, current_target
 from oarlock.kernels.cpu.runtime import python_objects
 from oarlock.kernels.cpu.runtime.python_objects import ARRAY_DATA, LIST_LENGTH, item
 from oarlock.kernels.cpu.runtime.tasks import (
@@ -102,9 +102,12 @@ def _write_run_task(module: Module) -> None:
     function = Function(module, "run_task", 5)
     launch, number, bases, scratch, watch = function.parameters
     at, (bounds, members) = load_fields(launch, LaunchWords), task_bounds(launch, number)
+    partials = function.load(bases - WORD) + at.partials + number * at.partial_bytes
+    with function.loop(partials, partials + at.partial_bytes, CACHE_LINE) as line:
+        function.store(line, function.constant(0, INT64, CACHE_LINE // WORD))
 
     def call(bounds: list[Register]) -> None:
-        function.call(at.kernel, [at.arguments, bases, *bounds, scratch, *members], INT64)
+        function.call(at.kernel, [at.arguments, bases, *bounds, scratch, *members, partials], INT64)
         _check_signals(watch)
 
     with function.when(at.pieces <= 1):

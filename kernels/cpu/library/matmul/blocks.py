@@ -67,7 +67,7 @@ class Settings(NamedTuple, Generic[Word]):
 
 def write_blocks() -> Module:
     module = Module()
-    _write_matmul(Function(module, "kernel", 9))
+    _write_matmul(Function(module, "kernel", 11))
     _write_offsets(Function(module, "offsets", 4))
     _write_packing_only(Function(module, "packing_only", 4))
     return module
@@ -118,9 +118,8 @@ def _write_offsets(function: Function) -> None:
 
 
 def _write_matmul(function: Function) -> None:
-    given, bases, first_row, end_row, first_column, end_column, scratch, first_member, end_member = (
-        function.parameters
-    )
+    given, bases, first_row, end_row, first_column, end_column, scratch = function.parameters[:7]
+    first_member, end_member, _, partials = function.parameters[7:]
     words = Words(given)
     matrices = [words.location(bases) for _ in range(3)]
     tiling = read_tiling(words)
@@ -226,7 +225,7 @@ def _write_matmul(function: Function) -> None:
                 with function.when(is_last & (at.epilogue > 0)):
                     number = member * at.rows + top
                     arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]
-                    function.call(at.epilogue, arguments, INT64)
+                    function.call(at.epilogue, [*arguments, partials], INT64)
     function.finish()
 
 

@@ -44,10 +44,9 @@ def most_rows(most: int, depth: int, columns: int) -> int:
 
 def write_few_rows(storage: Storage, tile: Tile) -> Module:
     """The left operand's depth must be a single axis."""
-    function = Function(module := Module(), "kernel", 9)
-    given, bases, first_row, end_row, first_column, end_column, scratch, first_member, end_member = (
-        function.parameters
-    )
+    function = Function(module := Module(), "kernel", 11)
+    given, bases, first_row, end_row, first_column, end_column, scratch = function.parameters[:7]
+    first_member, end_member, _, partials = function.parameters[7:]
     words, size = Words(given), tile.dtype.itemsize
     matrices = [words.location(bases) for _ in range(3)]
     read_tiling(words)
@@ -92,6 +91,6 @@ def write_few_rows(storage: Storage, tile: Tile) -> Module:
         with function.when(at.epilogue > 0):
             number = member * at.rows + first_row
             arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]
-            function.call(at.epilogue, arguments, INT64)
+            function.call(at.epilogue, [*arguments, partials], INT64)
     function.finish()
     return module

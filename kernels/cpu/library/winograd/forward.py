@@ -20,7 +20,7 @@ from oarlock.kernels.cpu.runtime.tasks import divided_up
 
 
 def write_forward() -> Module:
-    _write_task(function := Function(module := Module(), "kernel", 7))
+    _write_task(function := Function(module := Module(), "kernel", 11))
     _write_bands(Function(module, "bands", 8))
     write_shared_functions(function)
     return module
@@ -28,7 +28,9 @@ def write_forward() -> Module:
 
 def _write_task(function: Function) -> None:
     """Goes about a block of tiles at a time, so that the epilogue finds the results in a cache."""
-    arguments, bases, first_band, end_band, first_output, end_output, scratch = function.parameters
+    arguments, bases, first_band, end_band, first_output, end_output, scratch, *_, partials = (
+        function.parameters
+    )
     given = read_arguments(arguments, bases)
     at, is_direct = given.at, Variable(given.at.is_direct > 0)
     with function.when(image_is_short(given, first_band, end_band)):
@@ -47,7 +49,7 @@ def _write_task(function: Function) -> None:
             function.call("bands", [arguments, bases, given.direct, scratch, *bands, *outputs], INT64)
         with function.when(at.epilogue > 0):
             pixels = [first_row(at, each) * at.columns for each in bands]
-            function.call(at.epilogue, [at.epilogue_arguments, bases, *pixels, *outputs], INT64)
+            function.call(at.epilogue, [at.epilogue_arguments, bases, *pixels, *outputs, partials], INT64)
     function.finish()
 
 
