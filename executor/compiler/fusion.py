@@ -3,7 +3,8 @@
 A group is open until another group reads from it. A loop merges with every open group that it reads
 element for element, and the merged group moves to the end of the order. Nothing depends on an open
 group, so this can make no cycle, and one pass over the loops is enough. A write in place closes the groups
-that read or make the old value, so none of them moves past it.
+that read or make the old value, so none of them moves past it. Nor does a gradient move far
+(`_must_stay`), since the activations that it reads would live until then.
 """
 
 import itertools
@@ -22,6 +23,8 @@ from oarlock.kernels.compiler import SUMS, Access
 # Beyond these a kernel takes long to compile, or runs out of registers for its addresses.
 _MOST_PARTS = 512
 _MOST_STREAMS = 24
+# How many calls a gradient may move past. That is enough for the gradients of one layer.
+_MOST_CALLS_PASSED = 4
 
 
 class Space(NamedTuple):
@@ -70,6 +73,8 @@ class Group:
     is_deferred: bool = False
     streams: set[Buffer] = field(default_factory=set)
     parts: int = 0
+    # How many calls there are up to its place in the order.
+    calls_so_far: int = 0
 
     @property
     def members(self) -> list[Loop | NodeCall]:
@@ -87,6 +92,7 @@ def fuse(
     group_of: dict[Buffer, Group] = {}
     writers: dict[Buffer, Loop | NodeCall] = {}
     readers: dict[Buffer, list[Buffer]] = {}
+    calls = 0
     for item in work:
         if item in elided:
             (old,) = item.reads
@@ -98,6 +104,7 @@ def fuse(
             readers.setdefault(buffer, []).append(item.result)
         sources = dict.fromkeys(group_of[buffer] for buffer in item.reads if buffer in group_of)
         if isinstance(item, NodeCall):
+            calls += 1
             group = Group(None, head=item, is_open=backend.takes_epilogue(item.call))
         else:
             group = Group(
@@ -109,7 +116,8 @@ def fuse(
             group.parts = len(item.parts)
             # A reduction among the sources settles the space, so those go first.
             for source in sorted(sources, key=lambda source: not (source.space and source.space.reduced)):
-                if source.is_open and _absorb(group, item, source, group_of, writers, backend):
+                may_move = source.is_open and not _must_stay(source, item, calls)
+                if may_move and _absorb(group, item, source, group_of, writers, backend):
                     del order[source], sources[source]
             # Reductions of one tensor, such as its least and its greatest element, share one pass over it.
             last = next(reversed(order), None)
@@ -122,10 +130,17 @@ def fuse(
         for member in group.members:
             group_of.update(dict.fromkeys(member.results, group))
         writers[item.result] = item
-        order[group] = None
+        order[group], group.calls_so_far = None, calls
     return [group for group in order if not group.is_deferred] + _merge_scalars(
         [each for each in order if each.is_deferred]
     )
+
+
+def _must_stay(source: Group, reader: Loop, calls: int) -> bool:
+    """Whether the group is a gradient's call or reduction, and its reader comes late, as clipping does."""
+    shrinks = source.head or (source.space and source.space.reduced)
+    is_far = reader.node.role == "optimize" or calls - source.calls_so_far > _MOST_CALLS_PASSED
+    return bool(shrinks) and is_far and (source.head or source.loops[-1]).node.role == "backward"
 
 
 def _absorb(
