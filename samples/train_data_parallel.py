@@ -43,6 +43,9 @@ def train(place, epochs, checkpoint=None):
     # The schedule is part of the checkpoint, so it knows how many epochs are done.
     if (done := schedule.last_epoch) and fleet.is_first_worker():
         print(f"Resuming after epoch {done}", flush=True)
+    # It also brings the earlier job's length, at the end of which the rate is 0.
+    schedule.T_max = epochs
+    schedule.step(done)
 
     sampler = io.DistributedBatchSampler(train_images, max(BATCH_SIZE // fleet.worker_num(), 1), shuffle=True)
     title = f"Training, world size {fleet.worker_num()}"
