@@ -24,6 +24,8 @@ class Nesting(NamedTuple):
     path: LayerPath = ()
     # A program's only model is left out of `layer` and `path`. Inside it, where in `path` its name belongs.
     model_position: int | None = None
+    # The name of the region around the op that the backward pass computes again (`graph/recomputing.py`).
+    recomputed: str = ""
 
     def in_name_scope(self, name: str) -> "Nesting":
         return self._replace(
@@ -33,7 +35,7 @@ class Nesting(NamedTuple):
 
     def in_layer(self, *names: str) -> "Nesting":
         layer = format_path((self.layer, *names) if self.layer else names)
-        return Nesting(self.name_scope, layer, self.path + names, self.model_position)
+        return self._replace(layer=layer, path=self.path + names)
 
     def describe(self) -> str:
         """How an error says where an op lies, such as "in layer encoder.fc". At the top level it is ""."""
@@ -46,7 +48,8 @@ class Nesting(NamedTuple):
         if (position := self.model_position) is None:
             return self
         path = (*self.path[:position], name, *self.path[position:])
-        return Nesting(self.name_scope, f"{name}.{self.layer}" if self.layer else name, path)
+        layer = f"{name}.{self.layer}" if self.layer else name
+        return self._replace(layer=layer, path=path, model_position=None)
 
 
 TOP_LEVEL = Nesting()

@@ -54,8 +54,20 @@ def broadcast_first_values(startup: Program, main: Block, devices: Devices) -> N
                 assign(value, variable)
 
 
-def separate_draws(block: Block) -> None:
-    """Makes the ranks draw different numbers in the ops so far, all from rank 0's counter."""
+def _first_ranks(counter: Variable) -> Variable:
+    return append_op("broadcast", [[counter]], {"source": 0, "label": (RANDOM_STATE,)}).outputs[0]
+
+
+def share_random_state(block: Block) -> None:
+    if (counter := block.find(RANDOM_STATE)) is not None:
+        assign(_first_ranks(counter), counter)
+
+
+def separate_draws(block: Block, communicates: bool = True) -> None:
+    """Makes the ranks draw different numbers in the ops so far, all from rank 0's counter.
+
+    Unless it `communicates`, each starts from its own counter, which `share_random_state` makes the same.
+    """
     ops = block.ops
     writes = [position for position, op in enumerate(ops) if RANDOM_STATE in op.output_arg_names]
     # An earlier optimizer has seen to the draws before it.
@@ -63,15 +75,11 @@ def separate_draws(block: Block) -> None:
     if not writes or writes[-1] < start:
         return
     counter, offset = block.var(RANDOM_STATE), get_rank() * _RANK_STRIDE
-
-    def first_ranks() -> Variable:
-        return append_op("broadcast", [[counter]], {"source": 0, "label": (RANDOM_STATE,)}).outputs[0]
-
-    assign(first_ranks() + offset, counter)
+    assign((_first_ranks(counter) if communicates else counter) + offset, counter)
     block.set_ops([*ops[:start], *block.ops[len(ops) :], *ops[start:]])
     # In branches and loops, each rank makes a number of draws of its own.
-    may_differ = any(ops[each].blocks for each in writes)
-    assign(first_ranks() if may_differ else counter - offset, counter)
+    may_differ = communicates and any(ops[each].blocks for each in writes)
+    assign(_first_ranks(counter) if may_differ else counter - offset, counter)
 
 
 def running_statistics(block: Block) -> list[Variable]:
@@ -83,12 +91,16 @@ def running_statistics(block: Block) -> list[Variable]:
     ]
 
 
-def compare_weights(block: Block, devices: Devices) -> None:
-    """Covers the parameters that the ops so far read and do not write, frozen ones too."""
+def weights_read(block: Block) -> list[Variable]:
+    """The parameters that the ops so far read and do not write, frozen ones too."""
     read = {name for op in block.ops for name in op.input_arg_names}
-    weights = (each for each in block.all_parameters() if each.op is None and each.name in read)
+    return [each for each in block.all_parameters() if each.op is None and each.name in read]
+
+
+def compare_weights(weights: Iterable[Variable], devices: Devices, rate: Variable | None = None) -> None:
     for members in _on_each_device(weights, devices):
-        append_op("compare_weights", [members, None], {"label": _label(members), "key": next(_comparisons)})
+        append_op("compare_weights", [members, rate], {"label": _label(members), "key": next(_comparisons)})
+        rate = None
 
 
 def compare_optimizer(

@@ -1,6 +1,7 @@
 """The optimizers, under fluid's names: `parameter_list` for `parameters`, `regularization` for decay."""
 
 from collections.abc import Callable
+from typing import Any
 
 from oarlock import optimizer, tensor
 from oarlock.fluid.clip import clipped_as_set
@@ -12,7 +13,7 @@ from oarlock.nn.clip import Pairs
 from oarlock.optimizer.base import Clip, Rate
 from oarlock.optimizer.settings import Decay, checked
 from oarlock.static.averaging import ExponentialMovingAverage
-from oarlock.static.backward import Variables
+from oarlock.static.backward import Variables, listed, minimized, set_checkpoints
 
 __all__ = [
     "SGD",
@@ -32,6 +33,7 @@ __all__ = [
     "Optimizer",
     "RMSProp",
     "RMSPropOptimizer",
+    "RecomputeOptimizer",
     "SGDOptimizer",
 ]
 __getattr__ = advising("optimizer", __all__)
@@ -208,6 +210,44 @@ class LambOptimizer(Optimizer, optimizer.Lamb):
             self, learning_rate, *own, grad_clip, exclude_from_weight_decay_fn, always_adapt=True
         )
         self._defaults = {**self._defaults, **checked({"weight_decay": regularization}, self._checks)}
+
+
+class RecomputeOptimizer:
+    """Recomputes what lies between the checkpoints. Everything else is the wrapped optimizer's."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._checkpoints: Variables | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_optimizer":
+            raise AttributeError(name)
+        return getattr(self._optimizer, name)
+
+    def _set_checkpoints(self, checkpoints: Variables) -> None:
+        self._checkpoints = listed(checkpoints)
+
+    def minimize(
+        self,
+        loss: Variable,
+        startup_program: Program | None = None,
+        parameter_list: Variables | None = None,
+        no_grad_set: Variables | None = None,
+    ) -> tuple[list[Operator], list[tuple[Variable, Variable]]]:
+        return minimized(self, loss, startup_program, parameter_list, no_grad_set)
+
+    def backward(
+        self,
+        loss: Variable,
+        startup_program: Program | None = None,
+        parameter_list: Variables | None = None,
+        no_grad_set: Variables | None = None,
+        callbacks: None = None,
+    ) -> Any:
+        if self._checkpoints is None:
+            raise RuntimeError("RecomputeOptimizer has no checkpoints; call _set_checkpoints first")
+        set_checkpoints(loss, self._checkpoints)
+        return self._optimizer.backward(loss, startup_program, parameter_list, no_grad_set, callbacks)
 
 
 Adadelta = AdadeltaOptimizer

@@ -37,7 +37,7 @@ INSTEAD = {
         "DecayedAdagrad DecayedAdagradOptimizer": "use RMSProp",
         "Ftrl FtrlOptimizer": "use Adagrad",
         "ModelAverage": "use ExponentialMovingAverage",
-        "RecomputeOptimizer PipelineOptimizer LookaheadOptimizer": "use the inner optimizer by itself",
+        "PipelineOptimizer LookaheadOptimizer": "use the inner optimizer by itself",
     },
 }
 

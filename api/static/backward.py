@@ -10,6 +10,7 @@ from oarlock.graph.autodiff import differentiate
 from oarlock.graph.blocks import names_behind
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.program import Block, Operator, Parameter, Program, Variable
+from oarlock.graph.recomputing import mark_between
 from oarlock.tensor import assign
 
 Variables: TypeAlias = Iterable[Variable | str]
@@ -100,16 +101,23 @@ def gradients(
         ]
 
 
+def set_checkpoints(loss: Variable, checkpoints: Variables) -> None:
+    """Makes the gradients that are appended from here on recompute what lies between the checkpoints."""
+    block = block_of(loss)
+    mark_between(block, _find(checkpoints, block, "checkpoints"))
+
+
 def append_backward(
     loss: Variable,
     parameter_list: Variables | None = None,
     no_grad_set: Variables | None = None,
     callbacks: None = None,
-    checkpoints: object = None,
+    checkpoints: Variables | None = None,
 ) -> list[tuple[Variable, Variable]]:
     """(parameter, gradient) for each trainable parameter that the loss depends on.
 
-    Data whose `stop_gradient` is off gets a gradient too, to fetch as `<name>@GRAD`.
+    Data whose `stop_gradient` is off gets a gradient too, to fetch as `<name>@GRAD`. With
+    `checkpoints`, the values before the last one are not kept, but computed again from the checkpoints.
     """
     refuse("append_backward", callbacks=callbacks)
     block = block_of(loss)
@@ -120,6 +128,8 @@ def append_backward(
     wanted = [each for each in given if not getattr(each, "stop_gradient", False)]
     parameters = {each.name: each for each in _find(wanted, block, "the parameter list")}
     fed = [each for each in block.vars.values() if each.is_data and each.name not in parameters]
+    if checkpoints is not None:
+        set_checkpoints(loss, checkpoints)
     found = gradients(loss, [*parameters.values(), *fed], no_grad_set=no_grad_set)
     pairs = zip(parameters.values(), found, strict=False)
     return [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]

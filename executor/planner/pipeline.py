@@ -19,6 +19,7 @@ from oarlock.executor.planner.passes.placement import place_nodes, place_state, 
 from oarlock.executor.planner.passes.precision import choose_precisions
 from oarlock.executor.planner.passes.precompute import precompute
 from oarlock.executor.planner.passes.quantized import keep_quantized
+from oarlock.executor.planner.passes.recompute import recompute
 from oarlock.executor.planner.passes.rewrite.driver import rewrite
 from oarlock.executor.planner.passes.schedule import schedule
 from oarlock.executor.planner.passes.speculation import assume_whole_windows
@@ -90,6 +91,8 @@ def plan_block(
     run(insert_transforms, fetch_place, is_owned=block.parent is not None)
     if is_mixed:
         run(narrow_activations)
+    if any(node.nesting.recomputed for node in flow.nodes):
+        run(recompute)
     run(plan_owned_blocks, compiled, speculates)
     if compiled:
         again = functools.partial(

@@ -35,6 +35,8 @@ def test_a_healthy_job(ranks, tmp_path):
     check_between_steps(by_part["between steps"])
     check_reports(by_part["reports"], tmp_path)
     check_overlap(by_part["overlap"])
+    for early, updating in by_part["merged steps"]:
+        assert COLLECTIVES.isdisjoint(early) and COLLECTIVES - updating == {"all_gather_rows"}
     check_later_weights(by_part["later weights"])
     for after_set, after_load, after_rate in (*by_part["differences"], *by_part["differences on a device"]):
         assert all("different values for 'fc_0.b_0'" in each for each in (after_set, after_load))

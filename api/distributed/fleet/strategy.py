@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from oarlock.arguments import as_number, refuse
+from oarlock.arguments import as_integer, as_number, refuse
 from oarlock.graph.errors import suggest
 from oarlock.static.amp.decorator import OptimizerWithMixedPrecision, decorate_by_flags, decorate_by_level
 from oarlock.static.amp.fp16_lists import AutoMixedPrecisionLists
@@ -36,14 +36,12 @@ _SWITCHES = [
     "dgc",
     "elastic",
     "fp16_allreduce",
-    "gradient_merge",
     "heter_ccl_mode",
     "lamb",
     "lars",
     "localsgd",
     "pipeline",
     "qat",
-    "recompute",
     "semi_auto",
     "sharding",
     "sync_batch_norm",
@@ -64,6 +62,12 @@ _AMP_CONFIGS: Mapping[str, Any] = {
     "use_optimizer_fp16": False,
     "use_pure_bf16": False,
 }
+# Each of these switches has its settings in `<switch>_configs`. These are their defaults.
+_CONFIGS: Mapping[str, Mapping[str, Any]] = {
+    "amp": _AMP_CONFIGS,
+    "recompute": {"checkpoints": (), "enable_offload": False, "checkpoint_shape": (), "enable_tuning": False},
+    "gradient_merge": {"k_steps": 1, "avg": True},
+}
 _SIZES = ("fuse_grad_size_in_MB", "last_comm_group_size_MB")
 _SCALINGS = ("avg", "sum")
 
@@ -71,7 +75,8 @@ _SCALINGS = ("avg", "sum")
 class DistributedStrategy:
     """`gradient_scale_configs` says whether gradients are averaged or summed, and the rest sizes buckets.
 
-    `amp` switches on mixed precision. Setting `amp_configs` changes only the keys that are given.
+    `amp`, `recompute` and `gradient_merge` are switches. Setting the `_configs` of one changes only the keys
+    that are given.
     """
 
     def __init__(self) -> None:
@@ -79,10 +84,10 @@ class DistributedStrategy:
         self.fuse_grad_size_in_MB: float = 32
         self.last_comm_group_size_MB: float = 1
         self.gradient_scale_configs: Mapping[str, str] = {"scale_strategy": "avg"}
-        self.amp = False
-        self.amp_configs: dict[str, Any] = {
-            key: [] if value == () else value for key, value in _AMP_CONFIGS.items()
-        }
+        self.amp = self.recompute = self.gradient_merge = False
+        self.amp_configs = _defaults("amp")
+        self.recompute_configs = _defaults("recompute")
+        self.gradient_merge_configs = _defaults("gradient_merge")
         self.build_strategy, self.execution_strategy = BuildStrategy(), ExecutionStrategy()
         vars(self).update(_HINTS | dict.fromkeys(_SWITCHES, False))
 
@@ -92,12 +97,12 @@ class DistributedStrategy:
                 raise ValueError(f"{name} must not be negative, but it is {value}")
         elif name == "gradient_scale_configs":
             scaling_of(value)
-        elif name == "amp":
+        elif name in _CONFIGS:
             if not isinstance(value, bool):
-                raise TypeError(f"amp must be True or False, but it is {value!r}")
-        elif name == "amp_configs":
-            value = vars(self).get(name, {}) | _checked_amp_configs(value)
-        elif name == "hybrid_configs" or name.removesuffix("_configs") in _SWITCHES:
+                raise TypeError(f"{name} must be True or False, but it is {value!r}")
+        elif (switch := name.removesuffix("_configs")) in _CONFIGS:
+            value = vars(self).get(name, {}) | _checked_configs(switch, value)
+        elif name == "hybrid_configs" or switch in _SWITCHES:
             if value:
                 raise NotImplementedError(
                     f"DistributedStrategy does not support {name}; Oarlock has plain data-parallel training"
@@ -111,22 +116,31 @@ class DistributedStrategy:
         super().__setattr__(name, value)
 
 
-def _checked_amp_configs(configs: Any) -> dict[str, Any]:
+def _defaults(switch: str) -> dict[str, Any]:
+    return {key: [] if value == () else value for key, value in _CONFIGS[switch].items()}
+
+
+def configs_of(strategy: DistributedStrategy, switch: str) -> dict[str, Any]:
+    """They are checked again, since a script may have changed the dictionary in place."""
+    return _defaults(switch) | _checked_configs(switch, getattr(strategy, f"{switch}_configs"))
+
+
+def _checked_configs(switch: str, configs: Any) -> dict[str, Any]:
+    name, known = f"{switch}_configs", _CONFIGS[switch]
     if not isinstance(configs, Mapping):
-        raise TypeError(f"amp_configs must be a dict, not {type(configs).__name__}")
-    if unknown := [key for key in configs if key not in _AMP_CONFIGS]:
-        raise ValueError(f"amp_configs has no key {unknown[0]!r}{suggest(str(unknown[0]), _AMP_CONFIGS)}")
-    refuse(
-        "amp_configs",
-        "the optimizer's state is float32",
-        use_optimizer_fp16=configs.get("use_optimizer_fp16"),
-    )
+        raise TypeError(f"{name} must be a dict, not {type(configs).__name__}")
+    if unknown := [key for key in configs if key not in known]:
+        raise ValueError(f"{name} has no key {unknown[0]!r}{suggest(str(unknown[0]), known)}")
+    refuse(name, "the optimizer's state is float32", use_optimizer_fp16=configs.get("use_optimizer_fp16"))
+    refuse(name, "checkpoints stay where they are computed", enable_offload=configs.get("enable_offload"))
+    if not 1 <= (steps := as_integer(configs.get("k_steps", 1), "k_steps")) < 2**31:
+        raise ValueError(f"k_steps must be at least 1 and below 2**31, but it is {steps}")
     return dict(configs)
 
 
 def in_mixed_precision(optimizer: Any, strategy: DistributedStrategy) -> OptimizerWithMixedPrecision:
     """`use_pure_bf16` means level O2 in bfloat16, with no loss scaling."""
-    configs = {**_AMP_CONFIGS, **_checked_amp_configs(strategy.amp_configs)}
+    configs = configs_of(strategy, "amp")
     names = (configs[f"custom_{kind}"] for kind in ("white_list", "black_list", "black_varnames"))
     lists, uses_guards = AutoMixedPrecisionLists(*names), configs["use_fp16_guard"]
     if configs["use_pure_bf16"]:

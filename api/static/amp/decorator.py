@@ -51,6 +51,11 @@ class OptimizerWithMixedPrecision:
         require_optimizer(optimizer)
         if decoration_of(optimizer) is not None:
             raise ValueError("the optimizer already trains in mixed precision; decorate it once")
+        if getattr(optimizer, "merges_gradients", False):
+            raise ValueError(
+                "loss scaling must see the merged gradients; decorate the optimizer before passing it to "
+                "fleet.distributed_optimizer, or set the strategy's amp"
+            )
         self._optimizer: AnyOptimizer = optimizer
         self._policy, self._scaler, self._master_weight = policy, scaler, master_weight
         self._uses_guards = uses_guards and policy.level == "O2"

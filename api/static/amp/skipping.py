@@ -11,17 +11,19 @@ from oarlock.graph.program import Block, Operator, Parameter, Variable
 from oarlock.tensor.creation import assign
 
 
-def skip_if(skips: Variable, first: int) -> None:
+def skip_if(skips: Variable, first: int, holds_statistics: bool = True) -> None:
     """Where `skips` is true, state keeps its value from before the step.
 
-    That covers what the current block's ops write from number `first` on, and the running statistics.
+    That covers what the current block's ops write from number `first` on. It covers the running statistics
+    if it `holds_statistics`, whichever op writes them, and otherwise never.
     """
     block = builder.current_block()
     ops, statistics = block.ops, running_statistics(block)
+    exempt = {RANDOM_STATE, *(() if holds_statistics else statistics)}
     saved: dict[Variable, tuple[Variable, Operator]] = {}
     edited: list[Operator] = []
     for position, op in enumerate(ops):
-        written = [each for each in op.outputs if each.persistable and each.name != RANDOM_STATE]
+        written = [each for each in op.outputs if each.persistable and each.name not in exempt]
         with builder.marked_as(op), builder.building(role="optimize", wanted_precision=None):
             if position < first:
                 written = [each for each in written if each.name in statistics]

@@ -84,6 +84,13 @@ def embedding(device=None):
     return (static.nn.fc(vectors.sum(1), 1) - y).square().sum()
 
 
+def normalized_and_dropped():
+    """It normalizes a column of ones and gives the noise no weight, so any split trains alike."""
+    loss = layers()
+    ones = oarlock.ones_like(static.default_main_program().block(0).var("y"))
+    return loss + nn.BatchNorm1D(1, weight_attr=False)(ones).mean() + 0 * F.dropout(ones).sum()
+
+
 def in_two_halves(trainer, loss):
     trainer.apply_gradients([(each, slope.clip(-0.3, 0.2)) for each, slope in trainer.backward(loss)])
 
@@ -122,6 +129,7 @@ class Case(NamedTuple):
 
 SUMMED = {"gradient_scale_configs": {"scale_strategy": "sum"}}
 UNFUSED = {"fuse_all_reduce_ops": False}
+MERGED = {"gradient_merge": True, "gradient_merge_configs": {"k_steps": 2}}
 sgd = functools.partial(optimizer.SGD, 0.1)
 CASES = {
     "sgd_float64": Case(linear, sgd, tolerance=1e-14),
@@ -150,6 +158,24 @@ CASES = {
         "simulated",
         tolerance=1e-3,
     ),
+    "merged_with_clipping": Case(
+        layers, lambda: optimizer.Adam(0.01, epsilon=1e-3, grad_clip=nn.ClipGradByGlobalNorm(0.2)), MERGED
+    ),
+    "merged_lazy_adam_on_a_device_uneven": Case(
+        embedding,
+        lambda: optimizer.Adam(0.01, epsilon=1e-3, lazy_mode=True),
+        MERGED | SUMMED,
+        "simulated",
+        "reference",
+    ),
+    "merged_in_mixed_precision": Case(
+        normalized_and_dropped,
+        sgd,
+        MERGED | {"amp": True, "amp_configs": {"init_loss_scaling": 64.0}},
+        mode="reference",
+        tolerance=1e-3,
+    ),
+    "recomputed": Case(functools.partial(fleet.utils.recompute, layers), sgd, UNFUSED),
     "backward_then_apply": Case(layers, sgd, append=in_two_halves),
     "updates_in_a_branch": Case(linear, sgd, mode="reference", tolerance=1e-14, append=accumulating),
     "a_drawn_buffer": Case(random_features, sgd, mode="reference", tolerance=1e-5),

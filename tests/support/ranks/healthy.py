@@ -17,12 +17,14 @@ from oarlock.kernels.collectives import transport
 from oarlock.kernels.collectives.membership import current_job
 from support.ranks.cases import (
     CASES,
+    MERGED,
     SUMMED,
     UNFUSED,
     embedding,
     fresh,
     layers,
     linear,
+    normalized_and_dropped,
     share,
     stored,
     strategy,
@@ -126,6 +128,19 @@ def reports(folder):
 
 def embedding_beside():
     return static.nn.embedding(static.data("ids", [None, 3], "int64"), [50, 4], is_sparse=True).mean()
+
+
+def merged_steps():
+    """The ops in the profile of a step that only adds its gradients, and of the next, which updates."""
+    loss = normalized_and_dropped()
+    fleet.distributed_optimizer(optimizer.SGD(0.1), strategy(**MERGED)).minimize(loss)
+    executor, found = static.Executor("cpu", "reference"), []
+    executor.run(static.default_startup_program())
+    for step in range(2):
+        with profiler.profiler("CPU", None, None) as profile:
+            executor.run(feed=share(step))
+        found.append({name for row in profile.rows() for name in row.path})
+    return found
 
 
 def overlap():
@@ -299,6 +314,7 @@ def main(folder):
         "between steps": lambda: between_steps(folder),
         "reports": lambda: reports(folder),
         "overlap": overlap,
+        "merged steps": merged_steps,
         "later weights": later_weights,
         "differences": lambda: differences("cpu", "compiled"),
         "differences on a device": lambda: differences("simulated", "reference"),
