@@ -4,16 +4,17 @@ A call states what is computed and says nothing of how. A lowering builds one, a
 `supports` it, and otherwise falls back to a simpler call or to loops. Sizes in a call may be symbolic.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from oarlock.graph.dtypes import FLOAT32, HALVES, INT64, DType
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowGeometry
-from oarlock.graph.sizes import Size, product
+from oarlock.graph.sizes import Shape, Size, product
 
 
 def default_accumulator(operands: DType) -> DType:
@@ -260,32 +261,65 @@ class DepthwiseConv(Call):
         return product((*self.result.shape, *self.weights.shape[:2]))
 
 
-@dataclass(eq=False, kw_only=True)
-class Attention(Call):
-    """`softmax(where(visible, query @ key^T * scale / divisor + mask, fill)) @ value`.
+class WeightDropout(NamedTuple):
+    """Attention's weights are multiplied by `scale`, or with probability `p` are 0.
 
-    All operands have the same batch axes. `query`, `key` and `value` end in [length, head size]. The masks
-    end in [queries, keys], and their keys are adjacent in memory. With `zeroes_nan`, weights that are NaN
-    count as 0.
+    `is_kept` in `graph/ops/norms.py` decides by a weight's number, which is the sum of its indices times
+    `strides`. There is a stride for each batch axis and for the queries, and that of the keys is 1.
     """
 
-    operand_fields = ("query", "key", "value", "mask", "visible")
+    p: float
+    scale: float
+    strides: Shape
+
+
+@dataclass(eq=False, kw_only=True)
+class Attention(Call):
+    """`dropout(softmax(where(visible, query @ key^T * scale / divisor + mask, fill))) @ value`.
+
+    All operands but `seed`, the 0-d key of the dropout, have the same batch axes. `query`, `key` and `value`
+    end in [length, head size]. The masks end in [queries, keys], and their keys are adjacent in memory. If it
+    `is_causal`, the keys after number i are not visible to query i either. With `zeroes_nan`, weights that
+    are NaN count as 0.
+    """
+
+    operand_fields: ClassVar[tuple[str, ...]] = ("query", "key", "value", "mask", "visible", "seed")
 
     query: Strided
     key: Strided
     value: Strided
-    mask: Strided | None
-    visible: Strided | None
-    scale: float
-    divisor: float
-    fill: float
+    mask: Strided | None = None
+    visible: Strided | None = None
+    seed: Strided | None = None
+    scale: float = 1.0
+    divisor: float = 1.0
+    fill: float = -math.inf
+    is_causal: bool = False
     zeroes_nan: bool = False
+    dropout: WeightDropout | None = None
 
     def score_count(self) -> Size:
         return product(self.query.shape[:-1]) * self.key.shape[-2]
 
     def multiply_adds(self) -> Size:
         return self.score_count() * (self.query.shape[-1] + self.value.shape[-1])
+
+
+@dataclass(eq=False, kw_only=True)
+class AttentionGrad(Attention):
+    """The gradients of `query`, `key` and `value`, given `grad`, that of the attention's result.
+
+    It computes the weights again. `zeroes_nan` affects only the gradient of `value`.
+    """
+
+    operand_fields = (*Attention.operand_fields, "grad")
+
+    grad: Strided
+    # Three views that together cover `result`. Each has its operand's shape, and rows of adjacent elements.
+    targets: tuple[Strided, ...]
+
+    def multiply_adds(self) -> Size:
+        return self.score_count() * (3 * self.query.shape[-1] + 2 * self.value.shape[-1])
 
 
 @dataclass(eq=False, kw_only=True)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from oarlock.graph.dtypes import (
     ARITHMETIC,
     BFLOAT16,
-    BOOL,
     BYTES,
     FLOAT32,
     INDICES,
@@ -18,6 +17,7 @@ from oarlock.graph.dtypes import (
 from oarlock.graph.ir.calls import (
     Argsort,
     Attention,
+    AttentionGrad,
     Call,
     DepthwiseConv,
     FindTrue,
@@ -68,8 +68,10 @@ class CPUBackend(Backend):
         if isinstance(call, DepthwiseConv) and call.image.dtype in (*BYTES, BFLOAT16) and dtype == FLOAT32:
             # The kernel widens the image as it pads it.
             call = replace(call, image=Buffer(call.image.shape, dtype).whole(), zero=None)
-        # Every other kernel reads, sums and writes one dtype. Only attention's visible keys are boolean.
-        if call.result.dtype != dtype or any(each.dtype not in (dtype, BOOL) for each in call.operands):
+        if isinstance(call, Attention):
+            return _can_attend(call)
+        # Every other kernel reads, sums and writes one dtype.
+        if call.result.dtype != dtype or any(each.dtype != dtype for each in call.operands):
             return False
         match call:
             case Matmul() | Pack():
@@ -79,11 +81,6 @@ class CPUBackend(Backend):
             case DepthwiseConv():
                 return dtype in WIDE_FLOATS and _is_within(
                     _ring_bytes(call), limits.MOST_DEPTHWISE_RING_BYTES
-                )
-            case Attention():
-                head_sizes = (call.query.shape[-1], call.value.shape[-1])
-                return dtype == FLOAT32 and all(
-                    _is_within(each, limits.MOST_HEAD_SIZE) for each in head_sizes
                 )
         return False
 
@@ -125,7 +122,8 @@ class CPUBackend(Backend):
         return depth * (columns + limits.MOST_PANEL_BYTES // call.accumulator.itemsize)
 
     def takes_epilogue(self, call: Call) -> bool:
-        return call.writes_whole_result and not isinstance(call, Pack | OrderedCall | WinogradFilterGrad)
+        never = Pack | OrderedCall | WinogradFilterGrad | AttentionGrad
+        return call.writes_whole_result and not isinstance(call, never)
 
     def takes_column_sums(self, call: Call) -> bool:
         passes_partial_sums = isinstance(call, Matmul | WinogradConv)
@@ -170,6 +168,15 @@ def _multiplies(left: DType, right: DType, accumulator: DType) -> bool:
 
 def _is_within(size: Size, most: int) -> bool:
     return isinstance(size, int) and 0 < size <= most
+
+
+def _can_attend(call: Attention) -> bool:
+    if any(
+        each.dtype != FLOAT32 for each in (call.result, call.query, call.key, call.value, call.mask) if each
+    ):
+        return False
+    fits = (_is_within(each.shape[-1], limits.MOST_HEAD_SIZE) for each in (call.query, call.value))
+    return call.accumulator == FLOAT32 and (isinstance(call, AttentionGrad) or all(fits))
 
 
 def _can_widen(call: NarrowMatmul) -> bool:

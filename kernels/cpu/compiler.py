@@ -16,6 +16,7 @@ from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import (
     Argsort,
     Attention,
+    AttentionGrad,
     Call,
     DepthwiseConv,
     FindTrue,
@@ -57,7 +58,8 @@ from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.nest_form import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target
 from oarlock.kernels.cpu.column_sums import ColumnSums, split_column_sums, totals_launch
-from oarlock.kernels.cpu.library.attention import AttentionKernel
+from oarlock.kernels.cpu.library.attention.backward import AttentionGradKernel
+from oarlock.kernels.cpu.library.attention.forward import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel, packed_layout
 from oarlock.kernels.cpu.library.narrow_matmul.binding import NarrowMatmulKernel
@@ -86,6 +88,7 @@ _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
     WinogradFilterGrad: WinogradKernel,
     DepthwiseConv: DepthwiseKernel,
     Attention: AttentionKernel,
+    AttentionGrad: AttentionGradKernel,
     Argsort: SortKernel,
     Scan: ScanKernel,
     SearchSorted: SearchKernel,
@@ -199,7 +202,7 @@ class CompiledRoutine:
         self._built_in.append(built_in := _BUILT_IN_KERNELS[type(call)](call, self._target))
         launch, cycles = built_in.launch(epilogue, lanes), cycles + backend_of(HOST).cost(call)
         if sums is None:
-            return [(launch, cycles)]
+            return [(launch, cycles), *([(launch.then, 0)] if launch.then else [])]
         totals = totals_launch(sums.totals, self._nests[sums.totals][1], checks_before, self._target)
         return [(launch._replace(partial_bytes=sums.partial_bytes), cycles), (totals, 0)]
 

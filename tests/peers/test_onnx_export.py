@@ -23,6 +23,7 @@ REFUSED = {
     "uniform_float32": "random",
     "uniform_float64": "random",
     "gaussian": "random",
+    "attention_grad": "only the planner",
     "sparse_embedding": "SelectedRows",
     "split_along_tensor": "axis as a number",
 }

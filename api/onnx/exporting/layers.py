@@ -50,13 +50,17 @@ def attention(
     value: OnnxTensor,
     mask: OnnxTensor | None,
     visible: OnnxTensor | None,
+    seed: OnnxTensor | None,
     *,
     scale: float,
     divisor: float = 1.0,
     fill: float = -math.inf,
+    is_causal: bool = False,
     zeroes_nan: bool = False,
-    **options: str,
+    **options: Any,
 ) -> OnnxTensor:
+    if seed is not None:
+        raise NotImplementedError(REFUSALS["uniform"])
     scores = node("MatMul", query, _swapped(key)) * scale / divisor
     if mask is not None and options.get("mask_rule"):
         # The mask may be broadcast to the scores, but the scores may not be broadcast to the mask.
@@ -69,6 +73,8 @@ def attention(
         mask = checked_sizes(mask, fits)
     scores = scores if mask is None else scores + mask
     scores = scores if visible is None else where(visible, scores, fill)
+    if is_causal:
+        scores = where(counted(key.size(-2)) <= counted(query.size(-2), 1), scores, fill)
     weights = node("Softmax", scores, axis=-1)
     return node("MatMul", where(weights.equals(weights), weights, 0) if zeroes_nan else weights, value)
 

@@ -33,6 +33,7 @@ REFUSALS = {
     "next_key": _RANDOM,
     "uniform": _RANDOM,
     "gaussian": _RANDOM,
+    "attention_grad": "only the planner makes it, of ops that can be exported",
     "py_func": "it calls a Python function",
     **{
         name: "it talks to other ranks, which ONNX cannot; export a result that comes before it"

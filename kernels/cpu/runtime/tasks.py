@@ -51,6 +51,8 @@ class Launch(NamedTuple):
     undoes: int | None = None
     # Each task gets so many bytes of `SHARED` for partial sums, in the tasks' order. They start as zeros.
     partial_bytes: int = 0
+    # A short launch that follows it and sees its `SHARED` memory, as one that merges partial results does.
+    then: "Launch | None" = None
 
 
 class BuiltInKernel(Protocol):

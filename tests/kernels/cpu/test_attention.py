@@ -72,6 +72,13 @@ def hidden_keys_that_are_not_finite(executor):
     check(executor, [[query, key, value, mask]])
 
 
+def causal_without_a_mask(executor):
+    cases = [operands(*each) for each in ((1, 5), (3, 300), (30, 30), (530, 530), (300, 40), (40, 300))]
+    cases[-1][2][0, 290, 1] = np.nan
+    for fill in (-np.inf, -1e4, 0.5):
+        check(executor, cases, around=lambda attend, *x, fill=fill: attend(*x, is_causal=True, fill=fill))
+
+
 def few_queries(executor):
     for size, width in ((64, 64), (19, 37)):
         lengths = itertools.product((1, 2, 4), (0, 1, 9, 256, 531))
@@ -133,6 +140,7 @@ each_scenario = pytest.mark.parametrize(
         hidden_keys,
         boolean_masks,
         hidden_keys_that_are_not_finite,
+        causal_without_a_mask,
         few_queries,
         heads_that_share_their_keys,
         weights_of_nan_that_count_as_zero,
@@ -157,7 +165,6 @@ def test_attention_on_each_cpu_target(cpu_target, thread_setting, scenario):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_memory_does_not_grow_with_the_number_of_scores(is_causal):
-    """But for a causal mask's byte for each pair of tokens, which all heads share."""
     inputs = [static.data(name, [None, 4, 8]) for name in "qkv"]
     result = oarlock.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal, scale=1)
     run, (x,) = static.Executor("cpu").run, normal((3000, 4, 8))
@@ -165,7 +172,7 @@ def test_memory_does_not_grow_with_the_number_of_scores(is_causal):
     tracemalloc.start()
     try:
         (mixed,) = run(feed=dict.fromkeys("qkv", x), fetch_list=[result])
-        assert tracemalloc.get_traced_memory()[1] < 4 * 3000 * 3000 * 4 / 10
+        assert tracemalloc.get_traced_memory()[1] < 3000 * 3000 * 0.9
     finally:
         tracemalloc.stop()
     head, visible = np.float64(x[:, 2]), np.tri(3000, dtype=bool)[::97] if is_causal else True

@@ -10,7 +10,7 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.kernels.cpu.codegen import jit
-from oarlock.kernels.cpu.library import attention as kernel
+from oarlock.kernels.cpu.library.attention import forward as kernel
 from oarlock.nn.functional import scaled_dot_product_attention
 from support.attention_checks import normal
 from support.concurrency import in_child

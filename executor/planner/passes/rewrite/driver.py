@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from oarlock.executor.dataflow import Dataflow, Node
 from oarlock.executor.planner.passes.rewrite.activations import clip, gelu, hard_swish
 from oarlock.executor.planner.passes.rewrite.attention import attention
+from oarlock.executor.planner.passes.rewrite.attention_grad import attention_grad
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
 from oarlock.executor.planner.passes.rewrite.layer_norm import layer_norm
 from oarlock.executor.planner.passes.rewrite.windows import WINDOW_GRADIENTS, add_to_window
+from oarlock.graph.definition import as_list
 from oarlock.graph.dtypes import FLOATS
 
 Rule = Callable[[Graph, Node], Match | None]
@@ -29,7 +31,8 @@ RULES: Mapping[str, Sequence[Rule]] = {
     "maximum": [clip],
     "minimum": [clip],
     "clip": [hard_swish],
-    "softmax": [attention],
+    # The gradient goes first, since it reads values inside the forward pattern.
+    "softmax": [attention_grad, attention],
     **dict.fromkeys(WINDOW_GRADIENTS, (add_to_window,)),
 }
 
@@ -41,6 +44,7 @@ def rewrite(flow: Dataflow) -> None:
         return
     graph = Graph(flow)
     replacements: dict[Node, list[Node]] = {}
+    positions = {node: number for number, node in enumerate(flow.nodes)}
     while pending:
         anchor = pending.pop()
         first = anchor.outputs[0]
@@ -48,19 +52,21 @@ def rewrite(flow: Dataflow) -> None:
             continue
         for rule in RULES[anchor.type]:
             if (match := rule(graph, anchor)) and (inside := _self_contained(graph, anchor, match)):
-                last = graph.producers[match.result]
+                if (last := _place_for(graph, match, positions)) is None:
+                    continue
                 # The replacement has one precision, which is that of the pattern's matmuls if it has any.
                 matmuls = [node for node in inside if node.definition.takes_reduced_precision]
                 if len({node.wanted_precision and node.wanted_precision.dtype for node in matmuls}) > 1:
                     continue
                 wanted = (last if last in matmuls or not matmuls else matmuls[0]).wanted_precision
-                replacements[last] = nodes = _replace(graph, anchor, match)
+                replacements[last] = nodes = _replace(graph, anchor if anchor in inside else last, match)
                 for node in nodes:
-                    node.wanted_precision = wanted
+                    node.wanted_precision, positions[node] = wanted, positions[last]
                 # What one rule makes may be the start of another's pattern.
                 pending += [node for node in nodes if node.type in RULES and node.type != anchor.type]
                 flow.rewrites[rule.__name__] += 1
-                break
+                if anchor in inside:
+                    break
 
     def in_order(nodes: list[Node]) -> Iterator[Node]:
         for node in nodes:
@@ -74,10 +80,17 @@ def rewrite(flow: Dataflow) -> None:
         flow.constants = {value: array for value, array in flow.constants.items() if graph.readers[value]}
 
 
+def _place_for(graph: Graph, match: Match, positions: Mapping[Node, int]) -> Node | None:
+    """The node whose place the replacement takes: that of the earliest result, if no input comes later."""
+    place = min((graph.producers[each] for each in match.results), key=positions.__getitem__)
+    sources = (graph.producers[each] for each in match.inputs if each and each in graph.producers)
+    return None if match.other_results and any(positions[x] >= positions[place] for x in sources) else place
+
+
 def _self_contained(graph: Graph, anchor: Node, match: Match) -> set[Node] | None:
     """The pattern's nodes, unless a value inside is read elsewhere or a `device_guard` divides it."""
-    inputs = {graph.original(value) for value in match.inputs if value}
-    inside, pending = set(), [match.result]
+    inputs = {graph.original(value) for value in (*match.inputs, *match.unread) if value}
+    inside, pending = set(), match.results
     while pending:
         if (node := graph.producers[pending.pop()]) not in inside:
             inside.add(node)
@@ -88,7 +101,7 @@ def _self_contained(graph: Graph, anchor: Node, match: Match) -> set[Node] | Non
             ]
     is_whole = all(
         node.device == anchor.device
-        and all(value is match.result or graph.readers[value] <= inside for value in node.outputs)
+        and all(value in match.results or graph.readers[value] <= inside for value in node.outputs)
         for node in inside
     )
     return inside if is_whole else None
@@ -96,11 +109,12 @@ def _self_contained(graph: Graph, anchor: Node, match: Match) -> set[Node] | Non
 
 def _replace(graph: Graph, anchor: Node, match: Match) -> list[Node]:
     """The new nodes define the same `Value` object as the old ones, so its name and readers stay."""
-    scratch, last = graph.scratch, graph.producers[match.result]
+    scratch, old = graph.scratch, [graph.producers[each] for each in match.results]
     with scratch.marked_as(anchor):
         result = match.build(*(scratch.variable(value) if value else None for value in match.inputs))
-    nodes = scratch.collect({result: match.result}, match.result.variable)
+    nodes = scratch.collect(dict(zip(as_list(result), match.results, strict=True)), match.result.variable)
     for node in nodes:
         graph.add(node)
-    graph.remove(last)
+    for node in old:
+        graph.remove(node)
     return nodes

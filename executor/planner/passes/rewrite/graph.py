@@ -22,12 +22,20 @@ _EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 class Match(NamedTuple):
     """What a rule found: `build`, given a variable for each of `inputs`, appends ops that make `result`.
 
-    The matched pattern is every node between `inputs` and `result`, apart from those of fixed values.
+    The matched pattern is every node between `inputs` and `result`, apart from those of fixed values. It also
+    ends at the values in `unread`, which the replacement does not need. If the pattern has `other_results`,
+    `build` returns a list that has those after the first.
     """
 
     result: Value
     inputs: Sequence[Value | None]
-    build: Callable[..., Variable]
+    build: Callable[..., Variable | Sequence[Variable]]
+    unread: Sequence[Value] = ()
+    other_results: Sequence[Value] = ()
+
+    @property
+    def results(self) -> list[Value]:
+        return [self.result, *self.other_results]
 
 
 class Affine(NamedTuple):
@@ -61,6 +69,7 @@ class Graph:
     """
 
     def __init__(self, flow: Dataflow) -> None:
+        self.place = flow.place
         self.scratch = Scratch()
         self.producers: dict[Value, Node] = {}
         self.readers: dict[Value, set[Node | None]] = defaultdict(set)
