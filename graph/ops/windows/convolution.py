@@ -45,6 +45,9 @@ from oarlock.graph.ops.windows.winograd import winograd_convolution, winograd_fi
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape, Size, floor_divide, format_shape, product, same_size
 
+# With fewer elements under a row of the kernel, a filter's gradient is better made by one matmul.
+_FEWEST_IN_KERNEL_ROW = 96
+
 
 class Convolution:
     """The checked sizes of one convolution, and views of its three tensors as a matrix for each group."""
@@ -440,6 +443,30 @@ class Conv2dInputGrad(ConvolutionOp):
         )
 
 
+def _by_kernel_rows(loops: Loops, sizes: Convolution, by_offset: Strided, grad: Strided) -> Strided | None:
+    """A wide filter's gradient as a matmul for each row of the kernel, if the back end takes that.
+
+    The elements under such a row are adjacent, so the left operand is a plain transpose, which packs well.
+    The result is the transpose of a row-major filter, and so is cheap to reorder too.
+    """
+    groups, height, width, inputs = by_offset.shape[:4]
+    if groups != 1 or not isinstance(length := width * inputs, int) or length < _FEWEST_IN_KERNEL_ROW:
+        return None
+    slopes = sizes.result_matrices(loops, grad)
+    result = Buffer((inputs, height, width, sizes.group_outputs), default_accumulator(grad.dtype))
+    call = Matmul(
+        result=result,
+        accumulator=result.dtype,
+        left=by_offset.take_axes(range(1, 7)),
+        right=slopes.broadcast_to((height, *slopes.shape[1:])),
+        row_axes=2,
+        target=result.whole().take_axes([1, 2, 0, 3]),
+    )
+    if sizes.kernel_area == 1 or not loops.backend.supports(call):
+        return None
+    return loops.call(call).take_axes([3, 1, 2, 0])
+
+
 @define_op
 class Conv2dFilterGrad(ConvolutionOp):
     """The gradient for a filter in the shape of `Like`."""
@@ -471,6 +498,8 @@ class Conv2dFilterGrad(ConvolutionOp):
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, grad: Strided
     ) -> Strided:
         by_offset = sizes.patches(loops, x).take_axes([0, 4, 5, 6, 1, 2, 3])
+        if (by_rows := _by_kernel_rows(loops, sizes, by_offset, grad)) is not None:
+            return by_rows
         return loops.reshape(
             _swapped(lower_matmul(loops, by_offset, sizes.result_matrices(loops, grad), row_axes=3)), shape
         )
