@@ -139,6 +139,8 @@ class CPUBackend(Backend):
         match call:
             case Matmul():  # Each element of the left operand is loaded on its own.
                 cycles += product(call.left.shape)
+            case WinogradCall():
+                cycles = floor_divide(cycles, 2)
             case NarrowMatmul():
                 cycles += call.left.shape[1] * call.result.shape[1]
             case Attention():  # The softmax.

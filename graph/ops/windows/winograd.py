@@ -11,9 +11,11 @@ from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowGeometry
 from oarlock.graph.sizes import Size, derive
 
-# A filter's gradient with few channels is cut into partial sums, so that many threads can share it. Together
-# they have at most this many pairs of channels, and each has at least this many pixels.
-_MOST_PARTIAL_PAIRS, _FEWEST_PARTIAL_PIXELS = 2**16, 2048
+# A filter's gradient with few channels is cut into partial sums, so that many threads can share it. Each has
+# at least this many pixels, and this many for each output channel, to stay far smaller than the image.
+_FEWEST_PIXELS, _FEWEST_PIXELS_FOR_A_CHANNEL = 2048, 32
+# With more pairs of channels than this, the threads have enough to share without that.
+_MOST_PAIRS_TO_CUT = 2**16
 
 
 def _group(geometry: WindowGeometry, outputs: Size) -> int | None:
@@ -46,9 +48,10 @@ def winograd_convolution(
     return loops.call(replace(call, image=loops.contiguous(image), filter=loops.contiguous(grouped)))
 
 
-def _partial_sums(pixels: int, most: int) -> int:
+def _partial_sums(pixels: int, outputs: int) -> int:
     """A power of two, which most thread counts share evenly."""
-    return 1 << max(1, min(most, pixels // _FEWEST_PARTIAL_PIXELS)).bit_length() - 1
+    most = pixels // max(_FEWEST_PIXELS, _FEWEST_PIXELS_FOR_A_CHANNEL * outputs)
+    return 1 << (max(1, most).bit_length() - 1)
 
 
 def winograd_filter_grad(
@@ -58,8 +61,8 @@ def winograd_filter_grad(
     if (group := _group(geometry, outputs)) is None or not isinstance(inputs, int):
         return None
     assert isinstance(outputs, int)
-    most = _MOST_PARTIAL_PAIRS // max(1, inputs * outputs)
-    parts = derive(_partial_sums, batch * rows * columns, most) if most > 1 else 1
+    is_cut = inputs * outputs <= _MOST_PAIRS_TO_CUT
+    parts = derive(_partial_sums, batch * rows * columns, outputs) if is_cut else 1
     call = WinogradFilterGrad(
         result=Buffer((parts, outputs // group, inputs, 3, 3, group), image.dtype),
         accumulator=image.dtype,

@@ -74,6 +74,19 @@ def test_random_convolutions(executor, seed, dtype):
     check_random_convolution(executor, seed, dtype)
 
 
+@pytest.mark.parametrize("options", [{"stride": 2, "padding": 1}, {"dilation": 2}])
+def test_the_gradient_of_a_wide_filter(executor, options):
+    generator, shapes = np.random.default_rng(0), [(2, 33, 7, 6), (50, 33, 2, 3)]
+    check_with_gradients(
+        executor,
+        lambda x, weight: functional.conv2d(x, weight, **options),
+        lambda x, weight: windows.conv2d(x, weight, **options),
+        [declare("x", (None, 33, None, None)), declare("weight", shapes[1])],
+        [generator.normal(size=shape) for shape in shapes],
+        generator,
+    )
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("seed", range(24))
 def test_random_poolings(executor, seed):

@@ -247,7 +247,7 @@ def test_bfloat16_matmuls(bfloat16_target, multiplied, transposes):
 
 @on_bfloat16
 def test_bfloat16_convolutions_and_their_gradients(bfloat16_target, multiplied):
-    for image, filter, attributes in CONVOLUTIONS[:5]:
+    for image, filter, attributes in [*CONVOLUTIONS[:5], ((2, 32, 4, 7), (5, 32, 3, 3), {"stride": 2})]:
 
         def with_gradients(x, weight, attributes=attributes):
             x.stop_gradient = weight.stop_gradient = False

@@ -196,7 +196,8 @@ class Block:
             function.call("addresses", [self._square, side + 2, *place, self._scratch + at.zeros], INT64)
             target = Variable(number * at.chunk * FLOAT)
             with function.loop(channels[0], channels[1], at.chunk) as channel:
-                squares = Squares(self._square, channel * FLOAT), Squares(self._pixels, target.value)
+                pixels = Squares(self._square, channel * FLOAT, side * input_bytes)
+                squares = pixels, Squares(self._pixels, target.value)
                 transform(
                     self.algorithm.image, *squares, 1, (channels[1] - channel).at_most(at.chunk) * FLOAT
                 )

@@ -67,7 +67,7 @@ def _write_sum(function: Function) -> None:
         with function.loop(first_output, end_output, panel) as output:
             width = (end_output - output).at_most(panel)
             with function.loop(0, count) as number:
-                slopes = Squares(block.output_table(number), output * FLOAT)
+                slopes = Squares(block.output_table(number), output * FLOAT, panel * FLOAT)
                 panels = Squares(tables.panels, number * panel * FLOAT)
                 transform(block.algorithm.other, slopes, panels, 1, width * FLOAT)
             with function.loop(0, divided_up(channels[1] - channels[0], at.chunk)) as chunk:

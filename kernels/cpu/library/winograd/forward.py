@@ -87,7 +87,7 @@ def _write_bands(function: Function) -> None:
                     block.multiply(chunk, point, tables, count, depth, adds=chunk)
             with function.loop(0, count) as number:
                 products = Squares(tables.products, number * panel * FLOAT)
-                pixels = Squares(block.output_table(number), output * FLOAT)
+                pixels = Squares(block.output_table(number), output * FLOAT, panel * FLOAT)
                 with function.when(transform(block.algorithm.result, products, pixels, 1, width * FLOAT) > 0):
                     function.finish(1)
     function.finish()

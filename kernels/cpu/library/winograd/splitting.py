@@ -1,5 +1,6 @@
 """The native code that chooses a Winograd kernel's grid of tasks at each bind."""
 
+import math
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import FLOAT64
@@ -9,6 +10,7 @@ from oarlock.kernels.cpu.library.winograd.choice import TILE_PRICE
 from oarlock.kernels.cpu.runtime.tasks import (
     Axis,
     Header,
+    LaunchWords,
     divided_up,
     greatest_common_divisor,
     set_grid,
@@ -35,12 +37,13 @@ def write_split() -> Module:
     """Tasks that share rows or columns repeat their transforms, so it looks for the least estimated time."""
     function = Function(module := Module(), "kernel", 3)
     hints, launch = load_fields(function.parameters[0], Hints), function.parameters[1]
-    threads = load_fields(function.parameters[2], Header).threads
+    header = load_fields(function.parameters[2], Header)
+    threads, cycles = header.threads, load_fields(launch, LaunchWords).cycles
     most, granules = (
         task_count(hints.cycles.astype(FLOAT64), threads),
         divided_up(hints.columns, hints.granule),
     )
-    count, least = Variable(most.at_most(threads)), Variable(function.constant(float("inf"), FLOAT64))
+    count, least = Variable(most.at_most(threads)), Variable(function.constant(math.inf, FLOAT64))
     best = [Variable(function.word(1)) for _ in range(3)]
     with function.forever() as leave:
         member_parts = greatest_common_divisor(count.value, hints.members)
@@ -55,6 +58,8 @@ def write_split() -> Module:
                 least.value = cost
                 for variable, parts in zip(best, (member_parts, row_parts, column_parts), strict=True):
                     variable.value = parts
+        # Tasks this long would be run in pieces, which are cut less well.
+        least.value = (cycles / count.value > header.most_cycles_for_a_call).select(math.inf, least.value)
         count.value *= 2
         leave.when(count.value > most)
     set_grid(

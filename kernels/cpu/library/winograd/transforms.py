@@ -17,7 +17,7 @@ from oarlock.kernels.cpu.codegen.arguments import WORD, Word
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.target import Target
-from oarlock.kernels.cpu.library.winograd.choice import DIRECT
+from oarlock.kernels.cpu.library.winograd.choice import BAND, DIRECT
 
 # The positive point of each pair, by the side of a tile. The usual 1 and 2 would round more.
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
@@ -96,6 +96,7 @@ def transform(
 ) -> Register:
     """Transforms `count` squares whose elements are `width` bytes of channels. Neither number may be 0.
 
+    The next square of an image is prefetched, so its step counts even where there is only one.
     A transform to results returns whether they may not all be finite. Only one to a filter takes `adds`.
     """
     function = kernel.function
@@ -114,7 +115,11 @@ def _write_transform(
         origin, corner = source + square * source_step + offset, target + square * target_step + offset
 
         def read(number: int) -> Register:
-            return function.load(function.load(sources + number * WORD) + origin, FLOAT32, lanes)
+            address = function.load(sources + number * WORD) + origin
+            # The left columns of the next tile's pixels overlap these, and filters are prefetched already.
+            if size >= BAND and not checks and number % size >= size - BAND:
+                function.prefetch(address + source_step)
+            return function.load(address, FLOAT32, lanes)
 
         columns = [along_axis([read(row * size + column) for row in range(size)]) for column in range(size)]
         for row, line in enumerate(zip(*columns, strict=True)):
@@ -129,6 +134,8 @@ def _write_transform(
                 results = [each.value for each in totals]
             for address, result in zip(addresses, results, strict=True):
                 function.store(address, result)
+                if checks:
+                    function.prefetch(address + target_step)
             if checks:
                 poison.value += functools.reduce(operator.add, results) * 0
     function.finish((~poison.value.equals(0)).any().astype(INT64))
