@@ -248,6 +248,9 @@ class DepthwiseConv(Call):
 
     The image's channels are adjacent in memory, and `weights` is a contiguous [height, width, C]. If there is
     a `zero`, that one number is subtracted from each element of the image before the padding is added.
+
+    If it `is_transposed`, `image` is the gradient of the output of such a convolution with that `geometry`,
+    and the result is that of its image.
     """
 
     operand_fields = ("image", "weights", "zero")
@@ -256,9 +259,28 @@ class DepthwiseConv(Call):
     weights: Strided
     geometry: WindowGeometry
     zero: Strided | None = None
+    is_transposed: bool = False
 
     def multiply_adds(self) -> Size:
-        return product((*self.result.shape, *self.weights.shape[:2]))
+        output = self.image if self.is_transposed else self.result
+        return product((*output.shape, *self.weights.shape[:2]))
+
+
+@dataclass(eq=False, kw_only=True)
+class DepthwiseFilterGrad(Call):
+    """Partial sums, [parts, height, width, C], which add up to the gradient of a `DepthwiseConv`'s weights.
+
+    Each part covers about as many pixels of `grad`, which is contiguous.
+    """
+
+    operand_fields = ("image", "grad")
+
+    image: Strided
+    grad: Strided
+    geometry: WindowGeometry
+
+    def multiply_adds(self) -> Size:
+        return product((*self.grad.shape, *self.result.shape[1:3]))
 
 
 class WeightDropout(NamedTuple):

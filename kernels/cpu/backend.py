@@ -20,6 +20,7 @@ from oarlock.graph.ir.calls import (
     AttentionGrad,
     Call,
     DepthwiseConv,
+    DepthwiseFilterGrad,
     FindTrue,
     Matmul,
     NarrowMatmul,
@@ -66,7 +67,7 @@ class CPUBackend(Backend):
         if isinstance(call, Pack) and call.matrix.dtype.itemsize < 4:
             return _multiplies(call.left_dtype or call.matrix.dtype, call.matrix.dtype, dtype)
         if isinstance(call, DepthwiseConv) and call.image.dtype in (*BYTES, BFLOAT16) and dtype == FLOAT32:
-            # The kernel widens the image as it pads it.
+            # The kernel widens the image as it reads it.
             call = replace(call, image=Buffer(call.image.shape, dtype).whole(), zero=None)
         if isinstance(call, Attention):
             return _can_attend(call)
@@ -78,10 +79,8 @@ class CPUBackend(Backend):
                 return dtype in WIDE_FLOATS or dtype in INDICES
             case WinogradCall():
                 return dtype == FLOAT32 and tile_side(call) != DIRECT
-            case DepthwiseConv():
-                return dtype in WIDE_FLOATS and _is_within(
-                    _ring_bytes(call), limits.MOST_DEPTHWISE_RING_BYTES
-                )
+            case DepthwiseConv() | DepthwiseFilterGrad():
+                return dtype in WIDE_FLOATS and _fits_depthwise(call)
         return False
 
     def why_not_reduced(self, call: Call, dtype: DType) -> str | None:
@@ -122,11 +121,11 @@ class CPUBackend(Backend):
         return depth * (columns + limits.MOST_PANEL_BYTES // call.accumulator.itemsize)
 
     def takes_epilogue(self, call: Call) -> bool:
-        never = Pack | OrderedCall | WinogradFilterGrad | AttentionGrad
+        never = Pack | OrderedCall | DepthwiseFilterGrad | WinogradFilterGrad | AttentionGrad
         return call.writes_whole_result and not isinstance(call, never)
 
     def takes_column_sums(self, call: Call) -> bool:
-        passes_partial_sums = isinstance(call, Matmul | WinogradConv)
+        passes_partial_sums = isinstance(call, Matmul | WinogradConv | DepthwiseConv)
         return passes_partial_sums and _is_within(call.result.shape[-1], limits.MOST_SUMMED_COLUMNS)
 
     def cost(self, call: Call) -> Size:
@@ -203,11 +202,18 @@ def _can_widen(call: NarrowMatmul) -> bool:
     )
 
 
-def _ring_bytes(call: DepthwiseConv) -> Size:
-    """The least scratch memory with which the depthwise kernel can run on any target."""
-    rows, columns = call.geometry
-    pixels = rows.span * (columns.span + limits.DEPTHWISE_PIXELS * columns.stride)
-    return pixels * (call.image.shape[3] + limits.MOST_LANES) * call.accumulator.itemsize
+def _fits_depthwise(call: DepthwiseConv | DepthwiseFilterGrad) -> bool:
+    down, across = call.geometry
+    if isinstance(call, DepthwiseConv) and call.is_transposed and across.stride > 1:
+        # Which weights meet which pixels of a block must be known at compile time.
+        is_regular = isinstance(across.before, int) and across.stride <= limits.MOST_DEPTHWISE_PIXELS
+        if not (is_regular and _is_within(across.kernel_size, limits.MOST_DEPTHWISE_SEGMENT)):
+            return False
+    return (
+        _is_within(call.image.shape[3], limits.MOST_DEPTHWISE_CHANNELS)
+        and _is_within(down.kernel_size * across.kernel_size, limits.MOST_DEPTHWISE_AREA)
+        and max(down.stride, down.dilation, across.stride, across.dilation) <= limits.MOST_DEPTHWISE_STEP
+    )
 
 
 register_backend(CPUBackend())

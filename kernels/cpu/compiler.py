@@ -19,6 +19,7 @@ from oarlock.graph.ir.calls import (
     AttentionGrad,
     Call,
     DepthwiseConv,
+    DepthwiseFilterGrad,
     FindTrue,
     Matmul,
     NarrowMatmul,
@@ -60,7 +61,7 @@ from oarlock.kernels.cpu.codegen.target import Target, current_target
 from oarlock.kernels.cpu.column_sums import ColumnSums, split_column_sums, totals_launch
 from oarlock.kernels.cpu.library.attention.backward import AttentionGradKernel
 from oarlock.kernels.cpu.library.attention.forward import AttentionKernel
-from oarlock.kernels.cpu.library.depthwise import DepthwiseKernel
+from oarlock.kernels.cpu.library.depthwise.binding import DepthwiseKernel
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel, PackKernel, packed_layout
 from oarlock.kernels.cpu.library.narrow_matmul.binding import NarrowMatmulKernel
 from oarlock.kernels.cpu.library.narrow_matmul.layout import NarrowLayout
@@ -87,6 +88,7 @@ _BUILT_IN_KERNELS: dict[type[Call], Callable[[Any, Target], BuiltInKernel]] = {
     WinogradConv: WinogradKernel,
     WinogradFilterGrad: WinogradKernel,
     DepthwiseConv: DepthwiseKernel,
+    DepthwiseFilterGrad: DepthwiseKernel,
     Attention: AttentionKernel,
     AttentionGrad: AttentionGradKernel,
     Argsort: SortKernel,

@@ -6,8 +6,6 @@ Compiled, each is a `Conv` call if the back end supports one. Otherwise it is a 
 image's windows, or a depthwise convolution if each channel is a group.
 """
 
-import operator
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,12 +29,18 @@ from oarlock.graph.layouts import ANY_LAYOUT, FROM_CHANNELS_LAST, TO_CHANNELS_LA
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.elementwise import PromotingOp
 from oarlock.graph.ops.matmul import as_multiplied, converted, extended, lower_matmul
+from oarlock.graph.ops.windows.depthwise import (
+    depthwise_convolution,
+    depthwise_filter_grad,
+    depthwise_input_grad,
+)
 from oarlock.graph.ops.windows.geometry import WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import (
     WITHIN,
     Coverage,
-    gathered,
+    flipped,
     padded,
+    reversed_geometry,
     unpadded,
     windows,
     windows_of,
@@ -127,56 +131,6 @@ def _even_padding(side: WindowAxis) -> int:
 
 def _padded_shape(image: Shape, geometry: WindowGeometry) -> Shape:
     return image[0], geometry[0].extent, geometry[1].extent, image[3]
-
-
-def _channels_innermost(loops: Loops, filter: Strided) -> Strided:
-    """[height, width, C], from a depthwise [C, height, width, 1] filter."""
-    return loops.contiguous(filter.take_axes([1, 2, 0]))
-
-
-def _summed(loops: Loops, left: Strided, right: Strided, axes: Sequence[int]) -> Strided:
-    return loops.reduce("sum", loops.map(operator.mul, left, right), axes)
-
-
-def _depthwise(loops: Loops, geometry: WindowGeometry, x: Strided, filter: Strided) -> Strided:
-    (rows, columns), weights = geometry, _channels_innermost(loops, filter)
-    has_adjacent_channels = x.strides[3] == 1
-    call = DepthwiseConv(
-        result=Buffer((x.shape[0], rows.output_size, columns.output_size, x.shape[3]), x.dtype),
-        accumulator=default_accumulator(x.dtype),
-        image=x if has_adjacent_channels else x.as_if_copied(),
-        weights=weights,
-        geometry=geometry,
-    )
-    if loops.backend.supports(call):
-        return loops.call(call if has_adjacent_channels else replace(call, image=loops.contiguous(x)))
-    return _summed(loops, windows(loops, x, geometry), weights, WITHIN).take_axes([0, 1, 2, 5])
-
-
-def _reversed(geometry: WindowGeometry) -> WindowGeometry | None:
-    """The geometry of the convolution over the output's gradient that gives the input's, if there is one.
-
-    That needs a stride of 1, and paddings that are numbers smaller than the window.
-    """
-    backward = []
-    for side in geometry:
-        before, after = (side.span - 1 - each for each in (side.before, side.after))
-        if (
-            side.stride != 1
-            or not (isinstance(before, int) and isinstance(after, int))
-            or min(before, after) < 0
-        ):
-            return None
-        backward.append(
-            WindowAxis(side.output_size, side.kernel_size, 1, side.dilation, before, after, side.size)
-        )
-    return backward[0], backward[1]
-
-
-def _flipped(filter: Strided) -> Strided:
-    """An [O, height, width, group inputs] filter rotated by 180 degrees."""
-    _, height, width, _ = filter.shape
-    return filter.sliced(1, height - 1, height, -1).sliced(2, width - 1, width, -1)
 
 
 def _swapped(matrices: Strided) -> Strided:
@@ -284,7 +238,7 @@ class Conv2d(ConvolutionOp):
         return winograd_convolution(loops, geometry, x, filter)
 
     def depthwise(self, loops: Loops, geometry: WindowGeometry, x: Strided, filter: Strided) -> Strided:
-        return _depthwise(loops, geometry, x, filter)
+        return depthwise_convolution(loops, geometry, x, filter)
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, filter: Strided
@@ -362,26 +316,17 @@ class Conv2dInputGrad(ConvolutionOp):
     def winograd(
         self, loops: Loops, geometry: WindowGeometry, grad: Strided, filter: Strided
     ) -> Strided | None:
-        if (backward := _reversed(geometry)) is None:
+        if (backward := reversed_geometry(geometry)) is None:
             return None
         return winograd_convolution(loops, backward, grad, filter.take_axes([3, 1, 2, 0]), is_flipped=True)
 
     def depthwise(self, loops: Loops, geometry: WindowGeometry, grad: Strided, filter: Strided) -> Strided:
-        if (backward := _reversed(geometry)) is not None:
-            return _depthwise(loops, backward, grad, _flipped(filter))
-        coverage = Coverage(loops, geometry)
-        slopes = gathered(loops, grad, coverage.numbered(lambda window, _: window))
-        # Repeated for each image, so that both gathers have the shape of the sum and fuse with it.
-        weights = _channels_innermost(loops, filter).broadcast_to(
-            (grad.shape[0], *filter.shape[1:3], filter.shape[0])
-        )
-        met = gathered(loops, weights, coverage.numbered(lambda _, offset: offset))
-        return _summed(loops, slopes, met, WITHIN).take_axes([0, 1, 2, 5])
+        return depthwise_input_grad(loops, geometry, grad, filter)
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, grad: Strided, filter: Strided
     ) -> Strided:
-        backward = _reversed(sizes.geometry)
+        backward = reversed_geometry(sizes.geometry)
         # If the result were smaller than the input, that convolution would multiply many zeros.
         if backward is not None and all(
             isinstance(gain := each.size - each.output_size, int) and gain >= 0 for each in backward
@@ -392,7 +337,7 @@ class Conv2dInputGrad(ConvolutionOp):
                 .take_axes([5, 0, 1, 2, 3, 4, 6])
             )
             weights = (
-                _flipped(filter).split_axis(0, sizes.groups, sizes.group_outputs).take_axes([0, 2, 3, 1, 4])
+                flipped(filter).split_axis(0, sizes.groups, sizes.group_outputs).take_axes([0, 2, 3, 1, 4])
             )
             matrices = loops.reshape(
                 weights, (sizes.groups, sizes.kernel_area * sizes.group_outputs, sizes.group_inputs)
@@ -491,8 +436,7 @@ class Conv2dFilterGrad(ConvolutionOp):
         return winograd_filter_grad(loops, geometry, x, grad)
 
     def depthwise(self, loops: Loops, geometry: WindowGeometry, x: Strided, grad: Strided) -> Strided:
-        slopes = grad.take_axes([0, 1, 2, None, None, 3])
-        return _summed(loops, windows(loops, x, geometry), slopes, (0, 1, 2)).take_axes([5, 3, 4, None])
+        return depthwise_filter_grad(loops, geometry, x, grad)
 
     def with_matmul(
         self, loops: Loops, sizes: Convolution, shape: Shape, x: Strided, grad: Strided

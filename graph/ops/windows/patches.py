@@ -86,6 +86,32 @@ def windows_of(canvas: Strided, geometry: WindowGeometry) -> Strided:
     )
 
 
+def reversed_geometry(geometry: WindowGeometry) -> WindowGeometry | None:
+    """The geometry of the convolution over the output's gradient that gives the input's, if there is one.
+
+    That needs a stride of 1, and paddings that are numbers smaller than the window.
+    """
+    backward = []
+    for side in geometry:
+        before, after = (side.span - 1 - each for each in (side.before, side.after))
+        if (
+            side.stride != 1
+            or not (isinstance(before, int) and isinstance(after, int))
+            or min(before, after) < 0
+        ):
+            return None
+        backward.append(
+            WindowAxis(side.output_size, side.kernel_size, 1, side.dilation, before, after, side.size)
+        )
+    return backward[0], backward[1]
+
+
+def flipped(filter: Strided) -> Strided:
+    """An [O, height, width, group inputs] filter rotated by 180 degrees."""
+    _, height, width, _ = filter.shape
+    return filter.sliced(1, height - 1, height, -1).sliced(2, width - 1, width, -1)
+
+
 class Coverage:
     """For each pixel, the few windows that may cover it: [1, H, W, candidates down, candidates across, 1].
 

@@ -41,7 +41,7 @@ _OPERATIONS: dict[str, Callable[..., Register]] = {
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
 _LEAVES = ("constant", "size", "load", "gather", "position", "check", "cast", *REDUCTIONS)
-_CYCLES = {"divide": 4, "sqrt": 5, "gather": 4, "sum": 2, "constant": 0}
+_CYCLES = {"divide": 4, "sqrt": 5, "gather": 4, "sum": 2, "sum_of_squares": 2, "constant": 0}
 
 
 def is_slow(kind: str, dtype: DType) -> bool:

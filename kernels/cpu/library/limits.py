@@ -10,12 +10,13 @@ MOST_PANEL_BYTES = 256
 MOST_SUMMED_COLUMNS = 4096
 # Attention must fit a panel of keys, and a panel of values, into a block of its scratch memory.
 MOST_HEAD_SIZE = 512
-# Depthwise convolution sums this many neighbouring pixels in registers, and loads each weight once for them.
-DEPTHWISE_PIXELS = 10
-# It copies the rows under those pixels' windows to scratch memory, with the channels rounded up to whole
-# vectors, which adds fewer than `MOST_LANES`.
-MOST_DEPTHWISE_RING_BYTES = 512 * 1024
-MOST_LANES = 16
+# Depthwise convolution sums up to this many neighbouring pixels in registers, and its code is written out for
+# up to this many weights of a row.
+MOST_DEPTHWISE_PIXELS, MOST_DEPTHWISE_SEGMENT = 8, 32
+# Its scratch memory holds two pixels, and some addresses for each weight of a channel.
+MOST_DEPTHWISE_CHANNELS, MOST_DEPTHWISE_AREA = 65536, 4096
+# With longer strides or dilations, the distances in its tables could overflow.
+MOST_DEPTHWISE_STEP = 65536
 # The narrow matmul sums a block of a row of 8-bit integers in 16 bits, which a longer one could overflow.
 MOST_QUANTIZED_BLOCK = 32
 # With fewer columns, most of its panel would be padding.
