@@ -77,13 +77,17 @@ def erf(x: Register) -> Register:
     return times_sign_of(x, (size < 1).select(near, 1 - fraction.fma(scale, scale)))
 
 
+def _exp2_up_to_one(x: Register) -> Register:
+    power = x.at_least(-127.0)
+    rounded = power + (_ROUNDER + 127)
+    rest = power - (rounded - (_ROUNDER + 127))
+    return polynomial(rest, (*_EXP2, 1.0)) * two_to(rounded.view(INT32))
+
+
 def normal_cdf(x: Register) -> Register:
     """Within 2e-7, at about half the cost of going through `erf`."""
     # Beyond this the tail is exactly 0, and the exponent would wrap.
-    power = polynomial(x.intrinsic("fabs").at_most(11.0), _TAIL).at_least(-127.0)
-    rounded = power + (_ROUNDER + 127)
-    rest = power - (rounded - (_ROUNDER + 127))
-    tail = polynomial(rest, (*_EXP2, 1.0)) * two_to(rounded.view(INT32))
+    tail = _exp2_up_to_one(polynomial(x.intrinsic("fabs").at_most(11.0), _TAIL))
     return (x > 0).select(1 - tail, tail)
 
 
@@ -100,9 +104,11 @@ def one_plus_exp(x: Register) -> Register:
 
 
 def exp_up_to_one(x: Register) -> Register:
-    """For x <= 0. It gives 0 for most subnormal results, which some processors multiply very slowly."""
-    fraction, power = _exp_in_factors(x.at_least(-88.0))
-    return fraction * power
+    """For a softmax's x <= 0. Its error is that of rounding x, and 3 ULP more.
+
+    It gives 0 for most subnormal results, which some processors multiply very slowly.
+    """
+    return _exp2_up_to_one(x * (1 / math.log(2)))
 
 
 def power(x: Register, y: Register) -> Register:

@@ -54,7 +54,9 @@ _ROW_BLOCK, _MOST_KEYS = 24, 256
 # For up to this many queries, packing costs more than it saves.
 _FEW_QUERIES = 4
 # Up to this many queries share one packing of the keys and values.
-_MOST_QUERIES = 20 * _ROW_BLOCK
+_MOST_QUERIES = 64 * _ROW_BLOCK
+# A number for each of those. They may lie in two ranges, and the first is padded to whole row blocks.
+_STATE_BYTES = (_MOST_QUERIES + 2 * _ROW_BLOCK) * SIZE
 # A row of scores has room for a last whole vector, which also keeps the rows in different sets of the cache.
 _SCORE_ROW_BYTES = _MOST_KEYS * SIZE + 192
 # A table of offsets has a word for each element of a query, and for each key of a block.
@@ -131,7 +133,7 @@ class AttentionKernel:
         words += listed_axes(batch, *(each[:-2] for each in steps))
         cycles = floor_divide(rows * keys * (size + width + 16), self._lanes)
         # Each task packs all the keys of its members, which is not worth it for a few queries.
-        most_tasks = [product(batch), floor_divide(rows, _MOST_QUERIES // 2)]
+        most_tasks = [product(batch), floor_divide(rows, _MOST_QUERIES)]
         return launch_by_rows(self._code.address(), words, rows, cycles, most_tasks)
 
 
@@ -183,7 +185,7 @@ class _Writer:
         self._batch = words.rest()
         self._packed_keys, self._packed_values, self._scores = (scratch + n * BLOCK_BYTES for n in range(3))
         self._free = self._scores + _ROW_BLOCK * _SCORE_ROW_BYTES
-        self._peaks, self._totals, self._block_peaks = (self._take(_MOST_QUERIES * SIZE) for _ in range(3))
+        self._peaks, self._totals, self._block_peaks = (self._take(_STATE_BYTES) for _ in range(3))
         at = self._at
         self._query_rows = self._table(_ROW_BLOCK, at.query_step)
         self._elements = self._table(at.size, at.query_element_step)
@@ -211,13 +213,25 @@ class _Writer:
                 function.loop((self._first - passed).at_least(0), end, _MOST_QUERIES) as group,
                 function.loop(0, at.keys.at_least(1), at.block) as start,
             ):
-                self._attend_to_block(operands, passed, group, end.at_most(group + _MOST_QUERIES), start)
+                ranges = self._ranges(group, end.at_most(group + _MOST_QUERIES))
+                self._attend_to_block(operands, passed, ranges, start)
         function.finish()
 
+    def _ranges(self, first: Register, end: Register) -> list[Register]:
+        """The bounds of the two ranges of a member's queries that its rows from `first` to `end` stand for.
+
+        Under a causal mask the later queries have more work, so rows stand for those at both ends in turn.
+        """
+        if not self._form.may_hide:
+            return [first, end, end, end]
+        queries = self._at.queries
+        last, meet = queries - first / 2, end.equals(queries)
+        return [(first + 1) / 2, meet.select(last, (end + 1) / 2), meet.select(last, queries - end / 2), last]
+
     def _attend_to_block(
-        self, operands: list[Register], passed: Register, group: Register, end: Register, start: Register
+        self, operands: list[Register], passed: Register, ranges: list[Register], start: Register
     ) -> None:
-        """A member's queries from `group` to `end`, and its block of keys from `start` on.
+        """A member's queries in the two `ranges`, and its block of keys from `start` on.
 
         `passed` is the number of queries in the members before it.
         """
@@ -240,9 +254,12 @@ class _Writer:
             with function.when(may_skip):
                 for variable, element in zip(largest, self._largest_packed(length), strict=True):
                     variable.value = element
-        with function.loop(group, end, _ROW_BLOCK) as top:
-            count, number = (end - top).at_most(_ROW_BLOCK), passed + top
-            result, state = self._result + number * (self._width * SIZE), (top - group) * SIZE
+        first, end, later_first, later_end = ranges
+        padded = divided_up(end - first, _ROW_BLOCK) * _ROW_BLOCK
+        with function.loop(0, padded + later_end - later_first, _ROW_BLOCK) as place:
+            top = (place < padded).select(first, later_first - padded) + place
+            count, number = ((place < padded).select(end, later_end) - top).at_most(_ROW_BLOCK), passed + top
+            result, state = self._result + number * (self._width * SIZE), place * SIZE
             queries, kept = query + top * at.query_step, Variable(length)
             if self._form.may_hide:
                 with function.when(may_skip):
