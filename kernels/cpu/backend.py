@@ -134,6 +134,9 @@ class CPUBackend(Backend):
         lanes = current_target().vector_bytes // dtype.itemsize if dtype.kind == "f" else 1
         if isinstance(call, Matmul) and call.left.dtype in (*BYTES, INT16):
             lanes = current_target().vector_bytes // 2
+        elif isinstance(call, Matmul) and dtype.kind == "f" and current_target().vector_bytes >= 32:
+            # These processors have two FMA units. Each piece of a long matmul packs its operands again.
+            lanes *= 2
         cycles = floor_divide(call.multiply_adds(), lanes) + product(call.result.shape)
         match call:
             case Matmul():  # Each element of the left operand is loaded on its own.

@@ -22,8 +22,9 @@ from oarlock.kernels.compiler import ARENA, REDUCTIONS, Instruction, LoopNest, S
 from oarlock.kernels.cpu.codegen.accumulators import Accumulator, combine
 from oarlock.kernels.cpu.codegen.arguments import SHARED, WORD, Address, Argument, Word, Words, float_words
 from oarlock.kernels.cpu.codegen.arithmetic import compute
-from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.nest_form import MOST_NARROW_TERMS, MOST_SPLIT_COLUMNS, Form, stride_class
+from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 from oarlock.kernels.cpu.codegen.transposing import Matrix, copy_transposed
 
 # A tile's columns are a multiple of every nest's lanes.
@@ -32,6 +33,7 @@ _TILE_ROWS, _TILE_COLUMNS = 128, 128
 PARTIAL_COLUMN_MULTIPLE = 32
 # The same for a row block. Each of its rows is a stream for the processor's prefetcher to follow.
 _BLOCK_ROWS, _BLOCK_COLUMNS = 8, 4096
+_ROWS_AHEAD = 4
 _SAVED_BYTES = _BLOCK_COLUMNS * WORD
 
 
@@ -176,6 +178,8 @@ class _Writer:
             else:
                 with self._vectors(*columns) as (column, block):
                     inner = replace(self._moved(point, self._last, column), remaining=end_column - column)
+                    if self._form.prefetches_rows and row_axes:
+                        self._prefetch_later_row(inner, row_axes[-1], _ROWS_AHEAD)
                     self._write_row(inner, (passed + row) * self._shape[-1] + column, block)
         self._function.finish()
 
@@ -199,6 +203,7 @@ class _Writer:
             ]
             with function.loop(top, (top + MOST_NARROW_TERMS).at_most(end)) as row:
                 point = self._moved(vector, axes[-1], row)
+                self._prefetch_later_row(point, axes[-1], (end - first).at_most(MOST_NARROW_TERMS))
                 self._evaluate(point, roots)
                 for each, total in zip(sums, totals, strict=True):
                     total.add(point.known[each.operands[0]])
@@ -211,6 +216,14 @@ class _Writer:
                 earlier = function.load(address, FLOAT64, self._lanes)
                 function.store(address, earlier + total.result().astype(FLOAT64))
         function.finish()
+
+    def _prefetch_later_row(self, point: _Point, axis: int, ahead: Operand) -> None:
+        for (buffer, strides, _), cursor, steps in zip(
+            self._nest.accesses, point.cursors, self._steps, strict=True
+        ):
+            if buffer is not None and stride_class(strides[-1]) == 1 and stride_class(strides[axis]) is None:
+                for offset in range(0, self._lanes * buffer.dtype.itemsize, CACHE_LINE):
+                    self._function.prefetch(cursor + steps[axis] * ahead + offset)
 
     @contextmanager
     def _vectors(self, first: Register, end: Register) -> Iterator[tuple[Register, _RowBlock | None]]:

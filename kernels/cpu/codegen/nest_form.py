@@ -49,6 +49,8 @@ class Form(NamedTuple):
     # Whether a reduction down the columns takes a few rows at a time across many columns. Column by column it
     # would read one cache line of each row, which no processor prefetches. The results are the same.
     has_row_blocks: bool
+    # An epilogue is given short pieces of rows, which end before the processor has begun to prefetch them.
+    prefetches_rows: bool
     tiling: Tiling | None
     # Whether it is an epilogue that adds to its task's partial sums. See `column_sums.py`.
     adds_to_partials: bool = False
@@ -59,7 +61,15 @@ def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
     tail = last % lanes if isinstance(last, int) else None
     if is_epilogue and any(nest.reduced):
         return Form(
-            lanes, tail, (), True, can_split=False, has_row_blocks=False, tiling=None, adds_to_partials=True
+            lanes,
+            tail,
+            (),
+            True,
+            can_split=False,
+            has_row_blocks=False,
+            prefetches_rows=True,
+            tiling=None,
+            adds_to_partials=True,
         )
     is_window = isinstance(terms, int) and 0 < terms <= _MOST_UNROLLED and not nest.reduced[-1]
     unrolled = tuple(
@@ -70,7 +80,7 @@ def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
     can_split = _can_split(nest) and not is_short
     has_row_blocks = not is_short and _suits_row_blocks(nest, lanes)
     tiling = None if is_epilogue else _tiling(nest)
-    return Form(lanes, tail, unrolled, is_short, can_split, has_row_blocks, tiling)
+    return Form(lanes, tail, unrolled, is_short, can_split, has_row_blocks, is_epilogue, tiling)
 
 
 def _suits_row_blocks(nest: LoopNest, lanes: int) -> bool:

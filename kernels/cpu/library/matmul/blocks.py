@@ -14,6 +14,8 @@ from oarlock.kernels.cpu.library.matmul.widening import STAGING_OFFSET
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
 
 MOST_DEPTH, MOST_ROW_BLOCK = 512, 192
+# A row block's last tile prefetches up to this many rows of the next. Past the end they wrap round.
+_LATER_ROWS = 8
 BLOCK_BYTES = 256 * 1024
 # A block's width is a multiple of the tile's and of the epilogue's, which may make it 12 vectors.
 _MOST_BLOCK_BYTES = 384 * 1024
@@ -131,7 +133,7 @@ def _write_matmul(function: Function) -> None:
     packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
     widens, interleaves = at.widen > 0, at.interleave_left > 0
     with function.when(packs_left):
-        with function.loop(0, at.row_block) as row:
+        with function.loop(0, at.row_block + _LATER_ROWS) as row:
             offset = row * at.itemsize
             function.store(
                 packed_rows + row * WORD,
@@ -204,7 +206,7 @@ def _write_matmul(function: Function) -> None:
             with function.loop(first_row, end_row, at.row_block) as top:
                 count = (end_row - top).at_most(at.row_block)
                 with function.when(~tabled_top.value.equals(top)):
-                    function.call("offsets", [sources, left_rows, top, count], INT64)
+                    function.call("offsets", [sources, left_rows, top, count + _LATER_ROWS], INT64)
                     function.call("offsets", [targets, result_rows, top, count], INT64)
                     tabled_top.value = top
                 earlier = keeps_left.select(top - first_row, 0)
@@ -221,7 +223,9 @@ def _write_matmul(function: Function) -> None:
                     [result + column * at.itemsize, targets],
                     [count, width, length, start | at.adds],
                 )
-                multiply_row_block(tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride))
+                multiply_row_block(
+                    tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride), _LATER_ROWS
+                )
                 with function.when(is_last & (at.epilogue > 0)):
                     number = member * at.rows + top
                     arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]

@@ -32,6 +32,8 @@ def write_packing(dtype: DType, lanes: int, panel_width: int) -> Module:
                 steps = top, (top + _ROWS).at_most(length)
                 with function.loop(0, whole * size, row_bytes) as left, function.loop(*steps) as step:
                     origin, row = source + left + step * depth_step, packed + left * length + step * row_bytes
+                    for within in range(0, row_bytes, CACHE_LINE):
+                        function.prefetch(origin + depth_step * _ROWS + within)
                     for within in range(0, row_bytes, lanes * size):
                         function.store(row + within, function.load(origin + within, dtype, lanes))
                 with function.loop(whole, padded_width, lanes) as column:

@@ -6,7 +6,7 @@ from oarlock.graph.dtypes import DType
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import WORD
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
-from oarlock.kernels.cpu.codegen.target import Target, TileShape
+from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target, TileShape
 from oarlock.kernels.cpu.library.matmul.large_pairs import extra_steps, takes_two_steps
 from oarlock.kernels.cpu.library.matmul.steps import Step, plain_step
 
@@ -51,12 +51,12 @@ def write_tiles(tile: Tile) -> Module:
     """Step k of row i is at `left + rows[i] + depths[k]`, and the row goes to `result + targets[i]`.
 
     Meanwhile it prefetches from `ahead`, which moves on by `stride` every `UNROLLED` steps and is returned.
+    It also prefetches the rows of the next tile, for which `rows` has `listed_rows` entries in all.
     """
     module = Module()
-    function = Function(module, "kernel", 12)
-    left, rows, depths, panels, result, all_targets, row_count, width, length, adds, first_ahead, stride = (
-        function.parameters
-    )
+    function = Function(module, "kernel", 13)
+    left, rows, depths, panels, result, all_targets, row_count, width, length, adds = function.parameters[:10]
+    first_ahead, stride, listed_rows = function.parameters[10:]
     dtype, lanes, size = tile.dtype, tile.lanes, tile.dtype.itemsize
     word = tile.step.word
     row_bytes, offsets = tile.columns * size, range(0, tile.columns * size, lanes * size)
@@ -65,17 +65,28 @@ def write_tiles(tile: Tile) -> Module:
     def finish(address: Register, total: Register) -> None:
         function.store(address, total + function.load(address, dtype, total.lanes))
 
-    def multiply(starts: list[Register], targets: Register, height: Register, column: Register) -> None:
+    def multiply(starts: list[Register], top: Register, height: Register, column: Register) -> None:
+        targets = all_targets + top * WORD
+        # With each panel comes one more row of the next tile.
+        later_row = top + tile.rows + (column / tile.columns).at_most(tile.rows - 1)
+        later = left + function.load(rows + later_row.at_most(listed_rows - 1) * WORD)
         panel, corner = Variable(panels + column * length * size), result + column * size
         sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
         end = depths + length * WORD
         unrolled_end = depths + (length & -UNROLLED) * WORD
+        with function.when(height.equals(tile.rows)):
+            for row in range(tile.rows):
+                target = corner + function.load(targets + row * WORD)
+                for offset in (*range(0, row_bytes, CACHE_LINE), row_bytes - 1):
+                    function.prefetch(target + offset)
 
         def add_steps(first: Register, last: Register, count: int, together: int = 1) -> None:
             with function.loop(first, last, count * WORD) as entry:
                 for head in range(0, count, together):
                     steps = range(head, head + together)
                     own_depths = [function.load(entry + step * WORD) for step in steps]
+                    if count == UNROLLED and head == 0:
+                        function.prefetch(later + own_depths[0])
                     across = [
                         [
                             function.load(panel.value + (step * row_bytes + each), word, lanes)
@@ -136,6 +147,6 @@ def write_tiles(tile: Tile) -> Module:
         numbers = [top, *((row_count - 1).at_most(top + row) for row in range(1, tile.rows))]
         starts = [left + function.load(rows + number * WORD) for number in numbers]
         with function.loop(0, width, tile.columns) as column:
-            multiply(starts, all_targets + top * WORD, height, column)
+            multiply(starts, top, height, column)
     function.finish(ahead.value)
     return module

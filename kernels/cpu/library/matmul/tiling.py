@@ -63,11 +63,13 @@ def multiply_row_block(
     result: Sequence[Register],
     sizes: Sequence[Register],
     ahead: tuple[Variable, Register] | None = None,
+    later_rows: int = 0,
 ) -> None:
     """One row block across one block, with the arguments of `write_tiles`.
 
     `left` is an address and its two tables, and `result` an address and its table. `sizes` are the rows, the
-    width, the length and whether it adds. `ahead` is where to prefetch, and the stride of that.
+    width, the length and whether it adds. `ahead` is where to prefetch, and the stride of that. The table of
+    the left operand's rows goes on for `later_rows` of the next row block.
     """
     function, (count, *others) = panels.function, sizes
     (source, rows, depths), (target, targets) = left, result
@@ -80,5 +82,5 @@ def multiply_row_block(
     for tiles, first, height in ((tiling.tiles, function.word(0), long), (tiling.short_tiles, long, short)):
         with function.when(height > 0):
             arguments = [source, rows + first * WORD, depths, panels, target, targets + first * WORD]
-            arguments += [height, *others, prefetched.value, stride]
+            arguments += [height, *others, prefetched.value, stride, count + later_rows - first]
             prefetched.value = function.call(tiles, arguments, INT64)
