@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from oarlock.executor.compiler.loops import Loop, NodeCall, access_of, substituted
+from oarlock.executor.compiler.loops import Loop, NodeCall, access_of
 from oarlock.executor.dataflow import Node
 from oarlock.graph.ir.formula import Expression
 from oarlock.graph.ir.views import Buffer, Strided
@@ -199,5 +199,4 @@ def _reading(item: Loop | NodeCall, copies: Mapping[Strided, Strided]) -> Loop |
         copy = copies.get(_view(item, part.detail)) if part.kind == "load" else None
         return None if copy is None else Expression("load", part.dtype, detail=access_of(copy, item.shape))
 
-    scatter = item.scatter and (substituted(item.scatter[0], change), substituted(item.scatter[1], change))
-    return replace(item, formula=substituted(item.formula, change), scatter=scatter)
+    return item.substituted(change)

@@ -70,6 +70,14 @@ class Loop:
     def has_check(self) -> bool:
         return any(part.kind == "check" for part in self.parts)
 
+    def substituted(self, change: Callable[[Expression], Expression | None]) -> "Loop":
+        """The same loop, with `change(part)` in place of each part for which that is not None."""
+        scatter = self.scatter and (
+            substituted(self.scatter[0], change),
+            substituted(self.scatter[1], change),
+        )
+        return replace(self, formula=substituted(self.formula, change), scatter=scatter)
+
 
 @dataclass(eq=False)
 class NodeCall:

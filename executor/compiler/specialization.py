@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from oarlock.executor.compiler.cheap_values import repeat_cheap_values
 from oarlock.executor.compiler.loops import LoopCollector
 from oarlock.executor.compiler.lowering import Lowering, claimer, needed
 from oarlock.executor.compiler.packings import Permutation, moves_from_inputs
@@ -66,6 +67,8 @@ class Specialization:
         written = {own_buffer(new): views[old].buffer for old, new in updates}
         results = {own_buffer(value): self.metas[value].memory_shape for value in outputs}
         work = needed(loops.work, {*results, *written})
+        if any(node.role == "backward" for node in nodes):
+            work = needed(repeat_cheap_values(work, {*results, *written, *constant}), {*results, *written})
         once, always = (
             [item for item in work if (item.result in constant) is side] for side in (True, False)
         )

@@ -170,3 +170,23 @@ def test_bad_checkpoints_are_refused():
         strategy(recompute_configs={"enable_offload": True})
     with pytest.raises(RuntimeError, match="call _set_checkpoints first"):
         fluid.optimizer.RecomputeOptimizer(oarlock.optimizer.SGD(0.1)).minimize(loss)
+
+
+def test_a_cheap_value_is_not_kept(place):
+    """The gradient of `clip` reads the scaled tensor, which follows from one that is kept for the scale's."""
+    x, scale = static.data("x", [ROWS, WIDTH]), static.data("scale", [WIDTH])
+    scale.stop_gradient, y = False, x
+    for _ in range(LAYERS):
+        y = (y * scale + 0.25).clip(-1, 1) @ oarlock.eye(WIDTH)
+    (slope,) = static.gradients(y.sum(), scale)
+    main = static.default_main_program()
+    assert static.plan(main, "cpu", [slope]).peak_bytes < (LAYERS + 5) * ROWS * WIDTH * 4
+    generator = np.random.default_rng(0)
+    feed = {
+        "x": generator.normal(size=x.shape).astype("float32"),
+        "scale": np.linspace(-1.2, 1, WIDTH, dtype="float32"),
+    }
+    found, expected = (
+        static.Executor(place, mode).run(main, feed, [slope]) for mode in ("compiled", "reference")
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
