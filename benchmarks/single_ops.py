@@ -21,6 +21,7 @@ from oarlock import static
 from timing import format_seconds
 
 SLOW_RATIO = 3
+TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-11}
 ROUNDS, SECONDS_FOR_A_ROUND = 3, 0.015
 
 
@@ -72,21 +73,27 @@ def on_axes(name, ours, theirs="", axes=(0, 1)):
 
 
 FUNCTIONS = [
-    *same("exp expm1 sin cos tan atan sinh cosh tanh asinh erf sigmoid floor round abs sign", "T.{}(x)"),
+    *same(
+        "exp expm1 sin cos tan atan sinh cosh tanh asinh erf sigmoid floor round trunc abs sign", "T.{}(x)"
+    ),
     *same("log log2 log10 log1p sqrt rsqrt reciprocal asin acos atanh logit lgamma digamma", "T.{}(unit)"),
     *same("add multiply divide maximum atan2 hypot copysign remainder floor_divide logaddexp", "T.{}(x, y)"),
     *same("relu gelu silu softplus elu mish hardswish leaky_relu", "F.{}(x)"),
     Row("acosh", "T.acosh(unit + 1)"),
     Row("pow", "unit ** y"),
-    Row("pow 2.5", "unit ** 2.5"),
-    Row("cube", "x ** 3"),
+    *(Row(f"pow {exponent}", f"unit ** {exponent}") for exponent in (2.5, 3, 0.5, -0.5, -1, -2)),
+    *same("frac sinc nan_to_num isfinite", "T.{}(x)"),
+    Row("lerp", "T.lerp(x, y, 0.3)"),
     Row("softmax", "F.softmax(x, -1)"),
     Row("log_softmax", "F.log_softmax(x, -1)"),
     Row("sum", "T.sum(x)"),
     Row("cumsum", "T.cumsum(v, 0)"),
     Row("dot", "T.dot(long, long)"),
+    Row("norm", "T.linalg.vector_norm(x)"),
     Row("matmul", "m @ m"),
+    Row("matrix by vector", "T.mv(x, row)"),
 ]
+HALVES = [row for row in FUNCTIONS if row.name in ("add", "relu", "exp", "gelu", "softmax", "sum")]
 INTEGERS = [
     *same("add multiply floor_divide remainder maximum bitwise_xor", "T.{}(i, j)"),
     Row("divide by 7", "i // 7"),
@@ -108,6 +115,8 @@ REDUCTIONS = [
     *on_axes("any", "T.any(mask, {})"),
     *on_axes("norm", "T.linalg.vector_norm(x, 2, {})"),
     *suffixed(same("max argmax std count_nonzero", "T.{}(v)"), "of all"),
+    Row("3-norm", "T.linalg.vector_norm(x, 3, 1)"),
+    Row("nansum", "T.nansum(x, 1)"),
     Row("all of all", "T.all(mask)"),
     Row("mean of channels", "T.mean(image, (0, 2, 3))"),
     Row("softmax axis 0", "F.softmax(x, 0)"),
@@ -120,6 +129,9 @@ SCANS_AND_SORTS = [
     *on_axes("cummax", "T.cummax(x, {})"),
     *on_axes("logcumsumexp", "T.logcumsumexp(x, {})"),
     *on_axes("sort", "T.sort(x, {})", "T.sort(x, {})[0]"),
+    *on_axes("tall cumsum", "T.cumsum(tall, {})"),
+    Row("diff", "T.diff(x)"),
+    Row("mode", "T.mode(j)[0]"),
     Row("tall sort", "T.sort(tall)", "T.sort(tall)[0]"),
     Row("argsort", "T.argsort(v)", "T.argsort(v, stable=True)"),
     Row("topk 5 of 50,257", "T.topk(logits, 5)"),
@@ -148,6 +160,13 @@ MOVES = [
         for mode in ("constant", "reflect", "replicate", "circular")
     ),
     Row("embedding", "F.embedding(ids, table)"),
+    Row("take", "T.take(v, j)"),
+    Row("index by two", "x[order, labels]"),
+    Row("masked_scatter", "T.masked_scatter(x, mask, y)"),
+    Row("arange", "T.arange(10**6)"),
+    Row("linspace", "T.linspace(0, 1, 10**6)"),
+    Row("eye", "T.eye(1000)"),
+    Row("tall concat", "T.concat([tall, tall[:, :3]], 1)"),
     Row("masked_select", "T.masked_select(x, mask)"),
     Row("masked_fill", "T.masked_fill(x, mask, 0.0)"),
     Row("where", "T.where(mask, x, y)"),
@@ -167,6 +186,7 @@ MOVES = [
 LAYERS = [
     Row("max_pool 2", "F.max_pool2d(image, 2)"),
     Row("max_pool 3", "F.max_pool2d(image, 3, 2, 1)"),
+    Row("max_pool1d", "F.max_pool1d(image[0], 2)"),
     Row("avg_pool", "F.avg_pool2d(image, 2)"),
     Row("global pool", "F.adaptive_avg_pool2d(image, 1)"),
     Row("adaptive pool", "F.adaptive_avg_pool2d(image, 7)"),
@@ -179,6 +199,10 @@ LAYERS = [
     Row("layer_norm", "F.layer_norm(x, [1000], row, row)"),
     Row("group_norm", "F.group_norm(image, 8)"),
     Row("instance_norm", "F.instance_norm(image)"),
+    Row("rms_norm", "F.rms_norm(x, [1000], row, 1e-5)[0]", "F.rms_norm(x, [1000], row, 1e-5)"),
+    Row("prelu", "F.prelu(image, channel)"),
+    Row("glu", "F.glu(x)"),
+    Row("nll_loss", "F.nll_loss(x, labels)"),
     Row("normalize", "F.normalize(x)"),
     Row("cosine_similarity", "F.cosine_similarity(x, y)"),
     Row("cross_entropy", "F.cross_entropy(x, labels)"),
@@ -203,7 +227,8 @@ RANDOM = [
     Row("multinomial with replacement", "T.multinomial(weights, 1000, True)"),
 ]
 LINEAR_ALGEBRA = [
-    Row("matrix by vector", "T.mv(x, row)"),
+    Row("tall by narrow", "tall @ m[:8, :3]"),
+    Row("gram matrix", "tall.T @ tall"),
     Row("vector by matrix", "row @ x"),
     Row("outer", "T.outer(row, row)"),
     Row("bmm of 4 x 4", "T.bmm(small, small)"),
@@ -217,6 +242,7 @@ LINEAR_ALGEBRA = [
 ROWS = [
     *FUNCTIONS,
     *suffixed(FUNCTIONS, "f64", dtype="float64"),
+    *suffixed(HALVES, "f16", dtype="float16"),
     *suffixed(INTEGERS, "i64", dtype="int64"),
     *suffixed(INTEGERS, "i32", dtype="int32"),
     *REDUCTIONS,
@@ -266,7 +292,7 @@ def compare(row, ours, theirs):
         assert mine.shape == other.shape, f"{row.name}: the shapes are {mine.shape} and {other.shape}"
         if row.is_random:
             mine, other = (np.array([each.mean(), each.std()]) for each in (mine, other))
-        tolerance = 0.1 if row.is_random else 1e-4 if row.dtype == "float32" else 1e-11
+        tolerance = 0.1 if row.is_random else TOLERANCES.get(row.dtype, 0)
         error = np.abs(mine - other) / (np.abs(other) + np.abs(other).mean() + 1e-30)
         assert error.max() <= tolerance, f"{row.name}: the results differ by {error.max():.2g}"
 

@@ -47,9 +47,26 @@ def pad_axes(
     result = x
     for axis, (before, after) in enumerate(sides):
         if not all(isinstance(pad, int) and pad == 0 for pad in (before, after)):
-            size = size_of(x, axis)
-            result = apply("gather", result, _folded(_range(-before, size + after), size, mode), axis=axis)
+            result = _padded_from_inside(result, axis, before, after, mode)
     return x.clone() if result is x else result
+
+
+def _gathers_slowly(x: Variable, axis: int) -> bool:
+    """Along the last axis a gather goes element by element, so it pays to copy what can be copied."""
+    return axis % x.ndim == x.ndim - 1 and not x.lod_level
+
+
+def _padded_from_inside(x: Variable, axis: int, before: Any, after: Any, mode: str) -> Variable:
+    size = size_of(x, axis)
+
+    def gathered(start: Any, end: Any) -> Variable:
+        return apply("gather", x, _folded(_range(start, end), size, mode), axis=axis)
+
+    if _gathers_slowly(x, axis) and all(isinstance(pad, int) and pad >= 0 for pad in (before, after)):
+        front = [gathered(-before, 0)] if before else []
+        back = [gathered(size, size + after)] if after else []
+        return apply("concat", [*front, x, *back], axis=axis)
+    return gathered(-before, size + after)
 
 
 def _folded(positions: Variable, size: Any, mode: str) -> Variable:
@@ -141,8 +158,12 @@ def roll(x: Tensor, shifts: Shape, axis: Axes | None = None, name: str | None = 
     if len(axes) != len(amounts):
         raise ValueError(f"roll needs a shift for each axis, but got {len(amounts)} for {len(axes)}")
     for each, amount in zip(axes, amounts, strict=True):
-        sources = (flatten(apply("positions", x, axis=each)) - amount) % size_of(x, each)
-        x = apply("gather", x, sources, axis=each)
+        size = size_of(x, each)
+        if isinstance(amount, int) and isinstance(size, int) and size and _gathers_slowly(x, each):
+            cut = -amount % size
+            x = apply("concat", [x[..., cut:], x[..., :cut]], axis=each)
+        else:
+            x = apply("gather", x, (flatten(apply("positions", x, axis=each)) - amount) % size, axis=each)
     return x
 
 

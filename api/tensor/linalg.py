@@ -1,9 +1,11 @@
 """Products of vectors and matrices, and matrices with a diagonal."""
 
+import math
 from typing import SupportsIndex
 
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
 from oarlock.graph.builder import apply, cast_to, full, size_of
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, HALVES
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import expand_like, with_shape_of
 from oarlock.graph.program import Variable
@@ -39,6 +41,8 @@ _COMPUTE_MODES = (
     "use_mm_for_euclid_dist",
     "donot_use_mm_for_euclid_dist",
 )
+# Paddle's limit for the first of those modes.
+_MOST_SUBTRACTED_ROWS = 25
 
 
 def matmul(
@@ -150,7 +154,9 @@ def cdist(
 ) -> Variable:
     """The distance between each row of `x` and each of `y`.
 
-    Every `compute_mode` subtracts the rows, since expanding the square into a matmul loses short distances.
+    With p = 2, operands narrower than float64 are multiplied in float64, unless `compute_mode` forbids a
+    matmul or, by default, neither has over 25 rows. A distance below about 1e-7 of the rows' lengths, which
+    is the resolution of float32, then counts as 0. Otherwise the rows are subtracted.
     """
     x, y = as_variable(x), as_variable(y)
     if compute_mode not in _COMPUTE_MODES:
@@ -163,7 +169,22 @@ def cdist(
     if x.meta.shape[-1] != y.meta.shape[-1]:
         sizes = [*(size_of(y, axis) for axis in range(y.ndim - 1)), size_of(x, -1)]
         y = apply("require_shape", y, shape=sizes, rule=rule)
+    has_few_rows = all(0 <= each.shape[-2] <= _MOST_SUBTRACTED_ROWS for each in (x, y))
+    wants_matmul = compute_mode == _COMPUTE_MODES[1] or (
+        compute_mode == _COMPUTE_MODES[0] and not has_few_rows
+    )
+    if p == 2 and wants_matmul and x.dtype == y.dtype and x.dtype in (FLOAT32, *HALVES):
+        return _distances_by_matmul(x.astype(FLOAT64), y.astype(FLOAT64)).astype(x.dtype)
     return vector_norm(unsqueeze(x, -2) - unsqueeze(y, -3), p, -1)
+
+
+def _distances_by_matmul(x: Variable, y: Variable) -> Variable:
+    """The root of |x|^2 + |y|^2 - 2 x.y. At a distance of 0 the gradient is 0."""
+    lengths = unsqueeze(sum(x * x, -1), -1) + unsqueeze(sum(y * y, -1), -2)
+    squares = choose(lengths == math.inf, math.inf, lengths - 2 * matmul(x, y, transpose_y=True))
+    # What is left of the sum below this is its rounding error.
+    is_zero = (squares <= lengths * 2.0**-47) & (squares < math.inf)
+    return choose(is_zero, 0, apply("sqrt", choose(is_zero, 1, squares)))
 
 
 def trace(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, name: str | None = None) -> Variable:

@@ -12,7 +12,7 @@ from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
 from oarlock.tensor.elementwise import as_tensors, dtype_of_result, fitted, unified
-from oarlock.tensor.manipulation import concat, flatten, moveaxis, reshape, squeeze, unsqueeze
+from oarlock.tensor.manipulation import flatten, moveaxis, reshape, squeeze, unsqueeze
 
 __all__ = [
     "argsort",
@@ -202,7 +202,7 @@ def bincount(
     if isinstance(least, int) and least < 0:
         raise ValueError(f"minlength cannot be negative, but it is {least}")
     bins = apply("in_range", x, limit=None, what="the values that bincount counts")
-    length = apply("max", concat([bins + 1, full([1], least, INT64)]), axes=(0,), keepdim=False)
+    length = elementwise("maximum", apply("max", bins, axes=(0,), keepdim=False, allow_empty=True) + 1, least)
     if weights is None:
         return _tally(bins, length, full([size_of(x, 0)], 1, INT64))
     weights = _weights_for(x, weights)

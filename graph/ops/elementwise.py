@@ -356,7 +356,7 @@ class Scale(ElementwiseOp):
 
 @define_op
 class Power(ElementwiseOp):
-    """`x` to a constant exponent. Small whole exponents are multiplied out."""
+    """`x` to a constant exponent. Small whole exponents and square roots need no `pow`."""
 
     name = "power"
 
@@ -368,6 +368,12 @@ class Power(ElementwiseOp):
     def formula(self, x: Expression, *, exponent: float) -> Expression:
         if exponent in (1, 2, 3, 4):
             return functools.reduce(operator.mul, [x] * int(exponent))
+        if x.dtype in FLOATS and exponent in (-1, -2):
+            return 1 / x if exponent == -1 else 1 / x / x
+        if abs(exponent) == 0.5:
+            # Unlike a square root, a power of -0 or -inf is that of their size.
+            root = sqrt(where(x.equals(-math.inf), math.inf, x + 0))
+            return root if exponent > 0 else 1 / root
         return call("pow", x, exponent)
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, *, exponent: float) -> Variable:

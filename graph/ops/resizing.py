@@ -41,6 +41,11 @@ def _clamped(loops: Loops, index: Strided, size: Size) -> Strided:
     return loops.map(lambda each: where(each < 0, 0, where(each > last, last, each)), index)
 
 
+def _tap_by_tap(loops: Loops, table: Strided) -> Strided:
+    """The same [pixels, taps] table, with each tap's entries adjacent in memory."""
+    return loops.contiguous(table.take_axes([1, 0])).take_axes([1, 0])
+
+
 def _against(table: Strided, x: Strided, axis: int) -> Strided:
     """A [pixels, taps] table, to broadcast against `x` with an axis for the taps after `axis`."""
     return table.take_axes([0, 1, *[None] * (x.rank - axis - 1)])
@@ -75,6 +80,9 @@ class Resample(LayoutKeepingOp):
     ) -> Strided:
         x, axis = x.take_axes(out.memory_order), out.memory_order.index(axis % x.rank)
         (source, stride), rows = _first_pixels(x, axis), _clamped(loops, index, x.shape[axis])
+
+        # Along the last axis, a vector loop can then load the entries of adjacent pixels at once.
+        rows, weight = _tap_by_tap(loops, rows), weight and _tap_by_tap(loops, weight)
 
         def terms(first: int, count: Size) -> Strided:
             pixels = loops.gather(source, _against(rows.sliced(1, first, count), x, axis), stride)

@@ -111,8 +111,8 @@ def interpolate(
         steps = [step * (1 + 2**-24) for step in steps]
     result = x if mode == "nearest" else cast_to(x, statistics_dtype(x.dtype))
     filter = resampling.cubic(-0.5 if antialias else -0.75) if mode == "bicubic" else resampling.LINEAR
-    # The height is resized last: that pass copies whole rows, so it is the cheaper one on the larger tensor.
-    for axis, before, after, step in reversed(list(zip(axes, old, new, steps, strict=True))):
+    for at in resampling.in_cheapest_order(old, new):
+        axis, before, after, step = axes[at], old[at], new[at], steps[at]
         pixels = numbers(after, FLOAT64)
         if mode == "nearest":
             result = resampling.picked(result, axis, pixels * step + _SLACK)

@@ -62,6 +62,19 @@ def whole_factors(small: Sequence[Any], large: Sequence[Any]) -> list[int] | Non
     return None
 
 
+def in_cheapest_order(old: Sequence[Any], new: Sequence[Any]) -> list[int]:
+    """The order in which to resize axes of these sizes, by their places in the lists.
+
+    A pass along an outer axis copies whole rows, and one along the last gathers single pixels. So the last
+    axis is resized when the tensor is smallest: after the axes that are known to shrink, and before the rest.
+    """
+    pairs = enumerate(zip(old, new, strict=True))
+    shrinking = [
+        at for at, pair in pairs if all(isinstance(size, int) for size in pair) and pair[1] < pair[0]
+    ]
+    return shrinking + [at for at in reversed(range(len(old))) if at not in shrinking]
+
+
 def numbers(count: Any, dtype: Any = INT64) -> Variable:
     return apply("arange", start=0, end=count, step=1, dtype=dtype)
 

@@ -124,9 +124,14 @@ def _repeats_pixels(factor: int, rule: Rule, rounding: Rounding) -> bool:
     return rule in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
 
 
+def _in_cheapest_order(axes: list[_Axis]) -> list[_Axis]:
+    order = resampling.in_cheapest_order([each.old for each in axes], [each.new for each in axes])
+    return [axes[at] for at in order]
+
+
 def _picked(x: Variable, axes: list[_Axis], rule: Rule, rounding: Rounding) -> Variable:
     factors = [1] * x.ndim
-    for along in reversed(axes):
+    for along in _in_cheapest_order(axes):
         if along.factor and _repeats_pixels(along.factor, rule, rounding):
             factors[along.axis] = along.factor
         else:
@@ -144,8 +149,7 @@ def _filtered(
     exclude_outside: bool = False,
 ) -> Variable:
     result = widened(x) if x.dtype in FLOATS else x.astype(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)
-    # The height is resized last: that pass copies whole rows, so it is the cheaper one on the larger tensor.
-    for along in reversed(axes):
+    for along in _in_cheapest_order(axes):
         stretch = 1 / along.scale if antialias and not is_exactly(along.new, 0) else None
         coordinates = _coordinates(along, rule, FLOAT64)
         result = resampling.filtered(result, along.axis, coordinates, filter, stretch, exclude_outside)

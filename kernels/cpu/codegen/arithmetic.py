@@ -57,13 +57,13 @@ def cycles(kind: str, dtype: DType) -> float:
     return 100 if is_slow(kind, dtype) else _CYCLES.get(kind, 0.7)
 
 
-def compute(kind: str, dtype: DType, operands: list[Register]) -> Register:
+def compute(kind: str, dtype: DType, operands: list[Register], converts_float16: bool = False) -> Register:
     if kind in _OPERATIONS:
         return _OPERATIONS[kind](*operands)
     if kind in _INTRINSICS:
         return operands[0].intrinsic(_INTRINSICS[kind])
     if kind == "cast":
-        return _cast(operands[0], dtype)
+        return _cast(operands[0], dtype, converts_float16)
     if kind == "pow" and dtype in INTEGERS:
         return _integer_power(*operands[0].function.unify(*operands))
     operands = operands[0].function.unify(*operands)
@@ -83,11 +83,12 @@ def _integer_power(base: Register, exponent: Register) -> Register:
     return ((exponent < 0) & ((base > 1) | (base < -1))).select(0, result.value)
 
 
-def _cast(value: Register, dtype: DType) -> Register:
+def _cast(value: Register, dtype: DType, converts_float16: bool) -> Register:
     if value.dtype in HALVES:
-        value = _widen(value)
+        value = value.convert_float16() if converts_float16 and value.dtype == FLOAT16 else _widen(value)
     if dtype in HALVES:
-        return _narrow(value.astype(FLOAT32), dtype)
+        value = value.astype(FLOAT32)
+        return value.convert_float16() if converts_float16 and dtype == FLOAT16 else _narrow(value, dtype)
     if value.dtype not in WIDE_FLOATS or dtype not in INTEGERS:
         return value.astype(dtype)
     limits = np.iinfo(dtype)

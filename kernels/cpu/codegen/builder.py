@@ -12,7 +12,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, WIDE_FLOATS, DType
+from oarlock.graph.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    UINT8,
+    WIDE_FLOATS,
+    DType,
+)
 
 Operand: TypeAlias = "Register | int | float"
 
@@ -171,6 +182,17 @@ class Register:
         """A vector of bfloat16 in LLVM's own type, which only intrinsics take."""
         vector = f"<{self.lanes} x bfloat>"
         return f"{vector} {self.function.emit(f'bitcast {self} to {vector}', self.dtype, self.lanes).text}"
+
+    def convert_float16(self) -> "Register":
+        """From float16 to float32, or the reverse. The target must have instructions for that."""
+        half = "half" if self.lanes == 1 else f"<{self.lanes} x half>"
+        first, second, dtype = (
+            ("bitcast", "fpext", FLOAT32) if self.dtype in HALVES else ("fptrunc", "bitcast", FLOAT16)
+        )
+        halves = self.function.emit(f"{first} {self} to {half}", FLOAT16, self.lanes).text
+        return self.function.emit(
+            f"{second} {half} {halves} to {_type(dtype, self.lanes)}", dtype, self.lanes
+        )
 
     def astype(self, dtype: DType) -> "Register":
         """Converts as C does. A float must fit the integer type, or that lane must go unused."""

@@ -6,7 +6,7 @@
         store the row's results
 
 Sizes, strides and most constants are arguments, so that many kernels share their code. What is built
-into it is whether a stride is 0 or 1, and the `Form` that `nest_form.py` chooses.
+into it is whether a stride is 0, 1 or -1, and the `Form` that `nest_form.py` chooses.
 
 A nest that transposes goes tile by tile instead of row by row. See `Tiling`.
 """
@@ -399,9 +399,18 @@ class _Writer:
     def _lane_cursors(self, point: _Point, access: int, always: bool = False) -> Register:
         """One address if the lanes are adjacent or all the same, unless `always`; otherwise one for each."""
         cursor, step = point.cursors[access], self._steps[access][-1]
-        if point.remaining is None or (isinstance(step, int) and not (always and step)):
+        if point.remaining is None or (isinstance(step, int) and step >= 0 and not (always and step)):
             return cursor
         return cursor + self._function.lane_numbers(self._lanes) * step
+
+    def _load(self, point: _Point, load: Instruction, mask: Register | None) -> Register:
+        lanes, step = self._lanes, self._steps[load.detail][-1]
+        if mask is None and isinstance(step, int) and step < 0:
+            backwards = self._function.load(
+                point.cursors[load.detail] + (lanes - 1) * step, load.dtype, lanes
+            )
+            return backwards.shuffle(range(lanes)[::-1])
+        return self._function.load(self._lane_cursors(point, load.detail), load.dtype, lanes, mask)
 
     def _store(self, point: _Point, store: Store, mask: Register | None) -> None:
         function = self._function
@@ -431,8 +440,7 @@ class _Writer:
             loaded = {n: Variable(function.constant(0, instructions[n].dtype, self._lanes)) for n in loads}
             for mask in self._full_or_tail(point):
                 for number, variable in loaded.items():
-                    address = self._lane_cursors(point, instructions[number].detail)
-                    variable.value = function.load(address, instructions[number].dtype, self._lanes, mask)
+                    variable.value = self._load(point, instructions[number], mask)
             point.known.update((number, variable.value) for number, variable in loaded.items())
         for number in pending:
             instruction = instructions[number]
@@ -468,7 +476,7 @@ class _Writer:
         if kind == "check":
             self._check(point, detail, *operands)
             return operands[0]
-        return compute(kind, dtype, operands)
+        return compute(kind, dtype, operands, self._form.converts_float16)
 
     def _check(self, point: _Point, number: int, valid: Register, index: Register, limit: Register) -> None:
         function, mask = self._function, self._mask(point) if valid.lanes > 1 else None

@@ -52,6 +52,8 @@ class Form(NamedTuple):
     # An epilogue is given short pieces of rows, which end before the processor has begun to prefetch them.
     prefetches_rows: bool
     tiling: Tiling | None
+    # The target's own answer.
+    converts_float16: bool
     # Whether it is an epilogue that adds to its task's partial sums. See `column_sums.py`.
     adds_to_partials: bool = False
 
@@ -69,6 +71,7 @@ def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
             has_row_blocks=False,
             prefetches_rows=True,
             tiling=None,
+            converts_float16=target.converts_float16,
             adds_to_partials=True,
         )
     is_window = isinstance(terms, int) and 0 < terms <= _MOST_UNROLLED and not nest.reduced[-1]
@@ -80,7 +83,17 @@ def form_of(nest: LoopNest, target: Target, *, is_epilogue: bool) -> Form:
     can_split = _can_split(nest) and not is_short
     has_row_blocks = not is_short and _suits_row_blocks(nest, lanes)
     tiling = None if is_epilogue else _tiling(nest)
-    return Form(lanes, tail, unrolled, is_short, can_split, has_row_blocks, is_epilogue, tiling)
+    return Form(
+        lanes,
+        tail,
+        unrolled,
+        is_short,
+        can_split,
+        has_row_blocks,
+        is_epilogue,
+        tiling,
+        target.converts_float16,
+    )
 
 
 def _suits_row_blocks(nest: LoopNest, lanes: int) -> bool:
@@ -163,4 +176,4 @@ def _lanes(nest: LoopNest, target: Target, is_epilogue: bool) -> int:
 
 
 def stride_class(stride: Size) -> int | None:
-    return stride if isinstance(stride, int) and stride in (0, 1) else None
+    return stride if isinstance(stride, int) and stride in (0, 1, -1) else None

@@ -71,6 +71,11 @@ class Target(NamedTuple):
     # Whether portable code stands in for those instructions.
     is_portable: bool = False
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether it has instructions that convert between float16 and float32."""
+        return "+neon" in self.features or (self.cpu != "generic" and "-f16c" not in self.features)
+
     def dot_product(self, left: DType, right: DType) -> DotProduct | None:
         return next((each for each in self.dot_products if (left, right) in each.value), None)
 

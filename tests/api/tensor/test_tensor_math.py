@@ -262,3 +262,40 @@ def test_bad_probabilities_fail_the_run(executor, function, values, message):
 def test_mistakes_are_refused_while_building(call, error, message):
     with pytest.raises(error, match=message):
         call(static.data("x", [2, 4]))
+
+
+def test_cdist_by_matmul_keeps_short_distances_far_from_the_origin(executor):
+    points = (1000 + np.random.default_rng(0).normal(size=(40, 7))).astype("float32")
+    others = np.concatenate([points, points + np.float32(0.01), np.full((1, 7), np.inf, "float32")])
+    x, y = (static.data(name, [None, 7], "float32") for name in "xy")
+    x.stop_gradient = False
+    fetches = [oarlock.cdist(x, y), *static.gradients(oarlock.cdist(x, y[:-1]).sum(), [x])]
+    distances, gradient = executor.run(feed={"x": points, "y": others}, fetch_list=fetches)
+    differences = points[:, None].astype("float64") - others
+    exact = np.linalg.norm(differences, axis=-1)
+    np.testing.assert_allclose(distances, exact, rtol=1e-5)
+    directions = differences[:, :-1] / np.where(exact == 0, 1, exact)[:, :-1, None]
+    np.testing.assert_allclose(gradient, directions.sum(1), atol=1e-4)
+
+
+def test_cdist_without_a_matmul_keeps_any_distance(executor):
+    x, y = (static.data(name, [None, 2], "float32") for name in "xy")
+    result = oarlock.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+    feed = {"x": np.float32([[1000, 0]]), "y": np.float32([[1000, 2**-30]])}
+    assert executor.run(feed=feed, fetch_list=[result])[0].tolist() == [[2**-30]]
+
+
+@pytest.mark.parametrize("width", [1, 5, 83])
+def test_rows_are_flipped_rolled_and_padded_as_in_numpy(executor, width):
+    rows, x = (
+        np.arange(2 * 3 * width, dtype="float32").reshape(2, 3, width),
+        static.data("x", [None, 3, width]),
+    )
+    expected = {oarlock.flip(x, [-1]): rows[..., ::-1]}
+    expected |= {oarlock.roll(x, shift, -1): np.roll(rows, shift, -1) for shift in (0, 2, -7)}
+    for ours, theirs in (("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")):
+        for pads in ([0, 2], [7, 3]):
+            expected[oarlock.nn.functional.pad(x, pads, ours)] = np.pad(rows, [(0, 0), (0, 0), pads], theirs)
+    results = executor.run(feed={"x": rows}, fetch_list=list(expected))
+    for result, wanted in zip(results, expected.values(), strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)

@@ -54,3 +54,18 @@ def test_the_reference_kernel_mends_the_inexact_power_of_a_device(place, dtype, 
 
     monkeypatch.setattr(ArrayModule, "power", short_power, raising=False)
     test_whole_powers_are_exact(static.Executor(place, mode="reference"), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_reciprocals_and_roots_keep_the_special_values_of_pow(dtype):
+    limits, exponents = np.finfo(dtype), [-2, -1, -0.5, 0.5]
+    sizes = np.array([0, limits.tiny, 0.25, 3, 10, 2 * np.sqrt(limits.max), np.inf, np.nan], dtype)
+    bases, x = np.concatenate([sizes, -sizes]), static.data("x", [None], dtype)
+    results = static.Executor("cpu").run(feed={"x": bases}, fetch_list=[x**each for each in exponents])
+    for exponent, result in zip(exponents, results, strict=True):
+        with np.errstate(all="ignore"):
+            # With a vector of exponents, NumPy takes no square root either.
+            expected = np.power(bases, np.full_like(bases, exponent))
+        np.testing.assert_allclose(result, expected, rtol=2 * limits.eps, atol=limits.smallest_subnormal)
+        is_number = ~np.isnan(expected)
+        assert np.array_equal(np.signbit(result[is_number]), np.signbit(expected[is_number]))

@@ -116,3 +116,22 @@ def test_a_sum_of_halves_keeps_counting(executor, dtype):
     fetches = [x.sum(), x.sum(axis=0), x.T.sum(axis=1), x.mean()]
     results = executor.run(feed={"x": np.ones((8192, 4), dtype)}, fetch_list=fetches)
     assert [each.astype(np.float64).tolist() for each in results] == [32768, [8192] * 4, [8192] * 4, 1]
+
+
+def test_float16_casts_round_as_numpy_does_on_each_cpu_target(cpu_target):
+    """Every float16, and each tie between two of them with its neighbours in float32."""
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        singles = (halves.astype(np.float32).view(np.int32)[:, None] + np.int32([4095, 4096, 4097])).view(
+            "f4"
+        )
+        expected = [
+            halves.astype("float64"),
+            singles.astype("float16"),
+            singles.astype("float16").astype("f4"),
+        ]
+    x, y = static.data("x", [None], "float16"), static.data("y", [None, 3], "float32")
+    fetches = [x.astype("float64"), y.astype("float16"), y.astype("float16").astype("float32")]
+    results = static.Executor(oarlock.CPUPlace()).run(feed={"x": halves, "y": singles}, fetch_list=fetches)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)

@@ -37,7 +37,7 @@ def _resized(
     is_same = functools.reduce(operator.and_, map(operator.eq, old, new))
     if is_same is True:
         return x
-    for index in reversed(range(len(axes))):
+    for index in resampling.in_cheapest_order(old, new):
         before, after = old[index], new[index]
         if corners:
             step = _real(before - 1, dtype) / _real(larger(after - 1, 1), dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from oarlock.graph.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from oarlock.graph.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from oarlock.kernels.cpu.codegen.arithmetic import compute
 from oarlock.kernels.cpu.codegen.builder import Function, Register, Variable
 from oarlock.kernels.cpu.codegen.target import DotProduct, Target
@@ -17,12 +17,7 @@ def _x86_vector_bytes(target: Target) -> int:
 
 
 def as_float32(vector: Register, target: Target) -> Register:
-    converts = "+neon" in target.features or (_x86_vector_bytes(target) and "-f16c" not in target.features)
-    if vector.dtype != FLOAT16 or not converts:
-        return compute("cast", FLOAT32, [vector])
-    function, lanes = vector.function, vector.lanes
-    halves = function.emit(f"bitcast {vector} to <{lanes} x half>", FLOAT16, lanes)
-    return function.emit(f"fpext <{lanes} x half> {halves.text} to <{lanes} x float>", FLOAT32, lanes)
+    return compute("cast", FLOAT32, [vector], target.converts_float16 and not target.is_portable)
 
 
 def _joined(pieces: list[Register]) -> Register:
