@@ -30,6 +30,8 @@ class Backend(Capabilities, Protocol):
     # Whether it runs the kernels that undo a write when a run fails. If not, state that a step writes and
     # then reads is copied.
     can_undo: bool = False
+    # Whether an elementwise kernel is faster if it writes over an operand that nothing needs afterwards.
+    reuses_dead_operands: bool = False
     # Whether a matmul with a quantized weight ignores a 16-bit precision, to stay a `NarrowMatmul`.
     keeps_weights_narrow: bool = False
 

@@ -66,7 +66,7 @@ class Routine:
         kernels = [build_kernel(group, stored) for group in groups]
         deferred = {kernel for kernel, group in zip(kernels, groups, strict=True) if group.is_deferred}
         if owns_updates:  # Nothing need wait for the checks.
-            deferred = set(filter(_is_elementwise, kernels))
+            deferred = set(filter(storage.is_elementwise, kernels))
         undos = []
         for kernel, group in zip(kernels, groups, strict=True):
             if plan.saves.issuperset(group.members):
@@ -99,6 +99,8 @@ class Routine:
         kernels += reversed(undos)
         for made, output in storage.reuse_for_epilogues(kernels, {*self.results, *aliases}).items():
             aliases[made] = aliases.get(output, output)
+        if backend.reuses_dead_operands:
+            storage.reuse_dead_operands(kernels, aliases, {*self.results, *updates, *updates.values()})
         return kernels, aliases
 
     def out_of_memory(self, size: SizeValues, error: Exception) -> Exception:
@@ -108,11 +110,6 @@ class Routine:
         result = TensorMeta(size.of(largest.shape), largest.dtype)
         message = f"out of memory: its result, {result}, takes {size(bytes_of(largest)):,} bytes ({error})"
         return self.makers[largest].explain(MemoryError(message))
-
-
-def _is_elementwise(kernel: FusedKernel) -> bool:
-    nest = None if kernel.call else kernel.nest
-    return nest is not None and not any(nest.reduced) and all(store.offset is None for store in nest.stores)
 
 
 def _lone_kernel(loop: Loop, name: str) -> FusedKernel:

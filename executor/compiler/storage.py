@@ -1,11 +1,12 @@
 """Which buffers share memory, and when each of the rest is live."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from oarlock.graph.ir.views import Buffer, row_major_strides
 from oarlock.graph.sizes import product
-from oarlock.kernels.arena import Lifetimes
-from oarlock.kernels.compiler import FusedKernel
+from oarlock.kernels.arena import Lifetimes, bytes_of
+from oarlock.kernels.compiler import Access, FusedKernel, LoopNest
 from oarlock.kernels.control import bodies_of
 
 
@@ -71,18 +72,65 @@ def reuse_for_epilogues(kernels: Sequence[FusedKernel], results: Collection[Buff
         ):
             made = kernel.call.result
             written = (kernel.nest.accesses[store.access] for store in kernel.nest.stores)
-            in_order = (row_major_strides(kernel.nest.shape), 0)
             same = (
                 each.buffer
                 for each in written
                 if each.buffer
                 and each.buffer.dtype.itemsize == made.dtype.itemsize
-                and each[1:] == in_order
-                and product(each.buffer.shape) == product(made.shape)
+                and _is_in_order(each, kernel.nest)
             )
             if output := next(same, None):
                 aliases[made] = output
     return aliases
+
+
+def reuse_dead_operands(
+    kernels: Sequence[FusedKernel], aliases: dict[Buffer, Buffer], external: Collection[Buffer]
+) -> None:
+    """Adds aliases that let elementwise kernels write over operands which nothing needs afterwards.
+
+    A store then finds its line in cache. Otherwise the processor reads the line just to overwrite it.
+    """
+    last_use: dict[Buffer, FusedKernel] = {}
+    writers: Counter[Buffer] = Counter()
+    for kernel in kernels:
+        writers.update(kernel.writes)
+        last_use.update((aliases.get(each, each), kernel) for each in (*kernel.reads, *kernel.writes))
+    taken = {*external, *aliases, *aliases.values()}
+    for kernel in filter(is_elementwise, kernels):
+        nest = kernel.nest
+        assert nest is not None
+        gathers = {each.detail for each in nest.instructions if each.kind == "gather"}
+        # For each memory that the nest touches: whether it walks all of it, and only in order.
+        is_walked: dict[Buffer, bool] = {}
+        for number, access in enumerate(nest.accesses):
+            if (buffer := access.buffer) is not None:
+                owner = aliases.get(buffer, buffer)
+                is_alike = number not in gathers and bytes_of(buffer) == bytes_of(owner)
+                is_walked[owner] = is_walked.get(owner, True) and is_alike and _is_in_order(access, nest)
+        read = dict.fromkeys(aliases.get(each, each) for each in kernel.reads)
+        dead = [
+            x for x in read if is_walked[x] and last_use[x] is kernel and writers[x] and x not in external
+        ]
+        for result in kernel.writes:
+            if result not in taken and is_walked[result] and writers[result] == 1:
+                if owner := next((each for each in dead if bytes_of(each) == bytes_of(result)), None):
+                    dead.remove(owner)
+                    aliases[result], last_use[owner] = owner, last_use[result]
+
+
+def is_elementwise(kernel: FusedKernel) -> bool:
+    nest = None if kernel.call else kernel.nest
+    return nest is not None and not any(nest.reduced) and all(store.offset is None for store in nest.stores)
+
+
+def _is_in_order(access: Access, nest: LoopNest) -> bool:
+    """Whether it walks its whole buffer in row-major order."""
+    return (
+        access.buffer is not None
+        and access[1:] == (row_major_strides(nest.shape), 0)
+        and product(access.buffer.shape) == product(nest.shape)
+    )
 
 
 def lifetimes(

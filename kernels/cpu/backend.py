@@ -51,6 +51,7 @@ class CPUBackend(Backend):
     name = CPUPlace.backend
     runs_blocks = True
     can_undo = True
+    reuses_dead_operands = True
     sums_squares = True
     keeps_weights_narrow = True
     # So few channels would not fill a vector.

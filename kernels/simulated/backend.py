@@ -21,6 +21,7 @@ from oarlock.kernels.simulated.context import SimulatedContext
 class SimulatedBackend(Backend):
     name = SimulatedPlace.backend
     can_undo = True
+    reuses_dead_operands = True
     sums_squares = True
 
     def __init__(self) -> None:

@@ -280,3 +280,27 @@ def test_the_plan_says_why_state_is_not_updated_in_place():
     assert (
         "given a new array, since the last step is not a segment on cpu that computes it: square" in printed()
     )
+
+
+def test_an_elementwise_kernel_writes_over_a_dead_operand():
+    x = static.data("x", [64, 64])
+    product = x @ x
+    centred = product - product.max()
+    result, given = centred @ x, np.random.default_rng(0).integers(-3, 4, (64, 64)).astype("float32")
+    assert cost([result])[1] < 2 * given.nbytes
+    (value,) = static.Executor("cpu").run(feed={"x": given}, fetch_list=[result])
+    np.testing.assert_array_equal(value, (given @ given - (given @ given).max()) @ given)
+
+
+@pytest.mark.parametrize("use", ["transposed", "row", "later"])
+def test_an_operand_that_is_read_elsewhere_is_not_overwritten(use):
+    def build(x):
+        product = x @ x
+        centred = product - product.max()
+        if use == "later":
+            return centred @ product
+        return (centred + (product.T if use == "transposed" else product[0])) @ x
+
+    given = np.random.default_rng(0).integers(-3, 4, (200, 200)).astype("float32")
+    (value,) = static.Executor("cpu").run(feed={"x": given}, fetch_list=[build(static.data("x", [200, 200]))])
+    np.testing.assert_array_equal(value, build(given.astype("float64")))
