@@ -1,5 +1,7 @@
 """The cost model that chooses the side of a tile. Importing this module does not load LLVM."""
 
+import math
+
 from oarlock.graph.ir.calls import WinogradCall
 from oarlock.graph.sizes import Size, SizeValues, is_static
 
@@ -7,9 +9,11 @@ from oarlock.graph.sizes import Size, SizeValues, is_static
 # bands of the largest, which hold whole tiles of every side.
 DIRECT, BAND = 1, 4
 # Transforming a filter takes as long as multiplying it by this many tiles.
-FILTER_PRICE = 4
+FILTER_PRICE = 6
 # Transforming a tile's pixels, in either direction, takes as long as multiplying them by this many filters.
 TILE_PRICE = 8
+# The matmuls of a block are small, and so this much slower than a large one.
+_SLOWDOWN = 1.15
 # The channels must be whole vectors of this many lanes, and a few tiles of them must fit in scratch memory.
 _CHANNEL_MULTIPLE, _MOST_CHANNELS = 8, 2048
 # Narrower or smaller convolutions gain too little to repay compiling the transforms.
@@ -21,9 +25,8 @@ _USUAL_SIDE, _USUAL_BATCH = 64, 8
 def _cost(side: int, batch: int, rows: int, columns: int, inputs: int, outputs: int) -> float:
     """In multiply-adds for one pair of channels."""
     tiles = batch * -(-rows // side) * -(-columns // side)
-    if side == DIRECT:
-        return 9 * (tiles + 1)
-    return (side + 2) ** 2 * (tiles * (1 + TILE_PRICE / inputs + TILE_PRICE / outputs) + FILTER_PRICE)
+    for_a_tile = _SLOWDOWN + TILE_PRICE / inputs + TILE_PRICE / outputs
+    return (side + 2) ** 2 * (tiles * for_a_tile + FILTER_PRICE)
 
 
 def direct_is_faster(side: int, *sizes: int) -> int:
@@ -52,4 +55,5 @@ def tile_side(call: WinogradCall) -> int:
     sizes = [
         size if isinstance(size, int) else guess for size, guess in zip(sizes_of(call), usual, strict=True)
     ]
-    return min((DIRECT, 2, BAND), key=lambda side: _cost(side, *sizes))
+    side, as_matmul = min((2, BAND), key=lambda side: _cost(side, *sizes)), 9 * (math.prod(sizes[:3]) + 1)
+    return side if _cost(side, *sizes) < as_matmul else DIRECT
