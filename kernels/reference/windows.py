@@ -8,7 +8,7 @@ from oarlock.graph.dtypes import BYTES, FLOAT32, FLOAT64, FLOATS, HALVES, INDICE
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, NHWC, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.ops.windows.convolution import Convolution
+from oarlock.graph.ops.windows.convolution_sizes import Convolution
 from oarlock.graph.ops.windows.pooling import lowest, pool_geometry
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import store

@@ -19,7 +19,8 @@ from oarlock.graph.ops.integer_matmul import (
     zeros_for_call,
 )
 from oarlock.graph.ops.matmul import prepacked
-from oarlock.graph.ops.windows.convolution import Conv2d, Convolution
+from oarlock.graph.ops.windows.convolution import Conv2d
+from oarlock.graph.ops.windows.convolution_sizes import Convolution
 from oarlock.graph.ops.windows.geometry import WindowOp
 from oarlock.graph.ops.windows.patches import WITHIN, windows
 from oarlock.graph.sizes import Size

@@ -8,10 +8,15 @@ from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import FROM_CHANNELS_LAST
-from oarlock.graph.sizes import Size, floor_divide
+from oarlock.graph.sizes import Shape, Size, floor_divide
 
 # The two axes of `windows` and of `Coverage` that are reduced.
 WITHIN = (3, 4)
+
+
+def padded_shape(image: Shape, geometry: WindowGeometry) -> Shape:
+    """The shape of an image with its padding."""
+    return image[0], geometry[0].extent, geometry[1].extent, image[3]
 
 
 def unpadded(canvas: Strided, geometry: WindowGeometry) -> Strided:

@@ -9,6 +9,7 @@ from oarlock.graph.ir.calls import WinogradConv, WinogradFilterGrad
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowGeometry
+from oarlock.graph.ops.windows.patches import reversed_geometry
 from oarlock.graph.sizes import Size, derive
 
 # A filter's gradient with few channels is cut into partial sums, so that many threads can share it. Each has
@@ -25,8 +26,8 @@ def _group(geometry: WindowGeometry, outputs: Size) -> int | None:
     return next((each for each in (16, 8) if isinstance(outputs, int) and outputs % each == 0), None)
 
 
-def winograd_convolution(
-    loops: Loops, geometry: WindowGeometry, image: Strided, filter: Strided, is_flipped: bool = False
+def _convolved(
+    loops: Loops, geometry: WindowGeometry, image: Strided, filter: Strided, is_flipped: bool
 ) -> Strided | None:
     outputs = filter.shape[0]
     if (group := _group(geometry, outputs)) is None:
@@ -46,6 +47,20 @@ def winograd_convolution(
     if not loops.backend.supports(call):
         return None
     return loops.call(replace(call, image=loops.contiguous(image), filter=loops.contiguous(grouped)))
+
+
+def winograd_convolution(
+    loops: Loops, geometry: WindowGeometry, image: Strided, filter: Strided
+) -> Strided | None:
+    return _convolved(loops, geometry, image, filter, is_flipped=False)
+
+
+def winograd_input_grad(
+    loops: Loops, geometry: WindowGeometry, grad: Strided, filter: Strided
+) -> Strided | None:
+    if (backward := reversed_geometry(geometry)) is None:
+        return None
+    return _convolved(loops, backward, grad, filter.take_axes([3, 1, 2, 0]), is_flipped=True)
 
 
 def _partial_sums(pixels: int, outputs: int) -> int:

@@ -9,7 +9,7 @@ from oarlock.executor.compiler.loops import LoopCollector
 from oarlock.graph.definition import find_definition
 from oarlock.graph.ir.calls import Conv, ConvDirection
 from oarlock.graph.layouts import TO_CHANNELS_LAST
-from oarlock.graph.ops.windows.convolution import Convolution
+from oarlock.graph.ops.windows.convolution_sizes import Convolution
 from oarlock.graph.sizes import same_shape
 from oarlock.kernels.cpu.backend import CPUBackend
 from oarlock.kernels.cpu.compiler import CPUCompiler
