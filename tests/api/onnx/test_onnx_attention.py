@@ -39,3 +39,20 @@ def test_grouped_attention_with_a_cache_is_one_op(tmp_path, place, mask_dtype):
         expected = ReferenceEvaluator(model).run(None, feed)
         for value, wanted in zip(executor.run(program, feed, fetches), expected, strict=True):
             np.testing.assert_allclose(value, wanted, atol=1e-5)
+
+
+def test_fine_tuning_stores_no_scores(tmp_path):
+    inputs = [helper.make_tensor_value_info(name, 1, ["b", 2, "s", 8]) for name in "qkv"]
+    node = helper.make_node("Attention", list("qkv"), ["y"], is_causal=1)
+    graph = helper.make_graph([node], "attention", inputs, [helper.make_tensor_value_info("y", 1, None)])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 24)]), tmp_path / "model.onnx")
+    program, names, (result,) = oarlock.onnx.load(tmp_path / "model.onnx")
+    sources = [program.global_block().var(name) for name in names]
+    for each in sources:
+        each.stop_gradient = False
+    with static.program_guard(program):
+        gradients = static.gradients([result.square()], sources)
+    assert "softmax" not in [each.type for each in static.plan(program, "cpu", gradients).flow.nodes]
+    feed = dict(zip(names, np.random.default_rng(0).standard_normal((3, 1, 2, 40, 8), "float32"), strict=True))
+    runs = (static.Executor("cpu", mode=mode).run(program, feed, gradients) for mode in ("compiled", "reference"))
+    np.testing.assert_allclose(*runs, atol=2e-5)

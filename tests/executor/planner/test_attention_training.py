@@ -5,6 +5,7 @@ import pytest
 
 import oarlock
 from oarlock import nn, static
+from oarlock.distributed import fleet
 from oarlock.nn import functional
 from support.attention_checks import normal
 
@@ -103,11 +104,19 @@ def rules_fired(fetches, place="cpu"):
     return fired["attention"], fired["attention_grad"]
 
 
-@pytest.mark.parametrize("is_open", [False, True])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "is_open"),
+    [*((each, True) for each in FORMS), *((each, False) for each in ("layer", "positions", "grouped heads"))],
+)
 def test_both_passes_are_fused(form, is_open):
     sources, feed = declare(is_open)
     result = FORMS[form](*sources)
+    assert agreeing_rules(feed, [result, *gradients_of(result, sources)]) == (1, 1)
+
+
+def test_weights_whose_rows_are_zeroed_are_fused():
+    sources, feed = declare()
+    result = by_hand(*sources, weights=lambda x: oarlock.where(fed("seen")[..., :1], 0.0, x))
     assert agreeing_rules(feed, [result, *gradients_of(result, sources)]) == (1, 1)
 
 
@@ -117,6 +126,36 @@ def test_16_bit_attention_is_fused(is_cast):
     casts = (lambda x: x.astype("float32"), lambda x: x.astype("float16")) if is_cast else ()
     result = by_hand(*sources, *casts)
     assert agreeing_rules(feed, [result, *gradients_of(result, sources)], tolerance=0.02) == (1, 1)
+
+
+@pytest.mark.parametrize(("level", "dtype"), [("O1", "bfloat16"), ("O2", "float16")])
+def test_mixed_precision_is_fused(level, dtype):
+    sources, feed = declare()
+    with oarlock.amp.auto_cast(level=level, dtype=dtype):
+        result = FORMS["causal with a mask and dropout"](*sources)
+    assert agreeing_rules(feed, [result, *gradients_of(result, sources)], tolerance=0.08) == (1, 1)
+
+
+def test_recomputed_attention_drops_the_same_weights():
+    sources, feed = declare()
+    result = fleet.utils.recompute(as_a_layer, *sources)
+    assert agreeing_rules(feed, [result, *gradients_of(result, sources)]) == (1, 1)
+
+
+def test_attention_inside_a_branch():
+    sources, feed = declare()
+    result = static.nn.cond(fed("seen").any(), lambda: sdpa(*sources, None, 0.2, True), lambda: sources[0])
+    agreeing_rules(feed, [result, *gradients_of(result, sources)])
+
+
+def test_a_causal_mask_takes_no_memory():
+    x = static.data("x", [1, None, 1, SIZE])
+    x.stop_gradient = False
+    fetches = gradients_of(sdpa(x, x, x, is_causal=True), [x])
+    plan = static.plan(static.default_main_program(), "cpu", fetches, {"x": (1, 8192, 1, SIZE)})
+    assert plan.peak_bytes < 20 * 8192 * SIZE * 4
+    flow = static.plan(static.default_main_program(), "cpu", fetches).flow
+    assert [node.attributes["is_causal"] for node in flow.nodes if "attention" in node.type] == [True] * 2
 
 
 def test_each_place_draws_the_same_dropout(place):

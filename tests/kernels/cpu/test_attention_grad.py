@@ -8,7 +8,8 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.graph.builder import append_op
-from support.attention_checks import check_gradient, normal, operands
+from oarlock.kernels.cpu.runtime import tasks
+from support.attention_checks import check, check_gradient, normal, operands
 
 
 def edges_of_blocks(executor):
@@ -34,10 +35,10 @@ def masks(executor):
     added = [np.where(each, 0, fill).astype("float32") for each in seen[:3] for fill in (-np.inf, -1e4, -3.0)]
     # Queries that see no key weigh all keys alike, or have weights of NaN.
     added += [np.where(seen[3], 0, fill).astype("float32") for fill in (np.finfo("float32").min, -np.inf)]
-    check_gradient(executor, [[*operands(200, 330), each] for each in added])
-    check_gradient(executor, [[*operands(200, 330), added[-1]]], zeroes_nan=True)
+    check_gradient(executor, [[*operands(200, 330, batch=()), each] for each in added])
+    check_gradient(executor, [[*operands(200, 330, batch=()), added[-1]]], zeroes_nan=True)
     for fill in (-np.inf, -1e4, 0.5):
-        cases = [[*operands(200, 330), each] for each in seen]
+        cases = [[*operands(200, 330, batch=()), each] for each in seen]
         check_gradient(executor, cases, lambda *x: (*x[:4], None, x[4]), fill=fill)
 
 
@@ -65,6 +66,15 @@ def strided_operands(executor):
 def test_the_gradient_on_each_cpu_target(cpu_target, thread_setting, scenario):
     oarlock.set_num_threads(3)
     scenario(static.Executor("cpu"))
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_long_tasks_are_cut_into_calls(monkeypatch, thread_setting, threads):
+    monkeypatch.setattr(tasks, "MOST_CYCLES_FOR_A_CALL", 100_000)
+    oarlock.set_num_threads(threads)
+    cases = [operands(1601, 100, batch=(1,)), operands(301, 303, batch=(3,))]
+    check(static.Executor("cpu"), cases, around=lambda attend, *x: attend(*x, is_causal=True))
+    check_gradient(static.Executor("cpu"), cases, is_causal=True)
 
 
 def test_one_head_in_parts_gives_the_same_bits_in_every_run(thread_setting):

@@ -10,7 +10,7 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.kernels.cpu.codegen import jit
-from oarlock.kernels.cpu.library.attention import forward as kernel
+from oarlock.kernels.cpu.library.attention import backward, forward
 from oarlock.nn.functional import scaled_dot_product_attention
 from support.attention_checks import normal
 from support.concurrency import in_child
@@ -23,7 +23,7 @@ SIZE = 32
 @pytest.fixture
 def multiply_adds(monkeypatch, thread_setting):
     """A counter, to which the kernel adds the size of each matmul that it calls on packed operands."""
-    counter, multiply = np.zeros(1, np.int64), kernel.multiply_row_block
+    counter, multiply = np.zeros(1, np.int64), forward.multiply_row_block
 
     def count_and_multiply(tiling, left, panels, result, sizes):
         function, (rows, width, length, _) = panels.function, sizes
@@ -35,8 +35,9 @@ def multiply_adds(monkeypatch, thread_setting):
         return jit.Code(jit.MachineCode(jit.object_code(write(), target), target), 0)
 
     oarlock.set_num_threads(1)
-    monkeypatch.setattr(kernel, "multiply_row_block", count_and_multiply)
-    monkeypatch.setattr(kernel, "compile_once", compile_uncached)
+    for kernel in (forward, backward):
+        monkeypatch.setattr(kernel, "multiply_row_block", count_and_multiply)
+        monkeypatch.setattr(kernel, "compile_once", compile_uncached)
     return counter
 
 
@@ -64,6 +65,19 @@ def test_causal_attention_does_about_half_the_multiplications(cpu_target, multip
     assert 0.5 < causal / unmasked < 0.6
     head = np.float64(x[:, 0])
     np.testing.assert_allclose(mixed, attention(head, head, head, None, visible, scale=0.25), atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["is_causal", "penalty"])
+def test_causal_training_does_about_half_the_multiplications(multiply_adds, form):
+    """A penalty of -1e4 hides a key too, where the scores are far smaller."""
+    tokens = 1536
+    x, mask = static.data("x", [tokens, 1, SIZE]), static.data("mask", [tokens, tokens])
+    x.stop_gradient = False
+    options = {"is_causal": True} if form == "is_causal" else {"attn_mask": mask}
+    gradients = static.gradients([scaled_dot_product_attention(x, x, x, **options).square()], [x])
+    feed = {"x": normal(x.shape)[0], "mask": (np.tri(tokens, dtype="float32") - 1) * 1e4}
+    static.Executor("cpu").run(feed=feed, fetch_list=gradients)
+    assert 0.5 < multiply_adds[0] / (7 * tokens * tokens * SIZE) < 0.6
 
 
 def forbidden_after(values, capacity):

@@ -15,7 +15,7 @@ from oarlock.graph.places import HOST
 from oarlock.kernels.cpu.codegen.arguments import Address
 from oarlock.kernels.cpu.runtime.table import Table
 from oarlock.nn import functional
-from support.attention_checks import check as check_attention, normal, operands
+from support.attention_checks import check as check_attention, check_gradient, normal, operands
 from support.guarded_memory import SHAPES, guard_pages, vectors_like
 from support.random_graph_checks import check_graph
 from support.random_graphs import random_graph
@@ -103,6 +103,7 @@ def test_attention(guarded):
     cases = [[*operands(queries, keys), *normal((queries, keys))] for queries, keys in ((2, 3), (29, 261))]
     check_attention(static.Executor("cpu"), cases)
     check_attention(static.Executor("cpu"), [[*each, each[3] < 1] for each in cases])
+    check_gradient(static.Executor("cpu"), [[*each, each[3] < 1] for each in cases], is_causal=True)
 
 
 @pytest.mark.parametrize("channels", [3, 19])

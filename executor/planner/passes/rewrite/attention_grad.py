@@ -22,6 +22,7 @@ from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.ir.calls import default_accumulator
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.attention import example_attention_grad
+from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.program import Variable
 from oarlock.kernels.backend import backend_of
 
@@ -30,11 +31,15 @@ _LEAST_LENGTH = 16
 
 
 class _Source(NamedTuple):
-    """A tensor in the shape of the weights is `dropout(where(isnan(weights), 0, value))`, or part of that."""
+    """A tensor in the shape of the weights is `value`, perhaps after a dropout and a `where` that zeroes some.
+
+    That `where` finds the weights that are NaN, or else has a condition for whole `rows`.
+    """
 
     value: Value
     dropout: Node | None
-    zeroes_nan: bool
+    is_guarded: bool
+    rows: Value | None
 
 
 def attention_grad(graph: Graph, node: Node) -> Match | None:
@@ -61,7 +66,7 @@ def attention_grad(graph: Graph, node: Node) -> Match | None:
 
     # Whether each operand has its length on its last axis but one, as the op wants it.
     upright = [True, scores.matmul.attributes["transpose_y"], matmul.attributes["transpose_y"]]
-    of_value, zeroes_nan = walk.value_gradient(source.dropout, grad, upright[2])
+    of_value, zeroes_nan = walk.value_gradient(source, grad, upright[2])
     products = [
         _product(graph, (of_dots, False), (key, not upright[1]), True),
         _product(graph, (of_dots, True), (query, False), upright[1]),
@@ -84,7 +89,10 @@ def attention_grad(graph: Graph, node: Node) -> Match | None:
         mask: Variable | None,
         condition: Variable | None,
         seed: Variable | None,
+        rows: Variable | None,
     ) -> list[Variable]:
+        # If these rows see no key, their weights are NaN, which `zeroes_nan` keeps from the values' gradient.
+        grad = grad if rows is None else choose(rows, 0, grad)
         matrices = (
             x if is_upright else swapped(x)
             for x, is_upright in zip((query, key, value), upright, strict=True)
@@ -98,7 +106,7 @@ def attention_grad(graph: Graph, node: Node) -> Match | None:
     seed = source.dropout.inputs["Key"][0] if source.dropout else None
     first, *others = results.values()
     return Match(
-        first, [grad, query, key, value, scores.mask, scores.condition, seed], build, walk.ends, others
+        first, [grad, query, key, value, scores.mask, scores.condition, seed, source.rows], build, walk.ends, others
     )
 
 
@@ -162,7 +170,7 @@ class _Walk:
 
     def source(self, value: Value) -> _Source:
         graph, weights = self._graph, self._scores.weights
-        dropout, zeroes_nan = None, False
+        dropout, is_guarded, rows = None, False, None
         while node := graph.producer(value):
             first, *others = operands(node) or [value]
             if _only_rounds(node):
@@ -172,28 +180,32 @@ class _Walk:
             elif node.type == "sum_like" and others[0].meta.shape == weights.meta.shape:
                 value = first
                 self.ends += others
-            elif node.type == "where" and graph.number(others[0], weights) == 0 and self._finds_nan(first):
-                value, zeroes_nan = others[1], True
+            elif node.type == "where" and not is_guarded and graph.number(others[0], weights) == 0:
+                if first.meta.shape[-1:] == (1,) and first.meta.rank <= weights.meta.rank:
+                    rows = graph.original(first)
+                elif not self._finds_nan(first):
+                    break
+                value, is_guarded = others[1], True
                 self.ends.append(first)
             else:
                 break
-        return _Source(value, dropout, zeroes_nan)
+        return _Source(value, dropout, is_guarded, rows)
 
     def _finds_nan(self, condition: Value) -> bool:
         test = self._graph.producer(condition, "isnan")
         return test is not None and self._graph.same(operands(test)[0], self._scores.weights)
 
     def value_gradient(
-        self, dropout: Node | None, grad: Value, is_upright: bool
+        self, like: _Source, grad: Value, is_upright: bool
     ) -> tuple[Value | None, bool]:
         """`dropout(weights)^T @ grad`, and whether weights that are NaN count as 0 in it."""
-        graph, draw = self._graph, self._draw(dropout)
+        graph, zeroed = self._graph, self._zeroed(like)
         for used in self._multiplied_by(grad):
             source = self.source(used)
-            is_alike = graph.same(source.value, self._scores.weights) and self._draw(source.dropout) == draw
+            is_alike = graph.same(source.value, self._scores.weights) and self._zeroed(source) == zeroed
             if is_alike and (found := _product(graph, (used, True), (grad, False), is_upright)):
                 self.ends.append(used)
-                return found, source.zeroes_nan
+                return found, source.is_guarded
         return None, False
 
     def _multiplied_by(self, value: Value) -> Iterator[Value]:
@@ -201,14 +213,12 @@ class _Walk:
             if node.type == "matmul" and (other := self._graph.other_operand(node, value)):
                 yield other
 
-    def _draw(self, dropout: Node | None) -> object:
-        if dropout is None:
-            return None
-        return (
-            self._graph.original(dropout.inputs["Key"][0]),
-            dropout.attributes["p"],
-            dropout.attributes["scale"],
-        )
+    def _zeroed(self, source: _Source) -> object:
+        """It is equal for two sources that have the same elements zeroed, and the rest scaled alike."""
+        if (dropout := source.dropout) is None:
+            return source.rows
+        key = self._graph.original(dropout.inputs["Key"][0])
+        return source.rows, key, dropout.attributes["p"], dropout.attributes["scale"]
 
     def through_masks(self, gradient: Value) -> Value | None:
         """From the gradient of the softmax's input to that of the dot products."""
