@@ -53,6 +53,10 @@ def test_fine_tuning_stores_no_scores(tmp_path):
     with static.program_guard(program):
         gradients = static.gradients([result.square()], sources)
     assert "softmax" not in [each.type for each in static.plan(program, "cpu", gradients).flow.nodes]
-    feed = dict(zip(names, np.random.default_rng(0).standard_normal((3, 1, 2, 40, 8), "float32"), strict=True))
-    runs = (static.Executor("cpu", mode=mode).run(program, feed, gradients) for mode in ("compiled", "reference"))
+    feed = dict(
+        zip(names, np.random.default_rng(0).standard_normal((3, 1, 2, 40, 8), "float32"), strict=True)
+    )
+    runs = (
+        static.Executor("cpu", mode=mode).run(program, feed, gradients) for mode in ("compiled", "reference")
+    )
     np.testing.assert_allclose(*runs, atol=2e-5)

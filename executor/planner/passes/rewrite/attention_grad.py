@@ -106,7 +106,11 @@ def attention_grad(graph: Graph, node: Node) -> Match | None:
     seed = source.dropout.inputs["Key"][0] if source.dropout else None
     first, *others = results.values()
     return Match(
-        first, [grad, query, key, value, scores.mask, scores.condition, seed, source.rows], build, walk.ends, others
+        first,
+        [grad, query, key, value, scores.mask, scores.condition, seed, source.rows],
+        build,
+        walk.ends,
+        others,
     )
 
 
@@ -195,9 +199,7 @@ class _Walk:
         test = self._graph.producer(condition, "isnan")
         return test is not None and self._graph.same(operands(test)[0], self._scores.weights)
 
-    def value_gradient(
-        self, like: _Source, grad: Value, is_upright: bool
-    ) -> tuple[Value | None, bool]:
+    def value_gradient(self, like: _Source, grad: Value, is_upright: bool) -> tuple[Value | None, bool]:
         """`dropout(weights)^T @ grad`, and whether weights that are NaN count as 0 in it."""
         graph, zeroed = self._graph, self._zeroed(like)
         for used in self._multiplied_by(grad):
