@@ -148,7 +148,9 @@ def test_whole_results_are_exact(cpu_target, dtype):
     )
     check("log2", twos, [2.0**each for each in twos])
     check("log10", tens, [float(f"1e{each}") for each in tens])
-    powers = [(x**y, x, y) for x in range(-300, 300) for y in range(25) if abs(x**y) <= 2**24]
+    powers = [
+        (x**y, x, y) for x in range(-300, 300) for y in range(54) if abs(x**y) <= 2 ** (limits.nmant + 1)
+    ]
     check("pow", *zip(*powers, *((x, x * x, 0.5) for x in range(4096)), strict=True))
     check("hypot", [5, 13, 29], [3, 5, 20], [4, 12, 21])
     for name in ("exp", "cos", "cosh"):

@@ -7,9 +7,16 @@ function relies on `fma` being fused, since the baseline target rounds its produ
 from collections.abc import Callable
 from typing import NamedTuple
 
-from oarlock.graph.dtypes import FLOAT32, DType
+from oarlock.graph.dtypes import FLOAT32, FLOAT64, DType
 from oarlock.kernels.cpu.codegen.builder import Register
-from oarlock.kernels.cpu.codegen.vector_math import algebraic, exponential, float32, floats, trigonometric
+from oarlock.kernels.cpu.codegen.vector_math import (
+    algebraic,
+    exponential,
+    float32,
+    floats,
+    powers,
+    trigonometric,
+)
 from oarlock.kernels.cpu.codegen.vector_math.float32 import exp_up_to_one
 
 __all__ = ["exp_up_to_one", "vector_function"]
@@ -42,6 +49,7 @@ _FOR_BOTH_DTYPES = {
     "acos": VectorFunction(trigonometric.acos, 11),
     "atan": VectorFunction(trigonometric.atan, 14),
     "atan2": VectorFunction(trigonometric.atan2, 16),
+    "pow": VectorFunction(powers.power, 45),
     "hypot": VectorFunction(algebraic.hypot, 14),
     "fmod": VectorFunction(algebraic.fmod, 16),
     "copysign": VectorFunction(floats.copysign, 1),
@@ -51,10 +59,9 @@ _FOR_FLOAT32 = _FOR_BOTH_DTYPES | {
     "tanh": VectorFunction(float32.tanh, 12),
     "erf": VectorFunction(float32.erf, 18),
     "normcdf": VectorFunction(float32.normal_cdf, 11),
-    "pow": VectorFunction(float32.power, 45),
 }
 
 
 def vector_function(name: str, dtype: DType) -> VectorFunction | None:
     """The function that has this name in C, if it is written here for that dtype."""
-    return (_FOR_FLOAT32 if dtype == FLOAT32 else _FOR_BOTH_DTYPES).get(name)
+    return {FLOAT32: _FOR_FLOAT32, FLOAT64: _FOR_BOTH_DTYPES}.get(dtype, {}).get(name)

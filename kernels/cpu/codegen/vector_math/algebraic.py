@@ -4,7 +4,7 @@ import math
 
 from oarlock.graph.dtypes import FLOAT64
 from oarlock.kernels.cpu.codegen.builder import Register
-from oarlock.kernels.cpu.codegen.vector_math.floats import bits_of, from_bits, times_sign_of, with_rare_lanes
+from oarlock.kernels.cpu.codegen.vector_math.floats import leading_bits, times_sign_of, with_rare_lanes
 
 # A whole number of this many bits, times either half of a float64, is exact.
 _QUOTIENT_BITS = 26
@@ -25,7 +25,7 @@ def fmod(x: Register, y: Register) -> Register:
     quotient = (dividend / divisor).intrinsic("floor")
     is_rare = quotient >= 2.0**_QUOTIENT_BITS
     if x.dtype == FLOAT64:
-        high = from_bits(bits_of(divisor) & -(2 << _QUOTIENT_BITS))
+        high = leading_bits(divisor, _QUOTIENT_BITS)
         rest = quotient.fma(high - divisor, quotient.fma(-high, dividend))
         # The division may have rounded up to a whole number, whose product may in turn overflow.
         rest = (rest < 0).select(rest + divisor, rest)

@@ -16,7 +16,7 @@ from oarlock.kernels.cpu.codegen.vector_math.polynomials import Series, polynomi
 
 _LN2 = math.log(2)
 # In two pieces. The first can be multiplied by any exponent exactly.
-_LN2_PIECES = {
+LN2_PIECES = {
     FLOAT32: [355 / 512, _LN2 - 355 / 512],
     FLOAT64: in_pieces("0.693147180559945309417232121458", 40, 2),
 }
@@ -26,7 +26,7 @@ _LOG10_OF_2 = {
 }
 
 # (exp(r) - 1 - r) / r^2. The minimax fit for float32 has one term less than this series would.
-_EXP = Series(lambda n: 1 / math.factorial(n + 2), -_LN2 / 2, _LN2 / 2)
+EXP_SERIES = Series(lambda n: 1 / math.factorial(n + 2), -_LN2 / 2, _LN2 / 2)
 EXP_FLOAT32 = (0.00138825181, 0.00836653829, 0.0416672004, 0.166665435, 0.499999982)
 # In the square of the argument: (2 atanh(s) - 2s) / s^3, (sinh(x) - x) / x^3, and erf(x) / x - 1.
 _ATANH = Series(lambda n: 2 / (2 * n + 3), 0, (3 - 2 * math.sqrt(2)) ** 2)
@@ -57,7 +57,7 @@ _ERF_FAR = (
 
 def reduce_by_ln2(x: Register, bias: int) -> tuple[Register, Register]:
     """(n + bias, r) such that x = n ln(2) + r with the smallest r. Only the first's low bits are valid."""
-    offset, (high, low) = FORMATS[x.dtype].rounder + bias, _LN2_PIECES[x.dtype]
+    offset, (high, low) = FORMATS[x.dtype].rounder + bias, LN2_PIECES[x.dtype]
     rounded = x.fma(1 / _LN2, offset)
     whole = rounded - offset
     return bits_of(rounded), whole.fma(-low, whole.fma(-high, x))
@@ -66,7 +66,7 @@ def reduce_by_ln2(x: Register, bias: int) -> tuple[Register, Register]:
 def split_exp(x: Register, bias: int, bits: int | None = None) -> tuple[Register, Register]:
     """(n + bias, p) such that exp(x) = 2^n (1 + p)."""
     exponent, rest = reduce_by_ln2(x, bias)
-    series = polynomial(rest, EXP_FLOAT32) if x.dtype == FLOAT32 else _EXP.at(rest, bits)
+    series = polynomial(rest, EXP_FLOAT32) if x.dtype == FLOAT32 else EXP_SERIES.at(rest, bits)
     return exponent, series.fma(rest * rest, rest)
 
 
@@ -130,7 +130,7 @@ def split_normal(x: Register) -> tuple[Register, Register]:
     return large - (2.0**fraction_bits + bias), fraction
 
 
-def _split(x: Register) -> tuple[Register, Register]:
+def split_positive(x: Register) -> tuple[Register, Register]:
     """`split_normal` for any positive x."""
     _, fraction_bits, bias = FORMATS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - bias)
@@ -152,17 +152,17 @@ def _with_log_limits(x: Register, result: Register) -> Register:
 
 
 def log(x: Register) -> Register:
-    (whole, fraction), (high, low) = _split(x), _LN2_PIECES[x.dtype]
+    (whole, fraction), (high, low) = split_positive(x), LN2_PIECES[x.dtype]
     return _with_log_limits(x, whole.fma(high, log_near_one(fraction, whole * low)))
 
 
 def log2(x: Register) -> Register:
-    whole, fraction = _split(x)
+    whole, fraction = split_positive(x)
     return _with_log_limits(x, log_near_one(fraction, 0).fma(1 / _LN2, whole))
 
 
 def log10(x: Register) -> Register:
-    (whole, fraction), (high, low) = _split(x), _LOG10_OF_2[x.dtype]
+    (whole, fraction), (high, low) = split_positive(x), _LOG10_OF_2[x.dtype]
     return _with_log_limits(
         x, whole.fma(high, log_near_one(fraction, 0).fma(math.log10(math.e), whole * low))
     )
@@ -170,7 +170,7 @@ def log10(x: Register) -> Register:
 
 def log1p(x: Register) -> Register:
     rounded = x + 1
-    (whole, fraction), (high, low) = split_normal(rounded), _LN2_PIECES[x.dtype]
+    (whole, fraction), (high, low) = split_normal(rounded), LN2_PIECES[x.dtype]
     # This puts back what rounding 1 + x lost.
     correction = (x - (rounded - 1)) / rounded
     result = whole.fma(high, log_near_one(fraction, whole.fma(low, correction)))

@@ -1,18 +1,16 @@
-"""Functions for float32 alone: those of activations, trimmed to the fewest instructions, and `pow`.
+"""Functions for float32 alone: those of activations, trimmed to the fewest instructions.
 
 The polynomials are minimax fits (Lawson's iteration on Chebyshev points), highest power first.
 """
 
 import math
 
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT32
+from oarlock.graph.dtypes import FLOAT32, INT32
 from oarlock.kernels.cpu.codegen.builder import Register
 from oarlock.kernels.cpu.codegen.vector_math.exponential import (
     EXP_FLOAT32,
-    log_near_one,
     reduce_by_ln2,
     split_exp,
-    split_normal,
 )
 from oarlock.kernels.cpu.codegen.vector_math.floats import FORMATS, times_sign_of, two_to
 from oarlock.kernels.cpu.codegen.vector_math.polynomials import polynomial
@@ -109,22 +107,3 @@ def exp_up_to_one(x: Register) -> Register:
     It gives 0 for most subnormal results, which some processors multiply very slowly.
     """
     return _exp2_up_to_one(x * (1 / math.log(2)))
-
-
-def power(x: Register, y: Register) -> Register:
-    """exp(y log|x|) in float64, with enough bits that a result that is a float32 comes out exactly."""
-    size = x.intrinsic("fabs")
-    whole, fraction = split_normal(size.astype(FLOAT64))
-    product = log_near_one(fraction, whole * math.log(2), bits=35) * y.astype(FLOAT64)
-    exponent, fraction = split_exp(product.at_most(200.0).at_least(-200.0), FORMATS[FLOAT64].bias, bits=28)
-    scale = two_to(exponent)
-    # For a base of 0 or infinity, the sign of y log|x| decides between those two.
-    limit = (size - 1) * y
-    limit = (limit < 0).select(0, limit * math.inf)
-    result = ((size > 0) & (size < math.inf)).select(fraction.fma(scale, scale).astype(FLOAT32), limit)
-    result = (y.equals(0) | x.equals(1) | (size.equals(1) & y.equals(y))).select(1, result)
-
-    is_whole, half = y.intrinsic("rint").equals(y), y * 0.5
-    is_odd = is_whole & ~half.intrinsic("rint").equals(half)
-    is_complex = (x < 0) & (x > -math.inf) & ~is_whole
-    return is_complex.select(math.nan, is_odd.select(times_sign_of(x, result), result))

@@ -38,6 +38,11 @@ def two_to(biased_exponent: Register) -> Register:
     return from_bits(biased_exponent << FORMATS[from_bits(biased_exponent).dtype].fraction_bits)
 
 
+def leading_bits(x: Register, count: int) -> Register:
+    """x, cut off after that many significant bits."""
+    return from_bits(bits_of(x) & -(1 << (FORMATS[x.dtype].fraction_bits + 1 - count)))
+
+
 def times_sign_of(x: Register, value: Register) -> Register:
     return from_bits(bits_of(value) ^ (bits_of(x) & FORMATS[x.dtype].sign_bit))
 
