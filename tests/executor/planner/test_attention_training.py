@@ -9,7 +9,7 @@ from oarlock.distributed import fleet
 from oarlock.nn import functional
 from support.attention_checks import normal
 
-BATCH, HEADS, QUERIES, KEYS, SIZE = 2, 3, 21, 37, 8
+BATCH, HEADS, QUERIES, KEYS, SIZE = 2, 3, 67, 83, 8
 SEEN = np.random.default_rng(0).random((BATCH, 1, QUERIES, KEYS)) < 0.7
 BIAS = np.where(SEEN, 0, -1e4).astype("float32")
 
@@ -169,6 +169,12 @@ def test_a_back_end_without_the_kernel_keeps_the_small_ops():
     sources, _ = declare()
     result = by_hand(*sources)
     assert rules_fired([result, *gradients_of(result, sources)], "gpu") == (0, 0)
+
+
+def test_short_scores_are_stored():
+    sources, _ = declare()
+    result = by_hand(*(each[:, :64] for each in sources))
+    assert rules_fired([result, *gradients_of(result, sources)]) == (0, 0)
 
 
 def test_any_variable_can_be_fetched():

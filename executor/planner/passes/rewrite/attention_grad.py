@@ -26,12 +26,13 @@ from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.program import Variable
 from oarlock.kernels.backend import backend_of
 
-# With fewer queries or keys, the scores are too small for computing them again to pay.
-_LEAST_LENGTH = 16
+# With no more queries or keys than this, or than the head size, the scores take little memory, and it is
+# quicker to store them than to compute them again.
+_MOST_STORED_LENGTH = 64
 
 
 class _Source(NamedTuple):
-    """A tensor in the shape of the weights is `value`, perhaps after a dropout and a `where` that zeroes some.
+    """A tensor in the weights' shape is `value`, perhaps after a dropout and a `where` that zeroes some.
 
     That `where` finds the weights that are NaN, or else has a condition for whole `rows`.
     """
@@ -51,7 +52,9 @@ def attention_grad(graph: Graph, node: Node) -> Match | None:
     (weights,) = node.outputs
     if not (found := _softmax_gradient(graph, weights)) or not (scores := find_scores(graph, node)):
         return None
-    if any(isinstance(size, int) and size < _LEAST_LENGTH for size in weights.meta.shape[-2:]):
+    size = operands(scores.matmul)[0].meta.shape[-1:]
+    most = max([_MOST_STORED_LENGTH, *(each for each in size if isinstance(each, int))])
+    if any(isinstance(length, int) and length <= most for length in weights.meta.shape[-2:]):
         return None
     walk, (of_weights, of_scores) = _Walk(graph, scores), found
     source = walk.source(of_weights)
