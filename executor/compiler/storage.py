@@ -113,10 +113,10 @@ def reuse_dead_operands(
             x for x in read if is_walked[x] and last_use[x] is kernel and writers[x] and x not in external
         ]
         for result in kernel.writes:
-            owner = next((each for each in dead if bytes_of(each) == bytes_of(result)), None)
-            if owner and result not in taken and writers[result] == 1 and is_walked[result]:
-                dead.remove(owner)
-                aliases[result], last_use[owner] = owner, last_use[result]
+            spare = next((each for each in dead if bytes_of(each) == bytes_of(result)), None)
+            if spare and result not in taken and writers[result] == 1 and is_walked[result]:
+                dead.remove(spare)
+                aliases[result], last_use[spare] = spare, last_use[result]
 
 
 def is_elementwise(kernel: FusedKernel) -> bool:

@@ -243,23 +243,29 @@ class WinogradFilterGrad(WinogradCall):
 
 
 @dataclass(eq=False, kw_only=True)
-class DepthwiseConv(Call):
-    """Convolves each channel of an [N, H, W, C] image with its own filter. The kernel adds the padding.
+class DepthwiseCall(Call):
+    """Slides a window over each channel on its own. The channels of the [N, H, W, C] `image` are adjacent.
 
-    The image's channels are adjacent in memory, and `weights` is a contiguous [height, width, C]. If there is
-    a `zero`, that one number is subtracted from each element of the image before the padding is added.
+    The kernel adds the padding. If the call `is_transposed`, `image` is the gradient of the output that has
+    this `geometry`, and the result is that of the input.
+    """
 
-    If it `is_transposed`, `image` is the gradient of the output of such a convolution with that `geometry`,
-    and the result is that of its image.
+    image: Strided
+    geometry: WindowGeometry
+    is_transposed: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class DepthwiseConv(DepthwiseCall):
+    """Convolves each channel with its own filter. `weights` is a contiguous [height, width, C].
+
+    If there is a `zero`, that one number is subtracted from each element of the image before it is padded.
     """
 
     operand_fields = ("image", "weights", "zero")
 
-    image: Strided
     weights: Strided
-    geometry: WindowGeometry
     zero: Strided | None = None
-    is_transposed: bool = False
 
     def multiply_adds(self) -> Size:
         output = self.image if self.is_transposed else self.result
@@ -267,7 +273,7 @@ class DepthwiseConv(Call):
 
 
 @dataclass(eq=False, kw_only=True)
-class DepthwiseFilterGrad(Call):
+class DepthwiseFilterGrad(DepthwiseCall):
     """Partial sums, [parts, height, width, C], which add up to the gradient of a `DepthwiseConv`'s weights.
 
     Each part covers about as many pixels of `grad`, which is contiguous.
@@ -275,12 +281,28 @@ class DepthwiseFilterGrad(Call):
 
     operand_fields = ("image", "grad")
 
-    image: Strided
     grad: Strided
-    geometry: WindowGeometry
 
     def multiply_adds(self) -> Size:
         return product((*self.grad.shape, *self.result.shape[1:3]))
+
+
+@dataclass(eq=False, kw_only=True)
+class MaxPool(DepthwiseCall):
+    """The maximum of each window, in which NaN wins.
+
+    Given the contiguous `maxima`, it finds the *winners* instead: the int32 offset in each window of the
+    first pixel that has its maximum, or the window's area if none has. Transposed, it takes such `winners`
+    and a contiguous `image`, and adds each element of that to the pixel that won its window.
+    """
+
+    operand_fields = ("image", "maxima", "winners")
+
+    maxima: Strided | None = None
+    winners: Strided | None = None
+
+    def multiply_adds(self) -> Size:
+        return 0
 
 
 class WeightDropout(NamedTuple):

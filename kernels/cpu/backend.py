@@ -19,10 +19,12 @@ from oarlock.graph.ir.calls import (
     Attention,
     AttentionGrad,
     Call,
+    DepthwiseCall,
     DepthwiseConv,
     DepthwiseFilterGrad,
     FindTrue,
     Matmul,
+    MaxPool,
     NarrowMatmul,
     OrderedCall,
     Pack,
@@ -70,6 +72,8 @@ class CPUBackend(Backend):
         if isinstance(call, DepthwiseConv) and call.image.dtype in (*BYTES, BFLOAT16) and dtype == FLOAT32:
             # The kernel widens the image as it reads it.
             call = replace(call, image=Buffer(call.image.shape, dtype).whole(), zero=None)
+        if isinstance(call, MaxPool):  # The kernel needs the winners to be as wide as the elements.
+            return call.image.dtype == dtype == FLOAT32 and _fits_depthwise(call)
         if isinstance(call, Attention):
             return _can_attend(call)
         # Every other kernel reads, sums and writes one dtype.
@@ -80,7 +84,7 @@ class CPUBackend(Backend):
                 return dtype in WIDE_FLOATS or dtype in INDICES
             case WinogradCall():
                 return dtype == FLOAT32 and tile_side(call) != DIRECT
-            case DepthwiseConv() | DepthwiseFilterGrad():
+            case DepthwiseCall():
                 return dtype in WIDE_FLOATS and _fits_depthwise(call)
         return False
 
@@ -126,7 +130,7 @@ class CPUBackend(Backend):
         return call.writes_whole_result and not isinstance(call, never)
 
     def takes_column_sums(self, call: Call) -> bool:
-        passes_partial_sums = isinstance(call, Matmul | WinogradConv | DepthwiseConv)
+        passes_partial_sums = isinstance(call, Matmul | WinogradConv | DepthwiseConv | MaxPool)
         return passes_partial_sums and _is_within(call.result.shape[-1], limits.MOST_SUMMED_COLUMNS)
 
     def cost(self, call: Call) -> Size:
@@ -148,6 +152,9 @@ class CPUBackend(Backend):
                 cycles += call.left.shape[1] * call.result.shape[1]
             case Attention():  # The softmax.
                 cycles += 2 * call.score_count()
+            case MaxPool():
+                area = product(side.kernel_size for side in call.geometry)
+                cycles += floor_divide(product(call.result.shape) * area, lanes)
             case Argsort():
                 cycles += product(call.rows.shape) * limits.SORT_CYCLES
             case Scan():
@@ -206,12 +213,12 @@ def _can_widen(call: NarrowMatmul) -> bool:
     )
 
 
-def _fits_depthwise(call: DepthwiseConv | DepthwiseFilterGrad) -> bool:
+def _fits_depthwise(call: DepthwiseCall) -> bool:
     down, across = call.geometry
-    if isinstance(call, DepthwiseConv) and call.is_transposed and across.stride > 1:
-        # Which weights meet which pixels of a block must be known at compile time.
-        is_regular = isinstance(across.before, int) and across.stride <= limits.MOST_DEPTHWISE_PIXELS
-        if not (is_regular and _is_within(across.kernel_size, limits.MOST_DEPTHWISE_SEGMENT)):
+    if call.is_transposed and across.stride > 1:
+        # Which weights meet which pixels of a block must be known at compile time, for a whole row.
+        is_regular = isinstance(across.before, int) and across.stride <= limits.MOST_DEPTHWISE_SEGMENT
+        if not (is_regular and _is_within(across.kernel_size, 2 * limits.MOST_DEPTHWISE_SEGMENT)):
             return False
     return (
         _is_within(call.image.shape[3], limits.MOST_DEPTHWISE_CHANNELS)

@@ -30,9 +30,10 @@ def _with_adjacent_channels(loops: Loops, image: Strided) -> Strided:
     return image if image.strides[3] == 1 else loops.contiguous(image)
 
 
-def _with_call(
+def depthwise_call(
     loops: Loops, geometry: WindowGeometry, image: Strided, filter: Strided, is_transposed: bool
 ) -> Strided | None:
+    """The convolution or its input's gradient, or None if the back end has no kernel for it."""
     sizes = (side.size if is_transposed else side.output_size for side in geometry)
     call = DepthwiseConv(
         result=Buffer((image.shape[0], *sizes, image.shape[3]), image.dtype),
@@ -49,14 +50,14 @@ def _with_call(
 
 
 def depthwise_convolution(loops: Loops, geometry: WindowGeometry, image: Strided, filter: Strided) -> Strided:
-    if (result := _with_call(loops, geometry, image, filter, is_transposed=False)) is not None:
+    if (result := depthwise_call(loops, geometry, image, filter, is_transposed=False)) is not None:
         return result
     weights = _channels_innermost(loops, filter)
     return _summed(loops, windows(loops, image, geometry), weights, WITHIN).take_axes([0, 1, 2, 5])
 
 
 def depthwise_input_grad(loops: Loops, geometry: WindowGeometry, grad: Strided, filter: Strided) -> Strided:
-    if (result := _with_call(loops, geometry, grad, filter, is_transposed=True)) is not None:
+    if (result := depthwise_call(loops, geometry, grad, filter, is_transposed=True)) is not None:
         return result
     if (backward := reversed_geometry(geometry)) is not None:
         return depthwise_convolution(loops, backward, grad, flipped(filter))

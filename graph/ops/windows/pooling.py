@@ -6,24 +6,30 @@ All take `window`, `strides`, `paddings` and `ceil_mode`, and may take `dilation
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, BYTES, FLOATS, INT32, INT64, DType
+from oarlock.graph.dtypes import BOOL, BYTES, FLOAT32, FLOATS, INT32, INT64, DType
+from oarlock.graph.ir.calls import MaxPool
 from oarlock.graph.ir.formula import Expression, call, constant, isnan, position, where
 from oarlock.graph.ir.loops import Loops
-from oarlock.graph.ir.views import Strided
+from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.ir.windows import WindowAxis, WindowGeometry
 from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import positions_along
+from oarlock.graph.ops.windows.depthwise import depthwise_call
 from oarlock.graph.ops.windows.geometry import Paddings, Pair, WindowOp, require_shape, window_geometry
 from oarlock.graph.ops.windows.patches import WITHIN, Coverage, gathered, padded, windows
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Shape
+
+# A convolution sums in float32, which is accurate enough for an average of up to this many pixels.
+_MOST_CONVOLVED_TERMS = 32
 
 
 def pool_geometry(
@@ -74,6 +80,11 @@ def _per_window(reduced: Strided) -> Strided:
     return reduced.take_axes([0, 1, 2, 5])
 
 
+def _as_reduced(image: Strided) -> Strided:
+    """Undoes `_per_window`."""
+    return image.take_axes([0, 1, 2, None, None, 3])
+
+
 def _as_image(reduced: Strided) -> Strided:
     return reduced.take_axes([0, 5, 1, 2])
 
@@ -91,8 +102,53 @@ def _kernel_offsets(loops: Loops, geometry: WindowGeometry) -> Strided:
     return loops.map(lambda: position().astype(INT32), shape=(rows.kernel_size, columns.kernel_size, 1))
 
 
+def _suits_calls(image: Strided, geometry: WindowGeometry) -> bool:
+    """Whether the windows of an [N, H, W, C] image are better left to a built-in kernel, if there is one.
+
+    Loops need a padded copy, and load a pixel again for each window over it. They can fuse more, though.
+    """
+    is_tiled = all(side.extent == side.size and side.span == side.stride for side in geometry)
+    is_whole = all(side.extent == side.size and side.output_size == 1 for side in geometry)
+    return not (is_tiled or is_whole) and image.strides[3] == 1 and image.shape[3] != 1
+
+
+def _max_pool_call(
+    loops: Loops, geometry: WindowGeometry, image: Strided, dtype: DType, **others: Strided
+) -> Strided | None:
+    """`others` is one of the optional operands of `MaxPool`. All tensors are [N, H, W, C]."""
+    is_transposed = "winners" in others
+    sizes = (side.size if is_transposed else side.output_size for side in geometry)
+    result = Buffer((image.shape[0], *sizes, image.shape[3]), dtype)
+    pool = MaxPool(
+        result=result, accumulator=image.dtype, image=image, geometry=geometry, is_transposed=is_transposed
+    )
+    if not (_suits_calls(image, geometry) and loops.backend.supports(pool)):
+        return None
+    others |= {"image": image} if is_transposed else {}
+    operands: dict[str, Any] = {name: loops.contiguous(each) for name, each in others.items()}
+    return loops.call(replace(pool, **operands))
+
+
+def _sums_by_call(
+    loops: Loops, geometry: WindowGeometry, image: Strided, is_transposed: bool = False
+) -> Strided | None:
+    """The sums of the windows of an [N, H, W, C] image, as a convolution with ones, or their gradient."""
+    rows, columns = geometry
+    area = rows.kernel_size * columns.kernel_size
+    is_short = isinstance(area, int) and area <= _MOST_CONVOLVED_TERMS
+    if not (is_short and image.dtype == FLOAT32 and _suits_calls(image, geometry)):
+        return None
+    shape = (rows.kernel_size, columns.kernel_size, image.shape[3])
+    ones = loops.map(lambda: constant(1, image.dtype), shape=shape).take_axes([2, 0, 1, None])
+    sums = depthwise_call(loops, geometry, image, ones, is_transposed)
+    return sums and _as_reduced(sums)
+
+
 def _winners(loops: Loops, x: Strided, maxima: Strided, geometry: WindowGeometry) -> Strided:
     """The kernel offset of each window's first maximum. Padding cannot tie with -inf."""
+    image, best = (each.take_axes(TO_CHANNELS_LAST) for each in (x, maxima))
+    if (winners := _max_pool_call(loops, geometry, image, INT32, maxima=best)) is not None:
+        return _as_reduced(winners)
     none = constant(geometry[0].kernel_size * geometry[1].kernel_size, INT32)
 
     def candidate(each: Expression, best: Expression, is_pixel: Expression, offset: Expression) -> Expression:
@@ -138,7 +194,10 @@ class MaxPool2d(WindowOp):
         return _pooled(x, (*FLOATS, *BYTES), **pooling)
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, **pooling: Any) -> Strided:
-        patches = _windows(loops, x, pool_geometry(x.shape, **pooling), lowest(x.dtype))
+        geometry = pool_geometry(x.shape, **pooling)
+        if (maxima := _max_pool_call(loops, geometry, x.take_axes(TO_CHANNELS_LAST), x.dtype)) is not None:
+            return maxima.take_axes(FROM_CHANNELS_LAST)
+        patches = _windows(loops, x, geometry, lowest(x.dtype))
         return _as_image(loops.reduce("max", patches, WITHIN))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **pooling: Any) -> Variable:
@@ -200,6 +259,11 @@ class MaxPool2dGrad(WindowOp):
             return _scattered_to_tiles(loops, geometry, winners, _beside_windows(grad)).take_axes(
                 FROM_CHANNELS_LAST
             )
+        slopes = grad.take_axes(TO_CHANNELS_LAST)
+        if (
+            result := _max_pool_call(loops, geometry, slopes, x.dtype, winners=_per_window(winners))
+        ) is not None:
+            return result.take_axes(FROM_CHANNELS_LAST)
         coverage = Coverage(loops, geometry)
         covering, offsets = (
             coverage.numbered(lambda window, _: window),
@@ -209,7 +273,7 @@ class MaxPool2dGrad(WindowOp):
             _if_equal,
             gathered(loops, _per_window(winners), covering),
             offsets,
-            gathered(loops, grad.take_axes(TO_CHANNELS_LAST), covering),
+            gathered(loops, slopes, covering),
         )
         return _as_image(loops.reduce("sum", shares, WITHIN))
 
@@ -286,7 +350,8 @@ class AvgPool2d(WindowOp):
         **pooling: Any,
     ) -> Strided:
         geometry = pool_geometry(x.shape, **pooling)
-        totals = loops.reduce("sum", _windows(loops, x, geometry), WITHIN)
+        totals = _sums_by_call(loops, geometry, x.take_axes(TO_CHANNELS_LAST))
+        totals = totals or loops.reduce("sum", _windows(loops, x, geometry), WITHIN)
         return _as_image(_averaged(loops, totals, geometry, exclusive, divisor))
 
     def gradient(self, grad: Variable, out: Variable, x: Variable, **attributes: Any) -> Variable:
@@ -320,6 +385,8 @@ class AvgPool2dGrad(WindowOp):
     ) -> Strided:
         geometry = pool_geometry(like.shape, **pooling)
         shares = _averaged(loops, _beside_windows(grad), geometry, exclusive, divisor)
+        if (sums := _sums_by_call(loops, geometry, _per_window(shares), is_transposed=True)) is not None:
+            return _as_image(sums)
         covering = Coverage(loops, geometry).numbered(lambda window, _: window)
         return _as_image(loops.reduce("sum", gathered(loops, _per_window(shares), covering), WITHIN))
 

@@ -50,11 +50,16 @@ def integers(shape):
 
 
 @pytest.fixture
-def check(thread_setting, monkeypatch):
+def launched(thread_setting, monkeypatch):
+    """It has an item for each call of a depthwise kernel that has been compiled."""
     oarlock.set_num_threads(3)
     launch, launched = DepthwiseKernel.launch, []
     monkeypatch.setattr(DepthwiseKernel, "launch", lambda *given: launched.append(1) or launch(*given))
+    return launched
 
+
+@pytest.fixture
+def check(launched):
     def run(case, images, declared=(None, None), dtype="float32"):
         channels, size, strides, paddings, dilations = case
         x = static.data("x", [None, channels, *declared], dtype)
@@ -96,3 +101,28 @@ def test_an_infinite_pixel_reaches_only_the_weights_that_meet_it(check):
     image = integers((1, 8, 3, 11))
     image[..., -1] = np.inf
     check((8, (3, 3), (1, 1), (0, 0, 0, 0), (1, 1)), [image])
+
+
+def test_a_long_transposed_stride(check):
+    check((5, (12, 20), (6, 10), (3, 3, 5, 5), (1, 1)), [integers((1, 5, 18, 31))])
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "vectors"), [(3, 2, 1, "avx2"), (3, 1, 1, "avx512"), (2, 3, 1, "neon")]
+)
+def test_pooling_with_ties_infinities_and_nan(launched, size, stride, padding, vectors):
+    x, grad = static.data("x", [None, 19, None, None]), static.data("grad", [None] * 4)
+    x.stop_gradient = False
+    maxima, mask = functional.max_pool2d(x, size, stride, padding, return_mask=True, ceil_mode=True)
+    means = functional.avg_pool2d(x, size, stride, padding, ceil_mode=True, divisor_override=4)
+    fetches = [maxima, mask, means, *(static.gradients(each, [x], grad)[0] for each in (maxima, means))]
+    compiled, reference = (static.Executor("cpu", mode=mode) for mode in ("compiled", "reference"))
+    for shape in [(2, 19, 4, 3), (2, 19, 10, 37)]:
+        feed = {"x": integers(shape)}
+        feed["x"][0, 0], feed["x"][1, 1, 1], feed["x"][1, 2, :, 2] = -np.inf, np.nan, np.inf
+        feed["grad"] = integers(reference.run(feed=feed, fetch_list=[maxima])[0].shape)
+        with vectors_like(vectors), guard_pages() if os.name == "posix" else contextlib.nullcontext():
+            values = compiled.run(feed=feed, fetch_list=fetches)
+        for value, expected in zip(values, reference.run(feed=feed, fetch_list=fetches), strict=True):
+            np.testing.assert_array_equal(value, expected, strict=True)
+    assert len(launched) == 6

@@ -1,1 +1,1 @@
-"""Depthwise convolution of a channels-last image and its two gradients, vectorised along the channels."""
+"""Depthwise convolution, max pooling and their gradients, vectorised along an image's adjacent channels."""

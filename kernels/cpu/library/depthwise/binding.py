@@ -2,15 +2,15 @@
 
 import functools
 
-from oarlock.graph.ir.calls import DepthwiseConv, DepthwiseFilterGrad
+from oarlock.graph.ir.calls import DepthwiseCall, DepthwiseConv, DepthwiseFilterGrad, MaxPool
 from oarlock.graph.ir.windows import WindowAxis
 from oarlock.graph.sizes import Size, floor_divide, product
 from oarlock.kernels.cpu.codegen.arguments import Address, Argument, address_of, byte_steps
 from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library import limits
-from oarlock.kernels.cpu.library.depthwise.blocks import FREE_SCRATCH, Form, Settings, Term
-from oarlock.kernels.cpu.library.depthwise.sums import write_convolution, write_filter_gradient
+from oarlock.kernels.cpu.library.depthwise.blocks import FREE_SCRATCH, Form, Kind, Settings, Term
+from oarlock.kernels.cpu.library.depthwise.kernels import write_filter_gradient, write_image
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES, Launch, ceiling, launch_by_rows
 
 # The filter's gradient takes so many bytes of each pixel at a time. Its sums then stay in cache.
@@ -19,7 +19,7 @@ _GROUP_BYTES = 1024
 
 def _block_pixels(columns: Size, multiple: int) -> int:
     """The fewest pixels that cut a row into as few blocks as the most would."""
-    most = limits.MOST_DEPTHWISE_PIXELS // multiple
+    most = max(1, limits.MOST_DEPTHWISE_PIXELS // multiple)
     if not isinstance(columns, int):
         return most * multiple
     units = max(1, -(-columns // multiple))
@@ -41,27 +41,41 @@ def _meetings(side: WindowAxis, pixels: int, width: int, is_transposed: bool) ->
     return [(each // side.stride, pixel, weight) for each, pixel, weight in scaled if each % side.stride == 0]
 
 
-class DepthwiseKernel:
-    """The `BuiltInKernel` for `DepthwiseConv` and `DepthwiseFilterGrad`."""
+def _kind(call: DepthwiseCall) -> Kind:
+    if not isinstance(call, MaxPool):
+        return "products"
+    return "shares" if call.winners else "winners" if call.maxima else "maxima"
 
-    def __init__(self, call: DepthwiseConv | DepthwiseFilterGrad, target: Target) -> None:
-        self._call, dtype, across = call, call.result.dtype, call.geometry[1]
-        is_convolution = isinstance(call, DepthwiseConv)
+
+class DepthwiseKernel:
+    """The `BuiltInKernel` for each `DepthwiseCall`."""
+
+    def __init__(self, call: DepthwiseCall, target: Target) -> None:
+        self._call, dtype, across = call, call.accumulator, call.geometry[1]
+        is_transposed = call.is_transposed
         self._zero = call.zero if isinstance(call, DepthwiseConv) else None
-        is_transposed = isinstance(call, DepthwiseConv) and call.is_transposed
-        self._shape = call.result.shape if isinstance(call, DepthwiseConv) else call.grad.shape
+        self._shape = call.grad.shape if isinstance(call, DepthwiseFilterGrad) else call.result.shape
         channels, kernel_width = self._shape[3], across.kernel_size
         assert isinstance(channels, int) and isinstance(kernel_width, int)
         lanes = min(target.vector_bytes // dtype.itemsize, 1 << channels.bit_length() - 1)
         pixels = _block_pixels(self._shape[2], across.stride if is_transposed else 1)
-        meetings = sorted(_meetings(across, pixels, _segment_width(kernel_width), is_transposed))
+        width = kernel_width if is_transposed and across.stride > 1 else _segment_width(kernel_width)
+        meetings = sorted(_meetings(across, pixels, width, is_transposed))
         self._columns = sorted({column for column, _, _ in meetings})
         terms = tuple(Term(self._columns.index(column), *others) for column, *others in meetings)
         advance = pixels // across.stride if is_transposed else pixels * across.stride
         self._form = form = Form(
-            dtype, lanes, call.image.dtype, self._zero is not None, is_transposed, pixels, advance, terms
+            _kind(call),
+            dtype,
+            lanes,
+            call.image.dtype,
+            self._zero is not None,
+            is_transposed,
+            pixels,
+            advance,
+            terms,
         )
-        write = write_convolution if is_convolution else write_filter_gradient
+        write = write_filter_gradient if isinstance(call, DepthwiseFilterGrad) else write_image
         self._code = compile_once((write.__name__, form), target, functools.partial(write, form))
 
     def _walk_arguments(self) -> list[Argument]:
@@ -94,8 +108,9 @@ class DepthwiseKernel:
         blocks = batch * rows * ceiling(columns, form.pixels)
         area = product(side.kernel_size for side in call.geometry)
         cycles = floor_divide(batch * rows * columns * ceiling(channels, form.lanes) * (area + 8), 2)
-        if isinstance(call, DepthwiseConv):
-            words: list[Argument] = [address_of(call.weights), Address(call.result), *epilogue]
+        if not isinstance(call, DepthwiseFilterGrad):
+            other = call.weights if isinstance(call, DepthwiseConv) else call.operands[-1]
+            words: list[Argument] = [address_of(other), Address(call.result), *epilogue]
             return launch_by_rows(self._code.address(), words + self._walk_arguments(), blocks, cycles)
         assert isinstance(area, int)
         group_bytes = min(_GROUP_BYTES, (SCRATCH_BYTES - FREE_SCRATCH) // area)

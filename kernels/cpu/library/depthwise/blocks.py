@@ -2,13 +2,14 @@
 
 A block is a few neighbouring pixels of one row. It *writes* them, or for the filter's gradient reads their
 gradient. A segment is a row of the filter, or a piece of a very long row. For each segment, a table lists the
-addresses of the pixels that the block reads, and a pixel of the padding is the address of some zeros. So
+addresses of the pixels that the block reads, and a pixel of the padding is the address of a filler. So
 nothing is copied, and the sums need no bounds checks.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Generic, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeAlias
 
 from oarlock.graph.dtypes import BFLOAT16, INT16, INT32, INT64, DType
 from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words
@@ -17,12 +18,16 @@ from oarlock.kernels.cpu.library import limits
 
 # Tables are filled in vectors of this many addresses.
 TABLE_LANES = 4
-# Scratch memory holds a pixel of zeros, a pixel for unwanted results, the segments, and their tables.
+# Scratch memory holds a pixel of padding, a pixel for unwanted results, the segments, and their tables.
 _PIXEL_BYTES = limits.MOST_DEPTHWISE_CHANNELS * 8
 _SEGMENT_BYTES = 3 * WORD
 _SEGMENTS = 2 * _PIXEL_BYTES
 _TABLES = _SEGMENTS + limits.MOST_DEPTHWISE_AREA * _SEGMENT_BYTES
 FREE_SCRATCH = _TABLES + limits.MOST_DEPTHWISE_AREA * (limits.MOST_DEPTHWISE_PIXELS + TABLE_LANES) * WORD
+
+
+# See `combining.py`.
+Kind: TypeAlias = Literal["products", "maxima", "winners", "shares"]
 
 
 class Term(NamedTuple):
@@ -36,6 +41,7 @@ class Term(NamedTuple):
 class Form(NamedTuple):
     """All that a kernel's code depends on. The terms are in order."""
 
+    kind: Kind
     dtype: DType
     lanes: int
     image_dtype: DType
@@ -98,16 +104,17 @@ class Walk:
 
     def __init__(self, form: Form, words: Words, bases: Register, scratch: Register) -> None:
         self._form, self._function, self._scratch = form, (function := bases.function), scratch
-        self._image = words.location(bases)
+        self.image = words.location(bases)
         has_zero, dtype = form.has_zero, form.image_dtype
-        zero = function.load(words.location(bases), dtype) if has_zero else function.constant(0, dtype)
-        self._zero = zero.astype(form.dtype) if has_zero else None
+        plain = function.constant(-math.inf if form.kind == "maxima" else 0, dtype)
+        fill = function.load(words.location(bases), dtype) if has_zero else plain
+        self._zero = fill.astype(form.dtype) if has_zero else None
         self.at: Settings[Register] = Settings(*words.take(len(Settings._fields)))
         self._columns, self._segment_count = words.rest(), Variable(function.word(0))
-        self.zeros, self.unwanted = scratch, scratch + _PIXEL_BYTES
+        self._padding, self.unwanted = scratch, scratch + _PIXEL_BYTES
         self.pixel_bytes = self.at.channels * form.dtype.itemsize
         with function.loop(0, self.at.channels, form.lanes) as channel:
-            function.store(self.zeros + channel * dtype.itemsize, zero.splat(form.lanes))
+            function.store(self._padding + channel * dtype.itemsize, fill.splat(form.lanes))
 
     @contextmanager
     def blocks(self, first: Register, end: Register) -> Iterator[Block]:
@@ -126,7 +133,7 @@ class Walk:
     def _list_segments(self, number: Register) -> Register:
         """Notes for each segment its row's address, or 0, how far it is shifted, and its number."""
         function, at, count = self._function, self.at, self._segment_count
-        image, row = self._image + number / at.rows * at.image_step, number % at.rows
+        image, row = self.image + number / at.rows * at.image_step, number % at.rows
         count.value, last_row = function.word(0), Variable(image)
         with function.loop(0, at.kernel_height) as offset:
             if self._form.is_transposed:
@@ -159,7 +166,7 @@ class Walk:
                 )
                 is_inside = (columns >= -start) & (columns < width - start)
                 addresses = steps + (row + start * at.pixel_step)
-                function.store(table + offset, is_inside.select(addresses, self.zeros))
+                function.store(table + offset, is_inside.select(addresses, self._padding))
 
     @contextmanager
     def vectors(self, first: Operand, end: Operand) -> Iterator[tuple[Register, Register]]:
@@ -177,10 +184,16 @@ class Walk:
             number = self._function.load(self._scratch + index * _SEGMENT_BYTES + (_SEGMENTS + 2 * WORD))
             yield number, self._scratch + index * (self._form.table_length * WORD) + _TABLES
 
+    def is_padding(self, table: Register, entry: int) -> Register:
+        return self._function.load(table + entry * WORD).equals(self._padding)
+
+    def address(self, table: Register, entry: int, channel: Register) -> Register:
+        return self._function.load(table + entry * WORD) + channel * self._form.image_dtype.itemsize
+
     def read(self, table: Register, entry: int, channel: Register) -> Register:
         """A vector of a listed pixel. An image of 8-bit integers or bfloat16 is widened."""
-        function, (dtype, lanes, image_dtype, *_) = self._function, self._form
-        address = function.load(table + entry * WORD) + channel * image_dtype.itemsize
+        function, (_, dtype, lanes, image_dtype, *_) = self._function, self._form
+        address = self.address(table, entry, channel)
         if image_dtype == BFLOAT16:
             return (function.load(address, INT16, lanes).astype(INT32) << 16).view(dtype)
         elements = function.load(address, image_dtype, lanes).astype(dtype)

@@ -1,13 +1,11 @@
-"""The kernels' sums of products. Each loads a pixel once for all the terms of a block that it is in."""
-
-import itertools
-import operator
+"""The kernel that writes an image block by block, and the one for a filter's gradient."""
 
 from oarlock.graph.dtypes import INT64
 from oarlock.kernels.cpu.codegen.arguments import WORD, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 from oarlock.kernels.cpu.library.depthwise.blocks import FREE_SCRATCH, Block, Form, Walk
+from oarlock.kernels.cpu.library.depthwise.combining import COMBINERS, by_entry
 
 # The epilogue is called once this many pixels and bytes have gathered. They are then still in cache.
 _EPILOGUE_PIXELS, _EPILOGUE_BYTES = 32, 16 * 1024
@@ -15,12 +13,12 @@ _EPILOGUE_PIXELS, _EPILOGUE_BYTES = 32, 16 * 1024
 _MOST_PREFETCHED_STRIDE = 2
 
 
-def write_convolution(form: Form) -> Module:
-    """The result, or if transposed the image's gradient. A task's rows are blocks."""
+def write_image(form: Form) -> Module:
+    """A task's rows are blocks."""
     function = Function(module := Module(), "kernel", 11)
     given, bases, first_block, end_block, _, _, scratch, *_, partials = function.parameters
     words, size = Words(given), form.dtype.itemsize
-    weights, result = words.location(bases), words.location(bases)
+    other, result = words.location(bases), words.location(bases)
     epilogue, epilogue_arguments = words.take(2)
     walk = Walk(form, words, bases, scratch)
     pixel_bytes, targets = walk.pixel_bytes, function.stack_memory(form.pixels * WORD)
@@ -42,19 +40,7 @@ def write_convolution(form: Form) -> Module:
             function.store(targets + pixel * WORD, target)
         with walk.vectors(0, walk.at.channels) as (nominal, channel):
             _prefetch(form, walk, block, nominal, result)
-            sums = [Variable(function.constant(0, form.dtype, form.lanes)) for _ in range(form.pixels)]
-            with walk.segments() as (number, table):
-                first = weights + number * (pixel_bytes * form.segment_width) + channel * size
-                factors: dict[int, Register] = {}
-                for entry, terms in itertools.groupby(form.terms, operator.attrgetter("entry")):
-                    elements = walk.read(table, entry, channel)
-                    for _, pixel, weight in terms:
-                        if weight not in factors:
-                            factors[weight] = function.load(
-                                first + pixel_bytes * weight, form.dtype, form.lanes
-                            )
-                        sums[pixel].value = elements.fma(factors[weight], sums[pixel].value)
-            for pixel, total in enumerate(sums):
+            for pixel, total in enumerate(COMBINERS[form.kind](form, walk, block, channel, other)):
                 function.store(function.load(targets + pixel * WORD) + channel * size, total.value)
         waiting.value, end.value = waiting.value + block.length, block.first + block.length
         finish_pixels(waiting.value >= least_pixels)
@@ -105,7 +91,7 @@ def write_filter_gradient(form: Form) -> Module:
             slopes = [function.load(each + channel * size, form.dtype, form.lanes) for each in sources]
             with walk.segments() as (number, table):
                 sums = [zeros] * width
-                for entry, terms in itertools.groupby(form.terms, operator.attrgetter("entry")):
+                for entry, terms in by_entry(form):
                     elements = walk.read(table, entry, channel)
                     for _, pixel, weight in terms:
                         total = elements.fma(slopes[pixel], sums[weight])
