@@ -24,8 +24,8 @@ from oarlock.kernels.cpu.library.matmul.tiling import Tiling
 from oarlock.kernels.cpu.library.matmul.widening import ByteSettings, write_widening
 from oarlock.kernels.cpu.runtime.tasks import Launch, ceiling, launch_by_rows
 
-# At this depth a tile's rows take under half of a 32 KiB cache.
-_DEPTH_BYTES = 2048
+# At this depth a tile's rows take under a third of a 32 KiB cache, and a block has a panel for each of them.
+_DEPTH_BYTES = 1536
 
 
 def _block_depth(depth: int, itemsize: int, most_bytes: int) -> int:

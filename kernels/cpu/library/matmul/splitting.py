@@ -33,6 +33,8 @@ _LARGE_SIDE, SHALLOW_BYTES, _CACHED_RESULT_BYTES = 256, 768, 2 * 2**20
 # Packing into the first-level cache is cheaper. That pays if a task's rows, which are read again for each
 # such narrow block, are few.
 _NARROW_BLOCK_BYTES, _FEW_ROWS_BYTES = 16 * 1024, 64 * 1024
+# A block that is packed already shares the cache with the next, which is being prefetched.
+_PACKED_BLOCK_BYTES = 160 * 1024
 # The results of one row block are still in that cache when the epilogue reads them.
 _ROW_BLOCK_BYTES = 16 * 1024
 # About what a tile's results cost to move to another core, in steps of depth. They move once for each block
@@ -167,7 +169,7 @@ def _blocks(
     granule_bytes, granules = block_depth * granule * itemsize, divided_up(most_columns, granule)
     has_few_rows = _real(most_rows) * _real(at.depth) * _real(itemsize) <= _FEW_ROWS_BYTES
     is_narrow = has_few_rows & (2 * granule_bytes <= _NARROW_BLOCK_BYTES)
-    most_bytes = is_packed.select(BLOCK_BYTES // 2, is_narrow.select(_NARROW_BLOCK_BYTES, BLOCK_BYTES))
+    most_bytes = is_packed.select(_PACKED_BLOCK_BYTES, is_narrow.select(_NARROW_BLOCK_BYTES, BLOCK_BYTES))
     block_width = (
         divided_up(granules, divided_up(granules, (most_bytes / granule_bytes).at_least(1))) * granule
     )
