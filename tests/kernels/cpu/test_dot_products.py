@@ -18,6 +18,7 @@ from oarlock.graph.dtypes import BFLOAT16, FLOAT32, INT32
 from oarlock.graph.ir.calls import example_matmul
 from oarlock.graph.places import HOST
 from oarlock.kernels.backend import backend_of
+from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.codegen.target import WITH_DOT_PRODUCTS, DotProduct, runnable_targets, using_target
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel
 from oarlock.kernels.cpu.library.matmul.steps import step_for
@@ -286,7 +287,8 @@ def assembly(module, real):
     parsed.triple = triple
     passes.add_sroa_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine.emit_assembly(parsed)
+    with jit._without_strength_reduction():
+        return machine.emit_assembly(parsed)
 
 
 @pytest.mark.parametrize("real", WITH_DOT_PRODUCTS, ids=lambda each: each.name)
@@ -300,3 +302,16 @@ def test_each_real_target_gets_its_instruction_for_every_sum_of_a_tile(real):
                 rf"\s{INSTRUCTIONS[instruction]}\s.*{register}", assembly(write_tiles(tile), real)
             )
             assert len(found) >= tile.rows * tile.vectors * (UNROLLED + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"), [("avx2", 24), ("avx2", 256), ("avx512", 256), ("neon_dot", 256)]
+)
+def test_the_loop_of_a_float32_tile_keeps_its_vectors_in_registers(name, columns):
+    """Small changes to that loop have made LLVM spill, which no result shows."""
+    (real,) = (each for each in WITH_DOT_PRODUCTS if each.name == name)
+    tile, _ = tiles_for(real, FLOAT32, columns)
+    blocks = re.split(r"\n\.LBB|\n\s(?:j\w+|b\.\w+)\s", assembly(write_tiles(tile), real))
+    loop = max(blocks, key=lambda block: len(re.findall("vfmadd|fmla", block)))
+    assert len(re.findall("vfmadd|fmla", loop)) == tile.rows * tile.vectors * UNROLLED
+    assert not re.findall(r"%[yz]mm\d+, \w*\(%r[sb]p\)|st[rp]\sq\d+.*\[sp", loop)

@@ -61,6 +61,9 @@ def write_tiles(tile: Tile) -> Module:
     word = tile.step.word
     row_bytes, offsets = tile.columns * size, range(0, tile.columns * size, lanes * size)
     spill, ahead = function.stack_memory(tile.rows * row_bytes), Variable(first_ahead)
+    # The row to prefetch is kept in memory. With one more register for the loop of steps, LLVM would load all
+    # the factors first, to free their addresses, and then spill the sums.
+    later = function.stack_memory(WORD)
 
     def finish(address: Register, total: Register) -> None:
         function.store(address, total + function.load(address, dtype, total.lanes))
@@ -69,7 +72,7 @@ def write_tiles(tile: Tile) -> Module:
         targets = all_targets + top * WORD
         # With each panel comes one more row of the next tile.
         later_row = top + tile.rows + (column / tile.columns).at_most(tile.rows - 1)
-        later = left + function.load(rows + later_row.at_most(listed_rows - 1) * WORD)
+        function.store(later, left + function.load(rows + later_row.at_most(listed_rows - 1) * WORD))
         panel, corner = Variable(panels + column * length * size), result + column * size
         sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
         end = depths + length * WORD
@@ -85,8 +88,6 @@ def write_tiles(tile: Tile) -> Module:
                 for head in range(0, count, together):
                     steps = range(head, head + together)
                     own_depths = [function.load(entry + step * WORD) for step in steps]
-                    if count == UNROLLED and head == 0:
-                        function.prefetch(later + own_depths[0])
                     across = [
                         [
                             function.load(panel.value + (step * row_bytes + each), word, lanes)
@@ -100,6 +101,7 @@ def write_tiles(tile: Tile) -> Module:
                             total.value = tile.step.add_several(total.value, factors, vectors)
                 panel.value += count * row_bytes
                 if count == UNROLLED:
+                    function.prefetch(function.load(later) + function.load(entry))
                     function.prefetch(ahead.value)
                     ahead.value += stride
 
