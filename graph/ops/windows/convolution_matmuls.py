@@ -5,7 +5,7 @@ Images are [N, H, W, C], and filters [O, height, width, C / groups]. `shape` is 
 
 from dataclasses import replace
 
-from oarlock.graph.dtypes import INT64
+from oarlock.graph.dtypes import INT64, WIDE_FLOATS
 from oarlock.graph.ir.calls import (
     Matmul,
     default_accumulator,
@@ -30,6 +30,8 @@ from oarlock.graph.sizes import Shape
 
 # With fewer elements under a row of the kernel, a filter's gradient is better made by one matmul.
 _FEWEST_IN_KERNEL_ROW = 96
+# Within these limits, a filter's gradient for each image takes little memory beside the image itself.
+_FEWEST_PIXELS_BY_IMAGE, _MOST_WEIGHTS_BY_IMAGE = 1024, 4096
 
 
 def matmul_convolution(
@@ -156,8 +158,25 @@ def _by_kernel_rows(loops: Loops, sizes: Convolution, by_offset: Strided, grad: 
     return loops.call(call).take_axes([3, 1, 2, 0])
 
 
+def _by_images(loops: Loops, sizes: Convolution, by_offset: Strided, grad: Strided) -> Strided | None:
+    """A small filter's gradient as the sum of a matmul for each image, if the images are large.
+
+    One matmul would have too few tiles for the threads, and each of those would read most of both operands.
+    """
+    pixels, weights = sizes.output_pixels, sizes.kernel_area * sizes.group_inputs * sizes.group_outputs
+    if not (isinstance(pixels, int) and isinstance(weights, int)) or grad.dtype not in WIDE_FLOATS:
+        return None
+    if pixels < _FEWEST_PIXELS_BY_IMAGE or weights > _MOST_WEIGHTS_BY_IMAGE:
+        return None
+    slopes = sizes.result_matrices(loops, grad).split_axis(1, sizes.batch, pixels).take_axes([1, 0, 2, 3])
+    each = lower_matmul(loops, by_offset.take_axes([4, 0, 1, 2, 3, 5, 6]), slopes, row_axes=3)
+    return loops.reduce("sum", each, [0]).take_axes([1, 3, 2])
+
+
 def matmul_filter_grad(loops: Loops, sizes: Convolution, shape: Shape, x: Strided, grad: Strided) -> Strided:
     by_offset = sizes.patches(loops, x).take_axes([0, 4, 5, 6, 1, 2, 3])
+    if (by_images := _by_images(loops, sizes, by_offset, grad)) is not None:
+        return loops.reshape(by_images, shape)
     if (by_rows := _by_kernel_rows(loops, sizes, by_offset, grad)) is not None:
         return by_rows
     return loops.reshape(

@@ -376,3 +376,22 @@ def test_images_large_enough_for_several_tasks_strips_and_blocks(
     )
     for value, expected in zip(compiled, reference, strict=True):
         np.testing.assert_array_equal(value, expected)
+
+
+@pytest.mark.parametrize(("batch", "groups"), [(0, 1), (1, 1), (3, 2)])
+def test_the_gradient_of_a_small_filter_over_large_images(executor, batch, groups):
+    x, filter = static.data("x", [None, 4, 34, 36]), static.data("filter", [6, 4 // groups, 2, 3])
+    filter.stop_gradient = False
+    grad, generator = static.data("grad", [None, 6, 33, 34]), np.random.default_rng(0)
+    fetches = static.gradients(functional.conv2d(x, filter, groups=groups), [filter], grad)
+    shapes = {"x": (batch, 4, 34, 36), "filter": filter.shape, "grad": (batch, 6, 33, 34)}
+    feed = {name: generator.integers(-3, 4, shape).astype("float32") for name, shape in shapes.items()}
+    windows = np.lib.stride_tricks.sliding_window_view(feed["x"], (2, 3), (2, 3))
+    expected = np.einsum(
+        "ngihwyx,ngohw->goiyx",
+        windows.reshape(batch, groups, 4 // groups, 33, 34, 2, 3),
+        feed["grad"].reshape(batch, groups, 6 // groups, 33, 34),
+    )
+    np.testing.assert_array_equal(
+        executor.run(feed=feed, fetch_list=fetches)[0], expected.reshape(filter.shape)
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock
-from oarlock import static
+from oarlock import nn, static
 from oarlock.kernels.cpu import compiler
 from oarlock.kernels.cpu.runtime import tasks
 from oarlock.nn import functional
@@ -85,3 +85,20 @@ def test_batch_norm_keeps_the_variance_beside_a_large_mean(fused_sums, is_fused,
     np.testing.assert_allclose(variance, exact.var(0), rtol=1e-7, atol=bound)
     assert (variance >= 0).all()
     assert fused_sums == [2] * is_fused
+
+
+def test_a_separable_block_sums_only_in_epilogues(fused_sums):
+    """Each of the three norms has its statistics there, and the first two the sums of their gradients."""
+    x, layers = static.data("x", [None, 4, 32, 32]), []
+    for inputs, outputs, size, stride, groups in [(4, 20, 1, 1, 1), (20, 20, 3, 2, 20), (20, 6, 1, 1, 1)]:
+        convolution = nn.Conv2D(inputs, outputs, size, stride, size // 2, groups=groups, bias_attr=False)
+        layers += [convolution, nn.BatchNorm2D(outputs), nn.Tanh()]
+    block, feed = nn.Sequential(*layers), {"x": normal(3, 4, 32, 32)}
+    trained = [each for each in block.parameters() if not each.stop_gradient]
+    fetches = static.gradients((block(x) - 1).square().mean(), trained)
+    compiled, reference = (static.Executor("cpu", mode=mode) for mode in ("compiled", "reference"))
+    compiled.run(static.default_startup_program())
+    found, expected = (each.run(feed=feed, fetch_list=fetches) for each in (compiled, reference))
+    for value, each in zip(found, expected, strict=True):
+        np.testing.assert_allclose(value, each, atol=1e-4 * np.abs(each).max())
+    assert fused_sums == [2] * 5
