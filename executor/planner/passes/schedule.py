@@ -97,6 +97,9 @@ def _depths(nodes: list[Node], producers: dict[Value, Node], needed: set[Value])
     # For size arithmetic: the deepest segment on each place that includes it.
     includers: dict[Node, dict[Place, int]] = {}
     after_effect = 0
+    # The gradients of recomputed regions keep their order on each place. A weight's would otherwise wait for
+    # the last segment, and keep its region's values alive.
+    of_next_gradient: dict[Place, int] = {}
     for node in reversed(nodes):
         readers = includers.get(node, {})
         runs_alone = _segment_place(node) is None and (node in least or not node.at_bind)
@@ -105,6 +108,9 @@ def _depths(nodes: list[Node], producers: dict[Value, Node], needed: set[Value])
             if may_have_effects(node):
                 depths[node] = max(depths[node], after_effect)
                 after_effect = depths[node] + 1
+            if not runs_alone and node.role == "backward" and node.nesting.recomputed:
+                depths[node] = max(depths[node], of_next_gradient.get(node.place, 0))
+                of_next_gradient[node.place] = depths[node]
             if not runs_alone:
                 readers = {node.place: depths[node]}
         for slot, value in node.reads():

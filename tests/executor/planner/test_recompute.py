@@ -119,15 +119,15 @@ ROWS, WIDTH, LAYERS = 4096, 16, 8
 HIDDEN_BYTES = ROWS * 8 * WIDTH * 4
 
 
-def planned(append, has_checkpoints=True, place="cpu"):
+def planned(append, has_checkpoints=True, between=lambda x: x):
     """The plan of layers whose hidden activations are far larger than their inputs and weights."""
     with fresh():
         outputs = [static.data("x", [ROWS, WIDTH])]
         for _ in range(LAYERS):
-            outputs.append(static.nn.fc(static.nn.fc(outputs[-1], 8 * WIDTH, activation="tanh"), WIDTH))
+            outputs.append(static.nn.fc(static.nn.fc(between(outputs[-1]), 8 * WIDTH, activation="tanh"), WIDTH))
         optimizer = oarlock.optimizer.Adam(grad_clip=nn.ClipGradByGlobalNorm(1.0))
         append(optimizer, outputs[-1].square().mean(), outputs if has_checkpoints else [])
-        return static.plan(static.default_main_program(), place)
+        return static.plan(static.default_main_program(), "cpu")
 
 
 @pytest.mark.parametrize("append", [by_append_backward, by_strategy, by_fluid])
@@ -136,6 +136,11 @@ def test_checkpoints_keep_one_layer_at_a_time(append):
     plan = planned(append)
     assert plan.peak_bytes < 4 * HIDDEN_BYTES
     assert f"{2 * LAYERS + LAYERS} recompute" in str(plan)
+
+
+def test_steps_on_the_host_delay_no_gradient_of_a_region():
+    """The arena and the arrays between the segments each hold a layer's worth."""
+    assert planned(by_append_backward, between=static.Print).peak_bytes < 6 * HIDDEN_BYTES
 
 
 def test_clipping_keeps_no_activation_or_its_gradient_until_the_updates():
