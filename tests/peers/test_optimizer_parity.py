@@ -185,3 +185,42 @@ def test_same_rates(make):
 def test_every_scheduler_of_paddles_is_compared():
     compared = {type(make(oarlock.optimizer.lr)).__name__ for make in SCHEDULERS} - {"Wave"}
     assert compared | {"LRScheduler"} == set(paddle.optimizer.lr.__all__) == set(oarlock.optimizer.lr.__all__)
+
+
+@pytest.mark.parametrize("avg", [True, False])
+def test_gradient_merge_with_checkpoints_follows_paddles(avg):
+    """Paddle has both only for its older IR. Its fleet builds them from these two wrappers."""
+
+    def in_paddle(optimizer, loss, checkpoints):
+        merging = paddle.incubate.optimizer.GradientMergeOptimizer(optimizer, k_steps=3, avg=avg)
+        recomputing = paddle.incubate.optimizer.RecomputeOptimizer(optimizer)
+        recomputing._set_checkpoints(checkpoints)
+        merging.apply_optimize(loss, None, recomputing.backward(loss))
+
+    def in_oarlock(optimizer, loss, checkpoints):
+        fleet = oarlock.distributed.fleet
+        fleet.init(is_collective=True)
+        strategy = fleet.DistributedStrategy()
+        strategy.recompute, strategy.recompute_configs = True, {"checkpoints": checkpoints}
+        strategy.gradient_merge, strategy.gradient_merge_configs = True, {"k_steps": 3, "avg": avg}
+        fleet.distributed_optimizer(optimizer, strategy).minimize(loss)
+
+    def trained(p, minimize):
+        main, startup, static = p.static.Program(), p.static.Program(), p.static
+        with static.scope_guard(static.Scope()):
+            with static.program_guard(main, startup), p.utils.unique_name.guard():
+                outputs, weights = [static.data("x", [3, 3], "float32")], []
+                for values in START:
+                    first = p.nn.initializer.Assign(values)
+                    weights.append(static.create_parameter([3, 3], "float32", default_initializer=first))
+                    outputs.append(p.nn.functional.silu(p.nn.functional.linear(outputs[-1], weights[-1])))
+                clip = p.nn.ClipGradByValue(0.5)
+                optimizer = p.optimizer.Momentum(0.1, weight_decay=0.2, grad_clip=clip)
+                minimize(optimizer, p.mean(outputs[-1] * outputs[-1]), outputs[1:])
+            executor = static.Executor(p.CPUPlace())
+            executor.run(startup)
+            return [executor.run(main, {"x": INPUTS[step % 3 :][:3]}, weights) for step in range(7)]
+
+    with paddle.pir_utils.OldIrGuard():
+        theirs = trained(paddle, in_paddle)
+    np.testing.assert_allclose(trained(oarlock, in_oarlock), theirs, rtol=1e-5, atol=1e-6)
