@@ -224,6 +224,9 @@ class RecomputeOptimizer:
             raise AttributeError(name)
         return getattr(self._optimizer, name)
 
+    def apply_gradients(self, params_grads: Pairs) -> Any:
+        return self._optimizer.apply_gradients(params_grads)
+
     def _set_checkpoints(self, checkpoints: Variables) -> None:
         self._checkpoints = listed(checkpoints)
 
