@@ -124,7 +124,9 @@ def planned(append, has_checkpoints=True, between=lambda x: x):
     with fresh():
         outputs = [static.data("x", [ROWS, WIDTH])]
         for _ in range(LAYERS):
-            outputs.append(static.nn.fc(static.nn.fc(between(outputs[-1]), 8 * WIDTH, activation="tanh"), WIDTH))
+            outputs.append(
+                static.nn.fc(static.nn.fc(between(outputs[-1]), 8 * WIDTH, activation="tanh"), WIDTH)
+            )
         optimizer = oarlock.optimizer.Adam(grad_clip=nn.ClipGradByGlobalNorm(1.0))
         append(optimizer, outputs[-1].square().mean(), outputs if has_checkpoints else [])
         return static.plan(static.default_main_program(), "cpu")
