@@ -87,7 +87,7 @@ def reuse_for_epilogues(kernels: Sequence[FusedKernel], results: Collection[Buff
 def reuse_dead_operands(
     kernels: Sequence[FusedKernel], aliases: dict[Buffer, Buffer], external: Collection[Buffer]
 ) -> None:
-    """Adds aliases that let elementwise kernels write over operands which nothing needs afterwards.
+    """Adds aliases that let kernels of one pass write over operands which nothing needs afterwards.
 
     A store then finds its line in cache. Otherwise the processor reads the line just to overwrite it.
     """
@@ -97,7 +97,7 @@ def reuse_dead_operands(
         writers.update(kernel.writes)
         last_use.update((aliases.get(each, each), kernel) for each in (*kernel.reads, *kernel.writes))
     taken = {*external, *aliases, *aliases.values()}
-    for kernel in filter(is_elementwise, kernels):
+    for kernel in filter(_is_one_pass, kernels):
         nest = kernel.nest
         assert nest is not None
         gathers = {each.detail for each in nest.instructions if each.kind == "gather"}
@@ -122,6 +122,12 @@ def reuse_dead_operands(
 def is_elementwise(kernel: FusedKernel) -> bool:
     nest = None if kernel.call else kernel.nest
     return nest is not None and not any(nest.reduced) and all(store.offset is None for store in nest.stores)
+
+
+def _is_one_pass(kernel: FusedKernel) -> bool:
+    """Whether it is a loop nest that visits each point once, and does not scatter."""
+    nest = None if kernel.call else kernel.nest
+    return nest is not None and len(nest.passes()) == 1 and all(store.offset is None for store in nest.stores)
 
 
 def _is_in_order(access: Access, nest: LoopNest) -> bool:

@@ -30,7 +30,7 @@ from oarlock.kernels.cpu.codegen.transposing import Matrix, copy_transposed
 # A tile's columns are a multiple of every nest's lanes.
 _TILE_ROWS, _TILE_COLUMNS = 128, 128
 # So is this, for a nest with reductions.
-PARTIAL_COLUMN_MULTIPLE = 32
+PARTIAL_COLUMN_MULTIPLE = 64
 # The same for a row block. Each of its rows is a stream for the processor's prefetcher to follow.
 _BLOCK_ROWS, _BLOCK_COLUMNS = 8, 4096
 _ROWS_AHEAD = 4
@@ -324,7 +324,7 @@ class _Writer:
     def _write_row(self, point: _Point, row_number: Register, block: _RowBlock | None = None) -> None:
         nest, function = self._nest, self._function
         accumulators: dict[int, Accumulator] = {}
-        for reductions, stores in nest.passes():
+        for pass_number, (reductions, stores) in enumerate(nest.passes()):
             sources = {number: nest.instructions[number] for number in reductions}
             accumulators = {
                 number: Accumulator(
@@ -345,6 +345,9 @@ class _Writer:
                     for index, accumulator in enumerate(accumulators.values()):
                         accumulator.resume(block.saved + 2 * index * _SAVED_BYTES, _SAVED_BYTES)
             for inner in self._reduced_points(point, nest.axes(reduced=True), roots, block):
+                if pass_number == 1 and nest.reduced[-1] and (kept := nest.axes(reduced=False)):
+                    # This pass finds its row in cache, so memory is free to deliver the next row.
+                    self._prefetch_later_row(inner, kept[-1], 1)
                 for mask in self._full_or_tail(inner):
                     for number, accumulator in accumulators.items():
                         accumulator.add(inner.known[sources[number].operands[0]], mask)

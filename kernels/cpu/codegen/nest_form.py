@@ -157,7 +157,8 @@ def _lanes(nest: LoopNest, target: Target, is_epilogue: bool) -> int:
     if is_epilogue:  # The sums are not held in registers for long, so their width does not count.
         body = [each for each in body if each.kind not in REDUCTIONS]
     widest = max([each.dtype.itemsize for each in body if each.dtype in FLOATS] + [FLOAT32.itemsize])
-    has_long_rows = not any(nest.reduced) and not (isinstance(nest.shape[-1], int) and nest.shape[-1] < 128)
+    # Rows of unknown length are often short in a reduction, as in a softmax over a few tokens.
+    has_long_rows = nest.shape[-1] >= 128 if isinstance(nest.shape[-1], int) else not any(nest.reduced)
     has_long_chain = any(
         cycles(each.kind, each.dtype) >= 6 and not is_slow(each.kind, each.dtype) for each in body
     )

@@ -121,3 +121,13 @@ def test_cross_entropy_and_its_gradient_each_read_the_scores_in_one_kernel():
     assert not any(store.per_element for store in forward.nest.stores)
     # It writes the gradients of the scores and of the bias.
     assert sorted(store.per_element for store in backward.nest.stores) == [False, True]
+
+
+def test_the_gradient_of_cross_entropy_takes_over_the_memory_of_the_scores():
+    rows, classes = 64, 5000
+    scores = static.nn.fc(static.data("x", [rows, 8]), classes)
+    loss = oarlock.nn.functional.cross_entropy(scores, static.data("label", [rows], "int64"))
+    gradients = [gradient for _, gradient in static.append_backward(loss)]
+    (segment,) = static.plan(static.default_main_program(), "cpu", [loss, *gradients]).segments
+    born = [buffer for buffers, _ in segment.general().main.memory.lifetimes for buffer in buffers]
+    assert [bytes_of(each) for each in born].count(4 * rows * classes) == 1
