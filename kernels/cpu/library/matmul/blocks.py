@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Generic, NamedTuple
 
 from oarlock.graph.dtypes import INT32, INT64
@@ -33,6 +34,14 @@ assert _PACKED_LEFT <= LISTS_OFFSET <= STAGING_OFFSET - 2 * _MOST_BLOCK_BYTES
 assert STAGING_OFFSET + _MOST_BLOCK_BYTES <= SCRATCH_BYTES
 
 
+class Stream(IntEnum):
+    """A thin matmul reads one large operand just once. Its tiles prefetch that, so that memory keeps up."""
+
+    LEFT_ROWS = 1
+    LEFT_DEPTH = 2
+    RIGHT_DEPTH = 3
+
+
 class Settings(NamedTuple, Generic[Word]):
     """The words that follow a matmul's addresses and tiling. Sizes count elements, and steps bytes.
 
@@ -59,6 +68,8 @@ class Settings(NamedTuple, Generic[Word]):
     interleave_left: Word
     adds: Word
     prefetch_stride: Word
+    # The `Stream` that the tiles prefetch, or 0 for the next packed block.
+    stream: Word
     # The addresses of a function and of its arguments.
     epilogue: Word
     epilogue_arguments: Word
@@ -199,6 +210,10 @@ def _write_matmul(function: Function) -> None:
             with function.when(widens):
                 arguments = [at.widen_arguments, bases, scratch, right, start, length, column, width]
                 ahead.value = function.call(at.widen, [*arguments, *following], INT64)
+            with function.when(at.stream.equals(Stream.LEFT_DEPTH)):
+                ahead.value = left + function.load(depths + (length - 1).at_least(0) * WORD)
+            with function.when(at.stream.equals(Stream.RIGHT_DEPTH)):
+                ahead.value = right + (start + length) * at.right_depth_step
             with function.when(~is_packed & ~widens):
                 source = right + start * at.right_depth_step + column * at.right_column_step
                 steps = [at.right_depth_step, at.right_column_step]
@@ -223,6 +238,8 @@ def _write_matmul(function: Function) -> None:
                     [result + column * at.itemsize, targets],
                     [count, width, length, start | at.adds],
                 )
+                with function.when(at.stream.equals(Stream.LEFT_ROWS)):
+                    ahead.value = left + function.load(sources + count * WORD)
                 multiply_row_block(
                     tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride), _LATER_ROWS
                 )

@@ -12,6 +12,7 @@ from oarlock.kernels.cpu.library.matmul.blocks import (
     MOST_PACKED_ROW_BLOCK_BYTES,
     MOST_ROW_BLOCK,
     Settings,
+    Stream,
 )
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
 from oarlock.kernels.cpu.library.matmul.tiling import TilingWords
@@ -60,6 +61,8 @@ class Hints(NamedTuple, Generic[Word]):
     outer_rows: Word
     is_transposed: Word
     shallow_block_depth: Word
+    # The bytes between two rows of the left operand, or if it is transposed between two steps of its depth.
+    left_step: Word
     # The addresses of the two kernels to choose from. The second takes up to `most_few_rows` rows.
     tiled_kernel: Word
     few_rows_kernel: Word
@@ -151,6 +154,26 @@ def _grid(hints: Hints[Register], at: Settings[Register], threads: Register) -> 
     return [each.value for each in best]
 
 
+def _stream(
+    hints: Hints[Register],
+    at: Settings[Register],
+    block_depth: Register,
+    block_width: Register,
+    rows: Axis[Register],
+) -> tuple[Register, Register]:
+    """The `Stream` to prefetch, or 0, and how many of its bytes are due every `UNROLLED` steps of a tile."""
+    panels, is_transposed = divided_up(hints.columns, hints.tile_columns), hints.is_transposed > 0
+    is_thin = (hints.columns <= block_width) & at.widen.equals(0)
+    by_rows = is_thin & ~is_transposed & (at.depth <= block_depth)
+    by_depth = is_thin & is_transposed & at.packed_width.equals(0) & at.right_column_step.equals(at.itemsize)
+    is_left_wider = (hints.left_step > at.right_depth_step) & rows.parts.equals(1)
+    stream = by_depth.select(is_left_wider.select(Stream.LEFT_DEPTH, Stream.RIGHT_DEPTH), 0)
+    step = (by_rows | is_left_wider).select(hints.left_step, at.right_depth_step).at_least(0)
+    shares = by_rows.select(at.depth, divided_up(longest_part(rows), hints.tile_rows)).at_least(1) * panels
+    due = divided_up(step * by_rows.select(hints.tile_rows * UNROLLED, UNROLLED), shares)
+    return by_rows.select(Stream.LEFT_ROWS, stream), due
+
+
 def _blocks(
     hints: Hints[Register], at: Settings[Register], rows: Axis[Register], columns: Axis[Register]
 ) -> dict[str, Register]:
@@ -187,11 +210,14 @@ def _blocks(
     )
     stored_bytes = UNROLLED * hints.tile_columns * hints.stored_bits / 8
     stride = divided_up(stored_bytes, divided_up(edge(rows, 1), hints.tile_rows))
+    stream, streamed_bytes = _stream(hints, at, block_depth, block_width, rows)
+    stride = (stream > 0).select(streamed_bytes, is_packed.select(stride, 0))
     return {
         "block_depth": block_depth,
         "block_width": block_width,
         "row_block": packs_left.select(word(MOST_PACKED_ROW_BLOCK_BYTES) / itemsize, row_block),
         "packs_left": packs_left.astype(INT64),
         "keeps_left": keeps_left.astype(INT64),
-        "prefetch_stride": is_packed.select(stride.at_most(CACHE_LINE), 0),
+        "prefetch_stride": stride.at_most(CACHE_LINE),
+        "stream": stream,
     }
