@@ -173,6 +173,9 @@ def _lanes(nest: LoopNest, target: Target, is_epilogue: bool) -> int:
         and (length % lanes == 0 or length < lanes)
     ):
         registers //= 2
+    # A row that fills at most half a register gets a narrower one, which may need no mask.
+    if isinstance(length, int) and 1 < length <= lanes // 2 and not is_epilogue:
+        return 1 << (length - 1).bit_length()
     return lanes * registers
 
 
