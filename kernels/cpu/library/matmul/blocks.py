@@ -8,8 +8,9 @@ from typing import Generic, NamedTuple
 from oarlock.graph.dtypes import INT32, INT64
 from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
+from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 from oarlock.kernels.cpu.library.matmul.large_pairs import LISTS_OFFSET
-from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED
+from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, Ahead
 from oarlock.kernels.cpu.library.matmul.tiling import multiply_row_block, read_tiling
 from oarlock.kernels.cpu.library.matmul.widening import STAGING_OFFSET
 from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
@@ -68,7 +69,7 @@ class Settings(NamedTuple, Generic[Word]):
     interleave_left: Word
     adds: Word
     prefetch_stride: Word
-    # The `Stream` that the tiles prefetch, or 0 for the next packed block.
+    # The `Stream` that the tiles prefetch, or 0 for the next block.
     stream: Word
     # The addresses of a function and of its arguments.
     epilogue: Word
@@ -128,6 +129,33 @@ def _write_offsets(function: Function) -> None:
             offsets.value += inner_step * _VECTOR
         done.value += run
     function.finish()
+
+
+def _next_block(
+    at: Settings[Register],
+    address: Register,
+    origin: Register,
+    will_pack: Register,
+    length: Register,
+    width: Register,
+) -> Ahead:
+    """How the tiles of a block prefetch the next, which is taken to have the same size.
+
+    If that is still to be packed, from `origin`, each tile takes one of its rows or columns, whichever have
+    adjacent elements. Otherwise they walk on from `address`.
+    """
+    iterations = (length / UNROLLED).at_least(1)
+    by_rows = at.right_column_step.equals(at.itemsize)
+    run, runs = by_rows.select(width, length) * at.itemsize, by_rows.select(length, width)
+    jump = by_rows.select(at.right_depth_step, at.right_column_step)
+    # A run may begin within a cache line, and so end in one more.
+    stride = ((run + CACHE_LINE) / iterations + 1).at_most(CACHE_LINE)
+    return Ahead(
+        Variable(will_pack.select(origin, address)),
+        will_pack.select(stride, at.prefetch_stride),
+        will_pack.select(jump - stride * iterations, 0),
+        will_pack.select(origin + jump * (runs - 1), 2**63 - 1),
+    )
 
 
 def _write_matmul(function: Function) -> None:
@@ -205,7 +233,11 @@ def _write_matmul(function: Function) -> None:
                 )
 
             panels = (is_packed & ~widens).select(packed_block(start, column), scratch)
-            following = is_last.select(0, start + at.block_depth), is_last.select(column + width, column)
+            goes_deeper = keeps_left.select(column + width >= end_column, ~is_last)
+            following = (
+                goes_deeper.select(start + at.block_depth, outer),
+                goes_deeper.select(keeps_left.select(first_column, column), column + width),
+            )
             ahead = Variable(is_packed.select(packed_block(*following), scratch))
             with function.when(widens):
                 arguments = [at.widen_arguments, bases, scratch, right, start, length, column, width]
@@ -218,6 +250,10 @@ def _write_matmul(function: Function) -> None:
                 source = right + start * at.right_depth_step + column * at.right_column_step
                 steps = [at.right_depth_step, at.right_column_step]
                 function.call(tiling.pack, [scratch, source, *steps, length, width], INT64)
+            has_next = (following[0] < depth) & (following[1] < end_column)
+            origin = right + following[0] * at.right_depth_step + following[1] * at.right_column_step
+            will_pack = ~is_packed & ~widens & has_next & at.stream.equals(0)
+            upcoming = _next_block(at, ahead.value, origin, will_pack, length, width)
             with function.loop(first_row, end_row, at.row_block) as top:
                 count = (end_row - top).at_most(at.row_block)
                 with function.when(~tabled_top.value.equals(top)):
@@ -239,10 +275,8 @@ def _write_matmul(function: Function) -> None:
                     [count, width, length, start | at.adds],
                 )
                 with function.when(at.stream.equals(Stream.LEFT_ROWS)):
-                    ahead.value = left + function.load(sources + count * WORD)
-                multiply_row_block(
-                    tiling, operand, panels, target, sizes, (ahead, at.prefetch_stride), _LATER_ROWS
-                )
+                    upcoming.address.value = left + function.load(sources + count * WORD)
+                multiply_row_block(tiling, operand, panels, target, sizes, upcoming, _LATER_ROWS)
                 with function.when(is_last & (at.epilogue > 0)):
                     number = member * at.rows + top
                     arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]

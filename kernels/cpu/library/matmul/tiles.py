@@ -5,7 +5,7 @@ from typing import NamedTuple
 from oarlock.graph.dtypes import DType
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import WORD
-from oarlock.kernels.cpu.codegen.builder import Function, Module, Register, Variable
+from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target, TileShape
 from oarlock.kernels.cpu.library.matmul.large_pairs import extra_steps, takes_two_steps
 from oarlock.kernels.cpu.library.matmul.steps import Step, plain_step
@@ -47,16 +47,28 @@ def tiles_for(target: Target, step: Step | DType, columns: Size) -> tuple[Tile, 
     return tile_of(shape), tile_of(shape._replace(rows=shape.short_rows or shape.rows))
 
 
+class Ahead(NamedTuple):
+    """Memory to prefetch. Each tile walks from `address`, by `stride` for every `UNROLLED` steps.
+
+    The next tile starts `skip` bytes from the end of that walk, but not beyond `last`.
+    """
+
+    address: Variable
+    stride: Operand = 0
+    skip: Operand = 0
+    last: Operand = 2**63 - 1
+
+
 def write_tiles(tile: Tile) -> Module:
     """Step k of row i is at `left + rows[i] + depths[k]`, and the row goes to `result + targets[i]`.
 
-    Meanwhile it prefetches from `ahead`, which moves on by `stride` every `UNROLLED` steps and is returned.
+    Meanwhile it prefetches as `Ahead` describes, and returns the address that the next tile would start from.
     It also prefetches the rows of the next tile, for which `rows` has `listed_rows` entries in all.
     """
     module = Module()
-    function = Function(module, "kernel", 13)
+    function = Function(module, "kernel", 15)
     left, rows, depths, panels, result, all_targets, row_count, width, length, adds = function.parameters[:10]
-    first_ahead, stride, listed_rows = function.parameters[10:]
+    first_ahead, stride, skip, last_ahead, listed_rows = function.parameters[10:]
     dtype, lanes, size = tile.dtype, tile.lanes, tile.dtype.itemsize
     word = tile.step.word
     row_bytes, offsets = tile.columns * size, range(0, tile.columns * size, lanes * size)
@@ -110,6 +122,7 @@ def write_tiles(tile: Tile) -> Module:
                 add_steps(depths, unrolled_end, UNROLLED, 2 if in_twos else 1)
         else:
             add_steps(depths, unrolled_end, UNROLLED)
+        ahead.value = (ahead.value + skip).at_most(last_ahead)
         add_steps(unrolled_end, end, 1)
         for number in range(tile.vectors if tile.step.may_saturate else 0):
             with extra_steps(panels, column + number * lanes, length, lanes) as (entry, vector):

@@ -12,7 +12,7 @@ from oarlock.kernels.cpu.codegen.jit import compile_once
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.library.matmul.packing import write_interleaving, write_packing
 from oarlock.kernels.cpu.library.matmul.steps import Step
-from oarlock.kernels.cpu.library.matmul.tiles import tiles_for, write_tiles
+from oarlock.kernels.cpu.library.matmul.tiles import Ahead, tiles_for, write_tiles
 from oarlock.kernels.cpu.runtime.tasks import ceiling
 
 
@@ -62,18 +62,19 @@ def multiply_row_block(
     panels: Register,
     result: Sequence[Register],
     sizes: Sequence[Register],
-    ahead: tuple[Variable, Register] | None = None,
+    ahead: Ahead | None = None,
     later_rows: int = 0,
 ) -> None:
     """One row block across one block, with the arguments of `write_tiles`.
 
     `left` is an address and its two tables, and `result` an address and its table. `sizes` are the rows, the
-    width, the length and whether it adds. `ahead` is where to prefetch, and the stride of that. The table of
-    the left operand's rows goes on for `later_rows` of the next row block.
+    width, the length and whether it adds. `ahead` is what to prefetch. The table of the left operand's rows
+    goes on for `later_rows` of the next row block.
     """
     function, (count, *others) = panels.function, sizes
     (source, rows, depths), (target, targets) = left, result
-    prefetched, stride = ahead or (Variable(panels), function.word(0))
+    ahead = ahead or Ahead(Variable(panels))
+    walk = [function.word(each) for each in (ahead.stride, ahead.skip, ahead.last)]
     # The last rows go in short tiles, if one or two of those waste less.
     rest = count % tiling.rows
     takes_two = (rest > 0) & (count > rest) & (rest + tiling.rows <= tiling.short_rows * 2)
@@ -82,5 +83,5 @@ def multiply_row_block(
     for tiles, first, height in ((tiling.tiles, function.word(0), long), (tiling.short_tiles, long, short)):
         with function.when(height > 0):
             arguments = [source, rows + first * WORD, depths, panels, target, targets + first * WORD]
-            arguments += [height, *others, prefetched.value, stride, count + later_rows - first]
-            prefetched.value = function.call(tiles, arguments, INT64)
+            arguments += [height, *others, ahead.address.value, *walk, count + later_rows - first]
+            ahead.address.value = function.call(tiles, arguments, INT64)

@@ -6,6 +6,7 @@ from oarlock.graph.dtypes import FLOAT32, INT32, INT64
 from oarlock.kernels.cpu.codegen.arguments import WORD, Word, Words, load_fields
 from oarlock.kernels.cpu.codegen.builder import Function, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
+from oarlock.kernels.cpu.library.matmul.tiles import Ahead
 from oarlock.kernels.cpu.library.matmul.tiling import TilingWords, multiply_row_block, read_tiling
 from oarlock.kernels.cpu.library.winograd.choice import BAND
 from oarlock.kernels.cpu.library.winograd.transforms import AlgorithmWords, Squares, transform
@@ -222,7 +223,7 @@ class Block:
             panel,
             [products, tables.product_rows],
             [rows, tiling.columns, depth, function.word(adds)],
-            (Variable(left + self._point_bytes), function.word(CACHE_LINE)),
+            Ahead(Variable(left + self._point_bytes), CACHE_LINE),
         )
 
     def tables(self, rows: tuple[Register, Operand], depths: tuple[Register, Operand]) -> "Tables":
