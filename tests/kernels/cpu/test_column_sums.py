@@ -102,3 +102,14 @@ def test_a_separable_block_sums_only_in_epilogues(fused_sums):
     for value, each in zip(found, expected, strict=True):
         np.testing.assert_allclose(value, each, atol=1e-4 * np.abs(each).max())
     assert fused_sums == [2] * 5
+
+
+def test_the_widest_vectors_stay_within_the_partial_sums(fused_sums):
+    """A slow formula on long rows takes the most lanes."""
+    x, matrix = static.data("x", [None, 8]), static.data("matrix", [8, 130])
+    active, feed = (x @ matrix * 0.1).exp(), {"x": normal(2000, 8), "matrix": normal(8, 130)}
+    with vectors_like("avx512"), guard_pages() if os.name == "posix" else contextlib.nullcontext():
+        values = static.Executor("cpu").run(feed=feed, fetch_list=[active.sum(0), (active * 2).sum(0)])
+    exact = np.exp(feed["x"].astype("float64") @ feed["matrix"] * 0.1).sum(0)
+    np.testing.assert_allclose(values, [exact, exact * 2], rtol=1e-5)
+    assert fused_sums == [2]
