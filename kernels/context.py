@@ -81,8 +81,11 @@ class DeviceContext(ABC):
         """The array, or a copy at an address that suits this place's kernels better."""
         return array
 
-    def thread_count(self) -> int:
-        """How many of the host's threads a compiled run on this place is split among."""
+    def thread_count(self, requested: int | None = None) -> int:
+        """How many of the host's threads a compiled run on this place is split among.
+
+        `requested` is the count that the run's executor was given, if any.
+        """
         return 1
 
     def wait(self) -> None:  # noqa: B027 (only an asynchronous device has anything to wait for)

@@ -3,25 +3,26 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oarlock.arguments import Array
 from oarlock.executor.runtime.executor import Executor
-from oarlock.executor.runtime.scope import global_scope
+from oarlock.executor.runtime.scope import Scope, global_scope
 from oarlock.graph.program import Program, Variable
 from oarlock.graph.support.collector import collector_paused
 from oarlock.importing.loading import ReadModel
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from oarlock.onnx.defaults import Reimporter
+    from oarlock.onnx.reading import ModelFile
 
 __all__ = ["export", "load"]
 
 
-@collector_paused()
 def load(
-    path: str | os.PathLike[str],
+    path: "str | os.PathLike[str] | bytes | ModelProto",
     executor: Executor | None = None,
     *,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
@@ -29,13 +30,23 @@ def load(
 ) -> list[Any]:
     """[program, feed names, fetch variables], with the weights in the global scope.
 
-    `shapes` replaces the shapes that the model declares for inputs. `constants` fixes the values of inputs,
-    which are then no longer fed.
+    `path` may also be the model itself, as bytes or a `ModelProto`. `shapes` replaces the shapes that the
+    model declares for inputs. `constants` fixes the values of inputs, which are then no longer fed.
     """
-    from oarlock.onnx.cache import cached_import
     from oarlock.onnx.reading import read_model
 
-    file, shapes, constants = read_model(Path(path)), dict(shapes or {}), dict(constants or {})
+    return load_into(global_scope(), read_model(path), dict(shapes or {}), dict(constants or {}))
+
+
+@collector_paused()
+def load_into(
+    scope: Scope,
+    file: "ModelFile",
+    shapes: Mapping[str, Sequence[int | None]],
+    constants: Mapping[str, Array],
+) -> list[Any]:
+    """`load`, for a model that has been read."""
+    from oarlock.onnx.cache import cached_import
 
     # The importers are slow to import, and a program from the disk cache does not need them.
     def imported() -> tuple[ReadModel, list[Array]]:
@@ -53,7 +64,7 @@ def load(
 
     read = imported()[0] if constants else cached_import(file, shapes, imported)
     variables = {name: read.program.global_block().vars[name] for name in read.weights}
-    loaded = read.into(global_scope())
+    loaded = read.into(scope)
     weight_names = {name: variable.name for name, variable in variables.items()}
     if (defaults := read.program.defaults) is not None:
         read.program.defaults = defaults._replace(import_with=lambda values: reimporter()(values))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -52,7 +52,7 @@ _LEAST_DETACHED_BYTES = 16 * 1024
 
 
 class ModelFile(NamedTuple):
-    """A parsed model. One that was passed in memory has only `proto`, and cannot have external data."""
+    """A parsed model. One that was passed in memory has no `path`, and cannot have external data."""
 
     proto: onnx.ModelProto
     path: Path | None = None
@@ -63,22 +63,40 @@ class ModelFile(NamedTuple):
 
     @property
     def title(self) -> str:
-        return self.path.name if self.path else "the ONNX model"
+        return _title(self.path)
 
 
-def read_model(path: Path) -> ModelFile:
-    """Parses the file, and moves its large weights out of the message into arrays that a scope can keep."""
-    if path.stat().st_size > _MOST_FILE_BYTES:
+def _title(path: Path | None) -> str:
+    return path.name if path else "the ONNX model"
+
+
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> ModelFile:
+    """Parses the model, and moves its large weights out of the message into arrays that a scope can keep.
+
+    The result shares nothing with `source`, which its owner may change afterwards.
+    """
+    if isinstance(source, onnx.ModelProto):
+        return _parsed(source.SerializeToString, None)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parsed(lambda: bytes(source), None)
+    if (path := Path(source)).stat().st_size > _MOST_FILE_BYTES:
         raise ModelError(
             f"cannot load {path.name}: an ONNX file is under 2 GiB, with any more as external data"
         )
     if (found := read_by_map(path)) is not None:
         return ModelFile(found[0], path, found[1], found[0].SerializeToString())
-    serialized = path.read_bytes()
+    return _parsed(path.read_bytes, path)
+
+
+def _parsed(read: Callable[[], bytes], path: Path | None) -> ModelFile:
+    """It takes a function, so that it holds the only reference to the bytes."""
+    serialized = read()
     try:
         proto = onnx.ModelProto.FromString(serialized)
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError(f"cannot load {path.name}: it is cut short, damaged, or not an ONNX model") from None
+        raise ModelError(
+            f"cannot load {_title(path)}: it is cut short, damaged, or not an ONNX model"
+        ) from None
     if not (weights := _large_weights(proto.graph)):
         return ModelFile(proto, path, {}, serialized)
     # Dropping the file's bytes first keeps the peak at two copies of the weights.
@@ -87,7 +105,8 @@ def read_model(path: Path) -> ModelFile:
     # A message frees the memory of a cleared field only when it is itself freed, so a new one replaces it.
     serialized = proto.SerializeToString()
     proto = onnx.ModelProto.FromString(serialized)
-    keep_map(path, proto, detached)
+    if path is not None:
+        keep_map(path, proto, detached)
     return ModelFile(proto, path, detached, serialized)
 
 

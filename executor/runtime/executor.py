@@ -1,6 +1,7 @@
 """The executor: finds or makes the `Request` for a call of `run`, and runs it."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,6 +50,7 @@ class _Options:
     precision: DType
     strict: bool
     check_nan_inf: bool
+    threads: int | None
 
 
 _shared_options = functools.cache(_Options)
@@ -63,6 +65,8 @@ class Executor:
 
     With a `precision` of "bfloat16" or "float16", float32 matmuls, convolutions and attention round their
     operands to that dtype and sum in float32, if the place has the hardware. No variable changes its dtype.
+
+    `num_threads` replaces the process's thread count (`set_num_threads`) in this executor's compiled runs.
     """
 
     # The API layer fills these hooks with methods that say that Paddle's file data sets are out of scope.
@@ -76,7 +80,11 @@ class Executor:
         precision: Any = "float32",
         strict: bool = False,
         check_nan_inf: bool = False,
+        num_threads: int | None = None,
     ) -> None:
+        self._threads = None if num_threads is None else operator.index(num_threads)
+        if self._threads is not None and self._threads < 1:
+            raise ValueError(f"num_threads must be at least 1, or None, but it is {num_threads}")
         self.place = default_place() if place is None else as_place(place)
         self._precision = as_precision(precision)
         self.mode, self.precision = mode, self._precision.name
@@ -88,7 +96,12 @@ class Executor:
         checks = self._check_nan_inf or is_on
         # One value, so that a run in another thread sees all of a change or none.
         self._options = _shared_options(
-            self.place, self._compiled and not checks, self._precision, bool(self._strict), bool(checks)
+            self.place,
+            self._compiled and not checks,
+            self._precision,
+            bool(self._strict),
+            bool(checks),
+            self._threads,
         )
 
     def run(
@@ -205,4 +218,10 @@ def _new_request(
     )
     if options.strict:
         plan.require_strict()
-    return Request(plan, FeedChecker(fed, on_device, plan.flow), program.schedules, options.check_nan_inf)
+    return Request(
+        plan,
+        FeedChecker(fed, on_device, plan.flow),
+        program.schedules,
+        options.check_nan_inf,
+        options.threads,
+    )

@@ -35,11 +35,16 @@ class Request:
     """A plan with its feed checker, state reader and runner. Threads and scopes can share it."""
 
     def __init__(
-        self, plan: Plan, feeds: FeedChecker, schedules: Mapping[str, Schedule], check_nan_inf: bool
+        self,
+        plan: Plan,
+        feeds: FeedChecker,
+        schedules: Mapping[str, Schedule],
+        check_nan_inf: bool,
+        threads: int | None,
     ) -> None:
         self.flow = flow = plan.flow
         self._feeds, self._state, self._schedules = feeds, StateReader(plan), schedules
-        self._runner = Runner(plan, check_nan_inf)
+        self._runner = Runner(plan, check_nan_inf, threads)
         self._context = POOL.get(flow.place)
         self._written = [*flow.writes, *schedules]
         self._is_writer, self._calls_python = bool(self._written), calls_python(plan)

@@ -1,5 +1,6 @@
 """A plan made ready to run: values numbered, literals on their places, and nodes turned into steps."""
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -24,9 +25,12 @@ class Runner:
     A run calls `new_frame`, `compute`, `update` and `results`, in that order. Only `update` changes state.
     """
 
-    def __init__(self, plan: Plan, check_nan_inf: bool, unchecked: Collection[Value] | None = None) -> None:
+    def __init__(
+        self, plan: Plan, check_nan_inf: bool, threads: int | None, unchecked: Collection[Value] | None = None
+    ) -> None:
         """`unchecked` is given for an owned block: those of its arguments that no op has computed."""
         flow, is_block = plan.flow, unchecked is not None
+        self._threads = threads
         self._has_replayed_calls = has_replayed_calls(plan)
         # For an owned block: picks its arguments from what its owner passes.
         self._taken: Callable[[list[Array]], Sequence[Array]] = list
@@ -131,7 +135,9 @@ class Runner:
 
     def _make_step(self, planned: Node | Segment, numbers: Mapping[Value, int]) -> Step:
         if isinstance(planned, Segment):
-            return SegmentStep(planned, numbers, _host_driver)
+            return SegmentStep(
+                planned, numbers, functools.partial(_host_driver, self._threads), self._threads
+            )
         if is_copy(planned):
             return CopyStep(planned, numbers)
         blocks = {name: self._block_runner(planned, name)._run_as_block for name in planned.blocks}
@@ -144,13 +150,13 @@ class Runner:
         plan = owner.blocks[name]
         pairs = zip(plan.flow.feeds.values(), owner.passed_to(name), strict=True)
         unchecked = [argument for argument, value in pairs if value in (self._unchecked or ())]
-        runner = Runner(plan, self._unchecked is not None, unchecked)
+        runner = Runner(plan, self._unchecked is not None, self._threads, unchecked)
         runner._taken = owner.attributes[name].taken
         return runner
 
 
-def _host_driver(segment: Segment) -> HostDriver:
-    return Runner(plan_for_host_driver(segment), False, ())._run_as_block
+def _host_driver(threads: int | None, segment: Segment) -> HostDriver:
+    return Runner(plan_for_host_driver(segment), False, threads, ())._run_as_block
 
 
 def _owner(planned: Node | Segment) -> Node | Segment | str:

@@ -52,11 +52,15 @@ class SegmentStep(Step):
     """
 
     def __init__(
-        self, segment: Segment, numbers: Mapping[Value, int], make_driver: Callable[[Segment], HostDriver]
+        self,
+        segment: Segment,
+        numbers: Mapping[Value, int],
+        make_driver: Callable[[Segment], HostDriver],
+        threads: int | None,
     ) -> None:
         self.segment, self._numbers, self._make_driver = segment, numbers, make_driver
         self._driver: HostDriver | None = None
-        self._context = POOL.get(segment.place)
+        self._context, self._threads = POOL.get(segment.place), threads
         self._open_sizes = [(numbers[value], axis) for value, axis in segment.open_sizes]
         self._read_as_sizes = [numbers[value] for value in segment.read_as_sizes]
         # A step's outputs are numbered consecutively.
@@ -128,7 +132,7 @@ class SegmentStep(Step):
         unknowns = [arrays[number].shape[axis] for number, axis in self._open_sizes]
         for number in self._read_as_sizes:
             unknowns += arrays[number].ravel().tolist()
-        key = (threads := self._context.thread_count(), *unknowns)
+        key = (threads := self._context.thread_count(self._threads), *unknowns)
         if (bound := self._bindings.get(key)) is None:
             with frame.event("compile and bind", "op"):
                 bound = self._bind(unknowns, threads)

@@ -12,7 +12,7 @@ from oarlock.graph.support.locks import FORK_LOCK, cached_property
 from oarlock.kernels.aligned_memory import on_cache_line
 from oarlock.kernels.compiler import Compiler
 from oarlock.kernels.context import DeviceContext, HostArray, raise_for_invalid
-from oarlock.kernels.cpu.runtime.threads import get_num_threads
+from oarlock.kernels.cpu.runtime.threads import MOST_THREADS, get_num_threads
 
 
 class CPUContext(DeviceContext):
@@ -25,7 +25,9 @@ class CPUContext(DeviceContext):
         return np.empty(shape, dtype)
 
     aligned = staticmethod(on_cache_line)
-    thread_count = staticmethod(get_num_threads)
+
+    def thread_count(self, requested: int | None = None) -> int:
+        return get_num_threads() if requested is None else min(requested, MOST_THREADS)
 
     def adopt(self, value: Any) -> HostArray | None:
         return value if isinstance(value, np.ndarray) else None

@@ -57,8 +57,8 @@ class SimulatedContext(DeviceContext):
         with self.copies.making(to_host=True):
             return np.array(memory)
 
-    def thread_count(self) -> int:
-        return self._host.thread_count()
+    def thread_count(self, requested: int | None = None) -> int:
+        return self._host.thread_count(requested)
 
     def device_timer(self) -> DeviceTimer:
         return _WallClockTimer()

@@ -39,7 +39,7 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(count: int) -> None:
-    """Applies to every later run of any program, in all threads. Long sums may round differently."""
+    """Applies to every later run, unless its executor has `num_threads`. Long sums may round differently."""
     if isinstance(count, bool) or not hasattr(count, "__index__"):
         raise TypeError(f"the number of threads must be an integer, but it is {type(count).__name__}")
     if not 1 <= count <= MOST_THREADS:

@@ -24,6 +24,16 @@ def loaded_weights(path):
     return np.array(oarlock.onnx.load(path)[0].global_block().var("w").get_value())
 
 
+def test_a_model_in_memory_is_loaded_and_left_unchanged():
+    model = model_of(LINEAR, w=WEIGHTS)
+    serialized = model.SerializeToString()
+    for source in (model, serialized, bytearray(serialized)):
+        np.testing.assert_array_equal(loaded_weights(source), WEIGHTS)
+    assert model.SerializeToString() == serialized
+    with pytest.raises(ModelError, match="cut short"):
+        oarlock.onnx.load(serialized[:-100])
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int32"])
 def test_only_large_floats_are_detached(tmp_path, dtype):
     model = model_of(LINEAR, small=WEIGHTS[0], w=(weights := WEIGHTS.astype(dtype)))

@@ -9,6 +9,7 @@ import pytest
 import oarlock
 from oarlock import static
 from oarlock.executor.runtime.runner import Runner
+from oarlock.executor.runtime.segment_step import SegmentStep
 from oarlock.kernels.tensor import Tensor
 
 X, Y = np.float32([1, 2]), np.float32([10, 30])
@@ -94,6 +95,20 @@ def test_a_new_thread_count_ends_the_fast_path_until_another_is_made(thread_sett
     oarlock.set_num_threads(oarlock.get_num_threads() + 1)
     warm.repeat()
     assert len(general_runs) == 3
+
+
+@pytest.mark.parametrize("count", [None, 1, 5])
+def test_an_executor_keeps_its_own_thread_count(thread_setting, warm, monkeypatch, count):
+    counts, bind = [], SegmentStep._bind
+    monkeypatch.setattr(SegmentStep, "_bind", lambda *given: counts.append(given[2]) or bind(*given))
+    oarlock.set_num_threads(3)
+    warm.executor = static.Executor("cpu", num_threads=count)
+    warm.feed = {"x": X[:1], "y": Y[:1]}
+    warm.repeat((X - Y)[:1])
+    assert counts == [count or 3]
+    assert oarlock.get_num_threads() == 3
+    with pytest.raises(ValueError, match="at least 1"):
+        static.Executor("cpu", num_threads=0)
 
 
 def test_feeds_go_by_name(warm):
