@@ -1,6 +1,5 @@
 """Products of vectors and matrices, and matrices with a diagonal."""
 
-import math
 from typing import SupportsIndex
 
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
@@ -12,7 +11,8 @@ from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis, same_shape, same_size
 from oarlock.tensor.arranging import diagonal
 from oarlock.tensor.contraction import sum_of_products, unflattened
-from oarlock.tensor.manipulation import concat, flatten, unsqueeze
+from oarlock.tensor.indexing import index_put
+from oarlock.tensor.manipulation import concat, expand, flatten, unsqueeze
 from oarlock.tensor.reductions import sum
 from oarlock.tensor.sized import arange, split
 from oarlock.tensor.statistics import vector_norm
@@ -154,9 +154,8 @@ def cdist(
 ) -> Variable:
     """The distance between each row of `x` and each of `y`.
 
-    With p = 2, operands narrower than float64 are multiplied in float64, unless `compute_mode` forbids a
-    matmul or, by default, neither has over 25 rows. A distance below about 1e-7 of the rows' lengths, which
-    is the resolution of float32, then counts as 0. Otherwise the rows are subtracted.
+    With p = 2, operands narrower than float64 go through a float64 matmul, unless `compute_mode` forbids it
+    or, by default, neither has over 25 rows. The mode changes only the speed and the rounding.
     """
     x, y = as_variable(x), as_variable(y)
     if compute_mode not in _COMPUTE_MODES:
@@ -174,17 +173,27 @@ def cdist(
         compute_mode == _COMPUTE_MODES[0] and not has_few_rows
     )
     if p == 2 and wants_matmul and x.dtype == y.dtype and x.dtype in (FLOAT32, *HALVES):
-        return _distances_by_matmul(x.astype(FLOAT64), y.astype(FLOAT64)).astype(x.dtype)
+        return _distances_by_matmul(x, y)
     return vector_norm(unsqueeze(x, -2) - unsqueeze(y, -3), p, -1)
 
 
 def _distances_by_matmul(x: Variable, y: Variable) -> Variable:
-    """The root of |x|^2 + |y|^2 - 2 x.y. At a distance of 0 the gradient is 0."""
-    lengths = unsqueeze(sum(x * x, -1), -1) + unsqueeze(sum(y * y, -1), -2)
-    squares = choose(lengths == math.inf, math.inf, lengths - 2 * matmul(x, y, transpose_y=True))
-    # What is left of the sum below this is its rounding error.
-    is_zero = (squares <= lengths * 2.0**-47) & (squares < math.inf)
-    return choose(is_zero, 0, apply("sqrt", choose(is_zero, 1, squares)))
+    """The root of |x|^2 + |y|^2 - 2 x.y, in float64. At a distance of 0 the gradient is 0.
+
+    Where that sum cancels to less than float32's precision, or is not finite, the two rows are subtracted.
+    """
+    wide_x, wide_y = x.astype(FLOAT64), y.astype(FLOAT64)
+    lengths = unsqueeze(sum(wide_x * wide_x, -1), -1) + unsqueeze(sum(wide_y * wide_y, -1), -2)
+    squares = lengths - 2 * matmul(wide_x, wide_y, transpose_y=True)
+    is_accurate = squares > lengths * 2.0**-24
+    found = apply("nonzero", ~is_accurate)
+    *batch, rows, columns = pairs = [found[:, axis] for axis in range(squares.ndim)]
+    first, second = (
+        expand(each, [*(size_of(squares, axis) for axis in range(len(batch))), -1, -1])[(*batch, index)]
+        for each, index in ((x, rows), (y, columns))
+    )
+    distances = apply("sqrt", choose(is_accurate, squares, 1)).astype(x.dtype)
+    return index_put(distances, pairs, vector_norm(first - second, 2, -1))
 
 
 def trace(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, name: str | None = None) -> Variable:

@@ -278,11 +278,12 @@ def test_cdist_by_matmul_keeps_short_distances_far_from_the_origin(executor):
     np.testing.assert_allclose(gradient, directions.sum(1), atol=1e-4)
 
 
-def test_cdist_without_a_matmul_keeps_any_distance(executor):
-    x, y = (static.data(name, [None, 2], "float32") for name in "xy")
-    result = oarlock.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
-    feed = {"x": np.float32([[1000, 0]]), "y": np.float32([[1000, 2**-30]])}
-    assert executor.run(feed=feed, fetch_list=[result])[0].tolist() == [[2**-30]]
+@pytest.mark.parametrize("how", ["use_mm_for_euclid_dist_if_necessary", "donot_use_mm_for_euclid_dist"])
+def test_cdist_keeps_any_distance(executor, how):
+    x, y = static.data("x", [None, None, 2], "float32"), static.data("y", [None, 2], "float32")
+    feed = {"x": np.float32([[[2e9, 0]], [[2e9, 100]]]), "y": np.float32([[2e9, 2**-30], [0, 0]])}
+    (result,) = executor.run(feed=feed, fetch_list=[oarlock.cdist(x, y, compute_mode=how)])
+    assert result.tolist() == [[[2**-30, 2e9]], [[100, 2e9]]]
 
 
 @pytest.mark.parametrize("width", [1, 5, 83])
