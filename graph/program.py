@@ -496,13 +496,18 @@ class Schedule(Protocol):
 
 
 class Defaults(NamedTuple):
-    """Inputs of a loaded model whose default values, or the shapes of those, are built into the program."""
+    """What the import of a model has built into its program: the defaults of inputs, and guesses at ranks."""
 
     # By name: the one shape that the program can be fed, or None if it cannot be fed at all.
     shapes: Mapping[str, tuple[int, ...] | None]
     # Imports the model again for other values, with the same weights. It is None once the program has been
     # changed, since the result would lack the changes.
     import_with: Callable[[Mapping[str, Any]], "Program"] | None = None
+    # If the import has guessed at ranks that depend on the feed: those guessed the less likely way.
+    reversed_guesses: frozenset[str] | None = None
+    # Takes the fed defaults, the shapes of the feed, and a function that runs a program. It calls that on
+    # imports of the model until one has the right guesses. The loaded program itself is passed as None.
+    specialize: Callable[[Mapping[str, Any], Any, Callable[["Program | None"], Any]], Any] | None = None
 
 
 class Program:
@@ -545,7 +550,7 @@ class Program:
         # A new dictionary, so that a plan still being made in another thread lands in the old one.
         self.derived = {}
         if self.defaults is not None:
-            self.defaults = Defaults(self.defaults.shapes)
+            self.defaults = self.defaults._replace(import_with=None, specialize=None)
 
     def is_from_file(self, name: str) -> bool:
         """Whether a loaded model has this name, so that nothing that is built may be given it by chance."""

@@ -17,6 +17,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.graph.support.collector import collector_paused
+from oarlock.importing.assumptions import Assumptions
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.problems import MOST_RANK, ModelError, UnsupportedModelError
 
@@ -49,6 +50,7 @@ class Model:
         # Constants that stand for inputs with a default, and whose values the import may not count on.
         self.replaceable: set[Variable] = set()
         self.missing: Counter[str] = Counter()
+        self.assumptions = Assumptions()
         # The variable for each name in the file.
         self._named: dict[str, Variable] = {}
 
@@ -120,6 +122,12 @@ class Model:
 
     def output(self, variable: Variable, name: str) -> Variable:
         """The variable under `name`, cloned if it is also an input, a weight or another output."""
+        if not (variable.is_data or variable.persistable) or variable.name != name:
+            checked = self.assumptions.checked(variable)
+            if checked is not variable and variable.name == name:
+                variable.block.rename(variable, self.program.fresh_name("unchecked"))
+            if checked is not variable:
+                self.name(variable := checked, name)
         if variable.name != name and self._is_free(name):
             with builder.building(nesting=variable.op.nesting if variable.op else TOP_LEVEL):
                 self.name(variable := variable.clone(), name)

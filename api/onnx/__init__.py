@@ -15,8 +15,8 @@ from oarlock.importing.loading import ReadModel
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from oarlock.onnx.defaults import Reimporter
     from oarlock.onnx.reading import ModelFile
+    from oarlock.onnx.specializations import Reimporter
 
 __all__ = ["export", "load"]
 
@@ -50,24 +50,27 @@ def load_into(
 
     # The importers are slow to import, and a program from the disk cache does not need them.
     def imported() -> tuple[ReadModel, list[Array]]:
-        from oarlock.importing.model import Model
-        from oarlock.onnx.graphs import import_model
+        from oarlock.onnx.specializations import import_with_guesses
 
-        read = import_model(file, model := Model(file.title), shapes, constants)
+        read, model = import_with_guesses(file, shapes, constants)
         return read, [array for weight, array in model.weights.items() if weight in model.built_in]
 
     @functools.cache
     def reimporter() -> "Reimporter":
-        from oarlock.onnx.defaults import Reimporter
+        from oarlock.onnx.specializations import Reimporter
 
-        return Reimporter(file, shapes, constants, weight_names)
+        return Reimporter(file, shapes, constants, weight_names, guesses or frozenset())
 
     read = imported()[0] if constants else cached_import(file, shapes, imported)
     variables = {name: read.program.global_block().vars[name] for name in read.weights}
     loaded = read.into(scope)
     weight_names = {name: variable.name for name, variable in variables.items()}
     if (defaults := read.program.defaults) is not None:
-        read.program.defaults = defaults._replace(import_with=lambda values: reimporter()(values))
+        guesses = defaults.reversed_guesses
+        read.program.defaults = defaults._replace(
+            import_with=lambda values: reimporter()(values),
+            specialize=None if guesses is None else lambda *given: reimporter().specialize(*given),
+        )
     return loaded
 
 

@@ -11,8 +11,8 @@ from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
 from oarlock.graph.support.caches import remember
-from oarlock.importing.model import Model
-from oarlock.onnx.graphs import InputsNeededError, import_model
+from oarlock.onnx import load_into
+from oarlock.onnx.graphs import InputsNeededError
 from oarlock.onnx.reading import ModelFile, onnx
 
 from onnx.backend import base  # isort: skip (after `reading`, which explains a missing package)
@@ -44,7 +44,7 @@ class BackendRep(base.BackendRep):
         key = tuple((name, array.shape, array.tobytes()) for name, array in sorted(constants.items()))
         if (found := self._imported.get(key)) is None:
             scope = Scope()
-            loaded = import_model(self._file, Model(self._file.title), {}, constants).into(scope)
+            loaded = load_into(scope, self._file, {}, constants)
             found = remember(self._imported, key, (scope, loaded), _MOST_PROGRAMS)
         return found
 

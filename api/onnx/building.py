@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,7 +10,8 @@ from oarlock.arguments import Array
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.program import Variable
-from oarlock.importing.model import Model, constant
+from oarlock.importing.assumptions import naming
+from oarlock.importing.model import Model, constant, current_model
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, NeedsValueError, blaming
 from oarlock.importing.table import Importer
 from oarlock.onnx.layers import nesting_of
@@ -35,7 +36,11 @@ class AlreadyListedError(NotImplementedError):
 class Names:
     """The variables of one graph by name. None is an input that a function call leaves out."""
 
-    def __init__(self, outer: "Names | None" = None) -> None:
+    def __init__(
+        self, outer: "Names | None" = None, on_read: Callable[[Variable], Variable] | None = None
+    ) -> None:
+        """`on_read` is applied to each variable that is taken from `outer`."""
+        self._on_read = on_read
         self.own: dict[str, Variable | None] = {}
         self._outer, self._refused = outer, set[str]()
 
@@ -56,7 +61,8 @@ class Names:
             raise AlreadyListedError
         if self._outer is None:
             raise ValueError(f"nothing makes {name!r}")
-        return self._outer.optional(name)
+        found = self._outer.optional(name)
+        return self._on_read(found) if self._on_read and isinstance(found, Variable) else found
 
     def __getitem__(self, name: str) -> Variable:
         if (variable := self.optional(name)) is None:
@@ -127,6 +133,7 @@ class GraphBuilder:
         for number, node in in_running_order(nodes):
             with (
                 self._at_node(number, node, context),
+                self._model.assumptions.at_node(number),
                 self.attempting(describe(node), names, node.output, f"{op_name(node)}{within} with {{}}"),
             ):
                 results = self._results(node, names, context)
@@ -144,11 +151,10 @@ class GraphBuilder:
         return self._model.at_node(number, nesting_of(node, None, is_call))
 
     def add_subgraph(
-        self, graph: onnx.GraphProto, inputs: Sequence[Variable], outer: Names, context: Context
+        self, graph: onnx.GraphProto, inputs: Sequence[Variable], names: Names, context: Context
     ) -> list[Variable]:
         if len(inputs) != len(graph.input):
             raise ValueError(f"its graph takes {len(graph.input)} inputs, but is given {len(inputs)}")
-        names = Names(outer)
         names.define((each.name for each in graph.input), inputs)
         self.add_initializers(graph, names, context, {})
         self.add_nodes(graph.node, names, context)
@@ -237,6 +243,22 @@ class _Subgraph(Subgraph):
     def __init__(self, owner: GraphBuilder, graph: onnx.GraphProto, names: Names, context: Context) -> None:
         self._owner, self._graph, self._names, self._context = owner, graph, names, context
         self.input_count, self.output_count = len(graph.input), len(graph.output)
+        self._outer_block = current_model().program.current_block()
 
-    def __call__(self, inputs: Sequence[Variable]) -> list[Variable]:
-        return self._owner.add_subgraph(self._graph, inputs, self._names, self._context)
+    def __call__(
+        self, inputs: Sequence[Variable], on_read: Callable[[Variable], Variable] | None = None
+    ) -> list[Variable]:
+        model = current_model()
+        assumptions, first = model.assumptions, len(model.assumptions.made)
+        try:
+            results = self._owner.add_subgraph(
+                self._graph, inputs, Names(self._names, on_read), self._context
+            )
+        except ModelError as error:
+            if not (keys := assumptions.keys(first)):
+                raise
+            # The error may be deferred to a run, which must then know that other guesses are worth trying.
+            raise ModelError(f"{error}, under {naming(keys)}") from error.__cause__
+        if model.program.current_block() is self._outer_block:
+            return results
+        return [assumptions.checked(each, first) for each in results]

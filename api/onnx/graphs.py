@@ -76,7 +76,9 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
             feedable[name] = None
         elif declared_shape(value) != initializers[name]:
             feedable[name] = initializers[name]
-    read.program.defaults = Defaults(feedable) if feedable else None
+    if feedable or model.assumptions.made:
+        guesses = model.assumptions.reversed_keys if model.assumptions.made else None
+        read.program.defaults = Defaults(feedable, reversed_guesses=guesses)
     return read
 
 

@@ -4,7 +4,7 @@ An op of another domain is named "domain.Op". Besides attributes, an importer ma
 its domain, and `outputs`, how many outputs the node has. Lists arrive as tuples and tensors as arrays.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from oarlock.graph.dtypes import DType
@@ -49,5 +49,8 @@ class Subgraph:
     def output_types(self) -> list[Declared]:
         return [_declared(each) for each in self._graph.output]
 
-    def __call__(self, inputs: Sequence[Variable]) -> list[Variable]:
+    def __call__(
+        self, inputs: Sequence[Variable], on_read: Callable[[Variable], Variable] | None = None
+    ) -> list[Variable]:
+        """`on_read` is applied to each variable that the graph takes from outside."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ from oarlock.executor.planner.names import fed_variable, fetched_variables, requ
 from oarlock.executor.planner.passes.precision import as_precision
 from oarlock.executor.planner.pipeline import is_compiled, plan_block
 from oarlock.executor.planner.plan import Plan
-from oarlock.executor.runtime.defaults import with_fed_defaults
+from oarlock.executor.runtime.defaults import run_loaded
 from oarlock.executor.runtime.feeds import FeedChecker, as_dictionary, unwrapped
 from oarlock.executor.runtime.fetches import as_dense_arrays, as_tensors, refuse_lod_fetches
 from oarlock.executor.runtime.nan_flag import NAN_FLAG
@@ -135,8 +135,14 @@ class Executor:
                 if use_prune
                 else "return_merged=False is not supported; there is one place, so one result for each fetch"
             )
-        if program.defaults is not None and (other := with_fed_defaults(program, feed, fetch_list)):
-            program, feed, fetch_list = other
+        if program.defaults is not None:
+            run = functools.partial(self._run_on_place, scope=scope, return_numpy=return_numpy)
+            return run_loaded(run, program, feed, fetch_list)
+        return self._run_on_place(program, feed, fetch_list, scope, return_numpy)
+
+    def _run_on_place(
+        self, program: Program, feed: dict[Any, Any], fetch_list: Any, scope: Scope, return_numpy: bool
+    ) -> list[Any]:
         needed = without_needless_initializers(program, scope) if program.initializations else program
         if self.place is HOST:
             results = self._run(needed, feed, fetch_list, scope, return_numpy)

@@ -12,10 +12,10 @@ from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.loops import Yield, append_scan, append_while
 from oarlock.graph.program import Variable
 from oarlock.importing.branches import append_branches, can_wait, failing_if
-from oarlock.importing.model import constant
+from oarlock.importing.model import constant, current_model
 from oarlock.importing.problems import ModelError
 from oarlock.importing.shapes import smaller
-from oarlock.importing.values import known, required
+from oarlock.importing.values import known
 from oarlock.onnx.table import Declared, Floats, Ints, Subgraph, imports
 
 
@@ -61,8 +61,18 @@ def if_(condition: Variable, *, then_branch: Subgraph, else_branch: Subgraph) ->
         except ValueError:
             if len(ranks) < 2 or ranks[0] == ranks[1] or len(ranks[0]) != len(ranks[1]):
                 raise
-        value = required(condition, "branches that differ in rank, and a condition")
+        return _assumed_branch(condition, then_branch, else_branch)
     return (then_branch if value.item() else else_branch)([])
+
+
+def _assumed_branch(condition: Variable, then_branch: Subgraph, else_branch: Subgraph) -> list[Variable]:
+    """One of two branches that differ in rank. In PyTorch's `squeeze(dim)`, the first is the usual one."""
+    assumption = current_model().assumptions.make(condition, likely=True)
+
+    def checked(x: Variable) -> Variable:
+        return x if known(x) is not None else assumption.checked_if_data(x)
+
+    return [checked(each) for each in (then_branch if assumption.guess else else_branch)([], checked)]
 
 
 @imports("Loop")

@@ -13,7 +13,7 @@ from oarlock.graph.indexing import sizes_of
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static, may_be_negative, normalize_axis
 from oarlock.importing.casts import wrapping_cast
-from oarlock.importing.model import constant
+from oarlock.importing.model import constant, current_model
 from oarlock.importing.shapes import as_shape, distinct_axes, entries, is_exactly, larger, only_entry, smaller
 from oarlock.importing.values import integers, known
 from oarlock.onnx.reading import dtype_of
@@ -104,8 +104,11 @@ def flatten(x: Variable, *, axis: int = 1) -> Variable:
 def squeeze_by_attribute(x: Variable, *, axes: Ints = ()) -> Variable:
     """An empty list of axes stands for all those of size 1, as no list does."""
     if not axes:
-        sizes = integers(shape_(x), "no axes, and sizes")
-        axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+        are_ones = [size == 1 for size in x.shape]
+        for axis in [axis for axis, size in enumerate(x.shape) if size < 0]:
+            assumption = current_model().assumptions.make(size_of(x, axis) == 1, likely=False, number=axis)
+            x, are_ones[axis] = assumption.checked(x), assumption.guess
+        axes = tuple(axis for axis, is_one in enumerate(are_ones) if is_one)
     return apply("squeeze", x, axes=axes)
 
 

@@ -8,7 +8,7 @@ from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.program import Variable
-from oarlock.graph.sizes import exact_divide
+from oarlock.graph.sizes import exact_divide, is_static
 from oarlock.importing.settings import floats
 from oarlock.importing.shapes import distinct_axes, entries, is_exactly, larger, smaller
 from oarlock.nn.functional import resampling
@@ -167,6 +167,13 @@ def _given(variable: Variable | None) -> Variable | None:
     return None if variable is None or variable.meta.size == 0 else variable
 
 
+def _of_length(setting: Variable, count: int, what: str) -> Variable:
+    """The setting with a known length. One that the model leaves open is checked as it runs."""
+    if is_static(setting.meta.shape):
+        return setting
+    return apply("require_shape", setting, shape=[count], rule=f"it needs {count} numbers in {what}")
+
+
 def _for_axes(values: list[Any], count: int, what: str) -> list[Any]:
     if len(values) != count:
         raise ValueError(f"it needs {count} numbers in {what}, but has {len(values)}")
@@ -193,11 +200,18 @@ def resize(
     rule, listed = coordinate_transformation_mode, distinct_axes(axes or tuple(range(x.ndim)), x.ndim)
     roi, scales, sizes, count = _given(roi), _given(scales), _given(sizes), len(listed)
     filter = resampling.LINEAR if mode == "linear" else resampling.cubic(cubic_coeff_a)
+    # Only one of the two may have elements, so beside one that has, an open length must be 0.
+    if (
+        scales is not None
+        and sizes is not None
+        and is_static(scales.meta.shape) != is_static(sizes.meta.shape)
+    ):
+        scales, sizes = (scales, None) if is_static(scales.meta.shape) else (None, sizes)
     if scales is not None and sizes is None:
-        given = _for_axes(floats(scales, "scales"), count, "scales")
+        given = _for_axes(floats(_of_length(scales, count, "scales"), "scales"), count, "scales")
         changes = [_by_scale(x, *each) for each in zip(listed, given, strict=True)]
     elif sizes is not None and scales is None:
-        given = _for_axes(entries(sizes, "sizes"), count, "sizes")
+        given = _for_axes(entries(_of_length(sizes, count, "sizes"), "sizes"), count, "sizes")
         changes = [_by_size(x, *each) for each in zip(listed, given, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
             changes = _in_proportion(changes, keep_aspect_ratio_policy == "not_larger")
@@ -206,7 +220,7 @@ def resize(
     else:
         raise ValueError("it needs either scales or sizes, and not both")
     if rule == "tf_crop_and_resize" and roi is not None:
-        corners = _for_axes(floats(roi, "a roi"), 2 * count, "roi")
+        corners = _for_axes(floats(_of_length(roi, 2 * count, "roi"), "a roi"), 2 * count, "roi")
         changes = [_cropped(each, corners[at], corners[count + at]) for at, each in enumerate(changes)]
     changes = [each for each in changes if each.factor != 1 or each.crop is not None]
 
@@ -244,4 +258,4 @@ def upsample_by_attribute(x: Variable, *, scales: Floats, mode: OldMode = "neare
 
 @imports("Upsample", "Resize", since=9)
 def upsample(x: Variable, scales: Variable, *, mode: OldMode = "nearest") -> Variable:
-    return _upsampled(x, floats(scales, "scales"), mode)
+    return _upsampled(x, floats(_of_length(scales, x.ndim, "scales"), "scales"), mode)
