@@ -16,6 +16,7 @@ from oarlock.kernels.cpu.codegen import loop_nest
 from oarlock.kernels.cpu.codegen.arguments import PARTIAL_SUMS, WORD, Words, load_fields
 from oarlock.kernels.cpu.codegen.builder import Function, Module
 from oarlock.kernels.cpu.codegen.jit import Code, compile_once
+from oarlock.kernels.cpu.codegen.nest_form import Form, form_of
 from oarlock.kernels.cpu.codegen.target import Target
 from oarlock.kernels.cpu.runtime.tasks import (
     LAUNCH_BYTES,
@@ -93,6 +94,11 @@ def _pruned(nest: LoopNest, stores: Sequence[Store], roots: Sequence[int] = ()) 
     )
     used = [nest.accesses[old] for old in accesses]
     return replace(nest, accesses=used, instructions=tuple(instructions), stores=kept)
+
+
+def totals_form(totals: LoopNest, target: Target) -> Form:
+    """The partial sums are few, so the plainest code serves."""
+    return form_of(totals, target, is_epilogue=False)._replace(can_split=False, has_row_blocks=False)
 
 
 def totals_launch(totals: LoopNest, kernel: int, checks_before: int, target: Target) -> Launch:

@@ -59,7 +59,7 @@ from oarlock.kernels.cpu.codegen.arguments import WORD, Argument, Pointer
 from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.nest_form import Form
 from oarlock.kernels.cpu.codegen.target import Target, current_target
-from oarlock.kernels.cpu.column_sums import ColumnSums, split_column_sums, totals_launch
+from oarlock.kernels.cpu.column_sums import ColumnSums, split_column_sums, totals_form, totals_launch
 from oarlock.kernels.cpu.library.attention.backward import AttentionGradKernel
 from oarlock.kernels.cpu.library.attention.forward import AttentionKernel
 from oarlock.kernels.cpu.library.depthwise.binding import DepthwiseKernel
@@ -127,7 +127,7 @@ class CompiledRoutine:
                 continue
             if kernel.call is not None and any(nest.reduced):
                 nest, totals, _ = self._column_sums[kernel] = split_column_sums(nest)
-                forms[totals] = nest_form.form_of(totals, target, is_epilogue=False)._replace(can_split=False)
+                forms[totals] = totals_form(totals, target)
             forms[nest] = nest_form.form_of(nest, target, is_epilogue=kernel.call is not None)
         keys = {nest: loop_nest.structure(nest, form) for nest, form in forms.items()}
         writers = {
