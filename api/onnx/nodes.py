@@ -13,6 +13,7 @@ from oarlock.graph.program import Variable
 from oarlock.importing.problems import MOST_NESTING, MOST_NODES, ModelError, blaming
 from oarlock.importing.table import Importer
 from oarlock.onnx import ops  # noqa: F401 (fills the table)
+from oarlock.onnx.ops.microsoft.refused import advice_for
 from oarlock.onnx.reading import ELEMENT_TYPES, array_of, onnx
 from oarlock.onnx.table import Subgraph, imports
 
@@ -288,7 +289,7 @@ class Survey:
                 except NotImplementedError as error:
                     self._missing[f"{op_name(node)} with {error}"] += 1
         if meaning is None:
-            self._missing[f"op {op_name(node)}"] += 1
+            self._missing[f"op {op_name(node)}{advice_for(op_name(node))}"] += 1
         elif isinstance(meaning, Importer):
             for what in meaning.unsupported(values):
                 self._missing[f"{op_name(node)} with {what}"] += 1

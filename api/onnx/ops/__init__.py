@@ -7,6 +7,7 @@ from oarlock.onnx.ops import (  # noqa: F401
     images,
     indexing,
     layers,
+    microsoft,
     movement,
     narrow_weights,
     quantization,

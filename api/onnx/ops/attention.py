@@ -69,7 +69,7 @@ def attention(
         scaled = scaled * tensor.rsqrt(apply("count", scaled, axes=(3,), dtype=scaled.dtype))
     else:
         scaled = scaled * scale
-    keys, values = (_for_each_head(cast_to(each, scaled.dtype), query) for each in (key, value))
+    keys, values = (for_each_head(cast_to(each, scaled.dtype), query) for each in (key, value))
     products = tensor.matmul(scaled, keys, transpose_y=True)
     capped = tensor.tanh(products / softcap) * softcap if softcap > 0 else products
     bias = _bias(attn_mask, conditions, keys)
@@ -91,7 +91,7 @@ def _split_heads(x: Variable, heads: int) -> Variable:
     return swap_heads(apply("unflatten", x, axis=2, shape=(heads, -1)))
 
 
-def _for_each_head(x: Variable, query: Variable) -> Variable:
+def for_each_head(x: Variable, query: Variable) -> Variable:
     """Neighbouring heads of the query share one of `x`."""
     if x.meta.shape[1] in (1, query.meta.shape[1]):
         return x
