@@ -320,6 +320,12 @@ def cast_to(x: Variable, dtype: dtypes.DType) -> Variable:
     return apply("cast", x, dtype=dtype, is_implicit=True) if dtype in dtypes.HALVES else x.astype(dtype)
 
 
+def as_index(x: Variable) -> Variable:
+    """`x` as int64. A uint64 saturates, since it would otherwise wrap round to a valid index."""
+    fitting = elementwise("minimum", x, dtypes.LARGEST_INT64) if x.dtype == dtypes.UINT64 else x
+    return fitting.astype(dtypes.INT64)
+
+
 def shape_of(variable: Variable) -> Any:
     """A value for a `shape` attribute: the sizes if they are known, otherwise a tensor of them."""
     return variable.meta.shape if is_static(variable.meta.shape) else apply("shape", variable)
@@ -350,7 +356,7 @@ def elementwise(op_type: str, *operands: Any) -> Variable:
     wide = dtype = dtypes.result_dtype((each.dtype, each.ndim) for each in values)
     if any(dtypes.may_wrap(each.dtype, dtype) for each in values):
         wide = dtypes.promote_all(each.dtype for each in values)
-    elif op_type == "pow" and dtype in dtypes.FLOATS and values[1].dtype in dtypes.INDICES:
+    elif op_type == "pow" and dtype in dtypes.FLOATS and values[1].dtype in dtypes.LONG_INTEGERS:
         wide = dtypes.FLOAT64  # float32 would make an odd exponent above 2**24 even, and so lose a sign.
     if wide == dtype:
         return apply(op_type, *values)

@@ -16,6 +16,9 @@ DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
 INT8: DType = np.dtype(np.int8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
@@ -25,9 +28,12 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
+WIDE_UNSIGNED = (UINT16, UINT32, UINT64)
+INTEGERS = (UINT8, INT8, INT16, INT32, INT64, *WIDE_UNSIGNED)
 BYTES = (UINT8, INT8)
 INDICES = (INT32, INT64)
+# The integers that float32 does not hold exactly.
+LONG_INTEGERS = (*INDICES, UINT32, UINT64)
 # The 16-bit floats are stored and moved as they are, but most kernels compute them in float32.
 HALVES = (FLOAT16, BFLOAT16)
 WIDE_FLOATS = (FLOAT32, FLOAT64)
@@ -35,10 +41,16 @@ FLOATS = (*HALVES, *WIDE_FLOATS)
 NUMBERS = (*INTEGERS, *FLOATS)
 ALL = (BOOL, *NUMBERS)
 ARITHMETIC = (BOOL, *INTEGERS, *WIDE_FLOATS)
+LARGEST_INT64 = 2**63 - 1
 
 
 def as_dtype(dtype: Any) -> DType:
     """The dtype that a name, a NumPy type or a dtype stands for."""
+    if isinstance(dtype, str) and dtype == "uint16":
+        raise TypeError(
+            "the name 'uint16' is ambiguous, since Paddle uses it for bfloat16; "
+            "pass oarlock.bfloat16 for floats, or oarlock.uint16 for integers"
+        )
     try:
         result: DType | None = None if dtype is None else np.dtype(dtype)
     except TypeError:
@@ -60,7 +72,20 @@ def promote(first: DType, second: DType) -> DType:
         return FLOAT64 if FLOAT64 in (first, second) else FLOAT32
     if first in FLOATS or second in FLOATS:
         return first if first in FLOATS else second
-    return np.promote_types(first, second)
+    if (dtype := np.promote_types(first, second)) in FLOATS:
+        raise TypeError(f"no integer dtype holds both {first} and {second}; cast one of them first")
+    return dtype
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """The 64-bit dtype that holds every value of `dtype`, in which sums and scans are computed."""
+    return FLOAT64 if dtype in FLOATS else UINT64 if dtype == UINT64 else INT64
+
+
+def shared_range(first: DType, second: DType) -> tuple[int, int]:
+    """The lowest and the highest number that both integer types hold."""
+    one, other = np.iinfo(first), np.iinfo(second)
+    return max(one.min, other.min), min(one.max, other.max)
 
 
 def promote_all(dtypes: Iterable[DType]) -> DType:
@@ -76,7 +101,7 @@ def result_dtype(operands: Iterable[tuple[DType, int]]) -> DType:
 
 def may_wrap(source: DType, target: DType) -> bool:
     """Whether both are integer types, and `source` has values that `target` lacks."""
-    return source in INTEGERS and target in INTEGERS and promote(source, target) != target
+    return source in INTEGERS and target in INTEGERS and not np.can_cast(source, target)
 
 
 def promote_with_scalar(dtype: DType, scalar: DType) -> DType:
@@ -92,6 +117,19 @@ def promote_with_number(dtype: DType, number: bool | int | float) -> DType:
     if dtype == BOOL and not isinstance(number, bool):
         return INT64
     return dtype
+
+
+def array_for(numbers: Any, dtype: DType) -> np.ndarray[Any, Any]:
+    """`np.asarray` of numbers that are meant for `dtype`. The caller casts the array, or checks it.
+
+    NumPy rounds a list to float64 if only some of its integers are beyond int64.
+    """
+    array = np.asarray(numbers)
+    if dtype == UINT64 and array.dtype == FLOAT64 and not isinstance(numbers, np.ndarray):
+        listed = np.asarray(numbers, object)
+        if all(0 <= each < 2**64 and each == int(each) for each in listed.flat):
+            return listed.astype(UINT64)
+    return array
 
 
 def exact_number(number: Any, dtype: DType) -> bool | int | float:

@@ -18,7 +18,18 @@ from oarlock.graph.builder import (
     shape_of,
     size_of,
 )
-from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT32, INT64, INTEGERS, DType, exact_number
+from oarlock.graph.dtypes import (
+    BOOL,
+    FLOATS,
+    INDICES,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT64,
+    DType,
+    array_for,
+    exact_number,
+)
 from oarlock.graph.program import Variable
 
 
@@ -30,7 +41,7 @@ def as_value(value: Any, dtype: DType) -> Variable:
         return full((), value, dtype)
     if not isinstance(value, np.ndarray | np.generic | list | tuple):
         raise TypeError(f"the value must be a variable, an array or a number, but it is {value!r}")
-    array = np.asarray(value)
+    array = array_for(value, dtype)
     # As in NumPy, an array is cast whatever it holds, but numbers must fit.
     if not isinstance(value, np.ndarray) and dtype in INTEGERS and array.dtype.kind in "iuf" and array.size:
         for extreme in (array.min(), array.max()):
@@ -53,8 +64,13 @@ def combine_along_axis(x: Variable, index: Variable, updates: Variable, axis: in
         return apply("put_along_axis", x, index, updates, axis=axis)
     if x.dtype in (*INDICES, *FLOATS):
         return apply("combine_along_axis", x, index, updates, axis=axis, kind=kind)
-    # A GPU has no atomic operations on narrower integers.
-    return combine_along_axis(x.astype(INT32), index, updates.astype(INT32), axis, kind).astype(x.dtype)
+    if x.dtype == UINT64 and kind in ("max", "min"):
+        # With 2**63 added, their bits have the same order as signed integers.
+        signed = [(each + 2**63).astype(INT64) for each in (x, updates)]
+        return combine_along_axis(signed[0], index, signed[1], axis, kind).astype(UINT64) + 2**63
+    # The op takes int32 and int64 only, since a GPU has no atomic operations on narrower integers.
+    wide = INT32 if x.dtype.itemsize < 4 else INT64
+    return combine_along_axis(x.astype(wide), index, updates.astype(wide), axis, kind).astype(x.dtype)
 
 
 def _as_one_axis(x: Variable, indices: Sequence[Variable], axis: int) -> tuple[Variable, Variable]:

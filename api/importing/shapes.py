@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from oarlock.graph.builder import apply, elementwise
-from oarlock.graph.dtypes import INDICES, INT64
+from oarlock.graph.builder import apply, as_index, elementwise
+from oarlock.graph.dtypes import INDICES
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static, normalize_axis
 from oarlock.importing.values import integers, known, rearranged_from
@@ -20,7 +20,7 @@ def entries(sizes: Variable, what: str) -> list[Any]:
         listed = entries(found[0], what)
         return [listed[position] for position in found[1]]
     if sizes.dtype not in INDICES:
-        sizes = sizes.astype(INT64)
+        sizes = as_index(sizes)
     if not sizes.ndim:
         return [sizes]
     contents = sizes.meta.contents or [None] * sizes.shape[0]

@@ -8,7 +8,6 @@ import numpy as np
 from oarlock.arguments import Array, as_integers
 from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.feeds import host_feed
-from oarlock.graph.dtypes import as_dtype
 from oarlock.graph.program import Variable
 from oarlock.kernels.lod import Offsets, checked_offsets
 from oarlock.kernels.tensor import Tensor as LoDTensor
@@ -27,10 +26,13 @@ class DataType(enum.Enum):
     INT32 = "int32"
     INT64 = "int64"
     UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
 
 
 def get_num_bytes_of_data_type(dtype: DataType) -> int:
-    return as_dtype(dtype.value).itemsize
+    return np.dtype(dtype.value).itemsize
 
 
 class Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.executor.planner.names import check_feed_shape, fed_variable
 from oarlock.graph.builder import default_main_program
-from oarlock.graph.dtypes import FLOATS
+from oarlock.graph.dtypes import FLOATS, array_for
 from oarlock.graph.program import Program, Variable
 from oarlock.io.batches import fed_variables, require_one_place
 from oarlock.kernels.tensor import Tensor
@@ -66,7 +66,7 @@ def _tensor(variable: Variable, rows: list[Any]) -> Tensor:
 
 def _stacked(variable: Variable, rows: list[Any]) -> Array:
     try:
-        given = np.array(rows)
+        given = array_for(rows, variable.dtype)
         with np.errstate(invalid="ignore"):
             array = given.astype(variable.dtype, copy=False)
         if variable.dtype not in FLOATS and given.dtype.kind in "iuf" and not np.array_equal(array, given):

@@ -29,6 +29,9 @@ TensorProto = onnx.TensorProto
 DTYPES: dict[int, DType] = {
     TensorProto.BOOL: dtypes.BOOL,
     TensorProto.UINT8: dtypes.UINT8,
+    TensorProto.UINT16: dtypes.UINT16,
+    TensorProto.UINT32: dtypes.UINT32,
+    TensorProto.UINT64: dtypes.UINT64,
     TensorProto.INT8: dtypes.INT8,
     TensorProto.INT16: dtypes.INT16,
     TensorProto.INT32: dtypes.INT32,

@@ -165,7 +165,7 @@ class Checkpoint(NamedTuple):
             for name, each in values.items()
             if isinstance(each, np.ndarray | np.generic)
         }
-        copies = {} if self.is_own else state_dicts.copies_for(variables, arrays)
+        copies = {} if self.is_own else state_dicts.copies_for(variables, arrays, are_from_file=True)
         return saved_state.matching(variables, arrays | copies, required, "it")
 
 

@@ -90,7 +90,7 @@ def load_own_model(path: Path, weights: Path | None = None) -> list[Any]:
     with refusing(path):
         required = [each.name for each in variables if each.name != RANDOM_STATE]
         arrays = saved_state.matching(variables, readers.state_in(contents).arrays, required, "it")
-        later = state_dicts.copies_for(variables, later)
+        later = state_dicts.copies_for(variables, later, are_from_file=True)
         arrays |= saved_state.matching(variables, later, (), f"a later save to {weights}")
     # A model draws from the stream of the scope that it runs in.
     arrays.pop(RANDOM_STATE, None)

@@ -1,5 +1,6 @@
 """`oarlock.save` and `oarlock.load`, and fitting a state dict of Paddle's to a program's variables."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -138,19 +139,33 @@ def schedules_for(program: Program, values: Mapping[str, Any]) -> dict[str, Any]
     return dict.fromkeys(program.schedules, values[SCHEDULER])
 
 
-def copies_for(variables: Iterable[Variable], values: Mapping[str, Any]) -> dict[str, Array]:
-    """Copies of the values, converted to the variables' shapes and dtypes where Paddle's form differs."""
-    return {each.name: _copy_for(each, values[each.name]) for each in variables if each.name in values}
+def copies_for(
+    variables: Iterable[Variable], values: Mapping[str, Any], are_from_file: bool = False
+) -> dict[str, Array]:
+    """Copies of the values, converted to the variables' shapes and dtypes where Paddle's form differs.
+
+    Our readers have converted Paddle's uint16 to bfloat16, so any uint16 that comes from a file is integers.
+    """
+    return {
+        each.name: _copy_for(each, values[each.name], are_from_file)
+        for each in variables
+        if each.name in values
+    }
 
 
-def _copy_for(variable: Variable, value: Any) -> Array:
+def _copy_for(variable: Variable, value: Any, is_from_file: bool) -> Array:
     try:
         array = np.array(value, None if hasattr(value, "dtype") else variable.dtype, order="C")
     except (TypeError, ValueError):
         raise ValueError(
             f"the value for {variable.name!r} is a {type(value).__name__}, not an array"
         ) from None
-    if array.dtype == np.uint16 and variable.dtype == BFLOAT16:
+    if array.dtype == np.uint16 and variable.dtype == BFLOAT16 and not is_from_file:
+        warnings.warn(
+            "an array of uint16 is taken for the bits of bfloat16, as Paddle stores them; "
+            "pass array.view(oarlock.bfloat16) to confirm that, or cast the array if it holds integers",
+            stacklevel=2,
+        )
         array = array.view(BFLOAT16)
     # Before 2.5, Paddle had no 0-d tensors, and its optimizers' powers still have an axis.
     if array.shape == (1,) and not variable.ndim:

@@ -15,6 +15,7 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.executor.runtime.scope import global_scope
+from oarlock.graph.dtypes import INT64, WIDE_UNSIGNED
 from oarlock.graph.files.container import is_container, read_file, refusing
 from oarlock.graph.files.replacing import Pieces, replace_file
 from oarlock.graph.ops.random import RANDOM_STATE
@@ -41,9 +42,17 @@ def file_of(folder: Path, name: str) -> Path:
 
 
 def _for_paddle(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """The arrays in fluid's form, which has no master weights and no 0-d tensors, not even for the rate."""
+    """The arrays in fluid's form, which has no master weights and no 0-d tensors, not even for the rate.
+
+    Nor has it unsigned integers wider than a byte, so those become int64.
+    """
     forms = as_paddle_holds(arrays, with_masters=False).values()
-    return {**arrays, **{name: np.atleast_1d(array) for form in forms for name, array in form.items()}}
+    signed = {name: array.astype(INT64) for name, array in arrays.items() if array.dtype in WIDE_UNSIGNED}
+    return {
+        **arrays,
+        **signed,
+        **{name: np.atleast_1d(array) for form in forms for name, array in form.items()},
+    }
 
 
 def _pieces(shown: Mapping[str, Array], arrays: Mapping[str, Array], **fields: Any) -> Pieces:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from oarlock import tensor
 from oarlock.arguments import as_integer, as_variable
+from oarlock.graph.builder import as_index
 from oarlock.graph.dtypes import INTEGERS, promote_with_number
 from oarlock.graph.ops.control_flow import BuildBranch, append_cond, append_switch, require_condition
 from oarlock.graph.ops.loops import Yield, append_while
@@ -117,7 +118,7 @@ def switch_case(
         if as_integer(number, "a branch's number") in branches:
             raise ValueError(f"two branches have the number {number}")
         branches[int(number)] = branch
-    numbers, wide = sorted(branches), index.astype("int64")
+    numbers, wide = sorted(branches), as_index(index)
     if default is None and not numbers:
         raise ValueError("there must be at least one branch")
     rest = branches[numbers.pop()] if default is None else default

@@ -8,7 +8,7 @@ import numpy as np
 from oarlock.arguments import Operand, Shape, Size, Tensor, as_number, as_shape, as_size, as_variable, refuse
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
-from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, as_dtype
+from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, accumulator_dtype, as_dtype
 from oarlock.graph.indexing import admit_gradient
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
@@ -99,7 +99,7 @@ def _evenly(start: Operand, stop: Operand, num: Size, dtype: DType) -> Variable:
     """In float64, and counted from the nearer end, so that both ends are exact."""
     first, last = (full((), each, FLOAT64) for each in (start, stop))
     if dtype not in FLOATS:
-        first, last = (each.astype(INT64).astype(FLOAT64) for each in (first, last))
+        first, last = (each.astype(accumulator_dtype(dtype)).astype(FLOAT64) for each in (first, last))
     steps = _counter(num, "num", FLOAT64)
     gaps = builder.apply("count", steps, axes=(0,), dtype=FLOAT64) - 1
     step = (last - first) / builder.elementwise("maximum", gaps, 1)

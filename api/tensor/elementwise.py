@@ -12,7 +12,6 @@ from oarlock.graph.dtypes import (
     FLOAT32,
     FLOAT64,
     FLOATS,
-    INT64,
     DType,
     as_dtype,
     may_wrap,
@@ -20,6 +19,7 @@ from oarlock.graph.dtypes import (
     promote_all,
     promote_with_number,
     result_dtype,
+    shared_range,
 )
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.views import with_shape_of
@@ -230,8 +230,8 @@ def fitted(x: Variable, dtype: DType, what: str) -> Variable:
     """`x` in that dtype. An integer that would wrap round fails the run."""
     if may_wrap(x.dtype, dtype):
         rule = f"{what} must fit in {dtype}, the dtype of the result"
-        limits, wide = np.iinfo(dtype), cast_to(x, INT64)
-        x = apply("require_elements", x, (wide >= limits.min) & (wide <= limits.max), rule=rule)
+        lowest, highest = shared_range(x.dtype, dtype)
+        x = apply("require_elements", x, (x >= lowest) & (x <= highest), rule=rule)
     return cast_to(x, dtype)
 
 
@@ -352,8 +352,8 @@ def clip(
 def _bound_in(dtype: DType, bound: Variable, side: str) -> Variable:
     """An integer bound that lies beyond the dtype's range on its own side clips nothing."""
     if may_wrap(bound.dtype, dtype):
-        limits, wide = np.iinfo(dtype), cast_to(bound, INT64)
-        bound = maximum(wide, limits.min) if side == "min" else minimum(wide, limits.max)
+        lowest, highest = shared_range(bound.dtype, dtype)
+        bound = maximum(bound, lowest) if side == "min" else minimum(bound, highest)
     return fitted(bound, dtype, f"clip's {side}")
 
 

@@ -7,9 +7,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from oarlock.arguments import Axes, Operand, Shape, Size, Tensor, as_integer, as_shape, as_size, as_variable
-from oarlock.graph.builder import apply, elementwise, full, shape_of, size_of
+from oarlock.graph.builder import apply, as_index, elementwise, full, shape_of, size_of
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import BOOL, FLOATS, INT64, INTEGERS, DType, exact_number
+from oarlock.graph.dtypes import BOOL, FLOATS, INT64, INTEGERS, DType, accumulator_dtype, exact_number
 from oarlock.graph.indexing import (
     as_value,
     combine_along_axis,
@@ -161,9 +161,9 @@ def take(x: Tensor, index: Tensor, mode: str = "raise", name: str | None = None)
     flat, index = flatten(x), as_variable(index, "the index")
     require_dtype(index.meta, INTEGERS, "the index")
     if mode == "wrap":
-        index = index.astype(INT64) % size_of(flat, 0)
+        index = index.astype(wide := accumulator_dtype(index.dtype)) % full((), size_of(flat, 0), wide)
     elif mode == "clip":
-        index = elementwise("maximum", elementwise("minimum", index.astype(INT64), size_of(flat, 0) - 1), 0)
+        index = elementwise("maximum", elementwise("minimum", as_index(index), size_of(flat, 0) - 1), 0)
     return gather_at(flat, [index])
 
 

@@ -6,7 +6,7 @@ from oarlock.arguments import Shape, Size, Tensor, as_integer, as_number, as_sha
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, as_dtype, exact_number
+from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, UINT64, as_dtype, exact_number
 from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.random import next_key
 from oarlock.graph.program import Variable
@@ -107,13 +107,14 @@ def _integers(low: SupportsIndex, high: SupportsIndex | None, shape: Shape, dtyp
         )
     for end in (low, high - 1):
         exact_number(end, dtype if dtype in INTEGERS else INT64)
+    wide = UINT64 if dtype == UINT64 else INT64
     if (span := high - low) <= _MOST_CHOICES:
-        return ((rand(shape, FLOAT64) * span).astype(INT64) + low).astype(dtype)
+        return ((rand(shape, FLOAT64) * span).astype(wide) + low).astype(dtype)
     # First a block of integers, of which the last may be short, and then one integer in it.
     whole_blocks, rest = divmod(span, _MOST_CHOICES)
-    block = (rand(shape, FLOAT64) * (span / _MOST_CHOICES)).astype(INT64)
+    block = (rand(shape, FLOAT64) * (span / _MOST_CHOICES)).astype(wide)
     within = rand(shape, FLOAT64) * choose(block == whole_blocks, rest, _MOST_CHOICES)
-    return (block * _MOST_CHOICES + within.astype(INT64) + low).astype(dtype)
+    return (block * _MOST_CHOICES + within.astype(wide) + low).astype(dtype)
 
 
 def randint(

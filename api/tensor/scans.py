@@ -5,7 +5,7 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Axes, Tensor, as_integer, as_integers, as_variable
 from oarlock.graph.builder import apply
 from oarlock.graph.definition import require_dtype
-from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT64, as_dtype
+from oarlock.graph.dtypes import BOOL, FLOATS, INDICES, INT64, accumulator_dtype, as_dtype
 from oarlock.graph.indexing import as_value
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.program import Variable
@@ -49,8 +49,9 @@ def _scan(op_type: str, x: Variable, axis: SupportsIndex | None, **attributes: A
 def cumsum(
     x: Tensor, axis: SupportsIndex | None = None, dtype: Any = None, name: str | None = None
 ) -> Variable:
-    """Booleans and integers are summed in int64, unless there is a `dtype`."""
-    x = _cast(x, INT64 if dtype is None and as_variable(x).dtype not in FLOATS else dtype)
+    """Booleans and integers are summed in int64, and uint64 in uint64, unless there is a `dtype`."""
+    x = as_variable(x)
+    x = _cast(x, accumulator_dtype(x.dtype) if dtype is None and x.dtype not in FLOATS else dtype)
     return _scan("cumsum", x, axis, exclusive=False, reverse=False)
 
 

@@ -20,7 +20,7 @@ from oarlock.arguments import (
 )
 from oarlock.framework import dtype_or_default
 from oarlock.graph import builder
-from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, as_dtype
+from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, LARGEST_INT64, UINT64, as_dtype
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
 
@@ -132,6 +132,9 @@ def arange(
     if any(isinstance(each, Variable) and _is_float(each) for each in bounds):
         tensors = (each if isinstance(each, Variable) else builder.full((), each, FLOAT64) for each in bounds)
         result = builder.apply("arange_of_floats", *tensors, dtype=dtype)
+    elif dtype == UINT64 and isinstance(start := bounds[0], int) and start > LARGEST_INT64:
+        # The op counts in int64, whose bits are the same.
+        return arange(start - 2**64, bounds[1] - 2**64, bounds[2], dtype)
     else:
         result = builder.apply("arange", start=bounds[0], end=bounds[1], step=bounds[2], dtype=dtype)
     result.stop_gradient = True

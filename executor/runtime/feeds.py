@@ -10,7 +10,7 @@ import numpy as np
 from oarlock.executor.dataflow import Dataflow, Value
 from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.scope import StateTensor
-from oarlock.graph.dtypes import FLOATS, DType
+from oarlock.graph.dtypes import BFLOAT16, FLOATS, UINT16, DType, array_for
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size
 from oarlock.kernels.context import Array, DeviceContext, HostArray
@@ -119,9 +119,12 @@ def _converted(variable: Variable, value: Any, is_on_device: bool) -> Array:
 
 def check_feed(variable: Variable, array: Array) -> None:
     if array.dtype != variable.dtype:
+        holds_bits = array.dtype == UINT16 and variable.dtype == BFLOAT16
         raise ValueError(
             f"feed {variable.name!r} has dtype {array.dtype}, but the variable's dtype is {variable.dtype}. "
             f"Arrays are never cast silently: feed array.astype({variable.dtype.name!r})"
+            + ", or array.view('bfloat16') if it holds the bits of floats, as Paddle's do"
+            * holds_bits
         )
     check_feed_shape(variable, array.shape)
 
@@ -194,7 +197,7 @@ def host_feed(variable: Variable, value: Any) -> HostArray:
 
 def _from_python(variable: Variable, value: Any) -> HostArray:
     try:
-        given = np.asarray(value)
+        given = array_for(value, variable.dtype)
         if given.dtype.kind in "OSUc":
             raise ValueError("it holds something other than real numbers that fit")
         with np.errstate(all="ignore"):

@@ -24,6 +24,9 @@ _MOST_HEADER_BYTES = 100_000_000
 _DTYPES = {
     "BOOL": dtypes.BOOL,
     "U8": dtypes.UINT8,
+    "U16": dtypes.UINT16,
+    "U32": dtypes.UINT32,
+    "U64": dtypes.UINT64,
     "I8": dtypes.INT8,
     "I16": dtypes.INT16,
     "I32": dtypes.INT32,

@@ -6,7 +6,7 @@ Python number takes the dtype of the expression it meets.
 
 from typing import Any, TypeAlias
 
-from oarlock.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType, exact_number
+from oarlock.graph.dtypes import BOOL, FLOAT32, INT32, INT64, LARGEST_INT64, UINT64, DType, exact_number
 from oarlock.graph.sizes import Size, SymbolicSize
 
 # What `oarlock.ops.formula` offers to custom ops.
@@ -58,7 +58,7 @@ class Expression:
         return call("xor", self, other)
 
     def __invert__(self) -> "Expression":
-        return self ^ (True if self.dtype == BOOL else ~0 if self.dtype.kind == "i" else 255)
+        return self ^ (2 ** (8 * self.dtype.itemsize) - 1 if self.dtype.kind == "u" else ~0)
 
     def __rshift__(self, bits: int) -> "Expression":
         """A logical shift: it shifts zeros in, whatever the sign."""
@@ -147,6 +147,11 @@ def sqrt(x: Expression) -> Expression:
 def nearest_integer(x: Expression) -> Expression:
     """A float32 as int32, with ties to even. Unlike a cast it does not saturate, so the value must fit."""
     return Expression("nearest_integer", INT32, x)
+
+
+def as_index(x: Expression) -> Expression:
+    """An integer as int64. A uint64 saturates, since it would otherwise wrap round to a valid index."""
+    return (where(x > LARGEST_INT64, LARGEST_INT64, x) if x.dtype == UINT64 else x).astype(INT64)
 
 
 def checked(valid: Expression, index: Expression, limit: Size, message: str) -> Expression:

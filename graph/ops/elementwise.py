@@ -14,9 +14,11 @@ from oarlock.graph.dtypes import (
     BOOL,
     FLOAT32,
     FLOATS,
+    INDICES,
     INT64,
     INTEGERS,
     NUMBERS,
+    WIDE_FLOATS,
     DType,
     result_dtype,
 )
@@ -335,6 +337,25 @@ class Cast(ElementwiseOp):
 
     def only_rounds(self, attributes: Mapping[str, Any]) -> bool:
         return bool(attributes.get("is_implicit"))
+
+
+@define_op
+class BitCast(ElementwiseOp):
+    """The bits of float32 or float64 as a signed integer of that width, or the reverse."""
+
+    name = "bitcast"
+    accepts = (*INDICES, *WIDE_FLOATS)
+
+    def infer_meta(self, x: TensorMeta) -> TensorMeta:  # type: ignore[override]
+        require_dtype(x, self.accepts)
+        return TensorMeta(x.shape, _of_same_width(x.dtype))
+
+    def formula(self, x: Expression) -> Expression:
+        return Expression("bitcast", _of_same_width(x.dtype), x)
+
+
+def _of_same_width(dtype: DType) -> DType:
+    return next(each for each in BitCast.accepts if each != dtype and each.itemsize == dtype.itemsize)
 
 
 @define_op

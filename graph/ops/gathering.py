@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.graph.builder import apply, full, shape_of
 from oarlock.graph.definition import LayoutKeepingOp, OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import FLOATS, INT64, INTEGERS, NUMBERS
-from oarlock.graph.ir.formula import Expression, checked, constant, where
+from oarlock.graph.ir.formula import Expression, as_index, checked, constant, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.narrow import Narrow
 from oarlock.graph.ir.views import Strided, in_logical_order
@@ -30,7 +30,7 @@ def from_front(loops: Loops, index: Strided, size: Size, if_bad: int = -1) -> St
     """Indices into an axis of `size`, checked, as int64 and counted from the front."""
 
     def formula(element: Expression) -> Expression:
-        given, limit = element.astype(INT64), constant(size, INT64)
+        given, limit = as_index(element), constant(size, INT64)
         valid = checked((given >= -limit) & (given < limit), given, size, INDEX_ERROR)
         return where(valid, where(given < 0, given + limit, given), if_bad)
 
@@ -179,7 +179,7 @@ class InRange(OpDefinition):
 
     def lower(self, loops: Loops, out: TensorMeta, x: Strided, *, limit: int | None, what: str) -> Strided:
         def formula(element: Expression) -> Expression:
-            given = element.astype(INT64)
+            given = as_index(element)
             valid = given >= 0 if limit is None else (given >= 0) & (given < limit)
             return where(checked(valid, given, limit or 0, range_error(what, limit)), given, 0)
 
@@ -226,7 +226,7 @@ class AddRows(OpDefinition):
 
 
 def _checked_id(element: Expression, height: Size) -> Expression:
-    given = element.astype(INT64)
+    given = as_index(element)
     return where(
         checked((given >= 0) & (given < constant(height, INT64)), given, height, ID_ERROR), given, -1
     )

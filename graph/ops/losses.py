@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.graph.builder import apply, cast_to
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, INTEGERS
-from oarlock.graph.ir.formula import Expression, checked, constant, exp, isnan, log, where
+from oarlock.graph.ir.formula import Expression, as_index, checked, constant, exp, isnan, log, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.meta import TensorMeta
@@ -85,7 +85,7 @@ def _columns(loops: Loops, label: Strided, classes: Size, ignore_index: int | No
     """The labels as int64, checked, with -1 for one that is ignored."""
 
     def column(element: Expression) -> Expression:
-        given = element.astype(INT64)
+        given = as_index(element)
         ignored = constant(False, BOOL) if ignore_index is None else given.equals(ignore_index)
         valid = ignored | ((given >= 0) & (given < constant(classes, INT64)))
         return where(checked(valid, given, classes, LABEL_ERROR) & ~ignored, given, -1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.graph.builder import apply, full
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BYTES, FLOAT32, INT16, INT32
+from oarlock.graph.dtypes import BYTES, FLOAT32, INT16, INT32, UINT16
 from oarlock.graph.ir.formula import Expression, constant, nearest_integer, where
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.narrow import Narrow
@@ -20,7 +20,7 @@ from oarlock.graph.ops.elementwise import ElementwiseOp
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import broadcast_shapes, same_size
 
-QUANTIZED_DTYPES = (*BYTES, INT16)
+QUANTIZED_DTYPES = (*BYTES, INT16, UINT16)
 
 
 def _as_float(zero: Expression) -> Expression:

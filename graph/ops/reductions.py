@@ -15,6 +15,7 @@ from oarlock.graph.dtypes import (
     INT64,
     NUMBERS,
     DType,
+    accumulator_dtype,
     promote,
 )
 from oarlock.graph.ir.formula import constant, isnan, position, where
@@ -79,12 +80,12 @@ def _with_axes(reduced: Variable, axes: tuple[int, ...], keepdim: bool) -> Varia
 
 @define_op
 class Sum(Reduction):
-    """Booleans and integers are summed in int64."""
+    """Booleans and integers are summed in int64, except that uint64 keeps its dtype."""
 
     name = "sum"
 
     def result_dtype(self, x: TensorMeta, **attributes: Any) -> DType:
-        return x.dtype if x.dtype in FLOATS else INT64
+        return x.dtype if x.dtype in FLOATS else accumulator_dtype(x.dtype)
 
     def reduce(self, loops: Loops, out: TensorMeta, x: Strided, axes: tuple[int, ...]) -> Strided:
         return loops.reduce(
@@ -99,7 +100,7 @@ class Sum(Reduction):
 
 @define_op
 class Prod(Sum):
-    """Booleans and integers are multiplied in int64."""
+    """Booleans and integers are multiplied in int64, except that uint64 keeps its dtype."""
 
     name = "prod"
 

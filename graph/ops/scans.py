@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.graph.builder import apply, full
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, INT64, NUMBERS, DType
+from oarlock.graph.dtypes import ALL, FLOATS, INT64, NUMBERS, DType, accumulator_dtype
 from oarlock.graph.ir.calls import Scan, ScanKind
 from oarlock.graph.ir.loops import Loops
 from oarlock.graph.ir.views import Buffer, Strided
@@ -37,7 +37,7 @@ class _Scan(OpDefinition):
 def _scan_call(kind: ScanKind, elements: Strided, factors: Strided | None = None, **options: bool) -> Scan:
     return Scan(
         result=Buffer(elements.shape, INT64 if kind.finds_positions else elements.dtype),
-        accumulator=FLOAT64 if elements.dtype in FLOATS else INT64,
+        accumulator=accumulator_dtype(elements.dtype),
         kind=kind,
         elements=elements,
         factors=factors,

@@ -12,6 +12,9 @@ from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGER
 C_TYPES = {
     BOOL: "bool",
     dtypes.UINT8: "unsigned char",
+    dtypes.UINT16: "unsigned short",
+    dtypes.UINT32: "unsigned",
+    dtypes.UINT64: "u64",
     dtypes.INT8: "signed char",
     dtypes.INT16: "short",
     dtypes.INT32: "int",
@@ -65,6 +68,8 @@ def compute(kind: str, dtype: DType, operands: Sequence[str], operand_dtype: DTy
         return f"exact_{kind}({operands[0]})"
     if kind == "pow" and dtype in FLOATS:
         return f"exact_pow<{C_TYPES[dtype]}>({', '.join(operands)})"
+    if kind == "bitcast":
+        return f"same_bits<{C_TYPES[dtype]}>({operands[0]})"
     if kind == "cast":
         return _cast(operands[0], operand_dtype, dtype)
     function = (

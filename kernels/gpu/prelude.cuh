@@ -96,6 +96,13 @@ __device__ inline bits16 to_bfloat16(float value) {
     return value != value ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 }
 
+template <class T, class F> __device__ inline T same_bits(F value) {
+    static_assert(sizeof(T) == sizeof(F), "a bitcast keeps the width");
+    T result;
+    memcpy(&result, &value, sizeof(T));
+    return result;
+}
+
 template <class T, class F> __device__ inline T saturate(F value, T lowest, T highest) {
     return value != value ? T(0) : value >= (F)highest ? highest : value <= (F)lowest ? lowest : (T)value;
 }

@@ -11,7 +11,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.gathering import INDEX_ERROR
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.elementwise import converted
-from oarlock.kernels.reference.registration import array_kernel, store
+from oarlock.kernels.reference.registration import array_kernel, as_index, store
 from oarlock.kernels.registry import register_kernel
 
 
@@ -99,7 +99,7 @@ def split_like(context: DeviceContext, out: list[Any], x: Array, parts: Any, *, 
 
 
 def _checked(context: DeviceContext, index: Array, size: int) -> Array:
-    index = index.astype(INT64)
+    index = as_index(context, index)
     context.check_indices((index >= -size) & (index < size), index, size, INDEX_ERROR)
     return index
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from oarlock.graph.dtypes import ALL, INT16, INTEGERS, WIDE_FLOATS
+from oarlock.graph.dtypes import ALL, INT16, INTEGERS, UINT16, WIDE_FLOATS
 from oarlock.graph.layouts import NCHW
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.collectives import Label
@@ -25,7 +25,7 @@ def _transport(context: DeviceContext) -> "Transport | None":
 
 def _reducing(kernel: Function) -> Function:
     register_kernel(kernel.__name__, ["cpu", "simulated"], _SUMMED, NCHW)(kernel)
-    in_nccl = [each for each in _SUMMED if each != INT16]
+    in_nccl = [each for each in _SUMMED if each not in (INT16, UINT16)]
     return register_kernel(kernel.__name__, "gpu", in_nccl, NCHW)(kernel)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, DType
+from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, HALVES, INDICES, INT64, INTEGERS, WIDE_FLOATS, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
@@ -39,7 +39,7 @@ def _divmod(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
     if xp is np:
         return np.floor_divide(x, y), np.remainder(x, y)
     if x.dtype in INTEGERS:
-        quotient = xp.where(y == 0, 0, xp.where(y.astype(INT64) == -1, -x, x // y))
+        quotient = xp.where(y == 0, 0, xp.where(y == -1, -x, x // y) if x.dtype.kind == "i" else x // y)
         return quotient, xp.where(y == 0, 0, x - quotient * y)
     # CuPy floors the rounded quotient, which makes 1.0 // 0.1 come to 10.
     rest = xp.fmod(x, y)
@@ -134,11 +134,15 @@ def converted(xp: Any, x: Array, dtype: DType) -> Array:
         return x.astype(dtype)
     limits, wide = np.iinfo(dtype), x.astype(FLOAT64)
     inside = xp.where((wide > float(limits.min)) & (wide < float(limits.max)), wide, 0).astype(dtype)
-    return xp.where(
-        wide >= float(limits.max), limits.max, xp.where(wide <= float(limits.min), limits.min, inside)
-    )
+    lowest, highest = dtype.type(limits.min), dtype.type(limits.max)
+    return xp.where(wide >= float(highest), highest, xp.where(wide <= float(lowest), lowest, inside))
 
 
 @array_kernel("cast", ALL)
 def cast(context: DeviceContext, out: TensorMeta, x: Array, *, dtype: DType, **_: bool) -> Array:
     return converted(context.xp, x, dtype)
+
+
+@array_kernel("bitcast", (*INDICES, *WIDE_FLOATS))
+def bitcast(context: DeviceContext, out: TensorMeta, x: Array) -> Array:
+    return x.view(out.dtype)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from oarlock.graph.dtypes import INT64, WIDE_FLOATS
+from oarlock.graph.dtypes import WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.losses import LABEL_ERROR
 from oarlock.kernels.context import Array, DeviceContext
-from oarlock.kernels.reference.registration import array_kernel
+from oarlock.kernels.reference.registration import array_kernel, as_index
 
 
 def _shifted(x: Array, axis: int) -> Array:
@@ -26,7 +26,7 @@ def log_softmax(context: DeviceContext, out: TensorMeta, x: Array, *, axis: int)
 
 
 def _one_hot(context: DeviceContext, label: Array, shape: Any, axis: int, ignore_index: int | None) -> Array:
-    label, classes = label.astype(INT64), shape[axis]
+    label, classes = as_index(context, label), shape[axis]
     counted = context.xp.ones(label.shape, bool) if ignore_index is None else label != ignore_index
     context.check_indices(~counted | ((label >= 0) & (label < classes)), label, classes, LABEL_ERROR)
     columns = context.xp.arange(classes).reshape((classes, *[1] * (len(shape) - axis % len(shape) - 1)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, HALVES, INDICES, INT64, WIDE_FLOATS
+from oarlock.graph.dtypes import ALL, FLOATS, HALVES, INDICES, WIDE_FLOATS, accumulator_dtype
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.reductions import broadcast_axes
 from oarlock.kernels.context import Array, DeviceContext
@@ -16,7 +16,7 @@ from oarlock.kernels.registry import register_kernel
 
 def _total(x: Array, axes: tuple[int, ...]) -> Array:
     # NumPy sums pairwise only along the last axis; float64 keeps a long float32 column accurate too.
-    return x.sum(axes, FLOAT64 if x.dtype in FLOATS else INT64)
+    return x.sum(axes, accumulator_dtype(x.dtype))
 
 
 def _sum(context: DeviceContext, out: TensorMeta, x: Array, *, axes: tuple[int, ...], keepdim: bool) -> Array:
@@ -28,7 +28,7 @@ array_kernel("sum")(_sum)
 
 @array_kernel("prod")
 def prod(context: DeviceContext, out: TensorMeta, x: Array, *, axes: tuple[int, ...], keepdim: bool) -> Array:
-    return x.prod(axes, FLOAT64 if x.dtype in FLOATS else INT64).reshape(out.shape)
+    return x.prod(axes, accumulator_dtype(x.dtype)).reshape(out.shape)
 
 
 @array_kernel("mean", WIDE_FLOATS)

@@ -4,11 +4,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from oarlock.graph.definition import as_list
-from oarlock.graph.dtypes import ARITHMETIC, DType
+from oarlock.graph.dtypes import ARITHMETIC, INT64, LARGEST_INT64, UINT64, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.layouts import as_logical
 from oarlock.kernels.registry import Function, register_kernel
+
+
+def as_index(context: DeviceContext, x: Array) -> Array:
+    """Integers as int64. A uint64 saturates, since it would otherwise wrap round to a valid index."""
+    return (context.xp.minimum(x, UINT64.type(LARGEST_INT64)) if x.dtype == UINT64 else x).astype(INT64)
 
 
 def store(context: DeviceContext, out: TensorMeta, values: Any) -> Array:

@@ -7,7 +7,7 @@ CuPy accumulates only sums and products. The other scans take log n rounds, each
 from collections.abc import Iterator
 from typing import Any
 
-from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64, WIDE_FLOATS
+from oarlock.graph.dtypes import INT64, WIDE_FLOATS, accumulator_dtype
 from oarlock.graph.meta import TensorMeta
 from oarlock.kernels.context import Array, DeviceContext
 from oarlock.kernels.reference.registration import array_kernel
@@ -19,7 +19,7 @@ def doubling_shifts(length: int) -> Iterator[int]:
 
 def _wide_copy(x: Array, axis: int, reverse: bool = False) -> Array:
     """A wide copy with `axis` first, and in the order of the scan."""
-    return x.swapaxes(0, axis)[:: -1 if reverse else 1].astype(FLOAT64 if x.dtype in FLOATS else INT64)
+    return x.swapaxes(0, axis)[:: -1 if reverse else 1].astype(accumulator_dtype(x.dtype))
 
 
 def _restored(x: Array, axis: int, reverse: bool = False) -> Array:

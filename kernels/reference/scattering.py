@@ -4,25 +4,25 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, INDICES, INT64, INTEGERS, WIDE_FLOATS
+from oarlock.graph.dtypes import ALL, FLOAT64, FLOATS, INDICES, INTEGERS, WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.gathering import INDEX_ERROR, range_error
 from oarlock.kernels.context import Array, DeviceContext
-from oarlock.kernels.reference.registration import array_kernel, store
+from oarlock.kernels.reference.registration import array_kernel, as_index, store
 from oarlock.kernels.reference.scans import doubling_shifts
 from oarlock.kernels.registry import register_kernel
 
 
 @array_kernel("checked_index", INTEGERS)
 def checked_index(context: DeviceContext, out: Any, index: Array, like: Any, *, axis: int) -> Array:
-    index, size = index.astype(INT64), like.shape[axis]
+    index, size = as_index(context, index), like.shape[axis]
     context.check_indices((index >= -size) & (index < size), index, size, INDEX_ERROR)
     return index % max(size, 1)
 
 
 @array_kernel("in_range", INTEGERS)
 def in_range(context: DeviceContext, out: TensorMeta, x: Array, *, limit: int | None, what: str) -> Array:
-    x = x.astype(INT64)
+    x = as_index(context, x)
     valid = x >= 0 if limit is None else (x >= 0) & (x < limit)
     context.check_indices(valid, x, limit or 0, range_error(what, limit))
     return x

@@ -7,7 +7,7 @@ from oarlock.graph.dtypes import ALL, FLOATS, INT64, INTEGERS, WIDE_FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.gathering import ID_ERROR, INDEX_ERROR
 from oarlock.kernels.context import Array, DeviceContext
-from oarlock.kernels.reference.registration import array_kernel, store
+from oarlock.kernels.reference.registration import array_kernel, as_index, store
 from oarlock.kernels.registry import register_kernel
 
 
@@ -41,7 +41,7 @@ def add_rows(context: DeviceContext, out: TensorMeta, x: Array, rows: Array, upd
 
 @array_kernel("embedding_rows", INTEGERS)
 def embedding_rows(context: DeviceContext, out: TensorMeta, ids: Array, table: Any) -> Array:
-    rows = ids.astype(INT64)
+    rows = as_index(context, ids)
     context.check_indices((rows >= 0) & (rows < table.shape[0]), rows, table.shape[0], ID_ERROR)
     return rows
 

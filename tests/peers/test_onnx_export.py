@@ -24,6 +24,8 @@ REFUSED = {
     "uniform_float64": "random",
     "gaussian": "random",
     "attention_grad": "only the planner",
+    "bitcast_to_integers": "BitCast",
+    "bitcast_to_floats": "BitCast",
     "sparse_embedding": "SelectedRows",
     "split_along_tensor": "axis as a number",
 }
@@ -90,7 +92,7 @@ def table_programs(row):
     yield "unknown sizes", build(row, [*row.cases, *row.specials(first)], first, unknown_sizes=True)
     if row.order and not is_elementwise:
         yield "gradient", build(row, gradient_cases(row)[:2], "float32", unknown_sizes=True, order=1)
-    for dtype in [each for each in ("int64", "int8", "bool") if each in row.dtypes[1:]]:
+    for dtype in [each for each in ("int64", "int8", "bool", "uint32", "uint64") if each in row.dtypes[1:]]:
         yield dtype, build(row, row.specials(dtype) or row.cases[:1], dtype, unknown_sizes=True)
 
 
@@ -107,6 +109,26 @@ def test_the_op_table(row, path):
             continue
         expected = reference(built.program.clone(for_test=True), built.feed, fetches)
         assert_same(opened(path).run(None, built.feed), expected, label)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_unsigned_integers_keep_their_order(dtype, path):
+    values = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (3, 37), dtype, endpoint=True)
+    x, index = static.data("x", [3, 37], values.dtype), np.arange(37)[None].repeat(3, 0) % 5
+    fetches = [
+        *(oarlock.sort(x), oarlock.topk(x, 4)[0], oarlock.searchsorted(oarlock.sort(x[0]), x)),
+        *(x.max(1), x.argmin(1), x.sum(1), x.prod(1), oarlock.cumsum(x, 1), oarlock.cummax(x, 1)[0]),
+        *(
+            oarlock.maximum(x, x[0]),
+            oarlock.sign(x),
+            x % x[0],
+            x // 7,
+            oarlock.tril(x),
+            F.pad(x, [0, 0, 1, 1]),
+        ),
+        *(oarlock.put_along_axis(x, index, x, 1, kind) for kind in ("add", "amax")),
+    ]
+    check(path, fetches, {"x": values})
 
 
 def test_every_op_is_translated_or_has_a_reason():

@@ -45,13 +45,15 @@ class Pickled(NamedTuple):
 def pickled(value: Any, forms: Forms | None = None, suffixed: Container[str] = ()) -> Pickled:
     """The pickle of `value` for Paddle. Raises TypeError for a value that `read_pickled` would refuse.
 
-    bfloat16 is written as uint16, and an optimizer's state in Paddle's form. If `value` is only part of a
-    state dict, `forms` gives that form. The keys in `suffixed` lose the suffix, such as `@1`, of a loaded
-    model's weight. The note records how to undo these changes.
+    bfloat16 is written as uint16, as Paddle writes it, and so an array of uint16 is written as int32. An
+    optimizer's state takes Paddle's form. If `value` is only part of a state dict, `forms` gives that form.
+    The keys in `suffixed` lose the suffix, such as `@1`, of a loaded model's weight. The note records how to
+    undo these changes.
     """
     tensors: dict[str, Array] = {}
     changed: dict[int, dict[str, Any]] = {}
     unsigned: list[int] = []
+    widened: list[int] = []
     dict_numbers, leaf_numbers = itertools.count(), itertools.count()
 
     def paddles_dict(entries: dict[Any, Any]) -> dict[Any, Any]:
@@ -71,6 +73,9 @@ def pickled(value: Any, forms: Forms | None = None, suffixed: Container[str] = (
     def paddles_leaf(leaf: Any) -> Any:
         number, dtype = next(leaf_numbers), _dtype_of(leaf)
         if dtype is not None and dtype.kind == "u" and dtype.itemsize == 2:
+            if isinstance(leaf, np.ndarray):
+                widened.append(number)
+                return np.asarray(leaf, np.int32)
             unsigned.append(number)
         return _as_uint16(leaf) if dtype is not None and dtype == BFLOAT16 else _plain(leaf)
 
@@ -79,7 +84,9 @@ def pickled(value: Any, forms: Forms | None = None, suffixed: Container[str] = (
     # Collecting what is written, unlike `dumps`, makes no second copy of the arrays' bytes.
     rest: Pieces = [pickle.POP]
     pickle.dump(for_paddle, SimpleNamespace(write=rest.append), _PROTOCOL)
-    return Pickled(note_for(rest, {"changed": changed, "uint16": unsigned}, tensors), rest)
+    return Pickled(
+        note_for(rest, {"changed": changed, "uint16": unsigned, "widened": widened}, tensors), rest
+    )
 
 
 def _require_readable(value: Any) -> None:
@@ -94,6 +101,7 @@ def _require_readable(value: Any) -> None:
 def _as_saved(value: Any, note: Contents) -> Any:
     """The reverse of `pickled`. The reader has already taken every array of uint16 for bfloat16."""
     changed, unsigned = note.document["changed"], set(note.document["uint16"])
+    widened = set(note.document.get("widened", ()))
     dict_numbers, leaf_numbers = itertools.count(), itertools.count()
 
     def own_dict(entries: dict[Any, Any]) -> dict[Any, Any]:
@@ -107,7 +115,9 @@ def _as_saved(value: Any, note: Contents) -> Any:
         return result
 
     def own_leaf(leaf: Any) -> Any:
-        if next(leaf_numbers) in unsigned:
+        if (number := next(leaf_numbers)) in widened:
+            return np.asarray(leaf).astype(np.uint16)
+        if number in unsigned:
             return _as_uint16(leaf)
         return BFLOAT16 if isinstance(leaf, np.dtype) and leaf == np.uint16 else leaf
 

@@ -5,7 +5,7 @@ from typing import SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Tensor, as_integer, as_number, as_variable
-from oarlock.graph.builder import append_op, apply, cast_to, size_of
+from oarlock.graph.builder import append_op, apply, as_index, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INDICES, INT64
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.ops.views import with_shape_of
@@ -57,7 +57,7 @@ class _HardLabels:
     ) -> None:
         if label.dtype in FLOATS:
             raise TypeError(f"labels must be integers, but are {label!r}; cast them, or pass soft_label=True")
-        label = label if label.dtype in INDICES else label.astype(INT64)
+        label = label if label.dtype in INDICES else as_index(label)
         self._label = tensor.unsqueeze(label, axis) if label.ndim < scores.ndim else label
         self._axis, self._ignore_index, self._smoothing = axis, ignore_index, smoothing
 

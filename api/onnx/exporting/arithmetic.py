@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, INTEGERS, DType
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, INTEGERS, UINT64, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.nodes import (
     OnnxTensor,
@@ -99,6 +99,9 @@ def _divmod(x: OnnxTensor, y: OnnxTensor) -> tuple[OnnxTensor, OnnxTensor]:
         crosses = ~rest.equals(0) & ((rest < 0) ^ (y < 0))
         quotient = node("Round", (x - rest) / y - crosses.astype(x.dtype))
         return where(y.equals(0), x / y, quotient), where(crosses, rest + y, rest)
+    if x.dtype == UINT64:
+        divisor = where(y.equals(0), 1, y)
+        return where(y.equals(0), 0, x / divisor), x - x / divisor * divisor
     if y.array is not None and (y.array > 0).all():
         return x / y - (x / y * y > x).astype(x.dtype), node("Mod", x, y)
     # The machine's division traps on 0, and on -1 when the dividend is the smallest integer.
@@ -112,6 +115,8 @@ def _divmod(x: OnnxTensor, y: OnnxTensor) -> tuple[OnnxTensor, OnnxTensor]:
 def _trunc_divide(x: OnnxTensor, y: OnnxTensor) -> OnnxTensor:
     if y.array is not None and (y.array > 0).all():
         return x / y
+    if x.dtype == UINT64:
+        return _divmod(x, y)[0]
     quotient = x / where(y.equals(0) | y.equals(-1), 1, y)
     return where(y.equals(0), 0, where(y.equals(-1), -x, quotient))
 
@@ -257,9 +262,9 @@ for _op_type, _function in _FORMULAS.items():
 def _shift(direction: str, out: TensorMeta, x: OnnxTensor, count: OnnxTensor) -> Any:
     """A logical shift. A count that is negative, or not below the width, gives 0."""
     width, count = 8 * x.dtype.itemsize, count.astype(INT64)
-    fits, wide = (count >= 0) & (count < width), np.dtype(np.uint64)
+    fits = (count >= 0) & (count < width)
     bits = x.astype(INT64) if width == 64 else node("Mod", x.astype(INT64), 2**width)
-    shifted = node("BitShift", bits.astype(wide), where(fits, count, 0).astype(wide), direction=direction)
+    shifted = node("BitShift", bits.astype(UINT64), where(fits, count, 0).astype(UINT64), direction=direction)
     return where(fits, shifted.astype(INT64), 0)
 
 

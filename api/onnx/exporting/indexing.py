@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from oarlock.graph.dtypes import FLOATS, INDICES, INT32, INT64
+from oarlock.graph.dtypes import FLOATS, INDICES, INT32, INT64, LARGEST_INT64, UINT64
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.movement import LONGEST, cut, padded
 from oarlock.onnx.exporting.nodes import (
@@ -30,6 +30,8 @@ from oarlock.onnx.exporting.table import translates
 
 
 def _index(index: OnnxTensor) -> OnnxTensor:
+    if index.dtype == UINT64:  # It would otherwise wrap round to a valid index.
+        index = where(index > LARGEST_INT64, LARGEST_INT64, index)
     return index if index.dtype in INDICES else index.astype(INT64)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from oarlock.arguments import Array
-from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, DType
+from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, UINT32, UINT64, DType
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.sizes import Shape
 
@@ -23,6 +23,10 @@ except ImportError as error:
 
 # The standard allows more, but ONNX Runtime has these in no wider type.
 _FLOAT32_ONLY = "Acos Acosh Asin Asinh Atan Atanh Conv ConvTranspose Cosh Erf Sinh".split()  # noqa: SIM905
+# ONNX Runtime lacks these ops for uint64, so they take int64. The first kind gives the same bits in either.
+_WRAPPING = ("Add", "Sub", "Mul", "Neg", "CumSum", "ReduceSum", "ScatterElements", "Equal", "Pad", "Trilu")
+_ORDERING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin")
+_LOWEST_INT64 = -(2**63)
 # Constants of up to this many elements are shared, and are cast as the model is written.
 _MOST_FOLDED = 64
 
@@ -84,6 +88,8 @@ class OnnxTensor:
 
     def widened(self) -> "OnnxTensor":
         """The value in a dtype that runtimes compute in. They only store and move narrower ones."""
+        if self.dtype == UINT32:
+            return self.astype(INT64)
         is_narrow = self.dtype.kind in "iu" and self.dtype.itemsize < 4
         return self.astype(FLOAT32 if self.dtype in HALVES else INT32 if is_narrow else self.dtype)
 
@@ -237,7 +243,19 @@ def node(op_type: str, *inputs: Any, dtype: DType | None = None, **attributes: A
     values = [None if each is None else as_value(each, first) for each in inputs]
     while values[-1] is None:  # ONNX Runtime crashes on some optional inputs that are listed as absent.
         values.pop()
+    if first == UINT64 and op_type in (*_WRAPPING, *_ORDERING):
+        convert = in_signed_order if op_type in _ORDERING else lambda each: each.astype(INT64)
+        operands = (convert(each) if each is not None and each.dtype == UINT64 else each for each in values)
+        result = node(op_type, *operands, dtype=dtype, **attributes)
+        if dtype is not None:
+            return result
+        return (result + _LOWEST_INT64 if op_type in _ORDERING else result).astype(UINT64)
     return append_node(op_type, values, [first if dtype is None else dtype], **attributes)[0]
+
+
+def in_signed_order(x: OnnxTensor) -> OnnxTensor:
+    """A uint64 tensor less 2**63, which is an int64 tensor whose elements are in the same order."""
+    return (x.astype(INT64) + _LOWEST_INT64).like(x.meta and replace(x.meta, dtype=INT64))
 
 
 def append_node(
@@ -264,6 +282,8 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
         return if_true if condition else if_false
     dtype = next((each.dtype for each in (if_true, if_false) if isinstance(each, OnnxTensor)), INT64)
     first, second = (as_value(each, dtype).widened() for each in (if_true, if_false))
+    if dtype == UINT64:
+        first, second = first.astype(INT64), second.astype(INT64)
     if dtype == BOOL:
         return (condition & first) | (~condition & second)
     return node("Where", condition, first, second, dtype=first.dtype).astype(dtype)

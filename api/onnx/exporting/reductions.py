@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64
+from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT64
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.arithmetic import exp, log1p
 from oarlock.onnx.exporting.movement import LONGEST, cut, padded
@@ -60,7 +60,7 @@ def _exactly(
 
 @translates("sum")
 def sum_(out: TensorMeta, x: OnnxTensor, *, axes: Sequence[int], keepdim: bool) -> OnnxTensor:
-    if x.dtype == INT64:
+    if x.dtype in (INT64, UINT64):
         return _exactly(lambda each, axis: node("CumSum", each, as_value(axis)), 0, x, axes, keepdim)
     return reduced("Sum", x if x.dtype in FLOATS else x.astype(INT64), axes, keepdim)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64
+from oarlock.graph.dtypes import BOOL, FLOATS, INT32, INT64, UINT64
 from oarlock.graph.meta import TensorMeta
 from oarlock.onnx.exporting.indexing import gathered, taken
 from oarlock.onnx.exporting.movement import cut
@@ -14,6 +14,7 @@ from oarlock.onnx.exporting.nodes import (
     checked_sizes,
     counted,
     filled,
+    in_signed_order,
     isnan,
     node,
     reshaped,
@@ -26,7 +27,7 @@ from oarlock.onnx.exporting.table import translates
 
 
 def _comparable(x: OnnxTensor) -> OnnxTensor:
-    return x.astype(INT32) if x.dtype == BOOL else x
+    return in_signed_order(x) if x.dtype == UINT64 else x.astype(INT32) if x.dtype == BOOL else x
 
 
 def _order(x: OnnxTensor, axis: int, length: Integer, descending: bool = False) -> OnnxTensor:

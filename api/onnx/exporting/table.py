@@ -34,6 +34,7 @@ REFUSALS = {
     "uniform": _RANDOM,
     "gaussian": _RANDOM,
     "attention_grad": "only the planner makes it, of ops that can be exported",
+    "bitcast": "ONNX's BitCast is newer than the opsets that can be written",
     "py_func": "it calls a Python function",
     **{
         name: "it talks to other ranks, which ONNX cannot; export a result that comes before it"

@@ -12,16 +12,33 @@ import numpy as np
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INDICES, WIDE_FLOATS, DType, exact_number, promote
+from oarlock.graph.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT64,
+    LONG_INTEGERS,
+    UINT64,
+    WIDE_FLOATS,
+    WIDE_UNSIGNED,
+    DType,
+    exact_number,
+    promote,
+)
+from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import Size, is_never_negative
 from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import constant
 from oarlock.importing.values import known, known_number
+from oarlock.onnx.reading import dtype_of
 from oarlock.onnx.table import imports
 from oarlock.tensor.contraction import case_sensitive_einsum
 
+# Each row adds ops to the program, and so time to its first run.
+_MOST_DETERMINANT_ROWS = 64
 _UNARY: dict[str, Callable[..., Variable]] = {
     "Abs": tensor.abs,
     "Acos": tensor.acos,
@@ -109,9 +126,11 @@ def modulo(a: Variable, b: Variable, *, fmod: bool = False) -> Variable:
 
 def _power_dtype(base: DType, exponent: DType) -> DType:
     """A dtype that holds both operands. In float32 an odd exponent above 2**24 would become even."""
+    if {base.kind, exponent.kind} == {"i", "u"} and UINT64 in (base, exponent):
+        return base if base == UINT64 else INT64
     if (base in FLOATS) == (exponent in FLOATS):
         return promote(base, exponent)
-    return FLOAT64 if exponent in (*FLOATS, *INDICES) else promote(base, FLOAT32)
+    return FLOAT64 if exponent in (*FLOATS, *LONG_INTEGERS) else promote(base, FLOAT32)
 
 
 def _holds(dtype: DType, number: float) -> bool:
@@ -142,6 +161,19 @@ def mean(first: Variable, *others: Variable) -> Variable:
 @imports("BitShift")
 def shift(x: Variable, y: Variable, *, direction: Literal["LEFT", "RIGHT"]) -> Variable:
     return (tensor.bitwise_left_shift if direction == "LEFT" else tensor.bitwise_right_shift)(x, y)
+
+
+@imports("BitCast")
+def bitcast(x: Variable, *, to: int) -> Variable:
+    if (dtype := dtype_of(to)).itemsize != x.dtype.itemsize:
+        raise TypeError(f"it cannot read {x.dtype} as {dtype}, which has another width")
+    if dtype != x.dtype and (dtype in HALVES or x.dtype in HALVES):
+        raise NotImplementedError("16-bit floats")
+    if (dtype in FLOATS) == (x.dtype in FLOATS):
+        return x.astype(dtype)
+    if x.dtype in FLOATS:
+        return cast_to(apply("bitcast", x), dtype)
+    return apply("bitcast", cast_to(x, np.dtype(f"i{dtype.itemsize}")))
 
 
 @imports("IsInf")
@@ -230,9 +262,14 @@ def _clipped(
     return tensor.clip(raised, max=largest if high is None else high)
 
 
+def _signed(x: Variable) -> Variable:
+    """For a matmul, which has no unsigned kernels. The low bits of its result are the same."""
+    return x.astype(INT64) if x.dtype in WIDE_UNSIGNED else x
+
+
 @imports("MatMul")
 def matmul(a: Variable, b: Variable) -> Variable:
-    return a @ b
+    return cast_to(_signed(a) @ _signed(b), a.dtype) if a.dtype in WIDE_UNSIGNED else a @ b
 
 
 @imports("Gemm")
@@ -253,10 +290,35 @@ def gemm(
 
     if b.ndim != 2:
         raise ValueError(f"its second input must be a matrix, but it is {b!r}")
-    result = scaled(tensor.matmul(a, b, bool(transA), bool(transB)), alpha)
+    product = tensor.matmul(_signed(a), _signed(b), bool(transA), bool(transB))
+    result = scaled(product.astype(a.dtype) if a.dtype in WIDE_UNSIGNED else product, alpha)
     return cast_to(result if c is None or beta == 0 else result + scaled(c, beta), a.dtype)
 
 
 @imports("Einsum")
 def einsum(first: Variable, *others: Variable, equation: str) -> Variable:
-    return cast_to(case_sensitive_einsum(equation, [first, *others]), first.dtype)
+    return cast_to(case_sensitive_einsum(equation, [_signed(each) for each in (first, *others)]), first.dtype)
+
+
+@imports("Det")
+def determinant(x: Variable) -> Variable:
+    """Gaussian elimination with partial pivoting, written out column by column."""
+    if x.ndim < 2 or (min(x.shape[-2:]) >= 0 and x.shape[-2] != x.shape[-1]):
+        raise ValueError(f"its input must hold square matrices, but it is {x!r}")
+    if not 0 <= (size := max(x.shape[-2:])) <= _MOST_DETERMINANT_ROWS:
+        raise NotImplementedError(f"matrices of unknown size, or of over {_MOST_DETERMINANT_ROWS} rows")
+    rest = apply(
+        "require_shape", widened(x), shape=[*sizes_of(x, 0, -2), size, size], rule="Det takes squares"
+    )
+    result = tensor.ones([*sizes_of(x, 0, -2), 1, 1], rest.dtype)
+    for rows in range(size, 0, -1):
+        chosen = tensor.argmax(abs(rest[..., :1]), -2, keepdim=True)
+        top = rest[..., :1, :]
+        pivot_row = apply("take_along_axis", rest, tensor.expand_as(chosen, top), axis=x.ndim - 2)
+        pivot = pivot_row[..., :1]
+        result = result * tensor.where(chosen == 0, pivot, -pivot)
+        if rows > 1:
+            others = tensor.where(chosen == constant(np.arange(1, rows)[:, None]), top, rest[..., 1:, :])
+            factors = others[..., :1] / tensor.where(pivot == 0, 1, pivot)
+            rest = others[..., 1:] - factors * pivot_row[..., 1:]
+    return cast_to(result[..., 0, 0], x.dtype)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from oarlock import tensor
-from oarlock.graph.builder import apply, cast_to, full, size_of
-from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
+from oarlock.graph.builder import apply, as_index, cast_to, full, size_of
+from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, accumulator_dtype
 from oarlock.graph.indexing import combine_along_axis, flat_positions, gather_at, sizes_of
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
@@ -57,7 +57,7 @@ def _scattered(
 ) -> Variable:
     if reduction != "mean":
         return scatter(x, updates, _KINDS[reduction])
-    wide = FLOAT64 if x.dtype in FLOATS else INT64
+    wide = accumulator_dtype(x.dtype)
     totals = scatter(cast_to(x, wide), cast_to(updates, wide), "sum")
     counts = scatter(tensor.ones_like(x, wide), tensor.ones_like(updates, wide), "sum")
     return cast_to(totals / counts if x.dtype in FLOATS else totals // counts, x.dtype)
@@ -121,7 +121,7 @@ def one_hot(index: Variable, depth: Variable, values: Variable, *, axis: int = -
     count = only_entry(cast_to(depth, INT64), "a depth")
     if isinstance(count, int) and count < 1:
         raise ValueError(f"the depth must be at least 1, but it is {count}")
-    index = tensor.unsqueeze(cast_to(index, INT64), axis)
+    index = tensor.unsqueeze(index if index.dtype == INT64 else as_index(index), axis)
     is_hot = tensor.where(index < 0, index + count, index) == _along(numbers(count), axis, index.ndim)
     return tensor.where(is_hot, values[1], values[0])
 

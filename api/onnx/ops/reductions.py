@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
-from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from oarlock.graph.dtypes import BOOL, FLOAT64, FLOATS, INT64, accumulator_dtype
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
@@ -80,7 +80,8 @@ _reduces("ReduceMin")(functools.partial(_extreme, "min"))
 def mean(x: Variable, axes: Ints, keepdim: bool) -> Variable:
     if x.dtype in FLOATS:
         return apply("mean", x, axes=axes, keepdim=keepdim)
-    return divide(_reduced("sum", x, axes, keepdim), apply("count", x, axes=axes, dtype=INT64))
+    total = _reduced("sum", x, axes, keepdim)
+    return divide(total, cast_to(apply("count", x, axes=axes, dtype=INT64), accumulator_dtype(x.dtype)))
 
 
 @_reduces("ReduceL1")

@@ -40,7 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Register]] = {
     "nearest_integer": lambda value: value.intrinsic("rint").astype(INT32),
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "rint"}
-_LEAVES = ("constant", "size", "load", "gather", "position", "check", "cast", *REDUCTIONS)
+_LEAVES = ("constant", "size", "load", "gather", "position", "check", "cast", "bitcast", *REDUCTIONS)
 _CYCLES = {"divide": 4, "sqrt": 5, "gather": 4, "sum": 2, "sum_of_squares": 2, "constant": 0}
 
 
@@ -64,6 +64,8 @@ def compute(kind: str, dtype: DType, operands: list[Register], converts_float16:
         return operands[0].intrinsic(_INTRINSICS[kind])
     if kind == "cast":
         return _cast(operands[0], dtype, converts_float16)
+    if kind == "bitcast":
+        return operands[0].view(dtype)
     if kind == "pow" and dtype in INTEGERS:
         return _integer_power(*operands[0].function.unify(*operands))
     operands = operands[0].function.unify(*operands)

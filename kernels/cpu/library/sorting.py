@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from oarlock.graph.dtypes import INT32, INT64, UINT8, WIDE_FLOATS, DType
+from oarlock.graph.dtypes import INT32, INT64, UINT8, UINT32, UINT64, WIDE_FLOATS, DType
 from oarlock.graph.ir.calls import Argsort
 from oarlock.graph.sizes import derive
 from oarlock.kernels.cpu.codegen.arguments import SHARED, WORD, Address, Argument, Word, Words, address_of
@@ -77,6 +77,8 @@ def _key_dtype(dtype: DType) -> DType:
 def _key(element: Register) -> Register:
     """A signed integer in the elements' order. The two zeros are equal, and every NaN is the largest key."""
     dtype = _key_dtype(element.dtype)
+    if element.dtype in (UINT32, UINT64):
+        return element.astype(dtype) ^ np.iinfo(dtype).min
     if element.dtype not in WIDE_FLOATS:
         return element.astype(dtype)
     bits, largest = (element + 0.0).view(dtype), np.iinfo(dtype).max

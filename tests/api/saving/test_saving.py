@@ -205,7 +205,7 @@ def test_a_mismatched_checkpoint_changes_nothing(tmp_path):
         ({"schedules": {}}, {}, "no scheduler's state for 'learning_rate_0'"),
         ({"schedules": other_kind}, {}, "LinearWarmup"),
         ({"version": 2}, {}, "format version 2.*upgrade"),
-        ({}, {name: np.zeros(3, "uint16")}, "dtype U16"),
+        ({}, {name: np.zeros(3, "complex64")}, "dtype C64"),
     ]:
         write_file(path, document | changes, tensors | arrays)
         with pytest.raises(ValueError, match=f"cannot load .*run.oarlock-state: .*{message}"):

@@ -55,6 +55,11 @@ TESTED_ELSEWHERE = {
 }
 
 
+def needs_samples(row, dtype):
+    """Samples are too small to tell a wide unsigned type from a signed one. Special values do."""
+    return dtype not in ("uint16", "uint32", "uint64") or not row.specials(dtype)
+
+
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row()
@@ -63,7 +68,7 @@ def test_values_with_known_sizes(executor, row):
 
 
 @pytest.mark.soak
-@each_row_and_dtype()
+@each_row_and_dtype(needs_samples)
 def test_values_with_unknown_sizes(executor, row, dtype):
     check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
 

@@ -281,7 +281,7 @@ def cast(x, dtype):
 for _dtype in ALL:
     row(
         f"cast_to_{_dtype}",
-        lambda x, dtype=_dtype: oarlock.cast(x, dtype),
+        lambda x, dtype=_dtype: oarlock.cast(x, np.dtype(dtype)),
         lambda x, dtype=_dtype: cast(x, dtype),
         UNARY[:1],
         result=always(_dtype),
@@ -289,4 +289,17 @@ for _dtype in ALL:
         specials=each_special,
         exact=True,
         order=int(_dtype == "float64"),
+    )
+
+
+for _name, _source, _target in (("integers", "float32", "int32"), ("floats", "int32", "float32")):
+    row(
+        f"bitcast_to_{_name}",
+        lambda x: apply("bitcast", x),
+        lambda x, source=_source, target=_target: x.astype(source).view(target),
+        [Case(np.linspace(-3, 3, 67, dtype="float32").view(_source))],
+        dtypes=(_source,),
+        result=always(_target),
+        exact=True,
+        order=0,
     )

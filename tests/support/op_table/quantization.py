@@ -17,7 +17,7 @@ def _scales(*shape):
     return np.linspace(0.01, 0.03, np.prod(shape, dtype=int), dtype=np.float32).reshape(shape)
 
 
-for _dtype in ("uint8", "int8", "int16"):
+for _dtype in ("uint8", "int8", "int16", "uint16"):
     _zeros = np.array([0, 7, 127], _dtype)
     row(
         f"quantize_{_dtype}",
@@ -41,7 +41,7 @@ row(
     lambda *operands: apply("dequantize", *operands),
     lambda x, scale, zero: (x.astype(np.int64) - zero) * scale,
     [Case((67,), _scales(), ()), Case((2, 3, 19), _scales(3, 1), (3, 1)), Case((5, 3), _scales(5, 1), (3,))],
-    dtypes=("uint8", "int8", "int16", "int32"),
+    dtypes=("uint8", "int8", "int16", "uint16", "int32"),
     result=always("float32"),
     domain=(-42, 42),
     order=0,

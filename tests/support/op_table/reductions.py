@@ -42,9 +42,9 @@ def mean(x, **options):
 reduction(
     "sum",
     ONE_AXIS + SEVERAL_AXES + OF_NOTHING + ROW_LENGTHS + LONG,
-    lambda x, **options: x.sum(dtype=np.float64 if x.dtype == np.float64 else np.int64, **options),
+    lambda x, **options: x.sum(dtype=x.dtype if x.dtype in (np.float64, np.uint64) else np.int64, **options),
     dtypes=ALL,
-    result=lambda dtype: dtype if dtype in FLOATS else "int64",
+    result=lambda dtype: dtype if dtype in (*FLOATS, "uint64") else "int64",
     domain=(-1, 3),
     order=2,
     bad=[NO_SUCH_AXIS, Bad(Case((2, 3), axis=[1, -1]), ValueError, "only once")],

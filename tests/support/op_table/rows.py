@@ -16,7 +16,7 @@ import numpy as np
 import oarlock
 
 BOOL = ("bool",)
-INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "uint64", "uint32", "uint16")
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 NUMBERS = FLOATS + INTEGERS
 ALL = NUMBERS + BOOL
@@ -85,6 +85,11 @@ class Row:
     fed_shape: bool = False
     bad: Sequence[Bad] = field(default_factory=list)
 
+    def __post_init__(self):
+        # uint16 takes the paths of uint8 and int16, so only casts, which have a path for each pair, get it.
+        if "uint64" in self.dtypes and not self.name.startswith("cast"):
+            self.dtypes = [each for each in self.dtypes if each != "uint16"]
+
     def cases_for(self, dtype):
         return list(self.cases if dtype == self.dtypes[0] else self.cases[:2])
 
@@ -141,9 +146,7 @@ def build(row, cases, dtype, *, unknown_sizes=False, order=0):
     def declare(array, known):
         name = f"input_{len(built.feed)}"
         built.feed[name] = array
-        return oarlock.static.data(
-            name, list(array.shape) if known else [None] * array.ndim, array.dtype.name
-        )
+        return oarlock.static.data(name, list(array.shape) if known else [None] * array.ndim, array.dtype)
 
     with oarlock.static.program_guard(built.program, oarlock.static.Program()):
         for case in cases:
@@ -216,6 +219,7 @@ def special_values(dtype, extremes=True):
     if dtype in INTEGERS:
         limits = np.iinfo(dtype)
         values = [limits.min, limits.min + 1, -7, -2, -1, 0, 1, 2, 59, limits.max - 1, limits.max]
+        values += [limits.max // 2 + 1] if limits.min == 0 else []
         return np.array(sorted({value for value in values if value >= limits.min}), dtype)
     limits = ml_dtypes.finfo(dtype)
     values = [
