@@ -133,8 +133,8 @@ def arange(
         tensors = (each if isinstance(each, Variable) else builder.full((), each, FLOAT64) for each in bounds)
         result = builder.apply("arange_of_floats", *tensors, dtype=dtype)
     elif dtype == UINT64 and isinstance(start := bounds[0], int) and start > LARGEST_INT64:
-        # The op counts in int64, whose bits are the same.
-        return arange(start - 2**64, bounds[1] - 2**64, bounds[2], dtype)
+        # The op counts in int64.
+        result = arange(0, bounds[1] - start, bounds[2], INT64).astype(dtype) + start
     else:
         result = builder.apply("arange", start=bounds[0], end=bounds[1], step=bounds[2], dtype=dtype)
     result.stop_gradient = True

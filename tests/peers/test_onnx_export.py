@@ -101,7 +101,7 @@ def test_the_op_table(row, path):
     for label, built in table_programs(row):
         with static.program_guard(built.program):
             # ONNX Runtime cannot hand bfloat16 to NumPy, and a clone keeps only gradients that are read.
-            fetches = [each.astype(each.dtype.name.replace("bfloat16", "float32")) for each in built.fetches]
+            fetches = [each.astype("f" if each.dtype == "bfloat16" else each.dtype) for each in built.fetches]
         try:
             oarlock.onnx.export(path, list(built.feed), fetches, program=built.program)
         except NotImplementedError as error:

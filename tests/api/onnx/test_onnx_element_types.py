@@ -17,7 +17,8 @@ def run(text, *inputs, opset=21):
 
 def test_uint64_beyond_int64():
     x = np.array([[TOP, 2**63], [3, 5]], np.uint64)
-    text = """g (uint64[2, 2] x, int64 three) => (uint64[2, 2] m, uint64[2] mean, uint64[2, 2] p, uint64[2, 2] g) {
+    text = """g (uint64[2, 2] x, int64 three)
+        => (uint64[2, 2] m, uint64[2] mean, uint64[2, 2] p, uint64[2, 2] g) {
         m = MatMul (x, x)
         axes = Constant <value = int64[1] {0}> ()
         mean = ReduceMean <keepdims = 0> (x, axes)
