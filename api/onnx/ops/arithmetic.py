@@ -145,7 +145,9 @@ def power(x: Variable, y: Variable) -> Variable:
     if y.ndim <= x.ndim and (exponent := known_number(y)) is not None and _holds(x.dtype, exponent):
         return x**exponent
     dtype = _power_dtype(x.dtype, y.dtype)
-    return wrapping_cast(cast_to(x, dtype) ** cast_to(y, dtype), x.dtype)
+    result = wrapping_cast(cast_to(x, dtype) ** cast_to(y, dtype), x.dtype)
+    # The cast has made a negative exponent a large one.
+    return tensor.where((y < 0) & (x > 1), 0, result) if dtype == UINT64 and y.dtype.kind == "i" else result
 
 
 @imports("Erf")

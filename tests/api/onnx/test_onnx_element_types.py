@@ -29,6 +29,7 @@ def test_uint64_beyond_int64():
         run(text, x, np.array(3)), [x @ x, x.sum(0) // 2, x**3, x @ x + x], strict=True
     ):
         np.testing.assert_array_equal(result, expected, strict=True)
+    assert not run(text, x, np.array(-1))[2].any()
 
 
 @pytest.mark.parametrize(
