@@ -43,7 +43,7 @@ def scores_of(query: Variable, key: Variable, scale: float) -> Variable:
 
 def weighted(weights: Variable, value: Variable) -> Variable:
     """The result of attention, as [batch, length, heads * size]."""
-    return swap_heads(cast_to(weights @ widened(value), value.dtype)).flatten(2)
+    return tensor.flatten(swap_heads(cast_to(weights @ widened(value), value.dtype)), 2)
 
 
 def _kept_by_bounds(bounds: Variable, batch: Variable, columns: Variable) -> Variable:
