@@ -332,7 +332,7 @@ class CPUExecutable:
                 number = span.start
                 while number < span.stop:
                     if number in inner:
-                        run_kernel(inner[number])
+                        run_kernel(inner[number])  # noqa: F821
                         number = spans[inner[number]].stop
                     else:
                         number = run(range(number, number + 1) if inner else span)
@@ -346,6 +346,9 @@ class CPUExecutable:
                 if kernel.undoes in begun:
                     run(spans[kernel])
             raise
+        finally:
+            # It refers to itself, and that cycle would keep the results from being reused by the next run.
+            del run_kernel
 
     def _error(self, arena: HostArray) -> Exception:
         number, index, limit = arena[:24].view(np.int64).tolist()

@@ -45,6 +45,17 @@ def test_a_dropped_result_serves_one_of_about_its_size(filled, no_sweeper):
         del result
 
 
+def test_a_profiled_run_lets_go_of_its_result(filled, no_sweeper):
+    """Otherwise the kernels that write results would be timed on fresh pages."""
+    memory = memory_of(filled(1))
+    gc.disable()
+    try:
+        with oarlock.profiler.profiler("CPU", profile_path=None):
+            assert all(memory_of(filled(number))() is memory() for number in range(3))
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("rows", [ROWS, 2 * ROWS + 1])
 def test_memory_that_does_not_fit_is_freed_first(filled, monkeypatch, rows):
     memory, allocate, held = memory_of(filled(1, 2 * ROWS)), results.aligned_bytes, []
