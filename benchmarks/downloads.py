@@ -64,14 +64,35 @@ def environment_with_transformers():
 def _transformers():
     """A folder to import transformers from. It needs an older `tokenizers` than the samples do, so it cannot
     share their environment. Its version decides what the exported graphs look like, and so is pinned."""
-    folder = _CACHE / f"transformers-{_TRANSFORMERS}"
+    return _installed(f"transformers-{_TRANSFORMERS}", [f"transformers=={_TRANSFORMERS}"])
+
+
+def onnxruntime_packages():
+    """A folder to import rapidocr, magika and silero-vad from. Their wheels hold their models.
+
+    Dependencies are listed by hand, since pip would add second copies of NumPy, PyTorch and ONNX Runtime.
+    """
+    pinned = ["rapidocr==3.10.0", "magika==1.0.3", "silero-vad==6.3", "omegaconf==2.4.0"]
+    others = "opencv-python-headless pyclipper shapely six colorlog pyyaml click"
+    requests = "requests urllib3 charset-normalizer idna certifi"
+    name = "-".join([*pinned, sys.implementation.cache_tag]).replace("==", "-")
+    return _installed(name, ["--no-deps", *pinned, *others.split(), *requests.split()])
+
+
+def _installed(name, arguments):
+    """A folder that pip has installed into. It appears whole, so several processes may ask at once."""
+    folder = _CACHE / name
     if not folder.is_dir():
         _CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_CACHE) as parent:
-            draft = Path(parent, folder.name)
-            options = ["--quiet", "--target", draft, f"transformers=={_TRANSFORMERS}"]
+            draft = Path(parent, name)
+            options = ["--quiet", "--target", draft, *arguments]
             subprocess.run([sys.executable, "-m", "pip", "install", *options], check=True)
-            draft.rename(folder)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.is_dir():
+                    raise
     return folder
 
 

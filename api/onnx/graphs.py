@@ -19,7 +19,7 @@ from oarlock.onnx.reading import ModelFile, dtype_of, onnx
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 # Older files had to list every initializer among the inputs, so that says nothing of what will be fed.
-_FIRST_IR_WITH_DEFAULTS = 4
+FIRST_IR_WITH_DEFAULTS = 4
 
 
 class InputsNeededError(UnsupportedModelError):
@@ -59,7 +59,7 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
                     names.define([value.name], [_input(model, value, shapes, constants)])
         feeds = [each for each in names.own.values() if each is not None and each.is_data]
         graphs.add_initializers(graph, names, context, file.detached)
-        if file.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS:
+        if file.proto.ir_version >= FIRST_IR_WITH_DEFAULTS:
             # Integer defaults may still become constants: most are sizes and axes, which help the compiler.
             values = (names.own.get(name) for name in defaults)
             model.replaceable = {each for each in values if each is not None and each.dtype.kind not in "iu"}

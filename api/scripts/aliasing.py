@@ -4,15 +4,13 @@ import functools
 import importlib
 import importlib.abc
 import importlib.util
-import multiprocessing.forkserver
-import multiprocessing.spawn
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 import oarlock
 from oarlock.compat import mode
+from oarlock.scripts.children import call_in_children
 from oarlock.scripts.paths import add_paddle_paths
 from oarlock.scripts.stubs import Stub
 
@@ -61,26 +59,6 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(ours).setdefault("__path__", [])
 
 
-class _AliasWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return alias_paddle, ()
-
-
-def _pass_on_to_children() -> None:
-    """Installs the alias in spawned children, by the preparation data that they unpickle before the script.
-
-    An environment variable would also reach unrelated programs that the script runs.
-    """
-    preparation_data = multiprocessing.spawn.get_preparation_data
-
-    def with_alias(name: str) -> dict[str, Any]:
-        return {**preparation_data(name), "alias_paddle": _AliasWhenUnpickled()}
-
-    multiprocessing.spawn.get_preparation_data = with_alias
-    # The fork server itself gets no such data, so it must not import the script as it does by default.
-    multiprocessing.forkserver.set_forkserver_preload([])
-
-
 @functools.cache
 def alias_paddle() -> None:
     # A start-up hook or a fork server may have imported Paddle itself.
@@ -88,4 +66,4 @@ def alias_paddle() -> None:
         del sys.modules[name]
     sys.meta_path.insert(0, _Alias())
     mode.is_script = True
-    _pass_on_to_children()
+    call_in_children(alias_paddle)

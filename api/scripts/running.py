@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from oarlock.scripts.aliasing import alias_paddle
-
 
 def run_file(path: str, source: bytes, arguments: Sequence[str]) -> None:
     """Runs a file as `__main__`.
@@ -35,7 +33,6 @@ def _as_main(argv: list[str], folder: str) -> Iterator[ModuleType]:
 
     Errors propagate, so that the interpreter exits as it would for the script.
     """
-    alias_paddle()
     sys.argv = argv
     if not sys.flags.safe_path:
         sys.path[0] = folder

@@ -25,12 +25,13 @@ OUTCOMES = {
     "gpu.md": "np.isclose(np.array(result), 32 * np.tanh(1))",
     "mixed-precision.md": "value < 0.5 and scale >= 1",
     "models.md": "scores.shape == (1, 10) and np.allclose(scores, results[0])",
+    "onnxruntime.md": "scores.shape == (1, 10)",
     "saving.md": "predicted.shape == (2, 1)",
 }
 
 
 def save_the_readers_models():
-    """The files that the page on models takes for granted."""
+    """The files that the pages on models take for granted."""
     with static.program_guard(static.Program(), startup := static.Program()):
         image = static.data("image", [None, 3, 32, 32])
         scores = static.nn.fc(image + 1, 10)
@@ -45,7 +46,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     if page == "gpu.md" and not oarlock.is_compiled_with_cuda():
         pytest.skip("needs an NVIDIA GPU and CuPy")
     monkeypatch.chdir(tmp_path)
-    if page == "models.md":
+    if page in ("models.md", "onnxruntime.md"):
         save_the_readers_models()
     with contextlib.ExitStack() as script:
         for example in EXAMPLES[page]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from oarlock.command_line.messages import note
 from oarlock.graph.errors import printable
 
-SUMMARY = "run a Paddle script unedited, or list what it needs that Oarlock lacks"
+SUMMARY = "run a Paddle or ONNX Runtime script unedited, or list what it needs that Oarlock lacks"
 DESCRIPTION = """\
 Runs a script as `python` does, except that `paddle` and its submodules are
 Oarlock's, even where Paddle is installed. That holds for the modules that the
 script imports and for its multiprocessing children, and for no other process.
+With `--replace onnxruntime` it holds for `onnxruntime` instead.
 
 Everything after the script's name belongs to the script.
 """
@@ -20,12 +21,20 @@ EXAMPLES = """\
 examples:
   oarlock script train.py --epochs 3
   oarlock script -m tools.train --epochs 3
+  oarlock script --replace onnxruntime app.py
   oarlock script --check train.py
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--check] [-m] SCRIPT [ARGUMENT ...]"
+    parser.usage = "%(prog)s [-h] [--replace PACKAGE] [--check] [-m] SCRIPT [ARGUMENT ...]"
+    parser.add_argument(
+        "--replace",
+        action="append",
+        choices=["paddle", "onnxruntime"],
+        metavar="PACKAGE",
+        help="the package that Oarlock stands in for: paddle (the default) or onnxruntime; may be repeated",
+    )
     parser.add_argument(
         "--check",
         action="store_true",
@@ -43,14 +52,31 @@ def run(options: argparse.Namespace) -> int | Callable[[], None]:
     if not words:
         options.usage_error("give a script to run")
     script, *arguments = words
+    replaced = options.replace or ["paddle"]
     if options.check:
+        if "onnxruntime" in replaced:
+            options.usage_error("--check knows only Paddle's names")
         return _check(script, options.is_module)
 
     from oarlock.scripts.running import run_file, run_module
 
     if options.is_module:
-        return functools.partial(run_module, script, arguments)
-    return functools.partial(run_file, script, Path(script).read_bytes(), arguments)
+        start = functools.partial(run_module, script, arguments)
+    else:
+        start = functools.partial(run_file, script, Path(script).read_bytes(), arguments)
+    _replace(replaced)
+    return start
+
+
+def _replace(packages: list[str]) -> None:
+    if "paddle" in packages:
+        from oarlock.scripts.aliasing import alias_paddle
+
+        alias_paddle()
+    if "onnxruntime" in packages:
+        from oarlock.onnxruntime import install
+
+        install()
 
 
 def _check(script: str, is_module: bool) -> int:
