@@ -58,7 +58,7 @@ def place_of(device_type: str, device_id: int) -> Place:
 
 def choose(providers: Providers | None, provider_options: Sequence[Mapping[Any, Any]] | None) -> Choice:
     """The first provider that is available runs the whole model. Skipping one gives a warning."""
-    listed = [providers] if isinstance(providers, str) else list(providers or [CPU])
+    listed: Providers = [providers] if isinstance(providers, str) else list(providers or [CPU])
     if providers and provider_options:
         if len(listed) != len(provider_options) or not all(isinstance(each, str) for each in listed):
             raise ValueError("provider_options needs a list of providers' names of the same length")

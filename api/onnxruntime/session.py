@@ -81,6 +81,9 @@ class InferenceSession:
         output = described(value)
         if not (isinstance(self._programs, Loaded) and output.type.startswith("tensor")):
             return output
+        # Some feeds make such a model another program, whose shapes may differ.
+        if self._programs.program.defaults is not None:
+            return output
         input_sizes = {size for each in self._inputs.listed for size in each.shape}
         return with_inferred(output, self._programs.fetches[value.name].meta.shape, input_sizes)
 

@@ -42,7 +42,7 @@ class OrtValue:
         cls, numpy_obj: HostArray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> "OrtValue":
         _dtype_of(numpy_obj.dtype)
-        return on_place(np.require(numpy_obj, requirements="CE"), providers.place_of(device_type, device_id))
+        return on_place(np.asarray(numpy_obj, order="C"), providers.place_of(device_type, device_id))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: HostArray, /, onnx_element_type: int) -> "OrtValue":
@@ -159,4 +159,4 @@ def at_address(place: Place, element_type: Any, shape: Sequence[int], address: i
     if not address or min(shape, default=0) < 0:
         raise errors.InvalidArgument(f"cannot bind the shape {list(shape)} at the address {address}")
     memory = (ctypes.c_char * size).from_address(address)
-    return OrtValue(Tensor(np.frombuffer(memory, dtype).reshape(shape)))
+    return OrtValue(Tensor(np.frombuffer(memoryview(memory), dtype).reshape(shape)))
