@@ -18,6 +18,8 @@ from oarlock.kernels.cpu.runtime.tasks import SCRATCH_BYTES
 MOST_DEPTH, MOST_ROW_BLOCK = 512, 192
 # A row block's last tile prefetches up to this many rows of the next. Past the end they wrap round.
 _LATER_ROWS = 8
+# A left operand and a result of this size are most likely in cache, so prefetching them would only cost time.
+_CACHED_BYTES = 64 * 1024
 BLOCK_BYTES = 256 * 1024
 # A block's width is a multiple of the tile's and of the epilogue's, which may make it 12 vectors.
 _MOST_BLOCK_BYTES = 384 * 1024
@@ -171,6 +173,10 @@ def _write_matmul(function: Function) -> None:
     )
     packs_left, keeps_left, is_packed = at.packs_left > 0, at.keeps_left > 0, at.packed_width > 0
     widens, interleaves = at.widen > 0, at.interleave_left > 0
+    all_rows = (end_member - first_member) * at.rows
+    is_small = all_rows * (at.depth + end_column - first_column) * at.itemsize <= _CACHED_BYTES
+    # `Stream.LEFT_ROWS` starts from the first of these.
+    later_rows = is_small.select(1, _LATER_ROWS)
     with function.when(packs_left):
         with function.loop(0, at.row_block + _LATER_ROWS) as row:
             offset = row * at.itemsize
@@ -257,7 +263,7 @@ def _write_matmul(function: Function) -> None:
             with function.loop(first_row, end_row, at.row_block) as top:
                 count = (end_row - top).at_most(at.row_block)
                 with function.when(~tabled_top.value.equals(top)):
-                    function.call("offsets", [sources, left_rows, top, count + _LATER_ROWS], INT64)
+                    function.call("offsets", [sources, left_rows, top, count + later_rows], INT64)
                     function.call("offsets", [targets, result_rows, top, count], INT64)
                     tabled_top.value = top
                 earlier = keeps_left.select(top - first_row, 0)
@@ -276,7 +282,8 @@ def _write_matmul(function: Function) -> None:
                 )
                 with function.when(at.stream.equals(Stream.LEFT_ROWS)):
                     upcoming.address.value = left + function.load(sources + count * WORD)
-                multiply_row_block(tiling, operand, panels, target, sizes, upcoming, _LATER_ROWS)
+                listed = is_small.select(0, count + later_rows)
+                multiply_row_block(tiling, operand, panels, target, sizes, upcoming, listed)
                 with function.when(is_last & (at.epilogue > 0)):
                     number = member * at.rows + top
                     arguments = [at.epilogue_arguments, bases, number, number + count, column, column + width]

@@ -63,7 +63,8 @@ def write_tiles(tile: Tile) -> Module:
     """Step k of row i is at `left + rows[i] + depths[k]`, and the row goes to `result + targets[i]`.
 
     Meanwhile it prefetches as `Ahead` describes, and returns the address that the next tile would start from.
-    It also prefetches the rows of the next tile, for which `rows` has `listed_rows` entries in all.
+    Unless `listed_rows` is 0, it also prefetches each tile's results and the next tile's rows. `rows` has
+    that many entries in all.
     """
     module = Module()
     function = Function(module, "kernel", 15)
@@ -76,20 +77,21 @@ def write_tiles(tile: Tile) -> Module:
     # The row to prefetch is kept in memory. With one more register for the loop of steps, LLVM would load all
     # the factors first, to free their addresses, and then spill the sums.
     later = function.stack_memory(WORD)
+    function.store(later, left + function.load(rows))
 
     def finish(address: Register, total: Register) -> None:
         function.store(address, total + function.load(address, dtype, total.lanes))
 
     def multiply(starts: list[Register], top: Register, height: Register, column: Register) -> None:
         targets = all_targets + top * WORD
-        # With each panel comes one more row of the next tile.
-        later_row = top + tile.rows + (column / tile.columns).at_most(tile.rows - 1)
-        function.store(later, left + function.load(rows + later_row.at_most(listed_rows - 1) * WORD))
         panel, corner = Variable(panels + column * length * size), result + column * size
         sums = [[Variable(function.constant(0, dtype, lanes)) for _ in offsets] for _ in starts]
         end = depths + length * WORD
         unrolled_end = depths + (length & -UNROLLED) * WORD
-        with function.when(height.equals(tile.rows)):
+        with function.when((listed_rows > 0) & height.equals(tile.rows)):
+            # With each panel comes one more row of the next tile.
+            later_row = top + tile.rows + (column / tile.columns).at_most(tile.rows - 1)
+            function.store(later, left + function.load(rows + later_row.at_most(listed_rows - 1) * WORD))
             for row in range(tile.rows):
                 target = corner + function.load(targets + row * WORD)
                 for offset in (*range(0, row_bytes, CACHE_LINE), row_bytes - 1):

@@ -63,17 +63,18 @@ def multiply_row_block(
     result: Sequence[Register],
     sizes: Sequence[Register],
     ahead: Ahead | None = None,
-    later_rows: int = 0,
+    listed_rows: Register | None = None,
 ) -> None:
     """One row block across one block, with the arguments of `write_tiles`.
 
     `left` is an address and its two tables, and `result` an address and its table. `sizes` are the rows, the
-    width, the length and whether it adds. `ahead` is what to prefetch. The table of the left operand's rows
-    goes on for `later_rows` of the next row block.
+    width, the length and whether it adds. `ahead` is what to prefetch. `listed_rows` is this row block's
+    own count by default.
     """
     function, (count, *others) = panels.function, sizes
     (source, rows, depths), (target, targets) = left, result
     ahead = ahead or Ahead(Variable(panels))
+    listed = count if listed_rows is None else listed_rows
     walk = [function.word(each) for each in (ahead.stride, ahead.skip, ahead.last)]
     # The last rows go in short tiles, if one or two of those waste less.
     rest = count % tiling.rows
@@ -83,5 +84,5 @@ def multiply_row_block(
     for tiles, first, height in ((tiling.tiles, function.word(0), long), (tiling.short_tiles, long, short)):
         with function.when(height > 0):
             arguments = [source, rows + first * WORD, depths, panels, target, targets + first * WORD]
-            arguments += [height, *others, ahead.address.value, *walk, count + later_rows - first]
+            arguments += [height, *others, ahead.address.value, *walk, (listed - first).at_least(0)]
             ahead.address.value = function.call(tiles, arguments, INT64)
