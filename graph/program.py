@@ -495,6 +495,16 @@ class Schedule(Protocol):
     def _rate_for_run(self) -> float: ...
 
 
+class Container(NamedTuple):
+    """A loaded model's input or output that is a sequence or an optional. Its own variable has its values."""
+
+    # The names of the variables with a sequence's shapes, and with whether an optional has an element.
+    shapes: str | None
+    presence: str | None
+    # The sizes that every element has.
+    sizes: tuple[int | None, ...]
+
+
 class Defaults(NamedTuple):
     """What the import of a model has built into its program: the defaults of inputs, and guesses at ranks."""
 
@@ -508,6 +518,7 @@ class Defaults(NamedTuple):
     # Takes the fed defaults, the shapes of the feed, and a function that runs a program. It calls that on
     # imports of the model until one has the right guesses. The loaded program itself is passed as None.
     specialize: Callable[[Mapping[str, Any], Any, Callable[["Program | None"], Any]], Any] | None = None
+    containers: Mapping[str, Container] | None = None
 
 
 class Program:

@@ -226,6 +226,17 @@ def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes)
 
 
+def free_symbols(size: Size) -> set[Symbol]:
+    """The symbols that the size follows from, and that follow from no others."""
+    found: set[Symbol] = set()
+    for symbol in {symbol for factors in _terms(size) for symbol in factors}:
+        found.update(
+            [symbol] if symbol.function is None else (),
+            *(free_symbols(each) for each in symbol.arguments if isinstance(each, SymbolicSize)),
+        )
+    return found
+
+
 def degree(size: Size) -> int:
     """The most symbols that are multiplied together in any term."""
     return max(map(len, _terms(size)))

@@ -133,10 +133,15 @@ class Model:
                 self.name(variable := variable.clone(), name)
         return variable
 
-    def finish(self, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> ReadModel:
-        """Removes the ops and weights that no fetch needs, and returns the finished model."""
+    def finish(
+        self, feeds: Sequence[Variable], fetches: Sequence[Variable], companions: Sequence[Variable] = ()
+    ) -> ReadModel:
+        """Removes the ops and weights that no fetch needs, and returns the finished model.
+
+        `companions` are fed or fetched along with the others, and stay too.
+        """
         self.refuse_if_incomplete()
-        block, needed, kept = self.program.global_block(), {*feeds, *fetches}, []
+        block, needed, kept = self.program.global_block(), {*feeds, *fetches, *companions}, []
         for operator in reversed(block.ops):
             if not needed.isdisjoint(operator.outputs):
                 kept.append(operator)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.arguments import Array
 from oarlock.device import is_compiled_with_cuda
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope
@@ -33,6 +32,11 @@ class BackendRep(base.BackendRep):
         weights = {each.name for each in model.graph.initializer}
         self._inputs = [each.name for each in model.graph.input if each.name not in weights]
         self._outputs = base.namedtupledict("Outputs", [each.name for each in model.graph.output])
+        self._containers = {
+            each.name
+            for each in model.graph.input
+            if each.type.WhichOneof("value") in ("sequence_type", "optional_type")
+        }
         self._fixed: set[str] = set()
         self._imported: dict[tuple[Any, ...], tuple[Scope, list[Any]]] = {}
         try:
@@ -40,16 +44,24 @@ class BackendRep(base.BackendRep):
         except InputsNeededError as error:
             self._fixed = error.inputs
 
-    def _import(self, constants: Mapping[str, Array]) -> tuple[Scope, list[Any]]:
-        key = tuple((name, array.shape, array.tobytes()) for name, array in sorted(constants.items()))
+    def _import(self, fixed: Mapping[str, Any]) -> tuple[Scope, list[Any]]:
+        """Of a sequence or an optional, only the rank is fixed."""
+        shapes = {name: [None] * _rank(each) for name, each in fixed.items() if name in self._containers}
+        constants = {name: np.asarray(each) for name, each in fixed.items() if name not in shapes}
+        key = tuple(
+            (name, len(shapes[name]))
+            if name in shapes
+            else (name, constants[name].shape, constants[name].tobytes())
+            for name in sorted(fixed)
+        )
         if (found := self._imported.get(key)) is None:
             scope = Scope()
-            loaded = load_into(scope, self._file, {}, constants)
+            loaded = load_into(scope, self._file, shapes, constants)
             found = remember(self._imported, key, (scope, loaded), _MOST_PROGRAMS)
         return found
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
-        """`inputs` are arrays by name, or in the order of the model's inputs."""
+        """`inputs` are by name, or in the model's order. A sequence is a list, and an empty optional None."""
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(listed) != len(self._inputs):
@@ -61,9 +73,7 @@ class BackendRep(base.BackendRep):
         fixed = self._fixed | inputs.keys() - self._inputs
         while True:
             try:
-                scope, (program, feeds, fetches) = self._import(
-                    {name: np.asarray(inputs[name]) for name in fixed}
-                )
+                scope, (program, feeds, fetches) = self._import({name: inputs[name] for name in fixed})
                 break
             except InputsNeededError as error:
                 if error.inputs <= fixed:
@@ -72,6 +82,12 @@ class BackendRep(base.BackendRep):
                 self._fixed = self._fixed | error.inputs
         results = self._executor.run(program, {name: inputs[name] for name in feeds}, fetches, scope=scope)
         return self._outputs(*results)
+
+
+def _rank(container: Any) -> int:
+    """That of its elements. An empty one is taken to be for vectors."""
+    elements = container if isinstance(container, list) else [] if container is None else [container]
+    return np.ndim(elements[0]) if elements else 1
 
 
 def _place(device: str) -> Place:

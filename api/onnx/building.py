@@ -14,6 +14,7 @@ from oarlock.importing.assumptions import naming
 from oarlock.importing.model import Model, constant, current_model
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, NeedsValueError, blaming
 from oarlock.importing.table import Importer
+from oarlock.onnx.containers import Operand, as_tensor
 from oarlock.onnx.layers import nesting_of
 from oarlock.onnx.nodes import (
     Attribute,
@@ -28,6 +29,14 @@ from oarlock.onnx.ops.narrow_weights import four_bit_tensor, refuse_four_bits
 from oarlock.onnx.reading import DTYPES, FOUR_BIT_TYPES, is_weight, onnx, stored_array_of
 from oarlock.onnx.table import Subgraph
 
+# The ops whose inputs may be sequences or optionals.
+_TAKE_CONTAINERS = frozenset(
+    [
+        *("Identity", "Loop", "ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement"),
+        *("SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap"),
+    ]
+)
+
 
 class AlreadyListedError(NotImplementedError):
     """Something cannot be built, for a reason that is already in `Model.missing`."""
@@ -41,10 +50,10 @@ class Names:
     ) -> None:
         """`on_read` is applied to each variable that is taken from `outer`."""
         self._on_read = on_read
-        self.own: dict[str, Variable | None] = {}
+        self.own: dict[str, Operand | None] = {}
         self._outer, self._refused = outer, set[str]()
 
-    def define(self, names: Iterable[str], variables: Iterable[Variable | None]) -> None:
+    def define(self, names: Iterable[str], variables: Iterable[Operand | None]) -> None:
         for name, variable in zip(names, variables, strict=False):
             if name in self.own:
                 raise ValueError(f"{name!r} is defined twice")
@@ -54,7 +63,7 @@ class Names:
     def refuse(self, names: Iterable[str]) -> None:
         self._refused.update(names)
 
-    def optional(self, name: str) -> Variable | None:
+    def optional(self, name: str) -> Operand | None:
         if not name or name in self.own:
             return self.own.get(name)
         if name in self._refused:
@@ -64,7 +73,7 @@ class Names:
         found = self._outer.optional(name)
         return self._on_read(found) if self._on_read and isinstance(found, Variable) else found
 
-    def __getitem__(self, name: str) -> Variable:
+    def __getitem__(self, name: str) -> Operand:
         if (variable := self.optional(name)) is None:
             raise ValueError(f"nothing makes {name!r}")
         return variable
@@ -151,8 +160,8 @@ class GraphBuilder:
         return self._model.at_node(number, nesting_of(node, None, is_call))
 
     def add_subgraph(
-        self, graph: onnx.GraphProto, inputs: Sequence[Variable], names: Names, context: Context
-    ) -> list[Variable]:
+        self, graph: onnx.GraphProto, inputs: Sequence[Operand], names: Names, context: Context
+    ) -> list[Operand]:
         if len(inputs) != len(graph.input):
             raise ValueError(f"its graph takes {len(graph.input)} inputs, but is given {len(inputs)}")
         names.define((each.name for each in graph.input), inputs)
@@ -160,29 +169,31 @@ class GraphBuilder:
         self.add_nodes(graph.node, names, context)
         return [names[each.name] for each in graph.output]
 
-    def _results(self, node: onnx.NodeProto, names: Names, context: Context) -> list[Variable | None]:
+    def _results(self, node: onnx.NodeProto, names: Names, context: Context) -> list[Operand | None]:
         if (meaning := context.meaning(node)) is None:
             raise NotImplementedError("no importer") if context.defining else AlreadyListedError
         inputs = [names.optional(name) for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        if not isinstance(meaning, onnx.FunctionProto):
-            refuse_four_bits(op_name(node), inputs)
-        if isinstance(meaning, Importer):
-            return self._import(meaning, node, inputs, names, context)
         if isinstance(meaning, onnx.FunctionProto):
             return self._call(meaning, node, inputs, context.inside(meaning, node))
-        function = standard_definition(meaning, node, inputs, context)
-        return self._call(function, node, inputs, context.inside(function, node, is_standard=True))
+        refuse_four_bits(op_name(node), [each if isinstance(each, Variable) else None for each in inputs])
+        if isinstance(meaning, Importer) and op_name(node) in _TAKE_CONTAINERS:
+            return self._import(meaning, node, inputs, names, context)
+        tensors = [None if each is None else as_tensor(each) for each in inputs]
+        if isinstance(meaning, Importer):
+            return self._import(meaning, node, tensors, names, context)
+        function = standard_definition(meaning, node, tensors, context)
+        return self._call(function, node, tensors, context.inside(function, node, is_standard=True))
 
     def _import(
         self,
         importer: Importer,
         node: onnx.NodeProto,
-        inputs: Sequence[Variable | None],
+        inputs: Sequence[Operand | None],
         names: Names,
         context: Context,
-    ) -> list[Variable | None]:
+    ) -> list[Operand | None]:
         values: dict[str, Any] = {
             name: _Subgraph(self, each.g, names, context.inside())
             if each.type == Attribute.GRAPH
@@ -199,9 +210,9 @@ class GraphBuilder:
         self,
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
-        inputs: Sequence[Variable | None],
+        inputs: Sequence[Operand | None],
         context: Context,
-    ) -> list[Variable | None]:
+    ) -> list[Operand | None]:
         if len(inputs) > len(function.input):
             raise ValueError(f"it has {len(inputs)} inputs, but its function takes {len(function.input)}")
         names = Names()
@@ -210,10 +221,10 @@ class GraphBuilder:
         pairs = zip(function.output, node.output, strict=False)
         return [names[inner] if outer else None for inner, outer in pairs]
 
-    def _name(self, names: Iterable[str], variables: Iterable[Variable | None], context: Context) -> None:
+    def _name(self, names: Iterable[str], variables: Iterable[Operand | None], context: Context) -> None:
         """Names variables as the file does, in the main graph only: others cannot be fed or fetched."""
         for name, variable in zip(names, variables, strict=False):
-            if name and variable is not None and not context.depth:
+            if name and isinstance(variable, Variable) and not context.depth:
                 self._model.name(variable, name)
 
 
@@ -232,10 +243,10 @@ def _is_float_tensor(node: onnx.NodeProto, values: Mapping[str, Any]) -> bool:
     return is_tensor and values["value"].dtype in FLOATS and values["value"].size > 1
 
 
-def _check_results(node: onnx.NodeProto, results: Sequence[Variable | None]) -> None:
+def _check_results(node: onnx.NodeProto, results: Sequence[Operand | None]) -> None:
     if any(name and each is None for name, each in itertools.zip_longest(node.output, results)):
         raise NotImplementedError(f"{len(node.output)} outputs")
-    if any(each is not None and each.ndim > MOST_RANK for each in results):
+    if any(isinstance(each, Variable) and each.ndim > MOST_RANK for each in results):
         raise ValueError(f"its result has more than {MOST_RANK} axes")
 
 
@@ -245,9 +256,9 @@ class _Subgraph(Subgraph):
         self.input_count, self.output_count = len(graph.input), len(graph.output)
         self._outer_block = current_model().program.current_block()
 
-    def __call__(
-        self, inputs: Sequence[Variable], on_read: Callable[[Variable], Variable] | None = None
-    ) -> list[Variable]:
+    def operands(
+        self, inputs: Sequence[Operand], on_read: Callable[[Variable], Variable] | None = None
+    ) -> list[Operand]:
         model = current_model()
         assumptions, first = model.assumptions, len(model.assumptions.made)
         try:
@@ -261,4 +272,4 @@ class _Subgraph(Subgraph):
             raise ModelError(f"{error}, under {naming(keys)}") from error.__cause__
         if model.program.current_block() is self._outer_block:
             return results
-        return [assumptions.checked(each, first) for each in results]
+        return [assumptions.checked(each, first) if isinstance(each, Variable) else each for each in results]

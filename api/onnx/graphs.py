@@ -6,14 +6,16 @@ from typing import TypeAlias
 import numpy as np
 
 from oarlock.arguments import Array
+from oarlock.graph.dtypes import BOOL, FLOAT32, INT64
 from oarlock.graph.errors import suggest
 from oarlock.graph.known_sizes import decides_shapes
-from oarlock.graph.program import Defaults, Program, Variable
+from oarlock.graph.program import Container, Defaults, Program, Variable
 from oarlock.graph.sizes import is_size_name
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model, constant
 from oarlock.importing.problems import ModelError, NeedsValueError, UnsupportedModelError, blaming
 from oarlock.onnx.building import GraphBuilder, Names
+from oarlock.onnx.containers import Form, Operand, flattened, form_of, rebuilt
 from oarlock.onnx.nodes import OLDEST_OPSET, Context, Survey, opsets_of
 from oarlock.onnx.reading import ModelFile, dtype_of, onnx
 
@@ -53,32 +55,44 @@ def import_model(file: ModelFile, model: Model, shapes: Shapes, constants: Mappi
         defaults = {
             each.name: each for each in graph.input if each.name in initializers and each.name not in given
         }
+        containers: dict[str, Container] = {}
+        feeds: list[Variable] = []
         for value in graph.input:
             if value.name not in defaults:
                 with graphs.attempting(f"input {value.name!r}", names, [value.name]):
-                    names.define([value.name], [_input(model, value, shapes, constants)])
-        feeds = [each for each in names.own.values() if each is not None and each.is_data]
+                    names.define([value.name], [_input(model, value, shapes, constants, containers)])
+                    if value.name not in constants:
+                        feeds.append(model.program.global_block().vars[value.name])
         graphs.add_initializers(graph, names, context, file.detached)
         if file.proto.ir_version >= FIRST_IR_WITH_DEFAULTS:
             # Integer defaults may still become constants: most are sizes and axes, which help the compiler.
             values = (names.own.get(name) for name in defaults)
-            model.replaceable = {each for each in values if each is not None and each.dtype.kind not in "iu"}
+            model.replaceable = {
+                each for each in values if isinstance(each, Variable) and each.dtype.kind not in "iu"
+            }
         graphs.add_nodes(graph.node, names, context)
         if graphs.needed_inputs:
             raise InputsNeededError(model, graphs.needed_inputs, feeds)
         model.refuse_if_incomplete()
         outputs = dict.fromkeys(each.name for each in graph.output)
-        fetches = {name: model.output(names[name], name) for name in outputs}
-        read = model.finish(feeds, [fetches[each.name] for each in graph.output])
+        fetches: dict[str, Variable] = {}
+        for name in outputs:
+            operand = names[name]
+            with graphs.attempting(f"output {name!r}", names, [], "an output that is {}"):
+                fetches[name] = _output(model, operand, name, containers)
+        model.refuse_if_incomplete()
+        held = (name for each in containers.values() for name in (each.shapes, each.presence) if name)
+        companions = [model.program.global_block().vars[name] for name in held]
+        read = model.finish(feeds, [fetches[each.name] for each in graph.output], companions)
     feedable: dict[str, tuple[int, ...] | None] = {}
     for name, value in defaults.items():
         if not _can_be_fed(read.program, name):
             feedable[name] = None
         elif declared_shape(value) != initializers[name]:
             feedable[name] = initializers[name]
-    if feedable or model.assumptions.made:
+    if feedable or containers or model.assumptions.made:
         guesses = model.assumptions.reversed_keys if model.assumptions.made else None
-        read.program.defaults = Defaults(feedable, reversed_guesses=guesses)
+        read.program.defaults = Defaults(feedable, reversed_guesses=guesses, containers=containers)
     return read
 
 
@@ -113,6 +127,64 @@ def _surveyed(file: ModelFile, model: Model) -> Context:
 
 
 def _input(
+    model: Model,
+    value: onnx.ValueInfoProto,
+    shapes: Shapes,
+    constants: Mapping[str, Array],
+    containers: dict[str, Container],
+) -> Operand:
+    """For a sequence, `shapes` has the shape of its elements. It adds what it finds to `containers`."""
+    name, kind = value.name, value.type
+    if is_optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if is_list := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    if not (is_optional or is_list):
+        return _tensor_input(model, value, shapes, constants)
+    if not kind.HasField("tensor_type"):
+        raise NotImplementedError("inputs that are sequences or optionals of anything but tensors")
+    if name in constants:
+        raise ValueError("only a tensor can be given in constants=")
+    dtype = dtype_of(kind.tensor_type.elem_type)
+    if (shape := shapes.get(name, declared_shape(onnx.ValueInfoProto(type=kind)))) is None:
+        model.feed(name, [], dtype)
+        raise NeedsValueError("an input whose rank is", {name})
+    form = Form(
+        is_list, is_optional, dtype, tuple(None if size is None or size < 0 else size for size in shape)
+    )
+    containers[name] = container = _container(name, form)
+    variables = [model.feed(name, [None] if is_list else form.sizes, dtype)]
+    if container.shapes:
+        variables.append(model.feed(container.shapes, [None, len(shape)], INT64))
+    if container.presence:
+        variables.append(model.feed(container.presence, [], BOOL))
+    return rebuilt(form, iter(variables))
+
+
+def _container(name: str, form: Form) -> Container:
+    shapes, presence = (
+        f"{name}@shapes" if form.is_list else None,
+        f"{name}@presence" if form.is_optional else None,
+    )
+    return Container(shapes, presence, form.sizes)
+
+
+def _output(model: Model, operand: Operand, name: str, containers: dict[str, Container]) -> Variable:
+    """The variable that is fetched. A sequence or an optional is added to `containers`."""
+    if isinstance(operand, Variable):
+        return model.output(operand, name)
+    form = form_of(operand)
+    # Any dtype serves for what never has an element.
+    form = form._replace(dtype=FLOAT32) if form.dtype is None else form
+    container = containers.setdefault(name, _container(name, form))
+    pairs = zip(
+        flattened(operand, form), filter(None, (name, container.shapes, container.presence)), strict=True
+    )
+    variables = [model.output(variable, each) for variable, each in pairs]
+    return variables[0]
+
+
+def _tensor_input(
     model: Model, value: onnx.ValueInfoProto, shapes: Shapes, constants: Mapping[str, Array]
 ) -> Variable:
     if (kind := value.type.WhichOneof("value")) is None:

@@ -109,6 +109,8 @@ def attribute_value(attribute: onnx.AttributeProto, path: Path | None) -> Any:
         return attribute.s.decode()
     if attribute.type == Attribute.STRINGS:
         return tuple(each.decode() for each in attribute.strings)
+    if attribute.type == Attribute.TYPE_PROTO:
+        return attribute.tp
     if attribute.type in (Attribute.INTS, Attribute.FLOATS):
         return tuple(attribute.ints if attribute.type == Attribute.INTS else attribute.floats)
     if attribute.type in (Attribute.INT, Attribute.FLOAT):

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.arguments import Array
 from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph import builder
-from oarlock.graph.program import Program
+from oarlock.graph.program import Defaults, Program
 from oarlock.graph.support.caches import remember
 from oarlock.importing.assumptions import Assumptions, named_in
 from oarlock.importing.loading import ReadModel
@@ -85,7 +85,8 @@ class Reimporter:
                 self._file, self._shapes, constants, self._weights, wanted, settled
             )
             read.rename_weights({name: self._weights[name] for name in read.weights})
-            read.program.defaults = None
+            containers = read.program.defaults and read.program.defaults.containers
+            read.program.defaults = Defaults({}, containers=containers) if containers else None
             found = read.program, model.assumptions.reversed_keys
             remember(self._programs, (key, found[1]), found, _MOST_PROGRAMS)
         return found

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from oarlock.graph.dtypes import DType
 from oarlock.graph.program import Variable
 from oarlock.importing.table import Table
+from oarlock.onnx.containers import Operand, as_tensor
 from oarlock.onnx.reading import DTYPES, onnx
 
 imports = Table("opset", "outputs")
@@ -49,8 +50,12 @@ class Subgraph:
     def output_types(self) -> list[Declared]:
         return [_declared(each) for each in self._graph.output]
 
-    def __call__(
-        self, inputs: Sequence[Variable], on_read: Callable[[Variable], Variable] | None = None
-    ) -> list[Variable]:
-        """`on_read` is applied to each variable that the graph takes from outside."""
+    def operands(
+        self, inputs: Sequence[Operand], on_read: Callable[[Variable], Variable] | None = None
+    ) -> list[Operand]:
+        """Its results. `on_read` is applied to each tensor that the graph takes from outside."""
         raise NotImplementedError
+
+    def __call__(self, inputs: Sequence[Variable]) -> list[Variable]:
+        """The results of a graph that may return only tensors."""
+        return [as_tensor(each) for each in self.operands(inputs)]

@@ -1,11 +1,13 @@
 """Running a loaded model on a feed that contradicts what its import built in, such as axes or a rank."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock.executor.planner.names import fed_name, fetched_variables
+from oarlock.executor.runtime.containers import run_with_containers
 from oarlock.graph.program import Program
 
 # Runs a program on a feed, for a list of fetches.
@@ -15,6 +17,7 @@ Run: TypeAlias = Callable[[Program, dict[Any, Any], Any], list[Any]]
 def run_loaded(run: Run, program: Program, feed: dict[Any, Any], fetch_list: Any) -> list[Any]:
     """Runs the program, or another import of its model that suits the feed."""
     assert program.defaults is not None
+    run = functools.partial(run_with_containers, run)
     if (specialize := program.defaults.specialize) is None:
         return run(*(with_fed_defaults(program, feed, fetch_list) or (program, feed, fetch_list)))
     values = _fed_defaults(program, feed)

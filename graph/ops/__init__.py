@@ -6,6 +6,7 @@ from oarlock.graph.ops import (  # noqa: F401
     collectives,
     control_flow,
     creation,
+    detection,
     effects,
     elementwise,
     functions,

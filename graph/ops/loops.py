@@ -24,7 +24,7 @@ from oarlock.graph.ops.control_flow import require_condition
 from oarlock.graph.ops.joining import zeros_for_missing
 from oarlock.graph.ops.views import with_shape_of
 from oarlock.graph.program import Block, Variable
-from oarlock.graph.sizes import Size, same_size, unknown_size
+from oarlock.graph.sizes import Size, free_symbols, same_size, unknown_size
 
 Variables: TypeAlias = Sequence[Variable]
 
@@ -232,6 +232,12 @@ def _cropped(padded: Variable, sizes: Callable[[int], Any], shape: Sequence[Size
     return padded
 
 
+def _may_vary(result: Variable, arguments: Variables) -> bool:
+    """Whether a body's result has a size that does not follow from the shapes of the body's arguments."""
+    given = {symbol for each in arguments for size in each.meta.shape for symbol in free_symbols(size)}
+    return not all(given.issuperset(free_symbols(size)) for size in result.meta.shape)
+
+
 class LoopOp(BlockOp):
     """A stacked value whose shape varies is padded with zeros to the largest."""
 
@@ -341,8 +347,9 @@ class LoopOp(BlockOp):
             seeds = state[: len(flowing)]
             for index, seed in zip(seeded, rest, strict=True):
                 like = results[index]
+                is_padded = varying or _may_vary(like, values)
                 crop = (builder.size_of(like, axis) for axis in range(like.ndim))
-                seeds.append(_cropped(seed, list(crop).__getitem__, like.meta.shape) if varying else seed)
+                seeds.append(_cropped(seed, list(crop).__getitem__, like.meta.shape) if is_padded else seed)
             sources = [values[index] for index in (*flowing, *totalled, *sliced)]
             running = zip((values[index] for index in totalled), state[len(flowing) :], strict=True)
             continued = {source: total for source, total in running if can_continue(total, source)}

@@ -7,6 +7,7 @@ from oarlock.kernels.reference import (  # noqa: F401
     clipping,
     collectives,
     control_flow,
+    detection,
     effects,
     elementwise,
     functions,

@@ -49,10 +49,22 @@ def all_cases():
 
 
 def _arrays(values):
-    return [
-        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else np.asarray(each)
-        for each in values
-    ]
+    """A sequence stays a list, and an empty optional None."""
+    return [_array(each) for each in values]
+
+
+def _array(value):
+    if isinstance(value, list):
+        return _arrays(value)
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def _layout(value):
+    if isinstance(value, list | tuple):
+        return [_layout(each) for each in value]
+    return None if value is None else f"{value.dtype}{value.shape}"
 
 
 def outcome(case, place, mode):
@@ -64,9 +76,7 @@ def outcome(case, place, mode):
         for given, wanted in case.data_sets:
             inputs, expected = _arrays(given), _arrays(wanted)
             results = model.run(inputs)
-            assert [(each.dtype, each.shape) for each in results] == [
-                (each.dtype, each.shape) for each in expected
-            ], f"dtypes or shapes differ: {[f'{each.dtype}{each.shape}' for each in (*results, *expected)]}"
+            assert _layout(results) == _layout(expected), f"{_layout(results)} is not {_layout(expected)}"
             if kind == RANDOM:
                 _check_distribution(case, model, inputs)
                 continue
@@ -82,6 +92,10 @@ def outcome(case, place, mode):
 
 
 def _compare(result, expected, rtol, atol):
+    if expected is None or isinstance(expected, list):
+        for pair in zip(result or (), expected or (), strict=True):
+            _compare(*pair, rtol, atol)
+        return
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(result, expected)
         return

@@ -3,6 +3,7 @@
 from oarlock.onnx.exporting import (  # noqa: F401
     arithmetic,
     control_flow,
+    detection,
     indexing,
     integer_matmuls,
     layers,

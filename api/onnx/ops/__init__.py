@@ -4,6 +4,7 @@ from oarlock.onnx.ops import (  # noqa: F401
     arithmetic,
     attention,
     control_flow,
+    detection,
     images,
     indexing,
     layers,
@@ -17,5 +18,6 @@ from oarlock.onnx.ops import (  # noqa: F401
     reductions,
     resizing,
     sampling,
+    sequences,
     signals,
 )

@@ -5,6 +5,7 @@ from support.op_table import (  # noqa: F401
     attention,
     clipping,
     creation,
+    detection,
     elementwise,
     functions,
     integer_matmuls,
