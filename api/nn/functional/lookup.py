@@ -4,8 +4,8 @@ from typing import Any, SupportsIndex
 
 from oarlock import tensor
 from oarlock.arguments import Size, Tensor, as_integer, as_number, as_size, as_variable, refuse
-from oarlock.graph.builder import apply, cast_to, size_of
-from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, INTEGERS
+from oarlock.graph.builder import apply, as_index, cast_to, size_of
+from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, INTEGERS, UINT64
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
 
@@ -62,6 +62,7 @@ def sequence_mask(
 ) -> Variable:
     """Along a new last axis, 1 at the positions below each length. `maxlen` defaults to the longest."""
     x = as_variable(x)
+    x = as_index(x) if x.dtype == UINT64 else x
     width = tensor.max(x).astype(INT64) if maxlen is None else as_size(maxlen, "maxlen")
     if isinstance(width, int) and width < 0:
         raise ValueError(f"maxlen cannot be negative, but it is {width}; pass None for the longest length")

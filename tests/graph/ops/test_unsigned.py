@@ -75,6 +75,7 @@ def test_python_numbers_beyond_int64_are_exact(executor):
         (oarlock.take(np.arange(7), x, "wrap"), np.array([each % 7 for each in listed])),
         (oarlock.take(np.arange(7), x, "clip"), np.array([1, 6, 6])),
         (oarlock.clip(np.uint8([3, 200]), max=x[1]), np.uint8([3, 200])),
+        (functional.sequence_mask(x, 2), np.array([[1, 0], [1, 1], [1, 1]])),
         (oarlock.randint(TOP, TOP + 1, [1], oarlock.uint64), np.uint64([TOP])),
         (oarlock.arange(TOP - 2, TOP, dtype=oarlock.uint64), np.uint64([TOP - 2, TOP - 1])),
         (oarlock.arange(5, 0, -2, oarlock.uint64), np.uint64([5, 3, 1])),
