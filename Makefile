@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 CUDA ?= cuda13
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+# The workers fill the cores, so the threads of NumPy's matmul would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4
 # Skips the folders of tests that have a target of their own, except for the one named.
 ignore_others = $(addprefix --ignore=tests/,$(filter-out $(1),browser peers cuda_offline soak))
 

@@ -10,6 +10,7 @@ markers `cuda_offline` and `soak`, which every test in the folder of that name h
 """
 
 import contextlib
+import gc
 import os
 import signal
 import tempfile
@@ -71,6 +72,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not is_pointless(item)]
     # The emulation stands in for GPU 0 until the session ends, so tests of a real GPU must come first.
     items.sort(key=lambda item: argument(item, "place") == "emulated_gpu")
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk through all the tests' objects."""
+    gc.freeze()
 
 
 def _place_names(config):
