@@ -105,6 +105,13 @@ def minilm_in_if(path):
     onnx.save(model, path)
 
 
+def minilm_optimised(path):
+    """After ONNX Runtime's transformer optimiser, which writes that runtime's own fused ops."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(downloads.minilm()), "bert", num_heads=12, hidden_size=384).save_model_to_file(path)
+
+
 def distilbert(path):
     from transformers import AutoModel
 

@@ -437,6 +437,14 @@ INFERENCE = {
     "whisper_encoder": Workload(
         image, (1, 80, 3000), (1, 80, 3000), download=lambda: downloads.exported("whisper_encoder")
     ),
+    # The file has ONNX Runtime's own ops.
+    "minilm_optimised": Workload(
+        sentences,
+        (1, 128),
+        (1, 131),
+        download=lambda: downloads.exported("minilm_optimised"),
+        packages=("oarlock", "onnxruntime"),
+    ),
     "piper": Workload(phonemes, (1, 100), (1, 113), download=downloads.piper),
 }
 CONTROL_FLOW = {

@@ -69,6 +69,8 @@ class Context:
 
     def version(self, node: onnx.NodeProto) -> int:
         if (domain := _domain(node.domain)) not in self.opsets:
+            if domain == "com.microsoft":
+                return 1  # It has no other version, and ONNX Runtime's optimizer may leave it undeclared.
             raise ValueError(f"the model imports no opset for its domain {domain!r}")
         return self.opsets[domain]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnxruntime.transformers.optimizer import optimize_model
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -76,6 +77,13 @@ def crops(batch, height, width):
 def test_minilm_matches_at_several_sizes(place, tmp_path):
     feeds = [tokens(*sizes) for sizes in [(1, 16), (3, 37), (1, 1), (2, 128)]]
     check(onnx.load(downloads.minilm()), feeds, place, tmp_path)
+
+
+def test_minilm_matches_after_the_transformer_optimiser(tmp_path):
+    model = optimize_model(onnx.load(downloads.minilm()), "bert", 12, 384, opt_level=0).model
+    fused = {node.op_type for node in model.graph.node if node.domain}
+    assert fused == {"EmbedLayerNormalization", "Attention", "SkipLayerNormalization", "BiasGelu"}
+    check(model, [tokens(3, 37), tokens(2, 16)], oarlock.CPUPlace(), tmp_path)
 
 
 @pytest.mark.parametrize(
