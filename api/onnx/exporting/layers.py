@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.dtypes import FLOAT32, INT64
@@ -179,7 +180,7 @@ def cross_entropy(
 ) -> list[OnnxTensor]:
     axis %= scores.rank
     peak, logarithms = reduced("Max", scores, [axis]), log_softmax(out, scores, axis=axis)
-    loss = 0 - pick(out, logarithms, label, axis=axis, ignore_index=ignore_index)
+    loss = 0 - pick(out, replace(logarithms, meta=scores.meta), label, axis=axis, ignore_index=ignore_index)
     return [loss, peak, log(reduced("Sum", exp(scores - peak), [axis]))]
 
 
