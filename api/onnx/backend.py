@@ -7,18 +7,13 @@ import numpy as np
 
 from oarlock.device import is_compiled_with_cuda
 from oarlock.executor.runtime.executor import Executor
-from oarlock.executor.runtime.scope import Scope
 from oarlock.graph.places import CPUPlace, CUDAPlace, Place
-from oarlock.graph.support.caches import remember
-from oarlock.onnx import load_into
-from oarlock.onnx.graphs import InputsNeededError
+from oarlock.onnx.programs import runnable
 from oarlock.onnx.reading import ModelFile, onnx
 
 from onnx.backend import base  # isort: skip (after `reading`, which explains a missing package)
 
 __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "supports_device"]
-
-_MOST_PROGRAMS = 16
 
 
 class BackendRep(base.BackendRep):
@@ -28,37 +23,11 @@ class BackendRep(base.BackendRep):
     """
 
     def __init__(self, model: onnx.ModelProto, executor: Executor) -> None:
-        self._file, self._executor = ModelFile(model), executor
+        self._model, self._executor = runnable(ModelFile(model), {}), executor
         weights = {each.name for each in model.graph.initializer}
         self._inputs = [each.name for each in model.graph.input if each.name not in weights]
         self._outputs = base.namedtupledict("Outputs", [each.name for each in model.graph.output])
-        self._containers = {
-            each.name
-            for each in model.graph.input
-            if each.type.WhichOneof("value") in ("sequence_type", "optional_type")
-        }
-        self._fixed: set[str] = set()
-        self._imported: dict[tuple[Any, ...], tuple[Scope, list[Any]]] = {}
-        try:
-            self._import({})
-        except InputsNeededError as error:
-            self._fixed = error.inputs
-
-    def _import(self, fixed: Mapping[str, Any]) -> tuple[Scope, list[Any]]:
-        """Of a sequence or an optional, only the rank is fixed."""
-        shapes = {name: [None] * _rank(each) for name, each in fixed.items() if name in self._containers}
-        constants = {name: np.asarray(each) for name, each in fixed.items() if name not in shapes}
-        key = tuple(
-            (name, len(shapes[name]))
-            if name in shapes
-            else (name, constants[name].shape, constants[name].tobytes())
-            for name in sorted(fixed)
-        )
-        if (found := self._imported.get(key)) is None:
-            scope = Scope()
-            loaded = load_into(scope, self._file, shapes, constants)
-            found = remember(self._imported, key, (scope, loaded), _MOST_PROGRAMS)
-        return found
+        self._output_names = [each.name for each in model.graph.output]
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """`inputs` are by name, or in the model's order. A sequence is a list, and an empty optional None."""
@@ -69,25 +38,7 @@ class BackendRep(base.BackendRep):
             inputs = dict(zip(self._inputs, listed, strict=True))
         if absent := [name for name in self._inputs if name not in inputs]:
             raise ValueError(f"the inputs {absent} are missing")
-        # Giving an input that has a default in the model replaces that.
-        fixed = self._fixed | inputs.keys() - self._inputs
-        while True:
-            try:
-                scope, (program, feeds, fetches) = self._import({name: inputs[name] for name in fixed})
-                break
-            except InputsNeededError as error:
-                if error.inputs <= fixed:
-                    raise
-                fixed = fixed | error.inputs
-                self._fixed = self._fixed | error.inputs
-        results = self._executor.run(program, {name: inputs[name] for name in feeds}, fetches, scope=scope)
-        return self._outputs(*results)
-
-
-def _rank(container: Any) -> int:
-    """That of its elements. An empty one is taken to be for vectors."""
-    elements = container if isinstance(container, list) else [] if container is None else [container]
-    return np.ndim(elements[0]) if elements else 1
+        return self._outputs(*self._model.run(self._executor, dict(inputs), self._output_names, True))
 
 
 def _place(device: str) -> Place:

@@ -65,9 +65,12 @@ class Inputs:
     def check(self, feed: Mapping[str, Any]) -> None:
         """Raises if a tensor does not fit its declaration."""
         for name, value in feed.items():
+            dtype = self._dtypes[name]
+            if isinstance(value, list) and (other := {each.dtype.name for each in value} - {dtype.name}):
+                raise errors.InvalidArgument(f"the input {name!r} takes {dtype}, but is given {min(other)}")
             if isinstance(array := value.array if isinstance(value, Tensor) else value, list | None):
                 continue
-            sizes, dtype = self.all[name]._sizes, self._dtypes[name]
+            sizes = self.all[name]._sizes
             fits = sizes is None or (
                 len(sizes) == array.ndim
                 and all(

@@ -13,7 +13,8 @@ from oarlock.graph.errors import suggest
 from oarlock.importing.problems import ModelError
 from oarlock.kernels.pool import POOL
 from oarlock.kernels.tensor import Tensor
-from oarlock.onnx.graphs import InputsNeededError, declared_shape
+from oarlock.onnx.graphs import declared_shape
+from oarlock.onnx.programs import Loaded, runnable
 from oarlock.onnx.reading import ModelFile, onnx, read_model
 from oarlock.onnxruntime import errors
 from oarlock.onnxruntime.binding import IOBinding
@@ -21,7 +22,6 @@ from oarlock.onnxruntime.descriptions import ModelMetadata, NodeArg, described, 
 from oarlock.onnxruntime.inputs import Inputs
 from oarlock.onnxruntime.options import RunOptions, SessionOptions
 from oarlock.onnxruntime.profiling import Trace
-from oarlock.onnxruntime.programs import Loaded, Specializer
 from oarlock.onnxruntime.providers import Choice, Providers, choose
 from oarlock.onnxruntime.values import OrtValue
 
@@ -55,11 +55,7 @@ class InferenceSession:
         file = _read(path_or_bytes)
         shapes = _override_sizes(file.proto.graph, options)
         try:
-            self._programs: Loaded | Specializer
-            try:
-                self._programs = Loaded(file, shapes, {})
-            except InputsNeededError as error:
-                self._programs = Specializer(file, shapes, error)
+            self._programs = runnable(file, shapes)
             self._inputs = Inputs(file.proto)
         except ModelError as error:
             raise errors.InvalidGraph(str(error)) from error
@@ -170,12 +166,15 @@ class InferenceSession:
             raise _translated(error) from error
 
     def _execute(self, names: Sequence[str], feed: dict[str, Any], to_numpy: bool) -> list[Any]:
-        if isinstance(loaded := self._programs, Specializer):
+        # An input that becomes a constant does not reach the executor's checks.
+        if type(self._programs) is not Loaded:
             self._inputs.check(feed)
-            loaded = loaded.for_feed(feed)
-            feed = {name: value for name, value in feed.items() if name not in loaded.constants}
-        fetches = [*map(loaded.fetches.__getitem__, names)]
-        return self._executor.run(loaded.program, feed, fetches, scope=loaded.scope, return_numpy=to_numpy)
+        return self._programs.run(self._executor, feed, names, to_numpy)
+
+    @property
+    def _providers(self) -> list[str]:
+        """Packages log this private name of ONNX Runtime's, and `_provider_options`."""
+        return self.get_providers()
 
     @property
     def _input_names(self) -> Collection[str]:

@@ -26,10 +26,24 @@ onnx.helper.set_model_props(MODEL, {"characters": "x\ny"})
 BYTES, X, INDICES = MODEL.SerializeToString(), np.float32([[3, 4]]), np.int64([1, 0])
 FEED = {"x": X, "i": INDICES}
 
+CONTAINERS = model_of(
+    """g (seq(float[]) a, optional(float[N]) b) => (seq(float[]) longer, bool has_b) {
+        first = Constant <value_int = 0> ()
+        element = SequenceAt (a, first)
+        longer = SequenceInsert (a, element)
+        has_b = OptionalHasElement (b)
+    }""",
+    opset=18,
+).SerializeToString()
+
 CALLS = """
+[*map(str, (c := ort.InferenceSession(CONTAINERS)).get_inputs() + c.get_outputs())]
+ort.InferenceSession(CONTAINERS).run(None, {"a": [X, X.T.copy()], "b": X[0]})
+ort.InferenceSession(CONTAINERS).run(None, {"a": [X[0]], "b": None})
+ort.InferenceSession(CONTAINERS).run(None, {"a": [X[0]]})
 [str(each) for each in (*s.get_inputs(), *s.get_outputs(), *s.get_overridable_initializers())]
 [getattr(s.get_modelmeta(), name) for name in dir(onnxruntime.ModelMetadata) if name[0] != "_"]
-s.get_providers(), s.get_provider_options(), s.end_profiling(), s._model_path, ort.get_device()
+s.get_providers(), s.get_provider_options(), s.end_profiling(), s._model_path, s._providers, ort.get_device()
 s.run(None, FEED)
 s.run([], FEED)
 s.run(("u", "y", "u"), input_feed=FEED, run_options=ort.RunOptions())

@@ -16,7 +16,8 @@ import oarlock.onnxruntime as ort
 from oarlock import static
 from oarlock.executor.runtime.runner import Runner
 from oarlock.executor.runtime.segment_step import SegmentStep
-from oarlock.onnxruntime import errors, programs, providers
+from oarlock.onnx import programs
+from oarlock.onnxruntime import errors, providers
 from support.onnx_models import model_of
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
