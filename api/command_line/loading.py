@@ -35,15 +35,21 @@ def loaded(options: argparse.Namespace) -> Iterator[Model]:
 
 
 def _load_onnx(path: str, options: argparse.Namespace) -> list[Any]:
-    """Sizes stay open, unless the model can be imported only with those that the options give."""
+    """Sizes stay open, unless the import needs those that the options give, or has to guess at ranks."""
     from oarlock.onnx.graphs import InputsNeededError
 
+    found = None
     try:
-        return onnx.load(path)
+        program, names, _ = found = onnx.load(path)
+        if program.defaults is None or program.defaults.reversed_guesses is None:
+            return found
+        inputs_only = Model(program, {name: program.global_block().var(name) for name in names}, [])
     except InputsNeededError as error:
         inputs_only = Model(Program(), error.declared, [], error.rankless)
     shapes = given_shapes(inputs_only, getattr(options, "shape", ()))
     shapes |= array_shapes(inputs_only, getattr(options, "input", ()))
+    if found is not None and not shapes:
+        return found
     try:
         return onnx.load(path, shapes=shapes)
     except InputsNeededError as error:

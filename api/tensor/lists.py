@@ -157,7 +157,9 @@ class Packed:
 
     def at(self, index: Integer) -> Variable:
         sizes = self._sizes_from(_entry(self.shapes, index))
-        return _reshaped(self._values_from(index, math.prod(sizes)), sizes)
+        # A slice's start would be a size, and a loop over the elements would bind its body in each iteration.
+        positions = arange(0, math.prod(sizes), 1, INT64) + _entry(self._offsets, index)
+        return _reshaped(apply("gather", self.values, positions, axis=0), sizes)
 
     def packed(self) -> "Packed":
         return self
@@ -306,7 +308,8 @@ def loop_record(appended: TensorList) -> list[Variable]:
     if len(appended.parts) == 1 and isinstance(only := appended.parts[0], Single) and None not in only.sizes:
         return [only.element]
     packed = appended.packed()
-    return [packed.values, packed.shapes, _vector([size_of(packed.values, 0), packed.length])]
+    # A 1 in front of each shape tells it from the zeros with which the loop pads.
+    return [packed.values, concat([full([packed.length, 1], 1, INT64), packed.shapes], 1)]
 
 
 def from_loop_records(stacks: Sequence[Variable], sizes: Sizes) -> TensorList:
@@ -314,9 +317,11 @@ def from_loop_records(stacks: Sequence[Variable], sizes: Sizes) -> TensorList:
     if len(stacks) < 2:
         return TensorList(tuple(map(Stack, stacks)))
 
-    def unpadded(padded: Variable, counts: Variable) -> Variable:
-        is_written = arange(0, size_of(padded, 1), 1, INT64) < counts
+    def unpadded(padded: Variable, is_written: Variable) -> Variable:
         return apply("gather", flatten(padded, 0, 1), apply("nonzero", flatten(is_written))[:, 0], axis=0)
 
-    values, shapes, counts = stacks
-    return TensorList((Packed(unpadded(values, counts[:, :1]), unpadded(shapes, counts[:, 1:]), sizes),))
+    values, marked = stacks
+    counts = math.prod((marked[:, :, 1 + axis] for axis in range(len(sizes))), start=marked[:, :, 0])
+    is_written = arange(0, size_of(values, 1), 1, INT64) < counts.sum(1, keepdim=True)
+    shapes = unpadded(marked, marked[:, :, 0] == 1)[:, 1:]
+    return TensorList((Packed(unpadded(values, is_written), shapes, sizes),))

@@ -410,8 +410,11 @@ def test_a_model_that_needs_shapes_to_load_takes_them_from_the_options(command, 
     assert command("run made -i row.npy --mode reference") == (0, "y  float32  [3]  -2 -1 0\n", "")
     for shape in ("5,1", "x=1,5"):
         assert "y: float32[5]" in command(f"plan made.onnx -s {shape}")[1]
-    assert command("plan made.onnx")[2].endswith("Give ['x'] with --shape\n")
-    assert command("run made.onnx")[2].endswith("Give ['x'] with --input\n")
+    if declared == "float[]":
+        assert command("plan made.onnx")[2].endswith("Give ['x'] with --shape\n")
+        assert command("run made.onnx")[2].endswith("Give ['x'] with --input\n")
+    else:
+        assert command("plan made.onnx")[0] == 0
 
 
 def test_a_model_that_needs_values_to_load_says_so(command):
