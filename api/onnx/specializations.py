@@ -1,5 +1,6 @@
 """Importing a model again: for values fed in place of its defaults, and for feeds that need other ranks."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeAlias
@@ -69,6 +70,7 @@ class Reimporter:
         self._programs: dict[tuple[Any, ...], tuple[Program, Reversed]] = {}
         self._loaded = self._latest = loaded
         self._by_feed_shapes: dict[Any, Reversed] = {}
+        weakref.finalize(self, _drop_plans, self._programs).atexit = False
 
     def __call__(self, values: Mapping[str, Any]) -> Program:
         return self._imported(values, self._loaded, frozenset())[0]
@@ -115,10 +117,18 @@ class Reimporter:
                     self._by_feed_shapes.pop(feed_shapes, None)
                     remember(self._by_feed_shapes, feed_shapes, tried, _MOST_FEED_SHAPES)
                 self._latest = tried
+                # Their tracebacks hold this frame, and that cycle would keep the caller's feed and scope.
+                errors.clear()
                 return results
         raise ValueError(
             f"no choice of ranks suits this feed, or a node changes its rank within the run: {errors[0]}"
         ) from errors[0]
+
+
+def _drop_plans(programs: Mapping[Any, tuple[Program, Reversed]]) -> None:
+    """A program is a cycle of objects, so its prepacked weights would otherwise wait for the collector."""
+    for program, _ in programs.values():
+        program.changed()
 
 
 def _checked(declared: onnx.ValueInfoProto, value: Any) -> Array:

@@ -72,22 +72,32 @@ def test_repeated_runs_take_the_fast_path(monkeypatch):
     assert len(general_runs) == 3
 
 
-def test_a_dropped_session_frees_its_weights_without_the_collector():
-    weights, feed = np.ones((1024, 1024), "float32"), {"x": np.ones((8, 1024), "float32")}
-    session_of(w=weights).run(None, feed)
+SQUEEZED = "g (float[N, K] x) => (float[] y) { product = MatMul (x, w) y = Squeeze (product) }"
+
+
+# A model that may be imported again also keeps the file's weights.
+@pytest.mark.parametrize(("text", "copies"), [(LINEAR, 1), (SQUEEZED, 2)], ids=["plain", "imported again"])
+def test_a_dropped_session_frees_its_weights_without_the_collector(text, copies):
+    weights = np.ones((1024, 1024), "float32")
+
+    def used_session():
+        session = session_of(text, w=weights)
+        for rows in (8, 8, 8, 8, 1, 1, 1, 1):
+            session.run(None, {"x": weights[:rows]})
+        return session
+
+    used_session()
     gc.disable()
     tracemalloc.start()
     try:
-        session = session_of(w=weights)
-        for _ in range(5):
-            session.run(None, feed)
+        session = used_session()
         held = tracemalloc.get_traced_memory()[0]
         del session
         left = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert weights.nbytes <= held < 1.5 * weights.nbytes
+    assert weights.nbytes <= held < (copies + 0.5) * weights.nbytes
     assert left < weights.nbytes / 4
 
 
