@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,8 @@ class Callee(Protocol):
 
     def full_name(self) -> str: ...
 
-    def _own_layers(self) -> dict[str, Any]: ...
+    @property
+    def _sub_layers(self) -> Mapping[str, Any]: ...
 
 
 class _Owners(dict[int, tuple[weakref.ref[Callee], str]]):
@@ -79,7 +80,7 @@ def _nesting_of(layer: Callee, calls: tuple[_Call, ...]) -> Nesting:
             return outer.in_layer(*paths[id(call.layer)][1])
     # If a layer refers back to its owner, there may be none without an owner.
     root, path = next((each for each in paths.values() if not _owners_of(each[0])), (layer, ()))
-    is_model = not calls and not here.layer and bool(path or root._own_layers())
+    is_model = not calls and not here.layer and bool(path or root._sub_layers)
     if is_model and _is_only_model(builder.default_main_program(), root.full_name()):
         return here._replace(model_position=len(here.path)).in_layer(*path)
     return here.in_layer(root.full_name(), *path)

@@ -6,6 +6,7 @@ import re
 import reprlib
 import textwrap
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -14,7 +15,9 @@ from oarlock.arguments import Shape, Tensor
 from oarlock.executor.runtime.scope import global_scope
 from oarlock.framework import get_default_dtype
 from oarlock.graph import unique_name
+from oarlock.graph.dtypes import FLOATS, as_dtype
 from oarlock.graph.loaded import state_key
+from oarlock.graph.places import Place, as_place
 from oarlock.graph.program import Parameter, Variable
 from oarlock.nn import calls, state
 from oarlock.nn.initializer import Initializer
@@ -25,6 +28,7 @@ __all__ = ["Layer"]
 
 Sublayer = TypeVar("Sublayer", bound="Layer")
 Member = TypeVar("Member", bound=Variable)
+Item = TypeVar("Item")
 _WORD_BOUNDARY = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 
 
@@ -62,6 +66,24 @@ class Hook:
     def after(self, layer: "Layer", inputs: tuple[Any, ...], options: dict[str, Any], outputs: Any) -> Any:
         result = self.function(layer, inputs, *([options] if self.with_kwargs else []), outputs)
         return outputs if result is None else result
+
+
+class _Members(UserDict[str, Item]):
+    """A layer's attributes of one kind, by name. Setting or deleting an entry does so to the attribute."""
+
+    def __init__(self, layer: "Layer", members: dict[str, Item]) -> None:
+        self._layer, self.data = layer, members
+
+    def __setitem__(self, name: str, member: Item) -> None:
+        setattr(self._layer, name, member)
+        self.data[name] = getattr(self._layer, name)
+
+    def __delitem__(self, name: str) -> None:
+        del self.data[name]
+        delattr(self._layer, name)
+
+    def copy(self) -> dict[str, Item]:  # type: ignore[override]
+        return dict(self.data)
 
 
 class Layer:
@@ -181,23 +203,29 @@ class Layer:
         else:
             assign(value, vars(self)[name])
 
-    def _own_layers(self) -> dict[str, "Layer"]:
+    @property
+    def _sub_layers(self) -> "_Members[Layer]":
         """A layer that has two names is listed under both."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, Layer)}
+        return _Members(self, {name: each for name, each in vars(self).items() if isinstance(each, Layer)})
 
-    def _own_parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+    @property
+    def _parameters(self) -> _Members[Parameter]:
+        return _Members(
+            self, {name: each for name, each in vars(self).items() if isinstance(each, Parameter)}
+        )
 
-    def _own_buffers(self) -> dict[str, Variable]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if isinstance(value, Variable) and value.persistable and not isinstance(value, Parameter)
+    @property
+    def _buffers(self) -> _Members[Variable]:
+        buffers = {
+            name: each
+            for name, each in vars(self).items()
+            if isinstance(each, Variable) and each.persistable and not isinstance(each, Parameter)
         }
+        return _Members(self, buffers)
 
     def named_children(self) -> Iterator[tuple[str, "Layer"]]:
         seen: set[Layer] = set()
-        for name, child in self._own_layers().items():
+        for name, child in self._sub_layers.items():
             if child not in seen:
                 seen.add(child)
                 yield name, child
@@ -223,7 +251,7 @@ class Layer:
                 seen.add(layer)
             if include_self or owners:
                 yield path, layer
-            children = reversed(layer._own_layers().items())
+            children = reversed(layer._sub_layers.data.items())
             pending += [(_joined(path, name), child, (*owners, layer)) for name, child in children]
 
     def sublayers(self, include_self: bool = False) -> list["Layer"]:
@@ -247,7 +275,7 @@ class Layer:
     def named_parameters(
         self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        return self._named(Layer._own_parameters, prefix, include_sublayers, remove_duplicate)
+        return self._named(lambda layer: layer._parameters, prefix, include_sublayers, remove_duplicate)
 
     def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
         return [parameter for _, parameter in self.named_parameters(include_sublayers=include_sublayers)]
@@ -256,14 +284,14 @@ class Layer:
         self, prefix: str = "", include_sublayers: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Variable]]:
         """Registered buffers, and any other attribute that is persistable and not a parameter."""
-        return self._named(Layer._own_buffers, prefix, include_sublayers, remove_duplicate)
+        return self._named(lambda layer: layer._buffers, prefix, include_sublayers, remove_duplicate)
 
     def buffers(self, include_sublayers: bool = True) -> list[Variable]:
         return [buffer for _, buffer in self.named_buffers(include_sublayers=include_sublayers)]
 
     def _own_state(self) -> dict[str, Variable]:
-        kept = {name: each for name, each in self._own_buffers().items() if self._registered.get(name, True)}
-        return {**self._own_parameters(), **kept}
+        kept = {name: each for name, each in self._buffers.items() if self._registered.get(name, True)}
+        return {**self._parameters, **kept}
 
     def state_dict(
         self,
@@ -318,10 +346,22 @@ class Layer:
             layer.training = False
         return self
 
+    def to(self, device: Place | str | None = None, dtype: Any = None, blocking: bool | None = None) -> Self:
+        """Changes nothing: state moves to the place of the executor that runs it, and keeps its dtype."""
+        if device is not None:
+            as_place(device)
+        for name, each in () if dtype is None else self.state_dict().items():
+            if each.dtype in FLOATS and each.dtype != as_dtype(dtype):
+                raise NotImplementedError(
+                    f"Layer.to cannot change {name!r} from {each.dtype} to {as_dtype(dtype)}; call "
+                    "set_default_dtype before making the layer, or use static.amp.decorate"
+                )
+        return self
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """Fills a copy, which owns its sublayers as if they had been assigned."""
         vars(self).update(attributes)
-        for name, child in self._own_layers().items():
+        for name, child in self._sub_layers.items():
             calls.note_owner(child, self, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -337,11 +377,11 @@ class Layer:
 
     def extra_repr(self) -> str:
         """What `repr` says of this layer apart from its sublayers."""
-        own = {**self._own_parameters(), **self._own_buffers()}
+        own = {**self._parameters, **self._buffers}
         return ", ".join(f"{name}={variable.meta}" for name, variable in own.items())
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        lines = "".join(f"\n({name}): {child!r}" for name, child in self._own_layers().items())
+        lines = "".join(f"\n({name}): {child!r}" for name, child in self._sub_layers.items())
         end = "\n)" if lines else ")"
         return f"{type(self).__name__}({self.extra_repr()}{textwrap.indent(lines, '  ')}{end}"

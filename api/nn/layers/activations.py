@@ -255,7 +255,7 @@ class PReLU(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self._data_format = data_format
+        self._num_parameters, self._init, self._data_format = num_parameters, init, data_format
         # Paddle's name, which is a key of the state dictionary.
         self._weight = self.create_parameter(
             [num_parameters], weight_attr, default_initializer=Constant(init)

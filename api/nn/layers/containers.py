@@ -21,29 +21,29 @@ class _OrderedLayers(Layer):
     """A layer is named by its position, unless it was given a name."""
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(self._own_layers().values())
+        return iter(self._sub_layers.values())
 
     def __len__(self) -> int:
-        return len(self._own_layers())
+        return len(self._sub_layers)
 
     def _name(self, key: SupportsIndex | str) -> str:
         if isinstance(key, str):
             return key
         if not -len(self) <= key.__index__() < len(self):
             raise IndexError(f"index {key} is out of range for {len(self)} layers")
-        return list(self._own_layers())[key]
+        return list(self._sub_layers)[key]
 
     def __setitem__(self, key: SupportsIndex | str, layer: Layer) -> None:
         self.add_sublayer(self._name(key), layer)
 
     def __delitem__(self, key: SupportsIndex | str | slice) -> None:
-        names = list(self._own_layers())[key] if isinstance(key, slice) else [self._name(key)]
+        names = list(self._sub_layers)[key] if isinstance(key, slice) else [self._name(key)]
         for name in names:
             delattr(self, name)
-        self._renumber(list(self._own_layers().items()))
+        self._renumber(list(self._sub_layers.items()))
 
     def _renumber(self, entries: list[tuple[str, Layer]]) -> None:
-        for name in self._own_layers():
+        for name in self._sub_layers:
             delattr(self, name)
         for position, (name, layer) in enumerate(entries):
             self.add_sublayer(str(position) if name.isdigit() else name, layer)
@@ -63,7 +63,7 @@ class _OrderedLayers(Layer):
     def insert(self, index: int, sublayer: Layer) -> Self:
         if not -len(self) <= index <= len(self):
             raise IndexError(f"index {index} is out of range for {len(self)} layers")
-        *entries, added = self.append(sublayer)._own_layers().items()
+        *entries, added = self.append(sublayer)._sub_layers.items()
         entries.insert(index, added)
         self._renumber(entries)
         return self
@@ -78,7 +78,7 @@ class Sequential(_OrderedLayers):
         for position, layer in enumerate(given):
             is_named = isinstance(layer, tuple | list) and len(layer) == 2 and isinstance(layer[0], str)
             name, layer = layer if is_named else (str(position), layer)
-            if name in self._own_layers():
+            if name in self._sub_layers:
                 raise ValueError(f"two layers of a Sequential are named {name!r}")
             self.add_sublayer(name, layer)
 
@@ -88,7 +88,7 @@ class Sequential(_OrderedLayers):
         return input
 
     def __getitem__(self, key: SupportsIndex | str | slice) -> Any:
-        return Sequential(*list(self)[key]) if isinstance(key, slice) else self._own_layers()[self._name(key)]
+        return Sequential(*list(self)[key]) if isinstance(key, slice) else self._sub_layers[self._name(key)]
 
 
 class LayerList(_OrderedLayers):
@@ -97,7 +97,7 @@ class LayerList(_OrderedLayers):
         self.extend(() if sublayers is None else sublayers)
 
     def __getitem__(self, key: SupportsIndex | slice) -> Any:
-        return LayerList(list(self)[key]) if isinstance(key, slice) else self._own_layers()[self._name(key)]
+        return LayerList(list(self)[key]) if isinstance(key, slice) else self._sub_layers[self._name(key)]
 
     def __iadd__(self, sublayers: Iterable[Layer]) -> Self:
         return self.extend(sublayers)
@@ -114,7 +114,7 @@ class LayerList(_OrderedLayers):
 class _Dictionary(Layer):
     """Its entries are attributes, as they are for any layer, so no key can be the name of a method."""
 
-    def _entries(self) -> dict[str, Any]:
+    def _entries(self) -> Mapping[str, Any]:
         raise NotImplementedError
 
     def _add(self, key: str, value: Any) -> None:
@@ -166,8 +166,8 @@ class LayerDict(_Dictionary):
         super().__init__()
         self.update(sublayers or ())
 
-    def _entries(self) -> dict[str, Layer]:
-        return self._own_layers()
+    def _entries(self) -> Mapping[str, Layer]:
+        return self._sub_layers
 
     def _add(self, key: str, value: Layer) -> None:
         self.add_sublayer(key, value)
@@ -180,8 +180,8 @@ class ParameterDict(_Dictionary):
         super().__init__()
         self.update(parameters or ())
 
-    def _entries(self) -> dict[str, Parameter]:
-        return self._own_parameters()
+    def _entries(self) -> Mapping[str, Parameter]:
+        return self._parameters
 
     def _add(self, key: str, value: Parameter) -> None:
         self.add_parameter(key, value)
@@ -201,7 +201,7 @@ class ParameterList(Layer):
         return list(self)[index]
 
     def __iter__(self) -> Iterator[Parameter]:
-        return iter(self._own_parameters().values())
+        return iter(self._parameters.values())
 
     def __len__(self) -> int:
-        return len(self._own_parameters())
+        return len(self._parameters)

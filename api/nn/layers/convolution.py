@@ -63,6 +63,35 @@ def _margins(dimensions: int, padding: Padding, mode: str, data_format: str) -> 
 
 
 class _Convolution(Layer):
+    """The settings have Paddle's attribute names, since models read and change them."""
+
+    _padding_mode = "zeros"
+    output_padding: Extent = 0
+
+    def _configure(
+        self, stride: Extent, padding: Padding, dilation: Extent, groups: SupportsIndex, data_format: str
+    ) -> None:
+        """Follows `_create`, since the filter's shape has the remaining settings."""
+        self._kernel_size = self.weight.shape[2:]
+        self._stride = list(as_extent(stride, len(self._kernel_size), "stride"))
+        self._dilation = list(as_extent(dilation, len(self._kernel_size), "dilation"))
+        self._padding, self._groups, self._data_format = padding, groups, data_format
+
+    def _options(self) -> dict[str, Any]:
+        """The keyword arguments that a convolution and its transpose share."""
+        return {
+            "stride": self._stride,
+            "padding": self._padding if self._padding_mode == "zeros" else 0,
+            "dilation": self._dilation,
+            "groups": self._groups,
+            "data_format": self._data_format,
+        }
+
+    def _padded(self, x: Tensor) -> Tensor:
+        dimensions = len(self._kernel_size)
+        margins = _margins(dimensions, self._padding, self._padding_mode, self._data_format)
+        return pad_axes(as_batch(x, dimensions), margins, self._padding_mode, 0) if margins else x
+
     def _create(
         self,
         shape: list[int],
@@ -96,16 +125,16 @@ class Conv1D(_Convolution):
         data_format: str = "NCL",
     ) -> None:
         refuse("Conv1D", "parameters live on the executor's place", device=device)
-        self._margins = _margins(1, padding, padding_mode, data_format)
+        _margins(1, padding, padding_mode, data_format)
         super().__init__("conv1d", dtype_or_default(dtype))
         shape, initializer = describe_filter(in_channels, out_channels, kernel_size, groups, 1)
         self._create(shape, shape[0], weight_attr, bias_attr if bias else False, initializer)
         self._padding_mode = padding_mode
-        self._options = (stride, 0 if self._margins else padding, dilation, groups, data_format)
+        self._in_channels, self._out_channels = in_channels, out_channels
+        self._configure(stride, padding, dilation, groups, data_format)
 
     def forward(self, x: Tensor) -> Variable:
-        padded = pad_axes(as_batch(x, 1), self._margins, self._padding_mode, 0) if self._margins else x
-        return conv1d(padded, self.weight, self.bias, *self._options)
+        return conv1d(self._padded(x), self.weight, self.bias, **self._options())
 
 
 class Conv2D(_Convolution):
@@ -128,16 +157,16 @@ class Conv2D(_Convolution):
         data_format: str = "NCHW",
     ) -> None:
         refuse("Conv2D", "parameters live on the executor's place", device=device)
-        self._margins = _margins(2, padding, padding_mode, data_format)
+        _margins(2, padding, padding_mode, data_format)
         super().__init__("conv2d", dtype_or_default(dtype))
         shape, initializer = describe_filter(in_channels, out_channels, kernel_size, groups, 2)
         self._create(shape, shape[0], weight_attr, bias_attr if bias else False, initializer)
         self._padding_mode = padding_mode
-        self._options = (stride, 0 if self._margins else padding, dilation, groups, data_format)
+        self._in_channels, self._out_channels = in_channels, out_channels
+        self._configure(stride, padding, dilation, groups, data_format)
 
     def forward(self, x: Tensor) -> Variable:
-        padded = pad_axes(as_batch(x, 2), self._margins, self._padding_mode, 0) if self._margins else x
-        return conv2d(padded, self.weight, self.bias, *self._options)
+        return conv2d(self._padded(x), self.weight, self.bias, **self._options())
 
 
 class Conv1DTranspose(_Convolution):
@@ -159,20 +188,15 @@ class Conv1DTranspose(_Convolution):
         super().__init__("conv1d_transpose", dtype_or_default(None))
         shape = transposed_filter(in_channels, out_channels, kernel_size, groups, 1)
         self._create(shape, out_channels, weight_attr, bias_attr)
-        self._output_padding = output_padding
-        self._options: dict[str, Any] = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "groups": groups,
-            "data_format": data_format,
-        }
+        self.output_padding = output_padding
+        self._in_channels, self._out_channels = in_channels, out_channels
+        self._configure(stride, padding, dilation, groups, data_format)
 
     def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
         """An `output_size` takes the place of the layer's `output_padding`."""
-        extra = self._output_padding if output_size is None else 0
+        extra = self.output_padding if output_size is None else 0
         return conv1d_transpose(
-            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options
+            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
         )
 
 
@@ -195,27 +219,22 @@ class Conv2DTranspose(_Convolution):
         super().__init__("conv2d_transpose", dtype_or_default(None))
         shape = transposed_filter(in_channels, out_channels, kernel_size, groups, 2)
         self._create(shape, out_channels, weight_attr, bias_attr)
-        self._output_padding = output_padding
-        self._options: dict[str, Any] = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "groups": groups,
-            "data_format": data_format,
-        }
+        self.output_padding = output_padding
+        self._in_channels, self._out_channels = in_channels, out_channels
+        self._configure(stride, padding, dilation, groups, data_format)
 
     def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
         """An `output_size` takes the place of the layer's `output_padding`."""
-        extra = self._output_padding if output_size is None else 0
+        extra = self.output_padding if output_size is None else 0
         return conv2d_transpose(
-            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options
+            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
         )
 
 
 class Flatten(Layer):
     def __init__(self, start_axis: SupportsIndex = 1, stop_axis: SupportsIndex = -1) -> None:
         super().__init__()
-        self._axes = (start_axis, stop_axis)
+        self.start_axis, self.stop_axis = start_axis, stop_axis
 
     def forward(self, input: Tensor) -> Variable:
-        return flatten(input, *self._axes)
+        return flatten(input, self.start_axis, self.stop_axis)

@@ -36,8 +36,10 @@ class Embedding(Layer):
         shape = [as_integer(num_embeddings, "num_embeddings"), as_integer(embedding_dim, "embedding_dim")]
         if min(shape) < 1:
             raise ValueError(f"num_embeddings and embedding_dim must be at least 1, but they are {shape}")
-        self._padding, self._sparse = padding_row(padding_idx, shape[0]), sparse
+        padding_row(padding_idx, shape[0])
+        self._num_embeddings, self._embedding_dim = shape
+        self._padding_idx, self._sparse = padding_idx, sparse
         self.weight = self.create_parameter(shape, weight_attr)
 
     def forward(self, x: Tensor) -> Variable:
-        return embedding(x, self.weight, self._padding, sparse=self._sparse)
+        return embedding(x, self.weight, self._padding_idx, sparse=self._sparse)

@@ -41,6 +41,7 @@ class Bilinear(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
+        self._in1_features, self._in2_features, self._out_features = in1_features, in2_features, out_features
         self.weight = self.create_parameter([out_features, in1_features, in2_features], weight_attr)
         self.bias = (
             None if bias_attr is False else self.create_parameter([1, out_features], bias_attr, is_bias=True)
@@ -53,11 +54,11 @@ class Bilinear(Layer):
 class CosineSimilarity(Layer):
     def __init__(self, axis: int = 1, eps: float = 1e-08) -> None:
         super().__init__()
-        self.axis = axis
-        self.eps = eps
+        self._axis = axis
+        self._eps = eps
 
     def forward(self, x1: Tensor, x2: Tensor) -> Variable:
-        return functional.cosine_similarity(x1, x2, self.axis, self.eps)
+        return functional.cosine_similarity(x1, x2, self._axis, self._eps)
 
 
 class PairwiseDistance(Layer):

@@ -66,12 +66,12 @@ class NLLLoss(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self.weight = weight
-        self.ignore_index = ignore_index
-        self.reduction = reduction
+        self._weight = weight
+        self._ignore_index = ignore_index
+        self._reduction = reduction
 
     def forward(self, input: Tensor, label: Tensor) -> Variable:
-        return functional.nll_loss(input, label, self.weight, self.ignore_index, self.reduction)
+        return functional.nll_loss(input, label, self._weight, self._ignore_index, self._reduction)
 
 
 class BCELoss(Layer):

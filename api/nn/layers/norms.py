@@ -65,7 +65,7 @@ class LayerNorm(Layer):
     ) -> None:
         refuse("LayerNorm", "parameters live on the executor's place", device=device)
         super().__init__(dtype=dtype_or_default(dtype))
-        self._normalized_shape = as_integers(normalized_shape, "each size in normalized_shape")
+        self._normalized_shape = list(as_integers(normalized_shape, "each size in normalized_shape"))
         self._epsilon = epsilon
         self.weight, self.bias = scale_and_shift(
             self.full_name(),
@@ -100,12 +100,13 @@ class GroupNorm(Layer):
             raise ValueError(f"{channels} channels do not divide into {groups} groups")
         is_channels_last(data_format)
         super().__init__(dtype=dtype_or_default(dtype))
-        self._groups, self._epsilon, self._data_format = groups, epsilon, data_format
+        self._num_groups, self._num_channels = groups, channels
+        self._epsilon, self._data_format = epsilon, data_format
         attributes = (weight_attr, bias_attr) if affine else (False, False)
         self.weight, self.bias = scale_and_shift(self.full_name(), channels, self._dtype, *attributes)
 
     def forward(self, input: Tensor) -> Variable:
-        return group_norm(input, self._groups, self._epsilon, self.weight, self.bias, self._data_format)
+        return group_norm(input, self._num_groups, self._epsilon, self.weight, self.bias, self._data_format)
 
 
 class BatchNorm(Layer):
@@ -135,13 +136,15 @@ class BatchNorm(Layer):
         self.weight, self.bias = scale_and_shift(*sized, param_attr, bias_attr)
         self._mean, self._variance = running_statistics(*sized, moving_mean_name, moving_variance_name)
         self._mean.do_model_average = self._variance.do_model_average = do_model_average_for_mean_and_var
-        stored = True if use_global_stats else False if trainable_statistics else None
-        self._options, self._act = (momentum, epsilon, data_layout, stored), act
+        self._momentum, self._epsilon, self._data_layout, self._act = momentum, epsilon, data_layout, act
+        self._use_global_stats, self._trainable_statistics = use_global_stats, trainable_statistics
         self.training = not is_test
 
     def forward(self, input: Tensor) -> Variable:
         state = (self._mean, self._variance, self.weight, self.bias)
-        return activate(batch_norm(input, *state, self.training, *self._options), self._act)
+        stored = True if self._use_global_stats else False if self._trainable_statistics else None
+        options = (self._momentum, self._epsilon, self._data_layout, stored)
+        return activate(batch_norm(input, *state, self.training, *options), self._act)
 
 
 class _BatchNorm(Layer):
@@ -166,12 +169,16 @@ class _BatchNorm(Layer):
         self.weight, self.bias = scale_and_shift(*sized, weight_attr, bias_attr)
         names = (None, None) if name is None else (f"{name}_mean", f"{name}_variance")
         self._mean, self._variance = running_statistics(*sized, *names)
-        self._options = (momentum, epsilon, data_format, use_global_stats)
+        self._num_features = num_features
+        self._momentum, self._epsilon, self._data_format = momentum, epsilon, data_format
+        self._use_global_stats = use_global_stats
 
     def forward(self, input: Tensor) -> Variable:
         x = _with_rank(self, input, self._ranks)
         state = (self._mean, self._variance, self.weight, self.bias)
-        return batch_norm(x, *state, self.training, *self._options)
+        return batch_norm(
+            x, *state, self.training, self._momentum, self._epsilon, self._data_format, self._use_global_stats
+        )
 
 
 def _with_rank(layer: Layer, input: Tensor, ranks: tuple[int, ...]) -> Variable:
@@ -241,6 +248,7 @@ class _InstanceNorm(Layer):
         super().__init__(f"instance_norm{self._ranks[-1] - 2}d", dtype_or_default(None))
         sized = (self.full_name(), num_features, self._dtype)
         self.scale, self.bias = scale_and_shift(*sized, weight_attr, bias_attr)
+        self._num_features, self._momentum = num_features, momentum
         self._epsilon, self._data_format = epsilon, data_format
 
     def forward(self, input: Tensor) -> Variable:
@@ -297,7 +305,8 @@ class LocalResponseNorm(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self._options = (size, alpha, beta, k, data_format)
+        self.size, self.alpha, self.beta = size, alpha, beta
+        self.k, self.data_format = k, data_format
 
     def forward(self, input: Tensor) -> Variable:
-        return local_response_norm(input, *self._options)
+        return local_response_norm(input, self.size, self.alpha, self.beta, self.k, self.data_format)

@@ -33,10 +33,13 @@ class MaxPool1D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("max_pool1d")
-        self._options = (kernel_size, stride, padding, return_mask, ceil_mode)
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+        self.return_mask, self.ceil_mode = return_mask, ceil_mode
 
     def forward(self, input: Tensor) -> Any:
-        return pooling.max_pool1d(input, *self._options)
+        return pooling.max_pool1d(
+            input, self.kernel_size, self.stride, self.padding, self.return_mask, self.ceil_mode
+        )
 
 
 class MaxPool2D(Layer):
@@ -51,10 +54,13 @@ class MaxPool2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("max_pool2d")
-        self._options = (kernel_size, stride, padding, return_mask, ceil_mode, data_format)
+        self.ksize, self.stride, self.padding = kernel_size, stride, padding
+        self.return_mask, self.ceil_mode, self.data_format = return_mask, ceil_mode, data_format
 
     def forward(self, x: Tensor) -> Any:
-        return pooling.max_pool2d(x, *self._options)
+        return pooling.max_pool2d(
+            x, self.ksize, self.stride, self.padding, self.return_mask, self.ceil_mode, self.data_format
+        )
 
 
 class AvgPool1D(Layer):
@@ -68,10 +74,13 @@ class AvgPool1D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("avg_pool1d")
-        self._options = (kernel_size, stride, padding, exclusive, ceil_mode)
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+        self.exclusive, self.ceil_mode = exclusive, ceil_mode
 
     def forward(self, x: Tensor) -> Variable:
-        return pooling.avg_pool1d(x, *self._options)
+        return pooling.avg_pool1d(
+            x, self.kernel_size, self.stride, self.padding, self.exclusive, self.ceil_mode
+        )
 
 
 class AvgPool2D(Layer):
@@ -87,55 +96,66 @@ class AvgPool2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("avg_pool2d")
-        self._options = (kernel_size, stride, padding, ceil_mode, exclusive, divisor_override, data_format)
+        self.ksize, self.stride, self.padding = kernel_size, stride, padding
+        self.ceil_mode, self.exclusive, self.divisor = ceil_mode, exclusive, divisor_override
+        self.data_format = data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pooling.avg_pool2d(x, *self._options)
+        return pooling.avg_pool2d(
+            x,
+            self.ksize,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.exclusive,
+            self.divisor,
+            self.data_format,
+        )
 
 
 class AdaptiveAvgPool1D(Layer):
     def __init__(self, output_size: Shape, name: str | None = None) -> None:
         super().__init__("adaptive_avg_pool1d")
-        self._output_size = output_size
+        self.output_size = output_size
 
     def forward(self, input: Tensor) -> Variable:
-        return pooling.adaptive_avg_pool1d(input, self._output_size)
+        return pooling.adaptive_avg_pool1d(input, self.output_size)
 
 
 class AdaptiveAvgPool2D(Layer):
     def __init__(self, output_size: Any, data_format: str = "NCHW", name: str | None = None) -> None:
         super().__init__("adaptive_avg_pool2d")
-        self._options = (output_size, data_format)
+        self._output_size, self._data_format = output_size, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pooling.adaptive_avg_pool2d(x, *self._options)
+        return pooling.adaptive_avg_pool2d(x, self._output_size, self._data_format)
 
 
 class AdaptiveAvgPool3D(Layer):
     def __init__(self, output_size: Any, data_format: str = "NCDHW", name: str | None = None) -> None:
         super().__init__("adaptive_avg_pool3d")
-        self._options = (output_size, data_format)
+        self._output_size, self._data_format = output_size, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pooling.adaptive_avg_pool3d(x, *self._options)
+        return pooling.adaptive_avg_pool3d(x, self._output_size, self._data_format)
 
 
 class AdaptiveMaxPool1D(Layer):
     def __init__(self, output_size: Shape, return_mask: bool = False, name: str | None = None) -> None:
         super().__init__("adaptive_max_pool1d")
-        self._options = (output_size, return_mask)
+        self.output_size, self.return_mask = output_size, return_mask
 
     def forward(self, input: Tensor) -> Any:
-        return pooling.adaptive_max_pool1d(input, *self._options)
+        return pooling.adaptive_max_pool1d(input, self.output_size, self.return_mask)
 
 
 class AdaptiveMaxPool2D(Layer):
     def __init__(self, output_size: Any, return_mask: bool = False, name: str | None = None) -> None:
         super().__init__("adaptive_max_pool2d")
-        self._options = (output_size, return_mask)
+        self._output_size, self._return_mask = output_size, return_mask
 
     def forward(self, x: Tensor) -> Any:
-        return pooling.adaptive_max_pool2d(x, *self._options)
+        return pooling.adaptive_max_pool2d(x, self._output_size, self._return_mask)
 
 
 class Unfold(Layer):
@@ -148,7 +168,8 @@ class Unfold(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self._options = (kernel_sizes, strides, paddings, dilations)
+        self.kernel_sizes, self.strides, self.paddings = kernel_sizes, strides, paddings
+        self.dilations = dilations
 
     def forward(self, input: Tensor) -> Variable:
-        return pooling.unfold(input, *self._options)
+        return pooling.unfold(input, self.kernel_sizes, self.strides, self.paddings, self.dilations)

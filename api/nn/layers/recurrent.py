@@ -199,7 +199,7 @@ class _Stacked(LayerList):
         x = x if mask is None else _where(mask, x, 0)
         for level, layer in enumerate(self):
             x = functional.dropout(x, self.dropout, training=self.training) if level else x
-            cells = zip(layer._own_layers().values(), (False, True), strict=False)
+            cells = zip(layer._sub_layers.values(), (False, True), strict=False)
             runs = [_run_cell(cell, x, next(first), mask, reverse) for cell, reverse in cells]
             x = tensor.concat([outputs for outputs, _ in runs], -1) if runs[1:] else runs[0][0]
             last += [leaves(states) for _, states in runs]

@@ -36,18 +36,21 @@ class Upsample(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self._options = (
-            size,
-            scale_factor,
-            mode,
-            align_corners,
-            align_mode,
-            data_format,
-            recompute_scale_factor,
-        )
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.align_mode, self.data_format = align_corners, align_mode, data_format
+        self.recompute_scale_factor = recompute_scale_factor
 
     def forward(self, x: Tensor) -> Variable:
-        return interpolate(x, *self._options)
+        return interpolate(
+            x,
+            self.size,
+            self.scale_factor,
+            self.mode,
+            self.align_corners,
+            self.align_mode,
+            self.data_format,
+            self.recompute_scale_factor,
+        )
 
 
 class UpsamplingNearest2D(Layer):
@@ -59,10 +62,10 @@ class UpsamplingNearest2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("upsampling_nearest2d")
-        self._options = (size, scale_factor, "nearest", False, 0, data_format)
+        self.size, self.scale_factor, self.data_format = size, scale_factor, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return interpolate(x, *self._options)
+        return interpolate(x, self.size, self.scale_factor, "nearest", False, 0, self.data_format)
 
 
 class UpsamplingBilinear2D(Layer):
@@ -76,10 +79,10 @@ class UpsamplingBilinear2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("upsampling_bilinear2d")
-        self._options = (size, scale_factor, "bilinear", True, 0, data_format)
+        self.size, self.scale_factor, self.data_format = size, scale_factor, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return interpolate(x, *self._options)
+        return interpolate(x, self.size, self.scale_factor, "bilinear", True, 0, self.data_format)
 
 
 class PixelShuffle(Layer):
@@ -87,10 +90,10 @@ class PixelShuffle(Layer):
         self, upscale_factor: SupportsIndex, data_format: str = "NCHW", name: str | None = None
     ) -> None:
         super().__init__()
-        self._options = (upscale_factor, data_format)
+        self._upscale_factor, self._data_format = upscale_factor, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pixel_shuffle(x, *self._options)
+        return pixel_shuffle(x, self._upscale_factor, self._data_format)
 
 
 class PixelUnshuffle(Layer):
@@ -98,19 +101,19 @@ class PixelUnshuffle(Layer):
         self, downscale_factor: SupportsIndex, data_format: str = "NCHW", name: str | None = None
     ) -> None:
         super().__init__()
-        self._options = (downscale_factor, data_format)
+        self._downscale_factor, self._data_format = downscale_factor, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pixel_unshuffle(x, *self._options)
+        return pixel_unshuffle(x, self._downscale_factor, self._data_format)
 
 
 class ChannelShuffle(Layer):
     def __init__(self, groups: SupportsIndex, data_format: str = "NCHW", name: str | None = None) -> None:
         super().__init__()
-        self._options = (groups, data_format)
+        self._groups, self._data_format = groups, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return channel_shuffle(x, *self._options)
+        return channel_shuffle(x, self._groups, self._data_format)
 
 
 class Pad1D(Layer):
@@ -123,10 +126,11 @@ class Pad1D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("pad1d")
-        self._options = (1, padding, mode, value, data_format)
+        self.padding, self._mode, self.value = padding, mode, value
+        self._data_format = data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pad_pixels(x, *self._options)
+        return pad_pixels(x, 1, self.padding, self._mode, self.value, self._data_format)
 
 
 class Pad2D(Layer):
@@ -139,10 +143,11 @@ class Pad2D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("pad2d")
-        self._options = (2, padding, mode, value, data_format)
+        self.padding, self._mode, self.value = padding, mode, value
+        self._data_format = data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pad_pixels(x, *self._options)
+        return pad_pixels(x, 2, self.padding, self._mode, self.value, self._data_format)
 
 
 class Pad3D(Layer):
@@ -155,16 +160,17 @@ class Pad3D(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__("pad3d")
-        self._options = (3, padding, mode, value, data_format)
+        self.padding, self._mode, self.value = padding, mode, value
+        self._data_format = data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return pad_pixels(x, *self._options)
+        return pad_pixels(x, 3, self.padding, self._mode, self.value, self._data_format)
 
 
 class ZeroPad2D(Layer):
     def __init__(self, padding: Shape, data_format: str = "NCHW", name: str | None = None) -> None:
         super().__init__("zero_pad2d")
-        self._options = (padding, data_format)
+        self.padding, self._data_format = padding, data_format
 
     def forward(self, x: Tensor) -> Variable:
-        return zeropad2d(x, *self._options)
+        return zeropad2d(x, self.padding, self._data_format)
