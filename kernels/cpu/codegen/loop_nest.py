@@ -51,7 +51,7 @@ def structure(nest: LoopNest, form: Form) -> Hashable:
     instructions = tuple(
         each._replace(detail=None) if _is_passed(each) else each for each in nest.instructions
     )
-    return nest.reduced, accesses, instructions, nest.stores, form
+    return nest.reduced, len(nest.sizes), accesses, instructions, nest.stores, form
 
 
 class Parts(NamedTuple, Generic[Word]):

@@ -68,6 +68,16 @@ def test_a_call_that_is_only_added_to_the_sums_is_not_their_head(fused_sums):
     assert not fused_sums
 
 
+def test_equal_epilogues_may_be_followed_by_work_on_different_sizes(fused_sums):
+    """Only the mean reads the open number of rows, which is one more argument of its epilogue."""
+    x, first, second = static.data("x", [None, 8]), static.data("a", [8, 8]), static.data("b", [8, 8])
+    feed = {"x": normal(12, 8), "a": normal(8, 8), "b": normal(8, 8).T}
+    values = static.Executor("cpu").run(feed=feed, fetch_list=[(x @ first).sum(0), (x @ second).mean(0)])
+    expected = [(feed["x"] @ feed["a"]).sum(0), (feed["x"] @ feed["b"]).mean(0)]
+    np.testing.assert_allclose(values, expected, atol=1e-4)
+    assert fused_sums == [1, 1]
+
+
 @pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (1e4, 1), (-3e5, 10), (1e25, 1e18), (1000.1, 0)])
 def test_batch_norm_keeps_the_variance_beside_a_large_mean(fused_sums, is_fused, mean, deviation):
