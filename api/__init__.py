@@ -90,7 +90,6 @@ int16 = _dtypes.INT16
 int32 = _dtypes.INT32
 int64 = _dtypes.INT64
 uint8 = _dtypes.UINT8
-uint16 = _dtypes.UINT16
 uint32 = _dtypes.UINT32
 uint64 = _dtypes.UINT64
 

@@ -42,15 +42,16 @@ NUMBERS = (*INTEGERS, *FLOATS)
 ALL = (BOOL, *NUMBERS)
 ARITHMETIC = (BOOL, *INTEGERS, *WIDE_FLOATS)
 LARGEST_INT64 = 2**63 - 1
+AMBIGUOUS_UINT16 = (
+    "the name 'uint16' is ambiguous, since Paddle uses it for bfloat16; "
+    "pass oarlock.bfloat16 for floats, or np.dtype('uint16') for integers"
+)
 
 
 def as_dtype(dtype: Any) -> DType:
     """The dtype that a name, a NumPy type or a dtype stands for."""
-    if isinstance(dtype, str) and dtype == "uint16":
-        raise TypeError(
-            "the name 'uint16' is ambiguous, since Paddle uses it for bfloat16; "
-            "pass oarlock.bfloat16 for floats, or oarlock.uint16 for integers"
-        )
+    if dtype is np.uint16 or (isinstance(dtype, str) and dtype == "uint16"):
+        raise TypeError(AMBIGUOUS_UINT16)
     try:
         result: DType | None = None if dtype is None else np.dtype(dtype)
     except TypeError:

@@ -14,6 +14,7 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from oarlock.compat.out_of_scope import refusal
+from oarlock.graph.dtypes import AMBIGUOUS_UINT16
 from oarlock.graph.errors import suggest
 from oarlock.graph.hooks import extend
 from oarlock.graph.program import Variable
@@ -46,6 +47,8 @@ def _only_in_paddle(owner: str, name: str) -> str | None:
     # Python and its tools ask for private names all the time.
     if name.startswith("_"):
         return None
+    if (owner, name) == ("oarlock", "uint16"):
+        return AMBIGUOUS_UINT16
     theirs = "Tensor" if owner == VARIABLE else owner.replace("oarlock", "paddle", 1)
     if message := refusal(f"{theirs}.{name}"):
         return message

@@ -9,7 +9,8 @@ import oarlock
 from oarlock import fluid, static
 from oarlock.nn import functional
 
-UNSIGNED = (oarlock.uint16, oarlock.uint32, oarlock.uint64)
+UINT16 = np.dtype("uint16")
+UNSIGNED = (UINT16, oarlock.uint32, oarlock.uint64)
 TOP = 2**64 - 1
 
 
@@ -54,7 +55,7 @@ def test_sorts_scans_and_scatters(executor, dtype):
         (oarlock.cumprod(x | 1, 1), (values | 1).cumprod(1, dtype)),
         (oarlock.prod(x | 1, 1), (values | 1).prod(1, dtype)),
     ]
-    if dtype != oarlock.uint16:
+    if dtype != UINT16:
         np.add.at(added := values.copy(), [1, 1, 0], values)
         pairs.append((oarlock.index_add(x, np.array([1, 1, 0]), 0, x), added))
     check(executor, {"x": values}, pairs)
@@ -107,7 +108,7 @@ def test_promotion_keeps_every_value_or_refuses():
     def added(first, second):
         return (oarlock.ones([2], first) + oarlock.ones([2], second)).dtype
 
-    assert added(oarlock.uint16, "int16") == "int32"
+    assert added(UINT16, "int16") == "int32"
     assert added(oarlock.uint32, "int8") == "int64"
     assert added(oarlock.uint64, "uint8") == "uint64"
     assert added(oarlock.uint64, "float16") == "float16"
@@ -116,7 +117,7 @@ def test_promotion_keeps_every_value_or_refuses():
 
 
 def test_paddles_name_and_bits_for_bfloat16_are_not_taken_for_integers(executor):
-    with pytest.raises(TypeError, match=r"ambiguous.*oarlock\.bfloat16.*oarlock\.uint16"):
+    with pytest.raises(TypeError, match=r"ambiguous.*oarlock\.bfloat16.*np\.dtype"):
         static.data("x", [1], "uint16")
     x = static.data("x", [1], "bfloat16")
     with pytest.raises(ValueError, match=r"array\.view\('bfloat16'\)"):
@@ -147,8 +148,8 @@ def test_saved_values_come_back(tmp_path, dtype):
 
 
 def test_a_file_keeps_uint16_and_bfloat16_apart(tmp_path):
-    values = spread(oarlock.uint16)
-    for saved, wanted in ((oarlock.uint16, oarlock.bfloat16), (oarlock.bfloat16, oarlock.uint16)):
+    values = spread(UINT16)
+    for saved, wanted in ((UINT16, oarlock.bfloat16), (oarlock.bfloat16, UINT16)):
         oarlock.save({"held": values.view(saved)}, path := tmp_path / f"{saved}.pdparams")
         with pytest.raises(ValueError, match="the dtypes differ"):
             static.load(holding(wanted)[0], path)
@@ -162,3 +163,11 @@ def test_bits_in_a_state_dict_are_taken_for_bfloat16_with_a_warning():
     with pytest.warns(UserWarning, match="taken for the bits of bfloat16"):
         static.set_program_state(program, {"held": np.full((3, 37), 0x3F80, np.uint16)})
     assert (np.array(held.get_value()) == 1).all()
+
+
+def test_paddles_names_for_bfloat16_give_no_integers():
+    x = static.data("x", [2])
+    with pytest.raises(AttributeError, match="Paddle uses it for bfloat16"):
+        x.astype(oarlock.uint16)
+    with pytest.raises(TypeError, match="Paddle uses it for bfloat16"):
+        x.astype(np.uint16)
