@@ -47,6 +47,7 @@ def load_into(
 ) -> list[Any]:
     """`load`, for a model that has been read."""
     from oarlock.onnx.cache import cached_import
+    from oarlock.onnx.kept_file import KeptFile
 
     # The importers are slow to import, and a program from the disk cache does not need them.
     def imported() -> tuple[ReadModel, list[Array]]:
@@ -59,7 +60,7 @@ def load_into(
     def reimporter() -> "Reimporter":
         from oarlock.onnx.specializations import Reimporter
 
-        return Reimporter(file, shapes, constants, weight_names, guesses or frozenset())
+        return Reimporter(kept, shapes, constants, weight_names, guesses or frozenset())
 
     read = imported()[0] if constants else cached_import(file, shapes, imported)
     variables = {name: read.program.global_block().vars[name] for name in read.weights}
@@ -67,6 +68,8 @@ def load_into(
     weight_names = {name: variable.name for name, variable in variables.items()}
     if (defaults := read.program.defaults) is not None:
         guesses = defaults.reversed_guesses
+        weights = ((array, scope.tensor_for(weight_names[name])) for name, array in read.weights.items())
+        kept = KeptFile(file, weights)
         read.program.defaults = defaults._replace(
             import_with=lambda values: reimporter()(values),
             specialize=None if guesses is None else lambda *given: reimporter().specialize(*given),

@@ -86,6 +86,8 @@ def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mode
         raise ModelError(
             f"cannot load {path.name}: an ONNX file is under 2 GiB, with any more as external data"
         )
+    # A later import reads external data again, perhaps from another working directory.
+    path = path.absolute()
     if (found := read_by_map(path)) is not None:
         return ModelFile(found[0], path, found[1], found[0].SerializeToString())
     return _parsed(path.read_bytes, path)

@@ -17,6 +17,7 @@ from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model
 from oarlock.importing.problems import ModelError
 from oarlock.onnx.graphs import Shapes, declared_shape, import_model
+from oarlock.onnx.kept_file import KeptFile
 from oarlock.onnx.reading import ModelFile, dtype_of, onnx
 
 # The keys of the guesses at ranks that an import makes the less likely way.
@@ -59,7 +60,7 @@ class Reimporter:
 
     def __init__(
         self,
-        file: ModelFile,
+        file: KeptFile,
         shapes: Shapes,
         constants: Mapping[str, Array],
         weights: Mapping[str, str],
@@ -78,13 +79,13 @@ class Reimporter:
     def _imported(
         self, values: Mapping[str, Any], wanted: Reversed, settled: Reversed
     ) -> tuple[Program, Reversed]:
-        declared = {each.name: each for each in self._file.proto.graph.input} if values else {}
+        declared = {each.name: each for each in self._file.graph.input} if values else {}
         arrays = {name: _checked(declared[name], values[name]) for name in sorted(values)}
         key = tuple((name, array.shape, array.tobytes()) for name, array in arrays.items())
         if (found := self._programs.get((key, wanted))) is None:
             constants = {**self._constants, **arrays}
             read, model = import_with_guesses(
-                self._file, self._shapes, constants, self._weights, wanted, settled
+                self._file.restored(), self._shapes, constants, self._weights, wanted, settled
             )
             read.rename_weights({name: self._weights[name] for name in read.weights})
             containers = read.program.defaults and read.program.defaults.containers

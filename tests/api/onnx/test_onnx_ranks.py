@@ -101,3 +101,19 @@ def test_resize_by_scales_of_an_open_length(load):
     same(run(ramp(1, 2), np.float32([1, 3]))[0], ramp(1, 2).repeat(3, 1))
     with pytest.raises(ValueError, match="it needs 2 numbers in scales"):
         run(ramp(1, 2), np.float32([1, 3, 1]))
+
+
+def test_another_import_takes_large_weights_that_were_set_and_packed(load):
+    run = load("g (float[N, 64] x) => (y) { p = MatMul (x, w) y = Squeeze (p) }", w=ramp(64, 128))
+    run.program.all_parameters()[0].set_value(weights := ramp(64, 128) % 7)
+    for rows in (8, 8, 8, 8, 1, 8):
+        same(run(ramp(rows, 64))[0], (ramp(rows, 64) @ weights).squeeze())
+
+
+def test_another_import_finds_external_data_from_another_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = model_of("g (float[N, 3] x) => (y) { p = Mul (x, w) y = Squeeze (p) }", w=ramp(3))
+    onnx.save(model, "model.onnx", save_as_external_data=True, size_threshold=0)
+    program, _, fetches = oarlock.onnx.load("model.onnx")
+    monkeypatch.chdir(tmp_path.parent)
+    same(static.Executor("cpu", "reference").run(program, {"x": ramp(1, 3)}, fetches)[0], ramp(3) ** 2)

@@ -75,9 +75,8 @@ def test_repeated_runs_take_the_fast_path(monkeypatch):
 SQUEEZED = "g (float[N, K] x) => (float[] y) { product = MatMul (x, w) y = Squeeze (product) }"
 
 
-# A model that may be imported again also keeps the file's weights.
-@pytest.mark.parametrize(("text", "copies"), [(LINEAR, 1), (SQUEEZED, 2)], ids=["plain", "imported again"])
-def test_a_dropped_session_frees_its_weights_without_the_collector(text, copies):
+@pytest.mark.parametrize("text", [LINEAR, SQUEEZED], ids=["plain", "imported again"])
+def test_a_dropped_session_frees_its_weights_without_the_collector(text):
     weights = np.ones((1024, 1024), "float32")
 
     def used_session():
@@ -97,7 +96,7 @@ def test_a_dropped_session_frees_its_weights_without_the_collector(text, copies)
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert weights.nbytes <= held < (copies + 0.5) * weights.nbytes
+    assert weights.nbytes <= held < 1.5 * weights.nbytes
     assert left < weights.nbytes / 4
 
 
