@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.arguments import Array
+from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph import builder
 from oarlock.graph.program import Defaults, Program
@@ -137,4 +138,5 @@ def _checked(declared: onnx.ValueInfoProto, value: Any) -> Array:
     shape, dtype = declared_shape(declared), dtype_of(declared.type.tensor_type.elem_type)
     with builder.program_guard(Program()):
         variable = builder.declare_data(declared.name, np.shape(value) if shape is None else shape, dtype)
+    check_feed_shape(variable, np.shape(value))
     return host_feed(variable, value)

@@ -13,6 +13,7 @@ def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lo
     """A variable that each run is fed. A size of None or -1 may differ from run to run.
 
     With a `lod_level` it is fed sequences, and its first size, which counts their rows, always may.
+    Declaring the same input again gives the same variable.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"static.data takes a name first, as in data('x', [None, 8]), but got {name!r}")
@@ -28,6 +29,11 @@ def data(name: str, shape: Sequence[SupportsIndex | None], dtype: Any = None, lo
         )
     if levels:
         sizes[0] = -1
-    return builder.declare_data(
-        name, [None if size == -1 else size for size in sizes], dtype_or_default(dtype), levels
-    )
+    dtype, earlier = dtype_or_default(dtype), builder.default_main_program().global_block().vars.get(name)
+    wanted = (True, sizes, dtype, levels)
+    if (
+        earlier is not None
+        and (earlier.is_data, list(earlier.shape), earlier.dtype, earlier.lod_level) == wanted
+    ):
+        return earlier
+    return builder.declare_data(name, [None if size == -1 else size for size in sizes], dtype, levels)

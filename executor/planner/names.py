@@ -99,12 +99,14 @@ def _are_operators(entry: Any) -> bool:
     return isinstance(entry, list) and bool(entry) and all(isinstance(each, Operator) for each in entry)
 
 
+def fits(variable: Variable, shape: tuple[int, ...]) -> bool:
+    pairs = zip(variable.shape, shape, strict=False)
+    return len(shape) == variable.ndim and all(wanted in (-1, size) for wanted, size in pairs)
+
+
 def check_feed_shape(variable: Variable, shape: tuple[int, ...]) -> None:
-    declared = variable.shape
-    if len(shape) != len(declared) or any(
-        wanted not in (-1, size) for wanted, size in zip(declared, shape, strict=True)
-    ):
-        shown = [None if size < 0 else size for size in declared]
+    if not fits(variable, shape):
+        shown = [None if size < 0 else size for size in variable.shape]
         raise ValueError(
             f"feed {variable.name!r} has shape {list(shape)}, but the variable's shape is {shown}; reshape "
             "the array, or declare a size that varies as None"

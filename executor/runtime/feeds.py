@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.executor.dataflow import Dataflow, Value
-from oarlock.executor.planner.names import check_feed_shape
+from oarlock.executor.planner.names import check_feed_shape, fits
 from oarlock.executor.runtime.scope import StateTensor
 from oarlock.graph.dtypes import BFLOAT16, FLOATS, UINT16, DType, array_for
 from oarlock.graph.program import Variable
@@ -107,8 +107,7 @@ class FeedChecker:
 def _converted(variable: Variable, value: Any, is_on_device: bool) -> Array:
     offsets = _fed_offsets(variable, value)
     if is_on_device:
-        array = value.array if isinstance(value, Tensor) else value
-        check_feed(variable, array)
+        array = _fitted(variable, value.array if isinstance(value, Tensor) else value)
         array = array if array.flags.c_contiguous else array.copy(order="C")
     else:
         array = host_feed(variable, value)
@@ -117,7 +116,12 @@ def _converted(variable: Variable, value: Any, is_on_device: bool) -> Array:
     return array
 
 
-def check_feed(variable: Variable, array: Array) -> None:
+def _fitted(variable: Variable, array: Any) -> Any:
+    """The array, once checked. A last axis of size 1 is added or dropped if the variable differs by that.
+
+    Paddle's scripts feed labels of [n] for [n, 1] and the reverse. A loaded model takes only the rank that
+    its file declares, as it does in the runtime that it was made for.
+    """
     if array.dtype != variable.dtype:
         holds_bits = array.dtype == UINT16 and variable.dtype == BFLOAT16
         raise ValueError(
@@ -126,7 +130,16 @@ def check_feed(variable: Variable, array: Array) -> None:
             + ", or array.view('bfloat16') if it holds the bits of floats, as Paddle's do"
             * holds_bits
         )
-    check_feed_shape(variable, array.shape)
+    shape = given = array.shape
+    if len(given) != variable.ndim and variable.name not in variable.block.program.file_names:
+        if len(given) == variable.ndim - 1 and variable.shape[-1] == 1:
+            shape = (*given, 1)
+        elif len(given) == variable.ndim + 1 and given[-1] == 1:
+            shape = given[:-1]
+    if shape is given or not fits(variable, shape):
+        check_feed_shape(variable, given)
+        return array
+    return array.reshape(shape)
 
 
 def _fed_offsets(variable: Variable, value: Any) -> Offsets:
@@ -191,8 +204,7 @@ def host_feed(variable: Variable, value: Any) -> HostArray:
         )
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    check_feed(variable, array)
-    return np.require(array, requirements=["C", "A"])
+    return np.require(_fitted(variable, array), requirements=["C", "A"])
 
 
 def _from_python(variable: Variable, value: Any) -> HostArray:
