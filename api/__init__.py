@@ -101,6 +101,7 @@ if TYPE_CHECKING:
         inference as inference,
         io as io,
         profiler as profiler,
+        vision as vision,
     )
 else:
     __all__ = exported_by(
@@ -124,6 +125,7 @@ else:
         "tensor",
         "utils",
         "version",
+        "vision",
     )
     __all__.remove("fill_constant")
     __all__.append("__version__")

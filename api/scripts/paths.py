@@ -6,6 +6,7 @@ from types import ModuleType
 import oarlock
 from oarlock import framework, static, version
 from oarlock.compat import out_of_scope
+from oarlock.compat.missing import paddle_names
 from oarlock.io.batches import collate
 from oarlock.scripts.stubs import Stub
 
@@ -77,3 +78,7 @@ def add_paddle_paths() -> None:
             _add_source_file(_module(folder), name, _module(public))
     for path in out_of_scope.NAMES:
         _add_stub(path)
+    # Projects import Paddle's image transforms and ready-made models whether or not a run uses them.
+    for path in ("vision", "vision.ops"):
+        for name in paddle_names()[f"oarlock.{path}"].every - vars(_module(path)).keys():
+            _add_stub(f"{path}.{name}")

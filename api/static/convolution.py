@@ -20,7 +20,7 @@ from oarlock.nn.layers.convolution import describe_filter, transposed_filter
 from oarlock.nn.parameters import Attribute, new_parameter
 from oarlock.tensor.elementwise import activate
 
-__all__ = ["conv2d", "conv2d_transpose"]
+__all__ = ["conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose"]
 
 
 def _bias(owner: str, channels: SupportsIndex, images: Variable, attr: Attribute) -> Variable | None:
@@ -58,6 +58,34 @@ def conv2d(
         )
 
 
+def conv3d(
+    input: Variable,
+    num_filters: SupportsIndex,
+    filter_size: Extent,
+    stride: Extent = 1,
+    padding: Padding = 0,
+    dilation: Extent = 1,
+    groups: SupportsIndex | None = None,
+    param_attr: Attribute = None,
+    bias_attr: Attribute = None,
+    use_cudnn: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+    data_format: str = "NCDHW",
+) -> Variable:
+    images = as_batch(input, 3)
+    channels = known_channels(images, data_format)
+    groups = 1 if groups is None else groups
+    shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 3)
+    owner = name or unique_name.generate("conv3d")
+    weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
+    bias = _bias(owner, num_filters, images, bias_attr)
+    with calls.inside(owner):
+        return activate(
+            convolution.conv3d(images, weight, bias, stride, padding, dilation, groups, data_format), act
+        )
+
+
 def _fitting_window(
     images: Variable,
     output_size: Shape | None,
@@ -67,18 +95,18 @@ def _fitting_window(
     data_format: str,
 ) -> list[int]:
     """The largest filter with which a transposed convolution can give `output_size`."""
-    windows = Windows(2, data_format)
+    windows = Windows(images.ndim - 2, data_format)
     paddings, sizes = (
         windows.paddings(padding),
         [images.shape[axis] for axis in pixel_axes(images, data_format)],
     )
-    wanted: list[Any] = [None] if output_size is None else as_sizes(output_size, 2, "output_size")
+    wanted: list[Any] = [None] if output_size is None else as_sizes(output_size, len(sizes), "output_size")
     if isinstance(paddings, str) or -1 in sizes or not all(isinstance(size, int) for size in wanted):
         raise ValueError(
             "give filter_size, or numbers for output_size, padding and the input's height and width"
         )
     strides, dilations = windows.pair(stride, "stride"), windows.pair(dilation, "dilation")
-    margins = (sum(paddings[:2]), sum(paddings[2:]))
+    margins = map(sum, zip(paddings[::2], paddings[1::2], strict=True))
     return [
         (size - (positions - 1) * step + margin - 1) // max(gap, 1) + 1
         for size, positions, step, margin, gap in zip(wanted, sizes, strides, margins, dilations, strict=True)
@@ -115,3 +143,34 @@ def conv2d_transpose(
     options = (stride, padding, 0, dilation, groups, output_size, data_format)
     with calls.inside(owner):
         return activate(convolution.conv2d_transpose(images, weight, bias, *options), act)
+
+
+def conv3d_transpose(
+    input: Variable,
+    num_filters: SupportsIndex,
+    output_size: Shape | None = None,
+    filter_size: Extent | None = None,
+    padding: Padding = 0,
+    stride: Extent = 1,
+    dilation: Extent = 1,
+    groups: SupportsIndex | None = None,
+    param_attr: Attribute = None,
+    bias_attr: Attribute = None,
+    use_cudnn: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+    data_format: str = "NCDHW",
+) -> Variable:
+    """Without a `filter_size`, that follows from `output_size`."""
+    images = as_batch(input, 3)
+    channels = known_channels(images, data_format)
+    groups = 1 if groups is None else groups
+    if filter_size is None:
+        filter_size = _fitting_window(images, output_size, padding, stride, dilation, data_format)
+    shape = transposed_filter(channels, num_filters, filter_size, groups, 3)
+    owner = name or unique_name.generate("conv3d_transpose")
+    weight = new_parameter(owner, shape, images.dtype, param_attr)
+    bias = _bias(owner, num_filters, images, bias_attr)
+    options = (stride, padding, 0, groups, dilation, output_size, data_format)
+    with calls.inside(owner):
+        return activate(convolution.conv3d_transpose(images, weight, bias, *options), act)

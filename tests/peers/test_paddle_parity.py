@@ -196,8 +196,10 @@ def public_callables(module, path=()):
 def names_and_defaults(parameters):
     # `name` and `out` trade places from one of Paddle's functions to the next.
     kept = (each for each in parameters if each.name not in ("name", "out"))
-    # Where Paddle's default is an empty list, ours is one that no call can change.
-    return [(each.name, () if each.default == [] else each.default) for each in kept]
+    # Where Paddle's default is a list, ours is one that no call can change.
+    return [
+        (each.name, tuple(each.default) if isinstance(each.default, list) else each.default) for each in kept
+    ]
 
 
 def test_arguments_have_paddles_names_order_and_defaults():

@@ -124,10 +124,12 @@ _form("layer_norm group_norm instance_norm", "X Scale Bias", "Y", data_layout="d
 _form("rnn", "Input PreState* WeightList* SequenceLength", "Out DropoutState State*")
 
 # Images.
-_form("conv2d depthwise_conv2d", "Input Filter", "Output")
+_form("conv2d depthwise_conv2d conv3d", "Input Filter", "Output")
 _form("conv2d_transpose depthwise_conv2d_transpose", "Input Filter .output_size", "Output")
+_form("conv3d_transpose", "Input Filter", "Output")
 _form("pool2d", "X .ksize")
-_form("max_pool2d_with_index", "X", "Out Mask", ksize="kernel_size")
+_form("pool3d", ksize="kernel_size")
+_form("max_pool2d_with_index max_pool3d_with_index", "X", "Out Mask", ksize="kernel_size")
 for _mode in ("nearest", "linear", "bilinear", "bicubic", "trilinear"):
     _form(
         f"{_mode}_interp_v2:{_mode}_interp {_mode}_interp:{_mode}_interp_v1",
@@ -137,3 +139,14 @@ for _mode in ("nearest", "linear", "bilinear", "bicubic", "trilinear"):
 _form("pixel_shuffle pixel_unshuffle channel_shuffle")
 _form("shuffle_channel:channel_shuffle", group="groups")
 _form("unfold", "X", "Y")
+_form("affine_grid", "Theta OutputShape|.output_shape", "Output")
+_form("grid_sampler:grid_sample", "X Grid", "Output")
+
+# Detection.
+_form("roi_align", "X ROIs RoisNum")
+_form("yolo_box", "X ImgSize", "Boxes Scores")
+_form("prior_box", "Input Image", "Boxes Variances")
+_form("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox")
+_form("nms", "Boxes", "KeepBoxesIdxs", iou_threshold="threshold")
+_form("multiclass_nms3", "BBoxes Scores RoisNum", "Out Index NmsRoisNum")
+_form("matrix_nms", "BBoxes Scores", "Out Index RoisNum")

@@ -15,6 +15,7 @@ from oarlock.nn.functional.losses import *
 from oarlock.nn.functional.norms import *
 from oarlock.nn.functional.padding import *
 from oarlock.nn.functional.pooling import *
+from oarlock.nn.functional.sampling import *
 
 if not TYPE_CHECKING:
     __all__ = exported_by(globals())

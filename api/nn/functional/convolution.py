@@ -4,12 +4,14 @@ from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape, Tensor, as_integer, as_variable
 from oarlock.graph.builder import apply, full, size_of
+from oarlock.graph.indexing import sizes_of
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
 from oarlock.nn.functional.formats import Extent, Padding, Windows, as_sizes
+from oarlock.nn.functional.windows import AxisGeometry, axis_geometries, convolved, transposed
 from oarlock.tensor.arranging import pad_axes
 
-__all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose"]
+__all__ = ["conv1d", "conv1d_transpose", "conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose"]
 
 
 def _as_filter(weight: Tensor, windows: Windows) -> Variable:
@@ -38,12 +40,27 @@ def _with_bias(images: Variable, bias: Tensor | None) -> Variable:
         raise ValueError(
             f"bias must have one element for each filter, {channels} in all, but it is {shift!r}"
         )
-    return images + apply("unsqueeze", shift, axes=(1, 2))
+    return images + apply("unsqueeze", shift, axes=tuple(range(1, images.ndim - 1)))
+
+
+def _geometry(filter: Variable, attributes: dict[str, Any]) -> list[AxisGeometry]:
+    return axis_geometries(
+        sizes_of(filter, 2), attributes["strides"], attributes["paddings"], attributes["dilations"]
+    )
 
 
 def _convolve(windows: Windows, x: Tensor, weight: Tensor, bias: Tensor | None, *sliding: Any) -> Variable:
     attributes = _attributes(windows, *sliding)
-    result = apply("conv2d", windows.as_images(x), _as_filter(weight, windows), **attributes)
+    images, filter = windows.as_images(x), _as_filter(weight, windows)
+    if windows.dimensions < 3:
+        result = apply("conv2d", images, filter, **attributes)
+    else:
+        groups, reads = attributes["groups"], filter.meta.shape[1]
+        if groups < 1 or not same_size(images.meta.shape[1], reads * groups):
+            raise ValueError(
+                f"the input has {images.shape[1]} channels, but the filter reads {groups} groups of {reads}"
+            )
+        result = convolved(images, filter, _geometry(filter, attributes), groups)
     return windows.restored(_with_bias(result, bias))
 
 
@@ -77,8 +94,23 @@ def conv2d(
     return _convolve(Windows(2, data_format), x, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Extent = 1,
+    padding: Padding = 0,
+    dilation: Extent = 1,
+    groups: SupportsIndex = 1,
+    data_format: str = "NCDHW",
+    name: str | None = None,
+) -> Variable:
+    """In either format, `weight` is [output channels, input channels / groups, depth, height, width]."""
+    return _convolve(Windows(3, data_format), x, weight, bias, stride, padding, dilation, groups)
+
+
 def _usual_sizes(images: Variable, filter: Variable, attributes: dict[str, Any]) -> list[Any]:
-    """The smallest height and width that convolve to those of `images`; for "SAME", the largest."""
+    """The smallest sizes that convolve to those of `images`; for "SAME", the largest."""
     sizes, paddings = [], attributes["paddings"]
     for axis, (stride, dilation) in enumerate(
         zip(attributes["strides"], attributes["dilations"], strict=True)
@@ -125,7 +157,7 @@ def _transposed(
     if output_size is None:
         sizes = [size + extra for size, extra in zip(sizes, extras, strict=True)]
     else:
-        wanted = [1, *as_sizes(output_size, windows.dimensions, "output_size")][-2:]
+        wanted = [1, *as_sizes(output_size, windows.dimensions, "output_size")][-len(sizes) :]
         # The numbers of output positions for the wanted sizes: "SAME" rounds up, and explicit padding rounds
         # down.
         is_same = attributes["paddings"] == "SAME"
@@ -140,6 +172,12 @@ def _transposed(
         raise ValueError(
             f"the padding leaves nothing of the result, whose size would be {sizes[-windows.dimensions :]}"
         )
+    if windows.dimensions == 3:
+        geometry = []
+        for along, size, count in zip(_geometry(filter, attributes), sizes, sizes_of(images, 2), strict=True):
+            before, whole = along.margins(size)[0], (count - 1) * along.stride + along.span
+            geometry.append(along._replace(pads=(before, whole - before - size)))
+        return windows.restored(_with_bias(transposed(images, filter, geometry, attributes["groups"]), bias))
     # With a dilation, `output_padding` may make room for further window positions, which contribute zeros.
     if any(further := [extra // stride for extra, stride in zip(extras, strides, strict=True)]):
         images = pad_axes(images, [(0, 0), (0, 0), *((0, count) for count in further)], "constant", 0)
@@ -184,3 +222,21 @@ def conv2d_transpose(
     """
     sliding = (stride, padding, dilation, groups)
     return _transposed(Windows(2, data_format), x, weight, bias, output_padding, output_size, *sliding)
+
+
+def conv3d_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Extent = 1,
+    padding: Padding = 0,
+    output_padding: Extent = 0,
+    groups: SupportsIndex = 1,
+    dilation: Extent = 1,
+    output_size: Shape | None = None,
+    data_format: str = "NCDHW",
+    name: str | None = None,
+) -> Variable:
+    """`weight` is [input channels, output channels / groups, depth, height, width]."""
+    sliding = (stride, padding, dilation, groups)
+    return _transposed(Windows(3, data_format), x, weight, bias, output_padding, output_size, *sliding)

@@ -5,7 +5,6 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from oarlock.arguments import Tensor, as_integers, as_sequence, as_size, as_variable
 from oarlock.graph.builder import apply
-from oarlock.graph.layouts import FROM_CHANNELS_LAST, TO_CHANNELS_LAST
 from oarlock.graph.program import Variable
 
 # One number for every axis, or one for each.
@@ -77,30 +76,33 @@ def as_sizes(value: Any, dimensions: int, what: str) -> list[Any]:
 
 
 class Windows:
-    """The window ops take [N, C, H, W], and a sequence is an image of one row. No conversion moves data."""
+    """Puts the channels first, and makes a sequence an image of one row. No conversion moves data."""
 
     def __init__(self, dimensions: int, data_format: str) -> None:
         self.dimensions, self._is_last = dimensions, is_channels_last(data_format, dimensions)
         self._row_axis = 1 if self._is_last else 2
+        self._axes = max(dimensions, 2)
 
     def as_images(self, x: Tensor) -> Variable:
         batch = as_batch(x, self.dimensions)
         images = apply("unsqueeze", batch, axes=(self._row_axis,)) if self.dimensions == 1 else batch
-        return apply("transpose", images, perm=FROM_CHANNELS_LAST) if self._is_last else images
+        perm = (0, self._axes + 1, *range(1, self._axes + 1))
+        return apply("transpose", images, perm=perm) if self._is_last else images
 
     def restored(self, images: Variable) -> Variable:
-        result = apply("transpose", images, perm=TO_CHANNELS_LAST) if self._is_last else images
+        perm = (0, *range(2, self._axes + 2), 1)
+        result = apply("transpose", images, perm=perm) if self._is_last else images
         return apply("squeeze", result, axes=(self._row_axis,)) if self.dimensions == 1 else result
 
     def pair(self, value: Extent, what: str, row: int = 1) -> tuple[int, ...]:
-        return (row, *as_extent(value, self.dimensions, what))[-2:]
+        return (row, *as_extent(value, self.dimensions, what))[-self._axes :]
 
     def paddings(self, padding: Padding) -> tuple[int, ...] | str:
-        """(top, bottom, left, right), or "SAME"."""
+        """(top, bottom, left, right), after (front, back) for a volume, or "SAME"."""
         if isinstance(padding, str):
             if padding.upper() not in ("SAME", "VALID"):
                 raise ValueError(f"a padding by name must be 'SAME' or 'VALID', but it is {padding!r}")
-            return "SAME" if padding.upper() == "SAME" else (0, 0, 0, 0)
+            return "SAME" if padding.upper() == "SAME" else (0, 0) * self._axes
         entries, sides = (
             [as_integers(entry, "padding") for entry in as_sequence(padding)],
             2 * self.dimensions,
@@ -111,7 +113,8 @@ class Windows:
             if any(batch + channels):
                 raise ValueError(f"the batch and the channels cannot be padded, but padding is {padding!r}")
         elif lengths not in ([1], [1] * self.dimensions, [1] * sides):
-            counts = "1 or 2 integers, or 3" if self.dimensions == 1 else "1, 2 or 4 integers, or 4"
+            flat = "1 or 2" if self.dimensions == 1 else f"1, {self.dimensions} or {sides}"
+            counts = f"{flat} integers, or {self.dimensions + 2}"
             raise ValueError(f"padding must be {counts} pairs of them, but it is {padding!r}")
         sizes = [size for entry in entries for size in entry]
-        return (0, 0, *(size for size in sizes for _ in range(sides // len(sizes))))[-4:]
+        return (0, 0, *(size for size in sizes for _ in range(sides // len(sizes))))[-2 * self._axes :]

@@ -10,6 +10,7 @@ from oarlock.graph.ops.elementwise import choose
 from oarlock.graph.ops.windows.geometry import window_geometry
 from oarlock.graph.program import Variable
 from oarlock.nn.functional.formats import (
+    FORMATS,
     Extent,
     Padding,
     Windows,
@@ -19,7 +20,9 @@ from oarlock.nn.functional.formats import (
     pixel_axes,
 )
 from oarlock.nn.functional.resampling import as_lengths, averaged, column, numbers, spans, whole_factors
+from oarlock.nn.functional.windows import axis_geometries, first_maxima, pooled
 from oarlock.tensor.arranging import pad_axes
+from oarlock.tensor.manipulation import unflatten
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -27,10 +30,13 @@ __all__ = [
     "adaptive_avg_pool3d",
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "unfold",
 ]
 
@@ -49,17 +55,30 @@ def _attributes(
     }
 
 
+def pool(op_type: str, images: Variable, *, ceil_mode: bool, **attributes: Any) -> Variable:
+    """Applies "max_pool2d" or "avg_pool2d" to images, or to volumes with attributes for three axes."""
+    if images.ndim == 4:
+        return apply(op_type, images, ceil_mode=ceil_mode, **attributes)
+    geometry = axis_geometries(*(attributes.pop(name) for name in ("window", "strides", "paddings")))
+    return pooled(op_type, images, geometry, ceil_mode, **attributes)
+
+
 def _max_pool(windows: Windows, x: Tensor, return_mask: bool, *sliding: Any) -> Any:
     images, attributes = windows.as_images(x), _attributes(windows, *sliding)
-    maxima = apply("max_pool2d", images, **attributes)
+    maxima = pool("max_pool2d", images, **attributes)
     if not return_mask:
         return windows.restored(maxima)
-    return windows.restored(maxima), windows.restored(apply("max_pool2d_mask", images, maxima, **attributes))
+    if images.ndim == 4:
+        mask = apply("max_pool2d_mask", images, maxima, **attributes)
+    else:
+        ceil_mode = attributes.pop("ceil_mode")
+        mask = first_maxima(images, axis_geometries(**attributes), ceil_mode).astype(INT32)
+    return windows.restored(maxima), windows.restored(mask)
 
 
 def _avg_pool(windows: Windows, x: Tensor, exclusive: bool, divisor: float | None, *sliding: Any) -> Variable:
     attributes = {"exclusive": bool(exclusive), "divisor": divisor, **_attributes(windows, *sliding)}
-    return windows.restored(apply("avg_pool2d", windows.as_images(x), **attributes))
+    return windows.restored(pool("avg_pool2d", windows.as_images(x), **attributes))
 
 
 def max_pool1d(
@@ -92,6 +111,20 @@ def max_pool2d(
     return _max_pool(Windows(2, data_format), x, return_mask, kernel_size, stride, padding, ceil_mode)
 
 
+def max_pool3d(
+    x: Tensor,
+    kernel_size: Extent,
+    stride: Extent | None = None,
+    padding: Padding = 0,
+    return_mask: bool = False,
+    ceil_mode: bool = False,
+    data_format: str = "NCDHW",
+    name: str | None = None,
+) -> Any:
+    """As `max_pool2d`, for volumes."""
+    return _max_pool(Windows(3, data_format), x, return_mask, kernel_size, stride, padding, ceil_mode)
+
+
 def avg_pool1d(
     x: Tensor,
     kernel_size: Extent,
@@ -119,6 +152,22 @@ def avg_pool2d(
     """Padding counts towards a mean unless `exclusive`. With `divisor_override`, sums are divided by that."""
     divisor = None if divisor_override is None else as_number(divisor_override, "divisor_override")
     return _avg_pool(Windows(2, data_format), x, exclusive, divisor, kernel_size, stride, padding, ceil_mode)
+
+
+def avg_pool3d(
+    x: Tensor,
+    kernel_size: Extent,
+    stride: Extent | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    divisor_override: float | None = None,
+    data_format: str = "NCDHW",
+    name: str | None = None,
+) -> Variable:
+    """As `avg_pool2d`, for volumes."""
+    divisor = None if divisor_override is None else as_number(divisor_override, "divisor_override")
+    return _avg_pool(Windows(3, data_format), x, exclusive, divisor, kernel_size, stride, padding, ceil_mode)
 
 
 def _output_sizes(x: Variable, axes: range, output_size: Any) -> list[Any]:
@@ -163,22 +212,26 @@ def _pixel_numbers(rows: Variable, columns: Variable, width: Any) -> Variable:
 
 
 def _adaptive_max_pool(x: Tensor, dimensions: int, output_size: Any, return_mask: bool) -> Any:
-    batch, windows = as_batch(x, dimensions), Windows(dimensions, ("NCL", "NCHW")[dimensions - 1])
+    batch, windows = as_batch(x, dimensions), Windows(dimensions, FORMATS[dimensions][0])
     axes = range(2, batch.ndim)
     sizes = _output_sizes(batch, axes, output_size)
     if factors := whole_factors(sizes, [size_of(batch, axis) for axis in axes]):
         return _max_pool(windows, batch, return_mask, factors, None, 0, False)
     images, tables = windows.as_images(batch), []
-    for axis, size in zip((2, 3), [1, *sizes][-2:], strict=True):
+    for axis, size in enumerate([1, *sizes][2 - images.ndim :], 2):
         index, end = spans(size_of(images, axis), size)
         # A short window repeats its last pixel, which moves neither the maximum nor its first position.
         tables.append(apply("minimum", index, end - 1))
     pixels = _pixel_numbers(tables[0], tables[1], size_of(images, 3))
-    candidates = apply("gather", _flat(images, 2, 4), pixels, axis=2)
-    is_best = apply("argmax", candidates, axes=(4,), keepdim=True, dtype=INT64) == numbers(size_of(pixels, 2))
+    if dimensions == 3:
+        pixels = unflatten(_pixel_numbers(_flat(pixels, 0, 2), tables[2], size_of(images, 4)), 0, sizes[:2])
+    last = (images.ndim,)
+    candidates = apply("gather", _flat(images, 2, images.ndim), pixels, axis=2)
+    first = apply("argmax", candidates, axes=last, keepdim=True, dtype=INT64)
+    is_best = first == numbers(size_of(pixels, pixels.ndim - 1))
 
     def best(values: Variable) -> Variable:
-        return windows.restored(apply("sum", choose(is_best, values, 0), axes=(4,), keepdim=False))
+        return windows.restored(apply("sum", choose(is_best, values, 0), axes=last, keepdim=False))
 
     return (best(candidates), best(pixels).astype(INT32)) if return_mask else best(candidates)
 
@@ -194,6 +247,13 @@ def adaptive_max_pool2d(
 ) -> Any:
     """The maxima of the windows of `adaptive_avg_pool2d`, with a mask as in `max_pool2d`."""
     return _adaptive_max_pool(x, 2, output_size, return_mask)
+
+
+def adaptive_max_pool3d(
+    x: Tensor, output_size: Any, return_mask: bool = False, name: str | None = None
+) -> Any:
+    """As `adaptive_max_pool2d`, for volumes."""
+    return _adaptive_max_pool(x, 3, output_size, return_mask)
 
 
 def _covered(size: Any, kernel_size: int, stride: int, dilation: int) -> Variable:

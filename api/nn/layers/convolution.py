@@ -6,7 +6,14 @@ from typing import Any, SupportsIndex
 from oarlock.arguments import Shape, Tensor, as_integer, refuse
 from oarlock.framework import dtype_or_default
 from oarlock.graph.program import Variable
-from oarlock.nn.functional.convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose
+from oarlock.nn.functional.convolution import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+)
 from oarlock.nn.functional.formats import Extent, Padding, Windows, as_batch, as_extent, is_channels_last
 from oarlock.nn.initializer import Initializer, Normal
 from oarlock.nn.layer import Layer
@@ -14,7 +21,7 @@ from oarlock.nn.parameters import Attribute
 from oarlock.tensor.arranging import pad_axes
 from oarlock.tensor.manipulation import flatten
 
-__all__ = ["Conv1D", "Conv1DTranspose", "Conv2D", "Conv2DTranspose", "Flatten"]
+__all__ = ["Conv1D", "Conv1DTranspose", "Conv2D", "Conv2DTranspose", "Conv3D", "Conv3DTranspose", "Flatten"]
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -169,6 +176,38 @@ class Conv2D(_Convolution):
         return conv2d(self._padded(x), self.weight, self.bias, **self._options())
 
 
+class Conv3D(_Convolution):
+    def __init__(
+        self,
+        in_channels: SupportsIndex,
+        out_channels: SupportsIndex,
+        kernel_size: Extent,
+        stride: Extent = 1,
+        padding: Padding = 0,
+        dilation: Extent = 1,
+        groups: SupportsIndex = 1,
+        *,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: None = None,
+        dtype: Any = None,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        data_format: str = "NCDHW",
+    ) -> None:
+        refuse("Conv3D", "parameters live on the executor's place", device=device)
+        _margins(3, padding, padding_mode, data_format)
+        super().__init__("conv3d", dtype_or_default(dtype))
+        shape, initializer = describe_filter(in_channels, out_channels, kernel_size, groups, 3)
+        self._create(shape, shape[0], weight_attr, bias_attr if bias else False, initializer)
+        self._padding_mode = padding_mode
+        self._in_channels, self._out_channels = in_channels, out_channels
+        self._configure(stride, padding, dilation, groups, data_format)
+
+    def forward(self, x: Tensor) -> Variable:
+        return conv3d(self._padded(x), self.weight, self.bias, **self._options())
+
+
 class Conv1DTranspose(_Convolution):
     def __init__(
         self,
@@ -227,6 +266,37 @@ class Conv2DTranspose(_Convolution):
         """An `output_size` takes the place of the layer's `output_padding`."""
         extra = self.output_padding if output_size is None else 0
         return conv2d_transpose(
+            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
+        )
+
+
+class Conv3DTranspose(_Convolution):
+    def __init__(
+        self,
+        in_channels: SupportsIndex,
+        out_channels: SupportsIndex,
+        kernel_size: Extent,
+        stride: Extent = 1,
+        padding: Padding = 0,
+        output_padding: Extent = 0,
+        dilation: Extent = 1,
+        groups: SupportsIndex = 1,
+        weight_attr: Attribute = None,
+        bias_attr: Attribute = None,
+        data_format: str = "NCDHW",
+    ) -> None:
+        is_channels_last(data_format, 3)
+        super().__init__("conv3d_transpose", dtype_or_default(None))
+        shape = transposed_filter(in_channels, out_channels, kernel_size, groups, 3)
+        self._create(shape, out_channels, weight_attr, bias_attr)
+        self.output_padding = output_padding
+        self._in_channels, self._out_channels = in_channels, out_channels
+        self._configure(stride, padding, dilation, groups, data_format)
+
+    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
+        """An `output_size` takes the place of the layer's `output_padding`."""
+        extra = self.output_padding if output_size is None else 0
+        return conv3d_transpose(
             x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
         )
 

@@ -14,10 +14,13 @@ __all__ = [
     "AdaptiveAvgPool3D",
     "AdaptiveMaxPool1D",
     "AdaptiveMaxPool2D",
+    "AdaptiveMaxPool3D",
     "AvgPool1D",
     "AvgPool2D",
+    "AvgPool3D",
     "MaxPool1D",
     "MaxPool2D",
+    "MaxPool3D",
     "Unfold",
 ]
 
@@ -59,6 +62,27 @@ class MaxPool2D(Layer):
 
     def forward(self, x: Tensor) -> Any:
         return pooling.max_pool2d(
+            x, self.ksize, self.stride, self.padding, self.return_mask, self.ceil_mode, self.data_format
+        )
+
+
+class MaxPool3D(Layer):
+    def __init__(
+        self,
+        kernel_size: Extent,
+        stride: Extent | None = None,
+        padding: Padding = 0,
+        return_mask: bool = False,
+        ceil_mode: bool = False,
+        data_format: str = "NCDHW",
+        name: str | None = None,
+    ) -> None:
+        super().__init__("max_pool3d")
+        self.ksize, self.stride, self.padding = kernel_size, stride, padding
+        self.return_mask, self.ceil_mode, self.data_format = return_mask, ceil_mode, data_format
+
+    def forward(self, x: Tensor) -> Any:
+        return pooling.max_pool3d(
             x, self.ksize, self.stride, self.padding, self.return_mask, self.ceil_mode, self.data_format
         )
 
@@ -113,6 +137,36 @@ class AvgPool2D(Layer):
         )
 
 
+class AvgPool3D(Layer):
+    def __init__(
+        self,
+        kernel_size: Extent,
+        stride: Extent | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        exclusive: bool = True,
+        divisor_override: float | None = None,
+        data_format: str = "NCDHW",
+        name: str | None = None,
+    ) -> None:
+        super().__init__("avg_pool3d")
+        self.ksize, self.stride, self.padding = kernel_size, stride, padding
+        self.ceil_mode, self.exclusive, self.divisor = ceil_mode, exclusive, divisor_override
+        self.data_format = data_format
+
+    def forward(self, x: Tensor) -> Variable:
+        return pooling.avg_pool3d(
+            x,
+            self.ksize,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.exclusive,
+            self.divisor,
+            self.data_format,
+        )
+
+
 class AdaptiveAvgPool1D(Layer):
     def __init__(self, output_size: Shape, name: str | None = None) -> None:
         super().__init__("adaptive_avg_pool1d")
@@ -156,6 +210,15 @@ class AdaptiveMaxPool2D(Layer):
 
     def forward(self, x: Tensor) -> Any:
         return pooling.adaptive_max_pool2d(x, self._output_size, self._return_mask)
+
+
+class AdaptiveMaxPool3D(Layer):
+    def __init__(self, output_size: Any, return_mask: bool = False, name: str | None = None) -> None:
+        super().__init__("adaptive_max_pool3d")
+        self._output_size, self._return_mask = output_size, return_mask
+
+    def forward(self, x: Tensor) -> Any:
+        return pooling.adaptive_max_pool3d(x, self._output_size, self._return_mask)
 
 
 class Unfold(Layer):

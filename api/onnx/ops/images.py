@@ -9,7 +9,8 @@ from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BYTES, FLOAT32, INT64
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.program import Variable
-from oarlock.importing.images import (
+from oarlock.importing.shapes import entries, is_exactly, larger, smaller
+from oarlock.nn.functional.windows import (
     AxisGeometry,
     convolved,
     first_maxima,
@@ -18,7 +19,6 @@ from oarlock.importing.images import (
     transposed,
     with_bias,
 )
-from oarlock.importing.shapes import entries, is_exactly, larger, smaller
 from oarlock.onnx.table import Ints, imports
 from oarlock.tensor.elementwise import widened
 

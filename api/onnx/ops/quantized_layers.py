@@ -10,8 +10,8 @@ from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full
 from oarlock.graph.dtypes import FLOAT32
 from oarlock.graph.program import Variable
-from oarlock.importing.images import convolved, with_bias
 from oarlock.nn import functional
+from oarlock.nn.functional.windows import convolved, with_bias
 from oarlock.onnx.ops.images import AutoPad, average_pool, geometry_of, global_average_pool, window_of
 from oarlock.onnx.ops.quantization import dequantize, quantize, quantize_to_range, spread, unless_zero
 from oarlock.onnx.table import Ints, imports

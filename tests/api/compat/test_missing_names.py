@@ -41,9 +41,9 @@ def test_a_paddle_name_that_is_lacking_says_so(path):
     assert not hasattr(eval(owner), name)
 
 
-@pytest.mark.parametrize("statement", ["import oarlock.vision", "from oarlock.vision.models import resnet18"])
+@pytest.mark.parametrize("statement", ["import oarlock.audio", "from oarlock.audio.features import MFCC"])
 def test_importing_a_paddle_module_that_is_lacking_says_so(statement):
-    with pytest.raises(ModuleNotFoundError, match=only_in_paddle("paddle.vision")):
+    with pytest.raises(ModuleNotFoundError, match=only_in_paddle("paddle.audio")):
         exec(statement)
 
 

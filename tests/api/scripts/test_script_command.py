@@ -179,7 +179,7 @@ def test_what_is_out_of_scope_can_be_imported_and_raises_when_used():
         "paddle.distributed.fleet.init_server is for parameter-server training",
         "paddle.static.nn.sparse_embedding is for parameter-server training",
         "paddle.disable_static is for dynamic-graph mode",
-        "Paddle has paddle.vision",
+        "Paddle has paddle.vision.transforms",
     ]
     assert all("; instead, " in line for line in lines[:-1])
 

@@ -4,6 +4,7 @@ from oarlock.importing.paddle.ops import (  # noqa: F401
     arithmetic,
     constants,
     control_flow,
+    detection,
     images,
     layers,
     movement,

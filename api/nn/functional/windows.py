@@ -12,9 +12,8 @@ from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.windows.pooling import lowest
 from oarlock.graph.program import Variable
-from oarlock.importing.shapes import larger
-from oarlock.nn.functional.convolution import conv2d_transpose
-from oarlock.nn.functional.resampling import column, numbers
+from oarlock.graph.sizes import same_size
+from oarlock.nn.functional.resampling import column, larger, numbers
 from oarlock.tensor.arranging import pad_axes
 
 _NO_PADDING = (0, 0, 0, 0)
@@ -51,6 +50,21 @@ class AxisGeometry(NamedTuple):
     def pixels(self, positions: Any) -> Variable:
         """The pixels of the padded axis that the window reads, as [kernel size, output positions]."""
         return column(numbers(self.kernel_size) * self.dilation) + numbers(positions) * self.stride
+
+
+def axis_geometries(
+    window: Sequence[Any], strides: Sequence[int], paddings: Any, dilations: Sequence[int] | None = None
+) -> list[AxisGeometry]:
+    """From attributes like those of the two-dimensional ops: `paddings` is two for each axis, or "SAME"."""
+    dilations = dilations or [1] * len(window)
+    if any(isinstance(size, int) and size < 1 for size in (*window, *strides, *dilations)):
+        raise ValueError("the window's sizes, the strides and the dilations must each be at least 1")
+    if paddings != "SAME" and min(paddings) < 0:
+        raise ValueError(f"no padding can be negative, but they are {list(paddings)}")
+    return [
+        AxisGeometry(*each, "SAME_UPPER" if paddings == "SAME" else tuple(paddings[2 * axis : 2 * axis + 2]))
+        for axis, each in enumerate(zip(window, strides, dilations, strict=True))
+    ]
 
 
 def padded_on(x: Variable, margins: Sequence[tuple[Any, Any]], value: float | Variable = 0) -> Variable:
@@ -131,6 +145,22 @@ def overlapped(patches: Variable, axis: int, along: AxisGeometry, size: Any) -> 
     return apply("narrow", canvas, axis=axis, start=before, length=size, rule=rule)
 
 
+def _transposed_planes(
+    x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int
+) -> Variable:
+    if not same_size(x.meta.shape[1], filter.meta.shape[0]):
+        raise ValueError(f"the input has {x.shape[1]} channels, but the filter reads {filter.shape[0]}")
+    sizes = [
+        (positions - 1) * along.stride + along.span - sum(pads)
+        for along, positions, pads in zip(geometry, sizes_of(x, 2), _margins(x, geometry), strict=True)
+    ]
+    if groups < 1 or any(isinstance(size, int) and size < 1 for size in sizes):
+        raise ValueError(f"groups and the result's sizes must be at least 1, but are {groups} and {sizes}")
+    like = full([size_of(x, 0), size_of(filter, 1) * groups, *sizes], 0, x.dtype)
+    options = {"paddings": _paddings(x, geometry), "groups": groups, **_steps(geometry)}
+    return apply("conv2d_input_grad", x, filter, like, **options)
+
+
 def transposed(x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int) -> Variable:
     """Transposed convolution, with a filter of [input channels, output channels / groups, ...].
 
@@ -141,11 +171,9 @@ def transposed(x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], 
         return tensor.squeeze(row, 2)
     margins = _margins(x, geometry)
     if len(geometry) == 2:
-        pads = [pad for pair in margins for pad in pair]
-        strides, dilations = _steps(geometry).values()
-        if all(isinstance(pad, int) and pad >= 0 for pad in pads):
-            return conv2d_transpose(x, filter, None, strides, pads, 0, dilations, groups)
-        whole = conv2d_transpose(x, filter, None, strides, 0, 0, dilations, groups)
+        if all(isinstance(pad, int) and pad >= 0 for pair in margins for pad in pair):
+            return _transposed_planes(x, filter, geometry, groups)
+        whole = _transposed_planes(x, filter, [along._replace(pads=(0, 0)) for along in geometry], groups)
         return padded_on(whole, [(-before, -after) for before, after in margins])
     # Along the first axis, each pixel is an image of the batch, and each kernel offset has its own channels.
     first, (batch, _, positions) = geometry[0]._replace(pads=(0, 0)), sizes_of(x, 0, 3)
@@ -208,6 +236,8 @@ def pooled(
     if len(geometry) == 2:
         return _pooled_planes(op_type, x, geometry, ceil_mode, **options)
     inner = pooled(op_type, tensor.flatten(x, 1, 2), geometry[1:], ceil_mode, **options)
+    if options.get("divisor") is not None:
+        options["divisor"] = 1.0
     outer = pooled(op_type, _as_planes(x, inner), _with_one_column(geometry[0]), ceil_mode, **options)
     return tensor.unflatten(outer, 3, sizes_of(inner, 2))
 
