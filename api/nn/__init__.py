@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from oarlock.exports import exported_by
 from oarlock.nn import functional as functional, initializer as initializer
 from oarlock.nn.clip import *
+from oarlock.nn.decode import *
 from oarlock.nn.layer import *
 from oarlock.nn.layers.activations import *
 from oarlock.nn.layers.containers import *

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 from oarlock.exports import exported_by
 from oarlock.nn.functional.activations import *
 from oarlock.nn.functional.attention import *
+from oarlock.nn.functional.beams import *
 from oarlock.nn.functional.convolution import *
+from oarlock.nn.functional.ctc import *
 from oarlock.nn.functional.distances import *
 from oarlock.nn.functional.dropping import *
 from oarlock.nn.functional.interpolation import *

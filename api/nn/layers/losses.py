@@ -8,6 +8,7 @@ from oarlock.nn.layer import Layer
 __all__ = [
     "BCELoss",
     "BCEWithLogitsLoss",
+    "CTCLoss",
     "CosineEmbeddingLoss",
     "CrossEntropyLoss",
     "HingeEmbeddingLoss",
@@ -206,3 +207,20 @@ class TripletMarginLoss(Layer):
         return functional.triplet_margin_loss(
             input, positive, negative, self.margin, self.p, self.epsilon, self.swap, self.reduction
         )
+
+
+class CTCLoss(Layer):
+    def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:
+        super().__init__()
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+
+    def forward(
+        self,
+        log_probs: Tensor,
+        labels: Tensor,
+        input_lengths: Tensor,
+        label_lengths: Tensor,
+        norm_by_times: bool = False,
+    ) -> Variable:
+        settings = self.blank, self.reduction, norm_by_times, self.zero_infinity
+        return functional.ctc_loss(log_probs, labels, input_lengths, label_lengths, *settings)

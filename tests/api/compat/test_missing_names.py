@@ -19,8 +19,8 @@ def only_in_paddle(name):
     "path",
     [
         "fft",
-        "nn.CTCLoss",
-        "nn.functional.ctc_loss",
+        "nn.RNNTLoss",
+        "nn.functional.rnnt_loss",
         "nn.initializer.lazy_init",
         "static.IpuStrategy",
         "static.nn.nce",

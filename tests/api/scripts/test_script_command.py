@@ -201,7 +201,7 @@ CHECKED = {
         import paddle.fft  # Paddle has paddle.fft
         import paddle.nn.functional as F
         from paddle import fluid, static as S
-        from paddle.nn import Linear, CTCLoss as Loss  # Paddle has paddle.nn.CTCLoss
+        from paddle.nn import Linear, RNNTLoss as Loss  # Paddle has paddle.nn.RNNTLoss
         from paddle.linalg import *
         from paddle.fluid.layers import *
         from paddle.jit import to_static  # note: can be imported, but paddle.jit.to_static is for converting
@@ -211,7 +211,7 @@ CHECKED = {
         open("ran", "w")
         layers = fluid.layers
         x = S.data("x", [None, 3])
-        F.ctc_loss(x)  # Paddle has paddle.nn.functional.ctc_loss
+        F.rnnt_loss(x)  # Paddle has paddle.nn.functional.rnnt_loss
         layers.While(x)  # Oarlock has no fluid.layers.While; instead, use layers.while_loop
         lod_reset(fc(x, 2, act=None))  # Oarlock has no fluid.layers.lod_reset; instead
         svd(norm(x))  # Paddle has paddle.linalg.svd
