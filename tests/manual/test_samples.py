@@ -2,6 +2,7 @@
 
 import pytest
 import train_characters
+import train_dates
 import train_digits
 
 from oarlock import static
@@ -15,6 +16,11 @@ def test_every_op_of_the_digits_training_step_is_compiled(place):
     programs = train_digits.build_programs()
     plan = static.plan(programs.main, place, fetch_list=[programs.loss])
     assert plan.uncompiled == []
+
+
+def test_a_beam_search_rewrites_new_dates(monkeypatch):
+    monkeypatch.setattr(train_dates, "FORMATS", ["%d.%m.%Y"])
+    assert sum(wanted == answer for _, wanted, answer in train_dates.train("cpu", steps=100)) >= 180
 
 
 def test_the_transformer_learns_a_text_and_writes_on(place):
