@@ -127,5 +127,6 @@ else:
         "version",
         "vision",
     )
-    __all__.remove("fill_constant")
+    for _only_in_tensor in ("fill_constant", "create_array", "array_write", "array_read", "array_length"):
+        __all__.remove(_only_in_tensor)
     __all__.append("__version__")

@@ -327,6 +327,8 @@ class Block:
         self.positions: tuple[int, ...] | None = None
         # While it is traced: the outer variables that it has written, each with its earlier meta and op.
         self.overwritten: dict[Variable, tuple[TensorMeta, Operator | None]] = {}
+        # Set for the block in which a loop's body is traced.
+        self.is_loop_body = False
         program.blocks.append(self)
 
     @property

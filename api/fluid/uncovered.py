@@ -18,12 +18,8 @@ INSTEAD = {
         "dynamic_lstm dynamic_lstmp dynamic_gru lstm": (
             "use paddle.nn.LSTM or paddle.nn.GRU with sequence_length, on a batch from layers.sequence_pad"
         ),
-        "create_array array_write array_read array_length tensor_array_to_tensor": (
-            "carry a tensor through layers.while_loop, and grow it with layers.concat"
-        ),
-        "beam_search beam_search_decode dynamic_decode BeamSearchDecoder": (
-            "write the search with layers.while_loop and layers.topk"
-        ),
+        "beam_search beam_search_decode": "use layers.BeamSearchDecoder and layers.dynamic_decode",
+        "warpctc": "use paddle.nn.functional.ctc_loss",
         "py_reader create_py_reader_by_data read_file double_buffer": (
             "loop over fluid.io.DataLoader.from_generator(feed_list), and feed each batch"
         ),

@@ -93,7 +93,7 @@ class BeamSearchDecoder(Decoder):
 
     @staticmethod
     def tile_beam_merge_with_batch(x: Tensor, beam_size: int) -> Variable:
-        """Repeats each row of `x` once for each beam, for what the cell reads besides its inputs and states."""
+        """Repeats each row of `x` once for each beam, for what else the cell reads, such as an encoding."""
         return _merged(_for_each_beam(x, as_integer(beam_size, "beam_size")))
 
     def _embedded(self, ids: Variable) -> Any:
@@ -126,7 +126,9 @@ class BeamSearchDecoder(Decoder):
         tokens, dtype = size_of(logits, 2), states.log_probs.dtype
         # A finished beam goes on with the end token alone, at no cost.
         ending = tensor.where(tensor.arange(tokens) == self.end_token, full((), 0, dtype), _EXCLUDED)
-        added = tensor.where(states.finished[..., None], ending, functional.log_softmax(cast_to(logits, dtype)))
+        added = tensor.where(
+            states.finished[..., None], ending, functional.log_softmax(cast_to(logits, dtype))
+        )
         scores, best = tensor.topk(tensor.flatten(added + states.log_probs[..., None], 1), beams)
         parents, ids = best // tokens, best % tokens
         rows = parents + tensor.arange(batch)[:, None] * beams

@@ -9,10 +9,11 @@ from oarlock.arguments import as_integer, as_variable
 from oarlock.graph.builder import as_index
 from oarlock.graph.dtypes import INTEGERS, promote_with_number
 from oarlock.graph.ops.control_flow import BuildBranch, append_cond, append_switch, require_condition
-from oarlock.graph.ops.loops import Yield, append_while
 from oarlock.graph.program import Variable
 from oarlock.nests import arranged, leaves
 from oarlock.static.effects import py_func
+from oarlock.tensor.array import TensorArray, chosen_array
+from oarlock.tensor.array_loops import LoopVariable, append_while_with_arrays
 
 __all__ = ["case", "cond", "py_func", "switch_case", "while_loop"]
 
@@ -25,11 +26,11 @@ def _arrangement(nest: Any) -> Any:
         return {key: _arrangement(member) for key, member in nest.items()}
     if isinstance(nest, list | tuple):
         return [_arrangement(member) for member in nest]
-    return None if nest is None else "tensor"
+    return None if nest is None else "array" if isinstance(nest, TensorArray) else "tensor"
 
 
-def _as_tensor(leaf: Any) -> Variable:
-    return leaf if isinstance(leaf, Variable) else tensor.to_tensor(leaf)
+def _as_operand(leaf: Any) -> LoopVariable:
+    return leaf if isinstance(leaf, Variable | TensorArray) else tensor.to_tensor(leaf)
 
 
 def _require_function(function: object, what: str) -> None:
@@ -62,9 +63,22 @@ def _choose(
         first, last = _arrangement(returned[0]), _arrangement(returned[-1])
         if first != last:
             raise ValueError(f"all branches must return the same arrangement, but two return {[first, last]}")
-        return list(map(_as_tensor, leaves(returned[-1])))
+        operands = list(map(_as_operand, leaves(returned[-1])))
+        tensors = [each for each in operands if isinstance(each, Variable)]
+        # An array does not pass through the op. The branch's number tells afterwards which one is meant.
+        return (
+            tensors
+            if len(tensors) == len(operands)
+            else [*tensors, tensor.full([], len(returned) - 1, "int64")]
+        )
 
-    return arranged(append([functools.partial(build, each) for each in branches]), returned[0])
+    results = append([functools.partial(build, each) for each in branches])
+    tensors, columns = iter(results), zip(*map(leaves, returned), strict=True)
+    chosen = (
+        chosen_array(each, results[-1]) if isinstance(each[0], TensorArray) else next(tensors)
+        for each in columns
+    )
+    return arranged(chosen, returned[0])
 
 
 def _switch(number: Variable, branches: Sequence[Branch]) -> Any:
@@ -136,35 +150,34 @@ def while_loop(
 ) -> list[Any]:
     """Replaces `loop_vars` by `body(*loop_vars)` as long as `cond(*loop_vars)` holds, and returns the last.
 
-    A variable keeps its dtype and rank, but its sizes may change. `body` is then called more than once
-    while the program is built.
+    A variable keeps its dtype and rank, but its sizes may change. If they do, or if it writes a tensor
+    array, `body` is called more than once while the program is built.
     """
     _require_function(cond, "while_loop's cond")
     _require_function(body, "while_loop's body")
     if not isinstance(loop_vars, list | tuple):
         raise TypeError(f"loop_vars must be a list of variables, but it is {loop_vars!r}")
     nest = list(loop_vars)
-    first = list(map(_as_tensor, leaves(nest)))
+    first = list(map(_as_operand, leaves(nest)))
     if not first:
         raise ValueError("loop_vars must hold at least one variable")
 
-    def holds(values: list[Variable]) -> Variable:
+    def holds(values: list[LoopVariable]) -> Variable:
         return as_variable(cond(*arranged(values, nest)), "the result of while_loop's cond")
 
-    def step(values: list[Variable]) -> Yield:
+    def advance(values: list[LoopVariable]) -> list[LoopVariable]:
         returned, expected = body(*arranged(values, nest)), _arrangement(nest)
         if _arrangement(returned) != expected != _arrangement([returned]):
             raise ValueError(
                 f"the body must return the arrangement of loop_vars, {expected}, not {_arrangement(returned)}"
             )
-        following = list(map(_next_value, leaves(returned), values))
-        return Yield(following, condition=holds(following))
+        return list(map(_next_value, leaves(returned), values))
 
-    return arranged(append_while(holds(first), step, first)[0], nest)  # type: ignore[no-any-return]
+    return arranged(append_while_with_arrays(holds, advance, first), nest)  # type: ignore[no-any-return]
 
 
-def _next_value(leaf: Any, previous: Variable) -> Variable:
+def _next_value(leaf: Any, previous: LoopVariable) -> LoopVariable:
     """A Python number takes the shape and the dtype of the variable that it follows."""
-    if isinstance(leaf, int | float):
+    if isinstance(leaf, int | float) and isinstance(previous, Variable):
         return tensor.full_like(previous, leaf, promote_with_number(previous.dtype, leaf))
-    return _as_tensor(leaf)
+    return _as_operand(leaf)

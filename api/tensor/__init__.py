@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from oarlock.exports import exported_by
 from oarlock.tensor.arranging import *
+from oarlock.tensor.array import *
 from oarlock.tensor.contraction import *
 from oarlock.tensor.creation import *
 from oarlock.tensor.elementwise import *

@@ -136,13 +136,17 @@ class Stack:
 class Packed:
     """Elements of any shapes. `values` has them flattened, end to end, and `shapes` is [length, rank]."""
 
-    def __init__(self, values: Variable, shapes: Variable, sizes: Sizes) -> None:
+    def __init__(
+        self, values: Variable, shapes: Variable, sizes: Sizes, offsets: Variable | None = None
+    ) -> None:
         self.values, self.shapes, self.sizes = values, shapes, sizes
         self.length: Integer = size_of(shapes, 0)
         self.dtype: DType = values.dtype
         # Built here, so that a loop that reads the elements does not sum their sizes in each iteration.
-        columns = (shapes[:, axis] for axis in range(len(sizes)))
-        self._offsets = _offsets(math.prod(columns, start=full([self.length], 1, INT64)))
+        if offsets is None:
+            columns = (shapes[:, axis] for axis in range(len(sizes)))
+            offsets = _offsets(math.prod(columns, start=full([self.length], 1, INT64)))
+        self.offsets: Variable = offsets
 
     @staticmethod
     def empty(dtype: DType, sizes: Sizes) -> "Packed":
@@ -152,20 +156,32 @@ class Packed:
         return [shape[axis] if size is None else size for axis, size in enumerate(self.sizes)]
 
     def _values_from(self, start: Integer, count: Integer) -> Variable:
-        first, rule = _entry(self._offsets, start), "a list's values must fit its shapes"
+        first, rule = _entry(self.offsets, start), "a list's values must fit its shapes"
         return apply("narrow", self.values, axis=0, start=first, length=count, rule=rule)
 
     def at(self, index: Integer) -> Variable:
         sizes = self._sizes_from(_entry(self.shapes, index))
         # A slice's start would be a size, and a loop over the elements would bind its body in each iteration.
-        positions = arange(0, math.prod(sizes), 1, INT64) + _entry(self._offsets, index)
+        positions = arange(0, math.prod(sizes), 1, INT64) + _entry(self.offsets, index)
         return _reshaped(apply("gather", self.values, positions, axis=0), sizes)
 
     def packed(self) -> "Packed":
         return self
 
+    def taken(self, numbers: Variable) -> "Packed":
+        starts, ends = (apply("gather", self.offsets, each, axis=0) for each in (numbers, numbers + 1))
+        offsets = _offsets(ends - starts)
+        positions = arange(0, offsets[-1], 1, INT64)
+        owners = apply("searchsorted", offsets[1:], positions, right=True)
+        positions = positions + apply("gather", starts - offsets[:-1], owners, axis=0)
+        values, shapes = (
+            apply("gather", self.values, positions, axis=0),
+            apply("gather", self.shapes, numbers, axis=0),
+        )
+        return Packed(values, shapes, self.sizes, offsets)
+
     def sliced(self, start: Integer, end: Integer) -> "Packed":
-        count = _entry(self._offsets, end) - _entry(self._offsets, start)
+        count = _entry(self.offsets, end) - _entry(self.offsets, start)
         return Packed(self._values_from(start, count), self.shapes[start:end], self.sizes)
 
     def joined(self, axis: int, is_new_axis: bool) -> Variable:
@@ -284,6 +300,20 @@ class TensorList:
         if len(parts) == 1:
             return parts[0]
         return Packed(concat([each.values for each in parts]), concat([each.shapes for each in parts]), sizes)
+
+    def as_one_part(self) -> Stack | Packed:
+        """A stack if the elements are known to have one shape. The list must have a part."""
+        parts = [each for each in self.parts if isinstance(each, Single | Stack)]
+        if len(parts) < len(self.parts) or (parts[1:] and None in self.sizes):
+            return self.packed()
+        rows = [each.rows if isinstance(each, Stack) else unsqueeze(each.element, 0) for each in parts]
+        return Stack(concat(rows) if rows[1:] else rows[0])
+
+    def taken(self, numbers: Variable) -> "TensorList":
+        """The elements at a vector of positions, which must be in range and not negative."""
+        if isinstance(whole := self.as_one_part(), Packed):
+            return TensorList((whole.taken(numbers),))
+        return TensorList((Stack(apply("gather", whole.rows, numbers, axis=0)),))
 
     def joined(self, axis: int, is_new_axis: bool = False) -> Variable:
         """The elements concatenated along one of their axes, or stacked along a new one."""

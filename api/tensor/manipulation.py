@@ -259,12 +259,38 @@ def index_add(
     return apply("index_add", x, row_of_indices(index), updates, axis=as_integer(axis, "axis"))
 
 
-def concat(x: Sequence[Tensor], axis: Size = 0, name: str | None = None) -> Variable:
+class Joinable:
+    """What `concat` and `stack` take in place of a Python list: a tensor array."""
+
+    def joined(self, axis: int, is_new_axis: bool) -> Variable:
+        raise NotImplementedError
+
+    def sizes_along(self, axis: int) -> Variable:
+        """Each element's size on that axis, as int32. An axis after the last has size 1."""
+        raise NotImplementedError
+
+
+def tensor_array_to_tensor(
+    input: Joinable, axis: SupportsIndex = 1, use_stack: bool = False, name: str | None = None
+) -> tuple[Variable, Variable]:
+    """An array's elements, concatenated or stacked, and the size of each on that axis."""
+    if not isinstance(input, Joinable):
+        raise TypeError(f"the array must come from create_array or array_write, but it is {input!r}")
+    axis = as_integer(axis, "axis")
+    joined = input.joined(axis, bool(use_stack))
+    return joined, input.sizes_along(normalize_axis(axis, joined.ndim))
+
+
+def concat(x: Sequence[Tensor] | Joinable, axis: Size = 0, name: str | None = None) -> Variable:
+    if isinstance(x, Joinable):
+        return x.joined(as_integer(axis, "the axis along which an array is joined"), is_new_axis=False)
     return apply("concat", x, axis=as_size(axis, "axis"))
 
 
-def stack(x: Sequence[Tensor], axis: SupportsIndex = 0, name: str | None = None) -> Variable:
+def stack(x: Sequence[Tensor] | Joinable, axis: SupportsIndex = 0, name: str | None = None) -> Variable:
     axis = as_integer(axis, "axis")
+    if isinstance(x, Joinable):
+        return x.joined(axis, is_new_axis=True)
     return concat([unsqueeze(each, axis) for each in _listed(x, "stack")], axis)
 
 

@@ -12,6 +12,7 @@ _TENSORS = ("x", "input", "arr", "condition", "sorted_sequence", "tensor")
 _NOT_METHODS = (
     "broadcast_tensors",
     "add_n",
+    "array_write",
     "assign",
     "concat",
     "shape",

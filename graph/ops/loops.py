@@ -107,6 +107,7 @@ class _Trace:
         self, body: Body, assumed: list[TensorMeta], outer: dict[Variable, TensorMeta], scanned: Variables
     ) -> None:
         self.opened = opened = OpenBlock()
+        opened.block.is_loop_body = True
         self.carried = [opened.declare("carried", meta) for meta in assumed]
         self.slices = [opened.declare("slice", TensorMeta(x.meta.shape[1:], x.dtype)) for x in scanned]
         try:

@@ -39,7 +39,9 @@ def test_beam_search(executor, end, time_major):
             new = p.tanh(x + state * context)
             return new, new
 
-        search = decoder(cell, 0, end, 3, lambda ids: p.nn.functional.embedding(ids, table), lambda h: h @ weight)
+        search = decoder(
+            cell, 0, end, 3, lambda ids: p.nn.functional.embedding(ids, table), lambda h: h @ weight
+        )
         ids, states, lengths = p.nn.dynamic_decode(
             search, tensor(STATE), 5, time_major, is_test=True, return_length=True, context=context
         )
@@ -68,3 +70,19 @@ def test_a_decoder_of_the_users(executor, impute_finished):
 def test_gather_tree(executor):
     ids, parents = RANDOM.integers(9, size=(5, 2, 3)), RANDOM.integers(3, size=(5, 2, 3))
     assert_same(executor, lambda p, tensor: [p.nn.functional.gather_tree(tensor(ids), tensor(parents))])
+
+
+@pytest.mark.parametrize("use_stack", [False, True])
+def test_an_array_that_a_loop_fills(executor, use_stack):
+    def script(p, tensor):
+        arrays, first = p.tensor, p.zeros([1], "int64")
+        array = arrays.array_write(tensor(STATE), first)
+
+        def body(i):
+            arrays.array_write(p.sin(arrays.array_read(array, i)), i + 1, array)
+            return [i + 1]
+
+        p.static.nn.while_loop(lambda i: i < 3, body, [first])
+        return [*arrays.manipulation.tensor_array_to_tensor(array, 1, use_stack), arrays.array_length(array)]
+
+    assert_same(executor, script)

@@ -12,6 +12,7 @@ from oarlock.graph.dtypes import INT32
 from oarlock.graph.program import Variable
 from oarlock.tensor import flip as reverse, multiplex, scatter_nd, shard_index, slice, transpose
 from oarlock.tensor.arranging import pad_axes
+from oarlock.tensor.manipulation import Joinable
 
 __all__ = [
     "argmax",
@@ -80,16 +81,18 @@ def unsqueeze(input: Tensor, axes: Axes, name: str | None = None) -> Variable:
     return tensor.unsqueeze(input, axes)
 
 
-def concat(input: Sequence[Tensor], axis: Size = 0, name: str | None = None) -> Variable:
+def concat(input: Sequence[Tensor] | Joinable, axis: Size = 0, name: str | None = None) -> Variable:
     return tensor.concat(_members(input), axis)
 
 
-def stack(x: Sequence[Tensor], axis: int = 0, name: str | None = None) -> Variable:
+def stack(x: Sequence[Tensor] | Joinable, axis: int = 0, name: str | None = None) -> Variable:
     return tensor.stack(_members(x), axis)
 
 
-def _members(given: Sequence[Tensor]) -> list[Variable]:
+def _members(given: Sequence[Tensor] | Joinable) -> list[Variable] | Joinable:
     """Indexing a vector, as in `shape(x)[0]`, gives no axis here and one in fluid."""
+    if isinstance(given, Joinable):
+        return given
     return [ranked(as_variable(each)) for each in ([given] if isinstance(given, Variable) else given)]
 
 

@@ -1,4 +1,4 @@
-"""Comparisons, which can write to a variable that exists, and branches and loops."""
+"""Comparisons, which can write to a variable that exists, branches, loops, tensor arrays and decoders."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,16 +9,28 @@ from oarlock.arguments import Tensor
 from oarlock.fluid.layers.conventions import into, ranked
 from oarlock.graph.ops.control_flow import only_if
 from oarlock.graph.program import Variable
+from oarlock.nn.decode import BeamSearchDecoder, Decoder, dynamic_decode
+from oarlock.nn.functional import gather_tree
 from oarlock.static.control_flow import case, cond, switch_case, while_loop
 from oarlock.static.effects import Print, py_func
+from oarlock.tensor.array import array_length, array_read, array_write, create_array
 from oarlock.tensor.creation import on_host
+from oarlock.tensor.manipulation import tensor_array_to_tensor
 
 __all__ = [
+    "BeamSearchDecoder",
+    "Decoder",
     "Print",
     "Switch",
+    "array_length",
+    "array_read",
+    "array_write",
     "case",
     "cond",
+    "create_array",
+    "dynamic_decode",
     "equal",
+    "gather_tree",
     "greater_equal",
     "greater_than",
     "increment",
@@ -32,6 +44,7 @@ __all__ = [
     "not_equal",
     "py_func",
     "switch_case",
+    "tensor_array_to_tensor",
     "while_loop",
 ]
 

@@ -105,7 +105,10 @@ def ctc_loss(
     scores = apply("take_along_axis", scores, tensor.expand(wanted, [steps, batch, longest + 1]), axis=2)
     scores = tensor.where(scores < _NEVER, _NEVER, scores)
     # A step of padding is a certain blank, which changes no likelihood.
-    blanks, symbols = tensor.where(in_time, scores[..., :1], 0), tensor.where(in_time, scores[..., 1:], _NEVER)
+    blanks, symbols = (
+        tensor.where(in_time, scores[..., :1], 0),
+        tensor.where(in_time, scores[..., 1:], _NEVER),
+    )
     likelihoods = _log_likelihoods(blanks, symbols, is_repeat | (ids == blank))
     losses = 0 - apply("take_along_axis", likelihoods, lengths[:, None], axis=1)[:, 0]
 

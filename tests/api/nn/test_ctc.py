@@ -64,7 +64,9 @@ def test_a_label_with_a_class_that_cannot_happen(zero_infinity, expected):
 def test_the_mean_of_labels_that_are_all_empty():
     feed = FEED | {"labels": LABELS[:, :0], "lengths": LENGTHS * 0}
     loss, _ = static.Executor(mode="reference").run(feed=feed, fetch_list=build())
-    assert loss == pytest.approx(np.mean([enumerated(LOGITS[:n, row], [])[0] for row, n in enumerate(DURATIONS)]))
+    assert loss == pytest.approx(
+        np.mean([enumerated(LOGITS[:n, row], [])[0] for row, n in enumerate(DURATIONS)])
+    )
 
 
 def test_a_training_step_is_one_native_call():
