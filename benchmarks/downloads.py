@@ -29,6 +29,13 @@ def piper():
     )
 
 
+def kokoro():
+    """The path of Kokoro's quantized ONNX file."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"))
+
+
 def pp_ocr_onnx(name):
     """The ONNX file of PP-OCR's detector ("det"), recogniser ("rec") or classifier ("cls")."""
     stem = (_PP_OCR | {"cls": "ch_ppocr_mobile_v2.0_cls_infer"})[name]

@@ -164,3 +164,23 @@ def test_sentence_search_ranks_by_meaning(place, tmp_path, monkeypatch):
     scores = {sentence: score for score, sentence in again}
     assert len(scores) == len(sentences) + 1
     assert [scores[sentence] for _, sentence in ranked] == pytest.approx([s for s, _ in ranked], abs=1e-4)
+
+
+def test_quantized_kokoro_speaks_as_long_and_with_the_same_spectrum():
+    """Roundings flip in its quantized layers and move the durations, so samples cannot be compared."""
+    path = downloads.kokoro()
+    feed = {
+        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]]),
+        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype("float32"),
+        "speed": np.ones(1, "float32"),
+    }
+    program, _, fetches = oarlock.onnx.load(path)
+    ours = static.Executor("cpu").run(program, feed, fetches)[0][0]
+    theirs = onnxruntime.InferenceSession(path).run(None, feed)[0][0]
+
+    def decibels_by_band(sound):
+        power = np.abs(np.fft.rfft(sound)) ** 2
+        return 10 * np.log10([band.mean() / len(sound) for band in np.array_split(power, 12)])
+
+    assert len(ours) == pytest.approx(len(theirs), rel=0.1)
+    np.testing.assert_allclose(decibels_by_band(ours), decibels_by_band(theirs), atol=4)
