@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 import oarlock
-from oarlock.compat.missing import NAMES_FILE, VARIABLE, PaddleNames, paddle_names
+from oarlock.compat.missing import NAMES_FILE, VARIABLE, PaddleNames, in_place_names, paddle_names
 from oarlock.compat.out_of_scope import SUBJECTS, refusal
 
 REFERENCE = Path(__file__).parent / "reference"
@@ -67,7 +67,8 @@ def our_names() -> dict[str, set[str]]:
     names["oarlock"] = {name for name in names["oarlock"] if not refusal(f"paddle.{name}")}
     names["oarlock.tensor"] -= names["oarlock"]
     variable = oarlock.static.Variable(oarlock.static.Program().global_block(), "x", None)
-    return names | {VARIABLE: public([*dir(variable), *variable.methods])}
+    names[VARIABLE] = public([*dir(variable), *variable.methods])
+    return {path: ours | in_place_names(path, ours) for path, ours in names.items()}
 
 
 def names_of(module: ModuleType) -> PaddleNames:

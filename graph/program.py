@@ -44,12 +44,13 @@ class Variable:
     size: ClassVar["Variable"] = HOOK
     T: ClassVar["Variable"] = HOOK
 
-    # The API layer fills these: the tensor functions that can be called as methods, by name; the message for
-    # a name that only Paddle's tensors have; and access to the variable's value in a scope.
+    # The API layer fills these: the tensor functions that can be called as methods, by name; the look-up of
+    # any other name; access to the variable's value in a scope; and the value of a constant.
     methods: ClassVar[Mapping[str, Callable[..., Any]]] = HOOK
-    _why_missing: ClassVar[Callable[["Variable", str], str | None]] = HOOK
+    _other_attribute: ClassVar[Callable[["Variable", str], Any]] = HOOK
     get_value: ClassVar[Callable[..., Any]] = HOOK
     set_value: ClassVar[Callable[..., None]] = HOOK
+    numpy: ClassVar[Callable[["Variable"], np.ndarray[Any, Any]]] = HOOK
 
     # `==` builds an op, but a variable is still a dictionary key by its identity.
     __hash__ = object.__hash__
@@ -131,6 +132,14 @@ class Variable:
     def dim(self) -> int:
         return self.ndim
 
+    def cpu(self) -> "Variable":
+        """The variable itself, since the planner copies a value to wherever it is read."""
+        return self
+
+    def cuda(self, device_id: int | None = None, blocking: bool = True) -> "Variable":
+        """The variable itself, as for `cpu`."""
+        return self
+
     def __iter__(self) -> Any:
         if not self.shape or self.shape[0] < 0:
             raise TypeError(f"cannot iterate over {self!r}: the size of its first axis is not known")
@@ -142,17 +151,30 @@ class Variable:
             "Executor.run, or choose by its value with where() or static.nn.cond()"
         )
 
-    __bool__ = __int__ = __float__ = __array__ = numpy = item = _has_no_value
+    # NumPy would otherwise turn a variable into an array silently, which cuts its gradient off.
+    __array__ = _has_no_value
+
+    def item(self, *index: int) -> Any:
+        return self.numpy().item(*index)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
 
     def __getattr__(self, name: str) -> Any:
         if name in Variable.methods:
             return Variable.methods[name].__get__(self)
         if name == "__setstate__":  # Unpickling asks each variable for this, and reads no message.
             raise AttributeError(name)
-        known = [*Variable.methods, "get_value", "set_value"]
-        raise AttributeError(
-            self._why_missing(name) or f"a Variable has no attribute {name!r}{suggest(name, known)}"
-        )
+        return self._other_attribute(name)
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.meta}"

@@ -88,6 +88,10 @@ class DeviceContext(ABC):
         """
         return 1
 
+    def memory_use(self) -> tuple[int, int]:
+        """The bytes of the device's memory pool that are in use, and all its bytes. Zeros without a pool."""
+        return 0, 0
+
     def wait(self) -> None:  # noqa: B027 (only an asynchronous device has anything to wait for)
         """Returns when the work given to this context is done, and raises what went wrong in it."""
 

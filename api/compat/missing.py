@@ -10,9 +10,10 @@ import importlib
 import sys
 from collections.abc import Iterable, MutableMapping
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
+from oarlock.compat.in_place import FILLS, spelled_in_place
 from oarlock.compat.out_of_scope import refusal
 from oarlock.graph.dtypes import AMBIGUOUS_UINT16
 from oarlock.graph.errors import suggest
@@ -57,6 +58,12 @@ def _only_in_paddle(owner: str, name: str) -> str | None:
     return f"Paddle has {theirs}.{name}, but Oarlock does not; docs/paddle.md lists what is covered"
 
 
+def in_place_names(owner: str, ours: Iterable[str]) -> set[str]:
+    """The in-place spellings that Paddle's module or class has for our functions."""
+    theirs = paddle_names()[owner].every if owner in paddle_names() else ()
+    return {f"{name}_" for name in ours}.intersection(theirs) - FILLS
+
+
 def error_for(asker: FrameType, message: str, module: str) -> Exception:
     """The exception for a missing name.
 
@@ -69,7 +76,7 @@ def error_for(asker: FrameType, message: str, module: str) -> Exception:
 def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
     """Gives the module that users know as `path` a `__getattr__`, which also imports its deferred modules."""
 
-    def missing(name: str) -> ModuleType:
+    def missing(name: str) -> Any:
         public: Iterable[str] = namespace.get("__all__", ())
         if name in public:
             return importlib.import_module(f"{namespace['__name__']}.{name}")
@@ -77,6 +84,8 @@ def explain_missing(namespace: MutableMapping[str, Any], path: str) -> None:
         # After a plain AttributeError, Python looks a partly imported submodule up in `sys.modules`.
         if name.startswith("_") or f"{namespace['__name__']}.{name}" in sys.modules:
             raise AttributeError(message)
+        if name in in_place_names(path, public):
+            return spelled_in_place(namespace[name[:-1]], name)
         message = _only_in_paddle(path, name) or message + suggest(name, public)
         raise error_for(sys._getframe(1), message, path)
 
@@ -96,5 +105,14 @@ class _MissingModules:
             raise ModuleNotFoundError(message, name=fullname)
 
 
+def _other_attribute(variable: Variable, name: str) -> Any:
+    if not name.startswith("_") and name in in_place_names(VARIABLE, Variable.methods):
+        return MethodType(spelled_in_place(Variable.methods[name[:-1]], name), variable)
+    known = [*Variable.methods, "get_value", "set_value"]
+    raise AttributeError(
+        _only_in_paddle(VARIABLE, name) or f"a Variable has no attribute {name!r}{suggest(name, known)}"
+    )
+
+
 sys.meta_path.append(_MissingModules)
-extend(Variable, _why_missing=lambda _, name: _only_in_paddle(VARIABLE, name))
+extend(Variable, _other_attribute=_other_attribute)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock import tensor
-from oarlock.arguments import as_integer, as_number
+from oarlock.arguments import as_integer, as_number, require_instance
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, DType
 from oarlock.graph.program import Variable
@@ -36,6 +36,19 @@ class Initializer:
     def values(self, shape: tuple[int, ...], dtype: DType) -> Variable:
         """Appends the ops that make the first values, and returns those."""
         raise NotImplementedError(f"{type(self).__name__} must define values(shape, dtype)")
+
+    def __call__(self, param: Variable, block: object = None) -> None:
+        """Makes the startup program give `param` these first values in place of its own."""
+        require_instance(param, Variable, "what an initializer is called on")
+        startup = builder.default_startup_program()
+        own = startup.global_block().counterpart(param)
+        if own is None or own.name not in startup.initializations:
+            raise ValueError(
+                f"the current startup program does not initialize {param!r}; call an initializer on a "
+                "parameter, under the program_guard that it was made in"
+            )
+        with builder.program_guard(startup):
+            tensor.assign(self.values(tuple(own.shape), own.dtype), own)
 
 
 class Constant(Initializer):

@@ -89,6 +89,9 @@ class _Members(UserDict[str, Item]):
 class Layer:
     """Owns the parameters, buffers and layers that are its attributes. A call appends `forward`'s ops."""
 
+    # Paddle's layers keep their `name` argument, which subclasses pass on. Here it labels no op.
+    _name: str | None = None
+
     def __init__(self, name_scope: str | None = None, dtype: Any = "float32") -> None:
         stem = name_scope or _WORD_BOUNDARY.sub("_", type(self).__name__).lower()
         self._full_name = unique_name.generate(stem)

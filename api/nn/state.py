@@ -9,41 +9,13 @@ from oarlock.arguments import Array, Tensor, as_variable
 from oarlock.executor.runtime.scope import global_scope
 from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder, unique_name
-from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Operator, Parameter, Variable
+from oarlock.graph.program import Parameter, Variable
 from oarlock.kernels.aligned_memory import on_cache_line
+from oarlock.nn.early_values import ops_behind, recompute
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
 from oarlock.tensor.creation import assign
-
-
-def _ops_behind(variable: Variable) -> list[Operator]:
-    """In running order, the ops that compute `variable` from constants and state."""
-    needed, ops = {variable.name}, []
-    for op in reversed(variable.block.ops):
-        if needed.intersection(op.output_arg_names):
-            ops.append(op)
-            needed.difference_update(op.output_arg_names)
-            needed.update(each.name for each in op.input_variables if not each.persistable)
-    if needed or any(op.blocks for op in ops):
-        cause = repr(min(needed)) if needed else "control flow"
-        raise ValueError(f"the startup program fills a buffer, so {variable!r} cannot depend on {cause}")
-    return ops[::-1]
-
-
-def _recompute(variable: Variable, ops: Iterable[Operator]) -> Variable:
-    """Appends `ops` again, to the program that is being built."""
-    clones: dict[str, Variable] = {}
-    for op in ops:
-        if RANDOM_STATE in op.input_arg_names:
-            clones[op.outputs[0].name] = next_key()
-            continue
-        inputs = {slot: [clones.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
-        attributes = builder.given_attributes(op.definition, inputs, op.attributes)
-        outputs = builder.append_op(op.type, op.definition.arguments(inputs), attributes).outputs
-        clones.update(zip(op.output_arg_names, outputs, strict=True))
-    return clones[variable.name]
 
 
 def new_buffer(owner: str, tensor: Tensor) -> Variable:
@@ -51,10 +23,11 @@ def new_buffer(owner: str, tensor: Tensor) -> Variable:
     variable = as_variable(tensor, "a buffer")
     if variable.persistable:
         return variable
-    ops, name = _ops_behind(variable), unique_name.generate(f"{owner}.buffer")
+    ops = ops_behind(variable, "the startup program fills a buffer")
+    name = unique_name.generate(f"{owner}.buffer")
     buffer = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
     with builder.program_guard(builder.default_startup_program()):
-        assign(_recompute(variable, ops), buffer).is_buffer = True
+        assign(recompute(variable, ops), buffer).is_buffer = True
     return buffer
 
 

@@ -56,11 +56,6 @@ def method(owner: Instance, name: str) -> Known | None:
             raise LackingError(message)
     if kind is Variable:
         variable = Variable(Program().global_block(), "x", None)  # type: ignore[arg-type]
-        if name in ("numpy", "item"):
-            raise LackingError(
-                f"Tensor.{name} needs a value, which a static program has only when it runs; "
-                "instead, fetch the variable with static.Executor"
-            )
         try:
             return None if hasattr(Variable, name) else Known(f"Tensor.{name}", getattr(variable, name))
         except AttributeError as error:

@@ -66,6 +66,11 @@ def _add_stub(path: str) -> None:
             return
 
 
+def _not_to_static(func: object = None) -> object:
+    """Nothing is converted here, so exempting a function from conversion changes nothing."""
+    return _not_to_static if func is None else func
+
+
 @functools.cache
 def add_paddle_paths() -> None:
     """This lasts for the rest of the process."""
@@ -82,3 +87,4 @@ def add_paddle_paths() -> None:
     for path in ("vision", "vision.ops"):
         for name in paddle_names()[f"oarlock.{path}"].every - vars(_module(path)).keys():
             _add_stub(f"{path}.{name}")
+    vars(_module("jit")).update(not_to_static=_not_to_static, ignore_module=lambda modules: None)

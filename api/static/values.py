@@ -1,16 +1,21 @@
-"""The methods by which a program or a variable reads and writes its state in a scope."""
+"""The methods by which a program or a variable reads and writes its state in a scope, or a constant."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from oarlock.arguments import Array
 from oarlock.executor.runtime.scope import Scope, global_scope, scope_guard
+from oarlock.executor.runtime.startup import is_kept
+from oarlock.graph import builder
 from oarlock.graph.hooks import extend
 from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.kernels.tensor import Tensor
+from oarlock.nn.early_values import constant_value, evaluate, ops_behind, recompute
 from oarlock.saving import saved_state
 from oarlock.static.saving import set_program_state
+from oarlock.tensor.creation import assign
 
 
 def _or_global(scope: Scope | None) -> Scope:
@@ -32,14 +37,38 @@ def get_value(variable: Variable, scope: Scope | None = None) -> Tensor:
     return held
 
 
+def _awaits(variable: Variable, startup: Program, scope: Scope) -> bool:
+    """Whether `startup` has yet to give the variable its first value in `scope`."""
+    initialization = startup.initializations.get(variable.name)
+    if initialization is None or is_kept(startup, variable.name, scope):
+        return False
+    return scope.held(variable.name) not in initialization.has_run_for
+
+
 def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> None:
-    """`value` is an array or a tensor of the variable's shape and dtype."""
-    if isinstance(value, Variable) or not hasattr(value, "__array__"):
-        raise TypeError(f"set_value takes an array or a tensor, but got {type(value).__name__}")
+    """`value` is an array, a tensor or a variable that needs no feed, of the variable's shape and dtype.
+
+    While `variable` has yet to get its first value, a variable's ops are appended to the startup program.
+    """
+    if not hasattr(value, "__array__"):
+        raise TypeError(f"set_value takes an array, a tensor or a variable, but got {type(value).__name__}")
     _require_state(variable)
+    if isinstance(value, Variable):
+        ops, startup = ops_behind(value, "set_value takes no feed"), builder.default_startup_program()
+        if _awaits(variable, startup, _or_global(scope)):
+            with builder.program_guard(startup):
+                assign(recompute(value, ops), startup.global_block().var(variable.name))
+            return
+        value = evaluate(value, ops, _or_global(scope))
     array = np.asarray(value)
     saved_state.matching([variable], {variable.name: array}, (), "the value")
     _or_global(scope).tensor_for(variable.name).set(array)
+
+
+def _constant(variable: Variable) -> Array:
+    if (array := constant_value(variable)) is None:
+        variable._has_no_value()
+    return array
 
 
 def state_dict(program: Program, mode: str = "all", scope: Scope | None = None) -> dict[str, Tensor]:
@@ -67,4 +96,4 @@ def set_state_dict(program: Program, state_dict: Mapping[str, Any], scope: Scope
 
 
 extend(Program, state_dict=state_dict, set_state_dict=set_state_dict)
-extend(Variable, get_value=get_value, set_value=set_value)
+extend(Variable, get_value=get_value, set_value=set_value, numpy=_constant)

@@ -140,6 +140,10 @@ class GPUContext(DeviceContext):
             if previous is not None:
                 self.xp.cuda.runtime.setDevice(previous)
 
+    def memory_use(self) -> tuple[int, int]:
+        with self.on_device():
+            return self.memory_pool.used_bytes(), self.memory_pool.total_bytes()
+
     def wait(self) -> None:
         with self._activation:
             self.stream.synchronize()

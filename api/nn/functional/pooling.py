@@ -1,8 +1,9 @@
-"""Max and average pooling, with fixed or adaptive windows, and `unfold`."""
+"""Max and average pooling, with fixed or adaptive windows, and `unfold` and `fold`."""
 
+import math
 from typing import Any
 
-from oarlock.arguments import Shape, Tensor, as_integers, as_number
+from oarlock.arguments import Shape, Tensor, as_integers, as_number, as_variable
 from oarlock.graph.builder import apply, elementwise, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOATS, INT32, INT64
@@ -22,6 +23,7 @@ from oarlock.nn.functional.formats import (
 from oarlock.nn.functional.resampling import as_lengths, averaged, column, numbers, spans, whole_factors
 from oarlock.nn.functional.windows import axis_geometries, first_maxima, pooled
 from oarlock.tensor.arranging import pad_axes
+from oarlock.tensor.creation import zeros
 from oarlock.tensor.manipulation import unflatten
 
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "fold",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
@@ -278,22 +281,67 @@ def unfold(
 
     Four `paddings` are (top, left, bottom, right).
     """
-    images, margins = as_batch(x, 2), as_integers(paddings, "paddings")
+    images, sides = as_batch(x, 2), _sides(paddings)
+    canvas = pad_axes(images, [(0, 0), (0, 0), *sides], "constant", 0)
+    pixels = _unfolded_pixels(images, canvas, sides, kernel_sizes, strides, dilations)
+    return _flat(apply("gather", _flat(canvas, 2, 4), pixels, axis=2), 1, 3)
+
+
+def fold(
+    x: Tensor,
+    output_sizes: Extent,
+    kernel_sizes: Extent,
+    strides: Extent = 1,
+    paddings: Extent = 0,
+    dilations: Extent = 1,
+    name: str | None = None,
+) -> Variable:
+    """Adds each of `unfold`'s columns to its window of an image, which is [N, C, *output_sizes]."""
+    columns, sides = as_variable(x), _sides(paddings)
+    height, width = as_extent(output_sizes, 2, "output_sizes")
+    elements = math.prod(as_extent(kernel_sizes, 2, "kernel_sizes"))
+    if columns.ndim != 3 or elements < 1 or columns.shape[1] < 0 or columns.shape[1] % elements:
+        raise ValueError(f"fold takes [N, C * {elements}, windows] with a known C, but got {columns!r}")
+    leading = [size_of(columns, 0), columns.shape[1] // elements]
+    images = zeros([*leading, height, width], columns.dtype)
+    canvas = pad_axes(images, [(0, 0), (0, 0), *sides], "constant", 0)
+    pixels = _unfolded_pixels(images, canvas, sides, kernel_sizes, strides, dilations)
+    windows, rule = pixels.shape[1], "fold needs a column for each window"
+    columns = apply("require_shape", columns, shape=(leading[0], columns.shape[1], windows), rule=rule)
+    updates = apply("reshape", columns, shape=(*leading, elements * windows))
+    sums = apply("index_add", _flat(canvas, 2, 4), _flat(pixels, 0, 2), updates, axis=2)
+    (top, _), (left, _) = sides
+    padded = apply("reshape", sums, shape=(*leading, *canvas.shape[2:]))
+    return padded[:, :, top : top + height, left : left + width]
+
+
+def _sides(paddings: Extent) -> list[tuple[int, int]]:
+    margins = as_integers(paddings, "paddings")
     if len(margins) not in (1, 2, 4):
         raise ValueError(f"paddings must be 1, 2 or 4 integers, but it is {paddings!r}")
     top, left, bottom, right = margins * (4 // len(margins))
+    return [(top, bottom), (left, right)]
+
+
+def _unfolded_pixels(
+    images: Variable,
+    canvas: Variable,
+    sides: list[tuple[int, int]],
+    kernel_sizes: Extent,
+    strides: Extent,
+    dilations: Extent,
+) -> Variable:
+    """Flat indices into `canvas`, which is `images` with its padding, as [kernel elements, windows]."""
     window, steps, gaps = (
         as_extent(value, 2, what)
         for value, what in ((kernel_sizes, "kernel_sizes"), (strides, "strides"), (dilations, "dilations"))
     )
     # Raises for a window that does not fit.
     window_geometry(
-        images.meta.shape, window, (steps[0], steps[1]), (top, bottom, left, right), (gaps[0], gaps[1])
+        images.meta.shape, window, (steps[0], steps[1]), (*sides[0], *sides[1]), (gaps[0], gaps[1])
     )
-    canvas = pad_axes(images, [(0, 0), (0, 0), (top, bottom), (left, right)], "constant", 0)
     rows, columns = (
         _covered(size_of(canvas, axis), *sliding)
         for axis, *sliding in zip((2, 3), window, steps, gaps, strict=True)
     )
-    pixels = _flat(_pixel_numbers(rows, columns, size_of(canvas, 3)), 0, 2)
-    return _flat(apply("gather", _flat(canvas, 2, 4), pixels.T, axis=2), 1, 3)
+    return _flat(_pixel_numbers(rows, columns, size_of(canvas, 3)), 0, 2).T

@@ -256,6 +256,7 @@ class PReLU(Layer):
     ) -> None:
         super().__init__()
         self._num_parameters, self._init, self._data_format = num_parameters, init, data_format
+        self._weight_attr = weight_attr
         # Paddle's name, which is a key of the state dictionary.
         self._weight = self.create_parameter(
             [num_parameters], weight_attr, default_initializer=Constant(init)

@@ -26,7 +26,7 @@ class _OrderedLayers(Layer):
     def __len__(self) -> int:
         return len(self._sub_layers)
 
-    def _name(self, key: SupportsIndex | str) -> str:
+    def _name_at(self, key: SupportsIndex | str) -> str:
         if isinstance(key, str):
             return key
         if not -len(self) <= key.__index__() < len(self):
@@ -34,10 +34,10 @@ class _OrderedLayers(Layer):
         return list(self._sub_layers)[key]
 
     def __setitem__(self, key: SupportsIndex | str, layer: Layer) -> None:
-        self.add_sublayer(self._name(key), layer)
+        self.add_sublayer(self._name_at(key), layer)
 
     def __delitem__(self, key: SupportsIndex | str | slice) -> None:
-        names = list(self._sub_layers)[key] if isinstance(key, slice) else [self._name(key)]
+        names = list(self._sub_layers)[key] if isinstance(key, slice) else [self._name_at(key)]
         for name in names:
             delattr(self, name)
         self._renumber(list(self._sub_layers.items()))
@@ -88,7 +88,9 @@ class Sequential(_OrderedLayers):
         return input
 
     def __getitem__(self, key: SupportsIndex | str | slice) -> Any:
-        return Sequential(*list(self)[key]) if isinstance(key, slice) else self._sub_layers[self._name(key)]
+        return (
+            Sequential(*list(self)[key]) if isinstance(key, slice) else self._sub_layers[self._name_at(key)]
+        )
 
 
 class LayerList(_OrderedLayers):
@@ -97,7 +99,7 @@ class LayerList(_OrderedLayers):
         self.extend(() if sublayers is None else sublayers)
 
     def __getitem__(self, key: SupportsIndex | slice) -> Any:
-        return LayerList(list(self)[key]) if isinstance(key, slice) else self._sub_layers[self._name(key)]
+        return LayerList(list(self)[key]) if isinstance(key, slice) else self._sub_layers[self._name_at(key)]
 
     def __iadd__(self, sublayers: Iterable[Layer]) -> Self:
         return self.extend(sublayers)

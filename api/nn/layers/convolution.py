@@ -108,6 +108,7 @@ class _Convolution(Layer):
         initializer: Initializer | None = None,
     ) -> None:
         """`bias_attr=False` leaves the bias out."""
+        self._param_attr, self._bias_attr = weight_attr, bias_attr
         self.weight = self.create_parameter(shape, weight_attr, default_initializer=initializer)
         self.bias = None if bias_attr is False else self.create_parameter([channels], bias_attr, is_bias=True)
 

@@ -39,6 +39,7 @@ class Embedding(Layer):
         padding_row(padding_idx, shape[0])
         self._num_embeddings, self._embedding_dim = shape
         self._padding_idx, self._sparse = padding_idx, sparse
+        self._weight_attr = weight_attr
         self.weight = self.create_parameter(shape, weight_attr)
 
     def forward(self, x: Tensor) -> Variable:

@@ -21,6 +21,7 @@ class Linear(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
+        self._weight_attr, self._bias_attr = weight_attr, bias_attr
         self.weight = self.create_parameter([in_features, out_features], weight_attr)
         self.bias = (
             None if bias_attr is False else self.create_parameter([out_features], bias_attr, is_bias=True)
@@ -42,6 +43,7 @@ class Bilinear(Layer):
     ) -> None:
         super().__init__()
         self._in1_features, self._in2_features, self._out_features = in1_features, in2_features, out_features
+        self._weight_attr, self._bias_attr = weight_attr, bias_attr
         self.weight = self.create_parameter([out_features, in1_features, in2_features], weight_attr)
         self.bias = (
             None if bias_attr is False else self.create_parameter([1, out_features], bias_attr, is_bias=True)

@@ -67,6 +67,7 @@ class LayerNorm(Layer):
         super().__init__(dtype=dtype_or_default(dtype))
         self._normalized_shape = list(as_integers(normalized_shape, "each size in normalized_shape"))
         self._epsilon = epsilon
+        self._weight_attr, self._bias_attr = weight_attr, bias_attr
         self.weight, self.bias = scale_and_shift(
             self.full_name(),
             math.prod(self._normalized_shape),
@@ -103,6 +104,7 @@ class GroupNorm(Layer):
         self._num_groups, self._num_channels = groups, channels
         self._epsilon, self._data_format = epsilon, data_format
         attributes = (weight_attr, bias_attr) if affine else (False, False)
+        self._weight_attr, self._bias_attr = weight_attr, bias_attr
         self.weight, self.bias = scale_and_shift(self.full_name(), channels, self._dtype, *attributes)
 
     def forward(self, input: Tensor) -> Variable:
@@ -133,6 +135,7 @@ class BatchNorm(Layer):
         is_channels_last(data_layout)
         super().__init__(dtype=statistics_dtype(dtype_or_default(dtype)))
         sized = (self.full_name(), num_channels, self._dtype)
+        self._param_attr, self._bias_attr = param_attr, bias_attr
         self.weight, self.bias = scale_and_shift(*sized, param_attr, bias_attr)
         self._mean, self._variance = running_statistics(*sized, moving_mean_name, moving_variance_name)
         self._mean.do_model_average = self._variance.do_model_average = do_model_average_for_mean_and_var
@@ -166,6 +169,7 @@ class _BatchNorm(Layer):
         is_channels_last(data_format)
         super().__init__(f"batch_norm{self._ranks[-1] - 2}d", statistics_dtype(dtype_or_default(None)))
         sized = (self.full_name(), num_features, self._dtype)
+        self._weight_attr, self._bias_attr = weight_attr, bias_attr
         self.weight, self.bias = scale_and_shift(*sized, weight_attr, bias_attr)
         names = (None, None) if name is None else (f"{name}_mean", f"{name}_variance")
         self._mean, self._variance = running_statistics(*sized, *names)
@@ -247,6 +251,7 @@ class _InstanceNorm(Layer):
         is_channels_last(data_format)
         super().__init__(f"instance_norm{self._ranks[-1] - 2}d", dtype_or_default(None))
         sized = (self.full_name(), num_features, self._dtype)
+        self._weight_attr, self._bias_attr = weight_attr, bias_attr
         self.scale, self.bias = scale_and_shift(*sized, weight_attr, bias_attr)
         self._num_features, self._momentum = num_features, momentum
         self._epsilon, self._data_format = epsilon, data_format

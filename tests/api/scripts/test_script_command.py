@@ -220,7 +220,7 @@ CHECKED = {
         pd.dataset.mnist.train()  # paddle.dataset.mnist.train is for downloading
         pd.base.dygraph.guard()  # paddle.fluid.dygraph.guard is for dynamic-graph mode
         pd.distributed.ProcessMesh([0])  # paddle.distributed.ProcessMesh is for auto-parallel
-        pd.to_tensor([1.0]).numpy()  # Tensor.numpy needs a value
+        pd.to_tensor([1.0]).numpy()
         x.reshape([-1]).cholesky()  # Paddle has Tensor.cholesky
         Linear(
             3,
@@ -282,3 +282,13 @@ def test_check_passes_a_module_that_only_imports_what_is_out_of_scope():
     status, out, errors = outcome(*OARLOCK, "--check", "-m", "tools.train")
     assert (status, errors) == (0, "oarlock: note: found no problems in 1 file\n")
     assert out.startswith("tools/train.py:1: note: can be imported, but paddle.jit is for")
+
+
+def test_marks_for_the_conversion_of_dynamic_graphs_change_nothing():
+    assert output_of("""
+        import paddle
+        from paddle.jit import not_to_static
+
+        with paddle.static.amp.fp16_guard():
+            print(not_to_static(abs) is paddle.jit.not_to_static()(abs) is abs, paddle.ones([1]).dtype)
+    """) == ["True float32"]
