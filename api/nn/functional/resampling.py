@@ -40,12 +40,12 @@ def as_lengths(value: Any, dimensions: int, what: str) -> list[Any]:
     sizes = as_sizes(value, dimensions, what)
     if any(isinstance(size, int) and size < 1 for size in sizes):
         raise ValueError(f"each of {what} must be at least 1, but it is {value!r}")
-    return [size if isinstance(size, int) else _at_least_one(cast_to(size, INT64), what) for size in sizes]
-
-
-def _at_least_one(size: Variable, what: str) -> Any:
-    """The same size, read from an op whose shape rule refuses 0. The check costs no kernel."""
     rule = f"each of {what} must be at least 1"
+    return [size if isinstance(size, int) else at_least_one(cast_to(size, INT64), rule) for size in sizes]
+
+
+def at_least_one(size: Variable, rule: str) -> Any:
+    """The same size, read from an op whose shape rule refuses 0. The check costs no kernel."""
     return (
         size_of(apply("narrow", full([size], False, BOOL), axis=0, start=1, length=size - 1, rule=rule), 0)
         + 1

@@ -13,7 +13,7 @@ from oarlock.graph.indexing import sizes_of
 from oarlock.graph.ops.windows.pooling import lowest
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.nn.functional.resampling import column, larger, numbers
+from oarlock.nn.functional.resampling import at_least_one, column, larger, numbers
 from oarlock.tensor.arranging import pad_axes
 
 _NO_PADDING = (0, 0, 0, 0)
@@ -107,6 +107,21 @@ def with_bias(x: Variable, bias: Variable | None) -> Variable:
     return x + tensor.unsqueeze(bias, [-1] * (x.ndim - 2))
 
 
+def _among_batch(x: Variable) -> Variable:
+    """Makes each pixel of the first axis an image.
+
+    A reshape works in row-major order, so this one has the channels last, where it moves no data.
+    """
+    return tensor.moveaxis(tensor.flatten(tensor.moveaxis(x, 1, -1), 0, 1), -1, 1)
+
+
+def _out_of_batch(result: Variable, x: Variable, positions: Any) -> Variable:
+    """The reverse of `_among_batch`, for a result with `positions` images for each of `x`."""
+    return tensor.moveaxis(
+        tensor.unflatten(tensor.moveaxis(result, 1, -1), 0, [size_of(x, 0), positions]), -1, 1
+    )
+
+
 def convolved(
     x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], groups: int, *zeros: Variable | None
 ) -> Variable:
@@ -123,14 +138,30 @@ def convolved(
         if (paddings := _paddings(x, geometry)) is None or 0 in x.shape[2:]:
             x, paddings = padded_on(x, _margins(x, geometry), fill), _NO_PADDING
         return apply(op_type, x, filter, *zeros, paddings=paddings, groups=groups, **_steps(geometry))
-    # Along the first axis, kernel offsets become channels, and output positions become images of the batch.
+    # Along the first axis, output positions become images of the batch.
     first, size = geometry[0], size_of(x, 2)
     if isinstance(positions := first.output_size(size), int) and positions < 1:
         raise ValueError(f"the window spans {first.span} pixels, which is more than the padded image has")
-    slabs = apply("gather", padded_on(x, [first.margins(size)], fill), first.pixels(positions), axis=2)
-    batch = tensor.flatten(tensor.flatten(tensor.moveaxis(slabs, 3, 1), 2, 3), 0, 1)
-    result = convolved(batch, tensor.flatten(filter, 1, 2), geometry[1:], groups, *zeros)
-    return tensor.moveaxis(tensor.unflatten(result, 0, [size_of(x, 0), positions]), 1, 2)
+    if not isinstance(positions, int):
+        positions = at_least_one(positions, "the window must fit into the padded image at least once")
+    canvas = padded_on(x, [first.margins(size)], fill)
+
+    def of_slabs(slabs: Variable, weights: Variable) -> Variable:
+        result = convolved(_among_batch(slabs), weights, geometry[1:], groups, *zeros)
+        return _out_of_batch(result, x, positions)
+
+    if not isinstance(first.kernel_size, int):
+        slabs = tensor.flatten(apply("gather", canvas, first.pixels(positions), axis=2), 1, 2)
+        return of_slabs(slabs, tensor.flatten(filter, 1, 2))
+    reach = (positions - 1) * first.stride + 1
+    starts = range(0, first.span, first.dilation)
+    shifted = [canvas[:, :, start : start + reach : first.stride] for start in starts]
+    if groups > 1:
+        # A convolution for each kernel offset keeps a depthwise one depthwise.
+        parts = [of_slabs(slabs, filter[:, :, offset]) for offset, slabs in enumerate(shifted)]
+        return sum(parts[1:], parts[0])
+    # Kernel offsets become the outer part of the channels, so channels-last pixels are copied whole.
+    return of_slabs(tensor.concat(shifted, 1), tensor.flatten(tensor.moveaxis(filter, 2, 1), 1, 2))
 
 
 def overlapped(patches: Variable, axis: int, along: AxisGeometry, size: Any) -> Variable:
@@ -176,12 +207,15 @@ def transposed(x: Variable, filter: Variable, geometry: Sequence[AxisGeometry], 
         whole = _transposed_planes(x, filter, [along._replace(pads=(0, 0)) for along in geometry], groups)
         return padded_on(whole, [(-before, -after) for before, after in margins])
     # Along the first axis, each pixel is an image of the batch, and each kernel offset has its own channels.
-    first, (batch, _, positions) = geometry[0]._replace(pads=(0, 0)), sizes_of(x, 0, 3)
-    slabs = tensor.flatten(tensor.moveaxis(x, 2, 1), 0, 1)
-    result = transposed(slabs, tensor.flatten(filter, 1, 2), geometry[1:], groups)
-    result = tensor.unflatten(tensor.unflatten(result, 1, [-1, first.kernel_size]), 0, [batch, positions])
-    whole = overlapped(tensor.moveaxis(result, 1, 3), 2, first, (positions - 1) * first.stride + first.span)
-    return padded_on(whole, [(-margins[0][0], -margins[0][1])])
+    first, positions = geometry[0]._replace(pads=(0, 0)), size_of(x, 2)
+    weights = tensor.flatten(tensor.moveaxis(filter, 2, 1), 1, 2)
+    result = _out_of_batch(transposed(_among_batch(x), weights, geometry[1:], groups), x, positions)
+    result = tensor.unflatten(
+        tensor.moveaxis(result, 1, -1), -1, [groups, first.kernel_size, size_of(filter, 1)]
+    )
+    patches = tensor.flatten(tensor.moveaxis(result, -2, 1), -2)
+    whole = overlapped(patches, 1, first, (positions - 1) * first.stride + first.span)
+    return padded_on(tensor.moveaxis(whole, -1, 1), [(-margins[0][0], -margins[0][1])])
 
 
 def _pooling(geometry: Sequence[AxisGeometry], paddings: Any, ceil_mode: bool) -> dict[str, Any]:
@@ -218,8 +252,8 @@ def _first_maxima_of_planes(x: Variable, geometry: Sequence[AxisGeometry], ceil_
 
 
 def _as_planes(x: Variable, inner: Variable) -> Variable:
-    """[N, C, first axis, all others], from a result for `x` with its first axis among the channels."""
-    return tensor.flatten(tensor.unflatten(inner, 1, sizes_of(x, 1, 3)), 3)
+    """[N, C, first axis, all others], from a result for `x` with its first axis among the batch."""
+    return tensor.flatten(_out_of_batch(inner, x, size_of(x, 2)), 3)
 
 
 def _with_one_column(along: AxisGeometry) -> list[AxisGeometry]:
@@ -235,7 +269,7 @@ def pooled(
         return tensor.squeeze(row, 2)
     if len(geometry) == 2:
         return _pooled_planes(op_type, x, geometry, ceil_mode, **options)
-    inner = pooled(op_type, tensor.flatten(x, 1, 2), geometry[1:], ceil_mode, **options)
+    inner = pooled(op_type, _among_batch(x), geometry[1:], ceil_mode, **options)
     if options.get("divisor") is not None:
         options["divisor"] = 1.0
     outer = pooled(op_type, _as_planes(x, inner), _with_one_column(geometry[0]), ceil_mode, **options)
@@ -248,7 +282,7 @@ def first_maxima(x: Variable, geometry: Sequence[AxisGeometry], ceil_mode: bool)
         return tensor.squeeze(first_maxima(tensor.unsqueeze(x, 2), _with_one_row(geometry), ceil_mode), 2)
     if len(geometry) == 2:
         return _first_maxima_of_planes(x, geometry, ceil_mode)
-    slabs = tensor.flatten(x, 1, 2)
+    slabs = _among_batch(x)
     inner = pooled("max_pool2d", slabs, geometry[1:], ceil_mode)
     planes = _as_planes(x, inner)
     depths = first_maxima(planes, _with_one_column(geometry[0]), ceil_mode) // size_of(planes, 3)

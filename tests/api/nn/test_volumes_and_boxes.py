@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from oarlock import nn, static
+from oarlock import CPUPlace, nn, static
 from oarlock.nn import functional as F
 from oarlock.vision import ops
 
@@ -42,6 +42,30 @@ def test_pooling_volumes(executor):
     picked = np.take_along_axis(volumes.reshape(2, 2, -1), mask.reshape(2, 2, -1), 2)
     np.testing.assert_array_equal(picked, maxima.reshape(2, 2, -1))
     np.testing.assert_allclose(halves, windows(volumes, 3, 2).sum((5, 6, 7)) / 2, atol=1e-5)
+
+
+def test_a_filter_of_unknown_depth_must_fit_the_volume():
+    x, filter = static.data("x", [1, 2, None, 2, 2]), static.data("filter", [1, 2, None, 2, 2])
+    y, executor = F.conv3d(x, filter), static.Executor(mode="reference")
+    feed = {"x": floats(1, 2, 3, 2, 2), "filter": floats(1, 2, 3, 2, 2)}
+    (result,) = executor.run(feed=feed, fetch_list=[y])
+    np.testing.assert_allclose(result.item(), np.vdot(*feed.values()), atol=1e-5)
+    with pytest.raises(ValueError, match="the window must fit"):
+        executor.run(feed=feed | {"x": floats(1, 2, 2, 2, 2)}, fetch_list=[y])
+
+
+def test_volumes_stay_channels_last_between_layers():
+    net = nn.Sequential(
+        nn.Conv3D(8, 8, 3),
+        nn.BatchNorm3D(8),
+        nn.MaxPool3D(2),
+        nn.Conv3DTranspose(8, 8, 2),
+        nn.Conv3D(8, 8, 2),
+    )
+    net.eval()
+    total = net(static.data("x", [2, 8, 6, 6, 6])).sum()
+    plan = static.plan(static.default_main_program(), CPUPlace(), fetch_list=[total])
+    assert len(plan.transforms) <= 1
 
 
 def test_layers_of_volumes_have_paddles_parameters():
