@@ -56,7 +56,9 @@ def medians(shape: tuple[int, ...], filter_shape: tuple[int, ...], stride: int, 
 def main() -> None:
     torch.set_num_threads(1)
     oarlock.set_num_threads(1)
-    print("| Input | Filter | Stride | With gradients | PyTorch | Forward | PyTorch |\n|---|---|" + "--:|" * 5)
+    print(
+        "| Input | Filter | Stride | With gradients | PyTorch | Forward | PyTorch |\n|---|---|" + "--:|" * 5
+    )
     for case in CASES:
         shapes = [" x ".join(map(str, shape)) for shape in case[:2]]
         print("|", " | ".join([*shapes, str(case[2]), *(f"{each:.1f}" for each in medians(*case))]), "|")
