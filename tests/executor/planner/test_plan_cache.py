@@ -16,7 +16,7 @@ from oarlock.graph.files import pickling
 from oarlock.graph.sizes import unknown_size
 from oarlock.kernels import disk_cache, registry
 from oarlock.kernels.cpu.codegen.target import using_target
-from oarlock.onnx import graphs
+from oarlock.onnx import specializations
 from support.onnx_models import FUNCTIONS, NESTED, SIZES, model_of
 from support.random_graph_checks import check_graph
 from support.random_graphs import random_graph
@@ -239,7 +239,7 @@ def wide(seed):
 
 @pytest.fixture
 def imported(monkeypatch):
-    return calls_of(monkeypatch, graphs, "import_model")
+    return calls_of(monkeypatch, specializations, "import_model")
 
 
 def load_and_run(path, *feeds, scope=None, **options):
