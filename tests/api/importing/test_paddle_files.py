@@ -165,8 +165,8 @@ def test_ops_of_old_versions_keep_their_rules(tmp_path):
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     ops = [
-        ("yolo_box", {"X": "x"}, {"Boxes": "a"}, {}),
-        ("yolo_box", {"X": "a"}, {"Boxes": "b"}, {}),
+        ("generate_proposals_v2", {"X": "x"}, {"Boxes": "a"}, {}),
+        ("generate_proposals_v2", {"X": "a"}, {"Boxes": "b"}, {}),
         ("relu", {"X": "b"}, {"Out": "c"}, {"novelty": 1, "use_quantizer": True, "op_device": "gpu"}),
         ("conv2d", {"Input": "c", "Filter": "w_2", "ResidualData": "x"}, {"Output": "d"}, {}),
         ("cast", {"X": "d"}, {"Out": "e"}, {"out_dtype": 23}),
@@ -177,7 +177,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     ]
     path = write_pdmodel(tmp_path / "m.pdmodel", FEEDS | {"n": ("int64", [1])}, WEIGHTS, ops, ["e"])
     assert assert_refused(path, "support: ", UnsupportedModelError).partition("support: ")[2].split("; ") == [
-        "op yolo_box (2 times)",
+        "op generate_proposals_v2 (2 times)",
         "relu with attribute novelty",
         "relu with attribute use_quantizer",
         "conv2d with input ResidualData",
