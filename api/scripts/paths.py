@@ -2,12 +2,14 @@
 
 import functools
 from types import ModuleType
+from typing import Any
 
 import oarlock
 from oarlock import framework, static, version
 from oarlock.compat import out_of_scope
 from oarlock.compat.missing import paddle_names
 from oarlock.io.batches import collate
+from oarlock.scripts.resnet import BasicBlock, BottleneckBlock, ResNet
 from oarlock.scripts.stubs import Stub
 
 # Paddle's source files, which scripts import from: their folder, the public module that has their names,
@@ -88,3 +90,8 @@ def add_paddle_paths() -> None:
         for name in paddle_names()[f"oarlock.{path}"].every - vars(_module(path)).keys():
             _add_stub(f"{path}.{name}")
     vars(_module("jit")).update(not_to_static=_not_to_static, ignore_module=lambda modules: None)
+    models: Any = _module("vision.models")
+    # Reading a stub's attribute makes a new stub, which the assignment keeps.
+    models.resnet = models.resnet
+    vars(models.resnet).update(BasicBlock=BasicBlock, BottleneckBlock=BottleneckBlock, ResNet=ResNet)
+    models.ResNet = vars(_module("vision"))["ResNet"] = ResNet

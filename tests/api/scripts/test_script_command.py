@@ -292,3 +292,17 @@ def test_marks_for_the_conversion_of_dynamic_graphs_change_nothing():
         with paddle.static.amp.fp16_guard():
             print(not_to_static(abs) is paddle.jit.not_to_static()(abs) is abs, paddle.ones([1]).dtype)
     """) == ["True float32"]
+
+
+def test_paddles_resnet_can_be_subclassed():
+    assert output_of("""
+        import paddle
+        from paddle.vision.models import resnet
+        from paddle.vision.models.resnet import BasicBlock, resnet50
+
+        class Trunk(resnet.ResNet):
+            def __init__(self):
+                super().__init__(BasicBlock, 18, num_classes=0, with_pool=False)
+
+        print(Trunk()(paddle.static.data("x", [None, 3, 64, 64])).shape)
+    """) == ["[-1, 512, 2, 2]"]
