@@ -204,7 +204,8 @@ def host_feed(variable: Variable, value: Any) -> HostArray:
         )
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    return np.require(_fitted(variable, array), requirements=["C", "A"])
+    array = _fitted(variable, array)
+    return np.require(array, requirements=["C", "A"])
 
 
 def _from_python(variable: Variable, value: Any) -> HostArray:
