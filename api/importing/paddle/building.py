@@ -25,6 +25,8 @@ from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, blamin
 
 # A program's file holds no weights, and the largest real ones have a few megabytes.
 _MOST_BYTES = 256 << 20
+# Paddle 3.3 declares some results of these to be float32, though they hold bools or indices when it runs.
+_MISDECLARED = ("equal_all", "unique", "unique_consecutive")
 
 # Each entry is a variable, a list of variables, or the error to raise on reading a value that could not be
 # built.
@@ -77,6 +79,8 @@ class _Builder:
     def __init__(self, model: Model, contents: Contents) -> None:
         self._model, self._contents = model, contents
         self._weight_names = {each.key: each.name for each in contents.weights}
+        # The values whose dtypes the file may have wrong: those that follow from an op of `_MISDECLARED`.
+        self._doubtful: set[Key] = set()
         # A loop's body may be built several times, and so may each loop inside it.
         self._nodes_left = min(MOST_NODES, 64 * _count(contents.nodes)) + MOST_NODES // 100
 
@@ -121,8 +125,7 @@ class _Builder:
 
     def _nesting_of(self, node: Node) -> Nesting:
         """Ops have no names, so the layer is the op's scope, else its weights' layer, else its output."""
-        read = (key for each in node.inputs if isinstance(each, Reference) for key in each.keys)
-        weights = (self._weight_names[key] for key in read if key in self._weight_names)
+        weights = (self._weight_names[key] for key in _keys_read(node) if key in self._weight_names)
         path = path_of_scope(node.name_scope) or path_of_weights(weights)
         written = (key for each in node.outputs for key in each.keys if self._contents.is_pdmodel)
         return Nesting(node.name_scope, node.name_scope or format_path(path) or str(next(written, "")), path)
@@ -150,6 +153,8 @@ class _Builder:
             types=node.types,
             blocks=[functools.partial(self._add_block, block, values) for block in node.blocks],
         )
+        if node.op in _MISDECLARED or not self._doubtful.isdisjoint(_keys_read(node)):
+            self._doubtful.update(key for output in node.outputs for key in output.keys)
         if results and isinstance(results[0], Variable) and len(node.types) == 1:
             results[0] = self._as_declared(results[0], node)
         for index, output in enumerate(node.outputs):
@@ -171,7 +176,7 @@ class _Builder:
     def _as_declared(self, result: Variable, node: Node) -> Variable:
         dtype, shape = node.types[0]
         if not self._contents.is_pdmodel:
-            if dtype != result.dtype.name:
+            if dtype != result.dtype.name and self._doubtful.isdisjoint(node.outputs[0].keys):
                 raise ValueError(f"the file declares a result of {dtype}, but it is {result.meta}")
         elif shape == (1,) and not result.ndim:
             # Before 2.5, Paddle had no 0-d tensors.
@@ -189,6 +194,10 @@ class _Builder:
             with builder.building(nesting=nesting), blaming(f"op {node.label} inside a block"):
                 self._add(node, values)
         return [_read(values, key) for key in block.results]
+
+
+def _keys_read(node: Node) -> Iterator[Key]:
+    return (key for each in node.inputs if isinstance(each, Reference) for key in each.keys)
 
 
 def _count(nodes: Sequence[Node]) -> int:

@@ -57,11 +57,24 @@ _form("matmul_v2:matmul", "X Y", trans_x="transpose_x", trans_y="transpose_y")
 _form("matmul", "X Y", transpose_X="transpose_x", transpose_Y="transpose_y")
 _form("mul bmm dot", "X Y")
 _form("einsum", "Operands*")
+_form("trunc lgamma digamma is_empty stanh logit conj matrix_power")
+_form("gammaln", "x", "out")
+_form("elementwise_fmax:fmax elementwise_fmin:fmin elementwise_heaviside:heaviside", "X Y")
+_form("kron equal_all dist", "X Y")
+_form("copysign bitwise_left_shift bitwise_right_shift", "x y", "out")
+_form("atan2", "X1 X2")
+_form("isclose allclose", "Input Other Rtol|.rtol Atol|.atol")
+_form("lerp", "X Y Weight")
+_form("masked_fill", "x mask value", "out")
+_form("addmm baddbmm", "Input X Y", Alpha="alpha", Beta="beta")
+_form("mv", "X Vec")
+_form("cross", "X Y", dim="axis")
+_form("multi_dot", "X*")
 
 # Reductions and searches.
 _form(
     "reduce_sum:sum reduce_mean:mean reduce_max:max reduce_min:min reduce_prod:prod reduce_all:all "
-    "reduce_any:any",
+    "reduce_any:any reduce_amax:amax reduce_amin:amin",
     "X .dim",
     keep_dim="keepdim",
     out_dtype="dtype",
@@ -72,6 +85,15 @@ _form("argsort", "X", "Out Indices")
 _form("top_k:topk top_k_v2:topk", "X K|.k", "Out Indices")
 _form("where_index:nonzero", "Condition")
 _form("masked_select", "X Mask", "Y")
+_form("frobenius_norm", "X .dim")
+_form("cumprod logcumsumexp")
+_form("cummax cummin", "x", "out indices")
+_form("kthvalue mode", "X", "Out Indices")
+_form("searchsorted", "SortedSequence Values")
+_form("bincount", "X Weights .minlength")
+_form("histogram", "X Weight")
+_form("unique", "X", "Out Indices Index Counts")
+_form("unique_consecutive", "X", "Out Index Counts")
 
 # Constants and sizes.
 _form("fill_constant:full_with_tensor", f"ValueTensor|.str_value|.value {_sizes('shape')}")
@@ -80,6 +102,16 @@ _form("fill_constant_batch_size_like:full_batch_size_like", "Input .str_value|.v
 _form("assign_value:listed_values", _VALUES)
 _form("range:arange", "Start End Step")
 _form("shape size:numel", "Input")
+_form("eye", ".num_rows .num_columns")
+_form("linspace", "Start Stop Num")
+_form("logspace", "Start Stop Num Base")
+
+# Random draws.
+_form("empty gaussian_random:gaussian randint", _sizes("shape"))
+_form("uniform_random:uniform", f"{_sizes('shape')} .min .max")
+_form("randperm", "")
+_form("bernoulli gumbel_softmax")
+_form("multinomial", "X .num_samples")
 
 # Movement.
 _form("assign share_data tril triu tril_triu flip flatten2 flatten_contiguous_range:flatten")
@@ -109,6 +141,19 @@ _form("index_select", "X Index", dim="axis")
 _form("take_along_axis", "Input Index", "Result", Axis="axis")
 _form("pad", "X .pad_value")
 _form("pad3d", "X Paddings|.paddings", value="pad_value")
+_form("diag_v2:diag shard_index")
+_form("diag_embed trace diagonal", "Input")
+_form("broadcast_tensors", "X*", "Out*")
+_form("crop_tensor:crop", "X Shape|ShapeTensor*|.shape Offsets|OffsetsTensor*|.offsets")
+_form("multiplex", "X* Ids")
+_form("repeat_interleave", "X RepeatsTensor", Repeats="repeats", dim="axis")
+_form(
+    "put_along_axis", "Input Index Value", "Result", Axis="axis", Reduce="reduce", Include_self="include_self"
+)
+_form("scatter", "X Ids Updates")
+_form("scatter_nd_add", "X Index Updates")
+_form("index_add", "X Index AddValue")
+_form("index_put", "x indices* value", "out")
 
 # Layers.
 _form("relu relu6 sigmoid silu swish gelu elu celu selu mish softplus softsign softshrink logsigmoid")
@@ -122,6 +167,20 @@ _form("one_hot_v2:one_hot", "X depth_tensor|.depth")
 _form("batch_norm sync_batch_norm:batch_norm", "X Mean Variance Scale Bias", "Y", data_layout="data_format")
 _form("layer_norm group_norm instance_norm", "X Scale Bias", "Y", data_layout="data_format")
 _form("rnn", "Input PreState* WeightList* SequenceLength", "Out DropoutState State*")
+_form("maxout")
+_form("bilinear_tensor_product:bilinear", "X Y Weight Bias")
+_form("sequence_mask", "X MaxLenTensor|.maxlen", "Y")
+
+# Losses.
+_form("accuracy", "Out Indices Label", "Accuracy")
+_form("label_smooth", "X PriorDist")
+_form("log_loss", "Predicted Labels", "Loss")
+_form("huber_loss", "X Y", "Out Residual")
+_form("bce_loss", "X Label")
+_form("kldiv_loss", "X Target", "Loss")
+_form("nll_loss", "X Label Weight")
+_form("sigmoid_cross_entropy_with_logits", "X Label pos_weight")
+_form("softmax_with_cross_entropy:cross_entropy_with_softmax", "Logits Label", "Softmax Loss")
 
 # Images.
 _form("conv2d depthwise_conv2d conv3d", "Input Filter", "Output")

@@ -5,6 +5,7 @@ from oarlock.importing.paddle.ops import (  # noqa: F401
     constants,
     control_flow,
     detection,
+    functions,
     images,
     layers,
     movement,

@@ -22,6 +22,7 @@ _BINARY = (
     *("add", "subtract", "multiply", "maximum", "minimum", "remainder", "floor_divide", "fmax", "fmin"),
     *("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal", "atan2"),
     *("logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"),
+    "heaviside",
 )
 
 

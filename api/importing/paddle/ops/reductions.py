@@ -77,6 +77,19 @@ def p_norm(
     return total.reshape([1] * x.ndim) if keepdim else total
 
 
+@imports("frobenius_norm")
+def frobenius_norm(
+    x: Variable,
+    axes: Sizes = (),
+    *,
+    keep_dim: bool = False,
+    reduce_all: bool = False,
+    out_dtype: Literal[None] = None,
+) -> Variable:
+    listed = [] if reduce_all else known_sizes(axes, "axes")
+    return tensor.sqrt(tensor.sum(tensor.square(x), listed or None, keepdim=bool(keep_dim)))
+
+
 @imports("norm")
 def l2_normalize(x: Variable, *, axis: int, epsilon: float = 1e-10) -> Variable:
     return x / tensor.sqrt(tensor.sum(tensor.square(x), axis, keepdim=True) + epsilon)
