@@ -204,8 +204,8 @@ def host_feed(variable: Variable, value: Any) -> HostArray:
         )
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    array = _fitted(variable, array)
-    return np.require(array, requirements=["C", "A"])
+    fitted: HostArray = _fitted(variable, array)
+    return np.require(fitted, requirements=["C", "A"])
 
 
 def _from_python(variable: Variable, value: Any) -> HostArray:

@@ -173,6 +173,11 @@ TABLE = [
     ("F.conv2d F.conv2d_transpose", "image, filters, vector"),
     ("F.avg_pool1d F.max_pool1d F.adaptive_avg_pool1d F.adaptive_max_pool1d", "cube, 2"),
     ("F.avg_pool2d F.max_pool2d F.adaptive_avg_pool2d F.adaptive_max_pool2d", "image, 2"),
+    ("F.avg_pool3d F.max_pool3d F.adaptive_avg_pool3d F.adaptive_max_pool3d", "volume, 2"),
+    ("F.conv3d F.conv3d_transpose", "volume, filters.unsqueeze(2), vector"),
+    ("F.local_response_norm", "image, 3"),
+    ("F.affine_grid", "image[:, 0, :2, :3], [2, 1, 3, 4]"),
+    ("F.grid_sample", "image, image[..., :2]"),
     ("F.interpolate F.upsample", "image, [4, 7], mode='bilinear'"),
     ("F.pad F.zeropad2d", "image, [1, 0, 2, 1]"),
     # Losses and distances.
