@@ -195,11 +195,22 @@ TABLE = [
     ("F.nll_loss", "cube, columns.T.tile([1, 2])[:, :4], reduction='none'"),
     ("F.binary_cross_entropy", "mask.astype('float32'), shares, reduction='none'"),
     ("metric.accuracy", "x, ids.reshape([3, 1]), 2"),
+    ("F.ctc_loss", "image[0, :, :3], columns[:, :1].astype('int32'), ids + 2, ids * 0 + 1, 2, 'none'"),
+    ("F.gather_tree", "columns.reshape([3, 1, 2]), points.reshape([3, 1, 2]) % 2"),
     ("F.dice_loss", "shares, ids.reshape([3, 1])"),
     ("F.soft_margin_loss F.hinge_embedding_loss", "x, y.sign()"),
     ("F.margin_ranking_loss", "x, y, z.sign()"),
     ("F.cosine_embedding_loss", "x, y, z[:, 0].sign()"),
     ("F.triplet_margin_loss", "x, y, z"),
+]
+# These are saved only in a .json, since a .pdmodel's control flow cannot be loaded.
+ARRAYS = [
+    ("tensor.array_length", "tensor.create_array('float32', [x, y])"),
+    (
+        "tensor.array_read",
+        "tensor.array_write(z, ids[1:2], tensor.create_array('float32', [x, y])), ids[1:2]",
+    ),
+    ("doublings", "x, ids[:1]"),
 ]
 # These have no fixed values, so only their shapes and dtypes can be compared.
 DRAWS = [
@@ -229,6 +240,19 @@ def older_op(kind, inputs, slot="Out", result="float32", **attributes):
     return out
 
 
+def doublings(x, count):
+    """A loop that reads and writes an array."""
+    paddle = sys.modules["paddle"]
+    arrays, control = paddle.tensor, paddle.static.nn
+    array = arrays.array_write(x, zero := paddle.zeros([1], "int64"))
+
+    def body(position, array):
+        return position + 1, arrays.array_write(arrays.array_read(array, position) * 2, position + 1, array)
+
+    last, array = control.while_loop(lambda position, _: position < count, body, [zero, array])
+    return last, paddle.stack(array), paddle.concat(array, 1), array[0], array[-1]
+
+
 def calls(table):
     return [f"{name}({each})" for names, *arguments in table for name in names.split() for each in arguments]
 
@@ -241,8 +265,9 @@ def export(prefix):
     static, results, is_pir = paddle.static, {}, paddle.framework.in_pir_mode()
     with static.program_guard(program := static.Program(), static.Program()):
         feeds = {name: static.data(name, each.shape, each.dtype.name) for name, each in FEEDS.items()}
-        names = vars(paddle) | feeds | {"F": paddle.nn.functional, "np": np, "older_op": older_op}
-        for call in calls(TABLE + DRAWS + ([] if is_pir else OLDER_OPS)):
+        names = vars(paddle) | feeds | {"F": paddle.nn.functional, "np": np}
+        names |= {"older_op": older_op, "doublings": doublings}
+        for call in calls(TABLE + DRAWS + (ARRAYS if is_pir else OLDER_OPS)):
             try:
                 made = eval(call, names)
             except Exception:

@@ -2,13 +2,14 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import paddle_calls
 import pytest
-from paddle_calls import DRAWS, FEEDS, TABLE, calls
+from paddle_calls import ARRAYS, DRAWS, FEEDS, TABLE, calls
 
 import oarlock
 from oarlock import static
@@ -37,8 +38,9 @@ def test_every_function_has_a_call():
         for name in module.__all__
         if inspect.isroutine(getattr(module, name))
     }
-    called = {call.partition("(")[0].removeprefix("tensor.") for call in calls(TABLE + DRAWS)}
-    assert ours - called == WITHOUT_A_CALL
+    called = set(re.findall(r"([\w.]+)\(", " ".join(calls(ARRAYS))))
+    called |= {call.partition("(")[0] for call in calls(TABLE + DRAWS)}
+    assert ours - {each.removeprefix("tensor.") for each in called} == WITHOUT_A_CALL
 
 
 @pytest.mark.parametrize(("suffix", "least"), [(".json", 480), (".pdmodel", 360)])

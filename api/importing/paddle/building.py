@@ -22,13 +22,14 @@ from oarlock.importing.paddle.pdmodel import read_pdmodel
 from oarlock.importing.paddle.pir import read_json
 from oarlock.importing.paddle.table import DTypeName, imports, significant
 from oarlock.importing.problems import MOST_NODES, MOST_RANK, ModelError, blaming
+from oarlock.tensor.array import TensorArray
 
 # A program's file holds no weights, and the largest real ones have a few megabytes.
 _MOST_BYTES = 256 << 20
 # Paddle 3.3 declares some results of these to be float32, though they hold bools or indices when it runs.
 _MISDECLARED = ("equal_all", "unique", "unique_consecutive")
 
-# Each entry is a variable, a list of variables, or the error to raise on reading a value that could not be
+# Each entry is a variable, a list of variables, a tensor array, or the error to raise on reading a value that could not be
 # built.
 Values: TypeAlias = ChainMap[Key, Any]
 
@@ -118,6 +119,8 @@ class _Builder:
         model.refuse_if_incomplete()
         with blaming("its outputs"):
             results = [(_read(values, key), name) for key, name in contents.fetches]
+            if any(isinstance(result, TensorArray) for result, _ in results):
+                raise ValueError("one is a tensor array; stack or concatenate it before the model is saved")
             fetches = [model.output(result, name) if name else result for result, name in results]
             if contents.is_pdmodel:
                 self._name_the_rest(values, {name for _, name in results})
@@ -151,6 +154,7 @@ class _Builder:
             *inputs,
             attributes=significant(importer, node.attributes),
             types=node.types,
+            writes_arrays=_writes_arrays(node),
             blocks=[functools.partial(self._add_block, block, values) for block in node.blocks],
         )
         if node.op in _MISDECLARED or not self._doubtful.isdisjoint(_keys_read(node)):
@@ -164,7 +168,9 @@ class _Builder:
                 values.update(dict.fromkeys(output.keys, unbuilt))
                 continue
             members = result if isinstance(result, list) else [result]
-            if not all(isinstance(each, Variable) and each.ndim <= MOST_RANK for each in members):
+            if not isinstance(result, TensorArray) and not all(
+                isinstance(each, Variable) and each.ndim <= MOST_RANK for each in members
+            ):
                 raise ValueError(f"its results must be tensors of at most {MOST_RANK} axes")
             if output.is_list and len(members) != len(output.keys):
                 raise ValueError(f"it makes {len(members)} tensors, but names {len(output.keys)}")
@@ -198,6 +204,11 @@ class _Builder:
 
 def _keys_read(node: Node) -> Iterator[Key]:
     return (key for each in node.inputs if isinstance(each, Reference) for key in each.keys)
+
+
+def _writes_arrays(node: Node) -> bool:
+    inner = (each for block in node.blocks for each in block.nodes)
+    return any(each.op == "array_write_" or _writes_arrays(each) for each in inner)
 
 
 def _count(nodes: Sequence[Node]) -> int:

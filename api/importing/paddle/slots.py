@@ -168,10 +168,12 @@ _form("batch_norm sync_batch_norm:batch_norm", "X Mean Variance Scale Bias", "Y"
 _form("layer_norm group_norm instance_norm", "X Scale Bias", "Y", data_layout="data_format")
 _form("rnn", "Input PreState* WeightList* SequenceLength", "Out DropoutState State*")
 _form("maxout")
+_form("gather_tree", "Ids Parents")
 _form("bilinear_tensor_product:bilinear", "X Y Weight Bias")
 _form("sequence_mask", "X MaxLenTensor|.maxlen", "Y")
 
 # Losses.
+_form("warpctc", "Logits Label LogitsLength LabelLength", "Loss")
 _form("accuracy", "Out Indices Label", "Accuracy")
 _form("label_smooth", "X PriorDist")
 _form("log_loss", "Predicted Labels", "Loss")

@@ -1,7 +1,8 @@
 """The table of importers for Paddle's ops, and the attributes that need none.
 
 An importer has the name and the operands that its op has in Paddle 3. Besides attributes it may take `types`,
-what the file declares of its first output, and `blocks`, each a function that appends that block's ops.
+what the file declares of its first output, `blocks`, each a function that appends that block's ops, and
+`writes_arrays`, whether any of those writes a tensor array.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from oarlock.importing.table import Importer, Table
 
-imports = Table("types", "blocks")
+imports = Table("types", "blocks", "writes_arrays")
 
 Ints: TypeAlias = tuple[int, ...]
 DTypeName: TypeAlias = Literal[

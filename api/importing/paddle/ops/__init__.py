@@ -2,6 +2,7 @@
 
 from oarlock.importing.paddle.ops import (  # noqa: F401
     arithmetic,
+    arrays,
     constants,
     control_flow,
     detection,

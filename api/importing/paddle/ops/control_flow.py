@@ -1,14 +1,17 @@
 """Lists of tensors, branches and loops, as a .json has them."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from oarlock.arguments import as_variable
 from oarlock.graph.ops.loops import Yield, append_while
 from oarlock.graph.program import Variable
 from oarlock.importing.branches import append_branches, can_wait, failing_if
 from oarlock.importing.paddle.table import imports
 from oarlock.importing.problems import ModelError
 from oarlock.importing.values import known
+from oarlock.tensor.array import TensorArray
+from oarlock.tensor.array_loops import append_while_with_arrays
 
 Blocks: TypeAlias = Sequence[Callable[[Sequence[Variable]], list[Variable]]]
 
@@ -37,8 +40,17 @@ def if_(condition: Variable, *, blocks: Blocks) -> list[Variable]:
 
 
 @imports("while")
-def while_(condition: Variable, *first: Variable, blocks: Blocks) -> list[Variable]:
+def while_(condition: Variable, *first: Variable, blocks: Blocks, writes_arrays: bool) -> list[Any]:
     (body,) = blocks
+    if writes_arrays or any(isinstance(each, TensorArray) for each in first):
+
+        def advance(values: list[Any]) -> list[Any]:
+            return body(values[1:])
+
+        # The condition is carried as the first variable, since the body computes it.
+        return append_while_with_arrays(lambda values: as_variable(values[0]), advance, [condition, *first])[
+            1:
+        ]
 
     def step(values: list[Variable]) -> Yield:
         goes_on, *following = body(values)

@@ -203,6 +203,12 @@ def _accuracy(scores: Variable, indices: Variable, label: Variable) -> Variable:
     return tensor.mean(tensor.any(indices == label.reshape([-1, 1]), 1).astype("float32"))
 
 
+def _warpctc(log_probs: Variable, labels: Variable, **options: Any) -> Variable:
+    return tensor.unsqueeze(functional.ctc_loss(log_probs, labels, reduction="none", **options), 1)
+
+
+delegate("warpctc", _warpctc, "log_probs labels input_lengths label_lengths", blank=int, norm_by_times=bool)
+delegate("gather_tree", functional.gather_tree, "ids parents")
 delegate("accuracy", _accuracy, "scores indices label")
 delegate("maxout", functional.maxout, groups=int, axis=int)
 delegate("bilinear", functional.bilinear, "x1 x2 weight bias")
