@@ -1,6 +1,6 @@
-"""A call of each function that Oarlock covers, and their export by Paddle: `paddle_calls.py PREFIX`.
+"""A call of each function that Oarlock covers, and their export by Paddle: `paddle_calls.py FOLDER`.
 
-It writes one model of all the calls, and Paddle's results. FLAGS_enable_pir_api=0 makes it a `.pdmodel`.
+It writes models of many calls each, and Paddle's results. FLAGS_enable_pir_api=0 makes it write `.pdmodel`.
 """
 
 import sys
@@ -257,17 +257,16 @@ def calls(table):
     return [f"{name}({each})" for names, *arguments in table for name in names.split() for each in arguments]
 
 
-def export(prefix):
+def export(prefix, chosen):
     """Saves the model, and each result under the name `call #position`, in the order of the outputs."""
-    import paddle
-
-    paddle.enable_static()
+    paddle = sys.modules["paddle"]
     static, results, is_pir = paddle.static, {}, paddle.framework.in_pir_mode()
     with static.program_guard(program := static.Program(), static.Program()):
         feeds = {name: static.data(name, each.shape, each.dtype.name) for name, each in FEEDS.items()}
         names = vars(paddle) | feeds | {"F": paddle.nn.functional, "np": np}
         names |= {"older_op": older_op, "doublings": doublings}
-        for call in calls(TABLE + DRAWS + (ARRAYS if is_pir else OLDER_OPS)):
+        # With PIR off, Paddle refuses to save an input that no output needs.
+        for call in chosen if is_pir else [*FEEDS, *chosen]:
             try:
                 made = eval(call, names)
             except Exception:
@@ -285,4 +284,10 @@ def export(prefix):
 
 
 if __name__ == "__main__":
-    export(sys.argv[1])
+    import paddle
+
+    paddle.enable_static()
+    every = calls(TABLE + DRAWS + (ARRAYS if paddle.framework.in_pir_mode() else OLDER_OPS))
+    # The time that Paddle takes to save and run a program grows with the square of its size.
+    for start in range(0, len(every), 60):
+        export(f"{sys.argv[1]}/calls{start}", every[start : start + 60])

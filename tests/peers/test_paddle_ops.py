@@ -43,30 +43,29 @@ def test_every_function_has_a_call():
     assert ours - {each.removeprefix("tensor.") for each in called} == WITHOUT_A_CALL
 
 
-@pytest.mark.parametrize(("suffix", "least"), [(".json", 480), (".pdmodel", 360)])
+@pytest.mark.parametrize(("suffix", "least"), [(".json", 510), (".pdmodel", 380)])
 def test_the_calls_that_paddle_saved_give_its_results(suffix, least, tmp_path):
     environment = os.environ | {"FLAGS_enable_pir_api": str(int(suffix == ".json"))}
-    # Paddle takes seconds to find which ops of so large a program can run side by side.
-    environment |= {"FLAGS_new_executor_serial_run": "1", "FLAGS_enable_pir_in_executor_trace_run": "1"}
-    command = [sys.executable, paddle_calls.__file__, tmp_path / "calls"]
+    command = [sys.executable, paddle_calls.__file__, tmp_path]
     child = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert child.returncode == 0, child.stderr
-    expected, executor = (
-        np.load(tmp_path / "calls.npz"),
-        static.Executor(oarlock.CPUPlace(), mode="reference"),
-    )
-    program, fed, fetches = static.load_inference_model(tmp_path / f"calls{suffix}", executor)
-    results = executor.run(program, {name: FEEDS[name] for name in fed}, fetches)
+    executor, expected, results = static.Executor(oarlock.CPUPlace(), mode="reference"), {}, {}
+    for path in tmp_path.glob(f"*{suffix}"):
+        expected |= (theirs := dict(np.load(path.with_suffix(".npz"))))
+        program, fed, fetches = static.load_inference_model(path, executor)
+        results.update(
+            zip(theirs, executor.run(program, {name: FEEDS[name] for name in fed}, fetches), strict=True)
+        )
     assert len(results) >= least
     drawn, different = calls(DRAWS), {}
-    for (name, theirs), ours in zip(expected.items(), results, strict=True):
+    for name, ours in results.items():
+        theirs = expected[name]
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not (
             name.partition(" #")[0] in drawn or np.allclose(ours, theirs, 1e-4, 1e-5, equal_nan=True)
         ):
             different[name] = ours, theirs
     assert not different
-    by_name = dict(zip(expected, results, strict=True))
-    assert np.all(abs(by_name["uniform([2, 3], 'float64', 5.0, 6.0) #0"] - 5.5) <= 0.5)
-    assert np.all(abs(by_name["normal(5.0, 0.01, [2]) #0"] - 5) < 0.1)
-    assert set(by_name["randint(3, 5, [2], 'int32') #0"]) <= {3, 4}
-    assert sorted(by_name["randperm(4) #0"]) == [0, 1, 2, 3]
+    assert np.all(abs(results["uniform([2, 3], 'float64', 5.0, 6.0) #0"] - 5.5) <= 0.5)
+    assert np.all(abs(results["normal(5.0, 0.01, [2]) #0"] - 5) < 0.1)
+    assert set(results["randint(3, 5, [2], 'int32') #0"]) <= {3, 4}
+    assert sorted(results["randperm(4) #0"]) == [0, 1, 2, 3]

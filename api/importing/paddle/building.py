@@ -29,8 +29,8 @@ _MOST_BYTES = 256 << 20
 # Paddle 3.3 declares some results of these to be float32, though they hold bools or indices when it runs.
 _MISDECLARED = ("equal_all", "unique", "unique_consecutive")
 
-# Each entry is a variable, a list of variables, a tensor array, or the error to raise on reading a value that could not be
-# built.
+# Each entry is a variable, a list of variables, a tensor array, or the error to raise on reading a value
+# that could not be built.
 Values: TypeAlias = ChainMap[Key, Any]
 
 
