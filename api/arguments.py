@@ -1,5 +1,6 @@
 """Turning what a user passes into what an op takes, or saying what is wrong with it."""
 
+import contextlib
 import numbers
 import operator
 from collections.abc import Sequence
@@ -29,7 +30,19 @@ def as_variable(value: object, what: str = "the input") -> Variable:
     )
 
 
+def _constant_integers(variable: Variable, what: str) -> list[int]:
+    """Paddle takes an axis as a tensor. We can if it is a constant, since ranks are fixed while building."""
+    if variable.dtype.kind in "iu" and variable.ndim <= 1:
+        with contextlib.suppress(TypeError):
+            return [int(each) for each in variable.numpy().flat]
+    raise TypeError(
+        f"{what} must be a Python or NumPy integer, or a tensor of constant integers, but it is {variable!r}"
+    )
+
+
 def as_integer(value: Any, what: str) -> int:
+    if isinstance(value, Variable) and value.meta.size == 1:
+        return _constant_integers(value, what)[0]
     try:
         return operator.index(value)
     except TypeError:
@@ -52,6 +65,8 @@ def as_sequence(value: Any) -> list[Any]:
 
 
 def as_integers(values: Any, what: str) -> tuple[int, ...]:
+    if isinstance(values, Variable):
+        return tuple(_constant_integers(values, what))
     return tuple(as_integer(value, what) for value in as_sequence(values))
 
 

@@ -175,6 +175,7 @@ TABLE = [
     ("F.avg_pool2d F.max_pool2d F.adaptive_avg_pool2d F.adaptive_max_pool2d", "image, 2"),
     ("F.avg_pool3d F.max_pool3d F.adaptive_avg_pool3d F.adaptive_max_pool3d", "volume, 2"),
     ("F.conv3d F.conv3d_transpose", "volume, filters.unsqueeze(2), vector"),
+    ("F.fold", "cube, [3, 3], 2", "cube, [3, 2], 2, [2, 1], [1, 0, 0, 1]"),
     ("F.local_response_norm", "image, 3"),
     ("F.affine_grid", "image[:, 0, :2, :3], [2, 1, 3, 4]"),
     ("F.grid_sample", "image, image[..., :2]"),
@@ -265,8 +266,8 @@ def export(prefix, chosen):
         feeds = {name: static.data(name, each.shape, each.dtype.name) for name, each in FEEDS.items()}
         names = vars(paddle) | feeds | {"F": paddle.nn.functional, "np": np}
         names |= {"older_op": older_op, "doublings": doublings}
-        # With PIR off, Paddle refuses to save an input that no output needs.
-        for call in chosen if is_pir else [*FEEDS, *chosen]:
+        # Paddle refuses to save an input that no output needs.
+        for call in [*FEEDS, *chosen]:
             try:
                 made = eval(call, names)
             except Exception:

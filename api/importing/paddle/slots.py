@@ -199,7 +199,7 @@ for _mode in ("nearest", "linear", "bilinear", "bicubic", "trilinear"):
     )
 _form("pixel_shuffle pixel_unshuffle channel_shuffle")
 _form("shuffle_channel:channel_shuffle", group="groups")
-_form("unfold", "X", "Y")
+_form("unfold fold", "X", "Y")
 _form("affine_grid", "Theta OutputShape|.output_shape", "Output")
 _form("grid_sampler:grid_sample", "X Grid", "Output")
 

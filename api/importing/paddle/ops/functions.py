@@ -210,6 +210,9 @@ def _warpctc(log_probs: Variable, labels: Variable, **options: Any) -> Variable:
 delegate("warpctc", _warpctc, "log_probs labels input_lengths label_lengths", blank=int, norm_by_times=bool)
 delegate("gather_tree", functional.gather_tree, "ids parents")
 delegate("accuracy", _accuracy, "scores indices label")
+delegate(
+    "fold", functional.fold, output_sizes=Ints, kernel_sizes=Ints, strides=Ints, paddings=Ints, dilations=Ints
+)
 delegate("maxout", functional.maxout, groups=int, axis=int)
 delegate("bilinear", functional.bilinear, "x1 x2 weight bias")
 delegate("sequence_mask", _sequence_mask, "x maxlen:size", out_dtype=DTypeName)

@@ -1,4 +1,4 @@
-"""Inputs that are declared or fed loosely, as Paddle's scripts do, where only one thing can be meant."""
+"""Inputs and axes that are given loosely, as in scripts for Paddle, where only one thing can be meant."""
 
 import numpy as np
 import pytest
@@ -52,3 +52,22 @@ def test_an_input_may_be_declared_again_if_nothing_differs():
     for other in (([None, 3],), ([None, 2], "int64"), ([None, 2], "float32", 1)):
         with pytest.raises(ValueError, match="already has a variable"):
             static.data("x", *other)
+
+
+def test_an_axis_may_be_a_constant_tensor():
+    values, x = np.arange(24, dtype="float32").reshape(2, 3, 4), static.data("x", [2, 3, 4])
+    one, both = oarlock.full([1], 2, "int32") - 1, oarlock.to_tensor([0, 2])
+    fetches = [x.sum(one), x.max(both), x.mean([one, 2]), x.argmax(one), x.unsqueeze(one)]
+    expected = [values.sum(1), values.max((0, 2)), values.mean((1, 2)), values.argmax(1), values[:, None]]
+    results = static.Executor(oarlock.CPUPlace(), mode="reference").run(
+        feed={"x": values}, fetch_list=fetches
+    )
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_an_axis_that_is_fed_drawn_or_a_float_is_refused():
+    x = static.data("x", [2, 3])
+    for axis in (static.data("axis", [1], "int64"), oarlock.randint(0, 2), oarlock.to_tensor(1.0)):
+        with pytest.raises(TypeError, match="or a tensor of constant integers"):
+            x.sum(axis)
