@@ -175,7 +175,7 @@ TABLE = [
     ("F.avg_pool2d F.max_pool2d F.adaptive_avg_pool2d F.adaptive_max_pool2d", "image, 2"),
     ("F.avg_pool3d F.max_pool3d F.adaptive_avg_pool3d F.adaptive_max_pool3d", "volume, 2"),
     ("F.conv3d F.conv3d_transpose", "volume, filters.unsqueeze(2), vector"),
-    ("F.fold", "cube, [3, 3], 2", "cube, [3, 2], 2, [2, 1], [1, 0, 0, 1]"),
+    ("F.fold", "cube, [3, 3], 2", "cube, [3, 3], 2, [2, 1], [1, 0]"),
     ("F.local_response_norm", "image, 3"),
     ("F.affine_grid", "image[:, 0, :2, :3], [2, 1, 3, 4]"),
     ("F.grid_sample", "image, image[..., :2]"),
