@@ -308,3 +308,14 @@ def test_the_layer_of_an_op_is_its_scope_or_that_of_its_weights_or_its_output(tm
         ("y", ()),
         ("y", ()),  # The copy that has the output's name.
     ]
+
+
+def test_an_op_that_maps_to_a_function_is_checked_like_any_other(tmp_path):
+    def model(op, inputs, attributes):
+        return write_pdmodel(
+            tmp_path / "m.pdmodel", FEEDS, WEIGHTS, [(op, inputs, {"Out": "y"}, attributes)], ["y"]
+        )
+
+    backwards = model("cumprod", {"X": "x"}, {"dim": 0, "reverse": True})
+    assert_refused(backwards, "cumprod with attribute reverse = True", UnsupportedModelError)
+    assert_refused(model("kron", {"X": "x"}, {}), "kron.*'y'")
