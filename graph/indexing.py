@@ -11,6 +11,7 @@ from oarlock.graph.builder import (
     apply,
     building,
     current_block,
+    elementwise,
     full,
     literal,
     marked_as,
@@ -47,6 +48,16 @@ def as_value(value: Any, dtype: DType) -> Variable:
         for extreme in (array.min(), array.max()):
             exact_number(extreme.item(), dtype)
     return as_value(literal(array), dtype)
+
+
+def larger(first: Any, second: Any) -> Any:
+    are_known = isinstance(first, int) and isinstance(second, int)
+    return max(first, second) if are_known else elementwise("maximum", first, second)
+
+
+def smaller(first: Any, second: Any) -> Any:
+    are_known = isinstance(first, int) and isinstance(second, int)
+    return min(first, second) if are_known else elementwise("minimum", first, second)
 
 
 def sizes_of(x: Variable, start: int = 0, end: int | None = None) -> list[Any]:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from oarlock.graph.builder import apply, as_index, elementwise
+from oarlock.graph.builder import apply, as_index
 from oarlock.graph.dtypes import INDICES
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static, normalize_axis
 from oarlock.importing.values import integers, known, rearranged_from
-from oarlock.nn.functional.resampling import larger as larger
 
 
 def entries(sizes: Variable, what: str) -> list[Any]:
@@ -46,11 +45,6 @@ def as_shape(sizes: Variable, what: str) -> Any:
 def is_exactly(size: Any, number: int) -> bool:
     """Whether a size is known to be that number."""
     return isinstance(size, int) and size == number
-
-
-def smaller(first: Any, second: Any) -> Any:
-    are_known = isinstance(first, int) and isinstance(second, int)
-    return min(first, second) if are_known else elementwise("minimum", first, second)
 
 
 def distinct_axes(axes: tuple[int, ...], rank: int) -> list[int]:

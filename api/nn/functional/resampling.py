@@ -75,11 +75,6 @@ def in_cheapest_order(old: Sequence[Any], new: Sequence[Any]) -> list[int]:
     return shrinking + [at for at in reversed(range(len(old))) if at not in shrinking]
 
 
-def larger(first: Any, second: Any) -> Any:
-    are_known = isinstance(first, int) and isinstance(second, int)
-    return max(first, second) if are_known else elementwise("maximum", first, second)
-
-
 def numbers(count: Any, dtype: Any = INT64) -> Variable:
     return apply("arange", start=0, end=count, step=1, dtype=dtype)
 

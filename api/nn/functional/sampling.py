@@ -9,10 +9,10 @@ from oarlock.arguments import Shape, Tensor, as_sequence, as_variable
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.definition import require_dtype
 from oarlock.graph.dtypes import FLOAT64, FLOATS, INT64
-from oarlock.graph.indexing import sizes_of
+from oarlock.graph.indexing import larger, sizes_of
 from oarlock.graph.program import Variable
 from oarlock.nn.functional.formats import as_sizes
-from oarlock.nn.functional.resampling import as_real, column, cubic, larger, numbers
+from oarlock.nn.functional.resampling import as_real, column, cubic, numbers
 from oarlock.tensor.elementwise import widened
 
 __all__ = ["affine_grid", "grid_sample"]

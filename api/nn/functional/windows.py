@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from oarlock import tensor
 from oarlock.graph.builder import apply, full, size_of
-from oarlock.graph.indexing import sizes_of
+from oarlock.graph.indexing import larger, sizes_of
 from oarlock.graph.ops.windows.pooling import lowest
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import same_size
-from oarlock.nn.functional.resampling import at_least_one, column, larger, numbers
+from oarlock.nn.functional.resampling import at_least_one, column, numbers
 from oarlock.tensor.arranging import pad_axes
 
 _NO_PADDING = (0, 0, 0, 0)

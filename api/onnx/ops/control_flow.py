@@ -11,13 +11,12 @@ from oarlock import tensor
 from oarlock.arguments import Array
 from oarlock.graph.builder import apply, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT32, INT64
-from oarlock.graph.indexing import sizes_of
+from oarlock.graph.indexing import sizes_of, smaller
 from oarlock.graph.ops.loops import Yield, append_scan, append_while
 from oarlock.graph.program import Variable
 from oarlock.importing.branches import append_branches, can_wait, failing_if
 from oarlock.importing.model import constant, current_model
 from oarlock.importing.problems import ModelError
-from oarlock.importing.shapes import smaller
 from oarlock.importing.values import known
 from oarlock.onnx.containers import (
     EarlierElements,

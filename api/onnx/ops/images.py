@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BYTES, FLOAT32, INT64
-from oarlock.graph.indexing import sizes_of
+from oarlock.graph.indexing import larger, sizes_of, smaller
 from oarlock.graph.program import Variable
-from oarlock.importing.shapes import entries, is_exactly, larger, smaller
+from oarlock.importing.shapes import entries, is_exactly
 from oarlock.nn.functional.windows import (
     AxisGeometry,
     convolved,

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias
 from oarlock import tensor
 from oarlock.graph.builder import apply, as_index, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOATS, INT64, accumulator_dtype
-from oarlock.graph.indexing import combine_along_axis, flat_positions, gather_at, sizes_of
+from oarlock.graph.indexing import combine_along_axis, flat_positions, gather_at, larger, sizes_of, smaller
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.importing.shapes import distinct_axes, entries, is_exactly, larger, only_entry, smaller
+from oarlock.importing.shapes import distinct_axes, entries, is_exactly, only_entry
 from oarlock.importing.values import integers
 from oarlock.nn.functional.resampling import numbers
 from oarlock.onnx.reading import dtype_of

@@ -9,12 +9,12 @@ from oarlock import tensor
 from oarlock.arguments import Array
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
-from oarlock.graph.indexing import sizes_of
+from oarlock.graph.indexing import larger, sizes_of, smaller
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import is_static, may_be_negative, normalize_axis
 from oarlock.importing.casts import wrapping_cast
 from oarlock.importing.model import constant, current_model
-from oarlock.importing.shapes import as_shape, distinct_axes, entries, is_exactly, larger, only_entry, smaller
+from oarlock.importing.shapes import as_shape, distinct_axes, entries, is_exactly, only_entry
 from oarlock.importing.values import integers, known
 from oarlock.onnx.reading import dtype_of
 from oarlock.onnx.table import Ints, imports

@@ -6,11 +6,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
+from oarlock.graph.indexing import larger, smaller
 from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import exact_divide, is_static
 from oarlock.importing.settings import floats
-from oarlock.importing.shapes import distinct_axes, entries, is_exactly, larger, smaller
+from oarlock.importing.shapes import distinct_axes, entries, is_exactly
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.resampling import numbers
 from oarlock.onnx.table import Floats, Ints, imports

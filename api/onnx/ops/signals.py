@@ -6,9 +6,10 @@ from typing import Any
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, full, size_of
 from oarlock.graph.dtypes import FLOAT64
+from oarlock.graph.indexing import smaller
 from oarlock.graph.program import Variable
 from oarlock.graph.sizes import normalize_axis
-from oarlock.importing.shapes import only_entry, smaller
+from oarlock.importing.shapes import only_entry
 from oarlock.importing.values import integers
 from oarlock.nn.functional.resampling import as_real, column, numbers
 from oarlock.onnx.reading import TensorProto, dtype_of

@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from oarlock import tensor
 from oarlock.graph.builder import cast_to, size_of
+from oarlock.graph.indexing import larger
 from oarlock.graph.program import Variable
 from oarlock.importing.paddle.operands import Sizes, known_sizes, sizes
 from oarlock.importing.paddle.table import Ints, imports
-from oarlock.importing.shapes import is_exactly, larger
+from oarlock.importing.shapes import is_exactly
 from oarlock.nn import functional
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.formats import FORMATS, Windows, pixel_axes

@@ -9,13 +9,13 @@ import numpy as np
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, DType
+from oarlock.graph.indexing import larger, smaller
 from oarlock.graph.ops.norms import statistics_dtype
 from oarlock.graph.ops.sized import scaled_size
 from oarlock.graph.program import Variable
 from oarlock.importing.paddle.operands import sizes
 from oarlock.importing.paddle.table import imports
 from oarlock.importing.settings import floats
-from oarlock.importing.shapes import larger, smaller
 from oarlock.nn.functional import resampling
 from oarlock.nn.functional.formats import FORMATS, pixel_axes
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from oarlock import tensor
 from oarlock.graph.builder import apply, cast_to, size_of
 from oarlock.graph.dtypes import INT64
+from oarlock.graph.indexing import larger
 from oarlock.graph.ops.activations import widened
 from oarlock.graph.program import Variable
-from oarlock.importing.shapes import larger, only_entry
+from oarlock.importing.shapes import only_entry
 from oarlock.nn import functional
 from oarlock.nn.functional.attention import swap_heads
 from oarlock.onnx.ops.attention import for_each_head
