@@ -246,14 +246,20 @@ def test_draws_have_the_right_mean(case, mean, place):
         (resize(None, scales(2, 2), ints(4, 4)), ModelError, "either scales or sizes"),
         (resize(None, scales(2, np.nan)), ModelError, "must be positive"),
         (resize(None, scales(2, 2), mode="area"), UnsupportedModelError, "mode = 'area'"),
-        (one_node("Squeeze", LINE), UnsupportedModelError, "Squeeze with no axes.*shapes="),
-        (
-            one_node("Resize", IMAGE, scales(1, 1, 2, 2), fed=2, opset=10),
-            UnsupportedModelError,
-            "scales known",
-        ),
     ],
 )
 def test_what_cannot_be_imported_is_named(case, error, message, load):
     with pytest.raises(error, match=message):
         load(case[0])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        one_node("Squeeze", floats(2, 1, 3)),
+        one_node("Resize", IMAGE, scales(1, 1, 2, 2), fed=2, opset=10),
+    ],
+)
+def test_a_form_that_depends_on_the_feed(case, place):
+    model, feed = case
+    compare(backend.prepare(model, place).run(feed), model, feed)
