@@ -24,3 +24,5 @@ class Initialization:
         self.declared_at = now()
         # The scope tensors that it has initialized. If a tensor is erased, its successor counts as new.
         self.has_run_for: weakref.WeakSet[object] = weakref.WeakSet()
+        # The main programs that have computed the first value from itself, as in `w.set_value(w * 0.5)`.
+        self.adjusted_by: weakref.WeakSet[object] = weakref.WeakSet()

@@ -14,6 +14,11 @@ def spelled_in_place(function: Callable[..., Any], name: str) -> Callable[..., A
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
+        # Alone among them, Paddle's index_put_ writes its argument in a static program too.
+        if name == "index_put_":
+            x = arguments[0] if arguments else options["x"]
+            x[...] = function(*arguments, **options)
+            return x
         warnings.warn(
             f"in a static program {name} leaves its argument as it was, so use its result", stacklevel=2
         )

@@ -1,14 +1,58 @@
 """Computing a variable outside a run of its own program: in the startup program, or while building."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 from oarlock.arguments import Array
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope
+from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Operator, Program, Variable
+from oarlock.graph.program import Block, Operator, Program, Variable
+
+# For each block, by the name of state: how many ops the block had when that state was last given a value.
+_set_at: WeakKeyDictionary[Block, dict[str, int]] = WeakKeyDictionary()
+# For each program that ops are recomputed in: the name of the key that stands for a random op's own.
+_keys: WeakKeyDictionary[Program, WeakKeyDictionary[Operator, str]] = WeakKeyDictionary()
+
+
+def awaits(variable: Variable, startup: Program, scope: Scope) -> bool:
+    """Whether `startup` has yet to give the variable its first value in `scope`."""
+    initialization = startup.initializations.get(variable.name)
+    if initialization is None or is_kept(startup, variable.name, scope):
+        return False
+    return scope.held(variable.name) not in initialization.has_run_for
+
+
+def note_new_value(state: Variable) -> None:
+    _set_at.setdefault(state.block, {})[state.name] = len(state.block.ops)
+
+
+def state_behind(variable: Variable, ops: Sequence[Operator]) -> dict[str, Variable]:
+    """The state that `variable` comes from. None of it may have been set since `ops` were appended."""
+    found = {variable.name: variable} if variable.persistable else {}
+    set_at = _set_at.get(variable.block, {})
+    for op in ops:
+        for each in op.input_variables:
+            if op in variable.block.ops[: set_at.get(each.name, 0)]:
+                raise ValueError(
+                    f"{variable!r} was computed from {each.name!r} before that was given another value, and "
+                    "the earlier one is gone; compute it again, or keep a copy with numpy.array(get_value())"
+                )
+            if each.persistable and each.name != RANDOM_STATE:
+                found[each.name] = each
+    return found
+
+
+def _key_for(op: Operator) -> Variable:
+    """One key for each op, so that all that is computed from one random tensor sees the same numbers."""
+    block = builder.current_block()
+    names = _keys.setdefault(block.program, WeakKeyDictionary())
+    if op not in names:
+        names[op] = next_key().name
+    return block.var(names[op])
 
 
 def ops_behind(variable: Variable, reason: str) -> list[Operator]:
@@ -35,7 +79,7 @@ def recompute(variable: Variable, ops: Iterable[Operator]) -> Variable:
     clones: dict[str, Variable] = {}
     for op in ops:
         if RANDOM_STATE in op.input_arg_names:
-            clones[op.outputs[0].name] = next_key()
+            clones[op.outputs[0].name] = _key_for(op)
             continue
         inputs = {slot: [clones.get(each.name, each) for each in op.inputs[slot]] for slot in op.inputs}
         attributes = builder.given_attributes(op.definition, inputs, op.attributes)

@@ -1,15 +1,18 @@
 """How parameters get their first values, which the startup program computes."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from oarlock import tensor
 from oarlock.arguments import as_integer, as_number, require_instance
+from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, DType
 from oarlock.graph.program import Variable
+from oarlock.nn.early_values import awaits, note_new_value
 from oarlock.tensor.creation import full
 from oarlock.tensor.random import gaussian, uniform
 
@@ -49,6 +52,16 @@ class Initializer:
             )
         with builder.program_guard(startup):
             tensor.assign(self.values(tuple(own.shape), own.dtype), own)
+        if awaits(own, startup, global_scope()):
+            startup.initializations[own.name].adjusted_by.clear()
+            note_new_value(param)
+        else:
+            # A model that is built again, for testing, must not lose the weights that it was trained to.
+            warnings.warn(
+                f"{own.name!r} has a value already and keeps it, since an initializer acts only when the "
+                "startup program gives a new one; set_value acts at once",
+                stacklevel=2,
+            )
 
 
 class Constant(Initializer):

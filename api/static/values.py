@@ -1,5 +1,6 @@
 """The methods by which a program or a variable reads and writes its state in a scope, or a constant."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,19 @@ import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.executor.runtime.scope import Scope, global_scope, scope_guard
-from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder
 from oarlock.graph.hooks import extend
 from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.kernels.tensor import Tensor
-from oarlock.nn.early_values import constant_value, evaluate, ops_behind, recompute
+from oarlock.nn.early_values import (
+    awaits,
+    constant_value,
+    evaluate,
+    note_new_value,
+    ops_behind,
+    recompute,
+    state_behind,
+)
 from oarlock.saving import saved_state
 from oarlock.static.saving import set_program_state
 from oarlock.tensor.creation import assign
@@ -37,12 +45,31 @@ def get_value(variable: Variable, scope: Scope | None = None) -> Tensor:
     return held
 
 
-def _awaits(variable: Variable, startup: Program, scope: Scope) -> bool:
-    """Whether `startup` has yet to give the variable its first value in `scope`."""
-    initialization = startup.initializations.get(variable.name)
-    if initialization is None or is_kept(startup, variable.name, scope):
-        return False
-    return scope.held(variable.name) not in initialization.has_run_for
+def _computed(variable: Variable, value: Variable, scope: Scope) -> Array | None:
+    """The array to set at once, or None if it is left to the startup program."""
+    ops, startup = ops_behind(value, "set_value takes no feed"), builder.default_startup_program()
+    sources, initialization = state_behind(value, ops), startup.initializations.get(variable.name)
+    if initialization is not None and variable.name in sources:
+        initialization.adjusted_by.add(variable.block.program)
+        if len(initialization.adjusted_by) > 1:
+            warnings.warn(
+                f"{variable.name!r} is shared with another program, which has computed it from itself too, "
+                "so both changes apply; build the model once, and use clone(for_test=True)",
+                stacklevel=3,
+            )
+    missing = [name for name, each in sources.items() if awaits(each, startup, scope)]
+    if awaits(variable, startup, scope):
+        with builder.program_guard(startup):
+            assign(recompute(value, ops), startup.global_block().var(variable.name))
+        # State that has its value is read at once as well, since it may change before the startup run.
+        if missing or not sources:
+            return None
+    elif missing:
+        raise ValueError(
+            f"{variable.name!r} has a value already, so set_value acts at once, but {missing[0]!r} has none "
+            "yet; run the startup program first"
+        )
+    return evaluate(value, ops, scope)
 
 
 def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> None:
@@ -54,15 +81,12 @@ def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> Non
         raise TypeError(f"set_value takes an array, a tensor or a variable, but got {type(value).__name__}")
     _require_state(variable)
     if isinstance(value, Variable):
-        ops, startup = ops_behind(value, "set_value takes no feed"), builder.default_startup_program()
-        if _awaits(variable, startup, _or_global(scope)):
-            with builder.program_guard(startup):
-                assign(recompute(value, ops), startup.global_block().var(variable.name))
-            return
-        value = evaluate(value, ops, _or_global(scope))
-    array = np.asarray(value)
-    saved_state.matching([variable], {variable.name: array}, (), "the value")
-    _or_global(scope).tensor_for(variable.name).set(array)
+        value = _computed(variable, value, _or_global(scope))
+    if value is not None:
+        array = np.asarray(value)
+        saved_state.matching([variable], {variable.name: array}, (), "the value")
+        _or_global(scope).tensor_for(variable.name).set(array)
+    note_new_value(variable)
 
 
 def _constant(variable: Variable) -> Array:

@@ -110,7 +110,10 @@ class TensorArray(Joinable):
     def read(self, position: Integer) -> Variable:
         self._announce(position, is_write=False)
         if not self.history:
-            raise IndexError("nothing has been written to the array, so it cannot be read")
+            raise IndexError(
+                "nothing has been written to the array, so it cannot be read; if a loop reads what its "
+                "earlier iterations write, write a first element before the loop"
+            )
         if isinstance(position, int):
             possible = [each for each in self.history if known_position(each) in (position, None)]
             if possible and known_position(possible[-1]) == position and isinstance(self.length, int):

@@ -81,6 +81,76 @@ def test_set_value_of_a_variable_acts_at_once_on_state_that_has_its_value():
     assert (value(given), value(started)) == (6, 7)
 
 
+def parameters(*values):
+    return [
+        oarlock.create_parameter([1], "float32", default_initializer=initializer.Constant(v)) for v in values
+    ]
+
+
+def test_index_put_writes_its_argument_as_paddles_does():
+    x = static.data("x", [2]) * 1
+    before = x + 0
+    x.index_put_((oarlock.to_tensor([1]),), oarlock.full([1], 9.0))
+    assert [each.tolist() for each in run(before, x + 0, x=np.ones(2, "float32"))] == [[1, 1], [1, 9]]
+
+
+@pytest.mark.parametrize("is_started", [False, True])
+def test_set_value_refuses_what_was_computed_from_an_earlier_value(is_started):
+    first, second = parameters(1, 2)
+    if is_started:
+        start()
+    copy = first.clone()
+    first.set_value(second)
+    with pytest.raises(ValueError, match="before that was given another value"):
+        second.set_value(copy)
+
+
+def test_set_value_reads_given_state_as_it_is_at_the_call():
+    source, target, unstarted = parameters(1, 2, 3)
+    source.set_value(np.array([5], "float32"))
+    target.set_value(source * 2)
+    source.set_value(source * 3)
+    with pytest.raises(ValueError, match="has none yet"):
+        source.set_value(unstarted)
+    start()
+    assert (value(source), value(target)) == (15, 10)
+
+
+def test_first_values_from_one_random_tensor_agree():
+    (first, second), drawn = parameters(1, 2), oarlock.rand([1])
+    first.set_value(drawn)
+    second.set_value(-drawn)
+    start()
+    assert value(first) == -value(second)
+
+
+def test_an_initializer_warns_if_the_parameter_keeps_its_value():
+    given, started = parameters(1, 2)
+    given.set_value(np.array([5], "float32"))
+    with pytest.warns(UserWarning, match="keeps it"):
+        initializer.Constant(3)(given)
+    start()
+    with pytest.warns(UserWarning, match="keeps it"):
+        initializer.Constant(3)(started)
+    assert (value(given), value(started)) == (5, 2)
+
+
+def test_a_model_that_is_built_twice_warns_if_it_scales_a_weight_twice():
+    def build(initializes):
+        with static.program_guard(static.Program()), oarlock.utils.unique_name.guard():
+            (weight,) = parameters(8)
+            if initializes:
+                initializer.Constant(8)(weight)
+            weight.set_value(weight / 2)
+        return weight
+
+    weights = [build(True), build(True)]
+    with pytest.warns(UserWarning, match="both changes apply"):
+        build(False)
+    start()
+    assert value(weights[0]) == 2
+
+
 def test_first_values_that_could_not_take_effect_are_refused():
     weight, x = oarlock.create_parameter([1], "float32"), static.data("x", [1])
     with pytest.raises(ValueError, match="cannot depend on 'x'"):
