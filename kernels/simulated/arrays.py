@@ -11,7 +11,7 @@ from oarlock.graph.places import Place
 from oarlock.kernels.context import HostArray
 
 _METADATA = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags")
-_ARRANGING = "astype copy reshape ravel transpose swapaxes squeeze"
+_ARRANGING = "astype copy reshape ravel transpose swapaxes squeeze view"
 _METHODS = f"{_ARRANGING} sum prod mean max min argmax argmin any all cumsum clip".split()
 
 

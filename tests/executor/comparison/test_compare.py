@@ -135,7 +135,7 @@ def test_the_default_tolerance_follows_the_narrowest_float_on_the_way(x):
 
 
 def test_a_fault_in_a_rewrite_is_seen_although_fetching_would_turn_it_off(x, monkeypatch):
-    (attention,) = RULES["softmax"]
+    _, attention = RULES["softmax"]
 
     def wrong_attention(graph, node):
         match = attention(graph, node)

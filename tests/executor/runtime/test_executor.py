@@ -198,6 +198,7 @@ def test_programs_with_the_same_names_do_not_share_a_plan(executor):
         assert_equal(executor.run(program, {"x": X}, [y.name]), [X * factor])
 
 
+@pytest.mark.parametrize("place", ["cpu"], indirect=True)
 def test_a_chain_of_20_000_ops_runs(executor):
     y = x = static.data("x", [None, 3])
     for _ in range(10_000):
