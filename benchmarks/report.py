@@ -7,7 +7,7 @@ from services import MEMORY, SERVICES, Served
 from timing import format_seconds
 from worker import Start
 
-ROW = "{:<24}{:<20}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
+ROW = "{:<24}{:<24}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
 PEERS = ("jax", "torch", "torch-compile", "onnxruntime", "openvino")
 
 

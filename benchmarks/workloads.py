@@ -417,6 +417,14 @@ MODELS = {
     "minilm_1x16": Workload(sentences, (1, 16), (1, 13), download=downloads.minilm),
     "minilm_1x128": Workload(sentences, (1, 128), (1, 131), download=downloads.minilm),
     "minilm_8x128": Workload(sentences, (8, 128), (7, 117), download=downloads.minilm),
+    # The file has ONNX Runtime's own ops.
+    "minilm_optimised": Workload(
+        sentences,
+        (1, 128),
+        (1, 131),
+        download=lambda: downloads.exported("minilm_optimised"),
+        packages=("oarlock", "onnxruntime"),
+    ),
     # The detector's sides must be multiples of 32.
     "ocr_detector": Workload(
         image, (1, 3, 640, 640), (1, 3, 608, 736), download=lambda: downloads.pp_ocr_onnx("det")
@@ -436,14 +444,6 @@ INFERENCE = {
     # It always takes 30 seconds of sound.
     "whisper_encoder": Workload(
         image, (1, 80, 3000), (1, 80, 3000), download=lambda: downloads.exported("whisper_encoder")
-    ),
-    # The file has ONNX Runtime's own ops.
-    "minilm_optimised": Workload(
-        sentences,
-        (1, 128),
-        (1, 131),
-        download=lambda: downloads.exported("minilm_optimised"),
-        packages=("oarlock", "onnxruntime"),
     ),
     "piper": Workload(phonemes, (1, 100), (1, 113), download=downloads.piper),
 }
