@@ -1,6 +1,7 @@
 """Convolution and its transpose, as layers."""
 
 import math
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from oarlock.arguments import Shape, Tensor, as_integer, refuse
@@ -209,7 +210,21 @@ class Conv3D(_Convolution):
         return conv3d(self._padded(x), self.weight, self.bias, **self._options())
 
 
-class Conv1DTranspose(_Convolution):
+class _TransposedConvolution(_Convolution):
+    _function: Callable[..., Variable]
+    output_padding: Extent
+
+    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
+        """An `output_size` takes the place of the layer's `output_padding`."""
+        extra = self.output_padding if output_size is None else 0
+        return self._function(
+            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
+        )
+
+
+class Conv1DTranspose(_TransposedConvolution):
+    _function = staticmethod(conv1d_transpose)
+
     def __init__(
         self,
         in_channels: SupportsIndex,
@@ -232,15 +247,10 @@ class Conv1DTranspose(_Convolution):
         self._in_channels, self._out_channels = in_channels, out_channels
         self._configure(stride, padding, dilation, groups, data_format)
 
-    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
-        """An `output_size` takes the place of the layer's `output_padding`."""
-        extra = self.output_padding if output_size is None else 0
-        return conv1d_transpose(
-            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
-        )
 
+class Conv2DTranspose(_TransposedConvolution):
+    _function = staticmethod(conv2d_transpose)
 
-class Conv2DTranspose(_Convolution):
     def __init__(
         self,
         in_channels: SupportsIndex,
@@ -263,15 +273,10 @@ class Conv2DTranspose(_Convolution):
         self._in_channels, self._out_channels = in_channels, out_channels
         self._configure(stride, padding, dilation, groups, data_format)
 
-    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
-        """An `output_size` takes the place of the layer's `output_padding`."""
-        extra = self.output_padding if output_size is None else 0
-        return conv2d_transpose(
-            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
-        )
 
+class Conv3DTranspose(_TransposedConvolution):
+    _function = staticmethod(conv3d_transpose)
 
-class Conv3DTranspose(_Convolution):
     def __init__(
         self,
         in_channels: SupportsIndex,
@@ -293,13 +298,6 @@ class Conv3DTranspose(_Convolution):
         self.output_padding = output_padding
         self._in_channels, self._out_channels = in_channels, out_channels
         self._configure(stride, padding, dilation, groups, data_format)
-
-    def forward(self, x: Tensor, output_size: Shape | None = None) -> Variable:
-        """An `output_size` takes the place of the layer's `output_padding`."""
-        extra = self.output_padding if output_size is None else 0
-        return conv3d_transpose(
-            x, self.weight, self.bias, output_padding=extra, output_size=output_size, **self._options()
-        )
 
 
 class Flatten(Layer):

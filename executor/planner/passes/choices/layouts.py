@@ -37,6 +37,7 @@ def choose_layouts(flow: Dataflow) -> None:
         orders.update(output.meta.axis_order for output in node.outputs)
         if node.key.layout != ANY_LAYOUT:
             orders.update(axis_order(node.key.layout, value.meta.rank) for _, value in node.reads())
+    # The channels-last orders of all ranks are one choice, for which that of an image stands.
     for order in sorted({_at_rank(each, len(TO_CHANNELS_LAST)) or each for each in orders if each}):
         layouts = {
             rank: (layout_name(None, rank), layout_name(own, rank))
