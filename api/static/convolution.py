@@ -1,6 +1,8 @@
 """Convolution as functions that make their own parameters. `use_cudnn` does not choose the kernel."""
 
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, SupportsIndex
 
 from oarlock.arguments import Shape
 from oarlock.graph import unique_name
@@ -16,6 +18,7 @@ from oarlock.nn.functional.formats import (
     known_channels,
     pixel_axes,
 )
+from oarlock.nn.initializer import Initializer
 from oarlock.nn.layers.convolution import describe_filter, transposed_filter
 from oarlock.nn.parameters import Attribute, new_parameter
 from oarlock.tensor.elementwise import activate
@@ -23,8 +26,70 @@ from oarlock.tensor.elementwise import activate
 __all__ = ["conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose"]
 
 
-def _bias(owner: str, channels: SupportsIndex, images: Variable, attr: Attribute) -> Variable | None:
-    return None if attr is False else new_parameter(owner, [channels], images.dtype, attr, is_bias=True)
+class _Options(NamedTuple):
+    """The arguments that all four functions take."""
+
+    stride: Extent
+    padding: Padding
+    dilation: Extent
+    groups: SupportsIndex | None
+    param_attr: Attribute
+    bias_attr: Attribute
+    act: str | None
+    name: str | None
+    data_format: str
+
+    @property
+    def group_count(self) -> SupportsIndex:
+        return 1 if self.groups is None else self.groups
+
+
+def _apply(
+    function: Callable[..., Variable],
+    kind: str,
+    images: Variable,
+    num_filters: SupportsIndex,
+    shape: Sequence[int],
+    options: _Options,
+    initializer: Initializer | None = None,
+) -> Variable:
+    """Calls `function` with a new filter of `shape` and a new bias, which are named after `kind`."""
+    owner = options.name or unique_name.generate(kind)
+    weight = new_parameter(owner, shape, images.dtype, options.param_attr, default_initializer=initializer)
+    bias = None
+    if options.bias_attr is not False:
+        bias = new_parameter(owner, [num_filters], images.dtype, options.bias_attr, is_bias=True)
+    geometry = {"stride": options.stride, "padding": options.padding, "dilation": options.dilation}
+    with calls.inside(owner):
+        result = function(
+            images, weight, bias, groups=options.group_count, data_format=options.data_format, **geometry
+        )
+        return activate(result, options.act)
+
+
+def _convolve(
+    kind: str, images: Variable, num_filters: SupportsIndex, filter_size: Extent, options: _Options
+) -> Variable:
+    rank, channels = images.ndim - 2, known_channels(images, options.data_format)
+    shape, initializer = describe_filter(channels, num_filters, filter_size, options.group_count, rank)
+    function = convolution.conv2d if rank == 2 else convolution.conv3d
+    return _apply(function, kind, images, num_filters, shape, options, initializer)
+
+
+def _convolve_transposed(
+    kind: str,
+    images: Variable,
+    num_filters: SupportsIndex,
+    output_size: Shape | None,
+    filter_size: Extent | None,
+    options: _Options,
+) -> Variable:
+    rank, channels = images.ndim - 2, known_channels(images, options.data_format)
+    if filter_size is None:
+        filter_size = _fitting_window(images, output_size, options)
+    shape = transposed_filter(channels, num_filters, filter_size, options.group_count, rank)
+    function = convolution.conv2d_transpose if rank == 2 else convolution.conv3d_transpose
+    return _apply(partial(function, output_size=output_size), kind, images, num_filters, shape, options)
 
 
 def conv2d(
@@ -43,19 +108,11 @@ def conv2d(
     data_format: str = "NCHW",
 ) -> Variable:
     images = as_batch(input, 2)
-    channels = known_channels(images, data_format)
-    # These are Paddle's names, by which checkpoints find the parameters. They differ for `groups` of None and
-    # 1.
-    is_depthwise = channels == groups and not use_cudnn
-    groups = 1 if groups is None else groups
-    shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 2)
-    owner = name or unique_name.generate("depthwise_conv2d" if is_depthwise else "conv2d")
-    weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
-    bias = _bias(owner, num_filters, images, bias_attr)
-    with calls.inside(owner):
-        return activate(
-            convolution.conv2d(images, weight, bias, stride, padding, dilation, groups, data_format), act
-        )
+    # These are Paddle's names, by which checkpoints find the parameters. A `groups` of None is not 1 here.
+    is_depthwise = known_channels(images, data_format) == groups and not use_cudnn
+    kind = "depthwise_conv2d" if is_depthwise else "conv2d"
+    options = _Options(stride, padding, dilation, groups, param_attr, bias_attr, act, name, data_format)
+    return _convolve(kind, images, num_filters, filter_size, options)
 
 
 def conv3d(
@@ -73,39 +130,21 @@ def conv3d(
     name: str | None = None,
     data_format: str = "NCDHW",
 ) -> Variable:
-    images = as_batch(input, 3)
-    channels = known_channels(images, data_format)
-    groups = 1 if groups is None else groups
-    shape, initializer = describe_filter(channels, num_filters, filter_size, groups, 3)
-    owner = name or unique_name.generate("conv3d")
-    weight = new_parameter(owner, shape, images.dtype, param_attr, default_initializer=initializer)
-    bias = _bias(owner, num_filters, images, bias_attr)
-    with calls.inside(owner):
-        return activate(
-            convolution.conv3d(images, weight, bias, stride, padding, dilation, groups, data_format), act
-        )
+    options = _Options(stride, padding, dilation, groups, param_attr, bias_attr, act, name, data_format)
+    return _convolve("conv3d", as_batch(input, 3), num_filters, filter_size, options)
 
 
-def _fitting_window(
-    images: Variable,
-    output_size: Shape | None,
-    padding: Padding,
-    stride: Extent,
-    dilation: Extent,
-    data_format: str,
-) -> list[int]:
+def _fitting_window(images: Variable, output_size: Shape | None, options: _Options) -> list[int]:
     """The largest filter with which a transposed convolution can give `output_size`."""
-    windows = Windows(images.ndim - 2, data_format)
-    paddings, sizes = (
-        windows.paddings(padding),
-        [images.shape[axis] for axis in pixel_axes(images, data_format)],
-    )
+    windows = Windows(images.ndim - 2, options.data_format)
+    paddings = windows.paddings(options.padding)
+    sizes = [images.shape[axis] for axis in pixel_axes(images, options.data_format)]
     wanted: list[Any] = [None] if output_size is None else as_sizes(output_size, len(sizes), "output_size")
     if isinstance(paddings, str) or -1 in sizes or not all(isinstance(size, int) for size in wanted):
         raise ValueError(
             "give filter_size, or numbers for output_size, padding and the input's height and width"
         )
-    strides, dilations = windows.pair(stride, "stride"), windows.pair(dilation, "dilation")
+    strides, dilations = windows.pair(options.stride, "stride"), windows.pair(options.dilation, "dilation")
     margins = map(sum, zip(paddings[::2], paddings[1::2], strict=True))
     return [
         (size - (positions - 1) * step + margin - 1) // max(gap, 1) + 1
@@ -131,18 +170,10 @@ def conv2d_transpose(
 ) -> Variable:
     """Without a `filter_size`, that follows from `output_size`."""
     images = as_batch(input, 2)
-    channels = known_channels(images, data_format)
-    is_depthwise = channels == groups == num_filters and not use_cudnn
-    groups = 1 if groups is None else groups
-    if filter_size is None:
-        filter_size = _fitting_window(images, output_size, padding, stride, dilation, data_format)
-    shape = transposed_filter(channels, num_filters, filter_size, groups, 2)
-    owner = name or unique_name.generate("depthwise_conv2d_transpose" if is_depthwise else "conv2d_transpose")
-    weight = new_parameter(owner, shape, images.dtype, param_attr)
-    bias = _bias(owner, num_filters, images, bias_attr)
-    options = (stride, padding, 0, dilation, groups, output_size, data_format)
-    with calls.inside(owner):
-        return activate(convolution.conv2d_transpose(images, weight, bias, *options), act)
+    is_depthwise = known_channels(images, data_format) == groups == num_filters and not use_cudnn
+    kind = "depthwise_conv2d_transpose" if is_depthwise else "conv2d_transpose"
+    options = _Options(stride, padding, dilation, groups, param_attr, bias_attr, act, name, data_format)
+    return _convolve_transposed(kind, images, num_filters, output_size, filter_size, options)
 
 
 def conv3d_transpose(
@@ -163,14 +194,5 @@ def conv3d_transpose(
 ) -> Variable:
     """Without a `filter_size`, that follows from `output_size`."""
     images = as_batch(input, 3)
-    channels = known_channels(images, data_format)
-    groups = 1 if groups is None else groups
-    if filter_size is None:
-        filter_size = _fitting_window(images, output_size, padding, stride, dilation, data_format)
-    shape = transposed_filter(channels, num_filters, filter_size, groups, 3)
-    owner = name or unique_name.generate("conv3d_transpose")
-    weight = new_parameter(owner, shape, images.dtype, param_attr)
-    bias = _bias(owner, num_filters, images, bias_attr)
-    options = (stride, padding, 0, groups, dilation, output_size, data_format)
-    with calls.inside(owner):
-        return activate(convolution.conv3d_transpose(images, weight, bias, *options), act)
+    options = _Options(stride, padding, dilation, groups, param_attr, bias_attr, act, name, data_format)
+    return _convolve_transposed("conv3d_transpose", images, num_filters, output_size, filter_size, options)
