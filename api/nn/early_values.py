@@ -1,13 +1,18 @@
 """Computing a variable outside a run of its own program: in the startup program, or while building."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from oarlock.arguments import Array
 from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope
 from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder
+from oarlock.graph.errors import user_line
+from oarlock.graph.initialization import Change
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Block, Operator, Program, Variable
@@ -28,6 +33,34 @@ def awaits(variable: Variable, startup: Program, scope: Scope) -> bool:
 
 def note_new_value(state: Variable) -> None:
     _set_at.setdefault(state.block, {})[state.name] = len(state.block.ops)
+
+
+def has_been_set(state: Variable) -> bool:
+    """Whether it has been given a value through this very variable, and not through another program's."""
+    return state.name in _set_at.get(state.block, {})
+
+
+def as_change(steps: Iterable[tuple[object, Mapping[str, object]]]) -> Change:
+    """The user's current call, which computes a first value in `steps`: each a label and its settings."""
+    digest = hashlib.sha256()
+    for label, settings in steps:
+        digest.update(repr((label, settings)).encode())
+        # The text of an array is rounded, and leaves elements out.
+        for each in settings.values():
+            if isinstance(each, np.ndarray):
+                digest.update(each.tobytes())
+    return Change(digest.digest(), user_line())
+
+
+def change_to(value: Variable, ops: Sequence[Operator]) -> Change:
+    """The change that sets state to `value`. Temporaries are numbered, since their names vary by program."""
+    numbers = {name: number for number, name in enumerate(name for op in ops for name in op.output_arg_names)}
+
+    def label(each: Variable) -> int | str:
+        return each.name if each.persistable else numbers[each.name]
+
+    steps = [((op.type, [*map(label, op.input_variables)]), dict(op.attributes)) for op in ops]
+    return as_change([*steps, (label(value), {})])
 
 
 def state_behind(variable: Variable, ops: Sequence[Operator]) -> dict[str, Variable]:

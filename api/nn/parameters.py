@@ -90,7 +90,10 @@ def _declare(variable: Variable, initializer: Initializer) -> Variable:
             first._model = None  # A startup program must not keep a dropped model's weights.
     if own is None and not block.has_var(name):
         block.add_variable(variable)
-    return block.vars[name] if own is None else own
+    declared = block.vars[name] if own is None else own
+    if first.name in startup.initializations:
+        startup.initializations[first.name].begin_build(declared.identity)
+    return declared
 
 
 def _require_alike(variable: Variable, known: Variable) -> None:

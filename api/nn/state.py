@@ -12,7 +12,7 @@ from oarlock.graph import builder, unique_name
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Parameter, Variable
 from oarlock.kernels.aligned_memory import on_cache_line
-from oarlock.nn.early_values import ops_behind, recompute
+from oarlock.nn.early_values import awaits, ops_behind, recompute
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
 from oarlock.tensor.creation import assign
@@ -25,15 +25,21 @@ def new_buffer(owner: str, tensor: Tensor) -> Variable:
         return variable
     ops = ops_behind(variable, "the startup program fills a buffer")
     name = unique_name.generate(f"{owner}.buffer")
+    startup = builder.default_startup_program()
+    # If the model is being built again, the first build's value stands: its sources may have changed since.
+    is_new = name not in startup.initializations
     buffer = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
-    with builder.program_guard(builder.default_startup_program()):
-        assign(recompute(variable, ops), buffer).is_buffer = True
+    if is_new:
+        with builder.program_guard(startup):
+            assign(recompute(variable, ops), buffer).is_buffer = True
     return buffer
 
 
 def copy_state(variable: Variable) -> Variable:
     """New state, which the startup program fills from `variable`, as is done now if that has a value."""
     name = unique_name.generate(f"{variable.name}_deepcopy")
+    startup, scope = builder.default_startup_program(), global_scope()
+    is_new = name not in startup.initializations
     clone: Variable
     if isinstance(variable, Parameter):
         clone = new_parameter(name, variable.shape, variable.dtype, name, default_initializer=Constant())
@@ -42,13 +48,16 @@ def copy_state(variable: Variable) -> Variable:
         clone.optimize_attr = dict(variable.optimize_attr)
     else:
         clone = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
-    with builder.program_guard(builder.default_startup_program()):
+    # A model that is built again, on this startup program or another, must not overwrite its trained copy.
+    if not is_new:
+        return clone
+    with builder.program_guard(startup):
         assign(variable, clone).is_buffer = not isinstance(clone, Parameter)
-    scope = global_scope()
-    if (original := scope.held(variable.name)) is not None:
+    is_from_earlier_build = awaits(variable, startup, scope) and scope.held(clone.name) is not None
+    if (original := scope.held(variable.name)) is not None and not is_from_earlier_build:
         # The startup program keeps the copy if it keeps the original. Otherwise it makes the two equal anew.
         held = scope.tensor_for(clone.name)
-        write = held.give if is_kept(builder.default_startup_program(), variable.name, scope) else held.hold
+        write = held.give if is_kept(startup, variable.name, scope) else held.hold
         scope.write([clone.name], write, on_cache_line(original.numpy()), HOST)
     return clone
 

@@ -1,6 +1,5 @@
 """The methods by which a program or a variable reads and writes its state in a scope, or a constant."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +13,10 @@ from oarlock.graph.program import Parameter, Program, Variable
 from oarlock.kernels.tensor import Tensor
 from oarlock.nn.early_values import (
     awaits,
+    change_to,
     constant_value,
     evaluate,
+    has_been_set,
     note_new_value,
     ops_behind,
     recompute,
@@ -46,21 +47,19 @@ def get_value(variable: Variable, scope: Scope | None = None) -> Tensor:
 
 
 def _computed(variable: Variable, value: Variable, scope: Scope) -> Array | None:
-    """The array to set at once, or None if it is left to the startup program."""
+    """The array to set at once, or None if that is left to the startup program or has been done before."""
     ops, startup = ops_behind(value, "set_value takes no feed"), builder.default_startup_program()
     sources, initialization = state_behind(value, ops), startup.initializations.get(variable.name)
-    if initialization is not None and variable.name in sources:
-        initialization.adjusted_by.add(variable.block.program)
-        if len(initialization.adjusted_by) > 1:
-            warnings.warn(
-                f"{variable.name!r} is shared with another program, which has computed it from itself too, "
-                "so both changes apply; build the model once, and use clone(for_test=True)",
-                stacklevel=3,
-            )
+    change, is_awaited = change_to(value, ops), awaits(variable, startup, scope)
+    if initialization is not None and initialization.skips(variable.identity, change, is_awaited):
+        return None
     missing = [name for name, each in sources.items() if awaits(each, startup, scope)]
-    if awaits(variable, startup, scope):
+    if initialization is not None and is_awaited:
         with builder.program_guard(startup):
             assign(recompute(value, ops), startup.global_block().var(variable.name))
+        # Another build will set such a source again, perhaps to other numbers, and must then read it again.
+        if missing or not any(map(has_been_set, sources.values())):
+            initialization.record(variable.identity, change)
         # State that has its value is read at once as well, since it may change before the startup run.
         if missing or not sources:
             return None
@@ -76,6 +75,7 @@ def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> Non
     """`value` is an array, a tensor or a variable that needs no feed, of the variable's shape and dtype.
 
     While `variable` has yet to get its first value, a variable's ops are appended to the startup program.
+    A model that is built again on that program does not append or apply them a second time.
     """
     if not hasattr(value, "__array__"):
         raise TypeError(f"set_value takes an array, a tensor or a variable, but got {type(value).__name__}")
@@ -86,6 +86,8 @@ def set_value(variable: Variable, value: Any, scope: Scope | None = None) -> Non
         array = np.asarray(value)
         saved_state.matching([variable], {variable.name: array}, (), "the value")
         _or_global(scope).tensor_for(variable.name).set(array)
+        if initialization := builder.default_startup_program().initializations.get(variable.name):
+            initialization.supersede(variable.identity)
     note_new_value(variable)
 
 

@@ -135,22 +135,6 @@ def test_an_initializer_warns_if_the_parameter_keeps_its_value():
     assert (value(given), value(started)) == (5, 2)
 
 
-def test_a_model_that_is_built_twice_warns_if_it_scales_a_weight_twice():
-    def build(initializes):
-        with static.program_guard(static.Program()), oarlock.utils.unique_name.guard():
-            (weight,) = parameters(8)
-            if initializes:
-                initializer.Constant(8)(weight)
-            weight.set_value(weight / 2)
-        return weight
-
-    weights = [build(True), build(True)]
-    with pytest.warns(UserWarning, match="both changes apply"):
-        build(False)
-    start()
-    assert value(weights[0]) == 2
-
-
 def test_first_values_that_could_not_take_effect_are_refused():
     weight, x = oarlock.create_parameter([1], "float32"), static.data("x", [1])
     with pytest.raises(ValueError, match="cannot depend on 'x'"):
