@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
 from oarlock.graph.support.caches import remember
@@ -10,10 +9,11 @@ from oarlock.kernels import disk_cache
 from oarlock.kernels.compiler import Binder, FusedKernel, MemoryPlan, SegmentInput
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.executable import GPUExecutable
+from oarlock.kernels.gpu.generated_call import header
 from oarlock.kernels.gpu.loop_nest import NAME
 from oarlock.kernels.gpu.routine import GPURoutine
 
-PRELUDE = resources.files(__package__).joinpath("prelude.cuh").read_text(encoding="utf-8")
+PRELUDE = header("prelude.cuh")
 # A value that two passes of a reduction both compute must come out the same in both, so no contraction.
 OPTIONS = ("--std=c++17", "--fmad=false")
 _MOST_CACHED = 2048

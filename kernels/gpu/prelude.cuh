@@ -76,6 +76,12 @@ __device__ inline bool check(bool valid, i64 index, i64 limit, i64 control, i64 
 }
 
 #ifdef __CUDACC__
+// The shared memory whose size the launch gives.
+__device__ inline char* dynamic_shared() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
 __device__ inline float from_float16(bits16 half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));

@@ -22,6 +22,7 @@ from oarlock.kernels.gpu.control_block import ControlBlock
 from oarlock.kernels.gpu.cublas import CublasMatmul
 from oarlock.kernels.gpu.cudnn import CudnnConv
 from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
+from oarlock.kernels.gpu.generated_call import GeneratedCall, Stages
 from oarlock.kernels.gpu.libraries import Unsupported
 from oarlock.kernels.gpu.loop_nest import Geometry, NestKernel
 
@@ -35,17 +36,19 @@ _NO_BASE = -1
 _ZERO, _SCRATCH = 0, 1
 
 
-class _Implementation(NamedTuple):
+class _InLibrary(NamedTuple):
     """How to bind a type of call in its library, and the loop nest for sizes that the library refuses."""
 
     bind: Callable[[GPUContext, Any, SizeValues], CublasMatmul | CudnnConv]
     as_nest: Callable[[Any, SizeValues], LoopNest]
 
 
-_IMPLEMENTATIONS: dict[type[Call], _Implementation] = {
-    Matmul: _Implementation(CublasMatmul, matmul_nest),
-    Conv: _Implementation(CudnnConv, convolution_nest),
+_IN_LIBRARY: dict[type[Call], _InLibrary] = {
+    Matmul: _InLibrary(CublasMatmul, matmul_nest),
+    Conv: _InLibrary(CudnnConv, convolution_nest),
 }
+# The launches of each other type of call, for a result that is not empty.
+_GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = {}
 
 
 class Launch(NamedTuple):
@@ -126,15 +129,21 @@ class GPURoutine:
                 compiled.append(_Kernel(kernel, form, arguments, nest, functions[kernel]))
                 first_check += len(nest.nest.checks)
             elif call := kernel.call:
-                arguments = [
-                    (*self._home(each.buffer), self._position(each.offset * each.dtype.itemsize))
-                    for each in (*call.operands, call.result.whole())
-                ]
-                arguments.append((self.arena_slot, _SCRATCH, _ZERO))
-                compiled.append(
-                    _Kernel(kernel, forms.setdefault(_without_buffers(call), len(forms)), arguments)
-                )
+                form = forms.setdefault(_without_buffers(call), len(forms))
+                compiled.append(_Kernel(kernel, form, self._call_arguments(call)))
         return compiled
+
+    def _word(self, slot: int) -> _Argument:
+        return self.arena_slot + 1 + slot, _ZERO, _ZERO
+
+    def _call_arguments(self, call: Call) -> list[_Argument]:
+        arguments = []
+        for each in (*call.operands, call.result.whole()):
+            slot, start = self._home(each.buffer)
+            if type(call) in _GENERATED:
+                arguments.append(self._word(slot))
+            arguments.append((slot, start, self._position(each.offset * each.dtype.itemsize)))
+        return [*arguments, (self.arena_slot, _SCRATCH, _ZERO)]
 
     def _nest_arguments(
         self, nest: NestKernel, first_check: int, position: Callable[[Size], int]
@@ -152,7 +161,7 @@ class GPURoutine:
                 assert buffer is not None
                 slot, start = self._home(buffer)
                 if kind == "word":
-                    arguments.append((self.arena_slot + 1 + slot, _ZERO, _ZERO))
+                    arguments.append(self._word(slot))
                 else:
                     arguments.append((slot, start, position(offset * buffer.dtype.itemsize)))
             elif kind == "scratch":
@@ -202,6 +211,9 @@ class GPURoutine:
         assert call is not None
         if not (result_bytes := size(arena.bytes_of(call.result))):
             return None
+        if stages := _GENERATED.get(type(call)):
+            own = GeneratedCall(self.context.xp.cuda.driver, self.load, stages(self.context, call, size))
+            return functools.partial(_call_launch, own.launch, own.scratch_bytes, values)
         if any(0 in size.of(each.shape) for each in call.operands):
             # The sums are empty, which the libraries refuse, so the result is set to zero.
             clear = self.context.xp.cuda.runtime.memsetAsync
@@ -211,7 +223,7 @@ class GPURoutine:
 
             return functools.partial(_call_launch, write_zeros, 0, values)
         try:
-            plan = _IMPLEMENTATIONS[type(call)].bind(self.context, call, size)
+            plan = _IN_LIBRARY[type(call)].bind(self.context, call, size)
         except Unsupported:
             return functools.partial(self._launch_as_nest, size, values)
         return functools.partial(_call_launch, plan.launch, plan.scratch_bytes, values)
@@ -223,7 +235,7 @@ class GPURoutine:
 
         call = kernel.fused.call
         assert call is not None
-        nest = NestKernel(_IMPLEMENTATIONS[type(call)].as_nest(call, size), kernel.fused.commits)
+        nest = NestKernel(_IN_LIBRARY[type(call)].as_nest(call, size), kernel.fused.commits)
         arguments = self._nest_arguments(nest, self.control.first_check, position)
         geometry, (function,) = nest.geometry(size), self.load([nest.source])
         assert geometry is not None
@@ -234,6 +246,8 @@ def _without_buffers(call: Call) -> Hashable:
     def described(item: object) -> object:
         if isinstance(item, Buffer):
             item = item.whole()
+        if type(item) is tuple:
+            return tuple(map(described, item))
         return (item.dtype, item.shape, item.strides) if isinstance(item, Strided) else item
 
     return type(call), *(described(getattr(call, field.name)) for field in dataclasses.fields(call))
@@ -262,4 +276,4 @@ def _call_launch(
             stream, *[bases[base] + values[offset] + values[size] for base, offset, size in kernel.arguments]
         )
 
-    return Launch(kernel.fused, issue, scratch_bytes, needs_addresses=True)
+    return Launch(kernel.fused, issue, scratch_bytes, needs_addresses=type(kernel.fused.call) in _IN_LIBRARY)

@@ -66,7 +66,7 @@ def test_an_interrupt_between_two_launches_leaves_a_whole_step(executor, monkeyp
 
     def interrupt_after_a_kernel(stream, work):
         issue(stream, work)
-        if "Module" in work.__qualname__:
+        if "Function" in work.__qualname__:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Stream, "issue", interrupt_after_a_kernel)

@@ -24,6 +24,7 @@ ROOTS = {
     "cupy": cupy,
     "cuda": cupy.cuda,
     "_cuda": cupy.cuda,
+    "driver": cupy.cuda.driver,
     "runtime": cupy.cuda.runtime,
     "stream": cupy.cuda.Stream,
     "_stream": cupy.cuda.Stream,

@@ -10,10 +10,10 @@ import time
 from types import SimpleNamespace
 
 import numpy as np
-from cupy.cuda import nvrtc
+from cupy.cuda import driver, nvrtc
 
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
-from support.emulated_gpu.emulated_kernels import Module, compile_using_nvrtc
+from support.emulated_gpu.emulated_kernels import Function, Module, compile_using_nvrtc
 
 
 class CUDARuntimeError(RuntimeError):
@@ -40,7 +40,8 @@ DEVICES = Devices()
 
 
 class Device:
-    compute_capability = "emulated"
+    # An H100's. The zero keeps emulated code apart from real code in the disk cache.
+    compute_capability = "090"
 
     def __init__(self, device):
         self.id = device
@@ -167,7 +168,11 @@ class EmulatedCuPy(ArrayModule):
             Stream=Stream,
             alloc_pinned_memory=pinned_memory,
             compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
-            driver=SimpleNamespace(ctxGetCurrent=lambda: int(DEVICES.has_context)),
+            driver=SimpleNamespace(
+                **{name: value for name, value in vars(driver).items() if name.startswith("CU_")},
+                ctxGetCurrent=lambda: int(DEVICES.has_context),
+                funcSetAttribute=Function.set_attribute,
+            ),
             nvrtc=nvrtc,
             get_current_stream=lambda: SimpleNamespace(ptr=0),
             get_elapsed_time=lambda start, end: 1000 * (end.time - start.time),

@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import json
+import math
 import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from cupy.cuda import nvrtc
+from cupy.cuda import driver, nvrtc
 
 SHIM = Path(__file__).with_name("shim.h")
 # A misaligned wide access would fault on the device, so it does here.
@@ -21,6 +23,7 @@ COMPILER = [
     "-pipe",
     "-fno-exceptions",
     "-ffp-contract=off",
+    "-U_FORTIFY_SOURCE",
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",
 ]
@@ -34,8 +37,15 @@ def precompiled_shim():
     return folder
 
 
-def parameter_types(code, options):
-    """Each kernel's parameters, as NVRTC's PTX declares them."""
+class Entry(NamedTuple):
+    """What NVRTC's PTX says of a kernel."""
+
+    types: list[str]
+    most_threads: int
+    has_barriers: bool
+
+
+def entries(code, options):
     program = nvrtc.createProgram(code, "kernels.cu", [], [])
     try:
         nvrtc.compileProgram(program, ["-arch=sm_90", *options])
@@ -45,8 +55,15 @@ def parameter_types(code, options):
         raise AssertionError(f"{nvrtc.getProgramLog(program)}\n{code}") from None
     finally:
         nvrtc.destroyProgram(program)
-    entries = re.findall(r"\.entry (\w+)\((.*?)\)", ptx, re.DOTALL)
-    return {name: re.findall(r"\.param \.(\w+)", parameters) for name, parameters in entries}
+    found = re.findall(r"\.entry (\w+)\((.*?)\)(.*?)(?=\.entry |\Z)", ptx, re.DOTALL)
+    return {
+        name: Entry(
+            re.findall(r"\.param \.(\w+)", parameters),
+            int(bound[1]) if (bound := re.search(r"\.maxntid (\d+)", body)) else 1024,
+            bool(re.search(r"\bbar(rier)?\.|\.sync\b", body)),
+        )
+        for name, parameters, body in found
+    }
 
 
 def compile_using_nvrtc(source, options):
@@ -60,13 +77,12 @@ class Module:
 
     def load(self, cubin):
         code, options = json.loads(cubin)
-        self.types = parameter_types(code, options)
-        bodies = dict(re.findall(r"(kernel_\w+)\((.*?)\n}", code, re.DOTALL))
+        self.entries = entries(code, options)
         launchers = [
             f'extern "C" bool launch_{name}(const unsigned* shape, const long long* words) {{ return launch('
             f"[] {{ {name}({', '.join(f'arguments[{index}]' for index in range(len(types)))}); }}, "
-            f"{int('__shared__' in bodies[name])}, shape, words); }}"
-            for name, types in self.types.items()
+            f"{int(has_barriers)}, shape, words); }}"
+            for name, (types, _, has_barriers) in self.entries.items()
         ]
         with tempfile.TemporaryDirectory() as folder:
             command = [
@@ -89,23 +105,33 @@ class Module:
             self.library = ctypes.CDLL(f"{folder}/kernels.so")
 
     def get_function(self, name):
-        run = getattr(self.library, f"launch_{name}")
-        run.restype = ctypes.c_bool
+        return Function(self, name)
 
-        def launch(grid, block, arguments, stream):
-            # CuPy passes a Python int as 64 bits, and checks nothing.
-            assert all(type(argument) is int for argument in arguments), arguments
-            assert len(arguments) == len(self.types[name]) and set(self.types[name]) <= {"u64", "b64"}
-            shape = (*grid, 1)[:2] + (*block, 1)[:2]
-            assert min(shape) >= 1 and shape[0] < 2**31 and shape[1] < 2**16 and shape[2] * shape[3] <= 256, (
-                shape
+
+class Function:
+    def __init__(self, module, name):
+        self.module, self.entry, self.run = module, module.entries[name], module.library[f"launch_{name}"]
+        self.run.restype = ctypes.c_bool
+        self.ptr, self.most_shared_bytes = self, 48 * 1024
+
+    def set_attribute(self, attribute, value):
+        # A GPU of compute capability 7.5 has the least shared memory.
+        assert attribute == driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES and value <= 64 * 1024
+        self.most_shared_bytes = value
+
+    def __call__(self, grid, block, arguments, shared_mem=0, stream=None):
+        # CuPy passes a Python int as 64 bits, and checks nothing.
+        assert all(type(argument) is int for argument in arguments), arguments
+        assert len(arguments) == len(self.entry.types) and set(self.entry.types) <= {"u64", "b64"}
+        assert type(grid) is type(block) is tuple and min(*grid, *block) >= 1 and len(block) <= 2
+        assert grid[0] < 2**31 and max(grid[1:], default=1) < 2**16, grid
+        assert math.prod(block) <= self.entry.most_threads and shared_mem <= self.most_shared_bytes
+        words = (ctypes.c_int64 * len(arguments))(*arguments)
+
+        def work():
+            shape = (*(*grid, 1, 1)[:3], *(*block, 1)[:2], shared_mem, self.module.is_mirrored)
+            assert self.run((ctypes.c_uint * 7)(*shape), words), (
+                "threads disagree about a barrier, or write past their shared memory"
             )
-            words = (ctypes.c_int64 * len(arguments))(*arguments)
 
-            def work():
-                geometry = (ctypes.c_uint * 5)(*shape, self.is_mirrored)
-                assert run(geometry, words), "threads disagree about a barrier"
-
-            stream.issue(work)
-
-        return launch
+        stream.issue(work)

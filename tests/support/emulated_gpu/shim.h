@@ -1,29 +1,91 @@
-// Enough of CUDA to run generated kernels on the CPU. A block's threads are coroutines that take turns
-// between barriers, and blocks run one after another, last first, since no order may be assumed. A
-// launch can also mirror the order of a block's threads.
+// Enough of CUDA to run generated kernels on the CPU. No order may be assumed, so blocks run one after
+// another, last first, and each warp runs all the way to the block's next barrier before another starts. A
+// warp's threads are coroutines that take turns. A launch can also mirror the order of a block's threads.
 
 #include <math.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
 #define __global__
 #define __device__
+#define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct Dimensions {
-    unsigned x, y;
+    unsigned x, y, z;
 };
 static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
-static ucontext_t scheduler, threads[1024];
-static char stacks[1024][1 << 15];
-static bool finished[1024];
+enum State { NEW, AT_WARP_BARRIER, AT_BLOCK_BARRIER, FINISHED };
+static struct Thread {
+    State state;
+    unsigned exchanges;
+    jmp_buf resume;
+    char stack[1 << 16];
+} threads[1024];
+static jmp_buf scheduler;
 static unsigned running;
 static void (*body)();
 
-static void __syncthreads() { swapcontext(&threads[running], &scheduler); }
+// Unlike `swapcontext`, these jumps make no system call.
+static void stop(State state) {
+    threads[running].state = state;
+    if (!_setjmp(threads[running].resume)) _longjmp(scheduler, 1);
+}
+
+static void __syncthreads() { stop(AT_BLOCK_BARRIER); }
+static void __syncwarp() { stop(AT_WARP_BARRIER); }
+
+static int __syncthreads_or(int vote) {
+    static int votes;
+    votes = 0;
+    __syncthreads();
+    votes |= vote != 0;
+    __syncthreads();
+    int result = votes;
+    __syncthreads();
+    return result;
+}
+
+// What each lane of the warp has offered. It lasts until the exchange after next. Lanes that do not exist
+// offer a poison.
+static char offers[32][2][32 * 64];
+template <class T> const T* exchange(T offer) {
+    static_assert(sizeof(T) <= 64);
+    T* lanes = (T*)offers[running / 32][threads[running].exchanges++ % 2];
+    unsigned count = blockDim.x * blockDim.y - running / 32 * 32;
+    if (count < 32) memset(lanes + count, 0xFF, (32 - count) * sizeof(T));
+    lanes[running % 32] = offer;
+    __syncwarp();
+    return lanes;
+}
+
+// Only the mask of a whole warp is emulated, and every lane must take part.
+template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
+    if (~mask) __builtin_trap();
+    return exchange(value)[lane & 31];
+}
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, running ^ bits); }
+template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+    return __shfl_sync(mask, value, running % 32 < distance ? running : running - distance);
+}
+
+static unsigned __ballot_sync(unsigned mask, int vote) {
+    if (~mask) __builtin_trap();
+    unsigned bits = 0;
+    const int* votes = exchange(int(vote != 0));
+    for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane] == 1) << lane;
+    return bits;
+}
+static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+// It is poisoned for each block, and a block that writes past the size of the launch fails.
+alignas(16) static char shared_memory[1 << 17];
+static char* dynamic_shared() { return shared_memory; }
+
 static void __threadfence() {}
 static void __threadfence_system() {}
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -45,37 +107,67 @@ static unsigned atomicInc(unsigned* to, unsigned most) {
 
 static void run_thread() {
     body();
-    finished[running] = true;
+    stop(FINISHED);
 }
 
-// False if some threads ended while others wait at a barrier.
-static bool run_block(bool has_barriers, bool is_mirrored) {
-    unsigned count = blockDim.x * blockDim.y, ended = 0;
-    for (unsigned thread = 0; has_barriers && thread < count; ++thread) {
-        getcontext(&threads[thread]);
-        threads[thread].uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
-        threads[thread].uc_link = &scheduler;
-        makecontext(&threads[thread], run_thread, 0);
-        finished[thread] = false;
-    }
-    while (!ended)
-        for (running = 0; running < count; ++running) {
-            unsigned thread = is_mirrored ? count - 1 - running : running;
-            threadIdx = {thread % blockDim.x, thread / blockDim.x};
-            if (has_barriers) swapcontext(&scheduler, &threads[running]);
-            else run_thread();
-            ended += finished[running];
+static void select_thread(unsigned thread) { running = thread, threadIdx = {thread % blockDim.x, thread / blockDim.x, 0}; }
+
+__attribute__((noinline)) static void resume(Thread& thread) {
+    if (_setjmp(scheduler)) return;
+    if (thread.state != NEW) _longjmp(thread.resume, 1);
+    static ucontext_t start;
+    if (!start.uc_stack.ss_sp) getcontext(&start);
+    start.uc_stack = {thread.stack, 0, sizeof thread.stack};
+    makecontext(&start, run_thread, 0);
+    setcontext(&start);
+}
+
+// Where all its threads have stopped, or NEW if they disagree.
+static State run_warp(unsigned first, unsigned end, bool is_mirrored) {
+    do {
+        for (unsigned turn = 0; turn < end - first; ++turn) {
+            select_thread(is_mirrored ? end - 1 - turn : first + turn);
+            resume(threads[running]);
         }
-    return ended == count;
+        for (unsigned thread = first; thread < end; ++thread)
+            if (threads[thread].state != threads[first].state) return NEW;
+    } while (threads[first].state == AT_WARP_BARRIER);
+    return threads[first].state;
+}
+
+// False if the threads disagree about a barrier.
+static bool run_block(bool has_barriers, bool is_mirrored) {
+    const unsigned count = blockDim.x * blockDim.y, warps = (count + 31) / 32;
+    for (unsigned turn = 0; turn < count; ++turn) {
+        select_thread(is_mirrored ? count - 1 - turn : turn);
+        if (has_barriers) threads[running].state = NEW, threads[running].exchanges = 0;
+        else body();
+    }
+    for (unsigned ended = 0; has_barriers && ended < warps;) {
+        for (unsigned turn = 0; turn < warps; ++turn) {
+            unsigned first = 32 * (is_mirrored ? warps - 1 - turn : turn);
+            State state = run_warp(first, first + 32 < count ? first + 32 : count, is_mirrored);
+            if (state == NEW) return false;
+            ended += state == FINISHED;
+        }
+        if (ended % warps) return false;
+    }
+    return true;
 }
 
 static const long long* arguments;
 
+// `shape` has the grid's three sizes, the block's two, the dynamic shared bytes, and whether to mirror.
 static bool launch(void (*kernel)(), bool has_barriers, const unsigned* shape, const long long* words) {
-    body = kernel, arguments = words, gridDim = {shape[0], shape[1]}, blockDim = {shape[2], shape[3]};
-    for (blockIdx.y = gridDim.y; blockIdx.y-- > 0;)
-        for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;)
-            if (!run_block(has_barriers, shape[4])) return false;
+    body = kernel, arguments = words, gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], shape[4], 1};
+    for (blockIdx.z = gridDim.z; blockIdx.z-- > 0;)
+        for (blockIdx.y = gridDim.y; blockIdx.y-- > 0;)
+            for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
+                memset(shared_memory, 0xFF, shape[5] + 64);
+                if (!run_block(has_barriers, shape[6])) return false;
+                for (int past = 0; past < 64; ++past)
+                    if (shared_memory[shape[5] + past] != char(0xFF)) return false;
+            }
     return true;
 }
 inline float normcdff(float x) { return 0.5 * erfc(-x * M_SQRT1_2); }
