@@ -11,19 +11,15 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.graph.dtypes import DType
-from oarlock.graph.ir.calls import Call, Conv, Matmul
+from oarlock.graph.ir.calls import Call
 from oarlock.graph.ir.views import Buffer, Strided
 from oarlock.graph.size_function import SizeFunction
 from oarlock.graph.sizes import Size, SizeValues
 from oarlock.kernels import arena
-from oarlock.kernels.compiler import FusedKernel, LoopNest, MemoryPlan, SegmentInput, refuse_too_large
+from oarlock.kernels.compiler import FusedKernel, MemoryPlan, SegmentInput, refuse_too_large
+from oarlock.kernels.gpu.calls import BoundCall, bind_call, fallback_nest, needs_addresses
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.control_block import ControlBlock
-from oarlock.kernels.gpu.cublas import CublasMatmul
-from oarlock.kernels.gpu.cudnn import CudnnConv
-from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
-from oarlock.kernels.gpu.generated_call import GeneratedCall, Stages
-from oarlock.kernels.gpu.libraries import Unsupported
 from oarlock.kernels.gpu.loop_nest import Geometry, NestKernel
 
 # Queues work on a stream, given the bases. These are each slot's address, with the arena as the last slot,
@@ -34,21 +30,6 @@ _Argument: TypeAlias = tuple[int, int, int]
 _NO_BASE = -1
 # The first values are a 0 and the offset of the scratch memory, which lies above the arena's buffers.
 _ZERO, _SCRATCH = 0, 1
-
-
-class _InLibrary(NamedTuple):
-    """How to bind a type of call in its library, and the loop nest for sizes that the library refuses."""
-
-    bind: Callable[[GPUContext, Any, SizeValues], CublasMatmul | CudnnConv]
-    as_nest: Callable[[Any, SizeValues], LoopNest]
-
-
-_IN_LIBRARY: dict[type[Call], _InLibrary] = {
-    Matmul: _InLibrary(CublasMatmul, matmul_nest),
-    Conv: _InLibrary(CudnnConv, convolution_nest),
-}
-# The launches of each other type of call, for a result that is not empty.
-_GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = {}
 
 
 class Launch(NamedTuple):
@@ -140,7 +121,7 @@ class GPURoutine:
         arguments = []
         for each in (*call.operands, call.result.whole()):
             slot, start = self._home(each.buffer)
-            if type(call) in _GENERATED:
+            if not needs_addresses(call):
                 arguments.append(self._word(slot))
             arguments.append((slot, start, self._position(each.offset * each.dtype.itemsize)))
         return [*arguments, (self.arena_slot, _SCRATCH, _ZERO)]
@@ -209,24 +190,11 @@ class GPURoutine:
             return geometry and functools.partial(_nest_launch, geometry, values)
         call = example.fused.call
         assert call is not None
-        if not (result_bytes := size(arena.bytes_of(call.result))):
+        if not size(arena.bytes_of(call.result)):
             return None
-        if stages := _GENERATED.get(type(call)):
-            own = GeneratedCall(self.context.xp.cuda.driver, self.load, stages(self.context, call, size))
-            return functools.partial(_call_launch, own.launch, own.scratch_bytes, values)
-        if any(0 in size.of(each.shape) for each in call.operands):
-            # The sums are empty, which the libraries refuse, so the result is set to zero.
-            clear = self.context.xp.cuda.runtime.memsetAsync
-
-            def write_zeros(stream: Any, first: int, second: int, result: int, scratch: int) -> None:
-                clear(result, 0, result_bytes, stream.ptr)
-
-            return functools.partial(_call_launch, write_zeros, 0, values)
-        try:
-            plan = _IN_LIBRARY[type(call)].bind(self.context, call, size)
-        except Unsupported:
-            return functools.partial(self._launch_as_nest, size, values)
-        return functools.partial(_call_launch, plan.launch, plan.scratch_bytes, values)
+        if bound := bind_call(self.context, self.load, call, size):
+            return functools.partial(_call_launch, bound, values)
+        return functools.partial(self._launch_as_nest, size, values)
 
     def _launch_as_nest(self, size: SizeValues, values: list[int], kernel: _Kernel) -> Launch:
         def position(each: Size) -> int:
@@ -235,7 +203,7 @@ class GPURoutine:
 
         call = kernel.fused.call
         assert call is not None
-        nest = NestKernel(_IN_LIBRARY[type(call)].as_nest(call, size), kernel.fused.commits)
+        nest = NestKernel(fallback_nest(call, size), kernel.fused.commits)
         arguments = self._nest_arguments(nest, self.control.first_check, position)
         geometry, (function,) = nest.geometry(size), self.load([nest.source])
         assert geometry is not None
@@ -268,12 +236,10 @@ def _nest_launch(geometry: Geometry, values: list[int], kernel: _Kernel) -> Laun
     return Launch(kernel.fused, issue, geometry.scratch_bytes)
 
 
-def _call_launch(
-    launch: Callable[..., None], scratch_bytes: int, values: list[int], kernel: _Kernel
-) -> Launch:
+def _call_launch(bound: BoundCall, values: list[int], kernel: _Kernel) -> Launch:
     def issue(stream: Any, bases: list[int]) -> None:
-        launch(
+        bound.launch(
             stream, *[bases[base] + values[offset] + values[size] for base, offset, size in kernel.arguments]
         )
 
-    return Launch(kernel.fused, issue, scratch_bytes, needs_addresses=type(kernel.fused.call) in _IN_LIBRARY)
+    return Launch(kernel.fused, issue, bound.scratch_bytes, needs_addresses(kernel.fused.call))

@@ -1,0 +1,68 @@
+"""Which library or kernels carry out each type of call, and the binding of a call to the sizes of a run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from oarlock.graph.ir.calls import Call, Conv, Matmul
+from oarlock.graph.sizes import SizeValues
+from oarlock.kernels.arena import bytes_of
+from oarlock.kernels.compiler import LoopNest
+from oarlock.kernels.gpu.context import GPUContext
+from oarlock.kernels.gpu.cublas import CublasMatmul
+from oarlock.kernels.gpu.cudnn import CudnnConv
+from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
+from oarlock.kernels.gpu.generated_call import GeneratedCall, Stages
+from oarlock.kernels.gpu.libraries import Unsupported
+
+
+class _InLibrary(NamedTuple):
+    """How to bind a type of call in its library, and the loop nest for sizes that the library refuses."""
+
+    bind: Callable[[GPUContext, Any, SizeValues], CublasMatmul | CudnnConv]
+    as_nest: Callable[[Any, SizeValues], LoopNest]
+
+
+_IN_LIBRARY: dict[type[Call], _InLibrary] = {
+    Matmul: _InLibrary(CublasMatmul, matmul_nest),
+    Conv: _InLibrary(CudnnConv, convolution_nest),
+}
+# The launches of each other type of call, for a result that is not empty.
+_GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = {}
+
+
+class BoundCall(NamedTuple):
+    """`launch` takes a stream, the location of each operand and of the result, and the scratch address."""
+
+    launch: Callable[..., None]
+    scratch_bytes: int = 0
+
+
+def needs_addresses(call: Call | None) -> bool:
+    """Whether each location is an address. For generated kernels it is a word and an offset instead."""
+    return type(call) in _IN_LIBRARY
+
+
+def bind_call(
+    context: GPUContext, load: Callable[[Sequence[str]], list[Any]], call: Call, size: SizeValues
+) -> BoundCall | None:
+    """For a call whose result is not empty. None if it must run as its `fallback_nest` at these sizes."""
+    if stages := _GENERATED.get(type(call)):
+        own = GeneratedCall(context.xp.cuda.driver, load, stages(context, call, size))
+        return BoundCall(own.launch, own.scratch_bytes)
+    if any(0 in size.of(each.shape) for each in call.operands):
+        # The sums are empty, which the libraries refuse, so the result is set to zero.
+        clear, result_bytes = context.xp.cuda.runtime.memsetAsync, size(bytes_of(call.result))
+
+        def write_zeros(stream: Any, first: int, second: int, result: int, scratch: int) -> None:
+            clear(result, 0, result_bytes, stream.ptr)
+
+        return BoundCall(write_zeros)
+    try:
+        plan = _IN_LIBRARY[type(call)].bind(context, call, size)
+    except Unsupported:
+        return None
+    return BoundCall(plan.launch, plan.scratch_bytes)
+
+
+def fallback_nest(call: Call, size: SizeValues) -> LoopNest:
+    return _IN_LIBRARY[type(call)].as_nest(call, size)
