@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 CUDA ?= cuda13
 BIN := $(VENV)/bin
-# The workers fill the cores, so the threads of NumPy's matmul would only spin.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4
+# The workers fill the cores, so the threads of NumPy's matmul would only spin. Without bytecode, each child
+# process would compile Oarlock's source again. A worker that runs out of tests takes some of another's.
+PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 # Skips the folders of tests that have a target of their own, except for the one named.
 ignore_others = $(addprefix --ignore=tests/,$(filter-out $(1),browser peers cuda_offline soak))
 
-.PHONY: demo test test-browser test-peers test-cuda-offline soak check-gpu lint check-wheel bench peers clean
+.PHONY: demo test test-exhaustive test-browser test-peers test-cuda-offline soak check-gpu lint check-wheel bench peers clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -16,7 +17,11 @@ demo: $(VENV)/.with-samples
 	$(BIN)/python samples/train_digits.py $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) --places=cpu,simulated $(call ignore_others) $(ARGS)
+	$(PYTEST) --places=cpu,simulated --rotate $(call ignore_others) $(ARGS)
+
+# Every crossing of the large tables, of which `make test` runs a part.
+test-exhaustive: $(VENV)/.with-test
+	$(PYTEST) --places=cpu,simulated -m rotated $(call ignore_others) $(ARGS)
 
 # Needs Chromium on PATH.
 test-browser: $(VENV)/.with-test $(VENV)/.with-test-browser
@@ -29,7 +34,7 @@ test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
 	$(PYTEST) --places=emulated_gpu -m cuda_offline $(call ignore_others,cuda_offline) $(ARGS)
 
 # Takes minutes and 10 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
-soak: $(VENV)/.with-test
+soak: $(VENV)/.with-test $(if $(ARGS),,test-exhaustive)
 	$(BIN)/pytest --places=guarded -m soak $(call ignore_others,soak) $(ARGS)
 
 # Needs a GPU, and the extra for its CUDA version: make check-gpu CUDA=cuda12.

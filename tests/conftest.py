@@ -7,6 +7,8 @@ Besides real places, `--places` takes two that exist only in tests and that chec
 
 Any test can run on them. Since they are slow, `make test-cuda-offline` and `make soak` choose tests by the
 markers `cuda_offline` and `soak`, which every test in the folder of that name has too.
+
+`--rotate` leaves out some crossings of the large tables, by the rule in `support/rotation.py`.
 """
 
 import contextlib
@@ -28,6 +30,7 @@ pytest.register_assert_rewrite("support")
 
 def pytest_addoption(parser):
     parser.addoption("--places", default="cpu", help="comma-separated places, such as cpu,simulated,gpu:0")
+    parser.addoption("--rotate", action="store_true", help="run only a part of each test marked `rotated`")
     parser.addoption("--random-graphs", type=int, default=120, help="how many random graphs to check")
     parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph")
 
@@ -35,6 +38,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Every plan is verified. The run has a disk cache of its own, shared by workers and child processes."""
     os.environ["OARLOCK_VERIFY"] = "1"
+    # At Python's own threshold, collecting garbage takes about 7% of the tests' time.
+    gc.set_threshold(20_000)
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="oarlock-kernels-")
         os.environ["OARLOCK_CACHE_DIR"] = folder.name
@@ -68,14 +73,27 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if (folder := item.path.parent.name) in ("cuda_offline", "soak"):
             item.add_marker(folder)
-    config.hook.pytest_deselected(items=[item for item in items if is_pointless(item)])
-    items[:] = [item for item in items if not is_pointless(item)]
+    dropped = set(filter(is_pointless, items))
+    if config.getoption("rotate"):
+        from support.rotation import left_out
+
+        dropped.update(left_out(items))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
     # The emulation stands in for GPU 0 until the session ends, so tests of a real GPU must come first.
     items.sort(key=lambda item: argument(item, "place") == "emulated_gpu")
 
 
 def pytest_collection_finish():
     """Every full collection of garbage would otherwise walk through all the tests' objects."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_survivors():
+    """What outlives a module, such as imports and reports, is likewise kept out of later collections."""
+    yield
+    gc.collect()
     gc.freeze()
 
 

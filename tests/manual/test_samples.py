@@ -8,8 +8,12 @@ import train_digits
 from oarlock import static
 
 
-def test_digits_reach_96_percent_on_held_out_images(place, mode):
-    assert train_digits.train(place, mode) >= 0.96
+def test_digits_reach_96_percent_on_held_out_images(place):
+    assert train_digits.train(place, "compiled") >= 0.96
+
+
+def test_digits_reach_96_percent_in_reference_mode():
+    assert train_digits.train("cpu", "reference") >= 0.96
 
 
 def test_every_op_of_the_digits_training_step_is_compiled(place):

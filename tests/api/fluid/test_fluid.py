@@ -108,6 +108,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_counts_training_runs_only(name, executor):
     (weight, loss), (schedule, rate_at) = linear_loss(), SCHEDULES[name]

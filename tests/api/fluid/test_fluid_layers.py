@@ -9,6 +9,7 @@ from oarlock.fluid import layers
 from support.fluid_cases import CASES, LENGTHS, ROWS, SEQUENCES, X, build
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("name", CASES)
 def test_values_shapes_and_dtypes(name, executor):
     call, expected = CASES[name]

@@ -8,14 +8,17 @@ import pytest
 from support.onnx_cases import PAGE, PASSED, all_cases, listed_outcomes, listing, outcome
 
 # A test for each case would mean computing them all whenever tests are collected.
-PARTS = 4
+PARTS = 32
 
 
+@pytest.mark.rotated(always=lambda is_expanded, **_: not is_expanded)
 @pytest.mark.parametrize("part", range(PARTS))
-def test_each_case_passes_or_is_refused_as_listed(part):
-    listed, cases, problems = listed_outcomes(), all_cases(), []
-    # Neighbours share kernels, so a part is a run of them.
-    for case in cases[len(cases) * part // PARTS : len(cases) * (part + 1) // PARTS]:
+@pytest.mark.parametrize("is_expanded", [False, True], ids=["plain", "expanded"])
+def test_each_case_passes_or_is_refused_as_listed(is_expanded, part):
+    """An expanded case repeats a plain one, with the op written out as smaller ops."""
+    listed, problems = listed_outcomes(), []
+    cases = [case for case in all_cases() if ("_expanded" in case.name) == is_expanded]
+    for case in cases[part::PARTS]:
         try:
             found = outcome(case, "CPU", "compiled")
         except Exception as error:

@@ -11,6 +11,7 @@ from oarlock.regularizer import L1Decay, L2Decay
 from support.update_rules import RULES, START, parameter, stored, train, with_adam, with_momentum
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-6)])
 @pytest.mark.parametrize("rule", RULES)
 def test_update_rule(executor, rule, dtype, tolerance):

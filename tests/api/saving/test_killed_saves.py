@@ -32,6 +32,12 @@ def program():
     return static.default_main_program()
 
 
+@pytest.fixture(autouse=True)
+def no_waits_for_the_disk(monkeypatch):
+    """What a killed process has written is kept without them, and these tests save hundreds of times."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
 def fill(value):
     static.set_program_state(static.default_main_program(), {each: np.full(3, value, "f4") for each in NAMES})
 

@@ -17,6 +17,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, first + metafunc.config.getoption("random_graphs")))
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("writes_windows", [False, True], ids=["plain", "windows"])
 def test_compiled_agrees_with_reference(place, seed, writes_windows):
     graph = random_graph(seed, writes_windows)

@@ -126,6 +126,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_a_loss_of_more_rows_than_float16_can_count(executor, loss):
     """The op table holds float64 to NumPy and to finite differences."""

@@ -51,6 +51,7 @@ def run_anew(build, feed=X, shape=(None, 3), place="cpu", **options):
     return static.Executor(place).run(program, {"x": feed}, [result], **options)[0]
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("seed", range(40))
 def test_a_stored_plan_agrees_with_reference_mode_on_all_sizes(place, planned, seed):
     for reverse in (False, True):

@@ -67,6 +67,7 @@ def check_random_convolution(executor, seed, dtype):
     )
 
 
+@pytest.mark.rotated
 @pytest.mark.soak
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -87,6 +88,7 @@ def test_the_gradient_of_a_wide_filter(executor, options):
     )
 
 
+@pytest.mark.rotated
 @pytest.mark.soak
 @pytest.mark.parametrize("seed", range(24))
 def test_random_poolings(executor, seed):

@@ -7,6 +7,7 @@ import pytest
 
 import oarlock
 from oarlock.graph.definition import DEFINITIONS
+from oarlock.kernels.cpu.codegen.target import current_target
 from support.op_table import ROWS, build, gradient_cases, objective, programs, sampled, weights
 from support.op_table.checks import check_meta, check_values, each_row, each_row_and_dtype, run
 
@@ -67,29 +68,32 @@ def test_values_with_known_sizes(executor, row):
     check_values(executor, row, row.cases, row.dtypes[0], unknown_sizes=False)
 
 
+@pytest.mark.rotated
 @pytest.mark.soak
 @each_row_and_dtype(needs_samples)
 def test_values_with_unknown_sizes(executor, row, dtype):
     check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
 
 
+@pytest.mark.rotated
 @each_row_and_dtype(lambda row, dtype: row.specials(dtype))
 def test_special_values(executor, row, dtype):
     check_values(executor, row, row.specials(dtype), dtype, unknown_sizes=True, special=True)
 
 
-@each_row()
-def test_values_on_each_cpu_target(cpu_target, row):
+def needs_its_target(cpu_target, row, dtype):
+    """The tests above run on the current target."""
+    return dtype == row.dtypes[0] and cpu_target != current_target().name
+
+
+@pytest.mark.rotated(always=needs_its_target)
+@each_row_and_dtype(lambda row, dtype: dtype in (row.dtypes[0], "float64", "float16", "int64", "int8"))
+def test_values_on_each_cpu_target(cpu_target, row, dtype):
     executor = oarlock.static.Executor(oarlock.CPUPlace())
-    for dtype in row.dtypes:
-        if dtype == row.dtypes[0]:
-            check_values(executor, row, row.cases, dtype, unknown_sizes=True)
-        elif dtype in ("float64", "float16", "int64", "int8"):
-            check_values(executor, row, row.cases[:1], dtype, unknown_sizes=True)
-        else:
-            continue
-        if specials := row.specials(dtype):
-            check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
+    cases = row.cases if dtype == row.dtypes[0] else row.cases[:1]
+    check_values(executor, row, cases, dtype, unknown_sizes=True)
+    if specials := row.specials(dtype):
+        check_values(executor, row, specials, dtype, unknown_sizes=True, special=True)
 
 
 @functools.cache
@@ -133,11 +137,13 @@ def check_gradients(executor, row, cases, dtype, *, unknown_sizes, order):
             np.testing.assert_allclose(value, expected, rtol=0, atol=tolerance * scale, err_msg=label)
 
 
+@pytest.mark.rotated
 @each_row(lambda row: row.order >= 1)
 def test_gradients_with_known_sizes(executor, row):
     check_gradients(executor, row, gradient_cases(row), "float64", unknown_sizes=False, order=1)
 
 
+@pytest.mark.rotated
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row(lambda row: row.order >= 1)
@@ -145,11 +151,13 @@ def test_gradients_with_unknown_sizes(executor, row):
     check_gradients(executor, row, gradient_cases(row), "float32", unknown_sizes=True, order=1)
 
 
+@pytest.mark.rotated
 @each_row(lambda row: row.order >= 2)
 def test_second_order_gradients(executor, row):
     check_gradients(executor, row, gradient_cases(row)[:3], "float64", unknown_sizes=True, order=2)
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("unknown_sizes", [False, True], ids=["known", "unknown"])
 @pytest.mark.parametrize(
     ("row", "bad"),

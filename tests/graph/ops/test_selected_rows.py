@@ -245,6 +245,7 @@ def trained(executor, optimizer, sparse, values=TABLE):
         return held()
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_do_what_they_do_with_the_dense_gradient(executor, name):
     sparse, dense = (trained(executor, OPTIMIZERS[name](), wanted) for wanted in (True, False))

@@ -151,6 +151,7 @@ each_scenario = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.rotated
 @pytest.mark.soak
 @each_scenario
 def test_attention(executor, scenario):

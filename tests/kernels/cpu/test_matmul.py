@@ -266,6 +266,7 @@ each_scenario = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.rotated
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_scenario
