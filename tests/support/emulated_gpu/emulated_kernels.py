@@ -24,6 +24,8 @@ COMPILER = [
     "-fno-exceptions",
     "-ffp-contract=off",
     "-U_FORTIFY_SOURCE",
+    # This leaves out the special functions of <cmath>, whose templates would take a third of each compile.
+    "-D_GLIBCXX_BITS_SPECFUN_H",
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",
 ]
@@ -48,7 +50,8 @@ class Entry(NamedTuple):
 def entries(code, options):
     program = nvrtc.createProgram(code, "kernels.cu", [], [])
     try:
-        nvrtc.compileProgram(program, ["-arch=sm_90", *options])
+        # `--minimal` spares NVRTC the declarations for textures and for CUDA's runtime, which no kernel uses.
+        nvrtc.compileProgram(program, ["-arch=sm_90", "--minimal", *options])
         assert nvrtc.getCUBIN(program)
         ptx = nvrtc.getPTX(program).decode()
     except nvrtc.NVRTCError:
