@@ -50,7 +50,9 @@ class Config:
     Precision = PrecisionType
 
     def __init__(self, model: "PathName | Config" = "", params: PathName = "", /) -> None:
-        self._model, self._parameters, self._gpu_id, self._threads = "", "", -1, 1
+        self._model, self._parameters, self._gpu_id = "", "", -1
+        # None stands for the process's count.
+        self._threads: int | None = None
         self._switches = {"ir_optim": True, "onednn": False, "glog_info": True, "new_ir": False}
         self._cpu_precision = self._gpu_precision = "float32"
         if isinstance(model, Config):
@@ -126,13 +128,15 @@ class Config:
     def summary(self) -> str:
         return f"model: {self._model}\nparameters: {self._parameters}\nplace: {self._place()}\n"
 
-    # The rest tune Paddle's own engine, and cannot change a result. Those that can be read back are kept.
-
     def set_cpu_math_library_num_threads(self, count: int, /) -> None:
-        self._threads = at_least(0, count, "the number of threads")
+        """The count for this config's predictors alone. With 0, or with no call, they use the process's."""
+        self._threads = at_least(0, count, "the number of threads") or None
 
     def cpu_math_library_num_threads(self) -> int:
-        return self._threads
+        """Without a count of its own it is 1, as in Paddle."""
+        return self._threads or 1
+
+    # The rest tune Paddle's own engine, and cannot change a result. Those that can be read back are kept.
 
     def switch_ir_optim(self, x: bool = True) -> None:
         self._switches["ir_optim"] = bool(x)

@@ -106,7 +106,7 @@ class Predictor:
         """A hint: a run keeps no intermediate tensor."""
 
     def try_shrink_memory(self) -> None:
-        """A hint: arenas belong to the place's context, and are used again by the next run."""
+        """A hint: all runs on a place share its arenas, and the CPU frees a large one that lies unused."""
 
 
 def _handle(handles: Mapping[str, Tensor], name: str, kind: str) -> Tensor:
@@ -121,7 +121,7 @@ def create_predictor(config: Config) -> Predictor:
     if not isinstance(config, Config):
         raise TypeError(f"create_predictor takes an inference.Config, not {type(config).__name__}")
     (model, parameters), scope = config._files(), Scope()
-    executor = Executor(config._place(), precision=config._precision())
+    executor = Executor(config._place(), precision=config._precision(), num_threads=config._threads)
     with scope_guard(scope):
         program, feeds, fetches = read_model(model, parameters)
     return Predictor(program, feeds, fetches, scope, executor)

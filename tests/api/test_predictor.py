@@ -8,6 +8,7 @@ import pytest
 
 import oarlock
 from oarlock import inference, static
+from oarlock.executor.runtime.segment_step import SegmentStep
 from support.paddle_writers import write_pdmodel
 
 X = np.random.default_rng(0).standard_normal((4, 3), "float32")
@@ -44,6 +45,19 @@ def test_a_config_gives_the_executor_its_precision(tmp_path):
     np.testing.assert_allclose(predictor.run([X])[0].numpy(), X @ WEIGHT, atol=0.1)
     config.enable_use_gpu(100, 0, inference.PrecisionType.Half)
     assert config._precision() == "float16"
+
+
+@pytest.mark.parametrize("count", [None, 0, 1, 5])
+def test_a_config_gives_the_executor_its_thread_count(tmp_path, monkeypatch, count):
+    save_own(tmp_path / "net")
+    config, process_count = inference.Config(tmp_path / "net"), oarlock.get_num_threads()
+    if count is not None:
+        config.set_cpu_math_library_num_threads(count)
+    counts, bind = [], SegmentStep._bind
+    monkeypatch.setattr(SegmentStep, "_bind", lambda *given: counts.append(given[2]) or bind(*given))
+    assert_multiplies(inference.create_predictor(inference.Config(config)).clone())
+    assert counts == [count or process_count]
+    assert (config.cpu_math_library_num_threads(), oarlock.get_num_threads()) == (count or 1, process_count)
 
 
 @pytest.mark.parametrize("save", [save_own, lambda prefix: save_paddles(prefix.with_suffix(".pdmodel"))])
@@ -173,7 +187,6 @@ def test_hints_are_taken_and_the_rest_is_refused():
     config.disable_gpu()
     config.enable_mkldnn()
     config.switch_ir_optim(False)
-    config.set_cpu_math_library_num_threads(4)
     assert (config.use_gpu(), config.onednn_enabled(), config.ir_optim()) == (False, True, False)
     with pytest.raises(NotImplementedError, match="Int8"):
         config.enable_use_gpu(100, 0, inference.PrecisionType.Int8)
