@@ -11,7 +11,7 @@ from oarlock.kernels.cpu.codegen.target import CACHE_LINE, Target
 from oarlock.kernels.cpu.library.matmul.tiling import Tiling
 from oarlock.kernels.cpu.library.winograd import choice
 from oarlock.kernels.cpu.library.winograd.blocks import FLOAT, MOST_POINTS, Settings, point_bytes
-from oarlock.kernels.cpu.library.winograd.choice import BAND, DIRECT
+from oarlock.kernels.cpu.library.winograd.choice import DIRECT, LARGEST_SIDE, ROW_BLOCK
 from oarlock.kernels.cpu.library.winograd.filter_grad import write_filter_grad
 from oarlock.kernels.cpu.library.winograd.forward import write_forward
 from oarlock.kernels.cpu.library.winograd.splitting import Hints, write_split
@@ -52,7 +52,7 @@ class WinogradKernel:
             products = panels + MOST_POINTS * point_bytes(depth, row_bytes)
             zeros = products + MOST_POINTS * point_bytes(rows, row_bytes)
             output_tables = zeros + 2 * pixel_bytes
-            if output_tables + (tiles + 1) * BAND * BAND * WORD <= SCRATCH_BYTES:
+            if output_tables + (tiles + 1) * LARGEST_SIDE * LARGEST_SIDE * WORD <= SCRATCH_BYTES:
                 break
         return {
             "block_tiles": tiles,
@@ -93,7 +93,7 @@ class WinogradKernel:
         tiles_across = ceiling(across.output_size, side)
         points = batch * ceiling(down.output_size, side) * tiles_across * (side + 2) ** 2
         if self._is_forward:
-            rows = batch * ceiling(down.output_size, BAND), tiles_across, choice.FILTER_PRICE
+            rows = batch * ceiling(down.output_size, ROW_BLOCK), tiles_across, choice.FILTER_PRICE
         else:
             rows = self._inputs // self._piece, self._piece, choice.TILE_PRICE
         hints = Hints(

@@ -8,12 +8,12 @@ from oarlock.kernels.cpu.codegen.builder import Function, Operand, Register, Var
 from oarlock.kernels.cpu.codegen.target import CACHE_LINE
 from oarlock.kernels.cpu.library.matmul.tiles import Ahead
 from oarlock.kernels.cpu.library.matmul.tiling import TilingWords, multiply_row_block, read_tiling
-from oarlock.kernels.cpu.library.winograd.choice import BAND
+from oarlock.kernels.cpu.library.winograd.choice import LARGEST_SIDE, ROW_BLOCK
 from oarlock.kernels.cpu.library.winograd.transforms import AlgorithmWords, Squares, transform
 from oarlock.kernels.cpu.runtime.tasks import divided_up
 
 FLOAT = FLOAT32.itemsize
-MOST_POINTS = (BAND + 2) ** 2
+MOST_POINTS = (LARGEST_SIDE + 2) ** 2
 # No matmul on a block has more rows or more depth, and so no table has more entries.
 MOST_ENTRIES = 128
 # A number with these bits clear has at most 16 significant bits.
@@ -90,10 +90,10 @@ def even_step(total: Register, most: Operand) -> Register:
     return divided_up(total, divided_up(total, most).at_least(1)).at_least(1)
 
 
-def first_row(at: Settings[Register], band: Register, side: Operand = 1) -> Register:
-    """The number of a band's first row of tiles, counted through the whole batch."""
-    bands = divided_up(at.rows, BAND).at_least(1)
-    return band / bands * divided_up(at.rows, side) + band % bands * BAND / side
+def first_row(at: Settings[Register], row_block: Register, side: Operand = 1) -> Register:
+    """The number of a row block's first row of tiles, counted through the whole batch."""
+    row_blocks = divided_up(at.rows, ROW_BLOCK).at_least(1)
+    return row_block / row_blocks * divided_up(at.rows, side) + row_block % row_blocks * ROW_BLOCK / side
 
 
 def has_short_numbers(first: Register, end: Register) -> Register:
@@ -112,11 +112,12 @@ def has_short_numbers(first: Register, end: Register) -> Register:
     return cursor.value >= end
 
 
-def image_is_short(given: Arguments, first_band: Register, end_band: Register) -> Register:
-    """`has_short_numbers` for the images that hold these bands."""
+def image_is_short(given: Arguments, first_row_block: Register, end_row_block: Register) -> Register:
+    """`has_short_numbers` for the images that hold these row blocks."""
     at = given.at
-    bands, image_bytes = divided_up(at.rows, BAND).at_least(1), at.height * at.width * at.inputs * FLOAT
-    ends = first_band / bands, divided_up(end_band, bands)
+    row_blocks = divided_up(at.rows, ROW_BLOCK).at_least(1)
+    image_bytes = at.height * at.width * at.inputs * FLOAT
+    ends = first_row_block / row_blocks, divided_up(end_row_block, row_blocks)
     return has_short_numbers(*(given.image + each * image_bytes for each in ends))
 
 
@@ -152,15 +153,15 @@ class Block:
     """Writes the code for a block of tiles. Its transformed pixels are [chunks, points, tiles, chunk]."""
 
     def __init__(
-        self, given: Arguments, algorithm: Register, scratch: Register, bands: list[Register]
+        self, given: Arguments, algorithm: Register, scratch: Register, row_blocks: list[Register]
     ) -> None:
         self._given, self._scratch, self._function, at = given, scratch, scratch.function, given.at
         self.algorithm: AlgorithmWords[Register] = load_fields(algorithm, AlgorithmWords)
         side = self.algorithm.side
         self.points = (side + 2) * (side + 2)
         self._down, self._across = divided_up(at.rows, side), divided_up(at.columns, side)
-        self.first_tile, self.end_tile = (first_row(at, band, side) * self._across for band in bands)
-        # The blocks of these bands have this many tiles, but for the last.
+        self.first_tile, self.end_tile = (first_row(at, each, side) * self._across for each in row_blocks)
+        # The tiles of these rows are taken this many at a time, and the last block may have fewer.
         self.tiles = even_step(self.end_tile - self.first_tile, at.block_tiles)
         self._point_bytes = point_bytes(self.tiles, at.chunk * FLOAT)
         self._pixels = self.progression(self.points, scratch, self._point_bytes)
@@ -177,7 +178,7 @@ class Block:
 
     def output_table(self, number: Register) -> Register:
         """The addresses of the output pixels of the block's tile with that number."""
-        return self._scratch + self._given.at.output_tables + number * (BAND * BAND * WORD)
+        return self._scratch + self._given.at.output_tables + number * (LARGEST_SIDE * LARGEST_SIDE * WORD)
 
     def load(
         self, first: Register, count: Register, channels: list[Register], output: Register, outside: Register

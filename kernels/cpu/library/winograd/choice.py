@@ -5,9 +5,10 @@ import math
 from oarlock.graph.ir.calls import WinogradCall
 from oarlock.graph.sizes import Size, SizeValues, is_static
 
-# The side of a tile in direct convolution, and the largest side. The rows of the output are shared out in
-# bands of the largest, which hold whole tiles of every side.
-DIRECT, BAND = 1, 4
+# The side of a tile in direct convolution, and the largest side.
+DIRECT, LARGEST_SIDE = 1, 4
+# The output is shared out in row blocks of this many rows, which hold whole tiles of every side.
+ROW_BLOCK = LARGEST_SIDE
 # Transforming a filter takes as long as multiplying it by this many tiles.
 FILTER_PRICE = 6
 # Transforming a tile's pixels, in either direction, takes as long as multiplying them by this many filters.
@@ -55,5 +56,6 @@ def tile_side(call: WinogradCall) -> int:
     sizes = [
         size if isinstance(size, int) else guess for size, guess in zip(sizes_of(call), usual, strict=True)
     ]
-    side, as_matmul = min((2, BAND), key=lambda side: _cost(side, *sizes)), 9 * (math.prod(sizes[:3]) + 1)
+    side = min((2, LARGEST_SIDE), key=lambda side: _cost(side, *sizes))
+    as_matmul = 9 * (math.prod(sizes[:3]) + 1)
     return side if _cost(side, *sizes) < as_matmul else DIRECT

@@ -16,7 +16,7 @@ from oarlock.kernels.cpu.library.winograd.blocks import (
     read_arguments,
     write_shared_functions,
 )
-from oarlock.kernels.cpu.library.winograd.choice import BAND
+from oarlock.kernels.cpu.library.winograd.choice import ROW_BLOCK
 from oarlock.kernels.cpu.library.winograd.transforms import Squares, transform
 from oarlock.kernels.cpu.runtime.tasks import divided_up
 
@@ -35,17 +35,17 @@ def _write_task(function: Function) -> None:
     at = given.at
     end_channel = (end_piece * at.piece).at_most(at.inputs)
     with function.loop(*parts) as part:
-        bands = [at.batch * divided_up(at.rows, BAND) * (part + end) / at.parts for end in (0, 1)]
+        row_blocks = [at.batch * divided_up(at.rows, ROW_BLOCK) * (part + end) / at.parts for end in (0, 1)]
         result = given.result + part * at.inputs * at.outputs * (9 * FLOAT)
         is_direct = Variable(at.is_direct > 0)
-        with function.when(image_is_short(given, *bands)):
+        with function.when(image_is_short(given, *row_blocks)):
             row_bytes = at.columns * at.outputs * FLOAT
             is_direct.value |= has_short_numbers(
-                *(given.other + first_row(at, each) * row_bytes for each in bands)
+                *(given.other + first_row(at, each) * row_bytes for each in row_blocks)
             )
         with function.loop(first_piece * at.piece, end_channel, at.block_channels) as channel:
             channels = [channel, (channel + at.block_channels).at_most(end_channel)]
-            work = [scratch, result, *bands, *channels, first_output, end_output]
+            work = [scratch, result, *row_blocks, *channels, first_output, end_output]
             needs_direct = Variable(is_direct.value)
             with function.when(~is_direct.value):
                 needs_direct.value = function.call("sum", [arguments, bases, given.fast, *work], INT64) > 0
@@ -55,10 +55,10 @@ def _write_task(function: Function) -> None:
 
 
 def _write_sum(function: Function) -> None:
-    """Sums over some bands with one algorithm. It returns 1, and may stop, if a result may not be finite."""
+    """Sums row blocks with one algorithm. It returns 1, and may stop, if a result may not be finite."""
     arguments, bases, algorithm, scratch, result, *ranges, first_output, end_output = function.parameters
-    given, bands, channels = read_arguments(arguments, bases), ranges[:2], ranges[2:]
-    at, panel, block = given.at, given.tiling.columns, Block(given, algorithm, scratch, bands)
+    given, row_blocks, channels = read_arguments(arguments, bases), ranges[:2], ranges[2:]
+    at, panel, block = given.at, given.tiling.columns, Block(given, algorithm, scratch, row_blocks)
     tables = block.tables(rows=(at.chunk, FLOAT), depths=(block.tiles, at.chunk * FLOAT))
     # An empty sum still has to write its zeros, so there is always one block.
     with function.loop(block.first_tile, block.end_tile.at_least(block.first_tile + 1), block.tiles) as first:

@@ -1,4 +1,4 @@
-"""The convolution's kernel. A task has some bands of the output's rows, and some of its channels."""
+"""The convolution's kernel. A task has some of the output's row blocks, and some of its channels."""
 
 from oarlock.graph.dtypes import INT64
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Variable
@@ -14,50 +14,52 @@ from oarlock.kernels.cpu.library.winograd.blocks import (
     read_arguments,
     write_shared_functions,
 )
-from oarlock.kernels.cpu.library.winograd.choice import BAND
+from oarlock.kernels.cpu.library.winograd.choice import ROW_BLOCK
 from oarlock.kernels.cpu.library.winograd.transforms import Squares, transform
 from oarlock.kernels.cpu.runtime.tasks import divided_up
 
 
 def write_forward() -> Module:
     _write_task(function := Function(module := Module(), "kernel", 11))
-    _write_bands(Function(module, "bands", 8))
+    _write_row_blocks(Function(module, "row_blocks", 8))
     write_shared_functions(function)
     return module
 
 
 def _write_task(function: Function) -> None:
     """Goes about a block of tiles at a time, so that the epilogue finds the results in a cache."""
-    arguments, bases, first_band, end_band, first_output, end_output, scratch, *_, partials = (
+    arguments, bases, first_row_block, end_row_block, first_output, end_output, scratch, *_, partials = (
         function.parameters
     )
     given = read_arguments(arguments, bases)
     at, is_direct = given.at, Variable(given.at.is_direct > 0)
-    with function.when(image_is_short(given, first_band, end_band)):
+    with function.when(image_is_short(given, first_row_block, end_row_block)):
         filter_end = given.other + at.inputs * at.outputs * (9 * FLOAT)
         is_direct.value |= has_short_numbers(given.other, filter_end)
     across = divided_up(at.columns, function.load(given.fast)).at_least(1)
-    tiles_in_band = across * divided_up(at.rows.at_most(BAND), function.load(given.fast)).at_least(1)
-    step = even_step(end_band - first_band, (at.block_tiles / tiles_in_band).at_least(1))
-    with function.loop(first_band, end_band, step) as band:
-        bands, outputs = [band, (band + step).at_most(end_band)], [first_output, end_output]
+    down = divided_up(at.rows.at_most(ROW_BLOCK), function.load(given.fast)).at_least(1)
+    step = even_step(end_row_block - first_row_block, (at.block_tiles / (across * down)).at_least(1))
+    with function.loop(first_row_block, end_row_block, step) as row_block:
+        row_blocks = [row_block, (row_block + step).at_most(end_row_block)]
+        outputs = [first_output, end_output]
+        work = [scratch, *row_blocks, *outputs]
         needs_direct = Variable(is_direct.value)
         with function.when(~is_direct.value):
-            failed = function.call("bands", [arguments, bases, given.fast, scratch, *bands, *outputs], INT64)
+            failed = function.call("row_blocks", [arguments, bases, given.fast, *work], INT64)
             needs_direct.value = failed > 0
         with function.when(needs_direct.value):
-            function.call("bands", [arguments, bases, given.direct, scratch, *bands, *outputs], INT64)
+            function.call("row_blocks", [arguments, bases, given.direct, *work], INT64)
         with function.when(at.epilogue > 0):
-            pixels = [first_row(at, each) * at.columns for each in bands]
+            pixels = [first_row(at, each) * at.columns for each in row_blocks]
             function.call(at.epilogue, [at.epilogue_arguments, bases, *pixels, *outputs, partials], INT64)
     function.finish()
 
 
-def _write_bands(function: Function) -> None:
+def _write_row_blocks(function: Function) -> None:
     """Convolves with one algorithm. It returns 1, and may stop, if a result may not be finite."""
-    arguments, bases, algorithm, scratch, *bands, first_output, end_output = function.parameters
+    arguments, bases, algorithm, scratch, *row_blocks, first_output, end_output = function.parameters
     given = read_arguments(arguments, bases)
-    at, panel, block = given.at, given.tiling.columns, Block(given, algorithm, scratch, bands)
+    at, panel, block = given.at, given.tiling.columns, Block(given, algorithm, scratch, row_blocks)
     tables = block.tables(rows=(block.tiles, at.chunk * FLOAT), depths=(at.chunk, FLOAT))
     filter_bytes = at.group * (9 * FLOAT)
     share = divided_up(at.chunk * filter_bytes, block.points * CACHE_LINE) * CACHE_LINE

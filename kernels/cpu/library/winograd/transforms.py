@@ -17,7 +17,7 @@ from oarlock.kernels.cpu.codegen.arguments import WORD, Word
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
 from oarlock.kernels.cpu.codegen.jit import compile_together
 from oarlock.kernels.cpu.codegen.target import Target
-from oarlock.kernels.cpu.library.winograd.choice import BAND, DIRECT
+from oarlock.kernels.cpu.library.winograd.choice import DIRECT, LARGEST_SIDE
 
 # The positive point of each pair, by the side of a tile. The usual 1 and 2 would round more.
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
@@ -117,7 +117,7 @@ def _write_transform(
         def read(number: int) -> Register:
             address = function.load(sources + number * WORD) + origin
             # The left columns of the next tile's pixels overlap these, and filters are prefetched already.
-            if size >= BAND and not checks and number % size >= size - BAND:
+            if size >= LARGEST_SIDE and not checks and number % size >= size - LARGEST_SIDE:
                 function.prefetch(address + source_step)
             return function.load(address, FLOAT32, lanes)
 
