@@ -1,4 +1,4 @@
-"""What ties the weights and names of a loaded model to its program.
+"""What ties the weights, names and inputs of a loaded model to its program.
 
 Built programs share state by name. A loaded model's weights are its own, although its file may well use the
 names that layers generate, so a scope keeps them apart from all other state.
@@ -7,8 +7,11 @@ names that layers generate, so a scope keeps them apart from all other state.
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+# It stands for `Program`, whose module imports this one.
+_Program = TypeVar("_Program")
 
 
 class LoadedModel:
@@ -37,6 +40,32 @@ class WeightName(str):
 
     def __deepcopy__(self, memo: Any) -> "WeightName":
         return self
+
+
+class Container(NamedTuple):
+    """A loaded model's input or output that is a sequence or an optional. Its own variable has its values."""
+
+    # The names of the variables with a sequence's shapes, and with whether an optional has an element.
+    shapes: str | None
+    presence: str | None
+    # The sizes that every element has.
+    sizes: tuple[int | None, ...]
+
+
+class Defaults(NamedTuple, Generic[_Program]):
+    """What the import of a model has built into its program: the defaults of inputs, and guesses at ranks."""
+
+    # By name: the one shape that the program can be fed, or None if it cannot be fed at all.
+    shapes: Mapping[str, tuple[int, ...] | None]
+    # Imports the model again for other values, with the same weights. It is None once the program has been
+    # changed, since the result would lack the changes.
+    import_with: Callable[[Mapping[str, Any]], _Program] | None = None
+    # If the import has guessed at ranks that depend on the feed: those guessed the less likely way.
+    reversed_guesses: frozenset[str] | None = None
+    # Takes the fed defaults, the shapes of the feed, and a function that runs a program. It calls that on
+    # imports of the model until one has the right guesses. The loaded program itself is passed as None.
+    specialize: Callable[[Mapping[str, Any], Any, Callable[[_Program | None], Any]], Any] | None = None
+    containers: Mapping[str, Container] | None = None
 
 
 def state_key(name: str) -> Hashable:

@@ -1,6 +1,7 @@
 """The graph that a user builds: a `Program` of `Block`s, which hold `Operator`s and `Variable`s.
 
-The four classes refer to each other, so they share a module. `graph/builder.py` adds ops to them.
+The four classes refer to each other, so they share a module. `graph/builder.py` adds ops to them, and
+`graph/printing.py` gives their text.
 """
 
 import copy
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from oarlock.graph.errors import SourceLine, suggest
 from oarlock.graph.hooks import HOOK
 from oarlock.graph.initialization import Initialization
 from oarlock.graph.layer_paths import TOP_LEVEL, Nesting
-from oarlock.graph.loaded import WeightName, first_free, renamed, state_key
+from oarlock.graph.loaded import Defaults, WeightName, first_free, renamed, state_key
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.precision import WantedPrecision
 from oarlock.graph.sizes import unknown_size
@@ -230,6 +231,9 @@ class Operator:
     # What this op wrote. A variable's own `meta` is that of its last write.
     output_metas: Sequence[TensorMeta] = ()
 
+    # `graph/printing.py` fills this hook.
+    __repr__ = HOOK
+
     def __post_init__(self) -> None:
         # Read-only, so that every change goes through a method that calls `Program.changed`.
         self.inputs = MappingProxyType({slot: tuple(each) for slot, each in self.inputs.items()})
@@ -309,26 +313,6 @@ class Operator:
         self.attributes = MappingProxyType({**self.attributes, name: value})
         self.block.program.changed()
 
-    def __repr__(self) -> str:
-        arguments = []
-        for slot in self.definition.inputs:
-            if names := ", ".join(self.input(slot.name)):
-                listed = f"[{names}]" if slot.many else names
-                arguments.append(f"{slot.name}={listed}" if slot.optional else listed)
-        arguments += [f"{name}={format_attribute(value)}" for name, value in self.attributes.items()]
-        note = f"  # in {self.wanted_precision.dtype}" if self.wanted_precision else ""
-        return f"{', '.join(map(repr, self.outputs))} = {self.type}({', '.join(arguments)}){note}"
-
-
-def format_attribute(value: Any) -> str:
-    if isinstance(value, Block):
-        return f"block {value.idx}"
-    if isinstance(value, np.ndarray):
-        return str(value.tolist()) if value.size <= 8 else f"<{value.size} values>"
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(format_attribute, value))}]"
-    return "..." if value is ... else str(value)
-
 
 class Block:
     """Ops in running order, and the variables they define.
@@ -336,6 +320,9 @@ class Block:
     A block that an op owns is a function: it reads `arguments`, which the owner passes from its own
     inputs, and yields `results`. Once it is closed (`graph/blocks.py`), all its variables are its own.
     """
+
+    # `graph/printing.py` fills this hook.
+    __str__ = HOOK
 
     def __init__(self, program: "Program", parent: "Block | None" = None) -> None:
         self.program = program
@@ -487,29 +474,6 @@ class Block:
     def iter_parameters(self) -> Iterator[Parameter]:
         return iter(self.all_parameters())
 
-    def __str__(self) -> str:
-        arguments = f"({', '.join(map(repr, self.arguments))})" if self.parent else ""
-        lines = [f"block {self.idx}{arguments}:"]
-        for variable in self.vars.values():
-            if variable.is_data or variable.persistable:
-                kind = (
-                    "data"
-                    if variable.is_data
-                    else "parameter"
-                    if isinstance(variable, Parameter)
-                    else "state"
-                )
-                lines.append(f"  {kind} {variable!r}")
-        role = "forward"
-        for operator in self._ops:
-            if operator.role != role:
-                role = operator.role
-                lines.append(f"  # {role}")
-            lines.append(f"  {operator!r}")
-        if self.parent:
-            lines.append(f"  return {', '.join(result.name for result in self.results)}")
-        return "\n".join(lines)
-
 
 class Schedule(Protocol):
     """A learning-rate scheduler. Both methods give the current rate; the second notes that a run uses it."""
@@ -517,32 +481,6 @@ class Schedule(Protocol):
     def __call__(self) -> float: ...
 
     def _rate_for_run(self) -> float: ...
-
-
-class Container(NamedTuple):
-    """A loaded model's input or output that is a sequence or an optional. Its own variable has its values."""
-
-    # The names of the variables with a sequence's shapes, and with whether an optional has an element.
-    shapes: str | None
-    presence: str | None
-    # The sizes that every element has.
-    sizes: tuple[int | None, ...]
-
-
-class Defaults(NamedTuple):
-    """What the import of a model has built into its program: the defaults of inputs, and guesses at ranks."""
-
-    # By name: the one shape that the program can be fed, or None if it cannot be fed at all.
-    shapes: Mapping[str, tuple[int, ...] | None]
-    # Imports the model again for other values, with the same weights. It is None once the program has been
-    # changed, since the result would lack the changes.
-    import_with: Callable[[Mapping[str, Any]], "Program"] | None = None
-    # If the import has guessed at ranks that depend on the feed: those guessed the less likely way.
-    reversed_guesses: frozenset[str] | None = None
-    # Takes the fed defaults, the shapes of the feed, and a function that runs a program. It calls that on
-    # imports of the model until one has the right guesses. The loaded program itself is passed as None.
-    specialize: Callable[[Mapping[str, Any], Any, Callable[["Program | None"], Any]], Any] | None = None
-    containers: Mapping[str, Container] | None = None
 
 
 class Program:
@@ -576,7 +514,7 @@ class Program:
         # The names in the file that cannot be fed: the import has relied on their values, or they are second
         # names of a variable, as the result of an ONNX `Identity` is.
         self.built_in_names: frozenset[str] = frozenset()
-        self.defaults: Defaults | None = None
+        self.defaults: Defaults[Program] | None = None
         # The full names of the outermost layers with sublayers that it has called (`api/nn/calls.py`).
         self.models: set[str] = set()
         Block(self)

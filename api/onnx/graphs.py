@@ -9,7 +9,8 @@ from oarlock.arguments import Array
 from oarlock.graph.dtypes import BOOL, FLOAT32, INT64
 from oarlock.graph.errors import suggest
 from oarlock.graph.known_sizes import decides_shapes
-from oarlock.graph.program import Container, Defaults, Program, Variable
+from oarlock.graph.loaded import Container, Defaults
+from oarlock.graph.program import Program, Variable
 from oarlock.graph.sizes import is_size_name
 from oarlock.importing.loading import ReadModel
 from oarlock.importing.model import Model, constant

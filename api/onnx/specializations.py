@@ -11,7 +11,8 @@ from oarlock.arguments import Array
 from oarlock.executor.planner.names import check_feed_shape
 from oarlock.executor.runtime.feeds import host_feed
 from oarlock.graph import builder
-from oarlock.graph.program import Defaults, Program
+from oarlock.graph.loaded import Defaults
+from oarlock.graph.program import Program
 from oarlock.graph.support.caches import remember
 from oarlock.importing.assumptions import Assumptions, named_in
 from oarlock.importing.loading import ReadModel

@@ -8,7 +8,8 @@ import numpy as np
 
 from oarlock.executor.planner.names import fed_name, fetched_variables
 from oarlock.executor.runtime.feeds import host_feed
-from oarlock.graph.program import Container, Program, Variable
+from oarlock.graph.loaded import Container
+from oarlock.graph.program import Program, Variable
 
 
 def run_with_containers(

@@ -10,7 +10,7 @@ import numpy as np
 from oarlock.graph.errors import SourceLine
 from oarlock.graph.layer_paths import LayerPath, common_path
 from oarlock.graph.meta import TensorMeta
-from oarlock.graph.program import format_attribute
+from oarlock.graph.printing import format_attribute
 
 NodeKind = Literal["op", "transform", "feed", "state", "constant", "fetch"]
 GroupKind = Literal["role", "scope", "block", "segment", "kernel"]
