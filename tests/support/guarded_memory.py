@@ -22,10 +22,10 @@ from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER, runtime
 
 # The shapes of code for instruction sets that this processor may lack. LLVM splits and joins their vectors.
 SHAPES = {
-    "baseline": (16, (target.TileShape(4, 2),)),
-    "neon": (16, target._FOR_32_REGISTERS),
-    "avx2": (32, target._FOR_16_REGISTERS),
-    "avx512": (64, (*target._FOR_32_REGISTERS, target._OF_HALVES)),
+    "baseline": target._BASELINE,
+    "neon": target._NEON,
+    "avx2": target._AVX2,
+    "avx512": target._AVX512._replace(tiles=(*target._FOR_32_REGISTERS, target._OF_HALVES)),
 }
 GUARDED_PLACES = [f"guarded:{name}" for name in SHAPES]
 
@@ -35,9 +35,8 @@ def vectors_like(name):
     """The real instruction set if this processor has it, and otherwise its vectors and tiles."""
     with pytest.MonkeyPatch.context() as patch:
         if name not in target.runnable_targets():
-            vector_bytes, tiles = SHAPES[name]
-            shape = {"vector_bytes": vector_bytes, "tiles": tiles, "is_portable": True}
-            like = target.current_target()._replace(name=name, **shape)
+            shape = {field: getattr(SHAPES[name], field) for field in ("vector_bytes", "tiles", "has_masks")}
+            like = target.current_target()._replace(name=name, is_portable=True, **shape)
             patch.setitem(target._runnable(), name, like)
         with target.using_target(name):
             yield

@@ -2,6 +2,10 @@
 
 A `Register` has a NumPy dtype and a number of lanes. Operators take other values and Python numbers, and
 splat a scalar over the lanes of a vector. An address is an int64, counted in bytes.
+
+Where the target has no masked loads and stores, LLVM would test and branch for each lane. So the builder
+moves the first lanes of a vector in pieces of a power of two, and under any other mask it points the unused
+lanes at a spare word of the stack.
 """
 
 import itertools
@@ -24,6 +28,7 @@ from oarlock.graph.dtypes import (
     WIDE_FLOATS,
     DType,
 )
+from oarlock.kernels.cpu.codegen.target import current_target
 
 Operand: TypeAlias = "Register | int | float"
 
@@ -50,6 +55,10 @@ def _pieces(total: int) -> list[tuple[int, int]]:
     return [
         (total & -(2 << bit), 1 << bit) for bit in reversed(range(total.bit_length())) if total >> bit & 1
     ]
+
+
+def _powers_of_two_below(limit: int) -> list[int]:
+    return [1 << bit for bit in range((limit - 1).bit_length())]
 
 
 class Register:
@@ -242,6 +251,12 @@ class Register:
             f"shufflevector {self}, {self if other is None else other}, {mask}", self.dtype, len(lanes)
         )
 
+    def followed_by(self, other: "Register") -> "Register":
+        """A vector of twice as many lanes."""
+        if self.lanes == 1:
+            return self.splat(2).with_lane(self.function.word(1), other)
+        return self.shuffle(range(2 * self.lanes), other)
+
     def any(self) -> "Register":
         return (
             self
@@ -250,14 +265,18 @@ class Register:
         )
 
 
-class _KnownMask(Register):
-    """A mask of the first `count` lanes, where `count` is known at compile time."""
+class _FirstLanes(Register):
+    """A mask of the first `count` lanes. A count that is a register may be negative, or exceed the lanes."""
 
-    def __init__(self, function: "Function", count: int, lanes: int) -> None:
-        super().__init__(
-            function, f"<{', '.join(f'i1 {int(lane < count)}' for lane in range(lanes))}>", BOOL, lanes
-        )
+    def __init__(self, mask: Register, count: Register | int) -> None:
+        super().__init__(mask.function, mask.text, BOOL, mask.lanes)
         self.count = count
+
+    def __and__(self, other: Operand) -> Register:
+        both = super().__and__(other)
+        if isinstance(other, Register) and other.lanes == 1:
+            return _FirstLanes(both, other.select(self.count, 0))
+        return both
 
 
 class Variable:
@@ -312,8 +331,9 @@ class Function:
     def first_lanes(self, count: Register | int, lanes: int) -> Register:
         """A mask of the first `count` lanes."""
         if isinstance(count, int):
-            return _KnownMask(self, count, lanes)
-        return self.lane_numbers(lanes, INT32) < count.at_most(lanes).astype(INT32)
+            listed = ", ".join(f"i1 {int(lane < count)}" for lane in range(lanes))
+            return _FirstLanes(Register(self, f"<{listed}>", BOOL, lanes), count)
+        return _FirstLanes(self.lane_numbers(lanes, INT32) < count.at_most(lanes).astype(INT32), count)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Register]:
         values = [each for each in operands if isinstance(each, Register)]
@@ -351,11 +371,17 @@ class Function:
         if mask is None and address.lanes == 1:
             return self.emit(f"load {_type(dtype, lanes)}, {self._pointer(address)}, align 1", dtype, lanes)
         zeros = self.constant(0, dtype, lanes)
-        if mask is not None and lanes == 1:
+        if mask is not None and mask.lanes == 1 and (lanes == 1 or not self.module.has_masks):
             result = Variable(zeros)
             with self.when(mask):
-                result.value = self.load(address, dtype)
+                result.value = self.load(address, dtype, lanes)
             return result.value
+        if mask is not None and not self.module.has_masks:
+            if not isinstance(mask, _FirstLanes) or address.lanes > 1:
+                return self.load(self._unmasked(address, dtype, mask), dtype)
+            # For a known count, LLVM needs no branch.
+            if isinstance(mask.count, Register):
+                return self._load_first(address, zeros, mask.count)
         name, operands = self._masked(address, mask, zeros, "load", "gather")
         return self.call(name, [*operands, zeros], dtype, lanes)
 
@@ -365,16 +391,62 @@ class Function:
             value = value.astype(UINT8)
         if mask is None and address.lanes == 1:
             self.write(f"store {value}, {self._pointer(address)}, align 1")
-        elif isinstance(mask, _KnownMask) and address.lanes == 1:
+        elif isinstance(mask, _FirstLanes) and isinstance(mask.count, int) and address.lanes == 1:
             # Masked stores are very slow on some processors.
             for start, count in _pieces(mask.count):
                 self.store(address + start * value.dtype.itemsize, value.shuffle(range(start, start + count)))
         elif mask is not None and value.lanes == 1:
             with self.when(mask):
                 self.store(address, value)
+        elif mask is not None and not self.module.has_masks:
+            if isinstance(mask, _FirstLanes) and address.lanes == 1:
+                self._store_first(address, value, self.word(mask.count))
+            else:
+                self.store(self._unmasked(address, value.dtype, mask.splat(value.lanes)), value)
         else:
             name, operands = self._masked(address, mask, value, "store", "scatter")
             self.call(name, [value, *operands])
+
+    def _load_first(self, address: Register, zeros: Register, count: Register) -> Register:
+        """Loads a piece for each bit of `count`. The smallest is the last in memory, and is loaded first."""
+        dtype, lanes, count = zeros.dtype, zeros.lanes, count.at_least(0)
+        result = Variable(zeros)
+        for is_partial in self.either(count < lanes):
+            if not is_partial:
+                result.value = self.load(address, dtype, lanes)
+                continue
+            later = self.constant(0, dtype)
+            for length in _powers_of_two_below(lanes):
+                both = Variable(later.followed_by(self.constant(0, dtype, length)))
+                with self.when((count & length).astype(BOOL)):
+                    piece = self.load(address + (count & -2 * length) * dtype.itemsize, dtype, length)
+                    both.value = piece.followed_by(later)
+                later = both.value
+            result.value = later.shuffle(range(lanes))
+        return result.value
+
+    def _store_first(self, address: Register, value: Register, count: Register) -> None:
+        """Stores a piece for each bit of `count`, the largest first."""
+        count, size = count.at_least(0), value.dtype.itemsize
+        for is_partial in self.either(count < value.lanes):
+            if not is_partial:
+                self.store(address, value)
+                continue
+            rest = value
+            for length in reversed(_powers_of_two_below(value.lanes)):
+                piece = rest.shuffle(range(length))
+                later = Variable(piece)
+                with self.when((count & length).astype(BOOL)):
+                    self.store(address + (count & -2 * length) * size, piece)
+                    later.value = rest.shuffle([min(length + lane, rest.lanes - 1) for lane in range(length)])
+                rest = later.value
+
+    def _unmasked(self, address: Register, dtype: DType, mask: Register) -> Register:
+        """An address for each lane. Those outside `mask` are of a spare word, which holds 0."""
+        if address.lanes == 1:
+            address += self.lane_numbers(mask.lanes) * dtype.itemsize
+        self.store(spare := self.stack_memory(INT64.itemsize), 0)
+        return mask.select(address, spare)
 
     def _masked(
         self, address: Register, mask: Register | None, like: Register, adjacent: str, apart: str
@@ -492,7 +564,10 @@ class Exit:
 
 
 class Module:
+    """Functions that are written for the current target."""
+
     def __init__(self) -> None:
+        self.has_masks = current_target().has_masks
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
 

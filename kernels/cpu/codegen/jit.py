@@ -17,7 +17,7 @@ from oarlock.graph.support.locks import FORK_LOCK, hold_over_forks
 from oarlock.kernels import disk_cache
 from oarlock.kernels.cpu.codegen.builder import Module
 from oarlock.kernels.cpu.codegen.object_files import undefined_symbols
-from oarlock.kernels.cpu.codegen.target import Target
+from oarlock.kernels.cpu.codegen.target import Target, using_target
 
 _MOST_CACHED = 2048
 # Starting the code generator takes as long as compiling 150 lines, so small kernels go in batches. Ctrl-C
@@ -151,7 +151,7 @@ def compile_together(
     # lock, and a finalizer that ran on the second thread could then hang the process.
     while missing:
         # An exception in the middle of llvmlite could leave its lock held, or an object with two owners.
-        with FORK_LOCK, uninterrupted():
+        with FORK_LOCK, uninterrupted(), using_target(target):
             batch: list[tuple[Hashable, Path | None]] = []
             module = Module()
             while missing and module.length < _BATCH_LINES:

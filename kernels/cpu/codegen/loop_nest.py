@@ -474,7 +474,7 @@ class _Writer:
             )
             mask = self._mask(point) if is_vector else None
             return function.load(
-                address, dtype, self._lanes if is_vector else 1, valid if mask is None else valid & mask
+                address, dtype, self._lanes if is_vector else 1, valid if mask is None else mask & valid
             )
         if kind == "check":
             self._check(point, detail, *operands)

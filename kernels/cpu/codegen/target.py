@@ -1,19 +1,22 @@
 """The instruction sets that code is generated for."""
 
+import ctypes
 import functools
 import os
 import platform
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from enum import Enum
-from pathlib import Path
+from enum import Enum, unique
 from typing import NamedTuple
 
 from oarlock.graph.dtypes import BFLOAT16, INT8, INT16, UINT8, DType
 from oarlock.graph.support.locks import FORK_LOCK
 
 CACHE_LINE = 64
+# The entry of Linux's auxiliary vector that lists the features of an ARM processor, and two of its bits.
+_AT_HWCAP, _HWCAP_ATOMICS, _HWCAP_ASIMDDP = 16, 1 << 8, 1 << 20
 
 
 class TileShape(NamedTuple):
@@ -28,6 +31,8 @@ class TileShape(NamedTuple):
     cost: float = 1.0
     short_rows: int | None = None
     has_half_vectors: bool = False
+    # Whether one load takes a row's factors for several steps, and each multiply-add picks its lane.
+    by_lane: bool = False
 
 
 _FOR_16_REGISTERS = (TileShape(6, 2, short_rows=4), TileShape(4, 3, 1.2), TileShape(8, 1, 1.2))
@@ -38,8 +43,17 @@ _FOR_32_REGISTERS = (
     TileShape(6, 2, 1.06),
     TileShape(8, 1, 1.2),
 )
-# Where a product and its sum are separate instructions, the products need registers too. By vector size.
+# Each row has a register of factors, and two more registers take the right operand. NEON's processors have up
+# to four pipes of four cycles each, which a tile of fewer than 16 sums cannot fill.
+_FOR_NEON = (
+    TileShape(6, 4, short_rows=4, by_lane=True),
+    TileShape(6, 3, 1.03, by_lane=True),
+    TileShape(8, 2, 1.06, by_lane=True),
+    TileShape(8, 1, 1.5, by_lane=True),
+)
+# Where a step takes several instructions, what passes between them needs registers too. By vector size.
 _WITH_SPARE_REGISTERS = {
+    16: (TileShape(4, 3, short_rows=2), TileShape(6, 2, 1.05), TileShape(8, 1, 1.5)),
     32: (TileShape(4, 2, short_rows=2), TileShape(8, 1, 1.2)),
     64: (TileShape(4, 4, short_rows=2), *_FOR_32_REGISTERS[1:]),
 }
@@ -47,6 +61,7 @@ _WITH_SPARE_REGISTERS = {
 _SPLITTING_CPUS, _OF_HALVES = ("znver4",), TileShape(6, 3, 1.12, has_half_vectors=True)
 
 
+@unique
 class DotProduct(Enum):
     """An instruction that multiplies several narrow elements in each lane, and sums them in 32 bits.
 
@@ -58,6 +73,8 @@ class DotProduct(Enum):
     PMADDUBSW = ((UINT8, INT8),)
     VPDPBUSD = ((UINT8, INT8), (INT8, UINT8))
     SDOT = ((INT8, INT8), (UINT8, UINT8))
+    # Two of these make a step, each for one element of the pairs.
+    SMLAL = ((INT16, UINT8), (INT16, INT8))
     VDPBF16PS = ((BFLOAT16, BFLOAT16),)
 
 
@@ -70,6 +87,8 @@ class Target(NamedTuple):
     dot_products: tuple[DotProduct, ...] = ()
     # Whether portable code stands in for those instructions.
     is_portable: bool = False
+    # Whether its loads and stores can leave out some lanes.
+    has_masks: bool = True
 
     @property
     def converts_float16(self) -> bool:
@@ -80,14 +99,17 @@ class Target(NamedTuple):
         return next((each for each in self.dot_products if (left, right) in each.value), None)
 
     def tiles_for(self, left: DType, right: DType) -> tuple[TileShape, ...]:
-        is_separate = self.dot_product(left, right) in _WITHOUT_VNNI
+        is_separate = self.dot_product(left, right) in (*_WITHOUT_VNNI, DotProduct.SMLAL)
         return _WITH_SPARE_REGISTERS[self.vector_bytes] if is_separate else self.tiles
 
 
 _WITHOUT_VNNI = (DotProduct.PMADDUBSW, DotProduct.PMADDWD)
 _AVX512 = Target("avx512", "x86-64-v4", "", 64, _FOR_32_REGISTERS, _WITHOUT_VNNI)
 _AVX2 = Target("avx2", "x86-64-v3", "", 32, _FOR_16_REGISTERS, _WITHOUT_VNNI)
-_NEON = Target("neon", "generic", "+neon", 16, _FOR_32_REGISTERS)
+_NEON = Target("neon", "generic", "+neon", 16, _FOR_NEON, (DotProduct.SMLAL,), has_masks=False)
+_BASELINE = Target("baseline", "generic", "", 16, (TileShape(4, 2),), has_masks=False)
+# Every processor with the dot product also has the atomic instructions of LSE, which need no loop.
+_NEON_DOT = _NEON._replace(name="neon_dot", features="+neon,+dotprod,+lse", dot_products=(DotProduct.SDOT,))
 # The targets with dot products. Any machine can run the tiles and the packing of each, as "portable_NAME".
 WITH_DOT_PRODUCTS = (
     _AVX512,
@@ -99,7 +121,8 @@ WITH_DOT_PRODUCTS = (
     ),
     _AVX2,
     _AVX2._replace(name="avx_vnni", features="+avxvnni", dot_products=(DotProduct.VPDPBUSD,)),
-    _NEON._replace(name="neon_dot", features="+neon,+dotprod", dot_products=(DotProduct.SDOT,)),
+    _NEON,
+    _NEON_DOT,
 )
 
 
@@ -128,8 +151,8 @@ def _detect_targets() -> list[Target]:
             found = _x86_dot_products(targets[0].vector_bytes, features)
             targets[0] = targets[0]._replace(cpu=cpu, features=features.flatten(), dot_products=found)
     elif machine in ("aarch64", "arm64"):
-        targets.append(WITH_DOT_PRODUCTS[-1]._replace(name="neon") if _has_arm_dot_product() else _NEON)
-    targets.append(Target("baseline", "generic", "", 16, (TileShape(4, 2),)))
+        targets.append(_NEON_DOT._replace(name="neon") if _has_arm_dot_product() else _NEON)
+    targets.append(_BASELINE)
     return targets
 
 
@@ -142,10 +165,11 @@ def _x86_dot_products(vector_bytes: int, features: Mapping[str, bool]) -> tuple[
 def _has_arm_dot_product() -> bool:
     if platform.system() == "Darwin":  # Every Mac with an ARM processor has it.
         return True
-    try:
-        return "asimddp" in Path("/proc/cpuinfo").read_text().split()
-    except OSError:
+    if sys.platform != "linux":
         return False
+    # Unlike /proc/cpuinfo, this is right under an emulator too.
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return all(getauxval(_AT_HWCAP) & bit for bit in (_HWCAP_ATOMICS, _HWCAP_ASIMDDP))
 
 
 @functools.cache
@@ -163,21 +187,23 @@ def runnable_targets() -> list[str]:
     return list(_runnable())
 
 
-_chosen: ContextVar[str | None] = ContextVar("CPU target", default=None)
+_chosen: ContextVar[str | Target | None] = ContextVar("CPU target", default=None)
 
 
 def current_target() -> Target:
     """The best one, unless `using_target` or the variable OARLOCK_CPU_TARGET names another."""
     name = _chosen.get() or os.environ.get("OARLOCK_CPU_TARGET") or runnable_targets()[0]
+    if isinstance(name, Target):
+        return name
     if (target := _runnable().get(name) or _portable().get(name)) is None:
         raise ValueError(f"this machine cannot run the CPU target {name!r}; it can run {runnable_targets()}")
     return target
 
 
 @contextmanager
-def using_target(name: str) -> Iterator[None]:
-    """Programs that first run inside the `with` block are compiled for the named target."""
-    token = _chosen.set(name)
+def using_target(target: str | Target) -> Iterator[None]:
+    """Code that is written inside the `with` block, as for a program's first run, is for that target."""
+    token = _chosen.set(target)
     try:
         yield
     finally:

@@ -8,6 +8,21 @@ split is fixed at bind, so the result does not depend on who ran what.
 Between the tasks of a long run, the main thread takes the GIL now and then to run signal handlers. A handler
 must see the state of a whole step. So a run that writes a window of state early has all signals held
 (`CPUExecutable`), and after that write it is undone before a handler is called.
+
+Memory ordering. ARM reorders plain loads and stores, so threads may rely only on the following. Every atomic
+operation is sequentially consistent, and so a read acquires and a write releases.
+
+- A worker's state is only ever accessed atomically, and it orders all else. The caller fills the mailbox and
+  the queue while the state is idle, and then offers the task. The worker reads them only after it has won
+  the exchange from offered to running, since the caller may take a task back and offer another.
+- The worker's return to idle publishes its results, and the caller waits for every worker's before the next
+  launch. So a task sees all that earlier launches wrote, on any thread. Tasks of one launch share no bytes
+  that one of them writes, apart from the error slot.
+- The first task to fail claims the error slot atomically. The index and the limit that it then adds are read
+  only once the launch is over.
+- The flag in mailbox 0 hands the workers, with their mailboxes, from one calling thread to the next.
+- Machine code is published as data is, but a core must also discard instructions that it fetched earlier.
+- All else that threads share, such as the idle arenas and `GENERATION`, is accessed with the GIL held.
 """
 
 import ctypes
@@ -75,10 +90,15 @@ def _spin(function: Function, spins: Variable) -> None:
     if sys.platform != "win32":
         with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
             function.call("sched_yield", [], INT32)
-    machine = platform.machine().lower()
-    if machine in ("x86_64", "amd64"):
+    if platform.machine().lower() in ("x86_64", "amd64"):
         function.call("llvm.x86.sse2.pause", [])
-    elif machine in ("aarch64", "arm64"):
+    # ARM's `yield` does nothing on most cores, whereas this barrier takes about as long as `pause`.
+    _discard_fetched_instructions(function)
+
+
+def _discard_fetched_instructions(function: Function) -> None:
+    """ARM requires this of a core before it runs code that another has written, as any thread's JIT may."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
         function.call("llvm.aarch64.isb", ["i32 15"])
 
 
@@ -181,8 +201,10 @@ def _write_worker(module: Module) -> None:
     with function.forever():
         for is_offered in function.either(function.atomic_load(mailbox + _STATE).equals(_OFFERED)):
             if is_offered:
+                # The caller may be writing this word for another task, so it is good only for a prefetch.
                 function.prefetch(function.load(mailbox + _BASES))
                 with function.when(function.compare_exchange(mailbox + _STATE, _OFFERED, _RUNNING)):
+                    _discard_fetched_instructions(function)
                     launch, number, bases, scratch = (
                         function.load(mailbox + each) for each in (_LAUNCH, _NUMBER, _BASES, _SCRATCH)
                     )
@@ -262,6 +284,7 @@ def _write_run(module: Module) -> None:
     """run(table, list of arrays with the arena last) releases the GIL, and returns the error slot."""
     function = Function(module, "run", 2)
     table, arrays = function.parameters
+    _discard_fetched_instructions(function)
     header = load_fields(table, Header)
     mailboxes = header.mailboxes
     length = function.load(arrays + LIST_LENGTH)

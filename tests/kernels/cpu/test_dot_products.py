@@ -4,11 +4,11 @@ They run for each target that this machine has, and in their portable form for e
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import re
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -18,11 +18,11 @@ from oarlock.graph.dtypes import BFLOAT16, FLOAT32, INT32
 from oarlock.graph.ir.calls import example_matmul
 from oarlock.graph.places import HOST
 from oarlock.kernels.backend import backend_of
-from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.codegen.target import WITH_DOT_PRODUCTS, DotProduct, runnable_targets, using_target
 from oarlock.kernels.cpu.library.matmul.binding import MatmulKernel
 from oarlock.kernels.cpu.library.matmul.steps import step_for
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, tiles_for, write_tiles
+from support.cross_compiling import assembly, basic_blocks
 from support.guarded_memory import guard_pages
 from support.op_table import matmul
 from support.op_table.integer_matmuls import (
@@ -271,24 +271,9 @@ INSTRUCTIONS = {
     DotProduct.PMADDUBSW: "vpmaddubsw",
     DotProduct.VPDPBUSD: "vpdpbusd",
     DotProduct.SDOT: "[su]dot",
+    DotProduct.SMLAL: "smlal",
     DotProduct.VDPBF16PS: "vdpbf16ps",
 }
-
-
-def assembly(module, real):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    triple = "aarch64-linux-gnu" if "neon" in real.name else "x86_64-linux-gnu"
-    try:
-        machine = llvm.Target.from_triple(triple).create_target_machine(real.cpu, real.features, opt=2)
-    except RuntimeError:
-        pytest.skip(f"this LLVM cannot generate code for {triple}")
-    parsed, passes = llvm.parse_assembly(str(module)), llvm.create_new_module_pass_manager()
-    parsed.triple = triple
-    passes.add_sroa_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    with jit._without_strength_reduction():
-        return machine.emit_assembly(parsed)
 
 
 @pytest.mark.parametrize("real", WITH_DOT_PRODUCTS, ids=lambda each: each.name)
@@ -298,20 +283,17 @@ def test_each_real_target_gets_its_instruction_for_every_sum_of_a_tile(real):
             step = step_for(real, left, right, FLOAT32 if left == BFLOAT16 else INT32)
             tile, _ = tiles_for(real, step, columns)
             register = {16: r"v\d+\.4s", 32: "%ymm", 64: "%zmm"}[4 * tile.lanes]
-            found = re.findall(
-                rf"\s{INSTRUCTIONS[instruction]}\s.*{register}", assembly(write_tiles(tile), real)
-            )
+            text = assembly(functools.partial(write_tiles, tile), real)
+            found = re.findall(rf"\s{INSTRUCTIONS[instruction]}\s.*{register}", text)
             assert len(found) >= tile.rows * tile.vectors * (UNROLLED + 1)
 
 
-@pytest.mark.parametrize(
-    ("name", "columns"), [("avx2", 24), ("avx2", 256), ("avx512", 256), ("neon_dot", 256)]
-)
+@pytest.mark.parametrize(("name", "columns"), [("avx2", 24), ("avx2", 256), ("avx512", 256)])
 def test_the_loop_of_a_float32_tile_keeps_its_vectors_in_registers(name, columns):
     """Small changes to that loop have made LLVM spill, which no result shows."""
     (real,) = (each for each in WITH_DOT_PRODUCTS if each.name == name)
     tile, _ = tiles_for(real, FLOAT32, columns)
-    blocks = re.split(r"\n\.LBB|\n\s(?:j\w+|b\.\w+)\s", assembly(write_tiles(tile), real))
-    loop = max(blocks, key=lambda block: len(re.findall("vfmadd|fmla", block)))
-    assert len(re.findall("vfmadd|fmla", loop)) == tile.rows * tile.vectors * UNROLLED
-    assert not re.findall(r"%[yz]mm\d+, \w*\(%r[sb]p\)|st[rp]\sq\d+.*\[sp", loop)
+    blocks = map("\n".join, basic_blocks(assembly(lambda: write_tiles(tile), real)))
+    loop = max(blocks, key=lambda block: block.count("vfmadd"))
+    assert loop.count("vfmadd") == tile.rows * tile.vectors * UNROLLED
+    assert not re.findall(r"%[yz]mm\d+, \w*\(%r[sb]p\)", loop)

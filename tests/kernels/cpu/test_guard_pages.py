@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 RANDOM = np.random.default_rng(0)
 
 
-@pytest.fixture(params=[name for name in SHAPES if name != "neon"])
+@pytest.fixture(params=[name for name in SHAPES if name != "baseline"])
 def guarded(request, thread_setting):
     """Each width of vector, with work split for three threads."""
     oarlock.set_num_threads(3)

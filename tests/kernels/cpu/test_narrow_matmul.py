@@ -4,7 +4,6 @@ import os
 import tracemalloc
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from oarlock.kernels.cpu.library.narrow_matmul.binding import NarrowMatmulKernel
 from oarlock.kernels.cpu.library.narrow_matmul.direct import write_direct
 from oarlock.kernels.cpu.library.narrow_matmul.panels import Encoding
 from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER
+from support.cross_compiling import assembly
 from support.guarded_memory import SHAPES, guard_pages, vectors_like
 from support.op_table.narrow_tensors import dequantize_blocks, fake_quantize_blocks
 from support.small_programs import tensor
@@ -346,19 +346,16 @@ INSTRUCTIONS = {
     "avx512": ["vpmaddubsw", "vcvtph2ps", "zmm"],
     "avx_vnni": ["vpdpbusd", "vcvtph2ps"],
     "avx512_bf16": ["vpdpbusd", "vcvtph2ps", "zmm"],
+    "neon": ["fcvtl"],
     "neon_dot": ["sdot", "fcvtl"],
 }
 
 
 @pytest.mark.parametrize("target", WITH_DOT_PRODUCTS, ids=lambda target: target.name)
 def test_each_real_target_has_its_instructions(target):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    triple = "aarch64-linux-gnu" if "neon" in target.name else "x86_64-linux-gnu"
-    machine = llvm.Target.from_triple(triple).create_target_machine(target.cpu, target.features)
-    module = write_direct(Encoding(UINT8, 4, False, 8, 0, 32, FLOAT16, None, 32, False), True, target)
-    assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
-    assert [each for each in INSTRUCTIONS[target.name] if each not in assembly] == []
+    encoding = Encoding(UINT8, 4, False, 8, 0, 32, FLOAT16, None, 32, False)
+    text = assembly(lambda: write_direct(encoding, True, target), target)
+    assert [each for each in INSTRUCTIONS[target.name] if each not in text] == []
 
 
 @pytest.mark.parametrize("name", INSTRUCTIONS)

@@ -48,7 +48,7 @@ class Step(NamedTuple):
         return INT16 if self.widens else self.word
 
     def add(self, total: Register, left: Register, right: Register) -> Register:
-        """`total` plus the dot product of each lane's words."""
+        """`total` plus the dot product of each lane's words. `left` has the same word in every lane."""
         if self.depth == 1:
             return right.fma(left, total)
         if self.may_saturate:
@@ -101,9 +101,15 @@ class Step(NamedTuple):
             case DotProduct.VPDPBUSD:  # The unsigned operand comes first.
                 operands = operands if self.left == UINT8 else operands[::-1]
                 return call(f"llvm.x86.avx512.vpdpbusd.{bits}", [total, *operands], INT32, lanes)
-            case DotProduct.SDOT:
+            case DotProduct.SDOT:  # Only the last operand can be one lane of a register.
                 name = "udot" if self.left == UINT8 else "sdot"
-                return call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *operands], INT32, lanes)
+                return call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [total, *operands[::-1]], INT32, lanes)
+            case DotProduct.SMLAL:
+                for first in (0, 1):
+                    column = (right >> 16 * first).astype(INT16)
+                    elements = [column, operands[0].shuffle([first] * lanes)]
+                    total = _in_order(total + call("llvm.aarch64.neon.smull.v4i32", elements, INT32, lanes))
+                return total
             case DotProduct.VDPBF16PS:
                 halves = [each.as_bfloat_argument() for each in operands]
                 return call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", [total, *halves], FLOAT32, lanes)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from oarlock.graph.dtypes import DType
+from oarlock.graph.dtypes import BOOL, INT64, DType
 from oarlock.graph.sizes import Size
 from oarlock.kernels.cpu.codegen.arguments import WORD
 from oarlock.kernels.cpu.codegen.builder import Function, Module, Operand, Register, Variable
@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     step: Step
+    by_lane: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -37,7 +38,7 @@ def tiles_for(target: Target, step: Step | DType, columns: Size) -> tuple[Tile, 
 
     def tile_of(shape: TileShape) -> Tile:
         lanes = target.vector_bytes // own.accumulator.itemsize // (2 if shape.has_half_vectors else 1)
-        return Tile(shape.rows, shape.vectors, lanes, own)
+        return Tile(shape.rows, shape.vectors, lanes, own, shape.by_lane)
 
     def cost(shape: TileShape) -> float:
         width = tile_of(shape).columns
@@ -59,6 +60,16 @@ class Ahead(NamedTuple):
     last: Operand = 2**63 - 1
 
 
+def _has_adjacent_steps(depths: Register, length: Register, size: int) -> Register:
+    """Whether the steps of each whole group of `UNROLLED` follow each other in the left operand."""
+    function = depths.function
+    gaps = Variable(function.constant(0, INT64, UNROLLED))
+    with function.loop(depths, depths + (length & -UNROLLED) * WORD, UNROLLED * WORD) as entry:
+        expected = function.lane_numbers(UNROLLED) * size + function.load(entry)
+        gaps.value |= function.load(entry, INT64, UNROLLED) ^ expected
+    return ~gaps.value.astype(BOOL).any()
+
+
 def write_tiles(tile: Tile) -> Module:
     """Step k of row i is at `left + rows[i] + depths[k]`, and the row goes to `result + targets[i]`.
 
@@ -78,6 +89,7 @@ def write_tiles(tile: Tile) -> Module:
     # the factors first, to free their addresses, and then spill the sums.
     later = function.stack_memory(WORD)
     function.store(later, left + function.load(rows))
+    is_by_lane = _has_adjacent_steps(depths, length, size) if tile.by_lane else None
 
     def finish(address: Register, total: Register) -> None:
         function.store(address, total + function.load(address, dtype, total.lanes))
@@ -97,22 +109,32 @@ def write_tiles(tile: Tile) -> Module:
                 for offset in (*range(0, row_bytes, CACHE_LINE), row_bytes - 1):
                     function.prefetch(target + offset)
 
-        def add_steps(first: Register, last: Register, count: int, together: int = 1) -> None:
+        def add_by_row(entry: Register, steps: range) -> None:
+            own_depths = [function.load(entry + step * WORD) for step in steps]
+            across = [
+                [function.load(panel.value + (step * row_bytes + each), word, lanes) for step in steps]
+                for each in offsets
+            ]
+            for start, totals in zip(starts, sums, strict=True):
+                factors = [function.load(start + each, word).splat(lanes) for each in own_depths]
+                for total, vectors in zip(totals, across, strict=True):
+                    total.value = tile.step.add_several(total.value, factors, vectors)
+
+        def add_by_lane(entry: Register, steps: range) -> None:
+            depth = function.load(entry + steps[0] * WORD)
+            factors = [function.load(start + depth, word, lanes) for start in starts]
+            for lane, step in enumerate(steps):
+                for offset, totals in zip(offsets, zip(*sums, strict=True), strict=True):
+                    vector = function.load(panel.value + (step * row_bytes + offset), word, lanes)
+                    for total, own in zip(totals, factors, strict=True):
+                        total.value = tile.step.add(total.value, own.shuffle([lane] * lanes), vector)
+
+        def add_steps(
+            first: Register, last: Register, count: int, together: int = 1, by_lane: bool = False
+        ) -> None:
             with function.loop(first, last, count * WORD) as entry:
                 for head in range(0, count, together):
-                    steps = range(head, head + together)
-                    own_depths = [function.load(entry + step * WORD) for step in steps]
-                    across = [
-                        [
-                            function.load(panel.value + (step * row_bytes + each), word, lanes)
-                            for step in steps
-                        ]
-                        for each in offsets
-                    ]
-                    for start, totals in zip(starts, sums, strict=True):
-                        factors = [function.load(start + each, word).splat(lanes) for each in own_depths]
-                        for total, vectors in zip(totals, across, strict=True):
-                            total.value = tile.step.add_several(total.value, factors, vectors)
+                    (add_by_lane if by_lane else add_by_row)(entry, range(head, head + together))
                 panel.value += count * row_bytes
                 if count == UNROLLED:
                     function.prefetch(function.load(later) + function.load(entry))
@@ -122,6 +144,9 @@ def write_tiles(tile: Tile) -> Module:
         if tile.step.may_saturate:
             for in_twos in function.either(takes_two_steps(panels, column, length, lanes)):
                 add_steps(depths, unrolled_end, UNROLLED, 2 if in_twos else 1)
+        elif is_by_lane is not None:
+            for by_lane in function.either(is_by_lane):
+                add_steps(depths, unrolled_end, UNROLLED, lanes if by_lane else 1, by_lane)
         else:
             add_steps(depths, unrolled_end, UNROLLED)
         ahead.value = (ahead.value + skip).at_most(last_ahead)
