@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from services import MEMORY, SERVICES, Served
 from timing import format_seconds
 from worker import Start
+from workloads import BFLOAT16_TRAINING, RANDOM_GENERATION, TRAINING
 
-ROW = "{:<24}{:<24}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
-PEERS = ("jax", "torch", "torch-compile", "onnxruntime", "openvino")
+ROW = "{:<24}{:<30}{:<18}{:>9}{:>7}{:>9}{:>9}{:>12}{:>9}{:>11}  {}"
+PEERS = ("jax", "torch", "torch-compile", "torch-graphs", "onnxruntime", "openvino")
+# The least that a peer's time over ours should be on an H100, by workload and engine.
+GPU_TARGETS = {
+    name: {"torch": 1.5, "torch-compile": 1, "torch-graphs": 1} for name in TRAINING | BFLOAT16_TRAINING
+} | {name: {"torch": 3} for name in RANDOM_GENERATION}
 
 
 @dataclass
@@ -23,6 +28,14 @@ class Result:
     warm: dict[str, Start] = field(default_factory=dict)
     roofline: float | None = None  # Its time over ours.
     note: str = ""
+    device_bytes: dict[str, int] = field(default_factory=dict)
+    targets: dict[str, float] = field(default_factory=dict)
+
+    def verdict(self, engine: str) -> str:
+        if engine not in self.targets or "oarlock" not in self.steps:
+            return ""
+        is_met = self.steps[engine] / self.steps["oarlock"] >= self.targets[engine]
+        return f"target {self.targets[engine]:g} {'met' if is_met else 'missed'}"
 
     def speedup(self) -> float | None:
         return lead(self.steps)
@@ -59,13 +72,20 @@ def print_heading(place: str, copy_bandwidth: float | None) -> None:
     print(f"On the {place.upper()}. A ratio is that engine's time over the first engine's.")
     print("Set-up is building or loading the model. The first step follows it, with cold disk caches;")
     print("warm is the same in a second process. A new shape is a first step with one sample fewer.")
-    if place == "gpu":
-        print("An engine runs all its workloads in one process, so only the first starts its compiler.")
+    if place != "cpu":
+        print("Several processes start at once, which slows their first steps. One at a time is timed.")
+        print("Memory is the most that the engine's allocator held on the device while it was timed.")
     if copy_bandwidth:
         print(f"A device-to-device copy reads and writes {copy_bandwidth / 1e9:.0f} GB/s.")
     print()
     times = ("set-up", "warm", "first step", "warm", "new shape")
     print(ROW.format("workload", "sizes", "engine", "step", "ratio", *times, ""))
+
+
+def print_start(name: str, engine: str, start: Start) -> None:
+    """The values let a run that is cut off before its rows still show whether the engines agree."""
+    values = " ".join(f"{each:.5g}" for each in start.values.ravel()[:4])
+    print(f"  {name} on {engine} started in {start.set_up + start.first_step:.1f} s: {values}", flush=True)
 
 
 def print_result(result: Result) -> None:
@@ -75,7 +95,8 @@ def print_result(result: Result) -> None:
         labels = [result.name, ",".join(map(str, result.sizes))] if engine == baseline else ["", ""]
         times = (start.set_up, warm and warm.set_up, start.first_step, warm and warm.first_step, new_shape)
         cells = ["" if seconds is None else format_seconds(seconds) for seconds in times]
-        note = result.note if engine == baseline else ""
+        memory = f"{size / 2**20:,.0f} MiB" if (size := result.device_bytes.get(engine)) else ""
+        note = "; ".join(filter(None, [memory, result.verdict(engine), engine == baseline and result.note]))
         row = ROW.format(
             *labels, engine, format_seconds(step), f"{step / result.steps[baseline]:.2f}", *cells, note
         )

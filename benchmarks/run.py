@@ -1,6 +1,7 @@
 """Time Oarlock beside the installed peers, a process each, after checking that their results agree."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -33,16 +34,16 @@ from workloads import (
     INFERENCE,
     MODELS,
     QUANTIZED,
+    RANDOM_BFLOAT16,
+    RANDOM_GENERATION,
     STEPS,
     TRAINING,
     WORKLOADS,
     Case,
 )
 
-DEFAULT_ENGINES = {
-    "cpu": [name for name in ENGINES if name != "oarlock-reference"],
-    "gpu": ["oarlock", "jax", "torch"],
-}
+CPU_ENGINES = [name for name in ENGINES if name not in ("oarlock-reference", "torch-graphs")]
+GPU_ENGINES = ["oarlock", "torch", "torch-graphs"]
 GROUPS = {
     "steps": STEPS,
     "models": MODELS,
@@ -55,7 +56,11 @@ GROUPS = {
     "bfloat16": BFLOAT16,
     "bfloat16_training": BFLOAT16_TRAINING,
     "memory": MEMORY,
+    "random_bfloat16": RANDOM_BFLOAT16,
+    "random_generation": RANDOM_GENERATION,
 }
+# On the CPU, files with real weights take the place of random ones.
+CPU_GROUPS = [name for name in GROUPS if not name.startswith("random")]
 # The groups that the chart shows, by its titles for them.
 CHARTED = {
     "Training": "training",
@@ -81,10 +86,25 @@ def parse_arguments() -> argparse.Namespace:
         "--workloads",
         nargs="+",
         choices=[*GROUPS, *WORKLOADS, *SERVICES],
-        help="rows or groups of rows (default: all; on a GPU, steps)",
+        help="rows or groups of rows (default: all but the random ones; on a GPU, steps)",
     )
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: all that are installed")
-    parser.add_argument("--place", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument(
+        "--engines",
+        nargs="+",
+        choices=ENGINES,
+        help=f"default: all that are installed; on a GPU, {', '.join(GPU_ENGINES)}",
+    )
+    parser.add_argument(
+        "--place",
+        choices=["cpu", "gpu", "emulated_gpu"],
+        default="cpu",
+        help="emulated_gpu only tries the code, at tiny sizes and with the peers on the CPU",
+    )
+    parser.add_argument("--jobs", type=int, default=6, help="on a GPU, how many rows start at once")
+    parser.add_argument(
+        "--start-limit", type=float, metavar="SECONDS", help="give up an engine whose first steps take longer"
+    )
+    parser.add_argument("--profile", action="store_true", help="also print Oarlock's time by kernel")
     parser.add_argument("--odd", action="store_true", help="use sizes that no vector or tile divides")
     parser.add_argument("--avx2", action="store_true", help="hold the engines to AVX2, where they allow it")
     parser.add_argument("--seconds", type=float, help="timing for each row (default: 1, on a GPU 0.5)")
@@ -92,12 +112,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-factor", type=int, default=1, help="multiply each workload's first size")
     parser.add_argument("--chart", metavar="FILE.svg", help="also draw the leads on models of real size")
     arguments = parser.parse_args()
-    chosen = arguments.workloads or (GROUPS if arguments.place == "cpu" else STEPS)
+    chosen = arguments.workloads or (CPU_GROUPS if arguments.place == "cpu" else STEPS)
     arguments.workloads = list(dict.fromkeys(name for each in chosen for name in GROUPS.get(each, [each])))
     if arguments.place != "cpu" and (served := SERVICES.keys() & arguments.workloads):
         parser.error(f"only the CPU runs {', '.join(sorted(served))}")
 
-    wanted = list(dict.fromkeys(arguments.engines or DEFAULT_ENGINES[arguments.place]))
+    wanted = list(
+        dict.fromkeys(arguments.engines or (CPU_ENGINES if arguments.place == "cpu" else GPU_ENGINES))
+    )
     if missing := [name for name in wanted if not ENGINES[name].is_installed]:
         message = f"not installed: {', '.join(missing)}; `make peers` installs the peers"
         if arguments.engines or "oarlock" in missing:
@@ -105,7 +127,7 @@ def parse_arguments() -> argparse.Namespace:
         print(f"Left out because {message}.")
     arguments.engines = [name for name in wanted if name not in missing]
     if arguments.seconds is None:
-        arguments.seconds = 0.5 if arguments.place == "gpu" else 1.0
+        arguments.seconds = 1.0 if arguments.place == "cpu" else 0.5
     return arguments
 
 
@@ -115,6 +137,8 @@ def set_environment(avx2: bool) -> None:
     os.environ.pop("OPENBLAS_CORETYPE", None)
     os.environ.pop("OPENBLAS_L2_SIZE", None)
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    # In MiB, as much as Oarlock allows. PyTorch's search for algorithms could otherwise fill the shared GPU.
+    os.environ["CUDNN_CONV_WSCAP_DBG"] = "1024"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ.update(HELD_TO_AVX2 if avx2 else {})
 
@@ -184,7 +208,7 @@ class Comparison:
         try:
             yield
         except Exception:
-            print(f"{description} failed:\n{traceback.format_exc()}", file=sys.stderr)
+            print(f"{description} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
             self.failures.append(description)
 
     def run(self) -> None:
@@ -192,14 +216,14 @@ class Comparison:
         if skipped := [each for each in names if not has_precision(place, WORKLOADS[each].precision)]:
             print(f"Skipped, and so not measured, since this processor lacks bfloat16: {', '.join(skipped)}.")
             names = [each for each in names if each not in skipped]
-        if place == "gpu":
+        if place == "gpu" and STEPS.keys() & names:
             with self.attempt("timing a copy"):
                 self.copy_bandwidth = copy_bandwidth()
         report.print_heading(place, self.copy_bandwidth)
-        # Starting a process on a GPU takes many seconds, so there one serves all the workloads.
-        for together in [names] if place == "gpu" else [[name] for name in names]:
+        jobs = 1 if place == "cpu" else self.arguments.jobs
+        for first in range(0, len(names), jobs):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-                self.run_in_new_processes(together, caches)
+                self.run_in_new_processes(names[first : first + jobs], caches)
         for name in (each for each in self.arguments.workloads if each in SERVICES):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, self.attempt(name):
                 self.measure_service(name, caches)
@@ -220,56 +244,88 @@ class Comparison:
                 },
             )
 
-    def new_worker(self, engine: str, caches: str) -> contextlib.closing[Worker]:
-        return contextlib.closing(Worker(engine, self.arguments.place, os.path.join(caches, engine)))
+    def new_worker(self, name: str, engine: str, caches: str) -> Worker:
+        return Worker(engine, self.arguments.place, os.path.join(caches, name, engine))
+
+    def sizes(self, name: str) -> tuple[int, ...]:
+        first, *others = WORKLOADS[name].sizes_on(self.arguments.place, self.arguments.odd)
+        return first * self.arguments.batch_factor, *others
+
+    def build_arguments(self, name: str) -> tuple:
+        download = WORKLOADS[name].download
+        return (str(download()), *self.sizes(name)) if download else self.sizes(name)
 
     def run_in_new_processes(self, names: list[str], caches: str) -> None:
-        with contextlib.ExitStack() as stack:
-            engines = (
-                engine for engine in self.arguments.engines if any(runs(engine, name) for name in names)
+        workers = {
+            (name, engine): self.new_worker(name, engine, caches)
+            for name in names
+            for engine in self.arguments.engines
+            if runs(engine, name)
+        }
+        try:
+            # On the CPU a first step has the machine to itself. A GPU would stand idle while they compile.
+            batches = (
+                [{key: each} for key, each in workers.items()] if self.arguments.place == "cpu" else [workers]
             )
-            workers = {engine: stack.enter_context(self.new_worker(engine, caches)) for engine in engines}
-            # Nothing is timed until every engine has loaded.
-            loaded = {}
-            for engine, worker in workers.items():
-                with self.attempt(f"loading {engine}"):
-                    self.versions[worker.version.result()], loaded[engine] = None, worker
+            concurrent.futures.wait([each.version for each in workers.values()], self.arguments.start_limit)
+            starts = {key: start for batch in batches for key, start in self.start_together(batch).items()}
             for name in names:
-                with self.attempt(name):
-                    self.measure(
-                        name, {engine: each for engine, each in loaded.items() if runs(engine, name)}, caches
-                    )
+                if started := {engine: start for (row, engine), start in starts.items() if row == name}:
+                    with self.attempt(name):
+                        self.measure(name, started, {each: workers[name, each] for each in started}, caches)
+        finally:
+            with concurrent.futures.ThreadPoolExecutor(len(workers) or 1) as closing:
+                closing.map(Worker.close, workers.values())
 
-    def measure(self, name: str, workers: dict[str, Worker], caches: str) -> None:
-        workload, on_cpu = WORKLOADS[name], self.arguments.place == "cpu"
-        first, *others = workload.sizes_on(self.arguments.place, self.arguments.odd)
-        sizes = (first * self.arguments.batch_factor, *others)
-        given = (str(workload.download()), *sizes) if workload.download else sizes
-        starts = {}
-        for engine, worker in workers.items():
-            with self.attempt(f"{name} on {engine}"):
-                starts[engine] = worker.call(Session.start, name, given).result()
-        if not starts:
-            return
-        check_agreement(starts, 1e-3 if workload.download else 1e-5, workload.norm_tolerance)
+    def start_together(self, workers: dict[tuple[str, str], Worker]) -> dict[tuple[str, str], Start]:
+        """Takes the first steps of each row on each engine. No process is busy when this returns."""
+        pending, starts, limit = {}, {}, self.arguments.start_limit
+        for (name, engine), worker in workers.items():
+            with self.attempt(f"loading {name} on {engine}"):
+                pending[worker.call(Session.start, name, self.build_arguments(name))] = name, engine
+        with contextlib.suppress(TimeoutError):
+            for future in concurrent.futures.as_completed(pending, limit):
+                name, engine = key = pending[future]
+                with self.attempt(f"{name} on {engine}"):
+                    self.versions[workers[key].version.result()] = None
+                    starts[key] = future.result()
+                    if len(workers) > 1:
+                        report.print_start(name, engine, starts[key])
+        for future, (name, engine) in pending.items():
+            if not future.done():
+                with self.attempt(f"{name} on {engine}"):
+                    workers[name, engine].kill()
+                    raise TimeoutError(f"its first steps took more than {limit:g} s")
+        return {key: starts[key] for key in workers if key in starts}
+
+    def measure(self, name: str, starts: dict[str, Start], workers: dict[str, Worker], caches: str) -> None:
+        workload, on_cpu, seconds = WORKLOADS[name], self.arguments.place == "cpu", self.arguments.seconds
+        sizes, given, agree = self.sizes(name), self.build_arguments(name), False
+        with self.attempt(f"checking {name}"):
+            check_agreement(starts, 1e-3 if workload.download else 1e-5, workload.norm_tolerance)
+            agree = True
 
         # The engines' rounds are interleaved, so that noise on the machine affects all of them alike.
         durations, machines = {engine: [] for engine in starts}, []
         for _ in range(ROUNDS):
             for engine in starts:
-                durations[engine] += (
-                    workers[engine].call(Session.time_round, self.arguments.seconds / ROUNDS).result()
-                )
+                if on_cpu or sum(durations[engine]) < 2 * seconds:
+                    durations[engine] += workers[engine].call(Session.time_round, seconds / ROUNDS).result()
                 # The roofline counts no operation inside a branch or a loop.
                 if on_cpu and engine == "oarlock" and name in STEPS | MODELS:
                     machines.append(limits.measure_machine())
         result = report.Result(
             name, sizes, starts, {engine: statistics.median(each) for engine, each in durations.items()}
         )
-        for engine in {"oarlock", "jax"}.intersection(starts) if sizes[0] > 1 else ():
-            result.new_shapes[engine] = workers[engine].call(Session.time_new_shape).result()
+        if not on_cpu:
+            result.targets = report.GPU_TARGETS.get(name, {})
+            for engine, worker in workers.items():
+                result.device_bytes[engine] = worker.call(Session.peak_device_bytes).result()
+        if sizes[0] > 1 and name not in RANDOM_GENERATION and (on_cpu or name in STEPS):
+            for engine in {"oarlock", "jax"}.intersection(starts):
+                result.new_shapes[engine] = workers[engine].call(Session.time_new_shape).result()
         if on_cpu and "oarlock" in starts:
-            with self.new_worker("oarlock", caches) as second:
+            with contextlib.closing(self.new_worker(name, "oarlock", caches)) as second:
                 result.warm["oarlock"] = second.call(Session.start, name, given).result()
         if machines:
             machine = limits.Machine(*map(statistics.median, zip(*machines, strict=True)))
@@ -279,11 +335,16 @@ class Comparison:
             speeds = f"{machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s"
             result.roofline = bound / result.steps["oarlock"]
             result.note = f"{result.roofline:.0%} of the roofline at {speeds}"
-        elif self.copy_bandwidth and workload.gpu_sizes:
+        elif self.copy_bandwidth and workload.gpu_sizes and name in STEPS:
             engine, start = next(iter(starts.items()))
             result.note = f"{start.bytes_moved / result.steps[engine] / self.copy_bandwidth:.0%} of a copy"
-        self.results.append(result)
+        if agree:
+            self.results.append(result)
+        else:
+            result.note, result.targets = "THE RESULTS DISAGREE, so no table or summary has this row", {}
         report.print_result(result)
+        if self.arguments.profile and "oarlock" in workers:
+            print(f"\n{workers['oarlock'].call(Session.profile).result()}\n", flush=True)
 
     def measure_service(self, name: str, caches: str) -> None:
         """A first process for each engine is checked and fills the disk cache. Later ones are measured."""
@@ -311,7 +372,7 @@ def has_precision(place: str, precision: str) -> bool:
     """Whether Oarlock multiplies in that dtype there. If not, the row would time float32 instead."""
     with oarlock.static.program_guard(program := oarlock.static.Program()):
         x = oarlock.static.data("x", [64, 64])
-        plan = oarlock.static.plan(program, place, [x @ x], precision=precision)
+        plan = oarlock.static.plan(program, place.removeprefix("emulated_"), [x @ x], precision=precision)
     return not any(node.float32_reason for node in plan.flow.nodes)
 
 

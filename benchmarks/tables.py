@@ -12,6 +12,7 @@ TITLES = {
     "jax": "JAX",
     "torch": "PyTorch",
     "torch-compile": "torch.compile",
+    "torch-graphs": "torch.compile with CUDA graphs",
     "paddle": "Paddle",
     "oarlock-reference": "Reference mode",
 }
@@ -49,6 +50,9 @@ def speed_row(result: Result) -> dict[str, str]:
         "Of its roofline": "" if result.roofline is None else f"{result.roofline:.0%}",
         **peer_ratios(result.steps),
         "Lead": ratio(result.speedup()),
+        "MiB on the device": ", ".join(
+            f"{each / 2**20:,.0f}" for each in result.device_bytes.values() if each
+        ),
     }
 
 

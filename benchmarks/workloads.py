@@ -26,6 +26,12 @@ class Linear(NamedTuple):
     bias: np.ndarray
 
 
+class Projection(NamedTuple):
+    """A linear layer with no bias."""
+
+    weight: np.ndarray
+
+
 class Convolution(NamedTuple):
     """Of [N, C, H, W] images, with a stride of 1 and no padding."""
 
@@ -34,13 +40,13 @@ class Convolution(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """A convolution with no bias, padded by half its size. It is called with `(x, stride=1, groups=1)`."""
+    """A convolution with no bias. It is called with `(x, stride, padding, groups)`."""
 
     weight: np.ndarray
 
 
 class BatchNorm(NamedTuple):
-    """Of images, by the batch's own statistics."""
+    """Of images, by the batch's statistics in training, and otherwise by a mean of 0 and a variance of 1."""
 
     weight: np.ndarray
     bias: np.ndarray
@@ -51,6 +57,12 @@ class LayerNorm(NamedTuple):
 
     weight: np.ndarray
     bias: np.ndarray
+
+
+class RMSNorm(NamedTuple):
+    """Over the last axis, with an epsilon of 1e-5."""
+
+    weight: np.ndarray
 
 
 class EmbeddingSum(NamedTuple):
@@ -82,19 +94,25 @@ class Case:
     to the first feed, and a "train" step its value, the loss, after updating the layers. A "model" step
     returns the first output of the ONNX file at `path`. With a `rate_decay`, training step n, counted from
     0, has the learning rate `LEARNING_RATE / (1 + rate_decay * n)`.
+
+    A "generate" step decodes greedily. Its feed has a token for each position, or -1 where the likeliest
+    one is to be taken, and it returns each position's highest logit. The engine runs the loop, and gives the
+    function the tokens, the position and `attend(layer, query, key, value)`, which keeps the KV cache.
     """
 
-    kind: Literal["forward", "gradient", "train", "model"]
+    kind: Literal["forward", "gradient", "train", "generate", "model"]
     function: Callable | None
     feeds: list[np.ndarray]
-    layers: list[Linear | Convolution | Filter | BatchNorm | LayerNorm | EmbeddingSum | Embedding | LSTM] = (
-        field(default_factory=list)
-    )
+    layers: list[NamedTuple] = field(default_factory=list)
     optimizer: Literal["Adam", "AdamW", "SGD"] = "Adam"
     path: str = ""
     rate_decay: float = 0
     # Of the operands of its matmuls and convolutions.
     precision: str = "float32"
+    # The KV cache's number of layers, heads and head size.
+    cache_sizes: tuple[int, int, int] | None = None
+    # Feeds on which the results are compared, if those that are timed would not do.
+    checked_feeds: list[np.ndarray] | None = None
 
     @property
     def state_traffic(self) -> int:
@@ -113,9 +131,11 @@ class Workload:
     build: Callable[..., Case]  # Takes a random generator and then the sizes.
     sizes: tuple[int, ...]
     odd_sizes: tuple[int, ...]
-    # For workloads bound by memory bandwidth, which need more data to keep a GPU busy.
+    # For workloads that need more data to keep a GPU busy.
     gpu_sizes: tuple[int, ...] | None = None
     odd_gpu_sizes: tuple[int, ...] | None = None
+    # For the emulated GPU, which only tries the code.
+    tiny_sizes: tuple[int, ...] | None = None
     # For a model: a function that downloads its file. `build` takes the path after the generator.
     download: Callable[[], object] | None = None
     # The packages whose engines have its layers, if not all do.
@@ -127,8 +147,10 @@ class Workload:
     precision: str = "float32"
 
     def sizes_on(self, place: str, odd: bool) -> tuple[int, ...]:
-        if place == "gpu" and self.gpu_sizes:
-            return self.odd_gpu_sizes if odd else self.gpu_sizes
+        if place == "emulated_gpu" and self.tiny_sizes:
+            return self.tiny_sizes
+        if place == "gpu" and (sizes := self.odd_gpu_sizes if odd else self.gpu_sizes):
+            return sizes
         return self.odd_sizes if odd else self.sizes
 
 
@@ -227,19 +249,31 @@ def lenet(generator, batch, side, first, second, hidden, classes, kernel_size=5)
     return Case("train", function, feeds, layers)
 
 
+def layer_norm(width):
+    return LayerNorm(np.ones(width, np.float32), np.zeros(width, np.float32))
+
+
 def random_transformer_block(generator, width):
     shapes = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
-    layers = [LayerNorm(np.ones(width, np.float32), np.zeros(width, np.float32)) for _ in range(2)]
-    return layers + [random_linear(generator, *shape) for shape in shapes]
+    return [layer_norm(width), layer_norm(width), *(random_linear(generator, *shape) for shape in shapes)]
+
+
+def self_attention(layers, x, heads, attention):
+    (*projections, mix), (_, tokens, width) = layers, x.shape
+    split = [each(x).reshape([-1, tokens, heads, width // heads]) for each in projections]
+    return mix(attention(*split).reshape([-1, tokens, width]))
 
 
 def transformer_block(ops, layers, x, heads, attention, dropout=lambda x: x):
     """Pre-norm, with a GELU layer four times as wide."""
-    first_norm, second_norm, query, key, value, mix, widen, narrow = layers
-    normed, (_, tokens, width) = first_norm(x), x.shape
-    split = [each(normed).reshape([-1, tokens, heads, width // heads]) for each in (query, key, value)]
-    x = x + dropout(mix(attention(*split).reshape([-1, tokens, width])))
+    first_norm, second_norm, *attending, widen, narrow = layers
+    x = x + dropout(self_attention(attending, first_norm(x), heads, attention))
     return x + dropout(narrow(ops.gelu(widen(second_norm(x)))))
+
+
+def in_blocks(layers, depth):
+    length = len(layers) // depth
+    return [layers[first : first + length] for first in range(0, len(layers), length)]
 
 
 def block(generator, batch, tokens, width, heads):
@@ -260,8 +294,8 @@ def transformer(generator, batch, tokens, width, heads, words, is_causal=False, 
         attention = ops.causal_attention if is_causal else ops.attention
         dropout = (lambda x: x) if is_causal else lambda x: ops.dropout(x, 0.1)
         x = embedding(ids)
-        for first in range(0, len(blocks), len(blocks) // depth):
-            x = transformer_block(ops, blocks[first:][: len(blocks) // depth], x, heads, attention, dropout)
+        for each in in_blocks(blocks, depth):
+            x = transformer_block(ops, each, x, heads, attention, dropout)
         return ops.cross_entropy(output(x).reshape([-1, words]), labels.reshape([-1]))
 
     layers = [Embedding(random_values(generator, words, width, limit=1))]
@@ -271,35 +305,112 @@ def transformer(generator, batch, tokens, width, heads, words, is_causal=False, 
     return Case("train", function, feeds, layers, "AdamW")
 
 
+def distilbert(generator, batch, tokens, width, heads, words, depth):
+    """Post-norm blocks on sentences with no padding. It returns the last hidden states."""
+
+    def function(ops, layers, ids):
+        embedding, positions, norm, *blocks = layers
+        x = norm(embedding(ids) + positions.weight)
+        for first_norm, second_norm, *attending, widen, narrow in in_blocks(blocks, depth):
+            x = first_norm(x + self_attention(attending, x, heads, ops.attention))
+            x = second_norm(x + narrow(ops.gelu(widen(x))))
+        return x
+
+    layers = [Embedding(random_values(generator, rows, width, limit=1)) for rows in (words, tokens)]
+    layers.append(layer_norm(width))
+    layers += [layer for _ in range(depth) for layer in random_transformer_block(generator, width)]
+    return Case("forward", function, [generator.integers(words, size=(batch, tokens))], layers)
+
+
+def vit(generator, batch, side, width, heads, classes, depth, patch=16):
+    patches = (side // patch) ** 2
+
+    def function(ops, layers, images):
+        embed, class_token, positions, *blocks, norm, output = layers
+        x = ops.permute(embed(images, patch, 0, 1).reshape([-1, width, patches]), [0, 2, 1])
+        x = ops.concat([class_token.weight.expand_as(x[:, :1]), x], 1) + positions.weight
+        for each in in_blocks(blocks, depth):
+            x = transformer_block(ops, each, x, heads, ops.attention)
+        return output(norm(x)[:, 0])
+
+    layers = [random_filter(generator, 3, width, patch)]
+    layers += [Embedding(random_values(generator, rows, width, limit=0.1)) for rows in (1, 1 + patches)]
+    layers += [layer for _ in range(depth) for layer in random_transformer_block(generator, width)]
+    layers += [layer_norm(width), random_linear(generator, width, classes)]
+    return Case("forward", function, [random_values(generator, batch, 3, side, side, limit=1)], layers)
+
+
+def llama(generator, batch, tokens, width, heads, key_heads, hidden, words, depth):
+    """RMS norms, rotary positions, grouped queries, gated SiLU layers and an output tied to the embedding."""
+    size = width // heads
+
+    def function(ops, layers, ids, position, attend):
+        embedding, cosines, sines, *blocks, norm = layers
+        x, cosine, sine = embedding(ids), cosines.weight[position], sines.weight[position]
+
+        def rotate(x):
+            return x * cosine + ops.concat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sine
+
+        for number, each in enumerate(in_blocks(blocks, depth)):
+            first_norm, second_norm, *projections, mix, gate, widen, narrow = each
+            normed = first_norm(x)
+            query, key, value = (each(normed).reshape([batch, 1, -1, size]) for each in projections)
+            x = x + mix(attend(number, rotate(query), rotate(key), value).reshape([batch, width]))
+            normed = second_norm(x)
+            x = x + narrow(ops.silu(gate(normed)) * widen(normed))
+        return norm(x) @ embedding.weight.T
+
+    angles = np.tile(np.outer(np.arange(tokens), 1e5 ** -np.arange(0, 1, 2 / size)), 2).astype(np.float32)
+    norm = RMSNorm(np.ones(width, np.float32))
+    shapes = [(width, count * size) for count in (heads, key_heads, key_heads, heads)]
+    shapes += [(width, hidden), (width, hidden), (hidden, width)]
+    tables = random_values(generator, words, width, limit=0.1), np.cos(angles), np.sin(angles)
+    layers = [Embedding(each) for each in tables]
+    for _ in range(depth):
+        layers += [norm, norm, *(Projection(random_linear(generator, *shape).weight) for shape in shapes)]
+    text = generator.integers(words, size=(batch, tokens))
+    prompt = np.where(np.arange(tokens) < 2, text, -1)
+    # Engines that round differently would soon choose different tokens, so only the last two are left free.
+    checked = np.where(np.arange(tokens) < tokens - 2, text, -1)
+    cache_sizes = depth, key_heads, size
+    return Case(
+        "generate", function, [prompt], [*layers, norm], cache_sizes=cache_sizes, checked_feeds=[checked]
+    )
+
+
 def random_filter(generator, inputs, outputs, size):
     return Filter(random_values(generator, outputs, inputs, size, size, limit=(inputs * size**2) ** -0.5))
 
 
-def image_classifier(generator, batch, side, classes, features):
+def image_classifier(generator, batch, side, classes, features, trains=True):
     """`features(ops, convolve, images)` is the network up to its pooling. Each convolution has a batch norm.
 
     It is called once with sizes for tensors, which gives the layers, and then by each engine.
     """
-    layers = []
+    # Outside training a batch norm only scales, and must make up for what a random filter takes away.
+    layers, scale = [], 1 if trains else 2
 
     def add_layers(inputs, outputs, size, stride=1, groups=1):
         layers.append(random_filter(generator, inputs // groups, outputs, size))
-        layers.append(BatchNorm(np.ones(outputs, np.float32), np.zeros(outputs, np.float32)))
+        layers.append(BatchNorm(np.full(outputs, scale, np.float32), np.zeros(outputs, np.float32)))
         return outputs
 
-    def function(ops, layers, images, labels):
+    def function(ops, layers, images, labels=None):
         unused = iter(layers)
 
         def convolve(x, outputs, size, stride=1, groups=1):
-            x = next(unused)(x, stride, groups)
+            x = next(unused)(x, stride, size // 2, groups)
             return next(unused)(x)
 
-        return ops.cross_entropy(layers[-1](features(ops, convolve, images).mean([2, 3])), labels)
+        logits = layers[-1](features(ops, convolve, images).mean([2, 3]))
+        return ops.cross_entropy(logits, labels) if trains else logits
 
-    channels = features(SimpleNamespace(relu=int, relu6=int, add=max), add_layers, 3)
-    layers.append(random_linear(generator, channels, classes))
+    on_sizes = SimpleNamespace(relu=int, relu6=int, add=max, max_pool=lambda channels, *_: channels)
+    layers.append(random_linear(generator, features(on_sizes, add_layers, 3), classes))
     feeds = [random_values(generator, batch, 3, side, side), generator.integers(classes, size=batch)]
-    return Case("train", function, feeds, layers, "AdamW")
+    if trains:
+        return Case("train", function, feeds, layers, "AdamW")
+    return Case("forward", function, feeds[:1], layers)
 
 
 def resnet18(ops, convolve, x):
@@ -308,6 +419,16 @@ def resnet18(ops, convolve, x):
     for channels, stride in [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]:
         inner = convolve(ops.relu(convolve(x, channels, 3, stride)), channels, 3)
         x = ops.relu(ops.add(inner, x if stride == 1 else convolve(x, channels, 1, stride)))
+    return x
+
+
+def resnet50(ops, convolve, x):
+    x = ops.max_pool(ops.relu(convolve(x, 64, 7, 2)), 3, 2, 1)
+    for channels, count, stride in [(64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)]:
+        for number in range(count):
+            inner = ops.relu(convolve(x, channels, 1))
+            inner = convolve(ops.relu(convolve(inner, channels, 3, 1 if number else stride)), 4 * channels, 1)
+            x = ops.relu(ops.add(inner, x if number else convolve(x, 4 * channels, 1, stride)))
     return x
 
 
@@ -476,22 +597,47 @@ TRAINING = {
         functools.partial(image_classifier, features=resnet18),
         (32, 32, 10),
         (31, 35, 11),
+        gpu_sizes=(256, 32, 10),
+        tiny_sizes=(4, 16, 10),
         norm_tolerance=0.02,
     ),
     "mobilenet": trained(
         functools.partial(image_classifier, features=mobilenet_v2),
         (16, 128, 1000),
         (15, 131, 997),
+        gpu_sizes=(128, 128, 1000),
+        tiny_sizes=(4, 64, 10),
         norm_tolerance=0.02,
     ),
     "encoder": trained(
-        transformer, (16, 128, 256, 4, 30_522), (15, 131, 255, 5, 30_517), norm_tolerance=0.002
+        transformer,
+        (16, 128, 256, 4, 30_522),
+        (15, 131, 255, 5, 30_517),
+        gpu_sizes=(32, 128, 768, 12, 30_522),
+        tiny_sizes=(8, 32, 32, 2, 50),
+        norm_tolerance=0.002,
     ),
     "decoder": trained(
-        functools.partial(transformer, is_causal=True), (2, 1024, 256, 4, 8000), (2, 1021, 255, 5, 7993)
+        functools.partial(transformer, is_causal=True),
+        (2, 1024, 256, 4, 8000),
+        (2, 1021, 255, 5, 7993),
+        gpu_sizes=(4, 1024, 768, 12, 32_000),
+        tiny_sizes=(2, 72, 32, 2, 48),
     ),
-    "lstm": trained(lstm, (32, 35, 256, 10_000), (31, 37, 251, 10_007)),
-    "clicks": trained(clicks, (2048, 26, 100_000, 16, 400), (2039, 27, 99_991, 13, 397)),
+    "lstm": trained(
+        lstm,
+        (32, 35, 256, 10_000),
+        (31, 37, 251, 10_007),
+        gpu_sizes=(128, 35, 1024, 10_000),
+        tiny_sizes=(2, 5, 16, 48),
+    ),
+    "clicks": trained(
+        clicks,
+        (2048, 26, 100_000, 16, 400),
+        (2039, 27, 99_991, 13, 397),
+        gpu_sizes=(16_384, 26, 1_000_000, 16, 400),
+        tiny_sizes=(8, 3, 50, 8, 16),
+    ),
 }
 
 
@@ -504,4 +650,43 @@ def in_bfloat16(peer, workloads):
 
 BFLOAT16 = in_bfloat16("openvino", {name: INFERENCE[name] for name in ("resnet50", "distilbert", "vit")})
 BFLOAT16_TRAINING = in_bfloat16("torch", TRAINING)
+# These need no download, so they run on a machine with no network.
+RANDOM_BFLOAT16 = in_bfloat16(
+    "torch",
+    {
+        "resnet50_random": Workload(
+            functools.partial(image_classifier, features=resnet50, trains=False),
+            (1, 224, 1000),
+            (1, 219, 997),
+            gpu_sizes=(64, 224, 1000),
+            tiny_sizes=(2, 32, 10),
+        ),
+        "distilbert_random": Workload(
+            distilbert,
+            (1, 128, 768, 12, 30_522, 6),
+            (1, 131, 768, 12, 30_522, 6),
+            gpu_sizes=(64, 128, 768, 12, 30_522, 6),
+            tiny_sizes=(2, 8, 32, 2, 50, 2),
+        ),
+        "vit_random": Workload(
+            vit,
+            (1, 224, 768, 12, 1000, 12),
+            (3, 224, 768, 12, 997, 12),
+            gpu_sizes=(64, 224, 768, 12, 1000, 12),
+            tiny_sizes=(2, 32, 32, 2, 10, 2),
+        ),
+    },
+)
+RANDOM_GENERATION = {
+    "smollm2_random": Workload(
+        llama,
+        (1, 200, 576, 9, 3, 1536, 49_152, 30),
+        (3, 197, 576, 9, 3, 1536, 49_152, 30),
+        tiny_sizes=(1, 8, 64, 4, 2, 48, 50, 2),
+        packages=("oarlock", "torch"),
+        norm_tolerance=1e-4,
+    )
+}
+RANDOM_GENERATION |= in_bfloat16("torch", RANDOM_GENERATION)
 WORKLOADS = STEPS | MODELS | INFERENCE | CONTROL_FLOW | QUANTIZED | TRAINING | BFLOAT16 | BFLOAT16_TRAINING
+WORKLOADS |= RANDOM_BFLOAT16 | RANDOM_GENERATION

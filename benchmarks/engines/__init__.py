@@ -10,6 +10,9 @@ An engine is a class built from the place ("cpu" or "gpu") and its options, with
 
 One that runs models has `load_model(path)` too. That returns a function from NumPy feeds of any shape, in the
 order of the file's inputs, to all the outputs.
+
+One that reports its memory on a GPU has `free_cached_memory()`, and `peak_device_bytes()` for the most that
+its allocator has held since then.
 """
 
 import ctypes
@@ -56,6 +59,7 @@ ENGINES = {
     "jax": Entry("jax", "with_jax"),
     "torch": Entry("torch", "with_torch"),
     "torch-compile": Entry("torch", "with_torch", {"compiled": True}),
+    "torch-graphs": Entry("torch", "with_torch", {"compiled": True, "mode": "reduce-overhead"}),
     # Which thread count suits Paddle depends on the workload, so it is offered with both.
     "paddle": Entry("paddle", "with_paddle", environment={"OMP_NUM_THREADS": "1"}),
     "paddle-threaded": Entry("paddle", "with_paddle", environment={"OMP_NUM_THREADS": str(os.cpu_count())}),

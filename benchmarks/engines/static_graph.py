@@ -4,7 +4,18 @@ import functools
 import operator
 from types import SimpleNamespace
 
-from workloads import LEARNING_RATE, LSTM, BatchNorm, Convolution, Embedding, EmbeddingSum, Filter, LayerNorm
+from workloads import (
+    LEARNING_RATE,
+    LSTM,
+    BatchNorm,
+    Convolution,
+    Embedding,
+    EmbeddingSum,
+    Filter,
+    LayerNorm,
+    Projection,
+    RMSNorm,
+)
 
 
 def make_layer(nn, values):
@@ -21,6 +32,10 @@ def make_layer(nn, values):
         )
     if isinstance(values, BatchNorm):
         return nn.BatchNorm2D(len(values.weight))
+    if isinstance(values, Projection):
+        return nn.Linear(*values.weight.shape, bias_attr=False)
+    if isinstance(values, RMSNorm):
+        return nn.LayerNorm(len(values.weight), bias_attr=False)  # Only its weight is used.
     return (nn.LayerNorm if isinstance(values, LayerNorm) else nn.Linear)(*values.weight.shape)
 
 
@@ -35,8 +50,40 @@ def causal_attention(functional, *operands):
     return functional.scaled_dot_product_attention(*operands, is_causal=True)
 
 
-def convolve(functional, weight, x, stride=1, groups=1):
-    return functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2, 1, groups)
+def convolve(functional, weight, x, stride, padding, groups):
+    return functional.conv2d(x, weight, None, stride, padding, 1, groups)
+
+
+def rms_norm(functional, weight, x):
+    return functional.rms_norm(x, weight.shape, weight)[0]
+
+
+def generate(framework, decode, case, given):
+    """One `while_loop`, which carries the KV cache."""
+    (batch, tokens), (depth, heads, size) = case.feeds[0].shape, case.cache_sizes
+
+    def body(position, likeliest, highest, keys, values):
+        keys, values, is_seen = list(keys), list(values), framework.arange(tokens) <= position
+
+        def attend(layer, query, key, value):
+            keys[layer] = framework.static.setitem(keys[layer], (slice(None), position), key[:, 0])
+            values[layer] = framework.static.setitem(values[layer], (slice(None), position), value[:, 0])
+            return framework.nn.functional.scaled_dot_product_attention(
+                query, keys[layer], values[layer], is_seen
+            )
+
+        ids = given[:, position]
+        logits = decode(framework.where(ids < 0, likeliest, ids), position, attend)
+        highest = framework.static.setitem(highest, (slice(None), position), logits.max(-1))
+        return position + 1, logits.argmax(-1), highest, keys, values
+
+    caches = [[framework.zeros([batch, tokens, heads, size]) for _ in range(depth)] for _ in range(2)]
+    start = [
+        framework.zeros([], "int64"),
+        framework.zeros([batch], "int64"),
+        framework.zeros([batch, tokens]),
+    ]
+    return framework.static.nn.while_loop(lambda position, *_: position < tokens, body, start + caches)[2]
 
 
 def build_programs(framework, case, rate=LEARNING_RATE):
@@ -54,6 +101,9 @@ def build_programs(framework, case, rate=LEARNING_RATE):
         attention=functools.partial(attention, framework),
         mean_square_error=functional.mse_loss,
         add=operator.add,
+        concat=framework.concat,
+        permute=framework.transpose,
+        silu=functional.silu,
         relu6=functional.relu6,
         dropout=functional.dropout,
         causal_attention=functools.partial(causal_attention, functional),
@@ -61,21 +111,27 @@ def build_programs(framework, case, rate=LEARNING_RATE):
     )
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup):
+        # A KV cache is made for one batch size.
+        batch = len(case.feeds[0]) if case.kind == "generate" else None
         feeds = [
-            static.data(name, [None, *array.shape[1:]], array.dtype.name)
+            static.data(name, [batch, *array.shape[1:]], array.dtype.name)
             for name, array in zip(feed_names(case), case.feeds, strict=True)
         ]
         layers, initial_values = [], {}
         for values in case.layers:
             layer = make_layer(framework.nn, values)
             initial_values |= {getattr(layer, name).name: value for name, value in values._asdict().items()}
-            if isinstance(values, Filter):
-                layer = functools.partial(convolve, functional, layer.weight)
+            if case.kind == "forward":
+                layer.eval()
+            if isinstance(values, Filter | RMSNorm):
+                function = convolve if isinstance(values, Filter) else rms_norm
+                layer = functools.partial(function, functional, layer.weight)
             is_summed = isinstance(values, EmbeddingSum)
             layers.append((lambda ids, table=layer: table(ids).sum(1)) if is_summed else layer)
         if case.kind == "gradient":
             feeds[0].stop_gradient = False
-        result = case.function(ops, layers, *feeds)
+        evaluate = functools.partial(case.function, ops, layers)
+        result = generate(framework, evaluate, case, *feeds) if case.kind == "generate" else evaluate(*feeds)
         if case.kind == "gradient":
             (result,) = static.gradients([result], [feeds[0]])
         elif case.kind == "train":

@@ -1,16 +1,31 @@
 """Oarlock: one `Executor.run` a step."""
 
+import contextlib
+import io
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import oarlock
 from engines.static_graph import make_step, prepare_step
 
 
+def emulate_gpu(stack):
+    sys.path.append(str(Path(__file__).parents[2] / "tests"))
+    from support.emulated_gpu import emulating_gpu_0
+
+    stack.enter_context(emulating_gpu_0())
+
+
 class Engine:
     def __init__(self, place, mode="compiled"):
         oarlock.enable_static()
         self.version = f"Oarlock, {mode} mode"
-        self.on_gpu = place == "gpu"
+        self.on_gpu = place != "cpu"
+        if place == "emulated_gpu":
+            self.emulation = contextlib.ExitStack()
+            emulate_gpu(self.emulation)
         self.place = oarlock.CUDAPlace(0) if self.on_gpu else oarlock.CPUPlace()
         self.mode = mode
         self.context = oarlock.DeviceContextPool.instance().get(self.place)
@@ -18,12 +33,7 @@ class Engine:
     def feed(self, array):
         if not self.on_gpu:
             return array
-        import cupy
-
-        on_device = cupy.asarray(array)
-        # The executor's stream is not ordered after the one that made this copy.
-        cupy.cuda.Device().synchronize()
-        return on_device
+        return self.context.to_device(array)
 
     def load_model(self, path):
         executor = oarlock.static.Executor(self.place, mode=self.mode)
@@ -47,6 +57,17 @@ class Engine:
             return result
 
         return step
+
+    def free_cached_memory(self):
+        self.context.memory_pool.free_all_blocks()
+
+    def peak_device_bytes(self):
+        return self.context.memory_use()[1]
+
+    def profile(self, step, feeds):
+        with contextlib.redirect_stdout(io.StringIO()), oarlock.profiler.profiler() as profile:
+            step(*feeds)
+        return profile.breakdown()
 
     def to_numpy(self, result):
         return np.array(result)

@@ -188,7 +188,7 @@ class EmulatedCuPy(ArrayModule):
         )
 
     def get_default_memory_pool(self):
-        return None
+        return SimpleNamespace(used_bytes=lambda: 0, total_bytes=lambda: 0, free_all_blocks=lambda: None)
 
 
 def pointer(array):
