@@ -166,7 +166,7 @@ def multinomial(
     """Positions along the last axis, each drawn with a probability in proportion to its weight.
 
     Without replacement the positions race: each has an exponential waiting time whose rate is its weight, and
-    the first ones win. So they do for a single draw, since every back end compiles that race.
+    the first ones win. So they do for a single draw, since that race fuses into one kernel.
     """
     x, count = as_variable(x), as_integer(num_samples, "num_samples")
     require_dtype(x.meta, FLOATS, "the input of multinomial")

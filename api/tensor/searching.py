@@ -89,7 +89,7 @@ def topk(
     """The values and their indices, which are always in order."""
     (vectors, axis), k = _along(x, axis), as_size(k, "k")
     if isinstance(k, int) and k == 1 and largest and vectors.dtype.kind != "b":
-        # For k = 1, `argmax` does the same, and is compiled on every back end.
+        # For k = 1, `argmax` does the same, and fuses with its neighbours.
         index = apply("argmax", vectors, axes=(axis,), keepdim=True, dtype=INT64)
     else:
         index = _ranked(vectors, axis, 0, k, "k must be from 0 to the size of the axis", largest)

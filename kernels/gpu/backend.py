@@ -1,12 +1,12 @@
-"""Which calls the GPU passes to cuBLAS and cuDNN. Importing this needs neither those nor CuPy.
+"""Which calls the GPU has kernels for. Importing this needs neither cuBLAS, cuDNN nor CuPy.
 
 A supported call whose sizes turn out at bind time to be too large for a library runs as a loop nest instead.
 """
 
 from typing import Any
 
-from oarlock.graph.dtypes import FLOAT32, FLOATS, HALVES, DType
-from oarlock.graph.ir.calls import Call, Conv, Matmul, default_accumulator
+from oarlock.graph.dtypes import ARITHMETIC, FLOAT32, FLOATS, HALVES, DType
+from oarlock.graph.ir.calls import Argsort, Call, Conv, Matmul, OrderedCall, default_accumulator
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.places import CUDAPlace, Place
 from oarlock.graph.sizes import Size, floor_divide, may_be_negative, product
@@ -16,12 +16,16 @@ from oarlock.kernels.context import DeviceContext
 
 # In a cycle, a multiprocessor makes about 128 multiply-adds in float32, without its tensor cores.
 _ACCUMULATED_BYTES_PER_CYCLE = 512
+# A multiprocessor sorts an element in about this many cycles, and scans two in one.
+_SORT_CYCLES = 4
 
 
 class GPUBackend(Backend):
     name = CUDAPlace.backend
 
     def supports(self, call: Call) -> bool:
+        if isinstance(call, OrderedCall):
+            return all(each.dtype in ARITHMETIC for each in call.operands)
         dtype, result = call.operands[0].dtype, call.result.dtype
         if call.accumulator != default_accumulator(dtype) or any(
             each.dtype != dtype for each in call.operands
@@ -39,6 +43,9 @@ class GPUBackend(Backend):
         """Whatever multiplies comes down to cuBLAS or cuDNN, which take both 16-bit floats."""
 
     def cost(self, call: Call) -> Size:
+        if isinstance(call, OrderedCall):
+            elements = product(call.operands[-1].shape)
+            return elements * _SORT_CYCLES if isinstance(call, Argsort) else floor_divide(elements, 2)
         steps = call.multiply_adds() + product(call.result.shape)
         return floor_divide(steps * call.accumulator.itemsize, _ACCUMULATED_BYTES_PER_CYCLE)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.graph.ir.calls import Call, Conv, Matmul
+from oarlock.graph.ir.calls import Argsort, Call, Conv, FindTrue, Matmul, Scan, SearchSorted
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.arena import bytes_of
 from oarlock.kernels.compiler import LoopNest
@@ -13,6 +13,8 @@ from oarlock.kernels.gpu.cudnn import CudnnConv
 from oarlock.kernels.gpu.fallbacks import convolution_nest, matmul_nest
 from oarlock.kernels.gpu.generated_call import GeneratedCall, Stages
 from oarlock.kernels.gpu.libraries import Unsupported
+from oarlock.kernels.gpu.scans import find_true_stages, scan_stages
+from oarlock.kernels.gpu.sorting import argsort_stages, search_stages
 
 
 class _InLibrary(NamedTuple):
@@ -27,7 +29,12 @@ _IN_LIBRARY: dict[type[Call], _InLibrary] = {
     Conv: _InLibrary(CudnnConv, convolution_nest),
 }
 # The launches of each other type of call, for a result that is not empty.
-_GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = {}
+_GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = {
+    Argsort: argsort_stages,
+    FindTrue: find_true_stages,
+    Scan: scan_stages,
+    SearchSorted: search_stages,
+}
 
 
 class BoundCall(NamedTuple):

@@ -1,5 +1,6 @@
 """A call that CUDA kernels of our own carry out, bound to the sizes of a run."""
 
+import functools
 from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ class Stages(NamedTuple):
     scratch_bytes: int = 0
 
 
+@functools.cache
 def header(name: str) -> str:
     """A file of CUDA code in this folder. It needs an include guard, since kernels are compiled together."""
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -39,7 +39,7 @@ class Geometry(NamedTuple):
     scratch_bytes: int
 
 
-def _power_of_two(count: int, most: int) -> int:
+def power_of_two(count: int, most: int) -> int:
     return min(1 << max(count - 1, 0).bit_length(), most)
 
 
@@ -84,14 +84,14 @@ class NestKernel:
         if not items:
             return None
         if self.nest.reduced[-1]:
-            team = _power_of_two(-(-steps // (1 if items < ENOUGH_BLOCKS else 4)), _THREADS)
-            block = (team, across := _power_of_two(items, _THREADS // team))
+            team = power_of_two(-(-steps // (1 if items < ENOUGH_BLOCKS else 4)), _THREADS)
+            block = (team, across := power_of_two(items, _THREADS // team))
         else:
             # Eight threads of four floats read a whole cache line of each row, and narrow blocks are many.
-            team = _power_of_two(
-                steps, _THREADS // _power_of_two(items, 8 if items < 32 * ENOUGH_BLOCKS else 32)
+            team = power_of_two(
+                steps, _THREADS // power_of_two(items, 8 if items < 32 * ENOUGH_BLOCKS else 32)
             )
-            block = (across := _power_of_two(items, _THREADS // team), team)
+            block = (across := power_of_two(items, _THREADS // team), team)
         blocks, parts = -(-items // across), 1
         if self._can_split:
             parts = max(1, min(ENOUGH_BLOCKS // blocks, steps // (team * _LEAST_STEPS_FOR_A_PART)))

@@ -187,11 +187,12 @@ def test_arranging_with_unknown_sizes(executor):
     assert_equal(run(executor, arranged, MATRIX), [*expected, *np.array_split(MATRIX, 3, 1)])
 
 
-def test_the_plan_says_what_is_not_compiled():
+def test_a_mask_ends_a_segment_only_where_it_decides_a_size():
     program, x = static.default_main_program(), static.data("x", [None])
     filled = setitem(x, x < 0, 0).scatter(np.array([0]), x)
-    assert "depends on data" in str(static.plan(program, "gpu:0", [x[x > 0]]))
-    assert "depends on data" not in str(static.plan(program, "gpu:0", [filled]))
+    plans = [str(static.plan(program, "gpu:0", [each])) for each in (x[x > 0], filled)]
+    assert [each.count("segment on gpu:0") for each in plans] == [2, 1]
+    assert all("not compiled: none" in each for each in plans)
 
 
 def test_a_mask_is_counted_in_one_segment_and_applied_in_the_next():

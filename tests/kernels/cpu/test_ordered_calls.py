@@ -7,49 +7,9 @@ import oarlock
 from oarlock import static
 from oarlock.graph.builder import apply
 from oarlock.kernels.cpu.runtime import tasks
+from support.ordered_checks import assert_all_equal, awkward, compiled, last_extremes, stable_order
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
-
-
-def compiled(place, function, *examples):
-    """A function of arrays with the examples' ranks and dtypes. The plan must leave nothing uncompiled."""
-    with static.program_guard(program := static.Program()):
-        inputs = [
-            static.data(f"x{number}", [None] * each.ndim, each.dtype) for number, each in enumerate(examples)
-        ]
-        fetches = function(*inputs)
-    if place.backend != "gpu":
-        assert {node.type for node in static.plan(program, fetch_list=fetches, place=place).uncompiled} <= {
-            "memcpy"
-        }
-    executor = static.Executor(place)
-    return lambda *arrays: executor.run(
-        program, {x.name: each for x, each in zip(inputs, arrays, strict=True)}, fetches
-    )
-
-
-def awkward(dtype, *shape):
-    """Random bits, a cluster, many ties and the dtype's special values, shuffled."""
-    random, dtype = np.random.default_rng(sum(shape)), np.dtype(dtype)
-    if dtype.kind == "b":
-        return random.random(shape) < 0.5
-    bits = np.frombuffer(random.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape)
-    if dtype.kind == "f":
-        specials = [0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, np.finfo(dtype).smallest_subnormal]
-    else:
-        specials = [0, np.iinfo(dtype).min, np.iinfo(dtype).max]
-    kinds = [bits, random.uniform(1, 3, shape).astype(dtype), random.choice(np.array(specials, dtype), shape)]
-    return np.choose(random.integers(0, 3, shape), kinds)
-
-
-def stable_order(x, descending, axis=-1):
-    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    return np.argsort(-ranks if descending else ranks, axis, kind="stable")
-
-
-def assert_all_equal(results, expected):
-    for result, each in zip(results, expected, strict=True):
-        np.testing.assert_array_equal(result, each, strict=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -128,11 +88,6 @@ def test_every_target_gives_the_same(cpu_target):
         assert_all_equal(compiled(oarlock.CPUPlace(), results, x)(x), expected)
 
 
-def last_extremes(x, axis, extreme):
-    is_extreme = (x == extreme.accumulate(x, axis)) | (x != x)
-    return np.maximum.accumulate(np.where(is_extreme, np.indices(x.shape)[axis], 0), axis)
-
-
 SCANNED_SHAPES = [(0, 2, 2), (2, 0, 2), (2, 2, 0), (1, 1, 1), (3, 9, 1), (2, 5, 7), (3, 4, 1030)]
 
 
@@ -157,11 +112,11 @@ def test_running_sums_are_wide_and_in_order(place, dtype, axis):
         assert_all_equal(run(x), [inclusive.astype(dtype), (total - inclusive).astype(dtype)])
 
 
-def test_scans_of_special_values():
+def test_scans_of_special_values(place):
     x = np.array(
         [[-0.0, -0.0, 1], [-np.inf, -np.inf, 2], [np.inf, np.inf, 0], [1, np.nan, 3], [np.nan, 1, 0]]
     )
-    sums, logs = compiled(oarlock.CPUPlace(), lambda x: [x.cumsum(1), x.logcumsumexp(1)], x)(x)
+    sums, logs = compiled(place, lambda x: [x.cumsum(1), x.logcumsumexp(1)], x)(x)
     assert np.signbit(sums[0]).tolist() == [True, True, False]
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(logs, np.logaddexp.accumulate(x, 1), 1e-15)
@@ -202,16 +157,19 @@ def test_a_wrong_count_stays_in_bounds(place, count):
     assert found[:, 0].tolist() == [*range(100), *[0] * 20][:count]
 
 
-def test_sampling_a_token_is_one_segment_on_the_cpu_and_says_why_not_on_a_gpu():
-    best, tokens = static.data("logits", [1, None]).topk(50)
-    chances = oarlock.nn.functional.softmax(best)
-    kept = oarlock.where(chances.cumsum(-1) - chances < 0.9, chances, 0)
-    fetches = [
-        oarlock.take_along_axis(tokens, oarlock.multinomial(kept, 4, each), 1) for each in (False, True)
-    ]
-    assert len(static.plan(best.block.program, "cpu", fetches).steps) == 1
-    on_gpu = static.plan(best.block.program, "gpu:0", fetches)
-    assert "the gpu back end has no built-in Scan kernel" in str(on_gpu)
+@pytest.mark.parametrize("planned_for", ["cpu", "gpu:0"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_sampling_a_token_is_one_segment(planned_for, dtype):
+    logits = static.data("logits", [None, None], dtype)
+    fetches = [logits.argmax(-1)]
+    for best, tokens in (logits.topk(50), (logits.sort(-1, True), logits.argsort(-1, True))):
+        chances = oarlock.nn.functional.softmax(best)
+        kept = oarlock.where(chances.cumsum(-1) - chances < 0.9, chances, 0)
+        draws = [oarlock.multinomial(kept, *each) for each in ((1,), (4, False), (4, True))]
+        fetches += [oarlock.take_along_axis(tokens, each, 1) for each in draws]
+    steps = static.plan(logits.block.program, planned_for, fetches).steps
+    # All the others are copies of the feed and of the results.
+    assert len(steps) == 1 + (planned_for != "cpu") * (1 + len(fetches))
 
 
 def test_draws_with_replacement_do_not_cost_samples_times_classes(place):
