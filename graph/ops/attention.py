@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from oarlock.graph.autodiff import sum_like
 from oarlock.graph.builder import apply, size_of
 from oarlock.graph.definition import OpDefinition, Slot, define_op, require_dtype
-from oarlock.graph.dtypes import BOOL, FLOAT16, FLOATS, INT64, WIDE_FLOATS, DType
+from oarlock.graph.dtypes import BOOL, FLOAT16, FLOATS, INT64, DType
 from oarlock.graph.ir.calls import Attention, AttentionGrad, Call, WeightDropout, default_accumulator
 from oarlock.graph.ir.formula import constant, exp, position, where
 from oarlock.graph.ir.loops import Loops
@@ -160,8 +160,17 @@ def _call_fields(
     }
 
 
+class _AttendingOp(OpDefinition):
+    takes_reduced_precision = True
+
+    def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
+        """The mask is added to float32 scores. It is not rounded, which could make a finite one -inf."""
+        key = super().get_kernel_type_for_var(slot, meta, expected)
+        return key._replace(dtype=meta.dtype) if slot in ("Grad", "Query", "Key", "Value") else key
+
+
 @define_op
-class AttentionOp(OpDefinition):
+class AttentionOp(_AttendingOp):
     """`dropout(softmax(where(Visible, Query @ Key^T * scale / divisor + Mask, fill))) @ Value`.
 
     All three are [..., length, size]. Batch axes broadcast, and so do both masks with the scores. With a
@@ -173,12 +182,6 @@ class AttentionOp(OpDefinition):
 
     name = "attention"
     inputs = _INPUTS
-    takes_reduced_precision = True
-
-    def get_kernel_type_for_var(self, slot: str, meta: TensorMeta, expected: KernelKey) -> KernelKey:
-        """The mask is added to float32 scores. It is not rounded, which could make a finite one -inf."""
-        key = super().get_kernel_type_for_var(slot, meta, expected)
-        return key._replace(dtype=meta.dtype) if slot in ("Query", "Key", "Value") else key
 
     def reduced_call(
         self, dtype: DType, query: TensorMeta, key: TensorMeta, value: TensorMeta, *_: Any, **attributes: Any
@@ -216,7 +219,8 @@ class AttentionOp(OpDefinition):
             copy: Callable[[Strided], Strided], query: Strided, key: Strided, value: Strided
         ) -> Attention:
             fields = _call_fields(out.shape, copy, query, key, value, mask, visible, seed, options)
-            return Attention(result=Buffer(out.shape, accumulator), **fields)
+            dtype = out.dtype if query.dtype == out.dtype else accumulator
+            return Attention(result=Buffer(out.shape, dtype), **fields)
 
         for dtype in dict.fromkeys([query.dtype, accumulator]):
             operands = query, key, value
@@ -330,7 +334,7 @@ def example_attention_grad(dtype: DType) -> AttentionGrad:
     matrix = Buffer((64, 64), dtype).whole()
     result, targets = _gradient_targets([matrix] * 3)
     operands = dict.fromkeys(("query", "key", "value", "grad"), matrix)
-    return AttentionGrad(result=result, accumulator=dtype, targets=targets, **operands)  # type: ignore[arg-type]
+    return AttentionGrad(result=result, accumulator=result.dtype, targets=targets, **operands)  # type: ignore[arg-type]
 
 
 def _gradient_targets(operands: Sequence[Strided]) -> tuple[Buffer, tuple[Strided, ...]]:
@@ -340,7 +344,7 @@ def _gradient_targets(operands: Sequence[Strided]) -> tuple[Buffer, tuple[Stride
     Merging them again then copies nothing.
     """
     sizes = [product(each.shape) for each in operands]
-    result, targets = Buffer((sum(sizes),), operands[0].dtype), []
+    result, targets = Buffer((sum(sizes),), default_accumulator(operands[0].dtype)), []
     for number, operand in enumerate(operands):
         order = list(range(operand.rank))
         if operand.rank > 2 and operand.strides[-3] == operand.shape[-1]:
@@ -351,7 +355,7 @@ def _gradient_targets(operands: Sequence[Strided]) -> tuple[Buffer, tuple[Stride
 
 
 @define_op
-class AttentionGradOp(OpDefinition):
+class AttentionGradOp(_AttendingOp):
     """The gradients of the query, the key and the value, given `Grad`, that of the attention's result.
 
     The other inputs and the attributes are those of the attention. It stands for the gradients of the small
@@ -366,10 +370,12 @@ class AttentionGradOp(OpDefinition):
     def required_call(self, dtype: DType) -> Call:
         return example_attention_grad(dtype)
 
+    def reduced_call(self, dtype: DType, *inputs: Any, **attributes: Any) -> Call:
+        return example_attention_grad(dtype)
+
     def infer_meta(self, grad: TensorMeta, *inputs: Any, **attributes: Any) -> list[TensorMeta]:
         query, key, value, mask, visible, seed = inputs
         result = _result_meta(query, key, value, mask, visible, seed, Options(**attributes))
-        require_dtype(query, WIDE_FLOATS, "the query")
         require_dtype(grad, [query.dtype], "the gradient")
         if not same_shape(grad.shape, result.shape):
             raise ValueError(f"the gradient must have shape {format_shape(result.shape)}, but it is {grad}")
@@ -384,13 +390,17 @@ class AttentionGradOp(OpDefinition):
         self, loops: Loops, out: Sequence[TensorMeta], grad: Strided, *inputs: Any, **attributes: Any
     ) -> list[Strided]:
         query, key, value, mask, visible, seed = inputs
-        options = Options(**attributes)
+        options, mask = (
+            Options(**attributes),
+            mask and converted(loops, mask, default_accumulator(grad.dtype)),
+        )
         fields = _call_fields(grad.shape, loops.contiguous, query, key, value, mask, visible, seed, options)
         result, targets = _gradient_targets([fields[name] for name in ("query", "key", "value")])
         loops.call(AttentionGrad(result=result, grad=grad, targets=targets, **fields))
-        return [
+        sums = (
             loops.reduce("sum", target, broadcast_axes(target.shape, meta.shape)).take_axes(
                 range(target.rank - meta.rank, target.rank)
             )
             for target, meta in zip(targets, out, strict=True)
-        ]
+        )
+        return [converted(loops, each, out[0].dtype) for each in sums]

@@ -8,6 +8,7 @@ import numpy as np
 
 from oarlock.graph import dtypes
 from oarlock.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, WIDE_FLOATS, DType
+from oarlock.graph.ir.formula import Expression
 
 C_TYPES = {
     BOOL: "bool",
@@ -110,3 +111,21 @@ def scatter(kind: str, dtype: DType, target: str, value: str) -> str:
         return f"add_at({target}, {value});"
     name, element, _ = accumulator(kind, dtype)
     return f"merge_at({target}, {name}{{({element}){value}}});"
+
+
+def statements(formula: Expression) -> list[str]:
+    """The body of a function that returns the formula. Each leaf's kind is the name of a parameter."""
+    names: dict[int, str] = {}
+    lines: list[str] = []
+
+    def name_of(part: Expression) -> str:
+        if part.kind == "constant":
+            return literal(part.detail, part.dtype)
+        if part.operands and id(part) not in names:
+            value = compute(part.kind, part.dtype, [*map(name_of, part.operands)], part.operands[0].dtype)
+            names[id(part)] = f"v{len(names)}"
+            lines.append(f"const {C_TYPES[part.dtype]} {names[id(part)]} = {value};")
+        return names.get(id(part), part.kind)
+
+    result = name_of(formula)
+    return [*lines, f"return {result};"]

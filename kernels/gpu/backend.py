@@ -6,7 +6,16 @@ A supported call whose sizes turn out at bind time to be too large for a library
 from typing import Any
 
 from oarlock.graph.dtypes import ARITHMETIC, FLOAT32, FLOATS, HALVES, DType
-from oarlock.graph.ir.calls import Argsort, Call, Conv, Matmul, OrderedCall, default_accumulator
+from oarlock.graph.ir.calls import (
+    Argsort,
+    Attention,
+    AttentionGrad,
+    Call,
+    Conv,
+    Matmul,
+    OrderedCall,
+    default_accumulator,
+)
 from oarlock.graph.ir.views import Strided
 from oarlock.graph.places import CUDAPlace, Place
 from oarlock.graph.sizes import Size, floor_divide, may_be_negative, product
@@ -18,6 +27,8 @@ from oarlock.kernels.context import DeviceContext
 _ACCUMULATED_BYTES_PER_CYCLE = 512
 # A multiprocessor sorts an element in about this many cycles, and scans two in one.
 _SORT_CYCLES = 4
+# Attention computes its scores again for each chunk of a wide head, so beyond this they are stored.
+_MOST_HEAD_SIZE = 256
 
 
 class GPUBackend(Backend):
@@ -26,6 +37,8 @@ class GPUBackend(Backend):
     def supports(self, call: Call) -> bool:
         if isinstance(call, OrderedCall):
             return all(each.dtype in ARITHMETIC for each in call.operands)
+        if isinstance(call, Attention):
+            return _can_attend(call)
         dtype, result = call.operands[0].dtype, call.result.dtype
         if call.accumulator != default_accumulator(dtype) or any(
             each.dtype != dtype for each in call.operands
@@ -40,7 +53,7 @@ class GPUBackend(Backend):
         return False
 
     def why_not_reduced(self, call: Call, dtype: DType) -> None:
-        """Whatever multiplies comes down to cuBLAS or cuDNN, which take both 16-bit floats."""
+        """cuBLAS, cuDNN and attention all take both 16-bit floats."""
 
     def cost(self, call: Call) -> Size:
         if isinstance(call, OrderedCall):
@@ -61,6 +74,15 @@ class GPUBackend(Backend):
             from oarlock.kernels.gpu.nccl import NCCLTransport
 
         return NCCLTransport(job, context)
+
+
+def _can_attend(call: Attention) -> bool:
+    dtype = call.query.dtype
+    if dtype not in (FLOAT32, *HALVES) or call.result.dtype not in (dtype, FLOAT32):
+        return False
+    sizes = (each.shape[-1] for each in (call.query, call.value))
+    fits = all(isinstance(size, int) and size <= _MOST_HEAD_SIZE for size in sizes)
+    return fits or isinstance(call, AttentionGrad)
 
 
 def _suits_cublas(matrices: Strided) -> bool:

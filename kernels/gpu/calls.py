@@ -3,10 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.graph.ir.calls import Argsort, Call, Conv, FindTrue, Matmul, Scan, SearchSorted
+from oarlock.graph.ir.calls import (
+    Argsort,
+    Attention,
+    AttentionGrad,
+    Call,
+    Conv,
+    FindTrue,
+    Matmul,
+    Scan,
+    SearchSorted,
+)
 from oarlock.graph.sizes import SizeValues
 from oarlock.kernels.arena import bytes_of
 from oarlock.kernels.compiler import LoopNest
+from oarlock.kernels.gpu.attention import attention_grad_stages, attention_stages
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.cublas import CublasMatmul
 from oarlock.kernels.gpu.cudnn import CudnnConv
@@ -34,6 +45,8 @@ _GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = 
     FindTrue: find_true_stages,
     Scan: scan_stages,
     SearchSorted: search_stages,
+    Attention: attention_stages,
+    AttentionGrad: attention_grad_stages,
 }
 
 

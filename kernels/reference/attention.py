@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.graph.dtypes import FLOATS, HALVES, WIDE_FLOATS
+from oarlock.graph.dtypes import FLOATS, HALVES
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.ops.attention import Options
 from oarlock.graph.ops.reductions import broadcast_axes
@@ -45,25 +45,25 @@ def _as_used(context: DeviceContext, weights: Array, seed: Array | None, options
     return _dropped(context, weights, seed, options)
 
 
+def _widened(x: Any) -> Any:
+    return x.astype("float32") if x is not None and x.dtype in HALVES else x
+
+
 def _summed_to(x: Array, shape: tuple[int, ...]) -> Array:
     return x.sum(broadcast_axes(x.shape, shape)).reshape(shape)
 
 
 @array_kernel("attention", FLOATS)
 def attention(context: DeviceContext, out: TensorMeta, *inputs: Any, **attributes: Any) -> Array:
-    (query, key, value, mask, visible, seed), options = inputs, Options(**attributes)
-    if query.dtype in HALVES:
-        query, key, value = (each.astype("float32") for each in (query, key, value))
-        mask = None if mask is None else mask.astype("float32")
+    (query, key, value, mask, visible, seed), options = map(_widened, inputs), Options(**attributes)
     weights = _weights(context.xp, query, key, mask, visible, options)
     return context.xp.matmul(_as_used(context, weights, seed, options), value)
 
 
-@array_kernel("attention_grad", WIDE_FLOATS)
-def attention_grad(
-    context: DeviceContext, out: Any, grad: Array, *inputs: Any, **attributes: Any
-) -> list[Array]:
-    (query, key, value, mask, visible, seed), options, xp = inputs, Options(**attributes), context.xp
+@array_kernel("attention_grad", FLOATS)
+def attention_grad(context: DeviceContext, out: Any, *inputs: Any, **attributes: Any) -> list[Array]:
+    grad, query, key, value, mask, visible, seed = map(_widened, inputs)
+    options, xp = Options(**attributes), context.xp
     weights = _weights(xp, query, key, mask, visible, options)
     of_weights = _summed_to(xp.matmul(grad, xp.swapaxes(value, -1, -2)), weights.shape)
     of_weights = _dropped(context, of_weights, seed, options)

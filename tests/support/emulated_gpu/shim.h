@@ -20,9 +20,14 @@ struct Dimensions {
 static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
 enum State { NEW, AT_WARP_BARRIER, AT_BLOCK_BARRIER, FINISHED };
+struct Copy {
+    void* to;
+    const void* from;
+};
 static struct Thread {
     State state;
-    unsigned exchanges;
+    unsigned exchanges, copy_count;
+    Copy copies[256];
     jmp_buf resume;
     char stack[1 << 16];
 } threads[1024];
@@ -103,6 +108,58 @@ static unsigned atomicInc(unsigned* to, unsigned most) {
     unsigned old = *to;
     *to = old >= most ? 0 : old + 1;
     return old;
+}
+
+// An asynchronous copy arrives only when its thread waits for it.
+static void start_copy(void* to, const void* from) {
+    if (((long)to | (long)from) % 16 || threads[running].copy_count == 256) __builtin_trap();
+    memset(to, 0xFF, 16);
+    threads[running].copies[threads[running].copy_count++] = {to, from};
+}
+
+static void finish_copies() {
+    for (Thread& thread = threads[running]; thread.copy_count;) {
+        const Copy copy = thread.copies[--thread.copy_count];
+        memcpy(copy.to, copy.from, 16);
+    }
+}
+
+// The tensor cores' instructions, with the registers of each lane as the PTX manual lays them out. In an 8 x 8
+// matrix, lane 4r + c holds elements 2c and 2c + 1 of row r, the first in the low half of a word.
+template <bool TRANSPOSES> void load_matrices(unsigned (&words)[4], const unsigned short* row) {
+    if ((long)row % 16 || (unsigned long)((char*)row - shared_memory) >= sizeof shared_memory) __builtin_trap();
+    const unsigned short* const* rows = exchange(row);
+    const int r = running % 32 / 4, c = running % 4 * 2;
+    for (int matrix = 0; matrix < 4; ++matrix, rows += 8)
+        words[matrix] = TRANSPOSES ? rows[c][r] | rows[c + 1][r] << 16 : rows[r][c] | rows[r][c + 1] << 16;
+}
+
+template <bool IS_BFLOAT16> unsigned round_pair(float low, float high) {
+    auto rounded = [](float x) -> unsigned {
+        const unsigned bits = __float_as_uint(x);
+        return !IS_BFLOAT16 ? to_float16(x) : x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
+}
+
+// The left words are the top left, bottom left, top right and bottom right quarters. The right operand's two
+// words are its top and bottom halves, each transposed. The sums are two from the top half and two from below.
+template <bool IS_BFLOAT16> void multiply_matrices(float (&sums)[4], const unsigned (&left)[4], unsigned top, unsigned bottom) {
+    struct Registers {
+        float pairs[6][2];
+    } own;
+    const unsigned words[] = {left[0], left[1], left[2], left[3], top, bottom};
+    for (int index = 0; index < 12; ++index) {
+        const unsigned short bits = words[index / 2] >> index % 2 * 16;
+        own.pairs[index / 2][index % 2] = IS_BFLOAT16 ? __uint_as_float(bits << 16) : from_float16(bits);
+    }
+    const Registers* lanes = exchange(own);
+    for (int index = 0; index < 4; ++index)
+        for (int step = 0; step < 16; ++step) {
+            const int row = running % 32 / 4, column = running % 4 * 2 + index % 2, holder = step % 8 / 2;
+            sums[index] += lanes[row * 4 + holder].pairs[step / 8 * 2 + index / 2][step % 2] *
+                           lanes[column * 4 + holder].pairs[4 + step / 8][step % 2];
+        }
 }
 
 static void run_thread() {

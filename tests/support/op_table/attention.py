@@ -78,7 +78,7 @@ row(
         Case((3, 3), (3, 4), (5, 4), (5, 3), (5,), np.tri(3, 5, dtype=bool), fill=0.5),
         Case((3, 2), (3, 4), (0, 4), (0, 2)),
     ],
-    dtypes=FLOATS[:2],
+    dtypes=FLOATS[:3],
     domain=(-1, 1),
     order=0,
     bad=[Bad(Case((3, 3), (3, 4), (5, 4), (5, 2)), ValueError, "the gradient must have shape")],

@@ -17,7 +17,7 @@ from oarlock.executor.planner.passes.rewrite.attention_scores import (
     swapped,
 )
 from oarlock.executor.planner.passes.rewrite.graph import Graph, Match, operands
-from oarlock.graph.builder import append_op, cast_to
+from oarlock.graph.builder import append_op
 from oarlock.graph.dtypes import FLOAT32, HALVES
 from oarlock.graph.ir.calls import default_accumulator
 from oarlock.graph.ops.activations import widened
@@ -101,10 +101,8 @@ def attention_grad(graph: Graph, node: Node) -> Match | None:
             for x, is_upright in zip((query, key, value), upright, strict=True)
         )
         masks = None if mask is None else widened(mask), scores.visible(condition)
-        made = append_op(
-            "attention_grad", [*map(widened, (grad, *matrices)), *masks, seed], attributes
-        ).outputs
-        return [cast_to(made[n] if upright[n] else swapped(made[n]), grad.dtype) for n in results]
+        made = append_op("attention_grad", [grad, *matrices, *masks, seed], attributes).outputs
+        return [made[n] if upright[n] else swapped(made[n]) for n in results]
 
     seed = source.dropout.inputs["Key"][0] if source.dropout else None
     first, *others = results.values()
