@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,14 @@ from oarlock.kernels.generator import GENERATOR
 # An array of a context's array module: NumPy's, CuPy's or the simulated device's.
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, Any]
+
+
+class MemoryUse(NamedTuple):
+    """The bytes of a memory pool that are in use, all its bytes, and the most that it has had."""
+
+    allocated: int = 0
+    reserved: int = 0
+    peak_reserved: int = 0
 
 
 class DeviceTimer(Protocol):
@@ -88,9 +96,9 @@ class DeviceContext(ABC):
         """
         return 1
 
-    def memory_use(self) -> tuple[int, int]:
-        """The bytes of the device's memory pool that are in use, and all its bytes. Zeros without a pool."""
-        return 0, 0
+    def memory_use(self) -> MemoryUse:
+        """That of the device's memory pool. Zeros without one."""
+        return MemoryUse()
 
     def wait(self) -> None:  # noqa: B027 (only an asynchronous device has anything to wait for)
         """Returns when the work given to this context is done, and raises what went wrong in it."""

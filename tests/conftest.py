@@ -22,7 +22,7 @@ import pytest
 
 import oarlock
 from oarlock.graph.places import as_place
-from oarlock.kernels.cpu.runtime import sweeper
+from oarlock.kernels import sweeper
 from oarlock.kernels.cpu.runtime.threads import GENERATION, THREADS
 
 pytest.register_assert_rewrite("support")

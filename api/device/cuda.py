@@ -1,6 +1,7 @@
 """NVIDIA GPUs."""
 
 from oarlock.graph.places import CUDAPlace, Place, as_place
+from oarlock.kernels.context import MemoryUse
 from oarlock.kernels.gpu.devices import device_count
 from oarlock.kernels.pool import DeviceContextPool
 
@@ -23,27 +24,27 @@ def synchronize(device: Place | str | int | None = None) -> None:
     DeviceContextPool.instance().get(_place(device)).wait()
 
 
-def _memory_use(device: Place | str | int | None) -> tuple[int, int]:
+def _memory_use(device: Place | str | int | None) -> MemoryUse:
     """A device that nothing has used holds no memory, and asking does not open it."""
     place, pool = _place(device), DeviceContextPool.instance()
-    return pool[place].memory_use() if place in pool else (0, 0)
+    return pool[place].memory_use() if place in pool else MemoryUse()
 
 
 def memory_allocated(device: Place | str | int | None = None) -> int:
     """The bytes that live arrays take on a GPU, by default the first."""
-    return _memory_use(device)[0]
+    return _memory_use(device).allocated
 
 
 def memory_reserved(device: Place | str | int | None = None) -> int:
     """The bytes that the memory pool holds on a GPU, in use or not."""
-    return _memory_use(device)[1]
+    return _memory_use(device).reserved
 
 
 def max_memory_reserved(device: Place | str | int | None = None) -> int:
-    """The pool's present size. That is its peak unless it has had to give memory back."""
-    return memory_reserved(device)
+    """The pool's largest size, unless it has had to give memory back to meet an allocation."""
+    return _memory_use(device).peak_reserved
 
 
 def max_memory_allocated(device: Place | str | int | None = None) -> int:
-    """The pool's present size, which stands in for the peak of use, since the pool records none."""
-    return memory_reserved(device)
+    """The pool's largest size, which stands in for the peak of use, since the pool records none."""
+    return max_memory_reserved(device)

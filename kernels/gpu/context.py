@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from oarlock.graph.dtypes import UINT8, DType
+from oarlock.graph.dtypes import DType
 from oarlock.graph.places import Place
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.support.locks import at_fork
 from oarlock.kernels.compiler import Compiler
-from oarlock.kernels.context import Array, DeviceContext, HostArray, raise_for_invalid
+from oarlock.kernels.context import Array, DeviceContext, HostArray, MemoryUse, raise_for_invalid
+from oarlock.kernels.gpu.arena import Arena
 from oarlock.kernels.gpu.branches import BRANCHES, Footprint, assign_branches
 from oarlock.kernels.gpu.devices import load_cupy, refuse_after_fork, switch_device
 from oarlock.kernels.gpu.errors import ErrorSlot
@@ -102,8 +103,7 @@ class GPUContext(DeviceContext):
             # Capturing on the working stream would swallow other threads' work.
             self.branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(BRANCHES)]
         self._activation = _Activation(self)
-        self._arena: Array | None = None
-        self._arena_size, self._arena_address = 0, 0
+        self.arena, self._peak_bytes = Arena(self), 0
         self._held: collections.deque[tuple[Any, Any]] = collections.deque()
         self._compiler = create_compiler(self)
         self._resources: dict[object, Any] = {}
@@ -113,6 +113,7 @@ class GPUContext(DeviceContext):
     def _disown(self) -> None:
         """Makes a forked child refuse the device. Every use of it begins by entering the activation."""
         self._activation = _Refusal(self)
+        self.arena.size = 0
 
     @property
     def errors(self) -> ErrorSlot:
@@ -140,9 +141,16 @@ class GPUContext(DeviceContext):
             if previous is not None:
                 self.xp.cuda.runtime.setDevice(previous)
 
-    def memory_use(self) -> tuple[int, int]:
+    def memory_use(self) -> MemoryUse:
         with self.on_device():
-            return self.memory_pool.used_bytes(), self.memory_pool.total_bytes()
+            reserved = self.memory_pool.total_bytes()
+            return MemoryUse(self.memory_pool.used_bytes(), reserved, max(reserved, self._peak_bytes))
+
+    def free_cached_memory(self) -> None:
+        """Gives the driver the blocks that our stream has returned to the pool. That waits for the device."""
+        self._peak_bytes = self.memory_use().peak_reserved
+        with self.on_device():
+            self.memory_pool.free_all_blocks(self.stream)
 
     def wait(self) -> None:
         with self._activation:
@@ -176,7 +184,7 @@ class GPUContext(DeviceContext):
             except MemoryError:
                 # An earlier, larger run may have left an arena that is mostly idle.
                 with self.lock:
-                    self._arena, self._arena_size = None, 0
+                    self.arena.drop()
                 return self.xp.ndarray(tuple(shape), dtype)
 
     def allocate_pinned(self, shape: Sequence[int], dtype: DType) -> HostArray:
@@ -190,14 +198,6 @@ class GPUContext(DeviceContext):
                 f"cannot pin {count * dtype.itemsize:,} bytes of host memory ({error})"
             ) from None
         return np.frombuffer(memory, dtype, count).reshape(shape)
-
-    def arena(self, size: int) -> int:
-        """The address of at least `size` bytes, valid for work queued under `lock`."""
-        if size > self._arena_size:
-            self._arena, self._arena_size = None, 0
-            self._arena = self.allocate((size,), UINT8)
-            self._arena_size, self._arena_address = size, self._arena.data.ptr
-        return self._arena_address
 
     def adopt(self, value: Any) -> Array | None:
         if not isinstance(value, self.xp.ndarray):

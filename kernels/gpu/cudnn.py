@@ -1,14 +1,18 @@
 """`Conv` calls on cuDNN."""
 
+import contextlib
 import ctypes
+import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from oarlock.graph.ir.calls import Conv, ConvDirection
 from oarlock.graph.sizes import SizeValues
+from oarlock.graph.support.caches import remember
+from oarlock.kernels.arena import aligned
 from oarlock.kernels.gpu import libraries
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.libraries import Library, Unsupported, one_and_zero, require_ints
@@ -19,14 +23,17 @@ class _Direction(NamedTuple):
 
     stem: str
     filter_at: int
+    # Those that sum the textbook's products. The others, by FFT or Winograd's method, would spread a NaN to
+    # pixels that never read it, and round what is otherwise exact.
+    algorithms: tuple[int, ...]
     # cuDNN takes the data gradient's operands the other way round.
     is_swapped: bool = False
 
 
 _DIRECTIONS = {
-    ConvDirection.FORWARD: _Direction("Forward", 1),
-    ConvDirection.INPUT_GRAD: _Direction("BackwardData", 1, is_swapped=True),
-    ConvDirection.FILTER_GRAD: _Direction("BackwardFilter", 2),
+    ConvDirection.FORWARD: _Direction("Forward", 1, (0, 1, 2, 3)),
+    ConvDirection.INPUT_GRAD: _Direction("BackwardData", 1, (0, 1), is_swapped=True),
+    ConvDirection.FILTER_GRAD: _Direction("BackwardFilter", 2, (0, 1, 3)),
 }
 _KINDS = ("Tensor", "Filter", "Convolution")
 CUDNN = Library(
@@ -55,6 +62,12 @@ _TENSOR_OP_MATH, _FMA_MATH = 1, 3
 _MOST_WORKSPACE_BYTES = 2**30
 # This many images take a multiple of 16 bytes, the alignment that cuDNN's fast kernels need.
 _ALIGNED_IMAGES = 8
+# Below this many multiply-adds every algorithm takes about as long as its launch, so none is timed.
+_LEAST_TIMED = 2**26
+# Another algorithm replaces cuDNN's suggestion only if it takes this fraction of the time, or less. Noise
+# would otherwise decide, and change the last bits from one process to the next.
+_CLEAR_GAIN = 0.9
+_MOST_REMEMBERED = 4096
 
 
 class _Candidate(ctypes.Structure):
@@ -74,6 +87,11 @@ def _create_handles(context: GPUContext) -> dict[int, ctypes.c_void_p]:
         handles[stream.ptr] = CUDNN.create("cudnnCreate")
         CUDNN("cudnnSetStream", handles[stream.ptr], stream.ptr)
     return handles
+
+
+def _no_choices(context: GPUContext) -> dict[Hashable, int]:
+    """The table of the algorithm that was quickest for each kind of convolution."""
+    return {}
 
 
 class CudnnConv:
@@ -133,15 +151,17 @@ class _Plan:
         CUDNN("cudnnSetConvolutionGroupCount", self._convolution, call.groups)
         is_exact = dtype == FLOAT32 and not context.allow_tf32
         CUDNN("cudnnSetConvolutionMathType", self._convolution, _FMA_MATH if is_exact else _TENSOR_OP_MATH)
-        self._algorithm, self.scratch_bytes = self._choose(self._handles[context.stream.ptr])
+        self._workspaces = self._usable_algorithms(self._handles[context.stream.ptr])
+        self._algorithm = self._choose(context, call, shapes)
+        self.scratch_bytes = self._workspaces[self._algorithm]
 
     def _create(self, kind: str) -> ctypes.c_void_p:
         descriptor = CUDNN.create(f"cudnnCreate{kind}Descriptor")
         weakref.finalize(self, CUDNN.status, f"cudnnDestroy{kind}Descriptor", descriptor)
         return descriptor
 
-    def _choose(self, handle: ctypes.c_void_p) -> tuple[int, int]:
-        """The first of cuDNN's suggestions that works with the math type that was set."""
+    def _usable_algorithms(self, handle: ctypes.c_void_p) -> dict[int, int]:
+        """The workspace of each that works with the math type that was set, best first by cuDNN's guess."""
         stem = self._direction.stem
         problem = (handle, self._first, self._second, self._convolution, self._result)
         candidates, count, needed = (_Candidate * 16)(), ctypes.c_int(), ctypes.c_size_t()
@@ -152,18 +172,60 @@ class _Plan:
             ctypes.byref(count),
             candidates,
         )
-        for candidate in candidates[: count.value]:
-            query = (
-                f"cudnnGetConvolution{stem}WorkspaceSize",
-                *problem,
-                candidate.algorithm,
-                ctypes.byref(needed),
+        usable = {}
+        for algorithm in (each.algorithm for each in candidates[: count.value] if not each.status):
+            query = (f"cudnnGetConvolution{stem}WorkspaceSize", *problem, algorithm, ctypes.byref(needed))
+            works = algorithm in self._direction.algorithms and not CUDNN.status(*query)
+            if works and needed.value <= _MOST_WORKSPACE_BYTES:
+                usable[algorithm] = needed.value
+        if not usable:
+            raise Unsupported
+        return usable
+
+    def _choose(self, context: GPUContext, call: Conv, shapes: Sequence[Sequence[int]]) -> int:
+        """The quickest. Sizes within a factor of two share a choice, so few new sizes wait for a timing."""
+        suggested, at = next(iter(self._workspaces)), self._direction.filter_at
+        output = [*shapes[:at], *shapes[at + 1 :]][call.direction is not ConvDirection.INPUT_GRAD]
+        if len(self._workspaces) == 1 or math.prod((*output, *shapes[at][1:])) < _LEAST_TIMED:
+            return suggested
+        geometry = (call.direction, call.strides, call.paddings, call.dilations, call.groups, *shapes[at])
+        sizes = (each.bit_length() for each in output)
+        kind = (*geometry, *sizes, call.result.dtype, context.allow_tf32, frozenset(self._workspaces))
+        choices = context.resource(_no_choices)
+        if kind not in choices:
+            lengths = [aligned(math.prod(shape) * call.result.dtype.itemsize) for shape in shapes]
+            seconds = self._time(context, lengths)
+            if not seconds:
+                return suggested
+            quickest = min(
+                seconds, key=lambda each: seconds[each] * (_CLEAR_GAIN if each == suggested else 1)
             )
-            if not candidate.status and not CUDNN.status(*query) and needed.value <= _MOST_WORKSPACE_BYTES:
-                return candidate.algorithm, needed.value
-        raise Unsupported
+            remember(choices, kind, quickest, _MOST_REMEMBERED)
+        return choices[kind]
+
+    def _time(self, context: GPUContext, lengths: Sequence[int]) -> dict[int, float]:
+        """The seconds that each algorithm takes on whatever the arena holds, which no run is using."""
+        seconds = {}
+        with contextlib.suppress(MemoryError):
+            start = context.arena.address(sum(lengths) + max(self._workspaces.values()))
+            *addresses, scratch = itertools.accumulate(lengths, initial=start)
+            for algorithm in self._workspaces:
+                with contextlib.suppress(Unsupported):
+                    # The first launch loads the algorithm's code.
+                    self._launch(algorithm, context.stream, addresses, scratch, adds=False)
+                    timer = context.device_timer()
+                    for _ in range(3):
+                        self._launch(algorithm, context.stream, addresses, scratch, adds=False)
+                    timer.stop()
+                    seconds[algorithm] = timer.seconds()
+        return seconds
 
     def launch(self, stream: Any, addresses: Sequence[int], scratch: int, adds: bool) -> None:
+        self._launch(self._algorithm, stream, addresses, scratch, adds)
+
+    def _launch(
+        self, algorithm: int, stream: Any, addresses: Sequence[int], scratch: int, adds: bool
+    ) -> None:
         first, second, result = addresses
         if self._direction.is_swapped:
             first, second = second, first
@@ -171,6 +233,6 @@ class _Plan:
         CUDNN(
             f"cudnnConvolution{self._direction.stem}",
             *(self._handles[stream.ptr], one, self._first, first, self._second, second),
-            *(self._convolution, self._algorithm, scratch, self.scratch_bytes),
+            *(self._convolution, algorithm, scratch, self._workspaces[algorithm]),
             *(one if adds else zero, self._result, result),
         )

@@ -36,7 +36,7 @@ class GPUExecutable:
             self._bind()
         return [
             *self._routine.control.update(arrays),
-            self._context.arena(self._arena_bytes),
+            self._context.arena.address(self._arena_bytes),
             *self._no_words,
         ]
 
@@ -71,7 +71,7 @@ class GPUExecutable:
         if self._recorder is None:
             self._recorder = Recorder(self._routine, self._binding, self._size)
             self._arena_bytes = self._recorder.arena_bytes
-            bases[self._routine.arena_slot] = address = self._context.arena(self._arena_bytes)
+            bases[self._routine.arena_slot] = address = self._context.arena.address(self._arena_bytes)
             frozen = (address, *frozen[1:])
         return remember(self._graphs, frozen, self._recorder.capture(bases), _MOST_GRAPHS)
 

@@ -9,9 +9,9 @@ import weakref
 import numpy as np
 
 from oarlock.graph.support.locks import at_fork
+from oarlock.kernels import sweeper
 from oarlock.kernels.aligned_memory import aligned_bytes
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu.runtime import sweeper
 
 _MOST_KEPT_BYTES = 8 * 2**20
 # A sweep writes this to an idle arena's error slot. Every run clears the slot, so it marks an unused arena.

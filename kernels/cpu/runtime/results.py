@@ -16,9 +16,9 @@ import numpy as np
 
 from oarlock.graph.dtypes import DType
 from oarlock.graph.support.locks import at_fork
+from oarlock.kernels import sweeper
 from oarlock.kernels.aligned_memory import aligned_array, aligned_bytes
 from oarlock.kernels.context import HostArray
-from oarlock.kernels.cpu.runtime import sweeper
 
 # Below this, aligning an array takes longer than it saves.
 _LEAST_ALIGNED_BYTES = 256 * 1024

@@ -104,14 +104,15 @@ def rules_fired(fetches, place="cpu"):
     return fired["attention"], fired["attention_grad"]
 
 
+@pytest.mark.parametrize("place", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize(
     ("form", "is_open"),
     [*((each, True) for each in FORMS), *((each, False) for each in ("layer", "positions", "grouped heads"))],
 )
-def test_both_passes_are_fused(form, is_open):
+def test_both_passes_are_fused(place, form, is_open):
     sources, feed = declare(is_open)
     result = FORMS[form](*sources)
-    assert agreeing_rules(feed, [result, *gradients_of(result, sources)]) == (1, 1)
+    assert agreeing_rules(feed, [result, *gradients_of(result, sources)], place) == (1, 1)
 
 
 def test_weights_whose_rows_are_zeroed_are_fused():
@@ -166,7 +167,7 @@ def test_each_place_draws_the_same_dropout(place):
 
 
 def test_a_back_end_without_the_kernel_keeps_the_small_ops():
-    sources, _ = declare()
+    sources, _ = declare(dtype="float64")
     result = by_hand(*sources)
     assert rules_fired([result, *gradients_of(result, sources)], "gpu") == (0, 0)
 

@@ -18,9 +18,10 @@ from oarlock.executor.compiler.specialization import Specialization
 from oarlock.executor.runtime import executor as executor_module
 from oarlock.graph.support import collector
 from oarlock.graph.support.collector import collector_paused
+from oarlock.kernels import sweeper
 from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.compiler import CPUExecutable
-from oarlock.kernels.cpu.runtime import arenas, sweeper
+from oarlock.kernels.cpu.runtime import arenas
 from support.concurrency import PATIENCE, in_thread, wait_until
 from support.small_programs import X, counter, doubled, start, tensor
 from support.uncompiled import uncompiled_copy

@@ -24,8 +24,8 @@ from oarlock.graph.support import reader_writer_lock
 from oarlock.graph.support.collector import collector_paused
 from oarlock.graph.support.interrupts import uninterrupted
 from oarlock.graph.support.locks import FORK_LOCK
+from oarlock.kernels import sweeper
 from oarlock.kernels.cpu.codegen import jit
-from oarlock.kernels.cpu.runtime import sweeper
 from oarlock.nn.initializer import Constant
 from support.concurrency import (
     PATIENCE,

@@ -59,10 +59,19 @@ def strided_operands(executor):
     check_gradient(executor, [normal((2, 37, 3, 16), (2, 70, 3, 8), (2, 70, 3, 19))], heads)
 
 
-@pytest.mark.parametrize(
+each_scenario = pytest.mark.parametrize(
     "scenario",
     [edges_of_blocks, head_sizes, members_in_parts, masks, hidden_keys_that_are_not_finite, strided_operands],
 )
+
+
+@pytest.mark.parametrize("place", ["gpu"], indirect=True)
+@each_scenario
+def test_the_gradient_on_a_gpu(place, scenario):
+    scenario(static.Executor(place))
+
+
+@each_scenario
 def test_the_gradient_on_each_cpu_target(cpu_target, thread_setting, scenario):
     oarlock.set_num_threads(3)
     scenario(static.Executor("cpu"))

@@ -13,7 +13,8 @@ import pytest
 
 import oarlock
 from oarlock import static
-from oarlock.kernels.cpu.runtime import arenas, results, sweeper
+from oarlock.kernels import sweeper
+from oarlock.kernels.cpu.runtime import arenas, results
 
 ROWS = 2200
 

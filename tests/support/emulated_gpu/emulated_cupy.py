@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,9 @@ from cupy.cuda import driver, nvrtc
 
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
 from support.emulated_gpu.emulated_kernels import Function, Module, compile_using_nvrtc
+
+# What events read. A test may put a clock of its own here.
+clock = time.perf_counter
 
 
 class CUDARuntimeError(RuntimeError):
@@ -77,6 +81,7 @@ class Graph:
 
 class Stream(contextlib.nullcontext):
     by_pointer = {}  # noqa: RUF012
+    done = True
 
     def __init__(self, non_blocking=False):
         super().__init__()
@@ -117,7 +122,7 @@ class Stream(contextlib.nullcontext):
     def record(self, event=None):
         self._check(self.graph)
         event = event or Event()
-        event.time, event.graph, event.after = time.perf_counter(), self.graph, self.after
+        event.time, event.graph, event.after = clock(), self.graph, self.after
         return event
 
     def wait_event(self, event):
@@ -145,9 +150,34 @@ def set_async(to, byte, size, stream):
     Stream.by_pointer[stream].issue(lambda: ctypes.memset(to, byte, size))
 
 
+class MemoryPool:
+    """The memory of a dropped array stays with the pool until it is told to free it."""
+
+    def __init__(self):
+        self._used = self._cached = 0
+
+    def count(self, memory):
+        self._used += memory.nbytes
+        weakref.finalize(memory, self._take_back, memory.nbytes)
+
+    def _take_back(self, size):
+        self._used, self._cached = self._used - size, self._cached + size
+
+    def used_bytes(self):
+        return self._used
+
+    def total_bytes(self):
+        return self._used + self._cached
+
+    def free_all_blocks(self, stream=None):
+        synchronize_device()
+        self._cached = 0
+
+
 class EmulatedCuPy(ArrayModule):
     def __init__(self, place):
         super().__init__(place)
+        self._pool = pool = MemoryPool()
 
         class Arrays(type):
             def __instancecheck__(cls, value):
@@ -158,6 +188,7 @@ class EmulatedCuPy(ArrayModule):
                 # Poisoned, so that an element that is never written shows.
                 memory = np.empty(shape, dtype)
                 ctypes.memset(memory.ctypes.data, 0xFF, memory.nbytes)
+                pool.count(memory)
                 return SimulatedArray(memory, place)
 
         self.ndarray = Arrays("ndarray", (), {})
@@ -188,7 +219,7 @@ class EmulatedCuPy(ArrayModule):
         )
 
     def get_default_memory_pool(self):
-        return SimpleNamespace(used_bytes=lambda: 0, total_bytes=lambda: 0, free_all_blocks=lambda: None)
+        return self._pool
 
 
 def pointer(array):

@@ -17,6 +17,8 @@ GEMM_TYPES = {(0, 0, 68), (0, 0, 77), (1, 1, 70), (2, 2, 68), (2, 0, 68), (14, 1
 TENSOR_OP_MATH = 1
 REAL_STATUS = Library.status
 NOT_SUPPORTED = 3000
+# The algorithms, best first. Each list begins with Winograd's method.
+SUGGESTIONS = {"Forward": (7, 1, 0), "BackwardData": (5, 1, 0), "BackwardFilter": (5, 1, 3, 0)}
 
 
 def at(address, dtype, shape, strides=None):
@@ -119,13 +121,19 @@ class Emulation:
     def cudnnSetConvolutionMathType(self, descriptor, math_type):
         descriptor.math_type = math_type
 
-    def cudnnGetConvolutionAlgorithm_v7(self, *arguments):
-        arguments[-2]._obj.value = 1
+    def cudnnGetConvolutionAlgorithm_v7(self, direction, handle, *arguments):
+        assert handle.stream.graph is None
+        *_, count, candidates = arguments
+        count._obj.value = len(SUGGESTIONS[direction])
+        for candidate, algorithm in zip(candidates, SUGGESTIONS[direction], strict=False):
+            candidate.algorithm = algorithm
 
     def cudnnGetConvolutionWorkspaceSize(self, *arguments):
-        arguments[-1]._obj.value = 64
+        arguments[-1]._obj.value = 64 * (arguments[-2] + 1)
 
     def cudnnConvolution(self, direction, handle, alpha, *rest):
+        assert rest[5] in SUGGESTIONS[direction][1:], "Winograd's method is not exact"
+        assert rest[7] >= 64 * (rest[5] + 1), "the workspace is another algorithm's"
         convolution, workspace, workspace_bytes, adds = rest[4], rest[6], rest[7], rest[8]._obj.value
         first, second, result = (
             at(rest[index + 1], rest[index].dtype, rest[index].shape) for index in (0, 2, 9)
