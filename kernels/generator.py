@@ -4,10 +4,18 @@ import itertools
 import operator
 import os
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
 from oarlock.graph.support.locks import FORK_LOCK, at_fork
+
+
+class Branch(NamedTuple):
+    """What a forked child's stream follows from."""
+
+    seed: int | None
+    lineage: tuple[int, ...]
 
 
 class Generator:
@@ -49,6 +57,16 @@ class Generator:
     def _branch_off(self) -> None:
         self._start_stream((*self.lineage, getattr(self._forking, "number", 0)))
         self.epoch += 1
+
+    def new_branch(self) -> Branch:
+        """Counts a child that is not forked as one more fork. That child passes the result to `follow`."""
+        return Branch(self.seed, (*self.lineage, next(self._forks)))
+
+    def follow(self, branch: Branch) -> None:
+        with self._lock:
+            self.seed = branch.seed
+            self._start_stream(branch.lineage)
+            self.epoch += 1
 
     def next_key(self) -> int:
         with self._lock:

@@ -39,6 +39,10 @@ def collate(samples: Sequence[Any]) -> Any:
     )
 
 
+def _unchanged(sample: Any) -> Any:
+    return sample
+
+
 class Exhausted:
     """The sentinel for the end of a stream.
 
@@ -62,7 +66,7 @@ class BatchMaker:
         drop_last: bool,
     ) -> None:
         self.dataset, self._is_batched = dataset, is_batched
-        self._collate = collate_fn or (collate if is_batched else lambda sample: sample)
+        self._collate = collate_fn or (collate if is_batched else _unchanged)
         self._batch_size, self._drop_last = batch_size, drop_last
         self._pass: int | None = None
         self._stream: Iterator[Any] = iter(())

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from multiprocessing.context import BaseContext
 from typing import Any
 
 from oarlock.arguments import as_number
@@ -10,6 +11,7 @@ from oarlock.io.batches import BatchMaker, Exhausted, as_feed, fed_variables, re
 from oarlock.io.datasets import IterableDataset
 from oarlock.io.generator_loader import GeneratorLoader
 from oarlock.io.samplers import BatchSampler
+from oarlock.io.starting import default_start_method, named_start_method
 from oarlock.io.workers import Workers
 from oarlock.reader import at_least
 
@@ -21,6 +23,7 @@ class DataLoader:
 
     A batch has the fields of a sample, as tensors. With `return_list=False` it is a feed for `feed_list`.
     `use_buffer_reader`, `reader_buffer_size` and `use_shared_memory` change nothing.
+    `multiprocessing_context` says how workers start: "fork", "spawn" or "forkserver", or a context of one.
     """
 
     def __init__(
@@ -42,6 +45,8 @@ class DataLoader:
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
         persistent_workers: bool = False,
+        *,
+        multiprocessing_context: str | BaseContext | None = None,
     ) -> None:
         if not hasattr(dataset, "__getitem__"):
             raise TypeError(
@@ -76,6 +81,7 @@ class DataLoader:
             self.batch_sampler = BatchSampler(dataset, None, shuffle, self.batch_size, drop_last)
         elif shuffle:
             raise ValueError("shuffle needs a batch_size")
+        self._start_method = named_start_method(multiprocessing_context)
         self._keeps_workers = persistent_workers
         self._idle_workers: Workers | None = None
         self._passes = itertools.count()
@@ -122,7 +128,9 @@ class DataLoader:
             self._idle_workers.stop()
             self._idle_workers = None
         # A pass has its workers to itself, so that two passes can be under way at once.
-        workers = self._idle_workers or Workers(self.num_workers, make, self.worker_init_fn)
+        workers = self._idle_workers or Workers(
+            self.num_workers, make, self.worker_init_fn, self._start_method or default_start_method()
+        )
         self._idle_workers, keeps = None, self._keeps_workers
         try:
             batches = workers.batches(self._requests(), self.prefetch_factor, self.timeout)
