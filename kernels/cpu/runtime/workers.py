@@ -87,9 +87,8 @@ _PYTHON = (
 def _spin(function: Function, spins: Variable) -> None:
     """One iteration of a busy wait. It yields now and then, as the awaited thread may need this core."""
     spins.value += 1
-    if sys.platform != "win32":
-        with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
-            function.call("sched_yield", [], INT32)
+    with function.when((spins.value % _SPINS_BETWEEN_YIELDS).equals(0)):
+        function.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", [], INT32)
     if platform.machine().lower() in ("x86_64", "amd64"):
         function.call("llvm.x86.sse2.pause", [])
     # ARM's `yield` does nothing on most cores, whereas this barrier takes about as long as `pause`.
@@ -300,7 +299,8 @@ def _write_run(module: Module) -> None:
     scratch, thread = arena + header.scratch, function.call("PyEval_SaveThread", [], INT64)
     watched, stoppable_end = function.stack_memory(5 * WORD), Variable(function.word(0))
     with function.when(header.stoppable_end > 0):
-        caller = function.call("PyThread_get_thread_ident", [], INT64)
+        # It returns an unsigned long, which has 32 bits on Windows.
+        caller = function.call("PyThread_get_thread_ident", [], np.dtype("ulong")).astype(INT64)
         with function.when(caller.equals(function.load(mailboxes + _MAIN_THREAD))):
             stoppable_end.value = header.stoppable_end
             for position, word in enumerate((_nanoseconds(function), thread, arena, mailboxes)):

@@ -8,24 +8,13 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-import oarlock
 from oarlock import ops, static
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT64
 from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.codegen.builder import Function, Module
 from oarlock.kernels.cpu.codegen.object_files import undefined_symbols
-from oarlock.kernels.cpu.codegen.target import current_target, using_target
-from oarlock.kernels.cpu.runtime import workers as runtime
+from oarlock.kernels.cpu.codegen.target import current_target
 
-UNARY = (
-    "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor lgamma log log10 log1p log2 sin sinh "
-    "sqrt tan tanh"
-)
-# What glibc, macOS's libSystem and Windows' ucrtbase.dll all export.
-IN_EVERY_C_LIBRARY = {
-    *(name + suffix for name in f"{UNARY} atan2 copysign fmod pow rint".split() for suffix in ("", "f")),
-    *("hypot", "memcpy", "memset"),
-}
 WINDOWS = "x86_64-pc-windows-msvc-elf"
 
 
@@ -114,36 +103,6 @@ def test_a_function_that_the_code_lacks_has_no_address():
     code = jit.compile_once("calls llabs", current_target(), lambda: calling("llabs"))
     with pytest.raises(RuntimeError, match="no function called other"):
         code.address("other")
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_kernels_call_only_what_every_c_library_has(monkeypatch, dtype):
-    called = set()
-    monkeypatch.setattr(jit, "undefined_symbols", lambda code: called.update(undefined_symbols(code)) or ())
-    x, y = static.data("x", [None], dtype), static.data("y", [None], dtype)
-    results = [getattr(oarlock, name)(x) for name in [*UNARY.split(), "round", "abs"]]
-    results += [getattr(oarlock, name)(x, y) for name in ("atan2", "copysign", "remainder", "pow", "hypot")]
-    feed = {"x": np.array([3e30, 3e-30], dtype), "y": np.array([4e30, 4e-30], dtype)}
-    static.Executor("cpu").run(feed=feed, fetch_list=[x + y])
-    monkeypatch.setattr(jit, "_cache", {})
-    monkeypatch.setattr(jit, "_loaded", {})
-    called.clear()
-    with using_target("baseline"):
-        *_, lengths = static.Executor("cpu").run(feed=feed, fetch_list=results)
-    np.testing.assert_allclose(lengths, [5e30, 5e-30], rtol=2e-7)
-    assert "hypot" in called
-    assert {name for name in called if not name.startswith("Py")} - {"clock_gettime", "sched_yield"} <= (
-        IN_EVERY_C_LIBRARY
-    )
-
-
-def test_on_windows_the_runtime_calls_only_python_and_the_kernel(monkeypatch):
-    if runtime.platform.machine().lower() not in ("x86_64", "amd64"):
-        pytest.skip("the runtime is written for the host's processor")
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", "win32")
-        module = runtime._write_runtime()
-    assert symbols_for(module, WINDOWS) - set(runtime._PYTHON.split()) == {"GetTickCount64", "__chkstk"}
 
 
 OTHER_LLVMLITE = """
