@@ -121,7 +121,8 @@ def _surveyed(file: ModelFile, model: Model) -> Context:
     if not proto.graph.output or not context.opsets:
         raise ModelError("it has no outputs or no opset: it is cut short, or not an ONNX model")
     if not OLDEST_OPSET <= (opset := context.opsets.get("", newest)) <= newest:
-        model.missing[f"opset {opset} (opsets {OLDEST_OPSET} to {newest} can be read)"] += 1
+        advice = "; a newer onnx package may add later ones" if opset > newest else ""
+        model.missing[f"opset {opset} (opsets {OLDEST_OPSET} to {newest} can be read{advice})"] += 1
         model.refuse_if_incomplete()
     Survey(model.missing).add(proto.graph, context)
     return context

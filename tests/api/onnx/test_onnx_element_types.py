@@ -42,6 +42,7 @@ def test_a_cast_from_floats_reaches_the_top_half_and_wraps_below_zero(name, numb
     assert (result.dtype, result.tolist()) == (name, [2, int(large), np.iinfo(name).max])
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 26, reason="this onnx has no BitCast")
 def test_bit_casts_between_floats_and_unsigned_integers():
     text = """g (double[3] x) => (uint64[3] bits, double[3] back) {
         bits = BitCast <to = 13> (x)

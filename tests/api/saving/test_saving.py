@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -38,6 +39,7 @@ def fresh():
 PRELUDE = """
 import json, os, signal, sys
 from pathlib import Path
+import ml_dtypes
 import numpy as np
 from oarlock import static
 from support.checkpoints import Training, held, hold
@@ -205,7 +207,7 @@ def test_a_mismatched_checkpoint_changes_nothing(tmp_path):
         ({"schedules": {}}, {}, "no scheduler's state for 'learning_rate_0'"),
         ({"schedules": other_kind}, {}, "LinearWarmup"),
         ({"version": 2}, {}, "format version 2.*upgrade"),
-        ({}, {name: np.zeros(3, "complex64")}, "dtype C64"),
+        ({}, {name: np.zeros(3, ml_dtypes.float8_e5m2)}, "dtype F8_E5M2"),
     ]:
         write_file(path, document | changes, tensors | arrays)
         with pytest.raises(ValueError, match=f"cannot load .*run.oarlock-state: .*{message}"):
