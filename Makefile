@@ -33,6 +33,14 @@ test-peers: $(VENV)/.with-test $(VENV)/.with-test-peers
 test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
 	$(PYTEST) --places=emulated_gpu -m cuda_offline $(call ignore_others,cuda_offline) $(ARGS)
 
+# A short suite on the newest Python and packages, and on the lowest that pyproject.toml allows. It needs micromamba,
+# unless NEWEST_PYTHON names an interpreter. What it ignores needs scikit-learn and the samples' other packages.
+.PHONY: test-versions
+test-versions:
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) .ci/check_versions.py \
+		--newest-python="$(NEWEST_PYTHON)" --lowest-python="$(LOWEST_PYTHON)" --short --quiet $(call ignore_others) \
+		$(addprefix --ignore=tests/,manual api/test_metrics.py) $(ARGS)
+
 # Takes minutes and 10 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
 soak: $(VENV)/.with-test $(if $(ARGS),,test-exhaustive)
 	$(BIN)/pytest --places=guarded -m soak $(call ignore_others,soak) $(ARGS)
@@ -59,7 +67,7 @@ peers: $(VENV)/.with-peers
 	$(BIN)/pip install --quiet --no-deps openvino
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .venv-newest .venv-lowest build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Oarlock needs Python 3.11 or later; name one with make PYTHON=...")'

@@ -8,7 +8,8 @@ Besides real places, `--places` takes two that exist only in tests and that chec
 Any test can run on them. Since they are slow, `make test-cuda-offline` and `make soak` choose tests by the
 markers `cuda_offline` and `soak`, which every test in the folder of that name has too.
 
-`--rotate` leaves out some crossings of the large tables, by the rule in `support/rotation.py`.
+`--rotate` leaves out some crossings of the large tables, by the rule in `support/rotation.py`. `--short`
+keeps the small sample of all tests that `support/short_suite.py` picks.
 """
 
 import contextlib
@@ -31,6 +32,7 @@ pytest.register_assert_rewrite("support")
 def pytest_addoption(parser):
     parser.addoption("--places", default="cpu", help="comma-separated places, such as cpu,simulated,gpu:0")
     parser.addoption("--rotate", action="store_true", help="run only a part of each test marked `rotated`")
+    parser.addoption("--short", action="store_true", help="run the sample that `make test-versions` does")
     parser.addoption("--random-graphs", type=int, default=120, help="how many random graphs to check")
     parser.addoption("--first-seed", type=int, default=0, help="the seed of the first random graph")
 
@@ -78,6 +80,10 @@ def pytest_collection_modifyitems(config, items):
         from support.rotation import left_out
 
         dropped.update(left_out(items))
+    if config.getoption("short"):
+        from support import short_suite
+
+        dropped.update(short_suite.left_out(items, config.rootpath / "tests"))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
     # The emulation stands in for GPU 0 until the session ends, so tests of a real GPU must come first.
