@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import importlib
 import os
 import pkgutil
@@ -73,9 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 outcome = options.command(options)
         finally:
             _flush()
-    except BrokenPipeError:
-        return _PIPE_CLOSED
     except (KeyboardInterrupt, *RULE_ERRORS, OSError, RuntimeError, ImportError) as error:
+        if _is_closed_pipe(error):
+            return _PIPE_CLOSED
         if options.traceback:
             raise
         if isinstance(error, KeyboardInterrupt):
@@ -85,6 +86,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if callable(outcome):
         outcome = outcome()
     return int(outcome or 0)
+
+
+def _is_closed_pipe(error: BaseException) -> bool:
+    """Windows reports one as an invalid argument, which unlike that of a bad path names no file."""
+    if os.name == "nt" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _flush() -> None:
