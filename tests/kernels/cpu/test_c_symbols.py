@@ -4,12 +4,10 @@ The code is compiled for each system, since LLVM adds calls of its own that diff
 """
 
 import ctypes
-import functools
 import platform
 import sys
 import time
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -18,6 +16,7 @@ from oarlock import static
 from oarlock.kernels.cpu.codegen import jit, target
 from oarlock.kernels.cpu.codegen.object_files import undefined_symbols
 from oarlock.kernels.cpu.runtime import fast_path, workers
+from support.cross_compiling import machine_for
 
 UNARY = (
     "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor lgamma log log10 log1p log2 sin sinh "
@@ -39,16 +38,9 @@ SYSTEMS = {
 }
 
 
-@functools.cache
-def machine_for(triple):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine("generic", opt=2, jit=True)
-
-
 def calls_of(modules, triple):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jit, "_generating_machine", lambda _: machine_for(triple))
+        patch.setattr(jit, "_generating_machine", lambda _: machine_for(triple, "generic", ""))
         return {name for each in modules for name in undefined_symbols(jit.object_code(each, None))}
 
 
