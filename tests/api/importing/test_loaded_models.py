@@ -360,6 +360,7 @@ DEFAULTS = {
 }
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("ir_version", [3, 8])
 @pytest.mark.parametrize("case", DEFAULTS.values(), ids=DEFAULTS)
 def test_a_fed_value_replaces_an_inputs_default(executor, tmp_path, case, ir_version):

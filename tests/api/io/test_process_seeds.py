@@ -27,8 +27,12 @@ def unseeded(monkeypatch):
 
 
 @pytest.fixture
-def draw(executor):
-    """Runs one program in one scope. It has run before, often enough to take the fast path."""
+def draw(place):
+    """Runs one program in one scope. It has run before, often enough to take the fast path.
+
+    Forks are slow, so the simulated place stands for reference mode too.
+    """
+    executor = static.Executor(place, "reference" if place.backend == "simulated" else "compiled")
     noise, scope = [oarlock.rand([1], "float64")], static.global_scope()
 
     def run():

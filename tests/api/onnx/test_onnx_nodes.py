@@ -8,19 +8,19 @@ import pytest
 from support.onnx_cases import PAGE, PASSED, all_cases, listed_outcomes, listing, outcome
 
 # A test for each case would mean computing them all whenever tests are collected.
-PARTS = 32
+PARTS = 16
 
 
-@pytest.mark.rotated(always=lambda is_expanded, **_: not is_expanded)
+@pytest.mark.rotated(always=lambda mode, is_expanded, **_: mode == "reference" and not is_expanded)
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("is_expanded", [False, True], ids=["plain", "expanded"])
-def test_each_case_passes_or_is_refused_as_listed(is_expanded, part):
+def test_each_case_passes_or_is_refused_as_listed(mode, is_expanded, part):
     """An expanded case repeats a plain one, with the op written out as smaller ops."""
     listed, problems = listed_outcomes(), []
     cases = [case for case in all_cases() if ("_expanded" in case.name) == is_expanded]
     for case in cases[part::PARTS]:
         try:
-            found = outcome(case, "CPU", "compiled")
+            found = outcome(case, "CPU", mode)
         except Exception as error:
             found = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
         if found != (wanted := listed.get(case.name, PASSED)):

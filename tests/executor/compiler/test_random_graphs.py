@@ -9,6 +9,7 @@ import pytest
 from oarlock.static import Executor
 from support.random_graph_checks import check_failed_steps, check_graph, check_replay, expectations
 from support.random_graphs import random_graph
+from support.rotation import has_kernels_of_its_own
 
 
 def pytest_generate_tests(metafunc):
@@ -17,7 +18,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(first, first + metafunc.config.getoption("random_graphs")))
 
 
-@pytest.mark.rotated
+@pytest.mark.rotated(always=lambda place, seed, **_: has_kernels_of_its_own(place) and seed < 40)
 @pytest.mark.parametrize("writes_windows", [False, True], ids=["plain", "windows"])
 def test_compiled_agrees_with_reference(place, seed, writes_windows):
     graph = random_graph(seed, writes_windows)

@@ -155,6 +155,7 @@ READERS = {
 }
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("name", READERS)
 def test_other_ops_read_channels_last_values(executor, x, name):
     ours, theirs = READERS[name][0], READERS[name][-1]

@@ -198,12 +198,15 @@ def test_programs_with_the_same_names_do_not_share_a_plan(executor):
         assert_equal(executor.run(program, {"x": X}, [y.name]), [X * factor])
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("place", ["cpu"], indirect=True)
-def test_a_chain_of_20_000_ops_runs(executor):
+def test_a_long_chain_of_ops_runs(executor, pytestconfig):
+    """Both lengths are far beyond Python's limit on recursion."""
+    length = 4_000 if pytestconfig.getoption("rotate") else 20_000
     y = x = static.data("x", [None, 3])
-    for _ in range(10_000):
+    for _ in range(length // 2):
         y = -(y - x)
-    assert len(static.default_main_program().global_block().ops) == 20_000
+    assert len(static.default_main_program().global_block().ops) == length
     assert_equal(executor.run(feed={"x": X}, fetch_list=[y + x]), [X * 2])
 
 

@@ -268,6 +268,7 @@ def test_concat_checks_unknown_sizes_as_it_runs(executor, axis, rows, width):
         executor.run(feed=feed, fetch_list=[joined], return_numpy=False)
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("pool_type", POOLS)
 @pytest.mark.parametrize(("shape", "declared"), [((3,), (3,)), ((), ()), ((2, 3), (None, 3))])
 def test_pooling_and_its_gradient(executor, pool_type, shape, declared):

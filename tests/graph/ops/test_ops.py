@@ -10,6 +10,7 @@ from oarlock.graph.definition import DEFINITIONS
 from oarlock.kernels.cpu.codegen.target import current_target
 from support.op_table import ROWS, build, gradient_cases, objective, programs, sampled, weights
 from support.op_table.checks import check_meta, check_values, each_row, each_row_and_dtype, run
+from support.rotation import has_kernels_of_its_own
 
 # Ops that no single call makes, and that the tests of transforms, control flow, optimizers, tensor
 # kinds and distributed training cover.
@@ -61,6 +62,16 @@ def needs_samples(row, dtype):
     return dtype not in ("uint16", "uint32", "uint64") or not row.specials(dtype)
 
 
+def has_no_other_test(row, dtype, **crossing):
+    """Special values check an op in every dtype that has them, and the first dtype has the most cases."""
+    return has_kernels_of_its_own(**crossing) and (dtype == row.dtypes[0] or not row.specials(dtype))
+
+
+def checks_the_formula(place, mode, **_):
+    """Reference mode checks each gradient in float64. Each is compiled in float32, with unknown sizes."""
+    return mode == "reference" and has_kernels_of_its_own(place, mode)
+
+
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row()
@@ -68,7 +79,7 @@ def test_values_with_known_sizes(executor, row):
     check_values(executor, row, row.cases, row.dtypes[0], unknown_sizes=False)
 
 
-@pytest.mark.rotated
+@pytest.mark.rotated(always=has_no_other_test)
 @pytest.mark.soak
 @each_row_and_dtype(needs_samples)
 def test_values_with_unknown_sizes(executor, row, dtype):
@@ -137,7 +148,7 @@ def check_gradients(executor, row, cases, dtype, *, unknown_sizes, order):
             np.testing.assert_allclose(value, expected, rtol=0, atol=tolerance * scale, err_msg=label)
 
 
-@pytest.mark.rotated
+@pytest.mark.rotated(always=checks_the_formula)
 @each_row(lambda row: row.order >= 1)
 def test_gradients_with_known_sizes(executor, row):
     check_gradients(executor, row, gradient_cases(row), "float64", unknown_sizes=False, order=1)
@@ -151,7 +162,7 @@ def test_gradients_with_unknown_sizes(executor, row):
     check_gradients(executor, row, gradient_cases(row), "float32", unknown_sizes=True, order=1)
 
 
-@pytest.mark.rotated
+@pytest.mark.rotated(always=checks_the_formula)
 @each_row(lambda row: row.order >= 2)
 def test_second_order_gradients(executor, row):
     check_gradients(executor, row, gradient_cases(row)[:3], "float64", unknown_sizes=True, order=2)
