@@ -26,17 +26,18 @@ template <class T> __device__ inline typename Word<sizeof(T)>::Bits key_of(T ele
     }
 }
 
-// Positions break ties, so any method of sorting entries is stable.
+// Positions break ties, so any method of sorting entries is stable. The key is the more significant half.
 template <class Bits> struct alignas(2 * sizeof(Bits)) Entry {
     Bits position, key;
     __device__ bool operator<(Entry other) const {
-        return (key < other.key) | ((key == other.key) & (position < other.position));
+        if constexpr (sizeof(Entry) == 8) return same_bits<u64>(*this) < same_bits<u64>(other);
+        else return (key < other.key) | ((key == other.key) & (position < other.position));
     }
     // It comes after every real entry.
     __device__ static Entry padding() { return {~Bits(0), ~Bits(0)}; }
 };
 
-template <class E, class I> __device__ inline E entry_or_padding(const E* run, I count, I index) {
+template <class E> __device__ inline E entry_or_padding(const E* run, int count, int index) {
     return index < count ? run[index] : E::padding();
 }
 
@@ -53,10 +54,23 @@ template <class T, class Bits> struct Pass {
 
     __device__ i64 spans() const { return (length + span - 1) / span; }
 
-    __device__ E read(i64 row, i64 position) const {
-        if (!is_first) return source[row * length + position];
-        const Bits key = key_of(elements[row * length + position]);
-        return {Bits(position), descending ? ~key : key};
+    // Every `stride`th entry of a row from `first` on, and padding from `end` on. All the loads start before
+    // any value is used, so that the thread waits for memory only once.
+    __device__ __forceinline__ void read(i64 row, i64 first, i64 end, int stride, E (&items)[ITEMS]) const {
+        if (is_first) {
+            T own[ITEMS];
+#pragma unroll
+            for (int item = 0; item < ITEMS; ++item) own[item] = elements[row * length + least(first + item * stride, end - 1)];
+#pragma unroll
+            for (int item = 0; item < ITEMS; ++item)
+                items[item] = {Bits(first + item * stride), key_of(own[item]) ^ (descending ? ~Bits(0) : 0)};
+        } else {
+#pragma unroll
+            for (int item = 0; item < ITEMS; ++item) items[item] = source[row * length + least(first + item * stride, end - 1)];
+        }
+#pragma unroll
+        for (int item = 0; item < ITEMS; ++item)
+            if (first + item * stride >= end) items[item] = E::padding();
     }
 
     __device__ void write(i64 row, i64 position, E entry) const {
@@ -80,8 +94,15 @@ __device__ __forceinline__ void merge_from(
     E first = entry_or_padding(left, left_count, in_left), second = entry_or_padding(right, right_count, in_right);
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-        if (first < second) items[item] = first, first = entry_or_padding(left, left_count, ++in_left);
-        else items[item] = second, second = entry_or_padding(right, right_count, ++in_right);
+        // One load serves both cases, so that the warp does not diverge.
+        const bool takes_left = first < second;
+        items[item] = takes_left ? first : second;
+        in_left += takes_left, in_right += !takes_left;
+        const E next = entry_or_padding(
+            takes_left ? left : right, takes_left ? left_count : right_count, takes_left ? in_left : in_right
+        );
+        if (takes_left) first = next;
+        else second = next;
     }
 }
 
@@ -108,13 +129,10 @@ template <class P, class E> __device__ __forceinline__ void sort_tiles(const P& 
     const int thread = threadIdx.x, team = int(pass.span) / ITEMS, member = thread % team, run = pass.run;
     const i64 number = (i64)blockIdx.x * (THREADS / team) + thread / team;
     const i64 row = number / pass.spans(), span = number % pass.spans(), first = span * pass.span;
-    const int count = row < pass.rows ? least(pass.span, pass.length - first) : 0;
+    const int count = least(pass.span, pass.length - first);
     E items[ITEMS];
-#pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-        const int offset = item * team + member;
-        items[item] = offset < count ? pass.read(row, first + offset) : E::padding();
-    }
+    // Teams beyond the last row sort that one again, and write nothing.
+    pass.read(least(row, pass.rows - 1), first + member, first + count, team, items);
     // An odd-even transposition sort, whose fixed indices keep the items in registers.
 #pragma unroll
     for (int round = 0; round < ITEMS; ++round)
@@ -136,7 +154,7 @@ template <class P, class E> __device__ __forceinline__ void sort_tiles(const P& 
         if (origin < TILE) put(shared + origin + rank, items);
         __syncthreads();
     }
-    for (int rank = member; rank < least(count, run); rank += team)
+    for (int rank = member; row < pass.rows && rank < least(count, run); rank += team)
         pass.write(row, span * run + rank, shared[(thread - member) * ITEMS + rank]);
 }
 
@@ -160,8 +178,8 @@ template <class P, class E> __device__ __forceinline__ void merge_runs(const P& 
     E items[ITEMS];
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-        const int index = item * THREADS + thread;
-        items[item] = index < count ? *(index < from_left ? left + index : right + (index - from_left)) : E::padding();
+        const int index = least(item * THREADS + thread, count - 1);
+        items[item] = *(index < from_left ? left + index : right + (index - from_left));
     }
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) shared[item * THREADS + thread] = items[item];
