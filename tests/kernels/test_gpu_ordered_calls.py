@@ -23,7 +23,7 @@ SCANNED += [(3, 1100, 3), (1, 33, 70), (1, 2500, 17)]
 
 
 def ranked(place, dtype):
-    """A function that checks `count` ranks from `start` on, in descending order."""
+    """A function that checks windows of the descending order, each given as a start and a count."""
 
     def window(x, bounds):
         ranks = {"start": bounds[0], "length": bounds[1], "rule": ""}
@@ -31,8 +31,10 @@ def ranked(place, dtype):
 
     run = compiled(place, window, awkward(dtype, 1, 1), np.zeros(2, np.int64))
 
-    def check(x, start, count):
-        assert_all_equal(run(x, np.array([start, count])), [stable_order(x, True)[:, start : start + count]])
+    def check(x, *windows):
+        order = stable_order(x, True)
+        for start, count in windows:
+            assert_all_equal(run(x, np.array([start, count])), [order[:, start : start + count]])
 
     return check
 
@@ -57,18 +59,17 @@ def sums(place, dtype):
 def test_sorts_across_threads_tiles_and_merges(place):
     check = ranked(place, "float32")
     for rows, length in [(300, 9), (130, 10), (3, TILE // 2), (2, TILE), (2, TILE + 1), (2, 4 * TILE + 1)]:
-        check(awkward("float32", rows, length), 0, length)
+        check(awkward("float32", rows, length), (0, length))
     x = awkward("float32", 3, 5 * TILE - 7)
     x[1], x[2] = np.sort(x[1]), np.sort(x[2])[::-1]
     # Up to a quarter of a tile is sorted again, and more is merged.
-    for start, count in [(0, 2), (0, 50), (0, TILE // 4), (1, TILE // 4), (2 * TILE, 3)]:
-        check(x, start, count)
+    check(x, (0, 2), (0, 50), (0, TILE // 4), (1, TILE // 4), (2 * TILE, 3))
 
 
 @pytest.mark.cuda_offline
 def test_a_sort_with_the_positions_of_a_huge_row(place, monkeypatch):
     monkeypatch.setattr(sorting, "LONGEST_NARROW_ROW", 0)
-    ranked(place, "float32")(awkward("float32", 1, 2 * TILE + 1), 0, 2 * TILE + 1)
+    ranked(place, "float32")(awkward("float32", 1, 2 * TILE + 1), (0, 2 * TILE + 1))
 
 
 @pytest.mark.cuda_offline
@@ -111,11 +112,9 @@ def test_a_product_that_overflows_after_a_zero_gives_no_nan(place):
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_sorts_of_real_sizes(place, dtype):
     check = ranked(place, dtype)
-    for rows, length, count in [(1, 50_257, 50), (64, 50_257, 50), (64, 50_257, 50_257), (100_000, 8, 2)]:
-        check(awkward(dtype, rows, length), 0, count)
-    x = awkward(dtype, 1, 10**7 + 1)
-    for start, count in [(0, x.size), (0, 50), (x.size // 2, 1)]:
-        check(x, start, count)
+    check(awkward(dtype, 100_000, 8), (0, 2))
+    for rows, length in [(1, 50_257), (64, 50_257), (1, 10**7 + 1)]:
+        check(awkward(dtype, rows, length), (0, length), (0, 50), (length // 2, 1))
 
 
 @on_a_real_gpu
