@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Hashable
 from typing import Any, Protocol
 
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import DType
 from oarlock.graph.ir.calls import Call, Capabilities
 from oarlock.graph.places import Place
@@ -24,12 +25,12 @@ class Backend(Capabilities, Protocol):
     """
 
     name: str
-    # Whether its compiler takes the calls of `kernels/control.py`. If not, the host drives branches and
-    # loops.
-    runs_blocks: bool = False
     # Whether it runs the kernels that undo a write when a run fails. If not, state that a step writes and
     # then reads is copied.
     can_undo: bool = False
+    # Whether a run with sizes that it has seen before is far cheaper than one with new sizes. If so, a fed
+    # index is kept out of the sizes.
+    replays_runs: bool = False
     # Whether an elementwise kernel is faster if it writes over an operand that nothing needs afterwards.
     reuses_dead_operands: bool = False
     # Whether a matmul with a quantized weight ignores a 16-bit precision, to stay a `NarrowMatmul`.
@@ -37,6 +38,10 @@ class Backend(Capabilities, Protocol):
 
     def cost(self, call: Call) -> Size:
         """An estimate of the cycles that one core of the device spends on a supported call."""
+
+    def runs_blocks(self, owner: BlockOp) -> bool:
+        """Whether it compiles this op, as a call of `kernels/control.py`. If not, the host drives it."""
+        return False
 
     def plan_key(self) -> Hashable:
         """All that its answers depend on besides the call. It is part of the key of a cached plan."""

@@ -16,6 +16,7 @@ from oarlock.executor.planner.passes.decompose import decompose
 from oarlock.executor.planner.passes.fold import fold
 from oarlock.executor.planner.passes.loops.driver import simplify_loops
 from oarlock.executor.planner.passes.placement import place_nodes, place_state, select_kernels
+from oarlock.executor.planner.passes.positions import read_positions_on_device
 from oarlock.executor.planner.passes.precision import choose_precisions
 from oarlock.executor.planner.passes.precompute import precompute
 from oarlock.executor.planner.passes.quantized import keep_quantized
@@ -35,6 +36,7 @@ from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import Place
 from oarlock.graph.program import Block, Variable
 from oarlock.graph.support.collector import collector_paused
+from oarlock.kernels.backend import backend_of
 
 MODES = ("compiled", "reference")
 
@@ -75,6 +77,8 @@ def plan_block(
         run(precompute)
         if speculates:
             run(assume_whole_windows)
+        if backend_of(place).replays_runs:
+            run(read_positions_on_device)
         run(rewrite)
         run(count_nonzeros)
     run(drop_unread_results)

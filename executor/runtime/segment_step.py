@@ -92,6 +92,8 @@ class SegmentStep(Step):
             frame.versions, [each.pinned() if type(each) is StoredArray else each for each in inputs]
         )
         arrays[self._outputs] = results[: len(segment.outputs)]
+        if segment.updates:  # A device reports a bad index late, and these copies do not look at its flag.
+            self._context.raise_pending()
         with uninterrupted():
             for (old, _), new in zip(segment.updates.values(), results[len(segment.outputs) :], strict=True):
                 arrays[self._numbers[old]][...] = new

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import (
     ARITHMETIC,
     BFLOAT16,
@@ -51,7 +52,6 @@ class CPUBackend(Backend):
     """Its matmul takes any strides and so serves as the dense convolution too. There is no `Conv` kernel."""
 
     name = CPUPlace.backend
-    runs_blocks = True
     can_undo = True
     reuses_dead_operands = True
     sums_squares = True
@@ -114,6 +114,9 @@ class CPUBackend(Backend):
 
     def depth_multiple(self, left: DType) -> int:
         return max(4 // left.itemsize, 1)
+
+    def runs_blocks(self, owner: BlockOp) -> bool:
+        return True
 
     def plan_key(self) -> Hashable:
         return tuple(each.name for each in current_target().dot_products)

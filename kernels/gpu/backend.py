@@ -5,6 +5,7 @@ A supported call whose sizes turn out at bind time to be too large for a library
 
 from typing import Any
 
+from oarlock.graph.blocks import BlockOp
 from oarlock.graph.dtypes import ARITHMETIC, FLOAT32, FLOATS, HALVES, DType
 from oarlock.graph.ir.calls import (
     Argsort,
@@ -33,6 +34,8 @@ _MOST_HEAD_SIZE = 256
 
 class GPUBackend(Backend):
     name = CUDAPlace.backend
+    can_undo = True
+    replays_runs = True
 
     def supports(self, call: Call) -> bool:
         if isinstance(call, OrderedCall):
@@ -54,6 +57,10 @@ class GPUBackend(Backend):
 
     def why_not_reduced(self, call: Call, dtype: DType) -> None:
         """cuBLAS, cuDNN and attention all take both 16-bit floats."""
+
+    def runs_blocks(self, owner: BlockOp) -> bool:
+        """Only a loop without a condition, since the host queues all launches before any has run."""
+        return owner.repeats and not owner.steering_results
 
     def cost(self, call: Call) -> Size:
         if isinstance(call, OrderedCall):

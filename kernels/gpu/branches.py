@@ -3,51 +3,64 @@
 A small step's kernels each fill a fraction of the GPU, and most of its time is the gaps between them.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 BRANCHES = 4
-# A launch is taken to depend on anything this far back in a branch, which keeps the search linear.
-_LOOK_BACK = 32
 
 
 class Span(NamedTuple):
-    """Bytes of one piece of memory."""
+    """Bytes of the piece of memory that has the number `owner`. There is at least one."""
 
-    owner: Hashable
+    owner: int
     start: int = 0
     end: int = 1
 
 
 class Footprint(NamedTuple):
+    """A launch that `commits` reads the error flag, and so follows every launch that `has_checks`."""
+
     reads: Sequence[Span]
     writes: Sequence[Span]
     has_checks: bool = False
     commits: bool = False
 
-    def must_follow(self, earlier: "Footprint") -> bool:
-        pairs = ((self.writes, earlier.writes), (self.writes, earlier.reads), (self.reads, earlier.writes))
-        return (self.commits and earlier.has_checks) or any(
-            one.owner == other.owner and one.start < other.end and other.start < one.end
-            for mine, theirs in pairs
-            for one in mine
-            for other in theirs
-        )
-
 
 def assign_branches(footprints: Sequence[Footprint]) -> Iterator[tuple[int, list[int]]]:
     """For each launch: its branch, and the numbers of the launches on other branches that it waits for."""
-    branches: list[list[int]] = [[] for _ in range(BRANCHES)]
-    for number, footprint in enumerate(footprints):
-        awaited = {}
-        for branch, members in enumerate(branches):
-            for age, earlier in enumerate(reversed(members)):
-                if age == _LOOK_BACK or footprint.must_follow(footprints[earlier]):
-                    awaited[branch] = earlier
-                    break
+    spans = {span for each in footprints for span in (*each.reads, *each.writes)}
+    # The ends of the spans cut all memory into cells, and each span covers a run of those.
+    edges = sorted({(owner, edge) for owner, start, end in spans for edge in (start, end)})
+    numbers = {edge: number for number, edge in enumerate(edges)}
+    cells = {each: slice(numbers[each.owner, each.start], numbers[each.owner, each.end]) for each in spans}
+    # For each branch and cell, the last launch that has written it, and the last that has used it at all.
+    written, used = np.full((2, BRANCHES, len(edges)), -1, np.int32)
+    last_checks, ends = [-1] * BRANCHES, [-1] * BRANCHES
+    # For each branch, the last launch of every branch that its next launch is sure to follow.
+    follows = [[-1] * BRANCHES for _ in range(BRANCHES)]
+    followed_by: list[list[int]] = []
+    for number, (reads, writes, has_checks, commits) in enumerate(footprints):
+        conflicts = [written[:, cells[each]].max(axis=1).tolist() for each in reads]
+        conflicts += [used[:, cells[each]].max(axis=1).tolist() for each in writes]
+        conflicts.append(last_checks if commits else [-1] * BRANCHES)
+        needed = [max(column) for column in zip(*conflicts, strict=True)]
         # Continuing a branch whose last launch must be awaited anyway costs nothing.
-        ends = [members[-1] if members else -1 for members in branches]
-        free = [branch for branch, earlier in awaited.items() if earlier == ends[branch]]
+        free = [branch for branch, end in enumerate(ends) if needed[branch] == end >= 0]
         chosen = max(free, key=ends.__getitem__) if free else ends.index(min(ends))
-        branches[chosen].append(number)
-        yield chosen, [earlier for branch, earlier in awaited.items() if branch != chosen]
+        known, awaited = follows[chosen], []
+        for earlier, branch in sorted(zip(needed, range(BRANCHES), strict=True), reverse=True):
+            if earlier > known[branch]:
+                awaited.append(earlier)
+                known = list(map(max, known, followed_by[earlier]))
+        follows[chosen] = [number if branch == chosen else last for branch, last in enumerate(known)]
+        followed_by.append(follows[chosen])
+        ends[chosen] = number
+        if has_checks:
+            last_checks[chosen] = number
+        for each in writes:
+            written[chosen, cells[each]] = number
+        for each in (*reads, *writes):
+            used[chosen, cells[each]] = number
+        yield chosen, awaited

@@ -12,6 +12,7 @@ from oarlock.kernels.gpu.executable import GPUExecutable
 from oarlock.kernels.gpu.generated_call import header
 from oarlock.kernels.gpu.loop_nest import NAME
 from oarlock.kernels.gpu.routine import GPURoutine
+from oarlock.kernels.gpu.steady import SteadyPartFinder
 
 PRELUDE = header("prelude.cuh")
 # A value that two passes of a reduction both compute must come out the same in both, so no contraction.
@@ -59,4 +60,5 @@ class GPUCompiler:
         self, kernels: Sequence[FusedKernel], inputs: Sequence[SegmentInput], memory: MemoryPlan
     ) -> Binder:
         routine = GPURoutine(self._context, self.load, kernels, inputs, memory)
-        return lambda size, _: GPUExecutable(routine, size)
+        finder = SteadyPartFinder(routine)
+        return lambda size, _: GPUExecutable(routine, finder, size)

@@ -53,8 +53,13 @@ class ErrorSlot:
         # The checks launched since the last wait, by the first of their numbers.
         self.pending: dict[int, Sequence[Check]] = {}
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a check is known to have failed. It does not wait."""
+        return bool(self.pending and self._record[0])
+
     def address_for_launch(self, first_check: int, checks: Sequence[Check]) -> int:
-        if self.pending and self._record[0]:
+        if self.has_failed:
             self.raise_pending()
         if checks:
             self.pending[first_check] = checks

@@ -1,44 +1,67 @@
 """A bound segment on the GPU: launched kernel by kernel until its sizes recur, then replayed as a graph."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from oarlock.graph.sizes import SizeValues
-from oarlock.graph.support.caches import remember
-from oarlock.graph.support.interrupts import uninterrupted
+from oarlock.graph.support.interrupts import allow_interrupts, uninterrupted
 from oarlock.kernels.compiler import FusedKernel
 from oarlock.kernels.context import Array
-from oarlock.kernels.gpu.graphs import Recorder
-from oarlock.kernels.gpu.routine import GPURoutine, Issue
+from oarlock.kernels.gpu.graphs import Graphs, Staging
+from oarlock.kernels.gpu.launches import ARENA, Launch, Moves
+from oarlock.kernels.gpu.loops import Bound, BoundLoop, Stopped, moves_in
+from oarlock.kernels.gpu.routine import GPURoutine
+from oarlock.kernels.gpu.steady import SteadyPart, SteadyPartFinder
+from oarlock.kernels.gpu.undo import undoing_before
 
-# A graph is kept for each recent set of addresses of the arena and the state.
-_MOST_GRAPHS = 4
+# Sizes that share a steady part get a graph of their own after this many runs. By then the launches between
+# the shared graphs have cost about as much as a capture does.
+_RUNS_FOR_OWN_GRAPH = 8
+
+Observe = Callable[[FusedKernel], AbstractContextManager[Any]]
 
 
 class GPUExecutable:
-    def __init__(self, routine: GPURoutine, size: SizeValues) -> None:
+    def __init__(self, routine: GPURoutine, finder: SteadyPartFinder, size: SizeValues) -> None:
         self._routine, self._context, self._size = routine, routine.context, size
-        self._no_words = [0] * (routine.arena_slot + 2)
-        self._bind()
+        self._steady: SteadyPart | None = None
+        self._shared_runs = 0
+        values = routine.evaluate(size)
+        with self._context.lock:
+            if (steady := finder.part_for(size, values)) is None:
+                self._bind_whole(values)
+            else:
+                self._binding, self._steady = steady.bind(size, values), steady
+                self._allows_tf32, self._arena_bytes = self._context.allow_tf32, self._binding.arena_bytes
 
-    def _bind(self) -> None:
-        """A change of `allow_tf32` repeats this, since library calls depend on it."""
-        allows_tf32 = self._context.allow_tf32
-        self._binding = self._routine.bind(self._size)
-        self._allows_tf32, self._arena_bytes = allows_tf32, self._binding.arena_bytes
-        self._recorder: Recorder | None = None
-        self._graphs: dict[tuple[int, ...], list[Issue] | None] = {}
+    def _bind_whole(self, values: list[int]) -> None:
+        routine, size, allows_tf32 = self._routine, self._size, self._context.allow_tf32
+        binding = routine.bind(size, values, routine.kernels, routine.stack)
+        moving = functools.partial(routine.moving, size, binding)
+        staging = Staging(binding.launches, moving, binding.arena_bytes)
+        steps = functools.partial(staging.steps, routine.load, binding.span_of)
+        graphs = Graphs(self._context, binding.launches, steps, routine.control.words)
+        self._binding, self._graphs, self._steady = binding, graphs, None
+        self._allows_tf32, self._arena_bytes = allows_tf32, staging.end
 
-    def _bases(self, arrays: list[Array]) -> list[int]:
+    def _bases(self, arrays: list[Array], may_share: bool) -> list[int]:
         """Also brings the control block up to date. The caller holds the lock."""
-        if self._context.allow_tf32 != self._allows_tf32:
-            self._bind()
-        return [
-            *self._routine.control.update(arrays),
-            self._context.arena.address(self._arena_bytes),
-            *self._no_words,
-        ]
+        # Library calls depend on `allow_tf32`.
+        if self._context.allow_tf32 != self._allows_tf32 or (self._steady and not may_share):
+            self._bind_whole(self._routine.evaluate(self._size))
+        bases = self._routine.control.update(arrays)
+        bases[ARENA] = self._context.arena.address(self._arena_bytes)
+        return bases
+
+    def _launches(self, arrays: list[Array]) -> tuple[Sequence[Launch], list[int]]:
+        bases = self._bases(arrays, may_share=self._shared_runs < _RUNS_FOR_OWN_GRAPH)
+        frozen = self._routine.control.frozen(bases)
+        if self._steady is None:
+            return self._graphs.launches_at(frozen, bases), bases
+        self._shared_runs += 1
+        return self._steady.launches_with(self._binding.launches, frozen, bases), bases
 
     def _results(self) -> list[Array]:
         try:
@@ -49,39 +72,62 @@ class GPUExecutable:
             return [self._context.allocate(shape, dtype) for shape, dtype in self._binding.results]
 
     def run(self, inputs: list[Array]) -> list[Array]:
-        context, routine, results = self._context, self._routine, self._results()
+        context, results = self._context, self._results()
         with context.lock:
-            bases = self._bases(inputs + results)
-            frozen = (bases[routine.arena_slot], *[bases[slot] for slot in routine.control.state])
-            if (pieces := self._graphs.get(frozen) or self._capture(frozen, bases)) is None:
-                with uninterrupted():
-                    for launch in self._binding.launches:
-                        launch.issue(context.stream, bases)
+            launches, bases = self._launches(inputs + results)
+            # An interrupt comes before or after a single launch, so it need not be held.
+            if len(launches) == 1 and launches[0].can_be_captured:
+                launches[0].issue(context.stream, bases)
                 return results
-            # All state writes are in the last piece, so an interrupt comes before or after them.
-            for issue in pieces:
-                issue(context.stream, bases)
+            with uninterrupted():
+                while not self._issue(launches, bases):
+                    # Either this raises, or the next line does for a failed check, or the step starts again.
+                    allow_interrupts()
+                    launches, bases = self._launches(inputs + results)
         return results
 
-    def _capture(self, frozen: tuple[int, ...], bases: list[int]) -> list[Issue] | None:
-        """None if this run must launch kernel by kernel. Staging may move the arena, and change `bases`."""
-        if frozen not in self._graphs:
-            # What runs only once, as a startup program or a rare shape does, is not worth capturing.
-            return remember(self._graphs, frozen, None, _MOST_GRAPHS)
-        if self._recorder is None:
-            self._recorder = Recorder(self._routine, self._binding, self._size)
-            self._arena_bytes = self._recorder.arena_bytes
-            bases[self._routine.arena_slot] = address = self._context.arena.address(self._arena_bytes)
-            frozen = (address, *frozen[1:])
-        return remember(self._graphs, frozen, self._recorder.capture(bases), _MOST_GRAPHS)
+    def _issue(self, launches: Sequence[Launch], bases: list[int]) -> bool:
+        """False if a long loop has stopped. Then, as after an exception, the step has changed no state."""
+        stream = self._context.stream
+        try:
+            for launch in launches:
+                launch.issue(stream, bases)
+        except BaseException as error:
+            self._undo(launch.number, bases)
+            if isinstance(error, Stopped):
+                return False
+            raise
+        return True
 
-    def run_observed(
-        self, inputs: list[Array], observe: Callable[[FusedKernel], AbstractContextManager[Any]]
-    ) -> list[Array]:
+    def _undo(self, stop: int, bases: list[int]) -> None:
+        """Puts back the windows that the launches before number `stop` have written."""
+        launches = [*self._binding.launches, *(self._steady.launches if self._steady else ())]
+        for launch in sorted(launches, key=lambda each: each.number):
+            if launch.kernel and launch.kernel.undoes:
+                undoing_before(launch, stop).issue(self._context.stream, bases)
+
+    def run_observed(self, inputs: list[Array], observe: Observe) -> list[Array]:
         results = self._results()
         with self._context.lock:
-            bases = self._bases(inputs + results)
-            for launch in self._binding.launches:
-                with observe(launch.kernel):
-                    launch.issue(self._context.stream, bases)
+            bases = self._bases(inputs + results, may_share=False)
+            for item in self._binding.items:
+                try:
+                    self._issue_observed(item, (), bases, observe)
+                except BaseException:
+                    self._undo(item.number, bases)
+                    raise
         return results
+
+    def _issue_observed(
+        self, item: Bound, moves: tuple[Moves, ...], bases: list[int], observe: Observe
+    ) -> None:
+        """`moves` are those of the loops around the item, from the innermost."""
+        assert item.kernel is not None
+        with nullcontext() if item.kernel.undoes else observe(item.kernel):
+            if isinstance(item, BoundLoop):
+                for iteration in range(item.iterations):
+                    inner = (moves_in(item.slices, iteration), *moves)
+                    for each in item.body:
+                        self._issue_observed(each, inner, bases, observe)
+            else:
+                functools.reduce(Launch.moved, moves, item).issue(self._context.stream, bases)

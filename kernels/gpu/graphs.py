@@ -1,121 +1,131 @@
-"""Capturing a bound routine's launches as CUDA graphs.
+"""Capturing launches as CUDA graphs.
 
 A graph freezes its pointers. The arena and the state rarely move, but feeds and results move with every run,
 so generated kernels find those through the control block. The libraries need real addresses: what they touch
 is staged in the arena if it is small, and otherwise the call stays outside the graph.
 """
 
+import bisect
 import functools
 import itertools
-import math
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-from oarlock.graph.ir.views import Buffer
-from oarlock.graph.sizes import SizeValues
-from oarlock.kernels.arena import aligned, bytes_of
+from oarlock.graph.support.caches import remember
+from oarlock.kernels.arena import aligned
 from oarlock.kernels.gpu.branches import Footprint, Span
-from oarlock.kernels.gpu.loop_nest import NAME
-from oarlock.kernels.gpu.routine import Binding, GPURoutine, Issue, Launch
+from oarlock.kernels.gpu.context import GPUContext
+from oarlock.kernels.gpu.launches import (
+    ARENA,
+    NO_BASE,
+    Argument,
+    Bases,
+    Launch,
+    Load,
+    Rows,
+    SpanOf,
+    copy_rows,
+    move,
+)
 
+# A graph is kept for each recent set of the addresses that it freezes.
+_MOST_GRAPHS = 4
 # Copying this much takes about as long as launching a library call from Python.
 _MOST_STAGED_BYTES = 4 * 2**20
-_COPY = f"""extern "C" __global__ void {NAME}(i64 to_word, i64 to, i64 from_word, i64 from, i64 size) {{
-    const i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * 16;
-    const int count = size - at < 16 ? size - at : 16;
-    if (count <= 0) return;
-    auto bytes = load<16>(locate<char>(from_word, from) + at, 1, count);
-    store(locate<char>(to_word, to) + at, 1, count, bytes);
-}}
-"""
+
+Step: TypeAlias = tuple[Launch, Footprint]
 
 
-class Recorder:
-    """Decides what is staged. Its graphs need `arena_bytes` of the arena, which includes the staged slots."""
+class Graphs:
+    """Gives the launches themselves until a set of addresses recurs, and from then on graphs in their place.
 
-    def __init__(self, routine: GPURoutine, binding: Binding, size: SizeValues) -> None:
-        self._routine, self._binding, self._size = routine, binding, size
-        self.arena_bytes = binding.arena_bytes
-        self._staged: dict[int, Span] = {}
-        for kernel in (each.kernel for each in binding.launches if each.needs_addresses):
-            for buffer in (*kernel.reads, *kernel.writes):
-                slot, length = routine.locate(buffer, binding)[0], size(bytes_of(buffer))
-                if slot not in routine.control.moving or slot in self._staged:
-                    continue
-                if slot >= routine.input_count:
-                    # The buffer may be only the front of the result that it lives in.
-                    shape, dtype = binding.results[slot - routine.input_count]
-                    length = math.prod(shape) * dtype.itemsize
-                if 0 < length <= _MOST_STAGED_BYTES:
-                    self._staged[slot] = Span(routine.arena_slot, self.arena_bytes, self.arena_bytes + length)
-                    self.arena_bytes += aligned(length)
-        # Loading code is not allowed during a capture.
-        self._copy: Any = routine.load([_COPY])[0] if self._staged else None
+    What runs only once, as a startup program or a rare shape does, is not worth capturing. The first run also
+    lets the libraries load their kernels, which they must not do during a capture.
 
-    def capture(self, bases: list[int]) -> list[Issue] | None:
-        """What to issue in place of the launches, while the arena and the state stay where they are now.
+    `steps` makes what is captured. `words` has the control block's word for each base that moves between
+    runs. No graph reaches across one of the sorted `gaps`, which are the numbers of other launches.
+    """
 
-        None if a capture is invalidated.
-        """
-        routine, frozen = self._routine, self._with_staged(bases)
-        for slot, word in routine.control.moving.items():
-            if slot not in self._staged:
-                frozen[slot], frozen[routine.arena_slot + 1 + slot] = 0, word
-        steps = [self._staging(slot) for slot in self._staged if slot < routine.input_count]
-        steps += [(each.issue, self._footprint(each)) for each in self._binding.launches]
-        steps += [self._staging(slot) for slot in self._staged if slot >= routine.input_count]
-        pieces: list[Issue] = []
-        for is_outside, grouped in itertools.groupby(steps, lambda step: step[1] is None):
-            issues, footprints = zip(*grouped, strict=True)
-            if is_outside:
-                pieces += [functools.partial(self._issue_outside, each) for each in issues]
-            elif graph := routine.context.capture([_given(each, frozen) for each in issues], footprints):
-                pieces.append(functools.partial(_replay, graph))
-            else:
+    def __init__(
+        self,
+        context: GPUContext,
+        launches: Sequence[Launch],
+        steps: Callable[[], list[Step]],
+        words: Mapping[int, int],
+        gaps: Sequence[int] = (),
+    ) -> None:
+        self._context, self._launches, self._steps = context, launches, steps
+        self._words, self._gaps = words, gaps
+        self._captured: dict[Hashable, list[Launch] | None] = {}
+
+    def launches_at(self, frozen: Hashable, bases: Bases) -> Sequence[Launch]:
+        """`frozen` stands for all the bases that have no word."""
+        if (pieces := self._captured.get(frozen)) is None:
+            pieces = self._capture(bases) if frozen in self._captured else None
+            remember(self._captured, frozen, pieces, _MOST_GRAPHS)
+        return self._launches if pieces is None else pieces
+
+    def _capture(self, bases: Bases) -> list[Launch] | None:
+        """None if a capture is invalidated."""
+        through_words: dict[int, Argument] = {}
+        for base, word in self._words.items():
+            through_words |= {base: (NO_BASE, 0), -base: (NO_BASE, word)}
+        pieces: list[Launch] = []
+        for gap, grouped in itertools.groupby(self._steps(), self._next_gap):
+            launches, footprints = zip(*grouped, strict=True)
+            if gap is None:
+                pieces += launches
+                continue
+            issues = [functools.partial(each.moved(through_words).issue, bases=bases) for each in launches]
+            if (graph := self._context.capture(issues, footprints)) is None:
                 return None
+            pieces.append(Launch(launches[0].number, None, graph.launch))
         return pieces
 
-    def _with_staged(self, bases: list[int]) -> list[int]:
-        bases = bases.copy()
-        for slot, span in self._staged.items():
-            bases[slot] = bases[self._routine.arena_slot] + span.start
-        return bases
-
-    def _issue_outside(self, issue: Issue, stream: Any, bases: list[int]) -> None:
-        issue(stream, self._with_staged(bases))
-
-    def _staging(self, slot: int) -> tuple[Issue, Footprint | None]:
-        """The copy of an input to the arena, or of a result from it."""
-        staged, is_input = self._staged[slot], slot < self._routine.input_count
-        length, moving = staged.end - staged.start, (self._routine.control.moving[slot], 0)
-
-        def issue(stream: Any, bases: list[int]) -> None:
-            ends = (0, bases[slot], *moving) if is_input else (*moving, 0, bases[slot])
-            self._copy((-(-length // (16 * 256)),), (256,), (*ends, length), stream=stream)
-
-        own = Span(slot, 0, length)
-        return issue, Footprint([own], [staged]) if is_input else Footprint([staged], [own])
-
-    def _footprint(self, launch: Launch) -> Footprint | None:
-        """The memory that a launch reads and writes. None if it cannot be captured."""
-        kernel = launch.kernel
-        reads, writes = [*map(self._span, kernel.reads)], [*map(self._span, kernel.writes)]
-        if launch.needs_addresses and any(
-            each.owner in self._routine.control.moving for each in reads + writes
-        ):
-            return None
-        writes += [Span("scratch")] * bool(launch.scratch_bytes)
-        return Footprint(reads, writes, bool(kernel.nest and kernel.nest.checks), kernel.commits)
-
-    def _span(self, buffer: Buffer) -> Span:
-        slot, start = self._routine.locate(buffer, self._binding)
-        if staged := self._staged.get(slot):
-            slot, start = self._routine.arena_slot, staged.start + start
-        return Span(slot, start, start + self._size(bytes_of(buffer)))
+    def _next_gap(self, step: Step) -> int | None:
+        """None for a launch that must stay outside the graphs."""
+        launch = step[0]
+        moves = launch.needs_addresses and any(base in self._words for base, _ in launch.arguments)
+        return None if moves or not launch.can_be_captured else bisect.bisect(self._gaps, launch.number)
 
 
-def _given(issue: Issue, bases: list[int]) -> Any:
-    return lambda stream: issue(stream, bases)
+def steps_of(launches: Sequence[Launch], span_of: SpanOf) -> list[Step]:
+    span_of = functools.cache(span_of)
+    return [(each, each.footprint(span_of)) for each in launches]
 
 
-def _replay(graph: Any, stream: Any, bases: list[int]) -> None:
-    graph.launch(stream)
+class Moving(NamedTuple):
+    """A feed or a result."""
+
+    length: int
+    is_result: bool
+
+
+class Staging:
+    """Places in the arena, from `start` to `end`, for the small feeds and results that libraries touch."""
+
+    def __init__(
+        self, launches: Sequence[Launch], moving: Callable[[int], Moving | None], start: int
+    ) -> None:
+        self._launches, self.end = launches, start
+        self._staged: dict[int, tuple[Span, bool]] = {}
+        for base in {base for each in launches if each.needs_addresses for base, _ in each.arguments}:
+            if (slot := moving(base)) and 0 < slot.length <= _MOST_STAGED_BYTES:
+                self._staged[base] = Span(ARENA, self.end, self.end + slot.length), slot.is_result
+                self.end += aligned(slot.length)
+
+    def steps(self, load: Load, span_of: SpanOf) -> list[Step]:
+        """The launches on the staged places, between the copies to and from those."""
+        moves: dict[int, Argument] = {}
+        before: list[Step] = []
+        after: list[Step] = []
+        for base, (staged, is_result) in self._staged.items():
+            moves |= move(base, ARENA, staged.start)
+            length = staged.end - staged.start
+            own, outer, inner = Span(base, 0, length), Rows(base, 0), Rows(ARENA, staged.start)
+            if is_result:
+                after.append((copy_rows(load, sys.maxsize, outer, inner, length), Footprint([staged], [own])))
+            else:
+                before.append((copy_rows(load, 0, inner, outer, length), Footprint([own], [staged])))
+        return [*before, *steps_of([each.moved(moves) for each in self._launches], span_of), *after]

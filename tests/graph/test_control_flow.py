@@ -280,7 +280,9 @@ def test_a_counted_loop_copies_nothing_at_each_turn_and_is_compiled(executor, pl
             fetch_list=fetches,
         )
         made.append(counts.to_device + counts.to_host - before)
-    assert made[1] == made[2] == (0 if place.is_host else 4)
+    # In reference mode a GPU also gets the record of `t`, which the host has kept.
+    uploads_record = place.backend == "gpu" and executor.mode == "reference"
+    assert made[1] == made[2] == (0 if place.is_host else 4 + uploads_record)
 
 
 def test_a_plan_keeps_no_tape_unless_a_gradient_reads_it():

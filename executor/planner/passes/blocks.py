@@ -10,6 +10,7 @@ from oarlock.graph.dtypes import FLOATS
 from oarlock.graph.meta import TensorMeta
 from oarlock.graph.places import HOST, Place
 from oarlock.graph.program import Block, Operator
+from oarlock.kernels.backend import backend_of
 
 
 def owned_blocks(owner: Node | Operator) -> dict[str, Block]:
@@ -163,11 +164,16 @@ def loop_places(node: Node) -> tuple[list[Place | None], list[Place]] | None:
         definition.carried_count(node.inputs),
         len(use.reads) - len(node.inputs["Input"]),
     )
+    is_driven = not backend_of(node.place).runs_blocks(definition)
     arguments: list[Place | None] = []
     for position, (reads, argument) in enumerate(zip(use.reads, body.arguments, strict=True)):
         if position in use.counters:
             arguments.append(HOST)
-        elif carried <= position < first_captured and argument.meta.size == 1:
+        elif (
+            carried <= position < first_captured
+            and argument.meta.size == 1
+            and (is_driven or "host" in reads)
+        ):
             arguments.append(None)  # Its one element can be passed by value from the host.
         else:
             arguments.append(node.place if position < first_captured or "device" in reads else None)

@@ -29,7 +29,8 @@ def compile_blocks(flow: Dataflow, plan_speculatively: Callable[[Node], dict[str
         if not node.blocks:
             continue
         node.uncompiled_reason = _obstacle(flow, node)
-        may_speculate = node.uncompiled_reason and backend_of(flow.place).runs_blocks and has_windows(node)
+        # A device reports a failed check too late for the host to run the exact plan in its place.
+        may_speculate = node.uncompiled_reason and flow.place.is_host and has_windows(node)
         if may_speculate and plan_speculatively:
             # A block that cannot take whole windows keeps its exact plan.
             with contextlib.suppress(*RULE_ERRORS):
@@ -46,12 +47,16 @@ def compile_blocks(flow: Dataflow, plan_speculatively: Callable[[Node], dict[str
 def _obstacle(flow: Dataflow, node: Node) -> str | None:
     definition, inner = node.definition, [each for plan in node.blocks.values() for each in plan.flow.nodes]
     assert isinstance(definition, BlockOp)
-    if not backend_of(flow.place).runs_blocks:
-        return f"the {flow.place.backend} back end has no control flow"
+    if not backend_of(flow.place).runs_blocks(definition):
+        return f"the {flow.place.backend} back end has no {node.type}"
     if has_side_effects(node):
         return "it has side effects"
     if uncompiled := next((each for each in inner if each.uncompiled_reason), None):
         return f"its {uncompiled.type} is not compiled"
+    computed = (value for each in (node, *inner) if not each.at_bind for value in each.outputs)
+    varying = (*node.inputs.get("Scanned", ()), *computed)
+    if on_host := next((each for each in varying if each.place is not flow.place), None):
+        return f"it keeps {on_host.variable} on the host"
     if not node.outputs:
         return "it yields nothing"
     if definition.steering_results and len(node.outputs) > definition.carried_count(node.inputs):

@@ -271,6 +271,11 @@ class _Inserter:
     def _moved(self, value: Value, place: Place, reader: _Reader, reason: str) -> Value:
         if value.place is place:
             return value
+        constants = self._flow.constants
+        if (value, place) not in self._copies and place.is_host and reader.at_bind and value in constants:
+            # A literal that sizes follow from is kept on both sides, since a download would wait.
+            result = self._copies[value, place] = value.changed(place, place=place)
+            constants[result] = constants[value]
         if (value, place) not in self._copies:
             result = value.changed(place, contents=None, place=place)
             self._insert(

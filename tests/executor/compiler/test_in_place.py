@@ -10,6 +10,7 @@ from oarlock import static
 from oarlock.executor.profiler.events import Recording
 from oarlock.graph.sizes import product
 from oarlock.kernels.arena import bytes_of, lay_out
+from oarlock.kernels.backend import backend_of
 
 BATCH, HEADS, LENGTH, SIZE = CACHE = (2, 3, 256, 16)
 ROW_BYTES = BATCH * HEADS * SIZE * 4
@@ -255,8 +256,9 @@ def test_the_plan_says_that_a_cache_is_written_in_place():
     assert "updated in place: cache" in text and "copy" not in text
 
 
-def test_the_plan_says_that_a_gpu_copies_a_cache_that_it_reads():
-    text = printed(decoder_step(by_index), place="gpu:0")
+def test_the_plan_says_that_a_device_which_cannot_undo_copies_a_cache_that_it_reads(monkeypatch):
+    monkeypatch.setattr(backend_of(oarlock.SimulatedPlace(0)), "can_undo", False)
+    text = printed(decoder_step(by_index), place=oarlock.SimulatedPlace(0))
     assert "windows written to a copy (96.0 KiB), since the step reads the new state" in text
     assert "updated by a copy from the arena" in text and "in place" not in text
 

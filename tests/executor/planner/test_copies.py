@@ -233,7 +233,7 @@ def test_state_that_is_updated_on_the_host_is_written_back(executor, device):
 
 def test_a_counter_that_is_read_as_a_bound_lives_on_the_host(executor):
     counter = static.create_global_var([], 0, "int64", persistable=True)
-    row = static.data("x", [4, 6])[counter % 4] + counter
+    row = static.data("x", [4, 6])[counter % 4 :][0] + counter
     oarlock.assign(counter + 1, counter)
     executor.run(static.default_startup_program())
     (result,), copies = steady(executor, {"x": X}, [row])

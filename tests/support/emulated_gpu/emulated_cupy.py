@@ -5,6 +5,8 @@ Work runs at once, except under capture, where it is recorded with its arguments
 
 import contextlib
 import ctypes
+import functools
+import graphlib
 import threading
 import time
 import weakref
@@ -72,11 +74,23 @@ class Graph:
         self.nodes, self.is_invalidated = [], False
 
     def launch(self, stream):
-        done = set()
-        while len(done) < len(self.nodes):
-            number = max(n for n, (_, after) in enumerate(self.nodes) if n not in done and after <= done)
+        assert stream.graph is None, "a graph cannot be launched during a capture"
+        self.replay(stream)
+
+    def replay(self, stream):
+        for number in self.order:
             stream.issue(self.nodes[number][0])
-            done.add(number)
+
+    @functools.cached_property
+    def order(self):
+        sorter = graphlib.TopologicalSorter({number: after for number, (_, after) in enumerate(self.nodes)})
+        sorter.prepare()
+        order, ready = [], []
+        while sorter.is_active():
+            ready = sorted([*ready, *sorter.get_ready()])
+            order.append(ready.pop())
+            sorter.done(order[-1])
+        return order
 
 
 class Stream(contextlib.nullcontext):
@@ -100,7 +114,7 @@ class Stream(contextlib.nullcontext):
             work()
         else:
             self.graph.nodes.append((work, self.after))
-            self.after |= {len(self.graph.nodes) - 1}
+            self.after = frozenset([len(self.graph.nodes) - 1])
 
     def begin_capture(self):
         if self.graph is not None:
@@ -112,7 +126,8 @@ class Stream(contextlib.nullcontext):
         for stream in Stream.by_pointer.values():
             stream.graph, stream.after = None, frozenset()
         self._check(graph)
-        assert len(joined) == len(graph.nodes), "a branch was not joined"
+        awaited = joined.union(*(after for _, after in graph.nodes))
+        assert len(awaited) == len(graph.nodes), "a branch was not joined"
         return graph
 
     def synchronize(self):

@@ -1,4 +1,4 @@
-"""Turns a `while` that stacks values into a `scan`, whose outputs can be allocated before it starts."""
+"""Turns a `while` into a `scan`, whose outputs and launches are known before it starts."""
 
 import contextlib
 import itertools
@@ -19,6 +19,7 @@ from oarlock.graph.ops.loops import LoopOp
 from oarlock.graph.ops.views import ReshapingOp
 from oarlock.graph.program import Block, Operator, Variable
 from oarlock.graph.sizes import Shape, Size, unknown_size
+from oarlock.kernels.backend import backend_of
 
 # For each comparison: the slots of its lower and its upper operand, and 1 if they may be equal.
 _COMPARISONS = {
@@ -41,9 +42,14 @@ _MOST_CHECKS, _NEXT_TO_NOTHING = 8, 256
 
 def count_first(loop: Loop, scratch: Scratch, flow: Dataflow, producers: Mapping[Value, Node]) -> None:
     """Leaves the loop as it is if counting would cost more than it saves."""
+    backend, scan = backend_of(flow.place), find_definition("scan")
+    assert isinstance(scan, LoopOp) and isinstance(loop.node.definition, LoopOp)
+    runs_while = backend.runs_blocks(loop.node.definition)
+    if not backend.runs_blocks(scan) or (runs_while and not loop.stacked):
+        return
     if (length := _trip_count(loop.node, scratch, producers)) is not None:
         flow.rewrites["iterations known beforehand"] += 1
-    elif (length := _counted_by_loop(loop, scratch)) is not None:
+    elif runs_while and (length := _counted_by_loop(loop, scratch)) is not None:
         flow.rewrites["iterations counted first"] += 1
     else:
         return
@@ -69,6 +75,8 @@ def _trip_count(node: Node, scratch: Scratch, producers: Mapping[Value, Node]) -
         return None
     with contextlib.suppress(*RULE_ERRORS):
         if (step := _step_that_closes(gap, node, given)) and step <= _LARGEST_STEP:
+            if isinstance(gap, int):  # It may be a few steps from a start that is new in every run.
+                return builder.full((), -(-max(gap, 0) // step), INT64)
             first, end = (
                 cast_to(apply("reshape", scratch.variable(each), shape=()), INT64) for each in (low, high)
             )

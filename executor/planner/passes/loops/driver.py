@@ -13,7 +13,6 @@ from oarlock.executor.planner.passes.scratch import Scratch
 from oarlock.executor.planner.passes.trace import drop_unread, has_side_effects
 from oarlock.graph.builder import apply, building
 from oarlock.graph.ops.loops import LoopOp
-from oarlock.kernels.backend import backend_of
 
 
 def simplify_loops(flow: Dataflow) -> None:
@@ -63,7 +62,7 @@ def _simplified(
         if node.role == "backward":  # Its sequences all have the same length, so any of them may go.
             _drop_unused_slices(loop, scratch, like_slices)
         prune(loop)
-        if loop.condition and loop.stacked and backend_of(flow.place).runs_blocks:
+        if loop.condition:
             count_first(loop, scratch, flow, producers)
         totals = []
         if not loop.condition:

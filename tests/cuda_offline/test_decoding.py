@@ -1,0 +1,224 @@
+"""What a decoding step costs the host, and that a failed one changes no cache."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import static
+from oarlock.kernels.gpu.cublas import CublasMatmul
+from oarlock.kernels.gpu.routine import GPURoutine
+from support.emulated_gpu.costs import counting
+from support.small_programs import start, whole_state
+
+LAYERS, WIDTH, CAPACITY, WORDS = 3, 8, 16, 11
+GENERATOR = np.random.default_rng(0)
+TABLE = GENERATOR.normal(size=(WORDS, WIDTH)).astype("float32")
+WEIGHTS = GENERATOR.normal(size=(LAYERS, 4, WIDTH, WIDTH)).astype("float32") / 2
+
+
+def decoder(xp, constant, token, remember):
+    """The scores of the next word. `remember(layer, row)` gives all the rows that a layer may attend to."""
+    x = constant(TABLE)[token]
+    for layer, weights in enumerate(WEIGHTS):
+        rows = remember(layer, xp.tanh(x @ constant(weights[0])))
+        x = x + xp.tanh(x @ rows.T) @ rows
+        for each in weights[1:]:
+            x = xp.tanh(x @ constant(each))
+    return x @ constant(TABLE).T
+
+
+def expected_scores(steps):
+    caches, token, scores = [[] for _ in WEIGHTS], np.array([1]), []
+
+    def remember(layer, row):
+        caches[layer].append(row)
+        return np.concatenate(caches[layer])
+
+    for _ in range(steps):
+        scores.append(decoder(np, np.float64, token, remember))
+        token = scores[-1].argmax(1)
+    return scores
+
+
+def state(name, shape, value=0, dtype="float32"):
+    return static.create_global_var(shape, value, dtype, persistable=True, name=name)
+
+
+def by_index(position):
+    """The rows that are still empty add nothing, so they need no mask."""
+
+    def remember(layer, row):
+        cache = state(f"cache{layer}", [CAPACITY, WIDTH])
+        cache[position] = row[0]
+        return cache
+
+    return remember
+
+
+def by_slice(position):
+    def remember(layer, row):
+        cache = state(f"cache{layer}", [CAPACITY, WIDTH])
+        cache[position : position + 1] = row
+        return cache[: position + 1]
+
+    return remember
+
+
+def on_device(executor, array):
+    return oarlock.DeviceContextPool.instance().get(executor.place).to_device(array)
+
+
+def started():
+    """On the CPU, where initializers cost no run of the GPU's compilers."""
+    start(static.Executor(oarlock.CPUPlace(), mode="reference"))
+
+
+def costs_of_last_step(step, steps=6):
+    """`step(number)` returns the scores, which are read only at the end."""
+    scores = [step(number) for number in range(steps - 1)]
+    with counting() as counts:
+        scores.append(step(steps - 1))
+    np.testing.assert_allclose([*map(np.array, scores)], expected_scores(steps), atol=2e-4)
+    return counts
+
+
+def fed_decoder(executor, remembering):
+    """A step with a fed position, whose token is fed back on the device."""
+    token, position = static.data("token", [1], "int64"), static.data("position", [], "int64")
+    scores = decoder(oarlock, oarlock.to_tensor, token, remembering(position))
+    fetches, feed = [scores, scores.argmax(1)], {"token": on_device(executor, np.array([1]))}
+    started()
+
+    def step(number):
+        feed["position"] = np.array(number)
+        scores, feed["token"] = executor.run(feed=feed, fetch_list=fetches, return_numpy=False)
+        return scores
+
+    return step
+
+
+def test_a_fed_position_costs_one_replay_and_the_control_block(executor):
+    assert costs_of_last_step(fed_decoder(executor, by_index)) == {"replays": 1, "launches": 1}
+
+
+def test_a_position_and_a_token_that_are_state_cost_one_replay(executor):
+    token, position = state("token", [1], 1, "int64"), state("position", [], 0, "int64")
+    scores = decoder(oarlock, oarlock.to_tensor, token, by_index(position))
+    oarlock.assign(scores.argmax(1), token)
+    oarlock.assign(position + 1, position)
+    started()
+    counts = costs_of_last_step(lambda _: executor.run(fetch_list=[scores], return_numpy=False)[0])
+    assert counts == {"replays": 1, "launches": 1}
+    plan = str(static.plan(static.default_main_program(), executor.place, [scores]))
+    assert "windows written in place" in plan and "to a copy" not in plan
+
+
+def test_a_loop_over_the_positions_is_one_replay(executor):
+    def body(position, token, history, *caches):
+        def remember(layer, row):
+            caches[layer][position] = row[0]
+            return caches[layer]
+
+        scores = decoder(oarlock, oarlock.to_tensor, token, remember)
+        history[position] = scores
+        return position + 1, scores.argmax(1), history, *caches
+
+    empty = [oarlock.zeros([6, 1, WORDS]), *(oarlock.zeros([CAPACITY, WIDTH]) for _ in WEIGHTS)]
+    first = [0, static.data("token", [1], "int64"), *empty]
+    history = static.nn.while_loop(lambda position, *_: position < 6, body, first)[2]
+    feed = {"token": on_device(executor, np.array([1]))}
+    results = [executor.run(feed=feed, fetch_list=[history], return_numpy=False) for _ in range(2)]
+    with counting() as counts:
+        results.append(executor.run(feed=feed, fetch_list=[history], return_numpy=False))
+    assert counts == {"replays": 1, "launches": 1}
+    for (each,) in results:
+        np.testing.assert_allclose(np.array(each), expected_scores(6), atol=2e-4)
+
+
+def test_a_cache_that_is_sliced_to_the_position_launches_only_what_depends_on_it(executor):
+    step = fed_decoder(executor, by_slice)
+    counts = costs_of_last_step(step)
+    assert counts.keys() == {"binds", "replays", "launches"} and counts["binds"] == 1
+    assert counts["launches"] <= 10 * LAYERS
+    for _ in range(10):
+        step(6)
+    with counting() as counts:
+        step(6)
+    assert counts == {"replays": 1, "launches": 1}
+
+
+def test_a_cache_that_is_fed_and_fetched_launches_only_what_depends_on_its_length(executor):
+    longer = []
+
+    def remember(layer, row):
+        longer.append(oarlock.concat([static.data(f"past{layer}", [None, WIDTH]), row]))
+        return longer[-1]
+
+    scores = decoder(oarlock, oarlock.to_tensor, static.data("token", [1], "int64"), remember)
+    fetches = [scores, scores.argmax(1), *longer]
+    feed = {"token": on_device(executor, np.array([1]))}
+    feed |= {f"past{layer}": on_device(executor, np.zeros((0, WIDTH), "float32")) for layer in range(LAYERS)}
+
+    def step(_):
+        scores, *following = executor.run(feed=feed, fetch_list=fetches, return_numpy=False)
+        feed.update(zip(list(feed), following, strict=True))
+        return scores
+
+    counts = costs_of_last_step(step)
+    assert counts.keys() == {"binds", "replays", "launches"} and counts["binds"] == 1
+    assert counts["launches"] <= 10 * LAYERS
+
+
+@pytest.fixture
+def guarded_step(executor):
+    """Writes rows of three caches, one of them twice, and reads them. Then it looks up an index."""
+    position, index = static.data("position", [], "int64"), static.data("index", [1], "int64")
+    caches = [state(f"cache{number}", [CAPACITY, WIDTH], number) for number in range(3)]
+    for cache in [*caches, caches[0]]:
+        cache[position] = cache[position] + cache.sum(0) + 1
+    picked = oarlock.gather(caches[0] @ caches[1].T @ caches[2], index)
+    started()
+
+    def step(position, index):
+        feed = {"position": np.array(position), "index": np.array([index])}
+        return executor.run(feed=feed, fetch_list=[picked], return_numpy=False)[0]
+
+    return step
+
+
+def test_a_failed_step_and_those_queued_behind_it_change_no_cache(executor, guarded_step, monkeypatch):
+    context = oarlock.DeviceContextPool.instance().get(executor.place)
+    before = whole_state()
+    # The first run launches kernel by kernel, the second captures, and the third replays.
+    for position, index in [(0, CAPACITY), (1, CAPACITY), (2, CAPACITY), (CAPACITY, 0)]:
+        with monkeypatch.context() as patch:
+            # A real GPU has not yet run the failed step when the host queues the next.
+            patch.setattr(type(context.errors), "has_failed", False)
+            guarded_step(position, index)
+            last = guarded_step(3, 0)
+        with pytest.raises(IndexError, match=f"index {CAPACITY} "):
+            np.array(last)
+        np.testing.assert_equal(whole_state(), before)
+        guarded_step(1, 0)
+        after = whole_state()
+        assert not np.array_equal(after["cache1"], before["cache1"])
+        before = after
+
+
+def test_a_launch_that_raises_after_a_write_changes_no_cache(guarded_step, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("the library has failed")
+
+    before = whole_state()
+    monkeypatch.setattr(CublasMatmul, "launch", fail)
+    with pytest.raises(RuntimeError, match="the library has failed"):
+        guarded_step(2, 0)
+    np.testing.assert_equal(whole_state(), before)
+
+
+def test_one_launch_undoes_the_windows_of_all_layers(executor, monkeypatch):
+    bindings, bind = [], GPURoutine.bind
+    monkeypatch.setattr(GPURoutine, "bind", lambda *given: bindings.append(bind(*given)) or bindings[-1])
+    fed_decoder(executor, by_index)(0)
+    undos = [each.kernel for each in bindings[-1].launches if each.kernel.undoes]
+    assert [len(each.writes) for each in undos] == [LAYERS]
