@@ -130,7 +130,8 @@ template <class A, class Read, class Write>
 __device__ __forceinline__ A scan_part(const Layout& layout, const Walker& walker, A* totals, Read read, Write write) {
     __shared__ A shared[2 * THREADS];
     const i64 part = blockIdx.y, parts_before = layout.only_totals ? 0 : part;
-    const i64 first = part * layout.part_length, end = first + layout.part_length;
+    const i64 first = part * layout.part_length;
+    const i64 end = layout.length - first < layout.part_length ? layout.length : first + layout.part_length;
     A carry = {};
     auto read_totals = [&](i64 step, int count, A* items) {
 #pragma unroll
@@ -141,8 +142,9 @@ __device__ __forceinline__ A scan_part(const Layout& layout, const Walker& walke
     auto write_if_wanted = [&](i64 step, int count, A* items) {
         if (!layout.only_totals) write(step, count, items);
     };
-    walk(walker, first, end < layout.length ? end : layout.length, carry, parts_before > 0, shared, read, write_if_wanted);
-    if (layout.only_totals && walker.exists && walker.team.member == 0) totals[part * layout.lines + walker.line] = carry;
+    walk(walker, first, end, carry, parts_before > 0, shared, read, write_if_wanted);
+    if (layout.only_totals && walker.exists && walker.team.member == 0)
+        totals[part * layout.lines + walker.line] = carry;
     return carry;
 }
 

@@ -60,13 +60,15 @@ template <class T, class Bits> struct Pass {
         if (is_first) {
             T own[ITEMS];
 #pragma unroll
-            for (int item = 0; item < ITEMS; ++item) own[item] = elements[row * length + least(first + item * stride, end - 1)];
+            for (int item = 0; item < ITEMS; ++item)
+                own[item] = elements[row * length + least(first + item * stride, end - 1)];
 #pragma unroll
             for (int item = 0; item < ITEMS; ++item)
                 items[item] = {Bits(first + item * stride), key_of(own[item]) ^ (descending ? ~Bits(0) : 0)};
         } else {
 #pragma unroll
-            for (int item = 0; item < ITEMS; ++item) items[item] = source[row * length + least(first + item * stride, end - 1)];
+            for (int item = 0; item < ITEMS; ++item)
+                items[item] = source[row * length + least(first + item * stride, end - 1)];
         }
 #pragma unroll
         for (int item = 0; item < ITEMS; ++item)
