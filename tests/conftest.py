@@ -40,8 +40,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Every plan is verified. The run has a disk cache of its own, shared by workers and child processes."""
     os.environ["OARLOCK_VERIFY"] = "1"
-    # At Python's own threshold, collecting garbage takes about 7% of the tests' time.
-    gc.set_threshold(20_000)
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="oarlock-kernels-")
         os.environ["OARLOCK_CACHE_DIR"] = folder.name
