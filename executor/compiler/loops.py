@@ -1,12 +1,12 @@
 """Collects the loops that ops lower to. Each is one formula or reduction, not yet fused."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock.executor.dataflow import Node
-from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, INT32, INT64, UINT8, DType
+from oarlock.graph.dtypes import BOOL, BYTES, FLOAT64, HALVES, INT32, INT64, UINT8, DType
 from oarlock.graph.ir.calls import Call, Capabilities, Pack
 from oarlock.graph.ir.formula import Expression, constant
 from oarlock.graph.ir.narrow import Narrow
@@ -190,8 +190,8 @@ class LoopCollector:
         # For an inlined buffer from `widen`: the part of its formula that loads the narrow element.
         self._narrow_loads: dict[Buffer, Expression] = {}
         self._stored: dict[Buffer, Buffer] = {}
-        # Each view's contiguous copy, which all its readers share, such as a convolution and its gradients.
-        self._contiguous_copies: dict[Strided, Strided] = {}
+        # Copies that all their readers share, such as a convolution and its gradients.
+        self._shared: dict[Hashable, Strided] = {}
         self._undefined: set[Buffer] = set()
         # For the result of each window write: its base, and the function that writes the window into a view.
         self._window_writes: dict[Buffer, tuple[Strided, Callable[[Strided], None]]] = {}
@@ -316,6 +316,12 @@ class LoopCollector:
                 return space
         return None
 
+    def _coarser(self, operand: Strided, shape: Shape) -> Strided | None:
+        """The operand in the shape in which it was written, if that has fewer axes than `shape`."""
+        space = self._spaces.get(operand.buffer, ())
+        is_coarser = 0 < len(space) < sum(size != 1 for size in shape)
+        return operand.reshaped(space) if is_coarser and operand.is_whole and operand.shape == shape else None
+
     def map(
         self, formula: Callable[..., Expression], *operands: Strided, shape: Shape | None = None
     ) -> Strided:
@@ -327,6 +333,9 @@ class LoopCollector:
             if None not in split:
                 return self.reshape(self.map(formula, *filter(None, split), shape=finer), shape)
         element = formula(*(self._element(operand, shape) for operand in operands))
+        if element.dtype in HALVES and len(operands) == 1 and (written := self._coarser(operands[0], shape)):
+            # A cast to 16 bits is usually for a call, so it is its producer that it can fuse with.
+            return self.reshape(self.map(formula, written), shape)
         result = Buffer(shape, element.dtype).whole()
         if element.dtype == BOOL:
             self._comparisons[result.buffer] = (formula, operands)
@@ -408,10 +417,13 @@ class LoopCollector:
             self.contiguous(operand).buffer, shape, row_major_strides(shape)
         )
 
+    def once(self, make: Callable[..., Strided], *arguments: Hashable) -> Strided:
+        if (make, arguments) not in self._shared:
+            self._shared[make, arguments] = make(self, *arguments)
+        return self._shared[make, arguments]
+
     def contiguous(self, operand: Strided) -> Strided:
-        if not operand.is_contiguous and operand not in self._contiguous_copies:
-            self._contiguous_copies[operand] = self.copy(operand)
-        return self._contiguous_copies.get(operand, operand)
+        return operand if operand.is_contiguous else self.once(LoopCollector.copy, operand)
 
     def gather(self, source: Strided, index: Strided, stride: Size) -> Strided:
         shape = broadcast_shapes(source.shape, index.shape)

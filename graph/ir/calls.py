@@ -474,6 +474,10 @@ class Capabilities(Protocol):
         """What a `Matmul` with a left operand of this dtype needs its depth to be a multiple of."""
         return 1
 
+    def row_alignment(self, dtype: DType) -> int:
+        """A large `Matmul` is far faster if its matrices' rows in memory are a multiple of this long."""
+        return 1
+
     def packed_size(self, call: Matmul | PackNarrow) -> Size | None:
         """How many elements a `Pack` of the right operand needs, or None if the back end packs nothing."""
         return None

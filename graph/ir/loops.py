@@ -1,6 +1,6 @@
 """The builder through which an op describes its computation to the compilers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from oarlock.graph.ir.calls import Call, Capabilities
@@ -32,6 +32,9 @@ class Loops(Protocol):
 
     def reshape(self, operand: Strided, shape: Shape) -> Strided:
         """A view in the new shape if strides can describe it, otherwise a copy."""
+
+    def once(self, make: Callable[..., Strided], *arguments: Hashable) -> Strided:
+        """`make(self, *arguments)`. All the ops that ask with equal arguments share one result."""
 
     def contiguous(self, operand: Strided) -> Strided:
         """The operand if its elements are adjacent and in row-major order, otherwise a copy."""

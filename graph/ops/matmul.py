@@ -26,6 +26,10 @@ from oarlock.graph.sizes import (
 )
 
 
+# If no side of a matmul is shorter than this, copying an operand costs less than rows that are not aligned.
+_LEAST_SIDE_TO_ALIGN = 256
+
+
 def _swapped(matrices: Strided) -> Strided:
     return matrices.take_axes([*range(matrices.rank - 2), -1, -2])
 
@@ -78,6 +82,8 @@ def lower_matmul(
     result, dtype = Buffer((*batch, rows, columns), accumulator), accumulator if dtype is None else dtype
     if (sums := times_narrow(loops, left, right, row_axes)) is not None:
         return converted(loops, sums, dtype)
+    if not batch and (aligned := _aligned(loops, left, right, rows)):
+        return lower_matmul(loops, *aligned, dtype=dtype).sliced(0, 0, rows).sliced(1, 0, columns)
     call = Matmul(result=result, accumulator=accumulator, left=left, right=right, row_axes=row_axes)
     if not supports(call):
         multiple = loops.backend.depth_multiple(left.dtype)
@@ -94,6 +100,30 @@ def lower_matmul(
     if dtype != accumulator and supports(rounding := replace(call, result=Buffer(result.shape, dtype))):
         call = rounding
     return converted(loops, loops.call(prepacked(loops, call)), dtype)
+
+
+def _aligned(loops: Loops, left: Strided, right: Strided, rows: Size) -> tuple[Strided, Strided] | None:
+    """Two matrices extended with zeros to the back end's `row_alignment`, if that is needed and pays."""
+    multiple, sides = loops.backend.row_alignment(left.dtype), (rows, *right.shape)
+    matrix = left.reshaped(sides[:2]) if multiple > 1 else None
+    if matrix is None or any(isinstance(side, int) and side < _LEAST_SIDE_TO_ALIGN for side in sides):
+        return None
+    # Only a side that is the length of some matrix's rows in memory matters. The columns are the result's.
+    matters = (matrix.strides[0] == 1, matrix.strides[1] == 1 or right.strides[0] == 1, True)
+    multiples = [
+        multiple if flag and isinstance(side, int) and side % multiple else 1
+        for side, flag in zip(sides, matters, strict=True)
+    ]
+    if max(multiples) == 1:
+        return None
+    return _extended_matrix(loops, matrix, *multiples[:2]), _extended_matrix(loops, right, *multiples[1:])
+
+
+def _extended_matrix(loops: Loops, matrix: Strided, for_rows: int, for_columns: int) -> Strided:
+    """It keeps its order in memory, so that a matmul and its gradients share one copy."""
+    if matrix.strides[0] == 1 != matrix.strides[1]:
+        return _swapped(_extended_matrix(loops, _swapped(matrix), for_columns, for_rows))
+    return loops.once(extended, loops.once(extended, matrix, 0, for_rows), 1, for_columns)
 
 
 def _as_loops(loops: Loops, left: Strided, right: Strided, accumulator: DType) -> Strided:

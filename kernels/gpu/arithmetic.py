@@ -92,7 +92,7 @@ def _cast(value: str, source: DType, target: DType) -> str:
 
 def accumulator(kind: str, dtype: DType) -> tuple[str, str, str]:
     """For a reduction of `dtype` elements: the accumulator's type, the type it adds, and its start."""
-    if kind == "sum":
+    if kind in ("sum", "sum_of_squares"):
         element = "double" if dtype in FLOATS else "u64"
         return "CompensatedSum" if dtype == FLOAT64 else f"Sum<{element}>", element, "0"
     if kind == "prod":

@@ -36,6 +36,7 @@ class GPUBackend(Backend):
     name = CUDAPlace.backend
     can_undo = True
     replays_runs = True
+    sums_squares = True
 
     def supports(self, call: Call) -> bool:
         if isinstance(call, OrderedCall):
@@ -54,6 +55,10 @@ class GPUBackend(Backend):
             case Conv():  # cuDNN has no channels-last gradients in float64.
                 return dtype in (FLOAT32, *HALVES) and result == dtype
         return False
+
+    def row_alignment(self, dtype: DType) -> int:
+        """cuBLAS has its fast kernels for the tensor cores only for rows that are 16 bytes apart."""
+        return 16 // dtype.itemsize if dtype in HALVES else 1
 
     def why_not_reduced(self, call: Call, dtype: DType) -> None:
         """cuBLAS, cuDNN and attention all take both 16-bit floats."""

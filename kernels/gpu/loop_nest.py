@@ -246,7 +246,9 @@ class NestKernel:
                 self._write_instruction(number, is_varying=True)
             for number, root in zip(reductions, roots, strict=True):
                 total = f"total{number}[{'0' if self._totals == 1 else 'lane'}]"
-                self._line(f"if (lane < {count}) {total}.merge({{({self._accumulator(number)[1]})v{root}}});")
+                term = f"({self._accumulator(number)[1]})v{root}"
+                term += f" * {term}" * (instructions[number].kind == "sum_of_squares")
+                self._line(f"if (lane < {count}) {total}.merge({{{term}}});")
             for store in stores:
                 if store.offset is None:
                     self._line(f"out{store.access}[lane] = v{store.value};")

@@ -90,6 +90,9 @@ class ConvolutionOp(WindowOp, PromotingOp):
         first, second = (each.take_axes(TO_CHANNELS_LAST) for each in inputs[:2])
         sizes, shape = self.sizes(*(each.shape for each in inputs), **attributes), _last(out.shape)
         result = self._with_conv_call(loops, sizes, shape, first, second)
+        if result is not None and result.dtype != out.dtype:
+            # The call has rounded its sums to 16 bits, so its readers need no wider copy.
+            result = loops.widen(lambda element: element.astype(out.dtype), result)
         if result is None and sizes.groups == 1:
             result = self.winograd(loops, sizes.geometry, first, second)
         if result is None and sizes.is_depthwise:
