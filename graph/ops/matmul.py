@@ -25,7 +25,6 @@ from oarlock.graph.sizes import (
     same_size,
 )
 
-
 # If no side of a matmul is shorter than this, copying an operand costs less than rows that are not aligned.
 _LEAST_SIDE_TO_ALIGN = 256
 
