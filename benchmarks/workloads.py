@@ -606,7 +606,7 @@ TRAINING = {
         (16, 128, 1000),
         (15, 131, 997),
         gpu_sizes=(128, 128, 1000),
-        tiny_sizes=(4, 64, 10),
+        tiny_sizes=(4, 64, 1000),
         norm_tolerance=0.02,
     ),
     "encoder": trained(

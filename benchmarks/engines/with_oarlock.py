@@ -59,10 +59,10 @@ class Engine:
         return step
 
     def free_cached_memory(self):
-        self.context.memory_pool.free_all_blocks()
+        self.context.free_cached_memory()
 
     def peak_device_bytes(self):
-        return self.context.memory_use()[1]
+        return self.context.memory_use().reserved
 
     def profile(self, step, feeds):
         with contextlib.redirect_stdout(io.StringIO()), oarlock.profiler.profiler() as profile:
