@@ -172,9 +172,9 @@ def refuse_too_large(arena_bytes: int, results: Sequence[tuple[tuple[int, ...], 
 
 
 class SegmentInput(NamedTuple):
-    """An input's kind. State keeps its address between runs, and a host scalar is passed by value."""
+    """An input's kind. State and literals keep their addresses, and a host scalar is passed by value."""
 
-    is_state: bool
+    keeps_address: bool
     is_host_scalar: bool
 
 

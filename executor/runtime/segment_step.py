@@ -208,9 +208,10 @@ class SegmentStep(Step):
 
     def _compile(self, specialization: Specialization, routine: Routine) -> tuple[Binder, list[int]]:
         segment, values = self.segment, [specialization.values.get(buffer) for buffer in routine.passed]
+        staying = {*segment.state, *segment.fixed}
         inputs = [
             SegmentInput(
-                value is None or value in segment.state,
+                value is None or value in staying,
                 value is not None and value.place is not segment.place,
             )
             for value in values

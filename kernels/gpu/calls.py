@@ -55,6 +55,8 @@ class BoundCall(NamedTuple):
 
     launch: Callable[..., None]
     scratch_bytes: int = 0
+    # What it launches, if those are generated kernels.
+    stages: Stages | None = None
 
 
 def needs_addresses(call: Call | None) -> bool:
@@ -66,9 +68,11 @@ def bind_call(
     context: GPUContext, load: Callable[[Sequence[str]], list[Any]], call: Call, size: SizeValues
 ) -> BoundCall | None:
     """For a call whose result is not empty. None if it must run as its `fallback_nest` at these sizes."""
-    if stages := _GENERATED.get(type(call)):
-        own = GeneratedCall(context.xp.cuda.driver, load, stages(context, call, size))
-        return BoundCall(own.launch, own.scratch_bytes)
+    if stages_of := _GENERATED.get(type(call)):
+        stages = stages_of(context, call, size)
+        return BoundCall(
+            GeneratedCall(context.xp.cuda.driver, load, stages).launch, stages.scratch_bytes, stages
+        )
     if any(0 in size.of(each.shape) for each in call.operands):
         # The sums are empty, which the libraries refuse, so the result is set to zero.
         clear, result_bytes = context.xp.cuda.runtime.memsetAsync, size(bytes_of(call.result))

@@ -28,7 +28,7 @@ class ControlBlock:
     ) -> None:
         self._context, self._checks, self.first_check = context, checks, next(_check_numbers)
         self._scalars = [slot for slot, each in enumerate(inputs) if each.is_host_scalar]
-        state = [slot for slot, each in enumerate(inputs) if each.is_state and not each.is_host_scalar]
+        state = [slot for slot, each in enumerate(inputs) if each.keeps_address and not each.is_host_scalar]
         moving = sorted(set(range(len(inputs) + result_count)).difference(self._scalars, state))
         # Gets the bases that a graph freezes.
         self.frozen = operator.itemgetter(ARENA, *(FIRST_SLOT + slot for slot in state))

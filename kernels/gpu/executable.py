@@ -12,12 +12,12 @@ from oarlock.kernels.context import Array
 from oarlock.kernels.gpu.graphs import Graphs, Staging
 from oarlock.kernels.gpu.launches import ARENA, Launch, Moves
 from oarlock.kernels.gpu.loops import Bound, BoundLoop, Stopped, moves_in
-from oarlock.kernels.gpu.routine import GPURoutine
-from oarlock.kernels.gpu.steady import SteadyPart, SteadyPartFinder
+from oarlock.kernels.gpu.routine import Forms, GPURoutine
+from oarlock.kernels.gpu.steady import SharedBinding, SteadyPartFinder
 from oarlock.kernels.gpu.undo import undoing_before
 
-# Sizes that share a steady part get a graph of their own after this many runs. By then the launches between
-# the shared graphs have cost about as much as a capture does.
+# Sizes that share a steady part get a graph of their own after this many runs. By then the launches
+# between the shared graphs, if there are any, have cost about as much as a capture does.
 _RUNS_FOR_OWN_GRAPH = 8
 
 Observe = Callable[[FusedKernel], AbstractContextManager[Any]]
@@ -26,30 +26,32 @@ Observe = Callable[[FusedKernel], AbstractContextManager[Any]]
 class GPUExecutable:
     def __init__(self, routine: GPURoutine, finder: SteadyPartFinder, size: SizeValues) -> None:
         self._routine, self._context, self._size = routine, routine.context, size
-        self._steady: SteadyPart | None = None
+        self._shared: SharedBinding | None = None
         self._shared_runs = 0
         values = routine.evaluate(size)
         with self._context.lock:
             if (steady := finder.part_for(size, values)) is None:
                 self._bind_whole(values)
             else:
-                self._binding, self._steady = steady.bind(size, values), steady
+                self._shared = steady.bind(size, values)
+                self._binding = self._shared.own
                 self._allows_tf32, self._arena_bytes = self._context.allow_tf32, self._binding.arena_bytes
 
     def _bind_whole(self, values: list[int]) -> None:
         routine, size, allows_tf32 = self._routine, self._size, self._context.allow_tf32
-        binding = routine.bind(size, values, routine.kernels, routine.stack)
+        routine.stack.fill_in(values, size, 0)
+        binding = routine.bind(size, values, routine.kernels, Forms())
         moving = functools.partial(routine.moving, size, binding)
         staging = Staging(binding.launches, moving, binding.arena_bytes)
         steps = functools.partial(staging.steps, routine.load, binding.span_of)
         graphs = Graphs(self._context, binding.launches, steps, routine.control.words)
-        self._binding, self._graphs, self._steady = binding, graphs, None
+        self._binding, self._graphs, self._shared = binding, graphs, None
         self._allows_tf32, self._arena_bytes = allows_tf32, staging.end
 
     def _bases(self, arrays: list[Array], may_share: bool) -> list[int]:
         """Also brings the control block up to date. The caller holds the lock."""
         # Library calls depend on `allow_tf32`.
-        if self._context.allow_tf32 != self._allows_tf32 or (self._steady and not may_share):
+        if self._context.allow_tf32 != self._allows_tf32 or (self._shared and not may_share):
             self._bind_whole(self._routine.evaluate(self._size))
         bases = self._routine.control.update(arrays)
         bases[ARENA] = self._context.arena.address(self._arena_bytes)
@@ -58,10 +60,10 @@ class GPUExecutable:
     def _launches(self, arrays: list[Array]) -> tuple[Sequence[Launch], list[int]]:
         bases = self._bases(arrays, may_share=self._shared_runs < _RUNS_FOR_OWN_GRAPH)
         frozen = self._routine.control.frozen(bases)
-        if self._steady is None:
+        if self._shared is None:
             return self._graphs.launches_at(frozen, bases), bases
         self._shared_runs += 1
-        return self._steady.launches_with(self._binding.launches, frozen, bases), bases
+        return self._shared.launches_at(frozen, bases), bases
 
     def _results(self) -> list[Array]:
         try:
@@ -101,8 +103,7 @@ class GPUExecutable:
 
     def _undo(self, stop: int, bases: list[int]) -> None:
         """Puts back the windows that the launches before number `stop` have written."""
-        launches = [*self._binding.launches, *(self._steady.launches if self._steady else ())]
-        for launch in sorted(launches, key=lambda each: each.number):
+        for launch in (self._shared or self._binding).launches:
             if launch.kernel and launch.kernel.undoes:
                 undoing_before(launch, stop).issue(self._context.stream, bases)
 

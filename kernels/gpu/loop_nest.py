@@ -91,7 +91,9 @@ class NestKernel:
             team = power_of_two(
                 steps, _THREADS // power_of_two(items, 8 if items < 32 * ENOUGH_BLOCKS else 32)
             )
-            block = (across := power_of_two(items, _THREADS // team), team)
+            # Idle threads cost nothing without a reduction, and one block lets a graph serve many sizes.
+            across = power_of_two(items, _THREADS // team) if self._reductions else _THREADS // team
+            block = (across, team)
         blocks, parts = -(-items // across), 1
         if self._can_split:
             parts = max(1, min(ENOUGH_BLOCKS // blocks, steps // (team * _LEAST_STEPS_FOR_A_PART)))

@@ -23,13 +23,14 @@ from oarlock.kernels.gpu.branches import Span
 from oarlock.kernels.gpu.calls import bind_call, fallback_nest, needs_addresses
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.control_block import ControlBlock
+from oarlock.kernels.gpu.generated_call import Stage, Stages
 from oarlock.kernels.gpu.graphs import Moving
 from oarlock.kernels.gpu.launches import ARENA, FIRST_SLOT, NO_BASE, Launch, Load, Rows, SpanOf
 from oarlock.kernels.gpu.loop_nest import Geometry, NestKernel
 from oarlock.kernels.gpu.loops import Bound, BoundLoop, Slice, Unroller
 
 # A base, and the positions of two values.
-_Argument: TypeAlias = tuple[int, int, int]
+Argument: TypeAlias = tuple[int, int, int]
 # The first values are a 0 and the offset of the scratch memory, which lies above the arena's buffers.
 _ZERO, _SCRATCH = 0, 1
 
@@ -55,7 +56,7 @@ class Kernel(NamedTuple):
 
     number: int
     fused: FusedKernel
-    arguments: list[_Argument]
+    arguments: list[Argument]
     # The positions of all the sizes that it depends on, with the lengths of its buffers in the arena.
     sizes: frozenset[int]
     form: int = -1
@@ -73,6 +74,8 @@ class Stack:
         self, lifetimes: arena.Lifetimes, offsets: dict[Buffer, int], lengths: dict[Buffer, int]
     ) -> None:
         self._lifetimes, self._offsets, self._lengths = lifetimes, offsets, lengths
+        # Those of the values that it fills in.
+        self.positions = (_SCRATCH, *offsets.values())
         # Positions among the values: a buffer's offset, its length, and the offset of one above it.
         self._order: list[tuple[int, int, int]] = []
         self._most_bytes_in_order = -1
@@ -98,7 +101,7 @@ class Stack:
             self._stack(values, bottom)
 
     def _stack(self, values: list[int], bottom: int) -> None:
-        for position in (_SCRATCH, *self._offsets.values()):
+        for position in self.positions:
             values[position] = bottom
         for below, length, above in self._order:
             if (end := values[below] + arena.aligned(values[length] or 1)) > values[above]:
@@ -111,6 +114,11 @@ class _Form(NamedTuple):
     run: Callable[..., None]
     scratch_bytes: int
     needs_addresses: bool = False
+    stages: Stages | None = None
+
+
+class Forms(dict[Hashable, _Form | None]):
+    """The forms that have been bound for one set of sizes. None stands for one with nothing to do."""
 
 
 class GPURoutine:
@@ -168,7 +176,7 @@ class GPURoutine:
         self,
         number: int,
         fused: FusedKernel,
-        arguments: list[_Argument],
+        arguments: list[Argument],
         form: Hashable,
         form_sizes: Iterable[Size],
         **rest: Any,
@@ -227,13 +235,13 @@ class GPURoutine:
                 windows=len(batch),
             )
 
-    def _number(self, size: Size) -> _Argument:
+    def _number(self, size: Size) -> Argument:
         return NO_BASE, _ZERO, self._position(size)
 
-    def _address(self, view: Strided) -> _Argument:
+    def _address(self, view: Strided) -> Argument:
         return *self._home(view.buffer), self._position(view.offset * view.dtype.itemsize)
 
-    def _call_arguments(self, call: Call) -> list[_Argument]:
+    def _call_arguments(self, call: Call) -> list[Argument]:
         arguments = []
         for address in map(self._address, (*call.operands, call.result.whole())):
             arguments += [address] if needs_addresses(call) else [(-address[0], _ZERO, _ZERO), address]
@@ -241,13 +249,13 @@ class GPURoutine:
 
     def _nest_arguments(
         self, nest: NestKernel, first_check: int, position: Callable[[Size], int]
-    ) -> list[_Argument]:
+    ) -> list[Argument]:
         numbers = {
             "control": self.control.address,
             "counters": self.control.counters,
             "first_check": first_check,
         }
-        arguments: list[_Argument] = []
+        arguments: list[Argument] = []
         for _, kind, detail in nest.parameters:
             if kind in ("word", "offset"):
                 assert isinstance(detail, int)
@@ -277,23 +285,20 @@ class GPURoutine:
         shape, dtype = binding.results[slot - len(self._input_bytes)]
         return Moving(math.prod(shape) * dtype.itemsize, is_result=True)
 
-    def bind(
-        self, size: SizeValues, values: list[int], kernels: Sequence[Kernel], stack: Stack, bottom: int = 0
-    ) -> Binding:
-        """Binds the kernels, once it has put the offsets of the stack's buffers into `values`.
+    def bind(self, size: SizeValues, values: list[int], kernels: Sequence[Kernel], forms: Forms) -> Binding:
+        """`values` has the offsets of the kernels' buffers, from a `Stack`.
 
         The caller holds the lock, since the order of the buffers and the libraries' handles serve one thread
         at a time. Raises OverflowError for sizes that no machine has the memory for.
         """
         results = [(size.of(shape), dtype) for shape, dtype in self._memory.results]
-        stack.fill_in(values, size, bottom)
         refuse_too_large(values[_SCRATCH], results)
 
         def span_of(buffer: Buffer) -> Span:
             base, position = self._home(buffer)
             return Span(base, values[position], values[position] + (size(arena.bytes_of(buffer)) or 1))
 
-        items = self._bind_kernels(kernels, size, values, {})
+        items = self._bind_kernels(kernels, size, values, forms)
         launches = Unroller(self.context, self.load, span_of, values[_SCRATCH]).launches(items)
         scratch_bytes = max([each.scratch_bytes for each in launches], default=0)
         return Binding(items, launches, span_of, values[_SCRATCH] + arena.aligned(scratch_bytes), results)
@@ -303,25 +308,24 @@ class GPURoutine:
         kernels: Sequence[Kernel],
         size: SizeValues,
         values: list[int],
-        forms: dict[Hashable, _Form | None],
+        forms: Forms,
     ) -> list[Bound]:
         items: list[Bound] = []
         for kernel in kernels:
             number, fused = kernel.number, kernel.fused
             arguments = [(base, values[offset] + values[more]) for base, offset, more in kernel.arguments]
-            sizes = [values[each] for each in kernel.form_sizes]
             if kernel.nest is None and isinstance(fused.call, Repeat):
+                sizes = [values[each] for each in kernel.form_sizes]
                 # A body that never runs may have sizes that no library takes.
                 body = self._bind_kernels(kernel.body if sizes[0] > 0 else (), size, values, forms)
                 slices = self._slices(fused.call, arguments, sizes)
                 items.append(BoundLoop(number, fused, max(sizes[0], 0), slices, body))
-                continue
-            if (key := (kernel.form, *sizes)) not in forms:
-                forms[key] = self._bind_form(kernel, size)
-            if (form := forms[key]) is _AS_NEST:
+            elif (form := self._form(kernel, size, values, forms)) is _AS_NEST:
                 items.append(self._launch_as_nest(kernel, size, values))
             elif form is not None:
-                items.append(Launch(number, fused, form.run, arguments, *form[1:]))
+                items.append(
+                    Launch(number, fused, form.run, arguments, form.scratch_bytes, form.needs_addresses)
+                )
         return items
 
     def _slices(self, loop: Repeat, starts: Sequence[tuple[int, int]], sizes: Sequence[int]) -> list[Slice]:
@@ -336,17 +340,33 @@ class GPURoutine:
             slices.append(Slice(self._bases[buffer], rows, length, whole.buffer in loop.writes))
         return slices
 
+    def stages_of(self, kernel: Kernel, size: SizeValues, values: list[int], forms: Forms) -> Stages | None:
+        """Its launches at these sizes, or None unless it is generated code and has something to do."""
+        form = None if isinstance(kernel.fused.call, Repeat) else self._form(kernel, size, values, forms)
+        return form.stages if form else None
+
+    def _form(self, kernel: Kernel, size: SizeValues, values: list[int], forms: Forms) -> _Form | None:
+        if (key := (kernel.form, *[values[each] for each in kernel.form_sizes])) not in forms:
+            forms[key] = self._bind_form(kernel, size)
+        return forms[key]
+
     def _bind_form(self, example: Kernel, size: SizeValues) -> _Form | None:
         """None if the kernels of this form have nothing to do."""
         if example.nest is not None:
             geometry = example.nest.geometry(size)
-            return geometry and _nest_form(self._functions[example.source], geometry, example.windows)
+            return geometry and _nest_form(
+                example.source, self._functions[example.source], geometry, example.windows
+            )
         call = example.fused.call
         assert call is not None
         if not size(arena.bytes_of(call.result)):
             return None
         bound = bind_call(self.context, self.load, call, size)
-        return _Form(bound.launch, bound.scratch_bytes, needs_addresses(call)) if bound else _AS_NEST
+        return (
+            _Form(bound.launch, bound.scratch_bytes, needs_addresses(call), bound.stages)
+            if bound
+            else _AS_NEST
+        )
 
     def _launch_as_nest(self, kernel: Kernel, size: SizeValues, values: list[int]) -> Launch:
         sizes = [0]
@@ -364,7 +384,7 @@ class GPURoutine:
         ]
         geometry, (function,) = nest.geometry(size), self.load([nest.source])
         assert geometry is not None
-        form = _nest_form(function, geometry, 1)
+        form = _nest_form(nest.source, function, geometry, 1)
         return Launch(kernel.number, kernel.fused, form.run, arguments, form.scratch_bytes)
 
 
@@ -397,10 +417,11 @@ def _form_of(call: Call) -> tuple[Hashable, list[Size]]:
     return (type(call), described(at_zero)), sizes
 
 
-def _nest_form(function: Any, geometry: Geometry, windows: int) -> _Form:
+def _nest_form(source: str, function: Any, geometry: Geometry, windows: int) -> _Form:
     grid, block = (*geometry.grid, windows), geometry.block
 
     def run(stream: Any, *arguments: int) -> None:
         function(grid, block, arguments, stream=stream)
 
-    return _Form(run, geometry.scratch_bytes)
+    stages = Stages([Stage(source, grid, block, ())], geometry.scratch_bytes)
+    return _Form(run, geometry.scratch_bytes, stages=stages)

@@ -12,8 +12,8 @@ from oarlock.kernels.compiler import FusedKernel
 from oarlock.kernels.gpu.launches import NO_BASE, Launch
 from oarlock.kernels.gpu.loop_nest import NAME, NestKernel
 
-# A kernel's parameters may take 4 KiB, and two of them are not a window's own.
-_MOST_PARAMETERS = 4096 // 8 - 2
+# A kernel's parameters may take 4 KiB. Two of them are no window's own, and a `SizeTable` adds another.
+_MOST_PARAMETERS = 4096 // 8 - 3
 # The first argument, in a launch that obeys the error flag.
 IF_FAILED = -1
 
@@ -41,19 +41,23 @@ def batch_source(nest: NestKernel, count: int) -> str:
     """
     head, body = nest.source.split("\n", 1)
     names = ["written_by", *(each.name for each in nest.parameters)]
-    parameters = ["stop", "block", *(f"{name}_of{window}" for window in range(count) for name in names)]
+    parameters = [
+        "undo_stop",
+        "undo_control",
+        *(f"{name}_of{window}" for window in range(count) for name in names),
+    ]
     choices = (
         f"case {window}: {' '.join(f'{name} = {name}_of{window};' for name in names)} break;"
         for window in range(count)
     )
     lines = [
         f"{head.partition(NAME)[0]}{NAME}({', '.join(f'i64 {name}' for name in parameters)}) {{",
-        "if (stop < 0 && !error_slot(block)->failed) return;",
+        "if (undo_stop < 0 && !error_slot(undo_control)->failed) return;",
         f"i64 {', '.join(f'{name} = 0' for name in names)};",
         "switch (blockIdx.z) {",
         *choices,
         "}",
-        "if (stop >= 0 && written_by >= stop) return;",
+        "if (undo_stop >= 0 && written_by >= undo_stop) return;",
     ]
     return "\n    ".join(lines) + "\n" + body
 

@@ -1,5 +1,8 @@
 """What a decoding step costs the host, and that a failed one changes no cache."""
 
+from types import SimpleNamespace
+
+import generate_text
 import numpy as np
 import pytest
 
@@ -11,6 +14,9 @@ from support.emulated_gpu.costs import counting
 from support.small_programs import start, whole_state
 
 LAYERS, WIDTH, CAPACITY, WORDS = 3, 8, 16, 11
+# Each layer's two matmuls on its cache come between graphs, and so does the one that writes the scores. The
+# other two launches write the control block and the table of sizes.
+WITH_NEW_SIZES = {"binds": 1, "launches": 2 * LAYERS + 1 + 2, "replays": 2 * LAYERS + 2}
 GENERATOR = np.random.default_rng(0)
 TABLE = GENERATOR.normal(size=(WORDS, WIDTH)).astype("float32")
 WEIGHTS = GENERATOR.normal(size=(LAYERS, 4, WIDTH, WIDTH)).astype("float32") / 2
@@ -138,8 +144,7 @@ def test_a_loop_over_the_positions_is_one_replay(executor):
 def test_a_cache_that_is_sliced_to_the_position_launches_only_what_depends_on_it(executor):
     step = fed_decoder(executor, by_slice)
     counts = costs_of_last_step(step)
-    assert counts.keys() == {"binds", "replays", "launches"} and counts["binds"] == 1
-    assert counts["launches"] <= 10 * LAYERS
+    assert counts == WITH_NEW_SIZES
     for _ in range(10):
         step(6)
     with counting() as counts:
@@ -165,8 +170,41 @@ def test_a_cache_that_is_fed_and_fetched_launches_only_what_depends_on_its_lengt
         return scores
 
     counts = costs_of_last_step(step)
-    assert counts.keys() == {"binds", "replays", "launches"} and counts["binds"] == 1
-    assert counts["launches"] <= 10 * LAYERS
+    assert counts == WITH_NEW_SIZES
+
+
+def test_fused_attention_over_a_growing_cache_is_one_replay(executor):
+    """Also when a step fails, which leaves the caches as they were."""
+    config = SimpleNamespace(
+        hidden_size=8,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        intermediate_size=8,
+        num_hidden_layers=2,
+        vocab_size=WORDS,
+        rms_norm_eps=1e-5,
+        rope_theta=1e4,
+        stored_as="float32",
+    )
+    ids, first = static.data("ids", [None], "int64"), static.data("start", [], "int64")
+    scores = oarlock.tanh(generate_text.Llama(config, CAPACITY)(ids, first))
+    reference, scope = static.Executor(oarlock.CPUPlace(), mode="reference"), static.Scope()
+    for each in (scope, None):
+        oarlock.seed(0)
+        start(reference, scope=each)
+    for position in range(8):
+        feed = {"ids": on_device(executor, np.array([position])), "start": np.array(position)}
+        if position == 5:
+            before = whole_state()
+            with pytest.raises(IndexError):
+                executor.run(feed=feed | {"ids": on_device(executor, np.array([WORDS]))}, fetch_list=[scores])
+            np.testing.assert_equal(whole_state(), before)
+        with counting() as counts:
+            (found,) = executor.run(feed=feed, fetch_list=[scores], return_numpy=False)
+        (expected,) = reference.run(feed=feed | {"ids": [position]}, fetch_list=[scores], scope=scope)
+        np.testing.assert_allclose(np.array(found), expected, atol=1e-5)
+    # The launches write the control block and the table of sizes.
+    assert counts == {"binds": 1, "replays": 1, "launches": 2}
 
 
 @pytest.fixture
