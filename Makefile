@@ -34,12 +34,12 @@ test-cuda-offline: $(VENV)/.with-test $(VENV)/.with-cuda13
 	$(PYTEST) --places=emulated_gpu -m cuda_offline $(call ignore_others,cuda_offline) $(ARGS)
 
 # A short suite on the newest Python and packages, and on the lowest that pyproject.toml allows. It needs micromamba,
-# unless NEWEST_PYTHON names an interpreter. What it ignores needs scikit-learn and the samples' other packages.
+# unless NEWEST_PYTHON names an interpreter. What it ignores needs the samples' packages, or one release of onnx.
 .PHONY: test-versions
 test-versions:
 	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) .ci/check_versions.py \
 		--newest-python="$(NEWEST_PYTHON)" --lowest-python="$(LOWEST_PYTHON)" --short --quiet $(call ignore_others) \
-		$(addprefix --ignore=tests/,manual api/test_metrics.py) $(ARGS)
+		$(addprefix --ignore=tests/,manual api/test_metrics.py api/onnx/test_onnx_nodes.py) $(ARGS)
 
 # Takes minutes and 10 GB, so CI leaves it out. One process, since it measures memory and time. It prints its figures.
 soak: $(VENV)/.with-test $(if $(ARGS),,test-exhaustive)

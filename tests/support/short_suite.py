@@ -1,6 +1,6 @@
 """Which tests run under `--short`, as in `make test-versions`, on other versions of Python and its packages.
 
-Every test function of the files in `_WHOLE` runs. Of the other functions one in twelve runs, and at least one
+Every test function of the files in `_WHOLE` runs. Of the other functions one in six runs, and at least one
 of each file. A function runs for one of its instances, and for one more in every hundred. A hash of their
 names picks them, so every run picks the same.
 """
@@ -8,7 +8,7 @@ names picks them, so every run picks the same.
 import zlib
 from collections import defaultdict
 
-_FUNCTION_SHARE, _INSTANCE_SHARE = 12, 100
+_FUNCTION_SHARE, _INSTANCE_SHARE = 6, 100
 _WHOLE = (
     # These depend on CPython's and NumPy's C structures, signal handling, reference counts or bytecode.
     "executor/runtime/test_repeated_runs.py",
@@ -21,6 +21,8 @@ _WHOLE = (
     # These depend on `multiprocessing`, and on the private parts of `numpy.random`.
     "api/io/test_start_methods.py",
     "api/io/test_process_seeds.py",
+    # This has the op table, whose reference kernels call most of the NumPy that Oarlock uses.
+    "graph/ops/test_ops.py",
     # These are the main users of networkx, safetensors and pickle.
     "graph/test_networkx.py",
     "executor/planner/test_minimum_cut.py",

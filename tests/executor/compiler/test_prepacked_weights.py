@@ -13,6 +13,7 @@ from oarlock import static
 from oarlock.executor.runtime.segment_step import SegmentStep
 from oarlock.executor.runtime.state import StateReader
 from oarlock.kernels.cpu.compiler import CPUExecutable
+from support.versions import writes_through_dlpack
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(5, 6)).astype("float32")
@@ -81,6 +82,7 @@ def test_each_scope_gets_its_own(model):
 
 
 @pytest.mark.parametrize("place", ["cpu"], indirect=True)
+@writes_through_dlpack
 def test_nothing_is_kept_of_memory_that_was_lent_out(model):
     weight, check, _ = model
     lent = np.from_dlpack(tensor(weight))

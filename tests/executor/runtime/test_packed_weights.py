@@ -18,6 +18,7 @@ from oarlock.kernels.cpu.library.matmul.layout import PanelLayout
 from oarlock.kernels.cpu.runtime.workers import ARENA_HEADER
 from support.concurrency import in_child, together
 from support.small_programs import tensor
+from support.versions import writes_through_dlpack
 
 SIDE, LAYERS = 768, 6
 LAYER_BYTES = SIDE * SIDE * 4
@@ -236,6 +237,7 @@ def test_a_new_value_replaces_the_packed_one(multiply):
     np.testing.assert_array_equal(np.array(tensor("w")), W + 1, strict=True)
 
 
+@writes_through_dlpack
 def test_writes_through_dlpack_are_seen(multiply):
     lent = np.from_dlpack(tensor("w"))
     for added in (1, 2):
@@ -305,6 +307,7 @@ def test_threads_pack_read_and_pin_at_once(multiply):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 @pytest.mark.filterwarnings("ignore:.*fork")
+@writes_through_dlpack
 def test_a_forked_child_has_its_own_copy(multiply):
     def in_the_child():
         before = multiply(), np.array(tensor("w"))

@@ -31,11 +31,12 @@ IN_BOTH = {
 IN_MACOS = IN_BOTH | {"bzero", "clock_gettime", "sched_yield"}
 # Every process has these, from kernel32.dll and ntdll.dll.
 IN_WINDOWS = IN_BOTH | {"GetTickCount64", "SwitchToThread", "__chkstk"}
-# On Windows llvmlite asks for ELF. It has no wheel for a Mac with an Intel processor.
-SYSTEMS = {
-    "darwin": ("arm64", "arm64-apple-darwin", IN_MACOS),
-    "win32": ("AMD64", "x86_64-pc-windows-msvc-elf", IN_WINDOWS),
-}
+# On Windows llvmlite asks for ELF. It has no wheel for a Mac with an Intel processor, and
+# the LLVM in its Linux wheel aborts if it compiles for Windows on ARM.
+SYSTEMS = [
+    ("darwin", "arm64", "arm64-apple-darwin", IN_MACOS),
+    ("win32", "AMD64", "x86_64-pc-windows-msvc-elf", IN_WINDOWS),
+]
 
 
 def calls_of(modules, triple):
@@ -83,15 +84,14 @@ def test_kernels(compiled):
     with target.using_target("baseline"):
         run_each_kind_of_operation()
     modules = list(compiled)
-    for _, triple, exported in SYSTEMS.values():
+    for *_, triple, exported in SYSTEMS:
         called = calls_of(modules, triple)
         assert {"hypot", "lgammaf", "memcpy"} <= called
         assert called - exported == set(), triple
 
 
-@pytest.mark.parametrize("system", SYSTEMS)
-def test_the_launch_loop_and_the_fast_path(monkeypatch, system):
-    processor, triple, exported = SYSTEMS[system]
+@pytest.mark.parametrize(("system", "processor", "triple", "exported"), SYSTEMS)
+def test_the_launch_loop_and_the_fast_path(monkeypatch, system, processor, triple, exported):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", system)
         patch.setattr(platform, "machine", lambda: processor)
