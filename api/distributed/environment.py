@@ -4,6 +4,7 @@ import os
 
 from oarlock.arguments import refuse
 from oarlock.kernels.collectives import membership
+from oarlock.kernels.collectives.watchdog import timeout_milliseconds
 
 __all__ = ["ParallelEnv", "get_rank", "get_world_size", "init_parallel_env", "is_initialized"]
 
@@ -54,6 +55,11 @@ class ParallelEnv:
         """The rank on this host, or 0 if the launcher shows each rank only a GPU of its own."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return membership.local_rank() % len(visible.split(",")) if visible else membership.local_rank()
+
+    @property
+    def pg_timeout(self) -> int:
+        """How many milliseconds a collective may wait: `PADDLE_PG_TIMEOUT`, or 30 minutes. 0 is for ever."""
+        return timeout_milliseconds()
 
     # Paddle's older names. Its `local_rank` is the rank in the whole job.
     local_rank, nranks, dev_id = rank, world_size, device_id

@@ -1,13 +1,17 @@
 """This rank's link to the others: MPI collectives that are checked, make progress, and cannot hang.
 
 MPI trusts every rank to issue the same collectives, and to stay. So each of ours begins with a header, in
-which the ranks compare what they are about to do, and a rank that exits says how many it has joined.
+which the ranks compare what they are about to do, a rank that exits says how many it has joined, and every
+wait has a timeout.
 """
 
+import contextlib
 import functools
 import hashlib
 import itertools
+import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,12 +21,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oarlock.graph.support.caches import remember
+from oarlock.kernels.collectives.watchdog import Transfer, Watchdog, timeout_seconds
 from oarlock.kernels.context import HostArray
 
 # How long a rank yields its core to others, but does not sleep, while it waits for them to arrive.
 _SPIN_SECONDS = 0.02
-_NAP_SECONDS = 0.0005
+_SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.0005, 0.01
 _PROGRESS_SECONDS = 0.001
+# A launcher drops what it has not yet read from a rank that it kills.
+_FLUSH_SECONDS = 0.1
 _MOST_AGREED = 1024
 # The columns of a header.
 _DIGEST, _LENGTH, _COUNT = range(3)
@@ -57,14 +64,17 @@ class Job:
         self.mpi, self.process = mpi, os.getpid()
         self.rank: int = mpi.COMM_WORLD.rank
         self.size: int = mpi.COMM_WORLD.size
-        # Three private communicators, so that these kinds of message are ordered apart from each other and
-        # from the script's own MPI calls.
+        # Private communicators, so that these kinds of message are ordered apart from each other and from the
+        # script's own MPI calls.
         self.data, self._headers, self._failures = (mpi.COMM_WORLD.Dup() for _ in range(3))
         self._announced = self._joined = 0
+        self._newest_title = ""
         self._unchecked: list[Collective] = []
         self._agreed: dict[str, None] = {}
-        # For each rank that has exited, how many collectives it had joined.
-        self._departed: dict[int, int] = {}
+        self._watchdog = Watchdog(mpi, lambda: self._joined, self.abort)
+        self._peers = self._watchdog.peers
+        # Each is called once, before a timeout is raised, to release what waits on a device.
+        self.on_timeout: list[Callable[[], None]] = []
         self._failure: str | None = None
         # The collectives whose buffers MPI may still be using. The lock guards them and their requests.
         self._under_way: list[Collective] = []
@@ -72,12 +82,15 @@ class Job:
         self._has_work = threading.Event()
         if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             threading.Thread(target=self._make_progress, name="oarlock-mpi", daemon=True).start()
+            self._watchdog.start()
 
     def start(self, description: str, post: Post, count: int = 0, overlaps: bool = False) -> Collective:
         """The ranks must give the same `description`, whose first line is its title, and any `count`.
 
         One that `overlaps` other work has no counts, and waits for the other ranks only the first time.
         """
+        self._raise_timeout()
+        self._watchdog.seconds = timeout_seconds()
         if self._failure is None and self._announced != self._joined:
             self._failure = f"rank {self.rank} was interrupted in the middle of a collective"
         if self._failure is not None:
@@ -86,6 +99,7 @@ class Job:
         self._announced += 1
         collective = Collective(self._announced, description, headers, self._headers.Iallgather(own, headers))
         self._unchecked.append(collective)
+        self._newest_title = collective.title
         counts = []
         if not (overlaps and description in self._agreed):
             self._check_up_to(collective)
@@ -101,14 +115,17 @@ class Job:
         return collective
 
     def finish(self, collective: Collective) -> None:
+        self._raise_timeout()
         self._check_up_to(collective)
         # Every rank has arrived, and the data moves only while MPI is called.
-        while not self._is_done(collective):
-            self._require_ranks(collective)
-            _yield_core()
+        self._await(functools.partial(self._is_done, collective), collective, naps=False)
 
     def run(self, description: str, post: Post, count: int = 0) -> None:
         self.finish(self.start(description, post, count))
+
+    def watch(self, has_begun: Callable[[], bool], is_done: Callable[[], bool]) -> None:
+        """Puts work on a device under the timeout. Call it from a `Post`, before issuing that work."""
+        self._watchdog.watch(Transfer(self._announced, self._newest_title, has_begun, is_done))
 
     @property
     def is_idle(self) -> bool:
@@ -133,20 +150,39 @@ class Job:
                     self._failure = f"MPI reported an error: {error}"
                     return
 
-    def _await(self, is_ready: Callable[[], bool], check: Callable[[], None]) -> None:
-        """Polls until `is_ready`, because MPI's own waits would occupy a core and block Ctrl-C."""
-        spin_until = time.perf_counter() + _SPIN_SECONDS
-        while not is_ready():
-            check()
-            if time.perf_counter() < spin_until:
-                _yield_core()
-            else:
-                time.sleep(_NAP_SECONDS)
+    def _await(
+        self, is_ready: Callable[[], bool], collective: Collective, naps: bool = True, stay: bool = False
+    ) -> None:
+        """Polls until `is_ready`, because MPI's own waits would occupy a core, block Ctrl-C and never end."""
+        began, watchdog = time.perf_counter(), self._watchdog
+        watchdog.is_waiting = True
+        try:
+            while not is_ready():
+                self._require_ranks(collective, stay)
+                if (waited := time.perf_counter() - began) > watchdog.seconds:
+                    verdict = watchdog.investigate(collective.number, collective.title)
+                    # The late rank may have arrived during the roll call.
+                    if self._peers.verdict is None and not is_ready():
+                        self._peers.announce(verdict)
+                    self._raise_timeout()
+                elif naps and waited > _SPIN_SECONDS:
+                    _nap(waited)
+                else:
+                    _yield_core()
+        finally:
+            watchdog.is_waiting = False
+
+    def _raise_timeout(self) -> None:
+        """Once one rank has timed out, all raise its error."""
+        if (verdict := self._peers.verdict) is not None:
+            while self.on_timeout:
+                self.on_timeout.pop()()
+            raise TimeoutError(verdict.reason)
 
     def _check_up_to(self, last: Collective) -> None:
         """Compares the ranks' headers in order, so that all ranks report the same first mismatch."""
         while self._unchecked and (collective := self._unchecked[0]).number <= last.number:
-            self._await(collective.arrival.Test, functools.partial(self._require_ranks, collective))
+            self._await(collective.arrival.Test, collective)
             if len(set(collective.headers[:, _DIGEST].tolist())) > 1:
                 self._fail(self._disagreement(collective))
             del self._unchecked[0]
@@ -155,7 +191,7 @@ class Job:
         lengths = collective.headers[:, _LENGTH]
         texts = np.empty(lengths.sum(), np.uint8)
         request = self._failures.Iallgatherv(collective.description.encode(), [texts, lengths.tolist()])
-        self._await(request.Test, functools.partial(self._require_ranks, collective, stay=True))
+        self._await(request.Test, collective, stay=True)
         first, *others = (
             each.tobytes().decode().split("\n") for each in np.split(texts, lengths.cumsum()[:-1])
         )
@@ -168,17 +204,13 @@ class Job:
             "the same programs, run those with collectives in one order, and take equally many steps"
         )
 
-    def _note_departures(self) -> None:
-        while self._failures.Iprobe():
-            rank, joined = self._failures.recv()
-            self._departed[rank] = joined
-
-    def _require_ranks(self, collective: Collective, stay: bool = False) -> None:
+    def _require_ranks(self, collective: Collective, stay: bool) -> None:
         """Raises if a rank has exited without joining the collective, or with `stay` if any has exited."""
         if self._failure is not None:
             self._fail(self._failure)
-        self._note_departures()
-        for rank, joined in self._departed.items():
+        self._peers.receive()
+        self._raise_timeout()
+        for rank, joined in self._peers.departed.copy().items():
             if stay or joined < collective.number:
                 self._fail(
                     f"rank {rank} has exited while rank {self.rank} waits for it in {collective.title}. If "
@@ -194,18 +226,46 @@ class Job:
         """Waits until all ranks have left. Returns why MPI cannot shut down in good order, if so."""
         if self._failure is not None:
             return self._failure
-        self._failure = f"rank {self.rank} is exiting"
-        others = (rank for rank in range(self.size) if rank != self.rank)
-        farewells = [self._failures.isend((self.rank, self._joined), rank) for rank in others]
-        self._await(lambda: len(self._departed) == self.size - 1, self._note_departures)
-        self.mpi.Request.Waitall(farewells)
-        if (
-            self._unchecked
-            or self._under_way
-            or {self._announced, *self._departed.values()} != {self._joined}
-        ):
+        self._failure, peers = f"rank {self.rank} is exiting", self._peers
+        peers.say_farewell(self._joined)
+        is_between_collectives = not (self._unchecked or self._under_way) and self._announced == self._joined
+        # A rank may work alone after the last collective for as long as it likes. In a job that has failed,
+        # those that are not stuck get the length of the timeout, in which they may save their state.
+        began, deadline = time.monotonic(), math.inf
+        while time.monotonic() < deadline and self._remaining():
+            if peers.verdict is not None or not is_between_collectives:
+                deadline = min(deadline, time.monotonic() + self._watchdog.seconds)
+            _nap(time.monotonic() - began)
+            peers.receive()
+        if peers.verdict is not None:
+            return peers.verdict.reason
+        if not is_between_collectives or set(peers.departed.values()) - {self._joined}:
             return "the ranks have stopped in the middle of a collective"
+        # The watchdog must outlive the transfers, since a device's library waits for them as it shuts down.
+        while self._watchdog.oldest_transfer() is not None:
+            time.sleep(_LONGEST_NAP_SECONDS)
+        peers.close()
         return None
+
+    def _remaining(self) -> frozenset[int]:
+        """The other ranks that have not left, apart from those that are known to be stuck."""
+        verdict = self._peers.verdict
+        return self._peers.others.difference(self._peers.departed.copy(), verdict.stuck if verdict else ())
+
+    def abort(self, reason: str, status: int = 1) -> NoReturn:
+        """Ends every rank."""
+        with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
+            print(f"Rank {self.rank} of {self.size} ends the job: {reason}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            time.sleep(_FLUSH_SECONDS)
+        self.mpi.COMM_WORLD.Abort(status)
+        # MPICH only asks its launcher to kill the ranks, which cannot reach this one if the network is down.
+        os._exit(status)
+
+
+def _nap(waited: float) -> None:
+    """Naps grow with the wait, so that a long one leaves the cores to the ranks that are still working."""
+    time.sleep(min(max(waited / 50, _SHORTEST_NAP_SECONDS), _LONGEST_NAP_SECONDS))
 
 
 @functools.lru_cache(_MOST_AGREED)

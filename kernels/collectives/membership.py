@@ -2,11 +2,11 @@
 
 import atexit
 import contextlib
+import faulthandler
 import math
 import multiprocessing
 import os
 import sys
-import time
 from types import TracebackType
 from typing import Any
 
@@ -14,13 +14,17 @@ import numpy as np
 
 from oarlock.kernels.collectives.job import Job
 from oarlock.kernels.collectives.launcher import has_process_manager, launch
+from oarlock.kernels.collectives.watchdog import timeout_seconds
 from oarlock.kernels.cpu.runtime import threads
 
 # Children inherit the launcher's variables, and tell by this one that they are not the rank.
 _OWNER = "OARLOCK_RANK_PROCESS"
-# A launcher drops what it has not yet read from a rank that it kills.
-_FLUSH_SECONDS = 0.1
+_STANDARD_ERROR = 2
 _INTERRUPTED = 130
+# MPI's own start-up takes a while, and a launcher overlooks a rank that exits early in it.
+_SHORTEST_TIMER_SECONDS = 30
+# On Windows a timer counts milliseconds in 32 bits.
+_LONGEST_TIMER_SECONDS = 2**31 / 1000
 
 _job: Job | None = None
 _local_rank = 0
@@ -61,14 +65,29 @@ def current_job() -> Job:
             "only the process that the launcher started can talk to other ranks, not its child"
         )
     if _job is None:
-        _job = Job(_load_mpi())
+        _job = _wait_for_all_ranks_to_start()
         _abort_on_errors(_job)
         # From here on, whatever the script registers runs while it can still use collectives.
         atexit.unregister(_leave)
         atexit.register(_leave)
-        _share_host(_job.mpi)
         _keep_freed_memory()
     return _job
+
+
+def _wait_for_all_ranks_to_start() -> Job:
+    """A timeout prints the stack, with this function's name in it, and exits. The launcher then ends the job.
+
+    MPI starts with the GIL held, so only faulthandler's timer can run. Nor can it say who is late.
+    """
+    if has_timeout := (seconds := max(timeout_seconds(), _SHORTEST_TIMER_SECONDS)) < _LONGEST_TIMER_SECONDS:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
+    try:
+        job = Job(_load_mpi())
+        _share_host(job.mpi)
+    finally:
+        if has_timeout:
+            faulthandler.cancel_dump_traceback_later()
+    return job
 
 
 def expect_job() -> None:
@@ -132,7 +151,7 @@ def _abort_on_errors(job: Job) -> None:
             report(kind, error, trace)
         finally:
             if job.process == os.getpid() and not (sys.flags.inspect or job.mpi.Is_finalized()):
-                _abort(job, f"it raised {kind.__name__}", _INTERRUPTED if kind is KeyboardInterrupt else 1)
+                job.abort(f"it raised {kind.__name__}", _INTERRUPTED if kind is KeyboardInterrupt else 1)
 
     sys.excepthook = report_and_abort
 
@@ -140,20 +159,12 @@ def _abort_on_errors(job: Job) -> None:
 def _leave() -> None:
     try:
         job = current_job()
-    except RuntimeError:  # This is a child, or has no MPI; nobody waits for it.
+    except (RuntimeError, ValueError):  # This is a child, or could not start MPI; nobody waits for it.
         return
     if job.mpi.Is_finalized():
         return
     try:
         if (reason := job.leave()) is not None:
-            _abort(job, reason, 1)
+            job.abort(reason)
     except KeyboardInterrupt:
-        _abort(job, "it was interrupted", _INTERRUPTED)
-
-
-def _abort(job: Job, reason: str, status: int) -> None:
-    with contextlib.suppress(OSError, ValueError, KeyboardInterrupt):
-        print(f"Rank {job.rank} of {job.size} ends the job: {reason}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        time.sleep(_FLUSH_SECONDS)
-    job.mpi.COMM_WORLD.Abort(status)
+        job.abort("it was interrupted", _INTERRUPTED)

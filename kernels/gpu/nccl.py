@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,18 +32,39 @@ class NCCLTransport(Transport):
     def __init__(self, job: Job, context: DeviceContext) -> None:
         assert isinstance(context, GPUContext)
         super().__init__(job, context)
-        nccl = self._nccl = load_nccl()
-        self._stream = context.stream
-        identity = gather_objects(nccl.get_unique_id() if job.rank == 0 else None, "NCCL's id")[0]
-        with context.activate():
-            self._side_stream = context.xp.cuda.Stream(non_blocking=True)
-            try:
-                self._communicator = nccl.NcclCommunicator(job.size, identity, job.rank)
-            except nccl.NcclError as error:
-                raise RuntimeError(
-                    f"NCCL could not start on {context.place} ({error}). Each rank needs a GPU of its own, "
-                    "as in CUDAPlace(distributed.ParallelEnv().device_id)"
-                ) from None
+        self._nccl, self._gpu, self._stream = load_nccl(), context, context.stream
+        # The number and the end event of the latest transfer, and of the latest that the stream waits for.
+        self._latest: tuple[int, Any] = (0, None)
+        self._awaited: tuple[int, Any] = (0, None)
+        identity = gather_objects(self._nccl.get_unique_id() if job.rank == 0 else None, "NCCL's id")[0]
+        job.run("NCCL's start-up", lambda _: self._connect(identity))
+        job.on_timeout.append(self._cancel)
+
+    def _connect(self, identity: Any) -> list[Any]:
+        is_over = threading.Event()
+        self.job.watch(lambda: True, is_over.is_set)
+        try:
+            with self.context.activate():
+                self._side_stream = self.context.xp.cuda.Stream(non_blocking=True)
+                self._communicator = self._nccl.NcclCommunicator(self.job.size, identity, self.job.rank)
+        except self._nccl.NcclError as error:
+            raise RuntimeError(
+                f"NCCL could not start on {self.context.place} ({error}). Each rank needs a GPU of its own, "
+                "as in CUDAPlace(distributed.ParallelEnv().device_id)"
+            ) from None
+        finally:
+            is_over.set()
+        return []
+
+    def _cancel(self) -> None:
+        """Stops the transfers under way, unless work that is already queued would then read their results."""
+        if (end := self._awaited[1]) is None or self._has_happened(end):
+            with self._gpu.on_device():
+                self._communicator.abort()
+
+    def _has_happened(self, event: Any) -> bool:
+        with self._gpu.on_device():
+            return bool(event.done)
 
     def gather_sparse(self, values_and_rows: Sequence[Array], label: Label) -> list[Array]:
         """A GPU adds repeated rows in no fixed order, so the ranks' tables would drift apart.
@@ -63,18 +85,27 @@ class NCCLTransport(Transport):
     def _group(self) -> Iterator[None]:
         """The calls inside become one launch, which follows the work that is queued so far."""
         with self.context.activate():
-            self._side_stream.wait_event(self._stream.record())
-            self._nccl.groupStart()
+            start, ends = self._stream.record(), list[Any]()
+            # NCCL may block in groupEnd while it connects to the other ranks, so the watch begins first.
+            self.job.watch(lambda: self._has_happened(start), lambda: any(map(self._has_happened, ends)))
             try:
-                yield
+                self._side_stream.wait_event(start)
+                self._nccl.groupStart()
+                try:
+                    yield
+                finally:
+                    self._nccl.groupEnd()
             finally:
-                self._nccl.groupEnd()
+                ends.append(self._side_stream.record())
+            self._latest = (self._latest[0] + 1, ends[0])
 
     def _mark(self) -> Callable[[], None]:
-        done = self._side_stream.record()
+        number, end = self._latest
 
         def rejoin() -> None:
-            self._stream.wait_event(done)
+            self._stream.wait_event(end)
+            if number > self._awaited[0]:
+                self._awaited = (number, end)
 
         return rejoin
 
