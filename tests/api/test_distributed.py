@@ -1,7 +1,8 @@
 """Data-parallel training on real MPI ranks. tests/support/ranks/ has what they run."""
 
-import functools
-import pickle
+import inspect
+import math
+import os
 import subprocess
 import sys
 
@@ -12,147 +13,61 @@ import oarlock
 from oarlock import distributed, static
 from oarlock.distributed import fleet
 from oarlock.kernels.collectives.launcher import read_launch
-from oarlock.kernels.cpu.runtime.threads import usable_cores
+from oarlock.kernels.collectives.watchdog import timeout_seconds
 from support import ROOT
-from support.ranks import cases, healthy
-from support.ranks.launching import environment, launch
-
-COLLECTIVES = {"all_gather_rows", "all_reduce_start", "all_reduce_wait", "broadcast", "compare_weights"}
+from support.ranks import cases, faults, healthy, healthy_checks
+from support.ranks.launching import environment, findings, launch
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_healthy_job(ranks, tmp_path):
+def test_a_healthy_job(tmp_path):
     """One test for each launch, since the workers of a parallel run would each repeat a shared one."""
-    job = launch(ranks, "-m", "support.ranks.healthy", tmp_path)
+    job = launch(3, "-m", healthy.__name__, tmp_path)
     assert job.returncode == 0, job.stdout
-    found = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(ranks)]
-    by_part = {name: [each[name] for each in found] for name in found[0]}
-    for name in cases.CASES:
-        cases.assert_as_on_the_whole_batch(name, by_part[name])
-    check_against_numpy(*by_part["sgd_float64"][-1])
-    for results in (*by_part["collectives"], *by_part["collectives on a device"]):
-        healthy.assert_collectives(results, ranks)
-    check_between_steps(by_part["between steps"])
-    check_reports(by_part["reports"], tmp_path)
-    check_overlap(by_part["overlap"])
-    for early, updating in by_part["merged steps"]:
-        assert COLLECTIVES.isdisjoint(early) and COLLECTIVES - updating == {"all_gather_rows"}
-    check_later_weights(by_part["later weights"])
-    for after_set, after_load, after_rate in (*by_part["differences"], *by_part["differences on a device"]):
-        assert all("different values for 'fc_0.b_0'" in each for each in (after_set, after_load))
-        assert "rank 0 has the learning rate 0.25 and rank 1 has 0.5" in after_rate
-    for errors in (*by_part["optimizer differences"], *by_part["optimizer differences on a device"]):
-        of_table, of_weight, of_stored_rate, of_fed_rate = errors
-        assert "different values for 'embedding_0.w_0_moment1" in of_table
-        assert "different values for 'fc_0.w_0_moment1" in of_weight
-        assert "rank 0 has the learning rate 0.25 and rank 1 has 0.5" in of_stored_rate
-        assert "rank 0 has the learning rate 0.25 and rank 1 has 0.75" in of_fed_rate
-    check_short_messages(*zip(*by_part["short messages"], strict=True))
-    for before, after in by_part["branch"]:
-        np.testing.assert_equal((before, after), by_part["branch"][0])
-        assert all((before[name] != after[name]).any() for name in before if "learning_rate" not in name)
-    check_resuming(by_part["unbroken"], by_part["all"], by_part["first"])
+    healthy_checks.check_all(tmp_path, 3)
 
 
-def check_short_messages(collectives, between_steps, trained, later_weights):
-    for results in collectives:
-        healthy.assert_collectives(results, len(collectives))
-    check_between_steps(between_steps)
-    cases.assert_as_on_the_whole_batch("sparse_lazy_adam_uneven", trained)
-    check_later_weights(later_weights)
-
-
-def check_against_numpy(before, after):
-    weight, bias = before["fc_0.w_0"], before["fc_0.b_0"]
-    for batch in map(cases.batch, range(cases.STEPS)):
-        slope = 2 * (batch["x"] @ weight + bias - batch["y"]) / cases.BATCH
-        weight, bias = weight - 0.1 * batch["x"].T @ slope, bias - 0.1 * slope.sum(0)
-    np.testing.assert_allclose(after["fc_0.w_0"], weight, rtol=0, atol=1e-14)
-    np.testing.assert_allclose(after["fc_0.b_0"], bias, rtol=0, atol=1e-14)
-
-
-def check_between_steps(found):
-    ranks = len(found)
-    assert sorted(sample for each in found for sample in each.pop("samples")) == [*range(12)]
-    for rank, each in enumerate(found):
-        assert each == {
-            "is synchronised": False,
-            "as Paddle says": (str(rank), str(ranks)),
-            "places": [rank],
-            "objects": ["x" * other for other in range(ranks)],
-            "sent": [{"from": 1}],
-            "largest": [ranks - 1, 0],
-            "arrived": ranks,
-            "numbers": (rank, ranks, rank),
-            "threads": max(1, usable_cores() // ranks),
-        }
-
-
-def check_reports(found, folder):
-    report = found[0]
-    steps = [each if isinstance(each, str) else "segment" for each in report["steps"]]
-    assert steps == [
-        *["segment", "all_reduce_start"] * 2,
-        *["segment", "all_gather_rows"],
-        "compare_weights",
-        *["all_reduce_wait"] * 2,
-        "segment",
+def test_mismatches_and_timeouts_raise_on_every_rank_and_then_the_job_ends(tmp_path):
+    job = launch(3, "-m", faults.__name__, tmp_path)
+    assert (tmp_path / "rank-0").exists(), job.stdout
+    found = findings(tmp_path, 3)
+    assert all(len(set(errors)) == 1 for errors in found.values()), found
+    source, first = inspect.getsourcelines(faults.stay_away)
+    absent = f"not there yet; the script is at {faults.__file__}:{first + len(source) - 1}\n"
+    in_a_step = [
+        "TimeoutError: rank 0 has waited 0.05 s in all_reduce_start",
+        f"for rank 1:\n  rank 1: {absent}",
     ]
-    assert "matmul" in report["steps"][2] and "matmul" not in report["steps"][-1]
-    assert len(report["in place"]) == 7
-    assert set(report["copied"]) == {"x", "y", "ids"}
-    for name in set(steps) - {"segment"}:
-        assert name in report["text"] and name in report["dump"] and name in report["profile"]
-    first_start, first_wait = map(report["profile"].index, ["all_reduce_start", "all_reduce_wait"])
-    assert "matmul" in " ".join(report["profile"][:first_start]) and first_start < first_wait
-    assert report["gradient"].any()
-    np.testing.assert_array_equal(report["gradient"], found[-1]["gradient"])
-    assert COLLECTIVES.isdisjoint(report["test ops"])
-    model, _, _ = static.load_inference_model(folder / "model")
-    assert COLLECTIVES.isdisjoint(op.type for op in model.global_block().ops)
-    assert "fc_0.w_0" in static.load_program_state(folder / "persistables")
+    two_absent = f"for ranks 1 and 2:\n  ranks 1 and 2: {absent}"
+    expected = {
+        "another shape": ["rank 0: fc_0.w_0 (float32[16, 2])", "rank 1: fc_0.w_0 (float32[16, 3])"],
+        "other buckets": [
+            "rank 0: all_reduce_start of bucket 1 of 1",
+            "rank 1: all_reduce_start of bucket 1 of 2",
+        ],
+        "out of turn": ["the ranks disagree on what comes next", "rank 1: barrier"],
+        "step": in_a_step,
+        "sparse step": in_a_step,
+        "merged step": in_a_step,
+        "own op": [f"in all_gather of x on cpu for rank 2:\n  rank 2: {absent}"],
+        "startup": ["in broadcast from rank 0", two_absent],
+        "barrier": [f"in barrier {two_absent}", "raise PADDLE_PG_TIMEOUT"],
+        "objects": ["in all_gather of objects", two_absent],
+        "array": ["in all_reduce (sum) of an array", two_absent],
+        "transfer": ["TimeoutError", "Every rank has reached it"],
+    }
+    for name, phrases in expected.items():
+        assert all(each in found[name][0] for each in phrases), found[name][0]
 
-
-def check_overlap(found):
-    for arrived, op_types in found:
-        assert arrived == [True, True]
-        last_call = len(op_types) - op_types[::-1].index("py_func")
-        assert op_types[:last_call].count("all_reduce_start") >= 3
-        assert "all_reduce_wait" not in op_types[:last_call]
-
-
-def check_later_weights(found):
-    for errors, weights in found:
-        assert [each[1:] for each in errors] == [(1, 1), (2, 2)]
-        assert all("ranks 0 and 1 hold different values for 'fc_0.b_0'" in each[0] for each in errors)
-        np.testing.assert_equal(weights, found[0][1])
-
-
-def check_resuming(unbroken, *resumed):
-    masks = [mask.tobytes() for own, _ in unbroken for mask in own]
-    assert len(set(masks)) == len(masks)
-    mean = functools.reduce(lambda old, step: 0.9 * old + 0.1 * cases.batch(step)["x"].mean(0), range(4), 0)
-    np.testing.assert_allclose(unbroken[0][1]["mean"], mean, atol=1e-6)
-    for rank, (own, state) in enumerate(unbroken):
-        np.testing.assert_equal(state, unbroken[0][1])
-        for each in resumed:
-            np.testing.assert_equal(each[rank], (own[2:], state))
+    assert job.returncode != 0 and "for rank 2:\n  rank 2: no answer" in job.stdout, job.stdout
+    np.testing.assert_equal(*(static.load_program_state(tmp_path / f"saved-by-{rank}") for rank in (0, 1)))
 
 
 FAULTS = {
     "before joining": ["FileNotFoundError: this rank has no data", "rank 1 has exited"],
-    "another shape": ["rank 0: fc_0.w_0 (float32[4, 2])", "rank 1: fc_0.w_0 (float32[4, 3])"],
-    "other buckets": [
-        "rank 0: all_reduce_start of bucket 1 of 1",
-        "rank 1: all_reduce_start of bucket 1 of 3",
-    ],
-    "out of turn": ["the ranks disagree on what comes next", "rank 1: barrier"],
+    "stuck before joining": ["Timeout (0:00:00.200000)", "_wait_for_all_ranks_to_start"],
     "bad index": ["IndexError", "99", "Rank 1 of 2 ends the job"],
-    "exit": ["this rank gives up", "rank 1 has exited while rank 0 waits for it in all_reduce_start"],
-    "fewer steps": ["rank 1 has exited", "it took fewer steps"],
+    "fewer steps": ["rank 1 has exited while rank 0 waits for it in all_reduce_start", "it took fewer steps"],
     "SIGINT": ["KeyboardInterrupt", "Rank 1 of 2 ends the job"],
-    # The launcher interrupts the other rank, which must not be deaf to that while it waits.
-    "SIGKILL": ["Rank 0 of 2 ends the job"],
 }
 
 
@@ -163,41 +78,73 @@ def test_a_failing_rank_ends_the_job_with_its_error(fault):
     assert all(words in job.stdout for words in FAULTS[fault]), job.stdout
 
 
-def test_the_sample_resumes_a_killed_job_with_the_same_bits(tmp_path):
-    sample, options = ROOT / "samples/train_data_parallel.py", ["--epochs", 6, "--checkpoint"]
-    unbroken = launch(2, sample, *options, tmp_path / "unbroken")
-    assert unbroken.returncode == 0, unbroken.stdout
-    assert float(unbroken.stdout.rpartition(": ")[2].strip("%\n")) > 90
-    assert launch(2, "-m", "support.ranks.killed", tmp_path / "broken").returncode != 0
-    resumed = launch(2, sample, *options, tmp_path / "broken")
+LOAD_DIGITS = """
+import types, numpy
+def load_digits():
+    return types.SimpleNamespace(**numpy.load(__file__ + ".npz"))
+"""
+
+
+def test_the_sample_resumes_a_killed_job_with_the_same_bits(tmp_path, monkeypatch):
+    # Importing scikit-learn would be half of each rank's work, so they get its digits from a stub.
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    (stub := tmp_path / "sklearn").mkdir()
+    (stub / "__init__.py").touch()
+    (stub / "datasets.py").write_text(LOAD_DIGITS)
+    np.savez(stub / "datasets.py.npz", data=digits.data, target=digits.target)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    killed = launch(2, "-m", "support.ranks.killed", tmp_path)
+    # The launcher interrupts the other rank, which must not be deaf to that while it waits.
+    assert killed.returncode != 0 and "Rank 0 of 2 ends the job" in killed.stdout, killed.stdout
+    sample = ROOT / "samples/train_data_parallel.py"
+    resumed = launch(2, sample, "--epochs", 4, "--checkpoint", tmp_path / "broken")
     assert resumed.returncode == 0 and "Resuming after epoch 2" in resumed.stdout, resumed.stdout
+    assert float(resumed.stdout.rpartition(": ")[2].strip("%\n")) > 90
     np.testing.assert_equal(*(static.load_program_state(tmp_path / name) for name in ("broken", "unbroken")))
 
 
 WITHOUT_MPI = """
-import sys
+import os, sys
 sys.modules["mpi4py"] = None
 import oarlock
 assert "oarlock.distributed" not in sys.modules and "oarlock.kernels.collectives" not in sys.modules
-from support.ranks import cases
-cases.trained("sgd_float64")
+from oarlock.kernels.collectives.launcher import launch
+from support.ranks import cases, faults
+cases.trained("updates_in_a_branch")
+
+os.environ.update(OMPI_COMM_WORLD_RANK="0", OMPI_COMM_WORLD_SIZE="2")
+launch.cache_clear()
+print(faults.error_of(oarlock.distributed.init_parallel_env))
+del sys.modules["mpi4py"]
+print(faults.error_of(oarlock.distributed.init_parallel_env))
 """
 
 
-def test_without_mpi4py_one_rank_trains_and_several_refuse_to():
-    subprocess.run([sys.executable, "-c", WITHOUT_MPI], env=environment(), check=True)
-    job = launch(2, "-c", WITHOUT_MPI)
-    assert job.returncode != 0 and "they need mpi4py to train together" in job.stdout, job.stdout
-
-
-def test_a_launcher_of_another_mpi_is_refused():
+def test_one_rank_needs_no_mpi4py_but_several_need_it_and_their_own_launcher():
     pytest.importorskip("mpi4py")
-    variables = environment(OMPI_COMM_WORLD_RANK="0", OMPI_COMM_WORLD_SIZE="2", UCX_TLS="self,sm")
-    script = "import oarlock; oarlock.distributed.init_parallel_env()"
     job = subprocess.run(
-        [sys.executable, "-c", script], env=variables, capture_output=True, text=True, timeout=120
+        [sys.executable, "-c", WITHOUT_MPI],
+        env=environment(UCX_TLS="self,sm"),
+        capture_output=True,
+        text=True,
+        timeout=120,
     )
-    assert job.returncode != 0 and "has started 2 ranks, but MPI sees 1" in job.stderr, job.stderr
+    assert job.returncode == 0, job.stderr
+    assert "they need mpi4py to train together" in job.stdout
+    assert "has started 2 ranks, but MPI sees 1" in job.stdout
+
+
+def test_the_timeout_is_paddles_variable(monkeypatch):
+    monkeypatch.delenv("PADDLE_PG_TIMEOUT", raising=False)
+    assert distributed.ParallelEnv().pg_timeout == 30 * 60 * 1000
+    for text, seconds in (("2500", 2.5), ("0", math.inf)):
+        monkeypatch.setenv("PADDLE_PG_TIMEOUT", text)
+        assert (distributed.ParallelEnv().pg_timeout, timeout_seconds()) == (int(text), seconds)
+    for text in ("", "-1", "1.5", "10s"):
+        monkeypatch.setenv("PADDLE_PG_TIMEOUT", text)
+        with pytest.raises(ValueError, match="PADDLE_PG_TIMEOUT must be a whole number of milliseconds"):
+            timeout_seconds()
 
 
 def test_one_rank_builds_the_plain_program():

@@ -24,9 +24,12 @@ print(json.dumps({name: each if type(each) is int else each.__doc__ for name, ea
 """
 
 
-def test_two_ranks_give_the_weights_of_one_process(tmp_path):
+def test_two_ranks_give_the_weights_of_one_process_and_name_a_stuck_one(tmp_path):
     job = launch(2, "-m", emulated_nccl.__name__, tmp_path)
-    assert job.returncode == 0, job.stdout
+    assert job.returncode != 0, job.stdout
+    raised, _, fatal = job.stdout.partition("ends the job: ")
+    assert raised.count("on gpu for rank 1:\n  rank 1: not there yet; the script is at") == 2, job.stdout
+    assert "on gpu for rank 1:\n  rank 1: not there yet; the device is busy" in fatal, job.stdout
     found = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(2)]
     for name in emulated_nccl.TRAINED:
         cases.assert_as_on_the_whole_batch(name, [each[name] for each in found])
@@ -42,7 +45,7 @@ def test_the_emulation_has_cupys_names_constants_and_parameters(tmp_path):
     assert emulated_nccl.CONSTANTS.items() <= real.items()
     assert {"NcclError", "get_unique_id", "groupStart", "groupEnd"} <= real.keys()
     ours = emulated_nccl.NcclCommunicator
-    for function in (ours, ours.allReduce, ours.broadcast):
+    for function in (ours, ours.abort, ours.allReduce, ours.broadcast):
         declared = re.search(r"\((.*?)\)", real[function.__name__])[1].split(", ")
-        required = [each.split()[-1] for each in declared if "=" not in each]
+        required = [each.split()[-1] for each in declared if each and "=" not in each]
         assert required == [*inspect.signature(function).parameters]

@@ -30,6 +30,7 @@ from support.ranks.cases import (
     strategy,
     trained,
 )
+from support.ranks.economy import share_work
 
 REDUCED = ("float32", "float64", "float16", "bfloat16", "int16", "int64", "uint8")
 # Parameters of `embedding("cpu")`: one on the host, one on the executor's place.
@@ -306,6 +307,7 @@ def resumable(folder, steps, load=None, seed=0):
 
 
 def main(folder):
+    share_work(folder)
     fleet.init(is_collective=True)
     found = {name: trained(name) for name in CASES}
     parts = {
