@@ -6,7 +6,9 @@ import faulthandler
 import math
 import multiprocessing
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
@@ -75,19 +77,37 @@ def current_job() -> Job:
 
 
 def _wait_for_all_ranks_to_start() -> Job:
-    """A timeout prints the stack, with this function's name in it, and exits. The launcher then ends the job.
-
-    MPI starts with the GIL held, so only faulthandler's timer can run. Nor can it say who is late.
-    """
-    if has_timeout := (seconds := max(timeout_seconds(), _SHORTEST_TIMER_SECONDS)) < _LONGEST_TIMER_SECONDS:
-        faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
-    try:
+    """A timeout prints the stack, so this name is its message. Without MPI nobody can say who is late."""
+    with _dying_after(max(timeout_seconds(), _SHORTEST_TIMER_SECONDS)):
         job = Job(_load_mpi())
         _share_host(job.mpi)
-    finally:
-        if has_timeout:
-            faulthandler.cancel_dump_traceback_later()
     return job
+
+
+@contextlib.contextmanager
+def _dying_after(seconds: float) -> Iterator[None]:
+    """MPI starts with the GIL held, so only timers that need no Python can end it.
+
+    The process dies of SIGALRM unless the script uses that, since MPICH's launcher ends the ranks on other
+    hosts only for a rank that a signal has killed.
+    """
+    with contextlib.ExitStack() as timers:
+        if seconds < _LONGEST_TIMER_SECONDS:
+            has_alarm = _is_alarm_free()
+            faulthandler.dump_traceback_later(seconds, exit=not has_alarm, file=_STANDARD_ERROR)
+            timers.callback(faulthandler.cancel_dump_traceback_later)
+            if has_alarm:
+                signal.alarm(math.ceil(seconds) + 1)
+                timers.callback(signal.alarm, 0)
+        yield
+
+
+def _is_alarm_free() -> bool:
+    return (
+        hasattr(signal, "alarm")
+        and signal.getsignal(signal.SIGALRM) is signal.SIG_DFL
+        and not signal.getitimer(signal.ITIMER_REAL)[0]
+    )
 
 
 def expect_job() -> None:

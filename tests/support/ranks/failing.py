@@ -22,6 +22,8 @@ if sys.argv[1] == "stuck before joining":
     # With MPI started, the timeout can be short without racing the launcher.
     MPI.COMM_WORLD.Barrier()
     os.environ["PADDLE_PG_TIMEOUT"], membership._SHORTEST_TIMER_SECONDS = "200", 0
+    # The rank then exits with a status. The soak has the other way, in which it dies of this signal.
+    signal.signal(signal.SIGALRM, print)
     time.sleep(1000 if fault else 0)
 paddle.enable_static()
 fleet.init(is_collective=True)
