@@ -97,6 +97,7 @@ def test_a_window_of_which_only_the_length_is_used_is_still_cut_short(run):
         assert run([oarlock.shape(last)[0]], x=np.ones(length, "float32"))[0] == [length - 8]
 
 
+@pytest.mark.arm
 def test_state_changes_once_if_a_window_is_cut_short_and_not_at_all_after_an_error():
     rows = static.create_global_var([10], 0.0, "float32", persistable=True, name="rows")
     end, probe = (static.data(name, [], "int64") for name in ("end", "probe"))
@@ -125,6 +126,7 @@ def test_a_state_that_is_fed_apart_from_its_sequence_is_trained_natively(run):
         assert (calls == 1) == (batch == rows)
 
 
+@pytest.mark.arm
 def test_a_small_solver_is_trained_natively(run):
     x = trainable("x", [None])
     (root,) = while_loop(lambda y: (y * y - x).abs().max() > 1e-12, lambda y: (y + x / y) / 2, [x + 1])

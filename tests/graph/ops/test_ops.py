@@ -75,6 +75,7 @@ def checks_the_formula(place, mode, **_):
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row()
+@pytest.mark.arm(cases=200)
 def test_values_with_known_sizes(executor, row):
     check_values(executor, row, row.cases, row.dtypes[0], unknown_sizes=False)
 
@@ -82,12 +83,14 @@ def test_values_with_known_sizes(executor, row):
 @pytest.mark.rotated(always=has_no_other_test)
 @pytest.mark.soak
 @each_row_and_dtype(needs_samples)
+@pytest.mark.arm(cases=60)
 def test_values_with_unknown_sizes(executor, row, dtype):
     check_values(executor, row, row.cases_for(dtype), dtype, unknown_sizes=True)
 
 
 @pytest.mark.rotated
 @each_row_and_dtype(lambda row, dtype: row.specials(dtype))
+@pytest.mark.arm(cases=120)
 def test_special_values(executor, row, dtype):
     check_values(executor, row, row.specials(dtype), dtype, unknown_sizes=True, special=True)
 
@@ -158,6 +161,7 @@ def test_gradients_with_known_sizes(executor, row):
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row(lambda row: row.order >= 1)
+@pytest.mark.arm(cases=14)
 def test_gradients_with_unknown_sizes(executor, row):
     check_gradients(executor, row, gradient_cases(row), "float32", unknown_sizes=True, order=1)
 

@@ -159,6 +159,7 @@ def test_attention(executor, scenario):
 
 
 @each_scenario
+@pytest.mark.arm(cases=2)
 def test_attention_on_each_cpu_target(cpu_target, thread_setting, scenario):
     oarlock.set_num_threads(3)
     scenario(static.Executor("cpu"))

@@ -72,6 +72,7 @@ def test_the_gradient_on_a_gpu(place, scenario):
 
 
 @each_scenario
+@pytest.mark.arm
 def test_the_gradient_on_each_cpu_target(cpu_target, thread_setting, scenario):
     oarlock.set_num_threads(3)
     scenario(static.Executor("cpu"))

@@ -87,6 +87,7 @@ def check(launched):
 
 
 @pytest.mark.parametrize(("case", "vectors"), list(zip(CASES, itertools.cycle(SHAPES))))
+@pytest.mark.arm(cases=2)
 def test_open_sizes(check, case, vectors):
     with vectors_like(vectors):
         check(case, [integers((n, case[0], *size)) for n, *size in [(2, 4, 3), (3, 21, 35), (0, 5, 8)]])
@@ -110,6 +111,7 @@ def test_a_long_transposed_stride(check):
 @pytest.mark.parametrize(
     ("size", "stride", "padding", "vectors"), [(3, 2, 1, "avx2"), (3, 1, 1, "avx512"), (2, 3, 1, "neon")]
 )
+@pytest.mark.arm
 def test_pooling_with_ties_infinities_and_nan(launched, size, stride, padding, vectors):
     x, grad = static.data("x", [None, 19, None, None]), static.data("grad", [None] * 4)
     x.stop_gradient = False

@@ -94,18 +94,21 @@ def operands(rows, depth, columns, signs):
 
 
 @pytest.mark.parametrize("signs", SIGNS, ids="-".join)
+@pytest.mark.arm(on_each=True)
 def test_odd_sizes(target, signs):
     small = [(1, 1, 65), (1, 7, 1), (5, 2, 33), (6, 3, 15), (6, 4, 65), (13, 7, 33), (3, 0, 5), (0, 4, 4)]
     feeds = [operands(*each, signs) for each in [*small, (7, 2051, 19), (101, 132, 259)]]
     check(call_integer_matmul, integer_matmul, feeds, known=False)
 
 
+@pytest.mark.arm(on_each=True)
 def test_weights_with_few_rows_and_many(target):
     for depth, columns, signs in ((2060, 147, ("uint8", "int8")), (33, 24, next(dealt_signs(target)))):
         feeds = [operands(rows, depth, columns, signs) for rows in (1, 2, 3, 4, 37)]
         check(call_integer_matmul, integer_matmul, feeds, weights=(1, 3), known=False)
 
 
+@pytest.mark.arm(on_each=True)
 def test_the_largest_sums_do_not_saturate_and_wrap_as_int32_does(target):
     for left, right, depth in ((255, -128, 1024), (255, 127, 1024), (255, -128, 70_000)):
         x, y = np.full((7, depth), left, np.uint8), np.full((depth, 3), right, np.int8)
@@ -114,6 +117,7 @@ def test_the_largest_sums_do_not_saturate_and_wrap_as_int32_does(target):
     check(call_integer_matmul, integer_matmul, [[x, y, *zeros]], weights=(1,))
 
 
+@pytest.mark.arm(on_each=True)
 def test_transposed_strided_and_batched_operands(target):
     def views(multiply):
         return lambda x, y, z: multiply(x.T[::2], y.T) + multiply(x.T[1::2], z[::-1, ::2])
@@ -125,6 +129,7 @@ def test_transposed_strided_and_batched_operands(target):
     check(call_integer_matmul, integer_matmul, [[any_bytes(each, "int8") for each in shapes]])
 
 
+@pytest.mark.arm(on_each=True)
 def test_an_epilogue_requantizes(target):
     def ours(*arguments):
         return oarlock.clip(call_integer_matmul(*arguments) // 4096 + 100, 0, 255).astype("uint8")
@@ -151,6 +156,7 @@ CONVOLUTIONS = [
 ]
 
 
+@pytest.mark.arm(on_each=True)
 def test_convolutions(target):
     for (image, filter, attributes), signs in zip(CONVOLUTIONS, dealt_signs(target), strict=False):
         shapes = zip((image, filter, (), filter[:1]), signs * 2, strict=True)
@@ -165,6 +171,7 @@ def test_convolutions(target):
         )
 
 
+@pytest.mark.arm(on_each=True)
 def test_depthwise_sums_are_exact_up_to_the_largest_window(target):
     for height, width in ((3, 86), (7, 37)):
         image, filter = (

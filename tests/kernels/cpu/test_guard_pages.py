@@ -82,12 +82,14 @@ def test_an_access_that_is_off_by_one_does_crash(monkeypatch, in_arena, elements
 
 
 @pytest.mark.parametrize("number", range(5))
+@pytest.mark.arm(cases=5)
 def test_random_graphs(guarded, number):
     check_graph(random_graph(number), static.Executor("cpu"))
 
 
 @pytest.mark.parametrize("is_fed", [False, True])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 3, 5), (13, 19, 61), (51, 515, 253)])
+@pytest.mark.arm(cases=2)
 def test_matmuls(check, rows, depth, columns, is_fed):
     check(oarlock.matmul, [rows, depth], [depth, columns], is_fed)
     check(lambda x, y: oarlock.matmul(x, y, True, True), [depth, rows], [columns, depth], is_fed)
@@ -108,6 +110,7 @@ def test_attention(guarded):
 
 @pytest.mark.parametrize("channels", [3, 19])
 @pytest.mark.parametrize("is_depthwise", [False, True])
+@pytest.mark.arm(cases=2)
 def test_convolutions(check, channels, is_depthwise):
     options = {"groups": channels if is_depthwise else 1, "data_format": "NHWC"}
     shapes = [2, 5, 13, channels], [channels, 1 if is_depthwise else channels, 3, 3]
@@ -117,6 +120,7 @@ def test_convolutions(check, channels, is_depthwise):
 
 
 @pytest.mark.parametrize("columns", [3, 37])
+@pytest.mark.arm(cases=2)
 def test_tails(check, columns):
     check(lambda x, y: x * y, [3, columns], [columns])
     check(lambda x, y: (x * y).sum(1), [3, columns], [columns])

@@ -44,6 +44,7 @@ MASKS = {
     [(FLOAT32, 8, 1), (FLOAT32, 4, 3), (FLOAT64, 2, 1), (INT16, 12, 1), (UINT8, 16, 1), (BOOL, 4, 1)],
     ids=str,
 )
+@pytest.mark.arm(cases=16)
 def test_only_the_lanes_of_the_mask_are_read_and_written(dtype, lanes, stride, kind, has_masks):
     mask_of, holds = MASKS[kind]
 

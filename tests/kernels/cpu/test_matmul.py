@@ -275,6 +275,7 @@ def test_matmul(executor, scenario):
 
 
 @each_scenario
+@pytest.mark.arm(cases=6)
 def test_matmul_on_each_cpu_target(cpu_target, scenario):
     scenario(static.Executor(oarlock.CPUPlace()))
 

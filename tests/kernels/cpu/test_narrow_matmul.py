@@ -134,6 +134,7 @@ def run(result, x, executor=None):
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.arm(cases=2)
 def test_integer_weights_are_exact_and_are_read_back_as_they_were(guarded, calls, form):
     wide, expected, arrays = narrow_weight(form)
     result, executor = static.data("x", [None, form.depth]) @ wide + 1, static.Executor("cpu")
@@ -161,6 +162,7 @@ def check_rounded_rows(calls, form):
 
 
 @pytest.mark.parametrize("form", ROUNDED_FORMS, ids=str)
+@pytest.mark.arm(cases=2)
 def test_rounded_rows_are_multiplied_as_integers(guarded, calls, form):
     check_rounded_rows(calls, form)
 
@@ -177,6 +179,7 @@ def test_a_transposed_weight_has_its_blocks_along_the_columns(guarded, calls, fo
 
 
 @pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.arm(cases=2)
 def test_the_largest_integer_products_do_not_overflow(cpu_target, calls, sign):
     wide, expected, _ = narrow_weight(Form(256, 16, block_size=256), np.full((256, 16), 15))
     result = apply("fake_quantize_blocks", static.data("x", [5, 256]), block_size=32) @ wide
@@ -187,6 +190,7 @@ def test_the_largest_integer_products_do_not_overflow(cpu_target, calls, sign):
 
 @pytest.mark.parametrize("rows", [1, 4, 20])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.arm(cases=2)
 def test_every_16_bit_float_is_widened_exactly(cpu_target, calls, dtype, rows):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)[None]
     result = static.data("x", [rows, 1]) @ weight("w", every)

@@ -1,6 +1,7 @@
 """The code for ARM, judged by its assembly, which any machine can generate. `make test-arm` runs it."""
 
 import itertools
+import os
 import platform
 import re
 
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 from oarlock.graph.dtypes import FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8
+from oarlock.kernels.cpu.codegen import jit
 from oarlock.kernels.cpu.codegen.builder import Function, Module
-from oarlock.kernels.cpu.codegen.target import _NEON, _NEON_DOT
+from oarlock.kernels.cpu.codegen.target import _NEON, _NEON_DOT, current_target
 from oarlock.kernels.cpu.library.matmul.steps import step_for
 from oarlock.kernels.cpu.library.matmul.tiles import UNROLLED, Tile, write_tiles
 from oarlock.kernels.cpu.runtime import workers
@@ -109,3 +111,16 @@ def test_a_worker_reads_its_task_and_fetches_its_code_only_after_it_has_won_it(m
     loads = re.findall(rf"\tld([rp])\t.*\[{mailbox}, #(\d+)\]", after)
     read = {int(offset) + each for kind, offset in loads for each in ((0, 8) if kind == "p" else (0,))}
     assert read >= {workers._LAUNCH, workers._BASES, workers._NUMBER, workers._SCRATCH}
+
+
+@pytest.mark.arm(on_each=True)
+@pytest.mark.skipif("QEMU_CPU" not in os.environ, reason="only `make test-arm` emulates a processor")
+def test_the_emulated_processor_is_recognized_and_its_own_llvm_generates_the_same_code():
+    from arm_sample import emulated_object_code
+
+    target = current_target()
+    expected = {"neoverse-n1": _NEON_DOT, "cortex-a72": _NEON}[os.environ["QEMU_CPU"]]
+    assert target == expected._replace(name="neon")
+    step = step_for(target, FLOAT32, FLOAT32, FLOAT32)
+    module = write_tiles(Tile(2, 1, 4, step, by_lane=True))
+    assert emulated_object_code(module, target) == jit.object_code(module, target)

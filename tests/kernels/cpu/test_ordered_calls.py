@@ -71,6 +71,7 @@ def test_long_tasks_run_in_pieces_on_any_number_of_threads(thread_setting, monke
     assert_all_equal(compiled(oarlock.CPUPlace(), results, x)(x), expected)
 
 
+@pytest.mark.arm
 def test_every_target_gives_the_same(cpu_target):
     def results(x):
         ordered = x.sort()

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -153,3 +154,25 @@ def test_a_child_that_narrows_its_affinity_starts_no_worker(run, monkeypatch):
 def test_choosing_a_count_loads_no_compiler():
     code = "import sys, oarlock; oarlock.set_num_threads(2); sys.exit('llvmlite' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.arm(on_each=True)
+def test_a_task_sees_what_other_threads_wrote_in_the_launch_before(thread_setting):
+    """A transpose reads every thread's rows, and two callers compete for the workers.
+
+    A missing barrier would show only on a processor that reorders memory.
+    """
+    oarlock.set_num_threads(4)
+    x = result = static.data("x", [512, 512])
+    for _ in range(4):
+        result = result.T + result.max(1)
+    executor, program = static.Executor("cpu"), static.default_main_program()
+
+    def check(seed):
+        values = expected = np.random.default_rng(seed).integers(100, size=x.shape).astype("float32")
+        for _ in range(4):
+            expected = expected.T + expected.max(1)
+        np.testing.assert_array_equal(executor.run(program, {"x": values}, [result])[0], expected)
+
+    with ThreadPoolExecutor(2) as callers:
+        list(callers.map(check, range(20)))

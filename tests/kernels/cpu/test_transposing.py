@@ -45,6 +45,7 @@ def check(request, thread_setting, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "int64"])
+@pytest.mark.arm(cases=2)
 def test_a_matrix_of_open_sizes(check, dtype):
     assert check(lambda x: [x.T], lambda x: [x.T], SIZES, dtype)
 

@@ -126,6 +126,7 @@ def cases(name, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", BOUNDS)
+@pytest.mark.arm(cases=6)
 def test_a_function_keeps_its_bound(cpu_target, name, dtype):
     operands, exact = cases(name, dtype)
     errors = errors_in_ulp(result := compute(name, operands), exact)
@@ -134,6 +135,7 @@ def test_a_function_keeps_its_bound(cpu_target, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.arm
 def test_whole_results_are_exact(cpu_target, dtype):
     """A `floor` or a cast may follow."""
 

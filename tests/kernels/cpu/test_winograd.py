@@ -152,6 +152,7 @@ def test_threads_and_pieces_share_the_work_and_repeat_their_bits(layer, thread_s
 
 
 @pytest.mark.parametrize("vectors", SHAPES)
+@pytest.mark.arm
 def test_each_width_of_vector_keeps_to_its_own_memory(vectors, thread_setting):
     oarlock.set_num_threads(3)
     with vectors_like(vectors), guard_pages():
