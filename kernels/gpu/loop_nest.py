@@ -4,6 +4,9 @@ A thread takes a few adjacent elements of the last axis, so accesses are coalesc
 An item is one such run of the kept axes, and a team of threads shares each item's reductions. Teams lie
 along the block's x if the last axis is reduced, and along its y if not. Indices are 64-bit throughout.
 
+A few long reductions are cut into *parts* along the grid's y. A pass that needs the totals of an earlier one
+cannot wait for the other parts inside a launch, so the kernel is then launched once for each pass.
+
 Every parameter is an int64. Known sizes and strides are written into the code, except the first size.
 """
 
@@ -34,9 +37,12 @@ class Parameter(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """`launches` has for each launch the arguments that follow those of the kernel's `parameters`."""
+
     grid: tuple[int, int]
     block: tuple[int, int]
     scratch_bytes: int
+    launches: Sequence[tuple[int, ...]]
 
 
 def power_of_two(count: int, most: int) -> int:
@@ -53,14 +59,14 @@ class NestKernel:
         self._last = len(nest.shape) - 1
         self._passes = nest.passes()
         self._reductions = [number for reductions, _ in self._passes for number in reductions]
-        self._can_split = len(self._passes) == 1 and bool(self._reductions)
         self._lanes = self._choose_lanes()
         # A reduction along the last axis adds its lanes into one total.
         self._totals = 1 if nest.reduced[-1] else self._lanes
         self._lines: list[str] = []
         self._depth = 1
         self._write(commits)
-        parameters = ", ".join(f"i64 {each.name}" for each in self.parameters)
+        names = [each.name for each in self.parameters] + ["pass"] * (len(self._passes) > 1)
+        parameters = ", ".join(f"i64 {name}" for name in names)
         head = f'extern "C" __global__ void __launch_bounds__({_THREADS}) {NAME}({parameters}) {{'
         self.source = "\n".join([head, *self._lines, "}\n"])
 
@@ -95,10 +101,12 @@ class NestKernel:
             across = power_of_two(items, _THREADS // team) if self._reductions else _THREADS // team
             block = (across, team)
         blocks, parts = -(-items // across), 1
-        if self._can_split:
+        if self._reductions:
             parts = max(1, min(ENOUGH_BLOCKS // blocks, steps // (team * _LEAST_STEPS_FOR_A_PART)))
         totals = len(self._reductions) * blocks * across * parts * self._totals
-        return Geometry((blocks, parts), block, totals * _LARGEST_ACCUMULATOR if parts > 1 else 0)
+        passes = [(number,) for number in range(len(self._passes) if parts > 1 else 1)]
+        launches: Sequence[tuple[int, ...]] = passes if len(self._passes) > 1 else [()]
+        return Geometry((blocks, parts), block, totals * _LARGEST_ACCUMULATOR if parts > 1 else 0, launches)
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -165,10 +173,8 @@ class NestKernel:
         self._line(f"const Team team = {{(int)threadIdx.{along}, (int)blockDim.{along}, {spacing}}};")
         self._line(f"__shared__ double shared[{_THREADS * self._totals * _LARGEST_ACCUMULATOR // 8}];")
         self._unravel("item", nest.axes(reduced=False))
-        for reductions, stores in self._passes:
-            self._write_pass(reductions, stores)
-        if self._can_split:
-            self._write_parts()
+        for number, (reductions, stores) in enumerate(self._passes):
+            self._write_pass(number, reductions, stores)
         with self._block("if (is_inside && team.member == 0)"):
             self._write_elements(
                 [], [each for each in nest.stores if not each.per_element], not nest.reduced[-1]
@@ -194,31 +200,37 @@ class NestKernel:
         instruction = self.nest.instructions[number]
         return accumulator(instruction.kind, self.nest.instructions[instruction.operands[0]].dtype)
 
-    def _write_pass(self, reductions: list[int], stores: list[Store]) -> None:
+    def _write_pass(self, pass_number: int, reductions: list[int], stores: list[Store]) -> None:
         for number in reductions:
             name, _, start = self._accumulator(number)
             self._line(f"{name} total{number}[] = {{{', '.join([f'{{{start}}}'] * self._totals)}}};")
+        # A launch returns after its own pass, so only one for the last pass gets that far.
+        is_last = pass_number == len(self._passes) - 1
+        is_own = "true" if is_last else f"pass == {pass_number}"
         first, end = "blockIdx.y * team.size + team.member", self._count(reduced=True)
-        with self._block(
-            f"for (i64 step = {first}; is_inside && step < {end}; step += gridDim.y * team.size)"
-        ):
-            self._unravel("step", self.nest.axes(reduced=True))
-            self._write_elements(reductions, stores, has_lanes=True)
-        for number in reductions:
-            self._line(f"merge_team(total{number}, team, shared);")
-
-    def _write_parts(self) -> None:
-        scratch, counters = (self._parameter(Parameter(kind, kind)) for kind in ("scratch", "counters"))
+        with self._block(f"if (gridDim.y == 1 || {is_own})"):
+            with self._block(
+                f"for (i64 step = {first}; is_inside && step < {end}; step += gridDim.y * team.size)"
+            ):
+                self._unravel("step", self.nest.axes(reduced=True))
+                self._write_elements(reductions, stores, has_lanes=True)
+            for number in reductions:
+                self._line(f"merge_team(total{number}, team, shared);")
         with self._block("if (gridDim.y > 1)"):
-            self._line(f"const i64 item_bytes = gridDim.y * {self._totals * _LARGEST_ACCUMULATOR};")
-            for index, number in enumerate(self._reductions):
-                address = f"{scratch} + (item * {len(self._reductions)} + {index}) * item_bytes"
-                self._line(f"auto parts{number} = ({self._accumulator(number)[0]}*)({address});")
-                self._line(f"leave_part(total{number}, team, parts{number});")
-            self._line(f"if (!is_last_part({counters})) return;")
-            for number in self._reductions:
-                start = self._accumulator(number)[2]
-                self._line(f"merge_parts(total{number}, {{{start}}}, team, parts{number}, shared);")
+            self._write_parts(reductions, is_own, is_last)
+
+    def _write_parts(self, reductions: list[int], is_own: str, is_last: bool) -> None:
+        scratch, counters = (self._parameter(Parameter(kind, kind)) for kind in ("scratch", "counters"))
+        self._line(f"const i64 item_bytes = gridDim.y * {self._totals * _LARGEST_ACCUMULATOR};")
+        for number in reductions:
+            position = f"item * {len(self._reductions)} + {self._reductions.index(number)}"
+            address = f"{scratch} + ({position}) * item_bytes"
+            self._line(f"auto parts{number} = ({self._accumulator(number)[0]}*)({address});")
+            self._line(f"if ({is_own}) leave_part(total{number}, team, parts{number});")
+        self._line(f"if ({f'!is_last_part({counters})' if is_last else is_own}) return;")
+        for number in reductions:
+            start = self._accumulator(number)[2]
+            self._line(f"merge_parts(total{number}, {{{start}}}, team, parts{number}, shared);")
 
     def _write_elements(self, reductions: list[int], stores: Sequence[Store], has_lanes: bool) -> None:
         """Loads, then computes lane by lane, then stores."""

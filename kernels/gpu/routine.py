@@ -421,7 +421,8 @@ def _nest_form(source: str, function: Any, geometry: Geometry, windows: int) -> 
     grid, block = (*geometry.grid, windows), geometry.block
 
     def run(stream: Any, *arguments: int) -> None:
-        function(grid, block, arguments, stream=stream)
+        for numbers in geometry.launches:
+            function(grid, block, arguments + numbers, stream=stream)
 
-    stages = Stages([Stage(source, grid, block, ())], geometry.scratch_bytes)
+    stages = Stages([Stage(source, grid, block, each) for each in geometry.launches], geometry.scratch_bytes)
     return _Form(run, geometry.scratch_bytes, stages=stages)

@@ -19,6 +19,7 @@ from support.emulated_gpu.emulated_cupy import (
     DEVICES,
     Devices,
     EmulatedCuPy,
+    Function,
     Module,
     Stream,
     synchronize_device,
@@ -201,3 +202,11 @@ def test_an_interrupt_while_addresses_are_sent_does_not_misdirect_the_next_run(e
             executor.run(feed={"x": fives})
     executor.run(feed={"x": ones})
     np.testing.assert_array_equal(tensor("total"), [2, 2, 2])
+
+
+def test_a_softmax_of_one_long_row_takes_many_blocks(executor, monkeypatch):
+    grids, launch = [], Function.__call__
+    monkeypatch.setattr(Function, "__call__", lambda *x, **more: grids.append(x[1]) or launch(*x, **more))
+    result = oarlock.nn.functional.softmax(static.data("x", [1, 2**16]))
+    (value,) = executor.run(feed={"x": np.ones((1, 2**16), "float32")}, fetch_list=[result])
+    assert (value == 2**-16).all() and min(grid[0] * grid[1] for grid in grids) == 8
