@@ -53,6 +53,8 @@ def pytest_generate_tests(metafunc):
     if "place" in metafunc.fixturenames and not _is_parametrized(metafunc, "place"):
         is_emulated = metafunc.definition.path.parent.name == "cuda_offline"
         names = ["emulated_gpu"] if is_emulated else _place_names(metafunc.config)
+        if "device" in metafunc.fixturenames and not _is_parametrized(metafunc, "device"):
+            names = list(dict.fromkeys("simulated" if name == "cpu" else name for name in names))
         metafunc.parametrize("place", names, indirect=True)
     if "cpu_target" in metafunc.fixturenames and not _is_parametrized(metafunc, "cpu_target"):
         from oarlock.kernels.cpu.codegen.target import runnable_targets
@@ -165,6 +167,12 @@ def place(request):
             if (count := device_count()) <= chosen.device_id:
                 pytest.skip(f"{chosen} needs an NVIDIA GPU and CuPy, and {count} usable devices were found")
         yield chosen
+
+
+@pytest.fixture
+def device(place):
+    """The simulated device stands in for the CPU, so its tests run everywhere, and on a GPU if asked."""
+    return oarlock.SimulatedPlace(0) if place.is_host else place
 
 
 @pytest.fixture(scope="session")

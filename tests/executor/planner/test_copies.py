@@ -12,12 +12,6 @@ X = np.arange(24, dtype="float32").reshape(4, 6)
 
 
 @pytest.fixture
-def device(place):
-    """The simulated device stands in for the CPU, so these tests run everywhere, and on a GPU if asked."""
-    return oarlock.SimulatedPlace(0) if place.is_host else place
-
-
-@pytest.fixture
 def executor(device, mode):
     return static.Executor(device, mode=mode)
 

@@ -125,8 +125,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(first, first + count // 2))
 
 
-def test_placement_never_changes_a_result(place, seed):
-    device = oarlock.SimulatedPlace(0) if place.is_host else place
+def test_placement_never_changes_a_result(device, seed):
     program = RandomProgram(seed)
     expected = history(program, seed, oarlock.CPUPlace(), "reference")
     for mode in ("reference", "compiled"):

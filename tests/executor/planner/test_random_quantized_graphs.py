@@ -112,6 +112,7 @@ class RandomProgram:
         return static.nn.cond(x.sum() > 0, lambda: x, lambda: -x), value if is_positive else -value
 
 
+@pytest.mark.rotated
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_random_quantized_program_gives_its_literal_result(executor, seed):
     program = RandomProgram(seed)

@@ -197,8 +197,7 @@ def test_a_bad_argument_is_refused_before_anything_runs(argument):
 
 
 @pytest.mark.parametrize(("fill", "round_trips"), [("naive_fill", 1), ("fill_constant", 0)])
-def test_the_shape_tensor_sample_shows_the_round_trip_and_then_none(place, mode, fill, round_trips):
-    device = oarlock.SimulatedPlace(0) if place.is_host else place
+def test_the_shape_tensor_sample_shows_the_round_trip_and_then_none(device, mode, fill, round_trips):
     profile, gradient = shape_tensor.profile(fill, device, mode, steps=5)
     np.testing.assert_array_equal(gradient.ravel(), np.repeat([-1, 1], gradient.size // 2))
     copies = {path: count for path, count in calls(profile).items() if "Memcpy" in path[-1]}
