@@ -197,7 +197,7 @@ def test_a_failed_loop_leaves_the_state_as_it_was(executor):
     while_loop(lambda i: i < limit, lambda i: (oarlock.assign(total + x[i], total), i + 1)[1], [zero()])
     executor.run(static.default_startup_program())
     with pytest.raises(IndexError, match="index 3 is out of range"):
-        executor.run(feed={"x": [1, 2, 3], "limit": 5})
+        executor.run(feed={"x": [1, 2, 3], "limit": 5}, fetch_list=[total])
     executor.run(feed={"x": [1, 2, 3], "limit": 2})
     assert state("total") == 3
 

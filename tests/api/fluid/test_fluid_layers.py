@@ -101,7 +101,7 @@ def test_sequences_that_do_not_fit(executor, call, message):
     result = call(layers.data("x", [2], lod_level=1))
     feed = {"x": fluid.create_lod_tensor(ROWS.astype("float32"), [LENGTHS])}
     with pytest.raises((ValueError, IndexError), match=message):
-        executor.run(feed=feed, fetch_list=[result], return_numpy=False)
+        np.array(executor.run(feed=feed, fetch_list=[result], return_numpy=False)[0])
 
 
 @pytest.mark.parametrize(

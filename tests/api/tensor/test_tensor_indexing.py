@@ -95,7 +95,7 @@ def test_a_bad_index_leaves_assigned_state_as_it_was(executor):
     executor.run(static.default_startup_program())
     executor.run(feed={"rows": np.array([2, 2])})
     with pytest.raises(IndexError, match="index 3 is out of range for an axis of size 3"):
-        executor.run(feed={"rows": np.array([0, 3])})
+        executor.run(feed={"rows": np.array([0, 3])}, fetch_list=[table])
     assert_equal([np.array(static.global_scope().find_var(table.name).get_tensor())], [[0, 0, 2]])
 
 

@@ -101,6 +101,7 @@ def test_a_bad_index_in_a_body_names_its_line_and_changes_no_state(place):
     executor.run(feed={"limit": 3})
     with pytest.raises(IndexError, match=r"(?s)4.*rows\[i\] = rows\[i\] \+ 1"):
         executor.run(feed={"limit": 9})
+        oarlock.DeviceContextPool.instance().get(place).wait()
     assert_array_equal(tensor("rows"), [1, 1, 1, 0])
 
 
