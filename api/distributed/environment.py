@@ -58,7 +58,7 @@ class ParallelEnv:
 
     @property
     def pg_timeout(self) -> int:
-        """How many milliseconds a collective may wait: `PADDLE_PG_TIMEOUT`, or 30 minutes. 0 is for ever."""
+        """How many milliseconds a collective may wait: `PADDLE_PG_TIMEOUT`. The default of 0 is for ever."""
         return timeout_milliseconds()
 
     # Paddle's older names. Its `local_rank` is the rank in the whole job.

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from oarlock.kernels.collectives.peers import Peers, Status, Verdict
 
-# The name, the unit and the default are Paddle's.
-_VARIABLE, _DEFAULT_MILLISECONDS = "PADDLE_PG_TIMEOUT", 1_800_000
+# The name and the unit are Paddle's.
+_VARIABLE = "PADDLE_PG_TIMEOUT"
 _POLL_SECONDS = 0.2
 # A roll call lasts as long as the timeout, within these bounds, unless every rank answers sooner.
 _SHORTEST_ROLL_CALL, _LONGEST_ROLL_CALL = 2.0, 10.0
@@ -25,9 +25,8 @@ _SILENT = "no answer; the process is frozen, or the network to it is down"
 
 
 def timeout_milliseconds() -> int:
-    """0 stands for no timeout."""
-    if (text := os.environ.get(_VARIABLE)) is None:
-        return _DEFAULT_MILLISECONDS
+    """0 stands for no timeout. That is the default, since any other would end some healthy jobs."""
+    text = os.environ.get(_VARIABLE, "0")
     if not text.strip().isdecimal():
         raise ValueError(f"{_VARIABLE} must be a whole number of milliseconds, or 0 for none, not {text!r}")
     return int(text)

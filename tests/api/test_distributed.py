@@ -137,7 +137,7 @@ def test_one_rank_needs_no_mpi4py_but_several_need_it_and_their_own_launcher():
 
 def test_the_timeout_is_paddles_variable(monkeypatch):
     monkeypatch.delenv("PADDLE_PG_TIMEOUT", raising=False)
-    assert distributed.ParallelEnv().pg_timeout == 30 * 60 * 1000
+    assert distributed.ParallelEnv().pg_timeout == 0
     for text, seconds in (("2500", 2.5), ("0", math.inf)):
         monkeypatch.setenv("PADDLE_PG_TIMEOUT", text)
         assert (distributed.ParallelEnv().pg_timeout, timeout_seconds()) == (int(text), seconds)
