@@ -10,6 +10,9 @@ import oarlock
 from oarlock import static
 
 
+@pytest.mark.skipif(
+    onnx.defs.onnx_opset_version() <= 24, reason="the evaluator of onnx 1.19 gives NaN for these masks"
+)
 @pytest.mark.parametrize("mask_dtype", ["bool", "float32"])
 def test_grouped_attention_with_a_cache_is_one_op(tmp_path, place, mask_dtype):
     shapes = {"q": ["b", 6, "s", 8], "k": ["b", 2, "s", 8], "v": ["b", 2, "s", 8], "mask": ["s", "t"]}
