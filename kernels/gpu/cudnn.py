@@ -64,6 +64,8 @@ _MOST_WORKSPACE_BYTES = 2**30
 _ALIGNED_IMAGES = 8
 # Below this many multiply-adds every algorithm takes about as long as its launch, so none is timed.
 _LEAST_TIMED = 2**26
+# A timing needs room for all three tensors, though a run may keep none of them in the arena.
+_MOST_TIMED_BYTES = 2**31
 # Another algorithm replaces cuDNN's suggestion only if it takes this fraction of the time, or less. Noise
 # would otherwise decide, and change the last bits from one process to the next.
 _CLEAR_GAIN = 0.9
@@ -194,7 +196,7 @@ class _Plan:
         choices = context.resource(_no_choices)
         if kind not in choices:
             lengths = [aligned(math.prod(shape) * call.result.dtype.itemsize) for shape in shapes]
-            seconds = self._time(context, lengths)
+            seconds = self._time(context, lengths) if sum(lengths) <= _MOST_TIMED_BYTES else {}
             if not seconds:
                 return suggested
             quickest = min(

@@ -142,7 +142,6 @@ def test_the_kernel_for_an_image_of_two_to_the_33_elements_fits_cudas_grid(place
     gpu, call = oarlock.DeviceContextPool.instance().get(place), same_convolution((1, 2**14, 2**13, 64))
     with pytest.raises(libraries.Unsupported):
         cudnn.CudnnConv(gpu, call, SizeValues({}))
-    (blocks, _), (across, _), _ = NestKernel(
-        fallbacks.convolution_nest(call, SizeValues({})), False
-    ).geometry(SizeValues({}))
+    geometry = NestKernel(fallbacks.convolution_nest(call, SizeValues({})), False).geometry(SizeValues({}))
+    blocks, across = geometry.grid[0], geometry.block[0]
     assert blocks < 2**31 and blocks * across * 4 == 2**33
