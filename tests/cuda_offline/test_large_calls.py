@@ -129,6 +129,7 @@ def same_convolution(images):
 
 def test_the_real_cudnn_takes_the_parts_of_a_batch_of_two_to_the_31_elements(place, monkeypatch):
     gpu, parts = oarlock.DeviceContextPool.instance().get(place), []
+    monkeypatch.setattr(cudnn, "_MOST_TIMED_BYTES", 0)
     monkeypatch.setattr(
         Emulation,
         "cudnnConvolution",
