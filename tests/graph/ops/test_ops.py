@@ -157,7 +157,7 @@ def test_gradients_with_known_sizes(executor, row):
     check_gradients(executor, row, gradient_cases(row), "float64", unknown_sizes=False, order=1)
 
 
-@pytest.mark.rotated
+@pytest.mark.rotated(always=lambda place, mode, **_: mode == "compiled" and has_kernels_of_its_own(place))
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row(lambda row: row.order >= 1)

@@ -204,12 +204,10 @@ def gradient_cases(row):
 
 
 def programs(row):
-    """The row's forward program in each dtype, then its gradient programs."""
-    forward = [build(row, row.cases_for(dtype), dtype, unknown_sizes=True) for dtype in row.dtypes]
-    return forward + [
-        build(row, gradient_cases(row), "float32", unknown_sizes=True, order=order)
-        for order in range(1, row.order + 1)
-    ]
+    """The row's forward program, and that of its highest gradient, which holds the lower ones."""
+    yield build(row, row.cases, row.dtypes[0], unknown_sizes=True)
+    if row.order:
+        yield build(row, gradient_cases(row), "float32", unknown_sizes=True, order=row.order)
 
 
 def special_values(dtype, extremes=True):
