@@ -86,6 +86,8 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(short_suite.left_out(items, config.rootpath / "tests"))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+    # A fork's cost grows with the process, so the files that fork hundreds of times come first.
+    items.sort(key=lambda item: item.path.name not in ("test_killed_saves.py", "test_process_seeds.py"))
     # The emulation stands in for GPU 0 until the session ends, so tests of a real GPU must come first.
     items.sort(key=lambda item: argument(item, "place") == "emulated_gpu")
 
