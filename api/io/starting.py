@@ -20,11 +20,13 @@ def default_start_method() -> str:
     """The method that the script has set. Otherwise it is fork on Linux, and the system's default elsewhere.
 
     Forking lets a script use workers with no `__main__` guard, and with a data set of any class. Any use of
-    `multiprocessing` sets the method to Python's default, so that one does not count as the script's choice.
+    `multiprocessing` sets the method to Python's default, and a child process has the method that started it.
+    So neither counts as the script's choice.
     """
     usual = multiprocessing.get_all_start_methods()[0]
     method = multiprocessing.get_start_method(allow_none=True) or usual
-    return "fork" if method == usual and sys.platform == "linux" else method
+    is_chosen = method != usual and multiprocessing.parent_process() is None
+    return "fork" if sys.platform == "linux" and not is_chosen else method
 
 
 def named_start_method(context: str | BaseContext | None) -> str | None:

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -127,6 +128,12 @@ def test_the_default_method(monkeypatch, system, usual, chosen, expected):
         patch.setattr(multiprocessing, "get_start_method", lambda allow_none: chosen)
         found = default_start_method()
     assert found == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not fork by default")
+def test_a_trainer_that_was_spawned_forks_its_workers():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(default_start_method).result(PATIENCE) == "fork"
 
 
 def test_an_unknown_method_is_refused():
