@@ -1,8 +1,8 @@
 """This rank's link to the others: MPI collectives that are checked, make progress, and cannot hang.
 
 MPI trusts every rank to issue the same collectives, and to stay. So each of ours begins with a header, in
-which the ranks compare what they are about to do, a rank that exits says how many it has joined, and every
-wait has a timeout.
+which the ranks compare what they are about to do, a rank that exits says how many it has joined, and the
+user can set a timeout for every wait.
 """
 
 import contextlib
