@@ -6,9 +6,6 @@ first values of one build.
 
 import itertools
 import weakref
-from typing import NamedTuple
-
-from oarlock.graph.errors import SourceLine
 
 _moments = itertools.count()
 
@@ -22,14 +19,6 @@ def now() -> int:
 awaited: "weakref.WeakValueDictionary[str, Initialization]" = weakref.WeakValueDictionary()
 
 
-class Change(NamedTuple):
-    """A call that changes a first value, such as `w.set_value(w / 2)`."""
-
-    # A digest of what it computes, which is the same in every program.
-    digest: bytes
-    source: SourceLine
-
-
 class Initialization:
     """The record of one variable's initializer."""
 
@@ -39,31 +28,35 @@ class Initialization:
         self.declared_at = now()
         # The scope tensors that it has initialized. If a tensor is erased, its successor counts as new.
         self.has_run_for: weakref.WeakSet[object] = weakref.WeakSet()
-        self._changes: list[Change] = []
-        # For each build of the model, by its variable's `identity`: how many of the changes are behind it.
-        self._passed: dict[object, int] = {}
+        # A digest for each call that has changed the first value, such as `w.set_value(w / 2)`.
+        self._changes: list[bytes] = []
+        # The builds of the model that have so far only repeated those changes, and how far each has got.
+        # A build is known by the `identity` of the variable that it has created.
+        self._repeating: dict[object, int] = {}
 
     def begin_build(self, build: object) -> None:
-        """The variable has been created again, so the calls that follow may repeat the recorded ones."""
-        self._passed.pop(build, None)
+        self._repeating[build] = 0
 
-    def skips(self, build: object, change: Change, is_awaited: bool) -> bool:
-        """Whether `build` only repeats what another build did. Each change excuses one call of each build.
+    def end_builds(self) -> None:
+        """Once the startup program has run, a call is no longer part of building the model."""
+        self._repeating.clear()
 
-        While the first value is awaited, a call from the same line is a repeat too, since its constants may
-        be random.
-        """
-        for position in range(self._passed.get(build, 0), len(self._changes)):
-            earlier = self._changes[position]
-            if earlier.digest == change.digest or (is_awaited and earlier.source == change.source):
-                self._passed[build] = position + 1
-                return True
-        return False
+    def is_repeating(self, build: object) -> bool:
+        return build in self._repeating
 
-    def record(self, build: object, change: Change) -> None:
+    def skips(self, build: object, change: bytes) -> bool:
+        """Whether `build` only repeats what another build did. Each change excuses one call of each build."""
+        position = self._repeating.get(build)
+        if position is None or change not in self._changes[position:]:
+            return False
+        self._repeating[build] = self._changes.index(change, position) + 1
+        return True
+
+    def record(self, build: object, change: bytes) -> None:
+        """It replaces the changes that `build` has not repeated, since it may have undone them."""
+        del self._changes[self._repeating.pop(build, len(self._changes)) :]
         self._changes.append(change)
-        self.supersede(build)
 
     def supersede(self, build: object) -> None:
         """`build` has given the variable a value that none of the recorded changes has been applied to."""
-        self._passed[build] = len(self._changes)
+        self._repeating.pop(build, None)

@@ -11,8 +11,6 @@ from oarlock.executor.runtime.executor import Executor
 from oarlock.executor.runtime.scope import Scope
 from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder
-from oarlock.graph.errors import user_line
-from oarlock.graph.initialization import Change
 from oarlock.graph.ops.random import RANDOM_STATE, next_key
 from oarlock.graph.places import HOST
 from oarlock.graph.program import Block, Operator, Program, Variable
@@ -35,13 +33,8 @@ def note_new_value(state: Variable) -> None:
     _set_at.setdefault(state.block, {})[state.name] = len(state.block.ops)
 
 
-def has_been_set(state: Variable) -> bool:
-    """Whether it has been given a value through this very variable, and not through another program's."""
-    return state.name in _set_at.get(state.block, {})
-
-
-def as_change(steps: Iterable[tuple[object, Mapping[str, object]]]) -> Change:
-    """The user's current call, which computes a first value in `steps`: each a label and its settings."""
+def digest_of(steps: Iterable[tuple[object, Mapping[str, object]]]) -> bytes:
+    """Identifies the computation of a first value. Each step is a label and its settings."""
     digest = hashlib.sha256()
     for label, settings in steps:
         digest.update(repr((label, settings)).encode())
@@ -49,18 +42,29 @@ def as_change(steps: Iterable[tuple[object, Mapping[str, object]]]) -> Change:
         for each in settings.values():
             if isinstance(each, np.ndarray):
                 digest.update(each.tobytes())
-    return Change(digest.digest(), user_line())
+    return digest.digest()
 
 
-def change_to(value: Variable, ops: Sequence[Operator]) -> Change:
-    """The change that sets state to `value`. Temporaries are numbered, since their names vary by program."""
+def change_to(value: Variable, ops: Sequence[Operator]) -> bytes:
+    """The digest of setting state to `value`. Temporaries are numbered, since their names vary by program."""
     numbers = {name: number for number, name in enumerate(name for op in ops for name in op.output_arg_names)}
 
     def label(each: Variable) -> int | str:
         return each.name if each.persistable else numbers[each.name]
 
     steps = [((op.type, [*map(label, op.input_variables)]), dict(op.attributes)) for op in ops]
-    return as_change([*steps, (label(value), {})])
+    return digest_of([*steps, (label(value), {})])
+
+
+def is_repeat(state: Variable, value: Variable, ops: Sequence[Operator], startup: Program) -> bool:
+    """Whether an earlier build of the model has set `state` to the same value, from the same sources."""
+    if (initialization := startup.initializations.get(state.name)) is None:
+        return False
+    for source in (value, *(each for op in ops for each in op.input_variables)):
+        record = startup.initializations.get(source.name)
+        if record and record is not initialization and not record.is_repeating(source.identity):
+            return False
+    return initialization.skips(state.identity, change_to(value, ops))
 
 
 def state_behind(variable: Variable, ops: Sequence[Operator]) -> dict[str, Variable]:

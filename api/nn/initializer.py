@@ -12,7 +12,7 @@ from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, DType
 from oarlock.graph.program import Variable
-from oarlock.nn.early_values import as_change, awaits, note_new_value
+from oarlock.nn.early_values import awaits, digest_of, note_new_value
 from oarlock.tensor.creation import full
 from oarlock.tensor.random import gaussian, uniform
 
@@ -50,15 +50,14 @@ class Initializer:
                 f"the current startup program does not initialize {param!r}; call an initializer on a "
                 "parameter, under the program_guard that it was made in"
             )
-        initialization, is_awaited = startup.initializations[own.name], awaits(own, startup, global_scope())
-        change = as_change([(type(self), vars(self))])
-        if initialization.skips(param.identity, change, is_awaited):
+        initialization, change = startup.initializations[own.name], digest_of([(type(self), vars(self))])
+        if initialization.skips(param.identity, change):
             note_new_value(param)
             return
         with builder.program_guard(startup):
             tensor.assign(self.values(tuple(own.shape), own.dtype), own)
-        if is_awaited:
-            initialization.record(param.identity, change)
+        initialization.record(param.identity, change)
+        if awaits(own, startup, global_scope()):
             note_new_value(param)
         else:
             # A model that is built again, for testing, must not lose the weights that it was trained to.

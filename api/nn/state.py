@@ -1,6 +1,6 @@
 """A layer's state: making buffers, copying parameters, and loading values into the scope."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ from oarlock.executor.runtime.scope import global_scope
 from oarlock.executor.runtime.startup import is_kept
 from oarlock.graph import builder, unique_name
 from oarlock.graph.places import HOST
-from oarlock.graph.program import Parameter, Variable
+from oarlock.graph.program import Operator, Parameter, Variable
 from oarlock.kernels.aligned_memory import on_cache_line
-from oarlock.nn.early_values import awaits, ops_behind, recompute
+from oarlock.nn.early_values import awaits, change_to, is_repeat, ops_behind, recompute
 from oarlock.nn.initializer import Constant
 from oarlock.nn.parameters import create_global_var, new_parameter
 from oarlock.tensor.creation import assign
@@ -25,21 +25,27 @@ def new_buffer(owner: str, tensor: Tensor) -> Variable:
         return variable
     ops = ops_behind(variable, "the startup program fills a buffer")
     name = unique_name.generate(f"{owner}.buffer")
-    startup = builder.default_startup_program()
-    # If the model is being built again, the first build's value stands: its sources may have changed since.
-    is_new = name not in startup.initializations
     buffer = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
-    if is_new:
-        with builder.program_guard(startup):
-            assign(recompute(variable, ops), buffer).is_buffer = True
+    _fill(buffer, variable, ops)
     return buffer
+
+
+def _fill(state: Variable, value: Variable, ops: Sequence[Operator]) -> bool:
+    """Makes `value` the first value of `state`. Returns False if an earlier build has done so already."""
+    startup = builder.default_startup_program()
+    if is_repeat(state, value, ops, startup):
+        return False
+    with builder.program_guard(startup):
+        assign(recompute(value, ops), state).is_buffer = not isinstance(state, Parameter)
+    if initialization := startup.initializations.get(state.name):
+        initialization.record(state.identity, change_to(value, ops))
+    return True
 
 
 def copy_state(variable: Variable) -> Variable:
     """New state, which the startup program fills from `variable`, as is done now if that has a value."""
     name = unique_name.generate(f"{variable.name}_deepcopy")
     startup, scope = builder.default_startup_program(), global_scope()
-    is_new = name not in startup.initializations
     clone: Variable
     if isinstance(variable, Parameter):
         clone = new_parameter(name, variable.shape, variable.dtype, name, default_initializer=Constant())
@@ -49,10 +55,8 @@ def copy_state(variable: Variable) -> Variable:
     else:
         clone = create_global_var(variable.shape, 0, variable.dtype, persistable=True, name=name)
     # A model that is built again, on this startup program or another, must not overwrite its trained copy.
-    if not is_new:
+    if not _fill(clone, variable, []):
         return clone
-    with builder.program_guard(startup):
-        assign(variable, clone).is_buffer = not isinstance(clone, Parameter)
     is_from_earlier_build = awaits(variable, startup, scope) and scope.held(clone.name) is not None
     if (original := scope.held(variable.name)) is not None and not is_from_earlier_build:
         # The startup program keeps the copy if it keeps the original. Otherwise it makes the two equal anew.

@@ -1,5 +1,6 @@
 """The methods by which a program or a variable reads and writes its state in a scope, or a constant."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from oarlock.nn.early_values import (
     change_to,
     constant_value,
     evaluate,
-    has_been_set,
+    is_repeat,
     note_new_value,
     ops_behind,
     recompute,
@@ -50,16 +51,20 @@ def _computed(variable: Variable, value: Variable, scope: Scope) -> Array | None
     """The array to set at once, or None if that is left to the startup program or has been done before."""
     ops, startup = ops_behind(value, "set_value takes no feed"), builder.default_startup_program()
     sources, initialization = state_behind(value, ops), startup.initializations.get(variable.name)
-    change, is_awaited = change_to(value, ops), awaits(variable, startup, scope)
-    if initialization is not None and initialization.skips(variable.identity, change, is_awaited):
+    is_awaited = awaits(variable, startup, scope)
+    if is_repeat(variable, value, ops, startup):
+        if not is_awaited:
+            warnings.warn(
+                f"{variable.name!r} keeps its value, since this call repeats one by which an earlier build "
+                "of the model made its first value; to change it, call set_value again or pass an array",
+                stacklevel=3,
+            )
         return None
     missing = [name for name, each in sources.items() if awaits(each, startup, scope)]
     if initialization is not None and is_awaited:
         with builder.program_guard(startup):
             assign(recompute(value, ops), startup.global_block().var(variable.name))
-        # Another build will set such a source again, perhaps to other numbers, and must then read it again.
-        if missing or not any(map(has_been_set, sources.values())):
-            initialization.record(variable.identity, change)
+        initialization.record(variable.identity, change_to(value, ops))
         # State that has its value is read at once as well, since it may change before the startup run.
         if missing or not sources:
             return None

@@ -34,6 +34,7 @@ def record_run(startup: Program, scope: Scope) -> None:
     for name, initialization in startup.initializations.items():
         if awaited.get(name) is initialization:
             awaited.pop(name, None)
+        initialization.end_builds()
         if (tensor := scope.held(name)) is not None:
             initialization.has_run_for.add(tensor)
 

@@ -9,7 +9,7 @@ import oarlock
 from oarlock import nn, static
 from oarlock.nn import initializer
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.* this call repeats one")
 
 
 def start():
@@ -138,11 +138,66 @@ def test_calls_after_the_builds_act_every_time():
     assert values(pairs[0]) == [0.25, 1]
 
 
-def test_constants_that_differ_between_builds_apply_once():
-    draws = iter([3.0, 5.0])
-    pairs = [build(lambda w, b: w.set_value(w * next(draws))) for _ in range(2)]
+def copy_weight(w, b):
+    b.set_value(w)
+
+
+def initialize_with(number):
+    return lambda w, b: initializer.Constant(number)(w)
+
+
+def fill_with(number):
+    return lambda w, b: w.set_value(oarlock.to_tensor(np.float32([number])))
+
+
+@pytest.mark.parametrize("adjusting", [initialize_with, fill_with])
+def test_each_experiment_of_a_sweep_gets_its_own_first_value(adjusting):
+    for number in (6, 7, 6):
+        with static.scope_guard(static.Scope()):
+            w, _ = build(adjusting(number))
+            start()
+            assert values([w]) == [number]
+
+
+@pytest.mark.parametrize(
+    "load", [fill_with(5), initialize_with(5), lambda w, b: w.set_value(np.float32([5]))]
+)
+def test_a_copy_follows_a_weight_that_only_the_second_build_loads(load):
+    build(copy_weight)
+    pair = build(nothing)
+    load(*pair)
+    copy_weight(*pair)
     start()
-    assert values(pairs[0]) == [24, 1]
+    assert values(pair) == [5, 5]
+
+
+def test_a_call_after_the_startup_run_is_no_part_of_a_build():
+    _, (w, b) = build(copy_weight), build(nothing)
+    start()
+    static.global_scope().find_var(w.name).get_tensor().set(np.float32([100]), oarlock.CPUPlace())
+    copy_weight(w, b)
+    assert values([b]) == [100]
+
+
+def test_a_skipped_call_that_would_act_at_once_warns():
+    build(halve)
+    start()
+    with pytest.warns(UserWarning, match="keeps its value"):
+        pair = build(halve)
+    assert values(pair) == [4, 1]
+    halve(*pair)
+    assert values(pair) == [2, 1]
+
+
+def test_buffers_and_deep_copies_follow_a_build_that_differs():
+    for number in (3, 5):
+        with static.program_guard(static.Program()), oarlock.utils.unique_name.guard():
+            layer = nn.Linear(1, 1)
+            layer.weight.set_value(np.float32([[number]]))
+            twin = copy.deepcopy(layer)
+            layer.register_buffer("scale", oarlock.to_tensor(np.float32([number])))
+    start()
+    assert values([layer.weight, twin.weight, layer.scale]) == [5, 5, 5]
 
 
 def test_a_copy_follows_an_array_that_each_build_sets():
