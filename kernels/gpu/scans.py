@@ -24,10 +24,10 @@ _LAYOUT = ("lines", "length", "columns", "team_size", "spacing", "part_length")
 
 def scan_stages(context: GPUContext, call: Scan, size: SizeValues) -> Stages:
     factors = "elements" if call.factors is None else "factors"
-    accumulator = _accumulator(call.kind, call.elements.dtype)
+    accumulator, c_type = _accumulator(call.kind, call.elements.dtype), C_TYPES[call.elements.dtype]
     statement = (
         f"scans::scan(layout, elements, {factors}, result, scratch, reverse, exclusive, "
-        f"[](auto element, auto factor, i64 step) {{ return {accumulator}; }});"
+        f"[]({c_type} element, {c_type} factor, i64 step) {{ return {accumulator}; }});"
     )
     options = {"reverse": int(call.reverse), "exclusive": int(call.exclusive)}
     return _stages(call, statement, options, *size.of(call.elements.shape))
