@@ -4,6 +4,9 @@
 // tile at a time. It owns queries and walks through keys, except for the gradients of the keys and the values.
 // Nothing is added atomically, so every run gives the same bits. A head that is wider than a tile is cut into
 // *chunks* of columns: the dot products take them in turn, and each chunk of the result has its own block.
+//
+// Throughout, `top` is the block's first own row, `start` is the first row of a tile of the others, and `of_x`
+// is the gradient of x. Every thread must reach each barrier, even in a warp whose rows lie past the end.
 #ifndef ATTENTION_CUH
 #define ATTENTION_CUH
 
@@ -16,8 +19,9 @@ constexpr float UNDERFLOWING = -128;
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xFF800000); }
 
-// The softmax of a row, or of a part of it. A weight is `exp(score - peak) / total`. In the gradient, `mean`
-// is the sum of the weights times their own gradients.
+// The softmax of a row, or of a part of it. A weight is `exp(score - peak) / total`. The peak is never -inf,
+// so that a score of -inf gets the weight 0 and not NaN. Only the gradient uses `reciprocal`, which is that of
+// `total`, and `mean`, which is the sum of the weights times their own gradients.
 struct alignas(16) RowSummary {
     float peak = LOWEST_FLOAT, total = 0, mean = 0, reciprocal = 0;
 };
@@ -41,9 +45,9 @@ template <class Form> struct Attention {
     Matrix<float> mask;
     Matrix<bool> visible;
     float scale, divisor, fill, dropout_scale;
-    // The dropout's key, the number of the first weight, and the step to that of the next query.
+    // Dropout hashes its `seed` with a weight's number: `first_number + query * number_stride + key`.
     i64 seed, first_number, number_stride;
-    // What `survey` leaves for this member.
+    // One for each block of `survey`: whether it met an element that is huge or not finite.
     bool* flags;
     i64 flag_count;
 
@@ -65,17 +69,20 @@ template <class Form> struct Attention {
 
     __device__ float dropped(float x, bool is_kept) const { return !Form::DROPS ? x : is_kept ? x * dropout_scale : 0; }
 
-    // A causal mask hides whole tiles, but they can be left out only if all operands are moderate: a weight of
-    // 0 times an infinite value is NaN. Each block of this kernel checks a share of the rows.
+    // A causal mask hides whole tiles. Leaving them out would change the result if an operand were huge or not
+    // finite, since a weight of 0 times an infinity is NaN. So an earlier launch runs this to look for such
+    // elements, and each of its blocks checks a share of the rows.
     __device__ void survey(int share) const {
         bool is_extreme = false;
         auto check = [&](const Operand& matrix) {
             constexpr int RUN = 16 / sizeof(*matrix.first);
             for (i64 row = share * 16 + threadIdx.x / 8; row < matrix.rows; row += flag_count * 16)
                 for (i64 column = threadIdx.x % 8 * RUN; column < matrix.columns; column += 8 * RUN) {
-                    auto run = load<RUN>(&matrix.at(row, column), matrix.column_stride, clamped(matrix.columns - column, RUN));
+                    const int count = clamped(matrix.columns - column, RUN);
+                    auto run = load<RUN>(&matrix.at(row, column), matrix.column_stride, count);
 #pragma unroll
-                    for (int index = 0; index < RUN; ++index) is_extreme |= !(fabsf(Type::widen(run[index])) < MODERATE_ELEMENT);
+                    for (int index = 0; index < RUN; ++index)
+                        is_extreme |= !(fabsf(Type::widen(run[index])) < MODERATE_ELEMENT);
                 }
         };
         check(value);
@@ -85,16 +92,21 @@ template <class Form> struct Attention {
     }
 
     // Whether the block may leave out hidden tiles, given whether this thread's rows give them any weight.
+    // It is a barrier.
     __device__ bool may_skip(bool has_weight) const {
         return !__syncthreads_or(has_weight || (threadIdx.x < flag_count && flags[threadIdx.x]));
     }
 
+    // A hidden key has the score `fill`, and so has some weight unless that is far below the row's peak.
     __device__ bool weighs_hidden(const RowSummary& row) const { return !(fill - row.peak < UNDERFLOWING); }
 
     // The dot products of the block's own rows with a tile of the others: of queries with keys, and in the
-    // gradient those of `grad` with values. It leaves `chunk` of the other rows in shared memory.
+    // gradient those of `grad` with values. Afterwards `tiles().other` holds the columns of chunk number `chunk`,
+    // which takes one more step if there are several. With only one, the own rows are copied only if `is_first`.
     template <bool OWNS_KEYS>
-    __device__ __forceinline__ void multiply(Scores& dots, Scores& of_weights, i64 top, i64 start, bool is_first, i64 chunk) const {
+    __device__ __forceinline__ void multiply(
+        Scores& dots, Scores& of_weights, i64 top, i64 start, bool is_first, i64 chunk
+    ) const {
         const Operand &own = OWNS_KEYS ? key : query, &second_own = OWNS_KEYS ? value : grad;
         const Operand &other = OWNS_KEYS ? query : key, &second_other = OWNS_KEYS ? grad : value;
         const i64 widest = key.columns > value.columns ? key.columns : value.columns;
@@ -116,8 +128,9 @@ template <class Form> struct Attention {
         }
     }
 
-    // Turns a warp's dot products into scores. Those past the last query or key become -inf. The result has a
-    // bit for each of the thread's scores that does not depend on its dot product.
+    // Turns a warp's dot products into scores. Here `top` is the warp's first row. Hidden scores become `fill`,
+    // and those past the last query or key -inf. The result has a bit set for each of the thread's scores that
+    // was replaced in either way, since no gradient passes through those.
     template <bool OWNS_KEYS> __device__ __forceinline__ unsigned score(Scores& dots, i64 top, i64 start) const {
         constexpr int QUERIES = OWNS_KEYS ? OTHER_ROWS : 16, KEYS = OWNS_KEYS ? 16 : OTHER_ROWS;
         const i64 first_query = OWNS_KEYS ? start : top, first_key = OWNS_KEYS ? top : start;
@@ -126,7 +139,8 @@ template <class Form> struct Attention {
         const int lead = Form::IS_CAUSAL ? clamped(first_query - first_key + QUERIES, QUERIES + KEYS) - QUERIES : KEYS;
         dots.each([&](float& x, int, int, int) { x = scaled(x); });
         unsigned hidden = 0;
-        if (!Form::HAS_MASK && !Form::HAS_VISIBLE && queries == QUERIES && keys == KEYS && lead >= KEYS - 1) return hidden;
+        const bool is_whole = queries == QUERIES && keys == KEYS && lead >= KEYS - 1;
+        if (is_whole && !Form::HAS_MASK && !Form::HAS_VISIBLE) return hidden;
         const float* masks = mask.first + first_query * mask.row_stride + first_key;
         const bool* seen = visible.first + first_query * visible.row_stride + first_key;
         dots.each([&](float& x, int half, int other, int index) {
@@ -141,7 +155,9 @@ template <class Form> struct Attention {
         return hidden;
     }
 
-    // Turns scores into weights, not yet divided by their total. `factors` bring earlier ones to the new peaks.
+    // One step of an online softmax. It turns scores into weights, which are not yet divided by their total. A
+    // row's peak may rise, so the caller must multiply its sums over earlier tiles by that row's factor. Each of
+    // the four lanes that hold a row keeps its own share of the total, until `row_total` adds them.
     __device__ __forceinline__ void weigh(Scores& scores, RowSummary (&rows)[2], float (&factors)[2]) const {
         float peaks[] = {rows[0].peak, rows[1].peak};
         scores.each([&](float& x, int half, int, int) { peaks[half] = fmaxf(peaks[half], x); });
@@ -158,7 +174,8 @@ template <class Form> struct Attention {
     __device__ bool can_stop(const RowSummary (&rows)[2], i64 top, i64 start) const {
         if (!Form::IS_CAUSAL || start < top + OWN_ROWS) return false;
         const i64 left = query.rows - top - warp_top();
-        return may_skip((Scores::row(0) < left && weighs_hidden(rows[0])) || (Scores::row(1) < left && weighs_hidden(rows[1])));
+        auto has_weight = [&](int half) { return Scores::row(half) < left && weighs_hidden(rows[half]); };
+        return may_skip(has_weight(0) || has_weight(1));
     }
 
     // An element of the result. The weights in `sum` were multiplied by `unit`, so that it cannot overflow.
@@ -167,8 +184,8 @@ template <class Form> struct Attention {
         return dropped(sum / (total * unit), true);
     }
 
-    // Attends to the keys from `start` to `end`. If those are only a part, `parts` takes the rows' summaries,
-    // and `result` their sums.
+    // Attends to the keys from `start` to `end`. If other blocks have the rest of the keys, `parts` is not null.
+    // It then takes the rows' summaries, and `result` takes sums that `merge` has yet to combine and normalize.
     template <class Result>
     __device__ void attend(const Matrix<typename Result::Stored>& result, i64 top, i64 chunk, i64 start, i64 end,
                            float unit, RowSummary* parts) const {
@@ -199,7 +216,8 @@ template <class Form> struct Attention {
         sums.template write<Result>(result, own_top, chunk * CHUNK);
     }
 
-    // An element of the result, from those of `count` parts. Their summaries and sums are a member's apart.
+    // An element of the result, from what `attend` left for `count` parts of the keys. The pointers lead to the
+    // element's summary and sum in the first part. Each part has a summary and a row of sums for every query.
     __device__ float merge(const RowSummary* parts, const float* sums, int count, float unit) const {
         float peak = LOWEST_FLOAT, total = 0, sum = 0;
         for (int part = 0; part < count; ++part) peak = fmaxf(peak, parts[part * query.rows].peak);
@@ -214,7 +232,9 @@ template <class Form> struct Attention {
     // The queries' gradient. A first walk through the keys makes the rows' summaries, which the next kernel
     // needs too, and a second one uses them.
     template <class Result>
-    __device__ void query_gradient(const Matrix<typename Result::Stored>& result, i64 top, i64 chunk, RowSummary* summaries) const {
+    __device__ void query_gradient(
+        const Matrix<typename Result::Stored>& result, i64 top, i64 chunk, RowSummary* summaries
+    ) const {
         const i64 own_top = top + warp_top();
         RowSummary rows[2];
         i64 end = 0;
@@ -235,7 +255,8 @@ template <class Form> struct Attention {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             RowSummary& row = rows[half];
-            row.total = row_total(row.total), row.mean = row_total(row.mean) / row.total, row.reciprocal = 1 / row.total;
+            row.total = row_total(row.total);
+            row.mean = row_total(row.mean) / row.total, row.reciprocal = 1 / row.total;
             const i64 number = own_top + Scores::row(half);
             if (number < query.rows && chunk == 0 && threadIdx.x % 4 == 0) summaries[number] = row;
         }
@@ -246,7 +267,8 @@ template <class Form> struct Attention {
             if (own_top >= query.rows) continue;
             const unsigned hidden = score<false>(scores, own_top, start);
             scores.each([&](float& x, int half, int column, int index) {
-                const float of_weight = dropped(of_weights[index], is_kept(own_top + Scores::row(half), start + column));
+                const bool kept = is_kept(own_top + Scores::row(half), start + column);
+                const float of_weight = dropped(of_weights[index], kept);
                 x = hidden >> index & 1 ? 0 : of_dot(weight_of(x, rows[half]), of_weight, rows[half]);
             });
             add_weighted_rows(sums, scores, tiles().other[0]);
@@ -254,18 +276,24 @@ template <class Form> struct Attention {
         sums.template write<Result>(result, own_top, chunk * CHUNK);
     }
 
-    static __device__ float weight_of(float score, const RowSummary& row) { return exponential(score - row.peak) * row.reciprocal; }
+    static __device__ float weight_of(float score, const RowSummary& row) {
+        return exponential(score - row.peak) * row.reciprocal;
+    }
 
     __device__ float of_dot(float weight, float of_weight, const RowSummary& row) const {
         return scaled(weight * (of_weight - row.mean));
     }
 
+    // The block owns keys and walks through the queries, whose `summaries` are from `query_gradient`.
     template <class Result>
-    __device__ void key_and_value_gradients(const Matrix<typename Result::Stored>& of_key, const Matrix<typename Result::Stored>& of_value,
-                                            i64 top, i64 chunk, const RowSummary* summaries) const {
+    __device__ void key_and_value_gradients(
+        const Matrix<typename Result::Stored>& of_key, const Matrix<typename Result::Stored>& of_value, i64 top,
+        i64 chunk, const RowSummary* summaries
+    ) const {
         const i64 own_top = top + warp_top();
         i64 first = 0;
         if (Form::IS_CAUSAL) {
+            // The queries before `top` see none of these keys. One whose weights are NaN still reaches them.
             bool has_weight = false;
             for (i64 row = threadIdx.x; row < top && row < query.rows; row += ATTENTION_THREADS)
                 has_weight |= weighs_hidden(summaries[row]) || !(summaries[row].total > 0);
@@ -273,8 +301,9 @@ template <class Form> struct Attention {
         }
         Sums key_sums, value_sums;
         for (i64 start = first; start < query.rows; start += OTHER_ROWS) {
-            // The barriers in `multiply` come between this write and the reads below.
-            const RowSummary mine = threadIdx.x < clamped(query.rows - start, OTHER_ROWS) ? summaries[start + threadIdx.x] : RowSummary();
+            const int queries = clamped(query.rows - start, OTHER_ROWS);
+            const RowSummary mine = threadIdx.x < queries ? summaries[start + threadIdx.x] : RowSummary();
+            // This barrier ends the reads of the last tile's summaries. Those in `multiply` publish the new ones.
             __syncthreads();
             if (threadIdx.x < OTHER_ROWS) tiles().summaries[threadIdx.x] = mine;
             Scores weights, of_dots;

@@ -204,7 +204,8 @@ class NestKernel:
         for number in reductions:
             name, _, start = self._accumulator(number)
             self._line(f"{name} total{number}[] = {{{', '.join([f'{{{start}}}'] * self._totals)}}};")
-        # A launch returns after its own pass, so only one for the last pass gets that far.
+        # With parts, a launch takes the totals of earlier passes from scratch memory, and returns after its
+        # own pass. So a launch that reaches the last pass is the one for that pass.
         is_last = pass_number == len(self._passes) - 1
         is_own = "true" if is_last else f"pass == {pass_number}"
         first, end = "blockIdx.y * team.size + team.member", self._count(reduced=True)

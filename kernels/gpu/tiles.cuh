@@ -40,7 +40,8 @@ __device__ inline void finish_copies() {
 #endif
 }
 
-// Four 8 x 8 matrices, one for each word. Lane 8m + r gives the address of row r of matrix m.
+// A warp loads four 8 x 8 matrices from shared memory. Lane 8m + r gives the address of row r of matrix m. Lane
+// 4r + c gets, in word m, elements 2c and 2c + 1 of that row, or of column r if it `TRANSPOSES`.
 template <bool TRANSPOSES> __device__ inline void load_matrices(unsigned (&words)[4], const bits16* row) {
     const unsigned address = __cvta_generic_to_shared(row);
     if constexpr (TRANSPOSES)
@@ -51,7 +52,9 @@ template <bool TRANSPOSES> __device__ inline void load_matrices(unsigned (&words
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
 }
 
-// Adds the product of a 16 x 16 and a 16 x 8 matrix to `sums`.
+// A warp adds the product of a 16 x 16 and a 16 x 8 matrix to `sums`, which are laid out as in a `WarpTile`.
+// `left` has the quarters in the order of `load_square`. `top` and `bottom` are the second matrix's halves,
+// each transposed.
 template <bool IS_BFLOAT16>
 __device__ inline void multiply_matrices(float (&sums)[4], const unsigned (&left)[4], unsigned top, unsigned bottom) {
 #define MMA(TYPE)                                                                                              \
@@ -64,6 +67,7 @@ __device__ inline void multiply_matrices(float (&sums)[4], const unsigned (&left
 #undef MMA
 }
 
+// The instruction takes the word's high half first.
 template <bool IS_BFLOAT16> __device__ inline unsigned round_pair(float low, float high) {
     unsigned pair;
     if constexpr (IS_BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -78,8 +82,8 @@ template <class T> struct Matrix {
     __device__ T& at(i64 row, i64 column) const { return first[row * row_stride + column * column_stride]; }
 };
 
-// `left`, if it lies between 0 and `most`.
-__device__ inline int clamped(i64 left, int most) { return left < 0 ? 0 : left < most ? left : most; }
+// The number from 0 to `most` that is nearest to `count`.
+__device__ inline int clamped(i64 count, int most) { return count < 0 ? 0 : count < most ? count : most; }
 
 // 16 rows of float32, spread over a warp's registers. Each group of four lanes holds two rows, 8 apart, and
 // each lane two adjacent elements of every 8 columns of those.
@@ -88,7 +92,7 @@ template <int COLUMNS> struct WarpTile {
 
     static __device__ int row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
 
-    // Calls `visit(element, half, column, index)` for each element of the thread. `half` tells its rows apart.
+    // Calls `visit(element, half, column, index)` for each element of the thread. It lies in `row(half)`.
     template <class Visit> __device__ __forceinline__ void each(Visit visit) {
 #pragma unroll
         for (int index = 0; index < COLUMNS / 2; ++index)
@@ -109,6 +113,7 @@ template <int COLUMNS> struct WarpTile {
     }
 };
 
+// These two combine the values of the four lanes that hold one row of a `WarpTile`.
 __device__ inline float row_maximum(float x) {
     x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 1));
     return fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
@@ -127,16 +132,18 @@ template <class Type, int ROWS, int COLUMNS> struct alignas(16) SharedTile {
     static constexpr int RUN = 16 / sizeof(Shared);
     Shared at[ROWS][COLUMNS + RUN];
 
-    // The whole block starts to copy the part of `matrix` that begins there. What lies outside it is 0.
-    template <int THREADS> __device__ __forceinline__ void start_filling(const Matrix<Stored>& matrix, i64 top, i64 left) {
-        constexpr int RUNS = COLUMNS / RUN;
+    // The whole block starts to copy the part of `matrix` from row `top` and column `left`, with zeros for what
+    // lies outside the matrix. The tile is ready after `finish_copies` and a barrier.
+    template <int THREADS>
+    __device__ __forceinline__ void start_filling(const Matrix<Stored>& matrix, i64 top, i64 left) {
+        constexpr int RUNS = COLUMNS / RUN, STEP = THREADS / RUNS;
         const int column = threadIdx.x % RUNS * RUN, rows = clamped(matrix.rows - top, ROWS);
         const int count = clamped(matrix.columns - left - column, RUN);
         const Stored* from = &matrix.at(top + threadIdx.x / RUNS, left + column);
         const bool is_plain = sizeof(Stored) == sizeof(Shared) && count == RUN && matrix.column_stride == 1 &&
                               ((i64)from | matrix.row_stride * sizeof(Stored)) % 16 == 0;
 #pragma unroll 1
-        for (int row = threadIdx.x / RUNS; row < ROWS; row += THREADS / RUNS, from += THREADS / RUNS * matrix.row_stride) {
+        for (int row = threadIdx.x / RUNS; row < ROWS; row += STEP, from += STEP * matrix.row_stride) {
             if (is_plain && row < rows) {
                 start_copy(&at[row][column], from);
                 continue;
@@ -152,8 +159,10 @@ template <class Type, int ROWS, int COLUMNS> struct alignas(16) SharedTile {
         }
     }
 
-    // The 16 x 16 part that begins there. Its quarters come in the order top left, bottom left, top right.
-    template <bool TRANSPOSES> __device__ __forceinline__ void load_square(unsigned (&words)[4], int top, int left) const {
+    // The 16 x 16 part from row `top` and column `left`. The words have its top left, bottom left, top right and
+    // bottom right quarters. `TRANSPOSES` turns each quarter, but keeps that order.
+    template <bool TRANSPOSES>
+    __device__ __forceinline__ void load_square(unsigned (&words)[4], int top, int left) const {
         load_matrices<TRANSPOSES>(words, &at[top + threadIdx.x % 16][left + threadIdx.x % 32 / 16 * 8]);
     }
 
@@ -181,7 +190,8 @@ __device__ __forceinline__ void add_dot_products(WarpTile<ROWS>& sums, const Sha
     } else {
 #pragma unroll 2
         for (int step = 0; step < DEPTH; step += 4) {
-            Lanes<float, 4> own[] = {left.template run_at<4>(top + sums.row(0), step), left.template run_at<4>(top + sums.row(1), step)};
+            Lanes<float, 4> own[] = {left.template run_at<4>(top + sums.row(0), step),
+                                     left.template run_at<4>(top + sums.row(1), step)};
             sums.each([&](float& sum, int half, int column, int) {
                 Lanes<float, 4> other = right.template run_at<4>(column, step);
 #pragma unroll
@@ -221,7 +231,8 @@ __device__ __forceinline__ void add_weighted_rows(WarpTile<COLUMNS>& sums, const
                 const float upper = __shfl_sync(WHOLE_WARP, weights.at[index / 2][index % 2], lane);
                 const float lower = __shfl_sync(WHOLE_WARP, weights.at[index / 2][index % 2 + 2], lane);
                 sums.each([&](float& sum, int half, int column, int position) {
-                    sum = fmaf(half ? lower : upper, rows.template run_at<2>(row, column - position % 2)[position % 2], sum);
+                    Lanes<float, 2> pair = rows.template run_at<2>(row, column - position % 2);
+                    sum = fmaf(half ? lower : upper, pair[position % 2], sum);
                 });
             }
         }

@@ -73,7 +73,9 @@ template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
     if (~mask) __builtin_trap();
     return exchange(value)[lane & 31];
 }
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, running ^ bits); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
+    return __shfl_sync(mask, value, running ^ bits);
+}
 template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
     return __shfl_sync(mask, value, running % 32 < distance ? running : running - distance);
 }
@@ -144,7 +146,8 @@ template <bool IS_BFLOAT16> unsigned round_pair(float low, float high) {
 
 // The left words are the top left, bottom left, top right and bottom right quarters. The right operand's two
 // words are its top and bottom halves, each transposed. The sums are two from the top half and two from below.
-template <bool IS_BFLOAT16> void multiply_matrices(float (&sums)[4], const unsigned (&left)[4], unsigned top, unsigned bottom) {
+template <bool IS_BFLOAT16>
+void multiply_matrices(float (&sums)[4], const unsigned (&left)[4], unsigned top, unsigned bottom) {
     struct Registers {
         float pairs[6][2];
     } own;
@@ -167,7 +170,9 @@ static void run_thread() {
     stop(FINISHED);
 }
 
-static void select_thread(unsigned thread) { running = thread, threadIdx = {thread % blockDim.x, thread / blockDim.x, 0}; }
+static void select_thread(unsigned thread) {
+    running = thread, threadIdx = {thread % blockDim.x, thread / blockDim.x, 0};
+}
 
 __attribute__((noinline)) static void resume(Thread& thread) {
     if (_setjmp(scheduler)) return;
