@@ -1,6 +1,6 @@
 """The part of CuPy that the GPU context uses, over the simulated device's arrays.
 
-Work runs at once, except under capture, where it is recorded with its arguments frozen as a graph's are.
+Work runs when the host waits for it. Under capture it is recorded with its arguments frozen, as a graph's are.
 """
 
 import contextlib
@@ -17,9 +17,13 @@ from cupy.cuda import driver, nvrtc
 
 from oarlock.kernels.simulated.arrays import ArrayModule, SimulatedArray
 from support.emulated_gpu.emulated_kernels import Function, Module, compile_using_nvrtc
+from support.emulated_gpu.work_queue import QUEUE
 
 # What events read. A test may put a clock of its own here.
 clock = time.perf_counter
+HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+# The blocks of pinned memory, by address.
+PINNED = weakref.WeakValueDictionary()
 
 
 class CUDARuntimeError(RuntimeError):
@@ -61,10 +65,16 @@ class Device:
 
 
 class Event:
-    done = True
+    # How much work was queued before it.
+    position = 0
+
+    @property
+    def done(self):
+        return QUEUE.finished >= self.position
 
     def synchronize(self):
         DEVICES.use()
+        QUEUE.finish()
 
 
 class Graph:
@@ -72,9 +82,12 @@ class Graph:
 
     def __init__(self):
         self.nodes, self.is_invalidated = [], False
+        # Weak references: a graph does not keep the code of its kernels loaded.
+        self.modules = set()
 
     def launch(self, stream):
         assert stream.graph is None, "a graph cannot be launched during a capture"
+        assert all(module() for module in self.modules), "a kernel of the graph has been unloaded"
         self.replay(stream)
 
     def replay(self, stream):
@@ -111,7 +124,7 @@ class Stream(contextlib.nullcontext):
     def issue(self, work):
         self._check(self.graph)
         if self.graph is None:
-            work()
+            QUEUE.add(work)
         else:
             self.graph.nodes.append((work, self.after))
             self.after = frozenset([len(self.graph.nodes) - 1])
@@ -133,11 +146,15 @@ class Stream(contextlib.nullcontext):
     def synchronize(self):
         DEVICES.use()
         assert self.graph is None
+        QUEUE.finish()
 
     def record(self, event=None):
         self._check(self.graph)
+        if event is not None:  # Only an event that the caller has made can be timed.
+            QUEUE.finish()
         event = event or Event()
         event.time, event.graph, event.after = clock(), self.graph, self.after
+        event.position = QUEUE.queued
         return event
 
     def wait_event(self, event):
@@ -147,6 +164,7 @@ class Stream(contextlib.nullcontext):
 
 def synchronize_device():
     """From any thread, this invalidates the captures under way. Their streams fail until those are ended."""
+    QUEUE.finish()
     for stream in Stream.by_pointer.values():
         if stream.graph is not None:
             stream.graph.is_invalidated = True
@@ -154,11 +172,20 @@ def synchronize_device():
 
 def pinned_memory(size):
     DEVICES.use()
-    return bytearray(size)
+    memory = np.empty(size, np.uint8)
+    PINNED[address := memory.ctypes.data] = memory
+    # The pool of pinned memory knows nothing of streams, and hands a dropped block out again at once.
+    weakref.finalize(memory, ctypes.memset, address, 0xFF, size).atexit = False
+    return memory
 
 
 def copy_async(to, source, size, kind, stream):
+    """The driver takes its own copy of a pageable source, and waits before it writes pageable memory."""
+    if kind == HOST_TO_DEVICE and source not in PINNED:
+        source = ctypes.string_at(source, size)
     Stream.by_pointer[stream].issue(lambda: ctypes.memmove(to, source, size))
+    if kind == DEVICE_TO_HOST and to not in PINNED:
+        QUEUE.finish()
 
 
 def set_async(to, byte, size, stream):
@@ -179,6 +206,7 @@ class MemoryPool:
         self._used, self._cached = self._used - size, self._cached + size
 
     def used_bytes(self):
+        QUEUE.finish()
         return self._used
 
     def total_bytes(self):
@@ -228,8 +256,8 @@ class EmulatedCuPy(ArrayModule):
                 setDevice=DEVICES.set,
                 memcpyAsync=copy_async,
                 memsetAsync=set_async,
-                memcpyHostToDevice=1,
-                memcpyDeviceToHost=2,
+                memcpyHostToDevice=HOST_TO_DEVICE,
+                memcpyDeviceToHost=DEVICE_TO_HOST,
             ),
         )
 
@@ -238,4 +266,4 @@ class EmulatedCuPy(ArrayModule):
 
 
 def pointer(array):
-    return SimpleNamespace(ptr=array._memory.ctypes.data, device_id=array.place.device_id)
+    return SimpleNamespace(ptr=QUEUE.address_of(array._memory), device_id=array.place.device_id)

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -130,10 +131,12 @@ class Function:
         assert grid[0] < 2**31 and max(grid[1:], default=1) < 2**16, grid
         assert math.prod(block) <= self.entry.most_threads and shared_mem <= self.most_shared_bytes
         words = (ctypes.c_int64 * len(arguments))(*arguments)
+        run, shape = self.run, (*(*grid, 1, 1)[:3], *(*block, 1)[:2], shared_mem, self.module.is_mirrored)
+        if stream.graph is not None:
+            stream.graph.modules.add(weakref.ref(self.module))
 
         def work():
-            shape = (*(*grid, 1, 1)[:3], *(*block, 1)[:2], shared_mem, self.module.is_mirrored)
-            assert self.run((ctypes.c_uint * 7)(*shape), words), (
+            assert run((ctypes.c_uint * 7)(*shape), words), (
                 "threads disagree about a barrier, or write past their shared memory"
             )
 

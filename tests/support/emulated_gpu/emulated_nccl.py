@@ -18,7 +18,7 @@ from oarlock.kernels.collectives.transport import transport_of
 from oarlock.kernels.gpu import context, nccl
 from oarlock.kernels.gpu.libraries import Library
 from oarlock.kernels.simulated.arrays import SimulatedArray
-from support.emulated_gpu import emulated_cupy
+from support.emulated_gpu import emulated_cupy, work_queue
 from support.emulated_gpu.emulated_libraries import Emulation
 from support.ranks import cases, faults, healthy
 
@@ -123,6 +123,8 @@ def main(folder):
     cupy.cuda.Stream, cupy.cuda.Module.is_mirrored = Stream, fleet.worker_index() == 1
     context.load_cupy, nccl.load_nccl = lambda device_id: cupy, lambda: NCCL
     SimulatedArray.data = property(emulated_cupy.pointer)
+    # The transfers and the array functions here read memory at once.
+    work_queue.MOST_QUEUED = 0
     Library.status = lambda *arguments: libraries.status(*arguments)
     found = {name: cases.trained(name, gpu) for name in TRAINED}
     found["collectives"] = healthy.collectives(gpu, "reference")
