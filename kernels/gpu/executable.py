@@ -9,10 +9,11 @@ from oarlock.graph.sizes import SizeValues
 from oarlock.graph.support.interrupts import allow_interrupts, uninterrupted
 from oarlock.kernels.compiler import FusedKernel
 from oarlock.kernels.context import Array
+from oarlock.kernels.gpu.binding import KernelBinder
 from oarlock.kernels.gpu.graphs import Graphs, Staging
 from oarlock.kernels.gpu.launches import ARENA, Launch, Moves
 from oarlock.kernels.gpu.loops import Bound, BoundLoop, Stopped, moves_in
-from oarlock.kernels.gpu.routine import Forms, GPURoutine
+from oarlock.kernels.gpu.routine import GPURoutine
 from oarlock.kernels.gpu.steady import SharedBinding, SteadyPartFinder
 from oarlock.kernels.gpu.undo import undoing_before
 
@@ -40,9 +41,9 @@ class GPUExecutable:
     def _bind_whole(self, values: list[int]) -> None:
         routine, size, allows_tf32 = self._routine, self._size, self._context.allow_tf32
         routine.stack.fill_in(values, size, 0)
-        binding = routine.bind(size, values, routine.kernels, Forms())
-        moving = functools.partial(routine.moving, size, binding)
-        staging = Staging(binding.launches, moving, binding.arena_bytes)
+        binder = KernelBinder(routine, size, values)
+        binding = binder.bind(routine.kernels)
+        staging = Staging(binding.launches, binder.moving, binding.arena_bytes)
         steps = functools.partial(staging.steps, routine.load, binding.span_of)
         graphs = Graphs(self._context, binding.launches, steps, routine.control.words)
         self._binding, self._graphs, self._shared = binding, graphs, None

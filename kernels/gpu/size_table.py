@@ -10,7 +10,7 @@ from oarlock.graph.dtypes import INT64
 from oarlock.kernels.gpu.generated_call import GeneratedCall, Stage, Stages
 from oarlock.kernels.gpu.launches import NO_BASE, Launch
 from oarlock.kernels.gpu.loop_nest import NAME
-from oarlock.kernels.gpu.routine import Argument, GPURoutine, Kernel
+from oarlock.kernels.gpu.routine import GPURoutine, Kernel, SymbolicArgument
 
 _WORD = 8
 # So many blocks that return at once take about as long as a launch with one block does.
@@ -63,7 +63,7 @@ class SizeTable:
     ) -> None:
         context, moving = routine.context, routine.control.words
 
-        def is_read(argument: Argument) -> bool:
+        def is_read(argument: SymbolicArgument) -> bool:
             # An address in the table is whole, so the word that goes with it must stay 0.
             base, offset, size = argument
             return offset in changing or size in changing or abs(base) in moving

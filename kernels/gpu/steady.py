@@ -13,10 +13,11 @@ from typing import NamedTuple
 from oarlock.graph.sizes import SizeValues
 from oarlock.graph.support.caches import remember
 from oarlock.kernels.arena import aligned
+from oarlock.kernels.gpu.binding import Binding, KernelBinder
 from oarlock.kernels.gpu.generated_call import Stages
 from oarlock.kernels.gpu.graphs import Graphs, steps_of
 from oarlock.kernels.gpu.launches import Launch
-from oarlock.kernels.gpu.routine import Binding, Forms, GPURoutine, Kernel
+from oarlock.kernels.gpu.routine import GPURoutine, Kernel
 from oarlock.kernels.gpu.size_table import SizeTable, numbers_of, signature
 
 # A steady part takes a compile and a capture, which only a good many saved launches in every run repay.
@@ -69,7 +70,7 @@ class SteadyPart:
         self._values, self._steady_values = values.copy(), self._get_steady(values)
         routine.stack.of_those(lambda length: length not in changing).fill_in(self._values, size, 0)
         steady = [each for each in routine.kernels if changing.isdisjoint(each.sizes)]
-        self._binding = routine.bind(size, self._values, steady, Forms())
+        self._binding = KernelBinder(routine, size, self._values).bind(steady)
         # For the order of a graph's launches, all the changing buffers count as one piece of memory.
         self._stack = routine.stack.of_those(changing.__contains__)
         for position in self._stack.positions:
@@ -86,14 +87,15 @@ class SteadyPart:
         return is_alike and self._allows_tf32 == self._routine.context.allow_tf32
 
     def bind(self, size: SizeValues, values: list[int]) -> SharedBinding:
-        routine, forms = self._routine, Forms()
+        routine = self._routine
         values = self._values[: routine.first_size] + values[routine.first_size :]
         self._stack.fill_in(values, size, self._binding.arena_bytes)
+        binder = KernelBinder(routine, size, values)
         # For each group its stages and their signature, or None twice if it stays outside the graphs.
         bound: list[Stages | None] = []
         signatures: list[Hashable] = []
         for kernels, seen in self._groups:
-            stages = routine.stages_of(kernels[0], size, values, forms)
+            stages = binder.stages_of(kernels[0])
             if stages is not None and len(seen) <= _MOST_SIGNATURES:
                 seen.add(found := signature(stages))
             else:
@@ -102,7 +104,7 @@ class SteadyPart:
             signatures.append(found)
         if (variant := self._variants.get(key := tuple(signatures))) is None:
             variant = remember(self._variants, key, self._new_variant(bound, values), _MOST_VARIANTS)
-        own, in_table = routine.bind(size, values, variant.outside, forms), list(filter(None, bound))
+        own, in_table = binder.bind(variant.outside), list(filter(None, bound))
         arena_bytes = own.arena_bytes + aligned(max([each.scratch_bytes for each in in_table], default=0))
         # The graphs are lost whenever the arena moves, so it grows in large steps.
         step = max(_LEAST_ARENA_STEP, 2 ** arena_bytes.bit_length() // 8)

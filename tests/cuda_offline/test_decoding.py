@@ -8,8 +8,8 @@ import pytest
 
 import oarlock
 from oarlock import static
+from oarlock.kernels.gpu.binding import KernelBinder
 from oarlock.kernels.gpu.cublas import CublasMatmul
-from oarlock.kernels.gpu.routine import GPURoutine
 from support.emulated_gpu.costs import counting
 from support.small_programs import start, whole_state
 
@@ -255,8 +255,8 @@ def test_a_launch_that_raises_after_a_write_changes_no_cache(guarded_step, monke
 
 
 def test_one_launch_undoes_the_windows_of_all_layers(executor, monkeypatch):
-    bindings, bind = [], GPURoutine.bind
-    monkeypatch.setattr(GPURoutine, "bind", lambda *given: bindings.append(bind(*given)) or bindings[-1])
+    bindings, bind = [], KernelBinder.bind
+    monkeypatch.setattr(KernelBinder, "bind", lambda *given: bindings.append(bind(*given)) or bindings[-1])
     fed_decoder(executor, by_index)(0)
     undos = [each.kernel for each in bindings[-1].launches if each.kernel.undoes]
     assert [len(each.writes) for each in undos] == [LAYERS]

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from oarlock.kernels.gpu.routine import GPURoutine
+from oarlock.kernels.gpu.binding import KernelBinder
 from support.emulated_gpu.emulated_cupy import Graph, Stream
 
 
@@ -45,5 +45,5 @@ def counting():
         patch.setattr(Graph, "replay", counted_replay)
         count(Stream, "synchronize", "waits")
         count(Stream, "begin_capture", "captures")
-        count(GPURoutine, "bind", "binds")
+        count(KernelBinder, "bind", "binds")
         yield counts

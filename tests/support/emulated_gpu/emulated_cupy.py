@@ -1,6 +1,6 @@
 """The part of CuPy that the GPU context uses, over the simulated device's arrays.
 
-Work runs when the host waits for it. Under capture it is recorded with its arguments frozen, as a graph's are.
+Work runs when the host waits for it. Under capture it is recorded with its arguments frozen, as in a graph.
 """
 
 import contextlib
