@@ -9,8 +9,8 @@ import bisect
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.graph.support.caches import remember
 from oarlock.kernels.arena import aligned
@@ -35,6 +35,16 @@ _MOST_GRAPHS = 4
 _MOST_STAGED_BYTES = 4 * 2**20
 
 Step: TypeAlias = tuple[Launch, Footprint]
+
+
+class _Replay(NamedTuple):
+    """A graph does not keep the code of its kernels loaded, so what launched them is kept with it."""
+
+    graph: Any
+    launchers: Collection[Callable[..., None]]
+
+    def __call__(self, stream: Any) -> None:
+        self.graph.launch(stream)
 
 
 class Graphs:
@@ -80,7 +90,7 @@ class Graphs:
             issues = [functools.partial(each.moved(through_words).issue, bases=bases) for each in launches]
             if (graph := self._context.capture(issues, footprints)) is None:
                 return None
-            pieces.append(Launch(launches[0].number, None, graph.launch))
+            pieces.append(Launch(launches[0].number, None, _Replay(graph, {each.run for each in launches})))
         return pieces
 
     def _next_gap(self, step: Step) -> int | None:

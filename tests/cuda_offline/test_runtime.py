@@ -210,3 +210,15 @@ def test_a_softmax_of_one_long_row_takes_many_blocks(executor, monkeypatch):
     result = oarlock.nn.functional.softmax(static.data("x", [1, 2**16]))
     (value,) = executor.run(feed={"x": np.ones((1, 2**16), "float32")}, fetch_list=[result])
     assert (value == 2**-16).all() and min(grid[0] * grid[1] for grid in grids) == 8
+
+
+def test_a_graph_keeps_its_kernels_loaded_when_the_cache_drops_them(executor, monkeypatch):
+    """Only the graph has the kernels that copy a small feed to where cuBLAS reads it."""
+    compiler = oarlock.DeviceContextPool.instance().get(executor.place).compiler
+    monkeypatch.setattr(compiler, "_functions", {})
+    x, values = static.data("x", [2, 2]), np.float32([[1, 2], [3, 4]])
+    squared = x @ x
+    for _ in range(3):
+        (found,) = executor.run(feed={"x": values}, fetch_list=[squared])
+        np.testing.assert_array_equal(found, values @ values)
+        compiler._functions.clear()

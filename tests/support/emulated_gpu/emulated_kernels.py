@@ -116,7 +116,11 @@ class Function:
     def __init__(self, module, name):
         self.module, self.entry, self.run = module, module.entries[name], module.library[f"launch_{name}"]
         self.run.restype = ctypes.c_bool
-        self.ptr, self.most_shared_bytes = self, 48 * 1024
+        self.most_shared_bytes = 48 * 1024
+
+    @property
+    def ptr(self):
+        return self
 
     def set_attribute(self, attribute, value):
         # A GPU of compute capability 7.5 has the least shared memory.
