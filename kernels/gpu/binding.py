@@ -69,8 +69,10 @@ class KernelBinder:
         refuse_too_large(values[SCRATCH], results)
 
         def span_of(buffer: Buffer) -> Span:
+            # A graph may serve other sizes, at which a buffer takes more of its owner's memory.
             base, position = routine.home(buffer)
-            return Span(base, values[position], values[position] + (size(arena.bytes_of(buffer)) or 1))
+            length = size(arena.bytes_of(routine.memory.owners.get(buffer, buffer)))
+            return Span(base, values[position], values[position] + (length or 1))
 
         items = self._items(kernels)
         launches = Unroller(routine.context, routine.load, span_of, values[SCRATCH]).launches(items)

@@ -8,6 +8,7 @@ import pytest
 
 import oarlock
 from oarlock import static
+from oarlock.kernels.gpu import steady
 from oarlock.kernels.gpu.binding import KernelBinder
 from oarlock.kernels.gpu.cublas import CublasMatmul
 from support.emulated_gpu.costs import counting
@@ -260,3 +261,21 @@ def test_one_launch_undoes_the_windows_of_all_layers(executor, monkeypatch):
     fed_decoder(executor, by_index)(0)
     undos = [each.kernel for each in bindings[-1].launches if each.kernel.undoes]
     assert [len(each.writes) for each in undos] == [LAYERS]
+
+
+def test_a_part_that_grows_inside_a_steady_buffer_waits_for_all_of_its_memory(executor, monkeypatch):
+    """The first part is computed where the joined rows will lie, which is where two dead buffers were."""
+    monkeypatch.setattr(steady, "_LEAST_STEADY_KERNELS", 1)
+    monkeypatch.setattr(steady, "_LEAST_STEADY_SHARE", 0)
+    # The emulated graph runs this last of all that it may, and so also the second dead buffer's kernels.
+    late = static.data("large", [448]).cumsum(0)
+    dead = [static.data("small", [64]).cumsum(0), late.cumsum(0)]
+    fetches = [late, *(each.max() for each in dead)]
+    joined = oarlock.concat([static.data("first", [None]).cumsum(0), static.data("second", [None])])
+    fetches.append(joined.cumsum(0))
+    for length in (2, 3, 4, 5, 300):
+        sizes = {"small": 64, "large": 448, "first": length, "second": 512 - length}
+        feed = {name: np.ones(size, "float32") for name, size in sizes.items()}
+        expected = np.r_[1 : length + 1, feed["second"]].cumsum()
+        found = executor.run(feed=feed, fetch_list=fetches)
+        np.testing.assert_equal(found[1:], [64, sum(range(449)), expected])
