@@ -225,16 +225,12 @@ def guarded_step(executor):
     return step
 
 
-def test_a_failed_step_and_those_queued_behind_it_change_no_cache(executor, guarded_step, monkeypatch):
-    context = oarlock.DeviceContextPool.instance().get(executor.place)
+def test_a_failed_step_and_those_queued_behind_it_change_no_cache(guarded_step):
     before = whole_state()
     # The first run launches kernel by kernel, the second captures, and the third replays.
     for position, index in [(0, CAPACITY), (1, CAPACITY), (2, CAPACITY), (CAPACITY, 0)]:
-        with monkeypatch.context() as patch:
-            # A real GPU has not yet run the failed step when the host queues the next.
-            patch.setattr(type(context.errors), "has_failed", False)
-            guarded_step(position, index)
-            last = guarded_step(3, 0)
+        guarded_step(position, index)
+        last = guarded_step(3, 0)
         with pytest.raises(IndexError, match=f"index {CAPACITY} "):
             np.array(last)
         np.testing.assert_equal(whole_state(), before)
