@@ -43,7 +43,7 @@ class _Replay(NamedTuple):
     graph: Any
     launchers: Collection[Callable[..., None]]
 
-    def __call__(self, stream: Any) -> None:
+    def launch(self, stream: Any) -> None:
         self.graph.launch(stream)
 
 
@@ -90,7 +90,8 @@ class Graphs:
             issues = [functools.partial(each.moved(through_words).issue, bases=bases) for each in launches]
             if (graph := self._context.capture(issues, footprints)) is None:
                 return None
-            pieces.append(Launch(launches[0].number, None, _Replay(graph, {each.run for each in launches})))
+            replay = _Replay(graph, {each.run for each in launches})
+            pieces.append(Launch(launches[0].number, None, replay.launch))
         return pieces
 
     def _next_gap(self, step: Step) -> int | None:
