@@ -222,10 +222,9 @@ class NestKernel:
 
     def _write_parts(self, reductions: list[int], is_own: str, is_last: bool) -> None:
         scratch, counters = (self._parameter(Parameter(kind, kind)) for kind in ("scratch", "counters"))
-        self._line(f"const i64 item_bytes = gridDim.y * {self._totals * _LARGEST_ACCUMULATOR};")
         for number in reductions:
             position = f"item * {len(self._reductions)} + {self._reductions.index(number)}"
-            address = f"{scratch} + ({position}) * item_bytes"
+            address = f"{scratch} + ({position}) * gridDim.y * {self._totals * _LARGEST_ACCUMULATOR}"
             self._line(f"auto parts{number} = ({self._accumulator(number)[0]}*)({address});")
             self._line(f"if ({is_own}) leave_part(total{number}, team, parts{number});")
         self._line(f"if ({f'!is_last_part({counters})' if is_last else is_own}) return;")

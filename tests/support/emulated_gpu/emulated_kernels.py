@@ -52,7 +52,7 @@ def entries(code, options):
     program = nvrtc.createProgram(code, "kernels.cu", [], [])
     try:
         # `--minimal` spares NVRTC the declarations for textures and for CUDA's runtime, which no kernel uses.
-        nvrtc.compileProgram(program, ["-arch=sm_90", "--minimal", *options])
+        nvrtc.compileProgram(program, [f"-arch={Module.architecture}", "--minimal", *options])
         assert nvrtc.getCUBIN(program)
         ptx = nvrtc.getPTX(program).decode()
     except nvrtc.NVRTCError:
@@ -78,6 +78,7 @@ def compile_using_nvrtc(source, options):
 class Module:
     # A GPU runs threads in no fixed order. Ranks set this differently, so that they do not agree by luck.
     is_mirrored = False
+    architecture = "sm_90"
 
     def load(self, cubin):
         code, options = json.loads(cubin)
