@@ -32,6 +32,7 @@ class Arena:
         self._context = context
         self._memory: Array | None = None
         self.size, self._address, self._is_needed = 0, 0, False
+        self._dropped_bytes = 0
 
     def address(self, size: int) -> int:
         """That of at least `size` bytes, valid for work queued under the context's lock."""
@@ -49,8 +50,11 @@ class Arena:
 
     def drop(self) -> None:
         """Call this under the context's lock. The memory is reused only after the work queued so far."""
-        size, self.size, self._memory = self.size, 0, None
-        if size > MOST_KEPT_BYTES:
+        self._dropped_bytes += self.size
+        self.size, self._memory = 0, None
+        # The pool would otherwise keep every arena that has been outgrown.
+        if self._dropped_bytes > MOST_KEPT_BYTES:
+            self._dropped_bytes = 0
             self._context.free_cached_memory()
 
     def sweep(self) -> bool:

@@ -58,3 +58,12 @@ def test_sizes_that_creep_up_seldom_move_the_arena(context, run):
         run(length)
         sizes.add(context.arena.size)
     assert len(sizes) <= 6 and max(sizes) < 1.1 * 4 * 440**2
+
+
+def test_outgrown_arenas_do_not_pile_up_in_the_pool(context, monkeypatch):
+    monkeypatch.setattr(arena, "MOST_KEPT_BYTES", 2**20)
+    context.free_cached_memory()
+    before = oarlock.device.cuda.memory_reserved()
+    for size in range(2**16, 2**20, 2**14):
+        context.arena.address(size)
+    assert oarlock.device.cuda.memory_reserved() - before <= 2 * 2**20
