@@ -85,7 +85,7 @@ def test_a_loop_depends_on_its_body_and_on_a_first_value_that_the_body_ignores(g
     x, first = static.data("x", [2], "float32"), static.data("first", [2], "float32")
     _, last = static.nn.while_loop(
         lambda count, _: count < 3,
-        lambda count, _: [count + 1, oarlock.exp(x)],
+        lambda count, _: [count * 2 + 1, oarlock.exp(x)],
         [static.data("count", [], "int64"), first],
     )
     graph = graph_of(last)

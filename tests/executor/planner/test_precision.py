@@ -252,12 +252,12 @@ def test_training_follows_float32_and_keeps_float32_state(place, precision):
 
 
 @both_precisions
-def test_a_gpu_hands_every_multiplication_to_its_libraries_in_16_bits(precision):
+def test_a_gpu_makes_every_multiplication_in_16_bits(precision):
     x = nn.Conv2D(8, 8, 3)(nn.Conv2D(8, 8, 3)(static.data("x", [None, 8, 6, 6]))).flatten(2)
     loss = nn.TransformerEncoderLayer(4, 2, 16, dropout=0.0)(x).mean()
     inference = plan_of([loss], precision=precision)
     oarlock.optimizer.SGD(0.1).minimize(loss)
-    for plan, count in ((inference, 10), (plan_of([loss], precision=precision), 29)):
+    for plan, count in ((inference, 9), (plan_of([loss], precision=precision), 29)):
         kernels = [each.kernel for step in plan.summary.steps for each in getattr(step, "kernels", ())]
         calls = [each.call for each in kernels if isinstance(each.call, Matmul | Conv | Attention | Pack)]
         assert len(calls) == count
