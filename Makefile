@@ -8,8 +8,11 @@ BIN := $(VENV)/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 # Skips the folders of tests that have a target of their own, except for the one named.
 ignore_others = $(addprefix --ignore=tests/,$(filter-out $(1),browser peers cuda_offline soak))
+# The tests that start ranks, kill processes, run whole scripts, or go through the ONNX standard's cases.
+END_TO_END := $(addprefix tests/,api/saving/test_killed_saves.py api/io/test_process_seeds.py api/test_distributed.py \
+	api/onnx/test_onnx_nodes.py api/scripts manual)
 
-.PHONY: demo test test-exhaustive test-browser test-peers test-cuda-offline test-arm soak check-gpu lint check-wheel bench peers clean
+.PHONY: demo test test-end-to-end test-exhaustive test-browser test-peers test-cuda-offline test-arm soak check-gpu lint check-wheel bench peers clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -17,7 +20,10 @@ demo: $(VENV)/.with-samples
 	$(BIN)/python samples/train_digits.py $(ARGS)
 
 test: $(VENV)/.with-test
-	$(PYTEST) --places=cpu,simulated --rotate $(call ignore_others) $(ARGS)
+	$(PYTEST) --places=cpu,simulated --rotate $(call ignore_others) $(addprefix --ignore=,$(END_TO_END)) $(ARGS)
+
+test-end-to-end: $(VENV)/.with-test
+	$(PYTEST) --places=cpu,simulated --rotate $(END_TO_END) $(ARGS)
 
 # Every crossing of the large tables, of which `make test` runs a part.
 test-exhaustive: $(VENV)/.with-test

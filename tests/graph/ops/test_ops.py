@@ -72,6 +72,7 @@ def checks_the_formula(place, mode, **_):
     return mode == "reference" and has_kernels_of_its_own(place, mode)
 
 
+@pytest.mark.rotated
 @pytest.mark.cuda_offline
 @pytest.mark.soak
 @each_row()
