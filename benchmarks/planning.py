@@ -11,8 +11,9 @@ import numpy as np
 import oarlock
 from engines import ENGINES
 from engines.static_graph import build_programs, feed_names
+from networks import chain
 from timing import format_seconds, time_steps, timed, use_cold_caches
-from workloads import WORKLOADS, chain
+from workloads import WORKLOADS
 
 OPS_IN_A_LINK = 4
 NEW_BATCH_SIZES = [3, 17, 33, 50, 63, 65, 100]

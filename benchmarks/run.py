@@ -19,6 +19,7 @@ import limits
 import oarlock
 import report
 import services
+from cases import Case
 from chart import write_chart
 from device_copy import copy_bandwidth
 from engines import ENGINES
@@ -39,7 +40,6 @@ from workloads import (
     STEPS,
     TRAINING,
     WORKLOADS,
-    Case,
 )
 
 CPU_ENGINES = [name for name in ENGINES if name not in ("oarlock-reference", "torch-graphs")]

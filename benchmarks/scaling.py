@@ -15,10 +15,11 @@ import numpy as np
 
 import oarlock
 from engines.static_graph import prepare_step
+from networks import mlp
 from oarlock import static
 from oarlock.distributed import fleet
 from timing import format_seconds, timed
-from workloads import STEPS, mlp
+from workloads import STEPS
 
 WIDTHS = STEPS["mlp_wide"].sizes[1:]
 

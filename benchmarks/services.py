@@ -16,8 +16,9 @@ import numpy as np
 
 import downloads
 from engines import ENGINES
+from networks import image, sentences, sentences_without_types
 from timing import format_seconds, timed
-from workloads import QUANTIZED, image, sentences, sentences_without_types
+from workloads import QUANTIZED
 
 CHECKED_VALUES = 256
 # Any ordinary tokens would do.

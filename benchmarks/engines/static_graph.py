@@ -4,7 +4,7 @@ import functools
 import operator
 from types import SimpleNamespace
 
-from workloads import (
+from cases import (
     LEARNING_RATE,
     LSTM,
     BatchNorm,

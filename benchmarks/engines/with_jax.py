@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workloads import LEARNING_RATE, Convolution, LayerNorm
+from cases import LEARNING_RATE, Convolution, LayerNorm
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 

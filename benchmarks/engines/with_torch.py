@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from workloads import (
+from cases import (
     LEARNING_RATE,
     LSTM,
     BatchNorm,
