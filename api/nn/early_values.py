@@ -33,7 +33,7 @@ def note_new_value(state: Variable) -> None:
     _set_at.setdefault(state.block, {})[state.name] = len(state.block.ops)
 
 
-def digest_of(steps: Iterable[tuple[object, Mapping[str, object]]]) -> bytes:
+def _digest_of(steps: Iterable[tuple[object, Mapping[str, object]]]) -> bytes:
     """Identifies the computation of a first value. Each step is a label and its settings."""
     digest = hashlib.sha256()
     for label, settings in steps:
@@ -53,7 +53,7 @@ def change_to(value: Variable, ops: Sequence[Operator]) -> bytes:
         return each.name if each.persistable else numbers[each.name]
 
     steps = [((op.type, [*map(label, op.input_variables)]), dict(op.attributes)) for op in ops]
-    return digest_of([*steps, (label(value), {})])
+    return _digest_of([*steps, (label(value), {})])
 
 
 def is_repeat(state: Variable, value: Variable, ops: Sequence[Operator], startup: Program) -> bool:

@@ -11,8 +11,8 @@ from oarlock.arguments import as_integer, as_number, require_instance
 from oarlock.executor.runtime.scope import global_scope
 from oarlock.graph import builder
 from oarlock.graph.dtypes import FLOAT64, FLOATS, DType
-from oarlock.graph.program import Variable
-from oarlock.nn.early_values import awaits, digest_of, note_new_value
+from oarlock.graph.program import Program, Variable
+from oarlock.nn.early_values import awaits, change_to, note_new_value, ops_behind, recompute
 from oarlock.tensor.creation import full
 from oarlock.tensor.random import gaussian, uniform
 
@@ -50,12 +50,16 @@ class Initializer:
                 f"the current startup program does not initialize {param!r}; call an initializer on a "
                 "parameter, under the program_guard that it was made in"
             )
-        initialization, change = startup.initializations[own.name], digest_of([(type(self), vars(self))])
+        # Its ops join the startup program only if an earlier build of the model has not added the same ones.
+        with builder.program_guard(Program(), Program()):
+            values = self.values(tuple(own.shape), own.dtype)
+        ops = ops_behind(values, "the startup program runs an initializer")
+        initialization, change = startup.initializations[own.name], change_to(values, ops)
         if initialization.skips(param.identity, change):
             note_new_value(param)
             return
         with builder.program_guard(startup):
-            tensor.assign(self.values(tuple(own.shape), own.dtype), own)
+            tensor.assign(recompute(values, ops), own)
         initialization.record(param.identity, change)
         if awaits(own, startup, global_scope()):
             note_new_value(param)

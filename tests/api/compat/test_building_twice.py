@@ -245,3 +245,17 @@ def test_a_build_after_training_leaves_a_deep_copy_alone(has_own_startup):
     start()
     twin.set_value(np.float32([[100]]))
     assert values(build_copies(static.Program() if has_own_startup else None)) == [4, 100, 8]
+
+
+def test_initializers_are_compared_by_what_they_compute():
+    """These two have one class and no attributes, and take their values from outside."""
+    numbers = iter([6.0, 7.0])
+
+    class Next(initializer.Initializer):
+        def values(self, shape, dtype):
+            return oarlock.full(shape, next(numbers), dtype)
+
+    for _ in range(2):
+        w, _ = build(lambda w, b: Next()(w))
+    start()
+    assert values([w]) == [7]
