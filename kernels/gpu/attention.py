@@ -16,6 +16,7 @@ from oarlock.kernels.arena import aligned
 from oarlock.kernels.gpu.arithmetic import statements
 from oarlock.kernels.gpu.context import GPUContext
 from oarlock.kernels.gpu.generated_call import Stage, Stages, header, kernel_source
+from oarlock.kernels.gpu.loop_nest import power_of_two
 
 _HEADERS = header("tiles.cuh") + header("attention.cuh")
 # These three are as in `attention.cuh`.
@@ -27,10 +28,11 @@ _ENOUGH_BLOCKS, _MOST_PARTS = 256, 64
 
 
 def _count(length: int, step: int) -> int:
+    """How many steps cover the length."""
     return -(-length // step)
 
 
-def _whole_count(length: int, step: int) -> int:
+def _count_at_least_one(length: int, step: int) -> int:
     return max(_count(length, step), 1)
 
 
@@ -45,16 +47,16 @@ class _Kernels:
         self._uses_tensor_cores = call.query.dtype in HALVES and int(context.device.compute_capability) >= 80
 
         itemsize, widest = 2 if self._uses_tensor_cores else 4, max(self.head_size, self.width)
-        self.chunk = min(max(1 << (widest - 1).bit_length(), 16), _WIDEST_TILE // itemsize)
+        self.chunk = max(power_of_two(widest, _WIDEST_TILE // itemsize), 16)
         self.other_rows = 32 if is_gradient and self.chunk * itemsize == _WIDEST_TILE else 64
         rows = 2 * self.other_rows + (1 + is_gradient) * _OWN_ROWS
         self._shared_bytes = rows * (self.chunk * itemsize + 16) + self.other_rows * _SUMMARY_BYTES
         # Scratch memory begins with the flags of the survey.
         longest = max(self.queries, self.keys)
-        self._flags = min(_whole_count(longest, _OWN_ROWS), _THREADS) if call.is_causal else 0
+        self._flags = min(_count_at_least_one(longest, _OWN_ROWS), _THREADS) if call.is_causal else 0
         self.scratch_bytes = aligned(self.members * self._flags)
 
-        # Beside the rounding of 16-bit operands, a division's own is not worth its time.
+        # A division is slow. Folding it into the scale errs by far less than 16-bit operands already do.
         folds = call.query.dtype in HALVES and call.divisor != 0
         self._scale, self._divisor = (call.scale / call.divisor, 1.0) if folds else (call.scale, call.divisor)
         self._choices = {
@@ -150,6 +152,7 @@ class _Kernels:
         return Stage(source, grid, (_THREADS,), numbers, self._shared_bytes * has_tiles)
 
     def survey(self) -> list[Stage]:
+        """For causal attention, the launch that finds operands too large to leave hidden tiles out."""
         return [self.stage(self._flags, ["attention.survey(block);"], has_tiles=False)] if self._flags else []
 
 
@@ -157,8 +160,8 @@ def attention_stages(context: GPUContext, call: Attention, size: SizeValues) -> 
     kernels = _Kernels(context, call, size)
     stages, queries, width = kernels.survey(), kernels.queries, kernels.width
     row_blocks, chunks = _count(queries, _OWN_ROWS), _count(width, kernels.chunk)
-    tiles = _whole_count(kernels.keys, kernels.other_rows)
-    wanted = min(_whole_count(_ENOUGH_BLOCKS, kernels.members * row_blocks * chunks), _MOST_PARTS)
+    tiles = _count_at_least_one(kernels.keys, kernels.other_rows)
+    wanted = min(_count_at_least_one(_ENOUGH_BLOCKS, kernels.members * row_blocks * chunks), _MOST_PARTS)
     parts = _count(tiles, part_tiles := _count(tiles, wanted))
     # Sums of float16 cannot overflow float32, and its small weights must not be made smaller still.
     unit = kernels.real("unit", 1 if call.query.dtype == FLOAT16 else 1 / weight_divisor(kernels.keys))
@@ -220,7 +223,7 @@ def attention_grad_stages(context: GPUContext, call: AttentionGrad, size: SizeVa
         ),
     ):
         if rows:
-            kernels.number("chunks", chunks := _whole_count(columns, kernels.chunk))
+            kernels.number("chunks", chunks := _count_at_least_one(columns, kernels.chunk))
             body = f"attention.{method}<{result_type}>({arguments}, block % chunks, {summaries});"
             stages.append(kernels.stage(_count(rows, _OWN_ROWS) * chunks, [body]))
     return Stages(stages, kernels.scratch_bytes)

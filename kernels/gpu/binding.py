@@ -4,7 +4,7 @@ Launches that differ only in their buffers, as those of repeated layers do, shar
 library.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.graph.dtypes import DType
@@ -14,7 +14,7 @@ from oarlock.kernels import arena
 from oarlock.kernels.compiler import refuse_too_large
 from oarlock.kernels.control import Repeat
 from oarlock.kernels.gpu.branches import Span
-from oarlock.kernels.gpu.calls import bind_call, fallback_nest, needs_addresses
+from oarlock.kernels.gpu.calls import BoundKernel, bind_call, fallback_nest
 from oarlock.kernels.gpu.generated_call import Stage, Stages
 from oarlock.kernels.gpu.graphs import Moving
 from oarlock.kernels.gpu.launches import FIRST_SLOT, Argument, Launch, Rows, SpanOf
@@ -37,17 +37,8 @@ class Binding(NamedTuple):
     results: list[tuple[tuple[int, ...], DType]]
 
 
-class _Form(NamedTuple):
-    """What the kernels of one form share. `run` takes a kernel's arguments."""
-
-    run: Callable[..., None]
-    scratch_bytes: int
-    needs_addresses: bool = False
-    stages: Stages | None = None
-
-
 # Stands for the form of the calls that run as their `fallback_nest`.
-_AS_NEST = _Form(lambda: None, 0)
+_AS_NEST = BoundKernel(lambda: None, 0)
 
 
 class KernelBinder:
@@ -60,7 +51,7 @@ class KernelBinder:
     def __init__(self, routine: GPURoutine, size: SizeValues, values: list[int]) -> None:
         self._routine, self._size, self._values = routine, size, values
         # None stands for a form with nothing to do.
-        self._forms: dict[Hashable, _Form | None] = {}
+        self._forms: dict[Hashable, BoundKernel | None] = {}
 
     def bind(self, kernels: Sequence[Kernel]) -> Binding:
         """Raises OverflowError for sizes that no machine has the memory for."""
@@ -102,7 +93,7 @@ class KernelBinder:
                 items.append(self._launch_as_nest(kernel))
             elif form is not None:
                 items.append(
-                    Launch(number, fused, form.run, arguments, form.scratch_bytes, form.needs_addresses)
+                    Launch(number, fused, form.launch, arguments, form.scratch_bytes, form.needs_addresses)
                 )
         return items
 
@@ -119,13 +110,13 @@ class KernelBinder:
         body = self._items(kernel.body if count > 0 else ())
         return BoundLoop(kernel.number, kernel.fused, max(count, 0), slices, body)
 
-    def _form(self, kernel: Kernel) -> _Form | None:
+    def _form(self, kernel: Kernel) -> BoundKernel | None:
         values = self._values
         if (key := (kernel.form, *[values[each] for each in kernel.form_sizes])) not in self._forms:
             self._forms[key] = self._bind_form(kernel)
         return self._forms[key]
 
-    def _bind_form(self, example: Kernel) -> _Form | None:
+    def _bind_form(self, example: Kernel) -> BoundKernel | None:
         routine, size = self._routine, self._size
         if example.nest is not None:
             geometry, function = example.nest.geometry(size), routine.functions[example.source]
@@ -134,9 +125,7 @@ class KernelBinder:
         assert call is not None
         if not size(arena.bytes_of(call.result)):
             return None
-        if (bound := bind_call(routine.context, routine.load, call, size)) is None:
-            return _AS_NEST
-        return _Form(bound.launch, bound.scratch_bytes, needs_addresses(call), bound.stages)
+        return bind_call(routine.context, routine.load, call, size) or _AS_NEST
 
     def _launch_as_nest(self, kernel: Kernel) -> Launch:
         routine, size, sizes = self._routine, self._size, [0]
@@ -155,10 +144,10 @@ class KernelBinder:
         geometry, (function,) = nest.geometry(size), routine.load([nest.source])
         assert geometry is not None
         form = _nest_form(nest.source, function, geometry, 1)
-        return Launch(kernel.number, kernel.fused, form.run, arguments, form.scratch_bytes)
+        return Launch(kernel.number, kernel.fused, form.launch, arguments, form.scratch_bytes)
 
 
-def _nest_form(source: str, function: Any, geometry: Geometry, windows: int) -> _Form:
+def _nest_form(source: str, function: Any, geometry: Geometry, windows: int) -> BoundKernel:
     grid, block = (*geometry.grid, windows), geometry.block
 
     def run(stream: Any, *arguments: int) -> None:
@@ -166,4 +155,4 @@ def _nest_form(source: str, function: Any, geometry: Geometry, windows: int) -> 
             function(grid, block, arguments + numbers, stream=stream)
 
     stages = Stages([Stage(source, grid, block, each) for each in geometry.launches], geometry.scratch_bytes)
-    return _Form(run, geometry.scratch_bytes, stages=stages)
+    return BoundKernel(run, geometry.scratch_bytes, stages=stages)

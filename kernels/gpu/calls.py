@@ -50,13 +50,21 @@ _GENERATED: dict[type[Call], Callable[[GPUContext, Any, SizeValues], Stages]] = 
 }
 
 
-class BoundCall(NamedTuple):
-    """`launch` takes a stream, the location of each operand and of the result, and the scratch address."""
+class BoundKernel(NamedTuple):
+    """What the kernels that differ only in their buffers share.
+
+    `launch` takes a stream and a kernel's arguments. For a call those are the location of each operand and
+    of the result, and the scratch address.
+    """
 
     launch: Callable[..., None]
     scratch_bytes: int = 0
     # What it launches, if those are generated kernels.
     stages: Stages | None = None
+
+    @property
+    def needs_addresses(self) -> bool:
+        return self.stages is None
 
 
 def needs_addresses(call: Call | None) -> bool:
@@ -66,11 +74,11 @@ def needs_addresses(call: Call | None) -> bool:
 
 def bind_call(
     context: GPUContext, load: Callable[[Sequence[str]], list[Any]], call: Call, size: SizeValues
-) -> BoundCall | None:
+) -> BoundKernel | None:
     """For a call whose result is not empty. None if it must run as its `fallback_nest` at these sizes."""
     if stages_of := _GENERATED.get(type(call)):
         stages = stages_of(context, call, size)
-        return BoundCall(
+        return BoundKernel(
             GeneratedCall(context.xp.cuda.driver, load, stages).launch, stages.scratch_bytes, stages
         )
     if any(0 in size.of(each.shape) for each in call.operands):
@@ -80,12 +88,12 @@ def bind_call(
         def write_zeros(stream: Any, first: int, second: int, result: int, scratch: int) -> None:
             clear(result, 0, result_bytes, stream.ptr)
 
-        return BoundCall(write_zeros)
+        return BoundKernel(write_zeros)
     try:
         plan = _IN_LIBRARY[type(call)].bind(context, call, size)
     except Unsupported:
         return None
-    return BoundCall(plan.launch, plan.scratch_bytes)
+    return BoundKernel(plan.launch, plan.scratch_bytes)
 
 
 def fallback_nest(call: Call, size: SizeValues) -> LoopNest:
